@@ -1,0 +1,72 @@
+"""Compile a PyTorch model's training step and inference into one file that runs without torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from firebrick.runtime.errors import (
+    ArgumentError,
+    BrickError,
+    BuildError,
+    FirebrickError,
+    IndexRangeError,
+    InputError,
+    ShapeError,
+    StateError,
+    UnsupportedError,
+    VerificationError,
+    needs_build_extra,
+)
+from firebrick.runtime.model import Model, load
+from firebrick.runtime.training import Evaluation, Gradients, Step, Trainer
+
+if TYPE_CHECKING:
+    from firebrick.export.decompositions.table import register_decomposition
+    from firebrick.export.recipe import Method, Objective, Recipe, Shapes
+    from firebrick.tools.building import build
+    from firebrick.tools.verification import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "BrickError",
+    "BuildError",
+    "Evaluation",
+    "FirebrickError",
+    "Gradients",
+    "IndexRangeError",
+    "InputError",
+    "Method",
+    "Model",
+    "Objective",
+    "Recipe",
+    "ShapeError",
+    "Shapes",
+    "StateError",
+    "Step",
+    "Trainer",
+    "UnsupportedError",
+    "VerificationError",
+    "build",
+    "load",
+    "register_decomposition",
+    "verify",
+]
+
+# These import torch or the compiler, so they resolve on first use.
+_BUILD_SIDE = {
+    "Method": "export.recipe",
+    "Objective": "export.recipe",
+    "Recipe": "export.recipe",
+    "Shapes": "export.recipe",
+    "build": "tools.building",
+    "register_decomposition": "export.decompositions.table",
+    "verify": "tools.verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _BUILD_SIDE:
+        raise AttributeError(f"module 'firebrick' has no attribute {name!r}")
+    with needs_build_extra(f"firebrick.{name}"):
+        return getattr(import_module(f"firebrick.{_BUILD_SIDE[name]}"), name)

@@ -1,0 +1,1 @@
+"""ATen graphs to IREE modules to a brick."""

@@ -1,0 +1,73 @@
+"""Linear functions of an index, which is all that views and addresses are."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """offset + sum(index[axis] * strides[axis]), counted in elements."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def dense(shape: Shape, order: Sequence[int] | None = None) -> "Affine":
+        """A layout without gaps, whose axes run from slowest to fastest in `order`."""
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis] = step if shape[axis] != 1 else 0
+            step *= max(shape[axis], 1)
+        return Affine(0, tuple(strides))
+
+    def normalised(self, shape: Shape) -> "Affine":
+        """Equal functions over `shape` become equal objects."""
+        pairs = zip(self.strides, shape, strict=True)
+        return Affine(self.offset, tuple(stride if size != 1 else 0 for stride, size in pairs))
+
+    def select_axes(self, axes: Sequence[int | None]) -> "Affine":
+        """Permute, drop and broadcast: each new axis names an old one, or None to repeat."""
+        return Affine(self.offset, tuple(0 if a is None else self.strides[a] for a in axes))
+
+    def sliced(self, axis: int, start: int, step: int = 1) -> "Affine":
+        strides = list(self.strides)
+        strides[axis] *= step
+        return Affine(self.offset + start * self.strides[axis], tuple(strides))
+
+    def reshaped(self, old: Shape, new: Shape) -> "Affine | None":
+        """The same function over a row-major reshape, if that is linear too."""
+        if math.prod(old) == 0:
+            return Affine(self.offset, (0,) * len(new))
+        runs: list[list[int]] = []  # [size, stride] of axes that merge, fastest first
+        for size, stride in zip(reversed(old), reversed(self.strides), strict=True):
+            if size == 1:
+                continue
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1][0] *= size
+            else:
+                runs.append([size, stride])
+        strides = []
+        for size in reversed(new):
+            if size == 1:
+                strides.append(0)
+                continue
+            length, stride = runs[0]
+            if length % size:
+                return None
+            strides.append(stride)
+            runs[:1] = [[length // size, stride * size]] if length > size else []
+        return Affine(self.offset, tuple(reversed(strides)))
+
+    def slowest_first(self) -> list[int]:
+        return sorted(range(len(self.strides)), key=lambda axis: -abs(self.strides[axis]))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def reordered(shape: Shape, order: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in order)

@@ -1,0 +1,217 @@
+"""Elementary functions on vectors, in float32 and float64, to a few units in the last place.
+
+IREE has none in float64, and some of its float32 ones are far off for large arguments. These
+also give the same results on every target.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from firebrick.compile.kernels.builder import Value, fma, select
+from firebrick.compile.kernels.expressions import FLOAT32, FLOAT64, INT32, INT64
+
+# ln 2 in two parts, the first short enough that its product with any exponent is exact.
+_LN2_HIGH = 45426 / 65536
+_LN2_LOW = 1.4286068203094172321e-6
+# The first 208 bits of 2 / pi.
+_TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE51
+_PIECE_BITS = 26
+
+
+def copysign(x: Value, sign: Value) -> Value:
+    return select(signbit(sign), -abs(x), abs(x))
+
+
+def signbit(x: Value) -> Value:
+    return (_bits(x) if x.is_float else x) < 0
+
+
+def round_even(x: Value) -> Value:
+    # Adding a large power of two rounds away the fraction.
+    shift = 2.0 ** np.finfo(x.dtype).nmant
+    return select(abs(x) < shift, copysign(abs(x) + shift - shift, x), x)
+
+
+def exp(x: Value) -> Value:
+    series, power = _exp_parts(x)
+    return _scale(series + 1, power)
+
+
+def expm1(x: Value) -> Value:
+    series, power = _exp_parts(x)
+    return select(power.eq(0), series, _scale(series + 1, power) - 1)
+
+
+def log(x: Value) -> Value:
+    info = np.finfo(x.dtype)
+    # x = 2 ** power * m, with m from sqrt(1/2) to sqrt(2).
+    root_half = np.array(math.sqrt(0.5), x.dtype).view(_bits(x).dtype).item()
+    power = (_bits(x) - root_half) >> info.nmant
+    m = (_bits(x) - (power << info.nmant)).bitcast(x.dtype)
+    s = (m - 1) / (m + 1)
+    terms = [2 / (2 * k + 1) for k in range(1, _degree(x, 5, 11))]
+    count = power.cast(INT32).cast(x.dtype)
+    small = fma(count, _LN2_LOW, fma(s * s * s, _horner(s * s, terms), s + s))
+    result = select(x < math.inf, fma(count, _LN2_HIGH, small), x)
+    return select(x < 0, math.nan, select(x.eq(0), -math.inf, result))
+
+
+def log1p(x: Value) -> Value:
+    # Dividing by the amount really added cancels the rounding of 1 + x.
+    u = x + 1
+    return select(u.eq(1) | u.eq(math.inf), x, log(u) * (x / (u - 1)))
+
+
+def tanh(x: Value) -> Value:
+    grown = expm1(select(abs(x) > 20, 20, abs(x)) * 2)
+    return copysign(grown / (grown + 2), x)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def erfc(x: Value) -> Value:
+    largest = _degree(x, 10, 26)  # beyond which the result underflows
+    t = 1 / fma(select(abs(x) > largest, largest, abs(x)), 0.5, 1)
+    scaled = _fitted(t, _scaled_erfc, 1 / (1 + largest / 2), 1, _degree(x, 10, 24))
+    tail = exp(-(x * x)) * t * scaled
+    return select(x < 0, 2 - tail, tail)
+
+
+def erf(x: Value) -> Value:
+    scale = 2 / math.sqrt(math.pi)
+    count = _degree(x, 8, 15)
+    terms = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(count)]
+    return select(abs(x) < 0.75, x * _horner(x * x, terms), copysign(1 - erfc(abs(x)), x))
+
+
+def atan(x: Value) -> Value:
+    large = abs(x) > 1
+    t = select(large, 1 / abs(x), abs(x))
+    angle = t * _fitted(t * t, _atan_ratio, 0, 1, _degree(x, 9, 20))
+    return copysign(select(large, math.pi / 2 - angle, angle), x)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    y, x = y.kernel.unify(y, x)
+    # 0 / 0 and inf / inf have angles of their own.
+    ratio = select(y.eq(0) & x.eq(x), y, select(abs(y).eq(abs(x)), 1, abs(y / x)))
+    angle = atan(abs(ratio))
+    return copysign(select(signbit(x), math.pi - angle, angle), y)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, quarter_turns=0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, quarter_turns=1)
+
+
+def tan(x: Value) -> Value:
+    wide = x.cast(FLOAT64)
+    return (sin(wide) / cos(wide)).cast(x.dtype)
+
+
+def power(x: Value, y: Value) -> Value:
+    x, y = x.kernel.unify(x, y)
+    # The logarithm's error is multiplied by the exponent, so take it in float64.
+    size = exp(y.cast(FLOAT64) * log(abs(x).cast(FLOAT64))).cast(x.dtype)
+    size = select(abs(x).eq(1) & y.eq(y), 1, size)
+    whole = round_even(y).eq(y)
+    odd = whole & round_even(y * 0.5).ne(y * 0.5)
+    signed = select(odd & signbit(x), -size, size)
+    defined = select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
+    return select(y.eq(0) | x.eq(1), 1, defined)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """(s, n) with exp(x) = (1 + s) * 2 ** n."""
+    limit = 1.2 * math.log(np.finfo(x.dtype).max)
+    x = select(x > limit, limit, select(x < -limit, -limit, x))
+    # The sum's low bits are the nearest integer, also where a conversion would meet NaN.
+    shift = x.kernel.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+    shifted = fma(x, 1 / math.log(2), shift)
+    count = shifted - shift
+    rest = fma(count, -_LN2_LOW, fma(count, -_LN2_HIGH, x))
+    terms = [1 / math.factorial(k) for k in range(2, _degree(x, 8, 14))]
+    return fma(rest * rest, _horner(rest, terms), rest), _bits(shifted) - _bits(shift)
+
+
+def _scale(x: Value, power: Value) -> Value:
+    """x * 2 ** power, in two halves since 2 ** power alone may not be a float."""
+    info = np.finfo(x.dtype)
+    for half in (power >> 1, power - (power >> 1)):
+        x = x * ((half + (info.maxexp - 1)) << info.nmant).bitcast(x.dtype)
+    return x
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """Exact reduction: products of short pieces of x and 2 / pi do not round in float64."""
+    wide = x.cast(FLOAT64)
+    parts = [wide]
+    if x.dtype == FLOAT64:
+        high = (_bits(wide) & -(1 << 27)).bitcast(FLOAT64)
+        parts = [high, wide - high]
+    turns = fraction = wide * 0
+    for number in range(1, 8 if x.dtype == FLOAT32 else 9):
+        piece = (_TWO_OVER_PI >> (208 - number * _PIECE_BITS)) % 2**_PIECE_BITS
+        for part in parts:
+            product = part * (piece / 2 ** (number * _PIECE_BITS))
+            fraction = fraction + (product - (product * 0.25).unary("math.trunc") * 4)
+            whole = (fraction + 1.5 * 2**52) - 1.5 * 2**52
+            turns, fraction = turns + whole, fraction - whole
+    angle = (fraction * (math.pi / 2)).cast(x.dtype)
+    quadrant = turns.cast(INT32) + quarter_turns
+    square, count = angle * angle, _degree(x, 6, 10)
+    odd_terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(count)]
+    even_terms = [(-1) ** k / math.factorial(2 * k) for k in range(count)]
+    sine, cosine = angle * _horner(square, odd_terms), _horner(square, even_terms)
+    result = select((quadrant & 1).ne(0), cosine, sine)
+    result = select((quadrant & 2).ne(0), -result, result)
+    # The bits of 2 / pi run out beyond float32's range.
+    return select(abs(wide) < 2.0**128, result, math.nan)
+
+
+def _scaled_erfc(t: float) -> float:
+    x = 2 / t - 2
+    return math.erfc(x) * math.exp(x * x) / t
+
+
+def _atan_ratio(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def _fitted(
+    x: Value, function: Callable[[float], float], low: float, high: float, degree: int
+) -> Value:
+    centred = fma(x, 2 / (high - low), -(high + low) / (high - low))
+    return _horner(centred, _interpolate(function, low, high, degree))
+
+
+@cache
+def _interpolate(
+    function: Callable[[float], float], low: float, high: float, degree: int
+) -> list[float]:
+    series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
+    return Chebyshev(series.coef).convert(kind=Polynomial).coef.tolist()
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.kernel.constant(coefficients[-1], x.dtype, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _bits(x: Value) -> Value:
+    return x.bitcast(INT32 if x.dtype == FLOAT32 else INT64)
+
+
+def _degree(x: Value, single: int, double: int) -> int:
+    return single if x.dtype == FLOAT32 else double

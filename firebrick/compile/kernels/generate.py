@@ -1,0 +1,26 @@
+"""Picks the generator for a kernel."""
+
+from firebrick.compile.kernels import loops
+from firebrick.compile.kernels.builder import Builder
+from firebrick.compile.kernels.contraction import contraction
+from firebrick.compile.kernels.ir import Cumulative, Kernel, Product, Reduction, Scatter, Sort
+from firebrick.compile.kernels.sorting import heapsort
+from firebrick.compile.kernels.vector_unit import VectorUnit
+
+
+def generate(spec: Kernel, unit: VectorUnit) -> Builder:
+    """The code takes `spec.buffers`, in order."""
+    kernel = Builder()
+    memories = {buffer: kernel.binding(buffer.dtype, buffer.size) for buffer in spec.buffers}
+    match spec.core:
+        case None:
+            loops.elementwise(kernel, memories, spec, unit)
+        case Reduction():
+            loops.reduction(kernel, memories, spec, spec.core, unit)
+        case Scatter() | Cumulative():
+            loops.ordered(kernel, memories, spec, spec.core, unit)
+        case Product():
+            contraction(kernel, memories, spec, spec.core, unit)
+        case Sort():
+            heapsort(kernel, memories, spec, spec.core)
+    return kernel

@@ -1,0 +1,135 @@
+"""A program as a list of kernels, for no target in particular."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from firebrick.compile.kernels.affine import Affine, Shape
+from firebrick.compile.kernels.expressions import Buffer, Expression, Load, loads, reindex
+
+# IREE compiles a dispatch with more, and then fails to load it.
+MAX_BUFFERS = 32
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Load
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines `operand`, whose index is the kernel's followed by one over `extents`."""
+
+    function: str
+    extents: Shape
+    operand: Expression
+
+
+@dataclass(frozen=True)
+class Product:
+    """The kernel's index is (batch, m, n); that of `left` (batch, m, k); `right` (batch, k, n)."""
+
+    depth: int
+    left: Load
+    right: Load
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Stores may collide. They happen in index order, and `function` combines old and new."""
+
+    function: str | None
+
+
+@dataclass(frozen=True)
+class Cumulative:
+    """Stores the running combination of the values along `axis`."""
+
+    function: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Sort:
+    """Sorts (key, position) pairs in place. Each of the kernel's rows has `length` of them."""
+
+    length: int
+    keys: Buffer
+    positions: Buffer
+
+
+Core = Reduction | Product | Scatter | Cumulative | Sort
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """For each index in `shape`, runs the core and then the stores. No core: elementwise."""
+
+    shape: Shape
+    stores: tuple[Store, ...]
+    core: Core | None = None
+
+    @cached_property
+    def reads(self) -> dict[Buffer, None]:
+        """In order of appearance."""
+        roots = [store.value for store in self.stores]
+        roots += [store.target.indirect for store in self.stores if store.target.indirect]
+        match self.core:
+            case Reduction(operand=operand):
+                roots.append(operand)
+            case Product(left=left, right=right):
+                roots += [left, right]
+            case Scatter() | Sort():
+                return dict.fromkeys(load.buffer for load in loads(*roots)) | self.writes
+        return dict.fromkeys(load.buffer for load in loads(*roots))
+
+    @cached_property
+    def writes(self) -> dict[Buffer, None]:
+        if isinstance(self.core, Sort):
+            return dict.fromkeys([self.core.keys, self.core.positions])
+        return dict.fromkeys(store.target.buffer for store in self.stores)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(self.reads | self.writes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs its body `count` times. The body keeps its own counter in a buffer."""
+
+    count: int
+    body: "tuple[Kernel | Loop, ...]"
+
+    @cached_property
+    def reads(self) -> dict[Buffer, None]:
+        return {buffer: None for step in self.body for buffer in step.reads}
+
+    @cached_property
+    def writes(self) -> dict[Buffer, None]:
+        return {buffer: None for step in self.body for buffer in step.writes}
+
+
+Step = Kernel | Loop
+
+
+def kernels(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        yield from kernels(step.body) if isinstance(step, Loop) else [step]
+
+
+def store_expressions(stores: Sequence[Store]) -> list[Expression]:
+    return [part for store in stores for part in (store.target, store.value)]
+
+
+def reindex_stores(
+    stores: Sequence[Store], change: Callable[[Affine], Affine | None]
+) -> tuple[Store, ...]:
+    parts = iter(reindex(store_expressions(stores), change))
+    return tuple(replace(store, target=next(parts), value=next(parts)) for store in stores)  # type: ignore[arg-type]

@@ -1,0 +1,69 @@
+"""Walks a flat graph, and applies each op's rule."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.schedule import Schedule, Type, rule_for
+from firebrick.export.dtypes import numpy_dtype
+from firebrick.export.refusals import Refusals
+
+
+def is_primitive(op: Any) -> bool:
+    return rule_for(op) is not None
+
+
+def type_of(tensor: torch.Tensor) -> Type:
+    return Type(tuple(tensor.shape), numpy_dtype(tensor.dtype))
+
+
+def lower_graph(
+    schedule: Schedule,
+    graph: fx.Graph,
+    inputs: Mapping[fx.Node, Array],
+    refusals: Refusals,
+    on_value: Callable[[fx.Node, Array], Array] = lambda node, array: array,
+) -> dict[fx.Node, Any]:
+    """Returns every node's value. `on_value` may store one as soon as it exists."""
+    values: dict[fx.Node, Any] = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            value = _lower_node(schedule, node, values, refusals)
+        else:
+            value = inputs.get(node)
+        if isinstance(value, Array):
+            value = on_value(node, value)
+            value = schedule.reusable(value) if len(node.users) > 1 else schedule.bounded(value)
+        values[node] = value
+    return values
+
+
+def _lower_node(
+    schedule: Schedule, node: fx.Node, values: Mapping[fx.Node, Any], refusals: Refusals
+) -> Any:
+    if any(values[source] is None for source in node.all_input_nodes):
+        return None  # it follows from something that was refused
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    if (rule := rule_for(node.target)) is None:
+        return None
+    origin, example = node.meta["origin"], node.meta["val"]
+    schedule.origin = origin.brief
+    try:
+        if not isinstance(example, torch.Tensor):
+            return rule(schedule, [type_of(part) for part in example or ()], *args, **kwargs)
+        out = type_of(example)
+        if math.prod(out.shape) == 0:
+            return Array.full(out.shape, 0, out.dtype)
+        result = rule(schedule, out, *args, **kwargs)
+    except NotImplementedError as error:
+        refusals.add(origin, str(error))
+        return None
+    assert isinstance(result, Array) and Type(result.shape, result.dtype) == out, node.format_node()
+    return result

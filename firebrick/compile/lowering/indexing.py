@@ -1,0 +1,144 @@
+"""Rules for reading and writing at indices that come from data.
+
+Every such index is clamped, so no kernel can leave its tensor, and one that had to be clamped
+makes the runtime raise IndexError.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from firebrick.compile.kernels.affine import Affine, Shape
+from firebrick.compile.kernels.expressions import INT64, Expression, Load, apply
+from firebrick.compile.kernels.ir import Scatter
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.export import primitives
+
+aten = torch.ops.aten
+
+Indices = Sequence[Array | None]
+
+
+def gather_along(source: Array, axis: int, index: Array) -> Array:
+    """source[i, index[i, j, k], k] for axis 1. `source` is stored, and `index` is safe."""
+    axes = [None if other == axis else other for other in range(source.rank)]
+    return _addressed(source, index.shape, axes, {axis: index.element})
+
+
+def _addressed(
+    source: Array, shape: Shape, axes: Sequence[int | None], indices: dict[int, Expression]
+) -> Array:
+    address = source.load.address
+    terms = [apply("mul", index, address.strides[axis]) for axis, index in indices.items()]
+    indirect = reduce(partial(apply, "add"), terms)
+    return Array(shape, Load(source.load.buffer, address.select_axes(axes), indirect))
+
+
+def _checked(schedule: Schedule, index: Array, size: int, *, wraps: bool = False) -> Array:
+    if index.dtype.kind != "i":
+        raise NotImplementedError("a mask selects a number of elements that depends on the data")
+    if size == 0 and index.size:
+        raise NotImplementedError("it indexes an axis of size 0")
+    index = schedule.reusable(index).cast(INT64)
+    at, lowest = index.element, -size if wraps else 0
+    outside = apply("bitwise_or", apply("lt", at, lowest), apply("ge", at, size))
+    problem = f"An index is out of range: it must be from {lowest} to {size - 1}"
+    schedule.refuse_where(Array(index.shape, outside), problem, is_index=True)
+    if wraps:
+        at = apply("where", apply("lt", at, 0), apply("add", at, size), at)
+    return Array(index.shape, apply("where", outside, 0, at))
+
+
+def _advanced(schedule: Schedule, source: Array, indices: Indices, *, wraps: bool) -> Array:
+    """source[indices], by numpy's rules."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    block = np.broadcast_shapes(*(index.shape for index in given.values()))
+    others = [axis for axis in range(source.rank) if axis not in given]
+    at = min(given) if max(given) - min(given) < len(given) else 0
+    axes = [*others[:at], *[None] * len(block), *others[at:]]
+    sizes = [source.shape[axis] for axis in others]
+    shape, end = (*sizes[:at], *block, *sizes[at:]), at + len(block)
+    elements = {}
+    for axis, index in given.items():
+        safe = _checked(schedule, index, source.shape[axis], wraps=wraps) if all(block) else index
+        elements[axis] = safe.cast(INT64).place(shape, range(end - index.rank, end)).element
+    return _addressed(source, shape, axes, elements)
+
+
+def _at_least_1d(schedule: Schedule, x: Array) -> Array:
+    return x if x.rank else schedule.reshape(x, (1,))
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(schedule: Schedule, out: Type, x: Array, indices: Indices) -> Array:
+    return _advanced(schedule, schedule.stored(x), indices, wraps=True)
+
+
+@lowers(aten.index_select.default)
+def _index_select(schedule: Schedule, out: Type, x: Array, dim: int, index: Array) -> Array:
+    source = schedule.stored(_at_least_1d(schedule, x))
+    selected = _advanced(schedule, source, [*[None] * x.axis(dim), index], wraps=False)
+    return schedule.reshape(selected, out.shape)
+
+
+@lowers(aten.embedding.default)
+def _embedding(schedule: Schedule, out: Type, table: Array, index: Array, *options: Any) -> Array:
+    return _advanced(schedule, schedule.stored(table), [index], wraps=False)
+
+
+@lowers(aten.gather.default)
+def _gather(
+    schedule: Schedule, out: Type, x: Array, dim: int, index: Array, sparse_grad: bool = False
+) -> Array:
+    if not index.size:
+        return Array.full(out.shape, 0, out.dtype)
+    source, axis = schedule.stored(_at_least_1d(schedule, x)), x.axis(dim)
+    index = _checked(schedule, _at_least_1d(schedule, index), source.shape[axis])
+    return schedule.reshape(gather_along(source, axis, index), out.shape)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def _index_put(
+    schedule: Schedule,
+    out: Type,
+    old: Array,
+    indices: Indices,
+    new: Array,
+    accumulate: bool = False,
+) -> Array:
+    result = schedule.copy(old)
+    target = _advanced(schedule, result, indices, wraps=True)
+    new = schedule.reshape(new, new.shape[max(new.rank - target.rank, 0) :]).cast(out.dtype)
+    schedule.write(
+        target, schedule.broadcast(new, target.shape), Scatter("add" if accumulate else None)
+    )
+    return result
+
+
+@lowers(primitives.scatter)
+def _scatter(
+    schedule: Schedule,
+    out: Type,
+    old: Array,
+    dim: int,
+    index: Array,
+    new: Array,
+    function: str | None,
+) -> Array:
+    result, axis = schedule.copy(old), old.axis(dim)
+    # An expanded index is checked and read once for each of its own elements.
+    index = schedule.reusable(index)
+    distinct = index
+    if index.is_stored:
+        address: Affine = index.load.address
+        sizes = (
+            size if stride else 1 for size, stride in zip(index.shape, address.strides, strict=True)
+        )
+        distinct = Array(tuple(sizes), index.element)
+    index = _checked(schedule, distinct, old.shape[axis]).place(index.shape, range(index.rank))
+    schedule.write(gather_along(result, axis, index), new, Scatter(function))
+    return result

@@ -1,0 +1,115 @@
+"""Rules for ops that combine elements along axes: sums, products of matrices, scans and sorts."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from firebrick.compile.kernels.affine import inverse
+from firebrick.compile.kernels.expressions import (
+    INT32,
+    INT64,
+    Apply,
+    Expression,
+    Result,
+    apply,
+    cast,
+)
+from firebrick.compile.kernels.ir import Cumulative, Kernel, Product, Sort
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.indexing import gather_along
+from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.export import primitives
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _reduce(
+    function: str,
+    schedule: Schedule,
+    out: Type,
+    x: Array,
+    dim: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Array:
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    axes = sorted({x.axis(dim) for dim in dims}) if x.rank else []
+    return schedule.reshape(schedule.reduce(function, x.cast(out.dtype), axes), out.shape)
+
+
+lowers(aten.sum, prims.sum)(partial(_reduce, "add"))
+lowers(aten.prod, prims.prod)(partial(_reduce, "mul"))
+lowers(aten.amax, aten.max.default, prims.amax)(partial(_reduce, "maximum"))
+lowers(aten.amin, aten.min.default, prims.amin)(partial(_reduce, "minimum"))
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def _matmul(schedule: Schedule, out: Type, left: Array, right: Array) -> Array:
+    *_, batch, rows, columns = 1, *out.shape
+    depth = left.shape[-1]
+    left = schedule.reshape(left, (batch, rows, depth))
+    right = schedule.reshape(right, (batch, depth, columns))
+    if min(rows, columns, depth) <= 1 or out.dtype.kind != "f":
+        # With a vector on either side each element is used once, so packing would not pay.
+        whole = (batch, rows, depth, columns)
+        a, b = (
+            schedule.broadcast(left, whole, (0, 1, 2)),
+            schedule.broadcast(right, whole, (0, 2, 3)),
+        )
+        factors = (b, a) if rows == 1 else (a, b)  # the matrix first, to set the order of loops
+        products = Array(whole, apply("mul", *(factor.element for factor in factors)))
+        return schedule.reshape(schedule.reduce("add", products, [2]), out.shape)
+    core = Product(depth, schedule.stored(left).load, schedule.stored(right).load)
+    result = schedule.allocate((batch, rows, columns), out.dtype)
+    return schedule.reshape(schedule.write(result, Result(out.dtype), core), out.shape)
+
+
+def _cumulative(
+    function: str, schedule: Schedule, out: Type, x: Array, dim: int, dtype: Any = None
+) -> Array:
+    x = x.cast(out.dtype)
+    if not x.rank or x.shape[dim] == 1:
+        return x
+    return schedule.write(schedule.allocate(x.shape, x.dtype), x, Cumulative(function, x.axis(dim)))
+
+
+lowers(aten.cumsum.default)(partial(_cumulative, "add"))
+lowers(aten.cumprod.default)(partial(_cumulative, "mul"))
+lowers(primitives.running_maximum)(partial(_cumulative, "maximum"))
+
+
+@lowers(aten.sort.stable)
+def _sort(
+    schedule: Schedule,
+    out: Sequence[Type],
+    x: Array,
+    stable: bool | None,
+    dim: int = -1,
+    descending: bool = False,
+) -> list[Array]:
+    if not x.rank or not x.size:
+        return [x, Array.full(x.shape, 0, INT64)]
+    x, axis = schedule.stored(x), x.axis(dim)
+    order = [*(other for other in range(x.rank) if other != axis), axis]
+    rows = x.permute(order)
+    key = _ordered_integer(rows.element)
+    key = apply("bitwise_not", key) if descending else key
+    keys = schedule.write(schedule.allocate(rows.shape, key.dtype), key)
+    positions = schedule.contiguous(Array.positions(rows.shape, x.rank - 1))
+    core = Sort(x.shape[axis], keys.load.buffer, positions.load.buffer)
+    schedule.steps.append(Kernel((x.size // x.shape[axis],), (), core))
+    positions = positions.permute(inverse(order))
+    return [gather_along(x, axis, positions), positions]
+
+
+def _ordered_integer(x: Expression) -> Expression:
+    """An integer that sorts as torch sorts x: NaN last, and both zeros alike."""
+    if x.dtype.kind != "f":
+        return cast(x, INT64)
+    dtype = INT32 if x.dtype.itemsize == 4 else INT64
+    size = Apply("bitcast", (apply("abs", x),), dtype)
+    signed = apply("where", apply("lt", x, 0), apply("neg", size), size)
+    return apply("where", apply("isnan", x), np.iinfo(dtype).max, signed)

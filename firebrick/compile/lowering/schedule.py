@@ -1,0 +1,143 @@
+"""The list of kernels that rules add to, and the table of those rules."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firebrick.compile.kernels.affine import Affine, Shape
+from firebrick.compile.kernels.expressions import (
+    BOOL,
+    Buffer,
+    Expression,
+    Load,
+    NotLinearError,
+    Result,
+    apply,
+    loads,
+    walk,
+)
+from firebrick.compile.kernels.ir import Core, Kernel, Reduction, Step, Store
+from firebrick.compile.kernels.scalars import identity
+from firebrick.compile.lowering.arrays import Array
+from firebrick.runtime.manifest import Check
+
+# Formulas beyond these go to memory, so that kernels and their lists of buffers stay small.
+MAX_NODES = 120
+MAX_BUFFERS = 8
+
+
+@dataclass(frozen=True)
+class Type:
+    """What torch says that an operation returns."""
+
+    shape: Shape
+    dtype: np.dtype
+
+
+Rule = Callable[..., Array | Sequence[Array] | None]
+"""Takes the schedule, the result's Type and the op's own arguments."""
+
+RULES: dict[Any, Rule] = {}
+
+
+def lowers(*ops: Any) -> Callable[[Rule], Rule]:
+    """Make a rule of ATen ops: single overloads, or packets where all overloads are alike."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def rule_for(op: Any) -> Rule | None:
+    return RULES.get(op) or RULES.get(getattr(op, "overloadpacket", None))
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.checks: list[Check] = []
+        self.flags = Buffer(BOOL, 0)
+        self.origin = ""  # the model's source line that is being lowered
+
+    def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
+        return Array.over(Buffer(dtype, math.prod(shape)), shape, order)
+
+    def write(self, target: Array, value: Array | Expression, core: Core | None = None) -> Array:
+        if target.size:
+            element = value.element if isinstance(value, Array) else value
+            self.steps.append(Kernel(target.shape, (Store(target.load, element),), core))
+        return target
+
+    def copy(self, array: Array) -> Array:
+        """New memory, laid out like the array's own inputs so that it is written in order."""
+        return self.write(self.allocate(array.shape, array.dtype, natural_order(array)), array)
+
+    def stored(self, array: Array) -> Array:
+        return array if array.is_stored else self.copy(array)
+
+    def contiguous(self, array: Array) -> Array:
+        dense = Affine.dense(array.shape).strides
+        if array.is_stored and array.load.address.normalised(array.shape).strides == dense:
+            return array
+        return self.write(self.allocate(array.shape, array.dtype), array)
+
+    def reusable(self, array: Array) -> Array:
+        """A form that is cheap to read many times."""
+        nodes = list(walk(array.element))
+        is_cheap = len(nodes) <= 8 and not any(isinstance(node, Load) for node in nodes)
+        return array if is_cheap else self.stored(array)
+
+    def bounded(self, array: Array) -> Array:
+        nodes = list(walk(array.element))
+        buffers = {node.buffer for node in nodes if isinstance(node, Load)}
+        return self.copy(array) if len(nodes) > MAX_NODES or len(buffers) > MAX_BUFFERS else array
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        try:
+            return array.view(shape, lambda address: address.reshaped(array.shape, shape))
+        except NotLinearError:
+            return self.reshape(self.contiguous(array), shape)
+
+    def broadcast(self, array: Array, shape: Shape, axes: Sequence[int] | None = None) -> Array:
+        if array.shape == shape:
+            return array
+        array = self.reusable(array) if math.prod(shape) > array.size else array
+        return array.place(
+            shape, range(len(shape) - array.rank, len(shape)) if axes is None else axes
+        )
+
+    def reduce(self, function: str, array: Array, axes: Sequence[int]) -> Array:
+        kept = [axis for axis in range(array.rank) if axis not in axes]
+        moved = array.permute([*kept, *axes])
+        shape, extents = moved.shape[: len(kept)], moved.shape[len(kept) :]
+        if math.prod(extents) == 0:
+            return Array.full(shape, identity(function, array.dtype), array.dtype)
+        if math.prod(extents) == 1:
+            return moved.view(shape, lambda address: address.select_axes(range(len(kept))))
+        order = [axis for axis in natural_order(moved) if axis < len(kept)]
+        core = Reduction(function, extents, moved.element)
+        return self.write(self.allocate(shape, array.dtype, order), Result(array.dtype), core)
+
+    def refuse_where(self, bad: Array, problem: str, *, is_index: bool = False) -> None:
+        """Make the runtime raise, before it commits anything, if any element is true."""
+        check: Check = {"is_index": is_index, "message": f"{problem}, at {self.origin}"}
+        if check not in self.checks:
+            self.checks.append(check)
+            self.flags.size += 1
+        flag = Array((), Load(self.flags, Affine(self.checks.index(check), ())))
+        found = self.reduce("maximum", bad, range(bad.rank))
+        self.write(flag, apply("bitwise_or", flag.element, found.element))
+
+
+def natural_order(array: Array) -> list[int]:
+    """The axes of the first input that is read whole, from slowest to fastest."""
+    for load in loads(array.element):
+        pairs = zip(load.address.strides, array.shape, strict=True)
+        if all(stride or size == 1 for stride, size in pairs):
+            return load.address.slowest_first()
+    return list(range(array.rank))

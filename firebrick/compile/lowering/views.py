@@ -1,0 +1,126 @@
+"""Rules for ops that only move elements. Most change an address, and cost nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firebrick.compile.kernels.affine import Affine
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.export import primitives
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@lowers(aten.view.default, aten._unsafe_view, aten.reshape, aten._reshape_alias, aten.alias)
+@lowers(
+    aten.squeeze, aten.unsqueeze, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy
+)
+@lowers(prims.reshape, prims.squeeze, prims.split_dim, prims.collapse, prims.collapse_view)
+@lowers(prims.view_of, prims.clone, prims.copy_strided)
+def _reshape(schedule: Schedule, out: Type, x: Array, *args: Any, **options: Any) -> Array:
+    return x if x.shape == out.shape else schedule.reshape(x, out.shape)
+
+
+@lowers(aten.permute, prims.transpose)
+def _permute(schedule: Schedule, out: Type, x: Array, dims: Sequence[int]) -> Array:
+    return x.permute([x.axis(dim) for dim in dims])
+
+
+@lowers(aten.transpose.int, aten.t)
+def _transpose(schedule: Schedule, out: Type, x: Array, dim0: int = 0, dim1: int = -1) -> Array:
+    swap = {x.axis(dim0): x.axis(dim1), x.axis(dim1): x.axis(dim0)}
+    return x.permute([swap.get(axis, axis) for axis in range(x.rank)])
+
+
+@lowers(aten.expand)
+def _expand(schedule: Schedule, out: Type, x: Array, size: Any, implicit: bool = False) -> Array:
+    return schedule.broadcast(x, out.shape)
+
+
+@lowers(prims.broadcast_in_dim)
+def _broadcast(schedule: Schedule, out: Type, x: Array, shape: Any, axes: Sequence[int]) -> Array:
+    return schedule.broadcast(x, out.shape, axes)
+
+
+def _sliced(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
+    chosen = range(x.shape[dim])[start:end:step]
+    return x.narrow(x.axis(dim), chosen.start, len(chosen), step)
+
+
+@lowers(aten.slice.Tensor)
+def _slice(schedule: Schedule, out: Type, x: Array, *args: Any, **kwargs: Any) -> Array:
+    return _sliced(x, *args, **kwargs)
+
+
+@lowers(aten.select.int)
+def _select(schedule: Schedule, out: Type, x: Array, dim: int, index: int) -> Array:
+    return schedule.reshape(x.narrow(x.axis(dim), index % x.shape[dim], 1), out.shape)
+
+
+@lowers(aten.flip, prims.rev)
+def _flip(schedule: Schedule, out: Type, x: Array, dims: Sequence[int]) -> Array:
+    for axis in map(x.axis, dims if x.rank else []):
+        x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@lowers(aten.unfold)
+def _unfold(schedule: Schedule, out: Type, x: Array, dim: int, size: int, step: int) -> Array:
+    if not x.rank:
+        return schedule.broadcast(x, out.shape)
+    axis = x.axis(dim)
+
+    def windows(address: Affine) -> Affine:
+        return Affine(
+            address.offset, (*address.sliced(axis, 0, step).strides, address.strides[axis])
+        )
+
+    return (schedule.reusable(x) if step < size else x).view(out.shape, windows)
+
+
+@lowers(primitives.window)
+def _window(
+    schedule: Schedule, out: Type, flat: Array, size: Any, strides: Sequence[int], start: int
+) -> Array:
+    def strided(address: Affine) -> Affine:
+        (step,) = address.strides
+        return Affine(address.offset + start * step, tuple(stride * step for stride in strides))
+
+    return schedule.reusable(flat).view(out.shape, strided)
+
+
+@lowers(aten.cat, prims.cat)
+def _concatenate(schedule: Schedule, out: Type, parts: Sequence[Array], dim: int = 0) -> Array:
+    joined, start = schedule.allocate(out.shape, out.dtype), 0
+    for part in (part for part in parts if part.size):
+        size = part.shape[dim]
+        schedule.write(joined.narrow(joined.axis(dim), start, size), part.cast(out.dtype))
+        start += size
+    return joined
+
+
+@lowers(aten.constant_pad_nd)
+def _pad(schedule: Schedule, out: Type, x: Array, pad: Sequence[int], value: float = 0) -> Array:
+    inside = padded = schedule.allocate(out.shape, out.dtype)
+    for axis, before in zip(reversed(range(x.rank)), pad[::2], strict=False):
+        first, total = min(max(before, 0), out.shape[axis]), out.shape[axis]
+        size = max(0, min(x.shape[axis] + before, total) - first)
+        for start, length in ((0, first), (first + size, total - first - size)):
+            margin = inside.narrow(axis, start, length)
+            schedule.write(margin, Array.full(margin.shape, value, out.dtype))
+        inside, x = inside.narrow(axis, first, size), x.narrow(axis, max(-before, 0), size)
+    schedule.write(inside, x)
+    return padded
+
+
+@lowers(aten.slice_scatter)
+def _slice_scatter(
+    schedule: Schedule, out: Type, old: Array, new: Array, *args: Any, **kwargs: Any
+) -> Array:
+    if new.shape == out.shape:
+        return new.cast(out.dtype)
+    result = schedule.copy(old)
+    schedule.write(_sliced(result, *args, **kwargs), new.cast(out.dtype))
+    return result

@@ -1,0 +1,1 @@
+"""Torch model to flat ATen graphs."""

@@ -1,0 +1,49 @@
+"""The calls that a recipe asks for. Capture and the eager reference both start from these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from firebrick.export.capture import Call
+from firebrick.export.examples import Arguments, parameter_names
+from firebrick.export.recipe import Example, Recipe, Shapes, examples_of
+
+
+def predict_calls(recipe: Recipe) -> list[Call]:
+    if recipe.inputs is None:
+        return []
+
+    def forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    return _calls(recipe, "predict", forward, recipe.inputs, recipe.model.forward)
+
+
+def method_calls(recipe: Recipe, name: str) -> list[Call]:
+    method = recipe.methods[name]
+    return _calls(recipe, f"method {name}", method.fn, method.inputs)
+
+
+def loss_calls(recipe: Recipe, name: str, parameters: Sequence[str] | None) -> list[Call]:
+    objective = recipe.objectives[name]
+    calls = _calls(recipe, f"objective {name}", objective.loss, objective.batch)
+    return [replace(call, is_loss=True, parameters=parameters) for call in calls]
+
+
+def _calls(
+    recipe: Recipe,
+    name: str,
+    function: Callable[..., Any],
+    examples: Example | Shapes,
+    bound: Callable[..., Any] | None = None,
+) -> list[Call]:
+    # A Python float is as precise as the model that it meets.
+    is_double = any(parameter.dtype == torch.float64 for parameter in recipe.model.parameters())
+    float_dtype = torch.float64 if is_double else torch.float32
+    calls = []
+    for example in examples_of(examples):
+        names = parameter_names(bound or function, len(example), skip=0 if bound else 1)
+        calls.append(Call(name, function, Arguments(example, names, float_dtype)))
+    return calls

@@ -1,0 +1,168 @@
+"""Traces one call of the model, and its backward pass, into a functional ATen graph."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from firebrick.export.branches import ValueGuard
+from firebrick.export.examples import Arguments, flatten
+from firebrick.export.origins import Origin, OriginFinder, origin_of_error
+from firebrick.export.randomness import counter_randomness
+from firebrick.export.refusals import Refusals
+from firebrick.export.replica import ModelTensors, Replica
+from firebrick.export.substitutes import traceable
+from firebrick.export.tracing import functional, trace, view_base, written_arguments
+from firebrick.runtime.errors import BuildError, FirebrickError
+from firebrick.runtime.manifest import Tree
+
+
+@dataclass(frozen=True)
+class Call:
+    """One way to call the model: `function(model, ...)` on one example."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: Arguments
+    is_loss: bool = False
+    parameters: Sequence[str] | None = None  # to differentiate by; None means eval mode
+
+    @property
+    def training(self) -> bool:
+        return self.parameters is not None
+
+    def run(self, model: torch.nn.Module, leaves: Sequence[Any]) -> Any:
+        """The result, which for a loss is `(loss, aux)`. In training, also runs backward."""
+        # A loss may differentiate in eval mode too, as a gradient penalty does.
+        with torch.set_grad_enabled(self.is_loss):
+            result = self.arguments.call(lambda *a, **k: self.function(model, *a, **k), leaves)
+            if not self.is_loss:
+                return result
+            loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+                found = (
+                    f"{loss.dtype}{list(loss.shape)}"
+                    if isinstance(loss, Tensor)
+                    else type(loss).__name__
+                )
+                raise BuildError(
+                    f"The loss of {self.name} returned {found}; it must return one float in a "
+                    "tensor, or (loss, aux)."
+                )
+            if self.training and loss.requires_grad:
+                loss.backward()
+            return loss.reshape(()), aux
+
+
+@dataclass
+class Signature:
+    arguments: dict[str, Tree]
+    input_names: list[str]
+    result: Tree = field(default_factory=dict)
+    output_names: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Capture:
+    """The graph takes the state, the random key and the inputs.
+
+    It returns the outputs, the gradients, and then the state as the call leaves it.
+    """
+
+    module: fx.GraphModule
+    signature: Signature
+    state: list[str]
+    gradients: list[str]
+
+
+def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | None:
+    """None if tracing had to stop at something that is refused."""
+    names, inputs = list(tensors.by_name), call.arguments.tensors()
+    signature = Signature(call.arguments.trees, list(call.arguments.leaves))
+    gradients: dict[str, Tensor] = {}
+    replicas: list[Replica] = []
+    find_origin = OriginFinder(tensors.model)
+
+    def run(*fakes: Tensor) -> list[Tensor]:
+        state = dict(zip(names, fakes, strict=False))
+        key, *leaves = fakes[len(names) :]
+        replicas.append(replica := Replica(tensors, state))
+        with (
+            replica.active(training=call.training) as model,
+            traceable(model),
+            ValueGuard(refusals, find_origin),
+            counter_randomness(key),
+        ):
+            result = call.run(model, leaves)
+        outputs: dict[str, Any] = {}
+        signature.result = flatten(result, "output", outputs)
+        signature.output_names = list(outputs)
+        for name in call.parameters or ():
+            if (gradient := state[name].grad) is not None:
+                gradients[name] = gradient
+        final = [
+            _same_type(name, tensor, state[name]) for name, tensor in replica.tensors().items()
+        ]
+        return [*map(torch.as_tensor, outputs.values()), *gradients.values(), *final]
+
+    before = len(refusals)
+    try:
+        key = torch.zeros(2, dtype=torch.int64)
+        with torch.inference_mode(False):
+            module = trace(run, [*tensors.by_name.values(), key, *inputs], find_origin)
+        _check_constants(module, tensors, replicas[0], inputs, refusals)
+        return Capture(functional(module), signature, names, list(gradients))
+    except NotImplementedError as error:
+        refusals.add(origin_of_error(error), str(error).splitlines()[0])
+    except FirebrickError:
+        raise
+    except Exception as error:
+        # After a refusal the trace ran on made-up values, so its error says nothing new.
+        if len(refusals) == before:
+            raise BuildError(
+                f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
+                f"  at {origin_of_error(error)}"
+            ) from error
+    return None
+
+
+def _same_type(name: str, new: Any, old: Tensor) -> Tensor:
+    if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise NotImplementedError(f"the model changes the shape or dtype of its buffer {name}")
+    return new
+
+
+def _check_constants(
+    module: fx.GraphModule,
+    tensors: ModelTensors,
+    replica: Replica,
+    inputs: Sequence[Tensor],
+    refusals: Refusals,
+) -> None:
+    """Tensors from outside the state are frozen into the brick, which is wrong if they vary."""
+    advice = "Make it a buffer with register_buffer."
+    varying = [
+        (f"forward replaces the attribute {n}. {advice}", t)
+        for n, t in replica.rebound_attributes()
+    ]
+    varying += [
+        ("the example itself is used, not the argument that stands for it.", t) for t in inputs
+    ]
+    varying += [
+        (f"{name} is used through a tensor that shares its memory. Use the attribute itself.", t)
+        for name, t in tensors.by_name.items()
+    ]
+    by_memory = {t.untyped_storage().data_ptr(): reason for reason, t in varying if t.numel()}
+    for node in module.graph.nodes:
+        origin: Origin = replace(node.meta.get("origin", Origin()), op="")
+        if node.op == "get_attr" and node.users:
+            constant = operator.attrgetter(node.target)(module)
+            if isinstance(constant, Tensor) and (
+                reason := by_memory.get(constant.untyped_storage().data_ptr())
+            ):
+                refusals.add(origin, reason)
+        if any(view_base(written).op == "get_attr" for written in written_arguments(node)):
+            refusals.add(origin, f"it changes a tensor that is not part of the state. {advice}")

@@ -1,0 +1,61 @@
+"""Where an op's decomposition comes from: the user, then Firebrick, then torch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._decomp import decomposition_table
+
+from firebrick.runtime.errors import BuildError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_USERS: dict[Any, Callable[..., Any]] = {}
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+def register_decomposition(*ops: Any) -> Callable[[Function], Function]:
+    """Say how to compute ops such as `torch.ops.aten.lgamma` or a custom op, with other ones.
+
+    The decorated function takes the op's arguments, and may return NotImplemented to pass. It
+    replaces only the values: autograd still uses the op's own backward.
+    """
+    return _registering(_USERS, ops)
+
+
+def decomposes(*ops: Any) -> Callable[[Function], Function]:
+    """Firebrick's own entries. One for an op that has a lowering passes where that will do."""
+    return _registering(_OURS, ops)
+
+
+def decompositions_for(op: Any) -> list[Callable[..., Any]]:
+    found = _registered(op)
+    if op in decomposition_table:
+        found.append(decomposition_table[op])
+    if op._can_decompose():
+        found.append(op.decompose)
+    return found
+
+
+def is_overridden(op: Any) -> bool:
+    return bool(_registered(op))
+
+
+def _registered(op: Any) -> list[Callable[..., Any]]:
+    keys = (op, op.overloadpacket)
+    return [table[key] for table in (_USERS, _OURS) for key in keys if key in table]
+
+
+def _registering(table: dict[Any, Any], ops: tuple[Any, ...]) -> Callable[[Function], Function]:
+    keys = [getattr(op, "_opoverload", op) for op in ops]
+    for key in keys:
+        if not isinstance(key, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            raise BuildError(
+                f"{key!r} is not an op; name one from torch.ops, like torch.ops.aten.erf."
+            )
+
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(keys, function))
+        return function
+
+    return register

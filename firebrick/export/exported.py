@@ -1,0 +1,173 @@
+"""A whole recipe as flat graphs and plain arrays."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firebrick.export.calls import loss_calls, method_calls, predict_calls
+from firebrick.export.capture import Call, capture
+from firebrick.export.dtypes import to_numpy
+from firebrick.export.expansion import Traces
+from firebrick.export.flat import FlatProgram, flatten_capture
+from firebrick.export.optimizers import ImportedOptimizer
+from firebrick.export.recipe import Recipe
+from firebrick.export.refusals import Refusals
+from firebrick.export.replica import ModelTensors
+from firebrick.runtime.errors import BuildError, UnsupportedError
+from firebrick.runtime.manifest import TrainerProgress
+
+
+@dataclass
+class ExportedEntry:
+    programs: list[FlatProgram]
+    positional: bool
+    batch_axis: int | None = None
+
+
+@dataclass
+class ExportedObjective:
+    gradient: ExportedEntry
+    evaluate: ExportedEntry | str  # or why there is none
+    optimizer: ImportedOptimizer
+    clip_norm: float | None
+
+    def __post_init__(self) -> None:
+        self.trained = {name: None for flat in self.gradient.programs for name in flat.gradients}
+
+    def progress(self) -> TrainerProgress:
+        steps = {name: self.optimizer.steps[name] for name in self.trained}
+        return {
+            "param_groups": self.optimizer.groups,
+            "clip_norm": None if self.clip_norm is None else float(self.clip_norm),
+            "step_count": max(steps.values(), default=0),
+            "steps": steps,
+        }
+
+
+@dataclass
+class Exported:
+    tensors: dict[str, np.ndarray]  # in order of first use
+    state_keys: dict[str, str]
+    predict: ExportedEntry | None
+    methods: dict[str, ExportedEntry]
+    objectives: dict[str, ExportedObjective]
+
+    def programs(self) -> list[FlatProgram]:
+        objectives = self.objectives.values()
+        entries = [o.gradient for o in objectives] + [self.predict, *self.methods.values()]
+        entries += [o.evaluate for o in objectives if not isinstance(o.evaluate, str)]
+        return [flat for entry in entries if entry for flat in entry.programs]
+
+
+def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusals) -> Exported:
+    """`keep` says which ops the back end takes; the others are decomposed or refused."""
+    exporter = _Exporter(recipe, keep, refusals)
+    arrays = _arrays(exporter.tensors)
+    exported = Exported(
+        tensors={},
+        state_keys=exporter.tensors.state_keys,
+        objectives={name: exporter.objective(name) for name in recipe.objectives},
+        predict=exporter.predict(),
+        methods={
+            name: exporter.entry(method_calls(recipe, name), refusals, commits=True)
+            for name in recipe.methods
+        },
+    )
+    programs = exported.programs()
+    _check_no_overlap(arrays, {name for flat in programs for name in flat.gradients | flat.writes})
+    for flat in programs:
+        exported.tensors |= {
+            name: flat.constants.get(name, arrays.get(name)) for name in flat.state
+        }  # type: ignore[misc]
+    exported.tensors |= arrays
+    return exported
+
+
+class _Exporter:
+    def __init__(self, recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusals) -> None:
+        self.tensors = ModelTensors(recipe.model)
+        self._recipe, self._keep, self._refusals = recipe, keep, refusals
+        self._traces: Traces = {}
+
+    def entry(self, calls: Sequence[Call], refusals: Refusals, *, commits: bool) -> ExportedEntry:
+        captures = filter(None, (capture(self.tensors, call, refusals) for call in calls))
+        flats = [
+            flatten_capture(c, self._keep, self._traces, refusals, commits=commits)
+            for c in captures
+        ]
+        return ExportedEntry(list(filter(None, flats)), calls[0].arguments.positional)
+
+    def predict(self) -> ExportedEntry | None:
+        if not (calls := predict_calls(self._recipe)):
+            return None
+        entry = self.entry(calls, self._refusals, commits=False)
+        entry.batch_axis = self._recipe.batch_axis
+        for flat in entry.programs:
+            if entry.batch_axis is not None:
+                _check_rows(flat, entry.batch_axis)
+            if flat.dropped_writes:
+                warnings.warn(
+                    f"In eval mode the model writes to {', '.join(flat.dropped_writes)}. predict "
+                    "changes nothing, so such writes last for one call; a Method keeps them.",
+                    stacklevel=2,
+                )
+        return entry
+
+    def objective(self, name: str) -> ExportedObjective:
+        objective, before = self._recipe.objectives[name], len(self._refusals)
+        optimizer = ImportedOptimizer(objective.optimizer, self.tensors)
+        calls = loss_calls(self._recipe, name, list(optimizer.group_of))
+        gradient = self.entry(calls, self._refusals, commits=True)
+        if len(self._refusals) == before and not all(flat.gradients for flat in gradient.programs):
+            raise BuildError(
+                f"The loss of objective {name} gives no gradient to any of its optimizer's "
+                "parameters. They are frozen, or the loss is detached from them."
+            )
+        return ExportedObjective(gradient, self._evaluation(name), optimizer, objective.clip_norm)
+
+    def _evaluation(self, name: str) -> ExportedEntry | str:
+        """Training does not need this form of the loss, so its failure does not stop a build."""
+        refusals = Refusals()
+        try:
+            entry = self.entry(loss_calls(self._recipe, name, None), refusals, commits=False)
+        except BuildError as error:
+            return str(error)
+        return refusals.report() if refusals else entry
+
+
+def _arrays(tensors: ModelTensors) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, tensor in tensors.by_name.items():
+        try:
+            arrays[name] = to_numpy(tensor)
+        except (NotImplementedError, TypeError) as error:
+            raise UnsupportedError(f"Firebrick cannot hold {name}: {error}") from error
+    return arrays
+
+
+def _check_no_overlap(arrays: dict[str, np.ndarray], changing: set[str]) -> None:
+    """A brick would give two tensors over the same memory a copy each, and let them drift."""
+    by_address = sorted(arrays, key=lambda name: arrays[name].ctypes.data)
+    for first, second in itertools.pairwise(name for name in by_address if arrays[name].size):
+        if changing & {first, second} and np.shares_memory(arrays[first], arrays[second]):
+            raise UnsupportedError(
+                f"{first} and {second} are different tensors over the same memory. "
+                "Tie them by assigning the parameter itself: a.weight = b.weight."
+            )
+
+
+def _check_rows(flat: FlatProgram, axis: int) -> None:
+    shapes = [node.meta["val"].shape for node in flat.inputs]
+    rows = next((shape[axis] for shape in shapes if len(shape) > axis), 0)
+    if not rows:
+        raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
+    for name, node in zip(flat.signature.output_names, flat.outputs, strict=True):
+        if (shape := list(node.meta["val"].shape))[axis : axis + 1] != [rows]:
+            raise BuildError(
+                f"batch_axis is {axis} and the example has {rows} rows, but {name} has shape "
+                f"{shape}. Every output needs one row for each row of the input."
+            )

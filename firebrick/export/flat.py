@@ -1,0 +1,87 @@
+"""A captured call as a graph of primitives, with its inputs and results told apart."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import fx
+
+from firebrick.export.capture import Capture, Signature
+from firebrick.export.dtypes import numpy_dtype, to_numpy
+from firebrick.export.expansion import Expansion, Traces
+from firebrick.export.origins import Origin
+from firebrick.export.refusals import Refusals
+from firebrick.export.tracing import placeholders
+from firebrick.runtime.manifest import RESERVED_PREFIX, describe
+
+
+@dataclass
+class FlatProgram:
+    graph: fx.Graph
+    signature: Signature
+    state: dict[str, fx.Node]  # what it reads, constants included, in order of first use
+    constants: dict[str, np.ndarray]
+    key: fx.Node
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    gradients: dict[str, fx.Node]
+    writes: dict[str, fx.Node]
+    dropped_writes: list[str]
+
+
+def flatten_capture(
+    captured: Capture,
+    keep: Callable[[Any], bool],
+    traces: Traces,
+    refusals: Refusals,
+    *,
+    commits: bool,
+) -> FlatProgram | None:
+    """Without `commits`, writes to the state hold only within the call."""
+    expansion = Expansion(keep, traces, refusals)
+    sources = [expansion.placeholder(n.meta["val"]) for n in placeholders(captured.module.graph)]
+    results = iter(expansion.inline(captured.module, sources))
+    outputs = [next(results) for _ in captured.signature.output_names]
+    gradients = {name: next(results) for name in captured.gradients}
+    state = dict(zip(captured.state, sources, strict=False))
+    key, *inputs = sources[len(state) :]
+    changed = {
+        name: new for name, new in zip(state, results, strict=True) if new is not state[name]
+    }
+    writes = changed if commits else {}
+    expansion.finish([*outputs, *gradients.values(), *writes.values()])
+    constants = {}
+    try:
+        for node in (*inputs, *outputs):
+            numpy_dtype(node.meta["val"].dtype)
+        for node, tensor in expansion.constants.items():
+            if node.users:
+                name = _constant_name(array := np.array(to_numpy(tensor), order="C"))
+                constants[name] = array
+                node.replace_all_uses_with(state.setdefault(name, node))
+    except NotImplementedError as error:
+        refusals.add(Origin(), str(error))
+        return None
+    final = iter(expansion.graph.output_node().args[0])  # type: ignore[arg-type]
+    names = {node: name for name, node in state.items()}
+    used = {names[s]: s for n in expansion.graph.nodes for s in n.all_input_nodes if s in names}
+    return FlatProgram(
+        graph=expansion.graph,
+        signature=captured.signature,
+        state=used,
+        constants=constants,
+        key=key,
+        inputs=inputs,
+        outputs=[next(final) for _ in outputs],
+        gradients={name: next(final) for name in gradients},
+        writes={name: next(final) for name in writes},
+        dropped_writes=[name for name in changed if name not in writes],
+    )
+
+
+def _constant_name(array: np.ndarray) -> str:
+    """By content, so that programs share it."""
+    digest = hashlib.sha256(describe(array.dtype, array.shape).encode() + array.tobytes())
+    return f"{RESERVED_PREFIX}constant/{digest.hexdigest()[:20]}"

@@ -1,0 +1,82 @@
+"""Which line of the model an op came from."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_PACKAGE = Path(__file__).parent.parent
+_NOT_THE_MODEL = tuple(
+    f"{folder}{os.sep}"
+    for folder in (Path(torch.__file__).parent, _PACKAGE / "export", _PACKAGE / "compile")
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str = ""
+    line: int = 0
+    module: str = ""
+    op: str = ""
+    backward: bool = False
+
+    @property
+    def brief(self) -> str:
+        """Goes into bricks, so it names no folders."""
+        return self._describe(os.path.basename(self.file))
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.file, self.line).strip()
+        return self._describe(self.file) + (f"\n    {code}" if code else "")
+
+    def _describe(self, file: str) -> str:
+        places = [f"{file}:{self.line}"] * bool(file) + [self.module] * bool(self.module)
+        return ("the backward pass of " * self.backward) + (", in ".join(places) or "the model")
+
+
+class OriginFinder:
+    """Reads the Python stack, up to the frame that made the finder."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._outermost = sys._getframe(1)
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._by_autograd_node: dict[int, Origin] = {}
+
+    def __call__(self) -> Origin:
+        if (node := torch._C._current_autograd_node()) is not None:
+            forward = self._by_autograd_node.get(node._sequence_nr(), Origin())
+            origin = replace(forward, backward=True)
+        else:
+            origin = self._from_frames(sys._getframe(1))
+        # Autograd numbers an op's node just before the op is dispatched.
+        self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        return origin
+
+    def _from_frames(self, frame: FrameType | None) -> Origin:
+        file, line, module = "", 0, ""
+        while frame is not None and frame is not self._outermost and not (file and module):
+            if frame.f_code.co_name == "_call_impl" and not module:
+                called = frame.f_locals["self"]
+                module = f"{self._names.get(id(called), '')} ({type(called).__name__})".strip()
+            elif not file and is_model_code(frame.f_code.co_filename):
+                file, line = frame.f_code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        return Origin(file, line, module)
+
+
+def is_model_code(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return not (file.startswith(_NOT_THE_MODEL) or is_standard)
+
+
+def origin_of_error(error: BaseException) -> Origin:
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in frames if is_model_code(frame.filename)]  # type: ignore[assignment]
+    return Origin(frames[-1].filename, frames[-1].lineno or 0) if frames else Origin()

@@ -1,0 +1,102 @@
+"""What users write to say what goes into a brick."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+
+from firebrick.runtime.errors import BuildError
+
+Example = Sequence[Any] | Mapping[str, Any]
+"""A call's arguments: a tuple or list by position, or a mapping by keyword."""
+
+
+class Shapes:
+    """Stands in place of an example, and builds a program for each of several."""
+
+    def __init__(self, *examples: Example) -> None:
+        if not examples:
+            raise BuildError("Shapes needs at least one example.")
+        self.examples = examples
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Something to minimise. `loss(model, *batch)` returns a loss, or `(loss, aux)`."""
+
+    loss: Callable[..., Any]
+    batch: Example | Shapes
+    optimizer: torch.optim.Optimizer
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        _expect("Objective's loss", self.loss, Callable, "a function of the model and the batch")
+        _expect_example("Objective's batch", self.batch)
+        _expect("Objective's optimizer", self.optimizer, torch.optim.Optimizer, "a torch optimizer")
+        if self.clip_norm is not None and not self.clip_norm > 0:
+            raise BuildError(f"clip_norm is {self.clip_norm}; it must be positive, or None.")
+
+
+@dataclass(frozen=True)
+class Method:
+    """An entry point `fn(model, *inputs)`, run in eval mode, whose buffer writes last."""
+
+    fn: Callable[..., Any]
+    inputs: Example | Shapes
+
+    def __post_init__(self) -> None:
+        _expect("Method's fn", self.fn, Callable, "a function of the model and the inputs")
+        _expect_example("Method's inputs", self.inputs)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model, and the calls to compile for it. Building never changes the model.
+
+    `inputs` is an example for predict. `batch_axis` declares that predict's rows along that axis
+    are independent, so that it can serve any number of them.
+    """
+
+    model: torch.nn.Module
+    inputs: Example | Shapes | None = None
+    train: Objective | Mapping[str, Objective] | None = None
+    _: KW_ONLY
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    batch_axis: int | None = None
+
+    def __post_init__(self) -> None:
+        _expect("Recipe's model", self.model, torch.nn.Module, "a torch.nn.Module")
+        if self.inputs is not None:
+            _expect_example("Recipe's inputs", self.inputs)
+        _expect("Recipe's train", self.train, Objective | Mapping | None, "an Objective")
+        for kind, named in ((Objective, self.objectives), (Method, self.methods)):
+            for name, value in named.items():
+                _expect(f"The name {name!r}", name, str, "a string")
+                _expect(f"The entry {name!r}", value, kind, f"a firebrick.{kind.__name__}")
+        if self.inputs is None and not self.objectives and not self.methods:
+            raise BuildError("The recipe has nothing to build; give it inputs, train or methods.")
+        if self.batch_axis is not None and (self.inputs is None or self.batch_axis < 0):
+            raise BuildError("batch_axis must be at least 0, and needs the recipe's inputs.")
+
+    @property
+    def objectives(self) -> Mapping[str, Objective]:
+        """A lone objective is named "train"."""
+        return {"train": self.train} if isinstance(self.train, Objective) else self.train or {}
+
+
+def examples_of(example: Example | Shapes) -> Sequence[Example]:
+    return example.examples if isinstance(example, Shapes) else [example]
+
+
+def _expect(what: str, value: Any, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise BuildError(f"{what} is a {type(value).__name__}; it must be {wanted}.")
+
+
+def _expect_example(what: str, example: Example | Shapes) -> None:
+    examples = examples_of(example)
+    for each in examples:
+        _expect(what, each, tuple | list | Mapping, "a tuple of arguments, as in (x,), or a dict")
+    if len({isinstance(each, Mapping) for each in examples}) > 1:
+        raise BuildError(f"{what} mixes positional and keyword examples; use one kind.")

@@ -1,0 +1,79 @@
+"""Stand-ins for torch functions whose own code cannot be traced, or traces wrongly.
+
+They act above autograd, so they must be differentiable. An ATen op that only lacks a lowering
+belongs in `decompositions` instead.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+
+
+def substitutes(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(stand_in: Callable[..., Any]) -> Callable[..., Any]:
+        SUBSTITUTES.update(dict.fromkeys(functions, stand_in))
+        return stand_in
+
+    return register
+
+
+@substitutes(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _assign_data(tensor: Tensor, value: Tensor) -> None:
+    """Assigning to .data is no op at all, so a trace would miss it."""
+    if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+        raise NotImplementedError("assigning to .data changes a tensor's shape or dtype")
+    tensor.data.copy_(value.detach())
+
+
+@substitutes(F.one_hot)
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """When traced, torch's own gives a row of zeros for a class that is out of range."""
+    classes = int(tensor.max()) + 1 if num_classes < 0 else num_classes
+    inside = ((tensor >= 0) & (tensor < classes)).all()
+    problem = f"An index is out of range: it must be from 0 to {classes - 1}"
+    torch.ops.aten._assert_async.msg(inside, problem)
+    return (tensor.unsqueeze(-1) == torch.arange(classes)).long()
+
+
+def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
+    """With momentum=None, torch turns the count of batches into a Python float."""
+    norm._check_input_dim(x)
+    mean, variance = torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var)
+    result = F.batch_norm(x, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
+    count = norm.num_batches_tracked.add_(1)
+    norm.running_mean.add_((mean - norm.running_mean) / count)
+    norm.running_var.add_((variance - norm.running_var) / count)
+    return result
+
+
+class _Substituting(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
+
+
+@contextmanager
+def traceable(replica: nn.Module) -> Iterator[None]:
+    """`replica` is an active one, whose attributes are ours to change."""
+    for module in replica.modules():
+        cumulative = type(module).forward is _BatchNorm.forward and module.momentum is None
+        if cumulative and module.training and module.track_running_stats:
+            module.forward = partial(_cumulative_batch_norm, module)  # type: ignore[method-assign]
+    # The fused kernels have backward ops of their own, which would not match a decomposed forward.
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        sdpa_kernel(SDPBackend.MATH),
+        _Substituting(),
+    ):
+        yield

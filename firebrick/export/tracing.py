@@ -1,0 +1,108 @@
+"""Running a function on fake tensors to get its ATen graph, with an origin on every node."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+from firebrick.export.origins import Origin
+
+
+def trace(
+    function: Callable[..., Sequence[Any]],
+    examples: Sequence[Tensor],
+    find_origin: Callable[[], Origin] = Origin,
+) -> fx.GraphModule:
+    """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
+
+    def tagging(*tensors: Tensor) -> list[Any]:
+        tracer = current_tracer()
+        create_node = tracer.create_node
+
+        def create_tagged(kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+            node, origin = create_node(kind, target, *args, **kwargs), find_origin()
+            node.meta["origin"] = replace(origin, op=origin.op or op_name(target))
+            return node
+
+        tracer.create_node = create_tagged
+        return list(function(*tensors))
+
+    with FakeTensorMode(allow_non_fake_inputs=True), enable_python_dispatcher():
+        fakes = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
+        return make_fx(lambda tensors: tagging(*tensors))(fakes)
+
+
+def functional(module: fx.GraphModule) -> fx.GraphModule:
+    """The same results with no op that writes to a tensor. Writes to inputs are dropped."""
+    if not any(map(_mutates, module.graph.nodes)):
+        return module
+    runner = _OriginKeeper(module)
+    examples = [node.meta["val"] for node in placeholders(module.graph)]
+    rewritten = torch.func.functionalize(
+        lambda *tensors: runner.run(*tensors, enable_io_processing=False)
+    )
+    result = trace(rewritten, examples, lambda: runner.origin)
+    for node in reversed(result.graph.nodes):
+        if node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder":
+            node.replace_all_uses_with(node.args[1])
+            result.graph.erase_node(node)
+    return result
+
+
+def current_tracer() -> Any:
+    mode = get_proxy_mode()
+    assert mode is not None
+    return mode.tracer
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    results: Any = graph.output_node().args[0]
+    return list(results)
+
+
+def op_name(op: Any) -> str:
+    return str(getattr(op, "overloadpacket", "")) if op is not operator.getitem else ""
+
+
+def written_arguments(node: fx.Node) -> list[fx.Node]:
+    if not _mutates(node):
+        return []
+    written: list[fx.Node] = []
+    for position, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if argument.alias_info and argument.alias_info.is_write:
+            value = (
+                node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
+            )
+            fx.map_arg(value, written.append)  # type: ignore[arg-type]
+    return written
+
+
+def view_base(node: fx.Node) -> fx.Node:
+    """The node that made the memory which this one views."""
+    while True:
+        op = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
+        if not getattr(op, "is_view", False) and op is not torch.ops.aten._unsafe_view.default:
+            return node
+        node = node.args[0]  # type: ignore[assignment]
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+class _OriginKeeper(fx.Interpreter):
+    origin = Origin()
+
+    def run_node(self, node: fx.Node) -> Any:
+        self.origin = node.meta.get("origin", self.origin)
+        return super().run_node(node)

@@ -1,0 +1,1 @@
+"""Brick to running model. Imports neither torch nor the compiler."""

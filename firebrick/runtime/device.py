@@ -1,0 +1,88 @@
+"""The only file that talks to IREE's runtime."""
+
+import atexit
+import ctypes
+import os
+import threading
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+from iree.runtime import _binding
+
+WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
+WORKER_SPIN_MICROSECONDS = 100  # bridges the gap between the calls of one step
+
+Call = tuple[Any, ...]
+"""A function of IREE's followed by its arguments, ready for `operator.call`."""
+
+_creation = threading.Lock()
+# Devices live until the process ends, so IREE's report of objects alive at exit is noise.
+atexit.register(_binding.disable_leak_checker)
+
+
+@cache
+def _instance() -> Any:
+    return iree.VmInstance()
+
+
+@cache
+def _pool(threads: int, process: int | None) -> Any:
+    """One device for each thread count. Workers do not survive a fork, hence `process`."""
+    if threads == 1:
+        return _binding.create_hal_driver("local-sync").create_default_device()
+    # The pool's size can only be set by flag, and the public get_driver keeps its first pool.
+    iree.flags.parse_flags(
+        f"--task_topology_group_count={threads}",
+        f"--task_worker_stack_size={WORKER_STACK_SIZE}",
+        f"--task_worker_spin_us={WORKER_SPIN_MICROSECONDS}",
+    )
+    return _binding.create_hal_driver("local-task").create_default_device()
+
+
+def _device(threads: int) -> Any:
+    with _creation:
+        _instance()
+        return _pool(threads, os.getpid() if threads > 1 else None)
+
+
+def import_buffer(data: np.ndarray) -> Any:
+    """Wrap aligned bytes. The caller keeps them alive for as long as it calls with the result."""
+    # IREE asks for a writable object, which a read-only map is not.
+    raw = (ctypes.c_char * max(data.size, 1)).from_address(data.ctypes.data)
+    return _device(1).allocator.import_host_allocation(
+        raw,
+        iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+        iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING,
+    )
+
+
+class Executor:
+    """One model's instance of a compiled module."""
+
+    def __init__(self, code: np.ndarray, threads: int) -> None:
+        self.code, self.threads = code, threads
+        self._loaded: dict[int, tuple[Any, Any]] = {}
+
+    def prepare(self, function: str, arguments: Iterable[Any], *, threaded: bool) -> Call:
+        """Bind buffers and integers. Waking the pool costs more than small functions take."""
+        context, module = self._load(self.threads if threaded else 1)
+        bound = iree.VmVariantList(8)
+        for argument in arguments:
+            if isinstance(argument, int):
+                bound.push_int(argument)
+            else:
+                bound.push_ref(argument)
+        return context.invoke, module.lookup_function(function), bound, iree.VmVariantList(0)
+
+    def _load(self, threads: int) -> tuple[Any, Any]:
+        if threads not in self._loaded:
+            device = _device(threads)
+            module = iree.VmModule.copy_buffer(_instance(), self.code.data)
+            context = iree.VmContext(
+                _instance(), [iree.create_hal_module(_instance(), device), module]
+            )
+            self._loaded[threads] = context, module
+        return self._loaded[threads]

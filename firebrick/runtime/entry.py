@@ -1,0 +1,96 @@
+"""Matching a call to the program that was built for its shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from firebrick.runtime import manifest
+from firebrick.runtime.arrays import as_array
+from firebrick.runtime.errors import ArgumentError, ShapeError
+from firebrick.runtime.manifest import describe
+from firebrick.runtime.program import Program
+from firebrick.runtime.session import Session
+from firebrick.runtime.trees import collect
+
+Match = tuple[Program, list[np.ndarray]]
+
+
+class Entry:
+    """Something to call, with a program for each built shape."""
+
+    def __init__(self, session: Session, name: str, spec: manifest.Entry) -> None:
+        self.name, self.spec = name, spec
+        self.programs = [Program(session, program) for program in spec["programs"]]
+        self._shapes = {
+            program: [tuple(slot["shape"]) for slot in program.spec["inputs"]]
+            for program in self.programs
+        }
+
+    def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
+        candidates = self.candidates(args, kwargs)
+        for program, arrays in candidates:
+            if [array.shape for array in arrays] == self._shapes[program]:
+                return program, arrays
+        raise self.shape_error(candidates)
+
+    def candidates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Match]:
+        """The programs whose arguments nest as the call's do, whatever their shapes."""
+        found, errors = [], []
+        for program in self.programs:
+            try:
+                found.append((program, self._arrays(program.spec, args, kwargs)))
+            except ArgumentError as error:
+                errors.append(str(error))
+        if not found:
+            raise ArgumentError(" Or: ".join(dict.fromkeys(errors)))
+        return found
+
+    def shape_error(self, candidates: list[Match]) -> ShapeError:
+        program, arrays = candidates[0]
+        slots = program.spec["inputs"]
+        got = ", ".join(
+            f"{slot['name']}: {describe(array.dtype, array.shape)}"
+            for slot, array in zip(slots, arrays, strict=True)
+        )
+        built = "; or ".join(signature(other.spec) for other, _ in candidates)
+        only_rows_differ = all(
+            list(array.shape[1:]) == slot["shape"][1:] and array.ndim == len(slot["shape"])
+            for slot, array in zip(slots, arrays, strict=True)
+        )
+        if self.name == "predict" and self.spec["batch_axis"] is None and only_rows_differ:
+            advice = "Build with Recipe(batch_axis=0) to serve any batch size."
+        else:
+            advice = "Build with firebrick.Shapes(...) to add shapes."
+        return ShapeError(f"{self.name} got {got}; this brick has {built}.\n{advice}")
+
+    def _arrays(
+        self, program: manifest.Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[np.ndarray]:
+        trees = program["arguments"]
+        if kwargs or len(args) != len(trees) or not self.spec["positional"]:
+            args = self._in_order(list(trees), args, kwargs)
+        leaves: list[Any] = []
+        for (name, tree), value in zip(trees.items(), args, strict=True):
+            collect(tree, value, name, leaves)
+        slots = program["inputs"]
+        return [as_array(leaf, slot["name"]) for leaf, slot in zip(leaves, slots, strict=True)]
+
+    def _in_order(
+        self, names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[Any]:
+        by_position = len(names) if self.spec["positional"] else 0
+        if len(args) > by_position or kwargs.keys() != set(names[len(args) :]):
+            keywords = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
+            how = "" if self.spec["positional"] else " by keyword"
+            raise ArgumentError(
+                f"{self.name} got {len(args)} positional argument{'s' * (len(args) != 1)}"
+                f"{keywords}; this brick takes {len(names)}{how}: {', '.join(names)}."
+            )
+        return [*args, *(kwargs[name] for name in names[len(args) :])]
+
+
+def signature(program: manifest.Program) -> str:
+    return ", ".join(
+        f"{slot['name']}: {describe(slot['dtype'], slot['shape'])}" for slot in program["inputs"]
+    )

@@ -1,0 +1,62 @@
+"""Every error that Firebrick raises on purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class FirebrickError(Exception):
+    """The base of all of Firebrick's errors."""
+
+
+class InputError(FirebrickError, ValueError):
+    """A value that the caller gave cannot be used."""
+
+
+class ArgumentError(InputError, TypeError):
+    """A call does not have the arguments that the brick was built for."""
+
+
+class ShapeError(InputError):
+    """An array does not have a shape that the brick was built for."""
+
+
+class IndexRangeError(InputError, IndexError):
+    """An index computed from the inputs lies outside its tensor."""
+
+
+class StateError(InputError):
+    """A state does not fit the model, or the model is in no state to take the call."""
+
+
+class BrickError(FirebrickError):
+    """A file is damaged, is not a brick, or cannot run on this machine."""
+
+
+class BuildError(FirebrickError):
+    """A recipe cannot be built."""
+
+
+class UnsupportedError(BuildError):
+    """The model does something that Firebrick cannot compile."""
+
+
+class VerificationError(BuildError):
+    """The compiled model disagrees with eager torch."""
+
+
+class MissingExtraError(FirebrickError, ImportError):
+    """A build-side feature was used where only the runtime is installed."""
+
+
+@contextmanager
+def needs_build_extra(feature: str) -> Iterator[None]:
+    """Explain a failed import of one of the build extra's packages."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in {"torch", "onnx", "onnxscript", "iree.compiler", "platformdirs"}:
+            raise
+        raise MissingExtraError(
+            f"{feature} needs {error.name}, which is not installed. "
+            'Install the build extra: pip install ".[build]" in Firebrick\'s source folder.'
+        ) from error

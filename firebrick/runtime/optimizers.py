@@ -1,0 +1,73 @@
+"""The scalar half of each optimizer: from a parameter group to an update kernel's coefficients.
+
+They are worked out here in float64, as torch does, so every hyperparameter is a run-time value.
+`compile.kernels.updates` holds the other half, and takes the coefficients in this order.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+MAX_COEFFICIENTS = 16
+
+MOMENT_NAMES = {
+    "adam": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    "sgd": ("momentum_buffer",),
+    "rmsprop": ("square_avg", "grad_avg", "momentum_buffer"),
+}
+
+Group = Mapping[str, Any]
+Rule = tuple[tuple[str, ...], tuple[float, ...]]
+"""The moments in use, and the coefficients."""
+
+
+def update_function(optimizer: str, moments: tuple[str, ...], dtype: str) -> str:
+    return "_".join(["update", optimizer, *moments, dtype])
+
+
+def _adam(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -> Rule:
+    lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+    decoupled = group["decoupled_weight_decay"]
+    return MOMENT_NAMES["adam"][: 3 if group["amsgrad"] else 2], (
+        scale,
+        0.0 if decoupled else decay,
+        1 - lr * decay if decoupled else 1.0,
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        1 / math.sqrt(1 - beta2**step),
+        group["eps"],
+        lr / (1 - beta1**step),
+    )
+
+
+def _sgd(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -> Rule:
+    momentum, nesterov = group["momentum"], group["nesterov"]
+    return ("momentum_buffer",) if momentum else (), (
+        scale,
+        group["weight_decay"],
+        group["lr"],
+        momentum,
+        # torch starts the buffer as the gradient itself, with no dampening.
+        1.0 if fresh("momentum_buffer") else 1 - group["dampening"],
+        1.0 if nesterov else 0.0,
+        momentum if nesterov else 1.0,
+    )
+
+
+def _rmsprop(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -> Rule:
+    alpha, momentum = group["alpha"], group["momentum"]
+    moments = ("square_avg",) + ("grad_avg",) * group["centered"]
+    return moments + ("momentum_buffer",) * (momentum > 0), (
+        scale,
+        group["weight_decay"],
+        group["lr"],
+        alpha,
+        1 - alpha,
+        group["eps"],
+        momentum,
+    )
+
+
+RULES = {"adam": _adam, "sgd": _sgd, "rmsprop": _rmsprop}
+"""Each takes the step's number from 1, the gradient's factor, and a test for unstarted moments."""

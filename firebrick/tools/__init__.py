@@ -1,0 +1,1 @@
+"""The command line, checked builds and verification."""
