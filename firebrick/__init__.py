@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from firebrick.export.decompositions.table import register_decomposition
     from firebrick.export.recipe import Method, Objective, Recipe, Shapes
     from firebrick.tools.building import build
-    from firebrick.tools.verification import verify
+    from firebrick.tools.verification.verify import verify
 
 __version__ = "0.1.0"
 
@@ -61,7 +61,7 @@ _BUILD_SIDE = {
     "Shapes": "export.recipe",
     "build": "tools.building",
     "register_decomposition": "export.decompositions.table",
-    "verify": "tools.verification",
+    "verify": "tools.verification.verify",
 }
 
 

@@ -149,9 +149,9 @@ class _Function:
         done = self.define(
             f"stream.cmd.execute with({captures}) {{\n{body}\n}} => !stream.timepoint"
         )
-        any_argument = next(iter(self._used))
+        first = next(iter(self._used))
         waited = self.define(
-            f"stream.timepoint.await {done} => %{any_argument}_resource : {self._type(any_argument)}"
+            f"stream.timepoint.await {done} => %{first}_resource : {self._type(first)}"
         )
         # Nothing is returned, so IREE would otherwise drop the wait.
         self.define(f"util.optimization_barrier {waited} : {_RESOURCE}")

@@ -94,7 +94,7 @@ def _describe(
         "chunk_size": CHUNK_SIZE,
         "spans": layout.spans,
         "state_keys": exported.state_keys,
-        "predict": exported.predict and programs.add_entry(exported.predict, refusals),
+        "predict": programs.add_entry(exported.predict, refusals) if exported.predict else None,
         "methods": {name: programs.add_entry(e, refusals) for name, e in exported.methods.items()},
         "objectives": objectives,
         "progress": {"seed": 0, "counter": 0, "trainers": trainers, "metadata": {}},

@@ -120,7 +120,9 @@ def _patches(schedule: Schedule, old: Array, new: Array) -> list[Step]:
 
     if not new.is_stored or not is_whole(new.load, copy := new.load.buffer):
         return []
-    first, *later = [step for step in schedule.steps if copy in step.writes] or [None]
+    if not (writers := [step for step in schedule.steps if copy in step.writes]):
+        return []
+    first, *later = writers
     if not (
         isinstance(first, Kernel)
         and (first.shape, first.core) == (old.shape, None)

@@ -122,7 +122,7 @@ class ValueGuard(TorchDispatchMode):
     def _forget_aliases(self, tensor: Tensor) -> None:
         for node, value in list(self._known.items()):
             parts = (part for part in tree_leaves(value) if isinstance(part, Tensor))
-            if any(torch._C._is_alias_of(part, tensor) for part in parts):
+            if any(part.untyped_storage() is tensor.untyped_storage() for part in parts):
                 del self._known[node]
 
     @staticmethod

@@ -14,7 +14,7 @@ from firebrick.export.origins import Origin, OriginFinder, origin_of_error
 from firebrick.export.randomness import counter_randomness
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import ModelTensors, Replica
-from firebrick.export.substitutes import traceable
+from firebrick.export.substitutes.table import traceable
 from firebrick.export.tracing import functional, trace, view_base, written_arguments
 from firebrick.runtime.errors import BuildError, FirebrickError
 from firebrick.runtime.manifest import Tree

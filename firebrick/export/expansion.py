@@ -24,7 +24,7 @@ Traces = dict[Hashable, fx.GraphModule | str]
 """Each decomposition's graph for some arguments, or why it has none."""
 
 _SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
-_STRIDED = {
+_STRIDED: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided.default: strided.read,
     aten.as_strided_copy.default: strided.read,
     prims.as_strided.default: strided.read,
@@ -163,7 +163,7 @@ def _trace(
     def run(*tensors: Tensor) -> list[Any]:
         supply = iter(tensors)
         filled = [next(supply) if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
-        args, kwargs = tree_unflatten(filled, structure)
+        args, kwargs = _mutable(tree_unflatten(filled, structure))
         if (result := decomposition(*args, **kwargs)) is NotImplemented:
             raise NotImplementedError("")
         pairs = zip(tree_leaves(result), tree_leaves(expected), strict=False)
@@ -177,6 +177,15 @@ def _trace(
         return str(error).partition("\n")[0]
     except Exception as error:
         return f"its decomposition failed with {type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _mutable(value: Any) -> Any:
+    """fx freezes lists, and some of torch's decompositions write to theirs."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_mutable, value))
+    return (
+        {key: _mutable(item) for key, item in value.items()} if isinstance(value, dict) else value
+    )
 
 
 def _conformed(got: Any, wanted: Any) -> Any:

@@ -81,8 +81,8 @@ def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusal
     _check_no_overlap(arrays, {name for flat in programs for name in flat.gradients | flat.writes})
     for flat in programs:
         exported.tensors |= {
-            name: flat.constants.get(name, arrays.get(name)) for name in flat.state
-        }  # type: ignore[misc]
+            name: arrays[name] if name in arrays else flat.constants[name] for name in flat.state
+        }
     exported.tensors |= arrays
     return exported
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import fx
 
+from firebrick.export import tracing
 from firebrick.export.capture import Capture, Signature
 from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.expansion import Expansion, Traces
 from firebrick.export.origins import Origin
 from firebrick.export.refusals import Refusals
-from firebrick.export.tracing import placeholders
 from firebrick.runtime.manifest import RESERVED_PREFIX, describe
 
 
@@ -41,7 +41,9 @@ def flatten_capture(
 ) -> FlatProgram | None:
     """Without `commits`, writes to the state hold only within the call."""
     expansion = Expansion(keep, traces, refusals)
-    sources = [expansion.placeholder(n.meta["val"]) for n in placeholders(captured.module.graph)]
+    sources = [
+        expansion.placeholder(n.meta["val"]) for n in tracing.placeholders(captured.module.graph)
+    ]
     results = iter(expansion.inline(captured.module, sources))
     outputs = [next(results) for _ in captured.signature.output_names]
     gradients = {name: next(results) for name in captured.gradients}
@@ -64,7 +66,7 @@ def flatten_capture(
     except NotImplementedError as error:
         refusals.add(Origin(), str(error))
         return None
-    final = iter(expansion.graph.output_node().args[0])  # type: ignore[arg-type]
+    final = iter(tracing.outputs(expansion.graph))
     names = {node: name for name, node in state.items()}
     used = {names[s]: s for n in expansion.graph.nodes for s in n.all_input_nodes if s in names}
     return FlatProgram(

@@ -83,7 +83,7 @@ def written_arguments(node: fx.Node) -> list[fx.Node]:
             value = (
                 node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
             )
-            fx.map_arg(value, written.append)  # type: ignore[arg-type]
+            fx.map_arg(value, written.append)
     return written
 
 

@@ -3,7 +3,7 @@
 import os
 import platform
 
-from numpy._core import _multiarray_umath
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.manifest import Module
@@ -19,8 +19,7 @@ def missing_features(module: Module) -> list[str]:
     """What the module needs and this machine lacks, in numpy's names for CPU features."""
     if platform.machine().replace("arm64", "aarch64") != module["machine"]:
         return [f"an {module['machine']} processor"]
-    present = vars(_multiarray_umath)["__cpu_features__"]
-    return [feature for feature in module["features"] if not present.get(feature)]
+    return [feature for feature in module["features"] if not __cpu_features__.get(feature)]
 
 
 def best_module(modules: list[Module]) -> Module:

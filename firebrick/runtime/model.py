@@ -231,6 +231,11 @@ class Model:
         self._resume(progress)
 
 
+def session_of(model: Model) -> Session:
+    """For Firebrick's own tools."""
+    return model._session
+
+
 def _call_method(session: Session, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
     with session:
         program, arrays = entry.match(args, kwargs)

@@ -59,8 +59,8 @@ class Program:
             slot[...] = array if array.dtype is slot.dtype else cast(array, slot.dtype, name)
         if spec["key_offset"] is not None:
             _KEY.pack_into(session.arena.data.data, spec["key_offset"], session.seed, counter)
-        memories = {**session.state.memories, **staged} if staged else session.state.memories
-        reads = [memories[index] for index in spec["reads"]]
+        memories, staged = session.state.memories, staged or {}
+        reads = [staged.get(index) or memories[index] for index in spec["reads"]]
         invoke, *arguments = self._function.on([session.arena, *reads, *gradients])
         invoke(*arguments)
         if any(self._flags):

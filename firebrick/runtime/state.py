@@ -34,8 +34,8 @@ class State:
         self.replace(enumerate(brick.spans))
         self.replace(brick.moments.items())
 
-    def replace(self, memories: Iterable[tuple[Key, Memory]]) -> None:
-        memories = dict(memories)
+    def replace(self, pairs: Iterable[tuple[Key, Memory]]) -> None:
+        memories = dict(pairs)
         former = [self.memories[key] for key in memories if key in self.memories]
         for memory in memories.values():
             memory.holders.add(self)

@@ -126,7 +126,8 @@ class Trainer:
         with self._session:
             program, memories = self._differentiate(args, kwargs)
             loss, aux = program.result()
-            squares, arrays = 0.0, {}
+            squares = 0.0
+            arrays: dict[str, np.ndarray] = {}
             for index, memory in zip(program.spec["gradients"], memories, strict=True):
                 updater = self._updaters[index]
                 squares += updater.squared_norm(memory)

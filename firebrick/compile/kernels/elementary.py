@@ -199,7 +199,7 @@ def _interpolate(
     function: Callable[[float], float], low: float, high: float, degree: int
 ) -> list[float]:
     series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-    return Chebyshev(series.coef).convert(kind=Polynomial).coef.tolist()
+    return np.real(Chebyshev(series.coef).convert(kind=Polynomial).coef).tolist()
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:

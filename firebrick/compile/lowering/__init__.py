@@ -1,5 +1,7 @@
-"""ATen graphs to kernels. Importing a file of rules registers them."""
+"""ATen graphs to kernels. Every file here registers its rules when imported."""
 
-from firebrick.compile.lowering import indexing, pointwise, reductions, views
+import importlib
+import pkgutil
 
-__all__ = ["indexing", "pointwise", "reductions", "views"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

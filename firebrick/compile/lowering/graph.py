@@ -48,7 +48,8 @@ def _lower_node(
 ) -> Any:
     if any(values[source] is None for source in node.all_input_nodes):
         return None  # it follows from something that was refused
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    arguments: Any = (node.args, node.kwargs)
+    args, kwargs = fx.map_arg(arguments, values.__getitem__)
     if node.target is operator.getitem:
         return args[0][args[1]]
     if (rule := rule_for(node.target)) is None:

@@ -1,5 +1,7 @@
-"""ATen ops written in terms of simpler ones. Importing a file of them registers them."""
+"""ATen ops written in terms of simpler ones. Every file here registers its own when imported."""
 
-from firebrick.export.decompositions import arithmetic, convolution, indexing, reductions
+import importlib
+import pkgutil
 
-__all__ = ["arithmetic", "convolution", "indexing", "reductions"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -87,3 +87,13 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
 @decomposes(aten._assert_tensor_metadata, aten._linalg_check_errors)
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+@decomposes(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(
+    gradient: Tensor, direction: Tensor, length: Tensor, norm: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    along = (gradient * direction).sum(others, keepdim=True) if others else gradient * direction
+    scale, norm = (length / norm).reshape(along.shape), norm.reshape(along.shape)
+    return scale * (gradient - direction * along / norm**2), (along / norm).reshape(length.shape)

@@ -143,7 +143,7 @@ def _convolution_backward(
     rank, kernel = x.ndim - 2, weight.shape[2:]
     geometry = (per_axis(stride, rank), per_axis(padding, rank), per_axis(dilation, rank), groups)
     if transposed:
-        of_input = _forward(gradient, weight, *geometry)[(..., *map(slice, x.shape[2:]))]
+        of_input = _forward(gradient, weight, *geometry)[tuple(map(slice, x.shape))]
         of_weight = _weight_gradient(gradient, x, kernel, *geometry)
     else:
         of_input = _transposed(gradient, weight, x.shape[2:], *geometry)

@@ -101,3 +101,17 @@ def _index_put_impl(
     old: Tensor, indices: Any, new: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Tensor:
     return aten.index_put(old, indices, new, accumulate)
+
+
+@decomposes(aten.embedding_dense_backward.default)
+def _embedding_backward(
+    gradient: Tensor, index: Tensor, rows: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    index, width = index.reshape(-1), gradient.shape[-1]
+    gradient = gradient.reshape(index.numel(), width)
+    if scale_grad_by_freq:
+        counts = _scatter(index.new_zeros(rows), 0, index, 1, "add")
+        gradient = gradient / counts[index].unsqueeze(1)
+    if padding_idx >= 0:
+        gradient = torch.where(index.unsqueeze(1) == padding_idx, 0, gradient)
+    return _index_add(gradient.new_zeros(rows, width), 0, index, gradient)

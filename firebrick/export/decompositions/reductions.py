@@ -1,7 +1,6 @@
 """Statistics, extrema and orderings."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 @decomposes(prims.var)
-def _variance(
-    x: Tensor, dims: Sequence[int], correction: float | None = 1, **options: Any
-) -> Tensor:
+def _variance(x: Tensor, dims: list[int], correction: float | None = 1, **options: Any) -> Tensor:
     count = math.prod(x.shape[dim] for dim in dims)
     centred = x - x.sum(dims, keepdim=True) / count
     return (centred * centred).sum(dims) / max(count - (1 if correction is None else correction), 0)

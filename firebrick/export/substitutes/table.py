@@ -69,7 +69,7 @@ def traceable(replica: nn.Module) -> Iterator[None]:
     for module in replica.modules():
         cumulative = type(module).forward is _BatchNorm.forward and module.momentum is None
         if cumulative and module.training and module.track_running_stats:
-            module.forward = partial(_cumulative_batch_norm, module)  # type: ignore[method-assign]
+            module.forward = partial(_cumulative_batch_norm, module)
     # The fused kernels have backward ops of their own, which would not match a decomposed forward.
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),

@@ -1,0 +1,1 @@
+"""Comparing a brick with the user's own model and optimizer in eager torch."""

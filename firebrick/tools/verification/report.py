@@ -1,0 +1,81 @@
+"""What a verification found."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor of one call. Errors are against float64 eager, relative to the tensor's size."""
+
+    call: str
+    step: int
+    kind: str  # output, loss, gradient, norm, buffer, weight or behaviour
+    name: str
+    ok: bool
+    error: float = 0.0
+    eager_error: float = 0.0
+    allowed: float = 0.0
+    remark: str = ""
+
+
+@dataclass
+class Report:
+    comparisons: list[Comparison] = field(default_factory=list)
+    without_gradient: list[str] = field(default_factory=list)
+    """Parameters that an optimizer is meant to train, but that no loss reaches."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Comparison]:
+        return [comparison for comparison in self.comparisons if not comparison.ok]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        """A row for each tensor, at its worst step."""
+        worst: dict[tuple[str, str, str], Comparison] = {}
+        for each in sorted(self.comparisons, key=lambda each: (not each.ok, each.error)):
+            worst[each.call, each.kind, each.name] = each
+        order = dict.fromkeys((each.call, each.kind, each.name) for each in self.comparisons)
+        return "\n".join([_table(worst[key] for key in order), *self._closing_lines()])
+
+    def summary(self, most: int = 10) -> str:
+        """The first failures and the verdict."""
+        table = [_table(self.failures[:most])] if self.failures else []
+        return "\n".join([*table, *self._closing_lines()])
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data. An error that is not finite becomes None."""
+
+        def finite(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+            return {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs
+            }
+
+        return {"ok": self.ok, **asdict(self, dict_factory=finite)}
+
+    def _closing_lines(self) -> list[str]:
+        lines = list(self.notes)
+        if self.without_gradient:
+            lines.append(f"No gradient reaches: {', '.join(self.without_gradient)}")
+        total = len(self.comparisons)
+        verdict = f"all {total} checks pass" if self.ok else f"{len(self.failures)} of {total} fail"
+        return [*lines, f"{'OK' if self.ok else 'FAILED'}: {verdict}"]
+
+
+def _table(comparisons: Iterable[Comparison]) -> str:
+    rows = [["call", "step", "kind", "tensor", "error", "eager's", "allowed", ""]]
+    for each in comparisons:
+        numbers = [f"{number:.1e}" for number in (each.error, each.eager_error, each.allowed)]
+        verdict = f"{'ok' if each.ok else 'FAIL'} {each.remark}"
+        rows.append([each.call, str(each.step), each.kind, each.name, *numbers, verdict])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
