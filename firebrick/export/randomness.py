@@ -54,7 +54,7 @@ def _float(values: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _randint(draws: Draws, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    low, high, shape = (0, *args)[-3:]
+    low, high, shape = args if len(args) == 3 else (0, *args)
     return (draws.integers(shape) % (high - low) + low).to(dtype or torch.int64)
 
 
