@@ -11,6 +11,7 @@ from firebrick.compile.kernels.generate import generate
 from firebrick.compile.kernels.ir import Kernel, Loop, Step
 from firebrick.compile.kernels.updates import ChunkKernel
 from firebrick.compile.kernels.vector_unit import VectorUnit
+from firebrick.compile.planning import collide
 from firebrick.runtime.manifest import BLOCK_ELEMENTS
 
 _RESOURCE = "!stream.resource<external>"
@@ -58,25 +59,27 @@ class Module:
             ranges.append(function.range("rw" if operand.written else "ro", name, at, count))
         narrow = function.define("arith.trunci %length : i64 to i32")
         symbol = self._executable(kernel.code, None)
-        function.execute([f"{symbol}[{blocks}]({narrow} : i32) {{{', '.join(ranges)}}}"])
+        function.execute([[f"{symbol}[{blocks}]({narrow} : i32) {{{', '.join(ranges)}}}"]])
         self._parts.append(function.text())
 
     def _schedule(self, function: "_Function", steps: Sequence[Step]) -> int:
         """Returns the work that threads could share, less the cost of waking them."""
         gain = 0
-        for _, run in itertools.groupby(steps, key=type):
-            dispatches = []
+        for is_loop, run in itertools.groupby(steps, key=lambda step: isinstance(step, Loop)):
+            waves: list[list[tuple[Kernel, str]]] = []
             for step in run:
                 if isinstance(step, Loop):
                     for _ in function.repeat(step.count):
                         gain += step.count * self._schedule(function, step.body)
-                else:
-                    code = generate(step, self._unit)
-                    dispatches.append(self._dispatch(function, step, code))
-                    gain += code.shared_work - _BARRIER_WORK
-            if dispatches:
-                function.execute(dispatches)
-                gain -= _WAKING_WORK
+                    continue
+                if not waves or any(collide(step, other) for other, _ in waves[-1]):
+                    waves.append([])
+                code = generate(step, self._unit)
+                waves[-1].append((step, self._dispatch(function, step, code)))
+                gain += code.shared_work
+            if not is_loop:
+                function.execute([[dispatch for _, dispatch in wave] for wave in waves])
+                gain -= _WAKING_WORK + len(waves) * _BARRIER_WORK
         return gain
 
     def _dispatch(self, function: "_Function", kernel: Kernel, code: Builder) -> str:
@@ -142,10 +145,11 @@ class _Function:
         self._used[argument] = None
         return f"{access} %{argument}_bound[{start} for {length}] : {self._type(argument)}"
 
-    def execute(self, dispatches: Sequence[str]) -> None:
-        """Run dispatches one after another, and wait for the last."""
+    def execute(self, waves: Sequence[Sequence[str]]) -> None:
+        """Run waves one after another, and wait for the last. A wave's dispatches may overlap."""
         captures = ", ".join(f"%{a}_resource as %{a}_bound: {self._type(a)}" for a in self._used)
-        body = "\n".join(f"stream.cmd.dispatch {dispatch}" for dispatch in dispatches)
+        regions = ("\n".join(f"stream.cmd.dispatch {each}" for each in wave) for wave in waves)
+        body = "\n".join(f"stream.cmd.concurrent {{\n{region}\n}}" for region in regions)
         done = self.define(
             f"stream.cmd.execute with({captures}) {{\n{body}\n}} => !stream.timepoint"
         )

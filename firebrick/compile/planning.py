@@ -37,6 +37,21 @@ def plan_arena(steps: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequenc
     return size
 
 
+def collide(first: Step, second: Step) -> bool:
+    """Whether either writes bytes that the other uses, now that buffers have their places."""
+    return any(
+        _overlap(written, used)
+        for writer, user in ((first, second), (second, first))
+        for written in writer.writes
+        for used in user.reads | user.writes
+    )
+
+
+def _overlap(a: Buffer, b: Buffer) -> bool:
+    assert a.place is not None and b.place is not None
+    return a.place[0] == b.place[0] and -a.byte_size < a.place[1] - b.place[1] < b.byte_size
+
+
 def _record_lifetimes(
     steps: Sequence[Step], time: int, first: dict[Buffer, int], last: dict[Buffer, int]
 ) -> int:

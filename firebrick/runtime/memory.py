@@ -1,7 +1,9 @@
 """Aligned host memory that compiled code can use without a copy."""
 
+import contextlib
 import itertools
 import mmap
+import sys
 import zlib
 from functools import cached_property
 from typing import Any
@@ -12,6 +14,8 @@ import numpy as np
 from firebrick.runtime.device import import_buffer
 from firebrick.runtime.manifest import Slot, byte_size, chunk_ranges
 from firebrick.runtime.tensorfile import TensorFile
+
+HUGE_PAGE = 2 << 20
 
 _serials = itertools.count()
 
@@ -28,7 +32,14 @@ class Memory:
     @staticmethod
     def zeros(size: int) -> "Memory":
         """Page-aligned zeros, which cost nothing until they are written."""
-        return Memory(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), 0, size)
+        if size < HUGE_PAGE or sys.platform != "linux":
+            return Memory(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), 0, size)
+        # Matrices are walked with long strides, which miss the TLB on every row of small pages.
+        pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE
+        with contextlib.suppress(OSError):  # a kernel may be built without them
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+        return Memory(pages, start, size)
 
     @staticmethod
     def of(content: bytes) -> "Memory":

@@ -5,21 +5,25 @@ stack, one register tile wide, and reads the left one in place by scalar broadca
 finished rows goes through the kernel's stores while it is still in cache.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from firebrick.compile.kernels.affine import reordered
 from firebrick.compile.kernels.builder import Builder, Index, Value, fma, least, select
 from firebrick.compile.kernels.evaluation import Memories, Point, offset
-from firebrick.compile.kernels.expressions import Load
-from firebrick.compile.kernels.ir import Kernel, Product, reindex_stores
+from firebrick.compile.kernels.expressions import Load, loads
+from firebrick.compile.kernels.ir import Kernel, Product, reindex_stores, store_expressions
 from firebrick.compile.kernels.iteration import share, unravel, vectors
 from firebrick.compile.kernels.vector_unit import VectorUnit
 
 PACKED_BYTES = 128 << 10  # of the right operand at a time; stays in any L2 cache
 PARTIAL_BYTES = 128 << 10  # of sums that wait for the next block of depth
+# A left operand this small can be read again for every panel, which then stays in L1.
+REREAD_BYTES = 256 << 10
+NARROW_PANELS = 1
+PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
+CACHE_LINE = 64
 MAX_DEPTH = 512
 MULTIPLIES_PER_GROUP = 1 << 20
 WANTED_GROUPS = 8  # the thread count is not known until the brick runs
@@ -36,14 +40,19 @@ class Tiling:
     block_tiles: int
     block_columns: int
     block_depth: int
+    groups: int
 
     @property
     def panel(self) -> int:
         return self.lanes * self.vectors
 
 
-def choose_tiling(shape: tuple[int, ...], depth: int, dtype: np.dtype, unit: VectorUnit) -> Tiling:
-    batch, rows, columns = shape
+def choose_tiling(shape: tuple[int, ...], core: Product, unit: VectorUnit) -> Tiling:
+    (batch, rows, columns), depth, dtype = shape, core.depth, core.left.dtype
+    left_bytes = rows * depth * dtype.itemsize
+    rereads_cheaply = left_bytes <= REREAD_BYTES and (
+        core.left.address.strides[2] == 1 or left_bytes <= REREAD_BYTES // 16
+    )
     lanes = unit.lanes(dtype)
     across = _even_part(math.ceil(columns / lanes), unit.tile_vectors)
     panel, panels = lanes * across, math.ceil(columns / (lanes * across))
@@ -55,6 +64,8 @@ def choose_tiling(shape: tuple[int, ...], depth: int, dtype: np.dtype, unit: Vec
     wanted = math.ceil(max(1, min(WANTED_GROUPS, multiplies // MULTIPLIES_PER_GROUP)) / batch)
     # Splitting columns is free, while every block of rows packs the same panels again.
     fit = max(1, PACKED_BYTES // (block_depth * panel * dtype.itemsize))
+    if rereads_cheaply:
+        fit = NARROW_PANELS
     block_panels = _even_part(panels, min(fit, math.ceil(panels / wanted)))
     block_tiles = math.ceil(tiles / math.ceil(wanted / math.ceil(panels / block_panels)))
     if depth > block_depth:
@@ -62,7 +73,8 @@ def choose_tiling(shape: tuple[int, ...], depth: int, dtype: np.dtype, unit: Vec
         block_tiles = _even_part(tiles, max(1, min(block_tiles, fit)))
     tall_tiles = rows - tiles * (tile_rows - 1)
     return Tiling(
-        lanes, across, tile_rows, tall_tiles, tiles, block_tiles, block_panels * panel, block_depth
+        lanes, across, tile_rows, tall_tiles, tiles, block_tiles, block_panels * panel, block_depth,
+        max(WANTED_GROUPS, multiplies // (16 * MULTIPLIES_PER_GROUP))
     )
 
 
@@ -98,7 +110,7 @@ class _Contraction:
     ) -> None:
         self.kernel, self.memories, self.spec, self.core = kernel, memories, spec, core
         self.dtype = core.left.dtype
-        self.tiling = tiling = choose_tiling(spec.shape, core.depth, self.dtype, unit)
+        self.tiling = tiling = choose_tiling(spec.shape, core, unit)
         self.left, self.right = memories[core.left.buffer], memories[core.right.buffer]
         self.packed = kernel.stack(self.dtype, tiling.block_depth * tiling.block_columns)
         self.splits_depth = core.depth > tiling.block_depth
@@ -111,7 +123,8 @@ class _Contraction:
         batch, _, columns = self.spec.shape
         row_blocks = math.ceil(tiling.tiles / tiling.block_tiles)
         blocks = (batch, row_blocks, math.ceil(columns / tiling.block_columns))
-        for block in share(kernel, math.prod(blocks), self.spec.size * depth // 4):
+        work = self.spec.size * depth // 4
+        for block in share(kernel, math.prod(blocks), work, most=tiling.groups):
             self.matrix, row_block, column_block = unravel(block, blocks)
             self.first_column = column_block * tiling.block_columns
             self.last_column = least(self.first_column + tiling.block_columns, columns)
@@ -122,6 +135,7 @@ class _Contraction:
                 self._pack(start, stop)
                 for tile in kernel.each(first_tile, last_tile):
                     strip = (tile - first_tile) * self.strip_size if self.splits_depth else 0
+                    self.turn = (tile - first_tile) * (tiling.block_columns // tiling.panel)
                     self._strip(tile, strip, start, stop)
 
     def _strip(self, tile: Index, strip: Index, start: Index, stop: Index) -> None:
@@ -154,6 +168,8 @@ class _Contraction:
         zero = kernel.constant(0, self.dtype, lanes)
         unroll = math.gcd(self.core.depth, DEPTH_UNROLL)
         for column in kernel.each(0, self.last_column - self.first_column, tiling.panel):
+            self._prefetch_right(self.turn + column // tiling.panel, stop)
+            self._prefetch_stores(first_row, rows, self.first_column + column)
             panel = column * tiling.block_depth
             empty = [zero] * (rows * tiling.vectors)
             with kernel.loop(0, stop - start, unroll, carry=empty) as (first, tile):
@@ -173,6 +189,39 @@ class _Contraction:
                 if isinstance(start, Value):
                     total = select(start > 0, total + self.sums.load(at, lanes), total)
                 self.sums.store(at, total)
+
+    def _prefetch_right(self, turn: Index, stop: Index) -> None:
+        """Each tile asks for its share of the block that is packed next."""
+        tiling, depth = self.tiling, self.core.depth
+        _, depth_stride, column_stride = self.core.right.address.strides
+        if depth * self.spec.shape[2] * self.dtype.itemsize < PREFETCH_FROM_BYTES:
+            return
+        line = CACHE_LINE // self.dtype.itemsize
+        if depth_stride == 1:
+            runs, run_stride, length = tiling.block_columns, column_stride, tiling.block_depth
+        elif column_stride == 1:
+            runs, run_stride, length = tiling.block_depth, depth_stride, tiling.block_columns
+        else:
+            return
+        first = self._right_at(0, self.first_column + tiling.block_columns)
+        if isinstance(stop, Value):
+            first = select(stop < depth, self._right_at(stop, self.first_column), first)
+        per_run = math.ceil(length / line)
+        turns = tiling.block_tiles * tiling.block_columns // tiling.panel
+        each = math.ceil(runs * per_run / turns)
+        for number in self.kernel.each(turn * each, least(turn * each + each, runs * per_run)):
+            self.right.prefetch(first + number // per_run * run_stride + number % per_run * line)
+
+    def _prefetch_stores(self, first_row: Index, rows: int, column: Index) -> None:
+        """Ask for what the stores will read and write, while the tile is multiplied."""
+        for load in loads(*store_expressions(self.spec.stores)):
+            _, row_stride, column_stride = load.address.strides
+            is_large = load.buffer.byte_size >= PREFETCH_FROM_BYTES
+            if is_large and load.indirect is None and row_stride and column_stride == 1:
+                first = offset(load.address, [self.matrix, first_row, column])
+                line = CACHE_LINE // load.dtype.itemsize
+                for row, part in itertools.product(range(rows), range(0, self.tiling.panel, line)):
+                    self.memories[load.buffer].prefetch(first + (row * row_stride + part))
 
     def _pack(self, start: Index, stop: Index) -> None:
         """packed[panel][k][column] = right[start + k][first_column + panel's first + column]"""

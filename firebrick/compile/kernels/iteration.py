@@ -48,9 +48,9 @@ def unravel(flat: Index, shape: Shape) -> list[Index]:
     return [flat, *reversed(index)] if shape else []
 
 
-def share(kernel: Builder, items: int, work: int) -> Iterator[Index]:
+def share(kernel: Builder, items: int, work: int, most: int = MAX_GROUPS) -> Iterator[Index]:
     """Loop over the items that fall to this workgroup."""
-    each = math.ceil(items / max(1, min(work // WORK_PER_GROUP, MAX_GROUPS, items)))
+    each = math.ceil(items / max(1, min(work // WORK_PER_GROUP, most, items)))
     kernel.groups = math.ceil(items / each)
     if kernel.groups == 1:
         return kernel.each(0, items)
