@@ -2,16 +2,19 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.proxy_tensor import disable_autocast_cache
 
 from firebrick.export.origins import Origin
+from firebrick.export.recorder import Recorder
+from firebrick.export.recorder import current_tracer as current_tracer
+from firebrick.export.recorder import op_name as op_name
 
 
 def trace(
@@ -21,21 +24,21 @@ def trace(
 ) -> fx.GraphModule:
     """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
 
-    def tagging(*tensors: Tensor) -> list[Any]:
-        tracer = current_tracer()
-        create_node = tracer.create_node
-
-        def create_tagged(kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-            node, origin = create_node(kind, target, *args, **kwargs), find_origin()
-            node.meta["origin"] = replace(origin, op=origin.op or op_name(target))
-            return node
-
-        tracer.create_node = create_tagged
-        return list(function(*tensors))
-
-    with FakeTensorMode(allow_non_fake_inputs=True), enable_python_dispatcher():
-        fakes = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
-        return make_fx(lambda tensors: tagging(*tensors))(fakes)
+    recorder, mode = Recorder(find_origin), FakeTensorMode(allow_non_fake_inputs=True)
+    with torch._C._DisableTorchDispatch():
+        metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
+    fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]
+    with (
+        mode,
+        enable_python_dispatcher(),
+        recorder,
+        disable_autocast_cache(),  # it would reuse casts from outside the graph
+        torch.compiler.set_stance("force_eager"),
+    ):
+        for fake in fakes:
+            recorder.add_input(fake)
+        recorder.add_output(list(function(*fakes)))
+    return _LazyGraphModule(recorder.root, recorder.graph)
 
 
 def functional(module: fx.GraphModule) -> fx.GraphModule:
@@ -55,12 +58,6 @@ def functional(module: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
-def current_tracer() -> Any:
-    mode = get_proxy_mode()
-    assert mode is not None
-    return mode.tracer
-
-
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 
@@ -68,10 +65,6 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 def outputs(graph: fx.Graph) -> list[Any]:
     results: Any = graph.output_node().args[0]
     return list(results)
-
-
-def op_name(op: Any) -> str:
-    return str(getattr(op, "overloadpacket", "")) if op is not operator.getitem else ""
 
 
 def written_arguments(node: fx.Node) -> list[fx.Node]:
