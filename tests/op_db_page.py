@@ -1,11 +1,6 @@
 """Turns the results of tests/op_db.py into the page of supported ops."""
 
-import textwrap
-from collections import Counter, defaultdict
-
-import torch
-
-from tests.op_db_rules import UNAMBIGUOUS
+from collections import Counter
 
 OUTCOMES = ["wrong", "crash", "dynamic", "refused", "pass"]
 """An op has the first of these that any of its samples has."""

@@ -1,11 +1,12 @@
 """Helpers that compile many functions into one module, and compare each with eager torch."""
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import firebrick
 from firebrick.compile.pipeline import compile_recipe
-from firebrick.runtime.model import Model
+from firebrick.runtime.model import Model, session_of
 
 
 def compiled(recipe, threads=2, targets=("cpu",)):
@@ -60,3 +61,40 @@ class Functions:
         actual = tree_map_only(lambda leaf: hasattr(leaf, "shape"), torch.from_numpy, actual)
         expected = function(*(x.clone() for x in inputs))
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def regressor():
+    return nn.Sequential(nn.Linear(5, 9), nn.Tanh(), nn.Linear(9, 3))
+
+
+def batch(number, rows=8):
+    """For `regressor`."""
+    generator = torch.Generator().manual_seed(number)
+    return torch.randn(rows, 5, generator=generator), torch.randn(rows, 3, generator=generator)
+
+
+def mse(model, x, y):
+    return nn.functional.mse_loss(model(x), y)
+
+
+def eager_step(module, optimizer, arguments, clip_norm=None, loss=mse):
+    """Returns the loss and the norm before clipping."""
+    module.zero_grad()
+    value = loss(module, *arguments)
+    value.backward()
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    norm = nn.utils.clip_grad_norm_(parameters, clip_norm or float("inf"))
+    optimizer.step()
+    return value.item(), norm.item()
+
+
+def assert_same_weights(model, module, rtol=1e-4, atol=1e-5):
+    state = {key: torch.tensor(array) for key, array in model.state_dict().items()}
+    torch.testing.assert_close(state, dict(module.state_dict()), rtol=rtol, atol=atol)
+
+
+def everything(model):
+    """The bytes of every weight, buffer and moment."""
+    state = session_of(model).state
+    arrays = {name: state.tensor(name) for name in state.places} | state.named_moments()
+    return {name: array.tobytes() for name, array in arrays.items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.runtime.errors import BrickError
+from firebrick.runtime.errors import BrickError, StateError
 from firebrick.runtime.files import PathLike
 from firebrick.runtime.manifest import (
     ALIGNMENT,
@@ -118,7 +118,10 @@ def read_state(path: PathLike) -> tuple[dict[str, np.ndarray], Progress]:
 
 
 def _seal(kind: str, manifest: Mapping[str, Any]) -> dict[str, str]:
-    text = json.dumps(manifest, separators=(",", ":"))
+    try:
+        text = json.dumps(manifest, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise StateError(f"The model's metadata and param_groups must be JSON: {error}") from error
     return {
         "format": "pt",  # what transformers looks for before it loads weights
         "firebrick.kind": kind,

@@ -26,8 +26,18 @@ class Entry:
             program: [tuple(slot["shape"]) for slot in program.spec["inputs"]]
             for program in self.programs
         }
+        # The usual call, plain arrays by position, needs no walk through its arguments.
+        self._plain: dict[tuple[Any, ...], Program] = {
+            tuple((np.dtype(s["dtype"]), tuple(s["shape"])) for s in inputs): program
+            for program in reversed(self.programs)
+            for inputs in [program.spec["inputs"]]
+            if spec["positional"] and all("array" in t for t in program.spec["arguments"].values())
+        }
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
+        types = tuple([type(a) is np.ndarray and (a.dtype, a.shape) for a in args])
+        if not kwargs and (plain := self._plain.get(types)):
+            return plain, list(args)
         candidates = self.candidates(args, kwargs)
         for program, arrays in candidates:
             if [array.shape for array in arrays] == self._shapes[program]:

@@ -151,6 +151,7 @@ class Model:
     def clone(self) -> "Model":
         """An independent model that shares this one's memory until either writes."""
         with self._session:
+            self._session.state.generation += 1
             twin = Model(self._brick("clone"), self._session.executor.threads)
             twin._session.state.overwritten |= self._session.state.overwritten
             return twin

@@ -20,16 +20,15 @@ _KEY = struct.Struct("<QQ")
 class Function:
     """A compiled function whose arguments are bound again only when its memories change."""
 
-    def __init__(self, executor: Executor, name: str, threaded: bool, *integers: int) -> None:
+    def __init__(self, executor: Executor, name: str, threaded: bool) -> None:
         self._executor, self._name, self._threaded = executor, name, threaded
-        self._integers = integers
         self._serials: list[int] | None = None
         self._call: Call = ()
 
     def on(self, memories: Sequence[Memory]) -> Call:
         serials = [memory.serial for memory in memories]
         if serials != self._serials:
-            arguments = [*(memory.buffer for memory in memories), *self._integers]
+            arguments = [memory.buffer for memory in memories]
             self._call = self._executor.prepare(self._name, arguments, threaded=self._threaded)
             self._serials = serials
         return self._call
@@ -73,9 +72,14 @@ class Program:
     def result(self) -> Any:
         return assemble(self.spec["result"], self.outputs())
 
+    def loss_and_aux(self) -> tuple[float, Any]:
+        aux = self.spec["result"]["tuple"][1]
+        return self._outputs[0].item(), aux["constant"] if "constant" in aux else self.result()[1]
+
     def commit(self) -> list[Call]:
         """The calls that write the last run's new buffer values into the state."""
-        return self.commit_to([self._session.state.writable(i) for i in self.spec["writes"]])
+        writes = self.spec["writes"]
+        return self.commit_to(list(map(self._session.state.writable, writes))) if writes else []
 
     def commit_to(self, memories: Sequence[Memory]) -> list[Call]:
         return [self._commit.on([self._session.arena, *memories])] if memories else []

@@ -27,6 +27,8 @@ class State:
             for slot in span["tensors"]
         }
         self.memories: dict[Key, Memory] = {}
+        # Advances when a memory is replaced or becomes shared, so that bound calls can be reused.
+        self.generation = 0
         # Buffer writes of accumulated batches, which wait for the update.
         self.staged: dict[int, Memory] = {}
         # Tensors that no longer equal the brick's, even if training cannot change them.
@@ -39,11 +41,13 @@ class State:
         former = [self.memories[key] for key in memories if key in self.memories]
         for memory in memories.values():
             memory.holders.add(self)
+        self.generation += 1
         self.memories.update(memories)
         for memory in former:
             memory.holders.discard(self)
 
     def drop(self, keys: Iterable[Key]) -> None:
+        self.generation += 1
         for key in list(keys):
             self.memories.pop(key).holders.discard(self)
 

@@ -75,26 +75,26 @@ class Trainer:
                 self.accumulate(*args, **kwargs)
                 return self.apply_gradients()
             program, _ = self._differentiate(args, kwargs)
-            loss, aux = program.result()
+            loss, aux = program.loss_and_aux()
             spans = program.spec["gradients"]
             norm = self._norm(spans)
             finite = math.isfinite(norm)
             calls = program.commit() + self._update(spans, norm) if finite else []
             run_uninterrupted([*calls, (setattr, session, "counter", session.counter + 1)])
-            return Step(float(loss), aux, norm, not finite)
+            return Step(loss, aux, norm, not finite)
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         """Add one batch's gradient to those waiting for `apply_gradients`, as backward() does."""
         session, state = self._session, self._session.state
         with session:
             program, _ = self._differentiate(args, kwargs)
-            loss, aux = program.result()
+            loss, aux = program.loss_and_aux()
             spans, writes = program.spec["gradients"], program.spec["writes"]
             staged = {i: state.staged.get(i) or state.memories[i].copy() for i in writes}
             calls = program.commit_to(list(staged.values()))
             for index in self._accumulated_spans.intersection(spans):
                 calls += self._updaters[index].add_spare()
-            total = float(loss) + (self._accumulated.loss if self._accumulated else 0.0)
+            total = loss + (self._accumulated.loss if self._accumulated else 0.0)
             calls += [
                 (state.staged.update, staged),
                 (self._accumulated_spans.update, spans),
@@ -102,7 +102,7 @@ class Trainer:
                 (setattr, session, "counter", session.counter + 1),
             ]
             run_uninterrupted(calls)
-            return Evaluation(float(loss), aux)
+            return Evaluation(loss, aux)
 
     def apply_gradients(self) -> Step:
         """Update with the sum of the accumulated gradients. The step's loss is a sum too."""
@@ -125,7 +125,7 @@ class Trainer:
         """The gradients that the next step would compute for this batch. Changes nothing."""
         with self._session:
             program, memories = self._differentiate(args, kwargs)
-            loss, aux = program.result()
+            loss, aux = program.loss_and_aux()
             squares = 0.0
             arrays: dict[str, np.ndarray] = {}
             for index, memory in zip(program.spec["gradients"], memories, strict=True):
@@ -134,7 +134,7 @@ class Trainer:
                 arrays |= {s["name"]: memory.view(s).copy() for s in updater.span["tensors"]}
             ordered = {key: arrays[key] for key in self._session.state.manifest["state_keys"]
                        if key in arrays}  # fmt: skip
-            return Gradients(float(loss), aux, math.sqrt(squares), ordered)
+            return Gradients(loss, aux, math.sqrt(squares), ordered)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         """The loss of one batch with the model in eval mode. Changes nothing."""
@@ -143,8 +143,8 @@ class Trainer:
                 raise BrickError(f"This loss was not built in eval mode: {self._evaluate}")
             program, arrays = self._evaluate.match(args, kwargs)
             program.run(arrays, 0)
-            loss, aux = program.result()
-            return Evaluation(float(loss), aux)
+            loss, aux = program.loss_and_aux()
+            return Evaluation(loss, aux)
 
     def zero_grad(self) -> None:
         """Discard accumulated gradients, and the buffer writes that came with them."""

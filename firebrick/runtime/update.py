@@ -12,7 +12,6 @@ from firebrick.runtime.errors import StateError
 from firebrick.runtime.manifest import BLOCK_ELEMENTS, chunk_ranges
 from firebrick.runtime.memory import Memory
 from firebrick.runtime.optimizers import MAX_COEFFICIENTS, MOMENT_NAMES, RULES, update_function
-from firebrick.runtime.program import Function
 from firebrick.runtime.session import Session
 
 THREADED_FROM_ELEMENTS = 4 * BLOCK_ELEMENTS
@@ -34,11 +33,17 @@ class SpanUpdater:
         self._squares = session.allocate(8 * blocks)
         self._squares_view = self._squares.data.view(np.float64).data
         self._coefficients = session.allocate(8 * MAX_COEFFICIENTS)
-        self._functions: dict[str, list[Function]] = {}
+        self._coefficients_view = self._coefficients.data.data
+        self._norm_calls: dict[Memory, list[Call]] = {}
+        self._prepared: list[Call] = []
+        self._prepared_for: object = None
 
     def squared_norm(self, gradient: Memory) -> float:
-        for invoke, *arguments in self._calls(f"squares_{self._dtype}", [gradient, self._squares]):
-            invoke(*arguments)
+        if gradient not in self._norm_calls:
+            calls = self._calls(f"squares_{self._dtype}", [gradient, self._squares])
+            self._norm_calls[gradient] = calls
+        for invoke, function, arguments, results in self._norm_calls[gradient]:
+            invoke(function, arguments, results)
         return sum(self._squares_view)
 
     def add_spare(self) -> list[Call]:
@@ -48,9 +53,11 @@ class SpanUpdater:
         """Get everything ready that could fail, and return the calls that change the state."""
         state = self._session.state
         moments, coefficients = self._rule(group, step, scale)
-        struct.pack_into(f"{len(coefficients)}d", self._coefficients.data.data, 0, *coefficients)
+        struct.pack_into(f"{len(coefficients)}d", self._coefficients_view, 0, *coefficients)
+        if self._prepared_for == (moments, state.generation):
+            return self._prepared
         memories = [self._coefficients, self.gradient, state.writable(self._index)]
-        calls: list[Call] = []
+        starting: list[Call] = []
         for moment in moments:
             key = (self._objective, moment, self._index)
             if key in state.memories:
@@ -58,8 +65,11 @@ class SpanUpdater:
             else:
                 memories.append(fresh := Memory.zeros(self.span["size"]))
                 fresh.holders.add(state)
-                calls.append((state.memories.__setitem__, key, fresh))
-        return calls + self._calls(update_function(self._optimizer, moments, self._dtype), memories)
+                starting.append((state.memories.__setitem__, key, fresh))
+        calls = self._calls(update_function(self._optimizer, moments, self._dtype), memories)
+        if not starting:
+            self._prepared, self._prepared_for = calls, (moments, state.generation)
+        return starting + calls
 
     def drop_moments(self) -> None:
         state = self._session.state
@@ -81,11 +91,14 @@ class SpanUpdater:
         return (self._objective, moment, self._index) not in self._session.state.memories
 
     def _calls(self, name: str, memories: list[Memory]) -> list[Call]:
-        if name not in self._functions:
-            ranges = chunk_ranges(self.span["size"], self._session.state.manifest["chunk_size"])
-            chunks = [(a // self._itemsize, (b - a) // self._itemsize) for a, b in ranges]
-            self._functions[name] = [
-                Function(self._session.executor, name, size >= THREADED_FROM_ELEMENTS, start, size)
-                for start, size in chunks
-            ]
-        return [function.on(memories) for function in self._functions[name]]
+        """One for each chunk of the span."""
+        buffers, calls = [memory.buffer for memory in memories], []
+        for start, stop in chunk_ranges(
+            self.span["size"], self._session.state.manifest["chunk_size"]
+        ):
+            first, length = start // self._itemsize, (stop - start) // self._itemsize
+            threaded = length >= THREADED_FROM_ELEMENTS
+            calls.append(
+                self._session.executor.prepare(name, [*buffers, first, length], threaded=threaded)
+            )
+        return calls

@@ -73,8 +73,15 @@ def choose_tiling(shape: tuple[int, ...], core: Product, unit: VectorUnit) -> Ti
         block_tiles = _even_part(tiles, max(1, min(block_tiles, fit)))
     tall_tiles = rows - tiles * (tile_rows - 1)
     return Tiling(
-        lanes, across, tile_rows, tall_tiles, tiles, block_tiles, block_panels * panel, block_depth,
-        max(WANTED_GROUPS, multiplies // (16 * MULTIPLIES_PER_GROUP))
+        lanes,
+        across,
+        tile_rows,
+        tall_tiles,
+        tiles,
+        block_tiles,
+        block_panels * panel,
+        block_depth,
+        max(WANTED_GROUPS, multiplies // (16 * MULTIPLIES_PER_GROUP)),
     )
 
 

@@ -1,0 +1,1 @@
+"""Firebrick against torch, on the same work."""

@@ -1,0 +1,76 @@
+"""The ways to take a training step. Each runs in its own process, so torch is imported late."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+BATCHES = 8
+Step = Callable[[int], float]
+"""Trains on the batch with that number, and returns the loss."""
+
+
+def _workload(name: str, sizes: dict[str, int], seed: int = 0) -> Any:
+    import torch
+
+    from benchmarks.workloads import WORKLOADS
+
+    torch.manual_seed(seed)
+    return WORKLOADS[name](**sizes)
+
+
+def _optimizer(model: Any) -> Any:
+    import torch
+
+    return torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, fused=True)
+
+
+def _batches(folder: Path) -> list[list[np.ndarray]]:
+    return [list(np.load(folder / f"{number}.npz").values()) for number in range(BATCHES)]
+
+
+def prepare(name: str, sizes: dict[str, int], folder: Path) -> dict[str, float]:
+    """Write the batches and the brick. Returns the seconds of a cold and of a repeated build."""
+    import firebrick
+
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    for number in range(BATCHES):
+        np.savez(folder / f"{number}.npz", *_workload(name, sizes, number).batch)
+    work, seconds = _workload(name, sizes), {}
+    objective = firebrick.Objective(work.loss, work.batch, _optimizer(work.model), clip_norm=1.0)
+    for kind in ("cold", "cached"):
+        start = time.perf_counter()
+        firebrick.build(firebrick.Recipe(work.model, train=objective), folder / "model.brick")
+        seconds[kind] = time.perf_counter() - start
+    return seconds
+
+
+def make_step(contender: str, name: str, sizes: dict[str, int], folder: Path, threads: int) -> Step:
+    if contender == "firebrick":
+        import firebrick
+
+        model, arrays = firebrick.load(folder / "model.brick", threads=threads), _batches(folder)
+        return lambda number: model.train_step(*arrays[number % BATCHES]).loss
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # as Firebrick does; they would only slow torch down
+    work = _workload(name, sizes)
+    optimizer, parameters = _optimizer(work.model), list(work.model.parameters())
+    loss_of = torch.compile(work.loss) if contender == "torch.compile" else work.loss
+    batches = [list(map(torch.from_numpy, batch)) for batch in _batches(folder)]
+
+    def step(number: int) -> float:
+        optimizer.zero_grad()
+        loss = loss_of(work.model, *batches[number % BATCHES])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        return loss.item()
+
+    return step
