@@ -104,12 +104,12 @@ def test_wrong_arguments_name_both(tagger):
     model, _, (x, ids) = tagger
     np.testing.assert_array_equal(model.predict(ids=ids, x=x), model.predict(x, ids))
     with pytest.raises(
-        firebrick.ArgumentError, match="got 1 positional argument; .* takes 2: x, ids"
+        firebrick.ArgumentError, match=r"got 1 positional argument; .* takes 2: x, ids"
     ):
         model.predict(x)
-    with pytest.raises(TypeError, match="got 3 positional arguments; .* takes 2"):
+    with pytest.raises(TypeError, match=r"got 3 positional arguments; .* takes 2"):
         model.predict(x, ids, ids)
-    with pytest.raises(firebrick.ArgumentError, match="keywords tokens; .* x, ids"):
+    with pytest.raises(firebrick.ArgumentError, match=r"keywords tokens; .* x, ids"):
         model.predict(x, tokens=ids)
     with pytest.raises(firebrick.BrickError, match="cannot train"):
         model.train_step(x, ids)

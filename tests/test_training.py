@@ -76,6 +76,14 @@ def test_accumulation_sums_as_backward_does(model, module):
     assert_same_weights(model, module)
 
 
+def test_scale_turns_the_sum_into_a_mean(model):
+    twin = model.clone()
+    twin.accumulate(*batch(0))
+    twin.accumulate(*batch(0))
+    assert twin.apply_gradients(scale=0.5) == model.train_step(*batch(0))
+    np.testing.assert_array_equal(twin.state_dict()["0.weight"], model.state_dict()["0.weight"])
+
+
 def test_zero_grad_discards_what_was_accumulated(model):
     twin = model.clone()
     model.accumulate(*batch(1))

@@ -44,7 +44,8 @@ def predict_rows(entry: Entry, axis: int, args: Sequence[Any], kwargs: Mapping[s
         # Padding repeats a real row, as zeros could be an invalid index.
         chosen = np.minimum(np.arange(start, start + size), rows - 1)
         pairs = zip(arrays, batched(program.spec["inputs"], axis), strict=True)
-        program.run([array.take(chosen, axis) if split else array for array, split in pairs], 0)
+        piece: Any = (*before, chosen)
+        program.run([array[piece] if split else array for array, split in pairs], 0)
         for result, output in zip(results, program.outputs(), strict=True):
             result[*before, start:stop] = output[*before, : stop - start]
         start = stop

@@ -112,8 +112,8 @@ class Model:
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         return self._trainer().accumulate(*args, **kwargs)
 
-    def apply_gradients(self) -> Step:
-        return self._trainer().apply_gradients()
+    def apply_gradients(self, *, scale: float = 1.0) -> Step:
+        return self._trainer().apply_gradients(scale=scale)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         return self._trainer().gradients(*args, **kwargs)

@@ -25,8 +25,14 @@ def update_function(optimizer: str, moments: tuple[str, ...], dtype: str) -> str
     return "_".join(["update", optimizer, *moments, dtype])
 
 
+def _numbers(group: Group, *names: str) -> list[float]:
+    """A numpy float32 would round the arithmetic, and differently once it is saved and loaded."""
+    return [float(group[name]) for name in names]
+
+
 def _adam(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -> Rule:
-    lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+    lr, decay, eps = _numbers(group, "lr", "weight_decay", "eps")
+    beta1, beta2 = map(float, group["betas"])
     decoupled = group["decoupled_weight_decay"]
     return MOMENT_NAMES["adam"][: 3 if group["amsgrad"] else 2], (
         scale,
@@ -36,35 +42,37 @@ def _adam(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -
         beta2,
         1 - beta2,
         1 / math.sqrt(1 - beta2**step),
-        group["eps"],
+        eps,
         lr / (1 - beta1**step),
     )
 
 
 def _sgd(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -> Rule:
-    momentum, nesterov = group["momentum"], group["nesterov"]
+    lr, decay, momentum, dampening = _numbers(group, "lr", "weight_decay", "momentum", "dampening")
+    nesterov = group["nesterov"]
     return ("momentum_buffer",) if momentum else (), (
         scale,
-        group["weight_decay"],
-        group["lr"],
+        decay,
+        lr,
         momentum,
         # torch starts the buffer as the gradient itself, with no dampening.
-        1.0 if fresh("momentum_buffer") else 1 - group["dampening"],
+        1.0 if fresh("momentum_buffer") else 1 - dampening,
         1.0 if nesterov else 0.0,
         momentum if nesterov else 1.0,
     )
 
 
 def _rmsprop(group: Group, step: int, scale: float, fresh: Callable[[str], bool]) -> Rule:
-    alpha, momentum = group["alpha"], group["momentum"]
+    lr, decay, eps = _numbers(group, "lr", "weight_decay", "eps")
+    alpha, momentum = _numbers(group, "alpha", "momentum")
     moments = ("square_avg",) + ("grad_avg",) * group["centered"]
     return moments + ("momentum_buffer",) * (momentum > 0), (
         scale,
-        group["weight_decay"],
-        group["lr"],
+        decay,
+        lr,
         alpha,
         1 - alpha,
-        group["eps"],
+        eps,
         momentum,
     )
 

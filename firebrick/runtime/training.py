@@ -11,7 +11,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.device import Call
 from firebrick.runtime.entry import Entry
-from firebrick.runtime.errors import BrickError, StateError
+from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.memory import Memory
 from firebrick.runtime.program import Program
 from firebrick.runtime.session import Session, run_uninterrupted
@@ -104,22 +104,24 @@ class Trainer:
             run_uninterrupted(calls)
             return Evaluation(loss, aux)
 
-    def apply_gradients(self) -> Step:
-        """Update with the sum of the accumulated gradients. The step's loss is a sum too."""
+    def apply_gradients(self, *, scale: float = 1.0) -> Step:
+        """Update with `scale` times the sum of the accumulated gradients. The loss is alike."""
+        if not 0 < (scale := float(scale)) < math.inf:
+            raise InputError(f"scale is {scale}; it must be positive.")
         state = self._session.state
         with self._session:
             if not (accumulated := self._accumulated):
                 raise StateError("apply_gradients has no gradients; call accumulate first.")
             spans = sorted(self._accumulated_spans)
-            norm = self._norm(spans)
+            norm = scale * self._norm(spans)
             finite = math.isfinite(norm)
             calls: list[Call] = []
             if finite:
                 for index, memory in state.staged.items():
                     calls.append((np.positive, memory.data, state.writable(index).data))
-                calls += self._update(spans, norm)
+                calls += self._update(spans, norm, scale)
             run_uninterrupted(calls + self._forget_accumulated())
-            return Step(accumulated.loss, accumulated.aux, norm, not finite)
+            return Step(scale * accumulated.loss, accumulated.aux, norm, not finite)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """The gradients that the next step would compute for this batch. Changes nothing."""
@@ -179,11 +181,11 @@ class Trainer:
             squares += updater.squared_norm(updater.gradient)
         return math.sqrt(squares)
 
-    def _update(self, spans: Iterable[int], norm: float) -> list[Call]:
+    def _update(self, spans: Iterable[int], norm: float, scale: float = 1.0) -> list[Call]:
         limit = self.clip_norm
         if limit is not None and not limit >= 0:
             raise StateError(f"clip_norm is {limit}; it must be None or at least 0.")
-        scale = 1.0 if limit is None else min(1.0, limit / (norm + _CLIP_EPSILON))
+        scale *= 1.0 if limit is None else min(1.0, float(limit) / (norm + _CLIP_EPSILON))
         steps = {index: self._steps[index] + 1 for index in spans}
         calls: list[Call] = [
             (self._steps.update, steps),
