@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import fx
 
+from firebrick.compile.commit import commit_kernels
 from firebrick.compile.fusion import fuse, prune
-from firebrick.compile.kernels.expressions import Buffer, Load
-from firebrick.compile.kernels.ir import Kernel, Scatter, Step, Store
+from firebrick.compile.kernels.expressions import Buffer
+from firebrick.compile.kernels.ir import Step
 from firebrick.compile.layout import Layout
 from firebrick.compile.lowering.arrays import Array
 from firebrick.compile.lowering.graph import lower_graph, type_of
@@ -69,7 +70,7 @@ def lower_program(
     commit = [
         kernel
         for key, node in flat.writes.items()
-        for kernel in _commit_kernels(schedule, state[key], values[node])
+        for kernel in commit_kernels(schedule, state[key], values[node])
     ]
     results = [*_buffers(outputs), schedule.flags]
     clearing = Schedule()
@@ -96,52 +97,6 @@ def lower_program(
         "checks": schedule.checks,
     }
     return LoweredProgram(spec, steps, commit)
-
-
-def _commit_kernels(schedule: Schedule, old: Array, new: Array) -> list[Step]:
-    """Kernels that write `new` over `old`. They read only scratch, so their order is free."""
-    if patches := _patches(schedule, old, new):
-        return patches
-    is_scratch = new.is_stored and new.load.buffer.place is None
-    commit = Schedule()
-    commit.write(old, new if is_scratch else schedule.copy(new))
-    return commit.steps
-
-
-def _patches(schedule: Schedule, old: Array, new: Array) -> list[Step]:
-    """If `new` is a copy of `old` with parts overwritten, only the writes of those parts."""
-
-    def is_whole(load: object, buffer: Buffer) -> bool:
-        return (
-            isinstance(load, Load)
-            and (load.buffer, load.indirect) == (buffer, None)
-            and load.address.normalised(old.shape) == old.load.address
-        )
-
-    if not new.is_stored or not is_whole(new.load, copy := new.load.buffer):
-        return []
-    if not (writers := [step for step in schedule.steps if copy in step.writes]):
-        return []
-    first, *later = writers
-    if not (
-        isinstance(first, Kernel)
-        and (first.shape, first.core) == (old.shape, None)
-        and is_whole(first.stores[0].target, copy)
-        and is_whole(first.stores[0].value, old.load.buffer)
-    ):
-        return []
-    patches: list[Step] = []
-    for step in later:
-        if not isinstance(step, Kernel) or not isinstance(step.core, Scatter | None):
-            return []
-        (store,) = step.stores
-        patch = replace(
-            step, stores=(Store(replace(store.target, buffer=old.load.buffer), store.value),)
-        )
-        if any(buffer.place is not None for buffer in step.reads):
-            return []
-        patches.append(patch)
-    return patches
 
 
 def _placed(layout: Layout, kind: str, name: str) -> Array:
