@@ -1,0 +1,35 @@
+"""Build and verify an N-BEATS brick, then train it on real data in a process without torch."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import firebrick
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for what it writes")
+    folder = parser.parse_args().out
+    folder.mkdir(parents=True, exist_ok=True)
+    brick = folder / "nbeats.brick"
+
+    print(f"1. Building {brick}", flush=True)
+    from nbeats import recipe  # the only part that imports torch
+
+    firebrick.build(recipe(), brick)
+
+    print("2. Verifying it against eager torch", flush=True)
+    report = firebrick.verify(brick, recipe())
+    print(report.summary())
+    if not report.ok:
+        return 1
+
+    print("3. Training it in a new process", flush=True)
+    script = Path(__file__).with_name("train.py")
+    return subprocess.run([sys.executable, "-u", script, folder], check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

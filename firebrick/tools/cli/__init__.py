@@ -1,0 +1,89 @@
+"""The `firebrick` command. Each verb is a module that imports torch only when it needs it."""
+
+import argparse
+import json
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from firebrick import __version__
+from firebrick.runtime.errors import FirebrickError, VerificationError
+from firebrick.tools.cli import build, export, inspect, predict, train, verify
+from firebrick.tools.cli.output import Outcome, Status, plain, say
+
+VERBS = {
+    "build": build,
+    "train": train,
+    "predict": predict,
+    "verify": verify,
+    "inspect": inspect,
+    "export": export,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    outcome = _run(arguments)
+    if arguments.json:
+        report = {"ok": outcome.status == Status.OK, **outcome.data}
+        print(json.dumps(plain(report), indent=2))
+    elif outcome.text:
+        print(outcome.text)
+    return outcome.status
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="firebrick",
+        description="Compile a PyTorch model into a brick, which trains and serves without torch.",
+        epilog="Exit status: 0 for success, 1 for a failed check, 2 for bad input.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"firebrick {__version__}")
+    verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
+    for name, verb in VERBS.items():
+        subparser = verbs.add_parser(
+            name,
+            help=verb.SUMMARY,
+            description=f"{verb.SUMMARY[0].upper()}{verb.SUMMARY[1:]}.",
+            epilog=verb.EXAMPLES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        verb.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print the report as JSON")
+        subparser.set_defaults(verb=name)
+    if argv and argv[0] in VERBS:
+        # Only a parser without subparsers lets flags stand between positional arguments.
+        return verbs.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)
+
+
+def _run(arguments: argparse.Namespace) -> Outcome:
+    def failure(message: str, status: int) -> Outcome:
+        say(f"firebrick {arguments.verb}: {message}")
+        return Outcome("", {"error": message}, status)
+
+    try:
+        # Whatever a user's model prints must stay out of the report.
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            return VERBS[arguments.verb].run(arguments)
+    except VerificationError as error:
+        return failure(str(error), Status.FAILED_CHECK)
+    except FirebrickError as error:
+        return failure(str(error), Status.BAD_INPUT)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        return failure(message, Status.BAD_INPUT)
+    except MemoryError as error:
+        return failure(f"Out of memory. {error}", Status.BAD_INPUT)
+    except KeyboardInterrupt:
+        return failure("Interrupted.", Status.INTERRUPTED)
+    except Exception as error:
+        # Python's own status would be 1, which scripts would take for a failed check.
+        traceback.print_exc()
+        return failure(f"This is a fault in Firebrick: {error!r}", Status.FAULT)

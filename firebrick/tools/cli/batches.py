@@ -1,0 +1,74 @@
+"""A data set cut into the batches that an objective was built for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from firebrick.runtime import manifest
+from firebrick.runtime.errors import InputError
+from firebrick.tools.cli.data import Data
+from firebrick.tools.cli.feeds import Feed, feeds_for
+from firebrick.tools.cli.output import count
+
+Batch = tuple[Feed, np.ndarray]
+"""A program, and the numbers of the rows that it takes."""
+
+
+class Batches:
+    """The largest built batch that fits, over and over; then smaller ones for the rest, if built.
+
+    Nothing is padded, as made-up rows would change the loss.
+    """
+
+    def __init__(self, entry: manifest.Entry, data: Data, purpose: str) -> None:
+        self.purpose = purpose
+        try:
+            feeds = feeds_for(entry, data, 0, "")
+            self.fingerprint = feeds[0].fingerprint()
+        except InputError as error:
+            raise InputError(f"The {purpose} data cannot be used. {error}") from error
+        self.rows = self.left_out = feeds[0].rows
+        self._plan: list[Feed] = []
+        for feed in feeds:
+            if feed.rows == self.rows:
+                number, self.left_out = divmod(self.left_out, feed.batch_size)
+                self._plan += [feed] * number
+        if not self._plan:
+            raise InputError(
+                f"The {purpose} data has {count(self.rows, 'row')}, but one batch of this brick "
+                f"takes {feeds[-1].batch_size}. Give more data, or build with a smaller batch."
+            )
+        self.batch_size = self._plan[0].batch_size
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def in_order(self) -> list[Batch]:
+        return list(self._cut(np.arange(self.rows)))
+
+    def shuffled(self, seed: int, epoch: int) -> list[Batch]:
+        # Unlike Generator's, RandomState's stream is the same in every version of numpy.
+        generator = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
+        return list(self._cut(generator.permutation(self.rows)))
+
+    def description(self, *, shuffled: bool) -> str:
+        sizes = [feed.batch_size for feed in self._plan]
+        parts = [
+            f"{count(sizes.count(size), 'batch', 'batches')} of {size}"
+            for size in dict.fromkeys(sizes)
+        ]
+        text = f"{self.purpose.capitalize()} data: {count(self.rows, 'row')}, "
+        text += f"in {' and '.join(parts)}."
+        if self.left_out:
+            which = "other rows in each epoch" if shuffled else "always the last rows"
+            text += f" The partial batch of {count(self.left_out, 'row')} is left out ({which})."
+        feed = self._plan[0]
+        pairs = zip(feed.program["inputs"], feed.split, strict=True)
+        if any(feed.split) and (whole := [slot["name"] for slot, cut in pairs if not cut]):
+            text += f" Every batch gets the same {', '.join(whole)}."
+        return text
+
+    def _cut(self, order: np.ndarray) -> Iterator[Batch]:
+        start = 0
+        for feed in self._plan:
+            yield feed, order[start : (start := start + feed.batch_size)]

@@ -1,0 +1,128 @@
+"""firebrick inspect"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from firebrick.runtime import manifest
+from firebrick.runtime.brick import read_brick
+from firebrick.runtime.machine import missing_features
+from firebrick.runtime.manifest import byte_size, chunk_ranges, describe
+from firebrick.runtime.session import entries, scratch_size
+from firebrick.tools.cli.feeds import constants_of
+from firebrick.tools.cli.output import Outcome, count, size
+from firebrick.tools.cli.runs import Run
+
+SUMMARY = "describe a brick, without running any of its code"
+EXAMPLES = """examples:
+  firebrick inspect model.brick
+  firebrick inspect model.brick --tensors"""
+
+Facts = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("brick", metavar="BRICK")
+    parser.add_argument("--tensors", action="store_true", help="list every weight and buffer too")
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    facts = facts_of(arguments.brick)
+    rows = list(_rows(facts, tensors=arguments.tensors))
+    width = max(len(label) for label, _ in rows)
+    return Outcome("\n".join(f"{label:{width}}  {text}" for label, text in rows), facts)
+
+
+def facts_of(path: str) -> Facts:
+    brick = read_brick(path)
+    spec = brick.manifest
+    trained = {u["span"] for objective in spec["objectives"].values() for u in objective["updated"]}
+    slots = [(s, i in trained) for i, span in enumerate(spec["spans"]) for s in span["tensors"]]
+    return {
+        "brick": path,
+        "file_bytes": Path(path).stat().st_size,
+        "iree_version": spec["iree_version"],
+        "verification": spec["verification"],
+        "goldens": bool(spec.get("goldens")),
+        "targets": [{"name": m["target"], "missing": missing_features(m)} for m in spec["modules"]],
+        "calls": {name: _call(entry) for name, entry in entries(spec).items()},
+        "objectives": {name: _objective(spec, name) for name in spec["objectives"]},
+        "state": {
+            "elements": sum(math.prod(slot["shape"]) for slot, _ in slots),
+            "trained_elements": sum(math.prod(slot["shape"]) for slot, on in slots if on),
+            "bytes": sum(byte_size(slot) for slot, _ in slots),
+            "optimizer_bytes": sum(memory.size for memory in brick.moments.values()),
+            "chunks": sum(len(chunk_ranges(s["size"], spec["chunk_size"])) for s in spec["spans"]),
+            "tensors": [_array(slot) | {"trained": on} for slot, on in slots],
+        },
+        "scratch_bytes": scratch_size(spec),
+        "run": (record := Run.saved_in(spec))
+        and {"step": record.step, "steps": record.settings.steps},
+    }
+
+
+def _array(slot: manifest.Slot) -> Facts:
+    return {"name": slot["name"], "dtype": slot["dtype"], "shape": slot["shape"]}
+
+
+def _call(entry: manifest.Entry) -> Facts:
+    signatures = [
+        {
+            "inputs": list(map(_array, program["inputs"])),
+            "constants": constants_of(program),
+            "outputs": list(map(_array, program["outputs"])),
+        }
+        for program in entry["programs"]
+    ]
+    return {"batch_axis": entry["batch_axis"], "signatures": signatures}
+
+
+def _objective(spec: manifest.Manifest, name: str) -> Facts:
+    progress, kind = spec["progress"]["trainers"][name], spec["objectives"][name]["optimizer"]
+    groups = progress["param_groups"]
+    is_adamw = all(group.get("decoupled_weight_decay") for group in groups)
+    return {
+        "optimizer": "adamw" if is_adamw else kind,
+        "param_groups": groups,
+        "clip_norm": progress["clip_norm"],
+        "step_count": progress["step_count"],
+    }
+
+
+def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
+    state = facts["state"]
+    yield "brick", f"{facts['brick']}, {size(facts['file_bytes'])}, IREE {facts['iree_version']}"
+    yield "verification", f"{facts['verification']}, {'has' if facts['goldens'] else 'no'} goldens"
+    for target in facts["targets"]:
+        missing = ", ".join(target["missing"])
+        yield "target", f"{target['name']} ({f'needs {missing}' if missing else 'runs here'})"
+    for name, call in facts["calls"].items():
+        axis = call["batch_axis"]
+        rows = "" if axis is None else f" (any number of rows on axis {axis})"
+        for signature in call["signatures"]:
+            inputs = list(map(_typed, signature["inputs"]))
+            inputs += [f"{key}={value!r}" for key, value in signature["constants"].items()]
+            outputs = ", ".join(map(_typed, signature["outputs"]))
+            yield name, f"{', '.join(inputs)} -> {outputs}{rows}"
+    for name, objective in facts["objectives"].items():
+        clip = "" if objective["clip_norm"] is None else f", clip_norm {objective['clip_norm']:g}"
+        steps = count(objective["step_count"], "step")
+        yield f"optimizer {name}", f"{objective['optimizer']}{clip}, {steps} trained"
+        for number, group in enumerate(objective["param_groups"]):
+            settings = [f"{k}={v}" for k, v in group.items() if k != "params" and v is not False]
+            members = count(len(group["params"]), "tensor")
+            yield f"  group {number}", f"{members}, {', '.join(settings)}"
+    if (record := facts["run"]) and record["step"] < record["steps"]:
+        yield "checkpoint", f"at step {record['step']} of {record['steps']}; see train --resume"
+    yield "parameters", f"{state['trained_elements']:,} trained, of {state['elements']:,} values"
+    yield "state", f"{size(state['bytes'])} in {count(state['chunks'], 'chunk')}"
+    yield "optimizer state", size(state["optimizer_bytes"])
+    yield "scratch", size(facts["scratch_bytes"])
+    for tensor in state["tensors"] if tensors else ():
+        yield "tensor", _typed(tensor) + ", trained" * tensor["trained"]
+
+
+def _typed(array: Facts) -> str:
+    return f"{array['name']}: {describe(array['dtype'], array['shape'])}"

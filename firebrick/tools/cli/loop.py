@@ -1,0 +1,132 @@
+"""The loop of `firebrick train`."""
+
+import math
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.model import Model
+from firebrick.tools.cli.batches import Batch, Batches
+from firebrick.tools.cli.output import count, say
+from firebrick.tools.cli.runs import Epoch, Run
+
+
+def steps_per_epoch(batches: Batches, accumulate: int) -> int:
+    return math.ceil(len(batches) / accumulate)
+
+
+@dataclass
+class Loop:
+    """A step's batches and rate follow from its number alone, so a run can resume at any step."""
+
+    model: Model
+    run: Run
+    training: Batches
+    validation: Batches | None
+    checkpoint: str
+    checkpoint_every: int | None
+    stopped_by: int | None = None
+
+    def __post_init__(self) -> None:
+        self._trainer = self.model.objectives[self.run.settings.objective]
+        self._rates = [group["lr"] for group in self._trainer.param_groups]
+        self._per_epoch = steps_per_epoch(self.training, self.run.settings.accumulate)
+
+    def train(self) -> None:
+        """Go on to the end, or to a signal."""
+        step, steps = self.run.step, self.run.settings.steps
+        epochs = math.ceil(steps / self._per_epoch)
+        with tqdm(total=steps, initial=step, unit="step", leave=False) as bar:
+            # Start in the epoch of the last step taken, whose validation may be unfinished.
+            for number in range(max(step - 1, 0) // self._per_epoch, epochs):
+                bar.set_description(f"epoch {number + 1}/{epochs}", refresh=False)
+                self._epoch(number, bar)
+                if self.stopped_by:
+                    return
+                say(f"epoch {number + 1}/{epochs}: {summary(self.run.epochs[number])}")
+
+    def save(self, path: str) -> None:
+        """With the unscheduled rates, so that later training does not start from a decayed one."""
+        self._scale_rates(1.0)
+        self.run.step_count = self._trainer.step_count
+        self.model.metadata |= self.run.to_metadata()
+        self.model.save(path)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM wait for the end of the step."""
+
+        def stop(number: int, frame: object) -> None:
+            self.stopped_by = number
+
+        former = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in former.items():
+                signal.signal(number, handler)
+
+    def _epoch(self, number: int, bar: tqdm) -> None:
+        settings, training, size = self.run.settings, self.training, self.run.settings.accumulate
+        batches = training.shuffled(settings.seed, number) if settings.shuffle else None
+        batches = batches or training.in_order()
+        if number == len(self.run.epochs):
+            self.run.epochs.append(Epoch())
+        epoch, first = self.run.epochs[number], number * self._per_epoch
+        for index in range(epoch.steps, min(self._per_epoch, settings.steps - first)):
+            if self.stopped_by:
+                return
+            self._step(first + index, batches[index * size : (index + 1) * size], epoch)
+            bar.set_postfix_str(f"loss {epoch.loss:.4g}", refresh=False)
+            bar.update()
+            if self.checkpoint_every and (first + index + 1) % self.checkpoint_every == 0:
+                self.save(self.checkpoint)
+        if self.validation:
+            epoch.validation_loss = self._validate(self.validation)
+
+    def _step(self, step: int, batches: Sequence[Batch], epoch: Epoch) -> None:
+        trainer = self._trainer
+        self._scale_rates(self.run.settings.rate_factor(step))
+        function = trainer.train_step if len(batches) == 1 else trainer.accumulate
+        try:
+            results = [feed.call(function, rows) for feed, rows in batches]
+        except InputError as error:
+            raise InputError(
+                f"Step {step + 1} failed, and training has stopped: {error}"
+            ) from error
+        update = (
+            results[0] if len(batches) == 1 else trainer.apply_gradients(scale=1 / len(batches))
+        )
+        epoch.steps += 1
+        epoch.validation_loss = None
+        if update.skipped:
+            epoch.skipped += 1
+            return
+        for result, (_, rows) in zip(results, batches, strict=True):
+            epoch.rows += len(rows)
+            epoch.loss_sum += result.loss * len(rows)
+
+    def _validate(self, validation: Batches) -> float | None:
+        total = 0.0
+        for feed, rows in validation.in_order():
+            if self.stopped_by:
+                return None
+            total += feed.call(self._trainer.evaluate, rows).loss * len(rows)
+        return total / (validation.rows - validation.left_out)
+
+    def _scale_rates(self, factor: float) -> None:
+        for group, rate in zip(self._trainer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+
+
+def summary(epoch: Epoch) -> str:
+    text = f"loss {epoch.loss:.6g}"
+    if epoch.validation_loss is not None:
+        text += f", validation loss {epoch.validation_loss:.6g}"
+    if epoch.skipped:
+        text += f", {count(epoch.skipped, 'step')} skipped for a gradient that is not finite"
+    return text

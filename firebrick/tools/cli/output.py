@@ -1,0 +1,64 @@
+"""Reports go to stdout, and everything else to stderr."""
+
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.files import PathLike, check_target
+
+
+class Status(IntEnum):
+    OK = 0
+    FAILED_CHECK = 1
+    BAD_INPUT = 2
+    FAULT = 3
+    INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A verb's report, for people and for `--json`."""
+
+    text: str
+    data: dict[str, Any]
+    status: int = Status.OK
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(number: int) -> str:
+    return tqdm.format_sizeof(number, "B") if number >= 1000 else f"{number}B"
+
+
+def plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def same_file(first: PathLike, second: PathLike) -> bool:
+    a, b = Path(first), Path(second)
+    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
+
+
+def check_output(path: PathLike, inputs: Iterable[PathLike], advice: str = "") -> None:
+    """Fail before any long work if `path` cannot be written, or is one of the inputs."""
+    check_target(path)
+    if any(same_file(path, other) for other in inputs):
+        raise InputError(f"{path} is an input of this command. Write to another file{advice}.")

@@ -1,0 +1,100 @@
+"""The record of a training run. It travels in the brick's metadata, so any brick can resume."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.manifest import Manifest
+
+METADATA_KEY = "firebrick.train"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything but the data that decides a run's result."""
+
+    objective: str
+    seed: int
+    steps: int = 0
+    shuffle: bool = True
+    accumulate: int = 1
+    lr: float | None = None
+    warmup: int = 0
+    schedule: str = "constant"
+
+    def rate_factor(self, step: int) -> float:
+        """What each group's rate is multiplied by, at a step counted from 0."""
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * (step - self.warmup) / (self.steps - self.warmup))) / 2
+        return 1.0
+
+
+@dataclass
+class Epoch:
+    steps: int = 0
+    skipped: int = 0
+    rows: int = 0  # of the steps that were not skipped
+    loss_sum: float = 0.0
+    validation_loss: float | None = None
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.rows if self.rows else math.nan
+
+
+@dataclass
+class Run:
+    settings: Settings
+    data: dict[str, str]
+    """A fingerprint of each input."""
+    step_count: int
+    """The optimizer's, which shows whether anything else has trained the brick since."""
+    epochs: list[Epoch] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        """Steps taken, skipped ones included."""
+        return sum(epoch.steps for epoch in self.epochs)
+
+    @property
+    def skipped(self) -> int:
+        return sum(epoch.skipped for epoch in self.epochs)
+
+    def to_metadata(self) -> dict[str, Any]:
+        return {METADATA_KEY: asdict(self)}
+
+    @staticmethod
+    def saved_in(manifest: Manifest) -> "Run | None":
+        if not (saved := manifest["progress"]["metadata"].get(METADATA_KEY)):
+            return None
+        epochs = [Epoch(**epoch) for epoch in saved["epochs"]]
+        return Run(Settings(**saved["settings"]), saved["data"], saved["step_count"], epochs)
+
+    def continued_as(self, new: "Run") -> "Run":
+        """Refuses unless the steps so far are the ones that `new` would have taken."""
+        before, now = asdict(self.settings), asdict(new.settings)
+        if self.settings.schedule == "constant" and new.settings.steps >= self.step:
+            del now["steps"]  # no step's rate depends on the length
+        problems = [
+            f"{name} was {before[name]} and is now {value}"
+            for name, value in now.items()
+            if value != before[name]
+        ]
+        problems += [
+            f"the data's {name} has changed"
+            for name in {**self.data, **new.data}
+            if self.data.get(name) != new.data.get(name)
+        ]
+        if self.step_count != new.step_count:
+            problems.append(
+                f"the optimizer has gone from {self.step_count} to {new.step_count} steps since"
+            )
+        if problems:
+            raise InputError(
+                f"This run cannot be resumed: {'; '.join(problems)}. Give the same data and "
+                "settings, or leave out --resume to start a new run from these weights."
+            )
+        return Run(new.settings, self.data, self.step_count, self.epochs)

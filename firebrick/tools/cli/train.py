@@ -1,0 +1,206 @@
+"""firebrick train"""
+
+import argparse
+import shlex
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from firebrick.runtime.brick import read_brick
+from firebrick.runtime.errors import BrickError, InputError
+from firebrick.runtime.manifest import Manifest
+from firebrick.runtime.model import Model, load
+from firebrick.tools.cli import options
+from firebrick.tools.cli.batches import Batches
+from firebrick.tools.cli.data import Data
+from firebrick.tools.cli.loop import Loop, steps_per_epoch, summary
+from firebrick.tools.cli.output import Outcome, check_output, count, same_file, say
+from firebrick.tools.cli.runs import Run, Settings
+
+SUMMARY = "train a brick on a data file, without torch"
+EXAMPLES = """examples:
+  firebrick train model.brick train.npz -o tuned.brick --epochs 8 --validation test.npz
+  firebrick train model.brick x=x.npy y=y.npy -o tuned.brick --schedule cosine --warmup 100
+  firebrick train tuned.checkpoint.brick train.npz -o tuned.brick --resume"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    positive: dict[str, Any] = {"type": options.at_least(1), "metavar": "N"}
+    add = parser.add_argument
+    add("brick", metavar="BRICK")
+    add("data", nargs="+", metavar="DATA", help=options.DATA_HELP)
+    add("-o", "--output", required=True, metavar="OUT", help="the trained brick to write")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", **positive, help="passes over the data (default: 1)")
+    length.add_argument("--steps", **positive, help="optimizer steps, in place of --epochs")
+    add(
+        "--validation",
+        action="append",
+        metavar="DATA",
+        help="data whose eval-mode loss is reported after each epoch; repeat it for several files",
+    )
+    add("--objective", metavar="NAME", help="which to train, if the brick has several")
+    add("--accumulate", **positive, help="average the gradients of N batches in each step")
+    add("--seed", type=options.at_least(0), help="of shuffling and dropout (default: the brick's)")
+    add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order")
+    add(
+        "--lr",
+        type=options.at_least(0, float),
+        help="the highest parameter group's rate; the others keep their ratio to it",
+    )
+    add("--warmup", type=options.at_least(0), metavar="N", help="steps in which the rate rises")
+    add("--schedule", choices=["constant", "cosine"], help="after the warm-up (default: constant)")
+    add("--checkpoint", metavar="FILE", help="default: OUT, with .checkpoint before its suffix")
+    add("--checkpoint-every", **positive, help="steps; Ctrl-C and SIGTERM always write one")
+    add("--resume", action="store_true", help="go on with the run that wrote BRICK")
+    add("--overwrite", action="store_true", help="allow replacing BRICK, or an older checkpoint")
+    options.add_threads(parser)
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    manifest = read_brick(arguments.brick).manifest
+    saved = _run_to_resume(arguments, manifest)
+    settings = _settings(arguments, manifest, saved)
+    data, held_out = Data(arguments.data), Data(arguments.validation or [])
+    checkpoint = _checkpoint_path(arguments)
+    _check_outputs(arguments, checkpoint, data.files + held_out.files)
+
+    objective = manifest["objectives"][settings.objective]
+    training, validation = Batches(objective["gradient"], data, "training"), None
+    if arguments.validation:
+        if isinstance(entry := objective["evaluate"], str):
+            raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
+        held_out.named = data.numbers() | held_out.named
+        validation = Batches(entry, held_out, "validation")
+    if arguments.epochs or not settings.steps:
+        per_epoch = steps_per_epoch(training, settings.accumulate)
+        settings = replace(settings, steps=(arguments.epochs or 1) * per_epoch)
+    step_count = manifest["progress"]["trainers"][settings.objective]["step_count"]
+    record = Run(settings, training.fingerprint, step_count)
+    record = saved.continued_as(record) if saved else record
+
+    with load(arguments.brick, threads=arguments.threads, seed=settings.seed) as model:
+        if settings.lr is not None and not saved:
+            _set_rates(model, settings.objective, settings.lr)
+        loop = Loop(model, record, training, validation, checkpoint, arguments.checkpoint_every)
+        with loop.catching_signals():
+            _announce(loop)
+            loop.train()
+            if record.skipped == settings.steps:
+                raise InputError(
+                    f"Every step was skipped, {settings.steps} in all, as no gradient was finite. "
+                    f"{arguments.output} was not written. Look for NaN or infinity in the data."
+                )
+            stopped_by = loop.stopped_by
+            loop.save(checkpoint if stopped_by else arguments.output)
+    return _outcome(arguments, loop, stopped_by)
+
+
+def _run_to_resume(arguments: argparse.Namespace, manifest: Manifest) -> Run | None:
+    saved = Run.saved_in(manifest)
+    if arguments.resume and not saved:
+        raise InputError(
+            f"{arguments.brick} holds no run to resume. Give the checkpoint as BRICK; "
+            f"this command's would be {_checkpoint_path(arguments)}."
+        )
+    if saved and not arguments.resume and saved.step < saved.settings.steps:
+        say(f"{arguments.brick} is a checkpoint; without --resume, a new run starts from it.")
+    return saved if arguments.resume else None
+
+
+def _settings(arguments: argparse.Namespace, manifest: Manifest, saved: Run | None) -> Settings:
+    """The flags that were given, over the resumed run's or the defaults."""
+    if not (names := list(manifest["objectives"])):
+        raise BrickError("This brick cannot train. Build it with Recipe(train=Objective(...)).")
+    defaults = Settings(names[0] if len(names) == 1 else "", manifest["progress"]["seed"])
+    flags = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = replace(saved.settings if saved else defaults, **given)
+    if settings.objective not in names:
+        found = f"no objective {settings.objective}" if settings.objective else "several objectives"
+        raise InputError(f"This brick has {found}. Choose with --objective: {', '.join(names)}.")
+    return settings
+
+
+def _checkpoint_path(arguments: argparse.Namespace) -> str:
+    output = Path(arguments.output)
+    return arguments.checkpoint or str(output.parent / f"{output.stem}.checkpoint{output.suffix}")
+
+
+def _check_outputs(arguments: argparse.Namespace, checkpoint: str, data_files: list[str]) -> None:
+    output, brick = arguments.output, arguments.brick
+    check_output(output, data_files)
+    check_output(checkpoint, data_files)
+    if arguments.overwrite:
+        return
+    check_output(output, [brick], ", or pass --overwrite")
+    if arguments.resume and same_file(checkpoint, brick):
+        return
+    check_output(checkpoint, [brick], " with --checkpoint, or pass --overwrite")
+    if Path(checkpoint).exists() and not _is_superseded(checkpoint, output):
+        raise InputError(
+            f"{checkpoint} exists, and this run's checkpoints would replace it. To go on from it, "
+            "give it as BRICK with --resume; to start again, pass --overwrite."
+        )
+
+
+def _is_superseded(checkpoint: str, output: str) -> bool:
+    """Whether the checkpoint's run went on to finish."""
+    try:
+        early, late = (Run.saved_in(read_brick(path).manifest) for path in (checkpoint, output))
+    except (BrickError, OSError):
+        return False
+    if not early or not late:
+        return False
+    return (early.settings, early.data, late.step) == (
+        late.settings,
+        late.data,
+        late.settings.steps,
+    )
+
+
+def _set_rates(model: Model, objective: str, highest: float) -> None:
+    groups = model.objectives[objective].param_groups
+    former = max(group["lr"] for group in groups)
+    for group in groups:
+        group["lr"] = highest * (group["lr"] / former if former else 1.0)
+
+
+def _announce(loop: Loop) -> None:
+    settings = loop.run.settings
+    say(loop.training.description(shuffled=settings.shuffle))
+    if rest := len(loop.training) % settings.accumulate:
+        batches = count(rest, "batch", "batches")
+        say(f"The last step of each epoch averages {batches}, not {settings.accumulate}.")
+    if loop.validation:
+        say(loop.validation.description(shuffled=False))
+    if settings.warmup > settings.steps:
+        say(f"warning: the run ends after {settings.steps} of {settings.warmup} warm-up steps.")
+    if loop.run.step:
+        say(f"Resuming after step {loop.run.step} of {settings.steps}.")
+
+
+def _outcome(arguments: argparse.Namespace, loop: Loop, stopped_by: int | None) -> Outcome:
+    record = loop.run
+    report: dict[str, Any] = {
+        "output": loop.checkpoint if stopped_by else arguments.output,
+        "steps": record.step,
+        "skipped": record.skipped,
+        "epochs": [
+            {key: getattr(epoch, key) for key in ("steps", "skipped", "loss", "validation_loss")}
+            for epoch in record.epochs
+        ],
+    }
+    for name, data in (("training", loop.training), ("validation", loop.validation)):
+        report[name] = data and {k: getattr(data, k) for k in ("rows", "batch_size", "left_out")}
+    if not stopped_by:
+        skipped = f" ({record.skipped:,} skipped)" if record.skipped else ""
+        text = f"Wrote {arguments.output} after {count(record.step, 'step')}{skipped}."
+        return Outcome(f"{text} Last epoch: {summary(record.epochs[-1])}.", report)
+    words = ["firebrick", "train", loop.checkpoint, *arguments.data, "-o", arguments.output]
+    words += [f"--validation={word}" for word in arguments.validation or ()]
+    words += [f"--checkpoint={loop.checkpoint}"] if arguments.checkpoint else []
+    words += [f"--checkpoint-every={loop.checkpoint_every}"] if loop.checkpoint_every else []
+    report["resume"] = shlex.join([*words, "--resume"])
+    text = f"Stopped after step {record.step} of {record.settings.steps}. To go on:"
+    return Outcome(f"{text}\n  {report['resume']}", report, 128 + stopped_by)
