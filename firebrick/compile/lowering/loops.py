@@ -1,0 +1,84 @@
+"""The rule for a scan: its body's kernels, once, inside a loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from firebrick.compile.kernels.expressions import INT64, Load, apply, loads
+from firebrick.compile.kernels.ir import MAX_BUFFERS, Kernel, Loop, Store
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.graph import lower_graph
+from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.export.loops import primitive
+from firebrick.export.loops.bodies import decode
+from firebrick.export.refusals import Refusals
+from firebrick.export.tracing import outputs, placeholders
+
+
+@lowers(primitive.scan)
+def _scan(
+    schedule: Schedule,
+    out: Sequence[Type],
+    body: str,
+    init: Sequence[Array],
+    xs: Sequence[Array],
+    closed: Sequence[Array],
+    length: int,
+    reverse: bool,
+) -> list[Array]:
+    graph, refusals = decode(body).graph, Refusals()
+    results = [schedule.allocate(each.shape, each.dtype) for each in out]
+    carry, ys = results[: len(init)], results[len(init) :]
+    for target, value in zip(carry, init, strict=True):
+        schedule.write(target, value)
+    counter = schedule.allocate((), INT64)
+    xs, closed = [schedule.stored(x) for x in xs], [schedule.reusable(x) for x in closed]
+    _start(schedule, counter, length - 1 if reverse else 0, ys)
+
+    inputs = [*carry, *(_row(x, counter) for x in xs), *closed]
+    outside, schedule.steps = schedule.steps, []
+    values = lower_graph(
+        schedule, graph, dict(zip(placeholders(graph), inputs, strict=True)), refusals
+    )
+    new = [values[node] for node in outputs(graph)]
+    if any(value is None for value in new) or refusals:
+        schedule.steps = outside
+        # An op that has no rule was reported when the body was expanded.
+        report = refusals.report().replace("\n", "\n  ") or "see above"
+        raise NotImplementedError(f"its body cannot be compiled:\n  {report}")
+    for stacked, y in zip(ys, new[len(carry) :], strict=True):
+        schedule.write(_row(stacked, counter), y)
+    _advance(schedule, carry, new[: len(carry)])
+    schedule.write(counter, apply("add", counter.element, -1 if reverse else 1))
+    outside.append(Loop(length, tuple(schedule.steps)))
+    schedule.steps = outside
+    return results
+
+
+def _start(schedule: Schedule, counter: Array, first: int, ys: Sequence[Array]) -> None:
+    """Touching the ys before the loop tells the planner that they outlive a turn."""
+    stores = [Store(counter.load, Array.full((), first, INT64).element)]
+    for y in (y for y in ys if y.size):
+        stores.append(Store(Array.over(y.load.buffer, ()).load, Array.full((), 0, y.dtype).element))
+    for at in range(0, len(stores), MAX_BUFFERS):
+        schedule.steps.append(Kernel((), tuple(stores[at : at + MAX_BUFFERS])))
+
+
+def _row(stacked: Array, counter: Array) -> Array:
+    address = stacked.load.address
+    indirect = apply("mul", counter.place(stacked.shape[1:], ()).element, address.strides[0])
+    row = replace(address, strides=address.strides[1:])
+    return Array(stacked.shape[1:], Load(stacked.load.buffer, row, indirect))
+
+
+def _advance(schedule: Schedule, carry: Sequence[Array], new: Sequence[Array]) -> None:
+    """Each new value is taken from the old carry, before any of that is overwritten."""
+    buffers = {each.load.buffer for each in carry}
+    pairs = [
+        pair for pair in zip(carry, new, strict=True) if pair[0].element is not pair[1].element
+    ]
+    safe = [
+        schedule.copy(value) if any(x.buffer in buffers for x in loads(value.element)) else value
+        for _, value in pairs
+    ]
+    for (target, _), value in zip(pairs, safe, strict=True):
+        schedule.write(target, value)
