@@ -1,16 +1,24 @@
 """The dtypes that a brick can hold."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
-_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float32 float64"
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float32 float64 complex64"
 _TO_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     if dtype not in _TO_NUMPY:
-        raise NotImplementedError(f"{dtype} is not supported; use float32")
+        usual = "complex64" if dtype.is_complex else "float32"
+        raise NotImplementedError(f"{dtype} is not supported; use {usual}")
     return _TO_NUMPY[dtype]
+
+
+def as_reals(shape: Sequence[int], dtype: np.dtype) -> tuple[tuple[int, ...], np.dtype]:
+    """How kernels see a tensor: a complex one has a last axis for its two parts."""
+    return ((*shape, 2), np.finfo(dtype).dtype) if dtype.kind == "c" else (tuple(shape), dtype)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

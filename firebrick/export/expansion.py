@@ -1,11 +1,13 @@
 """Rewrites a graph until it holds only the ops that a back end takes as they are.
 
 Each op is traced through its decomposition once for each set of shapes, and then copied in. The
-result speaks of values alone: no op in it depends on how torch would lay out memory.
+result speaks of values alone: no op in it depends on how torch would lay out memory, and none
+computes with complex numbers.
 """
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +15,12 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from firebrick.export.decompositions import strided
+from firebrick.export.decompositions.complex_table import (
+    complex_decompositions_for,
+    complex_from_parts,
+    complex_parts,
+    is_complex,
+)
 from firebrick.export.decompositions.table import decompositions_for, is_overridden
 from firebrick.export.origins import Origin
 from firebrick.export.refusals import Refusals
@@ -33,6 +41,19 @@ _STRIDED: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+@dataclass(eq=False)
+class Parts:
+    """A complex tensor, of which the graph holds only the real and the imaginary part."""
+
+    real: fx.Node
+    imaginary: fx.Node
+    meta: dict[str, Any]
+    whole: fx.Node | None = None
+
+
+Value = fx.Node | Parts
+
+
 class Expansion:
     """Builds `graph`. Its constants become placeholders, listed in `constants`."""
 
@@ -51,6 +72,19 @@ class Expansion:
         self, source: fx.GraphModule, inputs: Sequence[fx.Node], origin: Origin | None = None
     ) -> list[Any]:
         """Copy in a functional graph, and return the nodes of its outputs."""
+        results = self._inline(source, list(map(self._apart, inputs)), origin)
+        return list(map(self._whole, results))
+
+    def finish(self, results: Sequence[fx.Node]) -> None:
+        self.graph.output(list(results))
+        live = set(live_nodes(self.graph))
+        for node in reversed(self.graph.nodes):
+            if node not in live and node.op != "placeholder":
+                self.graph.erase_node(node)
+
+    def _inline(
+        self, source: fx.GraphModule, inputs: Sequence[Value], origin: Origin | None
+    ) -> list[Any]:
         values: dict[fx.Node, Any] = {}
         supply, live = iter(inputs), set(live_nodes(source.graph))
         for node in source.graph.nodes:
@@ -66,28 +100,39 @@ class Expansion:
                 values[node] = self._copy(node, values, origin or node.meta["origin"])
         return fx.map_arg(outputs(source.graph), values.__getitem__)
 
-    def finish(self, results: Sequence[fx.Node]) -> None:
-        self.graph.output(list(results))
-        live = set(live_nodes(self.graph))
-        for node in reversed(self.graph.nodes):
-            if node not in live and node.op != "placeholder":
-                self.graph.erase_node(node)
-
     def _copy(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
-        op, example = node.target, node.meta.get("val")
+        op: Any = node.target
+        example = node.meta.get("val")
         if op in _STRIDED:
-            viewed = node.all_input_nodes[0]
-            base = view_base(viewed) if _STRIDED[op] is strided.read else viewed
-            layout = (base.meta["val"].stride(), base.meta["val"].storage_offset())
-            rest = fx.map_arg(node.args[1:], values.__getitem__)
-            args = (values[base], *layout, viewed.meta["val"].storage_offset(), *rest)
-            return self._decompose(op, [_STRIDED[op]], args, dict(node.kwargs), example, origin)
+            return self._strided(node, values, origin)
+        args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if op is aten.view.default or op is aten._unsafe_view.default:
             op = aten.reshape.default
-        if self._keep(op) and not is_overridden(op):
+        if op is complex_from_parts:
+            return Parts(args[0], args[1], {"val": example, "origin": origin})
+        if op is complex_parts:
+            return [args[0].real, args[0].imaginary]
+        if _involves_complex(node):
+            candidates = complex_decompositions_for(op)
+        elif self._keep(op) and not is_overridden(op):
             return self._node(op, args, kwargs, example, origin)
-        return self._decompose(op, decompositions_for(op), args, kwargs, example, origin)
+        else:
+            candidates = decompositions_for(op)
+        return self._decompose(op, candidates, args, kwargs, example, origin)
+
+    def _strided(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
+        viewed, example = node.all_input_nodes[0], node.meta["val"]
+        rule = _STRIDED[node.target]
+        if (base := _whole_storage(viewed) if rule is strided.read else viewed) is None:
+            self._refusals.add(
+                origin, "it views part of a tensor as another dtype or conjugated; clone it first"
+            )
+            return self._zeros(example, origin)
+        layout = (base.meta["val"].stride(), base.meta["val"].storage_offset())
+        rest = fx.map_arg(node.args[1:], values.__getitem__)
+        args = (values[base], *layout, viewed.meta["val"].storage_offset(), *rest)
+        return self._decompose(node.target, [rule], args, dict(node.kwargs), example, origin)
 
     def _decompose(
         self,
@@ -99,7 +144,7 @@ class Expansion:
         origin: Origin,
     ) -> Any:
         leaves, structure = tree_flatten((args, kwargs))
-        inputs = [leaf for leaf in leaves if isinstance(leaf, fx.Node)]
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Value)]
         reason = ""
         for candidate in candidates:
             key = (op, candidate, repr(structure), tuple(map(_fingerprint, leaves)))
@@ -111,13 +156,16 @@ class Expansion:
                 reason = reason or traced
                 continue
             self._open.add(key)
-            results = iter(self.inline(traced, inputs, origin))
+            results = iter(self._inline(traced, inputs, origin))
             self._open.remove(key)
             return tree_map_only(Tensor | None, lambda _: next(results, None), example)  # noqa: B023
+        needs = "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
+        if any(
+            isinstance(leaf, Parts) or is_complex(leaf) for leaf in tree_leaves([leaves, example])
+        ):
+            self._refusals.add(origin, (reason or "this op does not take complex values") + needs)
+            return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
         if not self._keep(op):
-            needs = (
-                "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
-            )
             self._refusals.add(origin, (reason or "this op is not supported") + needs)
         return self._node(op, args, kwargs, example, origin)
 
@@ -133,13 +181,52 @@ class Expansion:
     def _constant(self, value: Any, origin: Origin | None) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if value.numel() == 1 and not value.is_complex():
+        if value.is_complex():
+            z = value.detach().resolve_conj()
+            real, imaginary = (self._constant(part, origin) for part in (z.real, z.imag))
+            return Parts(real, imaginary, {"val": value, "origin": origin or Origin()})
+        if value.numel() == 1:
             args = (list(value.shape), value.item())
             return self._node(
                 aten.full.default, args, {"dtype": value.dtype}, value, origin or Origin()
             )
         self.constants[node := self.placeholder(value)] = value.detach()
         return node
+
+    def _zeros(self, example: Tensor, origin: Origin) -> Any:
+        """Stands for a refused value, so that the rest can still be looked at."""
+        real = _real(example)
+        node = self._node(
+            aten.full.default, (list(real.shape), 0), {"dtype": real.dtype}, real, origin
+        )
+        return (
+            Parts(node, node, {"val": example, "origin": origin}) if is_complex(example) else node
+        )
+
+    def _apart(self, node: fx.Node) -> Value:
+        """A complex tensor enters and leaves the graph as pairs of reals, which is its memory."""
+        if not is_complex(example := node.meta["val"]):
+            return node
+        meta = {"val": example, "origin": node.meta.get("origin", Origin())}
+        pairs = self._node(aten.view_as_real.default, [node], {}, _real(example, 2), meta["origin"])
+        real, imaginary = (
+            self._node(aten.select.int, (pairs, -1, side), {}, _real(example), meta["origin"])
+            for side in (0, 1)
+        )
+        return Parts(real, imaginary, meta, node)
+
+    def _whole(self, value: Any) -> Any:
+        if not isinstance(value, Parts):
+            return value
+        if value.whole is None:
+            example, origin = value.meta["val"], value.meta["origin"]
+            columns = [
+                self._node(aten.unsqueeze.default, (part, -1), {}, _real(example, 1), origin)
+                for part in (value.real, value.imaginary)
+            ]
+            pairs = self._node(aten.cat.default, (columns, -1), {}, _real(example, 2), origin)
+            value.whole = self._node(aten.view_as_complex.default, [pairs], {}, example, origin)
+        return value.whole
 
 
 def live_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -151,8 +238,32 @@ def live_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
+def _involves_complex(node: fx.Node) -> bool:
+    result = node.meta.get("val")
+    results = result if isinstance(result, tuple | list) else [result]
+    inputs = (source.meta.get("val") for source in node.all_input_nodes)
+    return any(map(is_complex, (*results, *inputs, *node.args)))
+
+
+def _real(z: Tensor, *last: int) -> Tensor:
+    return torch.empty((*z.shape, *last), dtype=z.dtype.to_real(), device="meta")
+
+
+def _whole_storage(node: fx.Node) -> fx.Node | None:
+    """A node that holds all of this one's memory, and reads that memory as the same values."""
+    base, own = view_base(node), node.meta["val"]
+    while node is not base:
+        source = node.all_input_nodes[0]
+        source = source.all_input_nodes[0] if node.target is operator.getitem else source
+        seen = source.meta["val"]
+        if (seen.dtype, seen.is_conj(), seen.is_neg()) != (own.dtype, own.is_conj(), own.is_neg()):
+            return node if view_base(source) is source else None
+        node = source
+    return node
+
+
 def _fingerprint(leaf: Any) -> Hashable:
-    if isinstance(leaf, fx.Node):
+    if isinstance(leaf, Value):
         return leaf.meta["val"].shape, leaf.meta["val"].dtype
     return repr(leaf)
 
@@ -162,7 +273,7 @@ def _trace(
 ) -> fx.GraphModule | str:
     def run(*tensors: Tensor) -> list[Any]:
         supply = iter(tensors)
-        filled = [next(supply) if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
+        filled = [next(supply) if isinstance(leaf, Value) else leaf for leaf in leaves]
         args, kwargs = _mutable(tree_unflatten(filled, structure))
         if (result := decomposition(*args, **kwargs)) is NotImplemented:
             raise NotImplementedError("")
@@ -171,7 +282,7 @@ def _trace(
 
     try:
         with torch.no_grad():
-            examples = [leaf.meta["val"] for leaf in leaves if isinstance(leaf, fx.Node)]
+            examples = [leaf.meta["val"] for leaf in leaves if isinstance(leaf, Value)]
             return functional(trace(run, examples))
     except NotImplementedError as error:
         return str(error).partition("\n")[0]

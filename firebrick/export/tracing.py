@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import disable_autocast_cache
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.origins import Origin
 from firebrick.export.recorder import Recorder
@@ -47,9 +49,14 @@ def functional(module: fx.GraphModule) -> fx.GraphModule:
         return module
     runner = _OriginKeeper(module)
     examples = [node.meta["val"] for node in placeholders(module.graph)]
-    rewritten = torch.func.functionalize(
-        lambda *tensors: runner.run(*tensors, enable_io_processing=False)
-    )
+    written = [n.meta["val"] for node in module.graph.nodes for n in written_arguments(node)]
+    is_lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in written)
+
+    def rewritten(*tensors: Tensor) -> Any:
+        with _EagerConjugation() if is_lazy else nullcontext():
+            run = torch.func.functionalize(runner.run)
+            return run(*tensors, enable_io_processing=False)
+
     result = trace(rewritten, examples, lambda: runner.origin)
     for node in reversed(result.graph.nodes):
         if node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder":
@@ -91,6 +98,15 @@ def view_base(node: fx.Node) -> fx.Node:
 
 def _mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+class _EagerConjugation(TorchDispatchMode):
+    """Undoing a write through a conjugated view would leave its base marked as conjugated."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        eager = {aten._conj.default: aten.conj_physical, aten._neg_view.default: aten.neg}
+        return eager.get(op, op)(*args, **(kwargs or {}))
 
 
 class _OriginKeeper(fx.Interpreter):

@@ -1,0 +1,11 @@
+"""The rule for complex tensors at the edge of a graph, which kernels see as pairs of reals."""
+
+import torch
+
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+
+
+@lowers(torch.ops.aten.view_as_real.default, torch.ops.aten.view_as_complex.default)
+def _same_memory(schedule: Schedule, out: Type, x: Array) -> Array:
+    return x
