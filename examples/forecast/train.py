@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import series
 from matplotlib.figure import Figure
-from series import BATCH, HORIZON
+from series import BATCH, DAY, HORIZON
 
 import firebrick
 
@@ -39,7 +39,7 @@ def plot(forecast, naive, errors, path):
     """The test week, with a new forecast every six hours."""
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     axes = figure.subplots()
-    days = np.arange(len(series.TEST)) / 48
+    days = np.arange(len(series.TEST)) / DAY
     axes.plot(days, series.TEST / 1000, color="black", linewidth=1, label="demand")
     for name, values, color in (("naive", naive, "silver"), ("N-BEATS", forecast, "firebrick")):
         gigawatts = (values[::HORIZON] * series.DEVIATION + series.MEAN) / 1000
@@ -47,7 +47,7 @@ def plot(forecast, naive, errors, path):
         lines[0].set_label(f"{name}, MSE {errors[name]:.3f}")
     axes.set(xlabel="day of the test week", ylabel="GW", xlim=(0, 7))
     axes.set_title("Electricity demand in England and Wales, forecast six hours ahead")
-    axes.legend(loc="upper right")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=120)
 
 
@@ -57,9 +57,9 @@ def main(folder):
     model.save(folder / "nbeats-trained.brick")
 
     x, y = series.held_out_windows()
-    forecast, naive = model.predict(x), x[:, -1:].repeat(HORIZON, axis=1)
+    forecast, naive = model.predict(x), x[:, -DAY : HORIZON - DAY]
     errors = {"N-BEATS": np.mean((forecast - y) ** 2), "naive": np.mean((naive - y) ** 2)}
-    print(f"test MSE {errors['N-BEATS']:.4f}; naive (repeat the last value) {errors['naive']:.4f}")
+    print(f"test MSE {errors['N-BEATS']:.4f}; naive (same time yesterday) {errors['naive']:.4f}")
     plot(forecast, naive, errors, folder / "forecast.png")
     print(f"wrote {folder / 'nbeats-trained.brick'} and {folder / 'forecast.png'}")
 

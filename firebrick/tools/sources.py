@@ -22,14 +22,14 @@ FORMS = "file.py:function, package.module:function, hf:REPO, model.pt2 or model.
 
 def load_recipe(source: str, **options: Any) -> Recipe:
     """Random generators are seeded first, so that build and verify see the same weights."""
-    _seed()
+    _seed(1)
     return _function_recipe(source)
 
 
-def _seed() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def _function_recipe(source: str) -> Recipe:
@@ -50,7 +50,9 @@ def _function_recipe(source: str) -> Recipe:
             f"{place} has no function {name}; it defines {', '.join(defined) or 'none'}. "
             "Name a function that takes no arguments and returns a firebrick.Recipe."
         )
-    _seed()  # again, as a module that was imported before has drawn nothing this time
+    # Again, as a module that was imported before has drawn nothing this time. The seed is another,
+    # or layers made at import and in the function would start out equal.
+    _seed(0)
     with _running(source):
         recipe = function()
     if not isinstance(recipe, Recipe):

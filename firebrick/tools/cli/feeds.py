@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -121,9 +122,9 @@ def _feed(
     cut = axis or 0
     if not differing:
         # One batch goes as it is, since nothing shows which of its axes are rows.
-        rows = built_rows(slots, cut) or 1
+        rows = _batch_size(entry, slots, cut) or 1
         return Feed(program, entry["positional"], arrays, cut, [False] * len(slots), rows, rows)
-    batch_size = built_rows(differing, cut) or 0
+    batch_size = _batch_size(entry, slots, cut)
     split = [slot["shape"][cut : cut + 1] == [batch_size] for slot in slots]
     only_rows_differ = all(
         has_rows and _without(array.shape, cut) == _without(slot["shape"], cut)
@@ -142,6 +143,13 @@ def _feed(
         found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ShapeError(f"The arrays need the same number of rows, but {found}.")
     return Feed(program, entry["positional"], arrays, cut, split, rows, batch_size)
+
+
+def _batch_size(entry: manifest.Entry, slots: list[manifest.Slot], axis: int) -> int:
+    """Unless the recipe declared its rows, the length that most inputs have, or else the first."""
+    if entry["batch_axis"] is not None:
+        return built_rows(slots, axis) or 0
+    return statistics.mode([s["shape"][axis] for s in slots if len(s["shape"]) > axis] or [0])
 
 
 def _array(value: Any, slot: manifest.Slot) -> np.ndarray:

@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if arguments.validation:
         if isinstance(entry := objective["evaluate"], str):
             raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
-        held_out.named = data.numbers() | held_out.named
+        held_out.named |= {k: value for k, value in data.numbers().items() if k not in held_out}
         validation = Batches(entry, held_out, "validation")
     if arguments.epochs or not settings.steps:
         per_epoch = steps_per_epoch(training, settings.accumulate)
@@ -201,6 +201,7 @@ def _outcome(arguments: argparse.Namespace, loop: Loop, stopped_by: int | None) 
     words += [f"--validation={word}" for word in arguments.validation or ()]
     words += [f"--checkpoint={loop.checkpoint}"] if arguments.checkpoint else []
     words += [f"--checkpoint-every={loop.checkpoint_every}"] if loop.checkpoint_every else []
+    words += ["--overwrite"] if arguments.overwrite else []
     report["resume"] = shlex.join([*words, "--resume"])
     text = f"Stopped after step {record.step} of {record.settings.steps}. To go on:"
     return Outcome(f"{text}\n  {report['resume']}", report, 128 + stopped_by)
