@@ -1,0 +1,191 @@
+"""One flat graph as a function over tensors, which dispatches Firebrick's kernels."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from torch import fx
+
+from firebrick.compile.fusion import fuse, prune
+from firebrick.compile.kernels.builder import BYTE, mlir_type
+from firebrick.compile.kernels.expressions import BOOL, Buffer
+from firebrick.compile.kernels.ir import Kernel, Loop, Step
+from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.graph import lower_graph, type_of
+from firebrick.compile.standalone.narrow import NarrowSchedule
+from firebrick.export.flat import FlatProgram
+from firebrick.export.refusals import Refusals
+
+# IREE's status codes.
+_INVALID_ARGUMENT, _OUT_OF_RANGE = 3, 11
+
+
+def quoted(text: str) -> str:
+    plain = range(ord(" "), ord("~") + 1)
+    escaped = (chr(b) if b in plain and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(escaped)}"'
+
+
+def tensor_type(shape: Sequence[int], dtype: np.dtype) -> str:
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{mlir_type(dtype)}>"
+
+
+def stored_type(shape: Sequence[int], dtype: np.dtype) -> str:
+    """Kernels keep a bool in a byte, where a constant of i1 would pack it."""
+    return tensor_type(shape, BYTE if dtype == BOOL else dtype)
+
+
+class TensorFunction:
+    """Each buffer is a tensor, and a dispatch that writes to it gives its next value."""
+
+    def __init__(self, flat: FlatProgram, executable: Callable[[Kernel], str]) -> None:
+        self._flat, self._executable = flat, executable
+        self._schedule = NarrowSchedule()
+        self._sources: dict[fx.Node, Array] = {}
+        self._types: dict[Buffer, str] = {}
+        self._values: dict[Buffer, str] = {}
+        self._lines: list[str] = []
+        self._names = (f"%v{number}" for number in itertools.count())
+
+    def text(
+        self,
+        name: str,
+        arguments: Mapping[str, fx.Node],
+        results: Mapping[str, fx.Node],
+        refusals: Refusals,
+    ) -> str:
+        """State that is no argument is read from globals, and written back if all checks hold."""
+        flat, before = self._flat, len(refusals)
+        parameters = [self._parameter(label, node) for label, node in arguments.items()]
+        self._read_state()
+        outputs = [self._allocate(node, tensor_type) for node in results.values()]
+        writes = [self._allocate(node, stored_type) for node in flat.writes.values()]
+        steps = self._lower([*results.values(), *flat.writes.values()], outputs + writes, refusals)
+        if len(refusals) > before:
+            return ""
+        self._zeros(self._schedule.flags)
+        self._run(steps)
+        self._check()
+        for key, buffer in zip(flat.writes, writes, strict=True):
+            value, kind = self._value(buffer), self._type(buffer)
+            self._lines.append(f"util.global.store {value}, @{global_name(key)} : {kind}")
+        values, types = list(map(self._value, outputs)), list(map(self._type, outputs))
+        self._lines.append(f"return {', '.join(values)} : {', '.join(types)}".removesuffix(" : "))
+        returns = ", ".join(map(_labelled, types, results))
+        header = f"func.func @{quoted(name)}({', '.join(parameters)}) -> ({returns})"
+        return "\n  ".join([f"{header} {{", *self._lines]) + "\n}"
+
+    def _parameter(self, label: str, node: fx.Node) -> str:
+        buffer = self._source(node, tensor_type)
+        self._values[buffer] = next(self._names)
+        return f"{self._values[buffer]}: {_labelled(self._type(buffer), label)}"
+
+    def _read_state(self) -> None:
+        for key, node in self._flat.state.items():
+            if node not in self._sources:
+                buffer = self._source(node, stored_type)
+                if buffer.size:
+                    self._set(buffer, f"util.global.load @{global_name(key)}")
+        if self._flat.key not in self._sources:
+            self._zeros(self._source(self._flat.key, stored_type))
+
+    def _source(self, node: fx.Node, typed: Callable[..., str]) -> Buffer:
+        buffer = self._allocate(node, typed)
+        self._sources[node] = Array.over(buffer, type_of(node.meta["val"]).shape)
+        return buffer
+
+    def _allocate(self, node: fx.Node, typed: Callable[..., str]) -> Buffer:
+        kind = type_of(node.meta["val"])
+        buffer = Buffer(kind.dtype, math.prod(kind.shape))
+        self._types[buffer] = typed(kind.shape, kind.dtype)
+        return buffer
+
+    def _lower(
+        self, nodes: Sequence[fx.Node], buffers: Sequence[Buffer], refusals: Refusals
+    ) -> list[Step]:
+        schedule, destinations = self._schedule, defaultdict(list)
+        for node, buffer in zip(nodes, buffers, strict=True):
+            destinations[node].append(buffer)
+
+        def deliver(node: fx.Node, array: Array) -> Array:
+            for buffer in destinations.get(node, ()):
+                array = schedule.write(Array.over(buffer, array.shape), array)
+            return array
+
+        lower_graph(schedule, self._flat.graph, self._sources, refusals, deliver)
+        needed = {*buffers, schedule.flags}
+        return prune(fuse(prune(schedule.steps, set(needed))), needed)
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                self._loop(step)
+                continue
+            values = ", ".join(map(self._value, step.buffers))
+            types = ", ".join(map(self._type, step.buffers))
+            tied = ", ".join(map(self._value, step.writes))
+            dispatch = f"flow.dispatch {self._executable(step)}({values}) : ({types}) -> ({tied})"
+            self._lines.append(f"{self._rename(list(step.writes))} = {dispatch}")
+
+    def _loop(self, loop: Loop) -> None:
+        carried = list(loop.writes)
+        if not carried:
+            return
+        for buffer in loop.reads:
+            self._value(buffer)
+        initial = list(map(self._value, carried))
+        start, stop, step = (self._constant(n, "index") for n in (0, loop.count, 1))
+        self._rename(carried)
+        pairs = ", ".join(f"{self._values[b]} = {v}" for b, v in zip(carried, initial, strict=True))
+        types, at = ", ".join(map(self._type, carried)), len(self._lines)
+        self._run(loop.body)
+        self._lines += [f"scf.yield {', '.join(map(self._value, carried))} : {types}", "}"]
+        header = f"scf.for {next(self._names)} = {start} to {stop} step {step} iter_args({pairs})"
+        self._lines.insert(at, f"{self._rename(carried)} = {header} -> ({types}) {{")
+
+    def _check(self) -> None:
+        flags = self._schedule.flags
+        for number, check in enumerate(self._schedule.checks):
+            at = self._constant(number, "index")
+            flag = self._define(
+                f"flow.tensor.load {self._value(flags)}[{at}] : {self._type(flags)}"
+            )
+            code = self._constant(_OUT_OF_RANGE if check["is_index"] else _INVALID_ARGUMENT, "i32")
+            failed = self._define(f"arith.extui {flag} : i8 to i32")
+            status = self._define(f"arith.muli {failed}, {code} : i32")
+            self._lines.append(f"util.status.check_ok {status}, {quoted(check['message'])}")
+
+    def _value(self, buffer: Buffer) -> str:
+        if buffer not in self._values:
+            self._set(buffer, "flow.tensor.empty")
+        return self._values[buffer]
+
+    def _type(self, buffer: Buffer) -> str:
+        return self._types.get(buffer) or stored_type([max(buffer.size, 1)], buffer.dtype)
+
+    def _zeros(self, buffer: Buffer) -> None:
+        self._set(buffer, "arith.constant dense<0>")
+
+    def _set(self, buffer: Buffer, operation: str) -> None:
+        self._values[buffer] = self._define(f"{operation} : {self._type(buffer)}")
+
+    def _rename(self, buffers: Sequence[Buffer]) -> str:
+        self._values.update({buffer: next(self._names) for buffer in buffers})
+        return ", ".join(self._values[buffer] for buffer in buffers)
+
+    def _constant(self, value: int, kind: str) -> str:
+        return self._define(f"arith.constant {value} : {kind}")
+
+    def _define(self, text: str) -> str:
+        self._lines.append(f"{(name := next(self._names))} = {text}")
+        return name
+
+
+def global_name(key: str) -> str:
+    return quoted(f"state.{key}")
+
+
+def _labelled(kind: str, label: str) -> str:
+    return f"{kind} {{iree.abi.name = {quoted(label)}}}"
