@@ -88,7 +88,7 @@ def _exported(tensors: ModelTensors, call: Call, batch_axis: int | None) -> onnx
     for value, free in zip(program.model.graph.inputs, axes, strict=True):
         if free and isinstance(value.shape[batch_axis], int):
             raise UnsupportedError(
-                f"batch_axis is {batch_axis}, but the model's code fixes that axis of {value.name}, "
+                f"batch_axis is {batch_axis}, but the model fixes that axis of {value.name}, "
                 "as len(x) and int(x.shape[0]) do. Use x.shape[0], or leave batch_axis out."
             )
     return program.model
