@@ -39,7 +39,8 @@ _MODEL = torch.nn.Identity()
 
 def operators(dtype=torch.float32):
     found = (op for op in database.op_db if dtype in op.supported_dtypes("cpu"))
-    return {op.full_name: op for op in found}
+    # The jiterator's ops run only on CUDA, in eager too.
+    return {op.full_name: op for op in found if not op.name.startswith("jiterator")}
 
 
 class _Lowered(Exception):
@@ -85,9 +86,8 @@ class Batch:
             self.waiting.append((name, index, sample))
         except UnsupportedError as error:
             reasons = [line[2:] for line in str(error).splitlines() if line.startswith("- ")]
-            is_dynamic = name in DYNAMIC or "depends on the data" in str(error)
             self._note(
-                name, "dynamic" if is_dynamic else "refused", "\n".join(reasons) or str(error)
+                name, "dynamic" if name in DYNAMIC else "refused", "\n".join(reasons) or str(error)
             )
         except Exception as error:
             self._crash(name, index, error)

@@ -5,8 +5,10 @@ from collections import Counter
 OUTCOMES = ["wrong", "crash", "dynamic", "refused", "pass"]
 """An op has the first of these that any of its samples has."""
 
-DYNAMIC = {"item", "equal", "allclose", "tensor_split", "narrow"}
-"""Their results are Python numbers, or their samples give sizes as tensors."""
+DYNAMIC = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
+DYNAMIC |= {"item", "equal", "allclose"}  # these return Python values
+DYNAMIC |= {"repeat_interleave", "tensor_split", "__getitem__"}  # in some samples
+"""The ops whose results have no static shape. Any other op that is refused counts against us."""
 
 
 def status(record):

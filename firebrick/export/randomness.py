@@ -3,6 +3,7 @@
 Capture and the eager reference both run under this mode, so they draw the same numbers.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
-from firebrick.export import primitives
+from firebrick.export import primitives, rejection
 
 aten = torch.ops.aten
 _SITE_SEED = 0x51735
@@ -22,15 +27,15 @@ class Draws:
     """Numbers the places that draw, in order."""
 
     def __init__(self, key: Tensor) -> None:
-        self._key = key
-        self._sites: dict[int, int] = {}
+        self._key, self._sites = key, itertools.count()
+        self._places: dict[int, tuple[Tensor, int]] = {}
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
-        return primitives.uniform(self._key, self._site(), list(shape))
+        return primitives.uniform(*self._place(), list(shape))
 
     def positive(self, shape: Sequence[int]) -> Tensor:
         """In (0, 1), for logarithms."""
-        steps = primitives.top_bits(primitives.random_bits(self._key, self._site(), shape), 23)
+        steps = primitives.top_bits(primitives.random_bits(*self._place(), shape), 23)
         return (steps.int().float() + 0.5) / 2**23
 
     def normal(self, shape: Sequence[int]) -> Tensor:
@@ -38,16 +43,34 @@ class Draws:
         return radius * torch.cos(2 * math.pi * self.uniform(shape))
 
     def integers(self, shape: Sequence[int]) -> Tensor:
-        return primitives.top_bits(primitives.random_bits(self._key, self._site(), shape), 62)
+        return primitives.top_bits(primitives.random_bits(*self._place(), shape), 63)
 
-    def _site(self) -> int:
+    def turn_keys(self, length: int) -> Tensor:
+        """A key for each turn of a loop."""
+        seeds = primitives.random_bits(*self._place(), [length])
+        return seeds.unsqueeze(1).expand(length, 2)
+
+    @contextmanager
+    def keyed(self, key: Tensor) -> Iterator[None]:
+        """Numbers the sites afresh, so that a body draws alike whether it is traced or repeated."""
+        outer = self._key, self._sites, self._places
+        self._key, self._sites, self._places = key, itertools.count(), {}
+        try:
+            yield
+        finally:
+            outer[2].update(self._places)
+            self._key, self._sites, self._places = outer
+
+    def _place(self) -> tuple[Tensor, int]:
         # Checkpointing rewinds torch's generator to repeat a draw, so a site follows from it.
         with _disable_current_modes():
             ticket = int(torch.randint(2**62, ()))
-        return self._sites.setdefault(ticket, len(self._sites))
+        if ticket not in self._places:
+            self._places[ticket] = self._key, next(self._sites)
+        return self._places[ticket]
 
 
-def _float(values: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _real(values: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype is not None and dtype.is_complex:
         raise NotImplementedError("complex random numbers are not supported")
     return values.to(dtype or torch.get_default_dtype())
@@ -55,18 +78,65 @@ def _float(values: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def _randint(draws: Draws, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     low, high, shape = args if len(args) == 3 else (0, *args)
-    return (draws.integers(shape) % (high - low) + low).to(dtype or torch.int64)
+    return _integers(draws, shape, low, high).to(dtype or torch.int64)
+
+
+def _integers(draws: Draws, shape: Sequence[int], low: Any, high: Any) -> Tensor:
+    if isinstance(high, Tensor):
+        aten._assert_async.msg(high > low, "A range of random integers is empty")
+        return draws.integers(shape) % (high.long() - low) + low
+    if high <= low:
+        raise ValueError(f"random integers from {low} to {high} need low < high")
+    if high - low > 2**63:
+        raise NotImplementedError("random integers can span at most 2**63 values")
+    bits = draws.integers(shape)
+    return (bits if high - low == 2**63 else bits % (high - low)) + low
+
+
+def _random(draws: Draws, x: Tensor, *bounds: int | None, **_: Any) -> Tensor:
+    """Without an upper bound, up to the last of the integers that the dtype holds in a row."""
+    low, high = (0, 0, None, *bounds)[-2:] if len(bounds) != 1 else (0, *bounds)
+    if high is None and x.is_floating_point():
+        high = round(2 / torch.finfo(x.dtype).eps) + 1
+    elif high is None:
+        high = 2 if x.dtype == torch.bool else torch.iinfo(x.dtype).max + 1
+    return x.copy_(_integers(draws, x.shape, low, high))
+
+
+def _rrelu(
+    draws: Draws,
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    **_: Any,
+) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return x * noise.copy_(torch.where(x <= 0, draws.uniform(x.shape) * (upper - lower) + lower, 1))
+
+
+def _dirichlet(draws: Draws, concentration: Tensor, **_: Any) -> Tensor:
+    parts = rejection.gamma(draws.positive, draws.normal, concentration.double())
+    limits = torch.finfo(concentration.dtype)
+    shares = (parts / parts.sum(-1, keepdim=True)).to(concentration.dtype)
+    return shares.clamp(limits.tiny, 1 - limits.eps / 2)
 
 
 def _bernoulli(draws: Draws, x: Tensor, p: Any = None, **_: Any) -> Tensor:
-    return (draws.uniform(x.shape) < (x if p is None else p)).to(x.dtype)
+    if isinstance(p := x if p is None else p, Tensor):
+        aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "A probability is not from 0 to 1")
+    return (draws.uniform(x.shape) < p).to(x.dtype)
 
 
 def _normal(draws: Draws, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
     shape = torch.broadcast_shapes(*(each.shape for each in tensors)) if tensors else size
     dtype = tensors[0].dtype if tensors else options.get("dtype")
-    return _float(draws.normal(shape), dtype) * std + mean
+    if isinstance(std, Tensor):
+        aten._assert_async.msg((std >= 0).all(), "A standard deviation is negative or NaN")
+    return _real(draws.normal(shape), dtype) * std + mean
 
 
 def _dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
@@ -98,15 +168,15 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _fills(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda draws, x, *args, **_: x.copy_(make(draws, x.shape, *args))
+    return lambda draws, x, *args, **_: x.copy_(_real(make(draws, x.shape, *args), x.dtype))
 
 
 def _rand(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
-    return _float(draws.uniform(shape), dtype)
+    return _real(draws.uniform(shape), dtype)
 
 
 def _randn(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
-    return _float(draws.normal(shape), dtype)
+    return _real(draws.normal(shape), dtype)
 
 
 SAMPLERS: dict[Any, Callable[..., Any]] = {
@@ -123,7 +193,25 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.normal: _normal,
     aten.native_dropout: _dropout,
     aten.multinomial: _multinomial,
-    aten.bernoulli_: _fills(lambda draws, shape, p=0.5: draws.uniform(shape) < p),
+    aten.poisson: lambda draws, rate, **_: rejection.poisson(draws.positive, rate),
+    aten.binomial: lambda draws, count, p, **_: rejection.binomial(draws.positive, count, p),
+    aten._standard_gamma: lambda draws, x, **_: rejection.gamma(draws.positive, draws.normal, x),
+    aten._sample_dirichlet: _dirichlet,
+    aten.rrelu_with_noise: _rrelu,
+    aten.rrelu_with_noise_: lambda draws, x, *args, **_: x.copy_(_rrelu(draws, x, *args)),
+    aten.random_: _random,
+    aten.cauchy_: _fills(
+        lambda draws, shape, median=0, sigma=1: (
+            torch.tan(math.pi * (draws.positive(shape).double() - 0.5)) * sigma + median
+        )
+    ),
+    aten.log_normal_: _fills(
+        lambda draws, shape, mean=1, std=2: torch.exp(draws.normal(shape) * std + mean)
+    ),
+    aten.geometric_: _fills(
+        lambda draws, shape, p: torch.ceil(torch.log(draws.positive(shape)) / math.log1p(-p))
+    ),
+    aten.bernoulli_: lambda draws, x, p=0.5, **_: x.copy_(_bernoulli(draws, x, p)),
     aten.uniform_: _fills(lambda draws, shape, a=0, b=1: draws.uniform(shape) * (b - a) + a),
     aten.normal_: _fills(lambda draws, shape, mean=0, std=1: draws.normal(shape) * std + mean),
     aten.exponential_: _fills(
@@ -160,3 +248,8 @@ def counter_randomness(key: Tensor) -> Iterator[None]:
     finally:
         with _disable_current_modes():
             torch.default_generator.set_state(saved)
+
+
+def current_draws() -> Draws | None:
+    modes = reversed(_get_current_dispatch_mode_stack())
+    return next((mode._draws for mode in modes if isinstance(mode, _CounterRandomness)), None)

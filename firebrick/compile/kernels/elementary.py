@@ -5,8 +5,9 @@ also give the same results on every target.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -47,15 +48,9 @@ def expm1(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    info = np.finfo(x.dtype)
-    # x = 2 ** power * m, with m from sqrt(1/2) to sqrt(2).
-    root_half = np.array(math.sqrt(0.5), x.dtype).view(_bits(x).dtype).item()
-    power = (_bits(x) - root_half) >> info.nmant
-    m = (_bits(x) - (power << info.nmant)).bitcast(x.dtype)
+    count, m = _log_parts(x)
     s = (m - 1) / (m + 1)
-    terms = [2 / (2 * k + 1) for k in range(1, _degree(x, 5, 11))]
-    count = power.cast(INT32).cast(x.dtype)
-    small = fma(count, _LN2_LOW, fma(s * s * s, _horner(s * s, terms), s + s))
+    small = fma(count, _LN2_LOW, _log_tail(s) + (s + s))
     result = select(x < math.inf, fma(count, _LN2_HIGH, small), x)
     return select(x < 0, math.nan, select(x.eq(0), -math.inf, result))
 
@@ -120,8 +115,11 @@ def tan(x: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     x, y = x.kernel.unify(x, y)
-    # The logarithm's error is multiplied by the exponent, so take it in float64.
-    size = exp(y.cast(FLOAT64) * log(abs(x).cast(FLOAT64))).cast(x.dtype)
+    # The logarithm's error is multiplied by the exponent, so it needs more digits than x has.
+    if x.dtype == FLOAT32:
+        size = exp(y.cast(FLOAT64) * log(abs(x).cast(FLOAT64))).cast(x.dtype)
+    else:
+        size = _long_power(abs(x), y)
     size = select(abs(x).eq(1) & y.eq(y), 1, size)
     whole = round_even(y).eq(y)
     odd = whole & round_even(y * 0.5).ne(y * 0.5)
@@ -130,15 +128,68 @@ def power(x: Value, y: Value) -> Value:
     return select(y.eq(0) | x.eq(1), 1, defined)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """(s, n) with exp(x) = (1 + s) * 2 ** n."""
+def long_fmod(a: Value, b: Value) -> Value:
+    """Exact in float64, by long division of the mantissas."""
+    a, b = a.kernel.unify(a, b)
+    divides = (abs(a) >= abs(b)) & (abs(a) < math.inf) & b.ne(0)
+    top, bottom = (_bits(select(divides, abs(x), 1)) for x in (a, b))
+    rest, divisor = ((bits & (2**52 - 1)) | 2**52 for bits in (top, bottom))
+    gap = (top >> 52) - (bottom >> 52)
+    widest = reduce(operator.or_, map(gap.lane, range(gap.lanes or 1)))
+    with a.kernel.loop(0, widest + 1, 10, carry=[rest, gap]) as (_, state):
+        shift = select(state[1] < 10, state[1], 10)
+        state.update([(state[0] << shift) % divisor, state[1] - shift])
+    size = _scale(state[0].cast(FLOAT64), (bottom >> 52) - 1075)
+    return select(divides, copysign(size, a), select(abs(a) < abs(b), a, math.nan))
+
+
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """(n, m) with x = 2 ** n * m, and m from sqrt(1/2) to sqrt(2)."""
+    shift = np.finfo(x.dtype).nmant
+    root_half = np.array(math.sqrt(0.5), x.dtype).view(_bits(x).dtype).item()
+    power = (_bits(x) - root_half) >> shift
+    return power.cast(INT32).cast(x.dtype), (_bits(x) - (power << shift)).bitcast(x.dtype)
+
+
+def _log_tail(s: Value) -> Value:
+    """log((1 + s) / (1 - s)) - 2 s"""
+    return s * s * s * _horner(s * s, [2 / (2 * k + 1) for k in range(1, _degree(s, 5, 12))])
+
+
+def _long_power(x: Value, y: Value) -> Value:
+    """In float64, with the logarithm as the sum of a short part and a small one."""
+    count, m = _log_parts(x)
+    s = (m - 1) / (m + 1)
+    short, m_short = _shortened(s), _shortened(m + 1)
+    s_rest = ((m - 1 - short * m_short) - short * (m - (m_short - 1))) / (m + 1)
+    small = count * _LN2_LOW + (_log_tail(s) + 2 * s_rest)
+    high = _shortened(count * _LN2_HIGH + 2 * short + small)
+    low = (count * _LN2_HIGH - high + 2 * short) + small
+    exact, rest = _shortened(y) * high, (y - _shortened(y)) * high + y * low
+    rough = y * select(x.eq(0), -math.inf, select(x < math.inf, high, x))
+    ordinary = abs(rough) < 800
+    series, power = _exp_parts(select(ordinary, exact, rough), select(ordinary, rest, 0))
+    size = _scale(series + 1, power)
+    # A whole power of a whole number is often cut to an integer next, so it must not fall short.
+    whole = round_even(x).eq(x) & round_even(y).eq(y) & (y >= 0)
+    return select(whole, round_even(size), size)
+
+
+def _shortened(x: Value) -> Value:
+    """The first 26 bits of a float64, so that the product of two is exact."""
+    return (_bits(x) & -(1 << 27)).bitcast(FLOAT64)
+
+
+def _exp_parts(x: Value, small: Value | None = None) -> tuple[Value, Value]:
+    """(s, n) with exp(x + small) = (1 + s) * 2 ** n."""
     limit = 1.2 * math.log(np.finfo(x.dtype).max)
     x = select(x > limit, limit, select(x < -limit, -limit, x))
     # The sum's low bits are the nearest integer, also where a conversion would meet NaN.
     shift = x.kernel.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
     shifted = fma(x, 1 / math.log(2), shift)
     count = shifted - shift
-    rest = fma(count, -_LN2_LOW, fma(count, -_LN2_HIGH, x))
+    rest = fma(count, -_LN2_HIGH, x)
+    rest = fma(count, -_LN2_LOW, rest if small is None else rest + small)
     terms = [1 / math.factorial(k) for k in range(2, _degree(x, 8, 14))]
     return fma(rest * rest, _horner(rest, terms), rest), _bits(shifted) - _bits(shift)
 
@@ -156,8 +207,7 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     wide = x.cast(FLOAT64)
     parts = [wide]
     if x.dtype == FLOAT64:
-        high = (_bits(wide) & -(1 << 27)).bitcast(FLOAT64)
-        parts = [high, wide - high]
+        parts = [_shortened(wide), wide - _shortened(wide)]
     turns = fraction = wide * 0
     for number in range(1, 8 if x.dtype == FLOAT32 else 9):
         piece = (_TWO_OVER_PI >> (208 - number * _PIECE_BITS)) % 2**_PIECE_BITS

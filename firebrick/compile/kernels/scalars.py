@@ -9,7 +9,7 @@ import numpy as np
 from firebrick.compile.kernels import elementary
 from firebrick.compile.kernels.builder import Value, fma, select
 from firebrick.compile.kernels.elementary import copysign, erfc, exp
-from firebrick.compile.kernels.expressions import BOOL
+from firebrick.compile.kernels.expressions import BOOL, FLOAT64
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -36,7 +36,17 @@ def _trunc_divide(a: Value, b: Value) -> Value:
 
 
 def _fmod(a: Value, b: Value) -> Value:
+    if a.dtype == FLOAT64:
+        return elementary.long_fmod(a, b)
     return a % (b if a.is_float else _divisor(b))
+
+
+def _gcd(a: Value, b: Value) -> Value:
+    a, b = a.kernel.unify(abs(a), abs(b))
+    # Euclid's algorithm takes at most 1.44 steps for each bit.
+    with a.kernel.loop(0, 12 * a.dtype.itemsize, carry=[a, b]) as (_, pair):
+        pair.update([select(pair[1].eq(0), pair[0], pair[1]), _fmod(*pair)])
+    return pair[0]
 
 
 def _signs_differ(rest: Value, b: Value) -> Value:
@@ -98,6 +108,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor_divide": _floor_divide,
     "fmod": _fmod,
     "remainder": _remainder,
+    "gcd": _gcd,
     "pow": _power,
     "neg": operator.neg,
     "abs": abs,
@@ -145,7 +156,7 @@ CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitw
 
 def identity(function: str, dtype: np.dtype) -> float | int | bool:
     """Where a reduction starts."""
-    if function in ("add", "mul"):
+    if function in ("add", "mul", "bitwise_xor"):
         return int(function == "mul")
     if dtype == BOOL:
         return function == "minimum"

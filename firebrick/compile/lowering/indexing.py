@@ -1,7 +1,7 @@
 """Rules for reading and writing at indices that come from data.
 
-Every such index is clamped, so no kernel can leave its tensor, and one that had to be clamped
-makes the runtime raise IndexError.
+Every index that could be out of range is clamped, so no kernel can leave its tensor, and one that
+had to be clamped makes the runtime raise IndexError.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from firebrick.compile.kernels.affine import Affine, Shape
 from firebrick.compile.kernels.expressions import INT64, Expression, Load, apply
 from firebrick.compile.kernels.ir import Scatter
 from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.ranges import range_of
 from firebrick.compile.lowering.schedule import Schedule, Type, lowers
 from firebrick.export import primitives
 
@@ -26,10 +27,10 @@ Indices = Sequence[Array | None]
 def gather_along(source: Array, axis: int, index: Array) -> Array:
     """source[i, index[i, j, k], k] for axis 1. `source` is stored, and `index` is safe."""
     axes = [None if other == axis else other for other in range(source.rank)]
-    return _addressed(source, index.shape, axes, {axis: index.element})
+    return addressed(source, index.shape, axes, {axis: index.element})
 
 
-def _addressed(
+def addressed(
     source: Array, shape: Shape, axes: Sequence[int | None], indices: dict[int, Expression]
 ) -> Array:
     address = source.load.address
@@ -38,12 +39,19 @@ def _addressed(
     return Array(shape, Load(source.load.buffer, address.select_axes(axes), indirect))
 
 
-def _checked(schedule: Schedule, index: Array, size: int, *, wraps: bool = False) -> Array:
+def clamped(index: Expression, size: int) -> Expression:
+    return apply("minimum", apply("maximum", index, 0), size - 1)
+
+
+def checked(schedule: Schedule, index: Array, size: int, *, wraps: bool = False) -> Array:
     if index.dtype.kind != "i":
         raise NotImplementedError("a mask selects a number of elements that depends on the data")
     if size == 0 and index.size:
         raise NotImplementedError("it indexes an axis of size 0")
     index = schedule.reusable(index).cast(INT64)
+    low, high = range_of(index, schedule.ranges)
+    if low >= 0 and high < size:
+        return index
     at, lowest = index.element, -size if wraps else 0
     outside = apply("bitwise_or", apply("lt", at, lowest), apply("ge", at, size))
     problem = f"An index is out of range: it must be from {lowest} to {size - 1}"
@@ -64,9 +72,9 @@ def _advanced(schedule: Schedule, source: Array, indices: Indices, *, wraps: boo
     shape, end = (*sizes[:at], *block, *sizes[at:]), at + len(block)
     elements = {}
     for axis, index in given.items():
-        safe = _checked(schedule, index, source.shape[axis], wraps=wraps) if all(block) else index
+        safe = checked(schedule, index, source.shape[axis], wraps=wraps) if all(block) else index
         elements[axis] = safe.cast(INT64).place(shape, range(end - index.rank, end)).element
-    return _addressed(source, shape, axes, elements)
+    return addressed(source, shape, axes, elements)
 
 
 def _at_least_1d(schedule: Schedule, x: Array) -> Array:
@@ -97,7 +105,7 @@ def _gather(
     if not index.size:
         return Array.full(out.shape, 0, out.dtype)
     source, axis = schedule.stored(_at_least_1d(schedule, x)), x.axis(dim)
-    index = _checked(schedule, _at_least_1d(schedule, index), source.shape[axis])
+    index = checked(schedule, _at_least_1d(schedule, index), source.shape[axis])
     return schedule.reshape(gather_along(source, axis, index), out.shape)
 
 
@@ -139,6 +147,6 @@ def _scatter(
             size if stride else 1 for size, stride in zip(index.shape, address.strides, strict=True)
         )
         distinct = Array(tuple(sizes), index.element)
-    index = _checked(schedule, distinct, old.shape[axis]).place(index.shape, range(index.rank))
+    index = checked(schedule, distinct, old.shape[axis]).place(index.shape, range(index.rank))
     schedule.write(gather_along(result, axis, index), new, Scatter(function))
     return result

@@ -53,8 +53,6 @@ def _comparison(function: str, schedule: Schedule, out: Type, *operands: Any) ->
 
 
 def _division(function: str, schedule: Schedule, out: Type, a: Any, b: Any) -> Array:
-    if out.dtype == FLOAT64 and function != "trunc_divide":
-        raise NotImplementedError("float64 has no exact remainder here; use float32 or integers")
     if out.dtype.kind != "f" and isinstance(b, Array):
         zero = Array(b.shape, apply("eq", cast(b.element, out.dtype), 0))
         schedule.refuse_where(zero, "An integer is divided by zero")
@@ -73,7 +71,7 @@ def _register(family: Any, names: str, **renamed: str) -> None:
 _register(
     _arithmetic,
     """mul pow neg abs maximum minimum copysign floor ceil trunc sqrt rsqrt reciprocal relu
-    exp expm1 log log1p tanh sigmoid erf erfc sin cos tan atan atan2
+    exp expm1 log log1p tanh sigmoid erf erfc sin cos tan atan atan2 gcd
     bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift""",
     logical_and="bitwise_and",
     logical_or="bitwise_or",
@@ -98,6 +96,22 @@ def _scaled_sum(
 
 
 _register(_scaled_sum, "add sub")
+
+
+@lowers(aten.rsub)
+def _reversed_difference(schedule: Schedule, out: Type, a: Any, b: Any, alpha: Any = 1) -> Array:
+    return _scaled_sum("sub", schedule, out, b, a, alpha)
+
+
+@lowers(aten.clamp)
+def _clamp(schedule: Schedule, out: Type, x: Array, min: Any = None, max: Any = None) -> Array:
+    for function, bound in (("maximum", min), ("minimum", max)):
+        x = x if bound is None else _arithmetic(function, schedule, out, x, bound)
+    return x
+
+
+lowers(aten.clamp_min)(partial(_arithmetic, "maximum"))
+lowers(aten.clamp_max)(partial(_arithmetic, "minimum"))
 
 
 @lowers(aten.div, prims.div)
@@ -128,6 +142,11 @@ def _where(schedule: Schedule, out: Type, condition: Array, yes: Any, no: Any) -
     return Array(
         out.shape, apply("where", *elements(schedule, out.shape, BOOL, condition), *choices)
     )
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(schedule: Schedule, out: Type, x: Array, mask: Array, value: Any) -> Array:
+    return _where(schedule, out, mask, value, x)
 
 
 @lowers(primitives.gelu_slope)
@@ -162,6 +181,16 @@ def _full(schedule: Schedule, out: Type, like: Any, value: float, **options: Any
     return Array.full(out.shape, value, out.dtype)
 
 
+@lowers(aten.new_full.default)
+def _new_full(schedule: Schedule, out: Type, like: Array, *args: Any, **options: Any) -> Array:
+    return _full(schedule, out, *args)
+
+
+@lowers(aten.ones, aten.ones_like, aten.new_ones)
+def _ones(schedule: Schedule, out: Type, *args: Any, **options: Any) -> Array:
+    return Array.full(out.shape, 1, out.dtype)
+
+
 @lowers(aten.scalar_tensor, prims.scalar_tensor)
 def _scalar(schedule: Schedule, out: Type, value: float, **options: Any) -> Array:
     return Array.full((), value, out.dtype)
@@ -182,6 +211,15 @@ def _iota(
     if (start, step) != (0, 1):
         position = apply("add", apply("mul", position, step), Constant(start, INT64))
     return Array(out.shape, position).cast(out.dtype)
+
+
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def _arange(schedule: Schedule, out: Type, *bounds: Any, **options: Any) -> Array:
+    start, _, step = (*((0, *bounds) if len(bounds) == 1 else bounds), 1)[:3]
+    if out.dtype.kind != "f" or (isinstance(start, int) and isinstance(step, int)):
+        return _iota(schedule, out, out.shape[0], int(start), int(step))
+    position = cast(Array.positions(out.shape, 0).element, FLOAT64)
+    return Array(out.shape, apply("add", apply("mul", position, step), start)).cast(out.dtype)
 
 
 @lowers(aten._assert_async)

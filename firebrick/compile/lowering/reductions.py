@@ -9,6 +9,7 @@ import torch
 
 from firebrick.compile.kernels.affine import inverse
 from firebrick.compile.kernels.expressions import (
+    FLOAT64,
     INT32,
     INT64,
     Apply,
@@ -44,6 +45,20 @@ lowers(aten.sum, prims.sum)(partial(_reduce, "add"))
 lowers(aten.prod, prims.prod)(partial(_reduce, "mul"))
 lowers(aten.amax, aten.max.default, prims.amax)(partial(_reduce, "maximum"))
 lowers(aten.amin, aten.min.default, prims.amin)(partial(_reduce, "minimum"))
+lowers(prims.xor_sum)(partial(_reduce, "bitwise_xor"))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def _mean(schedule: Schedule, out: Type, x: Array, *args: Any, **kwargs: Any) -> Array:
+    total = _reduce("add", schedule, out, x, *args, **kwargs)
+    return Array(out.shape, apply("div", total.element, x.size // total.size))
+
+
+@lowers(aten.hash_tensor.default)
+def _hash(schedule: Schedule, out: Type, x: Array, *args: Any, **kwargs: Any) -> Array:
+    wide = cast(x.element, FLOAT64 if x.dtype.kind == "f" else INT64)
+    bits = Array(x.shape, Apply("bitcast", (wide,), out.dtype))
+    return _reduce("bitwise_xor", schedule, out, bits, *args, **kwargs)
 
 
 @lowers(aten.mm.default, aten.bmm.default)

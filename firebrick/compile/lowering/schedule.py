@@ -22,6 +22,7 @@ from firebrick.compile.kernels.expressions import (
 from firebrick.compile.kernels.ir import Core, Kernel, Reduction, Step, Store
 from firebrick.compile.kernels.scalars import identity
 from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.ranges import Range, range_of
 from firebrick.runtime.manifest import Check
 
 # Formulas beyond these go to memory, so that kernels and their lists of buffers stay small.
@@ -62,6 +63,7 @@ class Schedule:
         self.steps: list[Step] = []
         self.checks: list[Check] = []
         self.flags = Buffer(BOOL, 0)
+        self.ranges: dict[Buffer, Range] = {}
         self.origin = ""  # the model's source line that is being lowered
 
     def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
@@ -70,6 +72,7 @@ class Schedule:
     def write(self, target: Array, value: Array | Expression, core: Core | None = None) -> Array:
         if target.size:
             element = value.element if isinstance(value, Array) else value
+            self.ranges.pop(target.load.buffer, None)
             self.steps.append(Kernel(target.shape, (Store(target.load, element),), core))
         return target
 
@@ -78,13 +81,21 @@ class Schedule:
         return self.write(self.allocate(array.shape, array.dtype, natural_order(array)), array)
 
     def stored(self, array: Array) -> Array:
-        return array if array.is_stored else self.copy(array)
+        """Only to be read: it may be the array itself."""
+        return array if array.is_stored else self._keeping_range(array, self.copy(array))
+
+    def _keeping_range(self, array: Array, copy: Array) -> Array:
+        if array.dtype.kind == "i" and array.size:
+            self.ranges[copy.load.buffer] = range_of(array, self.ranges)
+        return copy
 
     def contiguous(self, array: Array) -> Array:
         dense = Affine.dense(array.shape).strides
         if array.is_stored and array.load.address.normalised(array.shape).strides == dense:
             return array
-        return self.write(self.allocate(array.shape, array.dtype), array)
+        return self._keeping_range(
+            array, self.write(self.allocate(array.shape, array.dtype), array)
+        )
 
     def reusable(self, array: Array) -> Array:
         """A form that is cheap to read many times."""

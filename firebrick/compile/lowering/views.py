@@ -80,6 +80,28 @@ def _unfold(schedule: Schedule, out: Type, x: Array, dim: int, size: int, step: 
     return (schedule.reusable(x) if step < size else x).view(out.shape, windows)
 
 
+@lowers(aten.diagonal.default)
+def _diagonal(
+    schedule: Schedule, out: Type, x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    rows, columns = x.axis(dim1), x.axis(dim2)
+
+    def along(address: Affine) -> Affine:
+        first = address.sliced(rows, max(-offset, 0)).sliced(columns, max(offset, 0))
+        others = [step for axis, step in enumerate(first.strides) if axis not in (rows, columns)]
+        return Affine(first.offset, (*others, first.strides[rows] + first.strides[columns]))
+
+    return x.view(out.shape, along)
+
+
+@lowers(aten.repeat.default)
+def _repeat(schedule: Schedule, out: Type, x: Array, repeats: Sequence[int]) -> Array:
+    sizes = (1,) * (len(repeats) - x.rank) + x.shape
+    tiled = tuple(size for pair in zip(repeats, sizes, strict=True) for size in pair)
+    own = range(len(tiled) - 2 * x.rank + 1, len(tiled), 2)
+    return schedule.reshape(schedule.broadcast(x, tiled, own), out.shape)
+
+
 @lowers(primitives.window)
 def _window(
     schedule: Schedule, out: Type, flat: Array, size: Any, strides: Sequence[int], start: int
