@@ -14,6 +14,7 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -23,11 +24,14 @@ from support import compiled
 from torch.utils._pytree import tree_leaves
 
 import firebrick
+from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.onnx_import.source import model_recipe
 
 CASES_PER_MODULE = 60
 PASSED, PASSED_FIXED = "passed", "passed with shape inputs as initializers"
 REFUSED, WRONG, CRASHED = "refused", "wrong", "crashed"
+# Not a pass: outside the case's tolerance, by at most one rounding of the output's largest element.
+ROUNDED = "off by rounding"
 
 
 @dataclass
@@ -84,8 +88,15 @@ def judge(item, run):
             else:
                 np.testing.assert_array_equal(got, wanted)
     except AssertionError as error:
-        return WRONG, " ".join(str(error).split())[:400]
+        is_close = all(map(is_within_rounding, actual, expected))
+        return ROUNDED if is_close else WRONG, " ".join(str(error).split())[:400]
     return PASSED_FIXED if item.is_changed else PASSED, ""
+
+
+def is_within_rounding(got, wanted):
+    if wanted.dtype.kind != "f" or not np.isfinite(wanted).all():
+        return np.array_equal(got, wanted)
+    return np.all(abs(got - wanted) <= np.finfo(wanted.dtype).eps * abs(wanted).max(initial=0))
 
 
 def run_eager(items):
@@ -95,23 +106,37 @@ def run_eager(items):
 
 
 def run_compiled(items):
-    """As methods of one brick. A group that does not build is halved."""
+    """As methods of one brick. If it does not build, each case is lowered alone to see why."""
+    try:
+        brick = compiled(joined(items), threads=1)
+    except Exception as error:
+        failures = {at: found for at, item in enumerate(items) if (found := lowering_error(item))}
+        if len(items) == 1:
+            failures = {0: error}
+        yield from ((items[at], refusal(found)) for at, found in failures.items())
+        rest = [item for at, item in enumerate(items) if at not in failures]
+        for part in [rest] if failures else [rest[::2], rest[1::2]]:
+            yield from run_compiled(part) if part else ()
+        return
+    for at, item in enumerate(items):
+        yield item, judge(item, brick.methods[str(at)])
+
+
+def lowering_error(item):
+    with mock.patch("firebrick.compile.pipeline.compile_module", return_value=b"none"):
+        try:
+            compile_recipe(item.recipe, ["cpu"])
+        except Exception as error:
+            return error
+
+
+def joined(items):
     methods = {
         str(at): firebrick.Method(lambda models, *x, at=at: models[at](*x), item.recipe.inputs)
         for at, item in enumerate(items)
     }
     models = torch.nn.ModuleList(item.recipe.model for item in items)
-    try:
-        brick = compiled(firebrick.Recipe(models, methods=methods), threads=1)
-    except Exception as error:
-        if len(items) == 1:
-            yield items[0], refusal(error)
-        else:
-            yield from run_compiled(items[: len(items) // 2])
-            yield from run_compiled(items[len(items) // 2 :])
-        return
-    for at, item in enumerate(items):
-        yield item, judge(item, brick.methods[str(at)])
+    return firebrick.Recipe(models, methods=methods)
 
 
 def refusal(error):
@@ -144,7 +169,7 @@ def main():
     for name, outcome, detail in outcomes(node_cases(options.pattern), run):
         counts[outcome] += 1
         print(f"{outcome}: {name} {detail}", flush=True)
-    for outcome in (PASSED, PASSED_FIXED, REFUSED, WRONG, CRASHED):
+    for outcome in (PASSED, PASSED_FIXED, ROUNDED, REFUSED, WRONG, CRASHED):
         print(f"{counts[outcome]:5} {counts[outcome] / counts.total():6.1%} {outcome}")
 
 

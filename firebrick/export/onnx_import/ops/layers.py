@@ -29,7 +29,7 @@ def gemm(
             return x
         return x * factor if x.is_floating_point() else x.double() * factor
 
-    result = scaled(matmul(a.T if transA else a, b.T if transB else b), alpha)
+    result = scaled(matmul(a.mT if transA else a, b.mT if transB else b), alpha)
     if c is not None and beta:
         result = signed(result, ordered=False) + signed(scaled(c, beta), ordered=False)
     return result.to(a.dtype)

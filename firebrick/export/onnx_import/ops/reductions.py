@@ -102,6 +102,16 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return is_first.movedim(-1, axis).to(x.dtype)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The largest term, 1, stays out of the sum, so that a result near zero keeps its digits."""
+    if not x.numel():
+        return x
+    shifted = x - x.amax(axis, keepdim=True)
+    is_largest = shifted == 0
+    others = torch.where(is_largest, 0, shifted.exp()).sum(axis, keepdim=True)
+    return shifted - (others + (is_largest.sum(axis, keepdim=True) - 1)).log1p()
+
+
 def _normalising(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @op(name)
     def over_trailing_axes(x: Tensor, *, axis: int) -> Tensor:
@@ -113,7 +123,7 @@ def _normalising(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
 
 
 _normalising("Softmax", torch.softmax)
-_normalising("LogSoftmax", torch.log_softmax)
+_normalising("LogSoftmax", _log_softmax)
 _normalising("Hardmax", _hardmax)
 
 

@@ -34,7 +34,7 @@ class _Stretch:
         """Where each element of the result lies in the input."""
         at, length, last = np.arange(self.count), self.size * self.scale, self.size - 1
         centred = (at + 0.5) / self.scale - 0.5
-        spread = at / (length - 1) if length > 1 else None
+        spread = at / (self.count - 1) if self.count > 1 else None
         crop = self.start + (self.end - self.start) * (at * 0 + 0.5 if spread is None else spread)
         modes = {
             "half_pixel": centred,

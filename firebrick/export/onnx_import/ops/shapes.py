@@ -32,7 +32,9 @@ def take(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
 def padded(x: Tensor, before: list[int], after: list[int], value: Any = 0) -> Tensor:
     """Pads the last axes, or crops them where an amount is negative."""
     amounts = [amount for pair in zip(before[::-1], after[::-1], strict=True) for amount in pair]
-    return F.pad(x, amounts, value=value) if any(amounts) else x
+    for part in ([max(n, 0) for n in amounts], [min(n, 0) for n in amounts]):
+        x = F.pad(x, part, value=value) if any(part) else x
+    return x
 
 
 @op("Identity")
@@ -65,12 +67,8 @@ def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
 @op("Range")
 def arange(*bounds: Annotated[Value, Reading.VALUE]) -> list[Value]:
     (start,), (limit,), (delta,) = (bound.numbers() for bound in bounds)
-    count, dtype = max(-int((start - limit) // delta), 0), bounds[0].content.dtype
-    if dtype.is_floating_point:
-        kind = bounds[0].content.dtype.itemsize
-        quotient = np.dtype(f"f{kind}").type((limit - start) / delta)
-        count = max(math.ceil(quotient), 0)
-    return compute(lambda: torch.from_numpy(start + np.arange(count) * delta).to(dtype))
+    dtype = bounds[0].content.dtype
+    return compute(lambda: torch.from_numpy(np.arange(start, limit, delta)).to(dtype))
 
 
 @op("EyeLike")
@@ -164,17 +162,16 @@ def slice_of(
 
 @op("Pad")
 def pad(
-    x: Tensor, pads: Ints, value: Operand | None = None, axes: Ints | None = None, *, mode: str
+    x: Tensor, pads: Ints, value: Operand | None = None, axes: Ints | None = None, *, mode: Any
 ) -> Tensor:
     before, after = [0] * x.ndim, [0] * x.ndim
     for at, axis in enumerate(range(x.ndim) if axes is None else axes):
         before[axis], after[axis] = pads[at], pads[at + len(pads) // 2]
-    x = padded(x, [min(n, 0) for n in before], [min(n, 0) for n in after])
-    before, after = [max(n, 0) for n in before], [max(n, 0) for n in after]
     if choose("mode", mode, {"constant": False, "edge": True, "reflect": True, "wrap": True}):
-        for axis, amounts in enumerate(zip(before, after, strict=True)):
-            if any(amounts):
-                x = take(x, axis, np.pad(np.arange(x.shape[axis]), amounts, mode))  # type: ignore[call-overload]
+        for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+            kept = np.arange(max(-first, 0), x.shape[axis] + min(last, 0))
+            if first or last:
+                x = take(x, axis, np.pad(kept, (max(first, 0), max(last, 0)), mode))
         return x
     if not isinstance(value, Tensor):
         return padded(x, before, after, value or 0)

@@ -7,6 +7,8 @@ from firebrick.export.onnx_import.table import Int, op
 
 
 def _numbers(x: Tensor) -> Tensor:
+    """In float64: ONNX's tests want the bins that cancel to be far below float32's rounding."""
+    x = x.double()
     return x[..., 0] if x.shape[-1] == 1 else torch.complex(x[..., 0], x[..., 1])
 
 
@@ -16,11 +18,11 @@ def dft(
 ) -> Tensor:
     axis = range(x.ndim)[-2 if axis is None else axis]
     if inverse and onesided:
-        return torch.fft.irfft(_numbers(x), length, axis).unsqueeze(-1)
+        return torch.fft.irfft(_numbers(x), length, axis).unsqueeze(-1).to(x.dtype)
     result = (torch.fft.ifft if inverse else torch.fft.fft)(_numbers(x), length, axis)
     if onesided:
         result = result.narrow(axis, 0, result.shape[axis] // 2 + 1)
-    return torch.view_as_real(result.resolve_conj())
+    return torch.view_as_real(result.resolve_conj()).to(x.dtype)
 
 
 @op("STFT")

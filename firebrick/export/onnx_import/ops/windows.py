@@ -128,8 +128,7 @@ def conv_transpose(
         total = np.array(y.shape[2:]) + extra - wanted
         before = np.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
         after = total - before
-    y = padded(y, [0] * rank, np.maximum(extra - after, 0).tolist())
-    y = padded(y, (-before).tolist(), np.minimum(extra - after, 0).tolist())
+    y = padded(y, (-before).tolist(), (extra - after).tolist())
     return y if bias is None else y + per_channel(bias, y)
 
 
