@@ -82,6 +82,13 @@ def awkward():
     return firebrick.Recipe(model, firebrick.Shapes(*inputs), objectives, batch_axis=0)
 
 
+def optional():
+    """An argument that only one of the built calls has."""
+    model, x = Classifier(), torch.randn(ROWS, 4)
+    model.forward = lambda x, shift=0: model.hidden(x) + shift
+    return firebrick.Recipe(model, firebrick.Shapes((x,), (x, torch.randn(ROWS, 6))), batch_axis=0)
+
+
 def other_classifier():
     recipe = classifier()
     recipe.model.forward = lambda x: recipe.model.head(recipe.model.hidden(x).sigmoid())

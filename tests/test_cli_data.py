@@ -167,6 +167,15 @@ def test_predict_writes_every_output(output, read, mode):
     torch.testing.assert_close(actual, {f"output.{key}": v for key, v in expected.items()})
 
 
+def test_an_optional_argument_is_never_dropped():
+    predict = ["predict", brick("optional"), "-o", "out.npy"]
+    report(*predict, "clean.npz")
+    plain = np.load("out.npy")
+    report(*predict, *npz(x=X, shift=np.ones((27, 6))))
+    np.testing.assert_allclose(np.load("out.npy"), plain + 1, atol=1e-6)
+    assert "shift: float64[27, 5]" in refusal(*predict, *npz(x=X, shift=np.ones((27, 5))))
+
+
 def test_predict_refusals():
     awkward = ["predict", brick("awkward"), "clean.npz", "gain=1"]
     assert "mode=raw and mode=negated" in refusal(*awkward, "-o", "out.npz")

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import random
 import sys
 import traceback
@@ -21,8 +22,24 @@ FORMS = "file.py:function, package.module:function, hf:REPO, model.pt2 or model.
 
 
 def load_recipe(source: str, **options: Any) -> Recipe:
-    """Random generators are seeded first, so that build and verify see the same weights."""
+    """Random generators are seeded first, so that build and verify see the same weights.
+
+    `options` go to the recipe function of a Hugging Face or ONNX source.
+    """
     _seed(1)
+    # Each of these takes long to import, and may not be installed.
+    if source.startswith("hf:"):
+        from firebrick.export import huggingface
+
+        return huggingface.recipe(os.path.expanduser(source.removeprefix("hf:")), **options)
+    if source.endswith(".onnx"):
+        from firebrick.export import onnx_import
+
+        return onnx_import.recipe(source, **options)
+    if source.endswith(".pt2"):
+        from firebrick.export import pt2
+
+        return pt2.recipe(source)
     return _function_recipe(source)
 
 

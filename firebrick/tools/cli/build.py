@@ -11,7 +11,9 @@ from firebrick.tools.cli.output import Outcome, check_output, count, say, size
 SUMMARY = "compile a model into a brick, and check it against eager torch"
 EXAMPLES = """examples:
   firebrick build model.py:recipe -o model.brick
-  firebrick build model.py:recipe -o model.brick --target x86-64-v3 --target aarch64"""
+  firebrick build model.py:recipe -o model.brick --target x86-64-v3 --target aarch64
+  firebrick build hf:distilbert/distilgpt2 -o gpt2.brick --train --batch-size 4 --length 64
+  firebrick build model.onnx -o model.brick --shape pixels=1,3,224,224"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

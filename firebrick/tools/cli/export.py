@@ -1,26 +1,61 @@
 """firebrick export"""
 
 import argparse
+from pathlib import Path
 
 from firebrick.runtime.brick import read_brick
+from firebrick.runtime.errors import InputError, needs_build_extra
 from firebrick.runtime.state import State
 from firebrick.runtime.tensorfile import write_tensors
-from firebrick.tools.cli.output import Outcome, check_output
+from firebrick.tools.cli import options
+from firebrick.tools.cli.output import Outcome, check_output, size
 
-SUMMARY = "write a brick's weights as safetensors"
+SUMMARY = "write a model as MLIR, ONNX or safetensors, or a brick's weights as safetensors"
 EXAMPLES = """examples:
+  firebrick export model.py:recipe -o model.onnx
   firebrick export tuned.brick -o weights.safetensors"""
+
+FORMATS = ("mlir", "onnx", "safetensors")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a brick")
+    parser.add_argument("source", metavar="SOURCE", help=f"{options.SOURCE_HELP}; or a brick")
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    parser.add_argument("--format", choices=FORMATS, help="default: OUT's suffix")
+    options.add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    check_output(arguments.output, [arguments.source])
-    _write_weights(arguments.source, arguments.output)
-    return Outcome(f"Wrote {arguments.output}.", {"output": arguments.output})
+    source, output = arguments.source, arguments.output
+    kind = arguments.format or Path(output).suffix.lower().removeprefix(".")
+    if kind not in FORMATS:
+        raise InputError(
+            f"{output} does not end in .{', .'.join(FORMATS)}. Rename it, or pass --format."
+        )
+    check_output(output, options.source_files(source))
+    if _is_brick(source):
+        if kind != "safetensors":
+            raise InputError(
+                f"A brick can be exported as safetensors, not as {kind}. Export its weights, load "
+                "them into the model in your source, and export that source."
+            )
+        options.source_options(arguments)
+        _write_weights(source, output)
+    else:
+        with needs_build_extra("firebrick export of a source"):
+            from firebrick.tools import interchange
+
+            getattr(interchange, f"to_{kind}")(options.recipe_of(arguments), output)
+    written = Path(output).stat().st_size
+    report = {"output": output, "format": kind, "file_bytes": written}
+    return Outcome(f"Wrote {output}: {kind}, {size(written)}.", report)
+
+
+def _is_brick(source: str) -> bool:
+    path = Path(source)
+    return path.suffix == ".brick" or (
+        path.is_file() and path.suffix not in options.SOURCE_SUFFIXES
+    )
 
 
 def _write_weights(brick: str, output: str) -> None:

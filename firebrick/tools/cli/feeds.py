@@ -60,8 +60,14 @@ def feeds_for(entry: manifest.Entry, data: Data, axis: int | None, advice: str) 
     The data may have any number of rows along `axis`. `advice` ends the error if only that number
     keeps it from fitting.
     """
+    # A program that takes fewer of the data's arrays than another would silently leave some out.
+    supplied = [
+        set(names) for names in map(_names, entry["programs"]) if set(names) <= {*data.keys()}
+    ]
     feeds, errors = [], []
     for program in entry["programs"]:
+        if any(set(_names(program)) < names for names in supplied):
+            continue
         try:
             feeds.append(_feed(entry, program, data, axis, advice))
         except InputError as error:
@@ -77,9 +83,7 @@ def feeds_for(entry: manifest.Entry, data: Data, axis: int | None, advice: str) 
                     f"This brick was built for both {name}={first[name]} and {name}={other[name]}. "
                     "Add one of them to the data arguments."
                 )
-    # A program that takes fewer of the data's arrays would silently leave some out.
-    names = max((_names(feed.program) for feed in feeds), key=len)
-    feeds = [feed for feed in feeds if _names(feed.program) == names]
+    feeds = [feed for feed in feeds if _names(feed.program) == _names(feeds[0].program)]
     return sorted(feeds, key=lambda feed: -feed.batch_size)
 
 

@@ -2,10 +2,12 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from firebrick.runtime.errors import needs_build_extra
+from firebrick.runtime.errors import InputError, needs_build_extra
 
 if TYPE_CHECKING:
     from firebrick.export.recipe import Recipe
@@ -14,7 +16,13 @@ DATA_HELP = (
     ".npz, .npy or .safetensors files, keyed by argument name; "
     "or NAME=FILE.npy, NAME=FILE.npz:KEY or NAME=NUMBER"
 )
-SOURCE_HELP = "file.py:function or package.module:function, which returns a Recipe"
+SOURCE_HELP = (
+    "file.py:function or package.module:function, which returns a Recipe; "
+    "hf:REPO or hf:FOLDER; model.pt2; model.onnx"
+)
+SOURCE_SUFFIXES = (".py", ".pt2", ".onnx")
+_HF_SUFFIXES = (".json", ".safetensors", ".bin")
+_HF_OPTIONS = ("task", "batch_size", "length", "train", "lr")
 
 
 def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
@@ -32,16 +40,57 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
-    pass
+    add = parser.add_argument_group("hf: sources").add_argument
+    add("--task", help="such as text-classification (default: the checkpoint's own)")
+    add("--batch-size", type=at_least(1), metavar="N", help="default: 1")
+    add("--length", type=at_least(1), metavar="N", help="in tokens (default: 128)")
+    add("--train", action="store_true", default=None, help="include a fine-tuning step")
+    add("--lr", type=at_least(0, float), help="that step's learning rate (default: 5e-5)")
+    parser.add_argument_group(".onnx sources").add_argument(
+        "--shape",
+        action="append",
+        type=_named_shape,
+        metavar="NAME=SIZES",
+        help="fix an input's dynamic axes, as in pixels=1,3,224,224; repeat it for each input",
+    )
+
+
+def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags given for the source. One that it would ignore is an error."""
+    source = arguments.source or ""
+    given = given_flags(arguments, *_HF_OPTIONS)
+    if given and not source.startswith("hf:"):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise InputError(f"Only hf: sources take {flags}, and {source!r} is not one.")
+    if "lr" in given and "train" not in given:
+        raise InputError("--lr sets the rate of the fine-tuning step; add --train to build one.")
+    if arguments.shape and (given or not source.endswith(".onnx")):
+        raise InputError(f"Only .onnx sources take --shape, and {source!r} is not one.")
+    return {"shapes": dict(arguments.shape)} if arguments.shape else given
+
+
+def given_flags(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """So that the defaults stay with the function that takes them."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def source_files(source: str) -> list[str]:
-    """The names under which a source may be a file."""
+    """The files that a source is read from, as far as its name shows."""
+    if source.startswith("hf:"):
+        place = Path(source.removeprefix("hf:")).expanduser()
+        return [str(path) for path in (place, *place.glob("*")) if path.suffix in _HF_SUFFIXES]
     return [source, source.rpartition(":")[0] or source]
 
 
 def recipe_of(arguments: argparse.Namespace) -> "Recipe":
+    given = source_options(arguments)
     with needs_build_extra("Reading a source"):
         from firebrick.tools.sources import load_recipe
 
-        return load_recipe(arguments.source)
+        return load_recipe(arguments.source, **given)
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:[,x]\d+)*)", text)):
+        raise argparse.ArgumentTypeError(f"got {text}; write it as in pixels=1,3,224,224")
+    return match[1], [int(size) for size in re.split("[,x]", match[2])]

@@ -35,9 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--steps", **positive, help="optimizer steps, in place of --epochs")
     add(
         "--validation",
-        action="append",
+        action="extend",
+        nargs="+",
         metavar="DATA",
-        help="data whose eval-mode loss is reported after each epoch; repeat it for several files",
+        help="data whose eval-mode loss is reported after each epoch",
     )
     add("--objective", metavar="NAME", help="which to train, if the brick has several")
     add("--accumulate", **positive, help="average the gradients of N batches in each step")
@@ -113,8 +114,7 @@ def _settings(arguments: argparse.Namespace, manifest: Manifest, saved: Run | No
     if not (names := list(manifest["objectives"])):
         raise BrickError("This brick cannot train. Build it with Recipe(train=Objective(...)).")
     defaults = Settings(names[0] if len(names) == 1 else "", manifest["progress"]["seed"])
-    flags = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = options.given_flags(arguments, *(field.name for field in fields(Settings)))
     settings = replace(saved.settings if saved else defaults, **given)
     if settings.objective not in names:
         found = f"no objective {settings.objective}" if settings.objective else "several objectives"
