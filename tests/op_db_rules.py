@@ -22,3 +22,25 @@ def compares(*names):
 def _uninitialised(result, *args, **kwargs):
     """The values are uninitialised, so only shape and dtype count."""
     return torch.zeros_like(result)
+
+
+@compares("linalg.eigh")
+def _eigenpairs(result, *args, **kwargs):
+    """An eigenvector's sign is free, so its squares count, and the matrix that the pairs make."""
+    values, vectors = result
+    return values, vectors**2, (vectors * values.unsqueeze(-2)) @ vectors.mT
+
+
+@compares("svd", "svd_lowrank", "pca_lowrank")
+def _singular_triples(result, *args, **kwargs):
+    """A singular vector's sign is free, so the values count, the product, and orthonormality."""
+    u, values, v = result
+    rank = values.shape[-1]
+    product = (u[..., :rank] * values.unsqueeze(-2)) @ v[..., :rank].mT
+    return values, product, (u.mT @ u).detach(), (v.mT @ v).detach()
+
+
+@compares("linalg.svd")
+def _transposed_singular_triples(result, *args, **kwargs):
+    """A singular vector's sign is free, so the values count, the product, and orthonormality."""
+    return _singular_triples((result.U, result.S, result.Vh.mT))

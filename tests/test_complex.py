@@ -93,7 +93,7 @@ CASES = Functions(
 )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES))
 def test_values_and_gradients_equal_eager(name):
     CASES.check(name, atol=1e-4)
 

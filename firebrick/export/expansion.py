@@ -22,6 +22,7 @@ from firebrick.export.decompositions.complex_table import (
     is_complex,
 )
 from firebrick.export.decompositions.table import decompositions_for, is_overridden
+from firebrick.export.loops import primitive as loop
 from firebrick.export.origins import Origin
 from firebrick.export.refusals import Refusals
 from firebrick.export.tracing import functional, outputs, trace, view_base
@@ -32,6 +33,7 @@ Traces = dict[Hashable, fx.GraphModule | str]
 """Each decomposition's graph for some arguments, or why it has none."""
 
 _SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
+_SIDE_EFFECTS |= {aten._linalg_check_errors.default}
 _STRIDED: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided.default: strided.read,
     aten.as_strided_copy.default: strided.read,
@@ -113,6 +115,8 @@ class Expansion:
             return Parts(args[0], args[1], {"val": example, "origin": origin})
         if op is complex_parts:
             return [args[0].real, args[0].imaginary]
+        if op is loop.scan:
+            return self._loop(args, example, origin)
         if _involves_complex(node):
             candidates = complex_decompositions_for(op)
         elif self._keep(op) and not is_overridden(op):
@@ -120,6 +124,15 @@ class Expansion:
         else:
             candidates = decompositions_for(op)
         return self._decompose(op, candidates, args, kwargs, example, origin)
+
+    def _loop(self, args: Any, example: Any, origin: Origin) -> Any:
+        if not self._keep(loop.scan):
+            return self._decompose(loop.scan, [loop.unrolled], args, {}, example, origin)
+        inner = Expansion(self._keep, self._traces, self._refusals)
+        inner._open = self._open
+        args = tree_map_only(Parts, self._whole, args)
+        args = loop.expanded_arguments(args, origin, inner, lambda c: self._constant(c, origin))
+        return list(map(self._apart, self._node(loop.scan, args, {}, example, origin)))
 
     def _strided(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
         viewed, example = node.all_input_nodes[0], node.meta["val"]
@@ -143,6 +156,9 @@ class Expansion:
         example: Any,
         origin: Origin,
     ) -> Any:
+        results = [each for each in tree_leaves(example) if isinstance(each, Tensor)]
+        if results and not any(each.numel() for each in results):
+            return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
         leaves, structure = tree_flatten((args, kwargs))
         inputs = [leaf for leaf in leaves if isinstance(leaf, Value)]
         reason = ""
@@ -156,9 +172,9 @@ class Expansion:
                 reason = reason or traced
                 continue
             self._open.add(key)
-            results = iter(self._inline(traced, inputs, origin))
+            values = iter(self._inline(traced, inputs, origin))
             self._open.remove(key)
-            return tree_map_only(Tensor | None, lambda _: next(results, None), example)  # noqa: B023
+            return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
         needs = "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
         if any(
             isinstance(leaf, Parts) or is_complex(leaf) for leaf in tree_leaves([leaves, example])
@@ -194,7 +210,7 @@ class Expansion:
         return node
 
     def _zeros(self, example: Tensor, origin: Origin) -> Any:
-        """Stands for a refused value, so that the rest can still be looked at."""
+        """Also stands for a refused value, so that the rest can still be looked at."""
         real = _real(example)
         node = self._node(
             aten.full.default, (list(real.shape), 0), {"dtype": real.dtype}, real, origin

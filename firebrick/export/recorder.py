@@ -22,6 +22,9 @@ from firebrick.export.origins import Origin
 
 aten = torch.ops.aten
 
+LAYOUT_DEPENDENT: dict[Any, Callable[..., Any]] = {}
+"""Ops whose values depend on strides. They are expanded at once, while the strides are eager's."""
+
 # The slot for tracers: below every other mode, and above fake tensors.
 _SLOT = torch._C._TorchDispatchModeKey.PROXY
 _PLAIN_VIEWS = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
@@ -78,10 +81,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return args[0].device
-        if _is_composite(op):
-            # Autograd expands these, but the modes above call them below autograd.
+        # Autograd expands composite ops, but the modes above call them below autograd.
+        if expand := op.decompose if _is_composite(op) else LAYOUT_DEPENDENT.get(op):
             with self:
-                return op.decompose(*args, **kwargs)
+                return expand(*args, **kwargs)
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
         result = _shortcut(op, args, kwargs)
         result = op(*args, **kwargs) if result is None else result
