@@ -1,12 +1,19 @@
-"""Other batches made from a recipe's example, kept inside the example's own range of values."""
+"""The batches of a verification: the example, the user's own, and others made from the example."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from firebrick.export.examples import Arguments
+from firebrick.export.recipe import Example
+from firebrick.runtime.arrays import as_array, cast
+from firebrick.runtime.errors import ArgumentError
+from firebrick.runtime.trees import collect
+
+NUDGE = 1e-3
 
 
 def example_leaves(arguments: Arguments) -> list[Any]:
@@ -15,26 +22,108 @@ def example_leaves(arguments: Arguments) -> list[Any]:
     return [float(leaf) if isinstance(leaf, float) else tensor for leaf, tensor in pairs]
 
 
-def varied(leaves: Sequence[Any], step: int, generator: torch.Generator) -> list[Any]:
-    """Floats shrink by up to half; ids, labels and masks rotate along each axis."""
+def fitted(arguments: Arguments, batch: Example) -> list[Any] | None:
+    """A real batch's leaves in the example's dtypes, if it has the example's names and shapes."""
+    trees = arguments.trees
+    values = batch if isinstance(batch, Mapping) else dict(zip(trees, batch, strict=False))
+    if len(batch) != len(trees) or values.keys() != trees.keys():
+        return None
+    given: list[Any] = []
+    try:
+        for name, tree in trees.items():
+            collect(tree, values[name], name, given)
+    except ArgumentError:
+        return None
+    arrays = list(map(as_array, given, arguments.leaves))
+    likes = [tensor.numpy(force=True) for tensor in arguments.tensors()]
+    if [array.shape for array in arrays] != [like.shape for like in likes]:
+        return None
     return [
-        leaf.roll([step] * leaf.ndim, list(range(leaf.ndim)))
-        if is_discrete(leaf) and leaf.ndim
-        else shrunk(leaf, 0.5, generator)
-        for leaf in leaves
+        float(array)
+        if isinstance(leaf, float)
+        else torch.from_numpy(cast(array, like.dtype, name).copy())
+        for (name, leaf), array, like in zip(arguments.leaves.items(), arrays, likes, strict=True)
     ]
 
 
-def shrunk(leaf: Any, most: float, generator: torch.Generator) -> Any:
-    """Each float moved towards zero by up to the fraction `most`. Signs and zeros stay."""
+def variants(leaf: Any, step: int, generator: torch.Generator) -> list[Any]:
+    """Values other than the example's that are likely to be valid too, the most telling first."""
     if isinstance(leaf, float):
-        return leaf * (1 - most * torch.rand((), generator=generator).item())
-    if is_discrete(leaf):
+        found = variants(torch.tensor(leaf, dtype=torch.float64), step, generator)
+        return [each.item() for each in found]
+    if not leaf.numel():
+        return []
+    shares = torch.rand(leaf.shape, generator=generator)
+    is_float = leaf.is_floating_point() or leaf.is_complex()
+    found = []
+    if is_float and is_constant(leaf) and not leaf.any():
+        found.append(shares.to(leaf.dtype))
+    elif is_float and (is_constant(leaf) or not _is_whole(leaf)):
+        # One factor keeps what is sorted sorted, and what is symmetric symmetric.
+        found += [] if _is_sorted(leaf) else [leaf * (1 - shares / 2)]
+        found.append(leaf * (1 - shares.flatten()[0] / 2))
+    if is_constant(leaf):
+        # Each row keeps its first element, so that no mask hides a whole row.
+        changes = torch.ones(leaf.shape, dtype=torch.bool)
+        if leaf.ndim and leaf.shape[-1] > 1:
+            changes = shares < 0.5
+            changes[..., 0], changes.view(-1)[-1] = False, True
+        found += [torch.where(changes, other, leaf) for other in _neighbours(leaf)]
+    elif is_float and _is_sorted(leaf):
+        found.append(leaf / 2)
+    else:
+        axes = list(range(leaf.ndim))
+        for chosen in (axes, axes[:1], axes[-1:]):
+            found += [leaf.roll([shift] * len(chosen), chosen) for shift in {step, 1}][::-1]
+    distinct: list[Tensor] = [leaf]
+    for each in found:
+        if not any(torch.equal(each, known) for known in distinct):
+            distinct.append(each)
+    return distinct[1:]
+
+
+def nudged(leaf: Any, phase: float) -> Any:
+    """Floats moved a little. Equal values stay equal and in order, and round ones stay put."""
+    if isinstance(leaf, float) or not leaf.is_floating_point():
         return leaf
-    return leaf * (1 - most * torch.rand(leaf.shape, generator=generator))
+    moved = leaf * (1 + NUDGE * torch.sin(phase + 0.3 / NUDGE * leaf.abs().log()))
+    return torch.where((leaf == leaf.bfloat16()) | ~leaf.isfinite(), leaf, moved)
 
 
-def is_discrete(leaf: Any) -> bool:
-    if not isinstance(leaf, Tensor) or leaf.is_complex():
+def nudged_batch(leaves: Sequence[Any], generator: torch.Generator) -> tuple[list[Any], float]:
+    """And the phase to nudge weights by. A dummy of one value has no neighbours but dummies."""
+    phase = 2 * math.pi * torch.rand((), generator=generator).item()
+    return [
+        next(iter(variants(leaf, 1, generator)), leaf) if _is_dummy(leaf) else nudged(leaf, phase)
+        for leaf in leaves
+    ], phase
+
+
+def is_constant(leaf: Tensor) -> bool:
+    return bool((leaf == leaf.flatten()[0]).all())
+
+
+def _is_dummy(leaf: Any) -> bool:
+    is_floats = isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.numel() > 1
+    return is_floats and is_constant(leaf)
+
+
+def _neighbours(leaf: Tensor) -> list[Tensor]:
+    value = leaf.flatten()[0]
+    if leaf.dtype == torch.bool:
+        return [~value]
+    if leaf.is_complex():
+        return []
+    options = [value.item() - 1, value.item() + 1] if value.item() > 0 else [0, 1]
+    limit = math.inf if leaf.is_floating_point() else torch.iinfo(leaf.dtype).max
+    return [torch.tensor(option, dtype=leaf.dtype) for option in options if option <= limit]
+
+
+def _is_whole(leaf: Tensor) -> bool:
+    return not leaf.is_complex() and bool((leaf == leaf.round()).all())
+
+
+def _is_sorted(leaf: Tensor) -> bool:
+    if leaf.is_complex() or not leaf.ndim or leaf.shape[-1] < 3:
         return False
-    return not leaf.is_floating_point() or bool((leaf == leaf.round()).all())
+    return bool((leaf.diff() > 0).all())

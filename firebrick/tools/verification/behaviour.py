@@ -1,5 +1,6 @@
 """Checks of the brick against itself: it repeats, survives saving, and keeps rows apart."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -10,20 +11,19 @@ import numpy as np
 import torch
 
 from firebrick.runtime.batching import batched
+from firebrick.runtime.errors import InputError
 from firebrick.runtime.model import Model, load, session_of
+from firebrick.runtime.report import Comparison
 from firebrick.tools.verification.batches import example_leaves
-from firebrick.tools.verification.observation import Arrays, named_outputs
-from firebrick.tools.verification.report import Comparison
-from firebrick.tools.verification.tolerance import judge
-from firebrick.tools.verification.trial import Subject
+from firebrick.tools.verification.observation import Arrays, identical
+from firebrick.tools.verification.subjects import Subject
+from firebrick.tools.verification.tolerance import judge, largest
 
 
 def predicting(model: Model, subject: Subject, batch_axis: int | None) -> Iterator[Comparison]:
     leaves = example_leaves(subject.call.arguments)
     first, second = (_outputs(model, subject, leaves) for _ in range(2))
-    yield Comparison(
-        subject.label, 1, "behaviour", "repeats bit for bit", _identical(first, second)
-    )
+    yield Comparison(subject.label, 1, "behaviour", "repeats bit for bit", identical(first, second))
     if batch_axis is None:
         return
     # The last row alone is padded with copies of itself, so any effect of the other rows shows.
@@ -32,7 +32,7 @@ def predicting(model: Model, subject: Subject, batch_axis: int | None) -> Iterat
     last = [torch.narrow(leaf, batch_axis, -1, 1) if split else leaf for leaf, split in pairs]
     for name, alone in _outputs(model, subject, last).items():
         among_others = np.take(first[name], [-1], batch_axis)
-        scale = float(np.abs(np.nan_to_num(first[name], posinf=0, neginf=0) * 1.0).max(initial=0))
+        scale = largest(first[name]) if alone.dtype.kind in "fc" else 0.0
         verdict = asdict(judge(alone, among_others, None, least_scale=scale))
         verdict["remark"] = "" if verdict["ok"] else "rows affect each other; drop batch_axis"
         yield Comparison(subject.label, 1, "behaviour", f"{name} of one row", **verdict)
@@ -42,7 +42,11 @@ def saving(model: Model, subjects: Sequence[Subject]) -> Iterator[Comparison]:
     """Make every call, save and load, and expect both models to go on alike."""
 
     def run_all(target: Model) -> list[Arrays]:
-        results = [_outputs(target, each, example_leaves(each.call.arguments)) for each in subjects]
+        results = []
+        for each in subjects:
+            # A method may refuse a second call, as when its cache is full.
+            with contextlib.suppress(InputError):
+                results.append(_outputs(target, each, example_leaves(each.call.arguments)))
         state = session_of(target).state
         return [
             *results,
@@ -54,16 +58,11 @@ def saving(model: Model, subjects: Sequence[Subject]) -> Iterator[Comparison]:
         run_all(original)
         original.save(path := Path(folder) / "saved.brick")
         with load(path, threads=session_of(model).executor.threads) as reloaded:
-            same = all(map(_identical, run_all(original), run_all(reloaded)))
+            same = all(map(identical, run_all(original), run_all(reloaded)))
     yield Comparison("state", 2, "behaviour", "save and load change nothing", same)
 
 
 def _outputs(model: Model, subject: Subject, leaves: Sequence[Any]) -> Arrays:
-    result = subject.call.arguments.call(subject.function(model), leaves)
-    return named_outputs(
-        subject.call, (result.loss, result.aux) if subject.call.is_loss else result
-    )
-
-
-def _identical(a: Arrays, b: Arrays) -> bool:
-    return a.keys() == b.keys() and all(a[name].tobytes() == b[name].tobytes() for name in a)
+    if subject.kind == "train":
+        return {"loss": np.array(subject.train(model, leaves).loss)}
+    return {name: array for (_, name), array in subject.observe(model, leaves).tensors.items()}

@@ -1,5 +1,6 @@
 """What one call did, in a form that both a brick and eager torch can give."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,23 +9,72 @@ import torch
 
 from firebrick.export.capture import Call
 from firebrick.export.examples import flatten
+from firebrick.runtime.manifest import Tree
+from firebrick.tools.verification.tolerance import largest
+
+# A gradient that is zero in theory is only rounding noise from the larger ones.
+GRADIENT_SCALE = 1e-2
 
 Arrays = dict[str, np.ndarray]
+Key = tuple[str, str]
+"""A tensor's kind (output, loss, gradient or buffer) and its name."""
 
 
 @dataclass
 class Observation:
-    outputs: Arrays
-    state: Arrays
-    gradients: Arrays = field(default_factory=dict)
+    tensors: dict[Key, np.ndarray] = field(default_factory=dict)
+    layout: dict[str, str] = field(default_factory=dict)
+    """The result's containers and Python constants, in words, by path."""
+
+    @staticmethod
+    def of(call: Call, result: Any) -> "Observation":
+        """A loss's result is `(loss, aux)`."""
+        leaves: dict[str, Any] = {}
+        value, path = (result[1], "aux") if call.is_loss else (result, "output")
+        layout = dict(_layout(flatten(value, path, leaves), path))
+        tensors = {("loss", "loss"): result[0]} if call.is_loss else {}
+        tensors |= {("output", name): leaf for name, leaf in leaves.items()}
+        return Observation({key: _array(leaf) for key, leaf in tensors.items()}, layout)
+
+    def add(self, kind: str, arrays: Mapping[str, np.ndarray]) -> None:
+        self.tensors |= {(kind, name): array for name, array in arrays.items()}
+
+    def named(self, kind: str) -> Arrays:
+        return {key[1]: array for key, array in self.tensors.items() if key[0] == kind}
+
+    def is_finite(self, *kinds: str) -> bool:
+        return all(np.isfinite(a).all() for kind in kinds for a in self.named(kind).values())
+
+    def has_nan(self) -> bool:
+        return any(np.isnan(array).any() for array in self.tensors.values())
+
+    def least_scales(self) -> dict[str, float]:
+        sizes = map(largest, self.named("gradient").values())
+        return {"gradient": GRADIENT_SCALE * max(sizes, default=0.0)}
 
 
-def named_outputs(call: Call, result: Any) -> Arrays:
-    """A result's arrays and Python numbers by path; a loss's are `loss` and `aux...`."""
-    leaves: dict[str, Any] = {"loss": result[0]} if call.is_loss else {}
-    value, path = (result[1], "aux") if call.is_loss else (result, "output")
-    flatten(value, path, leaves)
-    return {
-        name: np.array(leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf)
-        for name, leaf in leaves.items()
-    }
+def identical(a: Mapping[Any, np.ndarray], b: Mapping[Any, np.ndarray]) -> bool:
+    return a.keys() == b.keys() and all(same_bits(a[key], b[key]) for key in a)
+
+
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    bits = (np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (a, b))
+    return a.shape == b.shape and np.array_equal(*bits)
+
+
+def _array(leaf: Any) -> np.ndarray:
+    return leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
+
+
+def _layout(tree: Tree, path: str) -> Iterator[tuple[str, str]]:
+    ((kind, content),) = tree.items()
+    if kind == "constant":
+        yield path, repr(content)
+    elif kind in ("tuple", "list"):
+        yield path, f"a {kind} of {len(content)}"
+        for index, child in enumerate(content):
+            yield from _layout(child, f"{path}[{index}]")
+    elif kind != "array":
+        yield path, f"the fields {[key for key, _ in content]}"
+        for key, child in content:
+            yield from _layout(child, f"{path}.{key}")

@@ -1,121 +1,130 @@
-"""The user's own model and optimizer, run in eager torch on copies of their tensors."""
+"""The user's own model, run in eager torch on copies of its tensors."""
 
 import copy
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export.capture import Call
-from firebrick.export.optimizers import hyperparameters
+from firebrick.export.origins import OriginFinder
 from firebrick.export.randomness import counter_randomness
-from firebrick.export.recipe import Objective
 from firebrick.export.replica import ModelTensors, Replica
-from firebrick.tools.verification.observation import Arrays, Observation, named_outputs
+from firebrick.tools.verification.observation import Arrays, Observation, same_bits
+from firebrick.tools.verification.precision import Promotion, widened
 
-_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+Attributes = Mapping[tuple[str, str], Any]
+"""Plain Python attributes by module path and name."""
+Watcher = Callable[[OriginFinder, Mapping[str, Tensor]], AbstractContextManager[Any]]
 
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(_WIDER.get(value.dtype, value.dtype))
-    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
-
-
-class _Promotion(TorchDispatchMode):
-    """Float64 op by op, so that a model's own .float() and constants follow too."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.is_view:
-            return op(*args, **(kwargs or {}))
-        kept = 1 if op._schema.is_mutable else 0
-        rest, kwargs = tree_map(_widened, (args[kept:], kwargs or {}))
-        result = op(*args[:kept], *rest, **kwargs)
-        return result if kept else tree_map(_widened, result)
+# torch's own bookkeeping, which a replica sets up afresh.
+_NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
-class Reference:
-    def __init__(self, originals: ModelTensors, *, exact: bool) -> None:
-        """`exact` runs everything in float64."""
-        self._originals, self._exact = originals, exact
-        copies = {name: self._own(tensor.detach()) for name, tensor in originals.by_name.items()}
-        self._replica = Replica(originals, copies)
+class EagerError(Exception):
+    """Eager torch itself rejects a batch."""
 
-    def state(self) -> Arrays:
-        """Views, which the next call changes."""
-        return {name: t.numpy(force=True) for name, t in self._replica.tensors().items()}
 
-    def load(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, tensor in self._replica.tensors().items():
-            tensor.grad = None
-            tensor.data = self._own(torch.from_numpy(np.array(state[name])))
+@dataclass
+class EagerRun(Observation):
+    attributes: Attributes = field(default_factory=dict)
+    """Those that no longer equal the model's own."""
+    drew_in_python: bool = False
 
-    def run(self, call: Call, leaves: Sequence[Any], seed: int, counter: int) -> Observation:
-        leaves = [self._own(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        with (
-            torch.inference_mode(False),
-            self._replica.active(training=call.training) as model,
-            _Promotion() if self._exact else nullcontext(),
-            counter_randomness(torch.tensor([seed, counter])),
-        ):
-            result = call.run(model, leaves)
-        tensors = self._replica.tensors()
-        gradients = {
-            name: gradient.to_dense().numpy(force=True)
-            for name in call.parameters or ()
-            if (gradient := tensors[name].grad) is not None
+
+@dataclass(frozen=True)
+class Situation:
+    """Everything that decides what a call gives. Running it changes nothing."""
+
+    originals: ModelTensors
+    call: Call
+    state: Arrays
+    leaves: Sequence[Any]
+    key: tuple[int, int]
+    attributes: Attributes = field(default_factory=dict)
+
+    def run(self, precision: Promotion | None = None, watch: Watcher | None = None) -> EagerRun:
+        """Its buffers are the tensors of the state that the call has written."""
+        own = widened if precision else lambda tensor: tensor
+        with torch.inference_mode(False):
+            tensors = {name: own(_copy(array)) for name, array in self.state.items()}
+            leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
+            replica, generators = Replica(self.originals, tensors), _python_generators()
+            find_origin = OriginFinder(self.originals.model)
+            try:
+                with replica.active(training=self.call.training) as model:
+                    for (path, name), value in self.attributes.items():
+                        vars(model.get_submodule(path))[name] = self._carried(value, {})
+                    before = _attributes(model)
+                    with (
+                        precision or nullcontext(),
+                        watch(find_origin, tensors) if watch else nullcontext(),
+                        counter_randomness(torch.tensor(self.key)),
+                    ):
+                        result = self.call.run(model, leaves)
+                    after = _attributes(model)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise EagerError(f"{type(error).__name__}: {error}") from error
+        seen = Observation.of(self.call, result)
+        stand_ins = {id(t): self.originals.by_name[name] for name, t in tensors.items()}
+        changed = {
+            place: self._carried(value, stand_ins)
+            for place, value in after.items()
+            if place not in before or _differs(value, before[place])
         }
-        return Observation(named_outputs(call, result), self.state(), gradients)
+        drew = generators != _python_generators()
+        run = EagerRun(seen.tensors, seen.layout, {**self.attributes, **changed}, drew)
+        for name in self.call.parameters or ():
+            if (gradient := tensors[name].grad) is not None:
+                run.tensors["gradient", name] = gradient.to_dense().numpy(force=True)
+        for name, tensor in replica.tensors().items():
+            array, start = tensor.numpy(force=True), self.state[name]
+            if not same_bits(array, start.astype(array.dtype, copy=False)):
+                run.tensors["buffer", name] = array
+        return run
 
-    def optimizer(self, objective: Objective) -> torch.optim.Optimizer:
-        """The user's optimizer, with its state, over this reference's parameters."""
-        tensors, given = self._replica.tensors(), objective.optimizer
-        swaps = {id(t): tensors[name] for name, t in self._originals.by_name.items()}
-        optimizer = copy.deepcopy(given, swaps)
-        for group in optimizer.param_groups:
-            group.update(hyperparameters(group))
-        for state in optimizer.state.values():
-            state.update(
-                {k: self._own(v) for k, v in state.items() if k != "step" and v is not None}
-            )
-        return optimizer
+    def _carried(self, value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
+        """A copy for another run, in which the model's own tensors are still its own."""
 
-    def adopt_moments(
-        self,
-        optimizer: torch.optim.Optimizer,
-        moments: Mapping[str, Arrays],
-        steps: Mapping[str, int],
-    ) -> None:
-        """`moments` holds each parameter's moments by name."""
-        tensors = self._replica.tensors()
-        optimizer.state.clear()
-        for name, arrays in moments.items():
-            state = {key: self._own(torch.from_numpy(np.array(a))) for key, a in arrays.items()}
-            optimizer.state[tensors[name]] = {"step": torch.tensor(float(steps[name])), **state}
+        def carry(tensor: Tensor) -> Tensor:
+            tensor = stand_ins.get(id(tensor), tensor)
+            return tensor if self.originals.name_of(tensor) else _copy(tensor)
 
-    def step(
-        self, optimizer: torch.optim.Optimizer, gradients: Arrays, clip_norm: float | None
-    ) -> np.ndarray:
-        """Clip and step with the given gradients, and return their norm."""
-        tensors = self._replica.tensors()
-        for name, tensor in tensors.items():
-            tensor.grad = (
-                self._own(torch.from_numpy(gradients[name])) if name in gradients else None
-            )
-        parameters = [tensors[name] for name in gradients]
-        if clip_norm is None or clip_norm == math.inf:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        else:
-            norm = torch.nn.utils.clip_grad_norm_(parameters, clip_norm)
-        optimizer.step()
-        return norm.numpy()
+        with torch._C.DisableTorchFunction():
+            return tree_map_only(Tensor, carry, value)
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        return _widened(tensor) if self._exact else tensor
+
+def _copy(value: Tensor | np.ndarray) -> Tensor:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(np.array(value, order="C"))
+    return value.detach().cpu().clone(memory_format=torch.contiguous_format)
+
+
+def _attributes(model: nn.Module) -> dict[tuple[str, str], Any]:
+    return {
+        (path, name): copy.copy(value) if type(value) in (dict, list, set) else value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in _NOT_ATTRIBUTES
+    }
+
+
+def _differs(a: Any, b: Any) -> bool:
+    ours, theirs = tree_leaves(a), tree_leaves(b)
+    return len(ours) != len(theirs) or not all(
+        x is y or (type(x) is type(y) and isinstance(x, int | float | str | set) and x == y)
+        for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def _python_generators() -> tuple[Any, ...]:
+    legacy: Any = np.random.get_state(legacy=False)
+    return random.getstate(), [np.asarray(part).tobytes() for part in legacy["state"].values()]

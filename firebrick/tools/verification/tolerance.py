@@ -1,17 +1,19 @@
 """When a tensor counts as equal: its error is within a small factor of eager's own."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from firebrick.runtime.digests import MASKING_SIZE
 from firebrick.runtime.manifest import describe
 
 EAGER_FACTOR = 8
 # Eager's error can be zero by luck, so this many roundings of the largest element always pass.
 FLOOR_ROUNDINGS = 100
-# Larger values are taken for masks, and do not set the scale for the rest of their tensor.
-MASKING_SIZE = 1e8
+# Temporaries of this many elements stay in the cache, whatever the tensor's size.
+_BLOCK = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -41,26 +43,50 @@ def judge(
         return Verdict(False, math.inf, remark=f"{got} in place of {wanted}")
     exact = eager if exact is None or exact.shape != eager.shape else exact
     if actual.dtype.kind not in "fc":
-        wrong = np.count_nonzero((actual != eager) & (actual != exact))
+        wrong = int(np.count_nonzero((actual != eager) & (actual != exact)))
         return Verdict(
             not wrong, wrong / max(actual.size, 1), remark=f"{wrong} differ" if wrong else ""
         )
-    finite = np.isfinite(actual) & np.isfinite(exact)
-    alike = _same(actual, eager) | _same(actual, exact)
-    if wrong := np.count_nonzero(~finite & ~alike):
+    scale = max(largest(exact), least_scale, 1e-30)
+    error = eager_error = 0.0
+    wrong = 0
+    for ours, theirs, true in _blocks(actual, eager, exact):
+        if not (finite := np.isfinite(ours) & np.isfinite(true)).all():
+            wrong += int(np.count_nonzero(~(finite | _same(ours, theirs) | _same(ours, true))))
+            ours, theirs, true = ours[finite], theirs[finite], true[finite]
+        scales = np.maximum(np.abs(true), scale)
+        error = max(error, _worst(ours, true, scales))
+        eager_error = max(eager_error, _worst(theirs, true, scales))
+    if wrong:
         return Verdict(False, math.inf, remark=f"{wrong} differ in being NaN or infinite")
-    actual, eager, exact = (
-        array if finite.all() else array[finite] for array in (actual, eager, exact)
-    )
-    sizes = np.abs(exact)
-    scale = np.max(sizes, where=sizes < MASKING_SIZE, initial=max(least_scale, 1e-30))
-    scales = np.maximum(sizes, scale)
-    error, eager_error = (
-        float(np.max(np.abs(array - exact) / scales, where=np.isfinite(array), initial=0))
-        for array in (actual, eager)
-    )
     allowed = EAGER_FACTOR * eager_error + roundings * float(np.finfo(actual.dtype).eps)
     return Verdict(error <= allowed, error, eager_error, allowed)
+
+
+def largest(array: np.ndarray) -> float:
+    """The size of the largest element that is finite and no mask."""
+    found = 0.0
+    for (block,) in _blocks(array):
+        size = float((sizes := np.abs(block)).max())
+        if not size < MASKING_SIZE:
+            size = float(sizes.max(where=sizes < MASKING_SIZE, initial=0))
+        found = max(found, size)
+    return found
+
+
+def _blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    flats = [array.reshape(-1) for array in arrays]
+    for start in range(0, flats[0].size, _BLOCK):
+        yield [flat[start : start + _BLOCK] for flat in flats]
+
+
+def _worst(array: np.ndarray, exact: np.ndarray, scales: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        errors = np.abs(array - exact) / scales
+    worst = float(errors.max(initial=0))
+    if math.isfinite(worst):
+        return worst
+    return float(errors.max(where=np.isfinite(array), initial=0))
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -1,198 +1,194 @@
 """One call made on the brick and in eager, from the same state, and compared."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from firebrick.export.capture import Call
-from firebrick.export.recipe import Objective
 from firebrick.export.replica import ModelTensors
+from firebrick.runtime.errors import InputError
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.training import Step, progress_of
+from firebrick.runtime.report import Comparison
+from firebrick.runtime.training import Step
 from firebrick.tools.verification import batches
-from firebrick.tools.verification.observation import Arrays, Observation, named_outputs
-from firebrick.tools.verification.reference import Reference
-from firebrick.tools.verification.report import Comparison
+from firebrick.tools.verification.kinks import Outcome, excused
+from firebrick.tools.verification.observation import Key, Observation, same_bits
+from firebrick.tools.verification.precision import Promotion
+from firebrick.tools.verification.reference import Attributes, EagerError, EagerRun, Situation
+from firebrick.tools.verification.subjects import Subject, state_of
 from firebrick.tools.verification.tolerance import Verdict, judge
+from firebrick.tools.verification.update import UpdateCheck
 
-RETRIES = 4
-PERTURBATION = 1e-3
-# A gradient that is zero in theory is only rounding noise from the larger ones.
-GRADIENT_SCALE = 1e-2
-# Given equal gradients, an update is a handful of operations.
-UPDATE_ROUNDINGS = 4
-
-Verdicts = dict[tuple[str, str], Verdict]
+Verdicts = dict[Key, Verdict]
+THE_CALL = ("behaviour", "the call")
+EAGER_REPEATS = ("behaviour", "eager repeats")
 
 
-class EagerError(Exception):
-    """Eager torch itself rejects a batch."""
+@dataclass
+class Miss:
+    """The first step that failed, for the diagnosis to go through again."""
 
-
-@dataclass(frozen=True)
-class Subject:
-    """A call, and where the brick has it: `entry` names its method or objective."""
-
-    label: str
-    kind: str  # predict, method, evaluate or train
-    call: Call
-    entry: str = ""
-    objective: Objective | None = None
-
-    def function(self, model: Model) -> Callable[..., Any]:
-        if self.kind in ("predict", "method"):
-            return model.methods[self.entry] if self.kind == "method" else model.predict
-        trainer = model.objectives[self.entry]
-        return trainer.train_step if self.kind == "train" else trainer.evaluate
-
-    @property
-    def commits(self) -> bool:
-        return self.kind in ("method", "train")
-
-
-def state_of(model: Model, originals: ModelTensors) -> Arrays:
-    """Views, which the model's next call changes."""
-    return {name: session_of(model).state.tensor(name) for name in originals.by_name}
+    subject: Subject
+    situation: Situation
+    keys: list[Key]
+    update: UpdateCheck | None
+    start: Model  # owns the memory that the situation views
 
 
 class Trial:
-    """Steps a clone. Eager restarts from the clone's state each time, so errors never compound."""
+    """Steps a clone. Eager restarts from the clone's state each time, so errors never compound.
+
+    Eager keeps what forward does to plain Python attributes, as the user's own loop would.
+    """
 
     def __init__(
-        self, model: Model, originals: ModelTensors, subject: Subject, *, trained: bool
+        self,
+        model: Model,
+        originals: ModelTensors,
+        subject: Subject,
+        generator: torch.Generator,
+        *,
+        trained: bool,
     ) -> None:
         self.model, self.subject, self._originals = model.clone(), subject, originals
-        self.references = [Reference(originals, exact=exact) for exact in (False, True)]
+        self.comparisons: list[Comparison] = []
         self.notes: list[str] = []
         self.got_gradient: set[str] = set()
-        self._optimizers = []
-        if subject.kind == "train" and subject.objective:
-            self._clip_norm = subject.objective.clip_norm
-            self._optimizers = [each.optimizer(subject.objective) for each in self.references]
-            if trained:
-                self._adopt_optimizer()
+        self.attributes: list[Attributes] = [{}]
+        """As each step found them."""
+        self.miss: Miss | None = None
+        self._generator, self._has_float64 = generator, True
+        self._update = subject.objective and UpdateCheck(subject, originals, model, trained=trained)
 
-    def step(
-        self, number: int, leaves: Sequence[Any], generator: torch.Generator
-    ) -> list[Comparison]:
-        start = self.model.clone()
-        verdicts = self._attempt(self.model, leaves, updates=True)
-        # One ReLU that rounds to the other side of zero moves gradients far beyond rounding.
-        for _ in range(RETRIES):
-            missed = [
-                key for key, v in verdicts.items() if not v.ok and key[0] not in ("weight", "norm")
-            ]
-            if not missed:
-                break
-            nudged = [batches.shrunk(leaf, PERTURBATION, generator) for leaf in leaves]
-            again = self._attempt(self._nudged(start, generator), nudged, updates=False)
-            for key in missed:
-                if key in again and again[key].ok and math.isfinite(verdicts[key].error):
-                    verdicts[key] = replace(again[key], remark="on perturbed inputs")
-        return [
-            Comparison(self.subject.label, number, kind, name, **asdict(verdict))
-            for (kind, name), verdict in verdicts.items()
-        ]
-
-    def _attempt(self, model: Model, leaves: Sequence[Any], *, updates: bool) -> Verdicts:
-        before = state_of(kept := model.clone(), self._originals)
-        eager, exact = self._expected(kept, leaves)
-        actual, step = self._observe(model, leaves, eager)
-        verdicts: Verdicts = {}
-        for name in actual.outputs | eager.outputs:
-            arrays = (each.outputs.get(name) for each in (actual, eager, exact))
-            verdicts["loss" if name == "loss" else "output", name] = judge(*arrays)
-        sizes = (np.abs(g).max(initial=0) for g in exact.gradients.values() if np.isfinite(g).all())
-        least_scale = GRADIENT_SCALE * float(max(sizes, default=0))
-        for name in actual.gradients | eager.gradients:
-            arrays = (each.gradients.get(name) for each in (actual, eager, exact))
-            verdicts["gradient", name] = judge(*arrays, least_scale=least_scale)
-        self.got_gradient.update(eager.gradients)
-        skips = not all(np.isfinite(gradient).all() for gradient in actual.gradients.values())
-        if skips or not self.subject.commits:
-            eager.state = exact.state = before
-        elif step and updates:
-            verdicts |= self._update(step, actual, eager, exact)
-        for name, array in actual.state.items():
-            unchanged = all(np.array_equal(a, before[name]) for a in (array, eager.state[name]))
-            if not unchanged and (skips or name not in actual.gradients):
-                verdicts["buffer", name] = judge(array, eager.state[name], exact.state[name])
-        return verdicts
-
-    def _expected(self, model: Model, leaves: Sequence[Any]) -> list[Observation]:
-        session, found = session_of(model), []
-        counter = session.counter + 1 if self.subject.commits else 0
-        for reference in list(self.references):
-            reference.load(state_of(model, self._originals))
-            try:
-                found.append(reference.run(self.subject.call, leaves, session.seed, counter))
-            except Exception as error:
-                if not found:
-                    raise EagerError(f"{type(error).__name__}: {error}") from error
-                self.notes.append(
-                    f"The model does not run in float64 ({error}), so float32 stands in."
-                )
-                self.references.pop()
-        return [found[0], found[-1]]
-
-    def _observe(
-        self, model: Model, leaves: Sequence[Any], eager: Observation
-    ) -> tuple[Observation, Step | None]:
-        call, gradients = self.subject.call, {}
-        if call.training:
-            differentiate = model.objectives[self.subject.entry].gradients
-            gradients = call.arguments.call(differentiate, leaves).gradients
-        returned = result = call.arguments.call(self.subject.function(model), leaves)
-        if call.is_loss:
-            result = np.array(result.loss, eager.outputs["loss"].dtype), result.aux
-        observed = Observation(
-            named_outputs(call, result), state_of(model, self._originals), gradients
+    def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
+        """It holds views of the state, which last until the next step."""
+        session = session_of(model := model or self.model)
+        key = self.subject.random_key(session.seed, session.counter)
+        state = state_of(model, self._originals)
+        return Situation(
+            self._originals, self.subject.call, state, leaves, key, self.attributes[-1]
         )
-        return observed, returned if call.training else None
 
-    def _update(
-        self, step: Step, actual: Observation, eager: Observation, exact: Observation
-    ) -> Verdicts:
-        """Both take the brick's gradients, as Adam blows up the noise in one that is near zero."""
-        pairs = zip(self.references, self._optimizers, strict=False)
-        norms = [
-            each.step(optimizer, actual.gradients, self._clip_norm) for each, optimizer in pairs
+    def step(self, situation: Situation, eager: EagerRun) -> None:
+        number = len(self.attributes)
+        # Steps copy what a clone shares, so the situation's views stay as they are.
+        start = self.model.clone()
+        self.got_gradient.update(eager.named("gradient"))
+        try:
+            verdicts = self._verdicts(start, situation, eager)
+        except InputError as error:
+            verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
+        self.comparisons += [
+            Comparison(self.subject.label, number, *key, **asdict(verdict))
+            for key, verdict in verdicts.items()
         ]
-        verdicts = {
-            ("norm", "grad_norm"): judge(
-                np.array(step.grad_norm, norms[0].dtype), norms[0], norms[-1]
-            )
-        }
-        for name in actual.gradients:
-            arrays = (each.state[name] for each in (actual, eager, exact))
-            verdicts["weight", name] = judge(*arrays, roundings=UPDATE_ROUNDINGS)
+        self.attributes.append(eager.attributes)
+        if (missed := [key for key, v in verdicts.items() if not v.ok]) and not self.miss:
+            self.miss = Miss(self.subject, situation, missed, self._update, start)
+
+    def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
+        outcome, step = self._attempt(self.model, situation, eager)
+        verdicts = outcome.verdicts
+        if not self._repeats(situation, eager, outcome):
+            return verdicts | {EAGER_REPEATS: Verdict(False, remark="it does not")}
+        verdicts |= excused(situation, outcome, lambda: self._retry(start, situation))
+        verdicts |= _layout_verdicts(outcome.actual.layout, eager.layout)
+        if step and self._update:
+            gradients, written = outcome.actual.named("gradient"), eager.named("buffer")
+            is_finite = outcome.actual.is_finite("gradient")
+            outcome.exact.tensors.clear()
+            eager.tensors.clear()
+            if step.skipped == is_finite:
+                remark = f"skipped is {step.skipped}"
+                verdicts["norm", "grad_norm"] = Verdict(False, math.inf, remark=remark)
+            elif step.skipped:
+                self.notes.append(
+                    f"A batch of {self.subject.label} has gradients that are not finite, so its "
+                    "step is skipped and shows little."
+                )
+            else:
+                verdicts |= self._update.compare(start, self.model, gradients, written, step)
         return verdicts
 
-    def _nudged(self, model: Model, generator: torch.Generator) -> Model:
-        """Weights move too, since a model that takes only ids has no input to perturb."""
-        twin = model.clone()
-        twin.load_state_dict(dict(self._nudged_weights(model, generator)), strict=False)
-        return twin
-
-    def _nudged_weights(
-        self, model: Model, generator: torch.Generator
-    ) -> Iterator[tuple[str, Any]]:
+    def _attempt(
+        self, model: Model, situation: Situation, eager: EagerRun
+    ) -> tuple[Outcome, Step | None]:
+        exact, actual = self._exact(situation, eager), self.subject.observe(model, situation.leaves)
+        step = self.subject.train(model, situation.leaves) if self.subject.objective else None
+        if (loss := ("loss", "loss")) in eager.tensors:
+            actual.tensors[loss] = actual.tensors[loss].astype(eager.tensors[loss].dtype)
+        commits = self.subject.commits and not (step and step.skipped)
         for name, array in state_of(model, self._originals).items():
-            if isinstance(self._originals.by_name[name], torch.nn.Parameter):
-                yield name, batches.shrunk(torch.tensor(array), PERTURBATION, generator)
+            key, before = ("buffer", name), situation.state[name]
+            if commits and ("gradient", name) in actual.tensors:
+                continue
+            if (commits and key in eager.tensors) or not same_bits(array, before):
+                actual.tensors[key] = array
+                for run in (eager, exact):
+                    run.tensors[key] = run.tensors.get(key, before) if commits else before
+        keys = [key for key in eager.tensors if key[0] != "buffer"] + list(actual.tensors)
+        return Outcome(actual, exact, compare(actual, eager, exact, keys)), step
 
-    def _adopt_optimizer(self) -> None:
-        state, trainer = session_of(self.model).state, self.model.objectives[self.subject.entry]
-        moments: dict[str, Arrays] = {}
-        for (objective, moment, index), memory in state.moments().items():
-            for slot in state.spans[index]["tensors"] if objective == self.subject.entry else ():
-                moments.setdefault(slot["name"], {})[moment] = memory.view(slot)
-        self._clip_norm = trainer.clip_norm
-        for reference, optimizer in zip(self.references, self._optimizers, strict=True):
-            reference.adopt_moments(optimizer, moments, progress_of(trainer)["steps"])
-            for group, saved in zip(optimizer.param_groups, trainer.param_groups, strict=True):
-                group.update({key: value for key, value in saved.items() if key != "params"})
+    def _exact(self, situation: Situation, eager: EagerRun) -> Observation:
+        try:
+            if self._has_float64:
+                exact = situation.run(Promotion())
+                wide = {k: a for k, a in exact.tensors.items() if _fits(a, eager.tensors.get(k))}
+                return Observation(eager.tensors | wide)
+        except EagerError as error:
+            self._has_float64 = False
+            self.notes.append(f"The model does not run in float64 ({error}), so float32 stands in.")
+        return Observation(dict(eager.tensors))
+
+    def _repeats(self, situation: Situation, eager: EagerRun, outcome: Outcome) -> bool:
+        """If two eager runs differ, so do float32 and float64, and anything would be allowed."""
+        doubtful = [key for key, v in outcome.verdicts.items() if v.eager_error > 1e-5 or not v.ok]
+        if not doubtful:
+            return True
+        try:
+            again = situation.run()
+        except EagerError:
+            return False
+        doubtful = [key for key in doubtful if key in again.tensors and key in eager.tensors]
+        return all(verdict.ok for verdict in compare(again, eager, eager, doubtful).values())
+
+    def _retry(self, start: Model, situation: Situation) -> Outcome:
+        """Weights move too, since a model that takes only ids has no input to perturb."""
+        leaves, phase = batches.nudged_batch(situation.leaves, self._generator)
+        weights = {
+            name: batches.nudged(torch.tensor(array), phase)
+            for name, array in situation.state.items()
+            if isinstance(self._originals.by_name[name], torch.nn.Parameter)
+        }
+        (nearby := start.clone()).load_state_dict(weights, strict=False)
+        moved = replace(situation, state=state_of(nearby, self._originals), leaves=leaves)
+        return self._attempt(nearby.clone(), moved, moved.run())[0]
+
+
+def compare(
+    actual: Observation, eager: Observation, exact: Observation, keys: Sequence[Key]
+) -> Verdicts:
+    scales = exact.least_scales()
+    return {
+        key: judge(
+            *(each.tensors.get(key) for each in (actual, eager, exact)),
+            least_scale=scales.get(key[0], 0.0),
+        )
+        for key in dict.fromkeys(keys)
+    }
+
+
+def _fits(array: np.ndarray, like: np.ndarray | None) -> bool:
+    return like is not None and array.shape == like.shape
+
+
+def _layout_verdicts(actual: dict[str, str], eager: dict[str, str]) -> Verdicts:
+    verdicts = {}
+    for path in actual | eager:
+        got, wanted = (layout.get(path, "an array or nothing") for layout in (actual, eager))
+        if got != wanted:
+            verdicts["layout", path] = Verdict(False, remark=f"{got} in place of {wanted}")
+    return verdicts

@@ -1,133 +1,136 @@
 """Everything that verification checks, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 
-from firebrick.export.calls import loss_calls, method_calls, predict_calls
-from firebrick.export.optimizers import ImportedOptimizer
-from firebrick.export.recipe import Recipe
+from firebrick.export.recipe import Example, Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.runtime.errors import InputError, VerificationError
+from firebrick.runtime.errors import InputError
 from firebrick.runtime.files import PathLike
-from firebrick.runtime.manifest import describe
 from firebrick.runtime.model import Model, load, session_of
-from firebrick.tools.verification import batches, behaviour
-from firebrick.tools.verification.report import Comparison, Report
-from firebrick.tools.verification.trial import EagerError, Subject, Trial
+from firebrick.runtime.report import Finding, Report
+from firebrick.tools.verification import behaviour
+from firebrick.tools.verification.batches import fitted
+from firebrick.tools.verification.course import Course
+from firebrick.tools.verification.identity import check_identity
+from firebrick.tools.verification.subjects import Subject, subjects_of
+from firebrick.tools.verification.trial import Miss, Trial
+
+# Where float32 eager is this far from float64, a pass says little.
+LOOSE = 0.1
 
 
 def verify(
-    brick: PathLike, recipe: Recipe, *, steps: int = 3, seed: int = 0, threads: int | None = None
+    brick: PathLike,
+    recipe: Recipe,
+    *,
+    steps: int = 3,
+    seed: int = 0,
+    threads: int | None = None,
+    batches: Iterable[Example] = (),
+    reproducer: PathLike | None = None,
 ) -> Report:
-    """Compare a brick with its recipe in eager torch, over `steps` batches for each call.
+    """Compare a brick with its recipe in eager torch, over at least `steps` batches for each call.
 
-    The first batch is the recipe's example; the others are made from it with `seed`.
+    A call gets the recipe's example, those of `batches` that fit it, then batches made from the
+    example with `seed`. On a miss, the report's `finding` says where it comes from, and a script
+    that shows it goes into the folder `reproducer`, or else into a new temporary folder.
     """
-    if steps < 1:
-        raise InputError(f"steps is {steps}; it must be at least 1.")
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"verify takes a firebrick.Recipe; got a {type(recipe).__name__}.")
+    if not isinstance(steps, int) or steps < 1:
+        raise InputError(f"steps is {steps!r}; it must be an integer, at least 1.")
     with load(brick, threads=threads) as model:
-        report = verify_model(model, recipe, steps=steps, seed=seed)
-        if report.ok:
-            report.comparisons += behaviour.saving(model, list(_subjects(model, recipe)))
-    return report
+        run = Verification(model, recipe, seed)
+        run.compare(steps, list(batches))
+        if run.report.ok:
+            run.report.comparisons += behaviour.saving(model, run.subjects)
+        run.explain(reproducer, just_built=False)
+    return run.report
 
 
-def verify_model(model: Model, recipe: Recipe, *, steps: int, seed: int = 0) -> Report:
-    report, originals = Report(), ModelTensors(recipe.model)
-    trained = session_of(model).counter > 0
-    if trained:
-        report.notes.append("The brick has been trained, so eager starts from the brick's state.")
-    report.comparisons += _mismatches(model, recipe, originals, trained=trained)
-    if not report.ok:
-        return report
-    generator = torch.Generator().manual_seed(seed)
-    meant: dict[str, None] = {}
-    reached: set[str] = set()
-    for subject in _subjects(model, recipe):
-        trial = Trial(model, originals, subject, trained=trained)
-        report.comparisons += _run(trial, steps, generator)
-        report.notes += [note for note in trial.notes if note not in report.notes]
-        meant |= {
-            n: None for n in subject.call.parameters or () if originals.by_name[n].requires_grad
-        }
-        reached |= trial.got_gradient
-        if subject.kind == "predict" and report.ok:
-            report.comparisons += behaviour.predicting(model, subject, recipe.batch_axis)
-    report.without_gradient = [name for name in meant if name not in reached]
-    return report
+class Verification:
+    def __init__(self, model: Model, recipe: Recipe, seed: int = 0) -> None:
+        self.report = Report()
+        self.subjects: list[Subject] = []
+        self.frozen: list[str] = []
+        """Python side effects that the brick lacks, though no result showed it."""
+        self._model, self._recipe, self._originals = model, recipe, ModelTensors(recipe.model)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._miss: Miss | None = None
 
-
-def _run(trial: Trial, steps: int, generator: torch.Generator) -> Iterator[Comparison]:
-    label, example = trial.subject.label, batches.example_leaves(trial.subject.call.arguments)
-    for step in range(steps):
-        try:
-            leaves = batches.varied(example, step, generator) if step else example
-            yield from trial.step(step + 1, leaves, generator)
-        except EagerError as error:
-            if not step:
-                raise VerificationError(
-                    f"Eager torch fails on the example of {label}: {error}"
-                ) from error
-            trial.notes.append(
-                f"Eager rejects a batch made for {label}, so it is left out: {error}"
-            )
-        except InputError as error:
-            yield Comparison(label, step + 1, "behaviour", "the call", False, remark=str(error))
+    def compare(self, steps: int, batches: Sequence[Example] = ()) -> None:
+        report, model, originals = self.report, self._model, self._originals
+        if trained := session_of(model).counter > 0:
+            report.notes.append("The brick has been trained, so eager starts from its state.")
+        check_identity(report, model, self._recipe, originals, trained=trained)
+        if not report.ok:
             return
-
-
-def _subjects(model: Model, recipe: Recipe) -> Iterator[Subject]:
-    groups = [("predict", "", predict_calls(recipe))]
-    groups += [("method", name, method_calls(recipe, name)) for name in recipe.methods]
-    for name, objective in recipe.objectives.items():
-        parameters = list(
-            ImportedOptimizer(objective.optimizer, ModelTensors(recipe.model)).group_of
-        )
-        groups.append(("train", name, loss_calls(recipe, name, parameters)))
-        if not isinstance(session_of(model).state.manifest["objectives"][name]["evaluate"], str):
-            groups.append(("evaluate", name, loss_calls(recipe, name, None)))
-    for kind, name, calls in groups:
-        for number, call in enumerate(calls, 1):
-            label = f"{kind} {name}".removesuffix(" train").strip() + f" #{number}" * (
-                len(calls) > 1
+        self.subjects += subjects_of(self._recipe, originals, session_of(model).state.manifest)
+        given = self._shared_out(batches)
+        reached: set[str] = set()
+        # Fresh zeros and ones, as in an adapter or in running statistics, hide faults.
+        stepped: Model | None = None
+        for subject in self.subjects:
+            trial = Trial(model, originals, subject, self._generator, trained=trained)
+            course = Course(trial, self._generator)
+            course.run(steps, given[subject], None if subject.commits else stepped)
+            report.comparisons += trial.comparisons
+            report.notes += [
+                note for note in dict.fromkeys(trial.notes) if note not in report.notes
+            ]
+            self.frozen += course.frozen
+            self._miss = self._miss or trial.miss
+            reached |= trial.got_gradient
+            if subject.kind == "train" and not trial.miss:
+                (stepped := trial.model.clone()).reset_optimizer()
+            if subject.kind == "predict" and not trial.miss:
+                report.comparisons += behaviour.predicting(model, subject, self._recipe.batch_axis)
+        if self._recipe.objectives:
+            report.without_gradient = [
+                name
+                for name, t in originals.by_name.items()
+                if t.requires_grad and name not in reached
+            ]
+        if loose := {each.name: None for each in report.comparisons if each.allowed > LOOSE}:
+            report.notes.append(
+                f"Eager's float32 and float64 are far apart, so the check is weak, for "
+                f"{len(loose)} tensors such as {next(iter(loose))}."
             )
-            yield Subject(label, kind, call, name, recipe.objectives.get(name))
+
+    def explain(self, reproducer: PathLike | None, *, just_built: bool) -> None:
+        if self.report.ok:
+            return
+        first = self.report.failures[0]
+        if self._miss:
+            finding = Finding("unknown", "")
+        elif first.kind == "identity":
+            finding = Finding("recipe", "This brick was built from a different recipe.")
+        elif first.name.endswith("of one row"):
+            finding = Finding("recipe", "It has a batch_axis, but its rows affect each other.")
+        else:
+            finding = Finding("runtime", "The brick disagrees with itself: a fault in Firebrick.")
+        self.report.finding = finding
+
+    def _shared_out(self, batches: Sequence[Example]) -> dict[Subject, list[list[Any]]]:
+        given: dict[Subject, list[list[Any]]] = {subject: [] for subject in self.subjects}
+        for number, batch in enumerate(batches):
+            if not isinstance(batch, tuple | list | Mapping):
+                raise InputError(
+                    f"batches[{number}] is a {type(batch).__name__}; each batch must be a tuple "
+                    "of arguments or a dict, as in batches=[(x, y)]."
+                )
+            fits = {subject: fitted(subject.call.arguments, batch) for subject in self.subjects}
+            if all(leaves is None for leaves in fits.values()):
+                takes = "; ".join(f"{each.label} takes {_signature(each)}" for each in fits)
+                raise InputError(f"batches[{number}] fits none of the recipe's calls: {takes}.")
+            for subject, leaves in fits.items():
+                given[subject] += [] if leaves is None else [leaves]
+        return given
 
 
-def _mismatches(
-    model: Model, recipe: Recipe, originals: ModelTensors, *, trained: bool
-) -> Iterator[Comparison]:
-    """Ways in which the brick is not this recipe's at all."""
-    state = session_of(model).state
-    problems = {
-        f"objective {name}": "the brick has none"
-        for name in recipe.objectives.keys() - model.objectives.keys()
-    }
-    problems |= {
-        f"method {name}": "the brick has none"
-        for name in recipe.methods.keys() - model.methods.keys()
-    }
-    if recipe.inputs is not None and not state.manifest["predict"]:
-        problems["predict"] = "the brick has none"
-    problems |= {
-        key: "the model has none"
-        for key in state.manifest["state_keys"]
-        if key not in originals.state_keys
-    }
-    for name, tensor in originals.by_name.items():
-        if name not in state.places:
-            problems[name] = "the brick has none"
-            continue
-        ours, theirs = state.tensor(name), tensor.numpy(force=True)
-        if (got := describe(ours.dtype, ours.shape)) != (
-            wanted := describe(theirs.dtype, theirs.shape)
-        ):
-            problems[name] = f"{got} in place of {wanted}"
-        elif not trained and not np.array_equal(ours, theirs, equal_nan=True):
-            problems[name] = (
-                "its values are not the model's; does the recipe seed its initialisation?"
-            )
-    for name, problem in problems.items():
-        yield Comparison("state", 0, "weight", name, False, remark=problem)
+def _signature(subject: Subject) -> str:
+    pairs = zip(subject.call.arguments.leaves, subject.call.arguments.tensors(), strict=True)
+    return ", ".join(f"{name}{list(tensor.shape)}" for name, tensor in pairs)

@@ -1,4 +1,4 @@
-"""What a verification found."""
+"""What a verification, or a check against goldens, found."""
 
 import math
 from collections.abc import Iterable
@@ -8,11 +8,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor of one call. Errors are against float64 eager, relative to the tensor's size."""
+    """One tensor of one call. Errors are relative to the tensor's size."""
 
     call: str
     step: int
-    kind: str  # output, loss, gradient, norm, buffer, weight or behaviour
+    kind: str  # output, loss, gradient, norm, buffer, weight, layout, identity or behaviour
     name: str
     ok: bool
     error: float = 0.0
@@ -21,12 +21,32 @@ class Comparison:
     remark: str = ""
 
 
-@dataclass
+@dataclass(frozen=True)
+class Finding:
+    """Where the first miss comes from."""
+
+    blame: str  # capture, compiler, optimizer, runtime, recipe or unknown
+    reason: str
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+    place: str | None = None
+    """The file, line, module and code, in words."""
+    reproducer: str | None = None
+
+    def __str__(self) -> str:
+        parts = {"First bad op": self.op, "At": self.place, "Reproducer": self.reproducer}
+        lines = [f"{title}: {text}" for title, text in parts.items() if text]
+        return "\n".join([f"Blame: {self.blame}. {self.reason}", *lines])
+
+
+@dataclass(repr=False)
 class Report:
     comparisons: list[Comparison] = field(default_factory=list)
     without_gradient: list[str] = field(default_factory=list)
-    """Parameters that an optimizer is meant to train, but that no loss reaches."""
+    """Parameters that are not frozen, but that no objective trains."""
     notes: list[str] = field(default_factory=list)
+    finding: Finding | None = None
 
     @property
     def failures(self) -> list[Comparison]:
@@ -38,6 +58,9 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __repr__(self) -> str:
+        return self.summary()
 
     def __str__(self) -> str:
         """A row for each tensor, at its worst step."""
@@ -66,6 +89,8 @@ class Report:
         lines = list(self.notes)
         if self.without_gradient:
             lines.append(f"No gradient reaches: {', '.join(self.without_gradient)}")
+        if self.finding:
+            lines.append(str(self.finding))
         total = len(self.comparisons)
         verdict = f"all {total} checks pass" if self.ok else f"{len(self.failures)} of {total} fail"
         return [*lines, f"{'OK' if self.ok else 'FAILED'}: {verdict}"]
@@ -75,6 +100,7 @@ def _table(comparisons: Iterable[Comparison]) -> str:
     rows = [["call", "step", "kind", "tensor", "error", "eager's", "allowed", ""]]
     for each in comparisons:
         numbers = [f"{number:.1e}" for number in (each.error, each.eager_error, each.allowed)]
+        numbers = [""] * 3 if each.remark and not each.allowed else numbers
         verdict = f"{'ok' if each.ok else 'FAIL'} {each.remark}"
         rows.append([each.call, str(each.step), each.kind, each.name, *numbers, verdict])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,0 +1,137 @@
+"""Goldens: a brick's examples and digests of eager torch's results, to check it without torch."""
+
+import io
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import numpy as np
+
+from firebrick.runtime.brick import Brick
+from firebrick.runtime.digests import digest, distance
+from firebrick.runtime.errors import BrickError, InputError, StateError
+from firebrick.runtime.manifest import RESERVED_PREFIX, Tree
+from firebrick.runtime.memory import Memory
+from firebrick.runtime.report import Comparison, Report
+from firebrick.runtime.trees import assemble
+
+if TYPE_CHECKING:
+    from firebrick.runtime.model import Model
+
+ATTACHMENT = f"{RESERVED_PREFIX}goldens"
+
+
+class GoldenTensor(TypedDict):
+    """`allowed` and `eager_error` are distances between digests, as fractions of `scale`."""
+
+    kind: str
+    name: str
+    digest: list[float]
+    scale: float
+    eager_error: float
+    allowed: float
+
+
+class GoldenCall(TypedDict):
+    """A call from the brick's state, with the seed and the call counter at 0."""
+
+    label: str
+    kind: str  # predict, method, evaluate or train
+    entry: str
+    arguments: dict[str, Tree]
+    inputs: list[int]  # positions among the examples
+    tensors: list[GoldenTensor]
+
+
+def check_goldens(model: "Model") -> Report:
+    """Run the brick's examples on this machine, and compare with eager's. Changes nothing."""
+    with model.clone() as start:
+        if not (stamp := start._manifest.get("goldens")):
+            raise BrickError(
+                "This brick has no goldens: it was built with golden=False, or saved after its "
+                "state had changed. Check the brick as it was built, or use firebrick.verify."
+            )
+        if not _is_fresh(stamp, start._brick("check").spans):
+            raise StateError(
+                "The weights or buffers have changed since the goldens were made. "
+                "Load the brick again, and check it before training."
+            )
+        start._session.seed = start._session.counter = 0
+        report = Report()
+        with np.load(io.BytesIO(start._attachments[ATTACHMENT].data.data)) as stored:
+            for call in json.loads(stored["calls"].tobytes()):
+                inputs = [stored[f"arr_{position}"] for position in call["inputs"]]
+                with start.clone() as twin:
+                    report.comparisons += _compare(twin, call, inputs)
+    return report
+
+
+def attach_goldens(
+    brick: Brick, calls: Sequence[GoldenCall], examples: Sequence[np.ndarray]
+) -> None:
+    text = np.frombuffer(json.dumps(calls).encode(), np.uint8)
+    np.savez_compressed(archive := io.BytesIO(), *examples, calls=text)
+    brick.attachments[ATTACHMENT] = Memory.of(archive.getvalue())
+    brick.manifest["goldens"] = {"state": list(_checksums(brick.spans))}
+
+
+def without_stale_goldens(brick: Brick) -> Brick:
+    if not (stamp := brick.manifest.get("goldens")) or _is_fresh(stamp, brick.spans):
+        return brick
+    manifest = brick.manifest.copy()
+    del manifest["goldens"]
+    attachments = {name: each for name, each in brick.attachments.items() if name != ATTACHMENT}
+    return replace(brick, manifest=manifest, attachments=attachments)
+
+
+def entry_point(model: "Model", kind: str, entry: str) -> Callable[..., Any]:
+    """For training, the call that gives gradients and changes nothing."""
+    if kind in ("predict", "method"):
+        return model.methods[entry] if kind == "method" else model.predict
+    trainer = model.objectives[entry]
+    return trainer.gradients if kind == "train" else trainer.evaluate
+
+
+def _compare(model: "Model", call: GoldenCall, inputs: list[np.ndarray]) -> Iterator[Comparison]:
+    label, arrays = call["label"], {}
+    arguments = {name: assemble(tree, inputs) for name, tree in call["arguments"].items()}
+    try:
+        result = entry_point(model, call["kind"], call["entry"])(**arguments)
+    except InputError as error:
+        yield Comparison(label, 1, "behaviour", "the call", False, remark=str(error))
+        return
+    if call["kind"] in ("predict", "method"):
+        arrays |= {("output", path): array for path, array in _arrays(result, "output")}
+    else:
+        arrays["loss", "loss"] = np.array(result.loss)
+        arrays |= {("output", path): array for path, array in _arrays(result.aux, "aux")}
+        arrays |= {("gradient", name): g for name, g in getattr(result, "gradients", {}).items()}
+    for golden in call["tensors"]:
+        key, allowed = (golden["kind"], golden["name"]), golden["allowed"]
+        if key not in arrays:
+            yield Comparison(label, 1, *key, False, np.inf, remark="the brick has none")
+            continue
+        error = distance(digest(arrays[key]), np.array(golden["digest"])) / golden["scale"]
+        yield Comparison(label, 1, *key, error <= allowed, error, golden["eager_error"], allowed)
+
+
+def _arrays(value: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
+    value = value._asdict() if hasattr(type(value), "_asdict") else value
+    if isinstance(value, np.ndarray):
+        yield path, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _arrays(item, f"{path}.{key}")
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from _arrays(item, f"{path}[{index}]")
+
+
+def _checksums(spans: Iterable[Memory]) -> Iterator[int]:
+    return (zlib.crc32(memory.data.data) for memory in spans)
+
+
+def _is_fresh(stamp: Mapping[str, Any], spans: Iterable[Memory]) -> bool:
+    return all(a == b for a, b in zip(_checksums(spans), stamp["state"], strict=True))

@@ -1,0 +1,83 @@
+"""Records goldens from eager torch, with room for another CPU's rounding."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from firebrick.export.recipe import Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.runtime.brick import Brick
+from firebrick.runtime.digests import digest, distance, norm_of
+from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens
+from firebrick.tools.verification.batches import example_leaves
+from firebrick.tools.verification.observation import GRADIENT_SCALE, Key, Observation, same_bits
+from firebrick.tools.verification.precision import Jitter
+from firebrick.tools.verification.reference import EagerError, Situation
+from firebrick.tools.verification.subjects import subjects_of
+
+JITTER_FACTOR = 3
+FLOOR = 1e-4
+# A lone number, such as a critic's loss, can be near zero by the cancelling of large terms.
+LEAST_SCALAR = 1e-2
+
+
+def add_goldens(brick: Brick, recipe: Recipe) -> None:
+    """The brick need not run on this machine."""
+    originals = ModelTensors(recipe.model)
+    state = {name: tensor.numpy(force=True) for name, tensor in originals.by_name.items()}
+    calls: list[GoldenCall] = []
+    examples: list[np.ndarray] = []
+
+    def position(array: np.ndarray) -> int:
+        for index, known in enumerate(examples):
+            if known.dtype == array.dtype and same_bits(known, array):
+                return index
+        examples.append(array)
+        return len(examples) - 1
+
+    for subject in subjects_of(recipe, originals, brick.manifest):
+        arguments, key = subject.call.arguments, subject.random_key(0, 0)
+        situation = Situation(originals, subject.call, state, example_leaves(arguments), key)
+        calls.append(
+            {
+                "label": subject.label,
+                "kind": subject.kind,
+                "entry": subject.entry,
+                "arguments": arguments.trees,
+                "inputs": [position(tensor.numpy(force=True)) for tensor in arguments.tensors()],
+                "tensors": list(_golden_tensors(situation)),
+            }
+        )
+    attach_goldens(brick, calls, examples)
+
+
+def _golden_tensors(situation: Situation) -> Iterator[GoldenTensor]:
+    eager = situation.run()
+    expected = _digests(eager)
+    floats = {key: a.size for key, a in eager.tensors.items() if a.dtype.kind in "fc"}
+    del eager
+    jittered = []
+    with contextlib.suppress(EagerError):  # a model that does not run in float64 has only the floor
+        jittered = [_digests(situation.run(Jitter(number))) for number in range(2)]
+    norms = (norm_of(each) for (kind, _), each in expected.items() if kind == "gradient")
+    least_gradient = GRADIENT_SCALE * max(norms, default=0)
+    for key, wanted in expected.items():
+        least = least_gradient if key[0] == "gradient" else LEAST_SCALAR * (floats.get(key) == 1)
+        scale = max(norm_of(wanted), least, 1e-30)
+        moves = (distance(each[key], wanted) / scale for each in jittered if key in each)
+        moved = max(filter(math.isfinite, moves), default=0.0)
+        yield {
+            "kind": key[0],
+            "name": key[1],
+            "digest": wanted.tolist(),
+            "scale": scale,
+            "eager_error": moved,
+            # Integers are equal but for the rounding of their digest's own sums.
+            "allowed": JITTER_FACTOR * moved + (FLOOR if key in floats else 1e-12),
+        }
+
+
+def _digests(run: Observation) -> dict[Key, np.ndarray]:
+    return {key: digest(array) for key, array in run.tensors.items() if key[0] != "buffer"}

@@ -1,0 +1,84 @@
+"""Tells a fault from one ReLU, maximum or argmax that rounding has tipped the other way.
+
+Such a kink moves a gradient far beyond rounding. A miss is put down to one only if rounding noise
+moves eager's own result about as far, and the same error does not come back on nearby inputs.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from firebrick.tools.verification.observation import Key, Observation
+from firebrick.tools.verification.precision import Jitter
+from firebrick.tools.verification.reference import EagerError, Situation
+from firebrick.tools.verification.tolerance import Verdict, judge
+
+JITTERED_RUNS = 8
+JITTER_FACTOR = 4
+RETRIES = 12
+# The share of the first error that a retry's error may repeat.
+MOST_OVERLAP = 0.3
+
+
+@dataclass
+class Outcome:
+    """The brick and eager in one situation."""
+
+    actual: Observation
+    exact: Observation
+    verdicts: dict[Key, Verdict]
+
+    def residual(self, key: Key) -> np.ndarray:
+        actual, exact = self.actual.tensors[key], self.exact.tensors[key]
+        if actual.dtype.kind not in "fc":
+            return (actual != exact).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(actual - exact, posinf=0, neginf=0)
+
+
+def excused(
+    situation: Situation, outcome: Outcome, retry: Callable[[], Outcome]
+) -> dict[Key, Verdict]:
+    """New verdicts for the misses that are kinks. `retry` tries another nearby situation."""
+    missed = {key: verdict for key, verdict in outcome.verdicts.items() if not verdict.ok}
+    if not missed or not all(math.isfinite(verdict.error) for verdict in missed.values()):
+        return {}
+    if not _rounding_explains(situation, outcome.exact, missed):
+        return {}
+    residuals, passed = {key: outcome.residual(key) for key in missed}, {}
+    for _ in range(RETRIES):
+        try:
+            again = retry()
+        except EagerError:
+            continue
+        for key, first in list(residuals.items()):
+            if not (verdict := again.verdicts.get(key)) or not verdict.ok:
+                continue
+            if abs(np.vdot(first, again.residual(key))) < MOST_OVERLAP * abs(np.vdot(first, first)):
+                remark = f"on perturbed inputs; {missed[key].error:.1e} at a kink"
+                passed[key] = replace(verdict, remark=remark)
+                del residuals[key]
+        if not residuals:
+            break
+    return passed
+
+
+def _rounding_explains(
+    situation: Situation, exact: Observation, missed: Mapping[Key, Verdict]
+) -> bool:
+    left, scales = dict(missed), exact.least_scales()
+    for number in range(JITTERED_RUNS):
+        try:
+            jittered = situation.run(Jitter(number)).tensors
+        except EagerError:
+            return True  # without float64 there is only the retry to go by
+        for key in left.keys() & jittered.keys():
+            true = exact.tensors[key].astype(jittered[key].dtype, copy=False)
+            moved = judge(jittered[key], true, true, least_scale=scales.get(key[0], 0)).error
+            if left[key].error <= JITTER_FACTOR * moved:
+                del left[key]
+        if not left:
+            return True
+    return False

@@ -1,0 +1,71 @@
+"""Eager torch at other precisions: float64, and a float32 that rounds worse on purpose."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+from firebrick.runtime.digests import MASKING_SIZE
+
+aten = torch.ops.aten
+
+# Well above what another order of summation does, so that it tips whatever that could tip.
+JITTER_ROUNDINGS = 32
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(_WIDER.get(value.dtype, value.dtype))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+class Promotion(TorchDispatchMode):
+    """Float64 op by op, so that a model's own .float() and constants follow too."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view:
+            return op(*args, **(kwargs or {}))
+        kept = 1 if op._schema.is_mutable else 0
+        rest, kwargs = tree_map(widened, (args[kept:], kwargs or {}))
+        result = op(*args[:kept], *rest, **kwargs)
+        return result if kept else self._finish(op, tree_map(widened, result))
+
+    def _finish(self, op: Any, result: Any) -> Any:
+        return result
+
+
+class Jitter(Promotion):
+    """Adds noise to every forward result that float32 would have to round.
+
+    Inputs, their copies and zeros stay exact, as they do in any correct implementation. Runs
+    2n and 2n + 1 have opposite noise, so one of them pushes a given value over a nearby kink.
+    """
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(number // 2)
+        self._size = (-1) ** number * JITTER_ROUNDINGS * torch.finfo(torch.float32).eps
+
+    def _finish(self, op: Any, result: Any) -> Any:
+        if torch._C._current_autograd_node() is not None or "empty" in op.__name__:
+            return result
+        return tree_map_only(Tensor, lambda tensor: self._noisy(op, tensor), result)
+
+    def _noisy(self, op: Any, exact: Tensor) -> Tensor:
+        if exact.dtype != torch.float64 or exact.layout != torch.strided:
+            return exact
+        rounded = exact.float()
+        moves = exact != (0 if op.overloadpacket in _PRODUCTS else rounded)
+        if not moves.any():
+            return exact
+        sizes = rounded.abs()
+        sizes.masked_fill_(~(sizes < MASKING_SIZE), 0)
+        # Where terms cancel, the error goes with the size of the terms, not of the sum.
+        if torch.Tag.pointwise not in op.tags and rounded.min() < 0 < rounded.max():
+            sizes += sizes.mean()
+        noise = torch.randn(exact.shape, generator=self._generator, dtype=torch.float32)
+        return exact.copy_(rounded.addcmul_(noise.mul_(moves), sizes, value=self._size))

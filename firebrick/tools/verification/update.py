@@ -1,0 +1,121 @@
+"""One optimizer step of a brick against the user's real optimizer, a parameter at a time.
+
+Both take the brick's gradients, since Adam blows up the noise in a gradient that is near zero.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from firebrick.export.optimizers import hyperparameters
+from firebrick.export.replica import ModelTensors
+from firebrick.runtime.brick import moment_prefix
+from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.optimizers import MOMENT_NAMES
+from firebrick.runtime.training import Step, progress_of
+from firebrick.tools.verification.observation import Arrays, Key
+from firebrick.tools.verification.precision import JITTER_ROUNDINGS, widened
+from firebrick.tools.verification.subjects import Subject
+from firebrick.tools.verification.tolerance import FLOOR_ROUNDINGS, Verdict, judge, largest
+
+# The weight is rounded once or twice; the usual floor applies only to the change in it.
+WEIGHT_ROUNDINGS = 4
+_WEIGHT = "weight"
+
+
+class UpdateCheck:
+    def __init__(
+        self, subject: Subject, originals: ModelTensors, start: Model, *, trained: bool
+    ) -> None:
+        """A trained brick has its own hyperparameters, which a schedule may have changed."""
+        assert subject.objective
+        self._name, self._optimizer = subject.entry, subject.objective.optimizer
+        trainer = start.objectives[self._name]
+        self._clip_norm = trainer.clip_norm if trained else subject.objective.clip_norm
+        self._steps = progress_of(trainer)["steps"]
+        kind = session_of(start).state.manifest["objectives"][self._name]["optimizer"]
+        self._moments = MOMENT_NAMES[kind]
+        self._groups: dict[str | None, dict[str, Any]] = {}
+        for group, saved in zip(self._optimizer.param_groups, trainer.param_groups, strict=True):
+            settings = {**group, **hyperparameters(saved if trained else group)}
+            self._groups |= dict.fromkeys(map(originals.name_of, group["params"]), settings)
+
+    def compare(
+        self, before: Model, after: Model, gradients: Arrays, written: Arrays, step: Step
+    ) -> dict[Key, Verdict]:
+        """`written` holds the parameters that forward itself has changed."""
+        tensors = [torch.from_numpy(gradient) for gradient in gradients.values()]
+        norm = torch.nn.utils.get_total_norm(tensors)
+        parts = torch.stack([torch.linalg.vector_norm(widened(tensor)) for tensor in tensors])
+        exact_norm = torch.linalg.vector_norm(parts)
+        actual_norm = np.array(step.grad_norm, norm.numpy().dtype)
+        verdicts = {("norm", "grad_norm"): judge(actual_norm, norm.numpy(), exact_norm.numpy())}
+        moments = [session_of(model).state.named_moments() for model in (before, after)]
+        for name, gradient in zip(gradients, tensors, strict=True):
+            old, new = (
+                self._arrays(model, named, name)
+                for model, named in zip((before, after), moments, strict=True)
+            )
+            old[_WEIGHT] = written.get(name, old[_WEIGHT])
+            exact = self._stepped(name, old, widened(gradient), exact_norm)
+            verdict = _judge_all(old, new, self._stepped(name, old, gradient, norm), exact)
+            if not verdict.ok:
+                # Where decay cancels the gradient, its last bits decide the whole update.
+                off = 1 + JITTER_ROUNDINGS * torch.finfo(gradient.dtype).eps
+                moved = self._stepped(name, old, widened(gradient) * off, exact_norm)
+                moved = {key: array.astype(old[_WEIGHT].dtype) for key, array in moved.items()}
+                verdict = _judge_all(old, new, moved, exact)
+            verdicts["weight", name] = verdict
+            self._steps[name] += 1
+        return verdicts
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return hyperparameters(self._groups[name])
+
+    def _arrays(self, model: Model, moments: Arrays, name: str) -> Arrays:
+        keys = {moment: moment_prefix(self._name, moment) + name for moment in self._moments}
+        found = {moment: moments[key] for moment, key in keys.items() if key in moments}
+        return {_WEIGHT: session_of(model).state.tensor(name), **found}
+
+    def _stepped(self, name: str, old: Arrays, gradient: Tensor, norm: Tensor) -> Arrays:
+        """In the gradient's precision."""
+        state = {key: torch.tensor(array, dtype=gradient.dtype) for key, array in old.items()}
+        weight = state.pop(_WEIGHT)
+        weight.grad = gradient.clone()
+        if self._clip_norm not in (None, math.inf):
+            torch.nn.utils.clip_grads_with_norm_([weight], self._clip_norm, norm)
+        if state:
+            state["step"] = torch.tensor(float(self._steps[name]))
+        group = {**self._groups[name], "params": [weight]}
+        group.pop("param_names", None)
+        optimizer = object.__new__(type(self._optimizer))
+        optimizer.__setstate__(
+            {
+                "defaults": dict(self._optimizer.defaults),
+                "state": defaultdict(dict, {weight: state}),
+                "param_groups": [group],
+            }
+        )
+        optimizer.step()
+        found = {key: state[key] for key in self._moments if state.get(key) is not None}
+        return {key: tensor.numpy() for key, tensor in {_WEIGHT: weight, **found}.items()}
+
+
+def _judge_all(old: Arrays, new: Arrays, eager: Mapping[str, np.ndarray], exact: Arrays) -> Verdict:
+    """The weight's verdict, or else that of the first of its moments to miss."""
+    change = largest(exact[_WEIGHT] - old[_WEIGHT])
+    scale = max(largest(old[_WEIGHT]), change * FLOOR_ROUNDINGS / WEIGHT_ROUNDINGS)
+    weights = (each[_WEIGHT] for each in (new, eager, exact))
+    verdict = judge(*weights, least_scale=scale, roundings=WEIGHT_ROUNDINGS)
+    for moment in (key for key in eager if key != _WEIGHT and verdict.ok):
+        scale = largest(old[moment]) if moment in old else 0.0
+        found = judge(new.get(moment), eager[moment], exact[moment], least_scale=scale)
+        if not found.ok:
+            return replace(found, remark=f"in its {moment} {found.remark}".strip())
+    return verdict
