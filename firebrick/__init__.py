@@ -22,7 +22,9 @@ from firebrick.runtime.training import Evaluation, Gradients, Step, Trainer
 if TYPE_CHECKING:
     from firebrick.export.decompositions.table import register_decomposition
     from firebrick.export.recipe import Method, Objective, Recipe, Shapes
+    from firebrick.export.scan import scan
     from firebrick.tools.building import build
+    from firebrick.tools.interchange import to_mlir, to_onnx
     from firebrick.tools.verification.verify import verify
 
 __version__ = "0.1.0"
@@ -50,6 +52,9 @@ __all__ = [
     "build",
     "load",
     "register_decomposition",
+    "scan",
+    "to_mlir",
+    "to_onnx",
     "verify",
 ]
 
@@ -61,6 +66,9 @@ _BUILD_SIDE = {
     "Shapes": "export.recipe",
     "build": "tools.building",
     "register_decomposition": "export.decompositions.table",
+    "scan": "export.scan",
+    "to_mlir": "tools.interchange",
+    "to_onnx": "tools.interchange",
     "verify": "tools.verification.verify",
 }
 

@@ -5,6 +5,7 @@ Functions take plain buffers and bind ranges of them, so nothing is copied or al
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 
 from firebrick.compile.kernels.builder import Builder
 from firebrick.compile.kernels.generate import generate
@@ -18,11 +19,12 @@ _RESOURCE = "!stream.resource<external>"
 # What the thread pool adds to a submission and to a dispatch, in instructions on single elements.
 _WAKING_WORK = 1 << 21
 _BARRIER_WORK = 1 << 14
+_LOOP_DISPATCHES = 32
 
 
 class Module:
     def __init__(self, unit: VectorUnit) -> None:
-        self._unit = unit
+        self._generate = cache(partial(generate, unit=unit))
         self._kernels: dict[tuple[str, int | None], str] = {}
         self._parts: list[str] = []
 
@@ -69,18 +71,27 @@ class Module:
             waves: list[list[tuple[Kernel, str]]] = []
             for step in run:
                 if isinstance(step, Loop):
-                    for _ in function.repeat(step.count):
-                        gain += step.count * self._schedule(function, step.body)
+                    gain += self._loop(function, step)
                     continue
                 if not waves or any(collide(step, other) for other, _ in waves[-1]):
                     waves.append([])
-                code = generate(step, self._unit)
+                code = self._generate(step)
                 waves[-1].append((step, self._dispatch(function, step, code)))
                 gain += code.shared_work
             if not is_loop:
                 function.execute([[dispatch for _, dispatch in wave] for wave in waves])
                 gain -= _WAKING_WORK + len(waves) * _BARRIER_WORK
         return gain
+
+    def _loop(self, function: "_Function", loop: Loop) -> int:
+        """Several turns share a submission, which costs more than a small body does."""
+        is_innermost = not any(isinstance(step, Loop) for step in loop.body)
+        turns = max(1, _LOOP_DISPATCHES // len(loop.body)) if is_innermost else 1
+        count, rest = divmod(loop.count, turns)
+        gain = 0
+        for _ in function.repeat(count) if count else ():
+            gain = count * self._schedule(function, loop.body * turns)
+        return gain + self._schedule(function, loop.body * rest)
 
     def _dispatch(self, function: "_Function", kernel: Kernel, code: Builder) -> str:
         ranges = []

@@ -19,12 +19,18 @@ from firebrick.runtime.brick import Brick, MomentKey, module_name
 from firebrick.runtime.memory import Memory
 
 
-def compile_recipe(recipe: Recipe, targets: Sequence[str], *, cache: bool = True) -> Brick:
-    """A brick in memory, not yet compared with anything."""
+def compile_recipe(
+    recipe: Recipe, targets: Sequence[str], *, cache: bool = True, packed: bool = True
+) -> Brick:
+    """A brick in memory, not yet compared with anything.
+
+    Unless `packed`, each tensor has a span of its own, so that it can stay where torch keeps it.
+    """
     chosen = resolve_targets(targets)
     refusals = Refusals()
     exported = export_recipe(recipe, is_primitive, refusals)
-    layout = Layout(exported.tensors, {name: _kind(exported, name) for name in exported.tensors})
+    kinds = {name: _kind(exported, name) if packed else name for name in exported.tensors}
+    layout = Layout(exported.tensors, kinds)
     programs = _Programs(layout)
     description = _describe(exported, layout, programs, refusals, chosen)
     refusals.raise_if_any()
@@ -116,7 +122,7 @@ def _module_text(
     kernels = {
         kernel.name: kernel
         for optimizer, dtype in sorted(updates)
-        for kernel in chunk_kernels(optimizer, np.dtype(dtype), target.unit)
+        for kernel in chunk_kernels(optimizer, np.finfo(dtype).dtype, target.unit)
     }
     for kernel in kernels.values():
         module.add_chunk_function(kernel)

@@ -17,6 +17,7 @@ from firebrick.compile.lowering.graph import lower_graph, type_of
 from firebrick.compile.lowering.schedule import Schedule
 from firebrick.compile.module import Module
 from firebrick.compile.planning import ARENA, plan_arena
+from firebrick.export.dtypes import as_reals, numpy_dtype
 from firebrick.export.flat import FlatProgram
 from firebrick.export.refusals import Refusals
 from firebrick.runtime import manifest
@@ -86,9 +87,11 @@ def lower_program(
         "threaded": False,
         "scratch_size": scratch_size,
         "arguments": flat.signature.arguments,
-        "inputs": _slots(flat.signature.input_names, [inputs[node] for node in flat.inputs]),
+        "inputs": _slots(
+            flat.signature.input_names, flat.inputs, map(inputs.__getitem__, flat.inputs)
+        ),
         "result": flat.signature.result,
-        "outputs": _slots(flat.signature.output_names, outputs),
+        "outputs": _slots(flat.signature.output_names, flat.outputs, outputs),
         "reads": _spans(layout, (key for key in state if state[key].load.buffer in read)),
         "gradients": _spans(layout, flat.gradients),
         "writes": _spans(layout, flat.writes),
@@ -101,8 +104,8 @@ def lower_program(
 
 def _placed(layout: Layout, kind: str, name: str) -> Array:
     index, slot = layout.places[name]
-    shape, place = tuple(slot["shape"]), (f"{kind}{index}", slot["offset"])
-    return Array.over(Buffer(np.dtype(slot["dtype"]), int(np.prod(shape)), place), shape)
+    shape, dtype = as_reals(slot["shape"], np.dtype(slot["dtype"]))
+    return Array.over(Buffer(dtype, int(np.prod(shape)), (f"{kind}{index}", slot["offset"])), shape)
 
 
 def _scratch(schedule: Schedule, node: fx.Node) -> Array:
@@ -123,13 +126,15 @@ def _offset(buffer: Buffer) -> int:
     return buffer.place[1]
 
 
-def _slots(names: Sequence[str], arrays: Sequence[Array]) -> list[manifest.Slot]:
+def _slots(
+    names: Sequence[str], nodes: Sequence[fx.Node], arrays: Iterable[Array]
+) -> list[manifest.Slot]:
     return [
         {
             "name": name,
-            "dtype": a.dtype.name,
-            "shape": list(a.shape),
+            "dtype": numpy_dtype(node.meta["val"].dtype).name,
+            "shape": list(node.meta["val"].shape),
             "offset": _offset(a.load.buffer),
         }
-        for name, a in zip(names, arrays, strict=True)
+        for name, node, a in zip(names, nodes, arrays, strict=True)
     ]

@@ -48,13 +48,16 @@ class MissingExtraError(FirebrickError, ImportError):
     """A build-side feature was used where only the runtime is installed."""
 
 
+_BUILD_PACKAGES = {"torch", "onnx", "onnx_ir", "onnxscript", "iree.compiler", "platformdirs"}
+
+
 @contextmanager
 def needs_build_extra(feature: str) -> Iterator[None]:
     """Explain a failed import of one of the build extra's packages."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in {"torch", "onnx", "onnxscript", "iree.compiler", "platformdirs"}:
+        if error.name not in _BUILD_PACKAGES:
             raise
         raise MissingExtraError(
             f"{feature} needs {error.name}, which is not installed. "

@@ -24,7 +24,8 @@ class SpanUpdater:
         self._session, self._objective, self._optimizer = session, objective, optimizer
         self._index = index
         self.span = session.state.spans[index]
-        self._dtype = self.span["tensors"][0]["dtype"]
+        # torch's optimizers take a complex number as two real ones.
+        self._dtype = np.finfo(self.span["tensors"][0]["dtype"]).dtype.name
         self._itemsize = np.dtype(self._dtype).itemsize
         self.gradient = session.allocate(self.span["size"])
         # Takes a new gradient while `gradient` holds accumulated ones.
