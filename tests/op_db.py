@@ -102,7 +102,7 @@ class Batch:
             return self._run(waiting[len(waiting) // 2 :])
         for number, (name, index, sample) in enumerate(waiting):
             try:
-                counter = model._session.counter
+                counter = model._session.counter + 1
                 miss = sample.miss(model.methods[str(number)](*sample.inputs), counter)
                 self._note(name, "wrong" if miss else "pass", f"#{index} {miss}: {sample}")
             except Exception as error:
