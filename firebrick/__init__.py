@@ -17,6 +17,7 @@ from firebrick.runtime.errors import (
     needs_build_extra,
 )
 from firebrick.runtime.model import Model, load
+from firebrick.runtime.report import Report
 from firebrick.runtime.training import Evaluation, Gradients, Step, Trainer
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ __all__ = [
     "Model",
     "Objective",
     "Recipe",
+    "Report",
     "ShapeError",
     "Shapes",
     "StateError",

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 def compile_module(text: str, target: Target, *, cache: bool = True) -> bytes:
     flags = [
         "--compile-from=stream",
+        "--verify=false",  # between passes; the parser still verifies what we wrote
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={target.machine}-unknown-unknown-eabi-elf",

@@ -20,16 +20,24 @@ _RESOURCE = "!stream.resource<external>"
 _WAKING_WORK = 1 << 21
 _BARRIER_WORK = 1 << 14
 _LOOP_DISPATCHES = 32
+# IREE sets up its passes anew for each executable, and compiles several in parallel.
+_KERNELS_PER_EXECUTABLE = 32
 
 
 class Module:
     def __init__(self, unit: VectorUnit) -> None:
         self._generate = cache(partial(generate, unit=unit))
-        self._kernels: dict[tuple[str, int | None], str] = {}
+        self._symbols: dict[tuple[str, int | None], str] = {}
+        self._executables: list[list[tuple[str, str]]] = []  # each kernel's export and code
         self._parts: list[str] = []
 
     def text(self) -> str:
-        return "\n".join(self._parts)
+        lines = []
+        for number, kernels in enumerate(self._executables):
+            exports, functions = zip(*kernels, strict=True)
+            lines += [f"stream.executable private @executable{number} {{", *exports]
+            lines += ["builtin.module {", *functions, "}", "}"]
+        return "\n".join(lines + self._parts)
 
     def add_program(self, name: str, sizes: Mapping[str, int], steps: Sequence[Step]) -> bool:
         """A function of buffers with these names and byte sizes. Is it worth running on threads?"""
@@ -60,7 +68,7 @@ class Module:
             function.import_buffer(name, compute("addi", at, count))
             ranges.append(function.range("rw" if operand.written else "ro", name, at, count))
         narrow = function.define("arith.trunci %length : i64 to i32")
-        symbol = self._executable(kernel.code, None)
+        symbol = self.symbol(kernel.code, None)
         function.execute([[f"{symbol}[{blocks}]({narrow} : i32) {{{', '.join(ranges)}}}"]])
         self._parts.append(function.text())
 
@@ -101,24 +109,31 @@ class Module:
             access = "rw" if buffer in kernel.writes else "ro"
             extent = function.constant(start), function.constant(max(buffer.byte_size, 1))
             ranges.append(function.range(access, argument, *extent))
-        return f"{self._executable(code, code.groups)} {{{', '.join(ranges)}}}"
+        return f"{self.symbol(code, code.groups)} {{{', '.join(ranges)}}}"
 
-    def _executable(self, code: Builder, groups: int | None) -> str:
+    def symbol(self, code: Builder, groups: int | None) -> str:
         """Equal kernels compile once. With no `groups`, each dispatch gives their number."""
         key = code.function("kernel"), groups
-        if key not in self._kernels:
-            name = f"kernel{len(self._kernels)}"
-            self._kernels[key] = f"@{name}::@{name}"
-            self._parts.append(
-                f"stream.executable private @{name} {{\n"
-                f"stream.executable.export public @{name} "
-                f"workgroups({'' if groups else '%groups: index'}) -> (index, index, index) {{\n"
-                f"{f'%groups = arith.constant {groups} : index' if groups else ''}\n"
-                "%one = arith.constant 1 : index\n"
-                "stream.return %groups, %one, %one : index, index, index\n}\n"
-                f"builtin.module {{\n{code.function(name)}\n}}\n}}"
-            )
-        return self._kernels[key]
+        if key not in self._symbols:
+            executable, place = divmod(len(self._symbols), _KERNELS_PER_EXECUTABLE)
+            name = f"kernel{len(self._symbols)}"
+            self._symbols[key] = f"@executable{executable}::@{name}"
+            if not place:
+                self._executables.append([])
+            self._executables[-1].append((_export(name, groups), code.function(name)))
+        return self._symbols[key]
+
+    _executable = symbol
+
+
+def _export(name: str, groups: int | None) -> str:
+    return (
+        f"stream.executable.export public @{name} "
+        f"workgroups({'' if groups else '%groups: index'}) -> (index, index, index) {{\n"
+        + (f"%groups = arith.constant {groups} : index\n" if groups else "")
+        + "%one = arith.constant 1 : index\n"
+        "stream.return %groups, %one, %one : index, index, index\n}"
+    )
 
 
 class _Function:

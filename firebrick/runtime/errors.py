@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class FirebrickError(Exception):
@@ -42,6 +43,9 @@ class UnsupportedError(BuildError):
 
 class VerificationError(BuildError):
     """The compiled model disagrees with eager torch."""
+
+    report: Any = None
+    """The failed build's `Report`."""
 
 
 class MissingExtraError(FirebrickError, ImportError):

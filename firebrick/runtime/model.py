@@ -22,8 +22,10 @@ from firebrick.runtime.device import Executor
 from firebrick.runtime.entry import Entry
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.files import PathLike
+from firebrick.runtime.goldens import check_goldens, without_stale_goldens
 from firebrick.runtime.machine import best_module, usable_cores
 from firebrick.runtime.manifest import Manifest, Progress
+from firebrick.runtime.report import Report
 from firebrick.runtime.session import Session, entries, run_uninterrupted
 from firebrick.runtime.state import State
 from firebrick.runtime.training import (
@@ -159,7 +161,7 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write a whole brick, from which training resumes bit for bit."""
         with self._session:
-            write_brick(path, self._brick("saved brick"))
+            write_brick(path, without_stale_goldens(self._brick("saved brick")))
 
     def save_state(self, path: PathLike) -> None:
         """Write only what changes, by name, for `load(brick, state=path)`."""
@@ -172,6 +174,10 @@ class Model:
                 if index in changing or name in state.overwritten
             }
             write_state(path, tensors | state.named_moments(), self._progress("state file"))
+
+    def check(self) -> Report:
+        """Run the brick's examples here, and compare with eager torch's stored results."""
+        return check_goldens(self)
 
     def close(self) -> None:
         """Give up the model's memory now. Arrays that it returned stay valid."""

@@ -12,6 +12,11 @@ from firebrick.compile.kernels.expressions import BOOL, INT32, INT64
 
 BYTE = np.dtype(np.uint8)  # how a bool is stored
 
+# Spares IREE its tiling and bufferization, which would find nothing to do.
+_SCHEDULED = (
+    "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+)
+
 # For floats, signed integers and unsigned ones; bools count as unsigned.
 _BINARY = {
     "add": ("addf", "addi", "addi"),
@@ -236,7 +241,8 @@ class Builder:
 
     def function(self, name: str) -> str:
         body = "\n".join(self._prologue + self._lines)
-        return f"func.func @{name}({', '.join(self._parameters)}) {{\n{body}\nreturn\n}}"
+        header = f"func.func @{name}({', '.join(self._parameters)}) attributes {{{_SCHEDULED}}}"
+        return f"{header} {{\n{body}\nreturn\n}}"
 
     def binding(self, dtype: np.dtype, size: int) -> Memory:
         """The next buffer of the dispatch."""
