@@ -145,7 +145,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(method, call, number, flags):
     assert signal.getsignal(number) == handler
     assert not Path("my out.brick").exists()
     resumed = report(*shlex.split(stopped["resume"])[1:])
-    assert resumed["epochs"] == whole["epochs"]
+    assert resumed["epochs"] == whole["epochs"][-len(resumed["epochs"]) :]
     assert Path("my out.brick").read_bytes() == Path("whole.brick").read_bytes()
 
 
@@ -185,6 +185,17 @@ def test_sigterm_from_outside_writes_a_checkpoint():
     resume = ["--resume", "--steps", step + 3]
     report("train", "out.checkpoint.brick", "data.npz", "-o", "out.brick", *resume)
     assert Path("out.brick").read_bytes() == Path("whole.brick").read_bytes()
+
+
+def test_losing_the_reader_of_its_output_writes_a_checkpoint():
+    words = ["train", brick("noisy"), "data.npz", "-o", "out.brick", "--steps=100000000"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    environment = os.environ | ENVIRONMENT
+    with subprocess.Popen(
+        [sys.executable, "-m", "firebrick", *words], env=environment, **pipes
+    ) as process:
+        assert any(": loss" in line for line in process.stdout)
+    assert report("inspect", "out.checkpoint.brick")["run"]["step"] >= 5
 
 
 def test_a_resume_that_would_differ_is_refused(monkeypatch):
@@ -235,7 +246,9 @@ def test_skipped_steps_are_reported():
     model, losses = eager([IN_ORDER[0], *IN_ORDER[2:]])
     assert_weights("out.brick", model)
     loss = pytest.approx(np.mean(losses), rel=1e-4)
-    assert done["epochs"] == [{"steps": 5, "skipped": 1, "loss": loss, "validation_loss": None}]
+    assert done["epochs"] == [
+        {"number": 1, "steps": 5, "skipped": 1, "loss": loss, "validation_loss": None}
+    ]
     assert "1 step skipped" in done["said"]
     arrays["x"][:] = np.nan
     np.savez("data.npz", **arrays)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -27,11 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     outcome = _run(arguments)
-    if arguments.json:
-        report = {"ok": outcome.status == Status.OK, **outcome.data}
-        print(json.dumps(plain(report), indent=2))
-    elif outcome.text:
-        print(outcome.text)
+    report = {"ok": outcome.status == Status.OK, **outcome.data}
+    try:
+        if text := json.dumps(plain(report), indent=2) if arguments.json else outcome.text:
+            print(text, flush=True)
+    except BrokenPipeError:
+        # The reader, such as head, has had enough. Python would flush and fail again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return outcome.status
 
 

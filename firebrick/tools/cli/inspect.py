@@ -47,7 +47,7 @@ def facts_of(path: str) -> Facts:
         "verification": spec["verification"],
         "goldens": bool(spec.get("goldens")),
         "targets": [{"name": m["target"], "missing": missing_features(m)} for m in spec["modules"]],
-        "calls": {name: _call(entry) for name, entry in entries(spec).items()},
+        "calls": {name: _call(name, entry) for name, entry in entries(spec).items()},
         "objectives": {name: _objective(spec, name) for name in spec["objectives"]},
         "state": {
             "elements": sum(math.prod(slot["shape"]) for slot, _ in slots),
@@ -67,12 +67,18 @@ def _array(slot: manifest.Slot) -> Facts:
     return {"name": slot["name"], "dtype": slot["dtype"], "shape": slot["shape"]}
 
 
-def _call(entry: manifest.Entry) -> Facts:
+def _call(name: str, entry: manifest.Entry) -> Facts:
+    def output(slot: manifest.Slot) -> Facts:
+        if name.startswith(("objective ", "evaluate ")):
+            label = slot["name"].replace("output[0]", "loss", 1).replace("output[1]", "aux", 1)
+            return _array(slot) | {"name": label}
+        return _array(slot)
+
     signatures = [
         {
             "inputs": list(map(_array, program["inputs"])),
             "constants": constants_of(program),
-            "outputs": list(map(_array, program["outputs"])),
+            "outputs": list(map(output, program["outputs"])),
         }
         for program in entry["programs"]
     ]

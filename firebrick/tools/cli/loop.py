@@ -32,6 +32,7 @@ class Loop:
     stopped_by: int | None = None
 
     def __post_init__(self) -> None:
+        self.epochs: list[Epoch] = []
         self._trainer = self.model.objectives[self.run.settings.objective]
         self._rates = [group["lr"] for group in self._trainer.param_groups]
         self._per_epoch = steps_per_epoch(self.training, self.run.settings.accumulate)
@@ -39,15 +40,19 @@ class Loop:
     def train(self) -> None:
         """Go on to the end, or to a signal."""
         step, steps = self.run.step, self.run.settings.steps
-        epochs = math.ceil(steps / self._per_epoch)
-        with tqdm(total=steps, initial=step, unit="step", leave=False) as bar:
-            # Start in the epoch of the last step taken, whose validation may be unfinished.
-            for number in range(max(step - 1, 0) // self._per_epoch, epochs):
-                bar.set_description(f"epoch {number + 1}/{epochs}", refresh=False)
-                self._epoch(number, bar)
-                if self.stopped_by:
-                    return
-                say(f"epoch {number + 1}/{epochs}: {summary(self.run.epochs[number])}")
+        last = math.ceil(steps / self._per_epoch)
+        try:
+            with tqdm(total=steps, initial=step, unit="step", leave=False, mininterval=1) as bar:
+                # Start in the latest epoch, of which at least the validation may be unfinished.
+                for number in range(self.run.epoch.number, last + 1):
+                    bar.set_description(f"epoch {number}/{last}", refresh=False)
+                    self._epoch(number, bar)
+                    if self.stopped_by:
+                        return
+                    say(f"epoch {number}/{last}: {summary(self.run.epoch)}")
+        except BrokenPipeError:
+            # Ctrl-C also ends the tee that reads our output, and must still leave a checkpoint.
+            self.stopped_by = self.stopped_by or signal.SIGPIPE
 
     def save(self, path: str) -> None:
         """With the unscheduled rates, so that later training does not start from a decayed one."""
@@ -72,24 +77,25 @@ class Loop:
 
     def _epoch(self, number: int, bar: tqdm) -> None:
         settings, training, size = self.run.settings, self.training, self.run.settings.accumulate
-        batches = training.shuffled(settings.seed, number) if settings.shuffle else None
-        batches = batches or training.in_order()
-        if number == len(self.run.epochs):
-            self.run.epochs.append(Epoch())
-        epoch, first = self.run.epochs[number], number * self._per_epoch
+        shuffle = settings.shuffle
+        batches = training.shuffled(settings.seed, number) if shuffle else training.in_order()
+        if number != self.run.epoch.number:
+            self.run.epoch = Epoch(number)
+        epoch, first = self.run.epoch, (number - 1) * self._per_epoch
+        self.epochs.append(epoch)
         for index in range(epoch.steps, min(self._per_epoch, settings.steps - first)):
             if self.stopped_by:
                 return
-            self._step(first + index, batches[index * size : (index + 1) * size], epoch)
+            self._step(batches[index * size : (index + 1) * size], epoch)
             bar.set_postfix_str(f"loss {epoch.loss:.4g}", refresh=False)
             bar.update()
-            if self.checkpoint_every and (first + index + 1) % self.checkpoint_every == 0:
+            if self.checkpoint_every and self.run.step % self.checkpoint_every == 0:
                 self.save(self.checkpoint)
         if self.validation:
             epoch.validation_loss = self._validate(self.validation)
 
-    def _step(self, step: int, batches: Sequence[Batch], epoch: Epoch) -> None:
-        trainer = self._trainer
+    def _step(self, batches: Sequence[Batch], epoch: Epoch) -> None:
+        trainer, step = self._trainer, self.run.step
         self._scale_rates(self.run.settings.rate_factor(step))
         function = trainer.train_step if len(batches) == 1 else trainer.accumulate
         try:
@@ -101,9 +107,11 @@ class Loop:
         update = (
             results[0] if len(batches) == 1 else trainer.apply_gradients(scale=1 / len(batches))
         )
+        self.run.step += 1
         epoch.steps += 1
         epoch.validation_loss = None
         if update.skipped:
+            self.run.skipped += 1
             epoch.skipped += 1
             return
         for result, (_, rows) in zip(results, batches, strict=True):

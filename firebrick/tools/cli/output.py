@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from tqdm import tqdm
@@ -59,6 +60,10 @@ def same_file(first: PathLike, second: PathLike) -> bool:
 
 def check_output(path: PathLike, inputs: Iterable[PathLike], advice: str = "") -> None:
     """Fail before any long work if `path` cannot be written, or is one of the inputs."""
-    check_target(path)
+    folder = check_target(path).parent
+    try:
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {path} in {folder}: {error.strerror}.") from error
     if any(same_file(path, other) for other in inputs):
         raise InputError(f"{path} is an input of this command. Write to another file{advice}.")

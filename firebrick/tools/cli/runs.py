@@ -1,7 +1,7 @@
 """The record of a training run. It travels in the brick's metadata, so any brick can resume."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from firebrick.runtime.errors import InputError
@@ -34,6 +34,7 @@ class Settings:
 
 @dataclass
 class Epoch:
+    number: int = 1
     steps: int = 0
     skipped: int = 0
     rows: int = 0  # of the steps that were not skipped
@@ -52,16 +53,11 @@ class Run:
     """A fingerprint of each input."""
     step_count: int
     """The optimizer's, which shows whether anything else has trained the brick since."""
-    epochs: list[Epoch] = field(default_factory=list)
-
-    @property
-    def step(self) -> int:
-        """Steps taken, skipped ones included."""
-        return sum(epoch.steps for epoch in self.epochs)
-
-    @property
-    def skipped(self) -> int:
-        return sum(epoch.skipped for epoch in self.epochs)
+    step: int = 0
+    """Steps taken, skipped ones included."""
+    skipped: int = 0
+    epoch: Epoch = field(default_factory=Epoch)
+    """Only the latest, as a brick's header cannot grow without end."""
 
     def to_metadata(self) -> dict[str, Any]:
         return {METADATA_KEY: asdict(self)}
@@ -70,8 +66,8 @@ class Run:
     def saved_in(manifest: Manifest) -> "Run | None":
         if not (saved := manifest["progress"]["metadata"].get(METADATA_KEY)):
             return None
-        epochs = [Epoch(**epoch) for epoch in saved["epochs"]]
-        return Run(Settings(**saved["settings"]), saved["data"], saved["step_count"], epochs)
+        nested = {"settings": Settings(**saved["settings"]), "epoch": Epoch(**saved["epoch"])}
+        return Run(**saved | nested)
 
     def continued_as(self, new: "Run") -> "Run":
         """Refuses unless the steps so far are the ones that `new` would have taken."""
@@ -97,4 +93,4 @@ class Run:
                 f"This run cannot be resumed: {'; '.join(problems)}. Give the same data and "
                 "settings, or leave out --resume to start a new run from these weights."
             )
-        return Run(new.settings, self.data, self.step_count, self.epochs)
+        return replace(self, settings=new.settings)

@@ -23,6 +23,8 @@ EXAMPLES = """examples:
   firebrick train model.brick x=x.npy y=y.npy -o tuned.brick --schedule cosine --warmup 100
   firebrick train tuned.checkpoint.brick train.npz -o tuned.brick --resume"""
 
+_EPOCH_FACTS = ("number", "steps", "skipped", "loss", "validation_loss")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     positive: dict[str, Any] = {"type": options.at_least(1), "metavar": "N"}
@@ -186,17 +188,14 @@ def _outcome(arguments: argparse.Namespace, loop: Loop, stopped_by: int | None) 
         "output": loop.checkpoint if stopped_by else arguments.output,
         "steps": record.step,
         "skipped": record.skipped,
-        "epochs": [
-            {key: getattr(epoch, key) for key in ("steps", "skipped", "loss", "validation_loss")}
-            for epoch in record.epochs
-        ],
+        "epochs": [{key: getattr(epoch, key) for key in _EPOCH_FACTS} for epoch in loop.epochs],
     }
     for name, data in (("training", loop.training), ("validation", loop.validation)):
         report[name] = data and {k: getattr(data, k) for k in ("rows", "batch_size", "left_out")}
     if not stopped_by:
         skipped = f" ({record.skipped:,} skipped)" if record.skipped else ""
         text = f"Wrote {arguments.output} after {count(record.step, 'step')}{skipped}."
-        return Outcome(f"{text} Last epoch: {summary(record.epochs[-1])}.", report)
+        return Outcome(f"{text} Last epoch: {summary(record.epoch)}.", report)
     words = ["firebrick", "train", loop.checkpoint, *arguments.data, "-o", arguments.output]
     words += [f"--validation={word}" for word in arguments.validation or ()]
     words += [f"--checkpoint={loop.checkpoint}"] if arguments.checkpoint else []
