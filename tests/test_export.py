@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import iree.runtime
 import numpy as np
 import onnx
 import onnxruntime
@@ -136,6 +137,31 @@ def test_mlir_runs_attention_recurrence_and_deep_products(tmp_path):
     model = Lambda(lambda x: layers[2](layers[1](layers[0](x)))[0])
     model.layers, x = layers, torch.randn(9, 3, 1100)
     assert_close(Iree(Recipe(model, (x,)), tmp_path).compile().run("main", [x], 1), model(x))
+
+
+def test_mlir_keeps_buffers_and_runs_loops_and_draws_as_a_brick_does(tmp_path):
+    def step(model, x):
+        def body(h, row):
+            h = torch.tanh(model(h) + row)
+            return h, h * 2
+
+        last, rows = firebrick.scan(body, model.memory, x)
+        model.memory.copy_(last)
+        return rows + torch.arange(0.5, 1.3, 0.2), F.dropout(x, 0.5)
+
+    model, x = nn.Linear(4, 4), torch.randn(40, 4)
+    model.register_buffer("memory", torch.randn(4))
+    recipe = Recipe(model, methods={"step": Method(step, (x,))})
+    Iree(recipe, tmp_path).compile()
+    module = iree.runtime.load_vm_flatbuffer_file(str(tmp_path / "model.vmfb"), driver="local-sync")
+    brick = compiled(recipe)
+    for counter in (1, 2):
+        rows, dropped = (
+            y.to_host() for y in module["method.step"](x.numpy(), np.int64([0, counter]))
+        )
+        with torch.no_grad():
+            assert_close(rows, step(model, x)[0])
+        assert np.array_equal(dropped, brick.methods["step"](x)[1])
 
 
 def test_mlir_needs_no_float64_to_be_accurate(tmp_path):

@@ -9,16 +9,17 @@ import torch
 
 from firebrick.compile.kernels.builder import Builder
 from firebrick.compile.kernels.expressions import FLOAT32, FLOAT64, walk
-from firebrick.compile.kernels.generate import generate
 from firebrick.compile.kernels.ir import Cumulative, Kernel
 from firebrick.compile.kernels.vector_unit import SSE
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.module import Module
 from firebrick.compile.standalone.functions import TensorFunction, global_name, stored_type
+from firebrick.export.dtypes import as_reals
 from firebrick.export.exported import Exported, export_recipe
 from firebrick.export.flat import FlatProgram
 from firebrick.export.recipe import Recipe
 from firebrick.export.refusals import Refusals
+from firebrick.runtime.manifest import RESERVED_PREFIX
 
 KEEP_FLOAT64 = "--iree-input-demote-f64-to-f32=false"
 # IREE will not narrow a module that declares such a function, and its error quotes the line.
@@ -32,7 +33,7 @@ class _Kernels(Module):
         self.uses_float64 = False
 
     def symbol(self, kernel: Kernel) -> str:
-        code = generate(kernel, SSE)
+        code = self._generate(kernel)
         self.uses_float64 |= _needs_float64(kernel, code)
         return self._executable(code, code.groups)
 
@@ -42,6 +43,7 @@ def write_mlir(recipe: Recipe, file: TextIO) -> None:
     exported = export_recipe(recipe, is_primitive, refusals)
     functions, read, written = [], set(), set()
     for name, flat in _programs(exported):
+        _tabulate_ranges(flat, exported.tensors)
         arguments = {key: flat.state[key] for key in flat.gradients if key in flat.state}
         read |= flat.state.keys() - arguments.keys()
         written |= flat.writes.keys()
@@ -75,6 +77,16 @@ def _programs(exported: Exported) -> Iterator[tuple[str, FlatProgram]]:
             yield f"{name}.{number}" if number else name, flat
 
 
+def _tabulate_ranges(flat: FlatProgram, tensors: dict[str, np.ndarray]) -> None:
+    """A range of float32 with a fractional step is computed in float64, so store it instead."""
+    for node in flat.graph.nodes:
+        is_range = getattr(node.target, "overloadpacket", None) is torch.ops.aten.arange
+        if is_range and node.meta["val"].dtype is torch.float32:
+            key = f"{RESERVED_PREFIX}range/{len(tensors)}"
+            tensors[key] = torch.arange(*node.args, dtype=torch.float32).numpy()
+            node.op, node.target, flat.state[key] = "placeholder", "range", node
+
+
 def _needs_float64(kernel: Kernel, code: Builder) -> bool:
     """A running sum of float32 is only helped by its float64 total."""
     if isinstance(kernel.core, Cumulative) and kernel.stores[0].value.dtype == FLOAT32:
@@ -84,7 +96,7 @@ def _needs_float64(kernel: Kernel, code: Builder) -> bool:
 
 def _global(key: str, array: np.ndarray, *, mutable: bool) -> str:
     data = f'"0x{array.tobytes().hex()}"' if array.size else ""
-    kind = stored_type(array.shape, array.dtype)
+    kind = stored_type(*as_reals(array.shape, array.dtype))
     return (
         f"util.global private {'mutable ' * mutable}@{global_name(key)} = dense<{data}> : {kind}\n"
     )

@@ -28,11 +28,11 @@ class OnnxModule(nn.Module):
 
     def __init__(self, graph: Graph, state: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._graph = graph
-        self._places = {name: self._register(name, tensor) for name, tensor in state.items()}
+        self._graph, self._places = graph, dict[str, list[str]]()
         forward: Any = functools.partial(OnnxModule._run, self)
         forward.__signature__ = inspect.Signature(list(map(_Argument, graph.inputs)))
         self.forward = forward
+        self._places.update({name: self._register(name, tensor) for name, tensor in state.items()})
 
     def _run(self, /, *args: Tensor, **kwargs: Tensor) -> Any:
         given = inspect.signature(self.forward).bind(*args, **kwargs).arguments
@@ -50,14 +50,16 @@ class OnnxModule(nn.Module):
 
     def _register(self, name: str, tensor: Tensor) -> list[str]:
         """Nested at its dots, so that state_dict spells its name. A taken part gains a "_"."""
-        # torch's own register_buffer forbids names that Module has attributes for.
+        # torch's own register_buffer also forbids the names of Module's methods.
         home: Any = self
         *path, last = name.split(".")
         for at in range(len(path)):
-            while not path[at] or path[at] in home._buffers:
+            while not path[at] or path[at] in vars(home) or path[at] in home._buffers:
                 path[at] += "_"
             home = home._modules.setdefault(path[at], nn.Module())
-        while not last or last in home._modules or last in home._buffers:
+        while not last or any(
+            last in taken for taken in (vars(home), home._modules, home._buffers)
+        ):
             last += "_"
         home._buffers[last] = tensor
         return [*path, last]

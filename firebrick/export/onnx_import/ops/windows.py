@@ -156,6 +156,11 @@ def average_pool(x: Tensor, *, count_include_pad: int, **window: Any) -> Tensor:
         return ((axis.positions() >= -before) & (axis.positions() < axis.size + after)).sum(1)
 
     axes = axes_of(x.shape[2:], **window)
+    if count_include_pad and any(axis.overhang > axis.after for axis in axes):
+        raise NotImplementedError(
+            "with count_include_pad and ceil_mode, ONNX's reference and ONNX Runtime divide a "
+            "window that overhangs the padding by different counts"
+        )
     counts = functools.reduce(np.multiply.outer, map(counted, axes))
     return windows(x, axes, 0).sum(_within(axes)) / torch.tensor(counts, dtype=x.dtype)
 
@@ -190,3 +195,18 @@ def columns_to_image(x: Tensor, image: Ints, block: Ints, **window: Any) -> Tens
     columns = x.reshape(x.shape[0], -1, places.numel())
     sums = columns.new_zeros(*columns.shape[:2], plane + 1).index_add(2, places.flatten(), columns)
     return sums[..., :plane].unflatten(2, image)
+
+
+@op("MaxUnpool", forwarding=WINDOW_ATTRIBUTES)
+def max_unpool(
+    x: Tensor, indices: Tensor, output_shape: Ints | None = None, **window: Any
+) -> Tensor:
+    sizes = [
+        (axis.size - 1) * axis.stride + axis.width - axis.before - axis.after
+        for axis in axes_of(x.shape[2:], **window)
+    ]
+    shape = [*x.shape[:2], *sizes]
+    if output_shape and output_shape != shape:
+        raise NotImplementedError("an output_shape of its own leaves unclear what indices count")
+    flat = x.new_zeros(math.prod(shape)).scatter(0, indices.flatten(), x.flatten())
+    return flat.reshape(shape)
