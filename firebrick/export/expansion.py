@@ -130,9 +130,8 @@ class Expansion:
             return self._decompose(loop.scan, [loop.unrolled], args, {}, example, origin)
         inner = Expansion(self._keep, self._traces, self._refusals)
         inner._open = self._open
-        args = tree_map_only(Parts, self._whole, args)
         args = loop.expanded_arguments(args, origin, inner, lambda c: self._constant(c, origin))
-        return list(map(self._apart, self._node(loop.scan, args, {}, example, origin)))
+        return self._node(loop.scan, args, {}, example, origin)
 
     def _strided(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
         viewed, example = node.all_input_nodes[0], node.meta["val"]
