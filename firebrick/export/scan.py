@@ -1,6 +1,7 @@
 """A loop that stays a loop when it is compiled."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,14 +10,16 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from firebrick.export.loops.gradients import repeat
 from firebrick.export.loops.turns import Turn, is_recording
+from firebrick.export.randomness import Draws, current_draws
 from firebrick.runtime.errors import ArgumentError
 
+Body = Callable[[Any, Any], tuple[Any, Any]]
 Step = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
 """A body on flat lists of tensors."""
 
 
 def scan(
-    body: Callable[[Any, Any], tuple[Any, Any]],
+    body: Body,
     init: Any,
     xs: Any,
     *,
@@ -32,6 +35,25 @@ def scan(
 
     In eager torch this is a Python loop. In a brick the body is compiled once, whatever the length.
     """
+    return _scan(body, init, xs, dim, reverse, length, current_draws())
+
+
+def scan_without_draws(
+    body: Body,
+    init: Any,
+    xs: Any,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+    length: int | None = None,
+) -> tuple[Any, Any]:
+    """For substitutes: it takes no random site, as the torch function in the reference takes none."""
+    return _scan(body, init, xs, dim, reverse, length, None)
+
+
+def _scan(
+    body: Body, init: Any, xs: Any, dim: int, reverse: bool, length: int | None, draws: Draws | None
+) -> tuple[Any, Any]:
     start, slices = _Tree("init", init), _Tree("xs", xs)
     length = _length(slices, dim, length)
     first: list[_Tree] = []
@@ -40,7 +62,8 @@ def scan(
         # With copies, a body that works in place changes neither `init`, `xs` nor an earlier y.
         carry = _copies(carry)
         before = _Tree("carry", start.rebuild(carry)).types()
-        result = body(start.rebuild(carry), slices.rebuild(_copies(x)))
+        with draws.keyed(x[-1]) if draws else nullcontext():
+            result = body(start.rebuild(carry), slices.rebuild(_copies(x[: len(slices.names)])))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(
                 f"The body of a scan returned a {type(result).__name__}; it must return the pair "
@@ -53,7 +76,8 @@ def scan(
         return new.tensors, y.tensors
 
     rows = [x.movedim(dim, 0) for x in slices.tensors]
-    run = traced_loop if length > 1 and is_recording() else _python_loop
+    rows += [draws.turn_keys(length)] if draws else []
+    run = _traced_loop if length > 1 and is_recording() else _python_loop
     carry, ys = run(step, start.tensors, rows, length, reverse)
     for name, y in zip(first[0].names, ys, strict=True):
         if not -y.dim() <= dim < y.dim():
@@ -64,7 +88,7 @@ def scan(
     return start.rebuild(carry), first[0].rebuild([y.movedim(0, dim) for y in ys])
 
 
-def traced_loop(
+def _traced_loop(
     step: Step, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     turn = Turn()

@@ -21,10 +21,13 @@ from torch.utils._pytree import tree_map_only
 
 from firebrick.export.loops import primitive
 from firebrick.export.loops.bodies import encode
+from firebrick.export.origins import Origin
 from firebrick.export.recorder import Recorder, current_tracer
 from firebrick.export.tracing import view_base, written_arguments
 
-_CHECKS = {torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg}
+aten = torch.ops.aten
+
+_CHECKS = {aten._assert_async.default, aten._assert_async.msg}
 
 
 def is_recording() -> bool:
@@ -132,9 +135,29 @@ class Turn:
         used = {n: x for n, x in zip(map(self._node, self.x), xs, strict=True) if n in needed}
         closed = [node for node in nodes if node in needed and node.op == "get_attr"]
         calls = [node for node in nodes if node in needed and node.op == "call_function"]
-        body = encode([*map(self._node, self.carry), *used, *closed], calls, results, aliases)
+        inputs = [*map(self._node, self.carry), *used, *closed]
         values = [self._copy(node.meta["val"]) for node in closed]
-        return primitive.scan(body, carry, list(used.values()), values, length, reverse)
+        # Complex tensors pass in and out of the body as pairs of reals.
+        arguments = [list(map(_as_pairs, part)) for part in (carry, used.values(), values)]
+        pairs = fx.Graph()
+        for number, node in enumerate(inputs):
+            if node.meta["val"].is_complex():
+                inputs[number] = pairs.placeholder("pairs")
+                inputs[number].meta["val"] = _pairs_like(node.meta["val"])
+                whole = _call(pairs, aten.view_as_complex.default, inputs[number], node.meta["val"])
+                aliases = {n: whole if s is node else s for n, s in aliases.items()} | {node: whole}
+                calls.insert(0, whole)
+        for number, node in enumerate(results):
+            if (example := node.meta["val"]).is_complex():
+                results[number] = _call(
+                    pairs, aten.view_as_real.default, node, _pairs_like(example)
+                )
+                calls.append(results[number])
+        found = primitive.scan(encode(inputs, calls, results, aliases), *arguments, length, reverse)
+        return [
+            torch.view_as_complex(result).clone() if own.is_complex() else result
+            for result, own in zip(found, (*self.new_carry, *self.y), strict=True)
+        ]
 
     def owns(self, tensor: Tensor) -> bool:
         nodes = (recorder.node_of(tensor) for recorder in self._recorders)
@@ -165,6 +188,22 @@ class Turn:
 
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _as_pairs(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _pairs_like(z: Tensor) -> Tensor:
+    with _unrecorded():
+        like = torch.empty_strided(z.shape, z.stride(), dtype=z.dtype, device="meta")
+        return torch.view_as_real(torch.empty_like(like))
+
+
+def _call(graph: fx.Graph, op: Any, argument: fx.Node, example: Tensor) -> fx.Node:
+    node = graph.call_function(op, (argument,))
+    node.meta.update(val=example, origin=Origin())
+    return node
 
 
 class _OpenTurns(threading.local):
