@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firebrick.compile.fusion import fuse
 from firebrick.compile.kernels.expressions import INT64, Load, apply, loads
 from firebrick.compile.kernels.ir import MAX_BUFFERS, Kernel, Loop, Store
 from firebrick.compile.lowering.arrays import Array
 from firebrick.compile.lowering.graph import lower_graph
 from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.compile.turn_fusion import merge_neighbours
 from firebrick.export.loops import primitive
 from firebrick.export.loops.bodies import decode
 from firebrick.export.refusals import Refusals
@@ -48,6 +50,7 @@ def _scan(
     for stacked, y in zip(ys, new[len(carry) :], strict=True):
         schedule.write(_row(stacked, counter), y)
     _advance(schedule, carry, new[: len(carry)])
+    schedule.steps = merge_neighbours(fuse(schedule.steps))
     schedule.write(counter, apply("add", counter.element, -1 if reverse else 1))
     outside.append(Loop(length, tuple(schedule.steps)))
     schedule.steps = outside

@@ -1,0 +1,1 @@
+"""torch's recurrent layers as loops."""
