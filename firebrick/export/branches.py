@@ -1,45 +1,90 @@
 """What happens when traced code needs a tensor's values: a branch, .item() or a mask."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_slot
+from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export import primitives
+from firebrick.export.decompositions.table import decompositions_for, is_overridden
 from firebrick.export.origins import Origin
+from firebrick.export.recorder import current_tracer, op_name
 from firebrick.export.refusals import Refusals
-from firebrick.export.tracing import current_tracer, op_name, written_arguments
+from firebrick.export.tracing import written_arguments
 
 aten = torch.ops.aten
 
 _NEEDS_VALUE = (
     "Python needs a tensor's value here, as for `if`, .item() or int(), and that value is not "
     "known until the brick runs. Compute both sides and choose with torch.where, or keep the "
-    "number a tensor."
+    "number a tensor. A float among the example's arguments counts as a tensor."
 )
 _NEEDS_SHAPE = (
     "the size of its result depends on the data. Keep the full size and mask instead: for "
     "x[keep].mean(), write torch.where(keep, x, 0).sum() / keep.sum()."
 )
+_LEAVES_TORCH = (
+    "a tensor's values leave torch here, and they are not known until the brick runs. Do this "
+    "step with torch's ops, or outside the model."
+)
+_NO_KERNEL = (
+    "this op cannot be traced. Give it a decomposition into torch's ops with "
+    "firebrick.register_decomposition."
+)
+_NO_FAKE = fake_tensor.UnsupportedOperatorException
+_EXITS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
 _THRESHOLDS = {aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar}
 # torch asks these only in order to raise, so the usual answer plus a run-time check will do.
 _VALIDATIONS = {aten._is_all_true.default: True, aten._is_any_true.default: False}
 
 
-class ValueGuard(TorchDispatchMode):
+@contextmanager
+def guarding_values(refusals: Refusals, find_origin: Callable[[], Origin]) -> Iterator[None]:
+    guard = _ValueGuard(refusals, find_origin)
+    with guard, _FunctionGuard(guard):
+        yield
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or "this is not implemented"
+
+
+class _FunctionGuard(TorchFunctionMode):
+    """For what is no op: a conversion out of torch, or a stand-in that gives up."""
+
+    def __init__(self, guard: "_ValueGuard") -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _EXITS:
+            # The model's own tensors become their stand-ins on the way down.
+            tensor = args[0].detach()
+            return self._guard.from_values(function, (tensor, *args[1:]), kwargs, _LEAVES_TORCH)
+        try:
+            return function(*args, **kwargs)
+        except NotImplementedError as error:
+            name = resolve_name(function) or ""
+            return self._guard.made_up(function, args, kwargs, first_line(error), name)
+
+
+class _ValueGuard(TorchDispatchMode):
     """Supplies values that are fixed. Refuses the rest, but goes on, to find other refusals."""
 
     def __init__(self, refusals: Refusals, find_origin: Callable[[], Origin]) -> None:
         super().__init__()
         self._refusals, self._find_origin = refusals, find_origin
-        self._tracer = current_tracer()
         self._known: dict[fx.Node, Any] = {}
         self._visited: set[fx.Node] = set()
 
@@ -50,42 +95,56 @@ class ValueGuard(TorchDispatchMode):
             aten._assert_async.msg(holds, "A value failed torch's own validation")
             return torch.full((), _VALIDATIONS[op])
         if _needs_values(op, args):
-            return self._from_values(op, args, kwargs)
+            return self._data_dependent(op, args, kwargs)
         try:
             return op(*args, **kwargs)
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
-            return self._from_values(op, args, kwargs)
+            return self._data_dependent(op, args, kwargs)
+        except RuntimeError as error:
+            # A custom op without a fake implementation fails in several ways.
+            if op.namespace == "aten" and not isinstance(error, _NO_FAKE):
+                raise
+        if is_overridden(op):
+            with self:
+                return decompositions_for(op)[0](*args, **kwargs)
+        return self.made_up(op, args, kwargs, _NO_KERNEL, op_name(op))
 
     def value_of(self, tensor: Tensor) -> Tensor | None:
         """The tensor's values, if no input, weight or random draw can change them."""
         if not isinstance(tensor, fake_tensor.FakeTensor):
             return tensor
-        with _disable_current_modes():
-            for node in self._tracer.graph.nodes:
+        tracer = current_tracer()
+        with _real_tensors():
+            for node in tracer.graph.nodes:
                 if node not in self._visited:
                     self._visited.add(node)
-                    self._evaluate(node)
-        slot = get_proxy_slot(tensor, self._tracer, None)
-        return self._known.get(slot.proxy.node) if slot else tensor.constant
+                    self._evaluate(node, tracer.root)
+        found = tracer.node_of(tensor)
+        return self._known.get(found) if found else tensor.constant
 
-    def _from_values(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def from_values(self, op: Any, args: Any, kwargs: Any, reason: str, name: str = "") -> Any:
+        """Runs `op` on real values if they are fixed, and otherwise refuses it for `reason`."""
+        values = {id(tensor): self.value_of(tensor) for tensor in _tensors((args, kwargs))}
+        if any(value is None for value in values.values()):
+            return self.made_up(op, args, kwargs, reason, name)
+        return _run_real(op, args, kwargs, lambda tensor: values[id(tensor)])
+
+    def made_up(self, op: Any, args: Any, kwargs: Any, reason: str, name: str) -> Any:
+        """Refuses `op`, and gives a result with which the trace can go on."""
+        self._refusals.add(replace(self._find_origin(), op=name), reason)
+        for tensor in _tensors((args, kwargs)):
+            # Or what led up to it would be dead code, and its own refusals would go unseen.
+            aten._assert_async.msg((tensor == tensor).all(), "unreachable")
+        result = _run_real(op, args, kwargs, lambda t: torch.ones(t.shape, dtype=t.dtype))
+        self._visited.update(filter(None, map(current_tracer().node_of, _tensors(result))))
+        return result
+
+    def _data_dependent(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten.index.Tensor and (positions := self._fixed_positions(args[1])):
             return op(args[0], positions)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        values = {id(tensor): self.value_of(tensor) for tensor in tensors}
-        if any(value is None for value in values.values()):
-            is_shape = torch.Tag.dynamic_output_shape in op.tags
-            origin = replace(self._find_origin(), op=op_name(op) if is_shape else "")
-            self._refusals.add(origin, _NEEDS_SHAPE if is_shape else _NEEDS_VALUE)
-        with _disable_current_modes():
-
-            def real(tensor: Tensor) -> Tensor:
-                value = values[id(tensor)]
-                return torch.ones(tensor.shape, dtype=tensor.dtype) if value is None else value
-
-            args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
-            result = op(*args, **kwargs)
-        return tree_map_only(Tensor, aten.lift_fresh_copy.default, result)
+        if torch.Tag.dynamic_output_shape in op.tags or op.namespace != "aten":
+            return self.from_values(op, args, kwargs, _NEEDS_SHAPE, op_name(op))
+        return self.from_values(op, args, kwargs, _NEEDS_VALUE)
 
     def _fixed_positions(self, indices: list[Tensor | None]) -> list[Tensor | None]:
         """The same indices with every mask as positions, if the masks are fixed."""
@@ -101,10 +160,13 @@ class ValueGuard(TorchDispatchMode):
                 positions += map(aten.lift_fresh_copy.default, found)
         return positions
 
-    def _evaluate(self, node: fx.Node) -> None:
+    def _evaluate(self, node: fx.Node, root: torch.nn.Module) -> None:
         known, op = self._known, node.target
         if node.op == "get_attr":
-            known[node] = operator.attrgetter(str(op))(self._tracer.root).detach().clone()
+            value = operator.attrgetter(str(op))(root)
+            # A fake one comes from outside the body of a scan.
+            if isinstance(value, Tensor) and not isinstance(value, fake_tensor.FakeTensor):
+                known[node] = value.detach().clone()
         elif not callable(op):
             return
         elif op in _THRESHOLDS and self._is_plain_uniform(node.all_input_nodes[0]):
@@ -129,6 +191,23 @@ class ValueGuard(TorchDispatchMode):
     def _is_plain_uniform(node: fx.Node) -> bool:
         untouched = all(user.target in _THRESHOLDS for user in node.users)
         return node.target is primitives.uniform and untouched
+
+
+@contextmanager
+def _real_tensors() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _run_real(op: Any, args: Any, kwargs: Any, real: Callable[[Tensor], Any]) -> Any:
+    with _real_tensors():
+        args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
+        result = op(*args, **kwargs)
+    return tree_map_only(Tensor, aten.lift_fresh_copy.default, result)
 
 
 def _is_mask(index: Tensor | None) -> bool:

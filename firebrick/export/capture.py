@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import _engine_run_backward
 
-from firebrick.export.branches import ValueGuard
+from firebrick.export.branches import first_line, guarding_values
+from firebrick.export.carryover import check_carryover
 from firebrick.export.examples import Arguments, flatten
 from firebrick.export.origins import Origin, OriginFinder, origin_of_error
 from firebrick.export.randomness import counter_randomness
@@ -53,7 +56,11 @@ class Call:
                     "tensor, or (loss, aux)."
                 )
             if self.training and loss.requires_grad:
-                loss.backward()
+                # Tensor.backward would suspend our modes, which a checkpoint needs to run again.
+                seeds = (torch.ones_like(loss),)
+                _engine_run_backward(
+                    (loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
+                )
             return loss.reshape(()), aux
 
 
@@ -76,6 +83,7 @@ class Capture:
     signature: Signature
     state: list[str]
     gradients: list[str]
+    python_changes: list[str] = field(default_factory=list)  # which a brick does not make
 
 
 def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | None:
@@ -91,9 +99,9 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         key, *leaves = fakes[len(names) :]
         replicas.append(replica := Replica(tensors, state))
         with (
-            replica.active(training=call.training) as model,
+            replica.active(training=call.training, function=call.function) as model,
             traceable(model),
-            ValueGuard(refusals, find_origin),
+            guarding_values(refusals, find_origin),
             counter_randomness(key),
         ):
             result = call.run(model, leaves)
@@ -113,10 +121,15 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         key = torch.zeros(2, dtype=torch.int64)
         with torch.inference_mode(False):
             module = trace(run, [*tensors.by_name.values(), key, *inputs], find_origin)
-        _check_constants(module, tensors, replicas[0], inputs, refusals)
-        return Capture(functional(module), signature, names, list(gradients))
+        if not _check_constants(module, tensors, inputs, refusals):
+            return None
+        changes = replicas[0].changes
+        if len(refusals) == before:
+            check_carryover(tensors, call, changes, refusals)
+        changed = [change.name for change in changes]
+        return Capture(functional(module), signature, names, list(gradients), changed)
     except NotImplementedError as error:
-        refusals.add(origin_of_error(error), str(error).splitlines()[0])
+        refusals.add(origin_of_error(error), first_line(error))
     except FirebrickError:
         raise
     except Exception as error:
@@ -138,17 +151,15 @@ def _same_type(name: str, new: Any, old: Tensor) -> Tensor:
 def _check_constants(
     module: fx.GraphModule,
     tensors: ModelTensors,
-    replica: Replica,
     inputs: Sequence[Tensor],
     refusals: Refusals,
-) -> None:
-    """Tensors from outside the state are frozen into the brick, which is wrong if they vary."""
+) -> bool:
+    """Tensors from outside the state are frozen into the brick, which is wrong if they vary.
+
+    False if the graph is of no further use.
+    """
     advice = "Make it a buffer with register_buffer."
     varying = [
-        (f"forward replaces the attribute {n}. {advice}", t)
-        for n, t in replica.rebound_attributes()
-    ]
-    varying += [
         ("the example itself is used, not the argument that stands for it.", t) for t in inputs
     ]
     varying += [
@@ -160,9 +171,17 @@ def _check_constants(
         origin: Origin = replace(node.meta.get("origin", Origin()), op="")
         if node.op == "get_attr" and node.users:
             constant = operator.attrgetter(node.target)(module)
+            if isinstance(constant, FakeTensor):
+                refusals.add(
+                    origin,
+                    "a tensor made in the body of a scan is kept and used outside it. "
+                    "Return it in the carry or in y.",
+                )
+                return False
             if isinstance(constant, Tensor) and (
                 reason := by_memory.get(constant.untyped_storage().data_ptr())
             ):
                 refusals.add(origin, reason)
         if any(view_base(written).op == "get_attr" for written in written_arguments(node)):
             refusals.add(origin, f"it changes a tensor that is not part of the state. {advice}")
+    return True

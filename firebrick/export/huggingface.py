@@ -110,7 +110,9 @@ def recipe(
         inputs = _inputs(model, batch_size, length)
         objective = _objective(model, _TASKS[task], inputs, lr) if train else None
         methods = decoding_methods(model, length) if task == "text-generation" else {}
-    return Recipe(model, inputs, objective, methods=methods, batch_axis=0)
+    # A model of both texts and images, such as CLIP, compares each row with every other.
+    batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
+    return Recipe(model, inputs, objective, methods=methods, batch_axis=batch_axis)
 
 
 def _load(repo: str, task: str | None, train: bool) -> tuple[Any, str]:

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import traceback
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
@@ -72,8 +73,15 @@ class OriginFinder:
 
 
 def is_model_code(file: str) -> bool:
-    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
     return not (file.startswith(_NOT_THE_MODEL) or is_standard)
+
+
+@cache
+def is_user_code(file: str) -> bool:
+    """Not that of an installed package, whose globals and classes are its own business."""
+    is_ours = file.startswith(f"{_PACKAGE}{os.sep}")
+    return is_model_code(file) and "-packages" not in file and not is_ours
 
 
 def origin_of_error(error: BaseException) -> Origin:

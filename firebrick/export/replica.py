@@ -3,17 +3,17 @@
 A deep copy would not do, because a loss often closes over the model's own modules.
 """
 
-import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from firebrick.export.python_state import Contents, Place, Snapshot, random_generators
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
@@ -26,16 +26,30 @@ class ModelTensors:
         self.by_name: dict[str, Tensor] = {}
         self.state_keys: dict[str, str] = {}
         self._names: dict[int, str] = {}
-        for key, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        # The calls that have been captured, and those of them that change something in Python.
+        self.captured: list[Any] = []
+        self.python_writers: dict[tuple[str, bool], Any] = {}
+        own = dict(
+            itertools.chain(
+                model.named_parameters(remove_duplicate=False),
+                model.named_buffers(remove_duplicate=False),
+            )
+        )
+        for key, tensor in own.items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise BuildError(f"{key} has no values yet. Run or load the model once first.")
-        for key, tensor in model.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor):
-                raise BuildError(
-                    f"state_dict holds a {type(tensor).__name__} at {key}, not a tensor."
+        identities = set(map(id, own.values()))
+        for key, entry in model.state_dict(keep_vars=True).items():
+            if id(entry) in identities or key in own:
+                self.state_keys[key] = self._add(
+                    key, entry if id(entry) in identities else own[key]
                 )
-            self.state_keys[key] = self._add(key, tensor)
-        for key, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+            elif not key.endswith("_extra_state"):
+                raise BuildError(
+                    f"state_dict holds a {type(entry).__name__} at {key} that is none of the "
+                    "model's parameters or buffers, so a brick could not keep it up to date."
+                )
+        for key, tensor in own.items():
             self._add(f"{RESERVED_PREFIX}unlisted/{key}", tensor)
 
     def name_of(self, tensor: Tensor) -> str | None:
@@ -47,60 +61,83 @@ class ModelTensors:
         return name
 
 
+class Change(NamedTuple):
+    place: Place
+    key: Any
+
+    @property
+    def name(self) -> str:
+        return self.place.name(self.key)
+
+
 class Replica:
-    """The model's modules with attributes of their own, in which `tensors` stand in for its own."""
+    """The model with `tensors` standing in for its own, and with Python state of its own."""
 
     def __init__(self, originals: ModelTensors, tensors: Mapping[str, Tensor]) -> None:
         self._originals, self._tensors = originals, dict(tensors)
-        self._attributes: dict[nn.Module, dict[str, Any]] = {}
-        self._homes: list[tuple[dict[str, Any], str, str]] = []
+        self.carried: dict[Place, Contents] = {}  # from one call to the next
+        self.changes: list[Change] = []  # by the last call
+        self.start = Snapshot({})  # as the last call began
         for name, original in originals.by_name.items():
             if original.requires_grad:
                 tensors[name].requires_grad_()
                 for hook in (original._backward_hooks or {}).values():
                     tensors[name].register_hook(hook)
-        for module in originals.model.modules():
-            attributes = self._attributes[module] = {
-                key: copy.copy(value) if isinstance(value, dict | list | set) else value
-                for key, value in vars(module).items()
-            }
-            for home in (attributes["_parameters"], attributes["_buffers"]):
-                for key, tensor in list(home.items()):
-                    if tensor is not None and (stored := originals.name_of(tensor)):
-                        home[key] = tensors[stored]
-                        self._homes.append((home, key, stored))
+        self._homes: list[tuple[Any, str, str]] = [
+            (home, key, name)
+            for module in originals.model.modules()
+            for home in (module._parameters, module._buffers)
+            for key, tensor in home.items()
+            if tensor is not None and (name := originals.name_of(tensor))
+        ]
 
     def tensors(self) -> dict[str, Tensor]:
-        """As they are now: forward may have bound a buffer's name to a new tensor."""
-        rebound = {n: home[k] for home, k, n in self._homes if home[k] is not self._tensors[n]}
-        self._tensors |= rebound
-        for home, key, name in self._homes:
-            home[key] = self._tensors[name]
+        """As the last call left them: it may have bound a buffer's name to a new tensor."""
         return dict(self._tensors)
 
-    def rebound_attributes(self) -> Iterator[tuple[str, Tensor]]:
-        """The name and former value of each plain tensor attribute that forward has replaced."""
-        for path, module in self._originals.model.named_modules():
-            for key, value in vars(module).items():
-                if isinstance(value, Tensor) and self._attributes[module].get(key) is not value:
-                    yield f"{path}.{key}".lstrip("."), value
+    def _changes(self) -> list[Change]:
+        """What has changed, other than the model's own tensors."""
+        stand_ins = set(map(id, self._tensors.values()))
+        homes = {id(home) for home, _, _ in self._homes}
+        return [
+            Change(place, key)
+            for place, keys in self.start.changes().items()
+            for key in keys
+            if id(place.mapping) not in homes
+            or id(self.start.contents[place].get(key)) not in stand_ins
+        ]
 
     @contextmanager
-    def active(self, *, training: bool) -> Iterator[nn.Module]:
+    def active(
+        self, *, training: bool, function: Callable[..., Any] | None = None
+    ) -> Iterator[nn.Module]:
+        """What `function` closes over is protected too."""
         model = self._originals.model
-        saved = {module: vars(module) for module in self._attributes}
+        roots = {"": model, "the function": function, **random_generators()}
+        before = Snapshot(roots)
+        flags = {module: module.training for module in model.modules()}
+        # An earlier call's function may have reached what this one's does not.
+        unreached = {place: place.read() for place in self.carried}
         try:
-            for module, attributes in self._attributes.items():
-                attributes["training"] = saved[module]["training"]
-                object.__setattr__(module, "__dict__", attributes)
+            for place, contents in self.carried.items():
+                place.write(contents)
+            for home, key, name in self._homes:
+                home[key] = self._tensors[name]
+            for module, flag in flags.items():
+                module.training = flag
             # A model that is already training keeps the layers that its owner put in eval mode.
             if not (training and model.training):
                 model.train(training)
+            self.start = Snapshot(roots)
             with _StandIns(self._originals, self._tensors):
                 yield model
+            self.changes = self._changes()
+            held = ((name, home[key]) for home, key, name in self._homes)
+            self._tensors |= {name: new for name, new in held if new is not self._tensors[name]}
         finally:
-            for module, attributes in saved.items():
-                object.__setattr__(module, "__dict__", attributes)
+            self.carried = {place: place.read() for place in unreached} | before.restore()
+            for place, contents in unreached.items():
+                place.write(contents)
 
 
 class _StandIns(TorchFunctionMode):

@@ -45,6 +45,18 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor.unsqueeze(-1) == torch.arange(classes)).long()
 
 
+@substitutes(F.dropout)
+def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """A rate that is an argument of the call arrives as a tensor, which torch's own rejects."""
+    if not isinstance(p, Tensor):
+        return F.dropout(x, p, training, inplace)
+    torch.ops.aten._assert_async.msg((p >= 0) & (p <= 1), "A dropout rate is not from 0 to 1")
+    if not training:
+        return x
+    scale = torch.bernoulli((1 - p).expand(x.shape)) * torch.where(p < 1, 1 / (1 - p), 0)
+    return x.mul_(scale) if inplace else x * scale
+
+
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
     """With momentum=None, torch turns the count of batches into a Python float."""
     norm._check_input_dim(x)
@@ -66,14 +78,20 @@ class _Substituting(TorchFunctionMode):
 @contextmanager
 def traceable(replica: nn.Module) -> Iterator[None]:
     """`replica` is an active one, whose attributes are ours to change."""
+    patched = []
     for module in replica.modules():
-        cumulative = type(module).forward is _BatchNorm.forward and module.momentum is None
+        plain = isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward
+        cumulative = plain and module.momentum is None
         if cumulative and module.training and module.track_running_stats:
             module.forward = partial(_cumulative_batch_norm, module)
+            patched.append(module)
     # The fused kernels have backward ops of their own, which would not match a decomposed forward.
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         sdpa_kernel(SDPBackend.MATH),
+        torch.jit.optimized_execution(False),
         _Substituting(),
     ):
         yield
+    for module in patched:
+        del module.forward
