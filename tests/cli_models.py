@@ -93,3 +93,10 @@ def other_classifier():
     recipe = classifier()
     recipe.model.forward = lambda x: recipe.model.head(recipe.model.hidden(x).sigmoid())
     return recipe
+
+
+def clamped_classifier():
+    """Equal to the classifier on any input of the example's size."""
+    recipe = classifier()
+    recipe.model.hidden.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(-20, 20))
+    return recipe

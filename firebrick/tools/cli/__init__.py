@@ -66,9 +66,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _run(arguments: argparse.Namespace) -> Outcome:
-    def failure(message: str, status: int) -> Outcome:
+    def failure(message: str, status: int, **report: object) -> Outcome:
         say(f"firebrick {arguments.verb}: {message}")
-        return Outcome("", {"error": message}, status)
+        return Outcome("", {**report, "error": message}, status)
 
     try:
         # Whatever a user's model prints must stay out of the report.
@@ -76,7 +76,8 @@ def _run(arguments: argparse.Namespace) -> Outcome:
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return VERBS[arguments.verb].run(arguments)
     except VerificationError as error:
-        return failure(str(error), Status.FAILED_CHECK)
+        report = {} if error.report is None else error.report.to_json()
+        return failure(str(error), Status.FAILED_CHECK, **report)
     except FirebrickError as error:
         return failure(str(error), Status.BAD_INPUT)
     except OSError as error:

@@ -1,12 +1,11 @@
 """firebrick build"""
 
 import argparse
-from pathlib import Path
 
 from firebrick.runtime.errors import needs_build_extra
 from firebrick.tools.cli import options
 from firebrick.tools.cli.inspect import facts_of
-from firebrick.tools.cli.output import Outcome, check_output, count, say, size
+from firebrick.tools.cli.output import Outcome, check_output, say, size
 
 SUMMARY = "compile a model into a brick, and check it against eager torch"
 EXAMPLES = """examples:
@@ -26,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "repeat it to put several in one brick",
     )
     parser.add_argument("--no-check", action="store_true", help="do not compare with eager torch")
+    parser.add_argument(
+        "--no-golden", action="store_true", help="leave out the goldens and their example batches"
+    )
     parser.add_argument("--no-cache", action="store_true", help="do not use the compile cache")
     options.add_source_options(parser)
 
@@ -40,10 +42,14 @@ def run(arguments: argparse.Namespace) -> Outcome:
     targets = [target.name for target in resolve_targets(arguments.target or ["cpu"])]
     recipe = options.recipe_of(arguments)
     say(f"Compiling {arguments.source} for {', '.join(targets)}")
-    build(recipe, output, targets, check=not arguments.no_check, cache=not arguments.no_cache)
-    facts = facts_of(output)
-    text = (
-        f"Wrote {output}: {size(Path(output).stat().st_size)}, "
-        f"{count(facts['state']['elements'], 'value')}, {facts['verification']}."
+    build(
+        recipe,
+        output,
+        targets,
+        check=not arguments.no_check,
+        golden=not arguments.no_golden,
+        cache=not arguments.no_cache,
     )
+    facts = facts_of(output)
+    text = f"Wrote {output}: {size(facts['file_bytes'])}, {facts['verification']}."
     return Outcome(text, facts)

@@ -114,7 +114,8 @@ def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
         return write_tensors(path, arrays)
     with replacing(path) as temporary, temporary.open("wb") as file:
         if suffix == ".npy":
-            np.save(file, *arrays.values())
+            (array,) = arrays.values()
+            np.save(file, array)
         else:
             np.savez(file, **arrays)  # type: ignore[arg-type]
 

@@ -34,10 +34,13 @@ class Feed:
     rows: int
     batch_size: int
 
-    def call(self, function: Callable[..., Any], rows: np.ndarray | slice) -> Any:
+    def arguments(self, rows: np.ndarray | slice) -> dict[str, Any]:
         index = (*[slice(None)] * self.axis, rows)
         leaves = [a[index] if cut else a for a, cut in zip(self.arrays, self.split, strict=True)]
-        values = {name: assemble(tree, leaves) for name, tree in self.program["arguments"].items()}
+        return {name: assemble(tree, leaves) for name, tree in self.program["arguments"].items()}
+
+    def call(self, function: Callable[..., Any], rows: np.ndarray | slice) -> Any:
+        values = self.arguments(rows)
         return function(*values.values()) if self.positional else function(**values)
 
     def fingerprint(self) -> dict[str, str]:

@@ -1,0 +1,64 @@
+"""`pip install .` alone gives a working runtime and command line."""
+
+import os
+import shutil
+import subprocess
+import venv
+
+import numpy as np
+import pytest
+from cli_support import ROOT, brick, labelled, report
+
+SCRIPT = """
+import importlib.util, numpy, firebrick
+
+assert "site-packages" in firebrick.__file__
+assert not any(map(importlib.util.find_spec, ["torch", "onnx", "iree.compiler"]))
+x, y = numpy.load("data.npz").values()
+model = firebrick.load("model.brick")
+for start in 0, 8:
+    model.train_step(x[start : start + 8], y[start : start + 8])
+model.save("api.brick")
+numpy.save("api.npy", firebrick.load("api.brick").predict(x))
+"""
+
+
+@pytest.mark.slow
+def test_a_clean_install_trains_and_serves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # A copy, as pip builds inside the folder that it is given.
+    shutil.copytree(ROOT / "firebrick", "source/firebrick")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "source")
+    venv.create("env", with_pip=True)
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+
+    def run(program, *words, status=0):
+        done = subprocess.run(
+            [f"env/bin/{program}", *words], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stderr
+
+    run("pip", "install", "./source")
+    shutil.copy(brick("classifier"), "model.brick")
+    np.savez("data.npz", **labelled(16))
+    run("python", "-c", SCRIPT)
+    run("firebrick", "verify", "model.brick")
+    run("firebrick", "train", "model.brick", "data.npz", "-o", "cli.brick", "--no-shuffle")
+    run("firebrick", "predict", "cli.brick", "data.npz", "-o", "cli.npy")
+    run("firebrick", "inspect", "cli.brick")
+    run("firebrick", "export", "cli.brick", "-o", "cli.safetensors")
+
+    report("train", "model.brick", "data.npz", "-o", "here.brick", "--no-shuffle")
+    report("predict", "here.brick", "data.npz", "-o", "here.npy")
+    np.testing.assert_array_equal(np.load("api.npy"), np.load("here.npy"))
+    np.testing.assert_array_equal(np.load("cli.npy"), np.load("here.npy"))
+
+    assert ".[build]" in run("python", "-c", "from firebrick import Recipe", status=1)
+    for words in (
+        ["build", "model.py:recipe", "-o", "new.brick"],
+        ["verify", "model.brick", "model.py:recipe"],
+        ["export", "model.py:recipe", "-o", "model.onnx"],
+    ):
+        assert ".[build]" in run("firebrick", *words, status=2)
