@@ -32,10 +32,10 @@ class _Kernels(Module):
         super().__init__(SSE)
         self.uses_float64 = False
 
-    def symbol(self, kernel: Kernel) -> str:
+    def executable(self, kernel: Kernel) -> str:
         code = self._generate(kernel)
         self.uses_float64 |= _needs_float64(kernel, code)
-        return self._executable(code, code.groups)
+        return self.symbol(code, code.groups)
 
 
 def write_mlir(recipe: Recipe, file: TextIO) -> None:
@@ -53,7 +53,7 @@ def write_mlir(recipe: Recipe, file: TextIO) -> None:
         results = dict(zip(flat.signature.output_names, flat.outputs, strict=True))
         results |= {f"gradient of {key}": node for key, node in flat.gradients.items()}
         functions.append(
-            TensorFunction(flat, kernels.symbol).text(name, arguments, results, refusals)
+            TensorFunction(flat, kernels.executable).text(name, arguments, results, refusals)
         )
         nodes = [*flat.state.values(), *flat.inputs, *flat.outputs]
         kernels.uses_float64 |= any(node.meta["val"].dtype is torch.float64 for node in nodes)

@@ -111,7 +111,7 @@ def _examples(
     if unsized:
         raise BuildError(
             f"These inputs have dynamic axes: {', '.join(unsized)}. A brick is built for fixed "
-            "shapes, so give a shape for each."
+            "shapes, so give a shape for each. On the command line, use --shape NAME=1,128."
         )
     return examples
 
