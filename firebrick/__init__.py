@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from firebrick.export.scan import scan
     from firebrick.tools.building import build
     from firebrick.tools.interchange import to_mlir, to_onnx
+    from firebrick.tools.jit import jit, write_back
     from firebrick.tools.verification.verify import verify
 
 __version__ = "0.1.0"
@@ -52,12 +53,14 @@ __all__ = [
     "UnsupportedError",
     "VerificationError",
     "build",
+    "jit",
     "load",
     "register_decomposition",
     "scan",
     "to_mlir",
     "to_onnx",
     "verify",
+    "write_back",
 ]
 
 # These import torch or the compiler, so they resolve on first use.
@@ -71,6 +74,8 @@ _BUILD_SIDE = {
     "scan": "export.scan",
     "to_mlir": "tools.interchange",
     "to_onnx": "tools.interchange",
+    "jit": "tools.jit",
+    "write_back": "tools.jit",
     "verify": "tools.verification.verify",
 }
 

@@ -123,8 +123,6 @@ class Module:
             self._executables[-1].append((_export(name, groups), code.function(name)))
         return self._symbols[key]
 
-    _executable = symbol
-
 
 def _export(name: str, groups: int | None) -> str:
     return (
