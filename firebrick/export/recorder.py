@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,14 +58,6 @@ class Recorder(TorchDispatchMode):
         super().__exit__(*error)
         if (outer := self._hidden.pop()) is not None:
             torch._C._set_dispatch_mode(outer)
-
-    @property
-    def tensor_tracker(self) -> Any:
-        """What torch's get_proxy_slot reads."""
-        slots = WeakIdKeyDictionary()
-        for tensor, node in self._nodes.items():
-            slots[tensor] = SimpleNamespace(proxy=SimpleNamespace(node=node))
-        return slots
 
     def node_of(self, tensor: Tensor) -> fx.Node | None:
         return self._nodes.get(tensor)
