@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from firebrick.export.loops.gradients import repeat
@@ -47,7 +48,7 @@ def scan_without_draws(
     reverse: bool = False,
     length: int | None = None,
 ) -> tuple[Any, Any]:
-    """For substitutes: it takes no random site, as the torch function in the reference takes none."""
+    """For substitutes. It takes no random site, since the function in the reference takes none."""
     return _scan(body, init, xs, dim, reverse, length, None)
 
 
@@ -76,7 +77,9 @@ def _scan(
         return new.tensors, y.tensors
 
     rows = [x.movedim(dim, 0) for x in slices.tensors]
-    rows += [draws.turn_keys(length)] if draws else []
+    if draws:
+        with temporarily_clear_interpreter_stack():  # vmap would take this for the model's draw
+            rows.append(draws.turn_keys(length))
     run = _traced_loop if length > 1 and is_recording() else _python_loop
     carry, ys = run(step, start.tensors, rows, length, reverse)
     for name, y in zip(first[0].names, ys, strict=True):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from firebrick.compile.fusion import fuse
 from firebrick.compile.kernels.expressions import INT64, Load, apply, loads
-from firebrick.compile.kernels.ir import MAX_BUFFERS, Kernel, Loop, Store
+from firebrick.compile.kernels.ir import MAX_BUFFERS, Kernel, Loop, Product, Step, Store
 from firebrick.compile.lowering.arrays import Array
 from firebrick.compile.lowering.graph import lower_graph
 from firebrick.compile.lowering.schedule import Schedule, Type, lowers
@@ -34,7 +34,6 @@ def _scan(
         schedule.write(target, value)
     counter = schedule.allocate((), INT64)
     xs, closed = [schedule.stored(x) for x in xs], [schedule.reusable(x) for x in closed]
-    _start(schedule, counter, length - 1 if reverse else 0, ys)
 
     inputs = [*carry, *(_row(x, counter) for x in xs), *closed]
     outside, schedule.steps = schedule.steps, []
@@ -52,8 +51,10 @@ def _scan(
     _advance(schedule, carry, new[: len(carry)])
     schedule.steps = merge_neighbours(fuse(schedule.steps))
     schedule.write(counter, apply("add", counter.element, -1 if reverse else 1))
-    outside.append(Loop(length, tuple(schedule.steps)))
-    schedule.steps = outside
+    turn, schedule.steps = Loop(length, tuple(schedule.steps)), outside
+    steps = tuple(_transposed_once(schedule, step, turn) for step in turn.body)
+    _start(schedule, counter, length - 1 if reverse else 0, ys)
+    schedule.steps.append(Loop(length, steps))
     return results
 
 
@@ -64,6 +65,17 @@ def _start(schedule: Schedule, counter: Array, first: int, ys: Sequence[Array]) 
         stores.append(Store(Array.over(y.load.buffer, ()).load, Array.full((), 0, y.dtype).element))
     for at in range(0, len(stores), MAX_BUFFERS):
         schedule.steps.append(Kernel((), tuple(stores[at : at + MAX_BUFFERS])))
+
+
+def _transposed_once(schedule: Schedule, step: Step, loop: Loop) -> Step:
+    """A product packs its right operand in every turn, which is quickest along its rows."""
+    if not isinstance(step, Kernel) or not isinstance(core := step.core, Product):
+        return step
+    batch, _, columns = step.shape
+    if core.right.buffer in loop.writes or core.right.address.strides[2] == 1:
+        return step
+    right = schedule.contiguous(Array((batch, core.depth, columns), core.right))
+    return replace(step, core=replace(core, right=right.load))
 
 
 def _row(stacked: Array, counter: Array) -> Array:

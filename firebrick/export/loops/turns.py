@@ -95,6 +95,13 @@ class Turn:
                 yield
             finally:
                 _open.turns.pop()
+        with _unrecorded():
+            inputs = [*self.carry, *self.x, *(leaf for _, leaf in self.closed.values())]
+            if any(leaf.grad is not None for leaf in inputs):
+                raise NotImplementedError(
+                    "the body of this scan calls backward(). Use torch.autograd.grad, or return "
+                    "the loss in y and call backward after the loop."
+                )
 
     def leaf_for(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.closed:

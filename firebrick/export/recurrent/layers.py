@@ -27,7 +27,7 @@ def run_layer(
     """Outputs and last state. `x` is [time, batch, features], and `valid` [time, batch]."""
     outside, inside = weights.input_bias, weights.hidden_bias
     if cell.adds_projections and outside is not None and inside is not None:
-        outside, inside = outside + inside, None
+        outside, inside = None, outside + inside
     x = F.linear(x, weights.input, outside)
     if weights.projection is not None or not is_recording():
         return _by_autograd(
@@ -79,13 +79,9 @@ class _Recurrence(torch.autograd.Function):
         bias: Tensor | None,
         *state: Tensor,
     ) -> tuple[Tensor, ...]:
-        # Every turn packs this matrix, which is quickest when its rows are in order.
-        turned = weight.t().contiguous()
-
         def turn(state: Tensors, row: Any) -> Any:
             x, valid = row
-            r = state[0] @ turned
-            new, saved = cell.forward(x, r if bias is None else r + bias, state)
+            new, saved = cell.forward(x, F.linear(state[0], weight, bias), state)
             return _where(valid, new, state), (*_where(valid, new[:1]), state, saved)
 
         last, (output, states, saved) = scan_without_draws(

@@ -15,13 +15,14 @@ from torch.nn import _reduction
 from firebrick.export.scan import scan_without_draws
 from firebrick.export.substitutes.table import substitutes
 
-_check = torch.ops.aten._assert_async.msg
+aten = torch.ops.aten
+_check = aten._assert_async.msg
 _NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
 
 Lengths = Tensor | Sequence[int] | int
 
 
-@substitutes(F.ctc_loss, torch.ctc_loss)
+@substitutes(F.ctc_loss, torch.ctc_loss, aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

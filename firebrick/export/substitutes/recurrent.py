@@ -13,7 +13,8 @@ from firebrick.export.recurrent.layers import Weights, run_layer
 from firebrick.export.recurrent.packing import BatchSizes, Data, packed_dropout, refuse_packed
 from firebrick.export.substitutes.table import substitutes
 
-_check = torch.ops.aten._assert_async.msg
+aten = torch.ops.aten
+_check = aten._assert_async.msg
 
 
 def _recurrent(cell: Cell, x: Any, *args: Any) -> tuple[Any, ...]:
@@ -83,10 +84,10 @@ def _one_step(
     return new[0] if isinstance(state, Tensor) else tuple(new)
 
 
-substitutes(torch.lstm)(partial(_recurrent, cells.LSTM))
-substitutes(torch.gru)(partial(_recurrent, cells.GRU))
-substitutes(torch.rnn_tanh)(partial(_recurrent, cells.TANH))
-substitutes(torch.rnn_relu)(partial(_recurrent, cells.RELU))
+substitutes(torch.lstm, aten.lstm.input)(partial(_recurrent, cells.LSTM))
+substitutes(torch.gru, aten.gru.input)(partial(_recurrent, cells.GRU))
+substitutes(torch.rnn_tanh, aten.rnn_tanh.input)(partial(_recurrent, cells.TANH))
+substitutes(torch.rnn_relu, aten.rnn_relu.input)(partial(_recurrent, cells.RELU))
 substitutes(torch.lstm_cell)(partial(_one_step, cells.LSTM))
 substitutes(torch.gru_cell)(partial(_one_step, cells.GRU))
 
