@@ -1,6 +1,5 @@
 """A build that is compared with eager torch before it counts."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -63,7 +62,5 @@ def _check(brick: Brick, recipe: Recipe, path: PathLike) -> None:
             f"The compiled model does not equal eager torch, so {path} was not written.\n"
             + run.report.summary()
         )
-        error.report = run.report  # type: ignore[attr-defined]
+        error.report = run.report
         raise error
-    for message in run.frozen:
-        warnings.warn(message, stacklevel=3)

@@ -14,6 +14,8 @@ aten = torch.ops.aten
 # Well above what another order of summation does, so that it tips whatever that could tip.
 JITTER_ROUNDINGS = 32
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_THRESHOLDS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.hardtanh_backward}
+_THRESHOLDS |= {aten.threshold, aten.threshold_, aten.threshold_backward}
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
 
 
@@ -21,6 +23,13 @@ def widened(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.to(_WIDER.get(value.dtype, value.dtype))
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def _as_tied(threshold: float, tensors: list[Tensor]) -> float:
+    """A float32 0.3 equals the threshold 0.3, and must still do so once it is widened."""
+    single = torch.tensor(threshold, dtype=torch.float32).item()
+    is_tied = single != threshold and any((tensor == single).any() for tensor in tensors)
+    return single if is_tied else threshold
 
 
 class Promotion(TorchDispatchMode):
@@ -31,6 +40,9 @@ class Promotion(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         kept = 1 if op._schema.is_mutable else 0
         rest, kwargs = tree_map(widened, (args[kept:], kwargs or {}))
+        if op.overloadpacket in _THRESHOLDS:
+            tensors = [each for each in args if isinstance(each, Tensor)]
+            rest = [_as_tied(each, tensors) if isinstance(each, float) else each for each in rest]
         result = op(*args[:kept], *rest, **kwargs)
         return result if kept else self._finish(op, tree_map(widened, result))
 

@@ -1,7 +1,6 @@
 """The user's own model, run in eager torch on copies of its tensors."""
 
 import copy
-import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -35,7 +34,6 @@ class EagerError(Exception):
 class EagerRun(Observation):
     attributes: Attributes = field(default_factory=dict)
     """Those that no longer equal the model's own."""
-    drew_in_python: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,10 +53,10 @@ class Situation:
         with torch.inference_mode(False):
             tensors = {name: own(_copy(array)) for name, array in self.state.items()}
             leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
-            replica, generators = Replica(self.originals, tensors), _python_generators()
+            replica, call = Replica(self.originals, tensors), self.call
             find_origin = OriginFinder(self.originals.model)
             try:
-                with replica.active(training=self.call.training) as model:
+                with replica.active(training=call.training, function=call.function) as model:
                     for (path, name), value in self.attributes.items():
                         vars(model.get_submodule(path))[name] = self._carried(value, {})
                     before = _attributes(model)
@@ -67,7 +65,7 @@ class Situation:
                         watch(find_origin, tensors) if watch else nullcontext(),
                         counter_randomness(torch.tensor(self.key)),
                     ):
-                        result = self.call.run(model, leaves)
+                        result = call.run(model, leaves)
                     after = _attributes(model)
             except MemoryError:
                 raise
@@ -80,8 +78,7 @@ class Situation:
             for place, value in after.items()
             if place not in before or _differs(value, before[place])
         }
-        drew = generators != _python_generators()
-        run = EagerRun(seen.tensors, seen.layout, {**self.attributes, **changed}, drew)
+        run = EagerRun(seen.tensors, seen.layout, {**self.attributes, **changed})
         for name in self.call.parameters or ():
             if (gradient := tensors[name].grad) is not None:
                 run.tensors["gradient", name] = gradient.to_dense().numpy(force=True)
@@ -123,8 +120,3 @@ def _differs(a: Any, b: Any) -> bool:
         x is y or (type(x) is type(y) and isinstance(x, int | float | str | set) and x == y)
         for x, y in zip(ours, theirs, strict=True)
     )
-
-
-def _python_generators() -> tuple[Any, ...]:
-    legacy: Any = np.random.get_state(legacy=False)
-    return random.getstate(), [np.asarray(part).tobytes() for part in legacy["state"].values()]

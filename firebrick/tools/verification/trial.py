@@ -33,7 +33,7 @@ class Miss:
 
     subject: Subject
     situation: Situation
-    keys: list[Key]
+    verdicts: Verdicts  # only those that failed
     update: UpdateCheck | None
     start: Model  # owns the memory that the situation views
 
@@ -57,9 +57,9 @@ class Trial:
         self.comparisons: list[Comparison] = []
         self.notes: list[str] = []
         self.got_gradient: set[str] = set()
-        self.attributes: list[Attributes] = [{}]
-        """As each step found them."""
         self.miss: Miss | None = None
+        self._attributes: Attributes = {}
+        self._steps = 0
         self._generator, self._has_float64 = generator, True
         self._update = subject.objective and UpdateCheck(subject, originals, model, trained=trained)
 
@@ -68,12 +68,10 @@ class Trial:
         session = session_of(model := model or self.model)
         key = self.subject.random_key(session.seed, session.counter)
         state = state_of(model, self._originals)
-        return Situation(
-            self._originals, self.subject.call, state, leaves, key, self.attributes[-1]
-        )
+        return Situation(self._originals, self.subject.call, state, leaves, key, self._attributes)
 
     def step(self, situation: Situation, eager: EagerRun) -> None:
-        number = len(self.attributes)
+        self._steps += 1
         # Steps copy what a clone shares, so the situation's views stay as they are.
         start = self.model.clone()
         self.got_gradient.update(eager.named("gradient"))
@@ -82,11 +80,11 @@ class Trial:
         except InputError as error:
             verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
         self.comparisons += [
-            Comparison(self.subject.label, number, *key, **asdict(verdict))
+            Comparison(self.subject.label, self._steps, *key, **asdict(verdict))
             for key, verdict in verdicts.items()
         ]
-        self.attributes.append(eager.attributes)
-        if (missed := [key for key, v in verdicts.items() if not v.ok]) and not self.miss:
+        self._attributes = eager.attributes
+        if (missed := {key: v for key, v in verdicts.items() if not v.ok}) and not self.miss:
             self.miss = Miss(self.subject, situation, missed, self._update, start)
 
     def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:

@@ -14,6 +14,7 @@ from firebrick.runtime.report import Finding, Report
 from firebrick.tools.verification import behaviour
 from firebrick.tools.verification.batches import fitted
 from firebrick.tools.verification.course import Course
+from firebrick.tools.verification.diagnosis import OTHER_RECIPE, diagnose
 from firebrick.tools.verification.identity import check_identity
 from firebrick.tools.verification.subjects import Subject, subjects_of
 from firebrick.tools.verification.trial import Miss, Trial
@@ -55,8 +56,6 @@ class Verification:
     def __init__(self, model: Model, recipe: Recipe, seed: int = 0) -> None:
         self.report = Report()
         self.subjects: list[Subject] = []
-        self.frozen: list[str] = []
-        """Python side effects that the brick lacks, though no result showed it."""
         self._model, self._recipe, self._originals = model, recipe, ModelTensors(recipe.model)
         self._generator = torch.Generator().manual_seed(seed)
         self._miss: Miss | None = None
@@ -75,13 +74,12 @@ class Verification:
         stepped: Model | None = None
         for subject in self.subjects:
             trial = Trial(model, originals, subject, self._generator, trained=trained)
-            course = Course(trial, self._generator)
-            course.run(steps, given[subject], None if subject.commits else stepped)
+            later = None if subject.commits else stepped
+            Course(trial, self._generator).run(steps, given[subject], later)
             report.comparisons += trial.comparisons
             report.notes += [
                 note for note in dict.fromkeys(trial.notes) if note not in report.notes
             ]
-            self.frozen += course.frozen
             self._miss = self._miss or trial.miss
             reached |= trial.got_gradient
             if subject.kind == "train" and not trial.miss:
@@ -105,9 +103,9 @@ class Verification:
             return
         first = self.report.failures[0]
         if self._miss:
-            finding = Finding("unknown", "")
+            finding = diagnose(self._miss, self._recipe, reproducer, just_built=just_built)
         elif first.kind == "identity":
-            finding = Finding("recipe", "This brick was built from a different recipe.")
+            finding = Finding("recipe", f"{OTHER_RECIPE}.")
         elif first.name.endswith("of one row"):
             finding = Finding("recipe", "It has a batch_axis, but its rows affect each other.")
         else:

@@ -1,0 +1,132 @@
+"""Runs parts of a graph on their own, and narrows a fault down to the fewest ops that show it."""
+
+import bisect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+aten = torch.ops.aten
+Values = Mapping[fx.Node, Any]
+# A piece's inputs are contiguous where the whole graph's values may not have been.
+_ANY_LAYOUT: dict[Any, Any] = dict.fromkeys(
+    [aten.view.default, aten._unsafe_view.default], aten.reshape.default
+)
+
+
+@dataclass
+class Piece:
+    """Some ops of a graph, with the values that they get when all of it runs in eager."""
+
+    nodes: list[fx.Node]
+    inputs: dict[fx.Node, Tensor]
+    outputs: list[fx.Node]
+
+    @staticmethod
+    def cut(nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], sources: Values) -> "Piece":
+        """Of `nodes`, those that `outputs` need. `sources` are the whole graph's inputs."""
+        kept = needed_by(outputs, within=nodes)
+        inside = set(kept)
+        used = [*(source for node in kept for source in node.all_input_nodes), *outputs]
+        outside = list(dict.fromkeys(node for node in used if node not in inside))
+        values = (value.detach().contiguous() for value in evaluate(outside, sources))
+        return Piece(kept, dict(zip(outside, values, strict=True)), list(outputs))
+
+    def module(self) -> fx.GraphModule:
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(f"x{i}") for i, node in enumerate(self.inputs)}
+        for node in self.nodes:
+            args, kwargs = _arguments(node, copies)
+            copies[node] = graph.call_function(_target(node), args, kwargs)
+        graph.output([copies[node] for node in self.outputs])
+        return fx.GraphModule(nn.Module(), graph)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in self.inputs.values())
+
+    @property
+    def ops(self) -> list[fx.Node]:
+        return [node for node in self.nodes if node.target is not operator.getitem]
+
+
+def evaluate(
+    wanted: Sequence[fx.Node],
+    sources: Values,
+    on_value: Callable[[fx.Node, Any], None] = lambda node, value: None,
+) -> list[Any]:
+    """Run in eager what `wanted` needs, holding each value no longer than it is needed."""
+    nodes, values, kept = needed_by(wanted), dict(sources), set(wanted)
+    last_user = {source: node for node in nodes for source in node.all_input_nodes}
+    with torch.no_grad():
+        for node in nodes:
+            args, kwargs = _arguments(node, values)
+            values[node] = _target(node)(*args, **kwargs)
+            on_value(node, values[node])
+            for source in node.all_input_nodes:
+                if last_user[source] is node and source not in kept:
+                    del values[source]
+    return [values[node] for node in wanted]
+
+
+def needed_by(wanted: Sequence[fx.Node], within: Iterable[fx.Node] | None = None) -> list[fx.Node]:
+    if within is None:
+        within = wanted[0].graph.nodes if wanted else ()
+    needed, found = set(wanted), []
+    for node in reversed(list(within)):
+        if node in needed and node.op == "call_function":
+            needed.update(node.all_input_nodes)
+            found.append(node)
+    return found[::-1]
+
+
+def narrow(
+    last: fx.Node, sources: Values, wrong_outputs: Callable[[Piece], list[fx.Node]]
+) -> Piece | None:
+    """The first short run of ops, among those that `last` needs, with a wrong output.
+
+    Each run that is tried starts from eager's values, and keeps whatever fuses within it.
+    """
+    every = needed_by([last])
+    relevant = set(every)
+    groups: dict[Any, list[fx.Node]] = {}
+    for node in every:
+        parent = node.args[0] if node.target is operator.getitem else node
+        groups.setdefault(parent, []).append(node)
+    steps, tried = list(groups.values()), {}
+
+    def shown(start: int, stop: int) -> Piece | None:
+        if (start, stop) not in tried:
+            nodes = [node for step in steps[start:stop] for node in step]
+            beyond = relevant.difference(nodes)
+            outputs = [n for n in nodes if n is last or not beyond.isdisjoint(n.users)]
+            outputs = [node for node in outputs if isinstance(node.meta.get("val"), Tensor)]
+            wrong = wrong_outputs(Piece.cut(nodes, outputs, sources)) if outputs else []
+            tried[start, stop] = Piece.cut(nodes, wrong[:1], sources) if wrong else None
+        return tried[start, stop]
+
+    start, stop = 0, len(steps)
+    while stop - start > 1:
+        if shown(start, middle := (start + stop) // 2):
+            stop = middle
+        elif shown(middle, stop):
+            start = middle
+        elif not shown(start, stop):
+            return None
+        else:
+            # The fault needs ops from both halves, so close in on it from each end.
+            ends, starts = range(middle + 1, stop), range(start + 1, middle)
+            stop = middle + 1 + bisect.bisect(ends, False, key=lambda e: bool(shown(start, e)))
+            start += bisect.bisect(starts, False, key=lambda s: not shown(s, stop))
+            break
+    return shown(start, stop)
+
+
+def _target(node: fx.Node) -> Any:
+    return _ANY_LAYOUT.get(node.target, node.target)
+
+
+def _arguments(node: fx.Node, values: Values) -> Any:
+    return fx.map_arg((node.args, node.kwargs), values.__getitem__)

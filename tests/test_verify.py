@@ -1,0 +1,234 @@
+"""verify passes correct bricks, fails other recipes, and says what it could not see."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from correct_models import CORRECT, cnn, mse, supervised
+from support import compiled
+from torch import nn
+
+import firebrick
+from benchmarks.workloads import WORKLOADS
+from firebrick.runtime.brick import read_brick, write_brick
+from firebrick.tools.verification import batches
+from firebrick.tools.verification.goldens import add_goldens
+from firebrick.tools.verification.tolerance import judge
+
+
+def passing_reports(make, seeds, folder):
+    """The code does not depend on the seed, so one build takes each seed's weights and goldens."""
+    model = compiled(make())
+    for seed in seeds:
+        torch.manual_seed(seed)
+        model.load_state_dict((recipe := make()).model.state_dict())
+        model.save(path := folder / "correct.brick")
+        add_goldens(brick := read_brick(path), recipe)
+        write_brick(path, brick)
+        report, goldens = firebrick.verify(path, recipe, seed=seed), firebrick.load(path).check()
+        assert report.ok, (seed, report)
+        assert goldens.ok, (seed, goldens)
+        yield report
+
+
+@pytest.mark.parametrize("seeds", [2, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_models_raise_no_alarm(name, seeds, tmp_path):
+    for report in passing_reports(CORRECT[name], range(seeds), tmp_path):
+        assert report.notes == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nbeats", "cnn"])
+def test_deep_relu_networks_raise_no_alarm(name, tmp_path):
+    def make():
+        workload = WORKLOADS[name]()
+        return supervised(workload.model, workload.loss, *workload.batch)
+
+    assert all(passing_reports(make, range(5), tmp_path))
+
+
+@pytest.mark.parametrize("images", [torch.zeros, torch.ones])
+def test_a_dummy_example_raises_no_alarm(images, tmp_path):
+    assert all(passing_reports(lambda: cnn(images), range(1), tmp_path))
+
+
+def test_a_unit_that_rounding_tips_over_its_kink_is_no_alarm(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Linear(200, 4), nn.ReLU(), nn.Linear(4, 1))
+        x, y = torch.randn(6, 200), torch.randn(6, 1)
+        model[0].bias.data[0] = -(x[0].double() @ model[0].weight[0].double()).item()
+        return supervised(model, mse, x, y)
+
+    reports = passing_reports(make, range(100), tmp_path)
+    assert any("kink" in each.remark for report in reports for each in report.comparisons)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.used, self.spare = nn.Linear(4, 4), nn.Linear(4, 2), nn.Linear(1, 1)
+        self.frozen.requires_grad_(False)
+
+    def forward(self, x):
+        return self.used(self.frozen(x))
+
+
+def small(seed=0, loss=mse, optimizer=torch.optim.AdamW, clip_norm=1.0, **settings):
+    torch.manual_seed(seed)
+    model, batch = Net(), (torch.randn(8, 4), torch.randn(8, 2))
+    objective = firebrick.Objective(
+        loss, batch, optimizer(model.parameters(), **settings), clip_norm
+    )
+    return firebrick.Recipe(model, batch[:1], objective)
+
+
+@pytest.fixture(scope="module")
+def brick(tmp_path_factory):
+    return firebrick.build(small(), tmp_path_factory.mktemp("verify") / "small.brick")
+
+
+def test_the_report_has_every_tensor_of_every_step(brick):
+    recipe = small()
+    before = {key: value.clone() for key, value in recipe.model.state_dict().items()}
+    report = firebrick.verify(brick, recipe, steps=4)
+    assert report.ok and report.finding is None
+    for call, kind, name in [
+        ("predict", "output", "output"),
+        ("evaluate", "loss", "loss"),
+        ("train", "loss", "loss"),
+        ("train", "gradient", "used.weight"),
+        ("train", "norm", "grad_norm"),
+        ("train", "weight", "used.bias"),
+    ]:
+        rows = [c for c in report.comparisons if (c.call, c.kind, c.name) == (call, kind, name)]
+        assert [row.step for row in rows] == [1, 2, 3, 4]
+    assert "repeats bit for bit" in str(report) and "save and load" in str(report)
+    assert report.without_gradient == ["spare.weight", "spare.bias"]
+    assert json.loads(json.dumps(report.to_json(), allow_nan=False))["ok"] is True
+    torch.testing.assert_close(recipe.model.state_dict(), before, rtol=0, atol=0)
+    assert not recipe.train.optimizer.state
+    assert all(parameter.grad is None for parameter in recipe.model.parameters())
+
+
+def stepped():
+    recipe = small(lr=0.0, weight_decay=0.01)
+    mse(recipe.model, *recipe.train.batch).backward()
+    recipe.train.optimizer.step()
+    recipe.train.optimizer.param_groups[0]["lr"] = 1e-3
+    return recipe
+
+
+def nested():
+    recipe = small()
+    recipe.model.register_forward_hook(lambda module, inputs, output: [output])
+    return replace(recipe, train=None)
+
+
+OTHERS = {
+    "weights": lambda: small(seed=1),
+    "loss": lambda: small(loss=lambda model, x, y: F.l1_loss(model(x), y)),
+    "aux": lambda: small(loss=lambda model, x, y: (mse(model, x, y), "tag")),
+    "rate": lambda: small(lr=1.001e-3),
+    "eps": lambda: small(eps=2e-8),
+    "clipping": lambda: small(clip_norm=1e6),
+    "optimizer": lambda: small(optimizer=torch.optim.SGD),
+    "decay": lambda: small(optimizer=torch.optim.Adam, weight_decay=0.01),
+    "moments": stepped,
+    "nesting": nested,
+    "shape": lambda: replace(small(), inputs=(torch.randn(3, 4),)),
+    "method": lambda: replace(small(), methods={"m": firebrick.Method(mse, small().train.batch)}),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_recipe_fails(brick, name):
+    report = firebrick.verify(brick, OTHERS[name]())
+    assert not report.ok
+    assert report.finding.blame == "recipe", report
+
+
+def test_a_trained_brick_is_checked_from_its_own_state(brick, tmp_path):
+    model = firebrick.load(brick)
+    model.param_groups[0]["lr"] = 0.05
+    for _ in range(5):
+        model.train_step(*small().train.batch)
+    model.save(trained := tmp_path / "trained.brick")
+    report = firebrick.verify(trained, small())
+    assert report.ok, report
+    assert "0.05 in place of 0.001" in str(report)
+    for name in ("weights", "loss", "optimizer"):
+        assert not firebrick.verify(trained, OTHERS[name]()).ok
+
+
+def test_an_optimizer_that_has_stepped_is_followed(tmp_path):
+    assert firebrick.verify(firebrick.build(stepped(), tmp_path / "a.brick"), stepped()).ok
+
+
+def test_real_batches_go_to_the_calls_that_they_fit(brick):
+    x, y = np.random.default_rng(0).normal(size=(8, 4)), np.zeros((8, 2))
+    report = firebrick.verify(brick, small(), steps=1, batches=[(x, y), {"y": y, "x": x}, (x,)])
+    steps = {c.call: c.step for c in report.comparisons if c.kind in ("loss", "output")}
+    assert report.ok and steps == {"train": 3, "evaluate": 3, "predict": 2}
+    with pytest.raises(firebrick.InputError, match=r"batches\[0\] fits none.*x\[8, 4\]"):
+        firebrick.verify(brick, small(), batches=[(x[:3], y[:3])])
+    with pytest.raises(firebrick.InputError, match="tuple"):
+        firebrick.verify(brick, small(), batches=(x, y))
+
+
+def test_an_input_that_cannot_be_varied_is_named(tmp_path):
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.kinds = nn.Embedding(5, 3), nn.Embedding(1, 3)
+
+        def forward(self, words, kinds):
+            return self.words(words) + self.kinds(kinds)
+
+    recipe = firebrick.Recipe(Lookup(), tuple(torch.zeros(2, 2, 4, dtype=torch.int64)))
+    report = firebrick.verify(firebrick.build(recipe, tmp_path / "a.brick"), recipe)
+    assert report.ok
+    assert [note.split(" never")[0] for note in report.notes] == ["kinds of predict"]
+
+
+def test_rows_that_affect_each_other_fail_a_batch_axis(tmp_path):
+    recipe = firebrick.Recipe(nn.Softmax(0), (torch.randn(4, 3),), batch_axis=0)
+    with pytest.raises(firebrick.VerificationError, match="rows affect each other"):
+        firebrick.build(recipe, tmp_path / "a.brick")
+
+
+def test_made_batches_keep_what_a_model_may_rely_on():
+    generator = torch.Generator().manual_seed(0)
+
+    def first(example):
+        return batches.variants(example, 1, generator)[0]
+
+    mask = first(torch.ones(5, 7, dtype=torch.int64))
+    assert mask.unique().tolist() == [0, 1] and mask.any(-1).all()
+    assert (first(torch.linspace(0.1, 1, 50)).diff() > 0).all()
+    assert sorted(first(torch.randperm(9)).tolist()) == list(range(9))
+    probabilities = first(torch.rand(100))
+    assert ((probabilities >= 0) & (probabilities <= 1)).all()
+
+
+def test_a_nudge_keeps_zeros_ties_and_order():
+    values = torch.cat([torch.tensor([0.0, 1, 6]), torch.linspace(0.9, 0.91, 1000).repeat(2)])
+    moved = batches.nudged(values, phase=1.0)
+    assert moved[:3].tolist() == [0, 1, 6]
+    assert torch.equal(moved[3:1003], moved[1003:])
+    assert (moved[3:1003].diff() > 0).all()
+    assert (moved != values).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("position", [0, 70_000])
+@pytest.mark.parametrize("fault", [1e-3, np.nan, np.inf])
+def test_one_wrong_element_fails_even_beside_a_mask(position, fault):
+    exact = np.random.default_rng(0).normal(size=70_001)
+    exact[5], exact[6] = -1e30, -np.inf
+    actual, eager = exact.astype(np.float32), exact.astype(np.float32)
+    assert judge(actual, eager, exact).ok
+    actual[position] += fault
+    assert not judge(actual, eager, exact).ok
