@@ -13,7 +13,6 @@ import gc
 import json
 import multiprocessing
 import sys
-import time
 import traceback
 import warnings
 from collections import Counter
@@ -43,6 +42,13 @@ def operators(dtype=torch.float32):
     return {op.full_name: op for op in found if not op.name.startswith("jiterator")}
 
 
+def _samples(op, options):
+    dtype = getattr(torch, options.dtype)
+    gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(0)
+    return op.sample_inputs("cpu", dtype, requires_grad=gradients and dtype.is_floating_point)
+
+
 class _Lowered(Exception):
     pass
 
@@ -54,19 +60,12 @@ class Batch:
         self._options, self.records, self.waiting = options, {}, []
 
     def add(self, name, op):
-        dtype, limit = getattr(torch, self._options.dtype), self._options.max_samples
-        torch.manual_seed(0)
-        gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-        samples = list(
-            op.sample_inputs("cpu", dtype, requires_grad=gradients and dtype.is_floating_point)
-        )
-        count = min(len(samples), limit or len(samples))
-        self.records[name] = {"samples": len(samples), "gradients": gradients}
-        self.records[name] |= {"counts": Counter(), "notes": {}, "seconds": -time.process_time()}
+        samples = list(_samples(op, self._options))
+        count = min(len(samples), self._options.max_samples or len(samples))
+        self.records[name] = {"samples": len(samples), "counts": Counter(), "notes": {}}
         for number in range(count):
             index = (2 * number + 1) * len(samples) // (2 * count)
             self._lower(name, index, op, samples[index])
-        self.records[name]["seconds"] += time.process_time()
 
     def finish(self):
         if self.waiting and not self._options.no_compile:
@@ -210,6 +209,8 @@ def main(arguments):
         return sum(record["counts"].values()) >= wanted and record["outcome"] not in options.retry
 
     names = [n for n in chosen if not (options.resume and n in records and is_done(records[n]))]
+    # Ops with few samples go first, so that a run that is cut short has finished the most.
+    names.sort(key=lambda name: sum(1 for _ in _samples(ops[name], options)))
     for name, record in run(names, options):
         records[name] = record
         with path.open("a") as file:

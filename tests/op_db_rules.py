@@ -24,6 +24,12 @@ def _uninitialised(result, *args, **kwargs):
     return torch.zeros_like(result)
 
 
+@compares("resize_", "resize_as_")
+def _grown(result, x, *args, **kwargs):
+    """Only the shape and the elements that were there before count."""
+    return torch.zeros_like(result), result.flatten()[: x.numel()]
+
+
 @compares("linalg.eigh")
 def _eigenpairs(result, *args, **kwargs):
     """An eigenvector's sign is free, so its squares count, and the matrix that the pairs make."""

@@ -30,6 +30,13 @@ class Sample:
             is_leaf=lambda leaf: isinstance(leaf, torch.Size),
         )
         self._tensors = _tensors(self._leaves)
+        self._view = None
+        if op.name == "as_strided":
+            # It reads beyond its input, so the brick gets the whole storage and takes the view.
+            (x,) = self._tensors
+            self._view = x.shape, x.stride(), x.storage_offset()
+            whole = x.detach().as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0)
+            self._tensors = [whole.requires_grad_(x.requires_grad)]
         self.inputs = [
             _real(x.detach()).clone(memory_format=torch.contiguous_format)
             if x.layout == torch.strided
@@ -84,6 +91,7 @@ class Sample:
             )
             filled = [next(supply) if torch.is_tensor(x) else x for x in self._leaves]
             first, args, kwargs = tree_unflatten(filled, self._structure)
+            first = first.as_strided(*self._view) if self._view else first
             results = self._op(first, *args, **kwargs)
             if rule := UNAMBIGUOUS.get(self._op.name):
                 return leaves, rule(results, first, *args, **kwargs)

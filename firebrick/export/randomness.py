@@ -33,14 +33,14 @@ class Draws:
     def uniform(self, shape: Sequence[int]) -> Tensor:
         return primitives.uniform(*self._place(), list(shape))
 
-    def positive(self, shape: Sequence[int]) -> Tensor:
+    def positive(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """In (0, 1), for logarithms."""
         steps = primitives.top_bits(primitives.random_bits(*self._place(), shape), 23)
-        return (steps.int().float() + 0.5) / 2**23
+        return (steps.int().to(_working(dtype)) + 0.5) / 2**23
 
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        radius = torch.sqrt(-2 * torch.log(self.positive(shape)))
-        return radius * torch.cos(2 * math.pi * self.uniform(shape))
+    def normal(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        radius = torch.sqrt(-2 * torch.log(self.positive(shape, dtype)))
+        return radius * torch.cos(2 * math.pi * self.uniform(shape).to(radius.dtype))
 
     def integers(self, shape: Sequence[int]) -> Tensor:
         return primitives.top_bits(primitives.random_bits(*self._place(), shape), 63)
@@ -68,6 +68,11 @@ class Draws:
         if ticket not in self._places:
             self._places[ticket] = self._key, next(self._sites)
         return self._places[ticket]
+
+
+def _working(dtype: torch.dtype | None) -> torch.dtype:
+    is_double = (dtype or torch.get_default_dtype()) == torch.float64
+    return torch.float64 if is_double else torch.float32
 
 
 def _real(values: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -136,7 +141,7 @@ def _normal(draws: Draws, mean: Any, std: Any = 1.0, size: Any = None, **options
     dtype = tensors[0].dtype if tensors else options.get("dtype")
     if isinstance(std, Tensor):
         aten._assert_async.msg((std >= 0).all(), "A standard deviation is negative or NaN")
-    return _real(draws.normal(shape), dtype) * std + mean
+    return _real(draws.normal(shape, dtype), dtype) * std + mean
 
 
 def _dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
@@ -168,7 +173,7 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _fills(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda draws, x, *args, **_: x.copy_(_real(make(draws, x.shape, *args), x.dtype))
+    return lambda draws, x, *args, **_: x.copy_(_real(make(draws, x, *args), x.dtype))
 
 
 def _rand(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
@@ -176,7 +181,7 @@ def _rand(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
 
 
 def _randn(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
-    return _real(draws.normal(shape), dtype)
+    return _real(draws.normal(shape, dtype), dtype)
 
 
 SAMPLERS: dict[Any, Callable[..., Any]] = {
@@ -201,21 +206,27 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.rrelu_with_noise_: lambda draws, x, *args, **_: x.copy_(_rrelu(draws, x, *args)),
     aten.random_: _random,
     aten.cauchy_: _fills(
-        lambda draws, shape, median=0, sigma=1: (
-            torch.tan(math.pi * (draws.positive(shape).double() - 0.5)) * sigma + median
+        lambda draws, x, median=0, sigma=1: (
+            torch.tan(math.pi * (draws.positive(x.shape, torch.float64) - 0.5)) * sigma + median
         )
     ),
     aten.log_normal_: _fills(
-        lambda draws, shape, mean=1, std=2: torch.exp(draws.normal(shape) * std + mean)
+        lambda draws, x, mean=1, std=2: torch.exp(draws.normal(x.shape, x.dtype) * std + mean)
     ),
     aten.geometric_: _fills(
-        lambda draws, shape, p: torch.ceil(torch.log(draws.positive(shape)) / math.log1p(-p))
+        lambda draws, x, p: torch.ceil(
+            draws.positive(x.shape, torch.float64).log() / math.log1p(-p)
+        )
     ),
     aten.bernoulli_: lambda draws, x, p=0.5, **_: x.copy_(_bernoulli(draws, x, p)),
-    aten.uniform_: _fills(lambda draws, shape, a=0, b=1: draws.uniform(shape) * (b - a) + a),
-    aten.normal_: _fills(lambda draws, shape, mean=0, std=1: draws.normal(shape) * std + mean),
+    aten.uniform_: _fills(
+        lambda draws, x, a=0, b=1: draws.uniform(x.shape).to(x.dtype) * (b - a) + a
+    ),
+    aten.normal_: _fills(
+        lambda draws, x, mean=0, std=1: draws.normal(x.shape, x.dtype) * std + mean
+    ),
     aten.exponential_: _fills(
-        lambda draws, shape, rate=1: -torch.log(draws.positive(shape)) / rate
+        lambda draws, x, rate=1: -torch.log(draws.positive(x.shape, x.dtype)) / rate
     ),
 }
 
