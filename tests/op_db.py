@@ -202,15 +202,13 @@ def main(arguments):
     path.touch()
     records = dict(map(json.loads, path.read_text().splitlines()))
     ops = operators(getattr(torch, options.dtype))
-    chosen = [n for n in ops if any(fnmatch.fnmatchcase(n, each) for each in options.patterns)]
+    chosen = {name: None for each in options.patterns for name in fnmatch.filter(ops, each)}
 
     def is_done(record):
         wanted = min(record["samples"], options.max_samples or record["samples"])
         return sum(record["counts"].values()) >= wanted and record["outcome"] not in options.retry
 
     names = [n for n in chosen if not (options.resume and n in records and is_done(records[n]))]
-    # Ops with few samples go first, so that a run that is cut short has finished the most.
-    names.sort(key=lambda name: sum(1 for _ in _samples(ops[name], options)))
     for name, record in run(names, options):
         records[name] = record
         with path.open("a") as file:

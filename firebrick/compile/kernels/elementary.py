@@ -44,7 +44,7 @@ def exp(x: Value) -> Value:
 
 def expm1(x: Value) -> Value:
     series, power = _exp_parts(x)
-    return select(power.eq(0), series, _scale(series + 1, power) - 1)
+    return copysign(select(power.eq(0), series, _scale(series + 1, power) - 1), x)
 
 
 def log(x: Value) -> Value:
@@ -86,10 +86,17 @@ def erf(x: Value) -> Value:
 
 
 def atan(x: Value) -> Value:
-    large = abs(x) > 1
-    t = select(large, 1 / abs(x), abs(x))
-    angle = t * _fitted(t * t, _atan_ratio, 0, 1, _degree(x, 9, 20))
-    return copysign(select(large, math.pi / 2 - angle, angle), x)
+    # Measured from the nearest of 0, pi / 4 and pi / 2, the angle is small enough for a series.
+    size = abs(x)
+    small, large = size < math.tan(math.pi / 8), size > 1 / math.tan(math.pi / 8)
+    t = select(small, size, select(large, -1, size - 1)) / select(
+        small, 1, select(large, size, size + 1)
+    )
+    terms = [(-1) ** k / (2 * k + 1) for k in range(1, _degree(x, 9, 20))]
+    angle = fma(t * t * t, _horner(t * t, terms), t)
+    return copysign(
+        select(small, angle, select(large, angle + math.pi / 2, angle + math.pi / 4)), x
+    )
 
 
 def atan2(y: Value, x: Value) -> Value:
@@ -101,7 +108,7 @@ def atan2(y: Value, x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return _sine(x, quarter_turns=0)
+    return select(x.eq(0), x, _sine(x, quarter_turns=0))
 
 
 def cos(x: Value) -> Value:
@@ -231,10 +238,6 @@ def _sine(x: Value, quarter_turns: int) -> Value:
 def _scaled_erfc(t: float) -> float:
     x = 2 / t - 2
     return math.erfc(x) * math.exp(x * x) / t
-
-
-def _atan_ratio(square: float) -> float:
-    return math.atan(math.sqrt(square)) / math.sqrt(square)
 
 
 def _fitted(
