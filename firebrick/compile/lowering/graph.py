@@ -10,7 +10,7 @@ from torch import fx
 
 from firebrick.compile.lowering.arrays import Array
 from firebrick.compile.lowering.schedule import Schedule, Type, rule_for
-from firebrick.export.dtypes import numpy_dtype
+from firebrick.export.dtypes import as_reals, numpy_dtype
 from firebrick.export.refusals import Refusals
 
 
@@ -19,7 +19,7 @@ def is_primitive(op: Any) -> bool:
 
 
 def type_of(tensor: torch.Tensor) -> Type:
-    return Type(tuple(tensor.shape), numpy_dtype(tensor.dtype))
+    return Type(*as_reals(tensor.shape, numpy_dtype(tensor.dtype)))
 
 
 def lower_graph(

@@ -84,7 +84,7 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
-@decomposes(aten._assert_tensor_metadata, aten._linalg_check_errors)
+@decomposes(aten._assert_tensor_metadata)
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
