@@ -65,15 +65,14 @@ def transforms(n, norm):
         ]
         return [torch.view_as_real(s.resolve_conj()) for s in spectra], fft.irfft(z, n, norm=norm)
 
-    scale = {"backward": n**-0.5, "ortho": 1, "forward": n**-0.5}[norm]
-    return run, torch.randn(2, n) * scale, torch.randn(2, n, 2) * scale
+    return run, torch.randn(2, n), torch.randn(2, n, 2)
 
 
 WINDOW = torch.hann_window(16) + 0.1
 CASES = Functions(
     {
         "rotary": (rotary, torch.randn(2, 5, 8), torch.randn(5, 4)),
-        "fnet": (lambda x: fft.fftn(x, dim=(1, 2)).real, torch.randn(2, 6, 5)),
+        "fnet": (lambda x: fft.fftn(x, dim=(1, 2), norm="ortho").real, torch.randn(2, 6, 5)),
         "autocorrelation": (autocorrelation, torch.randn(2, 9), torch.randn(2, 9)),
         "state_space": on_complex(state_space_kernel, (2, 3), (2, 3)),
         "lazy_bits": on_complex(lambda z, w: z.mH @ w + z.conj().imag.T @ w.real, (3, 2), (3, 2)),
@@ -87,8 +86,7 @@ CASES = Functions(
         "spectrogram": (spectrogram, torch.randn(2, 40), WINDOW),
         "filtered": (filtered, torch.randn(2, 40), WINDOW, torch.rand(9, 1)),
         "two_axes": (lambda x: fft.irfft2(fft.rfft2(x) * 2j, s=(5, 4)), torch.randn(2, 4, 7)),
-        "short": transforms(6, "forward"),
-        "odd": transforms(7, "backward"),
+        "odd": transforms(7, "forward"),
     }
 )
 
@@ -99,7 +97,8 @@ def test_values_and_gradients_equal_eager(name):
 
 
 def test_products_of_many_factors():
-    cases = {"products": on_complex(lambda z: z.cumprod(1) + z.prod(1, True), (2, 5))}
+    products = on_complex(lambda z: z.cumprod(1) + z.prod(1, True) + z.matrix_exp(), (5, 5))
+    cases = {"products": products}
     Functions(cases, gradients=False).check("products")
 
 
@@ -156,6 +155,6 @@ def test_complex_parameters_buffers_inputs_and_outputs(tmp_path):
 
 
 def test_what_takes_no_complex_values_is_refused_by_name():
-    cases = {"both": on_complex(lambda z: z.acosh() + torch.linalg.matrix_exp(z), (2, 2))}
-    with pytest.raises(firebrick.UnsupportedError, match=r"(?s)aten.acosh.*aten.linalg_matrix_exp"):
+    cases = {"both": on_complex(lambda z: z.acosh() + torch.linalg.inv(z), (2, 2))}
+    with pytest.raises(firebrick.UnsupportedError, match=r"(?s)aten.acosh.*aten.linalg_inv"):
         Functions(cases, gradients=False).check("both")

@@ -39,6 +39,15 @@ def triangular(a, b):
     return linalg.solve_triangular(a + 3 * torch.eye(4), b, upper=True, left=False)
 
 
+def least_squares(a, b):
+    fit = linalg.lstsq(a, b, driver="gels")
+    return fit.solution, fit.residuals, fit.rank
+
+
+def inverses_in_a_loop(matrices):
+    return firebrick.scan(lambda total, a: (total + linalg.inv(a), None), matrices[0], matrices)[0]
+
+
 SQUARE = well_conditioned(2, 4, 4)
 CASES = Functions(
     {
@@ -57,10 +66,12 @@ CASES = Functions(
 
 LOW_RANK = torch.randn(9, 2) @ torch.randn(2, 7)
 SINGULAR = torch.tensor([[1.0, 2, 3, 4], [2, 4, 6, 8], [0, 1, 0, 1], [1, 0, 0, 0]]).expand(2, 4, 4)
-DEGENERATE = Functions(
+VALUES = Functions(
     {
         "low_rank": (lambda a: (linalg.pinv(a), linalg.matrix_rank(a)), LOW_RANK),
         "repeated": (linalg.eigvalsh, torch.ones(6, 6) + torch.eye(6)),
+        "least_squares": (least_squares, well_conditioned(2, 6, 3), torch.randn(2, 6)),
+        "loop": (inverses_in_a_loop, SQUARE),
         "info": (lambda a: (linalg.inv_ex(a).info, linalg.cholesky_ex(a).info), SINGULAR),
         "cholesky": (linalg.cholesky, torch.eye(4).expand(2, 4, 4)),
     },
@@ -73,17 +84,18 @@ def test_values_and_gradients_equal_eager(name):
     CASES.check(name, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", list(DEGENERATE))
-def test_degenerate_matrices_equal_eager(name):
-    DEGENERATE.check(name)
+@pytest.mark.parametrize("name", list(VALUES))
+def test_values_equal_eager(name):
+    VALUES.check(name)
 
 
 @pytest.mark.parametrize(
     ("functions", "name", "matrix", "problem"),
     [
         (CASES, "inverse", SINGULAR, "linalg.inv got a matrix that is singular"),
-        (DEGENERATE, "cholesky", SINGULAR, "not positive-definite"),
-        (DEGENERATE, "low_rank", LOW_RANK * torch.inf, "not finite"),
+        (VALUES, "loop", SINGULAR, "singular"),
+        (VALUES, "cholesky", SINGULAR, "not positive-definite"),
+        (VALUES, "low_rank", LOW_RANK * torch.inf, "not finite"),
     ],
 )
 def test_a_bad_matrix_raises_as_in_eager(functions, name, matrix, problem):

@@ -7,13 +7,13 @@ computes with complex numbers.
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from firebrick.export.decomposing import Parts, Value, trace_decomposition
 from firebrick.export.decompositions import strided
 from firebrick.export.decompositions.complex_table import (
     complex_decompositions_for,
@@ -25,7 +25,7 @@ from firebrick.export.decompositions.table import decompositions_for, is_overrid
 from firebrick.export.loops import primitive as loop
 from firebrick.export.origins import Origin
 from firebrick.export.refusals import Refusals
-from firebrick.export.tracing import functional, outputs, trace, view_base
+from firebrick.export.tracing import outputs, whole_storage
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -33,7 +33,6 @@ Traces = dict[Hashable, fx.GraphModule | str]
 """Each decomposition's graph for some arguments, or why it has none."""
 
 _SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
-_SIDE_EFFECTS |= {aten._linalg_check_errors.default}
 _STRIDED: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided.default: strided.read,
     aten.as_strided_copy.default: strided.read,
@@ -41,19 +40,6 @@ _STRIDED: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided_scatter.default: strided.write,
     prims.as_strided_scatter.default: strided.write,
 }
-
-
-@dataclass(eq=False)
-class Parts:
-    """A complex tensor, of which the graph holds only the real and the imaginary part."""
-
-    real: fx.Node
-    imaginary: fx.Node
-    meta: dict[str, Any]
-    whole: fx.Node | None = None
-
-
-Value = fx.Node | Parts
 
 
 class Expansion:
@@ -136,7 +122,7 @@ class Expansion:
     def _strided(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
         viewed, example = node.all_input_nodes[0], node.meta["val"]
         rule = _STRIDED[node.target]
-        if (base := _whole_storage(viewed) if rule is strided.read else viewed) is None:
+        if (base := whole_storage(viewed) if rule is strided.read else viewed) is None:
             self._refusals.add(
                 origin, "it views part of a tensor as another dtype or conjugated; clone it first"
             )
@@ -166,7 +152,7 @@ class Expansion:
             if key in self._open:
                 continue  # it led back to itself
             if key not in self._traces:
-                self._traces[key] = _trace(candidate, leaves, structure, example)
+                self._traces[key] = trace_decomposition(candidate, leaves, structure, example)
             if isinstance(traced := self._traces[key], str):
                 reason = reason or traced
                 continue
@@ -175,9 +161,7 @@ class Expansion:
             self._open.remove(key)
             return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
         needs = "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
-        if any(
-            isinstance(leaf, Parts) or is_complex(leaf) for leaf in tree_leaves([leaves, example])
-        ):
+        if any(isinstance(each, Parts) or is_complex(each) for each in (*leaves, *results)):
             self._refusals.add(origin, (reason or "this op does not take complex values") + needs)
             return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
         if not self._keep(op):
@@ -210,13 +194,10 @@ class Expansion:
 
     def _zeros(self, example: Tensor, origin: Origin) -> Any:
         """Also stands for a refused value, so that the rest can still be looked at."""
-        real = _real(example)
-        node = self._node(
-            aten.full.default, (list(real.shape), 0), {"dtype": real.dtype}, real, origin
-        )
-        return (
-            Parts(node, node, {"val": example, "origin": origin}) if is_complex(example) else node
-        )
+        real, meta = _real(example), {"val": example, "origin": origin}
+        args = (list(real.shape), 0)
+        node = self._node(aten.full.default, args, {"dtype": real.dtype}, real, origin)
+        return Parts(node, node, meta) if is_complex(example) else node
 
     def _apart(self, node: fx.Node) -> Value:
         """A complex tensor enters and leaves the graph as pairs of reals, which is its memory."""
@@ -264,62 +245,7 @@ def _real(z: Tensor, *last: int) -> Tensor:
     return torch.empty((*z.shape, *last), dtype=z.dtype.to_real(), device="meta")
 
 
-def _whole_storage(node: fx.Node) -> fx.Node | None:
-    """A node that holds all of this one's memory, and reads that memory as the same values."""
-    base, own = view_base(node), node.meta["val"]
-    while node is not base:
-        source = node.all_input_nodes[0]
-        source = source.all_input_nodes[0] if node.target is operator.getitem else source
-        seen = source.meta["val"]
-        if (seen.dtype, seen.is_conj(), seen.is_neg()) != (own.dtype, own.is_conj(), own.is_neg()):
-            return node if view_base(source) is source else None
-        node = source
-    return node
-
-
 def _fingerprint(leaf: Any) -> Hashable:
     if isinstance(leaf, Value):
         return leaf.meta["val"].shape, leaf.meta["val"].dtype
     return repr(leaf)
-
-
-def _trace(
-    decomposition: Callable[..., Any], leaves: Sequence[Any], structure: Any, expected: Any
-) -> fx.GraphModule | str:
-    def run(*tensors: Tensor) -> list[Any]:
-        supply = iter(tensors)
-        filled = [next(supply) if isinstance(leaf, Value) else leaf for leaf in leaves]
-        args, kwargs = _mutable(tree_unflatten(filled, structure))
-        if (result := decomposition(*args, **kwargs)) is NotImplemented:
-            raise NotImplementedError("")
-        pairs = zip(tree_leaves(result), tree_leaves(expected), strict=False)
-        return [_conformed(got, wanted) for got, wanted in pairs]
-
-    try:
-        with torch.no_grad():
-            examples = [leaf.meta["val"] for leaf in leaves if isinstance(leaf, Value)]
-            return functional(trace(run, examples))
-    except NotImplementedError as error:
-        return str(error).partition("\n")[0]
-    except Exception as error:
-        return f"its decomposition failed with {type(error).__name__}: {error}".partition("\n")[0]
-
-
-def _mutable(value: Any) -> Any:
-    """fx freezes lists, and some of torch's decompositions write to theirs."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_mutable, value))
-    return (
-        {key: _mutable(item) for key, item in value.items()} if isinstance(value, dict) else value
-    )
-
-
-def _conformed(got: Any, wanted: Any) -> Any:
-    if not isinstance(wanted, Tensor):
-        return None
-    # Ops leave the results that nobody asked for empty or undefined, each in its own way.
-    if got is None or wanted.numel() == 0:
-        return torch.zeros(wanted.shape, dtype=wanted.dtype)
-    if got.shape != wanted.shape:
-        raise ValueError(f"it gave shape {list(got.shape)} in place of {list(wanted.shape)}")
-    return got.to(wanted.dtype)

@@ -21,8 +21,8 @@ from firebrick.export.origins import Origin
 
 aten = torch.ops.aten
 
-LAYOUT_DEPENDENT: dict[Any, Callable[..., Any]] = {}
-"""Ops whose values depend on strides. They are expanded at once, while the strides are eager's."""
+EXPANDED_AT_ONCE: dict[Any, Callable[..., Any]] = {}
+"""Ops that cannot wait for expansion: they read eager's strides, or have no result to be kept by."""
 
 # The slot for tracers: below every other mode, and above fake tensors.
 _SLOT = torch._C._TorchDispatchModeKey.PROXY
@@ -73,7 +73,7 @@ class Recorder(TorchDispatchMode):
         if op is torch.ops.prim.device.default:
             return args[0].device
         # Autograd expands composite ops, but the modes above call them below autograd.
-        if expand := op.decompose if _is_composite(op) else LAYOUT_DEPENDENT.get(op):
+        if expand := op.decompose if _is_composite(op) else EXPANDED_AT_ONCE.get(op):
             with self:
                 return expand(*args, **kwargs)
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op

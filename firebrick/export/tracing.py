@@ -96,6 +96,19 @@ def view_base(node: fx.Node) -> fx.Node:
         node = node.args[0]  # type: ignore[assignment]
 
 
+def whole_storage(node: fx.Node) -> fx.Node | None:
+    """A node that holds all of this one's memory, and reads that memory as the same values."""
+    base, own = view_base(node), node.meta["val"]
+    while node is not base:
+        source = node.all_input_nodes[0]
+        source = source.all_input_nodes[0] if node.target is operator.getitem else source
+        seen = source.meta["val"]
+        if (seen.dtype, seen.is_conj(), seen.is_neg()) != (own.dtype, own.is_conj(), own.is_neg()):
+            return node if view_base(source) is source else None
+        node = source
+    return node
+
+
 def _mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 

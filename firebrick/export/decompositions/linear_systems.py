@@ -8,15 +8,17 @@ from torch import Tensor
 from firebrick.export.decompositions import factorisations
 from firebrick.export.decompositions.factorisations import batched_like, identity, substitute
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.recorder import LAYOUT_DEPENDENT
+from firebrick.export.recorder import EXPANDED_AT_ONCE
 
 aten = torch.ops.aten
 
 
-@decomposes(aten._linalg_check_errors.default)
 def _check(info: Tensor, name: str, is_matrix: bool = True) -> None:
     fault = "not positive-definite" if "cholesky" in name else "singular"
     aten._assert_async.msg((info == 0).all(), f"{name} got a matrix that is {fault}")
+
+
+EXPANDED_AT_ONCE[aten._linalg_check_errors.default] = _check
 
 
 def _first_failure(failed: Tensor, name: str, check_errors: bool) -> Tensor:
@@ -105,8 +107,8 @@ def _log_determinant(a: Tensor) -> Any:
     return factors.sgn().prod(-1).to(a.dtype), size.to(a.dtype.to_real()), lu, pivots
 
 
-LAYOUT_DEPENDENT[aten._linalg_det.default] = _determinant
-LAYOUT_DEPENDENT[aten._linalg_slogdet.default] = _log_determinant
+EXPANDED_AT_ONCE[aten._linalg_det.default] = _determinant
+EXPANDED_AT_ONCE[aten._linalg_slogdet.default] = _log_determinant
 
 
 @decomposes(aten.linalg_solve_triangular.default)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firebrick.export.decompositions.complex_table import decomposes_complex, joined, parts
 from firebrick.export.decompositions.factorisations import batched_like, identity
 from firebrick.export.decompositions.linear_systems import qr
 from firebrick.export.decompositions.table import decomposes
@@ -113,3 +114,11 @@ def _matrix_exp(a: Tensor) -> Tensor:
     grown, _ = scan(lambda x, k: ((small + small @ x) / k, None), torch.zeros_like(a), divisors)
     squaring = lambda x, k: (torch.where(k < halvings, x @ x, x), None)  # noqa: E731
     return scan(squaring, grown + one, torch.arange(MAX_SQUARINGS))[0]
+
+
+@decomposes_complex(aten.linalg_matrix_exp.default)
+def _complex_matrix_exp(z: Tensor) -> Tensor:
+    """Real matrices of the form [[x, -y], [y, x]] add and multiply as x + iy does."""
+    x, y = parts(z)
+    blocks = torch.cat([torch.cat([x, -y], -1), torch.cat([y, x], -1)], -2)
+    return joined(*blocks.matrix_exp()[..., : z.shape[-1]].chunk(2, -2))
