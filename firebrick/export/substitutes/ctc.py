@@ -11,18 +11,47 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import _reduction
+from torch.overrides import TorchFunctionMode
 
 from firebrick.export.scan import scan_without_draws
 from firebrick.export.substitutes.table import substitutes
 
 aten = torch.ops.aten
 _check = aten._assert_async.msg
+_FUNCTIONS = (F.ctc_loss, torch.ctc_loss, aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
 _NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
 
 Lengths = Tensor | Sequence[int] | int
 
 
-@substitutes(F.ctc_loss, torch.ctc_loss, aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
+class CheckedLabels(TorchFunctionMode):
+    """For eager runs on made-up batches: given a bad label, torch's loss leaves its memory."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _FUNCTIONS:
+            _check_labels(*args, **(kwargs or {}))
+        return function(*args, **(kwargs or {}))
+
+
+def _check_labels(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    classes = log_probs.shape[-1]
+    outside = (targets < 0) | (targets >= classes)
+    if targets.dim() == 2:
+        outside &= torch.arange(targets.shape[1]) < torch.as_tensor(target_lengths).reshape(-1, 1)
+    if outside.any():
+        raise IndexError(f"A label for ctc_loss is not from 0 to {classes - 1}")
+
+
+@substitutes(*_FUNCTIONS)
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
