@@ -82,6 +82,16 @@ def awkward():
     return firebrick.Recipe(model, firebrick.Shapes(*inputs), objectives, batch_axis=0)
 
 
+def time_major():
+    model, x = nn.Linear(4, 3), torch.randn(5, 2, 4)
+    objective = firebrick.Objective(
+        lambda model, input: model(input).cumsum(0).square().mean(),
+        (x,),
+        torch.optim.SGD(model.parameters(), lr=0.01),
+    )
+    return firebrick.Recipe(model, (x,), objective, batch_axis=1)
+
+
 def optional():
     """An argument that only one of the built calls has."""
     model, x = Classifier(), torch.randn(ROWS, 4)

@@ -215,3 +215,20 @@ def test_build_refusals():
     shutil.copy(ROOT / "examples/own_model.py", "model.py")
     assert "is an input" in refusal("build", "model.py:recipe", "-o", "model.py")
     assert "aarch64" in refusal("build", "model.py:recipe", "-o", "out.brick", "--target=gpu")
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [("x @ torch.ones(5, 5)", "model.py:4"), ("x[x > 0].sum()", "model.py:4"), ("x.typo", "typo")],
+)
+def test_a_model_that_cannot_be_built_is_bad_input(forward, message):
+    Path("model.py").write_text(
+        "import firebrick, torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        f"        return {forward}\n"
+        "def recipe():\n"
+        "    return firebrick.Recipe(Net(), (torch.ones(2, 3),))"
+    )
+    assert message in refusal("build", "model.py:recipe", "-o", "out.brick")
+    assert message in refusal("export", "model.py:recipe", "-o", "out.mlir")

@@ -278,6 +278,21 @@ def test_a_label_out_of_range_names_its_step():
     assert "Step 3 failed" in refusal(*words)
 
 
+def test_rows_lie_along_the_declared_batch_axis():
+    np.savez("data.npz", input=(x := torch.randn(5, 7, 4)))
+    train("time_major", "--no-shuffle")
+    reference = recipe("time_major")
+    for rows in x[:, :6].split(2, dim=1):
+        reference.train.optimizer.zero_grad()
+        reference.train.loss(reference.model, rows).backward()
+        reference.train.optimizer.step()
+    assert_weights("out.brick", reference.model)
+    report("predict", "out.brick", "data.npz", "-o", "out.npy")
+    torch.testing.assert_close(torch.from_numpy(np.load("out.npy")), reference.model(x))
+    np.savez("long.npz", input=torch.randn(10, 2, 4))
+    assert "on axis 1" in refusal("train", brick("time_major"), "long.npz", "-o", "long.brick")
+
+
 def test_floats_constants_whole_arrays_and_smaller_batches():
     x, target, weights = torch.randn(21, 4), torch.randn(21, 3), torch.tensor([1.0, 2.0, 0.5])
     np.savez("data.npz", **{"batch.x": x, "batch.target": target, "weights": weights})

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from firebrick.export.origins import is_user_code
 from firebrick.export.recipe import Recipe
 from firebrick.runtime.errors import FirebrickError, InputError
 
@@ -116,11 +117,6 @@ def _running(source: str) -> Iterator[None]:
     except FirebrickError:
         raise
     except (Exception, SystemExit) as error:
-        ours = (str(Path(__file__).parents[1]), "<frozen", sys.base_prefix + "/lib")
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not frame.filename.startswith(ours) and "site-packages" not in frame.filename
-        ]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_code(f.filename)]
         where = "".join(f"\n  {f.filename}:{f.lineno}: {f.line}" for f in frames[-3:])
         raise InputError(f"{source} raised {type(error).__name__}: {error}{where}") from error

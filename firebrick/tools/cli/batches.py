@@ -20,10 +20,10 @@ class Batches:
     Nothing is padded, as made-up rows would change the loss.
     """
 
-    def __init__(self, entry: manifest.Entry, data: Data, purpose: str) -> None:
+    def __init__(self, entry: manifest.Entry, axis: int, data: Data, purpose: str) -> None:
         self.purpose = purpose
         try:
-            feeds = feeds_for(entry, data, 0, "")
+            feeds = feeds_for(entry, data, axis, "")
             self.fingerprint = feeds[0].fingerprint()
         except InputError as error:
             raise InputError(f"The {purpose} data cannot be used. {error}") from error

@@ -90,6 +90,18 @@ def feeds_for(entry: manifest.Entry, data: Data, axis: int | None, advice: str) 
     return sorted(feeds, key=lambda feed: -feed.batch_size)
 
 
+def rows_axis(spec: manifest.Manifest, entry: manifest.Entry) -> int:
+    """0, unless the call's first input is shaped like that of a predict with another batch_axis."""
+
+    def first_shapes(entry: manifest.Entry) -> set[tuple[int, ...]]:
+        return {tuple(s["shape"]) for program in entry["programs"] for s in program["inputs"][:1]}
+
+    predict = spec["predict"]
+    if predict and first_shapes(predict) & first_shapes(entry):
+        return predict["batch_axis"] or 0
+    return 0
+
+
 def constants_of(program: manifest.Program) -> dict[str, Any]:
     """The arguments that were fixed at build time, by path."""
 

@@ -13,6 +13,7 @@ from firebrick.runtime.model import Model, load
 from firebrick.tools.cli import options
 from firebrick.tools.cli.batches import Batches
 from firebrick.tools.cli.data import Data
+from firebrick.tools.cli.feeds import rows_axis
 from firebrick.tools.cli.loop import Loop, steps_per_epoch, summary
 from firebrick.tools.cli.output import Outcome, check_output, count, same_file, say
 from firebrick.tools.cli.runs import Run, Settings
@@ -69,12 +70,13 @@ def run(arguments: argparse.Namespace) -> Outcome:
     _check_outputs(arguments, checkpoint, data.files + held_out.files)
 
     objective = manifest["objectives"][settings.objective]
-    training, validation = Batches(objective["gradient"], data, "training"), None
+    axis = rows_axis(manifest, objective["gradient"])
+    training, validation = Batches(objective["gradient"], axis, data, "training"), None
     if arguments.validation:
         if isinstance(entry := objective["evaluate"], str):
             raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
         held_out.named |= {k: value for k, value in data.numbers().items() if k not in held_out}
-        validation = Batches(entry, held_out, "validation")
+        validation = Batches(entry, axis, held_out, "validation")
     if arguments.epochs or not settings.steps:
         per_epoch = steps_per_epoch(training, settings.accumulate)
         settings = replace(settings, steps=(arguments.epochs or 1) * per_epoch)

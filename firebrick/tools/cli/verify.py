@@ -13,7 +13,7 @@ from firebrick.runtime.report import Report
 from firebrick.runtime.session import entries
 from firebrick.tools.cli import options
 from firebrick.tools.cli.data import Data
-from firebrick.tools.cli.feeds import feeds_for
+from firebrick.tools.cli.feeds import feeds_for, rows_axis
 from firebrick.tools.cli.output import Outcome, Status, count, say
 
 SUMMARY = "compare a brick with eager torch or, without a source, with its own goldens"
@@ -75,7 +75,7 @@ def _real_batches(manifest: Manifest, data: Data, most: int) -> list[dict[str, A
         if name.startswith("evaluate "):
             continue  # it takes its objective's batches
         try:
-            feeds = feeds_for(entry, data, entry["batch_axis"] or 0, "")
+            feeds = feeds_for(entry, data, rows_axis(manifest, entry), "")
         except InputError as error:
             problems.append(f"{name}: {error}")
             continue
