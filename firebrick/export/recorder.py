@@ -22,7 +22,7 @@ from firebrick.export.origins import Origin
 aten = torch.ops.aten
 
 EXPANDED_AT_ONCE: dict[Any, Callable[..., Any]] = {}
-"""Ops that cannot wait for expansion: they read eager's strides, or have no result to be kept by."""
+"""Ops that cannot wait for expansion: they read eager's strides, or are checks with no result."""
 
 # The slot for tracers: below every other mode, and above fake tensors.
 _SLOT = torch._C._TorchDispatchModeKey.PROXY
