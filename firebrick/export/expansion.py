@@ -162,7 +162,7 @@ class Expansion:
             return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
         needs = "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
         if any(isinstance(each, Parts) or is_complex(each) for each in (*leaves, *results)):
-            self._refusals.add(origin, (reason or "this op does not take complex values") + needs)
+            self._refusals.add(origin, (reason or "it is not supported for complex values") + needs)
             return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
         if not self._keep(op):
             self._refusals.add(origin, (reason or "this op is not supported") + needs)
