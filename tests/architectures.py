@@ -89,6 +89,7 @@ ARCHITECTURES = {
     "bart": ("text2text-generation", TWO_STACKS),
     "whisper": ("speech-to-text", TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 6}),
     "wav2vec2": ("audio-classification", AUDIO),
+    "hubert": ("ctc", AUDIO),
     "vit": ("image-classification", IMAGE),
     "dinov2": ("image-classification", IMAGE),
     "swin": (

@@ -104,6 +104,46 @@ def test_a_new_head_is_the_same_each_time(tmp_path):
     assert torch.equal(first.model.classifier.weight, second.model.classifier.weight)
 
 
+@slow
+def test_barts_classifier_gives_what_its_own_code_does(tmp_path):
+    model = transformers.AutoModelForSequenceClassification.from_config(config_of("bart")).eval()
+    model.save_pretrained(tmp_path)
+    brick, inputs = (
+        built(huggingface.recipe(tmp_path, length=8, train=True), tmp_path),
+        padded(8, 8),
+    )
+    inputs["input_ids"][[0, 0, 1, 1], [1, 7, 2, 4]] = model.config.eos_token_id
+    expected = model(**inputs).logits.detach()
+    np.testing.assert_allclose(brick.predict(**inputs).logits, expected, rtol=1e-4, atol=1e-7)
+    with pytest.raises(firebrick.InputError, match="no end token"):
+        brick.predict(**padded(8))
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "settings"),
+    [
+        ("bert", "text-classification", {}),
+        ("bert", "text-classification", {"num_labels": 1}),
+        ("bert", "text-classification", {"problem_type": "multi_label_classification"}),
+        ("hubert", "ctc", {}),
+    ],
+)
+def test_a_loss_of_ours_equals_the_models_own(name, task, settings, tmp_path):
+    config_of(name, **settings).save_pretrained(tmp_path)
+    recipe = huggingface.recipe(tmp_path, task=task, batch_size=3, length=8, train=True)
+    batch = recipe.train.batch
+    if task == "ctc":
+        batch["labels"][0, 2:] = -100
+    torch.testing.assert_close(recipe.train.loss(recipe.model, **batch), recipe.model(**batch).loss)
+
+
+def test_a_head_of_no_known_task_predicts_but_does_not_train(tmp_path):
+    transformers.BertForPreTraining(config_of("bert")).save_pretrained(tmp_path)
+    assert type(huggingface.recipe(tmp_path).model) is transformers.BertForPreTraining
+    with pytest.raises(firebrick.BuildError, match="no loss for a BertForPreTraining"):
+        huggingface.recipe(tmp_path, train=True)
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [

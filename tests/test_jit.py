@@ -96,6 +96,17 @@ def test_compiles_again_when_a_setting_changes(name, monkeypatch):
     assert fast.stats == JitStats(hits=1, misses=2)
 
 
+def test_follows_a_module_that_it_only_closes_over():
+    other, x = nn.Linear(4, 4), torch.randn(3, 4)
+    fast = jit(Function(lambda x: other(x)))
+    assert fast.warm_up(x)
+    other.bias.data.add_(1)
+    agrees(fast, x)
+    with torch.enable_grad():
+        assert fast(x).requires_grad
+    assert fast.stats == JitStats(misses=2, fallbacks=1)
+
+
 def test_gives_up_on_a_setting_that_keeps_changing(monkeypatch, caplog):
     monkeypatch.setattr(jit_module, "MOST_RECOMPILES", 1)
     fast = jit(Scaled())

@@ -28,7 +28,7 @@ Contents = dict[Any, Any]
 MISSING = object()
 _SCALARS = (bool, int, float, str, bytes, type(None))
 _NOT_ENTERED = {"torch", "firebrick", "numpy", *sys.stdlib_module_names} - {"types", "argparse"}
-# Anything longer is taken for a data set that happens to be in reach.
+# Unless values are watched, anything longer is taken for a data set that happens to be in reach.
 _MOST_ITEMS = 100_000
 
 
@@ -51,11 +51,14 @@ class Place:
 
 
 class Snapshot:
-    """Of all that can be reached from `roots`. `values` adds loose tensors, and lifts the limit."""
+    """Of all that can be reached from `roots`. `values` also watches loose tensors' values."""
 
     def __init__(self, roots: Mapping[str, Any], *, values: bool = False) -> None:
         self.contents: dict[Place, Contents] = {}
         self._values, self._seen = values, dict[int, Any]()
+        for model in (root for root in roots.values() if isinstance(root, nn.Module)):
+            self._seen |= {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        self.loose: list[Tensor] = []  # those that are neither a root's parameters nor its buffers
         pending = deque(roots.items())
         while pending:
             path, value = pending.popleft()
@@ -89,8 +92,9 @@ class Snapshot:
         is_sized = isinstance(value, dict | list | tuple | set | deque | np.ndarray)
         if is_sized and not self._values and _size(value) > _MOST_ITEMS:
             return
+        if isinstance(value, Tensor):
+            self.loose.append(value)
         if isinstance(value, nn.Module):
-            self._seen |= {id(t): t for t in (*value.parameters(False), *value.buffers(False))}
             yield from ((f"{path}.{k}".lstrip("."), child) for k, child in value.named_children())
         for place in _places(path, value, self._values):
             self.contents[place] = contents = place.read()

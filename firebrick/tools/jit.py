@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 
 # A module that is changed this often would spend longer compiling than it could gain.
 MOST_RECOMPILES = 8
+_NEEDS_GRADIENTS = "gradients are needed. For inference, call it under torch.no_grad()."
 _CONSTANTS = (bool, int, str, type(None))
 
 
@@ -136,6 +137,8 @@ class _Cache:
                 return self._compile(key, entry.recompiles + 1, leaves, structure)
             entry.compiled = f"{change} keeps changing; make it a buffer or an argument."
             raise _Eager(entry.compiled)
+        if torch.is_grad_enabled() and entry.compiled.uses_trainable_tensors():
+            raise _Eager(_NEEDS_GRADIENTS)
         try:
             result = entry.compiled.run(leaves)
         except InputError as error:
@@ -159,7 +162,7 @@ class _Cache:
         if torch.is_grad_enabled() and any(
             getattr(each, "requires_grad", False) for each in (*leaves, *self._module.parameters())
         ):
-            raise _Eager("gradients are needed. For inference, call it under torch.no_grad().")
+            raise _Eager(_NEEDS_GRADIENTS)
 
     def _compile(self, key: Hashable, recompiles: int, leaves: list[Any], structure: Any) -> Any:
         """Eager answers this call. That also lets the module fill its caches before the trace."""

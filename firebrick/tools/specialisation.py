@@ -87,6 +87,10 @@ class Specialisation:
             return place.name(keys[0]) or "the module"
         return next((weight.name for weight in self._weights if not weight.follow()), None)
 
+    def uses_trainable_tensors(self) -> bool:
+        """Other than the module's own, such as those of a module that it closes over."""
+        return any(tensor.requires_grad for tensor in self._settings.loose)
+
     def run(self, leaves: list[Any]) -> Any:
         inputs = [leaves[i] for i in self._varying]
         arrays = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in inputs]
