@@ -46,7 +46,8 @@ class OriginFinder:
     """Reads the Python stack, up to the frame that made the finder."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._outermost = sys._getframe(1)
+        # Holding the frame would keep all its tensors alive, in a cycle through this finder.
+        self._outermost = id(sys._getframe(1))
         self._names = {id(module): name for name, module in model.named_modules()}
         self._by_autograd_node: dict[int, Origin] = {}
 
@@ -62,7 +63,7 @@ class OriginFinder:
 
     def _from_frames(self, frame: FrameType | None) -> Origin:
         file, line, module = "", 0, ""
-        while frame is not None and frame is not self._outermost and not (file and module):
+        while frame is not None and id(frame) != self._outermost and not (file and module):
             if frame.f_code.co_name == "_call_impl" and not module:
                 called = frame.f_locals["self"]
                 module = f"{self._names.get(id(called), '')} ({type(called).__name__})".strip()
