@@ -117,6 +117,13 @@ def test_gives_up_on_a_setting_that_keeps_changing(monkeypatch, caplog):
     assert "settings.scale keeps changing" in caplog.text
 
 
+def test_a_recurrent_layer_is_compiled():
+    fast = jit(nn.GRU(3, 4))
+    for x in torch.randn(2, 3, 2, 3):
+        agrees(fast, x)
+    assert fast.stats == JitStats(hits=1, misses=1)
+
+
 def test_keeps_the_most_recently_used_shapes():
     fast = jit(nn.Tanh(), cache_size=2)
     for rows in (1, 2, 1, 3, 1, 2):

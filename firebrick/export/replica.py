@@ -17,6 +17,9 @@ from firebrick.export.python_state import Contents, Place, Snapshot, random_gene
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
+# nn.RNNBase renews these when it meets other weights, such as our stand-ins.
+_BOOKKEEPING = ("_flat_weights", "_flat_weight_refs")
+
 
 class ModelTensors:
     """A model's parameters and buffers, each once, under the name that a brick stores it by."""
@@ -103,6 +106,7 @@ class Replica:
             Change(place, key)
             for place, keys in self.start.changes().items()
             for key in keys
+            if key not in _BOOKKEEPING
             if id(place.mapping) not in homes
             or id(self.start.contents[place].get(key)) not in stand_ins
         ]
