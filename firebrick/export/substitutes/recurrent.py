@@ -53,7 +53,7 @@ def _stack(
         outputs = []
         for reverse in directions:
             own: list[Any] = list(parameters[len(states) * each :][:each])
-            weights = Weights(*own) if has_biases else Weights(*own[:2], None, None, *own[2:])
+            weights = Weights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
             state = [part[len(states)] for part in initial]
             output, last = run_layer(cell, x, state, weights, valid, reverse)
             outputs.append(output)
