@@ -68,8 +68,9 @@ class Batch:
             self._lower(name, index, op, samples[index])
 
     def finish(self):
-        if self.waiting and not self._options.no_compile:
-            self._run(self.waiting)
+        step = 2 * SAMPLES_PER_MODULE
+        for start in range(0, 0 if self._options.no_compile else len(self.waiting), step):
+            self._run(self.waiting[start : start + step])
         for record in self.records.values():
             record["outcome"] = next((o for o in OUTCOMES if record["counts"][o]), "not run")
         return self.records

@@ -41,7 +41,7 @@ BINARY = {
     "atan2": (np.arctan2, 8),
     "hypot": (np.hypot, 2),
     "fmod": (np.fmod, 0),
-    "remainder": (lambda x, y: np.where(np.fmod(x, y) == 0, np.fmod(x, y), x % y), 1),
+    "remainder": (np.remainder, 1),
 }
 
 
@@ -77,7 +77,8 @@ def assert_within(actual, exact, units):
     # Results below the smallest normal number are flushed to zero.
     errors = np.where(abs(rounded) < tiny, 0, abs(actual - exact) / np.spacing(abs(rounded)))
     assert (abs(actual[abs(rounded) < tiny]) <= tiny).all()
-    assert (errors <= units)[finite].all(), errors[finite].max()
+    beyond = finite & ~(errors <= units)
+    assert not beyond.any(), (errors[beyond], exact[beyond])
     zero = (exact == 0) & (actual == 0)
     np.testing.assert_array_equal(np.signbit(actual[zero]), np.signbit(exact[zero]))
 
@@ -91,6 +92,9 @@ def test_accuracy(computed, name):
         exact = reference(*operands)
         if name in ("sin", "cos", "tan"):
             exact[abs(operands[0]) >= 2.0**128] = nan  # a documented limit
+        if name == "remainder":  # where fmod is zero or is flushed to it, torch's rule keeps it
+            rest = np.fmod(*operands)
+            exact = np.where(abs(rest) < np.finfo(x.dtype).tiny, rest, exact)
         assert_within(results[name], exact, units)
 
 

@@ -109,7 +109,7 @@ BAD_VALUES = {
 # fmt: on
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", OPS.cases)
 def test_op_matches_eager(name):
     OPS.check(name)
 

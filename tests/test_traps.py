@@ -39,7 +39,7 @@ TRAPS = Functions(
 )
 
 
-@pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize("name", TRAPS.cases)
 def test_matches_eager(name):
     TRAPS.check(name, rtol=1e-5, atol=1e-6)
 

@@ -7,10 +7,10 @@ also give the same results on every target.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import cache, reduce
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from firebrick.compile.kernels.builder import Value, fma, select
 from firebrick.compile.kernels.expressions import FLOAT32, FLOAT64, INT32, INT64
@@ -71,10 +71,10 @@ def sigmoid(x: Value) -> Value:
 
 
 def erfc(x: Value) -> Value:
-    largest = _degree(x, 10, 26)  # beyond which the result underflows
+    largest = 10 if x.dtype == FLOAT32 else 26.55  # beyond which the result underflows
     t = 1 / fma(select(abs(x) > largest, largest, abs(x)), 0.5, 1)
     scaled = _fitted(t, _scaled_erfc, 1 / (1 + largest / 2), 1, _degree(x, 10, 24))
-    tail = exp(-(x * x)) * t * scaled
+    tail = _gaussian(x) * t * scaled
     return select(x < 0, 2 - tail, tail)
 
 
@@ -108,7 +108,7 @@ def atan2(y: Value, x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return select(x.eq(0), x, _sine(x, quarter_turns=0))
+    return _sine(x, quarter_turns=0)
 
 
 def cos(x: Value) -> Value:
@@ -215,15 +215,19 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     parts = [wide]
     if x.dtype == FLOAT64:
         parts = [_shortened(wide), wide - _shortened(wide)]
-    turns = fraction = wide * 0
+    turns = fraction = lost = wide * 0
     for number in range(1, 8 if x.dtype == FLOAT32 else 9):
         piece = (_TWO_OVER_PI >> (208 - number * _PIECE_BITS)) % 2**_PIECE_BITS
         for part in parts:
             product = part * (piece / 2 ** (number * _PIECE_BITS))
-            fraction = fraction + (product - (product * 0.25).unary("math.trunc") * 4)
+            term = product - (product * 0.25).unary("math.trunc") * 4
+            before, fraction = fraction, fraction + term
+            if x.dtype == FLOAT64:  # near a zero, what the sum rounds away is all that is left
+                added = fraction - before
+                lost = lost + ((before - (fraction - added)) + (term - added))
             whole = (fraction + 1.5 * 2**52) - 1.5 * 2**52
             turns, fraction = turns + whole, fraction - whole
-    angle = (fraction * (math.pi / 2)).cast(x.dtype)
+    angle = select(abs(x) < 0.75, x, ((fraction + lost) * (math.pi / 2)).cast(x.dtype))
     quadrant = turns.cast(INT32) + quarter_turns
     square, count = angle * angle, _degree(x, 6, 10)
     odd_terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(count)]
@@ -237,7 +241,18 @@ def _sine(x: Value, quarter_turns: int) -> Value:
 
 def _scaled_erfc(t: float) -> float:
     x = 2 / t - 2
-    return math.erfc(x) * math.exp(x * x) / t
+    rounded_away = float(Fraction(x) ** 2 - Fraction(x * x))
+    return math.erfc(x) * math.exp(x * x) * (1 + rounded_away) / t
+
+
+def _gaussian(x: Value) -> Value:
+    """exp(-x * x), in float64 without rounding the square."""
+    if x.dtype == FLOAT32:
+        return exp(-(x * x))
+    size = select(abs(x) > 28, 28, abs(x))
+    short = _shortened(size)
+    series, power = _exp_parts(-(short * short), (short - size) * (short + size))
+    return _scale(series + 1, power)
 
 
 def _fitted(
@@ -251,8 +266,19 @@ def _fitted(
 def _interpolate(
     function: Callable[[float], float], low: float, high: float, degree: int
 ) -> list[float]:
-    series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-    return np.real(Chebyshev(series.coef).convert(kind=Polynomial).coef).tolist()
+    """Through Chebyshev's nodes, by Newton's divided differences in exact arithmetic."""
+    # Short nodes keep the fractions small.
+    angles = (math.pi * (k + 0.5) / (degree + 1) for k in range(degree + 1))
+    nodes = [round(math.cos(angle) * 2**12) / 2**12 for angle in angles]
+    values = [Fraction(function((high + low + (high - low) * node) / 2)) for node in nodes]
+    for order in range(1, degree + 1):
+        for k in reversed(range(order, degree + 1)):
+            gap = Fraction(nodes[k]) - Fraction(nodes[k - order])
+            values[k] = (values[k] - values[k - 1]) / gap
+    terms: list[Fraction] = []
+    for node, value in zip(map(Fraction, reversed(nodes)), reversed(values), strict=True):
+        terms = [a - node * b for a, b in zip([value, *terms], [*terms, 0], strict=True)]
+    return list(map(float, terms))
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
