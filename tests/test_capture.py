@@ -142,6 +142,9 @@ WORKING = {
     "spectral_norm": lambda: Net(plain, parametrizations.spectral_norm(nn.Linear(4, 4))),
     "hooked_weight_norm": lambda: Net(plain, nn.utils.weight_norm(nn.Linear(4, 4))),
     "hooked_spectral_norm": lambda: Net(plain, nn.utils.spectral_norm(nn.Linear(4, 4))),
+    "normalised_rnn": lambda: Net(
+        lambda net, x: net.layer(x)[0], parametrizations.weight_norm(nn.RNN(4, 4), "weight_hh_l0")
+    ),
     "checkpoint": lambda: closing_over_a_parameter(False),
     "reentrant_checkpoint": lambda: closing_over_a_parameter(True),
     "teacher": with_teacher,

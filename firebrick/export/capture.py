@@ -1,5 +1,6 @@
 """Traces one call of the model, and its backward pass, into a functional ATen graph."""
 
+import logging
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -117,6 +118,9 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         return [*map(torch.as_tensor, outputs.values()), *gradients.values(), *final]
 
     before = len(refusals)
+    # torch logs a traceback for an error that it then raises, and that is reported below.
+    fake_log = logging.getLogger("torch._subclasses.fake_tensor")
+    fake_log.addFilter(quiet := lambda record: not record.exc_info)
     try:
         key = torch.zeros(2, dtype=torch.int64)
         with torch.inference_mode(False):
@@ -139,6 +143,8 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
                 f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
                 f"  at {origin_of_error(error)}"
             ) from error
+    finally:
+        fake_log.removeFilter(quiet)
     return None
 
 

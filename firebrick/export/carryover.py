@@ -19,6 +19,7 @@ from firebrick.export.python_state import Place
 from firebrick.export.randomness import counter_randomness
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import Change, ModelTensors, Replica
+from firebrick.export.substitutes.ctc import CheckedLabels
 
 if TYPE_CHECKING:
     from firebrick.export.capture import Call
@@ -134,6 +135,7 @@ def _run(
     with (
         torch.inference_mode(False),
         replica.active(training=call.training, function=call.function) as model,
+        CheckedLabels(),
         counter_randomness(torch.tensor([0, int(varied)])),
     ):
         prepare()

@@ -18,7 +18,7 @@ from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
 # nn.RNNBase renews these when it meets other weights, such as our stand-ins.
-_BOOKKEEPING = ("_flat_weights", "_flat_weight_refs")
+_BOOKKEEPING = {"_flat_weights", "_flat_weight_refs"}
 
 
 class ModelTensors:
@@ -106,7 +106,7 @@ class Replica:
             Change(place, key)
             for place, keys in self.start.changes().items()
             for key in keys
-            if key not in _BOOKKEEPING
+            if _BOOKKEEPING.isdisjoint(place.name(key).split("."))
             if id(place.mapping) not in homes
             or id(self.start.contents[place].get(key)) not in stand_ins
         ]
