@@ -99,6 +99,7 @@ def test_the_inside_of_a_packed_sequence_is_refused(use):
         compiled(firebrick.Recipe(nn.Identity(), methods={"run": run}))
 
 
+@pytest.mark.slow
 def test_dropout_between_layers_draws_as_in_eager(tmp_path):
     def loss(layer, x, lengths):
         whole, _ = layer(x)
