@@ -277,7 +277,7 @@ def _interpolate(
             values[k] = (values[k] - values[k - 1]) / gap
     terms: list[Fraction] = []
     for node, value in zip(map(Fraction, reversed(nodes)), reversed(values), strict=True):
-        terms = [a - node * b for a, b in zip([value, *terms], [*terms, 0], strict=True)]
+        terms = [a - node * b for a, b in zip([value, *terms], [*terms, Fraction()], strict=True)]
     return list(map(float, terms))
 
 

@@ -1,6 +1,6 @@
 """Bounds on integer expressions, which spare the check of an index that cannot be out of range."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 import numpy as np
@@ -55,7 +55,7 @@ def range_of(array: Array, known: Mapping[Buffer, Range]) -> Range:
 
 
 # Each takes its extremes where both operands do.
-_MONOTONE = {
+_MONOTONE: dict[str, Callable[[int, int], int]] = {
     "add": int.__add__,
     "sub": int.__sub__,
     "mul": int.__mul__,
