@@ -111,7 +111,7 @@ def _expm1(z: Tensor) -> Tensor:
 @decomposes_complex(aten.log, prims.log)
 def _log(z: Tensor) -> Tensor:
     # In float64, since near the unit circle the rounding of the size is all of the result.
-    return joined(z.cdouble().abs().log().to(z.dtype.to_real()), z.angle())
+    return joined(z.to(torch.cdouble).abs().log().to(z.dtype.to_real()), z.angle())
 
 
 @decomposes_complex(aten.log1p, prims.log1p)
@@ -150,7 +150,7 @@ def _power(base: Any, exponent: Any) -> Tensor:
             return product if exponent.real >= 0 else product.reciprocal()
     # The logarithm's error is multiplied by the exponent, so take it in float64.
     base, exponent = (
-        x.cdouble() if isinstance(x, Tensor) else torch.full((), x, dtype=torch.cdouble)
+        x.to(torch.cdouble) if isinstance(x, Tensor) else torch.full((), x, dtype=torch.cdouble)
         for x in (base, exponent)
     )
     vanishes = (base == 0) & (parts(exponent)[0] > 0)

@@ -6,7 +6,6 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
@@ -31,7 +30,7 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     return total
 
 
-def fitted(x: Tensor, function: Callable[[np.ndarray], np.ndarray], tolerance: float) -> Tensor:
+def fitted(x: Tensor, function: Callable[[Any], Any], tolerance: float) -> Tensor:
     """A smooth numpy function on [0, 1], by Chebyshev interpolation and Clenshaw's recurrence."""
     series = chebyshev.chebinterpolate(lambda t: function((t + 1) / 2), FIT_DEGREE)
     # The last coefficients are rounding noise, which never falls below a few 1e-16.
@@ -39,7 +38,7 @@ def fitted(x: Tensor, function: Callable[[np.ndarray], np.ndarray], tolerance: f
     t = 2 * x - 1
     twice, current, previous = 2 * t, 0.0, 0.0
     for coefficient in reversed(rest):
-        current, previous = twice * current - previous + coefficient, current  # type: ignore[assignment]
+        current, previous = twice * current - previous + coefficient, current
     return t * current - previous + first
 
 
