@@ -51,6 +51,7 @@ def _classes(model: Any, inputs: Batch) -> Training:
         model.config.num_labels,
         model.config.problem_type,
     )
+    criterion: Callable[..., Tensor]
     if count > 1 and kind in (None, "single_label_classification"):
         criterion, labels = F.cross_entropy, torch.randint(count, (rows,))
     else:

@@ -87,11 +87,11 @@ class Replica:
                 for hook in (original._backward_hooks or {}).values():
                     tensors[name].register_hook(hook)
         self._homes: list[tuple[Any, str, str]] = [
-            (home, key, name)
+            (home, key, stored)
             for module in originals.model.modules()
             for home in (module._parameters, module._buffers)
             for key, tensor in home.items()
-            if tensor is not None and (name := originals.name_of(tensor))
+            if tensor is not None and (stored := originals.name_of(tensor))
         ]
 
     def tensors(self) -> dict[str, Tensor]:

@@ -188,7 +188,7 @@ class _Cache:
             _log.warning("%s runs in eager torch: %s", type(self._module).__name__, reason)
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> object:
     if type(leaf) in (Tensor, nn.Parameter):
         if not leaf.is_cpu or leaf.layout != torch.strided or leaf.is_nested:
             raise _Eager("an argument is not a dense tensor on the CPU.")
