@@ -95,12 +95,13 @@ def entry_point(model: "Model", kind: str, entry: str) -> Callable[..., Any]:
 
 
 def _compare(model: "Model", call: GoldenCall, inputs: list[np.ndarray]) -> Iterator[Comparison]:
-    label, arrays = call["label"], {}
+    label = call["label"]
+    arrays: dict[tuple[str, str], np.ndarray] = {}
     arguments = {name: assemble(tree, inputs) for name, tree in call["arguments"].items()}
     try:
         result = entry_point(model, call["kind"], call["entry"])(**arguments)
-    except InputError as error:
-        yield Comparison(label, 1, "behaviour", "the call", False, remark=str(error))
+    except InputError as refusal:
+        yield Comparison(label, 1, "behaviour", "the call", False, remark=str(refusal))
         return
     if call["kind"] in ("predict", "method"):
         arrays |= {("output", path): array for path, array in _arrays(result, "output")}

@@ -58,8 +58,8 @@ def identical(a: Mapping[Any, np.ndarray], b: Mapping[Any, np.ndarray]) -> bool:
 
 
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    bits = (np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (a, b))
-    return a.shape == b.shape and np.array_equal(*bits)
+    ours, theirs = (np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (a, b))
+    return a.shape == b.shape and np.array_equal(ours, theirs)
 
 
 def _array(leaf: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from firebrick.export.capture import Call
 from firebrick.export.origins import OriginFinder
 from firebrick.export.randomness import counter_randomness
 from firebrick.export.replica import ModelTensors, Replica
+from firebrick.export.substitutes.ctc import CheckedLabels
 from firebrick.tools.verification.observation import Arrays, Observation, same_bits
 from firebrick.tools.verification.precision import Promotion, widened
 
@@ -62,6 +63,7 @@ class Situation:
                     before = _attributes(model)
                     with (
                         precision or nullcontext(),
+                        CheckedLabels(),  # eager's CTC loss reads out of bounds on a bad label
                         watch(find_origin, tensors) if watch else nullcontext(),
                         counter_randomness(torch.tensor(self.key)),
                     ):

@@ -61,7 +61,9 @@ class Trial:
         self._attributes: Attributes = {}
         self._steps = 0
         self._generator, self._has_float64 = generator, True
-        self._update = subject.objective and UpdateCheck(subject, originals, model, trained=trained)
+        self._update: UpdateCheck | None = None
+        if subject.objective:
+            self._update = UpdateCheck(subject, originals, model, trained=trained)
 
     def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
         """It holds views of the state, which last until the next step."""
