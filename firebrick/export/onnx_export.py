@@ -17,9 +17,10 @@ from torch import Tensor
 from firebrick.export.calls import predict_calls
 from firebrick.export.capture import Call
 from firebrick.export.examples import flatten
+from firebrick.export.origins import origin_of_error
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors, Replica
-from firebrick.runtime.errors import BuildError, UnsupportedError
+from firebrick.runtime.errors import BuildError, FirebrickError, UnsupportedError
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
 
@@ -84,6 +85,13 @@ def _exported(tensors: ModelTensors, call: Call, batch_axis: int | None) -> onnx
         reason = "\n".join(str(cause).strip().splitlines()[:2])
         free = " with a free batch axis" if any(axes) else ""
         raise UnsupportedError(f"torch cannot export this model to ONNX{free}: {reason}") from error
+    except FirebrickError:
+        raise
+    except Exception as error:
+        raise BuildError(
+            f"The model fails on its example with {type(error).__name__}: {error}\n"
+            f"  at {origin_of_error(error)}"
+        ) from error
     assert program is not None
     for value, free in zip(program.model.graph.inputs, axes, strict=True):
         if free and isinstance(value.shape[batch_axis], int):
