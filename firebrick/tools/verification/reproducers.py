@@ -116,7 +116,8 @@ def of_optimizer(
 
 
 def _of_pieces(pieces: Mapping[str, Piece], run: str) -> Reproducer:
-    script, data = _HEAD, {}
+    script = _HEAD
+    data: dict[str, Any] = {}
     for name, piece in pieces.items():
         code = textwrap.indent(piece.module().code.strip(), "    ")
         script += f"\nclass {name}(torch.nn.Module):\n{code}\n\n"
