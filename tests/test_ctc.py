@@ -89,3 +89,15 @@ def test_a_second_derivative_is_refused():
     methods = {"penalty": firebrick.Method(penalty, (SCORES,))}
     with pytest.raises(firebrick.UnsupportedError, match="no second derivative"):
         compiled(firebrick.Recipe(nn.Identity(), methods=methods))
+
+
+@pytest.mark.slow
+def test_verify_never_takes_padding_for_a_label(tmp_path):
+    def loss(layer, x, *rest):
+        return F.ctc_loss(layer(x)[0].log_softmax(-1), *rest)
+
+    layer = nn.utils.parametrizations.weight_norm(nn.GRU(5, 5), "weight_hh_l0")
+    objective = firebrick.Objective(loss, USUAL, torch.optim.SGD(layer.parameters(), lr=0.1))
+    recipe = firebrick.Recipe(layer, train=objective)
+    path = firebrick.build(recipe, tmp_path / "model.brick", check=False)
+    assert firebrick.verify(path, recipe).ok
