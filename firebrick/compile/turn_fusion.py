@@ -106,4 +106,4 @@ def _apart(a: Load, b: Load, shape: Shape) -> bool:
         return False
     memory = np.empty(a.buffer.size, np.uint8)
     views = [as_strided(memory[x.address.offset :], shape, x.address.strides) for x in (a, b)]
-    return not np.shares_memory(*views)
+    return not np.shares_memory(views[0], views[1])

@@ -79,7 +79,7 @@ def _exported(tensors: ModelTensors, call: Call, batch_axis: int | None) -> onnx
                     verbose=False,
                 )
     except torch.onnx.OnnxExporterError as error:
-        cause = error
+        cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         reason = "\n".join(str(cause).strip().splitlines()[:2])
@@ -94,7 +94,7 @@ def _exported(tensors: ModelTensors, call: Call, batch_axis: int | None) -> onnx
         ) from error
     assert program is not None
     for value, free in zip(program.model.graph.inputs, axes, strict=True):
-        if free and isinstance(value.shape[batch_axis], int):
+        if free and isinstance(list(value.shape or ())[batch_axis or 0], int):
             raise UnsupportedError(
                 f"batch_axis is {batch_axis}, but the model fixes that axis of {value.name}, "
                 "as len(x) and int(x.shape[0]) do. Use x.shape[0], or leave batch_axis out."
@@ -114,7 +114,7 @@ def _with_free_rows(inputs: list[Tensor], axis: int | None) -> tuple[list[Tensor
     for x in inputs:
         has_rows = axis is not None and x.shape[axis : axis + 1] == (rows,)
         # torch.export takes a size of one to be fixed.
-        examples.append(torch.cat([x, x], axis) if has_rows and rows == 1 else x.clone())
+        examples.append(torch.cat([x, x], axis or 0) if has_rows and rows == 1 else x.clone())
         axes.append({axis: "batch"} if has_rows else None)
     return examples, axes
 

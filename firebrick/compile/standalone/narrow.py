@@ -4,7 +4,7 @@ A brick's kernels widen long sums, powers and the reduction of angles. These for
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -124,7 +124,7 @@ def _real_power(x: Value, y: Value) -> Value:
     return select(is_ordinary, exact, elementary.exp(y * elementary.log(x)))
 
 
-_NARROW = {
+_NARROW: dict[str, Callable[..., Value]] = {
     "sin": lambda x: _sine_and_cosine(x)[0],
     "cos": lambda x: _sine_and_cosine(x)[1],
     "tan": _tangent,

@@ -41,7 +41,9 @@ class _Kernels(Module):
 def write_mlir(recipe: Recipe, file: TextIO) -> None:
     refusals, kernels = Refusals(), _Kernels()
     exported = export_recipe(recipe, is_primitive, refusals)
-    functions, read, written = [], set(), set()
+    functions = []
+    read: set[str] = set()
+    written: set[str] = set()
     for name, flat in _programs(exported):
         _tabulate_ranges(flat, exported.tensors)
         arguments = {key: flat.state[key] for key in flat.gradients if key in flat.state}

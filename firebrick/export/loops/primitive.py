@@ -42,7 +42,7 @@ def unrolled(
 
 def _laid_out(tensor: Tensor, example: Tensor) -> Tensor:
     """A copy on which the body's views work as they did when it was traced."""
-    order = sorted(range(example.dim()), key=lambda axis: -example.stride(axis))
+    order = sorted(range(example.dim()), key=[-step for step in example.stride()].__getitem__)
     copy = tensor.permute(order).clone(memory_format=torch.contiguous_format)
     return copy.permute([order.index(axis) for axis in range(example.dim())])
 

@@ -82,7 +82,7 @@ class Turn:
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
                 args = tuple(map(_through_turns, args))
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
 
         # No mode sees the arguments of a custom autograd Function.
         replacement: Any = inherited or classmethod(apply)
@@ -117,7 +117,7 @@ class Turn:
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:
                 seen.add(node)
-                waiting += [following for following, _ in node.next_functions]
+                waiting += [following for following, _ in node.next_functions if following]
                 if (leaf := getattr(node, "variable", None)) is not None:
                     if not self.owns(leaf):
                         raise NotImplementedError(

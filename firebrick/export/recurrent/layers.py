@@ -27,7 +27,8 @@ def run_layer(
     """Outputs and last state. `x` is [time, batch, features], and `valid` [time, batch]."""
     outside, inside = weights.input_bias, weights.hidden_bias
     if cell.adds_projections and outside is not None and inside is not None:
-        outside, inside = None, outside + inside
+        inside = outside + inside
+        outside = None
     x = F.linear(x, weights.input, outside)
     if weights.projection is not None or not is_recording():
         return _by_autograd(

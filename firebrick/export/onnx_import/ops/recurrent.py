@@ -34,7 +34,8 @@ def _run(
     clip: float | None = None,
     activations: Sequence[str] = (),
 ) -> tuple[Tensor, ...]:
-    x, w, r, bias, lengths, *initial = [*inputs, *[None] * 5][: 5 + state_count]
+    padded: list[Any] = [*inputs, *[None] * 5]
+    x, w, r, bias, lengths, *initial = padded[: 5 + state_count]
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     x = x.transpose(0, 1) if layout else x
     bias = w.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
