@@ -44,6 +44,12 @@ class Functions:
     def __iter__(self):
         return iter(self.cases)
 
+    def __len__(self):
+        return len(self.cases)
+
+    def __contains__(self, name):
+        return name in self.cases
+
     @property
     def model(self):
         if self._model is None:

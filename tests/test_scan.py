@@ -120,7 +120,7 @@ def descent(x, w):
 
 
 def lookups(table, indices):
-    return scan(lambda c, i: (c * 0.5 + table[i[None]][0], c.argmax()), table[0], indices)
+    return scan(lambda c, i: (c * 0.5 + table[i], c.argmax()), table[0], indices)
 
 
 def constants(xs):

@@ -18,6 +18,7 @@ from firebrick.export.decompositions.table import decompositions_for, is_overrid
 from firebrick.export.origins import Origin
 from firebrick.export.recorder import current_tracer, op_name
 from firebrick.export.refusals import Refusals
+from firebrick.export.scalar_indices import ScalarIndices
 from firebrick.export.tracing import written_arguments
 
 aten = torch.ops.aten
@@ -49,8 +50,10 @@ _VALIDATIONS = {aten._is_all_true.default: True, aten._is_any_true.default: Fals
 @contextmanager
 def guarding_values(refusals: Refusals, find_origin: Callable[[], Origin]) -> Iterator[None]:
     guard = _ValueGuard(refusals, find_origin)
-    with guard, _FunctionGuard(guard):
+    indices = ScalarIndices(lambda index: guard.value_of(index) is not None)
+    with guard, _FunctionGuard(guard), indices:
         yield
+    indices.finish()
 
 
 def first_line(error: Exception) -> str:
