@@ -82,7 +82,8 @@ def _real(values: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _randint(draws: Draws, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    low, high, shape = args if len(args) == 3 else (0, *args)
+    *bounds, shape = args
+    low, high = (0, *bounds)[-2:]
     return _integers(draws, shape, low, high).to(dtype or torch.int64)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -41,13 +41,15 @@ class Type:
 Rule = Callable[..., Array | Sequence[Array] | None]
 """Takes the schedule, the result's Type and the op's own arguments."""
 
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
 RULES: dict[Any, Rule] = {}
 
 
-def lowers(*ops: Any) -> Callable[[Rule], Rule]:
+def lowers(*ops: Any) -> Callable[[AnyRule], AnyRule]:
     """Make a rule of ATen ops: single overloads, or packets where all overloads are alike."""
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
 

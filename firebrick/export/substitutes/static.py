@@ -27,7 +27,8 @@ def _gaussian_nll_loss(
     var = torch.where(var < options["eps"], var - var.detach() + options["eps"], var)
     loss = (var.log() + (input - target) ** 2 / var) * 0.5
     loss = loss + math.log(2 * math.pi) / 2 if options["full"] else loss
-    return {"mean": loss.mean, "sum": loss.sum, "none": loss.clone}[options["reduction"]]()
+    reductions: dict[str, Any] = {"mean": loss.mean, "sum": loss.sum, "none": loss.clone}
+    return reductions[options["reduction"]]()
 
 
 @substitutes(F.linear_cross_entropy)
