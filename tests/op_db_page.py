@@ -94,7 +94,7 @@ def page(records):
 
 
 def _explained(name, record, outcome):
-    passed = f"{record['counts'].get('pass', 0)} of {record['samples']}"
+    passed = f"{record['counts'].get('pass', 0)} of {sum(record['counts'].values())} run"
     reason = record["notes"][outcome][0].splitlines()[0].partition(": SampleInput")[0]
     return [f"`{name}`", passed, reason.partition(". ")[0]]
 
