@@ -210,9 +210,10 @@ def test_dropout_follows_the_seed_and_the_counter_but_not_the_threads(tmp_path):
         assert previewed == found[0]
         return found
 
-    first = losses(seed=1, threads=1)
+    policy, first = os.sched_getscheduler(0), losses(seed=1, threads=1)
     assert first == losses(seed=1, threads=3)
     assert len({*first, *losses(seed=2)}) == 6
+    assert os.sched_getscheduler(0) == policy
 
 
 def test_wgan_gp_trains_as_two_objectives(tmp_path):

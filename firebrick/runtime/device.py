@@ -1,8 +1,10 @@
 """The only file that talks to IREE's runtime."""
 
 import atexit
+import contextlib
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Iterable
 from functools import cache
@@ -13,7 +15,6 @@ import numpy as np
 from iree.runtime import _binding
 
 WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
-WORKER_SPIN_MICROSECONDS = 100  # bridges the gap between the calls of one step
 
 Call = tuple[Any, ...]
 """A function of IREE's followed by its arguments, ready for `operator.call`."""
@@ -37,7 +38,6 @@ def _pool(threads: int, process: int | None) -> Any:
     iree.flags.parse_flags(
         f"--task_topology_group_count={threads}",
         f"--task_worker_stack_size={WORKER_STACK_SIZE}",
-        f"--task_worker_spin_us={WORKER_SPIN_MICROSECONDS}",
     )
     return _binding.create_hal_driver("local-task").create_default_device()
 
@@ -59,11 +59,29 @@ def import_buffer(data: np.ndarray) -> Any:
     )
 
 
+def defer_to_workers() -> bool:
+    """Keep this thread from preempting the pool. If True, `stop_deferring` must follow.
+
+    IREE's caller, once woken, spins until the worker that woke it has finished doing so. With no
+    core to spare it takes that worker's, and spins for a whole time slice.
+    """
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            return True
+    return False
+
+
+def stop_deferring() -> None:
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class Executor:
     """One model's instance of a compiled module."""
 
     def __init__(self, code: np.ndarray, threads: int) -> None:
         self.code, self.threads = code, threads
+        self.uses_pool = False
         self._loaded: dict[int, tuple[Any, Any]] = {}
 
     def prepare(self, function: str, arguments: Iterable[Any], *, threaded: bool) -> Call:
@@ -85,4 +103,5 @@ class Executor:
                 _instance(), [iree.create_hal_module(_instance(), device), module]
             )
             self._loaded[threads] = context, module
+            self.uses_pool |= threads > 1
         return self._loaded[threads]

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import starmap
 
-from firebrick.runtime.device import Call, Executor
+from firebrick.runtime.device import Call, Executor, defer_to_workers, stop_deferring
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.manifest import Entry, Manifest
 from firebrick.runtime.memory import Memory
@@ -22,6 +22,7 @@ class Session:
         self._working: list[Memory] = []
         self.arena = self.allocate(scratch_size(state.manifest))
         self.closed = False
+        self._deferring: list[bool] = []  # for each of the calls that are nested now
         self.lock = threading.RLock()
 
     def allocate(self, size: int) -> Memory:
@@ -41,8 +42,11 @@ class Session:
         if self.closed:
             self.lock.release()
             raise StateError("This model is closed. Load its brick again.")
+        self._deferring.append(self.executor.uses_pool and defer_to_workers())
 
     def __exit__(self, *error: object) -> None:
+        if self._deferring.pop():
+            stop_deferring()
         self.lock.release()
 
 
