@@ -1,6 +1,7 @@
 """A sample of torch's op database as a function of tensors, and the judging of its results."""
 
 import contextlib
+import copy
 import warnings
 
 import numpy as np
@@ -77,8 +78,10 @@ class Sample:
 
     def eager(self, counter, dtype=torch.float32):
         inputs = [x.to(dtype) if x.dtype == torch.float32 else x for x in self.inputs]
+        promoted = copy.copy(self)
+        promoted._leaves = [dtype if leaf is torch.float32 else leaf for leaf in self._leaves]
         with counter_randomness(torch.tensor([0, counter])):
-            parts = self(None, *(x.clone() for x in inputs))
+            parts = promoted(None, *(x.clone() for x in inputs))
         return [[x.numpy(force=True) for x in part] for part in parts]
 
     def _forward(self, inputs):
