@@ -25,8 +25,9 @@ NARROW_PANELS = 1
 PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
 CACHE_LINE = 64
 MAX_DEPTH = 512
-MULTIPLIES_PER_GROUP = 1 << 20
-WANTED_GROUPS = 8  # the thread count is not known until the brick runs
+# Short groups end close together, and a worker that waits over 10 microseconds goes to sleep.
+MULTIPLIES_PER_GROUP = 1 << 18
+WANTED_GROUPS = 16  # the thread count is not known until the brick runs
 DEPTH_UNROLL = 4
 
 
@@ -81,7 +82,7 @@ def choose_tiling(shape: tuple[int, ...], core: Product, unit: VectorUnit) -> Ti
         block_tiles,
         block_panels * panel,
         block_depth,
-        max(WANTED_GROUPS, multiplies // (16 * MULTIPLIES_PER_GROUP)),
+        max(WANTED_GROUPS, multiplies // (64 * MULTIPLIES_PER_GROUP)),
     )
 
 

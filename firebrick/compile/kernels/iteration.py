@@ -8,7 +8,7 @@ from firebrick.compile.kernels.affine import Affine, Shape
 from firebrick.compile.kernels.builder import Builder, Index, Value, least
 
 # In instructions on single elements. Less than this is not worth handing to another thread.
-WORK_PER_GROUP = 1 << 18
+WORK_PER_GROUP = 1 << 16
 MAX_GROUPS = 64
 
 
