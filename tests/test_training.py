@@ -169,13 +169,18 @@ def test_calls_from_many_threads_are_serialised(model):
     assert everything(model) == everything(twin)
 
 
-def test_ctrl_c_never_leaves_half_a_step(model):
+def test_ctrl_c_never_leaves_half_a_step(model, request):
+    # An alarm stands in for SIGINT, which a job in the background ignores.
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, previous))
     arrays, twin = [part.numpy() for part in batch(0)], model.clone()
     for attempt in range(30):
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.002 + attempt * 1e-4, os.kill, (os.getpid(), signal.SIGINT)).start()
+            # It repeats, since Python drops an exception that lands in a finalizer.
+            signal.setitimer(signal.ITIMER_REAL, 0.002 + attempt * 1e-4, 1.0)
             while True:
                 model.train_step(*arrays)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         while twin.step_count < model.step_count:
             twin.train_step(*arrays)
         assert everything(model) == everything(twin)
