@@ -44,8 +44,9 @@ if TYPE_CHECKING:
     from firebrick.export.scan import scan
     from firebrick.tools.building import build
     from firebrick.tools.interchange import to_mlir, to_onnx
-    from firebrick.tools.jit import jit, write_back
+    from firebrick.tools.jit import jit
     from firebrick.tools.verification.verify import verify
+    from firebrick.tools.write_back import write_back
 
 __version__ = "0.1.0"
 
@@ -111,7 +112,7 @@ _BUILD_SIDE = {
     "to_mlir": "tools.interchange",
     "to_onnx": "tools.interchange",
     "jit": "tools.jit",
-    "write_back": "tools.jit",
+    "write_back": "tools.write_back",
     "verify": "tools.verification.verify",
 }
 

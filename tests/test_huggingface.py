@@ -10,7 +10,8 @@ from support import compiled
 
 import firebrick
 from firebrick.export import huggingface
-from firebrick.tools.jit import JitStats, jit, write_back
+from firebrick.tools.jit import JitStats, jit
+from firebrick.tools.write_back import write_back
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no weights")
 slow = pytest.mark.slow

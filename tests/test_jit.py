@@ -11,7 +11,8 @@ from torch import nn
 import firebrick
 from firebrick.export.decompositions import table
 from firebrick.tools import jit as jit_module
-from firebrick.tools.jit import JitStats, jit, write_back
+from firebrick.tools.jit import JitStats, jit
+from firebrick.tools.write_back import write_back
 
 OFFSET = 0.0
 

@@ -1,0 +1,43 @@
+"""The way back from a brick to the torch module that it was built from."""
+
+import numpy as np
+from torch import nn
+
+from firebrick.export.dtypes import from_numpy, numpy_dtype
+from firebrick.export.integers import SUFFIXES, Dequantized
+from firebrick.runtime.errors import StateError
+from firebrick.runtime.manifest import describe
+from firebrick.runtime.model import Model
+from firebrick.tools.jit import Jitted
+
+
+def write_back(model: Model, module: nn.Module | Jitted) -> None:
+    """Copy a loaded brick's weights and buffers into the torch module, in place, all or nothing.
+
+    An int8 weight becomes the floats that it stands for.
+    """
+    trained, current = model.state_dict(), module.state_dict()
+    for key in list(trained):
+        scales = [key + suffix for suffix in SUFFIXES[1:]]
+        if key in current and all(each in trained and each not in current for each in scales):
+            parts = [trained[key], *map(trained.pop, scales)]
+            trained[key] = np.asarray(Dequantized(parts, numpy_dtype(current[key].dtype)))
+    ours = {key: describe(array.dtype, array.shape) for key, array in trained.items()}
+    theirs = {
+        key: describe(str(tensor.dtype).removeprefix("torch."), tensor.shape)
+        for key, tensor in current.items()
+        if not key.endswith("_extra_state")
+    }
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            raise StateError(
+                f"The brick has {key}: {ours.get(key, 'nothing')}; the module has "
+                f"{theirs.get(key, 'nothing')}. Give the module that the brick was built from."
+            )
+    if blank := next((key for key in theirs if current[key].is_meta), None):
+        raise StateError(
+            f"{blank} is on the meta device, which holds no values. "
+            'Call module.to_empty(device="cpu") first.'
+        )
+    current.update({key: from_numpy(array.copy()) for key, array in trained.items()})
+    module.load_state_dict(current)
