@@ -141,12 +141,12 @@ def test_foreign_and_newer_files_are_named(model, tmp_path, monkeypatch):
     (tmp_path / "text").write_text("not a brick at all")
     tensorfile.write_tensors(tmp_path / "weights", model.state_dict())
     with monkeypatch.context() as patch:
-        patch.setattr(sealing, "FORMAT_VERSION", 2)
+        patch.setattr(sealing, "FORMAT_VERSION", 3)
         model.save(tmp_path / "newer")
     for name, message in (
         ("text", "not a brick"),
         ("weights", "did not write"),
-        ("newer", "version 2"),
+        ("newer", "version 3"),
     ):
         with pytest.raises(firebrick.BrickError, match=message):
             firebrick.load(tmp_path / name)

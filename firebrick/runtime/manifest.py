@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESERVED_PREFIX = "__firebrick__/"
 ALIGNMENT = 64
 # A chunk's update and norm run in blocks of this many elements, one to a workgroup.

@@ -17,6 +17,7 @@ from firebrick.runtime.tensorfile import TensorFile, Type, write_streamed
 from firebrick.runtime.validation import require_loadable
 
 LEAST_CHUNK, MOST_CHUNK = 1 << 20, 1 << 30
+_VERSIONS = [str(number) for number in range(1, FORMAT_VERSION + 1)]
 _ADVICE = {"state": "Give it to load(brick, state=...).", "brick": "Give it to load by itself."}
 
 
@@ -71,10 +72,10 @@ class SealedFile(TensorFile):
             what = f"a {found} file" if found else "a safetensors file that Firebrick did not write"
             advice = _ADVICE.get(str(found), "Give it to Recipe(weights=...) to build with it.")
             raise BrickError(f"{self.path} is {what}; a {kind} file was expected. {advice}")
-        if (version := self.metadata.get("firebrick.version")) != str(FORMAT_VERSION):
+        if (version := self.metadata.get("firebrick.version")) not in _VERSIONS:
             raise BrickError(
-                f"{self.path} has format version {version}; this Firebrick reads {FORMAT_VERSION}. "
-                "Upgrade Firebrick."
+                f"{self.path} has format version {version}; this Firebrick reads 1 to "
+                f"{FORMAT_VERSION}. Upgrade Firebrick."
             )
         text = str(self.metadata.pop("firebrick.manifest", None))
         if _checksum(text) != self.metadata.get("firebrick.checksum"):
