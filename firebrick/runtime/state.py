@@ -47,6 +47,8 @@ class State:
         self.stores: dict[Key, Store] = {}
         # Advances when a store is replaced or becomes shared, so that plans can be reused.
         self.generation = 0
+        # Advances when the weights change, which makes a decoder's cache stale.
+        self.revision = 0
         # Buffer writes of accumulated batches, which wait for the update.
         self.staged: dict[int, Resident] = {}
         # Tensors that no longer equal the brick's, even if training cannot change them.
@@ -60,6 +62,7 @@ class State:
         kept = ((k, s) for k, s in self.stores.items() if isinstance(k, int) or k[1] != TOTAL)
         twin = State(self.catalogue, kept)
         twin.overwritten |= self.overwritten
+        twin.revision = self.revision
         return twin
 
     def replace(self, pairs: Iterable[tuple[Key, Store]]) -> None:
