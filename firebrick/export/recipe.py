@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.privacy import Privacy
@@ -30,7 +31,12 @@ class Objective:
     """Something to minimise. `loss(model, *batch)` returns a loss, or `(loss, aux)`.
 
     `batch_weight(*batch)`, or `batch_weight(model, *batch)`, gives the loss's denominator, such as
-    its number of rows or of targets that count. With it, a batch can be split to save memory.
+    its number of rows or of targets that count. Accumulated batches are weighed by it. A batch can
+    then also be split to save memory, unless `micro_batches=False` spares the time to build that.
+
+    A `scheduler` of the optimizer is tabulated for the next `total_steps` updates, with one call of
+    its `step()` after every `scheduler_interval` of them. The last values then hold. With
+    `scheduler="manual"`, the program that trains the brick sets the rates.
 
     With `average_decay`, each step also updates a moving average of the weights that it trains.
     With `privacy`, the loss is called on each example as a batch of one, for DP-SGD.
@@ -44,6 +50,10 @@ class Objective:
     batch_weight: Callable[..., Any] | None = None
     average_decay: float | None = None
     privacy: Privacy | None = None
+    micro_batches: bool = True
+    scheduler: LRScheduler | Literal["manual"] | None = None
+    total_steps: int | None = None
+    scheduler_interval: int = 1
 
     def __post_init__(self) -> None:
         _expect("Objective's loss", self.loss, Callable, "a function of the model and the batch")
@@ -56,6 +66,18 @@ class Objective:
         _expect("average_decay", self.average_decay, Real | None, "a number")
         if self.average_decay is not None and not 0 <= self.average_decay <= 1:
             raise BuildError(f"average_decay is {self.average_decay}; it must be from 0 to 1.")
+        if isinstance(self.scheduler, LRScheduler):
+            if self.scheduler.optimizer is not self.optimizer:
+                raise BuildError("The scheduler belongs to another optimizer than the objective's.")
+        elif self.scheduler not in (None, "manual"):
+            raise BuildError(
+                f'scheduler is {self.scheduler!r}; it must be a torch LRScheduler or "manual".'
+            )
+        elif (self.total_steps, self.scheduler_interval) != (None, 1):
+            raise BuildError("total_steps and scheduler_interval need a torch scheduler.")
+        if self.total_steps is not None:
+            _expect_steps("total_steps", self.total_steps)
+        _expect_steps("scheduler_interval", self.scheduler_interval)
 
 
 @dataclass(frozen=True)
@@ -147,6 +169,11 @@ def examples_of(example: Example | Shapes) -> Sequence[Example]:
 def _expect(what: str, value: Any, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind):
         raise BuildError(f"{what} is a {type(value).__name__}; it must be {wanted}.")
+
+
+def _expect_steps(what: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise BuildError(f"{what} is {value!r}; it must be a number of steps, from 1 up.")
 
 
 def _expect_example(what: str, example: Example | Shapes) -> None:
