@@ -149,6 +149,7 @@ class Progress(TypedDict):
     counter: int
     trainers: dict[str, TrainerProgress]
     metadata: dict[str, Any]
+    lost_cache: NotRequired[bool]  # the methods had filled a cache, which the file leaves out
 
 
 class Adapter(TypedDict):

@@ -14,6 +14,7 @@ from firebrick.runtime.averaging import adopt_averages, require_average
 from firebrick.runtime.batching import predict_rows
 from firebrick.runtime.brick import Brick, write_brick
 from firebrick.runtime.budget import Budget, as_limit
+from firebrick.runtime.caches import Cache
 from firebrick.runtime.choice import choose_host
 from firebrick.runtime.distributed import DistributedTrainer
 from firebrick.runtime.edits import put_chunks, put_state_dict
@@ -78,6 +79,7 @@ class Model:
         catalogue = Catalogue(brick.manifest, spill := host.spill(spill_dir), host.zeros)
         state = State(catalogue, ((key, host.adopted(store)) for key, store in stores))
         budget = Budget(ladder, limit, spill, host, threads)
+        self._cache = Cache.of(brick)
         self._start(Session(state, budget), brick.attachments, brick.manifest["progress"], team)
         self._session.placement.preview()  # raises if no call at all would fit
 
@@ -93,7 +95,7 @@ class Model:
         self._predict = described["predict"] and Entry("predict", described["predict"])
         self.memory = MemoryPlan(session)
         self.methods = {
-            name: partial(_call_method, session, Entry(f"method {name}", spec))
+            name: partial(_call_method, session, self._cache, name, Entry(f"method {name}", spec))
             for name, spec in described["methods"].items()
         }
         self.objectives = {
@@ -219,6 +221,7 @@ class Model:
         with self._session:
             progress, twin = self._progress("clone"), Model.__new__(Model)
             session = Session(self._session.state.clone(), self._session.budget)
+            twin._cache = copy.copy(self._cache)
             twin._start(session, self._attachments, progress)
             return twin
 
@@ -233,12 +236,14 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write a whole brick, from which training resumes bit for bit."""
         with self._session:
-            write_brick(path, without_stale_goldens(self._brick("saved brick")))
+            brick = without_stale_goldens(self._brick("saved brick"))
+            write_brick(path, self._cache.saved_brick(brick))
 
     def save_state(self, path: PathLike) -> None:
         """Write only what changes, by name, for `load(brick, state=path)`."""
         with self._session:
             ladder, progress = self._session.budget.ladder, self._progress("state file")
+            progress = self._cache.saved_progress(progress)
             write_state(path, self._session.state, ladder.written | ladder.trained, progress)
 
     def save_adapter(self, folder: PathLike) -> None:
@@ -259,7 +264,7 @@ class Model:
         with self._session.lock:
             if not self._session.closed:
                 self._session.close()
-                self._predict, self._attachments = None, {}
+                self._predict, self._attachments, self._cache.empty = None, {}, {}
 
     def __enter__(self) -> Self:
         return self
@@ -305,6 +310,7 @@ class Model:
     def _resume(self, progress: Progress) -> None:
         self._session.seed, self._session.counter = progress["seed"], progress["counter"]
         self.metadata = copy.deepcopy(progress["metadata"])
+        self._cache.resume(progress)
         for name, trainer in self.objectives.items():
             resume(trainer, progress["trainers"][name])
             resume_ledger(trainer, progress["trainers"][name])
@@ -342,15 +348,18 @@ def brick_of(model: Model) -> Brick:
     return model._brick("brick")
 
 
-def _call_method(session: Session, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(
+    session: Session, cache: Cache, name: str, entry: Entry, /, *args: Any, **kwargs: Any
+) -> Any:
     def call(workspace: Workspace) -> Any:
         route = session.execute(workspace, program, arrays, session.counter + 1)
         result = route.result()
-        session.change(workspace, session.commit(route))
+        session.change(workspace, session.commit(route) + cache.commit(program, session.state))
         return result
 
     with session:
         program, arrays = entry.match(args, kwargs)
+        cache.require_current(name, program, arrays, session.state)
         if session.state.staged.keys() & program["writes"]:
             raise StateError(
                 f"{entry.name} writes buffers that accumulated batches have yet to write; "

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from firebrick.runtime.brick import MomentKey, moment_prefix, possible_moments
+from firebrick.runtime.caches import cache_spans
 from firebrick.runtime.edits import Edit, check_shape, some
 from firebrick.runtime.encodings import BF16, EXACT, INT8
 from firebrick.runtime.errors import StateError
@@ -27,8 +28,9 @@ def write_state(
     def add(name: str, store: Store, slot: Slot) -> None:
         writer.add({name: Type(np.dtype(slot["dtype"]), slot["shape"])}, OneTensor(store, slot))
 
+    cache = cache_spans(state.manifest)
     for name, (index, slot) in state.places.items():
-        if index in changing or name in state.overwritten:
+        if index not in cache and (index in changing or name in state.overwritten):
             add(name, state.stores[index], slot)
     for (objective, moment, index), store in sorted(state.moments().items()):
         slots = state.spans[index]["tensors"]

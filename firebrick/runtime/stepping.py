@@ -254,7 +254,9 @@ class Stepper:
         return calls
 
     def _count(self, norm: float) -> list[Call]:
+        state = self._session.state
         return [
+            (setattr, state, "revision", state.revision + 1),
             (setattr, self, "step_count", self.step_count + 1),
             (setattr, self, "_last_norm", norm),
         ]
