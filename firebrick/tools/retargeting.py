@@ -6,6 +6,7 @@ from pathlib import Path
 from firebrick.compile.native import retargeted
 from firebrick.compile.targets import resolve_targets
 from firebrick.runtime.brick import Brick, read_brick, write_brick
+from firebrick.runtime.caches import Cache
 from firebrick.runtime.errors import VerificationError
 from firebrick.runtime.files import PathLike, check_target
 from firebrick.runtime.goldens import without_goldens
@@ -31,6 +32,7 @@ def retarget(
     if check and devices and brick.manifest.get("goldens"):
         require_goldens(brick, devices, path)
         brick.manifest["verification"] = BY_GOLDENS
+    brick = Cache.of(brick).saved_brick(brick)
     write_brick(path, brick if golden else without_goldens(brick))
     return Path(path)
 

@@ -12,6 +12,7 @@ import torch
 
 from firebrick.export.deferred import Values
 from firebrick.runtime.batching import batched
+from firebrick.runtime.caches import cache_spans
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.ladder import RECOMPUTE
 from firebrick.runtime.loading import load
@@ -67,10 +68,18 @@ def recomputing(model: Model, subject: Subject) -> Iterator[Comparison]:
 
 def saving(model: Model, subjects: Sequence[Subject]) -> Iterator[Comparison]:
     """Make every call, save and load, and expect both models to go on alike."""
+    manifest = session_of(model).state.manifest
+    cache = cache_spans(manifest)
 
-    def run_all(target: Model) -> list[Mapping[str, Any]]:
+    def fills_cache(subject: Subject) -> bool:
+        programs = (
+            manifest["methods"][subject.entry]["programs"] if subject.kind == "method" else []
+        )
+        return any(cache.intersection(program["writes"]) for program in programs)
+
+    def run_all(target: Model, chosen: Sequence[Subject] = subjects) -> list[Mapping[str, Any]]:
         results = []
-        for each in subjects:
+        for each in chosen:
             # A method may refuse a second call, as when its cache is full.
             with contextlib.suppress(InputError):
                 results.append(_outputs(target, each, example_leaves(each.call.arguments)))
@@ -85,7 +94,7 @@ def saving(model: Model, subjects: Sequence[Subject]) -> Iterator[Comparison]:
         return [*results, {name: stored(target, name) for name in state.places}, moments]
 
     with model.clone() as original, tempfile.TemporaryDirectory() as folder:
-        run_all(original)
+        run_all(original, [each for each in subjects if not fills_cache(each)])  # none is saved
         original.save(path := Path(folder) / "saved.brick")
         with load(path, **options_of(model)) as reloaded:
             same = all(map(identical, run_all(original), run_all(reloaded)))
