@@ -90,6 +90,7 @@ class TensorFile:
         with naming_file(path):
             self._file = file = open(path, "rb")  # noqa: SIM115
         weakref.finalize(self, file.close)
+        self.descriptor = file.fileno()
         self._size = os.fstat(file.fileno()).st_size
         header_size = int.from_bytes(file.read(8), "little")
         if file.peek(1)[:1] != b"{":
