@@ -38,6 +38,7 @@ class _Generated(NamedTuple):
 
 class Module:
     loop_dispatches = 32  # in a submission
+    most_apart = MAX_BUFFERS  # this many buffers always get a binding each
     spare = 0  # bytes that the runtime has to lend it
 
     def __init__(self, unit: VectorUnit, forms: Forms) -> None:
@@ -81,7 +82,7 @@ class Module:
     def _submit_chunk(
         self, function: "FunctionWriter", kernel: ChunkKernel, call: str, ranges: list[str]
     ) -> None:
-        self._submit(function, [[(kernel, f"{call} {{{', '.join(ranges)}}}")]])
+        self._submit(function, [[(kernel, dispatch_text(call, ranges))]])
 
     def _function(self, name: str, buffers: int, *integers: str) -> "FunctionWriter":
         return FunctionWriter(name, buffers, *integers)
@@ -101,9 +102,7 @@ class Module:
             if is_loop:
                 gain += sum(self._loop(function, each, places) for (each,) in waves)
                 continue
-            self._submit(
-                function, [[self._dispatch(function, d, places) for d in w] for w in waves]
-            )
+            self._submit(function, self._written(function, waves, places))
             gain += sum(self._kernel(each, places).shared_work for wave in waves for each in wave)
             gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(waves) * _BARRIER_WORK
         return gain
@@ -112,7 +111,7 @@ class Module:
         """Several turns share a submission, which costs more than a small body does."""
         loop = dispatch.step
         assert isinstance(loop, Loop)
-        body = [each.renamed(dispatch.bound) for each in self._forms.dispatches(loop.body)]
+        body = self._body(dispatch)
         is_innermost = not any(isinstance(step, Loop) for step in loop.body)
         turns = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
         count, rest = divmod(loop.count, turns)
@@ -121,22 +120,22 @@ class Module:
             gain = count * self._schedule(function, body * turns, places)
         return gain + self._schedule(function, body * rest, places)
 
-    def _dispatch(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> Written:
-        symbol = self._kernel(dispatch, places).symbol
-        return dispatch, f"{symbol} {{{', '.join(self._ranges(function, dispatch, places))}}}"
+    def _body(self, loop: Dispatch) -> list[Dispatch]:
+        assert isinstance(loop.step, Loop)
+        return [each.renamed(loop.bound) for each in self._forms.dispatches(loop.step.body)]
 
-    def _ranges(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> list[str]:
-        ranges = []
-        for binding in _bindings(dispatch, places):
-            argument, start = places[dispatch.bound[next(iter(binding))]]
-            size = max(at + max(buffer.byte_size, 1) for buffer, at in binding.items())
-            access = "ro" if dispatch.step.writes.keys().isdisjoint(binding) else "rw"
-            ranges.append(function.range(access, argument, *map(function.constant, (start, size))))
-        return ranges
+    def _written(
+        self, function: "FunctionWriter", waves: Sequence[Sequence[Dispatch]], places: Places
+    ) -> list[list[Written]]:
+        def written(dispatch: Dispatch) -> Written:
+            ranges = ranges_of(function, dispatch, _bindings(dispatch, places), places)
+            return dispatch, dispatch_text(self._kernel(dispatch, places).symbol, ranges)
+
+        return [list(map(written, wave)) for wave in waves]
 
     def _kernel(self, dispatch: Dispatch, places: Places) -> _Generated:
         # Code that takes buffers together knows where each of them lies.
-        is_placed = len(dispatch.buffers) > MAX_BUFFERS
+        is_placed = len(dispatch.buffers) > self.most_apart
         key = dispatch.form, *(places[buffer] for buffer in dispatch.buffers if is_placed)
         if key not in self._kernels:
             self._kernels[key] = _Generated()
@@ -151,16 +150,36 @@ class Module:
         return generate_loop(dispatch.step, self.unit, _bindings(dispatch, places))
 
 
-def _bindings(dispatch: Dispatch, places: Places) -> list[Binding]:
-    """One for each buffer, or if those are too many, one for each argument. The first is at 0."""
-    if len(dispatch.buffers) <= MAX_BUFFERS:
-        return [{buffer: 0} for buffer in dispatch.bound]
+def dispatch_text(call: str, ranges: Sequence[str]) -> str:
+    return f"{call} {{{', '.join(ranges)}}}"
+
+
+def ranges_of(
+    function: "FunctionWriter", dispatch: Dispatch, bindings: Sequence[Binding], places: Places
+) -> list[str]:
+    ranges = []
+    for binding in bindings:
+        argument, start = places[dispatch.bound[next(iter(binding))]]
+        size = max(at + max(buffer.byte_size, 1) for buffer, at in binding.items())
+        access = "ro" if dispatch.step.writes.keys().isdisjoint(binding) else "rw"
+        ranges.append(function.range(access, argument, *map(function.constant, (start, size))))
+    return ranges
+
+
+def by_argument(dispatch: Dispatch, places: Places) -> list[Binding]:
+    """One binding for each argument that holds any of the buffers. The first in each is at 0."""
     placed = sorted(dispatch.bound, key=lambda buffer: places[dispatch.bound[buffer]])
     bindings: list[Binding] = []
     for _, buffers in itertools.groupby(placed, lambda buffer: places[dispatch.bound[buffer]][0]):
         starts = {buffer: places[dispatch.bound[buffer]][1] for buffer in buffers}
         bindings.append({buffer: at - min(starts.values()) for buffer, at in starts.items()})
     return bindings
+
+
+def _bindings(dispatch: Dispatch, places: Places) -> list[Binding]:
+    if len(dispatch.buffers) <= MAX_BUFFERS:
+        return [{buffer: 0} for buffer in dispatch.bound]
+    return by_argument(dispatch, places)
 
 
 class FunctionWriter:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from firebrick.compile.gpu import attention
+from firebrick.compile.gpu.bindings import Launch
 from firebrick.compile.gpu.product import product
 from firebrick.compile.gpu.reduction import reduction
 from firebrick.compile.gpu.workgroup import Workgroup
@@ -32,9 +33,18 @@ SHARED_ROW_BYTES = 32 << 10
 SPARE_BYTES = 16 << 20
 
 
-def generate(kernel: Workgroup, spec: Kernel) -> Workgroup:
-    """The code takes `spec.buffers` in order, and then the spare one if it needs any of that."""
-    memories = {buffer: kernel.binding(buffer.dtype, buffer.size) for buffer in spec.buffers}
+def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
+    """The code takes the launch's bindings in order, and then the spare if it needs any of that."""
+    memories: dict[Buffer, Memory] = {}
+    for binding in launch.bindings:
+        views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
+        memories.update(zip(binding, views, strict=True))
+    if launch.spare:
+        size = spare_bytes(spec)
+        local = spec.core.local if isinstance(spec.core, Rows) and size else ()
+        parts = [(buffer.dtype, size // buffer.dtype.itemsize, 0) for buffer in local]
+        parts += [(buffer.dtype, buffer.size, at) for buffer, at in launch.staged.items()]
+        memories.update(zip([*local, *launch.staged], kernel.views(parts), strict=True))
     _emit(kernel, memories, spec)
     return kernel
 
@@ -76,7 +86,7 @@ def _rows(kernel: Workgroup, memories: Memories, spec: Kernel, core: Rows) -> No
     """A workgroup takes a row through the stages."""
     if size := spare_bytes(spec):
         kernel.groups = size // _row_bytes(spec)
-        local = _in_spare(kernel, spec, core, size)
+        local = _in_spare(kernel, memories, spec, core)
         numbers = kernel.each(kernel.group(), spec.size, kernel.groups)
     else:
         local = {each: kernel.shared(each.dtype, each.size // spec.size) for each in core.local}
@@ -88,11 +98,13 @@ def _rows(kernel: Workgroup, memories: Memories, spec: Kernel, core: Rows) -> No
                 kernel.barrier()
 
 
-def _in_spare(kernel: Workgroup, spec: Kernel, core: Rows, size: int) -> dict[Buffer, Memory]:
-    views = kernel.views((each.dtype, size // each.dtype.itemsize, 0) for each in core.local)
+def _in_spare(
+    kernel: Workgroup, memories: Memories, spec: Kernel, core: Rows
+) -> dict[Buffer, Memory]:
+    """Each workgroup's own row of the local buffers."""
     local, start = {}, kernel.group() * _row_bytes(spec)
-    for buffer, view in zip(core.local, views, strict=True):
-        local[buffer] = replace(view, start=start // buffer.dtype.itemsize)
+    for buffer in core.local:
+        local[buffer] = replace(memories[buffer], start=start // buffer.dtype.itemsize)
         start += aligned(buffer.byte_size // spec.size)
     return local
 

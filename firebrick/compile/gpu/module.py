@@ -5,17 +5,25 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from firebrick.compile.dispatches import Dispatch, Forms
+from firebrick.compile.gpu.bindings import MAX_BINDINGS, Launch, launch_of
 from firebrick.compile.gpu.generate import generate, spare_bytes
 from firebrick.compile.gpu.reduction import Teams
 from firebrick.compile.gpu.workgroup import THREADS, Workgroup
 from firebrick.compile.kernels.builder import Builder
 from firebrick.compile.kernels.expressions import FLOAT64
-from firebrick.compile.kernels.ir import Kernel, kernels
+from firebrick.compile.kernels.ir import Kernel
 from firebrick.compile.kernels.memory import Memory
 from firebrick.compile.kernels.updates import Blocks, ChunkKernel
 from firebrick.compile.kernels.values import Index, Value, least
 from firebrick.compile.kernels.vector_unit import VectorUnit
-from firebrick.compile.module import FunctionWriter, Module, Places, Written
+from firebrick.compile.module import (
+    FunctionWriter,
+    Module,
+    Places,
+    Written,
+    dispatch_text,
+    ranges_of,
+)
 from firebrick.compile.segments import Function
 from firebrick.runtime.encodings import COEFFICIENTS
 from firebrick.runtime.manifest import BLOCK_ELEMENTS
@@ -73,6 +81,7 @@ class _Threads(Blocks):
 
 class GpuModule(Module):
     loop_dispatches = 128  # the host waits after each submission
+    most_apart = MAX_BINDINGS - 1  # the spare may take one
 
     def __init__(self, unit: VectorUnit, forms: Forms, builder: type[Workgroup]) -> None:
         super().__init__(unit, forms)
@@ -83,8 +92,8 @@ class GpuModule(Module):
         return super().text() + _PART
 
     def add_segment(self, segment: Function) -> None:
-        own = kernels([each.step for each in segment.dispatches])
-        self._wanted = max([COEFFICIENTS.size, *map(spare_bytes, own)])
+        launches = self._launches(segment.dispatches, segment.places)
+        self._wanted = max([COEFFICIENTS.size, *(launch.spare for launch in launches)])
         self.spare = max(self.spare, self._wanted)
         super().add_segment(segment)
         self._wanted = COEFFICIENTS.size
@@ -98,18 +107,47 @@ class GpuModule(Module):
     def _spare(self, function: FunctionWriter, size: int, access: str = "rw") -> str:
         return function.range(access, self._argument, *map(function.constant, (0, size)))
 
+    def _launches(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Launch]:
+        for each in dispatches:
+            if isinstance(each.step, Kernel):
+                yield _launch(each, places)
+            else:
+                yield from self._launches(self._body(each), places)
+
     def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
-        step = dispatch.step
-        return generate(self._builder(), step) if isinstance(step, Kernel) else None
+        if not isinstance(dispatch.step, Kernel):
+            return None
+        return generate(self._builder(), dispatch.step, _launch(dispatch, places))
 
-    def _ranges(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> list[str]:
-        assert isinstance(dispatch.step, Kernel)
-        ranges, size = super()._ranges(function, dispatch, places), spare_bytes(dispatch.step)
-        return [*ranges, self._spare(function, size)] if size else ranges
-
-    def _submit(self, function: FunctionWriter, waves: Sequence[Sequence[Written]]) -> None:
+    def _written(
+        self, function: FunctionWriter, waves: Sequence[Sequence[Dispatch]], places: Places
+    ) -> list[list[Written]]:
         """One at a time, as a CUDA stream runs them anyway. So they can share the spare."""
-        super()._submit(function, [[each] for wave in waves for each in wave])
+        dispatches = (each for wave in waves for each in wave)
+        return [[(d, text)] for d in dispatches for text in self._launched(function, d, places)]
+
+    def _launched(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> list[str]:
+        """The kernel's dispatch, between the copies of its staged buffers."""
+        launch = _launch(dispatch, places)
+        ranges = ranges_of(function, dispatch, launch.bindings, places)
+        ranges += [self._spare(function, launch.spare)] if launch.spare else []
+        before, after = [], []
+        for buffer in (buffer for buffer in launch.staged if buffer.size):
+            copy, home = self._copy(buffer.dtype, buffer.size), places[dispatch.bound[buffer]]
+            staged = self._argument, launch.staged[buffer]
+            # A kernel may write only part of a buffer, so its results are copied in too.
+            before.append(dispatch_text(copy, _ends(function, home, staged, buffer.byte_size)))
+            if buffer in dispatch.step.writes:
+                after.append(dispatch_text(copy, _ends(function, staged, home, buffer.byte_size)))
+        return [*before, dispatch_text(self._kernel(dispatch, places).symbol, ranges), *after]
+
+    def _copy(self, dtype: np.dtype, size: int) -> str:
+        """The symbol of a kernel that copies its first binding to its second."""
+        kernel = self._builder()
+        source, target = (kernel.binding(dtype, size).bits() for _ in range(2))
+        for place in kernel.spread(size):
+            target.store(place, source.load(place))
+        return self._executables.symbol(kernel, kernel.groups)
 
     def _submit_chunk(
         self, function: FunctionWriter, kernel: ChunkKernel, call: str, ranges: list[str]
@@ -117,10 +155,21 @@ class GpuModule(Module):
         """The coefficients come in host memory, which is too far for every thread to read."""
         if kernel.operands[0][0] != COEFFICIENTS:
             return super()._submit_chunk(function, kernel, call, ranges)
-        fetch = self._builder()
-        source, target = (fetch.binding(FLOAT64, MAX_COEFFICIENTS) for _ in range(2))
-        for place in fetch.spread(MAX_COEFFICIENTS):
-            target.store(place, source.load(place))
         written, read = (self._spare(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
-        first = f"{self._executables.symbol(fetch, 1)} {{{ranges[0]}, {written}}}"
-        function.execute([[first], [f"{call} {{{', '.join([read, *ranges[1:]])}}}"]])
+        fetch = dispatch_text(self._copy(FLOAT64, MAX_COEFFICIENTS), [ranges[0], written])
+        function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])
+
+
+def _launch(dispatch: Dispatch, places: Places) -> Launch:
+    assert isinstance(dispatch.step, Kernel)
+    return launch_of(dispatch, places, spare_bytes(dispatch.step))
+
+
+def _ends(
+    function: FunctionWriter, source: tuple[int, int], target: tuple[int, int], size: int
+) -> list[str]:
+    """The ranges of a copy, from each end's argument and byte offset."""
+    return [
+        function.range(access, argument, function.constant(start), function.constant(size))
+        for access, (argument, start) in (("ro", source), ("rw", target))
+    ]

@@ -4,7 +4,7 @@ An emulated workgroup is the same code for a CPU, with each phase as a loop over
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -58,6 +58,12 @@ class Workgroup(Builder):
     def _pool(self) -> str:
         size = min(size for size in SHARED_SIZES if size >= self._shared_bytes)
         return f"memref<{size}xi8, {_SPACE}>"
+
+    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[Memory]:
+        """IREE drops a subspan's offset on CUDA, so each array carries its own."""
+        arrays = [(dtype, size, at // dtype.itemsize) for dtype, size, at in parts]
+        whole = super().views((dtype, start + size, 0) for dtype, size, start in arrays)
+        return [replace(view, start=start) for view, (*_, start) in zip(whole, arrays, strict=True)]
 
     def threads(self) -> Iterator[Value]:
         """A phase, as a `for` whose body Python runs once. A `barrier` orders it with the next."""
