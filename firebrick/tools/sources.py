@@ -5,7 +5,6 @@ import importlib.util
 import os
 import random
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +15,9 @@ import numpy as np
 import torch
 
 from firebrick import models
-from firebrick.export.origins import is_user_code
 from firebrick.export.recipe import Recipe
 from firebrick.runtime.errors import FirebrickError, InputError
+from firebrick.tools.blame import users_lines
 
 FORMS = "file.py:function, package.module:function, zoo:NAME, hf:REPO, model.pt2 or model.onnx"
 
@@ -122,6 +121,5 @@ def _running(source: str) -> Iterator[None]:
     except FirebrickError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_code(f.filename)]
-        where = "".join(f"\n  {f.filename}:{f.lineno}: {f.line}" for f in frames[-3:])
+        where = users_lines(error)
         raise InputError(f"{source} raised {type(error).__name__}: {error}{where}") from error

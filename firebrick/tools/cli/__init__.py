@@ -11,8 +11,10 @@ from contextlib import redirect_stdout
 
 from firebrick import __version__
 from firebrick.runtime.errors import FirebrickError, VerificationError
+from firebrick.tools.blame import users_lines
 from firebrick.tools.cli import bench, build, export, inspect, predict, profile, train, verify
-from firebrick.tools.cli.output import Outcome, Status, plain, say
+from firebrick.tools.cli.output import Outcome, Status, discard, plain, say
+from firebrick.tools.exhaustion import explaining_exhaustion
 
 VERBS = {
     "build": build,
@@ -29,15 +31,20 @@ VERBS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if not sys.stderr.isatty():
+        # transformers and huggingface_hub read this on import, and draw their bars even on pipes.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     outcome = _run(arguments)
     report = {"ok": outcome.status == Status.OK, **outcome.data}
     try:
         text = json.dumps(plain(report), indent=2) if arguments.json else outcome.text
         if text and outcome.is_printed:
             print(text, flush=True)
-    except BrokenPipeError:
-        # The reader, such as head, has had enough. Python would flush and fail again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # a reader such as head has had enough
+            say(f"firebrick {arguments.verb}: The report cannot be written: {error.strerror}.")
+            return outcome.status or Status.BAD_INPUT
     return outcome.status
 
 
@@ -81,7 +88,7 @@ def _run(arguments: argparse.Namespace) -> Outcome:
 
     try:
         # Whatever a user's model prints must stay out of the report.
-        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(), explaining_exhaustion():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return VERBS[arguments.verb].run(arguments)
     except VerificationError as error:
@@ -92,11 +99,13 @@ def _run(arguments: argparse.Namespace) -> Outcome:
         return failure(message, Status.BAD_INPUT)
     except FirebrickError as error:
         return failure(str(error), Status.BAD_INPUT)
-    except MemoryError as error:
-        return failure(f"Out of memory. {error}", Status.BAD_INPUT)
     except KeyboardInterrupt:
         return failure("Interrupted.", Status.INTERRUPTED)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if lines := users_lines(error):
+            return failure(
+                f"Your code raised {type(error).__name__}: {error}{lines}", Status.BAD_INPUT
+            )
         # Python's own status would be 1, which scripts would take for a failed check.
         traceback.print_exc()
         return failure(f"This is a fault in Firebrick: {error!r}", Status.FAULT)

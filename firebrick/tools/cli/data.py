@@ -2,12 +2,9 @@
 
 import json
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -79,7 +76,7 @@ class Data:
 
     def _value(self, name: str, text: str) -> Any:
         if not (match := _FILE_AND_KEY.fullmatch(text)):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 return json.loads({"True": "true", "False": "false"}.get(text, text))
             with suppress(ValueError):
                 return float(text)
@@ -122,14 +119,20 @@ def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
 
 def _member(path: str, arrays: Mapping[str, Any], key: str) -> np.ndarray:
     with _reading(f"{key} in {path}"):
-        return np.asarray(arrays[key])
+        if isinstance(member := arrays[key], bytes):
+            raise ValueError("it is not an array")
+        return np.asarray(member)
 
 
 @contextmanager
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise InputError(f"{what} is damaged, or too large for this machine: {error}") from error
+    except Exception as error:  # each decompressor and header parser has errors of its own
+        if isinstance(error, OSError) and error.filename:
+            raise
         # numpy's own advice would be to allow pickles.
         is_pickle = re.search("pickle|object", str(error), re.IGNORECASE)
         cause = "it holds Python objects, or is not a numpy file" if is_pickle else error

@@ -1,13 +1,14 @@
 """Reports go to stdout, and everything else to stderr."""
 
 import math
+import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -34,7 +35,17 @@ class Outcome:
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    """A log that is full or closed does not stop the work."""
+    try:
+        tqdm.write(message, file=sys.stderr)
+    except OSError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """After a failed write, since Python would flush and fail again at exit."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
