@@ -13,10 +13,13 @@ from firebrick.runtime.device import Executor
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.host import Host
 from firebrick.runtime.ladder import Ladder, Plan
+from firebrick.runtime.shield import stop_if_interrupted
 from firebrick.runtime.spill import Spill
-from firebrick.runtime.state import State
-from firebrick.runtime.stores import Mapped, Store
+from firebrick.runtime.state import Key, Loan, State
+from firebrick.runtime.stores import Mapped, Resident, Store
 from firebrick.runtime.workspace import Workspace, shape_of
+
+_PATIENCE = 0.05  # seconds that a waiting call takes to notice an interrupt
 
 
 def as_limit(limit: Any) -> int:
@@ -29,7 +32,10 @@ def as_limit(limit: Any) -> int:
 
 
 class Budget:
-    """Whoever plans holds `lock`."""
+    """Whoever plans or borrows holds `lock`, also while waiting, so that later calls queue up.
+
+    A call that has borrowed a workspace never needs `lock` before it ends.
+    """
 
     def __init__(self, ladder: Ladder, limit: int, spill: Spill, host: Host, threads: int) -> None:
         self.ladder, self.limit, self.spill, self.threads = ladder, limit, spill, threads
@@ -39,11 +45,32 @@ class Budget:
         self.generation = 0
         self.warned: set[str] = set()  # of these encodings
         self.host = host
-        self._idle: list[Workspace] = []
-        self._busy: list[Workspace] = []
+        self.may_map = True  # kernels may read the brick in place
         self.executors: list[Executor] = []  # spare ones
-        self._returned = threading.Condition(self.lock)
-        self._waiting = 0
+        self._workspaces: list[Workspace] = []
+        self._parents_executors: list[Executor] = []
+
+    def set_limit(self, limit: int) -> None:
+        with self.lock:
+            self.limit = limit
+            self.generation += 1
+
+    def stop_mapping(self) -> None:
+        with self.lock:
+            self.may_map = False
+            self.generation += 1
+
+    def after_fork(self) -> None:
+        """The child has none of the threads that the workspaces were made with."""
+        self.lock = threading.RLock()
+        self.spill.after_fork()
+        self.generation += 1
+        # Destroying one could wait for its pool.
+        self._parents_executors += self.executors + [each.executor for each in self._workspaces]
+        for workspace in self._workspaces:
+            if not workspace.loan.locked():
+                workspace.close()
+        self.executors, self._workspaces = [], []
 
     def join(self, state: State) -> None:
         with self.lock:
@@ -70,83 +97,72 @@ class Budget:
     def held(self) -> int:
         """The bytes in memory now."""
         with self.lock:
-            stores = {store for member in self.members for store in list(member.stores.values())}
-            working = sum(workspace.size for workspace in self._idle + self._busy)
+            stores = {store for member in self.members for store in member.stores.copy().values()}
+            working = sum(workspace.size for workspace in self._workspaces)
         return working + sum(store.resident_size for store in stores)
 
-    def borrow(self, plan: Any, shape: Hashable) -> Workspace:
-        """A plan counts one workspace. Calls run side by side only while more of them fit."""
-        with self.lock:
-            while True:
-                for workspace in self._idle:
-                    if workspace.shape == shape and not workspace.is_stale:
-                        self._idle.remove(workspace)
-                        self._busy.append(workspace)
-                        return workspace
-                spare = self.limit - plan.peak - sum(workspace.size for workspace in self._busy)
-                if spare >= 0 or not self._busy:
-                    break
-                self._waiting += 1
-                try:
-                    self._returned.wait()
-                finally:
-                    self._waiting -= 1
-            self.trim(spare if len(self.members) > 1 else 0)
-            executors = self.executors or [self.host.executor(self.threads)]
-            self._busy.append(
-                workspace := Workspace(self.ladder, plan, self.host, executors.pop(), self.spill)
-            )
-            return workspace
+    def lend(self, shape: Hashable, state: State, loan: Loan) -> Workspace | None:
+        """An idle workspace of that shape, if there is one."""
+        for workspace in self._workspaces:
+            if workspace.shape == shape and not workspace.loan.locked() and not workspace.is_stale:
+                workspace.loan = state.loan = loan
+                return workspace
+        return None
 
-    def give_back(self, workspace: Workspace) -> None:
-        try:
-            if workspace.helpers:
-                workspace.helpers.finish()
-        finally:
-            with self.lock:
-                self._busy.remove(workspace)
-                self._idle.append(workspace)
-                if self._waiting:
-                    self._returned.notify_all()
+    def make_or_await(self, plan: Plan, state: State, loan: Loan) -> Workspace:
+        """A plan counts one workspace. Calls run side by side only while more of them fit."""
+        while not (workspace := self.lend(shape_of(plan), state, loan)):
+            busy = [each for each in self._workspaces if each.loan.locked()]
+            spare = self.limit - plan.peak - sum(each.size for each in busy)
+            if spare < 0 and busy:
+                _await_return(busy[0].loan)
+                continue
+            self.trim(spare if len(self.members) > 1 else 0)
+            executor = self.executors.pop() if self.executors else self.host.executor(self.threads)
+            self._workspaces.append(Workspace(self.ladder, plan, self.host, executor, self.spill))
+        return workspace
 
     def trim(self, spare: int = 0, plan: Plan | None = None) -> None:
         """Close idle workspaces beyond `spare` bytes, besides one that suits `plan`."""
-        suitable = [each for each in self._idle if plan and each.shape == shape_of(plan)][:1]
-        for workspace in [each for each in reversed(self._idle) if each not in suitable]:
+        idle = [each for each in self._workspaces if not each.loan.locked()]
+        suitable = [each for each in idle if plan and each.shape == shape_of(plan)][:1]
+        for workspace in [each for each in reversed(idle) if each not in suitable]:
             if workspace.is_stale or (spare := spare - workspace.size) < 0:
-                self._idle.remove(workspace)
+                self._workspaces.remove(workspace)
                 self.executors[:] = [workspace.executor]
                 workspace.close()
 
     def page_out_others(self, state: State) -> None:
-        """Move what the other members hold to the spill file. Those in a call are spared."""
-        with contextlib.ExitStack() as locks:
-            idle = [member for member in self.members if member.lock.acquire(blocking=False)]
-            for member in idle:
-                locks.callback(member.lock.release)
-            self.generation += 1
-            for member in (member for member in idle if member is not state):
-                member.reserved = {}
-                for key in list(member.stores):
-                    if all(holder in idle for holder in member.stores[key].holders):
-                        self.page_out(member, key)
+        """Move what the other members hold to the spill file, once their calls have ended."""
+        others = [member for member in self.members if member is not state]
+        for member in others:
+            _await_return(member.loan)
+        self.generation += 1
+        for member in others:
+            for key in list(member.stores):
+                self.page_out(member, key)
+            member.reserved = {}
 
     def page_in(self, member: State, span: int) -> None:
         """To be read. Idle members that share a store which none can write go on sharing it."""
         old = member.stores[span]
         new = member.writable(span)
-        for holder in () if old.is_writable else list(old.holders):
-            if holder in self.members and holder.lock.acquire(blocking=False):
-                if holder.stores.get(span) is old:
-                    holder.replace([(span, new)])
-                holder.lock.release()
+        for holder in () if old.is_writable else member.sharers(old):
+            if holder in self.members and not holder.loan.locked():
+                holder.exchange(old, new)
 
-    def page_out(self, member: State, key: Any) -> None:
+    def page_out(self, member: State, key: Key) -> None:
         """For everyone who shares it."""
-        if isinstance(store := member.stores[key], Mapped):
+        stop_if_interrupted()
+        if isinstance(store := member.stores.get(key), Mapped):
             store.release()
-        elif store.resident_size:
+        elif isinstance(store, Resident) and store.size:
             store.copy_to(spilled := self.spill.zeros(store.size))
-            for holder in list(store.holders):
-                # One model's average may be another's weights.
-                holder.replace([(k, spilled) for k, s in holder.stores.items() if s is store])
+            for holder in member.sharers(store):
+                holder.exchange(store, spilled)
+
+
+def _await_return(loan: Loan) -> None:
+    while not loan.acquire(timeout=_PATIENCE):
+        stop_if_interrupted()
+    loan.release()

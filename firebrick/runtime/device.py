@@ -6,13 +6,15 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import iree.runtime as iree
 import numpy as np
 from iree.runtime import _binding, version
+
+from firebrick.runtime.errors import NO_THREADS
 
 # A release keeps the name of the candidate that became it. importlib.metadata is slow to import.
 IREE_VERSION = version.VERSION.partition("rc")[0]
@@ -21,9 +23,15 @@ WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
 Call = tuple[Any, ...]
 """A function of IREE's followed by its arguments, ready for `operator.call`."""
 
+T = TypeVar("T")
+
 _creation = threading.Lock()
 # Devices live until the process ends, so IREE's report of objects alive at exit is noise.
 atexit.register(_binding.disable_leak_checker)
+# Another thread must not be inside IREE's set-up when the process forks.
+os.register_at_fork(
+    before=_creation.acquire, after_in_parent=_creation.release, after_in_child=_creation.release
+)
 
 
 @cache
@@ -51,7 +59,11 @@ def _pool(threads: int, process: int | None) -> Any:
             f"--task_topology_group_count={threads}",
             f"--task_worker_stack_size={WORKER_STACK_SIZE}",
         )
-    return create_device("local-task" if threads > 1 else "local-sync")
+        try:
+            return create_device("local-task")
+        except RuntimeError as error:
+            raise MemoryError(NO_THREADS) from error
+    return create_device("local-sync")
 
 
 def create_device(name: str, index: int | None = None) -> Any:
@@ -84,21 +96,30 @@ def import_buffer(data: np.ndarray) -> Any:
     )
 
 
-def defer_to_workers() -> bool:
-    """Keep this thread from preempting the pool. If True, `stop_deferring` must follow.
+def deferring_to_workers(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function`, and meanwhile keep this thread from preempting the pool.
 
     IREE's caller, once woken, spins until the worker that woke it has finished doing so. With no
     core to spare it takes that worker's, and spins for a whole time slice.
     """
+    if not _may_set_policy() or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return function(*arguments)
+    priority = os.sched_param(0)
+    try:
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+        return function(*arguments)
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, priority)
+
+
+@cache
+def _may_set_policy() -> bool:
+    """A sandbox may forbid it."""
     with contextlib.suppress(OSError):
-        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if sys.platform == "linux":
+            os.sched_setscheduler(0, os.sched_getscheduler(0), os.sched_getparam(0))
             return True
     return False
-
-
-def stop_deferring() -> None:
-    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class Executor:

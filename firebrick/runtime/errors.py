@@ -43,6 +43,12 @@ class MemoryLimitError(FirebrickError, MemoryError):
         self.needed, self.limit = needed, limit
 
 
+NO_THREADS = (
+    "The process cannot start another thread. Raise its limit on address space (ulimit -v) or on "
+    "tasks (ulimit -u, a container's pids.max), or load with fewer threads."
+)
+
+
 class FileError(FirebrickError, OSError):
     """A file cannot be read or written. It is also the built-in error for its `errno`."""
 
@@ -113,7 +119,15 @@ class MissingExtraError(FirebrickError, ImportError):
     """A feature was used whose extra is not installed."""
 
 
-_BUILD_PACKAGES = {"torch", "onnx", "onnx_ir", "onnxscript", "iree.compiler", "platformdirs"}
+_BUILD_PACKAGES = {
+    "torch",
+    "onnx",
+    "onnx_ir",
+    "onnxruntime",
+    "onnxscript",
+    "iree.compiler",
+    "platformdirs",
+}
 
 
 @contextmanager

@@ -122,7 +122,7 @@ Plans = Callable[[frozenset[Use]], Iterable[Plan]]
 class Choices:
     """What the user allows."""
 
-    lossy: bool = True
+    lossy: bool | None = None  # None keeps the moments in the encoding that they have
     pinned: Collection[str] | None = None
     in_backward: str | None = None
 
@@ -212,6 +212,10 @@ class Ladder:
             )
         return self._windows[key]
 
+    def is_last_resort(self, rungs: Rungs) -> bool:
+        """Pieces of a batch add up in another order, so unasked they only replace a refusal."""
+        return bool(rungs.level) and not self.choices.lossy and self.choices.pinned is None
+
     def _streams_gradients(self, rungs: Rungs) -> bool:
         return bool(rungs.paged or rungs.level or self.choices.in_backward)
 
@@ -224,10 +228,12 @@ class Ladder:
         if not trains:
             return [Rungs(paged) for paged in no_yes]
         # What has been rounded away is gone, so going back up would gain nothing.
-        losses = range(least_loss, len(ENCODINGS)) if self.choices.lossy else range(1)
+        first = 0 if self.choices.lossy is False else least_loss
+        losses = range(first, len(ENCODINGS) if self.choices.lossy else first + 1)
         resident = itertools.product([False], losses, levels, no_yes)
         paged = itertools.product([True], losses[:1], levels, no_yes)
-        return list(itertools.starmap(Rungs, itertools.chain(resident, paged)))
+        candidates = itertools.starmap(Rungs, itertools.chain(resident, paged))
+        return sorted(candidates, key=self.is_last_resort)
 
     def _plan(self, uses: Iterable[Use], rungs: Rungs, moments: Mapping[str, Any]) -> Plan:
         spans, kinds = self.manifest["spans"], {use.kind for use in uses}
@@ -309,8 +315,8 @@ class Ladder:
                 f"optimizer_in_backward is {in_backward!r}; choose {TWO_PASS!r} or {ONE_PASS!r}."
             )
         lossy = [rung for rung in LOSSY.values() if rung in pinned]
-        if len(lossy) > self.choices.lossy:
-            rival = "each other" if self.choices.lossy else "lossy=False"
+        if len(lossy) > (self.choices.lossy is not False):
+            rival = "lossy=False" if self.choices.lossy is False else "each other"
             raise InputError(f"The rungs {lossy} conflict with {rival}.")
         if MICRO_BATCH in pinned and in_backward:
             raise InputError(

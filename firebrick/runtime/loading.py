@@ -24,7 +24,7 @@ def load(
     seed: int | None = None,
     state: PathLike | None = None,
     memory_limit: int | str | None = None,
-    lossy: bool = True,
+    lossy: bool | None = None,
     rungs: Sequence[str] | None = None,
     spill_dir: PathLike | None = None,
     optimizer_in_backward: str | None = None,
@@ -33,12 +33,13 @@ def load(
     """Open a brick. It holds native code, so load only bricks that you trust.
 
     `device` is "cpu", "cuda" or one GPU such as "cuda:1"; on a GPU, the memory limit is of its own.
-    `threads` defaults to the cores that this process may use, and `seed` to the saved one.
-    `state` is a file from `Model.save_state`.
+    `threads` defaults to the cores that this process may use, within its container's CPU quota.
+    `seed` defaults to the saved one. `state` is a file from `Model.save_state`.
 
     Each call takes the fastest rungs of the memory ladder that fit `memory_limit`, by default what
-    is available now. `lossy=False` forbids those that round the moments, and `rungs` pins a set.
-    The page rung keeps its file in `spill_dir`, by default the temporary folder.
+    is available now. `rungs` pins a set. Those that round the moments need `lossy=True`, or to be
+    pinned. Moments that were saved rounded stay so, unless `lossy=False`. The page rung keeps its
+    file in `spill_dir`, by default the temporary folder, or /var/tmp if that one is in memory.
 
     `optimizer_in_backward` updates weights during the backward pass, so that all gradients never
     exist at once. "two-pass" is exact and computes them twice. "one-pass" clips by the last step's
@@ -48,9 +49,12 @@ def load(
     own batches. Those on one machine share its cores and memory, and lossy rungs must be pinned.
     """
     team = None if communicator is None else _team(communicator, optimizer_in_backward)
+    if lossy not in (None, False, True):
+        raise InputError(f"lossy is {lossy!r}; it must be True, False or None.")
+    lossy = None if lossy is None else bool(lossy)
     cores = usable_cores()
     if team:
-        cores, lossy = max(1, cores // team.on_these_cores), lossy and rungs is not None
+        cores, lossy = max(1, cores // team.on_these_cores), lossy if rungs is not None else False
     threads = min(cores, MAX_THREADS) if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads is {threads!r}; it must be an integer from 1 to {MAX_THREADS}.")

@@ -2,9 +2,12 @@
 
 import bisect
 import contextlib
+import itertools
+import math
 import mmap
 import os
 import platform
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,31 +19,63 @@ from firebrick.runtime.gpu import cuda
 from firebrick.runtime.manifest import CPU, CUDA, Module
 
 MAX_THREADS = 64
-# For each version of cgroups: its folder, and the names of the limit and of what cannot be evicted.
-_CGROUPS = {
-    "": ("", "memory.max", ("anon", "shmem")),
-    "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-}
+_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+# For cgroups v2 and v1: the files that limit memory, and the counts of what cannot be evicted.
+_MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
+_PINNED = ("anon", "shmem"), ("total_rss", "total_shmem")
+# The files that together hold a quota and its period.
+_CPU_QUOTAS = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def available_memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *_cgroup_room(root)])
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
-    """Under this process's group and each one above it. A container may show only the top."""
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and each one above it. A container may show only the top."""
     with contextlib.suppress(FileNotFoundError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller not in _CGROUPS:
+            _, controllers, group = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
                 continue
-            mount, limit, pinned = _CGROUPS[controller]
-            for part in (own := Path(group.lstrip("/")), *own.parents):
-                folder = root / "sys/fs/cgroup" / mount / part
-                with contextlib.suppress(OSError, ValueError):  # "max" means no limit
-                    most = int((folder / limit).read_text())
-                    usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield max(1, most - sum(int(usage.get(name, 0)) for name in pinned))
+            own = Path(group.lstrip("/"))
+            # Controllers that v1 mounts together have a folder under either name, or both.
+            for mount in {controllers, controllers and controller}:
+                yield from (root / "sys/fs/cgroup" / mount / part for part in (own, *own.parents))
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    for folder, limit in itertools.product(_cgroups(root, "memory"), _MEMORY_LIMITS):
+        with contextlib.suppress(OSError, ValueError):  # "max" means no limit
+            most = int((folder / limit).read_text())
+            usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            pinned = max(sum(int(usage.get(name, 0)) for name in names) for names in _PINNED)
+            yield max(1, most - pinned)
+
+
+def _cgroup_cores(root: Path) -> Iterator[int]:
+    for folder, names in itertools.product(_cgroups(root, "cpu"), _CPU_QUOTAS):
+        with contextlib.suppress(OSError, ValueError):  # "max" means no quota, as -1 does
+            text = " ".join((folder / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def folder_on_disk() -> str:
+    """For large temporary files: the temporary folder, unless it is kept in memory."""
+    folders = ["/var/tmp", os.path.expanduser("~/.cache"), os.path.expanduser("~")]
+    with contextlib.suppress(FileNotFoundError):  # it finds none if the disk is full
+        folders.insert(0, tempfile.gettempdir())
+    usable = [folder for folder in folders if os.access(folder, os.W_OK | os.X_OK)] or folders
+    return min(usable, key=_is_in_memory)
+
+
+def _is_in_memory(folder: str) -> bool:
+    kinds = {each.mountpoint: each.fstype for each in psutil.disk_partitions(all=True)}
+    path = Path(folder).resolve()
+    mounts = [mount for mount in map(str, (path, *path.parents)) if mount in kinds]
+    return bool(mounts) and kinds[mounts[0]] in _IN_MEMORY
 
 
 def allocatable(most: int) -> int:
@@ -54,10 +89,11 @@ def allocatable(most: int) -> int:
     return bisect.bisect_left(range(1, most + 1), True, key=fails)
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def usable_cores(root: Path = Path("/")) -> int:
+    """Threads beyond a container's CPU quota would spend it early, and then all be stopped."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([cores, *_cgroup_cores(root)])
 
 
 def default_threads() -> int:

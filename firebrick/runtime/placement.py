@@ -1,19 +1,22 @@
 """One model's place on the memory ladder: choosing its rungs, and moving its state to suit."""
 
+import itertools
 import logging
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from humanfriendly import format_size
 
 from firebrick.runtime.budget import Budget
 from firebrick.runtime.encodings import EXACT
-from firebrick.runtime.errors import MemoryLimitError
+from firebrick.runtime.errors import NO_THREADS, MemoryLimitError
 from firebrick.runtime.ladder import LOSSY, Plan, Rungs, Use
-from firebrick.runtime.state import State
-from firebrick.runtime.stores import Resident
-from firebrick.runtime.workspace import shape_of
+from firebrick.runtime.mapping import MAPPED_FROM, Mapping
+from firebrick.runtime.shield import stop_if_interrupted
+from firebrick.runtime.state import Loan, State
+from firebrick.runtime.stores import Mapped, Resident
+from firebrick.runtime.workspace import Workspace, shape_of
 
 # Left to Python, IREE and thread stacks, once an allocation has shown where the memory ends.
 _MARGIN = 64 << 20
@@ -24,11 +27,12 @@ log = logging.getLogger(__name__)
 class Placement:
     """It plans for what the model has been called for, so serving never pays for training."""
 
-    def __init__(self, state: State, budget: Budget, groups: Mapping[str, Any]) -> None:
+    def __init__(self, state: State, budget: Budget, groups: dict[str, Any]) -> None:
         self.uses: frozenset[Use] = frozenset()
         self.plan: Plan | None = None
-        self.shape: Hashable = None
-        self.settled_at: tuple[int, int] | None = None
+        self.mapping: Mapping | None = None
+        self._shape: Hashable = None
+        self._settled_at: tuple[int, int] | None = None
         self._state, self._budget, self._groups = state, budget, groups
 
     def preview(self) -> Plan:
@@ -36,47 +40,74 @@ class Placement:
             uses = self.uses or self._budget.ladder.hardest(self._plans, self._budget.limit)
             return self._budget.ladder.choose(uses, self._plans, self._budget.limit)
 
-    def settle(self, use: Use | None = None) -> None:
-        budget, state = self._budget, self._state
-        with budget.lock:
-            uses, plan = self._fit(use)
-            self._announce(plan, uses)
-            if plan.reserved != state.reserved:
-                state.reserved = plan.reserved
-                budget.generation += 1
-            budget.trim(budget.limit - plan.peak if len(budget.members) > 1 else 0, plan)
-            self.plan, self.uses, self.shape = plan, uses, shape_of(plan)
-            generation = budget.generation
-        self._move(plan)
-        self.settled_at = generation, state.generation
+    def borrow(self, use: Use, loan: Loan) -> Workspace | None:
+        """None unless the plan still holds, and a workspace for it is idle."""
+        with self._budget.lock:
+            return self._budget.lend(self._shape, self._state, loan) if self._holds(use) else None
 
-    def lower_limit(self, use: Use) -> None:
-        """After an allocation has failed: to what can be had, and below the plan that failed."""
+    def settle_and_borrow(self, use: Use, loan: Loan) -> Workspace:
+        with self._budget.lock:
+            if not self._holds(use):
+                self.settle(use)
+            assert self.plan
+            return self._budget.make_or_await(self.plan, self._state, loan)
+
+    def settle(self, use: Use | None = None) -> None:
+        """The caller holds the budget's lock."""
+        budget, state = self._budget, self._state
+        self._settled_at = self.mapping = None
+        uses, plan = self._fit(use)
+        self._announce(plan, uses)
+        if plan.reserved != state.reserved:
+            state.reserved = plan.reserved
+            budget.generation += 1
+        budget.trim(budget.limit - plan.peak if len(budget.members) > 1 else 0, plan)
+        self.plan, self.uses, self._shape = plan, uses, shape_of(plan)
+        self._move(plan)
+        self._settled_at = budget.generation, state.generation
+
+    def lower_limit(self, use: Use, former: int, cause: str) -> None:
+        """After an allocation has failed: to what can be had, and below the plan that failed.
+
+        If no plan is smaller, it raises, and the limit is the `former` again.
+        """
         budget = self._budget
         with budget.lock:
             budget.trim()
             failed = self.plan.peak if self.plan else budget.limit
             real = budget.held() + max(0, budget.host.allocatable(failed + _MARGIN) - _MARGIN)
             least = min(self._plans(frozenset([use])), key=lambda plan: plan.peak)
-            if least.peak >= failed:
-                raise budget.ladder.refusal([use], least, min(real, least.peak - 1), is_found=True)
-            budget.limit = max(least.peak, min(real, failed - 1))
-            budget.generation += 1
+            if least.peak < failed:
+                budget.set_limit(max(least.peak, min(real, failed - 1)))
+                return
+            budget.set_limit(former)
+            if cause == NO_THREADS and real >= least.peak:
+                raise MemoryLimitError(cause, least.peak, real)
+            raise budget.ladder.refusal([use], least, min(real, least.peak - 1), is_found=True)
+
+    def _holds(self, use: Use) -> bool:
+        now = self._budget.generation, self._state.generation
+        return now == self._settled_at and use in self.uses
 
     def _fit(self, use: Use | None) -> tuple[frozenset[Use], Plan]:
-        """Rather than fail, it pages out idle clones, and then forgets its other uses."""
+        """Rather than take a last resort, it pages out its clones, then forgets its other uses."""
         budget = self._budget
         together = self.uses | {use} if use else self.uses
-        for uses in dict.fromkeys([together, frozenset([use]) if use else together]):
+        fewer = dict.fromkeys([together, frozenset([use]) if use else together])
+        for plans, uses in itertools.product([self._preferred_plans, self._plans], fewer):
             for may_evict in (True, False):
                 try:
-                    return uses, budget.ladder.choose(uses, self._plans, budget.limit)
+                    return uses, budget.ladder.choose(uses, plans, budget.limit)
                 except MemoryLimitError as error:
                     refusal = error
-                alone = min(plan.peak - plan.parts["clones"] for plan in self._plans(uses))
+                alone = min(plan.peak - plan.parts["clones"] for plan in plans(uses))
                 if may_evict and alone <= budget.limit:
                     budget.page_out_others(self._state)
         raise refusal
+
+    def _preferred_plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
+        is_last_resort = self._budget.ladder.is_last_resort
+        return (plan for plan in self._plans(uses) if not is_last_resort(plan.rungs))
 
     def _plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
         """The ladder's, with what else is in memory and has to stay there."""
@@ -103,8 +134,15 @@ class Placement:
             elif key in plan.reserved and state.stores[key].resident_size > plan.reserved[key]:
                 # Converting a moment now makes the room that the gradients are about to take.
                 state.writable(key, encoding=plan.rungs.encoding)
+        read = [state.stores[span] for span in plan.reads - plan.reserved.keys()]
+        mapped = [store for store in read if isinstance(store, Mapped)]
+        if not self._budget.may_map or sum(store.size for store in mapped) < MAPPED_FROM:
+            mapped = []
+        self.mapping, in_place = Mapping(mapped) if mapped else None, set(mapped)
         for span in plan.reads:
-            if isinstance(state.stores[span], Resident):
+            stop_if_interrupted()
+            store = state.stores[span]
+            if store in in_place or (isinstance(store, Resident) and store.is_writable):
                 continue
             if span in plan.reserved:
                 state.writable(span)
@@ -117,7 +155,7 @@ class Placement:
             if all(store.encoding != encoding for store in self._state.moments().values()):
                 warnings.warn(
                     f"The {LOSSY[encoding]} rung keeps the optimizer's moments in {encoding}, "
-                    "which changes results slightly. load(lossy=False) forbids it.",
+                    "as lossy=True or rungs= allows. That changes results slightly.",
                     stacklevel=2,
                 )
             budget.warned.add(encoding)

@@ -14,6 +14,7 @@ from firebrick.runtime.arrays import cast
 from firebrick.runtime.device import Call, Executor
 from firebrick.runtime.errors import IndexRangeError, InputError
 from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Segment, byte_size
+from firebrick.runtime.shield import stop_if_interrupted
 from firebrick.runtime.stores import Memory, Resident, Store
 from firebrick.runtime.threads import Helpers
 from firebrick.runtime.trees import assemble
@@ -153,7 +154,8 @@ class StreamingRoute(Route):
         jobs: dict[int, list[Future[Any]]] = defaultdict(list)
         try:
             for time, (turn, call) in enumerate(zip(self._turns, self._calls(stores), strict=True)):
-                for job in jobs.pop(time, ()):
+                stop_if_interrupted()
+                for job in jobs[time]:
                     job.result()
                 for due in sorted({read.due for read in turn.reads}, reverse=True):
                     read = partial(self._read, stores, [r for r in turn.reads if r.due == due])

@@ -1,6 +1,7 @@
 """What one model's entry points share: its state, its lock, and how a call gets its memory."""
 
 import errno
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,12 +9,15 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.budget import Budget, as_limit
-from firebrick.runtime.device import Call, defer_to_workers, stop_deferring
+from firebrick.runtime.calls import Monitor, atomic, exclusive, guard_forks
+from firebrick.runtime.device import Call, deferring_to_workers
 from firebrick.runtime.edits import Edit
 from firebrick.runtime.errors import MemoryLimitError, StateError
 from firebrick.runtime.ladder import Use
+from firebrick.runtime.mapping import BeingWrittenError, Mapping
 from firebrick.runtime.placement import Placement
 from firebrick.runtime.routes import Route
+from firebrick.runtime.shield import must_finish
 from firebrick.runtime.state import State
 from firebrick.runtime.stores import Store
 from firebrick.runtime.threads import run_uninterrupted
@@ -21,61 +25,86 @@ from firebrick.runtime.workspace import Workspace
 
 T = TypeVar("T")
 
+guard_forks()
 
-class Session:
-    """Entering it serialises a call."""
+
+class Session(Monitor):
+    """Public methods reach it through `calls.exclusive` or `calls.atomic`."""
 
     def __init__(self, state: State, budget: Budget) -> None:
-        self.state, self.budget, self.lock = state, budget, state.lock
+        self.state, self.budget = state, budget
         self.seed = self.counter = self.edits = 0
         self.groups: dict[str, list[dict[str, Any]]] = {}  # each objective's param_groups
         self.placement = Placement(state, budget, self.groups)
-        self.closed = self.is_torn = self._uses_pool = False
-        self._deferring: list[bool] = []  # for each of the calls that are nested now
-        budget.join(state)
+        self.closed = self.is_torn = False
+        self._unverified: Mapping | None = None  # what the current run has read from a file
+        self._entered: list[bool] = []
+        super().__init__()
+        # This also starts the shield's thread, for which there may be no memory once it is needed.
+        self.shielded(budget.join, state)
+
+    @property
+    def lock(self) -> Any:
+        return self._lock
 
     def __enter__(self) -> None:
-        self.lock.acquire()
-        if self.closed or self.is_torn:
-            self.lock.release()
-            raise StateError(
-                "This model is closed. Load its brick again."
-                if self.closed
-                else "A step failed after it had begun to update the weights, so they are part "
-                "old and part new. Reload the model from its last saved brick or state."
-            )
-        self._deferring.append(self._uses_pool and defer_to_workers())
+        if is_outermost := self._caller != threading.get_ident():
+            self._lock.acquire()
+            try:
+                self.require_usable()
+            except StateError:
+                self._lock.release()
+                raise
+            self._caller = threading.get_ident()
+        self._entered.append(is_outermost)
 
     def __exit__(self, *error: object) -> None:
-        if self._deferring.pop():
-            stop_deferring()
-        self.lock.release()
+        if self._entered.pop():
+            self._caller = None
+            self._lock.release()
+
+    def require_usable(self) -> None:
+        if self.closed:
+            raise StateError("This model is closed. Load its brick again.")
+        if self.is_torn:
+            raise StateError(
+                "A step failed after it had begun to update the weights, so they are part "
+                "old and part new. Reload the model from its last saved brick or state."
+            )
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.state.catalogue.lock = threading.RLock()
+        self.budget.after_fork()
 
     def close(self) -> None:
-        self.closed = True
-        self.state.drop(self.state.stores)
-        self.state.staged.clear()
-        self.budget.leave(self.state)
+        self.call(self.shielded, (self._close,), {}, even_if_unusable=True)
 
     def run(self, use: Use, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function(workspace, ...)`, and again further down the ladder if memory runs out."""
-        budget, placement = self.budget, self.placement
+        """Call `function(workspace, ...)`, and again further down the ladder if memory runs out.
+
+        The workspace is lent for as long as `loan` is held, so no way out can fail to return it.
+        """
+        placement, former_limit = self.placement, None
         while True:
             try:
-                now = budget.generation, self.state.generation
-                if now != placement.settled_at or use not in placement.uses:
-                    placement.settle(use)
-                workspace = budget.borrow(placement.plan, placement.shape)
-                try:
-                    return function(workspace, *arguments)
-                finally:
-                    self._uses_pool |= workspace.executor.uses_pool
-                    budget.give_back(workspace)
+                with (loan := threading.Lock()):
+                    workspace = placement.borrow(use, loan)
+                    if not workspace:
+                        workspace = self.shielded(placement.settle_and_borrow, use, loan)
+                    if workspace.helpers:  # their locks are not safe from an interrupt
+                        return self.shielded(self._guarded, workspace, function, arguments)
+                    return self._guarded(workspace, function, arguments)
+            except BeingWrittenError:
+                self.shielded(self.budget.stop_mapping)
+                continue
             except (MemoryError, OSError, RuntimeError) as error:
                 if self.is_torn or not _is_out_of_memory(error):
                     raise
+                cause = str(error)
             # Outside the handler, whose traceback would keep the failed attempt's memory.
-            placement.lower_limit(use)
+            former_limit = former_limit or self.budget.limit
+            self.shielded(placement.lower_limit, use, former_limit, cause)
 
     def execute(
         self,
@@ -99,11 +128,12 @@ class Session:
 
     def change(self, workspace: Workspace, calls: list[Call]) -> None:
         """Make all of the calls that change the state. Should one fail, the model is torn."""
-        calls = [(setattr, self, "is_torn", True), *calls, (setattr, self, "is_torn", False)]
-        if workspace.helpers:
-            workspace.helpers.shielded(run_uninterrupted, calls)
-        else:
-            run_uninterrupted(calls)
+        if self._unverified:
+            self._verify()
+        must_finish()
+        run_uninterrupted(
+            [(setattr, self, "is_torn", True), *calls, (setattr, self, "is_torn", False)]
+        )
 
     def edit(self) -> Edit:
         """Its new stores go to the spill file once they no longer fit beside the old ones."""
@@ -118,6 +148,32 @@ class Session:
 
         return Edit(self.state, allocate)
 
+    def _guarded(self, workspace: Workspace, function: Callable[..., T], arguments: Any) -> T:
+        if workspace.executor.uses_pool:
+            function, arguments = deferring_to_workers, (function, workspace, *arguments)
+        else:
+            arguments = (workspace, *arguments)
+        self._unverified = mapping = self.placement.mapping
+        if not mapping:
+            return function(*arguments)
+        result = mapping.leased(function, *arguments)
+        self._verify()
+        return result
+
+    def _verify(self) -> None:
+        """Where there was no lease, the file may have changed during the run."""
+        if mapping := self._unverified:
+            self._unverified = None
+            mapping.verify()
+
+    def _close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.placement.mapping = self._unverified = None
+            self.state.drop(self.state.stores)
+            self.state.staged.clear()
+            self.budget.leave(self.state)
+
 
 class MemoryPlan:
     """`model.memory`. It covers the calls made so far; before the first, all that can fit."""
@@ -126,16 +182,16 @@ class MemoryPlan:
         self._session = session
 
     @property
+    @exclusive
     def rungs(self) -> list[str]:
         """Those in use, cheapest first."""
-        with self._session:
-            return self._session.placement.preview().rungs.names
+        return self._session.placement.preview().rungs.names
 
     @property
+    @exclusive
     def planned_peak(self) -> int:
         """In bytes, with what the model's clones hold, and without Python's own."""
-        with self._session:
-            return self._session.placement.preview().peak
+        return self._session.placement.preview().peak
 
     @property
     def limit(self) -> int:
@@ -143,19 +199,19 @@ class MemoryPlan:
         return self._session.budget.limit
 
     @limit.setter
+    @atomic
     def limit(self, limit: int | str) -> None:
-        session, budget = self._session, self._session.budget
-        with session, budget.lock:
-            before, budget.limit = budget.limit, as_limit(limit)
-            budget.generation += 1
+        placement, budget = self._session.placement, self._session.budget
+        with budget.lock:
+            before = budget.limit
+            budget.set_limit(as_limit(limit))
             try:
-                if session.placement.uses:
-                    session.placement.settle()
+                if placement.uses:
+                    placement.settle()
                 else:
-                    session.placement.preview()
+                    placement.preview()
             except BaseException:
-                budget.limit = before
-                budget.generation += 1
+                budget.set_limit(before)
                 raise
 
     def __repr__(self) -> str:
@@ -166,7 +222,7 @@ class MemoryPlan:
 
 def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, RuntimeError):
-        return "RESOURCE_EXHAUSTED" in str(error) or "can't start new thread" in str(error)
+        return "RESOURCE_EXHAUSTED" in str(error)
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return not isinstance(error, MemoryLimitError)

@@ -13,6 +13,7 @@ from humanfriendly import format_size
 
 from firebrick.runtime.errors import InputError, SpillError
 from firebrick.runtime.files import PathLike, read_into
+from firebrick.runtime.machine import folder_on_disk
 from firebrick.runtime.stores import Store
 
 _BLOCK = 4096
@@ -71,6 +72,9 @@ class Spill:
         self._file: weakref.ref[_File] | None = None
         self._lock = threading.Lock()
 
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     def zeros(self, size: int) -> Store:
         store, is_reused = self._allocate(size)
         if is_reused:
@@ -82,14 +86,16 @@ class Spill:
         return self._allocate(size)[0]
 
     def _allocate(self, size: int) -> tuple[Spilled, bool]:
-        folder = self._folder or tempfile.gettempdir()
-        with self._lock, _explained(folder, f"grow by {format_size(size)}"):
-            if not (file := self._file and self._file()) or file.is_frozen:
-                self._file = weakref.ref(file := _File(folder))
-            if not file.free[size]:
-                _reserve(file, length := max(1, -(-size // _BLOCK)) * _BLOCK)
-                return Spilled(file, file.end - length, size), False
-            return Spilled(file, file.free[size].pop(), size), True
+        with self._lock:
+            file = self._file and self._file()
+            folder = file.folder if file else self._folder or folder_on_disk()
+            with _explained(folder, f"grow by {format_size(size)}"):
+                if not file or file.is_frozen:
+                    self._file = weakref.ref(file := _File(folder))
+                if not file.free[size]:
+                    _reserve(file, length := max(1, -(-size // _BLOCK)) * _BLOCK)
+                    return Spilled(file, file.end - length, size), False
+                return Spilled(file, file.free[size].pop(), size), True
 
 
 def _reserve(file: _File, length: int) -> None:

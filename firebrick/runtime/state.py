@@ -1,5 +1,6 @@
 """A model's tensors, held in spans that are shared until someone writes."""
 
+import _thread
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,6 +23,9 @@ Key = int | MomentKey
 Chunk = tuple[str, int, np.ndarray]
 """(tensor name, flat offset, 1-D array)"""
 
+Loan = _thread.LockType
+"""A lock that a call holds while it runs. What it borrows is free again once that is released."""
+
 _CONVERTED = 256 * GROUP  # elements at a time, since numpy makes several temporaries
 
 
@@ -30,6 +34,8 @@ class Catalogue:
 
     def __init__(self, manifest: Manifest, spill: Spill, zeros: Callable[[int], Resident]) -> None:
         self.manifest, self.spill, self.zeros = manifest, spill, zeros
+        # Held while stores change hands, which a clone in another thread can bring about.
+        self.lock = threading.RLock()
         self.places = {
             slot["name"]: (index, slot)
             for index, span in enumerate(manifest["spans"])
@@ -43,7 +49,7 @@ class State:
     def __init__(self, catalogue: Catalogue, stores: Iterable[tuple[Key, Store]]) -> None:
         self.catalogue, self.manifest = catalogue, catalogue.manifest
         self.spans, self.places = self.manifest["spans"], catalogue.places
-        self.lock = threading.RLock()
+        self.loan: Loan = threading.Lock()  # the latest call's
         self.stores: dict[Key, Store] = {}
         # Advances when a store is replaced or becomes shared, so that plans can be reused.
         self.generation = 0
@@ -60,25 +66,38 @@ class State:
     def clone(self) -> "State":
         self.generation += 1
         kept = ((k, s) for k, s in self.stores.items() if isinstance(k, int) or k[1] != TOTAL)
-        twin = State(self.catalogue, kept)
+        with self.catalogue.lock:
+            twin = State(self.catalogue, kept)
         twin.overwritten |= self.overwritten
         twin.revision = self.revision
         return twin
 
     def replace(self, pairs: Iterable[tuple[Key, Store]]) -> None:
+        """If it is interrupted, a store may count a holder too many, which only costs a copy."""
         stores = dict(pairs)
-        former = [self.stores[key] for key in stores if key in self.stores]
-        for store in stores.values():
-            store.holders.add(self)
-        self.generation += 1
-        self.stores.update(stores)
-        for store in former:
-            store.holders.discard(self)
+        with self.catalogue.lock:
+            former = [self.stores[key] for key in stores if key in self.stores]
+            for store in stores.values():
+                store.holders.add(self)
+            self.generation += 1
+            self.stores.update(stores)
+            for store in former:
+                store.holders.discard(self)
+
+    def exchange(self, old: Store, new: Store) -> None:
+        """Under whichever keys still hold it. One model's average may be another's weights."""
+        with self.catalogue.lock:
+            self.replace([(key, new) for key, store in self.stores.copy().items() if store is old])
 
     def drop(self, keys: Iterable[Key]) -> None:
-        self.generation += 1
-        for key in list(keys):
-            self.stores.pop(key).holders.discard(self)
+        with self.catalogue.lock:
+            self.generation += 1
+            for key in list(keys):
+                self.stores.pop(key).holders.discard(self)
+
+    def sharers(self, store: Store) -> list["State"]:
+        with self.catalogue.lock:
+            return list(store.holders)
 
     def zeros(self, size: int, *, paged: bool, encoding: str = EXACT) -> Store:
         store = self.catalogue.spill.zeros(size) if paged else self.catalogue.zeros(size)
@@ -139,9 +158,7 @@ class State:
             slot = self.places[name][1]
             step = self.manifest["chunk_size"] // np.dtype(slot["dtype"]).itemsize
             for start, stop in chunk_ranges(math.prod(slot["shape"]), step) or [(0, 0)]:
-                with self.lock:
-                    array = self.read(name, start, stop)
-                yield name, start, array
+                yield name, start, self.read(name, start, stop)
 
     def _whole(self, slot: Slot, moment: Any = None) -> np.ndarray:
         return self.read(slot["name"], 0, math.prod(slot["shape"]), moment).reshape(slot["shape"])

@@ -5,6 +5,7 @@ import errno
 import itertools
 import math
 import mmap
+import os
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -192,7 +193,10 @@ class Memory(Resident):
 
 
 class Mapped(Memory):
-    """Part of a file, checked on first use. Only `data` maps it; reading leaves nothing behind."""
+    """Part of a file, checked on first use and whenever the file has been written to since.
+
+    Only `data` maps it; reading leaves nothing behind.
+    """
 
     is_writable = False
     pieces = Store.pieces
@@ -201,13 +205,14 @@ class Mapped(Memory):
         self, file: TensorFile, first: str, size: int, chunk_size: int, expected: list[int]
     ) -> None:
         Store.__init__(self, size)
-        self._file, self._first, self._start = file, first, file.offsets[first]
+        self.file, self._first, self._start = file, first, file.offsets[first]
         self._chunk_size, self._expected = chunk_size, expected
-        self._is_verified = self._is_resident = False
+        self._verified_at: tuple[int, ...] | None = None
+        self._opened_at, self._is_resident = stamp_of(file), False
 
     @property
     def _pages(self) -> mmap.mmap:  # type: ignore[override]
-        return self._file.map
+        return self.file.map
 
     @property
     def data(self) -> np.ndarray:
@@ -220,15 +225,20 @@ class Mapped(Memory):
         return self.size * self._is_resident
 
     def verify(self) -> None:
-        if not self._is_verified:
-            pieces = self._file.pieces(self._start, self.size, PIECE)
+        if (stamp := stamp_of(self.file)) != self._verified_at:
+            pieces = self.file.pieces(self._start, self.size, PIECE)
             if checksums(pieces, self._chunk_size) != self._expected:
-                raise self._file.damaged(f"the chunk that starts at {self._first} has changed")
-            self._is_verified = True
+                when = " since it was loaded" if stamp != self._opened_at else ""
+                raise self.file.damaged(f"the chunk that starts at {self._first} has changed{when}")
+            self._verified_at = stamp
 
     def read(self, start: int, out: np.ndarray) -> None:
-        self.verify()
-        self._file.read(self._start + start, out)
+        while True:
+            stamp = self._verified_at
+            self.file.read(self._start + start, out)
+            if stamp == stamp_of(self.file):
+                return
+            self.verify()
 
     def copy_to(self, zeros: Store) -> None:
         self.release()  # or the file's pages stay resident beside their copy
@@ -250,6 +260,12 @@ class OneTensor(Store):
 
     def read(self, start: int, out: np.ndarray) -> None:
         self._span.read(self._offset + start, out)
+
+
+def stamp_of(file: TensorFile) -> tuple[int, ...]:
+    """Any write changes it, even one that sets the time of modification back."""
+    status = os.fstat(file.descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def map_pages(size: int) -> mmap.mmap:

@@ -1,15 +1,17 @@
-"""Threads that move paged bytes, and that finish an update whatever interrupts the caller."""
+"""Threads that move paged bytes, and native calls that no interrupt comes between."""
 
 import operator
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import starmap
 from typing import Any
 
 from firebrick.runtime.device import Call
+from firebrick.runtime.errors import NO_THREADS
+from firebrick.runtime.shield import must_finish
 
 
 def run_uninterrupted(calls: Iterable[Call]) -> None:
@@ -18,42 +20,28 @@ def run_uninterrupted(calls: Iterable[Call]) -> None:
 
 
 class Helpers:
+    """For shielded work only. Whoever starts a job waits for it, however its own work ends."""
+
     def __init__(self, count: int, prepare: Callable[[], None]) -> None:
-        self.process = os.getpid()  # threads do not survive a fork
+        self._process = os.getpid()  # threads do not survive a fork
         self._pool = ThreadPoolExecutor(count, "firebrick", prepare)
-        self._pending: set[Future[Any]] = set()
         # Starting a thread can fail, which must not happen in the middle of an update.
         everyone = threading.Barrier(count + 1)
         try:
             for _ in range(count):
                 self._pool.submit(everyone.wait)
-            everyone.wait()
-        except BaseException:
+        except RuntimeError as error:
             everyone.abort()
-            raise
+            self.close()
+            raise MemoryError(NO_THREADS) from error
+        everyone.wait()
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        self._pending.add(future := self._pool.submit(function, *arguments))
-        future.add_done_callback(self._pending.discard)
-        return future
+        return self._pool.submit(function, *arguments)
 
-    def shielded(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Signal handlers run only on the main thread, so on another they cannot cut this short."""
-        try:
-            return self.start(function, *arguments).result()
-        finally:
-            self.finish()
-
-    def finish(self) -> None:
-        """Wait for everything that was started, and only then raise what interrupted the wait."""
-        interruption = None
-        while self._pending:
-            try:
-                self._pending.difference_update(wait(list(self._pending)).done)
-            except BaseException as error:
-                interruption = error
-        if interruption:
-            raise interruption
+    def shielded(self, function: Callable[[], Any]) -> Any:
+        must_finish()
+        return function()
 
     def close(self) -> None:
-        self._pool.shutdown(wait=self.process == os.getpid())
+        self._pool.shutdown(wait=self._process == os.getpid())

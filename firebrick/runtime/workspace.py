@@ -1,6 +1,6 @@
 """The memory that a call works in. Clones take turns with it, so an idle clone has none."""
 
-import os
+import threading
 from collections.abc import Hashable, Iterable
 
 from firebrick.runtime import manifest
@@ -11,6 +11,7 @@ from firebrick.runtime.ladder import Ladder, Plan
 from firebrick.runtime.repeat import Repeat
 from firebrick.runtime.routes import Route, StreamingRoute
 from firebrick.runtime.spill import Spill
+from firebrick.runtime.state import Loan
 from firebrick.runtime.stores import Store
 from firebrick.runtime.threads import Helpers
 
@@ -28,22 +29,20 @@ class Workspace:
         self.shape, self.size = shape_of(plan), plan.working
         self.host, self._ladder, self._spill = host, ladder, spill
         self._arena, self._window = host.zeros(plan.room.scratch), host.zeros(plan.room.window)
+        self.loan: Loan = threading.Lock()  # the latest call's
         self.repeats: dict[int, Repeat] = {}  # each program's last step
         self._routes: dict[int, Route] = {}
         self._gradients: dict[int, Store] = {}
         threads = ladder.update_threads if plan.staging else 0
         stages = [Stage.of(host, plan.staging) for _ in range(threads)]
-        # Besides the update's, one is for shielding it and one for reading ahead.
-        self.helpers = Helpers(threads + 2, host.attach_thread) if plan.streams_gradients else None
+        # The caller takes one of the stages, which leaves two for reading and writing.
+        self.helpers = Helpers(threads + 1, host.attach_thread) if plan.streams_gradients else None
         self.chunks = Chunks(ladder.manifest, host, executor, stages, self.helpers)
 
     @property
     def is_stale(self) -> bool:
-        """A fork leaves the threads behind, and freezes the spill file."""
-        return self.helpers is not None and (
-            self.helpers.process != os.getpid()
-            or not all(store.is_writable for store in self._gradients.values())
-        )
+        """A fork freezes the spill file."""
+        return self.rungs.paged and not all(store.is_writable for store in self._gradients.values())
 
     def route(self, spec: manifest.Program) -> Route:
         if (route := self._routes.get(id(spec))) is None:
