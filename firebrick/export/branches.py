@@ -26,7 +26,7 @@ aten = torch.ops.aten
 _NEEDS_VALUE = (
     "Python needs a tensor's value here, as for `if`, .item() or int(), and that value is not "
     "known until the brick runs. Compute both sides and choose with torch.where, or keep the "
-    "number a tensor. A float among the example's arguments counts as a tensor."
+    "number a tensor. A float among the example's arguments is such a value too."
 )
 _NEEDS_SHAPE = (
     "the size of its result depends on the data. Keep the full size and mask instead: for "

@@ -42,9 +42,7 @@ def _calls(
     examples: Example | Shapes,
     bound: Callable[..., Any] | None = None,
 ) -> list[Call]:
-    # A Python float is as precise as the model that it meets.
     is_double = any(parameter.dtype == torch.float64 for parameter in recipe.model.parameters())
-    float_dtype = torch.float64 if is_double else torch.float32
     if is_double and recipe.precision:
         raise UnsupportedError(
             f'precision="{recipe.precision}" needs float32 weights, and the model has float64 ones.'
@@ -52,7 +50,5 @@ def _calls(
     calls = []
     for example in examples_of(examples):
         names = parameter_names(bound or function, len(example), skip=0 if bound else 1)
-        calls.append(
-            Call(name, function, Arguments(example, names, float_dtype), precision=recipe.precision)
-        )
+        calls.append(Call(name, function, Arguments(example, names), precision=recipe.precision))
     return calls

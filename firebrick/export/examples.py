@@ -4,23 +4,30 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from firebrick.export.dtypes import from_numpy, torch_dtype
+from firebrick.export.floats import Number, holds_number, numbers_as_floats
 from firebrick.export.halves import is_half
 from firebrick.export.recipe import Example
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import Tree
 
 
+class Fixed(float):
+    """A float argument that is a constant of the brick, as an int is."""
+
+
 class Arguments:
     """One example of a call. Its arrays and floats are inputs; other leaves are constants."""
 
-    def __init__(self, example: Example, names: Sequence[str], float_dtype: torch.dtype) -> None:
+    def __init__(self, example: Example, names: Sequence[str], float_dtype: Any = None) -> None:
         self.positional = not isinstance(example, Mapping)
         pairs = (
             example.items() if isinstance(example, Mapping) else zip(names, example, strict=False)
@@ -28,20 +35,18 @@ class Arguments:
         self._values = dict(pairs)
         self.leaves: dict[str, Any] = {}
         self.trees = {k: flatten(v, k, self.leaves, floats=True) for k, v in self._values.items()}
-        self._float_dtype = float_dtype
 
     def tensors(self) -> list[Tensor]:
-        leaves = self.leaves.values()
-        is_double = any(getattr(leaf, "dtype", None) == torch.float64 for leaf in leaves)
-        return [
-            _as_tensor(leaf, torch.float64 if is_double else self._float_dtype) for leaf in leaves
-        ]
+        """The inputs as a brick takes them: a float is a float64 of rank 0."""
+        return list(map(_as_tensor, self.leaves.values()))
 
     def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         """Call with the example's own containers around other leaves."""
-        supply = map(_as_given, leaves, self.leaves.values())
+        given = list(map(_as_given, leaves, self.leaves.values()))
+        supply = iter(given)
         values = {k: refill(self.trees[k], v, supply) for k, v in self._values.items()}
-        return function(*values.values()) if self.positional else function(**values)
+        with numbers_as_floats() if holds_number(given) else nullcontext():
+            return function(*values.values()) if self.positional else function(**values)
 
 
 def parameter_names(function: Callable[..., Any], count: int, skip: int = 0) -> list[str]:
@@ -54,6 +59,9 @@ def parameter_names(function: Callable[..., Any], count: int, skip: int = 0) -> 
 
 def flatten(value: Any, path: str, leaves: dict[str, Any], *, floats: bool = False) -> Tree:
     """Adds each array to `leaves` under its path."""
+    if isinstance(value, Fixed):
+        return {"constant": float(value)}
+    value = value.tensor if type(value) is Number else value
     if isinstance(value, Tensor | np.ndarray) or (
         floats and isinstance(value, float | np.floating)
     ):
@@ -132,19 +140,21 @@ def refill(tree: Tree, value: Any, supply: Iterator[Any]) -> Any:
 
 
 def _as_given(leaf: Any, example: Any) -> Any:
-    """A brick takes float32 in place of a half."""
+    """A brick takes a tensor in place of a float, and float32 in place of a half."""
+    if isinstance(leaf, Tensor) and isinstance(example, float | np.floating):
+        return Number(leaf) if is_fake(leaf) else leaf.item()
     is_narrow = isinstance(example, np.ndarray) and example.dtype.name in ("float16", "bfloat16")
     if isinstance(leaf, Tensor) and (is_narrow or is_half(example)):
         return leaf.to(torch_dtype(example.dtype) if is_narrow else example.dtype)
     return leaf
 
 
-def _as_tensor(leaf: Any, float_dtype: torch.dtype) -> Tensor:
+def _as_tensor(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
         if leaf.is_meta:
             raise BuildError("An example is on the meta device. Only the model may be.")
         return leaf.detach().cpu().float() if is_half(leaf) else leaf.detach().cpu()
     if isinstance(leaf, np.ndarray):
         native = np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
-        return _as_tensor(from_numpy(native), float_dtype)
-    return torch.tensor(float(leaf), dtype=float_dtype)
+        return _as_tensor(from_numpy(native))
+    return torch.tensor(float(leaf), dtype=torch.float64)

@@ -16,6 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from firebrick.export.floats import call_with_numbers, holds_number
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 # torch suspends a mode inside the functions that it handles, and these call some with stand-ins.
 # Differentiating does, when it repeats a checkpoint.
@@ -75,10 +77,14 @@ class _Substituting(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if holds_number([args, *kwargs.values()]):  # in a checkpoint that the backward pass repeats
+            with self:
+                return call_with_numbers(function, args, kwargs)
         if function in _TRANSPARENT:
             with self:
-                return redispatch_function(function, types, args, kwargs or {})
-        return SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
+                return redispatch_function(function, types, args, kwargs)
+        return SUBSTITUTES.get(function, function)(*args, **kwargs)
 
 
 @contextmanager
