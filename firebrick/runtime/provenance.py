@@ -70,5 +70,13 @@ def account_in_files(path: PathLike) -> Account:
     return found
 
 
+def first_account(progress: Mapping[str, Any], weights: PathLike | None) -> Any:
+    """A new brick's, as it is saved: from its optimizers' past steps, and its weights' file."""
+    account = account_in(progress)
+    if weights is not None:
+        account.include(account_in_files(weights))
+    return account.saved()
+
+
 def _owner(array: np.ndarray) -> np.ndarray:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
