@@ -34,7 +34,7 @@ def results(flat, key, inputs):
 
 def check(function, inputs, *, shares):
     """With `shares`, only the first input differs by example."""
-    arguments = Arguments(inputs, [f"x{n}" for n in range(len(inputs))], torch.float32)
+    arguments = Arguments(inputs, [f"x{n}" for n in range(len(inputs))])
     call = Call("case", lambda _, *given: function(*given), arguments)
     one = flattened(capture(ModelTensors(torch.nn.Identity()), call, Refusals()))
     keys, inputs = torch.arange(2 * ROWS).view(ROWS, 2), arguments.tensors()
