@@ -41,6 +41,10 @@ def is_overridden(op: Any) -> bool:
     return bool(_registered(op))
 
 
+def is_users(op: Any) -> bool:
+    return op in _USERS or op.overloadpacket in _USERS
+
+
 def _registered(op: Any) -> list[Callable[..., Any]]:
     keys = (op, op.overloadpacket)
     return [table[key] for table in (_USERS, _OURS) for key in keys if key in table]
