@@ -38,7 +38,7 @@ class PrivateCall(Call):
 
     def for_one_example(self) -> Call:
         example = self.arguments.call(lambda *a, **k: k or a, _row(self.arguments.tensors(), 0))
-        arguments = Arguments(example, list(self.arguments.trees), torch.float32)
+        arguments = Arguments(example, list(self.arguments.trees))
         function = partial(_without_batch_statistics, self.function)
         return Call(self.name, function, arguments, True, self.parameters, self.precision)
 
@@ -82,7 +82,7 @@ def settings_of(objective: Objective) -> Privacy:
     """With the default for the expected batch size filled in."""
     assert objective.privacy
     first = examples_of(objective.batch)[0]
-    rows = rows_of(Arguments(first, [f"batch[{n}]" for n in range(len(first))], torch.float32))
+    rows = rows_of(Arguments(first, [f"batch[{n}]" for n in range(len(first))]))
     return replace(
         objective.privacy, expected_batch_size=objective.privacy.expected_batch_size or rows
     )

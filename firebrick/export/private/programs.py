@@ -46,7 +46,7 @@ def private_program(
         return None
     found = []
     for count in piece_counts(call.rows) if splits and call.rows > 1 and not whole.writes else ():
-        number = Arguments([torch.tensor(0)], ["the piece's number"], torch.float32)
+        number = Arguments([torch.tensor(0)], ["the piece's number"])
         # Every piece weighs the same, and takes care of its own mask.
         weight = export(Call("batch_weight", lambda model, number: torch.ones(()).double(), number))
         gradient = _Batch(one, call.rows // count, count).program(flatten)
