@@ -137,6 +137,9 @@ class Session(Monitor):
 
     def edit(self) -> Edit:
         """Its new stores go to the spill file once they no longer fit beside the old ones."""
+        return self.call(self._edit, (), {})
+
+    def _edit(self) -> Edit:
         budget, plan = self.budget, self.placement.plan
         self.edits += 1
         room = 0 if plan and plan.rungs.paged else budget.limit - budget.held()
