@@ -16,7 +16,7 @@ from firebrick.runtime.machine import available_memory, default_threads
 def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict[str, Any]:
     """What `load` would choose for each entry point, if only that one were called."""
     limit = as_limit(options.get("memory_limit") or available_memory())
-    choices = Choices(options["lossy"], options.get("rungs"), options.get("optimizer_in_backward"))
+    choices = Choices(*map(options.get, ("lossy", "rungs", "optimizer_in_backward")))
     ladder = Ladder(brick, choices, threads or default_threads())
     trainers = brick.manifest["progress"]["trainers"]
     plans = partial(
