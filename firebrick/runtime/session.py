@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from firebrick.runtime import manifest
+from firebrick.runtime.account import Account
 from firebrick.runtime.budget import Budget, as_limit
 from firebrick.runtime.calls import Monitor, atomic, exclusive, guard_forks
 from firebrick.runtime.device import Call, deferring_to_workers
@@ -35,6 +36,7 @@ class Session(Monitor):
         self.state, self.budget = state, budget
         self.seed = self.counter = self.edits = 0
         self.groups: dict[str, list[dict[str, Any]]] = {}  # each objective's param_groups
+        self.account = Account()
         self.placement = Placement(state, budget, self.groups)
         self.closed = self.is_torn = False
         self._unverified: Mapping | None = None  # what the current run has read from a file
