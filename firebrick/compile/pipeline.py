@@ -16,6 +16,7 @@ from firebrick.export.refusals import Refusals
 from firebrick.export.splitting import Split
 from firebrick.runtime import manifest
 from firebrick.runtime.brick import Brick, MomentKey
+from firebrick.runtime.provenance import first_account
 from firebrick.runtime.stores import Memory, Store
 
 
@@ -42,6 +43,7 @@ def _compiled(recipe: Recipe, chosen: Sequence[Target], cache: bool, packed: boo
     description = _describe(exported, layout, programs, refusals)
     refusals.raise_if_any()
     description["progress"]["metadata"] = recipe.metadata
+    description["progress"]["account"] = first_account(description["progress"], recipe.weights)
     description["precision"], description["quantize"] = recipe.precision, recipe.quantize
     description["origins"] += programs.functions.origins
     segments = programs.functions.finish()
