@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from firebrick.export.calls import method_calls
 from firebrick.export.capture import capture
+from firebrick.export.decoder_caches import cache_buffers, register_cache
 from firebrick.export.recipe import Method, Recipe
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import ModelTensors
@@ -19,13 +21,29 @@ _PROBE_TOKENS = 5
 
 
 class _Slots(nn.Module):
-    """One layer's keys and values. They stay out of the state_dict, which remains the model's."""
+    """One layer's keys and values."""
 
     def __init__(self, layer: Any, capacity: int) -> None:
         super().__init__()
         for name in ("keys", "values"):
             rows, heads, _, width = getattr(layer, name).shape
-            self.register_buffer(name, torch.zeros(rows, heads, capacity, width), persistent=False)
+            register_cache(self, name, torch.zeros(rows, heads, capacity, width))
+
+
+class _Layer(StaticLayer):
+    """A sliding window needs no layer of its own: the model's mask applies it."""
+
+    def __init__(self, slots: Any, position: Tensor, end: Tensor) -> None:
+        super().__init__(max_cache_len=slots.keys.shape[2])
+        self.keys, self.values, self.device = slots.keys, slots.values, slots.keys.device
+        self.cumulative_length, self.is_initialized = position.clone(), True
+        self._end = end
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Later slots read as zeros, since a mask does not hide one that has overflowed."""
+        keys, values = super().update(*args, **kwargs)
+        is_later = (torch.arange(self.max_cache_len) >= self._end).unsqueeze(1)
+        return keys.masked_fill(is_later, 0), values.masked_fill(is_later, 0)
 
 
 def decoding_methods(model: Any, length: int) -> dict[str, Method]:
@@ -35,7 +53,7 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
     prefill, decode = partial(_prefill, length=length), partial(_decode, length=length)
     methods = {
         "prefill": Method(prefill, (tokens, torch.tensor(0), torch.tensor(count))),
-        "decode": Method(decode, (tokens[:, :1], torch.tensor(count - 1))),
+        "decode": Method(decode, (tokens[:, :1], torch.tensor(0))),
     }
     try:
         with torch.no_grad():
@@ -56,25 +74,51 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
 
 def _add_cache(model: Any, tokens: Tensor, count: int, length: int) -> None:
     """Sizes the cache by the model's own, and checks that both give the same logits."""
-    from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
-
     plain = model(input_ids=tokens[:, :count], use_cache=True)
-    kept = next((value for value in plain.values() if isinstance(value, Cache)), None)
-    layers = getattr(kept, "layers", [None])
-    if not {type(layer) for layer in layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise NotImplementedError("It keeps more than keys and values.")
+    layers = _layers_of(plain)
+    if count > 1 and "position_ids" in inspect.signature(model.forward).parameters:
+        _require_lasting_keys(model, tokens[:, :count], length)
     capacity = length + -length % PREFILL_TOKENS
     model.key_value_cache = nn.ModuleList(_Slots(layer, capacity) for layer in layers)
+    register_cache(model.key_value_cache, "filled", torch.tensor(0))
     first = max(count - 2, 1)
     logits = [_prefill(model, tokens, torch.tensor(0), torch.tensor(first), length=length)]
     logits += [
         _decode(model, tokens[:, [i]], torch.tensor(i), length=length) for i in range(first, count)
     ]
     expected = plain.logits[0, first - 1 :]
-    if not (torch.cat(logits) - expected).abs().max() <= 1e-4 * expected.abs().max():
+    if not _is_close(torch.cat(logits), expected):
         raise NotImplementedError("It gives other logits with one.")
-    for buffer in model.key_value_cache.buffers():
+    for buffer in cache_buffers(model):
         buffer.zero_()
+
+
+def _layers_of(output: Any) -> list[Any]:
+    kept = next((value for value in output.values() if isinstance(value, Cache)), None)
+    layers = getattr(kept, "layers", [None])
+    if not {type(layer) for layer in layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        raise NotImplementedError("It keeps more than keys and values.")
+    return layers
+
+
+def _require_lasting_keys(model: Any, tokens: Tensor, length: int) -> None:
+    """Rotary factors that depend on the last position would change the keys of earlier tokens."""
+
+    def earlier_keys(last: int) -> Tensor:
+        positions = torch.tensor([[*range(tokens.shape[1] - 1), last]])
+        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        layers = _layers_of(model(input_ids=tokens, use_cache=True, **inputs))
+        return torch.cat([layer.keys[:, :, :-1].flatten() for layer in layers])
+
+    # The short sequence comes last, since the model keeps the factors that it last used.
+    if not _is_close(earlier_keys(length - 1), earlier_keys(tokens.shape[1] - 1)):
+        raise NotImplementedError(
+            f"Its rotary factors change within {length} tokens. A shorter length has a cache."
+        )
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
 def _prefill(
@@ -84,15 +128,18 @@ def _prefill(
 
     The others fill later slots, which the causal mask hides until real tokens overwrite them.
     """
-    from transformers.cache_utils import Cache
-
     tokens = input_ids.shape[1]
     fits = (position >= 0) & (count >= 1) & (count <= tokens) & (position + count <= length)
     torch.ops.aten._assert_async.msg(
         fits, f"An index is out of range: the cache holds {length} tokens, and a call 1 to {tokens}"
     )
+    filled = model.key_value_cache.filled
+    torch.ops.aten._assert_async.msg(
+        position <= filled, "position is past the tokens that the cache holds; start again from 0"
+    )
+    filled.copy_(position + count)
     last = (count - 1).reshape(1)
-    layers = [_static_layer(slots, position) for slots in model.key_value_cache]
+    layers = [_Layer(slots, position, position + count) for slots in model.key_value_cache]
     optional = {
         "position_ids": (position + torch.arange(tokens)).clamp(max=length - 1).unsqueeze(0),
         "logits_to_keep": last,
@@ -112,13 +159,3 @@ def _prefill(
 
 def _decode(model: Any, input_ids: Tensor, position: Tensor, *, length: int) -> Tensor:
     return _prefill(model, input_ids, position, torch.ones_like(position), length=length)
-
-
-def _static_layer(slots: Any, position: Tensor) -> Any:
-    """A sliding window needs no layer of its own: the model's mask applies it."""
-    from transformers.cache_utils import StaticLayer
-
-    layer = StaticLayer(max_cache_len=slots.keys.shape[2])
-    layer.keys, layer.values, layer.device = slots.keys, slots.values, slots.keys.device
-    layer.cumulative_length, layer.is_initialized = position.clone(), True
-    return layer

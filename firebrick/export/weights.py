@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from firebrick.export.checkpoints import Checkpoint
-from firebrick.export.deferred import DeferredTensor, same_values
-from firebrick.export.dtypes import numpy_dtype
+from firebrick.export.decoder_caches import cache_buffers
+from firebrick.export.deferred import DeferredTensor, put_away, same_values
+from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.initialisers import initial_values
 from firebrick.export.integers import SUFFIXES, Dequantized
 from firebrick.export.quantization import Known, quantize
@@ -26,8 +27,14 @@ class _Resolved(Recipe):
 
 
 def resolved(recipe: Recipe) -> Recipe:
-    """The same recipe, whose files are not opened and whose initialisers are not run again."""
+    """The same recipe, whose files are not opened and whose initialisers are not run again.
+
+    A decoder's cache is empty in it, whatever the model has been given to read.
+    """
     tensors = _with_values(recipe)
+    for buffer in cache_buffers(recipe.model):
+        if not buffer.is_meta and buffer.any() and (name := tensors.name_of(buffer)):
+            tensors.deferred[name] = put_away(np.zeros_like(to_numpy(buffer)))
     deferred = {id(tensors.by_name[name]): values for name, values in tensors.deferred.items()}
     settings = {each.name: getattr(recipe, each.name) for each in fields(Recipe)}
     return _Resolved(**settings, deferred=deferred)

@@ -67,10 +67,20 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
         )
 
     def objective(
-        self, loss: Callable[..., Any], batch_weight: Callable[..., Tensor] | None = None
+        self,
+        loss: Callable[..., Any],
+        batch_weight: Callable[..., Tensor] | None = None,
+        *,
+        micro_batches: bool = True,
     ) -> Objective:
-        batch, clip_norm = self.example_batch(), self.options.clip_norm
-        return Objective(loss, batch, self.optimizer(), clip_norm, batch_weight=batch_weight)
+        return Objective(
+            loss,
+            self.example_batch(),
+            self.optimizer(),
+            self.options.clip_norm,
+            batch_weight=batch_weight,
+            micro_batches=micro_batches,
+        )
 
     def optimizer(self) -> torch.optim.Optimizer:
         options = self.options

@@ -32,6 +32,7 @@ def averages_among(moments: Mapping[MomentKey, Store]) -> dict[int, Store]:
 def adopt_averages(state: State) -> None:
     """Make each average the weights, and drop all moments."""
     moments = state.moments()
+    state.revision += 1
     # Dropping comes first, as it ends the state's hold on a store under any key.
     state.drop(moments)
     state.replace(averages_among(moments).items())

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from firebrick.runtime.arrays import as_array, cast
-from firebrick.runtime.errors import StateError
-from firebrick.runtime.manifest import Slot, chunk_ranges, describe
+from firebrick.runtime.errors import InputError, StateError
+from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, describe
 from firebrick.runtime.state import Key, State
 from firebrick.runtime.stores import PIECE, Store, is_zero
+
+INT8_SUFFIXES = ("", "_scale", "_input_scale")
+"""After a quantized weight's name, of the three tensors that stand for it."""
 
 
 class Edit:
@@ -54,16 +57,27 @@ class Edit:
 
 
 def put_state_dict(edit: Edit, given: Mapping[str, Any], strict: bool) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"The state is a {type(given).__name__}; it must be a dict of arrays. Read a file "
+            "first, with numpy.load or safetensors.numpy.load_file."
+        )
     keys = edit.state.manifest["state_keys"]
     unexpected = [key for key in given if key not in keys]
     # safetensors files hold a tied tensor under one of its names.
     covered = {keys[key] for key in given if key in keys}
     missing = [key for key, name in keys.items() if name not in covered]
+    if missing and not covered:
+        raise StateError(
+            f"The state has none of this model's tensors. Missing keys: {some(missing)}. "
+            f"Unexpected keys: {some(unexpected)}."
+        )
     if strict and (missing or unexpected):
         raise StateError(
             f"The state does not fit this model. Missing keys: {some(missing)}. "
             f"Unexpected keys: {some(unexpected)}. Pass strict=False to load the rest."
         )
+    _require_whole_triples(edit.state.manifest, covered)
     first_keys: dict[str, str] = {}
     for key in filter(keys.__contains__, given):
         (index, slot), array = edit.state.places[keys[key]], as_array(given[key], key)
@@ -72,6 +86,7 @@ def put_state_dict(edit: Edit, given: Mapping[str, Any], strict: bool) -> None:
             edit.put(index, slot, 0, array, key)
         elif not np.array_equal(as_array(given[first], first), array, equal_nan=True):
             raise StateError(f"{key} is tied to {first}, but the state has them differ.")
+    edit.state.revision += 1
 
 
 def put_chunks(edit: Edit, chunks: Iterable[Any], strict: bool) -> None:
@@ -95,6 +110,8 @@ def put_chunks(edit: Edit, chunks: Iterable[Any], strict: bool) -> None:
             )
         edit.put(index, slot, start, array, key)
         ranges[name].append((start, start + array.size))
+    if ranges and not any(ranges.values()):
+        raise StateError("There are no chunks. An iterator gives its chunks only once.")
     for name, given in ranges.items():
         end, size = 0, math.prod(edit.state.places[name][1]["shape"])
         for start, stop in [*sorted(pair for pair in given if pair[0] < pair[1]), (size, size)]:
@@ -106,6 +123,23 @@ def put_chunks(edit: Edit, chunks: Iterable[Any], strict: bool) -> None:
                     "Pass strict=False to set part of the state."
                 )
             end = stop
+    edit.state.revision += 1
+
+
+def int8_triple(manifest: Manifest, name: str) -> list[str]:
+    """The integers and the scales that stand for a weight, or nothing if it is not quantized."""
+    triple = [name + suffix for suffix in INT8_SUFFIXES]
+    is_quantized = manifest.get("quantize") and all(n in manifest["state_keys"] for n in triple)
+    return triple if is_quantized else []
+
+
+def _require_whole_triples(manifest: Manifest, given: set[str]) -> None:
+    for name in given:
+        if lacking := [each for each in int8_triple(manifest, name) if each not in given]:
+            raise StateError(
+                f"{name} is int8 in this brick, and the state lacks {some(lacking)}. To take "
+                "float weights, build again with Recipe(weights=...)."
+            )
 
 
 def check_shape(key: str, slot: Slot, dtype: np.dtype, shape: Iterable[int]) -> None:

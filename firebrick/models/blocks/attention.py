@@ -71,6 +71,8 @@ class CausalAttention(nn.Module):
             key = self.keys.value.index_copy_(2, slot, key.detach())
             value = self.values.value.index_copy_(2, slot, value.detach())
             mask = torch.arange(self.span, device=key.device) <= positions.unsqueeze(1)
+            # The mask alone would not hide a slot that overflowed in an earlier sequence.
+            key, value = key.where(mask.T, 0), value.where(mask.T, 0)
         elif self.sliding and len(positions) > self.span:
             ages = positions.unsqueeze(1) - positions
             mask = (ages >= 0) & (ages < self.span)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from firebrick.export.decoder_caches import register_cache
 from firebrick.export.scan import scan
 
 LOWEST = -1e30
@@ -38,7 +39,7 @@ class Carried(nn.Module):
 
     def allocate(self, rows: int) -> None:
         value = torch.zeros(rows, *self.shape) if rows else None
-        self.register_buffer("value", value, persistent=False)
+        register_cache(self, "value", value)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.value)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from firebrick.export.decoder_caches import register_cache
 from firebrick.export.recipe import Method, Recipe
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.carried import Carried, Pass
@@ -54,7 +55,7 @@ class LanguageModel(ZooModel[OptionsT]):
         self.head = linear(options.width, options.vocabulary)
         if options.tied_head:
             self.head.weight = self.embedding.weight
-        self.register_buffer("position", torch.tensor(0), persistent=False)
+        register_cache(self, "position", torch.tensor(0))
         for module in self.modules():
             if isinstance(module, Carried):
                 module.allocate(options.decode_rows)
@@ -106,7 +107,7 @@ class LanguageModel(ZooModel[OptionsT]):
 
     def recipe(self) -> Recipe:
         options, methods = self.options, {}
-        train = self.objective(type(self).loss, _targets if options.micro_batches else None)
+        train = self.objective(type(self).loss, _targets, micro_batches=options.micro_batches)
         if options.decode_rows:
             tokens = torch.randint(options.vocabulary, (options.decode_rows, 1))
             methods["decode"] = Method(type(self).decode, (tokens, torch.tensor(0)))
