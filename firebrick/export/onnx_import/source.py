@@ -9,6 +9,8 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
+from firebrick.export.exclusion import exclusive
+from firebrick.export.guessing import valid_example
 from firebrick.export.onnx_import.graph import (
     OLDEST_OPSET,
     Graph,
@@ -41,6 +43,7 @@ def recipe(path: PathLike, shapes: InputShapes | None = None) -> Recipe:
     return model_recipe(model, shapes or {})
 
 
+@exclusive()
 def model_recipe(model: onnx.ModelProto, shapes: InputShapes) -> Recipe:
     opsets, newest = opsets_of(model), onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
@@ -52,7 +55,7 @@ def model_recipe(model: onnx.ModelProto, shapes: InputShapes) -> Recipe:
     state = _initializers(model.graph, refused)
     # Old models list their initializers among the inputs.
     free = [each for each in model.graph.input if each.name not in state.keys() | refused.keys()]
-    inputs = _examples(free, shapes, refused)
+    inputs = _inputs(free, shapes, refused)
     nodes = [read_node(node, opsets, {}) for node in model.graph.node]
     graph = Graph(list(inputs), [each.name for each in model.graph.output], nodes)
     fixed = {name for name, tensor in state.items() if _is_setting(tensor)}
@@ -64,7 +67,8 @@ def model_recipe(model: onnx.ModelProto, shapes: InputShapes) -> Recipe:
     problems = [*refused.values(), *(_located(*each) for each in survey.problems.items())]
     if problems:
         raise UnsupportedError("\n- ".join(["Firebrick cannot import these:", *problems]))
-    return Recipe(OnnxModule(graph, state).eval(), inputs=tuple(inputs.values()))
+    module = OnnxModule(graph, state).eval()
+    return Recipe(module, inputs=tuple(valid_example(module, list(inputs.values()))))
 
 
 def _initializers(graph: onnx.GraphProto, refused: dict[str, str]) -> dict[str, Tensor]:
@@ -86,14 +90,14 @@ def _is_setting(tensor: Tensor) -> bool:
     return tensor.ndim == 0 or (tensor.dtype is torch.int64 and is_short)
 
 
-def _examples(
+def _inputs(
     inputs: Sequence[onnx.ValueInfoProto], shapes: InputShapes, refused: dict[str, str]
 ) -> dict[str, Tensor]:
-    """Floats from 0 to 1, and ones otherwise: most ops take those, as ids, masks or divisors."""
+    """On the meta device, since a file has no values for them."""
     names = [each.name for each in inputs]
     if unknown := sorted(shapes.keys() - set(names)):
         raise BuildError(f"shapes has {unknown}; the model's inputs are {names}.")
-    examples, unsized, generator = {}, [], torch.Generator().manual_seed(0)
+    examples, unsized = {}, []
     for each in inputs:
         try:
             if (kind := each.type.WhichOneof("value")) != "tensor_type":
@@ -104,10 +108,8 @@ def _examples(
             continue
         if (shape := _shape(each, shapes.get(each.name))) is None:
             unsized.append(f"{each.name} {_declared(each) or '(of unknown rank)'}")
-        elif dtype.is_floating_point:
-            examples[each.name] = torch.rand(shape, generator=generator, dtype=dtype)
         else:
-            examples[each.name] = torch.ones(shape, dtype=dtype)
+            examples[each.name] = torch.empty(shape, dtype=dtype, device="meta")
     if unsized:
         raise BuildError(
             f"These inputs have dynamic axes: {', '.join(unsized)}. A brick is built for fixed "

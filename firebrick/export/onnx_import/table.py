@@ -43,6 +43,7 @@ class Op:
     function: Callable[..., Any]
     readings: list[Reading]  # the last one also stands for any further inputs
     keywords: frozenset[str]
+    harmless: int  # what its integer inputs can all be without an error
 
     def reading(self, position: int) -> Reading:
         return self.readings[min(position, len(self.readings) - 1)]
@@ -52,11 +53,12 @@ OPS: dict[str, dict[int, Op]] = defaultdict(dict)
 
 
 def op(
-    *names: str, since: int = 1, forwarding: Sequence[str] = ()
+    *names: str, since: int = 1, forwarding: Sequence[str] = (), harmless: int = 0
 ) -> Callable[[Function], Function]:
     """Make a function the meaning of ops from an opset on, until another takes over.
 
-    `forwarding` names the attributes that it takes through `**`.
+    `forwarding` names the attributes that it takes through `**`. An op that raises on integers of
+    zero gives another number as `harmless`.
     """
 
     def register(function: Function) -> Function:
@@ -64,7 +66,7 @@ def op(
         readings = [_reading(p.annotation) for p in parameters if p.kind < p.KEYWORD_ONLY]
         keywords = frozenset([*(p.name for p in parameters), *forwarding])
         for name in names:
-            OPS[name][since] = Op(function, readings, keywords)
+            OPS[name][since] = Op(function, readings, keywords, harmless)
         return function
 
     return register

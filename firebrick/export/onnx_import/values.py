@@ -1,6 +1,6 @@
 """Values that know what they depend on. One that depends on nothing is computed on the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -43,9 +43,13 @@ def on_host() -> Iterator[None]:
         yield
 
 
+def sources_of(arguments: Iterable[Any]) -> frozenset[str]:
+    return frozenset().union(*(each.sources for each in arguments if isinstance(each, Value)))
+
+
 def compute(function: Callable[..., Any], *arguments: Any) -> list[Value]:
     """Apply a torch function to Values and plain arguments. A tuple is several results."""
-    sources = frozenset().union(*(each.sources for each in arguments if isinstance(each, Value)))
+    sources = sources_of(arguments)
     if sources:
         results = function(*(a.traced() if isinstance(a, Value) else a for a in arguments))
     else:

@@ -58,7 +58,6 @@ _WRAPPING: dict[str, Callable[..., Tensor]] = {
 }
 _ORDERED: dict[str, Callable[..., Tensor]] = {
     "Abs": _WRAPPING.pop("Abs"),
-    "Div": divide,
     "Greater": torch.gt,
     "GreaterOrEqual": torch.ge,
     "Less": torch.lt,
@@ -69,9 +68,10 @@ _ORDERED: dict[str, Callable[..., Tensor]] = {
 }
 for _name, _function in (_WRAPPING | _ORDERED).items():
     op(_name)(_elementwise(_function, ordered=_name in _ORDERED))
+op("Div", harmless=1)(_elementwise(divide, ordered=True))
 
 
-@op("Mod")
+@op("Mod", harmless=1)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     result = (torch.fmod if fmod else torch.remainder)(signed(a), signed(b)).to(a.dtype)
     # ONNX gives a zero the divisor's sign too.

@@ -1,6 +1,7 @@
-"""Branches, loops and sequences. Loops are unrolled, so their lengths must be fixed."""
+"""Branches, loops and sequences. Loops are unrolled, so their greatest lengths must be fixed."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -14,20 +15,25 @@ from firebrick.export.onnx_import.values import NotFixedError, Value, compute
 MAX_TURNS = 10_000
 
 Input = Annotated[Value, Reading.VALUE]
-Subgraph = Callable[[Sequence[Value]], list[Value]]
+Subgraph = Callable[..., list[Value]]
+"""Takes its inputs and, if the data decides it, whether it is taken."""
 
 
 @op("If")
 def branch(condition: Input, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
     if not condition.sources:
         return (then_branch if condition.numbers()[0] else else_branch)([])
+    (otherwise,) = compute(torch.logical_not, condition)
+    return _selected(condition, then_branch([], condition), else_branch([], otherwise))
 
+
+def _selected(condition: Value, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
     def select(holds: Tensor, yes: Any, no: Any) -> Tensor:
-        if isinstance(yes, list) or yes.shape != no.shape:
+        if isinstance(yes, list) or isinstance(no, list) or yes.shape != no.shape:
             raise NotFixedError(condition.sources)
         return where(holds.reshape(()), yes, no)
 
-    pairs = zip(then_branch([]), else_branch([]), strict=True)
+    pairs = zip(first, second, strict=True)
     return [compute(select, condition, yes, no)[0] for yes, no in pairs]
 
 
@@ -47,7 +53,15 @@ def loop(
 ) -> list[Value]:
     carried, turns = list(initial), list[list[Value]]()
     going = condition or compute(torch.tensor, True)[0]
-    for turn in range(limit.numbers()[0]) if limit else itertools.count():
+    most = limit.numbers()[0] if limit else math.inf
+    # The data may end a loop early if that leaves every shape as it is.
+    may_stop = most <= MAX_TURNS and outputs == len(carried)
+    for turn in range(int(most)) if limit else itertools.count():
+        if going.sources and may_stop:
+            again, *results = body([*compute(torch.tensor, turn), going, *carried], going)
+            carried = _selected(going, results[: len(carried)], carried)
+            (going,) = compute(torch.logical_and, going, again)
+            continue
         if not going.numbers()[0]:
             break
         if turn == MAX_TURNS:

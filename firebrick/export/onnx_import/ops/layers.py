@@ -1,11 +1,13 @@
 """Products and normalisation."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.onnx_import.ops.arithmetic import signed
-from firebrick.export.onnx_import.table import Int, Number, op
+from firebrick.export.onnx_import.table import Int, Number, dtype_of, op
 
 
 @op("MatMul")
@@ -92,6 +94,25 @@ def layer_norm(
 ) -> tuple[Tensor, ...]:
     y, mean, inverse = torch.native_layer_norm(x, x.shape[axis:], None, None, epsilon)
     return y * scale if bias is None else y * scale + bias, mean.float(), inverse.float()
+
+
+# ONNX's definitions of the next two subtract the squared mean from the mean square, which cancels.
+@op("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+    return (x - mean) / (variance.sqrt() + epsilon)
+
+
+@op("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, a scale and a bias serve a whole group."""
+    groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    wide = groups.to(torch.promote_types(x.dtype, dtype_of(stash_type)))
+    y = F.layer_norm(wide, groups.shape[2:], eps=epsilon).to(x.dtype).reshape(x.shape)
+    scale, bias = (each.repeat_interleave(x.shape[1] // len(each)) for each in (scale, bias))
+    return y * per_channel(scale, x) + per_channel(bias, x)
 
 
 @op("LpNormalization")
