@@ -66,9 +66,14 @@ def add_memory_options(parser: argparse.ArgumentParser, *, training: bool) -> No
     add = parser.add_argument_group("memory").add_argument
     add("--memory-limit", metavar="SIZE", help="such as 2GB or 512MiB (default: what is available)")
     add("--rungs", nargs="*", choices=RUNGS, help="use exactly these rungs of the memory ladder")
-    add("--spill-dir", metavar="FOLDER", help="for the page rung (default: the temporary folder)")
+    add("--spill-dir", metavar="FOLDER", help="for the page rung (default: a temporary one on disk)")
     if training:
-        add("--no-lossy", dest="lossy", action="store_false", help="never round the moments")
+        add(
+            "--lossy",
+            action=argparse.BooleanOptionalAction,
+            help="allow rungs that round the moments, or widen those that were saved rounded "
+            "(default: keep them as they are)",
+        )
         add(
             "--optimizer-in-backward",
             choices=(TWO_PASS, ONE_PASS),
