@@ -174,15 +174,6 @@ def test_float64_parameters_train_in_float64():
     assert_same_weights(model, module, rtol=1e-10, atol=1e-12)
 
 
-def test_a_scheduler_is_not_captured():
-    module = regressor()
-    optimizer = AdamW(module.parameters(), lr=0.25)
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
-    with pytest.warns(UserWarning, match="initial_lr"):
-        model = trainable(module, optimizer)
-    assert (model.param_groups[0]["lr"], optimizer.param_groups[0]["lr"]) == (0.25, 0)
-
-
 @pytest.mark.parametrize("rate", [math.nan, -1.0, "fast", None])
 def test_an_unusable_rate_changes_nothing(rate):
     module = regressor()

@@ -1,12 +1,13 @@
 """Reads the user's optimizer: its kind, its groups and the state that it has so far."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from firebrick.export.dtypes import to_numpy
 from firebrick.export.replica import ModelTensors
@@ -19,8 +20,9 @@ KINDS = {
     torch.optim.SGD: "sgd",
     torch.optim.RMSprop: "rmsprop",
 }
-# These choose among torch's implementations, and change no result.
+# These choose among torch's implementations, or are a scheduler's notes, and change no result.
 _IGNORED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+_IGNORED |= {"initial_lr"}
 
 
 class ImportedOptimizer:
@@ -31,8 +33,7 @@ class ImportedOptimizer:
             raise UnsupportedError(
                 f"The optimizer {type(optimizer).__name__} is not supported; use torch's {known}."
             )
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            raise UnsupportedError("The optimizer has step hooks, which a brick cannot run.")
+        _require_own_step(optimizer)
         self.kind = KINDS[type(optimizer)]
         self.groups: list[dict[str, Any]] = []
         self.group_of: dict[str, int] = {}
@@ -41,12 +42,6 @@ class ImportedOptimizer:
         for number, group in enumerate(optimizer.param_groups):
             names = [self._add(p, number, optimizer, tensors) for p in group["params"]]
             self.groups.append({"params": names, **hyperparameters(group)})
-        if any("initial_lr" in group for group in optimizer.param_groups):
-            warnings.warn(
-                "The optimizer has a scheduler, which is not captured: the brick starts at "
-                'initial_lr. Set model.param_groups[i]["lr"] as you train.',
-                stacklevel=2,
-            )
 
     def treatment(self, name: str) -> Hashable:
         """Equal for parameters that one update can take together."""
@@ -77,15 +72,46 @@ class ImportedOptimizer:
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
-    """A group's settings as plain Python, with the rate that a scheduler started from."""
-    settings = {key: _plain(value) for key, value in group.items() if key not in _IGNORED}
-    settings["lr"] = settings.pop("initial_lr", settings["lr"])
-    return settings
+    """A group's present settings, as plain Python."""
+    return {key: plain(value) for key, value in group.items() if key not in _IGNORED}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor | np.generic):
-        return value.item()
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value if isinstance(value, str | int | float | None) else repr(value)
+def plain(value: Any) -> Any:
+    if isinstance(value, str | int | float | None) and not isinstance(value, np.generic):
+        return value
+    if isinstance(value, torch.Tensor | np.generic | np.ndarray):
+        return value.item() if value.reshape(-1).shape[0] == 1 else plain(value.tolist())
+    return tuple(map(plain, value)) if isinstance(value, tuple | list) else repr(value)
+
+
+def _require_own_step(optimizer: torch.optim.Optimizer) -> None:
+    """A brick takes torch's step, and would leave out whatever has been added to it."""
+    name = type(optimizer).__name__
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        raise UnsupportedError("The optimizer has step hooks, which a brick cannot run.")
+    for hook in (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()):
+        if not _is_from_torch(hook):
+            raise UnsupportedError(
+                f"{getattr(hook, '__name__', hook)} is a global optimizer hook, which a brick "
+                "cannot run. Remove it before the build."
+            )
+    step: Any = optimizer.step
+    # torch wraps the step for its profiler, its schedulers and its compiler.
+    while True:
+        if isinstance(step, MethodType) and step.__self__ is optimizer:
+            step = step.__func__
+        if not _is_from_torch(step) or not hasattr(step, "__wrapped__"):
+            break
+        step = step.__wrapped__
+    own = {f"{kind.__name__}.step" for kind in type(optimizer).__mro__}
+    if not _is_from_torch(step) or step.__code__.co_qualname not in own:
+        raise UnsupportedError(
+            f"The optimizer's step has been replaced, and a brick can take only {name}'s own. "
+            "Put that back, and move what was added into the loss or into a Method."
+        )
+
+
+def _is_from_torch(function: Any) -> bool:
+    """By where its code is, since functools.wraps copies the names of what it wraps."""
+    module = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
+    return module.startswith("torch.")

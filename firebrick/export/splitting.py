@@ -1,4 +1,4 @@
-"""A training batch in equal pieces, for the micro-batch rung.
+"""A training batch's weight, and the batch in equal pieces for the micro-batch rung.
 
 The pieces' gradients are weighted by the objective's `batch_weight`. That is exact if rows do not
 affect each other, which the build goes on to check.
@@ -7,6 +7,7 @@ affect each other, which the build goes on to check.
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,14 @@ class UnsplittableError(Exception):
     """Says why a batch has to stay whole."""
 
 
+def weight_calls(objective: Objective, losses: Sequence[Call]) -> list[Call]:
+    """For each of the loss's calls, one that weighs its whole batch. A private batch has none."""
+    if objective.batch_weight is None or objective.privacy:
+        return []
+    weigh = partial(_weigh, objective.batch_weight)
+    return [Call("batch_weight", weigh, call.arguments) for call in losses]
+
+
 def splits_of(
     objective: Objective,
     model: nn.Module,
@@ -66,6 +75,8 @@ def splits_of(
 def require_splittable(objective: Objective, whole: FlatProgram, rows: int, axis: int) -> None:
     if objective.batch_weight is None:
         raise UnsplittableError("the objective has no batch_weight")
+    if not objective.micro_batches:
+        raise UnsplittableError("the objective has micro_batches=False")
     if whole.writes:
         raise UnsplittableError(
             f"each batch writes {next(iter(whole.writes))}, as batch statistics do"
@@ -132,16 +143,19 @@ class _Pieces:
         return self.call.arguments.call(lambda *a, **k: self.call.function(model, *a, **k), leaves)
 
     def _weight(self, model: nn.Module, number: Tensor, *leaves: Tensor) -> Tensor:
-        def weigh(*args: Any, **kwargs: Any) -> Any:
-            try:
-                inspect.signature(self.batch_weight).bind(*args, **kwargs)
-            except TypeError:
-                args = (model, *args)
-            return self.batch_weight(*args, **kwargs)
+        return self.call.arguments.call(partial(_weigh, self.batch_weight, model), leaves)
 
-        weight = torch.as_tensor(self.call.arguments.call(weigh, leaves))
-        if weight.numel() != 1:
-            raise BuildError(
-                f"batch_weight returned shape {list(weight.shape)}; it must be one number."
-            )
-        return weight.reshape(()).double()
+
+def _weigh(
+    batch_weight: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    try:
+        inspect.signature(batch_weight).bind(*args, **kwargs)
+    except TypeError:
+        args = (model, *args)
+    weight = torch.as_tensor(batch_weight(*args, **kwargs))
+    if weight.numel() != 1:
+        raise BuildError(
+            f"batch_weight returned shape {list(weight.shape)}; it must be one number."
+        )
+    return weight.reshape(()).double()

@@ -27,6 +27,9 @@ BYTE = np.dtype(np.uint8)
 MomentKey = tuple[str, str, int]
 """(objective, moment name, span)"""
 
+TOTAL, STAGED = "gradient", "staged"
+"""Accumulated gradients, and the buffers that their batches wrote, are stored like moments."""
+
 
 @dataclass
 class Brick:
@@ -49,11 +52,15 @@ def possible_moments(manifest: Manifest) -> Iterator[MomentKey]:
     for name, objective in manifest["objectives"].items():
         averages = (AVERAGE,) * objective.get("averages", False)
         for updated in objective["updated"]:
-            for moment in MOMENT_NAMES[objective["optimizer"]] + averages:
+            for moment in (*MOMENT_NAMES[objective["optimizer"]], *averages, TOTAL):
                 yield name, moment, updated["span"]
+        written = {span for each in objective["gradient"]["programs"] for span in each["writes"]}
+        yield from ((name, STAGED, span) for span in sorted(written))
 
 
 def moment_size(span: Span, encoding: str) -> int:
+    if encoding == EXACT:
+        return span["size"]
     dtype = element_type(span)
     return aligned(density(dtype, encoding).bytes_for(span["size"] // dtype.itemsize))
 

@@ -64,7 +64,7 @@ def _in_pieces(
     loss_scale: float,
 ) -> Differentiated:
     count, axis, pieces = split["count"], split["axis"], _pieces(spec, split, arrays)
-    total = sum(weights := _weights(session, workspace.route(split["weight"]), pieces))
+    total = sum(weights := _weights(session, workspace, split["weight"], pieces))
     shares = [weight / total if total else 1 / count for weight in weights]
 
     def add(share: float, span: int, gradient: Resident) -> None:
@@ -89,9 +89,11 @@ def _in_pieces(
 def batch_weight(
     workspace: Workspace, session: Session, spec: manifest.Program, arrays: Sequence[np.ndarray]
 ) -> float:
-    """The loss's denominator, for a program that has splits."""
+    """The loss's denominator, for a program that has a `manifest.weight_program`."""
+    if "weight" in spec:
+        return _weights(session, workspace, spec["weight"], [arrays])[0]
     split = spec["splits"][0]
-    return sum(_weights(session, workspace.route(split["weight"]), _pieces(spec, split, arrays)))
+    return sum(_weights(session, workspace, split["weight"], _pieces(spec, split, arrays)))
 
 
 def _pieces(
@@ -103,8 +105,13 @@ def _pieces(
     return list(zip(map(np.array, range(count)), *columns, strict=True))
 
 
-def _weights(session: Session, route: Route, pieces: Sequence[Sequence[np.ndarray]]) -> list[float]:
-    weights = []
+def _weights(
+    session: Session,
+    workspace: Workspace,
+    program: manifest.Program,
+    pieces: Sequence[Sequence[np.ndarray]],
+) -> list[float]:
+    route, weights = workspace.route(program), []
     for piece in pieces:
         route.fill(piece, session.seed, session.counter + 1)
         route.run(_stores(session))

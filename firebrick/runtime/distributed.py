@@ -1,17 +1,18 @@
 """Data-parallel training: each rank accumulates its own batches, and all take the same update."""
 
 import zlib
+from dataclasses import replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from firebrick.runtime import manifest
-from firebrick.runtime.differentiation import batch_weight
-from firebrick.runtime.errors import RankError
+from firebrick.runtime.accumulation import Accumulated, total_keys
+from firebrick.runtime.brick import MomentKey
+from firebrick.runtime.errors import RankError, StateError
 from firebrick.runtime.ladder import ACCUMULATE, ADD
 from firebrick.runtime.results import Evaluation, Step
 from firebrick.runtime.session import Session
-from firebrick.runtime.state import TOTAL
-from firebrick.runtime.stores import checksums
+from firebrick.runtime.stores import Store, checksums
 from firebrick.runtime.training import Trainer
 
 if TYPE_CHECKING:
@@ -37,7 +38,6 @@ class DistributedTrainer(Trainer):
     def __init__(self, session: Session, name: str, spec: manifest.Objective, team: "Team") -> None:
         super().__init__(session, name, spec)
         self._team = team
-        self._is_weighted = any(program["splits"] for program in spec["gradient"]["programs"])
         self._compared_at: int | None = None  # the session's edits
 
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
@@ -50,46 +50,60 @@ class DistributedTrainer(Trainer):
         session, team = self._session, self._team
         with session:
             seed, counter = session.seed, session.counter
-            before = self._accumulated.loss if self._accumulated else 0.0
             try:
                 session.seed = (seed + team.rank * _SEED_STRIDE) % 2**63
-                total, aux = self._accumulate_share(args, kwargs)
+                return self._accumulate_share(args, kwargs)
             except BaseException:
                 session.counter = counter
                 self.zero_grad()
                 raise
             finally:
                 session.seed = seed
-            self._accumulated = Evaluation(before + total, aux)
-            return Evaluation(total / team.size, aux)
 
-    def _accumulate_share(self, args: Any, kwargs: Any) -> tuple[float, Any]:
-        """Returns the sum of the ranks' weighted losses. Their factors average 1."""
-        session, team, factor = self._session, self._team, 1.0
+    def _accumulate_share(self, args: Any, kwargs: Any) -> Evaluation:
+        """The ranks' shares average 1."""
+        session, team, share = self._session, self._team, 1.0
         use = self._uses[ADD if self._accumulated else ACCUMULATE]
+        before = self._accumulated.loss if self._accumulated else 0.0
         with team.before_meeting():
             spec, arrays = self._gradient.match(args, kwargs)
-            weight = session.run(use, batch_weight, session, spec, arrays) if spec["splits"] else -1
-        if self._is_weighted:
+            weight = self._weight(use, spec, arrays)
+        if weight is not None:
             (weights,) = team.meet(Stage.WEIGHING, weight)
-            if 0 <= min(weights) < max(weights):
-                factor = weight * team.size / sum(weights)
+            if min(weights) < max(weights):
+                mean = sum(weights) / team.size
+                weight, share = mean, weight / mean
         with team.before_meeting():
-            own = session.run(use, self._accumulate, spec, arrays, factor)
+            own = session.run(use, self._accumulate, spec, arrays, weight, share)
         # A batch with no weight has the loss 0 / 0.
-        (losses,) = team.meet(Stage.ACCUMULATING, factor and factor * own.loss)
-        return sum(losses), own.aux
+        (losses,) = team.meet(Stage.ACCUMULATING, share and share * own.loss)
+        loss, accumulated = sum(losses) / team.size, self._accumulated
+        assert accumulated
+        factor = accumulated.factor(weight)
+        accumulated.loss = before + (factor and factor * loss)
+        return Evaluation(loss, own.aux)
 
-    def _apply_accumulated(self, accumulated: Evaluation, scale: float) -> Step:
-        state, team, spans = self._session.state, self._team, sorted(self._accumulated_spans)
+    def _pending(self) -> dict[MomentKey, Store]:
+        if self._accumulated and self._team.size > 1:
+            raise StateError(
+                "This rank has only its own share of the accumulated gradients. Call "
+                "apply_gradients or zero_grad on every rank before saving or cloning."
+            )
+        return super()._pending()
+
+    def _apply_accumulated(self, accumulated: Accumulated, scale: float) -> Step:
+        state, team = self._session.state, self._team
         try:
-            self._require_agreement(scale, spans, sorted(state.staged))
-            for span in spans:
-                dtype = manifest.element_type(state.spans[span])
-                team.add_up(state.stores[self._name, TOTAL, span], dtype)
+            keys = total_keys(self._name, accumulated)
+            with team.before_meeting():  # totals that came from a file are not writable yet
+                totals = self._session.run(self._uses[ACCUMULATE], self._totals, accumulated.spans)
+            self._require_agreement(scale, keys, sorted(state.staged))
+            for _, _, span in keys:
+                team.add_up(totals[span], manifest.element_type(state.spans[span]))
             for span in sorted(state.staged):
                 team.broadcast(state.staged[span])
-            return super()._apply_accumulated(accumulated, scale / team.size)
+            summed = replace(accumulated, loss=accumulated.loss * team.size)
+            return super()._apply_accumulated(summed, scale / team.size)
         finally:
             self.zero_grad()  # or a second try would add up sums
 
@@ -102,7 +116,7 @@ class DistributedTrainer(Trainer):
                 for group in self.param_groups
             ]
             rungs = session.placement.plan and session.placement.plan.rungs.encoding
-            limits = _plain([self.clip_norm, self.average_decay])
+            limits = _plain([self.clip_norm, self.average_decay, self.schedule_step])
             described = repr((self._name, groups, limits, rungs, terms))
         settings, steps, edited = team.meet(
             Stage.UPDATING,

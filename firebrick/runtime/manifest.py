@@ -79,6 +79,7 @@ class Program(TypedDict):
     schedule: Schedule
     recompute: Schedule | None
     splits: list["Split"]  # into ever more pieces
+    weight: NotRequired["Program"]  # of a loss: its denominator, from the same inputs
     half: str | None  # "bf16" or "fp16", if it rounds values to that
     scales_loss: bool  # by a float64 that follows the seed and the counter
 
@@ -107,6 +108,14 @@ class Updated(TypedDict):
     group: int
 
 
+class Scheduler(TypedDict):
+    """Describes a table of hyperparameters, which has a row for each `interval` of the `steps`."""
+
+    steps: int
+    interval: int
+    columns: list[tuple[int, str, int]]  # parameter group, hyperparameter, and how many numbers
+
+
 class Objective(TypedDict):
     gradient: Entry
     evaluate: Entry | str  # or the reason why the loss has no eval-mode form
@@ -115,6 +124,7 @@ class Objective(TypedDict):
     updated: list[Updated]
     averages: NotRequired[bool]  # it keeps a moving average of what it updates
     privacy: NotRequired[dict[str, float]]  # the settings that it was built with
+    scheduler: NotRequired[Scheduler]
 
 
 class Module(TypedDict):
@@ -131,6 +141,15 @@ class PrivacyProgress(TypedDict):
     spent: list[tuple[float, float, int]]  # noise multiplier, sample rate, and steps taken so
 
 
+class Accumulation(TypedDict):
+    """The batches that wait for an update; see `runtime.accumulation`."""
+
+    loss: float
+    batches: int
+    unit: float
+    weight: float
+
+
 class TrainerProgress(TypedDict):
     param_groups: list[dict[str, Any]]
     clip_norm: float | None
@@ -140,6 +159,9 @@ class TrainerProgress(TypedDict):
     average_decay: NotRequired[float | None]
     privacy: NotRequired[PrivacyProgress]
     loss_scale: NotRequired[tuple[float, int] | None]  # and the steps since it last changed
+    skipped: NotRequired[int]  # steps in a row
+    schedule_step: NotRequired[int | None]  # None once the user has ended the schedule
+    accumulated: NotRequired[Accumulation]
 
 
 class Progress(TypedDict):
@@ -184,6 +206,20 @@ def fastest_segments(schedule: Schedule) -> list[Segment]:
 
 def all_inputs(program: Program) -> list[Tensor]:
     return program["inputs"] + program.get("controls", [])
+
+
+def weight_program(program: Program) -> Program | None:
+    """What weighs a batch. Format 1 has it only for the pieces of a split."""
+    return program.get("weight") or next((split["weight"] for split in program["splits"]), None)
+
+
+def table_name(objective: str) -> str:
+    return f"{RESERVED_PREFIX}schedule/{objective}"
+
+
+def table_shape(scheduler: Scheduler) -> tuple[int, int]:
+    rows = -(-scheduler["steps"] // scheduler["interval"])
+    return rows, sum(width for _, _, width in scheduler["columns"])
 
 
 def byte_size(slot: Tensor) -> int:

@@ -1,7 +1,6 @@
 """A loaded brick."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from firebrick.runtime import manifest
+from firebrick.runtime.accumulation import restage
 from firebrick.runtime.adapters import read_adapter, write_adapter
 from firebrick.runtime.averaging import adopt_averages, require_average
 from firebrick.runtime.batching import predict_rows
@@ -36,9 +36,16 @@ from firebrick.runtime.report import Report
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import MemoryPlan, Session
 from firebrick.runtime.state import Catalogue, Chunk, Key, State
-from firebrick.runtime.state_files import StateFile, write_state
+from firebrick.runtime.state_files import WEIGHTS_ONLY, StateFile, write_state
 from firebrick.runtime.stores import Store
-from firebrick.runtime.training import Trainer, has_accumulated, progress_of, resume
+from firebrick.runtime.training import (
+    Trainer,
+    attach_schedule,
+    copy_accumulated,
+    pending_stores,
+    progress_of,
+    resume,
+)
 from firebrick.runtime.trees import assemble
 from firebrick.runtime.workspace import Workspace
 
@@ -102,6 +109,8 @@ class Model:
             name: _trainer_for(session, name, spec, team)
             for name, spec in described["objectives"].items()
         }
+        for trainer in self.objectives.values():
+            attach_schedule(trainer, attachments)
         self._resume(progress)
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,8 +131,8 @@ class Model:
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         return self._trainer().accumulate(*args, **kwargs)
 
-    def apply_gradients(self, *, scale: float = 1.0) -> Step:
-        return self._trainer().apply_gradients(scale=scale)
+    def apply_gradients(self, scale: float = 1.0) -> Step:
+        return self._trainer().apply_gradients(scale)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         return self._trainer().gradients(*args, **kwargs)
@@ -166,6 +175,18 @@ class Model:
     @property
     def step_count(self) -> int:
         return self._trainer().step_count
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self._trainer().is_scheduled
+
+    @property
+    def schedule_step(self) -> int | None:
+        return self._trainer().schedule_step
+
+    @schedule_step.setter
+    def schedule_step(self, step: int | None) -> None:
+        self._trainer().schedule_step = step
 
     @property
     def privacy(self) -> Privacy | None:
@@ -218,17 +239,12 @@ class Model:
 
     def clone(self) -> "Model":
         """An independent model that shares this one's memory until either writes."""
-        with self._session:
-            progress, twin = self._progress("clone"), Model.__new__(Model)
-            session = Session(self._session.state.clone(), self._session.budget)
-            twin._cache = copy.copy(self._cache)
-            twin._start(session, self._attachments, progress)
-            return twin
+        return self._clone(with_accumulated=True)
 
     def averaged(self) -> "Model":
         """A clone whose weights are their moving average as it is now, with new optimizers."""
         require_average(self._manifest)
-        with (twin := self.clone())._session:
+        with (twin := self._clone(with_accumulated=False))._session:
             adopt_averages(twin._session.state)
             twin.reset_optimizer()
         return twin
@@ -236,15 +252,17 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write a whole brick, from which training resumes bit for bit."""
         with self._session:
-            brick = without_stale_goldens(self._brick("saved brick"))
+            brick = without_stale_goldens(self._brick())
             write_brick(path, self._cache.saved_brick(brick))
 
     def save_state(self, path: PathLike) -> None:
         """Write only what changes, by name, for `load(brick, state=path)`."""
         with self._session:
-            ladder, progress = self._session.budget.ladder, self._progress("state file")
-            progress = self._cache.saved_progress(progress)
-            write_state(path, self._session.state, ladder.written | ladder.trained, progress)
+            progress = self._cache.saved_progress(self._progress())
+            ladder, pending = self._session.budget.ladder, pending_stores(self.objectives)
+            write_state(
+                path, self._session.state, ladder.written | ladder.trained, pending, progress
+            )
 
     def save_adapter(self, folder: PathLike) -> None:
         """Write the adapter of a model that peft had wrapped, as peft's save_pretrained does."""
@@ -257,7 +275,8 @@ class Model:
 
     def check(self) -> Report:
         """Run the brick's examples here, and compare with eager torch's stored results."""
-        return check_goldens(self)
+        with self._clone(with_accumulated=False) as twin:
+            return check_goldens(twin)
 
     def close(self) -> None:
         """Give up the model's memory now. Arrays that it returned stay valid."""
@@ -287,18 +306,28 @@ class Model:
             "choose one with model.objectives[name]."
         )
 
-    def _brick(self, destination: str) -> Brick:
-        state = self._session.state
-        described: Manifest = {**self._manifest, "progress": self._progress(destination)}
-        spans = [state.stores[index] for index in range(len(state.spans))]
-        return Brick(described, spans, state.moments(), self._attachments)
+    def _clone(self, *, with_accumulated: bool) -> "Model":
+        with self._session:
+            pending = pending_stores(self.objectives) if with_accumulated else {}
+            (state := self._session.state.clone()).replace(pending.items())
+            twin = Model.__new__(Model)
+            twin._cache = copy.copy(self._cache)
+            twin._start(Session(state, self._session.budget), self._attachments, self._progress())
+            if with_accumulated:
+                for name, trainer in self.objectives.items():
+                    copy_accumulated(trainer, twin.objectives[name])
+            else:
+                twin.zero_grad()
+            return twin
 
-    def _progress(self, destination: str) -> Progress:
-        if any(map(has_accumulated, self.objectives.values())):
-            warnings.warn(
-                f"The {destination} leaves out the gradients accumulated since the last update.",
-                stacklevel=2,
-            )
+    def _brick(self, *_: str) -> Brick:
+        state = self._session.state
+        described: Manifest = {**self._manifest, "progress": self._progress()}
+        spans = [state.stores[index] for index in range(len(state.spans))]
+        moments = state.moments() | pending_stores(self.objectives)
+        return Brick(described, spans, moments, self._attachments)
+
+    def _progress(self) -> Progress:
         progress: Progress = {
             "seed": self._session.seed,
             "counter": self._session.counter,
@@ -311,17 +340,28 @@ class Model:
         self._session.seed, self._session.counter = progress["seed"], progress["counter"]
         self.metadata = copy.deepcopy(progress["metadata"])
         self._cache.resume(progress)
+        restage(self._session.state)
         for name, trainer in self.objectives.items():
             resume(trainer, progress["trainers"][name])
             resume_ledger(trainer, progress["trainers"][name])
 
     def _load_state_file(self, path: PathLike) -> None:
         progress = (file := StateFile(path)).progress
-        if (saved := _group_layout(progress)) != (ours := _group_layout(self._progress(""))):
+        if (saved := _group_layout(progress)) != (ours := _group_layout(self._progress())):
             raise StateError(
-                f"{path} was saved with the optimizers {saved}; this brick has {ours}. To take "
-                "only its weights, give them to load_state_dict(..., strict=False)."
+                f"{path} was saved with the optimizers {saved}; this brick has {ours}. "
+                + WEIGHTS_ONLY
             )
+        for name, trainer in progress["trainers"].items():
+            is_scheduled = "scheduler" in self._manifest["objectives"][name]
+            if is_scheduled and "schedule_step" not in trainer:
+                problem = f"without a schedule for {name}, and this brick has one"
+            elif not is_scheduled and trainer.get("schedule_step") is not None:
+                problem = f"under a schedule for {name}, and this brick has none"
+            else:
+                continue
+            raise StateError(f"{path} was saved {problem}. {WEIGHTS_ONLY}")
+        self.zero_grad()
         file.load(self._session.edit())
         self._resume(progress)
 
@@ -345,7 +385,7 @@ def session_of(model: Model) -> Session:
 
 def brick_of(model: Model) -> Brick:
     """For Firebrick's own tools. It shares the model's memory."""
-    return model._brick("brick")
+    return model._brick()
 
 
 def _call_method(

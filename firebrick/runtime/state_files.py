@@ -1,6 +1,7 @@
 """State files: what changes in a model, by name. docs/format.md is the specification."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,19 +11,31 @@ from firebrick.runtime.edits import Edit, check_shape, some
 from firebrick.runtime.encodings import BF16, EXACT, INT8
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.files import PathLike
-from firebrick.runtime.manifest import Progress, Slot
+from firebrick.runtime.manifest import RESERVED_PREFIX, Progress, Slot
 from firebrick.runtime.schema import conform
 from firebrick.runtime.sealing import SealedFile, SealedWriter
 from firebrick.runtime.state import Key, State
-from firebrick.runtime.stores import OneTensor, Store
+from firebrick.runtime.stores import OneTensor, Store, checksums
 from firebrick.runtime.tensorfile import Type
 from firebrick.runtime.validation import check_progress
 
+WEIGHTS_ONLY = "To take only its weights, give them to load_state_dict(..., strict=False)."
+
+# Of the tensors in stores that cannot change, so that a large base is read only once.
+_known_checksums: WeakKeyDictionary[Store, dict[str, int]] = WeakKeyDictionary()
+
 
 def write_state(
-    path: PathLike, state: State, changing: Collection[int], progress: Progress
+    path: PathLike,
+    state: State,
+    changing: Collection[int],
+    pending: Mapping[MomentKey, Store],
+    progress: Progress,
 ) -> None:
-    """The spans in `changing`, the tensors that were overwritten, and the moments."""
+    """The spans in `changing`, the tensors that were overwritten, the moments and `pending`.
+
+    Of the other weights, it records the checksums.
+    """
     writer, layouts = SealedWriter(state.manifest["chunk_size"]), {}
 
     def add(name: str, store: Store, slot: Slot) -> None:
@@ -32,7 +45,7 @@ def write_state(
     for name, (index, slot) in state.places.items():
         if index not in cache and (index in changing or name in state.overwritten):
             add(name, state.stores[index], slot)
-    for (objective, moment, index), store in sorted(state.moments().items()):
+    for (objective, moment, index), store in sorted({**state.moments(), **pending}.items()):
         slots = state.spans[index]["tensors"]
         prefix = moment_prefix(objective, moment, store.encoding)
         if store.encoding != EXACT:
@@ -40,7 +53,21 @@ def write_state(
             writer.add_bytes(prefix + slots[0]["name"], store)
         for slot in slots if store.encoding == EXACT else ():
             add(prefix + slot["name"], store, slot)
-    writer.write(path, "state", {"progress": progress, "layouts": layouts})
+    frozen = {name: _checksum(state, name) for name in _weights(state) if name not in writer.types}
+    writer.write(path, "state", {"progress": progress, "layouts": layouts, "frozen": frozen})
+
+
+def _weights(state: State) -> list[str]:
+    return [name for name in state.places if not name.startswith(RESERVED_PREFIX)]
+
+
+def _checksum(state: State, name: str) -> int:
+    index, slot = state.places[name]
+    store = state.stores[index]
+    known = {} if store.is_writable else _known_checksums.setdefault(store, {})
+    if name not in known:
+        known[name] = sum(checksums(OneTensor(store, slot).pieces(), store.size))
+    return known[name]
 
 
 class StateFile(SealedFile):
@@ -51,6 +78,7 @@ class StateFile(SealedFile):
         with self.checking():
             check_progress(self.manifest.get("progress"))
             conform(self.manifest.get("layouts"), dict[str, list[Slot]])
+            conform(self.manifest.get("frozen", {}), dict[str, int])
         self.progress: Progress = self.manifest["progress"]
 
     def load(self, edit: Edit) -> None:
@@ -65,7 +93,19 @@ class StateFile(SealedFile):
             )
         for name in list(self.unclaimed):
             self._put(edit, name, *state.places[name])
-        edit.commit(dropped=state.moments())
+        self._require_same_base(state)
+        edit.commit(dropped=[key for key in state.stores if isinstance(key, tuple)])
+
+    def _require_same_base(self, state: State) -> None:
+        """Format 1 does not record the weights that a file leaves out."""
+        if (saved := self.manifest.get("frozen")) is None:
+            return
+        ours = {name: _checksum(state, name) for name in _weights(state) if name not in self.types}
+        if others := [name for name in ours | saved if ours.get(name) != saved.get(name)]:
+            raise StateError(
+                f"{self.path} was trained on other frozen weights: it and this brick differ in "
+                f"{some(others)}. Load it into the brick that it was saved from. {WEIGHTS_ONLY}"
+            )
 
     def _load_moment(self, edit: Edit, key: MomentKey) -> None:
         slots = edit.state.spans[key[2]]["tensors"]

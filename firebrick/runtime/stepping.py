@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from firebrick.runtime import manifest
+from firebrick.runtime.accumulation import Accumulated
+from firebrick.runtime.brick import TOTAL
 from firebrick.runtime.device import Call
 from firebrick.runtime.differentiation import differentiate
 from firebrick.runtime.errors import BrickError, InputError, StateError
@@ -15,8 +18,8 @@ from firebrick.runtime.repeat import Repeat
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.routes import Route, Stores, StreamingRoute
 from firebrick.runtime.scaling import LossScale, chosen_scale
+from firebrick.runtime.scheduler import Scheduler
 from firebrick.runtime.session import Session
-from firebrick.runtime.state import TOTAL
 from firebrick.runtime.stores import Resident, Store
 from firebrick.runtime.threads import run_uninterrupted
 from firebrick.runtime.update import Optimizer, clipping, norm_of
@@ -24,6 +27,9 @@ from firebrick.runtime.workspace import Workspace
 
 Arrays = Sequence[np.ndarray]
 Take = Callable[[Store, manifest.Slot], np.ndarray]
+
+MOST_SKIPPED = 50
+"""So many skipped steps in a row are an error, and no longer a run of bad batches."""
 
 
 class Stepper:
@@ -39,8 +45,9 @@ class Stepper:
         self._optimizer = Optimizer(session.state, name, spec)
         self._mark = object()  # stands for it in workspaces, which outlive it
         self._last_norm: float | None = None
-        self._accumulated: Evaluation | None = None
-        self._accumulated_spans: set[int] = set()
+        self._skipped = 0
+        self._accumulated: Accumulated | None = None
+        self._scheduler: Scheduler | None = None
         self._scale = LossScale() if spec["gradient"]["programs"][0]["scales_loss"] else None
         if self._scale and session.budget.ladder.choices.in_backward == ONE_PASS:
             raise InputError(
@@ -70,11 +77,7 @@ class Stepper:
     def _train(self, spec: manifest.Program, arrays: Arrays) -> Step:
         session = self._session
         step = self._step_in_backward if session.budget.ladder.choices.in_backward else self._step
-        return self._rescaled(session.run(self._uses[STEP], step, spec, arrays))
-
-    def _rescaled(self, step: Step) -> Step:
-        self._scale = self._scale and self._scale.after(skipped=step.skipped)
-        return step
+        return session.run(self._uses[STEP], step, spec, arrays)
 
     def _step(self, workspace: Workspace, spec: manifest.Program, arrays: Arrays) -> Step:
         session, spans = self._session, spec["gradients"]
@@ -89,7 +92,7 @@ class Stepper:
         norm = norm_of(workspace, spans, gradients, squares)
         step = Step(loss, aux, norm, skipped=not math.isfinite(norm))
         if step.skipped:
-            session.counter += 1
+            self._skip(step)
         else:
             calls = session.commit(route) + self._update(workspace, spans, gradients, norm)
             session.change(workspace, calls)
@@ -121,8 +124,8 @@ class Stepper:
         if (updates := self._optimizer.repeat(repeat.updates, self.param_groups, scale)) is None:
             return None
         step = Step(*repeat.route.loss_and_aux(), norm, False)
-        calls = [(setattr, session, "counter", counter), *repeat.commit, *self._count(norm)]
-        session.change(workspace, calls + updates)
+        calls = [(setattr, session, "counter", counter), (setattr, self, "_last_norm", norm)]
+        session.change(workspace, [*calls, *repeat.commit, *self._count(), *updates])
         return step
 
     def _step_in_backward(
@@ -138,15 +141,15 @@ class Stepper:
                 session, workspace, spec, arrays, None, self.loss_scale
             )
             if not math.isfinite(norm := norm_of(workspace, spans, {}, squares)):
-                session.counter += 1
-                return Step(loss, aux, norm, skipped=True)
+                self._skip(step := Step(loss, aux, norm, skipped=True))
+                return step
         route, scale = workspace.route(spec), clipping(self.clip_norm, norm)
         assert isinstance(route, StreamingRoute) and workspace.helpers
         updates = {
             span: self._optimizer.update(workspace, self.param_groups, span, gradient, scale)
             for span, gradient in route.gradients.items()
         }
-        commit, squares = session.commit(route), {}
+        commit, squares = session.commit(route) + self._count(), {}
 
         def update(span: int, gradient: Resident) -> None:
             route.check()
@@ -165,56 +168,68 @@ class Stepper:
             norm = norm_of(workspace, spans, {}, squares)
             step = Step(*route.loss_and_aux(), norm, skipped=not math.isfinite(norm))
             if step.skipped:
-                session.counter += 1
+                self._skip(step)
             else:
-                run_uninterrupted(
-                    [*commit, *self._count(norm), (setattr, session, "is_torn", False)]
-                )
+                ending = [(setattr, self, "_last_norm", norm), (setattr, session, "is_torn", False)]
+                run_uninterrupted(commit + ending)
             return step
 
         return workspace.helpers.shielded(run)
 
     def _accumulate(
-        self, workspace: Workspace, spec: manifest.Program, arrays: Arrays, factor: float = 1.0
+        self,
+        workspace: Workspace,
+        spec: manifest.Program,
+        arrays: Arrays,
+        weight: float | None = None,
+        share: float = 1.0,
     ) -> Evaluation:
+        """`share` is this rank's part of a `weight` that is the mean over several ranks."""
         session, state, spans = self._session, self._session.state, spec["gradients"]
-        totals, again = self._totals(workspace, spans), self._accumulated_spans.intersection(spans)
+        before = (self._accumulated or Accumulated()).weighed(weight)
+        factor = share * before.factor(weight)
+        totals, again = self._totals(workspace, spans), before.spans.intersection(spans)
         into = totals | {span: workspace.gradients([span])[span] for span in again}
         route, loss, aux, _ = differentiate(session, workspace, spec, arrays, into, self.loss_scale)
-        for span in spans if factor != 1 else ():
-            for piece in into[span].changing():
-                values = piece.view(workspace.chunks.dtype(span))
-                values[:] = factor and factor * values
         staged = {span: state.staged.get(span) or state.copy(span) for span in spec["writes"]}
         calls = list(route.commit(staged))
-        for span in again:
-            calls += workspace.chunks.add(span, totals[span], into[span])
-        total = loss + (self._accumulated.loss if self._accumulated else 0.0)
+        # A batch with no weight has the loss 0 / 0, so it is left out and not multiplied by 0.
+        for span in spans:
+            if span in again and factor:
+                calls += workspace.chunks.add(span, totals[span], into[span], factor)
+            elif span not in again and factor != 1:
+                for piece in totals[span].changing():
+                    values = piece.view(workspace.chunks.dtype(span))
+                    values[:] = factor and factor * values
+        total = before.loss + (factor and factor * loss)
+        after = replace(before, loss=total, aux=aux, spans=before.spans.union(spans))
         calls += [
             (state.staged.update, staged),
-            (self._accumulated_spans.update, spans),
-            (setattr, self, "_accumulated", Evaluation(total, aux)),
+            (setattr, self, "_accumulated", after),
             (setattr, session, "counter", session.counter + 1),
         ]
         session.change(workspace, calls)
         return Evaluation(loss, aux)
 
-    def _apply_accumulated(self, accumulated: Evaluation, scale: float) -> Step:
+    def _apply_accumulated(self, accumulated: Accumulated, scale: float) -> Step:
         return self._session.run(self._uses[ACCUMULATE], self._apply, accumulated, scale)
 
-    def _apply(self, workspace: Workspace, accumulated: Evaluation, scale: float) -> Step:
-        state, spans = self._session.state, sorted(self._accumulated_spans)
+    def _apply(self, workspace: Workspace, accumulated: Accumulated, scale: float) -> Step:
+        state, spans = self._session.state, sorted(accumulated.spans)
         workspace.host.attach_thread()
-        totals = self._totals(workspace, spans)
-        norm = scale * norm_of(workspace, spans, totals, {})
-        step = Step(scale * accumulated.loss, accumulated.aux, norm, not math.isfinite(norm))
+        totals, factor = self._totals(workspace, spans), scale * accumulated.correction
+        norm = factor * norm_of(workspace, spans, totals, {})
+        loss = scale * accumulated.corrected_loss
+        step = Step(loss, accumulated.aux, norm, skipped=not math.isfinite(norm))
         calls: list[Call] = []
-        if not step.skipped:
+        if step.skipped:
+            calls += self._skipping(step)
+        else:
             for span, new in state.staged.items():
                 old = state.writable(span)
                 assert isinstance(old, Resident)
                 calls += old.becoming(new)
-            calls += self._update(workspace, spans, totals, norm, scale)
+            calls += self._update(workspace, spans, totals, norm, factor)
         self._session.change(workspace, calls + self._forget_accumulated())
         return step
 
@@ -248,22 +263,44 @@ class Stepper:
         scale: float = 1.0,
     ) -> list[Call]:
         scale *= clipping(self.clip_norm, norm)
-        calls, groups = self._count(norm), self.param_groups
+        calls, groups = [*self._count(), (setattr, self, "_last_norm", norm)], self.param_groups
         for span in spans:
             calls += self._optimizer.update(workspace, groups, span, gradients[span], scale)
         return calls
 
-    def _count(self, norm: float) -> list[Call]:
+    def _count(self) -> list[Call]:
+        """The calls that record an update, and move the loss scale and the schedule on."""
         state = self._session.state
-        return [
+        calls: list[Call] = [
             (setattr, state, "revision", state.revision + 1),
             (setattr, self, "step_count", self.step_count + 1),
-            (setattr, self, "_last_norm", norm),
         ]
+        if self._skipped:
+            calls.append((setattr, self, "_skipped", 0))
+        if self._scale:
+            calls.append((setattr, self, "_scale", self._scale.after(skipped=False)))
+        if self._scheduler:
+            calls += self._scheduler.advancing(self.param_groups)
+        return calls
+
+    def _skip(self, step: Step) -> None:
+        counting = (setattr, self._session, "counter", self._session.counter + 1)
+        run_uninterrupted([*self._skipping(step), counting])
+
+    def _skipping(self, step: Step) -> list[Call]:
+        """The calls that record a skipped step. A loss scale above 1 is still settling."""
+        skipped = self._skipped + (self.loss_scale <= 1)
+        if skipped >= MOST_SKIPPED:
+            raise StateError(
+                f"No gradient has been finite for {MOST_SKIPPED} steps in a row, so the model is "
+                f"not training. The last loss is {step.loss:g}. Look for NaN or infinity in the "
+                "data and the weights, and for an infinite slope in the loss, such as that of sqrt "
+                "at 0; gradients() shows which parameters are affected."
+                + " To go on, first call zero_grad()."
+                * bool(self._accumulated)
+            )
+        scale = self._scale and self._scale.after(skipped=True)
+        return [(setattr, self, "_skipped", skipped), (setattr, self, "_scale", scale)]
 
     def _forget_accumulated(self) -> list[Call]:
-        return [
-            (setattr, self, "_accumulated", None),
-            (self._accumulated_spans.clear,),
-            (self._session.state.staged.clear,),
-        ]
+        return [(setattr, self, "_accumulated", None), (self._session.state.staged.clear,)]

@@ -2,18 +2,25 @@
 
 import copy
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from firebrick.runtime import manifest
+from firebrick.runtime.accumulation import Accumulated, total_keys
 from firebrick.runtime.averaging import new_share
+from firebrick.runtime.brick import STAGED, TOTAL, MomentKey
+from firebrick.runtime.differentiation import batch_weight
 from firebrick.runtime.entry import Entry
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.ladder import ACCUMULATE, ADD, GRADIENTS, Use
 from firebrick.runtime.privacy import Privacy
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.scaling import LossScale
+from firebrick.runtime.scheduler import Scheduler
 from firebrick.runtime.session import Session
-from firebrick.runtime.stepping import Stepper, Take
+from firebrick.runtime.stepping import Arrays, Stepper, Take
 from firebrick.runtime.stores import Store
 from firebrick.runtime.threads import run_uninterrupted
 
@@ -26,6 +33,35 @@ class Trainer(Stepper):
         self._gradient = Entry(f"objective {name}", spec["gradient"])
         evaluate = spec["evaluate"]
         self._evaluate = evaluate if isinstance(evaluate, str) else Entry("evaluate", evaluate)
+        # A private objective divides by its expected batch size, whatever a batch holds.
+        programs = spec["gradient"]["programs"]
+        self._is_weighted = "privacy" not in spec and all(map(manifest.weight_program, programs))
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether a built-in schedule sets the next update's hyperparameters."""
+        return bool(self._scheduler and self._scheduler.is_running)
+
+    @property
+    def schedule_step(self) -> int | None:
+        """The updates that the built-in schedule has covered, or None if there is none.
+
+        Setting it moves to that step's values. None ends the schedule, and keeps the present ones.
+        """
+        return self._scheduler.step if self._scheduler else None
+
+    @schedule_step.setter
+    def schedule_step(self, step: int | None) -> None:
+        with self._session:
+            if step is None:
+                if self._scheduler:
+                    self._scheduler.step = None
+            elif not self._scheduler:
+                raise BrickError("This objective has no schedule. Build it with scheduler=....")
+            elif isinstance(step, Integral) and 0 <= step < 2**63:
+                run_uninterrupted(self._scheduler.moving(self.param_groups, int(step)))
+            else:
+                raise InputError(f"schedule_step is {step!r}; give an integer from 0 up, or None.")
 
     @property
     def average_decay(self) -> float | None:
@@ -62,19 +98,27 @@ class Trainer(Stepper):
             return self._train(*self._gradient.match(args, kwargs))
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
-        """Add one batch's gradient to those waiting for `apply_gradients`, as backward() does."""
+        """Add one batch's gradient to those waiting for `apply_gradients`, as backward() does.
+
+        With the objective's `batch_weight`, each batch counts by its weight over their mean weight.
+        """
         with self._session:
             use = self._uses[ADD if self._accumulated else ACCUMULATE]
-            return self._session.run(use, self._accumulate, *self._gradient.match(args, kwargs))
+            spec, arrays = self._gradient.match(args, kwargs)
+            weight = self._weight(use, spec, arrays)
+            return self._session.run(use, self._accumulate, spec, arrays, weight)
 
-    def apply_gradients(self, *, scale: float = 1.0) -> Step:
-        """Update with `scale` times the sum of the accumulated gradients. The loss is alike."""
+    def apply_gradients(self, scale: float = 1.0) -> Step:
+        """Update with `scale` times the sum of the accumulated gradients. The loss is alike.
+
+        After n batches, 1 / n gives the step of one batch that holds all of their rows.
+        """
         if not 0 < (scale := float(scale)) < math.inf:
             raise InputError(f"scale is {scale}; it must be positive.")
         with self._session:
             if not (accumulated := self._accumulated):
                 raise StateError("apply_gradients has no gradients; call accumulate first.")
-            return self._rescaled(self._apply_accumulated(accumulated, scale))
+            return self._apply_accumulated(accumulated, scale)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """The gradients that the next step would compute for this batch. Changes nothing."""
@@ -99,10 +143,27 @@ class Trainer(Stepper):
                 run_uninterrupted(self._forget_accumulated())
 
     def reset_optimizer(self) -> None:
-        """Forget the moments, the moving average and the step counts. Hyperparameters stay."""
+        """Forget the moments, the moving average and the step counts.
+
+        The hyperparameters stay, and so does the position in a schedule.
+        """
         with self._session:
             self._optimizer.reset()
             self.step_count, self._last_norm = 0, None
+
+    def _weight(self, use: Use, spec: manifest.Program, arrays: Arrays) -> float | None:
+        if self._is_weighted and manifest.weight_program(spec):
+            return self._session.run(use, batch_weight, self._session, spec, arrays)
+        return None
+
+    def _pending(self) -> dict[MomentKey, Store]:
+        """The stores in which accumulated batches wait."""
+        if not self._accumulated:
+            return {}
+        state, name = self._session.state, self._name
+        written = {span for each in self._gradient.spec["programs"] for span in each["writes"]}
+        totals = {key: state.stores[key] for key in total_keys(name, self._accumulated)}
+        return totals | {(name, STAGED, i): state.staged[i] for i in written & state.staged.keys()}
 
 
 def not_private() -> BrickError:
@@ -116,22 +177,59 @@ def gradients_through(trainer: Trainer, take: Take, /, *args: Any, **kwargs: Any
         return session.run(trainer._uses[GRADIENTS], trainer._gradients, *match, take)
 
 
-def has_accumulated(trainer: Trainer) -> bool:
-    return trainer._accumulated is not None
+def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> float | None:
+    """A batch's `batch_weight`, if there is one, in the memory of that kind of call on it.
+
+    `kind` is one of the ladder's, or empty for `evaluate`.
+    """
+    if not trainer._is_weighted:
+        return None
+    entry = trainer._gradient if kind else trainer._evaluate
+    assert isinstance(entry, Entry)
+    with trainer._session:
+        use = trainer._uses[kind] if kind else Use(f"evaluate {trainer._name}")
+        return trainer._weight(use, *entry.match(args, kwargs))
+
+
+def pending_stores(trainers: Mapping[str, Trainer]) -> dict[MomentKey, Store]:
+    """Accumulated gradients and staged buffers, under the keys that they have in a file."""
+    return {key: store for each in trainers.values() for key, store in each._pending().items()}
+
+
+def copy_accumulated(source: Trainer, clone: Trainer) -> None:
+    """A clone also gets what `progress_of` keeps out of files."""
+    if accumulated := source._accumulated:
+        clone._accumulated = replace(accumulated, aux=copy.deepcopy(accumulated.aux))
+
+
+def attach_schedule(trainer: Trainer, attachments: Mapping[str, Store]) -> None:
+    if spec := trainer._session.state.manifest["objectives"][trainer._name].get("scheduler"):
+        trainer._scheduler = Scheduler(spec, attachments[manifest.table_name(trainer._name)])
 
 
 def progress_of(trainer: Trainer) -> manifest.TrainerProgress:
-    return {
+    progress: manifest.TrainerProgress = {
         "loss_scale": trainer._scale,
         "param_groups": [
             {key: _plain(value) for key, value in group.items()} for group in trainer.param_groups
         ],
         "clip_norm": None if trainer.clip_norm is None else float(trainer.clip_norm),
         "step_count": trainer.step_count,
+        "skipped": trainer._skipped,
         "last_norm": trainer._last_norm,
         "steps": trainer._optimizer.steps_by_name(),
         "average_decay": trainer.average_decay,
     }
+    if trainer._scheduler:
+        progress["schedule_step"] = trainer.schedule_step
+    if accumulated := trainer._accumulated:
+        progress["accumulated"] = {
+            "loss": math.nan if trainer.privacy else accumulated.loss,  # it has no noise
+            "batches": accumulated.batches,
+            "unit": accumulated.unit,
+            "weight": accumulated.weight,
+        }
+    return progress
 
 
 def _plain(value: Any) -> Any:
@@ -153,3 +251,12 @@ def resume(trainer: Trainer, progress: manifest.TrainerProgress) -> None:
     trainer._last_norm = progress["last_norm"]
     if trainer._optimizer.averages and (decay := progress.get("average_decay")) is not None:
         trainer.average_decay = decay
+    trainer._skipped = progress.get("skipped", 0)
+    if trainer._scheduler:
+        trainer._scheduler.resume(progress["schedule_step"])
+    trainer._accumulated = None
+    if saved := progress.get("accumulated"):
+        keys = (key for key in trainer._session.state.stores if isinstance(key, tuple))
+        spans = frozenset(key[2] for key in keys if key[:2] == (trainer._name, TOTAL))
+        weights = saved["batches"], saved["unit"], saved["weight"]
+        trainer._accumulated = Accumulated(saved["loss"], None, spans, *weights)

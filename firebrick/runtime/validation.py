@@ -33,6 +33,11 @@ def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
     _require(trainers.keys() == described["objectives"].keys(), "progress", "has other objectives")
     for name, objective in described["objectives"].items():
         _objective(f"objective {name}", objective, trainers[name], described["spans"])
+        if "scheduler" in objective:
+            table = stored.get(manifest.table_name(name))
+            _scheduler(f"the schedule of {name}", objective["scheduler"], trainers[name], table)
+        is_placed = "schedule_step" in trainers[name]
+        _require(is_placed == ("scheduler" in objective), name, "lacks a schedule or its step")
 
 
 def check_progress(progress: Any) -> None:
@@ -42,6 +47,10 @@ def check_progress(progress: Any) -> None:
             _require("params" in group, f"a parameter group of {name}", "has no params")
             conform(group["params"], list[str])
             _require(isinstance(group.get("betas", []), list), f"betas of {name}", "is no list")
+        if accumulated := trainer.get("accumulated"):
+            unit, weight = accumulated["unit"], accumulated["weight"]
+            is_sound = 0 < unit <= weight < math.inf or unit == weight == 0
+            _require(is_sound, f"the accumulation of {name}", "has impossible weights")
 
 
 def require_loadable(progress: manifest.Progress) -> None:
@@ -94,6 +103,13 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
                 _require(kind == ARENA or span in used.get(kind, ()), name, "uses an unlisted span")
                 room = size if kind == ARENA else spans[span]["size"]
                 _require(start + length <= room, name, "reaches outside its memory")
+    if weight := program.get("weight"):
+        _program(name, weight, described)
+        types = [
+            [(each["dtype"], each["shape"]) for each in p["inputs"]] for p in (program, weight)
+        ]
+        fits = types[0] == types[1] and [each["shape"] for each in weight["outputs"]] == [[]]
+        _require(fits, name, "has a batch weight that does not fit it")
     for split in program["splits"]:
         _require(split["count"] > 0, name, "is split into no pieces")
         _program(name, split["weight"], described)
@@ -132,6 +148,19 @@ def _objective(
         for slot in spans[each["span"]]["tensors"]:
             is_trained = slot["dtype"] in _TRAINABLE and slot["name"] in progress["steps"]
             _require(is_trained, name, f"cannot train {slot['name']}")
+
+
+def _scheduler(
+    name: str,
+    scheduler: manifest.Scheduler,
+    progress: manifest.TrainerProgress,
+    table: Type | None,
+) -> None:
+    _require(scheduler["steps"] > 0 and scheduler["interval"] > 0, name, "has no steps")
+    for group, _, width in scheduler["columns"]:
+        _require(group < len(progress["param_groups"]) and width > 0, name, "has an odd column")
+    size = 8 * math.prod(manifest.table_shape(scheduler))
+    _require(table is not None and table.nbytes == size, name, "does not fit its table")
 
 
 def _require(holds: bool, subject: str, problem: str) -> None:

@@ -1,5 +1,6 @@
 """Ways in which a brick is not this recipe's at all."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,8 +12,9 @@ from firebrick.export.optimizers import ImportedOptimizer
 from firebrick.export.private.calls import settings_of
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.runtime.manifest import describe, entries
-from firebrick.runtime.model import Model, session_of
+from firebrick.export.schedulers import tabulate
+from firebrick.runtime.manifest import describe, entries, table_name
+from firebrick.runtime.model import Model, brick_of, session_of
 from firebrick.runtime.report import Comparison, Report
 from firebrick.runtime.training import progress_of
 from firebrick.tools.verification.states import moment_of, stored
@@ -48,10 +50,12 @@ def check_identity(
         elif unlike := list(_optimizer(model, name, optimizer)):
             problems += unlike
         elif trained:
-            settings = _settings(model, name, objective, optimizer)
+            settings = [*_settings(model, name, objective, optimizer)]
+            settings += _schedule(model, name, recipe)
             report.notes += [f"The brick's own {key} is used: {text}." for key, text in settings]
         else:
             problems += [*_settings(model, name, objective, optimizer)]
+            problems += _schedule(model, name, recipe)
             problems += _moments(model, name, optimizer)
     report.comparisons += [
         Comparison("recipe", 0, "identity", name, False, remark=text) for name, text in problems
@@ -103,6 +107,22 @@ def _settings(
         for key, wanted in theirs.items():
             if np.asarray(ours.get(key)).tolist() != np.asarray(wanted).tolist():
                 yield f"{key} of {name}, group {number}", f"{ours.get(key)} in place of {wanted}"
+
+
+def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
+    brick, theirs = brick_of(model), tabulate(recipe.objectives[name], recipe.model)
+    ours, subject = brick.manifest["objectives"][name].get("scheduler"), f"schedule of {name}"
+    if not ours or not theirs:
+        if ours or theirs:
+            yield subject, "the recipe has none" if ours else _ABSENT
+    elif json.dumps(ours) != json.dumps(theirs.spec):
+        yield subject, f"{ours} in place of {theirs.spec}"
+    elif model.objectives[name].schedule_step != 0:
+        yield subject, f"it is at step {model.objectives[name].schedule_step}"
+    else:
+        table = b"".join(bytes(piece) for _, piece in brick.attachments[table_name(name)].pieces())
+        if table != theirs.values.tobytes():
+            yield subject, "its values are not the scheduler's"
 
 
 def _moments(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:

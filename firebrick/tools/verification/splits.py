@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -42,7 +41,6 @@ def check_splits(brick: Brick, recipe: Recipe) -> None:
             call = loss_calls(recipe, name, None)[number]
             if reason := next(_differences(runnable, name, number, call), None):
                 program["splits"], objective["unsplit"] = [], reason
-                warnings.warn(f"{call.name} gets no micro-batch rung: {reason}.", stacklevel=3)
 
 
 def _differences(brick: Brick, name: str, number: int, call: Call) -> Iterator[str]:

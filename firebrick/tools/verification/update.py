@@ -48,11 +48,14 @@ class UpdateCheck:
         self._clip_norm = trainer.clip_norm if trained else subject.objective.clip_norm
         self._decay = trainer.average_decay if trained else subject.objective.average_decay
         self._steps = progress_of(trainer)["steps"]
-        kind = session_of(start).state.manifest["objectives"][self._name]["optimizer"]
-        self._moments = MOMENT_NAMES[kind]
+        spec = session_of(start).state.manifest["objectives"][self._name]
+        self._moments = MOMENT_NAMES[spec["optimizer"]]
+        self._scheduled = spec["scheduler"]["columns"] if "scheduler" in spec else []
+        self._settings: list[dict[str, Any]] = []
         self._groups: dict[str | None, dict[str, Any]] = {}
         for group, saved in zip(self._optimizer.param_groups, trainer.param_groups, strict=True):
             settings = {**group, **hyperparameters(saved if trained else group)}
+            self._settings.append(settings)
             self._groups |= dict.fromkeys(map(originals.name_of, group["params"]), settings)
 
     def compare(
@@ -64,6 +67,9 @@ class UpdateCheck:
         step: Step,
     ) -> dict[Key, Verdict]:
         """`written` holds the parameters that forward itself has changed."""
+        # `identity` has compared the brick's table with the scheduler.
+        for number, key, _ in self._scheduled:
+            self._settings[number][key] = before.objectives[self._name].param_groups[number][key]
         norm, exact_norm = norms = _norms(gradients.values())
         actual_norm = np.array(step.grad_norm, norm.numpy().dtype)
         verdicts = {("norm", "grad_norm"): judge(actual_norm, norm.numpy(), exact_norm.numpy())}

@@ -1,0 +1,170 @@
+"""Turns the user's learning-rate scheduler into a table, by stepping a copy of it."""
+
+import copy
+import gc
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+from firebrick.export.optimizers import hyperparameters, plain
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.runtime import manifest
+from firebrick.runtime.brick import Brick
+from firebrick.runtime.errors import BuildError, UnsupportedError
+from firebrick.runtime.stores import Memory
+
+_MANUAL = 'scheduler="manual", and set model.param_groups[i]["lr"] as you train'
+_REPEATED_ROWS = 16
+
+
+@dataclass
+class Table:
+    spec: manifest.Scheduler
+    values: np.ndarray  # float64; a row for each call of the scheduler, after one for the present
+
+
+def tables_of(recipe: Recipe) -> dict[str, Table]:
+    """By objective. Refuses a scheduler that the brick would leave out."""
+    tables, owners = {}, dict[int, str]()
+    for name, objective in recipe.objectives.items():
+        if objective.scheduler != "manual":
+            _require_handed_over(name, objective, recipe.model)
+        if table := tabulate(objective, recipe.model):
+            tables[name] = table
+            if (first := owners.setdefault(id(objective.scheduler), name)) != name:
+                raise UnsupportedError(
+                    f"The objectives {first} and {name} share a scheduler, but each would count "
+                    f"its own steps. Give each its own optimizer and scheduler, or pass {_MANUAL}."
+                )
+    return tables
+
+
+def attach_tables(brick: Brick, tables: Mapping[str, Table]) -> None:
+    for name, table in tables.items():
+        brick.manifest["objectives"][name]["scheduler"] = table.spec
+        brick.manifest["progress"]["trainers"][name]["schedule_step"] = 0
+        brick.attachments[manifest.table_name(name)] = Memory.of(table.values.tobytes())
+
+
+def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:
+    """None if the objective has no scheduler. Neither that nor the optimizer is changed."""
+    if not isinstance(scheduler := objective.scheduler, LRScheduler):
+        return None
+    name, interval = type(scheduler).__name__, int(objective.scheduler_interval)
+    if objective.total_steps is None:
+        raise BuildError(f"The scheduler {name} needs total_steps, the number of updates to come.")
+    steps = int(objective.total_steps)
+    if isinstance(scheduler, OneCycleLR):  # which raises past its end
+        steps = min(steps, max(1, scheduler.total_steps - scheduler.last_epoch) * interval)
+    rows = -(-steps // interval)
+    start = _columns(scheduler, model, min(rows, _REPEATED_ROWS))
+    columns = _columns(scheduler, model, rows)
+    for (number, key), values in columns.items():
+        if len(bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)).all(1))):
+            raise BuildError(
+                f"{name} sets {key} of group {number} to {values[bad[0]].squeeze()} at step "
+                f"{bad[0] * interval}. Mend the schedule, or lower total_steps."
+            )
+    if not all(np.array_equal(v, columns.get(key, v[:0])[: len(v)]) for key, v in start.items()):
+        raise UnsupportedError(
+            f"{name} gives other values each time that it is run, so it cannot be tabulated. "
+            f"Make it a function of the step alone, or pass {_MANUAL}."
+        )
+    described = [(*place, values.shape[1]) for place, values in columns.items()]
+    spec = manifest.Scheduler(steps=steps, interval=interval, columns=described)
+    return Table(spec, np.hstack(list(columns.values())))
+
+
+def _columns(
+    scheduler: LRScheduler, model: torch.nn.Module, rows: int
+) -> dict[tuple[int, str], np.ndarray]:
+    """By (group, hyperparameter): the rates, and whatever else the scheduler moves."""
+    name, (twin, _) = type(scheduler).__name__, _copied(scheduler, model)
+    groups, keys = twin.optimizer.param_groups, hyperparameters(twin.optimizer.defaults)
+    places = [(number, key) for number, group in enumerate(groups) for key in keys if key in group]
+    first = {(number, key): plain(groups[number][key]) for number, key in places}
+    moved = {place: [value] for place, value in first.items() if place[1] == "lr"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")  # which never runs here
+        for row in range(1, rows):
+            try:
+                twin.step()
+            except Exception as error:
+                raise BuildError(
+                    f"{name}.step() fails at its call number {row}: {error!r}. Lower total_steps "
+                    f"to where the schedule ends, or pass {_MANUAL}."
+                ) from error
+            for place, value in first.items():
+                now = groups[place[0]][place[1]]
+                if place in moved:
+                    moved[place].append(plain(now))
+                elif now is not value and plain(now) != value:
+                    moved[place] = [value] * row + [plain(now)]
+    for number, key in moved:
+        if isinstance(first[number, key], bool | str | None):
+            raise UnsupportedError(f"{name} changes {key}, which is not a number. Pass {_MANUAL}.")
+    return {place: np.array(moved[place], np.float64).reshape(rows, -1) for place in sorted(moved)}
+
+
+def _copied(scheduler: LRScheduler, model: torch.nn.Module) -> tuple[LRScheduler, set[int]]:
+    """A copy that has groups of its own, and the ids of the schedulers that it is made of."""
+    optimizer = scheduler.optimizer
+    # Weights and moments can be large, and a scheduler has no use for them.
+    shared = [model, *model.parameters(), *(p for g in optimizer.param_groups for p in g["params"])]
+    memo: dict[int, Any] = {id(each): each for each in shared}
+    memo[id(optimizer.state)] = defaultdict(dict)
+    try:
+        twin = copy.deepcopy(scheduler, memo)
+    except Exception as error:
+        raise UnsupportedError(
+            f"{type(scheduler).__name__} cannot be copied ({error}), so it cannot be tabulated. "
+            f"Pass {_MANUAL}."
+        ) from error
+    parts = {key: each for key, each in memo.items() if isinstance(each, LRScheduler)}
+    _require_no_plateau(parts.values())
+    return twin, set(parts)
+
+
+def _require_handed_over(name: str, objective: Objective, model: torch.nn.Module) -> None:
+    optimizer, scheduler = objective.optimizer, objective.scheduler
+    given = _copied(scheduler, model)[1] if isinstance(scheduler, LRScheduler) else set()
+    if any(id(each) not in given for each in _schedulers_of(optimizer)):
+        gc.collect()  # one that was dropped may linger in a cycle
+        others = [each for each in _schedulers_of(optimizer) if id(each) not in given]
+    else:
+        others = []
+    _require_no_plateau(others)
+    if given and others:
+        raise UnsupportedError(
+            f"The optimizer of objective {name} also has a {type(others[0]).__name__}, which the "
+            "brick would leave out. Join the schedulers with ChainedScheduler or SequentialLR, "
+            f"delete the one that is not in use, or pass {_MANUAL}."
+        )
+    if not given and (others or hasattr(optimizer.step, "_wrapped_by_lr_sched")):
+        raise UnsupportedError(
+            f"The optimizer of objective {name} has a scheduler, which the brick would leave out. "
+            f"Give the Objective scheduler=... and total_steps=..., or else {_MANUAL}."
+        )
+
+
+def _schedulers_of(optimizer: torch.optim.Optimizer) -> list[LRScheduler]:
+    """An optimizer keeps no list of them, and ReduceLROnPlateau leaves no mark on it at all."""
+    holders = gc.get_referrers(optimizer)
+    # An object holds its attributes either itself or through its __dict__.
+    if dicts := [each for each in holders if type(each) is dict and "last_epoch" in each]:
+        holders += gc.get_referrers(*dicts)
+    return [each for each in holders if issubclass(type(each), LRScheduler)]
+
+
+def _require_no_plateau(schedulers: Iterable[LRScheduler]) -> None:
+    if any(isinstance(each, ReduceLROnPlateau) for each in schedulers):
+        raise UnsupportedError(
+            "The optimizer has a ReduceLROnPlateau, whose rates depend on results that a build "
+            f"cannot know. Pass {_MANUAL}."
+        )
