@@ -60,13 +60,13 @@ def test_a_scheduled_run_equals_torch():
     assert_weights("out.brick", model)
     expected = np.reshape(losses, (3, 5)).mean(1)
     assert [epoch["loss"] for epoch in done["epochs"]] == pytest.approx(expected, rel=1e-4)
-    x, y = (torch.from_numpy(array[:16]) for array in labelled(19, seed=1).values())
+    x, y = (torch.from_numpy(array) for array in labelled(19, seed=1).values())
     held_out = torch.nn.functional.cross_entropy(model(x), y).item()
     assert done["epochs"][-1]["validation_loss"] == pytest.approx(held_out, rel=1e-4)
     assert [group["lr"] for group in firebrick.load("out.brick").param_groups] == [0.05, 0.2]
-    assert done["training"]["left_out"] == done["validation"]["left_out"] == 3
-    assert done["said"].count("partial batch of 3 rows is left out") == 2
-    assert "0/15" in done["said"]  # the progress bar
+    assert (done["training"]["left_out"], done["validation"]["left_out"]) == (3, 0)
+    assert done["said"].count("partial batch of 3 rows is left out") == 1
+    assert "0/15" not in done["said"]  # a progress bar is only for a terminal
 
 
 def test_accumulated_batches_equal_a_larger_one():
@@ -105,7 +105,7 @@ def test_validation_is_in_eval_mode_and_changes_nothing():
     state, model = firebrick.load("out.brick").state_dict(), recipe("noisy").model.eval()
     np.testing.assert_equal(state, firebrick.load("plain.brick").state_dict())
     model.load_state_dict({key: torch.tensor(array) for key, array in state.items()})
-    x, y = (torch.from_numpy(array[:16]) for array in labelled(19, seed=1).values())
+    x, y = (torch.from_numpy(array) for array in labelled(19, seed=1).values())
     expected = torch.nn.functional.cross_entropy(model(x), y).item()
     assert done["epochs"][-1]["validation_loss"] == pytest.approx(expected, rel=1e-4)
 
@@ -261,7 +261,8 @@ def test_too_little_data_is_an_error(rows):
     start = ["train", brick("classifier"), "-o", "out.brick"]
     message = f"data has {rows} rows, but one batch of this brick takes 8"
     assert f"training {message}" in refusal(*start, "few.npz")
-    assert f"validation {message}" in refusal(*start, "data.npz", "--validation=few.npz")
+    if not rows:
+        assert f"validation {message}" in refusal(*start, "data.npz", "--validation=few.npz")
 
 
 def test_exactly_one_batch_is_enough():
@@ -310,7 +311,7 @@ def test_floats_constants_whole_arrays_and_smaller_batches():
         loss(rows).backward()
         objective.optimizer.step()
     assert_weights("out.brick", reference.model)
-    assert done["epochs"][0]["validation_loss"] == pytest.approx(loss(slice(20)).item(), rel=1e-4)
+    assert done["epochs"][0]["validation_loss"] == pytest.approx(loss(slice(21)).item(), rel=1e-4)
     assert "2 batches of 8 and 2 batches of 2" in done["said"]
     assert "Every batch gets the same weights, gain" in done["said"]
 

@@ -150,8 +150,11 @@ class Profiler:
     def _model(self) -> Model:
         """At a rate of 0 every step is alike, and none can diverge."""
         model = Model(self._brick, self._threads, rungs=[])
-        for group in (g for trainer in model.objectives.values() for g in trainer.param_groups):
-            group["lr"] = 0.0
+        model.zero_grad()
+        for trainer in model.objectives.values():
+            trainer.schedule_step = None
+            for group in trainer.param_groups:
+                group["lr"] = 0.0
         return model
 
     def _described(self, log: np.ndarray, program: manifest.Program) -> Iterator[Facts | None]:

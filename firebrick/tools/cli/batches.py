@@ -27,8 +27,8 @@ def usable_feeds(
 class Batches:
     """The largest built batch that fits, over and over; then smaller ones for the rest, if built.
 
-    Nothing is padded, as made-up rows would change the loss. A batch has a built one's rows for
-    each of the `ranks`.
+    A batch has a built one's rows for each of the `ranks`. Training leaves out the rows that fill
+    none, as made-up rows would change its step.
     """
 
     is_private = False
@@ -38,19 +38,20 @@ class Batches:
     ) -> None:
         self.purpose, self._ranks = purpose, ranks
         feeds, self.fingerprint = usable_feeds(entry, axis, data, purpose)
-        self.rows = self.left_out = feeds[0].rows
+        self.rows = self.rest = feeds[0].rows
         self._plan: list[Feed] = []
-        for feed in feeds:
-            if feed.rows == self.rows:
-                number, self.left_out = divmod(self.left_out, ranks * feed.batch_size)
-                self._plan += [feed] * number
-        if not self._plan:
+        for feed in (feed for feed in feeds if feed.rows == self.rows):
+            number, self.rest = divmod(self.rest, ranks * feed.batch_size)
+            self._plan += [feed] * number
+            self.smallest = feed
+        self.left_out = self.rest if purpose == "training" else 0
+        if self.left_out == self.rows:
             raise InputError(
                 f"The {purpose} data has {count(self.rows, 'row')}, but one batch of this brick "
                 f"takes {feeds[-1].batch_size}{f' on each of {ranks} ranks' * (ranks > 1)}. "
                 "Give more data, or build with a smaller batch."
             )
-        self.batch_size = ranks * self._plan[0].batch_size
+        self.batch_size = ranks * (self._plan or [self.smallest])[0].batch_size
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -65,6 +66,7 @@ class Batches:
 
     def description(self, *, shuffled: bool) -> str:
         sizes = [self._ranks * feed.batch_size for feed in self._plan]
+        sizes += [self.rest] * (self.rest > self.left_out)
         parts = [
             f"{count(sizes.count(size), 'batch', 'batches')} of {size}"
             for size in dict.fromkeys(sizes)
@@ -76,7 +78,7 @@ class Batches:
         if self.left_out:
             which = "other rows in each epoch" if shuffled else "always the last rows"
             text += f" The partial batch of {count(self.left_out, 'row')} is left out ({which})."
-        feed = self._plan[0]
+        feed = self.smallest
         pairs = zip(feed.program["inputs"], feed.split, strict=True)
         if any(feed.split) and (whole := [slot["name"] for slot, cut in pairs if not cut]):
             text += f" Every batch gets the same {', '.join(whole)}."

@@ -118,6 +118,12 @@ def _call(name: str, entry: manifest.Entry) -> Facts:
     return {"batch_axis": entry["batch_axis"], "signatures": signatures}
 
 
+def _schedule(objective: manifest.Objective, progress: manifest.TrainerProgress) -> Facts | None:
+    if (step := progress.get("schedule_step")) is None:
+        return None
+    return {"step": step, "steps": objective["scheduler"]["steps"]}
+
+
 def _objective(spec: manifest.Manifest, name: str, delta: float | None) -> Facts:
     progress, kind = spec["progress"]["trainers"][name], spec["objectives"][name]["optimizer"]
     groups = progress["param_groups"]
@@ -125,6 +131,7 @@ def _objective(spec: manifest.Manifest, name: str, delta: float | None) -> Facts
     return {
         "optimizer": "adamw" if is_adamw else kind,
         "param_groups": groups,
+        "schedule": _schedule(spec["objectives"][name], progress),
         "clip_norm": progress["clip_norm"],
         "average_decay": progress.get("average_decay"),
         "privacy": _privacy(spec, name, delta),
@@ -170,6 +177,8 @@ def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
         clip = "" if objective["clip_norm"] is None else f", clip_norm {objective['clip_norm']:g}"
         steps = count(objective["step_count"], "step")
         yield f"optimizer {name}", f"{objective['optimizer']}{clip}, {steps} trained"
+        if schedule := objective["schedule"]:
+            yield "  schedule", f"at step {schedule['step']:,} of {schedule['steps']:,}"
         if (decay := objective["average_decay"]) is not None:
             yield "  average", f"of the weights, with decay {decay:g}"
         if privacy := objective["privacy"]:

@@ -5,13 +5,18 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tqdm import tqdm
 
 from firebrick.runtime.errors import InputError
+from firebrick.runtime.ladder import ACCUMULATE, STEP
 from firebrick.runtime.model import Model
+from firebrick.runtime.results import Evaluation, Step
+from firebrick.runtime.training import weight_of
 from firebrick.tools.cli.batches import Batch, Batches
 from firebrick.tools.cli.job import Job
+from firebrick.tools.cli.losses import Total, batch_total, last_rows_total
 from firebrick.tools.cli.output import count, say
 from firebrick.tools.cli.runs import Epoch, Run
 
@@ -38,6 +43,7 @@ class Loop:
         self._signal = 0
         self._trainer = self.model.objectives[self.run.settings.objective]
         self._rates = [group["lr"] for group in self._trainer.param_groups]
+        self._is_scheduled = self._trainer.is_scheduled
         self._per_epoch = steps_per_epoch(self.training, self.run.settings.accumulate)
 
     def train(self) -> None:
@@ -45,7 +51,9 @@ class Loop:
         step, steps = self.run.step, self.run.settings.steps
         last = math.ceil(steps / self._per_epoch)
         try:
-            with tqdm(total=steps, initial=step, unit="step", leave=False, mininterval=1) as bar:
+            with tqdm(
+                total=steps, initial=step, unit="step", leave=False, mininterval=1, disable=None
+            ) as bar:
                 # Start in the latest epoch, of which at least the validation may be unfinished.
                 for number in range(self.run.epoch.number, last + 1):
                     bar.set_description(f"epoch {number}/{last}", refresh=False)
@@ -107,42 +115,52 @@ class Loop:
             epoch.validation_loss = self._validate(self.validation)
 
     def _step(self, batches: Sequence[Batch], epoch: Epoch) -> None:
-        trainer, step = self._trainer, self.run.step
-        self._scale_rates(self.run.settings.rate_factor(step))
-        function = trainer.train_step if len(batches) == 1 else trainer.accumulate
+        self._scale_rates(self.run.settings.rate_factor(self.run.step))
         try:
-            results = [
-                feed.call(function, rows[self.job.rank * feed.batch_size :][: feed.batch_size])
-                for feed, rows in batches
-            ]
+            update, total = self._update(batches)
         except InputError as error:
             raise InputError(
-                f"Step {step + 1} failed, and training has stopped: {error}"
+                f"Step {self.run.step + 1} failed, and training has stopped: {error}"
             ) from error
-        update = (
-            results[0] if len(batches) == 1 else trainer.apply_gradients(scale=1 / len(batches))
-        )
         self.run.step += 1
         epoch.steps += 1
         epoch.validation_loss = None
         if update.skipped:
             self.run.skipped += 1
             epoch.skipped += 1
-            return
-        for result, (_, rows) in zip(results, batches, strict=True):
-            epoch.rows += len(rows)
-            epoch.loss_sum += result.loss * len(rows)
+        else:
+            epoch.rows += total.weight
+            epoch.loss_sum += total.loss
+
+    def _update(self, batches: Sequence[Batch]) -> tuple[Step, Total]:
+        trainer, job, total = self._trainer, self.job, Total()
+        function = trainer.train_step if len(batches) == 1 else trainer.accumulate
+        weigh = partial(weight_of, trainer, STEP if len(batches) * job.size == 1 else ACCUMULATE)
+        for feed, rows in batches:
+            own = rows[job.rank * feed.batch_size :][: feed.batch_size]
+            result: Evaluation = feed.call(function, own)
+            if (weight := feed.call(weigh, own)) is not None:
+                total = total.plus(Total.of(result.loss, sum(job.gather(weight))))
+            # If the step is not skipped, a NaN is the mean over no labels.
+            elif not math.isnan(result.loss):
+                total = total.plus(Total.of(result.loss, len(rows)))
+        update = result if isinstance(result, Step) else trainer.apply_gradients(1 / len(batches))
+        return update, total
 
     def _validate(self, validation: Batches) -> float | None:
-        total, job, batches = 0.0, self.job, validation.in_order()
+        total, job, batches = Total(), self.job, validation.in_order()
         for first in range(0, len(batches), job.size):
             if self._stops():
                 return None
             for feed, rows in batches[first + job.rank : first + job.rank + 1]:
-                total += feed.call(self._trainer.evaluate, rows).loss * len(rows)
-        return sum(job.gather(total)) / (validation.rows - validation.left_out)
+                total = total.plus(batch_total(self._trainer, feed, rows))
+        if validation.rest and not job.rank:
+            total = total.plus(last_rows_total(self._trainer, validation.smallest, validation.rest))
+        return Total(sum(job.gather(total.loss)), sum(job.gather(total.weight))).mean
 
     def _scale_rates(self, factor: float) -> None:
+        if self._is_scheduled:
+            return
         for group, rate in zip(self._trainer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
 

@@ -38,7 +38,7 @@ class Epoch:
     number: int = 1
     steps: int = 0
     skipped: int = 0
-    rows: int = 0  # of the steps that were not skipped
+    rows: float = 0  # or batch weights, of the steps that were not skipped
     loss_sum: float = 0.0
     validation_loss: float | None = None
 

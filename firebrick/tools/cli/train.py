@@ -87,6 +87,11 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
     if not job.rank:
         _check_outputs(arguments, checkpoint, data.files + held_out.files)
 
+    if any("accumulated" in each for each in manifest["progress"]["trainers"].values()):
+        raise InputError(
+            f"{arguments.brick} was saved in the middle of a step, with accumulated gradients. "
+            "Load it, call apply_gradients or zero_grad, and save it again."
+        )
     objective = manifest["objectives"][settings.objective]
     axis = rows_axis(manifest, objective["gradient"])
     training: Batches
@@ -114,6 +119,7 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
     with load(arguments.brick, threads=arguments.threads, seed=settings.seed, **given) as model:
         if arguments.delta is not None:  # what would fail at the end fails now
             model.objectives[settings.objective].epsilon(arguments.delta)
+        _check_own_schedule(model, settings)
         if settings.lr is not None and not saved:
             _set_rates(model, settings.objective, settings.lr)
         loop = Loop(
@@ -197,6 +203,15 @@ def _is_superseded(checkpoint: str, output: str) -> bool:
         late.data,
         late.settings.steps,
     )
+
+
+def _check_own_schedule(model: Model, settings: Settings) -> None:
+    sets_rates = settings.lr is not None or settings.warmup or settings.schedule != "constant"
+    if sets_rates and model.objectives[settings.objective].is_scheduled:
+        raise InputError(
+            "This brick follows its own schedule, so it takes no --lr, --warmup or --schedule. "
+            'Leave them out, or build it with Objective(scheduler="manual").'
+        )
 
 
 def _set_rates(model: Model, objective: str, highest: float) -> None:
