@@ -118,7 +118,7 @@ class _Pieces:
         pairs = zip(self.call.arguments.tensors(), self.has_rows, strict=True)
         leaves = [leaf.chunk(count, self.axis)[0].clone() if rows else leaf for leaf, rows in pairs]
         names = ["the piece's number", *self.call.arguments.leaves]
-        arguments = Arguments([torch.tensor(0), *leaves], names, torch.float32)
+        arguments = Arguments([torch.tensor(0), *leaves], names)
         refusals = Refusals()
         weight = self.export(Call("batch_weight", self._weight, arguments), refusals)
         refusals.raise_if_any()

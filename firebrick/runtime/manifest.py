@@ -21,6 +21,7 @@ class Tensor(TypedDict):
     name: str
     dtype: str
     shape: list[int]
+    shared: NotRequired[bool]  # an input that has no rows, though it is as long as the batch
 
 
 class Slot(Tensor):
@@ -138,7 +139,12 @@ class Module(TypedDict):
 
 class PrivacyProgress(TypedDict):
     settings: dict[str, float]
-    spent: list[tuple[float, float, int]]  # noise multiplier, sample rate, and steps taken so
+    spent: NotRequired[list[tuple[float, float, int]]]  # format 1: noise, sample rate and steps
+
+
+class Account(TypedDict):
+    is_open: bool  # data has reached the state without noise
+    steps: list[tuple[str, str, float, float, int]]  # run, objective, noise, sample rate, count
 
 
 class Accumulation(TypedDict):
@@ -171,6 +177,7 @@ class Progress(TypedDict):
     counter: int
     trainers: dict[str, TrainerProgress]
     metadata: dict[str, Any]
+    account: NotRequired[Account]  # what the state has cost in privacy
     lost_cache: NotRequired[bool]  # the methods had filled a cache, which the file leaves out
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.accumulation import restage
+from firebrick.runtime.account import Account, account_in
 from firebrick.runtime.adapters import read_adapter, write_adapter
 from firebrick.runtime.averaging import adopt_averages, require_average
 from firebrick.runtime.batching import predict_rows
@@ -32,6 +33,7 @@ from firebrick.runtime.private_training import (
     joint_epsilon,
     resume_ledger,
 )
+from firebrick.runtime.provenance import account_of, labelled, labelled_chunks, noting_accounts
 from firebrick.runtime.report import Report
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import MemoryPlan, Session
@@ -211,12 +213,13 @@ class Model:
     def state_dict(self) -> dict[str, np.ndarray]:
         """Read-only snapshots, under torch's names and in its shapes."""
         with self._session:
-            return self._session.state.snapshot()
+            return labelled(self._session.state.snapshot(), self._session.account)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Set weights and buffers, all or nothing. Accumulated gradients go; moments stay."""
         with self._session:
             put_state_dict(edit := self._session.edit(), state, strict)
+            self._session.account.include(account_of(state.values()))
             edit.commit()
             self.zero_grad()
 
@@ -228,12 +231,14 @@ class Model:
         with self._session:
             snapshot = self._session.state.clone()
             self._session.budget.join(snapshot)
-            return snapshot.chunks()
+            return labelled_chunks(snapshot.chunks(), self._session.account)
 
     def set_state_chunks(self, chunks: Iterable[Chunk], strict: bool = True) -> None:
         """`load_state_dict` from chunks of any length and order. Unless `strict`, some will do."""
         with self._session:
-            put_chunks(edit := self._session.edit(), chunks, strict)
+            edit, found = self._session.edit(), Account()
+            put_chunks(edit, noting_accounts(chunks, found), strict)
+            self._session.account.include(found)
             edit.commit()
             self.zero_grad()
 
@@ -292,9 +297,13 @@ class Model:
         self.close()
 
     def _outputs(
-        self, workspace: Workspace, program: manifest.Program, arrays: Sequence[np.ndarray]
+        self,
+        workspace: Workspace,
+        program: manifest.Program,
+        arrays: Sequence[np.ndarray],
+        counter: int = 0,
     ) -> list[np.ndarray]:
-        return self._session.execute(workspace, program, arrays).outputs()
+        return self._session.execute(workspace, program, arrays, counter).outputs()
 
     def _trainer(self) -> Trainer:
         if len(self.objectives) == 1:
@@ -333,12 +342,14 @@ class Model:
             "counter": self._session.counter,
             "trainers": {name: progress_of(trainer) for name, trainer in self.objectives.items()},
             "metadata": copy.deepcopy(self.metadata),
+            "account": self._session.account.saved(),
         }
         return add_ledgers(progress, self.objectives)
 
     def _resume(self, progress: Progress) -> None:
         self._session.seed, self._session.counter = progress["seed"], progress["counter"]
         self.metadata = copy.deepcopy(progress["metadata"])
+        self._session.account.include(account_in(progress))
         self._cache.resume(progress)
         restage(self._session.state)
         for name, trainer in self.objectives.items():
@@ -394,7 +405,10 @@ def _call_method(
     def call(workspace: Workspace) -> Any:
         route = session.execute(workspace, program, arrays, session.counter + 1)
         result = route.result()
-        session.change(workspace, session.commit(route) + cache.commit(program, session.state))
+        calls = session.commit(route) + cache.commit(program, session.state)
+        if arrays and not cache.empty.keys() >= set(program["writes"]):
+            calls.append((setattr, session.account, "is_open", True))  # inputs reach saved state
+        session.change(workspace, calls)
         return result
 
     with session:

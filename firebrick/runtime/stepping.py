@@ -10,6 +10,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.accumulation import Accumulated
 from firebrick.runtime.brick import TOTAL
+from firebrick.runtime.account import takes_no_data
 from firebrick.runtime.device import Call
 from firebrick.runtime.differentiation import differentiate
 from firebrick.runtime.errors import BrickError, InputError, StateError
@@ -38,11 +39,15 @@ class Stepper:
     clip_norm: float | None
     step_count: int
     """Updates applied so far; skipped steps do not count."""
+    public_data: bool
+    """Set it if the batches hold nothing private, so that training leaves epsilon finite."""
 
     def __init__(self, session: Session, name: str, spec: manifest.Objective) -> None:
         self._session, self._name = session, name
         self._uses = {kind: Use(f"objective {name}", kind) for kind in KINDS}
         self._optimizer = Optimizer(session.state, name, spec)
+        self.public_data = takes_no_data(session.state.manifest, name)
+        self._is_private = "privacy" in spec
         self._mark = object()  # stands for it in workspaces, which outlive it
         self._last_norm: float | None = None
         self._skipped = 0
@@ -204,6 +209,7 @@ class Stepper:
         total = before.loss + (factor and factor * loss)
         after = replace(before, loss=total, aux=aux, spans=before.spans.union(spans))
         calls += [
+            *self._exposure(),
             (state.staged.update, staged),
             (setattr, self, "_accumulated", after),
             (setattr, session, "counter", session.counter + 1),
@@ -268,10 +274,16 @@ class Stepper:
             calls += self._optimizer.update(workspace, groups, span, gradients[span], scale)
         return calls
 
+    def _exposure(self) -> list[Call]:
+        """The calls that record that a batch reaches the state without noise."""
+        is_safe = self._is_private or self.public_data
+        return [] if is_safe else [(setattr, self._session.account, "is_open", True)]
+
     def _count(self) -> list[Call]:
         """The calls that record an update, and move the loss scale and the schedule on."""
         state = self._session.state
         calls: list[Call] = [
+            *self._exposure(),
             (setattr, state, "revision", state.revision + 1),
             (setattr, self, "step_count", self.step_count + 1),
         ]
