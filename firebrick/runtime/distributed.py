@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from firebrick.runtime import manifest
 from firebrick.runtime.accumulation import Accumulated, total_keys
 from firebrick.runtime.brick import MomentKey
+from firebrick.runtime.calls import exclusive
 from firebrick.runtime.errors import RankError, StateError
 from firebrick.runtime.ladder import ACCUMULATE, ADD
 from firebrick.runtime.results import Evaluation, Step
 from firebrick.runtime.session import Session
-from firebrick.runtime.stores import Store, checksums
+from firebrick.runtime.stores import Resident, Store, checksums
 from firebrick.runtime.training import Trainer
 
 if TYPE_CHECKING:
@@ -40,25 +41,25 @@ class DistributedTrainer(Trainer):
         self._team = team
         self._compared_at: int | None = None  # the session's edits
 
+    @exclusive
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
-        with self._session:
-            self.accumulate(*args, **kwargs)
-            return self.apply_gradients()
+        self.accumulate(*args, **kwargs)
+        return self.apply_gradients()
 
+    @exclusive
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         """The loss is that of all the ranks' batches together; `aux` is this rank's."""
         session, team = self._session, self._team
-        with session:
-            seed, counter = session.seed, session.counter
-            try:
-                session.seed = (seed + team.rank * _SEED_STRIDE) % 2**63
-                return self._accumulate_share(args, kwargs)
-            except BaseException:
-                session.counter = counter
-                self.zero_grad()
-                raise
-            finally:
-                session.seed = seed
+        seed, counter = session.seed, session.counter
+        try:
+            session.seed = (seed + team.rank * _SEED_STRIDE) % 2**63
+            return self._accumulate_share(args, kwargs)
+        except BaseException:
+            session.counter = counter
+            self.zero_grad()
+            raise
+        finally:
+            session.seed = seed
 
     def _accumulate_share(self, args: Any, kwargs: Any) -> Evaluation:
         """The ranks' shares average 1."""
@@ -95,13 +96,13 @@ class DistributedTrainer(Trainer):
         state, team = self._session.state, self._team
         try:
             keys = total_keys(self._name, accumulated)
-            with team.before_meeting():  # totals that came from a file are not writable yet
-                totals = self._session.run(self._uses[ACCUMULATE], self._totals, accumulated.spans)
             self._require_agreement(scale, keys, sorted(state.staged))
-            for _, _, span in keys:
-                team.add_up(totals[span], manifest.element_type(state.spans[span]))
-            for span in sorted(state.staged):
-                team.broadcast(state.staged[span])
+            with self._session.budget.lock:  # so that no clone pages them out meanwhile
+                for key in keys:
+                    total = state.writable(key, paged=not isinstance(state.stores[key], Resident))
+                    team.add_up(total, manifest.element_type(state.spans[key[2]]))
+                for span in sorted(state.staged):
+                    team.broadcast(state.staged[span])
             summed = replace(accumulated, loss=accumulated.loss * team.size)
             return super()._apply_accumulated(summed, scale / team.size)
         finally:

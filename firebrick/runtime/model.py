@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.accumulation import restage
 from firebrick.runtime.account import Account, account_in
+from firebrick.runtime.accumulation import restage
 from firebrick.runtime.adapters import read_adapter, write_adapter
 from firebrick.runtime.averaging import adopt_averages, require_average
 from firebrick.runtime.batching import predict_rows
 from firebrick.runtime.brick import Brick, write_brick
 from firebrick.runtime.budget import Budget, as_limit
 from firebrick.runtime.caches import Cache
+from firebrick.runtime.calls import atomic, exclusive
 from firebrick.runtime.choice import choose_host
 from firebrick.runtime.distributed import DistributedTrainer
-from firebrick.runtime.edits import put_chunks, put_state_dict
+from firebrick.runtime.edits import Edit, put_chunks, put_state_dict
 from firebrick.runtime.entry import Entry
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.files import PathLike
@@ -44,6 +45,7 @@ from firebrick.runtime.training import (
     Trainer,
     attach_schedule,
     copy_accumulated,
+    discard_accumulated,
     pending_stores,
     progress_of,
     resume,
@@ -73,7 +75,7 @@ class Model:
         *,
         device: str | None = None,
         memory_limit: int | str | None = None,
-        lossy: bool = True,
+        lossy: bool | None = None,
         rungs: Sequence[str] | None = None,
         spill_dir: PathLike | None = None,
         optimizer_in_backward: str | None = None,
@@ -115,16 +117,16 @@ class Model:
             attach_schedule(trainer, attachments)
         self._resume(progress)
 
+    @exclusive
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's output in eval mode, as arrays that the caller owns. Changes nothing."""
-        with self._session:
-            if not self._predict:
-                raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
-            run = partial(self._session.run, _PREDICT, self._outputs)
-            if (axis := self._predict.spec["batch_axis"]) is not None:
-                return predict_rows(run, self._predict, axis, args, kwargs)
-            program, arrays = self._predict.match(args, kwargs)
-            return assemble(program["result"], run(program, arrays))
+        if not self._predict:
+            raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
+        run = partial(self._session.run, _PREDICT, self._outputs)
+        if (axis := self._predict.spec["batch_axis"]) is not None:
+            return predict_rows(run, self._predict, axis, args, kwargs)
+        program, arrays = self._predict.match(args, kwargs)
+        return assemble(program["result"], run(program, arrays))
 
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
         """See `Trainer`, for this and the other calls on a brick's only objective."""
@@ -142,10 +144,11 @@ class Model:
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         return self._trainer().evaluate(*args, **kwargs)
 
+    @exclusive
     def zero_grad(self) -> None:
-        for trainer in self.objectives.values():
-            trainer.zero_grad()
+        discard_accumulated(self.objectives)
 
+    @atomic
     def reset_optimizer(self) -> None:
         for trainer in self.objectives.values():
             trainer.reset_optimizer()
@@ -210,69 +213,63 @@ class Model:
     def loss_scale(self, value: float) -> None:
         self._trainer().loss_scale = value
 
+    @exclusive
     def state_dict(self) -> dict[str, np.ndarray]:
         """Read-only snapshots, under torch's names and in its shapes."""
-        with self._session:
-            return labelled(self._session.state.snapshot(), self._session.account)
+        return labelled(self._session.state.snapshot(), self._session.account)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Set weights and buffers, all or nothing. Accumulated gradients go; moments stay."""
-        with self._session:
-            put_state_dict(edit := self._session.edit(), state, strict)
-            self._session.account.include(account_of(state.values()))
-            edit.commit()
-            self.zero_grad()
+        put_state_dict(edit := self._session.edit(), state, strict)
+        self._commit(edit, account_of(state.values()))
 
+    @atomic
     def state_chunks(self) -> Iterator[Chunk]:
         """(name, flat offset, 1-D array) over the state as it is now, in `state_dict`'s order.
 
         Each array is a copy of at most 8 MiB. A tied tensor comes once, under its first name.
         """
-        with self._session:
-            snapshot = self._session.state.clone()
-            self._session.budget.join(snapshot)
-            return labelled_chunks(snapshot.chunks(), self._session.account)
+        snapshot = self._session.state.clone()
+        self._session.budget.join(snapshot)
+        return labelled_chunks(snapshot.chunks(), self._session.account)
 
     def set_state_chunks(self, chunks: Iterable[Chunk], strict: bool = True) -> None:
         """`load_state_dict` from chunks of any length and order. Unless `strict`, some will do."""
-        with self._session:
-            edit, found = self._session.edit(), Account()
-            put_chunks(edit, noting_accounts(chunks, found), strict)
-            self._session.account.include(found)
-            edit.commit()
-            self.zero_grad()
+        edit, found = self._session.edit(), Account()
+        put_chunks(edit, noting_accounts(chunks, found), strict)
+        self._commit(edit, found)
 
     def clone(self) -> "Model":
         """An independent model that shares this one's memory until either writes."""
         return self._clone(with_accumulated=True)
 
+    @atomic
     def averaged(self) -> "Model":
         """A clone whose weights are their moving average as it is now, with new optimizers."""
         require_average(self._manifest)
-        with (twin := self._clone(with_accumulated=False))._session:
-            adopt_averages(twin._session.state)
-            twin.reset_optimizer()
+        twin = self._clone(with_accumulated=False)
+        adopt_averages(twin._session.state)
+        twin._session.state.revision += 1
+        twin.reset_optimizer()
         return twin
 
+    @exclusive
     def save(self, path: PathLike) -> None:
         """Write a whole brick, from which training resumes bit for bit."""
-        with self._session:
-            brick = without_stale_goldens(self._brick())
-            write_brick(path, self._cache.saved_brick(brick))
+        brick = without_stale_goldens(self._brick())
+        write_brick(path, self._cache.saved_brick(brick))
 
+    @exclusive
     def save_state(self, path: PathLike) -> None:
         """Write only what changes, by name, for `load(brick, state=path)`."""
-        with self._session:
-            progress = self._cache.saved_progress(self._progress())
-            ladder, pending = self._session.budget.ladder, pending_stores(self.objectives)
-            write_state(
-                path, self._session.state, ladder.written | ladder.trained, pending, progress
-            )
+        progress = self._cache.saved_progress(self._progress())
+        ladder, pending = self._session.budget.ladder, pending_stores(self.objectives)
+        write_state(path, self._session.state, ladder.written | ladder.trained, pending, progress)
 
+    @exclusive
     def save_adapter(self, folder: PathLike) -> None:
         """Write the adapter of a model that peft had wrapped, as peft's save_pretrained does."""
-        with self._session:
-            write_adapter(folder, self._manifest, self._session.state.tensor)
+        write_adapter(folder, self._manifest, self._session.state.tensor)
 
     def load_adapter(self, folder: PathLike) -> None:
         """`load_state_dict` from peft's folder for an adapter that has the built one's settings."""
@@ -285,10 +282,8 @@ class Model:
 
     def close(self) -> None:
         """Give up the model's memory now. Arrays that it returned stay valid."""
-        with self._session.lock:
-            if not self._session.closed:
-                self._session.close()
-                self._predict, self._attachments, self._cache.empty = None, {}, {}
+        self._session.close()
+        self._predict, self._attachments, self._cache.empty = None, {}, {}
 
     def __enter__(self) -> Self:
         return self
@@ -315,19 +310,27 @@ class Model:
             "choose one with model.objectives[name]."
         )
 
+    @atomic
+    def _commit(self, edit: Edit, account: Account) -> None:
+        """`account` is what the new values have cost in privacy."""
+        self._session.account.include(account)
+        edit.commit()
+        self._session.state.revision += 1
+        self.zero_grad()
+
+    @atomic
     def _clone(self, *, with_accumulated: bool) -> "Model":
-        with self._session:
-            pending = pending_stores(self.objectives) if with_accumulated else {}
-            (state := self._session.state.clone()).replace(pending.items())
-            twin = Model.__new__(Model)
-            twin._cache = copy.copy(self._cache)
-            twin._start(Session(state, self._session.budget), self._attachments, self._progress())
-            if with_accumulated:
-                for name, trainer in self.objectives.items():
-                    copy_accumulated(trainer, twin.objectives[name])
-            else:
-                twin.zero_grad()
-            return twin
+        pending = pending_stores(self.objectives) if with_accumulated else {}
+        (state := self._session.state.clone()).replace(pending.items())
+        twin = Model.__new__(Model)
+        twin._cache = copy.copy(self._cache)
+        twin._start(Session(state, self._session.budget), self._attachments, self._progress())
+        if with_accumulated:
+            for name, trainer in self.objectives.items():
+                copy_accumulated(trainer, twin.objectives[name])
+        else:
+            twin.zero_grad()
+        return twin
 
     def _brick(self, *_: str) -> Brick:
         state = self._session.state
@@ -411,8 +414,7 @@ def _call_method(
         session.change(workspace, calls)
         return result
 
-    with session:
-        program, arrays = entry.match(args, kwargs)
+    def run() -> Any:
         cache.require_current(name, program, arrays, session.state)
         if session.state.staged.keys() & program["writes"]:
             raise StateError(
@@ -420,6 +422,9 @@ def _call_method(
                 "call apply_gradients or zero_grad first."
             )
         return session.run(Use(entry.name), call)
+
+    program, arrays = entry.match(args, kwargs)
+    return session.call(run, (), {})
 
 
 def _group_layout(progress: Progress) -> dict[str, list[str]]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from firebrick.runtime import manifest
+from firebrick.runtime.account import takes_no_data
 from firebrick.runtime.accumulation import Accumulated
 from firebrick.runtime.brick import TOTAL
-from firebrick.runtime.account import takes_no_data
 from firebrick.runtime.device import Call
 from firebrick.runtime.differentiation import differentiate
 from firebrick.runtime.errors import BrickError, InputError, StateError
@@ -21,6 +21,7 @@ from firebrick.runtime.routes import Route, Stores, StreamingRoute
 from firebrick.runtime.scaling import LossScale, chosen_scale
 from firebrick.runtime.scheduler import Scheduler
 from firebrick.runtime.session import Session
+from firebrick.runtime.shield import must_finish
 from firebrick.runtime.stores import Resident, Store
 from firebrick.runtime.threads import run_uninterrupted
 from firebrick.runtime.update import Optimizer, clipping, norm_of
@@ -97,12 +98,13 @@ class Stepper:
         norm = norm_of(workspace, spans, gradients, squares)
         step = Step(loss, aux, norm, skipped=not math.isfinite(norm))
         if step.skipped:
-            self._skip(step)
+            self._skip(workspace, step)
         else:
             calls = session.commit(route) + self._update(workspace, spans, gradients, norm)
-            session.change(workspace, calls)
             if not workspace.helpers:
-                workspace.repeats[id(spec)] = self._remembered(workspace, route, gradients)
+                repeat = self._remembered(workspace, route, gradients)
+                calls.append((workspace.repeats.__setitem__, id(spec), repeat))
+            session.change(workspace, calls)
         return step
 
     def _remembered(self, workspace: Workspace, route: Route, gradients: Stores) -> Repeat:
@@ -146,7 +148,8 @@ class Stepper:
                 session, workspace, spec, arrays, None, self.loss_scale
             )
             if not math.isfinite(norm := norm_of(workspace, spans, {}, squares)):
-                self._skip(step := Step(loss, aux, norm, skipped=True))
+                step = Step(loss, aux, norm, skipped=True)
+                self._skip(workspace, step)
                 return step
         route, scale = workspace.route(spec), clipping(self.clip_norm, norm)
         assert isinstance(route, StreamingRoute) and workspace.helpers
@@ -167,19 +170,16 @@ class Stepper:
                     "begun to update the weights. Reload the model."
                 )
 
-        def run() -> Step:
-            route.fill(arrays, session.seed, session.counter + 1, self.loss_scale)
-            route.run(session.state.stores, update)
-            norm = norm_of(workspace, spans, {}, squares)
-            step = Step(*route.loss_and_aux(), norm, skipped=not math.isfinite(norm))
-            if step.skipped:
-                self._skip(step)
-            else:
-                ending = [(setattr, self, "_last_norm", norm), (setattr, session, "is_torn", False)]
-                run_uninterrupted(commit + ending)
-            return step
-
-        return workspace.helpers.shielded(run)
+        must_finish()
+        route.fill(arrays, session.seed, session.counter + 1, self.loss_scale)
+        route.run(session.state.stores, update)
+        norm = norm_of(workspace, spans, {}, squares)
+        step = Step(*route.loss_and_aux(), norm, skipped=not math.isfinite(norm))
+        if step.skipped:
+            self._skip(workspace, step)
+        else:
+            session.change(workspace, [*commit, (setattr, self, "_last_norm", norm)])
+        return step
 
     def _accumulate(
         self,
@@ -274,6 +274,13 @@ class Stepper:
             calls += self._optimizer.update(workspace, groups, span, gradients[span], scale)
         return calls
 
+    def _require_usable_settings(self) -> None:
+        """Raises what an update would, for a call that changes something before it updates."""
+        clipping(self.clip_norm, 1.0)
+        self._optimizer.require_usable(self.param_groups)
+        if self._scheduler:
+            self._scheduler.advancing(self.param_groups)
+
     def _exposure(self) -> list[Call]:
         """The calls that record that a batch reaches the state without noise."""
         is_safe = self._is_private or self.public_data
@@ -295,21 +302,20 @@ class Stepper:
             calls += self._scheduler.advancing(self.param_groups)
         return calls
 
-    def _skip(self, step: Step) -> None:
+    def _skip(self, workspace: Workspace, step: Step) -> None:
         counting = (setattr, self._session, "counter", self._session.counter + 1)
-        run_uninterrupted([*self._skipping(step), counting])
+        self._session.change(workspace, [*self._skipping(step), counting])
 
     def _skipping(self, step: Step) -> list[Call]:
         """The calls that record a skipped step. A loss scale above 1 is still settling."""
         skipped = self._skipped + (self.loss_scale <= 1)
         if skipped >= MOST_SKIPPED:
+            advice = " To go on, first call zero_grad()." if self._accumulated else ""
             raise StateError(
                 f"No gradient has been finite for {MOST_SKIPPED} steps in a row, so the model is "
                 f"not training. The last loss is {step.loss:g}. Look for NaN or infinity in the "
                 "data and the weights, and for an infinite slope in the loss, such as that of sqrt "
-                "at 0; gradients() shows which parameters are affected."
-                + " To go on, first call zero_grad()."
-                * bool(self._accumulated)
+                f"at 0; gradients() shows which parameters are affected.{advice}"
             )
         scale = self._scale and self._scale.after(skipped=True)
         return [(setattr, self, "_skipped", skipped), (setattr, self, "_scale", scale)]

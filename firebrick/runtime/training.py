@@ -11,6 +11,7 @@ from firebrick.runtime import manifest
 from firebrick.runtime.accumulation import Accumulated, total_keys
 from firebrick.runtime.averaging import new_share
 from firebrick.runtime.brick import STAGED, TOTAL, MomentKey
+from firebrick.runtime.calls import atomic, exclusive
 from firebrick.runtime.differentiation import batch_weight
 from firebrick.runtime.entry import Entry
 from firebrick.runtime.errors import BrickError, InputError, StateError
@@ -51,17 +52,17 @@ class Trainer(Stepper):
         return self._scheduler.step if self._scheduler else None
 
     @schedule_step.setter
+    @exclusive
     def schedule_step(self, step: int | None) -> None:
-        with self._session:
-            if step is None:
-                if self._scheduler:
-                    self._scheduler.step = None
-            elif not self._scheduler:
-                raise BrickError("This objective has no schedule. Build it with scheduler=....")
-            elif isinstance(step, Integral) and 0 <= step < 2**63:
-                run_uninterrupted(self._scheduler.moving(self.param_groups, int(step)))
-            else:
-                raise InputError(f"schedule_step is {step!r}; give an integer from 0 up, or None.")
+        if step is None:
+            if self._scheduler:
+                self._scheduler.step = None
+        elif not self._scheduler:
+            raise BrickError("This objective has no schedule. Build it with scheduler=....")
+        elif isinstance(step, Integral) and 0 <= step < 2**63:
+            run_uninterrupted(self._scheduler.moving(self.param_groups, int(step)))
+        else:
+            raise InputError(f"schedule_step is {step!r}; give an integer from 0 up, or None.")
 
     @property
     def average_decay(self) -> float | None:
@@ -88,26 +89,25 @@ class Trainer(Stepper):
         """The privacy budget that this objective has spent."""
         raise not_private()
 
+    @exclusive
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
         """Differentiate one batch and update, together with any batches accumulated before."""
-        session = self._session
-        with session:
-            if self._accumulated or session.state.staged:
-                self.accumulate(*args, **kwargs)
-                return self.apply_gradients()
-            return self._train(*self._gradient.match(args, kwargs))
+        if self._accumulated or self._session.state.staged:
+            return self._last_batch(args, kwargs)
+        return self._train(*self._gradient.match(args, kwargs))
 
+    @exclusive
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         """Add one batch's gradient to those waiting for `apply_gradients`, as backward() does.
 
         With the objective's `batch_weight`, each batch counts by its weight over their mean weight.
         """
-        with self._session:
-            use = self._uses[ADD if self._accumulated else ACCUMULATE]
-            spec, arrays = self._gradient.match(args, kwargs)
-            weight = self._weight(use, spec, arrays)
-            return self._session.run(use, self._accumulate, spec, arrays, weight)
+        use = self._uses[ADD if self._accumulated else ACCUMULATE]
+        spec, arrays = self._gradient.match(args, kwargs)
+        weight = self._weight(use, spec, arrays)
+        return self._session.run(use, self._accumulate, spec, arrays, weight)
 
+    @exclusive
     def apply_gradients(self, scale: float = 1.0) -> Step:
         """Update with `scale` times the sum of the accumulated gradients. The loss is alike.
 
@@ -115,42 +115,53 @@ class Trainer(Stepper):
         """
         if not 0 < (scale := float(scale)) < math.inf:
             raise InputError(f"scale is {scale}; it must be positive.")
-        with self._session:
-            if not (accumulated := self._accumulated):
-                raise StateError("apply_gradients has no gradients; call accumulate first.")
-            return self._apply_accumulated(accumulated, scale)
+        if not (accumulated := self._accumulated):
+            raise StateError("apply_gradients has no gradients; call accumulate first.")
+        return self._apply_accumulated(accumulated, scale)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """The gradients that the next step would compute for this batch. Changes nothing."""
         return gradients_through(self, Store.whole, *args, **kwargs)
 
+    @exclusive
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         """The loss of one batch with the model in eval mode. Changes nothing."""
         session = self._session
-        with session:
-            if isinstance(self._evaluate, str):
-                raise BrickError(f"This loss was not built in eval mode: {self._evaluate}")
-            spec, arrays = self._evaluate.match(args, kwargs)
-            return session.run(
-                Use(f"evaluate {self._name}"),
-                lambda room: Evaluation(*session.execute(room, spec, arrays).loss_and_aux()),
-            )
+        if isinstance(self._evaluate, str):
+            raise BrickError(f"This loss was not built in eval mode: {self._evaluate}")
+        spec, arrays = self._evaluate.match(args, kwargs)
+        return session.run(
+            Use(f"evaluate {self._name}"),
+            lambda room: Evaluation(*session.execute(room, spec, arrays).loss_and_aux()),
+        )
 
+    @exclusive
     def zero_grad(self) -> None:
         """Discard accumulated gradients, and the buffer writes that came with them."""
-        with self._session:
-            if self._accumulated:
-                run_uninterrupted(self._forget_accumulated())
+        if self._accumulated:
+            run_uninterrupted(self._forget_accumulated())
 
+    @atomic
     def reset_optimizer(self) -> None:
         """Forget the moments, the moving average and the step counts.
 
         The hyperparameters stay, and so does the position in a schedule.
         """
-        with self._session:
-            self._optimizer.reset()
-            self.step_count, self._last_norm = 0, None
+        self._optimizer.reset()
+        self.step_count, self._last_norm = 0, None
 
+    @atomic
+    def _last_batch(self, args: Any, kwargs: Any) -> Step:
+        self._require_usable_settings()
+        self.accumulate(*args, **kwargs)
+        return self.apply_gradients()
+
+    @exclusive
+    def _gradients_through(self, take: Take, args: Any, kwargs: Any) -> Gradients:
+        match = self._gradient.match(args, kwargs)
+        return self._session.run(self._uses[GRADIENTS], self._gradients, *match, take)
+
+    @exclusive
     def _weight(self, use: Use, spec: manifest.Program, arrays: Arrays) -> float | None:
         if self._is_weighted and manifest.weight_program(spec):
             return self._session.run(use, batch_weight, self._session, spec, arrays)
@@ -172,9 +183,7 @@ def not_private() -> BrickError:
 
 def gradients_through(trainer: Trainer, take: Take, /, *args: Any, **kwargs: Any) -> Gradients:
     """`Trainer.gradients`, with what `take` makes of each gradient where it is kept."""
-    with (session := trainer._session):
-        match = trainer._gradient.match(args, kwargs)
-        return session.run(trainer._uses[GRADIENTS], trainer._gradients, *match, take)
+    return trainer._gradients_through(take, args, kwargs)
 
 
 def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> float | None:
@@ -186,9 +195,14 @@ def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> floa
         return None
     entry = trainer._gradient if kind else trainer._evaluate
     assert isinstance(entry, Entry)
-    with trainer._session:
-        use = trainer._uses[kind] if kind else Use(f"evaluate {trainer._name}")
-        return trainer._weight(use, *entry.match(args, kwargs))
+    use = trainer._uses[kind] if kind else Use(f"evaluate {trainer._name}")
+    return trainer._weight(use, *entry.match(args, kwargs))
+
+
+def discard_accumulated(trainers: Mapping[str, Trainer]) -> None:
+    """`zero_grad` for all of them at once."""
+    waiting = [each for each in trainers.values() if each._accumulated]
+    run_uninterrupted([call for each in waiting for call in each._forget_accumulated()])
 
 
 def pending_stores(trainers: Mapping[str, Trainer]) -> dict[MomentKey, Store]:
