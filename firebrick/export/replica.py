@@ -198,10 +198,10 @@ class Replica:
                 place.write(contents)
 
 
-def active_tensors() -> Mapping[str, Tensor]:
-    """Those of the active replica, as they are stored: gradients arrive at these."""
+def active_tensors() -> Mapping[str, Tensor] | None:
+    """Those of the active replica, if any, as they are stored: gradients arrive at these."""
     modes = reversed(_get_current_function_mode_stack())
-    return next(mode.stored for mode in modes if isinstance(mode, _StandIns))
+    return next((mode.stored for mode in modes if isinstance(mode, _StandIns)), None)
 
 
 class _StandIns(TorchFunctionMode):
