@@ -1,6 +1,7 @@
 """Compile a PyTorch model's training step and inference into one file that runs without torch."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from firebrick import models
@@ -122,3 +123,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'firebrick' has no attribute {name!r}")
     with needs_build_extra(f"firebrick.{name}"):
         return getattr(import_module(f"firebrick.{_BUILD_SIDE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    # help() reads every listed name, so it would fail on those that need an absent torch.
+    return sorted({*globals(), *(_BUILD_SIDE if find_spec("torch") else ())})

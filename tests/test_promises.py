@@ -16,7 +16,6 @@ from cli_support import report
 from target_models import medley, tokens
 
 import firebrick
-from firebrick.runtime.brick import read_brick, write_brick
 from firebrick.runtime.manifest import FORMAT_VERSION
 from firebrick.tools import cli
 
@@ -103,12 +102,14 @@ def test_every_public_name_is_listed():
     assert set(public_names()) - set(NAMES.read_text().splitlines()) == set()
 
 
+def test_dir_lists_the_public_names():
+    assert set(firebrick.__all__) <= set(dir(firebrick))
+
+
 def write_files():
     path, recipe = FIXTURES / f"format-{FORMAT_VERSION}.brick", medley(dropout=0.2)
     recipe = dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, average_decay=0.5))
-    brick = read_brick(firebrick.build(recipe, path, ["x86-64-v2"]))
-    brick.manifest["origins"] = [""] * len(brick.manifest["origins"])  # they hold paths
-    write_brick(path, brick)
+    firebrick.build(recipe, path, ["x86-64-v2"])
     model = firebrick.load(path, seed=7)
     model.param_groups[0]["lr"] = 0.02
     for number in range(3):
