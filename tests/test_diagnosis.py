@@ -312,7 +312,23 @@ def test_a_failed_build_explains_itself_and_leaves_nothing(tmp_path):
 
 def test_a_diagnosis_that_crashes_does_not_hide_the_miss(tmp_path, monkeypatch):
     firebrick.register_decomposition(aten.tanh)(lambda x: x.clamp(-1, 1))
-    monkeypatch.setattr(diagnosis, "narrow", lambda *_: 1 / 0)
+    monkeypatch.setattr(diagnosis, "each_op", lambda *_: 1 / 0)
     with pytest.raises(firebrick.VerificationError, match="ZeroDivisionError") as caught:
         firebrick.build(net(), tmp_path / "net.brick")
-    assert caught.value.report.finding.blame == "capture"
+    assert caught.value.report.finding.blame == "unknown"
+    assert caught.value.report.failures[0].name == "loss"
+
+
+@pytest.mark.slow
+def test_a_wrong_decomposition_is_named_however_many_kinks_follow_it(tmp_path):
+    firebrick.register_decomposition(aten.silu_backward)(
+        lambda g, x: 1.01 * g * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+    )
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.SiLU())
+    for _ in range(24):
+        model.extend([nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()])
+    recipe = training(model, torch.randn(8, 3, 32, 32), torch.randn(8, 16, 32, 32))
+    with pytest.raises(firebrick.VerificationError) as caught:
+        firebrick.build(recipe, tmp_path / "deep.brick")
+    finding = caught.value.report.finding
+    assert (finding.blame, finding.op) == ("capture", "aten.silu_backward")

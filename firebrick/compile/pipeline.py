@@ -10,9 +10,11 @@ from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.native import add_modules
 from firebrick.compile.program import Programs
 from firebrick.compile.targets import Target, resolve_targets
+from firebrick.export.exclusion import exclusive
 from firebrick.export.exported import Exported, ExportedEntry, export_recipe
 from firebrick.export.recipe import Recipe
 from firebrick.export.refusals import Refusals
+from firebrick.export.schedulers import attach_tables, tables_of
 from firebrick.export.splitting import Split
 from firebrick.runtime import manifest
 from firebrick.runtime.brick import Brick, MomentKey
@@ -35,8 +37,9 @@ def plan_recipe(recipe: Recipe) -> Brick:
     return _compiled(recipe, [], cache=False, packed=True)
 
 
+@exclusive()
 def _compiled(recipe: Recipe, chosen: Sequence[Target], cache: bool, packed: bool) -> Brick:
-    refusals = Refusals()
+    refusals, tables = Refusals(), tables_of(recipe)
     exported = export_recipe(recipe, is_primitive, refusals)
     layout = Layout(exported.tensors, _kinds(exported) if packed else {})
     programs = Programs(layout)
@@ -48,6 +51,7 @@ def _compiled(recipe: Recipe, chosen: Sequence[Target], cache: bool, packed: boo
     description["origins"] += programs.functions.origins
     segments = programs.functions.finish()
     brick = Brick(description, [], {}, {portable.ATTACHMENT: Memory.of(portable.dumps(segments))})
+    attach_tables(brick, tables)
     add_modules(brick, segments, programs.forms, chosen, cache)
     brick.spans = [layout.pack(index, exported.tensors) for index in range(len(layout.spans))]
     brick.moments = _moments(exported, layout)
@@ -117,6 +121,9 @@ def _entry(entry: ExportedEntry, programs: Programs, refusals: Refusals) -> mani
     for number, flat in enumerate(entry.programs):
         if spec := programs.lower(flat, refusals):
             spec["splits"] = list(filter(None, map(lowered, entry.splits.get(number, ()))))
+            for weighing in entry.weights[number : number + 1]:
+                if weight := programs.lower(weighing, refusals):
+                    spec["weight"] = weight
             specs.append(spec)
     return {"positional": entry.positional, "batch_axis": entry.batch_axis, "programs": specs}
 

@@ -21,7 +21,13 @@ from firebrick.export.private.programs import private_program
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import ModelTensors
-from firebrick.export.splitting import Split, UnsplittableError, require_splittable, splits_of
+from firebrick.export.splitting import (
+    Split,
+    UnsplittableError,
+    require_splittable,
+    splits_of,
+    weight_calls,
+)
 from firebrick.export.weights import tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import Adapter, TrainerProgress
@@ -34,6 +40,7 @@ class ExportedEntry:
     positional: bool
     batch_axis: int | None = None
     splits: dict[int, list[Split]] = field(default_factory=dict)  # by the program's position
+    weights: list[FlatProgram] = field(default_factory=list)  # each program's batch_weight
 
 
 @dataclass
@@ -78,6 +85,7 @@ class Exported:
             split for o in objectives for each in o.gradient.splits.values() for split in each
         ]
         pieces = [flat for split in splits for flat in (split.weight, split.gradient)]
+        pieces += [flat for o in objectives for flat in o.gradient.weights]
         return [flat for entry in entries if entry for flat in entry.programs] + pieces
 
 
@@ -143,7 +151,8 @@ class _Exporter:
         calls = loss_calls(self._recipe, name, list(optimizer.group_of))
         privacy = objective.privacy and settings_of(objective)
         if privacy:
-            gradient = self._private(calls, splits=objective.batch_weight is not None)
+            splits = objective.batch_weight is not None and objective.micro_batches
+            gradient = self._private(calls, splits=splits)
         else:
             gradient = self.entry(calls, self._refusals, commits=True)
         _check_master_weights(self.tensors, gradient)
@@ -154,6 +163,10 @@ class _Exporter:
             )
         unsplit = self._split(objective, calls, gradient) if len(self._refusals) == before else ""
         evaluate = self._evaluation(name)
+        if weighing := weight_calls(objective, calls):
+            gradient.weights = self.entry(weighing, self._refusals, commits=False).programs
+        if not isinstance(evaluate, str):
+            evaluate.weights = gradient.weights
         return ExportedObjective(
             gradient,
             evaluate,
@@ -192,8 +205,6 @@ class _Exporter:
                     entry.splits[number] = splits_of(objective, model, call, whole, axis, export)
             except UnsplittableError as error:
                 reason = str(error)
-        if reason and objective.batch_weight:
-            warnings.warn(f"{calls[0].name} gets no micro-batch rung: {reason}.", stacklevel=2)
         return reason
 
     def _evaluation(self, name: str) -> ExportedEntry | str:

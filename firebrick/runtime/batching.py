@@ -9,8 +9,8 @@ from firebrick.runtime import manifest
 from firebrick.runtime.entry import Entry
 from firebrick.runtime.trees import assemble
 
-Run = Callable[[manifest.Program, list[np.ndarray]], list[np.ndarray]]
-"""From a program's inputs to its outputs."""
+Run = Callable[[manifest.Program, list[np.ndarray], int], list[np.ndarray]]
+"""From a program's inputs, and the call counter that it draws from, to its outputs."""
 
 
 def built_rows(inputs: Sequence[manifest.Tensor], axis: int) -> int | None:
@@ -21,7 +21,7 @@ def built_rows(inputs: Sequence[manifest.Tensor], axis: int) -> int | None:
 def batched(inputs: Sequence[manifest.Tensor], axis: int) -> list[bool]:
     """Which inputs have rows. The others are passed whole to every piece."""
     rows = built_rows(inputs, axis)
-    return [slot["shape"][axis : axis + 1] == [rows] for slot in inputs]
+    return [slot["shape"][axis : axis + 1] == [rows] and not slot.get("shared") for slot in inputs]
 
 
 def programs_by_rows(
@@ -58,7 +58,9 @@ def predict_rows(
         chosen = np.minimum(np.arange(start, start + size), rows - 1)
         pairs = zip(arrays, batched(program["inputs"], axis), strict=True)
         piece: Any = (*before, chosen)
-        outputs = run(program, [array[piece] if split else array for array, split in pairs])
+        inputs = [array[piece] if split else array for array, split in pairs]
+        # Each piece draws numbers of its own. Steps and methods count up, so these count down.
+        outputs = run(program, inputs, -start % 2**63)
         for result, output in zip(results, outputs, strict=True):
             result[*before, start:stop] = output[*before, : stop - start]
         start = stop

@@ -1,4 +1,4 @@
-"""Goldens: a brick's examples and digests of eager torch's results, to check it without torch."""
+"""Goldens: made-up batches and digests of eager torch's results, to check it without torch."""
 
 import io
 import json
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import numpy as np
 
 from firebrick.runtime.brick import Brick
-from firebrick.runtime.digests import digest, digest_pieces, distance
+from firebrick.runtime.digests import digest, digest_pieces, distance, norm_of
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.manifest import RESERVED_PREFIX, Slot, Tree
 from firebrick.runtime.report import Comparison, Report
@@ -47,25 +47,33 @@ class GoldenCall(TypedDict):
 
 
 def check_goldens(model: "Model") -> Report:
-    """Run the brick's examples on this machine, and compare with eager's. Changes nothing."""
+    """Run the brick's made-up batches here, and compare with eager's results. Changes nothing."""
     with model.clone() as start:
         if not (stamp := start._manifest.get("goldens")):
             raise BrickError(
                 "This brick has no goldens: it was built with golden=False, is too large for them, "
-                "or was saved after its state had changed. Check the brick as it was built, or "
-                "use firebrick.verify."
+                "takes no made-up batch, or was saved after its state had changed. Check the brick "
+                "as it was built, or use firebrick.verify."
             )
-        if not _is_fresh(stamp, start._brick("check").spans):
+        if not _is_fresh(stamp, start._brick().spans):
             raise StateError(
                 "The weights or buffers have changed since the goldens were made. "
                 "Load the brick again, and check it before training."
             )
         start._session.seed = start._session.counter = 0
         report = Report()
+        report.doubts += (f"{label} has no golden." for label in stamp.get("missing", ()))
         for call, inputs in stored_calls(start._attachments):
             with start.clone() as twin:
                 report.comparisons += _compare(twin, call, inputs)
+            if call["tensors"] and inputs and not any(map(_is_telling, call["tensors"])):
+                report.doubts.append(f"The golden of {call['label']} is zeros, NaN or noise.")
     return report
+
+
+def _is_telling(golden: GoldenTensor) -> bool:
+    """A digest that is allowed to be off by its own size is met by zeros too."""
+    return norm_of(np.array(golden["digest"])) > golden["allowed"] * golden["scale"]
 
 
 def stored_calls(attachments: Mapping[str, Store]) -> Iterator[tuple[GoldenCall, list[np.ndarray]]]:
@@ -77,12 +85,13 @@ def stored_calls(attachments: Mapping[str, Store]) -> Iterator[tuple[GoldenCall,
 
 
 def attach_goldens(
-    brick: Brick, calls: Sequence[GoldenCall], examples: Sequence[np.ndarray]
+    brick: Brick, calls: Sequence[GoldenCall], examples: Sequence[np.ndarray], missing: list[str]
 ) -> None:
+    """`missing` are the labels of the calls that have none."""
     text = np.frombuffer(json.dumps(calls).encode(), np.uint8)
     np.savez_compressed(archive := io.BytesIO(), *examples, calls=text)
     brick.attachments[ATTACHMENT] = Memory.of(archive.getvalue())
-    brick.manifest["goldens"] = {"state": list(_checksums(brick.spans))}
+    brick.manifest["goldens"] = {"state": list(_checksums(brick.spans)), "missing": missing}
 
 
 def without_stale_goldens(brick: Brick) -> Brick:

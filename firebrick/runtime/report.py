@@ -12,7 +12,7 @@ class Comparison:
 
     call: str
     step: int
-    kind: str  # output, loss, gradient, norm, buffer, weight, average, layout, identity, behaviour
+    kind: str  # such as output, loss, gradient, buffer or weight; docs/verification.md lists them
     name: str
     ok: bool
     error: float = 0.0
@@ -47,6 +47,8 @@ class Report:
     """Parameters that are not frozen, but that no objective trains."""
     notes: list[str] = field(default_factory=list)
     finding: Finding | None = None
+    doubts: list[str] = field(default_factory=list)
+    """Why the comparisons that passed could not have shown a fault. Empty if they could."""
 
     @property
     def failures(self) -> list[Comparison]:
@@ -86,14 +88,15 @@ class Report:
         return {"ok": self.ok, **asdict(self, dict_factory=finite)}
 
     def _closing_lines(self) -> list[str]:
-        lines = list(self.notes)
+        lines = [*self.notes, *self.doubts]
         if self.without_gradient:
             lines.append(f"No gradient reaches: {', '.join(self.without_gradient)}")
         if self.finding:
             lines.append(str(self.finding))
         total = len(self.comparisons)
         verdict = f"all {total} checks pass" if self.ok else f"{len(self.failures)} of {total} fail"
-        return [*lines, f"{'OK' if self.ok else 'FAILED'}: {verdict}"]
+        word = "FAILED" if not self.ok else "INCONCLUSIVE" if self.doubts else "OK"
+        return [*lines, f"{word}: {verdict}"]
 
 
 def _table(comparisons: Iterable[Comparison]) -> str:

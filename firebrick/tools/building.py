@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.deferred import TEMPORARY
+from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Recipe
 from firebrick.export.weights import resolved, tensors_of
 from firebrick.runtime.brick import Brick, write_brick
@@ -19,21 +21,27 @@ from firebrick.runtime.machine import (
     runnable_devices,
 )
 from firebrick.runtime.model import Model
-from firebrick.tools.marks import BY_BLOCKS, STREAMED, VERIFIED
+from firebrick.runtime.report import Report
+from firebrick.tools.exhaustion import explaining_exhaustion
+from firebrick.tools.marks import BY_BLOCKS, INCONCLUSIVE, STREAMED, VERIFIED
 from firebrick.tools.retargeting import require_goldens, retarget
 from firebrick.tools.verification.blocks import without_repeats
 from firebrick.tools.verification.goldens import add_goldens
-from firebrick.tools.verification.reference import EagerError
+from firebrick.tools.verification.rows import mark_shared_inputs
 from firebrick.tools.verification.splits import check_splits
-from firebrick.tools.verification.states import options_for, streams
+from firebrick.tools.verification.states import most_scratch, options_for, streams
 from firebrick.tools.verification.verify import Verification
 
 # The second step shows what was frozen at capture but should have changed.
-CHECKED_STEPS = 2
+LEAST_STEPS = 2
+# With less than this many bytes of weights and scratch, more steps cost next to nothing.
+SMALL, STEPS_IF_SMALL = 1 << 20, 4
 # Streaming more bytes of weights than this through every call takes minutes.
 MOST_STREAMED = 1 << 30
 
 
+@explaining_exhaustion()
+@exclusive()
 def build(
     recipe: Recipe | PathLike,
     path: PathLike,
@@ -46,8 +54,9 @@ def build(
     """Compile a recipe into the brick at `path`, which is left alone if anything fails.
 
     With `check`, a brick that this machine can run must first equal eager torch. Any other is
-    marked unverified. With `golden`, the brick holds the recipe's examples and digests of eager's
-    results, for `Model.check`. `cache=False` neither reads nor writes the compile cache.
+    marked unverified, and one whose check could show nothing is marked inconclusive. With
+    `golden`, the brick holds made-up batches and digests of eager's results on them, for
+    `Model.check`. `cache=False` neither reads nor writes the compile cache.
 
     Over 1 GiB of weights that cannot be checked in memory are checked by their distinct blocks,
     and get no goldens.
@@ -61,30 +70,33 @@ def build(
     check_target(path)
     with _rare_collections():
         brick = compile_recipe(recipe := resolved(recipe), targets, cache=cache)
+    mark_shared_inputs(brick.manifest, recipe)
     check_splits(brick, recipe)
     is_streamed = streams(brick.manifest, tensors_of(recipe))
     is_huge = is_streamed and sum(span.size for span in brick.spans) > MOST_STREAMED
-    run = None
+    golden = golden and not is_huge
     if check and not all(map(missing_features, brick.manifest["modules"])):
-        run = _checked_blocks(recipe, targets, cache) if is_huge else None
-        mark = BY_BLOCKS if run else STREAMED if is_streamed else VERIFIED
-        run = run or _checked(brick, recipe, 1 if is_huge else CHECKED_STEPS)
-        _require_ok(run, path)
-        brick.manifest["verification"] = mark
-    if golden and not is_huge:
-        try:
-            add_goldens(brick, recipe, run.goldens if run else {})
-        except EagerError as error:
-            raise VerificationError(
-                f"Eager torch fails on an example, so there can be no goldens: {error}\n"
-                "Mend the example, or build with golden=False."
-            ) from error
-        # Eager was compared with the first.
-        require_goldens(
-            brick, runnable_devices(brick.manifest["modules"])[1:] if check else (), path
-        )
+        report = _checked_blocks(recipe, targets, cache) if is_huge else None
+        mark = BY_BLOCKS if report is not None else STREAMED if is_streamed else VERIFIED
+        if report is None:
+            report = _checked(brick, recipe, 1 if is_huge else _steps(brick), golden=golden)
+        _require_ok(report, path)
+        brick.manifest["verification"] = INCONCLUSIVE if report.doubts else mark
+        if "goldens" in brick.manifest:  # eager was compared with the first device
+            require_goldens(brick, runnable_devices(brick.manifest["modules"])[1:], path)
+        if report.doubts:
+            advice = "Build with an example and weights that give ordinary results."
+            reasons = " ".join([*report.doubts, advice])
+            warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=4)
+    elif golden:
+        add_goldens(brick, recipe)
     write_brick(path, brick)
     return Path(path)
+
+
+def _steps(brick: Brick) -> int:
+    is_small = sum(span.size for span in brick.spans) + most_scratch(brick.manifest) < SMALL
+    return STEPS_IF_SMALL if is_small else LEAST_STEPS
 
 
 @contextlib.contextmanager
@@ -98,7 +110,7 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(young, *older)
 
 
-def _checked(brick: Brick, recipe: Recipe, steps: int) -> Verification:
+def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Report:
     originals = tensors_of(recipe)
     if originals.is_large:
         # The check reads them many times, and drawing or casting them takes longer than a read.
@@ -108,23 +120,27 @@ def _checked(brick: Brick, recipe: Recipe, steps: int) -> Verification:
     with Model(brick, default_threads(), **options_for(brick.manifest, originals)) as model:
         run = Verification(model, recipe, quick=True)
         run.compare(steps)
+        if golden and run.report.ok:
+            add_goldens(brick, recipe, run.model, run.compare_on)
         run.explain(None, just_built=True)
-    return run
+    return run.report
 
 
-def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Verification | None:
+def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Report | None:
     """None if no block repeats, or if the model does not run without the repeats."""
     with contextlib.suppress(BuildError, VerificationError), without_repeats(recipe) as shallow:
         if shallow:
-            return _checked(compile_recipe(shallow, targets, cache=cache), shallow, 1)
+            brick = compile_recipe(shallow, targets, cache=cache)
+            mark_shared_inputs(brick.manifest, shallow)
+            return _checked(brick, shallow, 1, golden=False)
     return None
 
 
-def _require_ok(run: Verification, path: PathLike) -> None:
-    if not run.report.ok:
+def _require_ok(report: Report, path: PathLike) -> None:
+    if not report.ok:
         error = VerificationError(
             f"The compiled model does not equal eager torch, so {path} was not written.\n"
-            + run.report.summary()
+            + report.summary()
         )
-        error.report = run.report
+        error.report = report
         raise error

@@ -12,7 +12,7 @@ from firebrick.runtime.files import PathLike, check_target
 from firebrick.runtime.goldens import without_goldens
 from firebrick.runtime.machine import default_threads, runnable_devices
 from firebrick.runtime.model import Model
-from firebrick.tools.marks import BY_GOLDENS
+from firebrick.tools.marks import BY_GOLDENS, INCONCLUSIVE
 
 
 def retarget(
@@ -27,17 +27,20 @@ def retarget(
     """As `firebrick.build`. Only goldens can check the result, and a trained brick has none."""
     chosen = resolve_targets(targets)
     check_target(path)
-    brick = retargeted(read_brick(source), chosen, cache)
+    brick = retargeted(old := read_brick(source), chosen, cache)
     devices = runnable_devices(brick.manifest["modules"])
     if check and devices and brick.manifest.get("goldens"):
-        require_goldens(brick, devices, path)
-        brick.manifest["verification"] = BY_GOLDENS
+        doubts = require_goldens(brick, devices, path)
+        is_blind = doubts or old.manifest["verification"] == INCONCLUSIVE
+        brick.manifest["verification"] = INCONCLUSIVE if is_blind else BY_GOLDENS
     brick = Cache.of(brick).saved_brick(brick)
     write_brick(path, brick if golden else without_goldens(brick))
     return Path(path)
 
 
-def require_goldens(brick: Brick, devices: Sequence[str], path: PathLike) -> None:
+def require_goldens(brick: Brick, devices: Sequence[str], path: PathLike) -> list[str]:
+    """Returns why they could not have shown a fault, if so."""
+    doubts: list[str] = []
     for device in devices:
         with Model(brick, default_threads(), device=device, lossy=False) as model:
             report = model.check()
@@ -48,3 +51,5 @@ def require_goldens(brick: Brick, devices: Sequence[str], path: PathLike) -> Non
             )
             error.report = report
             raise error
+        doubts = report.doubts
+    return doubts

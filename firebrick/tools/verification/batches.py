@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from firebrick.export.deferred import DeferredTensor, Values, read
+from firebrick.export.deferred import DeferredTensor, Values, pieces, read
 from firebrick.export.examples import Arguments
 from firebrick.export.recipe import Example
 from firebrick.runtime.arrays import as_array, cast
 from firebrick.runtime.errors import ArgumentError
 from firebrick.runtime.trees import collect
 
-NUDGE = 1e-3
+NUDGE, SHAKE = 1e-3, 0.1
 
 
 def example_leaves(arguments: Arguments) -> list[Any]:
@@ -99,6 +99,23 @@ class Nudged(DeferredTensor):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return nudged(torch.tensor(read(self._values, start, stop)), self._phase).numpy()
+
+
+class Shaken(DeferredTensor):
+    """Each element moved by up to `SHAKE`, by an amount that follows from its place."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__(values.shape, values.dtype)
+        self._values = values
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        moves = SHAKE * np.sin(np.square(np.arange(start + 1.0, stop + 1)))
+        return (read(self._values, start, stop) + moves).astype(self.dtype)
+
+
+def holds_one_value(values: Values) -> bool:
+    first = read(values, 0, min(1, values.size))
+    return bool(values.size) and all((piece == first).all() for piece in pieces(values))
 
 
 def nudged_batch(leaves: Sequence[Any], generator: torch.Generator) -> tuple[list[Any], float]:

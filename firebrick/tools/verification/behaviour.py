@@ -1,17 +1,14 @@
-"""Checks of the brick against itself: it repeats, survives saving, and keeps rows apart."""
+"""Checks of the brick against itself: it repeats, recomputes alike, and survives saving."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from firebrick.export.deferred import Values
-from firebrick.runtime.batching import batched
 from firebrick.runtime.caches import cache_spans
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.ladder import RECOMPUTE
@@ -22,25 +19,12 @@ from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.observation import Arrays, identical
 from firebrick.tools.verification.states import moment_of, options_of, stored
 from firebrick.tools.verification.subjects import Subject
-from firebrick.tools.verification.tolerance import judge, largest
 
 
-def predicting(model: Model, subject: Subject, batch_axis: int | None) -> Iterator[Comparison]:
+def predicting(model: Model, subject: Subject) -> Iterator[Comparison]:
     leaves = example_leaves(subject.call.arguments)
     first, second = (_outputs(model, subject, leaves) for _ in range(2))
     yield Comparison(subject.label, 1, "behaviour", "repeats bit for bit", identical(first, second))
-    if batch_axis is None:
-        return
-    # The last row alone is padded with copies of itself, so any effect of the other rows shows.
-    slots: Any = [{"shape": list(np.shape(leaf))} for leaf in leaves]
-    pairs = zip(leaves, batched(slots, batch_axis), strict=True)
-    last = [torch.narrow(leaf, batch_axis, -1, 1) if split else leaf for leaf, split in pairs]
-    for name, alone in _outputs(model, subject, last).items():
-        among_others = np.take(first[name], [-1], batch_axis)
-        scale = largest(first[name]) if alone.dtype.kind in "fc" else 0.0
-        verdict = asdict(judge(alone, among_others, None, least_scale=scale, half=subject.half))
-        verdict["remark"] = "" if verdict["ok"] else "rows affect each other; drop batch_axis"
-        yield Comparison(subject.label, 1, "behaviour", f"{name} of one row", **verdict)
 
 
 def recomputing(model: Model, subject: Subject) -> Iterator[Comparison]:

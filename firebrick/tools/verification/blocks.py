@@ -74,4 +74,6 @@ def _only(objective: Objective, parameters: set[int]) -> Objective:
         {**group, "params": [each for each in group["params"] if id(each) in parameters]}
         for group in optimizer.param_groups
     ]
-    return replace(objective, optimizer=optimizer)
+    return replace(
+        objective, optimizer=optimizer, scheduler="manual", total_steps=None, scheduler_interval=1
+    )

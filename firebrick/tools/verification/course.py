@@ -8,6 +8,7 @@ import torch
 from firebrick.runtime.errors import InputError, VerificationError
 from firebrick.runtime.model import Model
 from firebrick.tools.verification import batches
+from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.reference import EagerError, EagerRun, Situation
 from firebrick.tools.verification.trial import Trial
 
@@ -27,12 +28,29 @@ class Course:
             self._given_step(leaves)
         made = range(1 + len(given), steps)
         if later and made:
-            trial.model = later.clone()
+            trial.go_on_from(later)
         for number in made:
             if not trial.miss:
                 self._made_step(number)
+        self._try_harder(max(steps, 1 + len(given)))
         if not trial.miss:
             self._note_gaps(tried_others=steps > 1 or bool(given))
+
+    def _try_harder(self, number: int) -> None:
+        """While the results are NaN or constant: other batches, and then other weights too."""
+        trial = self._trial
+        attempts = (
+            lambda: self._made_step(number),
+            lambda: self._made_up_step(1),
+            lambda: self._made_up_step(2),
+            trial.shake,
+            lambda: self._made_step(number),
+            lambda: self._made_up_step(3),
+            lambda: self._made_up_step(4),
+        )
+        for attempt in attempts:
+            if trial.coverage.is_blank and not trial.miss:
+                attempt()
 
     def _step(self, situation: Situation, eager: EagerRun) -> None:
         pairs = enumerate(zip(situation.leaves, self._example, strict=True))
@@ -41,9 +59,7 @@ class Course:
 
     def _example_step(self) -> None:
         try:
-            eager = (situation := self._trial.situation(self._example)).run(
-                smooth=self._trial.quick
-            )
+            eager = (situation := self._trial.situation(self._example)).run()
         except EagerError as error:
             problem = f"Eager torch fails on the example of {self._label}: {error}"
             raise VerificationError(problem) from error
@@ -73,6 +89,12 @@ class Course:
             self._step(*found)
         else:
             self._trial.notes.append(f"Eager fails or gives NaN on a later call of {self._label}.")
+
+    def _made_up_step(self, seed: int) -> None:
+        for leaves in made_up_batches(self._example, seed):
+            if (found := self._accepted(leaves)) and not found[1].has_nan():
+                self._step(*found)
+                return
 
     def _accepted(self, leaves: Sequence[Any]) -> tuple[Situation, EagerRun] | None:
         try:

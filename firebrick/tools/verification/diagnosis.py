@@ -1,43 +1,52 @@
 """Says where a miss comes from, by running each stage of the build on the step that missed."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export import tracing
 from firebrick.export.capture import Capture, capture
+from firebrick.export.decompositions.table import is_overridden, is_users
 from firebrick.export.flat import flatten_capture
 from firebrick.export.origins import Origin
 from firebrick.export.recipe import Recipe
 from firebrick.export.recorder import op_name
 from firebrick.export.refusals import Refusals
+from firebrick.runtime.errors import BuildError
 from firebrick.runtime.files import PathLike
 from firebrick.runtime.model import session_of
 from firebrick.runtime.optimizers import AVERAGE
 from firebrick.runtime.report import Finding
 from firebrick.tools.verification import reproducers, stages
 from firebrick.tools.verification.divergence import find_divergence
-from firebrick.tools.verification.pieces import Piece, narrow
+from firebrick.tools.verification.own_optimizer import OWN_STEP
+from firebrick.tools.verification.pieces import Piece, each_op, narrow
 from firebrick.tools.verification.precision import Promotion, widened
 from firebrick.tools.verification.privacy import without_noise
 from firebrick.tools.verification.reference import EagerError
 from firebrick.tools.verification.stages import Stage
 from firebrick.tools.verification.states import fits_in_memory, in_state_of
 from firebrick.tools.verification.tolerance import judge
-from firebrick.tools.verification.trial import EAGER_REPEATS, Miss, Trial, compare
+from firebrick.tools.verification.trial import EAGER_REPEATS, TIES, Miss, Trial, compare
 
 OTHER_RECIPE = "This brick was built from a different recipe"
 # A part of a graph counts as wrong only this far beyond its tolerance, if the miss was as plain.
 MARGIN = 10
+_WRONG_DECOMPOSITION = "The decomposition of an op does not equal the op."
 _BY_UPDATE = ("norm", "weight", AVERAGE)
 _TENSORS = ("loss", "output", "gradient", "buffer")
+
+_Run = Callable[[Piece, int], list[np.ndarray]]
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +91,20 @@ class _Diagnosis:
                 "value. Keep counters in buffers, and draw with torch.",
             )
             self._locate_in_trace(self._capture())
+        elif TIES in self._miss.verdicts:
+            reason = (
+                "Names that share a tensor come apart in a call. Give each a tensor of its own."
+            )
+            self.finding = Finding("capture", reason)
         elif all(kind == AVERAGE for kind, _ in self._miss.verdicts):
             reason = "The moving average does not equal torch's. This is a fault in Firebrick."
             self.finding = Finding("optimizer", reason)
+        elif all(kind == OWN_STEP for kind, _ in self._miss.verdicts):
+            self.finding = Finding(
+                "recipe",
+                "The optimizer's step does more than its class's rule: a hook, a scheduler or "
+                "tensors that share memory change the weights. A brick has only the rule.",
+            )
         elif all(kind in _BY_UPDATE for kind, _ in self._miss.verdicts):
             self._blame_optimizer()
         elif not just_built and self._new_build_passes():
@@ -111,6 +131,13 @@ class _Diagnosis:
             unwritten = (key for key in self._keys if key[0] == "buffer" and key not in run.tensors)
             run.tensors |= {key: situation.state[key[1]] for key in unwritten}
         traced = stages.captured_stage(captured, situation)
+        # In a deep network each stage tips kinks of its own, which drown a small fault. One op
+        # on eager's own values has none of that.
+        if piece := self._wrong_decomposition(traced):
+            self.finding = Finding("capture", _WRONG_DECOMPOSITION)
+            self._place(piece.ops[0].meta["origin"])
+            self.reproducer = reproducers.of_decomposition(piece, stages.expansion_of(piece))
+            return
         if self._shows_the_miss(traced):
             self.finding = Finding("capture", self._why_tracing_differs(captured))
             self._locate_in_trace(captured)
@@ -120,7 +147,7 @@ class _Diagnosis:
         assert flat
         expanded = stages.flat_stage(flat, situation)
         if self._shows_the_miss(expanded):
-            self.finding = Finding("capture", "The decomposition of an op does not equal the op.")
+            self.finding = Finding("capture", _WRONG_DECOMPOSITION)
             if piece := self._narrow(traced, stages.run_expanded):
                 self.reproducer = reproducers.of_decomposition(piece, stages.expansion_of(piece))
         else:
@@ -165,7 +192,7 @@ class _Diagnosis:
         pairs = zip(captured.signature.input_names, inputs, strict=True)
         if unread := [name for name, node in pairs if not node.users]:
             reason += f" It never reads {', '.join(unread)}, so that may be baked in."
-        if names := [f"{path}.{name}".lstrip(".") for path, name in self._situation.attributes]:
+        if names := self._situation.past.changed:
             reason += (
                 f" Earlier calls changed the Python attribute {', '.join(names[:5])}, which a "
                 "brick has frozen; make it a buffer with register_buffer."
@@ -179,20 +206,41 @@ class _Diagnosis:
         if found.piece and found.expected is not None:
             self.reproducer = reproducers.of_tracing(found.piece, found.expected)
 
-    def _narrow(self, stage: Stage, run: Callable[[Piece, int], list[np.ndarray]]) -> Piece | None:
-        key = next(key for key in self._keys if key in stage.results)
-        miss = self._miss.verdicts[key]
+    def _wrong_decomposition(self, traced: Stage) -> Piece | None:
+        """The first op, of those that the misses follow from, that is not what it decomposes to."""
+
+        tried: set[Hashable] = set()
+
+        def is_suspect(node: fx.Node) -> bool:
+            """Any use of the user's decompositions, and each distinct use of the others."""
+            op = node.target
+            if not isinstance(op, OpOverload) or (is_primitive(op) and not is_overridden(op)):
+                return False
+            form = op, str(fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"].shape))
+            is_new = form not in tried
+            tried.add(form)
+            return is_new or is_users(op)
+
+        missed = [traced.results[key] for key in self._keys if key in traced.results]
+        for piece in each_op(missed, traced.sources, is_suspect):
+            with contextlib.suppress(BuildError):  # it cannot be built on its own
+                if self._wrong_outputs(piece, stages.run_expanded):
+                    return piece
+        return None
+
+    def _wrong_outputs(self, piece: Piece, run: _Run) -> list[fx.Node]:
+        miss = self._miss.verdicts[self._keys[0]]
         margin = min(MARGIN, math.sqrt(miss.error / miss.allowed)) if miss.allowed else MARGIN
+        actual, eager = run(piece, self._threads), stages.run_eager(piece)
+        with Promotion():
+            wide = piece.module()(*map(widened, piece.tensors()))
+        verdicts = map(judge, actual, eager, (value.numpy(force=True) for value in wide))
+        pairs = zip(piece.outputs, verdicts, strict=True)
+        return [node for node, verdict in pairs if verdict.error > margin * verdict.allowed]
 
-        def wrong_outputs(piece: Piece) -> list[fx.Node]:
-            actual, eager = run(piece, self._threads), stages.run_eager(piece)
-            with Promotion():
-                wide = piece.module()(*map(widened, piece.tensors()))
-            verdicts = map(judge, actual, eager, (value.numpy(force=True) for value in wide))
-            pairs = zip(piece.outputs, verdicts, strict=True)
-            return [node for node, verdict in pairs if verdict.error > margin * verdict.allowed]
-
-        piece = narrow(stage.results[key], stage.sources, wrong_outputs)
+    def _narrow(self, stage: Stage, run: _Run) -> Piece | None:
+        key = next(key for key in self._keys if key in stage.results)
+        piece = narrow(stage.results[key], stage.sources, partial(self._wrong_outputs, run=run))
         if not piece:
             reason = f"{self.finding.reason} No part of the graph shows it on its own."
             self.finding = replace(self.finding, reason=reason)

@@ -1,27 +1,32 @@
-"""Records goldens from eager torch, with room for another CPU's rounding."""
+"""Records goldens from eager torch on made-up batches, with room for another CPU's rounding."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 
-from firebrick.export.deferred import digest_of, same_values
+from firebrick.export.deferred import Values, digest_of, pieces, same_values
 from firebrick.export.recipe import Recipe
-from firebrick.export.streaming import for_eager
+from firebrick.export.replica import ModelTensors
 from firebrick.export.weights import tensors_of
 from firebrick.runtime.brick import Brick
 from firebrick.runtime.digests import distance, norm_of
+from firebrick.runtime.errors import InputError
 from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens
+from firebrick.runtime.model import Model
 from firebrick.runtime.scaling import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
+from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.observation import GRADIENT_SCALE, Key, Observation
 from firebrick.tools.verification.precision import Jitter
-from firebrick.tools.verification.reference import EagerError, EagerRun, Situation
+from firebrick.tools.verification.reference import EagerError, EagerRun, Situation, initial_state
 from firebrick.tools.verification.states import streams
-from firebrick.tools.verification.subjects import subjects_of
-from firebrick.tools.verification.tolerance import EPSILONS, HALF_ROUNDINGS
+from firebrick.tools.verification.subjects import Subject, subjects_of
+from firebrick.tools.verification.tolerance import EPSILONS, HALF_ROUNDINGS, LEAST_SCALE
 
 JITTER_FACTOR = 3
 # Jitter rounds about this many times worse than a real implementation.
@@ -30,32 +35,26 @@ FLOOR = 1e-4
 # A lone number, such as a critic's loss, can be near zero by the cancelling of large terms.
 LEAST_SCALAR = 1e-2
 
-
-@dataclass
-class Evidence:
-    """What a call gives on its example."""
-
-    digests: dict[Key, np.ndarray]  # eager's
-    floats: dict[Key, int]  # the size of each tensor that is rounded
-    witness: dict[Key, np.ndarray] | None  # another rounding's, if no kink can set a third apart
-
-    @staticmethod
-    def of(eager: EagerRun, checked: Observation | None = None) -> "Evidence":
-        floats = {key: a.size for key, a in eager.tensors.items() if a.dtype.kind in "fc"}
-        witness = _digests(checked) if checked and eager.is_smooth else None
-        return Evidence(_digests(eager), floats, witness)
+Digests = dict[Key, np.ndarray]
+Disagreement = Callable[[Subject, Sequence[Any]], None]
+"""Looks into a batch on which the brick misses the golden, which may be a fault or a kink."""
 
 
-def add_goldens(brick: Brick, recipe: Recipe, known: Mapping[str, Evidence] = {}) -> None:
-    """The brick need not run on this machine. `known` is what its check has seen, by label."""
+def add_goldens(
+    brick: Brick,
+    recipe: Recipe,
+    model: Model | None = None,
+    look_into: Disagreement = lambda subject, leaves: None,
+) -> None:
+    """A call for which eager takes no made-up batch gets none.
+
+    The brick need not run on this machine. If it does, as `model`, it must meet each golden.
+    """
     originals = tensors_of(recipe)
-    is_streamed = streams(brick.manifest, originals)
-    state = {
-        name: for_eager(originals, name, originals.values(name), streams=is_streamed)
-        for name in originals.by_name
-    }
+    state = initial_state(originals, streams=streams(brick.manifest, originals))
     calls: list[GoldenCall] = []
     examples: list[np.ndarray] = []
+    missing: list[str] = []
 
     def position(array: np.ndarray) -> int:
         for index, known in enumerate(examples):
@@ -65,41 +64,109 @@ def add_goldens(brick: Brick, recipe: Recipe, known: Mapping[str, Evidence] = {}
         return len(examples) - 1
 
     for subject in subjects_of(recipe, originals, brick.manifest):
-        arguments, key = subject.call.arguments, subject.random_key(0, 0)
-        leaves = example_leaves(arguments)
-        situation = Situation(originals, subject.call, state, leaves, key, half=subject.half)
-        situation = situation.without_overflow(FIRST_SCALE if subject.call.scales_loss else 1.0)
+        for situation, eager in _valid_batches(subject, originals, state):
+            if (tensors := _golden_tensors(subject, situation, eager, model)) is not None:
+                break
+            look_into(subject, situation.leaves)
+        else:
+            missing.append(subject.label)
+            continue
+        arguments = subject.call.arguments
+        pairs = zip(situation.leaves, arguments.tensors(), strict=True)
+        inputs = (torch.as_tensor(leaf, dtype=like.dtype).numpy() for leaf, like in pairs)
         calls.append(
             {
                 "label": subject.label,
                 "kind": subject.kind,
                 "entry": subject.entry,
                 "arguments": arguments.trees,
-                "inputs": [position(tensor.numpy(force=True)) for tensor in arguments.tensors()],
+                "inputs": list(map(position, inputs)),
                 "loss_scale": situation.loss_scale,
-                "tensors": list(_golden_tensors(situation, known.get(subject.label))),
+                "tensors": tensors,
             }
         )
-    attach_goldens(brick, calls, examples)
+    if calls:
+        attach_goldens(brick, calls, examples, missing)
 
 
-def _golden_tensors(situation: Situation, evidence: Evidence | None) -> Iterator[GoldenTensor]:
-    evidence = evidence or Evidence.of(situation.run())
-    expected, floats, jittered, factor = evidence.digests, evidence.floats, [], 1
-    if evidence.witness:
-        jittered, factor = [evidence.witness], WITNESS_FACTOR
-    else:
-        with contextlib.suppress(EagerError):  # without float64 there is only the floor
-            jittered = [
-                _digests(situation.run(Jitter(number, situation.half))) for number in range(2)
-            ]
+def _valid_batches(
+    subject: Subject, originals: ModelTensors, state: Mapping[str, Values]
+) -> Iterator[tuple[Situation, EagerRun]]:
+    """Those that eager takes. One that gives NaN serves only if none does without."""
+    call, key = subject.call, subject.random_key(0, 0)
+    spoiled = None
+    for leaves in made_up_batches(example_leaves(call.arguments)):
+        with contextlib.suppress(EagerError):
+            situation = Situation(originals, call, state, leaves, key, half=subject.half)
+            situation = situation.without_overflow(FIRST_SCALE if call.scales_loss else 1.0)
+            eager = situation.run(smooth=not subject.half)
+            if eager.is_finite("loss") and not eager.has_nan():
+                yield situation, eager
+            elif not spoiled and _has_finite_output(eager):
+                spoiled = situation, eager
+    yield from [spoiled] if spoiled else []
+
+
+def _has_finite_output(eager: EagerRun) -> bool:
+    results = itertools.chain(eager.named("output").values(), eager.named("loss").values())
+    return any(np.isfinite(piece).any() for values in results for piece in pieces(values))
+
+
+def _golden_tensors(
+    subject: Subject, situation: Situation, eager: EagerRun, model: Model | None
+) -> list[GoldenTensor] | None:
+    """None if the model misses them."""
+    try:
+        actual = model and _observed(subject, situation, model)
+    except InputError:
+        return None
+    if actual:
+        eager.floats_as_in(actual)
+    expected, found = _digests(eager), _digests(actual) if actual else {}
+    floats = {key: a.size for key, a in eager.tensors.items() if a.dtype.kind in "fc"}
+    # Without a kink to set a third rounding apart, the brick's own stands for the noise.
+    is_witness = eager.is_smooth and actual is not None
+    del actual
+    eager.tensors.clear()
+    tensors = list(_allowed(expected, floats, [], situation.half))
+    if is_witness and _meets(found, tensors):
+        return list(_allowed(expected, floats, [found], situation.half, WITNESS_FACTOR))
+    with contextlib.suppress(EagerError):  # without float64 there is only the floor
+        jittered = [_digests(situation.run(Jitter(n, situation.half))) for n in range(2)]
+        tensors = list(_allowed(expected, floats, jittered, situation.half))
+    return tensors if not model or _meets(found, tensors) else None
+
+
+def _observed(subject: Subject, situation: Situation, model: Model) -> Observation:
+    twin = model.clone()
+    if situation.call.scales_loss:
+        twin.objectives[subject.entry].loss_scale = situation.loss_scale
+    return subject.observe(twin, situation.leaves)
+
+
+def _meets(found: Digests, tensors: Sequence[GoldenTensor]) -> bool:
+    return all(
+        (key := (each["kind"], each["name"])) in found
+        and distance(found[key], np.array(each["digest"])) <= each["allowed"] * each["scale"]
+        for each in tensors
+    )
+
+
+def _allowed(
+    expected: Digests,
+    floats: Mapping[Key, int],
+    others: Sequence[Digests],
+    half: str | None,
+    factor: float = 1,
+) -> Iterator[GoldenTensor]:
+    """`floats` has the size of each tensor that is rounded, and `others` other roundings."""
     norms = (norm_of(each) for (kind, _), each in expected.items() if kind == "gradient")
     least_gradient = GRADIENT_SCALE * max(norms, default=0)
-    floor = HALF_ROUNDINGS * EPSILONS[situation.half] if situation.half else FLOOR
+    floor = HALF_ROUNDINGS * EPSILONS[half] if half else FLOOR
     for key, wanted in expected.items():
         least = least_gradient if key[0] == "gradient" else LEAST_SCALAR * (floats.get(key) == 1)
-        scale = max(norm_of(wanted), least, 1e-30)
-        moves = (distance(each[key], wanted) / scale for each in jittered if key in each)
+        scale = max(norm_of(wanted), least, LEAST_SCALE)
+        moves = (distance(each[key], wanted) / scale for each in others if key in each)
         moved = factor * max(filter(math.isfinite, moves), default=0.0)
         yield {
             "kind": key[0],
@@ -112,5 +179,5 @@ def _golden_tensors(situation: Situation, evidence: Evidence | None) -> Iterator
         }
 
 
-def _digests(run: Observation) -> dict[Key, np.ndarray]:
+def _digests(run: Observation) -> Digests:
     return {key: digest_of(array) for key, array in run.tensors.items() if key[0] != "buffer"}

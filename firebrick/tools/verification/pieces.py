@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,17 +58,35 @@ def evaluate(
     on_value: Callable[[fx.Node, Any], None] = lambda node, value: None,
 ) -> list[Any]:
     """Run in eager what `wanted` needs, holding each value no longer than it is needed."""
-    nodes, values, kept = needed_by(wanted), dict(sources), set(wanted)
-    last_user = {source: node for node in nodes for source in node.all_input_nodes}
-    with torch.no_grad():
-        for node in nodes:
-            args, kwargs = _arguments(node, values)
-            values[node] = _target(node)(*args, **kwargs)
-            on_value(node, values[node])
-            for source in node.all_input_nodes:
-                if last_user[source] is node and source not in kept:
-                    del values[source]
+    values = dict(sources)
+    for node in _running(wanted, values):
+        on_value(node, values[node])
     return [values[node] for node in wanted]
+
+
+def each_op(
+    wanted: Sequence[fx.Node], sources: Values, chosen: Callable[[fx.Node], bool]
+) -> Iterator[Piece]:
+    """Each chosen op that `wanted` needs, as a piece of its own, from one run of the graph."""
+    values, needed = dict(sources), set(needed_by(wanted))
+    for node in filter(chosen, _running(wanted, values)):
+        parts = [user for user in node.users if user.target is operator.getitem and user in needed]
+        inputs = {source: values[source].detach().contiguous() for source in node.all_input_nodes}
+        yield Piece([node, *parts], inputs, parts or [node])
+
+
+def _running(wanted: Sequence[fx.Node], values: dict[fx.Node, Any]) -> Iterator[fx.Node]:
+    """Yields each node once `values` has its value, and still has those of its inputs."""
+    nodes, kept = needed_by(wanted), set(wanted)
+    last_user = {source: node for node in nodes for source in node.all_input_nodes}
+    for node in nodes:
+        args, kwargs = _arguments(node, values)
+        with torch.no_grad():
+            values[node] = _target(node)(*args, **kwargs)
+        yield node
+        for source in node.all_input_nodes:
+            if last_user[source] is node and source not in kept:
+                del values[source]
 
 
 def needed_by(wanted: Sequence[fx.Node], within: Iterable[fx.Node] | None = None) -> list[fx.Node]:

@@ -1,6 +1,5 @@
-"""The user's own model, run in eager torch on copies of its tensors."""
+"""One call of the user's model in eager torch."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -8,29 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
 from firebrick.export.capture import Call
 from firebrick.export.deferred import Values, same_values
 from firebrick.export.lazy import History
 from firebrick.export.origins import OriginFinder
 from firebrick.export.randomness import counter_randomness
-from firebrick.export.replica import ModelTensors, Replica
-from firebrick.export.streaming import stand_in, streaming, values_of
+from firebrick.export.replica import ModelTensors
+from firebrick.export.streaming import for_eager, streaming, values_of
 from firebrick.export.substitutes.ctc import CheckedLabels
-from firebrick.runtime.arrays import is_inexact
 from firebrick.runtime.errors import SpillError
 from firebrick.tools.verification.observation import Observation
+from firebrick.tools.verification.own_model import OwnModel, Past, StandInModel, can_lend
 from firebrick.tools.verification.precision import Promotion, WideProducts, widened
 from firebrick.tools.verification.smoothness import Smoothness
 
-Attributes = Mapping[tuple[str, str], Any]
-"""Plain Python attributes by module path and name."""
 Watcher = Callable[[OriginFinder, Mapping[str, Tensor]], AbstractContextManager[Any]]
-
-# torch's own bookkeeping, which a replica sets up afresh.
-_NOT_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class EagerError(Exception):
@@ -39,8 +32,10 @@ class EagerError(Exception):
 
 @dataclass
 class EagerRun(Observation):
-    attributes: Attributes = field(default_factory=dict)
-    """Those that no longer equal the model's own."""
+    past: Past = field(default_factory=Past)
+    """What it leaves for the next call."""
+    untied: list[str] = field(default_factory=list)
+    """Tensors that the model has under several names, which now hold different values."""
     is_smooth: bool = False
     """It is known to have met no kink and no jump."""
 
@@ -54,7 +49,7 @@ class Situation:
     state: Mapping[str, Values]
     leaves: Sequence[Any]
     key: tuple[int, int]
-    attributes: Attributes = field(default_factory=dict)
+    past: Past = field(default_factory=Past)
     half: str | None = None
     loss_scale: float = 1.0
 
@@ -77,21 +72,15 @@ class Situation:
 
         With `smooth`, it finds out whether it is.
         """
-        smoothness = Smoothness(slopes=self.call.training) if smooth else None
+        call, smoothness = self.call, Smoothness(slopes=self.call.training) if smooth else None
         own = widened if precision else lambda tensor: tensor
+        kind = OwnModel if can_lend(self.originals, self.state) else StandInModel
         with torch.inference_mode(False):
-            tensors = {
-                name: stand_in(values, _dtype(values, precision))
-                for name, values in self.state.items()
-            }
             leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
-            replica, call = Replica(self.originals, tensors), self.call
-            find_origin = OriginFinder(self.originals.model)
+            lender = kind(self.originals, self.state, self.past, wide=bool(precision))
+            tensors, find_origin = dict(lender.tensors), OriginFinder(self.originals.model)
             try:
-                with replica.active(training=call.training, function=call.function) as model:
-                    for (path, name), value in self.attributes.items():
-                        vars(model.get_submodule(path))[name] = self._carried(value, {})
-                    before = _attributes(model)
+                with lender.active(training=call.training, function=call.function) as model:
                     with (
                         streaming(tensors.values()),
                         precision or (_in_halves() if self.half else nullcontext()),
@@ -101,41 +90,43 @@ class Situation:
                         smoothness or nullcontext(),
                     ):
                         result = call.run(model, leaves, self.loss_scale)
-                    after = _attributes(model)
+                    seen = Observation.of(call, result)
             except (MemoryError, SpillError):
                 raise
             except Exception as error:
                 raise EagerError(f"{type(error).__name__}: {error}") from error
-        seen = Observation.of(self.call, result)
-        stand_ins = {id(t): self.originals.by_name[name] for name, t in tensors.items()}
-        changed = {
-            place: self._carried(value, stand_ins)
-            for place, value in after.items()
-            if place not in before or _differs(value, before[place])
-        }
-        run = EagerRun(seen.tensors, seen.layout, {**self.attributes, **changed})
+        run = EagerRun(seen.tensors, seen.layout, lender.past)
         run.is_smooth = bool(smoothness and smoothness.holds)
-        for name in self.call.parameters or ():
-            if (gradient := tensors[name].grad) is not None:
+        for name in call.parameters or ():
+            if (gradient := lender.gradients.get(name)) is not None:
                 unscaled = gradient / self.loss_scale if call.scales_loss else gradient
                 run.tensors["gradient", name] = values_of(unscaled)
-        for name, tensor in replica.tensors().items():
-            now, start = values_of(tensor), self.state[name]
-            if isinstance(now, History) and tensor is tensors[name] and not now.write_count:
-                continue
-            if not same_values(now, np.asarray(start, now.dtype)):
-                run.tensors["buffer", name] = now
+        self._add_writes(run, lender.tensors, tensors)
         return run
 
-    def _carried(self, value: Any, stand_ins: Mapping[int, Tensor]) -> Any:
-        """A copy for another run, in which the model's own tensors are still its own."""
+    def _add_writes(
+        self, run: EagerRun, final: Sequence[tuple[str, Tensor]], first: Mapping[str, Tensor]
+    ) -> None:
+        seen: dict[str, Values] = {}
+        for name, tensor in final:
+            now = values_of(tensor)
+            is_unread = isinstance(now, History) and tensor is first[name] and not now.write_count
+            # Capture refuses a write to a quantized weight.
+            if is_unread or name in self.originals.quantized | self.originals.fake_quantized:
+                continue
+            if not same_values(seen.setdefault(name, now), now):
+                run.untied.append(name)
+            if not same_values(now, np.asarray(self.state[name], now.dtype)):
+                # The next run fills the same memory.
+                run.tensors["buffer", name] = now.copy() if isinstance(now, np.ndarray) else now
 
-        def carry(tensor: Tensor) -> Tensor:
-            tensor = stand_ins.get(id(tensor), tensor)
-            return tensor if self.originals.name_of(tensor) else _copy(tensor)
 
-        with torch._C.DisableTorchFunction():
-            return tree_map_only(Tensor, carry, value)
+def initial_state(originals: ModelTensors, *, streams: bool) -> dict[str, Values]:
+    """The values that the recipe starts with."""
+    return {
+        name: for_eager(originals, name, originals.values(name), streams=streams)
+        for name in originals.by_name
+    }
 
 
 @contextmanager
@@ -145,27 +136,5 @@ def _in_halves() -> Iterator[None]:
         yield
 
 
-def _dtype(values: Values, precision: Promotion | None) -> np.dtype:
-    is_widened = precision and is_inexact(values.dtype)
-    return np.promote_types(values.dtype, np.float64) if is_widened else values.dtype
-
-
 def _copy(value: Tensor) -> Tensor:
     return value.detach().cpu().clone(memory_format=torch.contiguous_format)
-
-
-def _attributes(model: nn.Module) -> dict[tuple[str, str], Any]:
-    return {
-        (path, name): copy.copy(value) if type(value) in (dict, list, set) else value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if name not in _NOT_ATTRIBUTES
-    }
-
-
-def _differs(a: Any, b: Any) -> bool:
-    ours, theirs = tree_leaves(a), tree_leaves(b)
-    return len(ours) != len(theirs) or not all(
-        x is y or (type(x) is type(y) and isinstance(x, int | float | str | set) and x == y)
-        for x, y in zip(ours, theirs, strict=True)
-    )

@@ -68,7 +68,7 @@ class Probe:
         loss = partial(self._loss, self.subject.call.function)
         optimizer, privacy = self.subject.objective.optimizer, self.subject.objective.privacy
         privacy = privacy and settings_of(self.subject.objective)
-        objective = Objective(loss, batch, optimizer, privacy=privacy)
+        objective = Objective(loss, batch, optimizer, privacy=privacy, scheduler="manual")
         recipe = replace(self.recipe, inputs=None, train=objective, methods={}, batch_axis=None)
         try:
             return compile_recipe(recipe, ["cpu"])

@@ -16,14 +16,14 @@ from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.stores import Store
 
 # A check in memory holds the weights this many times, as gradients, moments and float64 too.
-_WEIGHT_COPIES, _SCRATCH_COPIES = 20, 8
+_WEIGHT_COPIES, _SCRATCH_COPIES = 24, 8
 # A paged check recomputes activations beyond this many bytes.
 _MOST_SCRATCH = 64 << 20
 
 
 def fits_in_memory(manifest: Manifest) -> bool:
     weights = sum(span["size"] for span in manifest["spans"])
-    return _WEIGHT_COPIES * weights + _SCRATCH_COPIES * _scratch(manifest) < available_memory()
+    return _WEIGHT_COPIES * weights + _SCRATCH_COPIES * most_scratch(manifest) < available_memory()
 
 
 def streams(manifest: Manifest, originals: ModelTensors) -> bool:
@@ -32,7 +32,7 @@ def streams(manifest: Manifest, originals: ModelTensors) -> bool:
 
 def options_for(manifest: Manifest, originals: ModelTensors) -> dict[str, Any]:
     """Those of `Model` and of `load`."""
-    rungs = [RECOMPUTE] * (_scratch(manifest) > _MOST_SCRATCH) + [PAGE]
+    rungs = [RECOMPUTE] * (most_scratch(manifest) > _MOST_SCRATCH) + [PAGE]
     return {"lossy": False, "rungs": rungs if streams(manifest, originals) else None}
 
 
@@ -89,6 +89,6 @@ def in_state_of(model: Model, brick: Brick, state: Mapping[str, Values]) -> Mode
     return other
 
 
-def _scratch(manifest: Manifest) -> int:
+def most_scratch(manifest: Manifest) -> int:
     programs = (each for entry in entries(manifest).values() for each in entry["programs"])
     return max(program["schedule"]["scratch_size"] for program in programs)

@@ -10,10 +10,10 @@ from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture import Call
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.runtime.brick import TOTAL
 from firebrick.runtime.goldens import entry_point
-from firebrick.runtime.manifest import Manifest, entries
+from firebrick.runtime.manifest import Manifest, Program, entries
 from firebrick.runtime.model import Model
-from firebrick.runtime.state import TOTAL
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.states import is_paged, moment_of
 
@@ -32,9 +32,14 @@ class Subject:
     label: str
     kind: str  # predict, method, evaluate or train
     call: Call
+    program: Program
     entry: str = ""
     objective: Objective | None = None
-    half: str | None = None  # "bf16" or "fp16", if the call rounds to that
+
+    @property
+    def half(self) -> str | None:
+        """The 16-bit format that the call rounds to, if it does."""
+        return self.program["half"]
 
     @property
     def commits(self) -> bool:
@@ -86,7 +91,9 @@ def subjects_of(recipe: Recipe, originals: ModelTensors, manifest: Manifest) -> 
         objective_of = recipe.objectives[name] if kind == "train" else None
         label = kind if kind != "method" and name in ("", "train") else f"{kind} {name}"
         built = entries(manifest)[_ENTRY_NAMES[kind].format(name)]
-        half = built["programs"][0]["half"]
         for number, call in enumerate(calls, 1):
             numbered = f"{label} #{number}" if len(calls) > 1 else label
-            yield Subject(numbered, kind, call, name, objective_of, half)
+            shapes = [list(tensor.shape) for tensor in call.arguments.tensors()]
+            fitting = (p for p in built["programs"] if [s["shape"] for s in p["inputs"]] == shapes)
+            program = next(fitting, built["programs"][0])
+            yield Subject(numbered, kind, call, program, name, objective_of)

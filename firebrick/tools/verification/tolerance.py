@@ -18,6 +18,12 @@ FLOOR_ROUNDINGS = 100
 # In 16 bits, both sides' errors come from much the same roundings, so they are more alike.
 HALF_FACTOR, HALF_ROUNDINGS = 3, 2
 EPSILONS = {"bf16": 2.0**-7, "fp16": 2.0**-10}
+# A gradient that is further than this from both references is not passed on their word alone.
+DOUBTFUL = 1e-3
+# A pass under a wider tolerance than this shows nothing, unless the error itself is not doubtful.
+WIDEST, WIDEST_IN_HALVES = 0.1, 0.5
+# Errors are measured against at least this size.
+LEAST_SCALE = 1e-30
 # Temporaries of this many elements stay in the cache, whatever the tensor's size.
 _BLOCK = 1 << 15
 
@@ -55,7 +61,7 @@ def judge(
         return Verdict(
             not wrong, wrong / max(actual.size, 1), remark=f"{wrong} differ" if wrong else ""
         )
-    scale = max(largest(exact), least_scale, 1e-30)
+    scale = max(largest(exact), least_scale, LEAST_SCALE)
     error = eager_error = 0.0
     wrong = 0
     for ours, theirs, true in _blocks(actual, eager, exact):

@@ -1,4 +1,4 @@
-"""One call made on the brick and in eager, from the same state, and compared."""
+"""The steps of one call, made on the brick and on the user's own model, and compared."""
 
 import math
 from collections.abc import Sequence
@@ -11,27 +11,30 @@ import torch
 from firebrick.export.deferred import Values, same_values
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.runtime.arrays import is_inexact
+from firebrick.runtime.edits import some
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.report import Comparison
 from firebrick.runtime.results import Step
 from firebrick.tools.verification import batches
-from firebrick.tools.verification.goldens import Evidence
+from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.kinks import Outcome, excused
-from firebrick.tools.verification.observation import Key, Observation
+from firebrick.tools.verification.observation import Arrays, Key, Observation
+from firebrick.tools.verification.own_model import Past, can_lend
+from firebrick.tools.verification.own_optimizer import OWN_STEP, OwnOptimizer, judge_change
 from firebrick.tools.verification.precision import Promotion
-from firebrick.tools.verification.reference import Attributes, EagerError, EagerRun, Situation
+from firebrick.tools.verification.reference import EagerError, EagerRun, Situation
 from firebrick.tools.verification.sides import Probe
 from firebrick.tools.verification.states import put_state, state_of
 from firebrick.tools.verification.subjects import Subject
-from firebrick.tools.verification.tolerance import Verdict, judge
+from firebrick.tools.verification.tolerance import DOUBTFUL, Verdict, judge
 from firebrick.tools.verification.update import UpdateCheck
 
 Verdicts = dict[Key, Verdict]
 THE_CALL = ("behaviour", "the call")
+TIES = ("behaviour", "tied tensors")
 EAGER_REPEATS = ("behaviour", "eager repeats")
-# A gradient that is further than this from both references is not passed on their word alone.
-DOUBTFUL = 1e-3
 
 
 @dataclass
@@ -46,9 +49,10 @@ class Miss:
 
 
 class Trial:
-    """Steps a clone. Eager restarts from the clone's state each time, so errors never compound.
+    """Steps a clone, beside the user's model and optimizer, which run on as in the user's loop.
 
-    Eager keeps what forward does to plain Python attributes, as the user's own loop would.
+    Once a value has been found equal, eager takes the brick's rounding of it. Otherwise Adam and
+    the kinks would part two correct runs within a few steps, and no tolerance could be tight.
     """
 
     def __init__(
@@ -62,21 +66,39 @@ class Trial:
         trained: bool,
         quick: bool = False,
     ) -> None:
-        """If `quick`, float64 runs only where it could change a verdict, and goldens are kept."""
-        self.quick = quick
-        self.golden: Evidence | None = None
+        """If `quick`, float64 runs only where it could change a verdict."""
+        self.quick, self.coverage = quick, Coverage(subject)
         self._probes = [Probe(recipe, subject, whole) for whole in (False, True)]
         self.model, self.subject, self._originals = model.clone(), subject, originals
         self.comparisons: list[Comparison] = []
         self.notes: list[str] = []
         self.got_gradient: set[str] = set()
         self.miss: Miss | None = None
-        self._attributes: Attributes = {}
+        self._past = Past()
         self._steps = 0
         self._generator, self._has_float64 = generator, True
         self._update: UpdateCheck | None = None
+        self._optimizer: OwnOptimizer | None = None
         if subject.objective:
             self._update = UpdateCheck(subject, originals, model, trained=trained, quick=quick)
+            # A trained brick has left the user's optimizer behind.
+            self._optimizer = None if trained else OwnOptimizer(subject.objective)
+
+    def go_on_from(self, model: Model) -> None:
+        """With that model's weights, as if the user had just loaded them."""
+        self.model, self._past = model.clone(), Past()
+        self.coverage.new_weights()
+
+    def shake(self) -> None:
+        """Moves the tensors that hold one value, since a new head's zeros hide all else."""
+        shaken = {
+            name: batches.Shaken(values)
+            for name, values in state_of(self.model, self._originals).items()
+            if is_inexact(values.dtype) and batches.holds_one_value(values)
+        }
+        put_state(self.model, shaken)
+        if not self.subject.objective:
+            self.go_on_from(self.model)
 
     def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
         """It holds views of the state, which last until the next step."""
@@ -84,7 +106,7 @@ class Trial:
         key = self.subject.random_key(session.seed, session.counter)
         state = state_of(model, self._originals)
         call, half = self.subject.call, self.subject.half
-        situation = Situation(self._originals, call, state, leaves, key, self._attributes, half)
+        situation = Situation(self._originals, call, state, leaves, key, self._past, half)
         if call.scales_loss:
             trainer = model.objectives[self.subject.entry]
             situation = situation.without_overflow(trainer.loss_scale)
@@ -96,6 +118,11 @@ class Trial:
         # Steps copy what a clone shares, so the situation's views stay as they are.
         start = self.model.clone()
         self.got_gradient.update(eager.named("gradient"))
+        self.coverage.add_results(eager)
+        if self.subject.kind == "method":
+            self._past = eager.past
+        elif self.subject.kind == "predict":  # evaluate promises to drop what it writes
+            self._past = replace(eager.past, written=eager.named("buffer"))
         try:
             verdicts = self._verdicts(start, situation, eager)
         except InputError as error:
@@ -104,19 +131,19 @@ class Trial:
             Comparison(self.subject.label, self._steps, *key, **asdict(verdict))
             for key, verdict in verdicts.items()
         ]
-        self._attributes = eager.attributes
+        self.coverage.add_verdicts(verdicts)
         if (missed := {key: v for key, v in verdicts.items() if not v.ok}) and not self.miss:
             self.miss = Miss(self.subject, situation, missed, self._update, start)
 
     def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
         outcome, step = self._attempt(self.model, situation, eager)
         verdicts = outcome.verdicts
-        if self.quick and self._steps == 1:
-            self.golden = Evidence.of(eager, None if self.subject.half else outcome.actual)
         if not self._repeats(situation, eager, outcome):
             return verdicts | {EAGER_REPEATS: Verdict(False, remark="it does not")}
         verdicts |= excused(situation, outcome, lambda: self._retry(start, situation))
         verdicts |= _layout_verdicts(outcome.actual.layout, eager.layout)
+        if eager.untied and self.subject.commits:
+            verdicts[TIES] = Verdict(False, math.inf, remark=f"eager unties {some(eager.untied)}")
         if step and self._update:
             gradients, written = outcome.actual.named("gradient"), eager.named("buffer")
             is_finite = outcome.actual.is_finite("gradient")
@@ -132,7 +159,20 @@ class Trial:
                 )
             else:
                 verdicts |= self._update.compare(start, self.model, gradients, written, step)
+                self._past = eager.past
+                if _all_ok(verdicts):
+                    verdicts |= self._own_step(situation, gradients, written)
         return verdicts
+
+    def _own_step(self, situation: Situation, gradients: Arrays, written: Arrays) -> Verdicts:
+        """Listed only where it misses, since `UpdateCheck` has a closer verdict on each weight."""
+        if not self._optimizer or not can_lend(self._originals, situation.state):
+            return {}
+        before = {**situation.state, **written}
+        expected, self._past = self._optimizer.step(self._originals, before, self._past, gradients)
+        state = state_of(self.model, self._originals)
+        found = ((name, judge_change(before[name], state[name], new)) for name, new in expected)
+        return {(OWN_STEP, name): verdict for name, verdict in found if not verdict.ok}
 
     def _attempt(
         self, model: Model, situation: Situation, eager: EagerRun
@@ -230,7 +270,8 @@ class Trial:
             and array.dtype.itemsize > 2
         }
         put_state(nearby := start.clone(), weights)
-        moved = replace(situation, state=state_of(nearby, self._originals), leaves=leaves)
+        state = state_of(nearby, self._originals)
+        moved = replace(situation, state=state, leaves=leaves, past=Past())
         return self._attempt(nearby.clone(), moved, moved.run())[0]
 
 

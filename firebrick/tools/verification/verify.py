@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Example, Recipe
 from firebrick.export.weights import resolved, tensors_of
 from firebrick.runtime.brick import read_brick
@@ -14,21 +15,21 @@ from firebrick.runtime.loading import load
 from firebrick.runtime.machine import default_device
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.report import Finding, Report
+from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.marks import notes_on
 from firebrick.tools.verification import behaviour, privacy
 from firebrick.tools.verification.batches import fitted
 from firebrick.tools.verification.course import Course
 from firebrick.tools.verification.diagnosis import OTHER_RECIPE, diagnose
-from firebrick.tools.verification.goldens import Evidence
 from firebrick.tools.verification.identity import check_identity
+from firebrick.tools.verification.rows import ROWS, RowCheck
 from firebrick.tools.verification.states import is_paged, options_for
 from firebrick.tools.verification.subjects import Subject, subjects_of
-from firebrick.tools.verification.trial import DOUBTFUL, Miss, Trial
-
-# Where float32 eager is this far from float64, a pass says little.
-LOOSE = 0.1
+from firebrick.tools.verification.trial import Miss, Trial
 
 
+@explaining_exhaustion()
+@exclusive()
 def verify(
     brick: PathLike,
     recipe: Recipe,
@@ -70,50 +71,43 @@ class Verification:
     def __init__(self, model: Model, recipe: Recipe, seed: int = 0, *, quick: bool = False) -> None:
         """A `quick` one has the same verdicts, but finds eager's own errors only if it must."""
         self.report, self._quick = Report(), quick
-        self.goldens: dict[str, Evidence] = {}
         self.subjects: list[Subject] = []
         self.model, self._recipe, self._originals = model, recipe, tensors_of(recipe)
         self._generator = torch.Generator().manual_seed(seed)
         self._miss: Miss | None = None
+        self._trained = session_of(model).counter > 0
 
     def compare(self, steps: int, batches: Sequence[Example] = ()) -> None:
         report, model, originals = self.report, self.model, self._originals
-        if trained := session_of(model).counter > 0:
+        if self._trained:
             report.notes.append("The brick has been trained, so eager starts from its state.")
-        check_identity(report, model, self._recipe, originals, trained=trained)
+        check_identity(report, model, self._recipe, originals, trained=self._trained)
         if not report.ok:
             return
         self.model = model = privacy.without_noise(model, self._recipe)
+        model.zero_grad()  # a saved brick may hold accumulated gradients
         self.subjects += subjects_of(self._recipe, originals, session_of(model).state.manifest)
         given = self._shared_out(batches)
         reached: set[str] = set()
         # Fresh zeros and ones, as in an adapter or in running statistics, hide faults.
         stepped: Model | None = None
         for subject in self.subjects:
-            trial = Trial(
-                model,
-                self._recipe,
-                originals,
-                subject,
-                self._generator,
-                trained=trained,
-                quick=self._quick,
-            )
+            trial = self._trial(subject)
             later = None if subject.commits else stepped
             Course(trial, self._generator).run(steps, given[subject], later)
-            report.comparisons += trial.comparisons
-            report.notes += [
-                note for note in dict.fromkeys(trial.notes) if note not in report.notes
-            ]
-            self._miss = self._miss or trial.miss
-            self.goldens |= {subject.label: trial.golden} if trial.golden else {}
+            if not trial.miss:
+                report.doubts += trial.coverage.doubts()
+            axis = self._recipe.batch_axis
+            if subject.kind == "predict" and axis is not None and not trial.miss:
+                report.doubts += RowCheck(trial, axis, self._generator).run()
+            self._record(trial)
             reached |= trial.got_gradient
             if subject.kind == "train" and not trial.miss:
                 (stepped := trial.model.clone()).reset_optimizer()
                 self._check_recompute(subject)
                 report.comparisons += privacy.noise(model, subject)
             if subject.kind == "predict" and not trial.miss:
-                report.comparisons += behaviour.predicting(model, subject, self._recipe.batch_axis)
+                report.comparisons += behaviour.predicting(model, subject)
         if self._recipe.objectives:
             report.without_gradient = [
                 name
@@ -122,12 +116,29 @@ class Verification:
             ]
         if half := next(filter(None, (subject.half for subject in self.subjects)), None):
             report.notes.append(f"The brick rounds to {half}, and the tolerances allow for that.")
-        weak = (c for c in report.comparisons if c.allowed > LOOSE and c.error > DOUBTFUL)
-        if loose := {each.name: None for each in weak}:
-            report.notes.append(
-                f"Eager's {half or 'float32'} and float64 are far apart, so the check is weak, for "
-                f"{len(loose)} tensors such as {next(iter(loose))}."
-            )
+
+    def compare_on(self, subject: Subject, leaves: Sequence[Any]) -> None:
+        """One more batch, from the brick's first state."""
+        situation = (trial := self._trial(subject)).situation(leaves)
+        trial.step(situation, situation.run())
+        self._record(trial)
+
+    def _trial(self, subject: Subject) -> Trial:
+        return Trial(
+            self.model,
+            self._recipe,
+            self._originals,
+            subject,
+            self._generator,
+            trained=self._trained,
+            quick=self._quick,
+        )
+
+    def _record(self, trial: Trial) -> None:
+        notes = self.report.notes
+        self.report.comparisons += trial.comparisons
+        notes += [note for note in dict.fromkeys(trial.notes) if note not in notes]
+        self._miss = self._miss or trial.miss
 
     def explain(self, reproducer: PathLike | None, *, just_built: bool) -> None:
         if self.report.ok:
@@ -137,8 +148,11 @@ class Verification:
             finding = diagnose(self._miss, self._recipe, reproducer, just_built=just_built)
         elif first.kind == "identity":
             finding = Finding("recipe", f"{OTHER_RECIPE}.")
-        elif first.name.endswith("of one row"):
-            finding = Finding("recipe", "It has a batch_axis, but its rows affect each other.")
+        elif first.kind == ROWS:
+            reason = (
+                "It has a batch_axis, but a row's result depends on the rows that come with it."
+            )
+            finding = Finding("recipe", reason)
         else:
             finding = Finding("runtime", "The brick disagrees with itself: a fault in Firebrick.")
         self.report.finding = finding
