@@ -18,7 +18,7 @@ from firebrick.export.lazy import plain_torch
 from firebrick.export.origins import OriginFinder
 from firebrick.export.randomness import current_draws
 from firebrick.export.recipe import Objective, examples_of
-from firebrick.export.replica import active_tensors
+from firebrick.export.replica import ModelTensors, active_tensors
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.privacy import Privacy
 
@@ -45,7 +45,8 @@ class PrivateCall(Call):
     def run(self, model: nn.Module, leaves: Sequence[Any], scale: Any = 1.0) -> Any:
         draws, totals, results = current_draws(), dict[str, Tensor](), []
         assert draws and self.privacy.expected_batch_size
-        restore, tensors = _keeping_buffers(model), active_tensors()
+        restore = _keeping_buffers(model)
+        tensors = active_tensors() or ModelTensors(model).by_name
         keys = draws.turn_keys(self.rows)
         # Verification's modes would take longer over the clipping than over the model.
         unwatched = nullcontext if is_fake(keys) else plain_torch
