@@ -9,9 +9,9 @@ import numpy as np
 from firebrick.export.deferred import pieces
 from firebrick.export.private.calls import PrivateCall, settings_of
 from firebrick.export.recipe import Recipe
+from firebrick.runtime.brick import TOTAL
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import Comparison
-from firebrick.runtime.state import TOTAL
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.states import moment_of
 from firebrick.tools.verification.subjects import Subject
