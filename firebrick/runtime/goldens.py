@@ -77,7 +77,7 @@ def _is_telling(golden: GoldenTensor) -> bool:
 
 
 def stored_calls(attachments: Mapping[str, Store]) -> Iterator[tuple[GoldenCall, list[np.ndarray]]]:
-    """Each with its example's arrays."""
+    """Each with its batch's arrays."""
     archive = b"".join(bytes(piece) for _, piece in attachments[ATTACHMENT].pieces())
     with np.load(io.BytesIO(archive)) as stored:
         for call in json.loads(stored["calls"].tobytes()):

@@ -50,8 +50,9 @@ def _against_goldens(arguments: argparse.Namespace) -> Report:
     if "goldens" not in (manifest := read_brick(arguments.brick).manifest):
         raise InputError(
             f"{arguments.brick} has no goldens: it was built with --no-golden, is too large for "
-            "them, or has been trained since. Give its SOURCE to compare it with torch, or verify "
-            f"the brick as it was built. It is marked {manifest['verification']}."
+            "them, takes no made-up batch, or has been trained since. Give its SOURCE to compare "
+            "it with torch, or verify the brick as it was built. "
+            f"It is marked {manifest['verification']}."
         )
     with load(arguments.brick, **options.given_flags(arguments, "device", "threads")) as model:
         report = check_goldens(model)
