@@ -52,6 +52,7 @@ def test_a_hook_on_the_gradients_accumulator_is_run(plain):
     accumulator = torch.autograd.graph.get_gradient_edge(module[0].bias).node
     accumulator.register_prehook(lambda gradients: (2 * gradients[0],))
     assert failures(plain, recipe_of(module, with_kept))[0] == (1, "gradient", "0.bias")
+    assert torch.autograd.graph.get_gradient_edge(module[0].bias).node is accumulator
 
 
 def test_an_alias_that_a_call_makes_lasts_into_the_update(plain):

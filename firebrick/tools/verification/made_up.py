@@ -14,6 +14,8 @@ from torch import Tensor
 
 # An additive mask hides an element by adding at least this much less than zero.
 _HIDING = 1e4
+# An example that was drawn after manual_seed(0) must not be drawn again.
+_UNUSUAL_SEED = 0x9E3779B9
 
 
 class _Range(Enum):
@@ -27,7 +29,7 @@ class _Range(Enum):
 
 def made_up_batches(example: Sequence[Any], seed: int = 0) -> Iterator[list[Any]]:
     """Candidates for a valid batch, of which the first take least from the example."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(_UNUSUAL_SEED + seed)
     for extent in (_Range.USUAL, *_Range):
         yield [_like(leaf, extent, generator) for leaf in example]
 
@@ -79,6 +81,7 @@ def _integers(x: Tensor, extent: _Range, generator: torch.Generator) -> Tensor:
     high = _power_below(most) if most > 0 else -_power_above(-most)
     width = x.shape[-1] if x.ndim else 1
     is_distinct = width > 1 and bool((x.sort().values.diff() > 0).all())
+    first = low if low + width - 1 <= most else least
     if extent is _Range.SMALL:
         high = min(high, low + 1)
     elif extent is not _Range.USUAL:
@@ -87,7 +90,8 @@ def _integers(x: Tensor, extent: _Range, generator: torch.Generator) -> Tensor:
         low, high = least + 1, most - 1
     low = min(low, high)
     made = torch.randint(low, high + 1, x.shape, generator=generator)
-    if is_distinct and low + width - 1 <= most:  # positions, a permutation or rows to write to
+    if is_distinct:  # positions, a permutation or rows to write to
+        low = low if low + width - 1 <= most else first
         steps = max(1, (high - low + 1) // width)
         ranks = torch.rand(x.shape, generator=generator).argsort()
         made = low + ranks * steps + made % steps

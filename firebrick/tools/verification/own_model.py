@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from firebrick.export.deferred import DeferredTensor, Values
 from firebrick.export.dtypes import as_numpy
@@ -20,6 +21,8 @@ from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.streaming import stand_in
 from firebrick.runtime.arrays import is_inexact
 from firebrick.tools.verification.precision import widened
+
+_SEEN = object()
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ class OwnModel:
 
 
 class StandInModel:
-    """`OwnModel` for a model whose own tensors cannot take the values: on meta, or streamed."""
+    """`OwnModel` for a model whose own tensors cannot take the values, as on meta."""
 
     def __init__(
         self, originals: ModelTensors, state: Mapping[str, Values], past: Past, *, wide: bool
@@ -150,6 +153,19 @@ def can_lend(originals: ModelTensors, state: Mapping[str, Values]) -> bool:
     tensors = (*originals.model.parameters(), *originals.model.buffers())
     in_memory = not any(isinstance(values, DeferredTensor) for values in state.values())
     return in_memory and all(each.is_cpu and not each.is_inference() for each in tensors)
+
+
+def can_widen(originals: ModelTensors) -> bool:
+    """A new dtype gives a parameter a new accumulator, so a hook on the old one would be lost.
+
+    DistributedDataParallel has such hooks. An accumulator lives only while someone holds it.
+    """
+    trained = [each for each in originals.model.parameters() if each.requires_grad]
+    with torch.inference_mode(False), torch.enable_grad():
+        for each in trained:
+            get_gradient_edge(each).node.metadata[_SEEN] = True
+        held = [get_gradient_edge(each).node.metadata.pop(_SEEN, False) for each in trained]
+    return not any(held)
 
 
 def _stand_ins(state: Mapping[str, Values], *, wide: bool) -> dict[str, Tensor]:

@@ -38,6 +38,12 @@ def _as_tied(threshold: float, tensors: list[Tensor]) -> float:
     return single if is_tied else threshold
 
 
+def _is_gradient_cast(op: Any, kwargs: dict[str, Any]) -> bool:
+    """Autograd insists on a float32 gradient for a tensor outside the model, such as a teacher."""
+    is_cast = op is aten._to_copy.default and kwargs.get("dtype") is torch.float32
+    return is_cast and torch._C._current_autograd_node() is not None
+
+
 class WideProducts(TorchDispatchMode):
     """Multiplies halves in float32 and rounds the result, as torch's kernels for them do.
 
@@ -57,7 +63,7 @@ class Promotion(TorchDispatchMode):
     """Float64 op by op, so that a model's own .float() and constants follow too."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.is_view:
+        if op.is_view or _is_gradient_cast(op, kwargs or {}):
             return op(*args, **(kwargs or {}))
         kept = 1 if op._schema.is_mutable else 0
         rest, kwargs = widened(args[kept:]), {k: widened(v) for k, v in (kwargs or {}).items()}

@@ -19,7 +19,7 @@ from firebrick.export.streaming import for_eager, streaming, values_of
 from firebrick.export.substitutes.ctc import CheckedLabels
 from firebrick.runtime.errors import SpillError
 from firebrick.tools.verification.observation import Observation
-from firebrick.tools.verification.own_model import OwnModel, Past, StandInModel, can_lend
+from firebrick.tools.verification.own_model import OwnModel, Past, StandInModel, can_lend, can_widen
 from firebrick.tools.verification.precision import Promotion, WideProducts, widened
 from firebrick.tools.verification.smoothness import Smoothness
 
@@ -67,14 +67,17 @@ class Situation:
         watch: Watcher | None = None,
         *,
         smooth: bool = False,
+        stand_ins: bool = False,
     ) -> EagerRun:
         """Its buffers are the tensors of the state that the call has written.
 
-        With `smooth`, it finds out whether it is.
+        With `smooth`, it finds out whether it is. With `stand_ins`, it leaves the model's own
+        tensors alone.
         """
         call, smoothness = self.call, Smoothness(slopes=self.call.training) if smooth else None
         own = widened if precision else lambda tensor: tensor
-        kind = OwnModel if can_lend(self.originals, self.state) else StandInModel
+        is_own = can_lend(self.originals, self.state) and not stand_ins
+        kind = OwnModel if is_own and (not precision or can_widen(self.originals)) else StandInModel
         with torch.inference_mode(False):
             leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
             lender = kind(self.originals, self.state, self.past, wide=bool(precision))

@@ -21,7 +21,7 @@ from firebrick.tools.verification import batches
 from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.kinks import Outcome, excused
 from firebrick.tools.verification.observation import Arrays, Key, Observation
-from firebrick.tools.verification.own_model import Past, can_lend
+from firebrick.tools.verification.own_model import Past, can_lend, can_widen
 from firebrick.tools.verification.own_optimizer import OWN_STEP, OwnOptimizer, judge_change
 from firebrick.tools.verification.precision import Promotion
 from firebrick.tools.verification.reference import EagerError, EagerRun, Situation
@@ -240,6 +240,7 @@ class Trial:
     def _exact(self, situation: Situation, eager: EagerRun) -> Observation:
         try:
             if self._has_float64:
+                self._require_faithful_stand_ins(situation, eager)
                 exact = situation.run(Promotion())
                 wide = {k: a for k, a in exact.tensors.items() if _fits(a, eager.tensors.get(k))}
                 return Observation(eager.tensors | wide)
@@ -247,6 +248,14 @@ class Trial:
             self._has_float64 = False
             self.notes.append(f"The model does not run in float64 ({error}), so float32 stands in.")
         return Observation(dict(eager.tensors))
+
+    def _require_faithful_stand_ins(self, situation: Situation, eager: EagerRun) -> None:
+        """Where only float64 runs on them, what they dropped would pass for float32's error."""
+        if can_lend(self._originals, situation.state) and not can_widen(self._originals):
+            other = situation.run(stand_ins=True)
+            keys = [key for key in other.tensors if key in eager.tensors]
+            if not _all_ok(compare(other, eager, eager, keys)):
+                raise EagerError("a copy of it gives other results")
 
     def _repeats(self, situation: Situation, eager: EagerRun, outcome: Outcome) -> bool:
         """If two eager runs differ, so do float32 and float64, and anything would be allowed."""
