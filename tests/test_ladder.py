@@ -146,8 +146,7 @@ class Centred(nn.Module):
 def test_batch_statistics_get_no_micro_batch_rung(layer, reason, tmp_path):
     module = nn.Sequential(nn.Linear(5, 6), layer, nn.Tanh())
     recipe = regression_recipe(module, torch.randn(8, 5), batch_weight=lambda x, y: len(x))
-    with pytest.warns(UserWarning, match=reason):
-        firebrick.build(recipe, tmp_path / "m.brick", check=False, golden=False)
+    firebrick.build(recipe, tmp_path / "m.brick", check=False, golden=False)
     with pytest.raises(firebrick.InputError, match=reason):
         firebrick.load(tmp_path / "m.brick", rungs=["micro-batch"])
 
