@@ -28,6 +28,15 @@ _DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 DTYPE_NAMES = {dtype.name for dtype in _DTYPES.values()}
+# Checkpoints may hold these, which a brick never does.
+_DTYPES |= {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_PACKED = ("F4", "F6_E2M3", "F6_E3M2")  # several elements share a byte
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -38,6 +47,12 @@ class Type(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """bfloat16 and float8 as float32, which holds them exactly. Others stay as they are."""
+    is_narrow = array.dtype.name.startswith(("bfloat16", "float8"))
+    return array.astype(np.float32) if is_narrow else array
 
 
 def write_tensors(
@@ -136,6 +151,11 @@ class TensorFile:
         return BrickError(f"{self.path} is damaged: {cause}. Copy it again, or rebuild it.")
 
     def _add(self, name: str, entry: dict, start: int) -> None:
+        if entry["dtype"] in _PACKED:
+            raise BrickError(
+                f"{self.path} holds {name} as {entry['dtype']}, which Firebrick cannot read. "
+                "Save it in 8 bits or more."
+            )
         kind = Type(_DTYPES[entry["dtype"]], tuple(entry["shape"]))
         first, last = entry["data_offsets"]
         sizes = first, last, *kind.shape
