@@ -1,9 +1,9 @@
 """Finds the tensors of a safetensors checkpoint: one file, an index of shards, or a folder."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from firebrick.export.deferred import DeferredTensor, StoredTensor, ranges
@@ -11,7 +11,7 @@ from firebrick.runtime.arrays import cast
 from firebrick.runtime.errors import BrickError, BuildError, InputError
 from firebrick.runtime.files import PathLike
 from firebrick.runtime.manifest import RESERVED_PREFIX
-from firebrick.runtime.tensorfile import TensorFile
+from firebrick.runtime.tensorfile import TensorFile, widened
 
 
 class Checkpoint:
@@ -19,8 +19,9 @@ class Checkpoint:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
+        self.is_brick = False
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, TensorFile] = {}
+        self._stored: dict[str, tuple[DeferredTensor, str]] = {}  # and the file that holds each
         try:
             for shard in _shards(self.path):
                 self._add(shard)
@@ -32,25 +33,36 @@ class Checkpoint:
 
     def tensor(self, key: str, dtype: np.dtype, *, is_weight: bool = False) -> DeferredTensor:
         """A float weight is never made from bytes, which mean nothing without their scales."""
-        file = self._files[key]
-        stored = StoredTensor(self.shapes[key], file.types[key].dtype, file, file.offsets[key])
+        stored, path = self._stored[key]
         if stored.dtype.kind in "iu" and stored.dtype.itemsize == 1 and is_weight:
             raise BuildError(
-                f"In {file.path}, {key} is {stored.dtype}, and the model has it as {dtype}. It "
+                f"In {path}, {key} is {stored.dtype}, and the model has it as {dtype}. It "
                 "is quantized in a way that Firebrick cannot read, or its scales are missing."
             )
-        return stored if stored.dtype == dtype else _Cast(stored, dtype, key, file.path)
+        return stored if stored.dtype == dtype else _Cast(stored, dtype, key, path)
+
+    def rearrange(self, renamed: Mapping[str, str], made: Mapping[str, DeferredTensor]) -> None:
+        """Keep only the `renamed` tensors, under their new keys, and add those `made`."""
+        former, self._stored, self.shapes = self._stored, {}, {}
+        for old, new in renamed.items():
+            self._put(new, *former[old])
+        for key, tensor in made.items():
+            self._put(key, tensor, str(self.path))
 
     def _add(self, shard: Path) -> None:
         file = TensorFile(shard)
-        for key, kind in file.types.items():
-            if key in self.shapes:
-                raise BuildError(
-                    f"Both {self._files[key].path} and {shard} hold {key}. "
-                    "Give weights one file, or the index of one checkpoint."
-                )
+        self.is_brick |= "firebrick.kind" in file.metadata
+        for key, (dtype, shape) in file.types.items():
             if not key.startswith(RESERVED_PREFIX):
-                self.shapes[key], self._files[key] = tuple(kind.shape), file
+                self._put(key, StoredTensor(shape, dtype, file, file.offsets[key]), file.path)
+
+    def _put(self, key: str, tensor: DeferredTensor, path: str) -> None:
+        if key in self._stored:
+            raise BuildError(
+                f"Both {self._stored[key][1]} and {path} hold {key}. "
+                "Give weights one file, or the index of one checkpoint."
+            )
+        self.shapes[key], self._stored[key] = tensor.shape, (tensor, path)
 
 
 class _Cast(DeferredTensor):
@@ -61,8 +73,7 @@ class _Cast(DeferredTensor):
     def read(self, start: int, stop: int) -> np.ndarray:
         result = np.empty(stop - start, self.dtype)
         for first, last in ranges(start, stop):
-            piece = self._stored.read(first, last)
-            piece = piece.astype(np.float32) if piece.dtype == ml_dtypes.bfloat16 else piece
+            piece = widened(self._stored.read(first, last))
             try:
                 result[first - start : last - start] = cast(piece, self.dtype, self._key)
             except InputError as error:

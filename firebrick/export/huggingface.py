@@ -4,18 +4,12 @@ import inspect
 import os
 import warnings
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from firebrick.export.adapters import add_lora, add_saved_adapter
-from firebrick.export.decoding import decoding_methods
-from firebrick.export.heads import HEADS, Batch, classify_at_last_end_token, no_training
-from firebrick.export.recipe import Objective, Recipe
 from firebrick.runtime.errors import BuildError, MissingExtraError
-from firebrick.runtime.privacy import Privacy
 
 try:
     import transformers
@@ -25,9 +19,22 @@ except ModuleNotFoundError as error:
         'Install the hf extra: pip install ".[build,hf]" in Firebrick\'s source folder.'
     ) from error
 
+from firebrick.export.adapters import SavedAdapter, add_lora
+from firebrick.export.decoding import decoding_methods
+from firebrick.export.heads import (
+    HEADS,
+    Batch,
+    classify_at_last_end_token,
+    classify_at_last_token,
+    no_training,
+)
+from firebrick.export.pretrained import load_pretrained
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.saving import save_pretrained
+from firebrick.runtime.privacy import Privacy
+
 _IMAGE_SIZE = 224  # for the convolutional models, whose configs give none
 _SAMPLES_PER_FRAME = 320
-_WEIGHT_FILES = ("*.safetensors", "*.bin")
 # What a config that names no architecture is taken for, if its kind of model has such a head.
 _USUAL = (
     "text2text-generation",
@@ -55,6 +62,9 @@ def from_huggingface(
 
     `task` defaults to the checkpoint's own. `length` counts tokens, and is also how many a
     decoder's cache holds. `lora` is the rank of a new adapter, and `adapter` one that peft saved.
+
+    Raises BuildError, with their names, if the checkpoint or the adapter lacks tensors or has
+    others. Only the head of another `task` starts at random.
     """
     if task is not None and task not in HEADS:
         raise BuildError(f"task is {task!r}; it must be one of {', '.join(HEADS)}.")
@@ -71,31 +81,35 @@ def from_huggingface(
     # New heads and examples come out the same each time, so that verify can make them again.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model, task = _load(os.fspath(repo), task, train)
+        saved = None if adapter is None else SavedAdapter(adapter)
+        task = task or (saved.task if saved else None)
+        model, task = _load(os.fspath(repo), task, train, saved)
         if lora is not None:
             add_lora(model, task, lora)
-        if adapter is not None:
-            add_saved_adapter(model, adapter)
+        if saved:
+            saved.add_to(model)
         inputs = _inputs(model, batch_size, length)
         objective = None
         if train:
-            loss, batch = (HEADS[task].training if task else no_training)(model, inputs)
+            loss, batch, weight = (HEADS[task].training if task else no_training)(model, inputs)
             optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
-            objective = Objective(loss, batch, optimizer, clip_norm=1.0, **extras)
+            objective = Objective(
+                loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
+            )
+        if hasattr(model, "peft_config") or hasattr(model, "sentence_pooling"):
+            model.save_pretrained = partial(save_pretrained, model)
         methods = decoding_methods(model, length) if task == "text-generation" else {}
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
     return Recipe(model, inputs, objective, methods=methods, batch_axis=batch_axis)
 
 
-def _load(repo: str, task: str | None, train: bool) -> tuple[Any, str | None]:
-    path = Path(repo)
-    has_no_weights = path.is_file() or (
-        path.is_dir() and not any(any(path.glob(pattern)) for pattern in _WEIGHT_FILES)
-    )
+def _load(
+    repo: str, asked: str | None, train: bool, adapter: SavedAdapter | None
+) -> tuple[Any, str | None]:
     try:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
-        task = task or _task_of(config)
+        task = asked or _task_of(config)
         if train:
             _keep_every_layer(config)
         kind = _class_for(task, config) if task else getattr(transformers, config.architectures[0])
@@ -103,13 +117,11 @@ def _load(repo: str, task: str | None, train: bool) -> tuple[Any, str | None]:
             raise BuildError(
                 f"transformers cannot load {repo} for {task}: {config.model_type} has no such head."
             )
-        if has_no_weights:
-            warnings.warn(f"{repo} has no weights, so the model's are random.", stacklevel=3)
-            model = kind._from_config(config, dtype=torch.float32)
-        else:
-            model = kind.from_pretrained(
-                repo, config=config, dtype=torch.float32, trust_remote_code=False
-            )
+        is_other = kind.__name__ not in (config.architectures or ())
+        new_head = asked not in (None, "feature-extraction") and is_other
+        if adapter and (labels := adapter.labels_for(kind, config)):
+            config.num_labels, new_head = labels, True
+        model = load_pretrained(kind, repo, config, new_head=new_head)
     except (OSError, ValueError, ImportError) as error:
         raise BuildError(f"transformers cannot load {repo}: {error}") from error
     # Or predict would return every layer's keys and values beside the logits.
@@ -123,6 +135,10 @@ def _load(repo: str, task: str | None, train: bool) -> tuple[Any, str | None]:
         and hasattr(model, "model")
     ):
         model.forward = partial(classify_at_last_end_token, model)
+    elif (
+        task == "text-classification" and hasattr(model, "score") and not config.is_encoder_decoder
+    ):
+        model.forward = partial(classify_at_last_token, model)
     return model.eval(), task
 
 

@@ -1,12 +1,14 @@
 """Where each of a recipe's tensors gets its values: its file, the model, or its initialisers."""
 
-import warnings
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 import numpy as np
 from torch import Tensor, nn
 
+from firebrick.export.adapters import saved_adapter_tensors
 from firebrick.export.checkpoints import Checkpoint
 from firebrick.export.decoder_caches import cache_buffers
 from firebrick.export.deferred import DeferredTensor, put_away, same_values
@@ -16,6 +18,7 @@ from firebrick.export.integers import SUFFIXES, Dequantized
 from firebrick.export.quantization import Known, quantize
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.export.wrapped import base_keys, require_independent_of_base, unwrapped
 from firebrick.runtime.edits import some
 from firebrick.runtime.errors import BuildError, UnsupportedError
 
@@ -76,21 +79,32 @@ def _with_values(recipe: Recipe) -> ModelTensors:
 
 
 def _stored(tensors: ModelTensors, checkpoint: Checkpoint) -> dict[str, DeferredTensor]:
-    """A tensor that the model has for real may be absent, as an adapter's is."""
+    """Every tensor of the checkpoint is used, and the model gets all but its new ones."""
+    model, in_base = unwrapped(tensors.model), base_keys(tensors.model)
+    # A checkpoint of the base lacks the names of peft's wrappers.
+    aliases = {
+        name: [*(keys := tensors.keys_of(name)), *filter(None, map(in_base.get, keys))]
+        for name in tensors.by_name
+    }
+    if is_pretrained := _is_of_transformers(model):
+        from firebrick.export import conversions, pretrained
+
+        known = [key + suffix for keys in aliases.values() for key in keys for suffix in SUFFIXES]
+        conversions.convert(checkpoint, model, known)
     found: dict[str, DeferredTensor] = {}
-    missing, misshapen, unused = [], [], dict.fromkeys(checkpoint.shapes)
-    # transformers saves a model without a head under the names that it has on its own.
-    prefix = f"{getattr(tensors.model, 'base_model_prefix', '')}."
+    missing, misshapen, used = [], [], set()
+    may_lack, keeps = _new_tensors(tensors, in_base), saved_adapter_tensors(tensors)
     for name, tensor in tensors.by_name.items():
-        keys = [key for key in tensors.keys_of(name) if key in checkpoint.shapes]
-        short = (key.removeprefix(prefix) for key in tensors.keys_of(name))
-        keys = keys or [k for k in short if k in checkpoint.shapes and k not in tensors.state_keys]
-        if not keys and tensor.is_meta and name in tensors.state_keys:
-            missing.append(name)
+        keys = [key for key in dict.fromkeys(aliases[name]) if key in checkpoint.shapes]
+        if not keys and name in tensors.state_keys and name not in may_lack:
+            missing.append(aliases[name][-1])
+        if keys and keys[0] not in tensors.keys_of(name):
+            require_independent_of_base(tensors.model, checkpoint.path)
         for key in keys:
             stored, parts = _read(checkpoint, key, tensor, tensors)
-            for part in parts:
-                unused.pop(part, None)
+            used.update(parts)
+            if name in keeps and not checkpoint.is_brick:
+                continue
             if stored.shape != tensor.shape:
                 misshapen.append(f"{key} is {list(stored.shape)}, not {list(tensor.shape)}")
             elif found.setdefault(name, stored) is not stored and not same_values(
@@ -99,14 +113,48 @@ def _stored(tensors: ModelTensors, checkpoint: Checkpoint) -> dict[str, Deferred
                 raise BuildError(
                     f"{key} is tied to {keys[0]}, but {checkpoint.path} has them differ."
                 )
-    if missing or misshapen or not found:
+    unused = _not_ignored(model, [key for key in checkpoint.shapes if key not in used])
+    unused = pretrained.unexplained(model, unused) if is_pretrained else unused
+    if missing or misshapen or unused or not used:
         problems = {"Missing keys": missing, "Wrong shapes": misshapen, "Unexpected keys": unused}
         listed = "".join(f" {title}: {some(keys)}." for title, keys in problems.items() if keys)
-        raise BuildError(f"{checkpoint.path} does not fit the model.{listed}")
-    if unused:
-        problem = f"{checkpoint.path} holds {some(unused)}, which the model does not have."
-        warnings.warn(problem, stacklevel=2)
+        raise BuildError(
+            f"{checkpoint.path} does not fit the model.{listed} To take only part of it, use the "
+            "model's load_state_dict(..., strict=False) in place of weights."
+        )
     return found
+
+
+def _is_of_transformers(model: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(model, library.PreTrainedModel)
+
+
+def _new_tensors(tensors: ModelTensors, in_base: Mapping[str, str | None]) -> set[str]:
+    """Those of an adapter, of a head that was asked for, and of a meta model's real modules."""
+    model = tensors.model
+    head = getattr(unwrapped(model), "new_head_keys", ())
+    real = {name for name, tensor in tensors.by_name.items() if not tensor.is_meta}
+    plain = {name: in_base.get(name, name) for name in real}
+    new = {name for name, key in plain.items() if key is None or key in head}
+    if any(parameter.is_meta for parameter in model.parameters()):
+        for module in model.modules():
+            own = {tensors.name_of(t) for t in (*module.parameters(False), *module.buffers(False))}
+            new |= real & own if own <= real else set()
+    return new
+
+
+def _not_ignored(model: nn.Module, keys: list[str]) -> list[str]:
+    """A module may list patterns of the keys below it that it does without, as transformers' do."""
+    for path, module in model.named_modules():
+        prefix = f"{path}.".lstrip(".")
+        for pattern in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ():
+            keys = [
+                k
+                for k in keys
+                if not (k.startswith(prefix) and re.search(pattern, k[len(prefix) :]))
+            ]
+    return keys
 
 
 def _read(

@@ -1,79 +1,189 @@
 """A model's adapter as the folder that peft reads and writes."""
 
+import copy
 import json
-import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from firebrick.runtime.edits import some
+from firebrick.runtime.account import Account, account_in
+from firebrick.runtime.edits import Edit, check_shape, int8_triple, put_state_dict, some
 from firebrick.runtime.errors import BrickError, StateError
 from firebrick.runtime.files import PathLike, replacing
-from firebrick.runtime.manifest import Adapter, Manifest, entries
-from firebrick.runtime.tensorfile import TensorFile, write_tensors
+from firebrick.runtime.manifest import Adapter, Manifest, Progress, entries
+from firebrick.runtime.provenance import account_in_files, file_metadata
+from firebrick.runtime.state import State
+from firebrick.runtime.tensorfile import TensorFile, widened, write_tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WRAPPED = "base_model.model."
+"""peft's files name every tensor as its own wrapper does."""
 # These change nothing that a brick computes from given tensors, or else show in their names.
 _FREE = {"base_model_name_or_path", "revision", "peft_version", "auto_mapping", "task_type"}
 _FREE |= {"inference_mode", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"}
-_FREE |= {"layers_to_transform", "layers_pattern", "runtime_config"}
+_FREE |= {"layers_to_transform", "layers_pattern", "runtime_config", "fan_in_fan_out"}
+# These count only if another setting turns them on.
+_FREE |= {"megatron_core", "qalora_group_size"}
 # The other ways to start an adapter, such as PiSSA, change the base model too.
-_PLAIN_STARTS = (True, False, "gaussian")
+_PLAIN_STARTS = (None, True, False, "gaussian")
+
+
+class Base:
+    """The base model's values for the tensors that an adapter brings along, or that calls change.
+
+    The next adapter starts from these, as it would in a base that peft has just been given.
+    """
+
+    def __init__(self, state: State) -> None:
+        has_adapter = isinstance(state.manifest.get("adapter"), dict)
+        self._written = _outside_adapter(state.manifest, "writes") if has_adapter else []
+        self._values: dict[str, np.ndarray | None] = {}  # None if a saved file has lost them
+        self.adopt(state, self._written)
+
+    def adopt(self, state: State, names: Collection[str]) -> None:
+        """These tensors are the base's as they are now."""
+        kept = {name: values for name, values in self._values.items() if name not in names}
+        self._values = kept | {n: state.tensor(n).copy() for n in self._written if n in names}
+
+    def displaced(self, state: State) -> list[str]:
+        """The tensors that do not have the base's values now."""
+        return [name for name, each in self._values.items() if not _is_equal(state, name, each)]
+
+    def recorded(self, state: State, progress: Progress) -> Progress:
+        """A file names the displaced tensors, but does not hold the base's values."""
+        return {**progress, "displaced": self.displaced(state)} if self._values else progress
+
+    def resume(self, state: State, progress: Progress) -> None:
+        for name in progress.get("displaced", ()):
+            if name not in self._values or _is_equal(state, name, self._values[name]):
+                self._values = self._values | {name: None}
+
+    def put_adapter(self, edit: Edit, folder: PathLike) -> "Base":
+        """Puts the base with this adapter into the edit. Returns the `Base` after its commit."""
+        state = edit.state
+        config = _matching_config(folder, _adapter(state.manifest))
+        arrays, carried = _read_tensors(folder, state.manifest)
+        changed = {name: each for name, each in carried.items() if not _is_equal(state, name, each)}
+        holders = Counter(state.manifest["state_keys"].values())
+        if config.get("modules_to_save") and (tied := [n for n in changed if holders[n] > 1]):
+            raise StateError(
+                f"The adapter in {folder} has its own copy of {some(tied)}, which this brick "
+                "shares between layers. Build one from that adapter."
+            )
+        if quantized := [name for name in changed if int8_triple(state.manifest, name)]:
+            raise StateError(
+                f"The adapter in {folder} has its own {some(quantized)}, which this brick holds "
+                "as int8. Build one from that adapter."
+            )
+        restored = {
+            name: self._values[name] for name in self.displaced(state) if name not in carried
+        }
+        if lost := [name for name, values in restored.items() if values is None]:
+            raise StateError(
+                f"The adapter in {folder} needs the base model's {some(lost)}, and this model was "
+                "saved with other values. Load the adapter into the brick as it was built."
+            )
+        put_state_dict(edit, arrays | changed | restored, strict=False)
+        former = {name: state.tensor(name).copy() for name in changed if name not in self._values}
+        after = copy.copy(self)
+        after._values = {
+            name: values
+            for name, values in (self._values | former).items()
+            if name in carried or name in self._written
+        }
+        return after
 
 
 def write_adapter(folder: PathLike, manifest: Manifest, read: Callable[[str], np.ndarray]) -> None:
-    adapter, programs = (
-        _adapter(manifest),
-        [p for e in entries(manifest).values() for p in e["programs"]],
-    )
-
-    def left_out(kind: Any) -> list[str]:
-        spans = (manifest["spans"][span] for program in programs for span in program[kind])  # type: ignore[literal-required]
-        names = {slot["name"] for span in spans for slot in span["tensors"]}
-        return sorted(names.intersection(manifest["state_keys"]) - {*adapter["keys"].values()})
-
-    if trained := left_out("gradients"):
+    """With the tensors of the base that have other values now, which peft loads too."""
+    adapter, progress = _adapter(manifest), manifest["progress"]
+    if trained := _outside_adapter(manifest, "gradients"):
         raise BrickError(
             f"This brick also trains {some(trained)}, which the adapter would leave out. Use "
             "save_state, or build with those in the peft config's modules_to_save."
         )
-    if written := left_out("writes"):
-        warnings.warn(f"The adapter leaves out {some(written)}, which calls change.", stacklevel=3)
-    arrays = {key: read(name) for key, name in adapter["keys"].items()}
+    prefix = _prefix(manifest)
+    extra = set(progress.get("displaced", _outside_adapter(manifest, "writes")))
+    if outside := [name for name in sorted(extra) if not name.startswith(prefix)]:
+        raise BrickError(
+            f"Calls have changed {some(outside)}, outside the module that peft has wrapped, so "
+            "the adapter would leave them out. Use save_state."
+        )
+    keys = adapter["keys"] | {
+        WRAPPED + key.removeprefix(prefix): name
+        for key, name in manifest["state_keys"].items()
+        if name in extra
+    }
+    arrays = {key: read(name) for key, name in keys.items()}
     Path(folder).mkdir(exist_ok=True)
     with replacing(Path(folder, CONFIG)) as temporary:
         temporary.write_text(json.dumps(adapter["config"], indent=2, sort_keys=True))
-        write_tensors(Path(folder, WEIGHTS), arrays, {"format": "pt"})
+        metadata = {"format": "pt", **file_metadata(account_in(progress))}
+        write_tensors(Path(folder, WEIGHTS), arrays, metadata)
 
 
 def read_adapter(folder: PathLike, manifest: Manifest) -> dict[str, np.ndarray]:
-    """Under the model's own keys."""
-    adapter, known = _adapter(manifest), manifest["state_keys"]
-    try:
-        theirs = _settings(json.loads(Path(folder, CONFIG).read_text(encoding="utf-8")))
-    except (ValueError, TypeError, AttributeError) as error:
-        raise StateError(f"{Path(folder, CONFIG)} is not a peft config: {error}") from error
-    for key, ours in _settings(adapter["config"]).items():
-        if (ours or None) != (theirs.get(key, ours) or None):
-            raise StateError(
-                f"The adapter in {folder} has {key}={theirs[key]!r}; this brick was compiled for "
-                f"{key}={ours!r}. Build one from that adapter."
-            )
+    _matching_config(folder, _adapter(manifest))
+    own, carried = _read_tensors(folder, manifest)
+    return own | carried
+
+
+def adapter_account(folder: PathLike) -> Account:
+    """What training the adapter has cost in privacy, if Firebrick wrote it."""
+    return account_in_files(Path(folder, WEIGHTS))
+
+
+def _read_tensors(
+    folder: PathLike, manifest: Manifest
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Its own tensors, and those of the base that it carries, by the brick's names."""
+    adapter, prefix = _adapter(manifest), _prefix(manifest)
     tensors = TensorFile(Path(folder, WEIGHTS)).tensors
-    # peft also saves an embedding that has an adapter.
-    names = {
-        key: key.removeprefix("base_model.model.") if key not in known else key for key in tensors
-    }
+    names = {WRAPPED + key.removeprefix(prefix): n for key, n in manifest["state_keys"].items()}
     names |= adapter["keys"]
-    missing = [key for key in names if key not in tensors]
-    if (unexpected := [key for key, name in names.items() if name not in known]) or missing:
+    missing = [key for key in adapter["keys"] if key not in tensors]
+    if (unexpected := [key for key in tensors if key not in names]) or missing:
         raise StateError(
             f"The adapter in {folder} does not fit this model. Missing keys: {some(missing)}. "
             f"Unexpected keys: {some(unexpected)}."
         )
-    return {names[key]: array for key, array in tensors.items()}
+    arrays: dict[str, np.ndarray] = {}
+    for key, array in tensors.items():
+        first = arrays.setdefault(names[key], array := widened(array))
+        if first is not array and not np.array_equal(first, array, equal_nan=True):
+            raise StateError(f"{key} is tied to another tensor, but {folder} has them differ.")
+    own = {name: arrays.pop(name) for name in dict.fromkeys(adapter["keys"].values())}
+    return own, arrays
+
+
+def _matching_config(folder: PathLike, adapter: Adapter) -> dict[str, Any]:
+    """A setting that the folder's config lacks has peft's default."""
+    try:
+        written = json.loads(Path(folder, CONFIG).read_text(encoding="utf-8"))
+        theirs = _settings(adapter.get("defaults", {}) | written)
+    except OSError as error:
+        raise StateError(f"{Path(folder, CONFIG)} cannot be read: {error.strerror}.") from error
+    except (ValueError, TypeError) as error:
+        raise StateError(f"{Path(folder, CONFIG)} is not a peft config: {error}") from error
+    ours = _settings(adapter["config"])
+    for key in ours | theirs:
+        if (ours.get(key) or None) != (theirs.get(key) or None):
+            raise StateError(
+                f"The adapter in {folder} has {key}={theirs.get(key)!r}; this brick was compiled "
+                f"for {key}={ours.get(key)!r}. Build one from that adapter."
+            )
+    return written
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in config.items()
+        if key not in _FREE and not (key.startswith("init_") and value in _PLAIN_STARTS)
+    }
 
 
 def _adapter(manifest: Manifest) -> Adapter:
@@ -84,8 +194,30 @@ def _adapter(manifest: Manifest) -> Adapter:
     return adapter
 
 
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in config.items() if key not in _FREE}
-    if settings.get("init_lora_weights") in _PLAIN_STARTS:
-        settings["init_lora_weights"] = True
-    return settings
+def _prefix(manifest: Manifest) -> str:
+    """Of the base model's keys in this brick. Format 1 does not record it."""
+    adapter = _adapter(manifest)
+    is_wrapped = all(name.startswith(WRAPPED) for name in adapter["keys"].values())
+    return adapter.get("prefix", WRAPPED * is_wrapped)
+
+
+def _outside_adapter(manifest: Manifest, kind: Literal["gradients", "writes"]) -> list[str]:
+    """The tensors of the state_dict that calls train or write, and that are not the adapter's."""
+    programs = (program for entry in entries(manifest).values() for program in entry["programs"])
+    spans = (manifest["spans"][span] for program in programs for span in program[kind])
+    names = {slot["name"] for span in spans for slot in span["tensors"]}
+    return sorted(
+        names.intersection(manifest["state_keys"]) - {*_adapter(manifest)["keys"].values()}
+    )
+
+
+def _is_equal(state: State, name: str, array: np.ndarray | None) -> bool:
+    """As the brick would store it: in its dtype, or rounded to its integers."""
+    if array is None:
+        return False
+    check_shape(name, state.places[name][1], array.dtype, array.shape)
+    ours = state.tensor(name)
+    if triple := int8_triple(state.manifest, name):
+        scale, input_scale = map(state.tensor, triple[1:])
+        return np.array_equal(np.rint(array.astype(np.float32) / input_scale / scale), ours)
+    return array.astype(ours.dtype, copy=False).tobytes() == ours.tobytes()

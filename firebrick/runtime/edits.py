@@ -24,7 +24,7 @@ class Edit:
     def __init__(self, state: State, allocate: Callable[[int], Store]) -> None:
         self.state, self.allocate = state, allocate
         self.stores: dict[Key, Store] = {}
-        self._names: set[str] = set()
+        self.names: set[str] = set()  # of the tensors that it sets
         self._given: dict[Key, list[tuple[int, int]]] = defaultdict(list)  # ranges of bytes
 
     def put(self, key: Key, slot: Slot, start: int, values: np.ndarray, label: str) -> None:
@@ -40,7 +40,7 @@ class Edit:
                 self.stores[key].write(first + at * dtype.itemsize, data)
         self._given[key].append((first, first + values.size * dtype.itemsize))
         if isinstance(key, int):
-            self._names.add(slot["name"])
+            self.names.add(slot["name"])
 
     def commit(self, dropped: Iterable[Key] = ()) -> None:
         """What was not given stays as it was."""
@@ -51,7 +51,7 @@ class Edit:
                     self.state.stores[key].read(end + at, data := np.empty(until - at, np.uint8))
                     new.write(end + at, data)
                 end = max(end, stop)
-        self.state.overwritten |= self._names
+        self.state.overwritten |= self.names
         self.state.replace(self.stores.items())
         self.state.drop([key for key in dropped if key not in self.stores])
 

@@ -76,6 +76,8 @@ class JointAttention(Heads):
         if goes_on:
             self.add_q_proj, self.to_add_out = nn.Linear(width, width), nn.Linear(width, width)
             self.norm_added_q = options.head_norm()
+        else:
+            self._keys_to_ignore_on_load_unexpected = (r"^(add_q_proj|norm_added_q)\.",)
 
     def forward(self, x: Tensor, text: Tensor, rotate: Rotation | None) -> tuple[Tensor, Tensor]:
         query, key, value = self.project(x)

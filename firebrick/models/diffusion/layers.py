@@ -33,6 +33,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
 class Attention(nn.Module):
     """Every token sees every token of the source, which is by default the sequence itself."""
 
+    _keys_to_ignore_on_load_unexpected = (r"^to_k\.bias$",)
+
     def __init__(self, width: int, heads: int, source_width: int = 0, bias: bool = False) -> None:
         super().__init__()
         split_evenly(width, heads)
