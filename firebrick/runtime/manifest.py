@@ -179,6 +179,7 @@ class Progress(TypedDict):
     metadata: dict[str, Any]
     account: NotRequired[Account]  # what the state has cost in privacy
     lost_cache: NotRequired[bool]  # the methods had filled a cache, which the file leaves out
+    displaced: NotRequired[list[str]]  # tensors of an adapter's base that have other values now
 
 
 class Adapter(TypedDict):
@@ -186,6 +187,8 @@ class Adapter(TypedDict):
 
     config: dict[str, Any]
     keys: dict[str, str]  # its name for each tensor, to the brick's
+    defaults: NotRequired[dict[str, Any]]  # peft's, for the settings that a config leaves out
+    prefix: NotRequired[str]  # of the base model's keys among the brick's
 
 
 class Manifest(TypedDict):

@@ -10,7 +10,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.account import Account, account_in
 from firebrick.runtime.accumulation import restage
-from firebrick.runtime.adapters import read_adapter, write_adapter
+from firebrick.runtime.adapters import Base, adapter_account, write_adapter
 from firebrick.runtime.averaging import adopt_averages, require_average
 from firebrick.runtime.batching import predict_rows
 from firebrick.runtime.brick import Brick, write_brick
@@ -90,7 +90,7 @@ class Model:
         catalogue = Catalogue(brick.manifest, spill := host.spill(spill_dir), host.zeros)
         state = State(catalogue, ((key, host.adopted(store)) for key, store in stores))
         budget = Budget(ladder, limit, spill, host, threads)
-        self._cache = Cache.of(brick)
+        self._cache, self._base = Cache.of(brick), Base(state)
         self._start(Session(state, budget), brick.attachments, brick.manifest["progress"], team)
         self._session.placement.preview()  # raises if no call at all would fit
 
@@ -269,11 +269,17 @@ class Model:
     @exclusive
     def save_adapter(self, folder: PathLike) -> None:
         """Write the adapter of a model that peft had wrapped, as peft's save_pretrained does."""
-        write_adapter(folder, self._manifest, self._session.state.tensor)
+        write_adapter(folder, self._brick().manifest, self._session.state.tensor)
 
+    @atomic
     def load_adapter(self, folder: PathLike) -> None:
-        """`load_state_dict` from peft's folder for an adapter that has the built one's settings."""
-        self.load_state_dict(read_adapter(folder, self._manifest), strict=False)
+        """Swap in the adapter in peft's folder, all or nothing. It needs the built one's settings.
+
+        Whatever the last adapter changed in the base model is put back.
+        """
+        base = self._base.put_adapter(edit := self._session.edit(), folder)
+        self._commit(edit, adapter_account(folder))
+        self._base = base
 
     def check(self) -> Report:
         """Run the brick's examples here, and compare with eager torch's stored results."""
@@ -315,6 +321,7 @@ class Model:
         """`account` is what the new values have cost in privacy."""
         self._session.account.include(account)
         edit.commit()
+        self._base.adopt(edit.state, edit.names)
         self._session.state.revision += 1
         self.zero_grad()
 
@@ -323,7 +330,7 @@ class Model:
         pending = pending_stores(self.objectives) if with_accumulated else {}
         (state := self._session.state.clone()).replace(pending.items())
         twin = Model.__new__(Model)
-        twin._cache = copy.copy(self._cache)
+        twin._cache, twin._base = copy.copy(self._cache), copy.copy(self._base)
         twin._start(Session(state, self._session.budget), self._attachments, self._progress())
         if with_accumulated:
             for name, trainer in self.objectives.items():
@@ -347,13 +354,14 @@ class Model:
             "metadata": copy.deepcopy(self.metadata),
             "account": self._session.account.saved(),
         }
-        return add_ledgers(progress, self.objectives)
+        return add_ledgers(self._base.recorded(self._session.state, progress), self.objectives)
 
     def _resume(self, progress: Progress) -> None:
         self._session.seed, self._session.counter = progress["seed"], progress["counter"]
         self.metadata = copy.deepcopy(progress["metadata"])
         self._session.account.include(account_in(progress))
         self._cache.resume(progress)
+        self._base.resume(self._session.state, progress)
         restage(self._session.state)
         for name, trainer in self.objectives.items():
             resume(trainer, progress["trainers"][name])
