@@ -1,5 +1,6 @@
 """IREE's runtime on the CPU. Only this file and `gpu.driver` talk to it."""
 
+import _thread
 import atexit
 import contextlib
 import ctypes
@@ -15,6 +16,7 @@ import numpy as np
 from iree.runtime import _binding, version
 
 from firebrick.runtime.errors import NO_THREADS
+from firebrick.runtime.machine import spare_address_space
 
 # A release keeps the name of the candidate that became it. importlib.metadata is slow to import.
 IREE_VERSION = version.VERSION.partition("rc")[0]
@@ -25,13 +27,18 @@ Call = tuple[Any, ...]
 
 T = TypeVar("T")
 
-_creation = threading.Lock()
+
+def fork_safe(lock: _thread.LockType) -> _thread.LockType:
+    """A fork waits for the lock, or the child could find it held by a thread that it lacks."""
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock
+
+
+_creation = fork_safe(threading.Lock())
 # Devices live until the process ends, so IREE's report of objects alive at exit is noise.
 atexit.register(_binding.disable_leak_checker)
-# Another thread must not be inside IREE's set-up when the process forks.
-os.register_at_fork(
-    before=_creation.acquire, after_in_parent=_creation.release, after_in_child=_creation.release
-)
 
 
 @cache
@@ -59,21 +66,23 @@ def _pool(threads: int, process: int | None) -> Any:
             f"--task_topology_group_count={threads}",
             f"--task_worker_stack_size={WORKER_STACK_SIZE}",
         )
-        try:
-            return create_device("local-task")
-        except RuntimeError as error:
-            raise MemoryError(NO_THREADS) from error
-    return create_device("local-sync")
+    return create_device("local-task" if threads > 1 else "local-sync")
 
 
 def create_device(name: str, index: int | None = None) -> Any:
     _instance()
-    driver = _binding.create_hal_driver(name)
-    with _outside_mpi():
-        if index is None:
-            device = driver.create_default_device()
-        else:
-            device = driver.create_device(driver.query_available_devices()[index]["device_id"])
+    spare_address_space()
+    try:
+        driver = _binding.create_hal_driver(name)
+        with _outside_mpi():
+            if index is None:
+                device = driver.create_default_device()
+            else:
+                device = driver.create_device(driver.query_available_devices()[index]["device_id"])
+    except RuntimeError as error:
+        if "thread creation failed" not in str(error):
+            raise
+        raise MemoryError(NO_THREADS) from error
     # Destroying a device joins its threads, which would hang a forked process as it exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
     return device

@@ -2,11 +2,13 @@
 
 import bisect
 import contextlib
+import ctypes
 import itertools
 import math
 import mmap
 import os
 import platform
+import resource
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +16,13 @@ from pathlib import Path
 import psutil
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-from firebrick.runtime.errors import BrickError
+from firebrick.runtime.errors import NO_THREADS, BrickError
 from firebrick.runtime.gpu import cuda
 from firebrick.runtime.manifest import CPU, CUDA, Module
 
 MAX_THREADS = 64
+_M_ARENA_MAX = -8  # from malloc.h
+_USUAL_STACK, _ROOM_TO_START = 8 << 20, 2 << 20
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 # For cgroups v2 and v1: the files that limit memory, and the counts of what cannot be evicted.
 _MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
@@ -80,13 +84,33 @@ def _is_in_memory(folder: str) -> bool:
 
 def allocatable(most: int) -> int:
     """The largest allocation up to `most` that succeeds now. No page of it is touched."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda size: not _can_allocate(size))
 
-    def fails(size: int) -> bool:
-        with contextlib.suppress(OSError), mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE):
-            return False
+
+def _can_allocate(size: int) -> bool:
+    with contextlib.suppress(OSError), mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE):
         return True
+    return False
 
-    return bisect.bisect_left(range(1, most + 1), True, key=fails)
+
+def spare_address_space() -> None:
+    """Call it before starting threads.
+
+    glibc reserves 64 MB for each new thread's heap if it can, and does without if it cannot. Under
+    `ulimit -v`, more room would so leave less for the model. Threads then share one heap instead.
+    """
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    if is_limited and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def prepare_for_thread() -> None:
+    """Raises MemoryError if a thread could get its stack, but then fail to start, unnoticed."""
+    spare_address_space()
+    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    needed = (_USUAL_STACK if stack == resource.RLIM_INFINITY else stack) + _ROOM_TO_START
+    if not _can_allocate(needed):
+        raise MemoryError(NO_THREADS)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -15,7 +15,7 @@ from firebrick.runtime.device import Call, Executor
 from firebrick.runtime.errors import IndexRangeError, InputError
 from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Segment, byte_size
 from firebrick.runtime.shield import stop_if_interrupted
-from firebrick.runtime.stores import Memory, Resident, Store
+from firebrick.runtime.stores import Mapped, Memory, Resident, Store
 from firebrick.runtime.threads import Helpers
 from firebrick.runtime.trees import assemble
 from firebrick.runtime.window import Transfer, Turn, Window
@@ -56,6 +56,7 @@ class Route:
         key, self._is_scaled = schedule["key"], spec["scales_loss"]
         size = (_SCALED_KEY if self._is_scaled else _KEY).size
         self._key = None if key is None else self._bytes(key, size, is_input=True).data
+        self._mapped: np.ndarray | None = None
         self._bound, self._commits = Bindings(), Bindings()
 
     def fill(
@@ -133,6 +134,8 @@ class Route:
                 memory, start = moved[number]
             else:
                 memory = self._arena if kind == ARENA else places[kind][span]
+            if isinstance(memory, Mapped):
+                self._mapped = memory.data  # keeps the file mapped for as long as the calls last
             buffers.append(memory.buffer(start, size))
         return self._executor.prepare(segment["function"], buffers)
 

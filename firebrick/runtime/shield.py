@@ -20,6 +20,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from firebrick.runtime.errors import NO_THREADS, MemoryLimitError
+from firebrick.runtime.machine import prepare_for_thread
 
 T = TypeVar("T")
 
@@ -62,9 +63,10 @@ class _Worker:
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         self._working = _allocate_lock()
         try:
+            prepare_for_thread()
             # `threading.Thread.start` is itself not safe from an interrupt.
             _thread.start_new_thread(self._serve, ())
-        except RuntimeError as error:
+        except (MemoryError, RuntimeError) as error:
             raise MemoryLimitError(NO_THREADS) from error
 
     def run(self, job: _Job) -> Any:

@@ -7,15 +7,16 @@ import math
 import mmap
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from firebrick.runtime.device import Call, import_buffer
+from firebrick.runtime.device import Call, fork_safe, import_buffer
 from firebrick.runtime.encodings import EXACT
 from firebrick.runtime.manifest import Slot, byte_size, chunk_ranges
 from firebrick.runtime.tensorfile import TensorFile
@@ -25,6 +26,8 @@ PIECE = 1 << 20
 """Copies move this many bytes at a time. It divides the chunk size."""
 
 _serials = itertools.count()
+_maps: "WeakValueDictionary[TensorFile, mmap.mmap]" = WeakValueDictionary()
+_mapping = fork_safe(threading.Lock())  # so that a file never has two maps
 
 
 class Store:
@@ -187,9 +190,7 @@ class Memory(Resident):
         return self.data[start : start + byte_size(slot)].view(slot["dtype"]).reshape(slot["shape"])
 
     def release(self) -> None:
-        """Hand the pages back. A file's are read again when needed; other contents are lost."""
-        slack = self._start % mmap.PAGESIZE
-        self._pages.madvise(mmap.MADV_DONTNEED, self._start - slack, self.size + slack)
+        _hand_back(self._pages, self._start, self.size)
 
 
 class Mapped(Memory):
@@ -211,14 +212,15 @@ class Mapped(Memory):
         self._opened_at, self._is_resident = stamp_of(file), False
 
     @property
-    def _pages(self) -> mmap.mmap:  # type: ignore[override]
-        return self.file.map
-
-    @property
     def data(self) -> np.ndarray:
+        """It keeps the whole file mapped. The address space is given back with the last of them."""
         self.verify()
+        if (pages := _maps.get(self.file)) is None:
+            with _mapping:
+                fresh = mmap.mmap(self.file.descriptor, 0, access=mmap.ACCESS_READ)
+                pages = _maps.setdefault(self.file, fresh)
         self._is_resident = True
-        return np.frombuffer(self._pages, np.uint8, self.size, self._start)
+        return np.frombuffer(pages, np.uint8, self.size, self._start)
 
     @property
     def resident_size(self) -> int:
@@ -246,7 +248,8 @@ class Mapped(Memory):
 
     def release(self) -> None:
         if self._is_resident:
-            super().release()
+            if (pages := _maps.get(self.file)) is not None:
+                _hand_back(pages, self._start, self.size)
             # Calls that are bound to it would bring the pages back unnoticed.
             self._is_resident, self.serial = False, next(_serials)
 
@@ -260,6 +263,12 @@ class OneTensor(Store):
 
     def read(self, start: int, out: np.ndarray) -> None:
         self._span.read(self._offset + start, out)
+
+
+def _hand_back(pages: mmap.mmap, start: int, size: int) -> None:
+    """A file's pages are read again when needed; other contents are lost."""
+    slack = start % mmap.PAGESIZE
+    pages.madvise(mmap.MADV_DONTNEED, start - slack, size + slack)
 
 
 def stamp_of(file: TensorFile) -> tuple[int, ...]:

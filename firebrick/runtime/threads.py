@@ -11,6 +11,7 @@ from typing import Any
 
 from firebrick.runtime.device import Call
 from firebrick.runtime.errors import NO_THREADS
+from firebrick.runtime.machine import prepare_for_thread
 from firebrick.runtime.shield import must_finish
 
 
@@ -29,8 +30,9 @@ class Helpers:
         everyone = threading.Barrier(count + 1)
         try:
             for _ in range(count):
+                prepare_for_thread()
                 self._pool.submit(everyone.wait)
-        except RuntimeError as error:
+        except (MemoryError, RuntimeError) as error:
             everyone.abort()
             self.close()
             raise MemoryError(NO_THREADS) from error
