@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from humanfriendly import format_size
 
-from firebrick.runtime.brick import Brick, module_name, moment_size
+from firebrick.runtime.brick import TOTAL, Brick, module_name, moment_size
 from firebrick.runtime.encodings import BF16, ENCODINGS, EXACT, INT8, usable
 from firebrick.runtime.errors import InputError, MemoryLimitError
 from firebrick.runtime.manifest import (
@@ -20,9 +20,10 @@ from firebrick.runtime.manifest import (
     byte_size,
     element_type,
     entries,
+    weight_program,
 )
 from firebrick.runtime.optimizers import AVERAGE, moments_in_use
-from firebrick.runtime.state import TOTAL, Key
+from firebrick.runtime.state import Key
 from firebrick.runtime.window import Window
 
 RECOMPUTE, MICRO_BATCH, PAGE = "recompute", "micro-batch", "page"
@@ -78,8 +79,8 @@ class Rungs(NamedTuple):
         return (program["splits"][: self.level] or [None])[-1]  # type: ignore[list-item]
 
     def parts(self, program: Program) -> list[Program]:
-        """What runs for it. On any rung, MPI's ranks weigh their batches with the first split."""
-        weighing = [first["weight"] for first in program["splits"][:1]]
+        """What runs for it. On any rung, accumulated batches are weighed."""
+        weighing = [weight] if (weight := weight_program(program)) else []
         split = self.split(program)
         return weighing + ([split["weight"], split["gradient"]] if split else [program])
 

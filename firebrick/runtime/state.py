@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.runtime.brick import MomentKey, moment_prefix, moment_size
+from firebrick.runtime.brick import TOTAL, MomentKey, moment_prefix, moment_size
 from firebrick.runtime.encodings import EXACT, GROUP, decode, density, encode
 from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, element_type
 from firebrick.runtime.spill import Spill
 from firebrick.runtime.stores import Resident, Store
-
-TOTAL = "gradient"
-"""Accumulated gradients are kept like a moment of this name, but never saved or cloned."""
 
 Key = int | MomentKey
 """A span's number names the model's own tensors; a longer key, one of their moments."""
