@@ -135,6 +135,7 @@ class Replica:
                 tensors[name].requires_grad_()
                 for hook in (original._backward_hooks or {}).values():
                     tensors[name].register_hook(hook)
+        self._parameters = [(m, key) for m in originals.model.modules() for key in m._parameters]
         self._homes: list[tuple[Any, str, str]] = [
             (home, key, stored)
             for module in originals.model.modules()
@@ -146,6 +147,12 @@ class Replica:
     def tensors(self) -> dict[str, Tensor]:
         """As the last call left them: it may have bound a buffer's name to a new tensor."""
         return dict(self._tensors)
+
+    def _put_parameters_back(self) -> None:
+        """When torch removes a parametrization, it takes a stand-in for a buffer."""
+        for module, key in self._parameters:
+            if key not in module._parameters and key in module._buffers:
+                module._parameters[key] = module._buffers.pop(key)  # type: ignore[assignment]
 
     def _changes(self, seen: Mapping[str, Tensor]) -> list[Change]:
         """What has changed, other than the model's own tensors."""
@@ -185,6 +192,7 @@ class Replica:
             self.start = before.again({})
             with _StandIns(self._originals, seen, self._tensors):
                 yield model
+            self._put_parameters_back()
             self.changes = self._changes(seen)
             held = ((name, home[key]) for home, key, name in self._homes)
             rebound = {name: new for name, new in held if new is not seen[name]}
