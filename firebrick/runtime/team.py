@@ -66,6 +66,8 @@ class Team:
         """An error in here is raised here, and as a RankError on the other ranks."""
         try:
             yield
+        except RankError:  # every rank has it already
+            raise
         except Exception:
             self.meet(Stage.FAILING)
             raise
