@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import _reduction
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.halves import in_float32
 from firebrick.export.scan import scan_without_draws
@@ -26,24 +26,20 @@ _NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
 Lengths = Tensor | Sequence[int] | int
 
 
-class CheckedLabels(TorchFunctionMode):
-    """For eager runs on made-up batches: given a bad label, torch's loss leaves its memory."""
+class CheckedLabels(TorchDispatchMode):
+    """For eager runs on made-up batches: given a bad label, torch's loss leaves its memory.
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function in _FUNCTIONS:
-            _check_labels(*args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
+    It is no torch function mode, because any of those turns off the fast paths of nn.Transformer.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket is aten._ctc_loss:
+            _check_labels(*args[:4])
+        return op(*args, **(kwargs or {}))
 
 
 def _check_labels(
-    log_probs: Tensor,
-    targets: Tensor,
-    input_lengths: Lengths,
-    target_lengths: Lengths,
-    *args: Any,
-    **kwargs: Any,
+    log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
 ) -> None:
     classes = log_probs.shape[-1]
     outside = (targets < 0) | (targets >= classes)
