@@ -69,6 +69,9 @@ class Builder:
         """What the function refers to. Only kernels with the same share an executable."""
         return ""
 
+    def type_of(self, dtype: np.dtype, lanes: int | None = None) -> str:
+        return mlir_type(dtype, lanes)
+
     def binding(self, dtype: np.dtype, size: int) -> Memory:
         """The next buffer of the dispatch."""
         return self.views([(dtype, size, 0)])[0]
@@ -129,7 +132,7 @@ class Builder:
             literal = _literal(value, dtype)
         if lanes is not None:
             literal = f"dense<{literal}>"
-        suffix = "" if dtype == BOOL and lanes is None else f" : {mlir_type(dtype, lanes)}"
+        suffix = "" if dtype == BOOL and lanes is None else f" : {self.type_of(dtype, lanes)}"
         return self.pure(f"arith.constant {literal}{suffix}", dtype, lanes)
 
     def index(self, at: Index) -> str:
@@ -151,6 +154,12 @@ class Builder:
 
     def unary(self, op: str, x: Value) -> Value:
         return self.pure(f"{op} {x.name} : {x.type}", x.dtype, x.lanes)
+
+    def convert(self, op: str, x: Value, dtype: np.dtype) -> Value:
+        """`op` is one of the arith dialect's casts."""
+        if (target := self.type_of(dtype, x.lanes)) == x.type:
+            return Value(self, x.name, dtype, x.lanes)
+        return self.pure(f"arith.{op} {x.name} : {x.type} to {target}", dtype, x.lanes)
 
     def fused(self, a: Value, b: Value, c: Value) -> Value:
         if a.lanes is None:

@@ -34,9 +34,9 @@ Binding = Mapping[Buffer, int]
 """Buffers that a dispatch takes as one, and their byte offsets in it."""
 
 
-def generate(spec: Kernel, unit: VectorUnit) -> Builder:
-    """The code takes `spec.buffers`, in order."""
-    kernel = _builder(unit)
+def generate(spec: Kernel, unit: VectorUnit, kernel: Builder | None = None) -> Builder:
+    """The code takes `spec.buffers`, in order. It is written into `kernel`, if one is given."""
+    kernel = kernel or _builder(unit)
     memories = {buffer: kernel.binding(buffer.dtype, buffer.size) for buffer in spec.buffers}
     _emit(kernel, memories, spec, unit)
     return kernel

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from firebrick.compile.kernels.expressions import BOOL, HALVES
-from firebrick.compile.kernels.values import HALF_BITS, Index, Value, mlir_type
+from firebrick.compile.kernels.values import HALF_BITS, Index, Value
 
 if TYPE_CHECKING:
     from firebrick.compile.kernels.builder import Builder
@@ -26,7 +26,7 @@ class Memory:
 
     @property
     def type(self) -> str:
-        return f"memref<{self.size}x{mlir_type(self._stored)}>"
+        return f"memref<{self.size}x{self.kernel.type_of(self._stored)}>"
 
     @property
     def _stored(self) -> np.dtype:
@@ -42,11 +42,11 @@ class Memory:
             return self.bits().load(at, lanes, stride).widened(self.dtype)
         if scattered := self._lane_addresses(at, lanes, stride):
             parts = ", ".join(self._load_scalar(address).name for address in scattered)
-            text = f"vector.from_elements {parts} : {mlir_type(stored, len(scattered))}"
+            text = f"vector.from_elements {parts} : {kernel.type_of(stored, len(scattered))}"
             return kernel.pure(text, stored, len(scattered)).cast(self.dtype)
         if lanes is None:
             return self._load_scalar(at).cast(self.dtype)
-        text = f"vector.load {self._element(at)} : {self.type}, {mlir_type(stored, lanes)}"
+        text = f"vector.load {self._element(at)} : {self.type}, {kernel.type_of(stored, lanes)}"
         return kernel.define(text, stored, lanes).cast(self.dtype)
 
     def store(self, at: Index, value: Value, stride: int = 1) -> None:

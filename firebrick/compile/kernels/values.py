@@ -59,7 +59,7 @@ class Value:
 
     @property
     def type(self) -> str:
-        return mlir_type(self.dtype, self.lanes)
+        return self.kernel.type_of(self.dtype, self.lanes)
 
     @property
     def is_float(self) -> bool:
@@ -71,7 +71,8 @@ class Value:
     def broadcast(self, lanes: int | None) -> "Value":
         if lanes == self.lanes:
             return self
-        text = f"vector.broadcast {self.name} : {self.type} to {mlir_type(self.dtype, lanes)}"
+        target = self.kernel.type_of(self.dtype, lanes)
+        text = f"vector.broadcast {self.name} : {self.type} to {target}"
         return self.kernel.pure(text, self.dtype, lanes)
 
     def cast(self, dtype: np.dtype) -> "Value":
@@ -99,7 +100,7 @@ class Value:
     def reinterpreted(self, dtype: np.dtype) -> "Value":
         """A vector's bytes, as lanes of another width."""
         lanes = (self.lanes or 1) * self.dtype.itemsize // dtype.itemsize
-        text = f"vector.bitcast {self.name} : {self.type} to {mlir_type(dtype, lanes)}"
+        text = f"vector.bitcast {self.name} : {self.type} to {self.kernel.type_of(dtype, lanes)}"
         return self.kernel.pure(text, dtype, lanes)
 
     def narrowed(self, half: np.dtype) -> "Value":
@@ -127,7 +128,8 @@ class Value:
     def lane(self, index: int) -> "Value":
         if self.lanes is None:
             return self
-        text = f"vector.extract {self.name}[{index}] : {mlir_type(self.dtype)} from {self.type}"
+        element = self.kernel.type_of(self.dtype)
+        text = f"vector.extract {self.name}[{index}] : {element} from {self.type}"
         return self.kernel.pure(text, self.dtype)
 
     def shuffle(self, other: "Value", lanes: Iterable[int]) -> "Value":
@@ -137,10 +139,7 @@ class Value:
         return self.kernel.pure(text, self.dtype, len(picks))
 
     def _convert(self, op: str, dtype: np.dtype) -> "Value":
-        if (target := mlir_type(dtype, self.lanes)) == self.type:
-            return Value(self.kernel, self.name, dtype, self.lanes)
-        text = f"arith.{op} {self.name} : {self.type} to {target}"
-        return self.kernel.pure(text, dtype, self.lanes)
+        return self.kernel.convert(op, self, dtype)
 
 
 Index = Value | int
