@@ -48,11 +48,14 @@ _VALIDATIONS = {aten._is_all_true.default: True, aten._is_any_true.default: Fals
 
 
 @contextmanager
-def guarding_values(refusals: Refusals, find_origin: Callable[[], Origin]) -> Iterator[None]:
+def guarding_values(
+    refusals: Refusals, find_origin: Callable[[], Origin]
+) -> Iterator[Callable[[Tensor], Tensor | None]]:
+    """Yields a function that gives a tensor's values, if they are fixed."""
     guard = _ValueGuard(refusals, find_origin)
     indices = ScalarIndices(lambda index: guard.value_of(index) is not None)
     with guard, _FunctionGuard(guard), indices:
-        yield
+        yield guard.value_of
     indices.finish()
 
 

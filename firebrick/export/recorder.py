@@ -82,6 +82,10 @@ class Recorder(TorchDispatchMode):
     def node_of(self, tensor: Tensor) -> fx.Node | None:
         return self._nodes.get(tensor)
 
+    def rebind(self, tensor: Tensor, node: fx.Node) -> None:
+        """From now on the tensor holds this node's value, as after an assignment to its .data."""
+        self._nodes[tensor] = node
+
     def still_held(self) -> list[fx.Node]:
         """The nodes whose tensors something keeps alive."""
         return list(self._nodes.values())
