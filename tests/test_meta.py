@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -249,7 +250,75 @@ def test_a_buffer_or_attribute_with_no_source_is_named(tmp_path, state):
         firebrick.build(firebrick.Recipe(model, (IDS,)), tmp_path / "m.brick")
 
 
-def test_a_constructors_own_writes_are_warned_of():
-    nn.init.zeros_((model := on_meta(Tied)).head.bias)
-    with pytest.warns(UserWarning, match=r"constructor wrote to head\.bias in"):
-        values(model)
+def halve(module):
+    module.weight.data.mul_(0.5)
+
+
+class Constructed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(3, 3), nn.Linear(3, 3)
+
+
+class InPlace(Constructed):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.out.weight)
+
+
+class ThroughData(Constructed):
+    def __init__(self):
+        super().__init__()
+        self.out.weight.data.zero_()
+
+
+class AssignedRow(Constructed):
+    def __init__(self):
+        super().__init__()
+        self.out.weight.data[0] = 1
+
+
+class Truncated(Constructed):
+    def __init__(self):
+        super().__init__()
+        self.start()
+
+    def start(self):
+        nn.init.trunc_normal_(self.out.weight, std=0.02)
+
+
+class Applied(Constructed):
+    def __init__(self):
+        super().__init__()
+        self.out.apply(halve)
+
+
+@pytest.mark.parametrize("kind", [InPlace, ThroughData, AssignedRow, Truncated, Applied])
+def test_a_constructors_own_writes_are_refused_until_init_repeats_them(kind, tmp_path):
+    with pytest.raises(firebrick.BuildError, match=r"constructor.* out\.weight"):
+        values(model := on_meta(kind))
+    assert not values(model, init=lambda model: model.out.weight.zero_())["out.weight"].any()
+    save_file(kind().state_dict(), tmp_path / "w.safetensors")
+    assert len(values(model, weights=tmp_path / "w.safetensors")) == 4
+
+
+@pytest.mark.parametrize("kind", [InPlace, ThroughData])
+def test_an_init_for_other_tensors_does_not_excuse_them(kind):
+    with pytest.raises(firebrick.BuildError, match=r"constructor.* out\.weight"):
+        values(on_meta(kind), init=lambda model: model.hidden.weight.zero_())
+
+
+def test_writes_that_are_repeated_or_real_are_not_refused():
+    class Net(nn.Module):
+        def __init__(self, settings):
+            super().__init__()
+            self.out = nn.Linear(settings.data.width, 3)
+            self.positions = nn.Parameter(torch.empty(3, device="cpu"))
+            nn.init.trunc_normal_(self.positions)
+            self.reset_parameters()
+
+        def reset_parameters(self):
+            self.out.weight.data.fill_(2)
+
+    model = on_meta(Net, SimpleNamespace(data=SimpleNamespace(width=2)))
+    assert values(model)["out.weight"].eq(2).all()

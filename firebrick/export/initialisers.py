@@ -1,8 +1,7 @@
 """Runs a model's own initialisers on stand-ins, for the tensors that have no values."""
 
 import inspect
-import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from firebrick.export.constructors import traceless_writes
 from firebrick.export.dtypes import numpy_dtype
 from firebrick.export.lazy import History, LazyTensor, seed_of
 from firebrick.export.origins import origin_of_error
 from firebrick.export.python_state import random_generators
 from firebrick.export.replica import ModelTensors, Replica
+from firebrick.runtime.edits import some
 from firebrick.runtime.errors import BuildError, FirebrickError
 
 _RESETS = ("reset_parameters", "_reset_parameters")
@@ -52,21 +53,47 @@ def initial_values(
                 _run(_method(module, _RESETS), f"{seed}/reset/{path}", path)
         for module, path in modules.items():
             _run(_scheme(model, module, path), f"{seed}/scheme/{path}", path)
+        counts = {name: histories[name].write_count for name in wanted}
         _run(init and partial(init, model), f"{seed}/init", "")
     for name, final in replica.tensors().items():
         if name in wanted and final is not stand_ins[name]:
             _assign(stand_ins[name], final)
     known = {name: histories[name] for name in wanted if histories[name].is_known}
-    # Each write in place raises a tensor's version, even on the meta device.
-    unseen = [name for name in known if tensors.by_name[name]._version > known[name].write_count]
-    if unseen and not init:
-        warnings.warn(
-            f"The model's constructor wrote to {', '.join(unseen[:8])} in ways that cannot be "
-            "repeated, so they start as their modules' initialisers leave them. To choose, give "
-            "the Recipe init=function.",
-            stacklevel=2,
-        )
+    unchosen = {
+        name: history
+        for name, history in known.items()
+        if not init or history.write_count == counts[name]
+    }
+    _require_repeated(tensors, modules, unchosen, chosen=known.keys() - unchosen.keys())
     return known
+
+
+def _require_repeated(
+    tensors: ModelTensors,
+    modules: Iterable[nn.Module],
+    unchosen: Mapping[str, History],
+    chosen: Collection[str],
+) -> None:
+    """Refuses if a constructor set tensors in ways that the initialisers do not repeat."""
+    advice = "Move that into reset_parameters, or repeat it in the Recipe's init=function."
+    # Each write in place raises a tensor's version, even on the meta device.
+    if lost := [
+        n for n, each in unchosen.items() if tensors.by_name[n]._version > each.write_count
+    ]:
+        raise BuildError(
+            f"The model's constructor wrote to {some(lost)} in ways that cannot be repeated from "
+            f"the meta device. {advice}"
+        )
+    for module in modules:
+        for place, targets in traceless_writes(module, _RESETS + _SCHEMES):
+            names = [tensors.name_of(each) or "" for each in targets]
+            if (lost := [n for n in names if n in unchosen]) and not any(
+                n in chosen for n in names
+            ):
+                raise BuildError(
+                    f"The constructor of {type(module).__name__} sets initial values that the meta "
+                    f"device drops, among {some(lost)}. {advice}\n  at {place}"
+                )
 
 
 def _children_first(model: nn.Module, wanted: set[int]) -> dict[nn.Module, str]:
