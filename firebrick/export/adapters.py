@@ -33,7 +33,7 @@ _TRAINED_HEADS = ("classification", "question-answering", "ctc")
 
 
 def add_lora(model: Any, task: str | None, rank: int) -> None:
-    """In place, to a model of transformers. A classifier's head is trained whole."""
+    """In place, to a model of transformers. A classifier's head, or a new one, trains whole."""
     if not isinstance(rank, int) or rank < 1:
         raise BuildError(f"lora is {rank!r}; it must be a positive integer, the rank.")
     with needs_lora_extra("lora"):
@@ -43,16 +43,23 @@ def add_lora(model: Any, task: str | None, rank: int) -> None:
     heads = [
         n for n, m in model.named_children() if m is not model.base_model and [*m.parameters()]
     ]
+    whole = _new_modules(model) | set(heads if (task or "").endswith(_TRAINED_HEADS) else ())
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
         target_modules=usual.get(model.config.model_type, "all-linear"),
-        modules_to_save=heads if (task or "").endswith(_TRAINED_HEADS) else None,
+        modules_to_save=sorted(whole) or None,
         task_type=_TASK_TYPES.get(task or ""),
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it, and says so
         peft.get_peft_model(model, config).eval()
+
+
+def _new_modules(model: Any) -> set[str]:
+    """Those with random tensors: children of the model, or of its base, as a pooler is."""
+    paths = (key.split(".") for key in getattr(model, "new_head_keys", ()))
+    return {".".join(path[: 1 + (path[0] == model.base_model_prefix)]) for path in paths}
 
 
 class SavedAdapter:
@@ -95,6 +102,14 @@ class SavedAdapter:
         with self._loading():
             base = model.state_dict(keep_vars=True)
             held = {key: t for key, t in self._tensors.items() if plain_key(key) in base}
+            given = {id(base[plain_key(key)]) for key in held}
+            if random := [
+                k for k in getattr(model, "new_head_keys", ()) if id(base[k]) not in given
+            ]:
+                raise BuildError(
+                    f"Neither the checkpoint nor the adapter {self._folder} holds "
+                    f"{some(sorted(random))}. Save the adapter with those in its modules_to_save."
+                )
             changed = [key for key in held if not _is_same(held[key], base[plain_key(key)])]
             if model.main_input_name == "input_ids":
                 table = model.get_input_embeddings().weight

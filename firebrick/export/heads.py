@@ -16,6 +16,7 @@ Batch = dict[str, Tensor]
 Training = tuple[Callable[..., Tensor], Batch, Callable[..., Tensor] | None]
 """A loss, its example, and the denominator that it has for a batch."""
 _IGNORED = -100
+_SCORING_LAYERS = {"ctrl": ("classifier",), "modernbert-decoder": ("head", "drop", "classifier")}
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,12 @@ def classify_at_last_end_token(model: Any, input_ids: Tensor, attention_mask: Te
     return Seq2SeqSequenceClassifierOutput(logits=logits)
 
 
+def scoring_layers(model: Any) -> tuple[str, ...]:
+    """Those that a decoder's classifier applies to its last token. Other models have none."""
+    usual = ("score",) if hasattr(model, "score") and not model.config.is_encoder_decoder else ()
+    return _SCORING_LAYERS.get(model.config.model_type, usual)
+
+
 def classify_at_last_token(
     model: Any,
     input_ids: Tensor,
@@ -174,7 +181,9 @@ def classify_at_last_token(
     pad = getattr(model.config.get_text_config(), "pad_token_id", None)
     is_real = mask != 0 if pad is None else (mask != 0) & (input_ids != pad)
     last = (is_real * torch.arange(input_ids.shape[1])).amax(1)
-    logits = model.score(model.base_model(**inputs)[0][torch.arange(len(last)), last])
+    logits = model.base_model(**inputs)[0][torch.arange(len(last)), last]
+    for name in scoring_layers(model):
+        logits = getattr(model, name)(logits)
     loss = None if labels is None else ForSequenceClassificationLoss(labels, logits, model.config)
     return SequenceClassifierOutput(loss=loss, logits=logits)
 

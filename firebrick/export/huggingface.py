@@ -27,6 +27,7 @@ from firebrick.export.heads import (
     classify_at_last_end_token,
     classify_at_last_token,
     no_training,
+    scoring_layers,
 )
 from firebrick.export.pretrained import load_pretrained
 from firebrick.export.recipe import Objective, Recipe
@@ -96,8 +97,7 @@ def from_huggingface(
             objective = Objective(
                 loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
             )
-        if hasattr(model, "peft_config") or hasattr(model, "sentence_pooling"):
-            model.save_pretrained = partial(save_pretrained, model)
+        model.save_pretrained = partial(save_pretrained, model)
         methods = decoding_methods(model, length) if task == "text-generation" else {}
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
@@ -110,8 +110,8 @@ def _load(
     try:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
         task = asked or _task_of(config)
-        if train:
-            _keep_every_layer(config)
+        regularisers = _regularisers(config) if train else {}
+        config.update({name: type(value)(0) for name, value in regularisers.items()})
         kind = _class_for(task, config) if task else getattr(transformers, config.architectures[0])
         if kind is None:
             raise BuildError(
@@ -124,10 +124,12 @@ def _load(
         model = load_pretrained(kind, repo, config, new_head=new_head)
     except (OSError, ValueError, ImportError) as error:
         raise BuildError(f"transformers cannot load {repo}: {error}") from error
+    model.replaced_settings = [(model.config, *pair) for pair in regularisers.items()]
     # Or predict would return every layer's keys and values beside the logits.
     for module in model.modules():
         for setting in ("use_cache", "use_mems_eval", "use_mems_train"):
             if getattr(getattr(module, "config", None), setting, False):
+                model.replaced_settings.append((module.config, setting, True))
                 setattr(module.config, setting, False)
     if (
         config.is_encoder_decoder
@@ -135,9 +137,7 @@ def _load(
         and hasattr(model, "model")
     ):
         model.forward = partial(classify_at_last_end_token, model)
-    elif (
-        task == "text-classification" and hasattr(model, "score") and not config.is_encoder_decoder
-    ):
+    elif task == "text-classification" and scoring_layers(model):
         model.forward = partial(classify_at_last_token, model)
     return model.eval(), task
 
@@ -157,12 +157,16 @@ def _task_of(config: Any) -> str | None:
     return next((task for task in HEADS if _class_for(task, config) is saved), None)
 
 
-def _keep_every_layer(config: Any) -> None:
-    """These regularisers choose in Python what to run, which a compiled step cannot follow."""
-    for name, value in config.to_dict().items():
-        if value and (name.endswith("layerdrop") or name == "apply_spec_augment"):
-            warnings.warn(f"The checkpoint has {name}={value}; it trains without.", stacklevel=4)
-            setattr(config, name, type(value)(0))
+def _regularisers(config: Any) -> dict[str, Any]:
+    """Those that choose in Python what to run, which a compiled step cannot follow."""
+    found = {
+        name: value
+        for name, value in config.to_dict().items()
+        if value and (name.endswith("layerdrop") or name == "apply_spec_augment")
+    }
+    for name, value in found.items():
+        warnings.warn(f"The checkpoint has {name}={value}; it trains without.", stacklevel=4)
+    return found
 
 
 def _inputs(model: Any, rows: int, length: int) -> Batch:

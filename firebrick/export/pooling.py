@@ -18,6 +18,10 @@ def _weighted_sum(tokens: Tensor, weights: Tensor, power: float = 1.0) -> Tensor
     return (tokens * weights).sum(1) / weights.sum(1).clamp(min=1).to(tokens.dtype) ** power
 
 
+def _largest(tokens: Tensor, mask: Tensor) -> Tensor:
+    return tokens.masked_fill(mask == 0, torch.finfo(tokens.dtype).min).amax(1)
+
+
 def _places(mask: Tensor) -> Tensor:
     return torch.arange(1, mask.shape[1] + 1).unsqueeze(1) * mask
 
@@ -30,9 +34,7 @@ def _token_at(tokens: Tensor, mask: Tensor, count: Tensor | int) -> Tensor:
 # Of tokens [rows, length, width] and their mask [rows, length, 1].
 _MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda tokens, mask: _token_at(tokens, mask, 1),
-    "max": lambda tokens, mask: tokens.masked_fill(mask == 0, torch.finfo(tokens.dtype).min).amax(
-        1
-    ),
+    "max": _largest,
     "mean": _weighted_sum,
     "mean_sqrt_len_tokens": lambda tokens, mask: _weighted_sum(tokens, mask, 0.5),
     "weightedmean": lambda tokens, mask: _weighted_sum(tokens, _places(mask)),

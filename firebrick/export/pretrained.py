@@ -27,7 +27,10 @@ _NEEDLESS = ("masked_spec_embed", "num_batches_tracked")
 
 
 def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any:
-    """In float32. With `new_head`, what the checkpoint lacks of the head is initialised."""
+    """In float32. With `new_head`, what the checkpoint lacks of the head is initialised.
+
+    The model's `new_head_keys` then lists those tensors.
+    """
     if _is_bare_config(Path(repo), config):
         warnings.warn(f"{repo} has no weights, so the model's are random.", stacklevel=4)
         return kind._from_config(config, dtype=torch.float32)
@@ -46,8 +49,10 @@ def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any
     except Exception as error:  # each format's reader has errors of its own, which name no file
         cause = next(_damage(repo), error)
         raise BuildError(f"transformers cannot load {repo}: {cause}") from error
-    model.new_head_keys = _head_keys(model) if new_head else set()
-    missing = _without_missing_poolers(model, {*found["missing_keys"]} - model.new_head_keys)
+    missing = _without_missing_poolers(model, found["missing_keys"])
+    unset = missing | {key for key, _, _ in found["mismatched_keys"]}
+    model.new_head_keys = unset & _head_keys(model) if new_head else set()
+    missing -= model.new_head_keys
     problems = {
         "Missing keys": sorted(key for key in missing if not key.endswith(_NEEDLESS)),
         "Wrong shapes": sorted(

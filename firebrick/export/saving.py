@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from contextlib import ExitStack
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,15 @@ from firebrick.runtime.errors import StateError
 def save_pretrained(
     model: Any, /, save_directory: str | os.PathLike[str], *args: Any, **options: Any
 ) -> None:
-    """Merges an adapter into the weights that it writes, and copies the files of an embedder."""
+    """Writes the checkpoint's own settings and pooling, and merges an adapter into the weights."""
     files = model.sentence_pooling.files if hasattr(model, "sentence_pooling") else {}
     contents = {name: path.read_bytes() for name, path in files.items()}
-    plain = _merged(model) if hasattr(model, "peft_config") else model
-    type(plain).save_pretrained(plain, save_directory, *args, **options)
+    with ExitStack() as restoring:
+        for config, name, original in model.replaced_settings:
+            restoring.callback(setattr, config, name, getattr(config, name))
+            setattr(config, name, original)
+        plain = _merged(model) if hasattr(model, "peft_config") else model
+        type(plain).save_pretrained(plain, save_directory, *args, **options)
     for name, content in contents.items():
         (target := Path(save_directory, name)).parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(content)
@@ -56,7 +61,6 @@ def _merged(model: Any) -> Any:
     weights = dict(plain.named_parameters(remove_duplicate=False))
     ties = plain.all_tied_weights_keys.items()
     if any(weights.get(target) is not weights.get(source) for target, source in ties):
-        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = (
-            False
-        )
+        for config in (plain.config, plain.config.get_text_config()):
+            config.tie_word_embeddings = False
     return plain

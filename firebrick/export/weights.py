@@ -137,6 +137,8 @@ def _new_tensors(tensors: ModelTensors, in_base: Mapping[str, str | None]) -> se
     real = {name for name, tensor in tensors.by_name.items() if not tensor.is_meta}
     plain = {name: in_base.get(name, name) for name in real}
     new = {name for name, key in plain.items() if key is None or key in head}
+    # torch's own load_state_dict does without BatchNorm's counter, which older files lack.
+    new |= {name for name in tensors.by_name if name.endswith("num_batches_tracked")}
     if any(parameter.is_meta for parameter in model.parameters()):
         for module in model.modules():
             own = {tensors.name_of(t) for t in (*module.parameters(False), *module.buffers(False))}

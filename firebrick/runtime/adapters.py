@@ -125,12 +125,6 @@ def write_adapter(folder: PathLike, manifest: Manifest, read: Callable[[str], np
         write_tensors(Path(folder, WEIGHTS), arrays, metadata)
 
 
-def read_adapter(folder: PathLike, manifest: Manifest) -> dict[str, np.ndarray]:
-    _matching_config(folder, _adapter(manifest))
-    own, carried = _read_tensors(folder, manifest)
-    return own | carried
-
-
 def adapter_account(folder: PathLike) -> Account:
     """What training the adapter has cost in privacy, if Firebrick wrote it."""
     return account_in_files(Path(folder, WEIGHTS))
