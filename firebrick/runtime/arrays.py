@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from firebrick.runtime.errors import InputError
+from firebrick.runtime.tensorfile import widened
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -18,14 +19,13 @@ def as_array(value: Any, name: str) -> np.ndarray:
         if hasattr(value, "resolve_neg"):
             # torch exports neither tensors that need gradients nor lazily negated ones.
             value = value.detach().resolve_conj().resolve_neg()
-            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+            is_narrow = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
+            value = value.float() if is_narrow else value
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as an array on the CPU: {error}") from error
-    if array.dtype == ml_dtypes.bfloat16:
-        return array.astype(np.float32)
-    if array.dtype.kind not in "biufc":
+    if (array := widened(array)).dtype.kind not in "biufc":
         found = f"an array of {array.dtype}" if array.ndim else repr(value)
         raise InputError(f"{name} must be an array of numbers; got {found}.")
     return array
