@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
+from firebrick.runtime.errors import MemoryLimitError, out_of_memory
 from firebrick.runtime.shield import is_shielded, shielded
 
 T = TypeVar("T")
@@ -71,6 +72,10 @@ class Monitor:
                         if not even_if_unusable:
                             self.require_usable()
                         return function(*args, **kwargs)
+                except MemoryLimitError:
+                    raise
+                except MemoryError as error:
+                    raise out_of_memory(error) from error
                 finally:
                     self._caller = interrupted
             with _forking:

@@ -4,7 +4,9 @@ import _thread
 import atexit
 import contextlib
 import ctypes
+import errno
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -15,12 +17,13 @@ import iree.runtime as iree
 import numpy as np
 from iree.runtime import _binding, version
 
-from firebrick.runtime.errors import NO_THREADS
+from firebrick.runtime.errors import NO_THREADS, FileError
 from firebrick.runtime.machine import spare_address_space
 
 # A release keeps the name of the candidate that became it. importlib.metadata is slow to import.
 IREE_VERSION = version.VERSION.partition("rc")[0]
 WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
+_NO_DESCRIPTORS = re.compile(rf"Too many open files|\(({errno.EMFILE}|{errno.ENFILE})\)")
 
 Call = tuple[Any, ...]
 """A function of IREE's followed by its arguments, ready for `operator.call`."""
@@ -80,9 +83,12 @@ def create_device(name: str, index: int | None = None) -> Any:
             else:
                 device = driver.create_device(driver.query_available_devices()[index]["device_id"])
     except RuntimeError as error:
-        if "thread creation failed" not in str(error):
-            raise
-        raise MemoryError(NO_THREADS) from error
+        if "thread creation failed" in str(error):
+            raise MemoryError(NO_THREADS) from error
+        if _NO_DESCRIPTORS.search(str(error)):
+            problem = "The process has too many open files. Close some, or raise ulimit -n."
+            raise FileError(errno.EMFILE, problem) from error
+        raise
     # Destroying a device joins its threads, which would hang a forked process as it exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
     return device

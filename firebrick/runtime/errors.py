@@ -49,6 +49,14 @@ NO_THREADS = (
 )
 
 
+def out_of_memory(error: MemoryError) -> MemoryLimitError:
+    """For an allocation outside the ladder's plan, which no rung could have saved."""
+    return MemoryLimitError(
+        f"The process is out of memory ({str(error) or 'an allocation failed'}). Free some, or "
+        "raise its limit (ulimit -v, ulimit -d)."
+    )
+
+
 class FileError(FirebrickError, OSError):
     """A file cannot be read or written. It is also the built-in error for its `errno`."""
 

@@ -13,6 +13,7 @@ from firebrick.runtime.stores import Memory, Resident, Store
 
 class Host:
     name = "cpu"
+    survives_fork = True
     route: type[Route] = Route
     streaming_route: type[StreamingRoute] = StreamingRoute
 

@@ -1,13 +1,20 @@
 """From a path and the caller's choices to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from firebrick.runtime.brick import read_brick
 from firebrick.runtime.device import IREE_VERSION
-from firebrick.runtime.errors import BrickError, InputError, needs_mpi_extra
+from firebrick.runtime.errors import (
+    BrickError,
+    InputError,
+    MemoryLimitError,
+    needs_mpi_extra,
+    out_of_memory,
+)
 from firebrick.runtime.files import PathLike
 from firebrick.runtime.machine import MAX_THREADS, usable_cores
 from firebrick.runtime.model import Model
@@ -16,6 +23,17 @@ if TYPE_CHECKING:
     from firebrick.runtime.team import Team
 
 
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryLimitError:
+        raise
+    except MemoryError as error:
+        raise out_of_memory(error) from error
+
+
+@_explaining_memory()
 def load(
     path: PathLike,
     *,

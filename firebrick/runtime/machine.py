@@ -37,7 +37,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and each one above it. A container may show only the top."""
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, PermissionError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers and controller not in controllers.split(","):
@@ -51,10 +51,15 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 def _cgroup_room(root: Path) -> Iterator[int]:
     for folder, limit in itertools.product(_cgroups(root, "memory"), _MEMORY_LIMITS):
         with contextlib.suppress(OSError, ValueError):  # "max" means no limit
-            most = int((folder / limit).read_text())
-            usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            pinned = max(sum(int(usage.get(name, 0)) for name in names) for names in _PINNED)
-            yield max(1, most - pinned)
+            yield max(1, int((folder / limit).read_text()) - _pinned(folder))
+
+
+def _pinned(group: Path) -> int:
+    """Some sandboxes show a limit, but no usage."""
+    with contextlib.suppress(OSError):
+        usage = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+        return max(sum(int(usage.get(name, 0)) for name in names) for names in _PINNED)
+    return 0
 
 
 def _cgroup_cores(root: Path) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """One model's place on the memory ladder: choosing its rungs, and moving its state to suit."""
 
+import contextlib
 import itertools
 import logging
 import warnings
@@ -36,9 +37,17 @@ class Placement:
         self._state, self._budget, self._groups = state, budget, groups
 
     def preview(self) -> Plan:
+        """What the next call would take, with its clones paged out if it comes to that."""
+
+        def alone(uses: frozenset[Use]) -> Iterator[Plan]:
+            return (plan.beside(clones=0) for plan in self._plans(uses))
+
         with self._budget.lock:
-            uses = self.uses or self._budget.ladder.hardest(self._plans, self._budget.limit)
-            return self._budget.ladder.choose(uses, self._plans, self._budget.limit)
+            ladder, limit = self._budget.ladder, self._budget.limit
+            uses = self.uses or ladder.hardest(alone, limit)
+            with contextlib.suppress(MemoryLimitError):
+                return ladder.choose(uses, self._preferred_plans, limit)
+            return ladder.choose(uses, alone, limit)
 
     def borrow(self, use: Use, loan: Loan) -> Workspace | None:
         """None unless the plan still holds, and a workspace for it is idle."""

@@ -56,7 +56,7 @@ class Route:
         key, self._is_scaled = schedule["key"], spec["scales_loss"]
         size = (_SCALED_KEY if self._is_scaled else _KEY).size
         self._key = None if key is None else self._bytes(key, size, is_input=True).data
-        self._mapped: np.ndarray | None = None
+        self._maps: dict[Any, np.ndarray] = {}  # keeps files mapped for as long as the calls last
         self._bound, self._commits = Bindings(), Bindings()
 
     def fill(
@@ -135,7 +135,7 @@ class Route:
             else:
                 memory = self._arena if kind == ARENA else places[kind][span]
             if isinstance(memory, Mapped):
-                self._mapped = memory.data  # keeps the file mapped for as long as the calls last
+                self._maps[memory.file] = memory.data
             buffers.append(memory.buffer(start, size))
         return self._executor.prepare(segment["function"], buffers)
 

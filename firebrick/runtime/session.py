@@ -38,7 +38,7 @@ class Session(Monitor):
         self.groups: dict[str, list[dict[str, Any]]] = {}  # each objective's param_groups
         self.account = Account()
         self.placement = Placement(state, budget, self.groups)
-        self.closed = self.is_torn = False
+        self.closed = self.is_torn = self._is_stranded = False
         self._unverified: Mapping | None = None  # what the current run has read from a file
         self._entered: list[bool] = []
         super().__init__()
@@ -73,11 +73,19 @@ class Session(Monitor):
                 "A step failed after it had begun to update the weights, so they are part "
                 "old and part new. Reload the model from its last saved brick or state."
             )
+        if self._is_stranded:
+            raise StateError(
+                "This model is on a GPU, and CUDA does not work in a forked process. Start the "
+                'process with multiprocessing\'s "spawn" method, and load the brick there.'
+            )
 
     def after_fork(self) -> None:
         super().after_fork()
         self.state.catalogue.lock = threading.RLock()
-        self.budget.after_fork()
+        if self.budget.host.survives_fork:
+            self.budget.after_fork()
+        else:
+            self._is_stranded = True
 
     def close(self) -> None:
         self.call(self.shielded, (self._close,), {}, even_if_unusable=True)
@@ -172,7 +180,7 @@ class Session(Monitor):
             mapping.verify()
 
     def _close(self) -> None:
-        if not self.closed:
+        if not self.closed and not self._is_stranded:
             self.closed = True
             self.placement.mapping = self._unverified = None
             self.state.drop(self.state.stores)

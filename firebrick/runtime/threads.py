@@ -12,7 +12,6 @@ from typing import Any
 from firebrick.runtime.device import Call
 from firebrick.runtime.errors import NO_THREADS
 from firebrick.runtime.machine import prepare_for_thread
-from firebrick.runtime.shield import must_finish
 
 
 def run_uninterrupted(calls: Iterable[Call]) -> None:
@@ -40,10 +39,6 @@ class Helpers:
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         return self._pool.submit(function, *arguments)
-
-    def shielded(self, function: Callable[[], Any]) -> Any:
-        must_finish()
-        return function()
 
     def close(self) -> None:
         self._pool.shutdown(wait=self._process == os.getpid())

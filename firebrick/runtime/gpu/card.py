@@ -61,7 +61,7 @@ class Card(Host):
         """An emulated one has no `index`."""
         super().__init__(module, code)
         self.name = module["device"] + ("" if index is None else f":{index}")
-        self._driver = driver_of(index)
+        self._driver, self.survives_fork = driver_of(index), index is None
 
     def executor(self, threads: int) -> Executor:
         return GpuExecutor(self._code, self._driver, self._module["spare"])
