@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -178,6 +179,24 @@ def test_clones_train_in_parallel_with_as_many_workspaces_as_fit(workspaces):
     for thread in threads:
         thread.join()
     assert losses == [expected] * 4
+
+
+@pytest.mark.parametrize("share", [0.9, 1, 2])
+def test_clones_in_threads_wait_for_memory_and_get_the_same_bits(share):
+    def work(model):
+        results = []
+        for seed in range(3):
+            model.accumulate(*tagged(seed + 5))
+            results += model.train_step(*tagged(seed)).loss, model.memory.planned_peak > 0
+            with model.clone() as twin:
+                results.append(twin.predict(tagged(seed)[0]).tobytes())
+            model.load_state_dict(model.state_dict())
+        return results, everything(model)
+
+    expected = work(alone := tagger())
+    model = tagger(memory_limit=int(share * alone.memory.planned_peak))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, [model.clone() for _ in range(4)])) == [expected] * 4
 
 
 @pytest.mark.parametrize("rungs", [[], ["page"]])

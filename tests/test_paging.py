@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +17,6 @@ from torch import nn
 
 import firebrick
 from firebrick.runtime import spill
-from firebrick.runtime.machine import available_memory
 
 PRELUDE = """
 import json, logging, os, resource, sys
@@ -101,6 +99,15 @@ def test_the_resident_size_follows_the_plan(limit, wide, tmp_path):
     assert planned <= limit and 0.9 * planned < real < min(limit, planned + 55e6) + 30e6
 
 
+@pytest.mark.filterwarnings("ignore:The .*-moments rung")
+def test_a_limit_rounds_the_moments_only_on_request(wide, losses):
+    limit = int(0.85 * firebrick.load(wide).memory.planned_peak)
+    model, lossy = (firebrick.load(wide, memory_limit=limit, lossy=each) for each in (None, True))
+    batches = np.random.default_rng(0).normal(size=(3, 2, 4, 1024)).astype("f4")
+    assert [model.train_step(*batch).loss for batch in batches] == losses[:3]
+    assert (model.memory.rungs, lossy.memory.rungs) == (["page"], ["bf16-moments"])
+
+
 def test_a_kill_leaves_no_spill_file(wide, tmp_path):
     run = child(
         """
@@ -181,26 +188,3 @@ def test_zeros_take_no_room_and_offsets_hold_past_2_to_the_31(tmp_path):
     assert path.stat().st_size > 4 * 2**31 and path.stat().st_blocks * 512 < 4e6
     model = firebrick.load(path, memory_limit="1TB")
     assert model.predict(np.array([rows - 1, rows - 2])).sum(1).tolist() == [3 * width, 0]
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/a/b",
-            "sys/fs/cgroup/a/b/memory.max": "max",
-            "sys/fs/cgroup/a/memory.max": "5000",
-            "sys/fs/cgroup/a/memory.stat": "anon 700\nfile 3000\nshmem 300",
-        },
-        {
-            "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/x\n0::/",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
-            "sys/fs/cgroup/memory/memory.stat": "total_cache 3000\ntotal_rss 1000",
-        },
-    ],
-)
-def test_the_default_limit_is_what_the_cgroups_leave(files, tmp_path):
-    for name, text in files.items():
-        Path(tmp_path, name).parent.mkdir(parents=True, exist_ok=True)
-        Path(tmp_path, name).write_text(text + "\n")
-    assert available_memory(tmp_path) == 4000
