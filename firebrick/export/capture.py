@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,18 +11,28 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import _engine_run_backward
 
+from firebrick.export.aliasing import DataAssignments
 from firebrick.export.branches import first_line, guarding_values
 from firebrick.export.caches import clear_caches_of
-from firebrick.export.carryover import check_carryover
+from firebrick.export.carryover import check_carryover, check_outside, refuse_taken
 from firebrick.export.examples import Arguments, flatten
+from firebrick.export.exclusion import exclusive
 from firebrick.export.halves import autocasting
 from firebrick.export.origins import Origin, OriginFinder, origin_of_error
+from firebrick.export.outside import Outside
 from firebrick.export.randomness import counter_randomness
 from firebrick.export.recorder import Recorder, current_tracer
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import Change, ModelTensors, Replica
 from firebrick.export.substitutes.table import traceable
-from firebrick.export.tracing import functional, outputs, trace, view_base, written_arguments
+from firebrick.export.tracing import (
+    functional,
+    outputs,
+    placeholders,
+    trace,
+    view_base,
+    written_arguments,
+)
 from firebrick.runtime.errors import BuildError, FirebrickError
 from firebrick.runtime.manifest import Tree, describe
 
@@ -97,8 +107,10 @@ class Capture:
     state: list[str]
     gradients: list[str]
     python_changes: list[str] = field(default_factory=list)  # which a brick does not make
+    reads_outside: bool = False  # a clock or a counter, though no result depends on it
 
 
+@exclusive()
 def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | None:
     """None if tracing had to stop at something that is refused."""
     names, inputs = list(tensors.by_name), call.arguments.tensors()
@@ -106,18 +118,20 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
     differentiated: list[str] = []
     changes: list[Change] = []
     recorders: list[Recorder] = []
-    find_origin = OriginFinder(tensors.model)
+    find_origin, outside, seeded = OriginFinder(tensors.model), Outside(), list[int]()
 
     def run(*fakes: Tensor) -> list[Any]:
         state = dict(zip(names, fakes, strict=False))
         key, *leaves = fakes[len(names) :]
-        replica = Replica(tensors, state)
+        replica, functions = Replica(tensors, state), tensors.functions_behind(call)
         recorders.append(current_tracer())
         with (
-            replica.active(training=call.training, function=call.function) as model,
+            DataAssignments(leaves),
+            replica.active(training=call.training, function=functions) as model,
             traceable(model),
-            guarding_values(refusals, find_origin),
-            counter_randomness(key),
+            guarding_values(refusals, find_origin) as value_of,
+            counter_randomness(key, value_of) as draws,
+            replica.watched(outside),
         ):
             scale = key[2].view(torch.float64).float() if call.scales_loss else 1.0
             inverse = 1 / scale
@@ -126,13 +140,15 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         signature.result = flatten(result, "output", results)
         signature.output_names = list(results)
         changes.extend(replica.changes)
+        seeded.extend(draws.seeded)
         differentiated.extend(n for n in call.parameters or () if state[n].grad is not None)
         gradients: list[Any] = [state[name].grad for name in differentiated]
         if call.scales_loss:
             gradients = [gradient * inverse for gradient in gradients]
         final = replica.tensors()
         for name, new in final.items():
-            _check_same_type(tensors.keys_of(name)[0], state[name], new)
+            _check_same_type(tensors.keys_of(name)[0], tensors.by_name[name], new)
+        _note_sharing(tensors, replica, state)
         return [*map(torch.as_tensor, results.values()), *gradients, *final.values()]
 
     before = len(refusals)
@@ -149,20 +165,27 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
                 clear_caches_of(recorder)
         if not _check_constants(module, tensors, inputs, refusals):
             return None
+        tensors.sharing.trained.update(differentiated)
+        _check_sharing(module, tensors, refusals)
+        refuse_taken(outside.first("stream", "entropy"), refusals)
         if len(refusals) == before:
             check_carryover(tensors, call, changes, refusals)
+        if len(refusals) == before:
+            check_outside(tensors, call, outside, seeded, refusals)
         changed = [change.name for change in changes]
         module = functional(module)
         if call.scales_loss:
             _hoist(outputs(module.graph)[len(signature.output_names) :][: len(differentiated)])
-        return Capture(module, signature, names, differentiated, changed)
-    except NotImplementedError as error:
-        refusals.add(origin_of_error(error), first_line(error))
-    except FirebrickError:
-        raise
+        return Capture(module, signature, names, differentiated, changed, bool(outside.uses))
     except Exception as error:
+        if taken := outside.first("stream") or outside.first("counter"):
+            refuse_taken(taken, refusals)
+        elif isinstance(error, FirebrickError):
+            raise
+        elif isinstance(error, NotImplementedError):
+            refusals.add(origin_of_error(error), first_line(error))
         # After a refusal the trace ran on made-up values, so its error says nothing new.
-        if len(refusals) == before:
+        elif len(refusals) == before:
             raise BuildError(
                 f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
                 f"  at {origin_of_error(error)}"
@@ -176,6 +199,27 @@ def _hoist(unscalings: Sequence[fx.Node]) -> None:
     """Next to what makes its gradient, each can be fused with that."""
     for node in unscalings:
         max(node.all_input_nodes).append(node)
+
+
+def _note_sharing(tensors: ModelTensors, replica: Replica, first: Mapping[str, Tensor]) -> None:
+    for name in replica.untied:
+        raise NotImplementedError(
+            f"{' and '.join(tensors.keys_of(name))} start as one tensor, which a brick stores "
+            "once, and the call binds them to different ones. Give each its own, with clone()."
+        )
+    final = replica.tensors()
+    tensors.sharing.add_ties(final)
+    tensors.sharing.rebound.update(name for name in final if final[name] is not first[name])
+    tensors.sharing.held |= replica.held
+
+
+def _check_sharing(module: fx.GraphModule, tensors: ModelTensors, refusals: Refusals) -> None:
+    names = dict(zip(placeholders(module.graph), tensors.by_name, strict=False))
+    bases = (view_base(each) for node in module.graph.nodes for each in written_arguments(node))
+    tensors.sharing.written.update(names[base] for base in bases if base in names)
+    for problem, *involved in tensors.sharing.problems():
+        keys = (tensors.keys_of(name)[0] if name in tensors.by_name else name for name in involved)
+        refusals.add(Origin(), problem.format(*keys))
 
 
 def _check_same_type(name: str, old: Tensor, new: Any) -> None:

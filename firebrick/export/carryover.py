@@ -1,12 +1,14 @@
 """Refuses calls whose results depend on what an earlier call left in Python.
 
 A brick repeats the first call for ever. That is right for a model that only logs or caches, and
-wrong for one that counts its steps, so the calls that leave something are tried in eager torch.
+wrong for one that counts its steps, so the calls that leave something are tried in eager torch. So
+are those that read a clock or seed a generator.
 """
 
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -17,84 +19,111 @@ from firebrick.export.deferred import DeferredTensor, digest_of
 from firebrick.export.examples import flatten
 from firebrick.export.lazy import LazyTensor
 from firebrick.export.origins import Origin, is_model_code
+from firebrick.export.outside import Outside, Use
 from firebrick.export.python_state import Place
 from firebrick.export.randomness import counter_randomness
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import Change, ModelTensors, Replica
 from firebrick.export.streaming import for_eager, stand_in, streaming, values_of
 from firebrick.export.substitutes.ctc import CheckedLabels
+from firebrick.export.unknowns import Lengths, make_unknown
 
 if TYPE_CHECKING:
     from firebrick.export.capture import Call
 
-_LONG_HISTORY = 50_000
+# Seconds between two readings of the clock: enough to change the minute, the weekday and the year.
+_DELAYS = (71.3, 3.6e5 + 0.7, 3.3e8 + 0.1)
 
 
-class _Unknown:
-    """Stands for a value that keeps changing. It can be counted on and stored, but not used."""
+def refuse_taken(use: Use | None, refusals: Refusals) -> None:
+    """The call has taken a value that would be another one next time."""
+    if use and use.kind == "entropy":
+        reason = f"the call draws from {use.name}, which a brick would do only once."
+        refusals.add(use.origin, f"{reason} Draw with torch's own functions, or give it a seed.")
+    elif use:
+        refusals.add(
+            use.origin,
+            f"the call depends on what it takes from {use.name}, and a brick would keep the first "
+            "value for ever. Make that value an input, or count in a buffer.",
+        )
 
-    def _stays_unknown(self, *_: Any) -> "_Unknown":
-        return self
 
-    def _used(self, *_: Any) -> Any:
-        raise TypeError("its value is needed")
+def check_outside(
+    tensors: ModelTensors, call: "Call", outside: Outside, seeded: list[int], refusals: Refusals
+) -> None:
+    """A call may time itself, and draw from a seed of its own, if its results stay the same.
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _stays_unknown
-    __bool__ = __eq__ = __ne__ = __hash__ = _used
+    `outside` and `seeded` are from its trace.
+    """
+    if not (clock := outside.first("clock")) and not seeded:
+        return
+    expected = _run(_fresh(tensors), call, seeded=(again := list[int]()))
+    # A trace draws once for a loop's body or for all private examples, and eager for each.
+    if not set(again) <= set(seeded):
+        reason = "the call draws from a torch.Generator whose state differs from call to call."
+        refusals.add(Origin(), f"{reason} Draw without generator=, or seed it in the call.")
+    elif clock and any(_differs(expected, _fresh(tensors), call, delay=d) for d in _DELAYS):
+        refuse_taken(clock, refusals)
 
 
 def check_carryover(
     tensors: ModelTensors, call: "Call", changes: list[Change], refusals: Refusals
 ) -> None:
     """Tries `call` after, and before, itself and every call that was captured earlier."""
-    for change in changes:
-        if change.place.kind == "value":
-            refusals.add(
-                _line_of(change, tensors, call),
-                f"the call draws from or writes to {change.name}, which a brick would do only "
-                "once. Draw with torch's own functions, and keep what changes in a buffer.",
-            )
-            return
     pairs = [(writer, call) for writer in tensors.python_writers.values()]
-    # Other shapes of one call leave the same things.
-    if changes and (call.name, call.training) not in tensors.python_writers:
-        tensors.python_writers[call.name, call.training] = call
+    # Other shapes of one call usually leave the same things.
+    kind = call.name, call.training, frozenset(change.name for change in changes)
+    if changes and kind not in tensors.python_writers:
+        tensors.python_writers[kind] = call
         pairs += [(call, reader) for reader in (call, *tensors.captured)]
     tensors.captured.append(call)
     for writer, reader in pairs:
         if culprits := _culprits(tensors, writer, reader):
-            name = " or ".join(dict.fromkeys(change.name for change in culprits))
-            refusals.add(
-                _line_of(culprits[0], tensors, writer),
-                f"{name} changes here, in Python, and the next call uses it; a brick would keep "
-                "its present value for ever. Make it a buffer with register_buffer, or an input. "
-                "If it is set only once, run the model before building.",
-            )
+            refusals.add(_line_of(culprits[0], tensors, writer), _reason(culprits))
             return
+
+
+def _reason(culprits: list[Change]) -> str:
+    name = " or ".join(dict.fromkeys(change.name for change in culprits))
+    if culprits[0].place.kind == "value":
+        return (
+            f"the call draws from or writes to {name}, which a brick would do only once. "
+            "Draw with torch's own functions and no generator, and keep what changes in a buffer."
+        )
+    if culprits[0].place.kind == "autograd":
+        return (
+            f"the call leaves {name} with other hooks or another requires_grad, and the next call "
+            "depends on that. Set them before building, or undo them before the call ends."
+        )
+    return (
+        f"{name} changes here, in Python, and the next call uses it; a brick would keep "
+        "its present value for ever. Make it a buffer with register_buffer, or an input. "
+        "If it is set only once, run the model before building."
+    )
 
 
 def _culprits(tensors: ModelTensors, writer: "Call", reader: "Call") -> list[Change]:
     """What `writer` leaves and `reader` depends on."""
     expected, replica = _run(_fresh(tensors), reader), _fresh(tensors)
+    # What a training call keeps of the weights is out of date after the update.
+    trained = [replica.tensors()[name] for name in writer.parameters or ()]
+    moved = {id(each): each for each in trained if not isinstance(each, LazyTensor)}
 
-    def differs(unknown: Iterable[Change]) -> bool:
-        kept = replica.carried
-        for name, tensor in replica.tensors().items():
-            tensor.grad, own = None, _own(tensors, name)
-            if isinstance(tensor, LazyTensor) and isinstance(own, LazyTensor):
-                tensor.history = own.history
-            else:
-                tensor.data = own
+    def differs(context: Callable[[], AbstractContextManager[Any]] = nullcontext) -> bool:
+        # The replica does not put back a container that one of its calls has made.
+        kept, left = replica.carried, {place: place.read() for place, _ in moving}
+        _reset(replica, tensors, in_place=moved)
         try:
-            found = _run(replica, reader, prepare=lambda: _make_unknown(unknown))
-            torch.testing.assert_close(found, expected, equal_nan=True)
-        except Exception:
-            return True
+            return _differs(expected, replica, reader, context=context)
         finally:
             replica.carried = kept
-        return False
+            for place, contents in left.items():
+                place.write(contents)
 
     try:
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor in moved.values():
+                tensor.mul_(0.875).add_(0.015625)
         _run(replica, writer, varied=True)
     except Exception:  # the model does not take the varied example
         _run(replica := _fresh(tensors), writer)
@@ -103,23 +132,52 @@ def _culprits(tensors: ModelTensors, writer: "Call", reader: "Call") -> list[Cha
         _run(replica, writer)
     except Exception:
         return first
-    moving = replica.changes
-    if not (differs([]) or (moving and differs(moving))):
-        return []
-    return next(([change] for change in moving if differs([change])), first)
+    moving, growth = replica.changes, _growth(replica)
+    if drawn := [change for change in moving if change.place.kind == "value"]:
+        return drawn
+    if differs() or (moving and differs(partial(_with_unknown, moving))):
+        return next(([c] for c in moving if differs(partial(_with_unknown, [c]))), first)
+    lengths = Lengths(growth)
+    if growth and any(differs(partial(lengths.at, later)) for later in lengths.distances()):
+        return list({change.place: change for change in moving if change.place in growth}.values())
+    return []
 
 
-def _make_unknown(changes: Iterable[Change]) -> None:
-    keys: dict[Place, list[Any]] = {}
-    for change in changes:
-        keys.setdefault(change.place, []).append(change.key)
-    for place, changed in keys.items():
-        if place.kind == "items":
-            # Long, for code that waits until it has collected enough.
-            with suppress(TypeError):  # a set cannot hold it
-                place.write(dict.fromkeys(range(_LONG_HISTORY), _Unknown()))
+def _growth(replica: Replica) -> dict[Place, int]:
+    """1 for each container that the last call made longer, and -1 for each that it made shorter."""
+    by_container = {id(place.container): now for place, now in replica.carried.items()}
+    growth = {}
+    for place in {change.place for change in replica.changes if change.place.container is not None}:
+        now = by_container.get(id(place.container), place.read())
+        if difference := len(now) - len(replica.start.contents[place]):
+            growth[place] = 1 if difference > 0 else -1
+    return growth
+
+
+def _with_unknown(changes: list[Change]) -> AbstractContextManager[None]:
+    make_unknown(changes)
+    return nullcontext()
+
+
+def _reset(replica: Replica, tensors: ModelTensors, in_place: Container[int]) -> None:
+    """Gives its tensors the model's values. Those `in_place`, by id, keep their memory."""
+    for name, tensor in replica.tensors().items():
+        tensor.grad, own = None, _own(tensors, name)
+        if isinstance(tensor, LazyTensor) and isinstance(own, LazyTensor):
+            tensor.history = own.history
+        elif id(tensor) in in_place:
+            with torch.inference_mode(False), torch.no_grad():
+                tensor.copy_(own)
         else:
-            place.write(place.read() | dict.fromkeys(changed, _Unknown()))
+            tensor.data = own
+
+
+def _differs(expected: list[Any], replica: Replica, call: "Call", **options: Any) -> bool:
+    try:
+        torch.testing.assert_close(_run(replica, call, **options), expected, equal_nan=True)
+    except Exception:
+        return True
+    return False
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -142,24 +200,32 @@ def _run(
     call: "Call",
     *,
     varied: bool = False,
-    prepare: Callable[[], None] = lambda: None,
+    delay: float = 0.0,
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    seeded: list[int] | None = None,
 ) -> list[Any]:
-    """All that the call yields, as copies."""
+    """All that the call yields, as copies. It adds its seeded draws to `seeded`."""
     leaves = [_varied(leaf) if varied else leaf.clone() for leaf in call.arguments.tensors()]
     with (
         torch.inference_mode(False),
-        replica.active(training=call.training, function=call.function) as model,
+        replica.active(
+            training=call.training, function=replica.originals.functions_behind(call)
+        ) as model,
         streaming(replica.tensors().values()),
         CheckedLabels(),
-        counter_randomness(torch.tensor([0, int(varied)])),
+        counter_randomness(torch.tensor([0, int(varied)])) as draws,
+        replica.watched(Outside(delay)),
+        context(),
     ):
-        prepare()
         result = call.run(model, leaves)
+    if seeded is not None:
+        seeded += draws.seeded
     outputs: dict[str, Any] = {}
     flatten(result, "output", outputs)
-    state = replica.tensors().values()
-    gradients = [tensor.grad for tensor in state if tensor.grad is not None]
-    return [_copy(torch.as_tensor(each)) for each in (*outputs.values(), *state, *gradients)]
+    state = replica.tensors()
+    gradients = [state[name].grad for name in call.parameters or ()]
+    found = (*outputs.values(), *state.values(), *gradients)
+    return [None if each is None else _copy(torch.as_tensor(each)) for each in found]
 
 
 def _varied(leaf: Tensor) -> Tensor:
@@ -187,14 +253,15 @@ def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> Origin:
             running.append(Origin(frame.f_code.co_filename, frame.f_lineno))
         return step
 
-    def watch() -> None:
+    def watch() -> AbstractContextManager[None]:
         watched.extend(place for place in replica.start.contents if place.path == change.place.path)
         sys.settrace(step)
+        return nullcontext()
 
     tracer = sys.gettrace()
     try:
         with suppress(Exception):  # the refusal stands without its line
-            _run(replica, call, prepare=watch)
+            _run(replica, call, context=watch)
     finally:
         sys.settrace(tracer)
     return found[0] if found else Origin()

@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import (
 
 from firebrick.export import primitives, rejection
 from firebrick.export.halves import HALVES
+from firebrick.export.places import state_of
+from firebrick.export.seeded import SeededDraws, ValueOf, own_default_generator
 
 aten = torch.ops.aten
 _SITE_SEED = 0x51735
@@ -33,6 +35,8 @@ class Draws:
 
     def __init__(self, key: Tensor) -> None:
         self._key, self._sites = key, itertools.count()
+        self.generator = torch.Generator().manual_seed(_SITE_SEED)  # the call's default one
+        self.seeded: list[int] = []  # a hash of the generator's state, for each seeded draw
         self._places: dict[int, _Place] = {}
         self.shapes: list[Sequence[int]] = []  # of the draws so far
         self._piece: Tensor | None = None
@@ -91,7 +95,7 @@ class Draws:
     def _place(self, shape: Sequence[int]) -> _Place:
         # Checkpointing rewinds torch's generator to repeat a draw, so a site follows from it.
         with _disable_current_modes():
-            ticket = int(torch.randint(2**62, ()))
+            ticket = int(torch.randint(2**62, (), generator=self.generator))
         if ticket not in self._places:
             self.shapes.append(tuple(shape))
             self._places[ticket] = self._key, next(self._sites), tuple(next(self._wholes, shape))
@@ -263,9 +267,9 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
 
 
 class _CounterRandomness(TorchDispatchMode):
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, draws: Draws, value_of: ValueOf | None) -> None:
         super().__init__()
-        self._draws = Draws(key)
+        self._draws, self._value_of = draws, value_of
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE:  # asked several times for each op, and the modes below need not hear it
@@ -273,25 +277,30 @@ class _CounterRandomness(TorchDispatchMode):
         kwargs = kwargs or {}
         sampler = SAMPLERS.get(op.overloadpacket)
         # What is left alone here has no lowering, and is refused by name.
-        if sampler is None or kwargs.get("generator") is not None or "out" in kwargs:
+        if sampler is None or "out" in kwargs:
             return op(*args, **kwargs)
-        return sampler(self._draws, *args, **kwargs)
+        given = kwargs.pop("generator", None)
+        if args and isinstance(args[-1], torch.Generator):
+            *args, given = args
+        is_default = given is None or given._cdata == torch._C.default_generator._cdata  # type: ignore[attr-defined]
+        generator = self._draws.generator if is_default else given
+        if generator.initial_seed() == _SITE_SEED:
+            return sampler(self._draws, *args, **kwargs)
+        self._draws.seeded.append(hash(state_of(generator)))
+        return SeededDraws(generator, self._value_of).sample(op, args, kwargs)
 
 
 @contextmanager
-def counter_randomness(key: Tensor) -> Iterator[None]:
-    """`key` holds the seed and the call counter. torch's own generator is left as it was."""
-    with _disable_current_modes():
-        saved = torch.default_generator.get_state()
-    torch.default_generator.manual_seed(_SITE_SEED)
-    try:
-        with _CounterRandomness(key):
-            yield
-        if torch.default_generator.initial_seed() != _SITE_SEED:
-            raise NotImplementedError("the model seeds torch's generator; use load(seed=...)")
-    finally:
-        with _disable_current_modes():
-            torch.default_generator.set_state(saved)
+def counter_randomness(key: Tensor, value_of: ValueOf | None = None) -> Iterator[Draws]:
+    """`key` holds the seed and the call counter. torch's own generator is never touched."""
+    draws = Draws(key)
+    with own_default_generator(draws.generator), _CounterRandomness(draws, value_of):
+        yield draws
+    if draws.generator.initial_seed() != _SITE_SEED:
+        raise NotImplementedError(
+            "the model seeds torch's generator, and leaves it so for all later draws. Seed it "
+            "within torch.random.fork_rng(), draw from a torch.Generator, or use load(seed=...)."
+        )
 
 
 def current_draws() -> Draws | None:

@@ -4,7 +4,7 @@ A deep copy would not do, because a loss often closes over the model's own modul
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,10 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
+from firebrick.export.aliasing import Sharing
 from firebrick.export.deferred import DeferredTensor, Values
 from firebrick.export.dtypes import to_numpy
+from firebrick.export.entropy import noting_entropy
+from firebrick.export.exclusion import exclusive
+from firebrick.export.gradient_hooks import GradientHooks
 from firebrick.export.integers import SUFFIXES, dequantized, fake_quantized
-from firebrick.export.python_state import Contents, Place, Snapshot, random_generators
+from firebrick.export.outside import Outside
+from firebrick.export.python_state import Contents, Place, Snapshot, global_hooks, random_generators
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
@@ -41,7 +46,8 @@ class ModelTensors:
         self._keys: dict[int, list[str]] = {}
         # The calls that have been captured, and those of them that change something in Python.
         self.captured: list[Any] = []
-        self.python_writers: dict[tuple[str, bool], Any] = {}
+        self.python_writers: dict[Hashable, Any] = {}
+        self.sharing = Sharing()
         own = dict(
             itertools.chain(
                 model.named_parameters(remove_duplicate=False),
@@ -74,7 +80,18 @@ class ModelTensors:
     @cached_property
     def snapshot(self) -> Snapshot:
         """Walking a deep model takes longer than running it, so every call starts from this."""
-        return Snapshot({"": self.model, **random_generators()})
+        hooks = tuple(hook for each in self.hooks.values() for hook in (*each.before, *each.after))
+        return Snapshot({"": self.model, "a hook": hooks, **global_hooks(), **random_generators()})
+
+    @cached_property
+    def hooks(self) -> dict[str, GradientHooks]:
+        """Of each tensor that needs a gradient."""
+        return {name: GradientHooks.of(x) for name, x in self.by_name.items() if x.requires_grad}
+
+    def functions_behind(self, call: Any) -> tuple[Any, ...]:
+        """A call that is derived from another, as for a piece of the batch, hides its function."""
+        first = next((each for each in self.captured if each.name == call.name), call)
+        return call.function, first.function
 
     @property
     def is_large(self) -> bool:
@@ -126,16 +143,20 @@ class Replica:
     """The model with `tensors` standing in for its own, and with Python state of its own."""
 
     def __init__(self, originals: ModelTensors, tensors: Mapping[str, Tensor]) -> None:
-        self._originals, self._tensors = originals, dict(tensors)
+        self.originals, self._tensors = originals, dict(tensors)
         self.carried: dict[Place, Contents] = {}  # from one call to the next
         self.changes: list[Change] = []  # by the last call
         self.start = Snapshot({})  # as the last call began
+        self.held: set[str] = set()  # tensors that code has used other than through their module
+        self.untied: list[str] = []  # those whose names the last call bound to different tensors
+        # By the id of a stand-in's dict, the attributes that it has for its own workings.
+        self._workings = {id(vars(tensor)): set(vars(tensor)) for tensor in tensors.values()}
         for name, original in originals.by_name.items():
+            marks = {"_is_param": True} if isinstance(original, nn.Parameter) else {}
+            attributes = vars(tensors[name])
+            attributes |= marks | vars(original) | attributes
             if original.requires_grad:
-                tensors[name].requires_grad_()
-                for hook in (original._backward_hooks or {}).values():
-                    tensors[name].register_hook(hook)
-        self._parameters = [(m, key) for m in originals.model.modules() for key in m._parameters]
+                originals.hooks[name].give_to(tensors[name].requires_grad_(), name)
         self._homes: list[tuple[Any, str, str]] = [
             (home, key, stored)
             for module in originals.model.modules()
@@ -148,11 +169,12 @@ class Replica:
         """As the last call left them: it may have bound a buffer's name to a new tensor."""
         return dict(self._tensors)
 
-    def _put_parameters_back(self) -> None:
-        """When torch removes a parametrization, it takes a stand-in for a buffer."""
-        for module, key in self._parameters:
-            if key not in module._parameters and key in module._buffers:
-                module._parameters[key] = module._buffers.pop(key)  # type: ignore[assignment]
+    @contextmanager
+    def watched(self, outside: Outside) -> Iterator[None]:
+        """Within `active`: notes in `outside` what the call takes from there."""
+        places = self.start.contents if self.start.reaches_outside else {}
+        with noting_entropy(outside), outside.standing_in(places):
+            yield
 
     def _changes(self, seen: Mapping[str, Tensor]) -> list[Change]:
         """What has changed, other than the model's own tensors."""
@@ -163,21 +185,25 @@ class Replica:
             for place, keys in self.start.changes().items()
             for key in keys
             if _BOOKKEEPING.isdisjoint(place.name(key).split("."))
+            if key not in self._workings.get(id(place.mapping), ())
             if id(place.mapping) not in homes
             or id(self.start.contents[place].get(key)) not in stand_ins
         ]
 
     @contextmanager
-    def active(
-        self, *, training: bool, function: Callable[..., Any] | None = None
-    ) -> Iterator[nn.Module]:
-        """What `function` closes over is protected too."""
-        model = self._originals.model
-        before = self._originals.snapshot.again({"the function": function})
+    def active(self, *, training: bool, function: Any = None) -> Iterator[nn.Module]:
+        """What `function`, or a tuple of functions, closes over is protected too."""
+        with exclusive(), self._active(training, function) as model:
+            yield model
+
+    @contextmanager
+    def _active(self, training: bool, function: Any) -> Iterator[nn.Module]:
+        model = self.originals.model
+        before = self.originals.snapshot.again({"the function": function})
         flags = {module: module.training for module in model.modules()}
         # An earlier call's function may have reached what this one's does not.
         unreached = {place: place.read() for place in self.carried}
-        decoded = self._originals.decoded(self._tensors)
+        decoded = self.originals.decoded(self._tensors)
         versions, seen = [tensor._version for tensor in decoded.values()], self._tensors | decoded
         try:
             for place, contents in self.carried.items():
@@ -190,12 +216,15 @@ class Replica:
             if not (training and model.training):
                 model.train(training)
             self.start = before.again({})
-            with _StandIns(self._originals, seen, self._tensors):
+            with _StandIns(self.originals, seen, self._tensors, self.held):
                 yield model
-            self._put_parameters_back()
             self.changes = self._changes(seen)
-            held = ((name, home[key]) for home, key, name in self._homes)
-            rebound = {name: new for name, new in held if new is not seen[name]}
+            own = {id(self.originals.by_name[name]): each for name, each in seen.items()}
+            # A scripted module's tables have no `get`.
+            bound = [(name, home[key] if key in home else None) for home, key, name in self._homes]  # noqa: SIM401
+            bound = [(name, own.get(id(new), new)) for name, new in bound]
+            rebound = {name: new for name, new in bound if new is not seen[name]}
+            self.untied = [name for name, new in bound if new is not rebound.get(name, new)]
             for (name, tensor), version in zip(decoded.items(), versions, strict=True):
                 if name in rebound or tensor._version != version:
                     raise UnsupportedError(f"The model writes to {name}, which is quantized.")
@@ -216,10 +245,15 @@ class _StandIns(TorchFunctionMode):
     """Catches the parameters that code holds directly, not through their module."""
 
     def __init__(
-        self, originals: ModelTensors, tensors: Mapping[str, Tensor], stored: Mapping[str, Tensor]
+        self,
+        originals: ModelTensors,
+        tensors: Mapping[str, Tensor],
+        stored: Mapping[str, Tensor],
+        held: set[str],
     ) -> None:
         super().__init__()
         self._originals, self._tensors, self.stored = originals, tensors, stored
+        self._held = held
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -232,6 +266,7 @@ class _StandIns(TorchFunctionMode):
             is_nest = isinstance(tensor, tuple | list | dict) and type(tensor) is not torch.Size
             return tree_map_only(Tensor, self._swap, tensor) if is_nest else tensor
         if name := self._originals.name_of(tensor):
+            self._held.add(name)
             return self._tensors[name]
         if name := self._originals.loose_on_meta.get(id(tensor)):
             raise BuildError(

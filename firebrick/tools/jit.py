@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from firebrick.export.exclusion import exclusive
 from firebrick.runtime.errors import InputError
 from firebrick.tools.specialisation import Specialisation
 
@@ -113,6 +114,11 @@ class _Cache:
         self._logged: set[str] = set()
 
     def call(self, args: Any, kwargs: Any) -> Any:
+        if _is_transformed():
+            # A build holds this lock already, and must not wait for a thread that waits for it.
+            with exclusive():
+                self._fall_back("the call is being traced or transformed.")
+                return self._module(*args, **kwargs)
         with self._lock:
             try:
                 return self._compiled_call(args, kwargs)
@@ -124,7 +130,12 @@ class _Cache:
     def _compiled_call(self, args: Any, kwargs: Any) -> Any:
         leaves, structure = tree_flatten((args, kwargs))
         self._check_context(leaves)
-        key = (structure, self._module.training, *map(_signature, leaves))
+        key = (
+            structure,
+            self._module.training,
+            torch.get_default_dtype(),
+            *map(_signature, leaves),
+        )
         if (entry := self._entries.get(key)) is None:
             return self._compile(key, 0, leaves, structure)
         self._entries.move_to_end(key)
@@ -137,6 +148,8 @@ class _Cache:
             raise _Eager(entry.compiled)
         if torch.is_grad_enabled() and entry.compiled.uses_trainable_tensors():
             raise _Eager(_NEEDS_GRADIENTS)
+        if mode := entry.compiled.other_mode():
+            raise _Eager(f"it depends on torch.{mode}(). Call it under torch.no_grad().")
         try:
             result = entry.compiled.run(leaves)
         except InputError as error:
@@ -148,15 +161,6 @@ class _Cache:
     def _check_context(self, leaves: list[Any]) -> None:
         if torch.is_autocast_enabled("cpu"):
             raise _Eager("autocast is on.")
-        if (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._len_torch_function_stack()
-            or torch._C._are_functorch_transforms_active()
-            or torch.autograd.forward_ad._current_level >= 0
-            or torch.jit.is_tracing()
-            or torch.compiler.is_compiling()
-        ):
-            raise _Eager("the call is being traced or transformed.")
         if torch.is_grad_enabled() and any(
             getattr(each, "requires_grad", False) for each in (*leaves, *self._module.parameters())
         ):
@@ -184,6 +188,17 @@ class _Cache:
         if reason not in self._logged:
             self._logged.add(reason)
             _log.warning("%s runs in eager torch: %s", type(self._module).__name__, reason)
+
+
+def _is_transformed() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or torch.compiler.is_compiling()
+    )
 
 
 def _signature(leaf: Any) -> object:

@@ -3,11 +3,12 @@
 import copy
 import ctypes
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 from torch.utils._pytree import tree_flatten
 
 from firebrick.compile.lowering.graph import is_primitive
@@ -15,18 +16,21 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.calls import predict_calls
 from firebrick.export.capture import capture
 from firebrick.export.examples import flatten
+from firebrick.export.exclusion import exclusive
 from firebrick.export.flat import flatten_capture
-from firebrick.export.python_state import Snapshot
+from firebrick.export.outside import Outside
+from firebrick.export.python_state import Snapshot, global_hooks
 from firebrick.export.recipe import Recipe
 from firebrick.export.refusals import Refusals
-from firebrick.export.replica import ModelTensors, Replica
+from firebrick.export.replica import ModelTensors
 from firebrick.runtime.errors import UnsupportedError, VerificationError
 from firebrick.runtime.machine import MAX_THREADS
 from firebrick.runtime.manifest import ALIGNMENT
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.state import State
 from firebrick.runtime.stores import Memory
-from firebrick.tools.building import CHECKED_STEPS
+from firebrick.tools.building import LEAST_STEPS
+from firebrick.tools.dependencies import Dependencies
 from firebrick.tools.verification.verify import Verification
 
 
@@ -60,6 +64,7 @@ class _FlatCall(nn.Module):
 class Specialisation:
     """Making one raises unless the compiled call is pure and has been shown to equal eager."""
 
+    @exclusive()
     def __init__(self, module: nn.Module, leaves: list[Any], structure: Any, threads: int) -> None:
         with torch.inference_mode(False):
             flat = _FlatCall(module, leaves, structure)
@@ -68,19 +73,22 @@ class Specialisation:
             inputs = tuple(x.clone() if isinstance(x, Tensor) else x for x in examples)
             recipe, tensors = Recipe(flat, inputs), ModelTensors(flat)
             _check_pure(recipe, tensors)
-            with Replica(tensors, _copies(tensors)).active(training=False), torch.no_grad():
-                example = flat(*inputs)
+            with torch.no_grad():
+                with (dependencies := Dependencies()).watching():
+                    example = flat(*inputs)
+                roots = {"": module, "a global": dependencies.places(module), **global_hooks()}
+                settings = Snapshot(roots, values=True)
+                _check_repeatable(partial(flat, *inputs), dependencies, settings)
             self._result = _Result(example)
             brick = compile_recipe(recipe, ["cpu"], packed=False)
             self._model = Model(brick, min(threads, MAX_THREADS))
             check = Verification(self._model, recipe, quick=True)
-            check.compare(CHECKED_STEPS)
+            check.compare(LEAST_STEPS)
         if not (report := check.report).ok:
             raise VerificationError(f"the compiled code does not equal eager.\n{report.summary()}")
         state = session_of(self._model).state
         self._weights = [_Weight(state, name, tensor) for name, tensor in tensors.by_name.items()]
-        everywhere = hooks._global_forward_pre_hooks, hooks._global_forward_hooks
-        self._settings = Snapshot({"": module, "the global hooks": everywhere}, values=True)
+        self._settings, self._modes = settings.again({}), dependencies.modes
 
     def outdated_by(self) -> str | None:
         """The name of something that has changed and that the compiled code cannot follow."""
@@ -92,14 +100,14 @@ class Specialisation:
         """Other than the module's own, such as those of a module that it closes over."""
         return any(tensor.requires_grad for tensor in self._settings.loose)
 
+    def other_mode(self) -> str | None:
+        """A mode of torch's that the module asks for, and that is on. It was off for the trace."""
+        return next((name for name, is_on in self._modes.items() if is_on()), None)
+
     def run(self, leaves: list[Any]) -> Any:
         inputs = [leaves[i] for i in self._varying]
         arrays = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in inputs]
         return self._result.like(self._model.predict(*arrays))
-
-
-def _copies(tensors: ModelTensors) -> dict[str, Tensor]:
-    return {name: tensor.detach().clone() for name, tensor in tensors.by_name.items()}
 
 
 def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
@@ -115,10 +123,26 @@ def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
     advice = " For inference, call .eval() first." * is_training
     if changed := [*flat.writes, *captured.python_changes]:
         raise UnsupportedError(f"it changes {changed[0].removeprefix('module.')}.{advice}")
+    if captured.reads_outside:
+        raise UnsupportedError("it reads a clock or a counter.")
     if flat.half:
         raise UnsupportedError(f"it computes in {flat.half}.")
     if flat.key.users:
         raise UnsupportedError(f"it draws random numbers.{advice}")
+
+
+def _check_repeatable(
+    call: Callable[[], Any], dependencies: Dependencies, settings: Snapshot
+) -> None:
+    """The trace has watched the user's code. `settings` also reaches into installed packages."""
+    if dependencies.files:
+        raise UnsupportedError(f"it uses the file {dependencies.files[0]}.")
+    with (outside := Outside()).standing_in(settings.contents if settings.reaches_outside else {}):
+        call()
+    if outside.uses:
+        raise UnsupportedError(f"it reads {outside.uses[0].name}.")
+    for place, keys in settings.changes().items():
+        raise UnsupportedError(f"it changes {place.name(keys[0])}.")
 
 
 class _Weight:
