@@ -32,14 +32,6 @@ def substitutes(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
     return register
 
 
-@substitutes(Tensor.data.__set__)  # type: ignore[attr-defined]
-def _assign_data(tensor: Tensor, value: Tensor) -> None:
-    """Assigning to .data is no op at all, so a trace would miss it."""
-    if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
-        raise NotImplementedError("assigning to .data changes a tensor's shape or dtype")
-    tensor.data.copy_(value.detach())
-
-
 @substitutes(F.one_hot)
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """When traced, torch's own gives a row of zeros for a class that is out of range."""
