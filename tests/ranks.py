@@ -5,12 +5,16 @@ import json
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from mpi4py import MPI
 
 import firebrick
+from firebrick.runtime.errors import SpillError
+from firebrick.runtime.update import Optimizer
 from firebrick.tools.cli import loop, main
 
 WORLD = MPI.COMM_WORLD
@@ -46,6 +50,21 @@ def tagging(**options):
     return [[step.loss, step.grad_norm] for step in steps], model
 
 
+def recovering():
+    """Whether a model whose calls failed between its batches ends like one whose calls did not."""
+    model, untouched, (x, y) = load("noisy"), load("noisy"), batch("noisy", 0)
+    for each in (model, untouched):
+        each.accumulate(x, y)
+    errors = [error_of(call, x, y + 9 * RANK) for call in (model.accumulate, model.train_step)]
+    errors.append(error_of(model.apply_gradients, -1 if RANK else 1))
+    with mock.patch.object(Optimizer, "update", side_effect=SpillError) if RANK else nullcontext():
+        errors += [error_of(model.train_step, x, y), error_of(model.apply_gradients)]
+    for each in (model, untouched):
+        each.apply_gradients()
+        each.train_step(x, y)
+    return all(errors) and fingerprint(model) == fingerprint(untouched)
+
+
 def everything():
     found = {"threads": load("noisy")._session.budget.threads}
     found["steps"], model = tagging()
@@ -71,6 +90,7 @@ def everything():
     found["skipped"] &= fingerprint(model) == before
     model.train_step(x, y)
     found["noisy"] = fingerprint(model)
+    found["recovering"] = recovering()
     found["masks"] = load("masked").train_step(np.ones((4, 16))).aux.tolist()
     model.accumulate(x, y)
     found["other call"] = error_of(

@@ -74,7 +74,8 @@ def test_two_ranks_give_eagers_weights_on_the_whole_batch(folder, found):
     recipe, expected = tagger_recipe(**SIZES), []
     for numbers in ([0], [1], [2, 3]):
         recipe.model.zero_grad()
-        loss = sum(tagging_loss(recipe.model, *whole_batch(n))[0] for n in numbers) / len(numbers)
+        joined = map(torch.cat, zip(*map(whole_batch, numbers), strict=True))
+        loss, _ = tagging_loss(recipe.model, *joined)
         loss.backward()
         norm = nn.utils.clip_grad_norm_(recipe.model.parameters(), 0.5)
         recipe.train.optimizer.step()
@@ -105,6 +106,10 @@ def test_one_ranks_bad_batch_fails_the_step_on_all_and_changes_nothing(found):
         assert found[topic][0].startswith("RankError: Rank 1 raised")
         assert found[topic][1].startswith(own)
     assert found["unchanged"] == (True, True) and found["recovered"] == (None, None)
+
+
+def test_a_call_that_fails_on_one_rank_keeps_the_batches_of_all(found):
+    assert found["recovering"] == (True, True)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
 """The batches that wait for an update, and how much each of them counts."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from firebrick.runtime.brick import STAGED, TOTAL, MomentKey
+from firebrick.runtime.results import Evaluation
 from firebrick.runtime.state import State
+from firebrick.runtime.stores import Resident, Store
 
 
 @dataclass(slots=True)
@@ -35,6 +40,12 @@ class Accumulated:
         """For a batch that has been weighed."""
         return 1.0 if weight is None else weight and weight / self.unit
 
+    def plus(self, batch: Evaluation, spans: Iterable[int], weight: float | None) -> Self:
+        """With the results of a batch that has been weighed. With no weight, its loss is 0 / 0."""
+        factor = self.factor(weight)
+        loss = self.loss + (factor and factor * batch.loss)
+        return replace(self, loss=loss, aux=batch.aux, spans=self.spans.union(spans))
+
     @property
     def correction(self) -> float:
         return self.batches * self.unit / self.weight if self.weight else 1.0
@@ -47,6 +58,20 @@ class Accumulated:
 
 def total_keys(objective: str, accumulated: Accumulated) -> list[MomentKey]:
     return [(objective, TOTAL, span) for span in sorted(accumulated.spans)]
+
+
+def multiply(gradient: Store, dtype: np.dtype, factor: float) -> None:
+    """In place. A factor of 0 also clears NaN."""
+    for piece in gradient.changing() if factor != 1 else ():
+        values = piece.view(dtype)
+        values[:] = factor and factor * values
+
+
+def copy_of_latest(state: State, span: int) -> Resident:
+    """Of a span's buffers, as the accumulated batches have left them."""
+    latest = state.staged.get(span) or state.stores[span]
+    latest.copy_to(copy := state.catalogue.zeros(latest.size))
+    return copy
 
 
 def restage(state: State) -> None:

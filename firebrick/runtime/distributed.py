@@ -1,17 +1,18 @@
 """Data-parallel training: each rank accumulates its own batches, and all take the same update."""
 
 import zlib
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from firebrick.runtime import manifest
-from firebrick.runtime.accumulation import Accumulated, total_keys
 from firebrick.runtime.brick import MomentKey
 from firebrick.runtime.calls import exclusive
 from firebrick.runtime.errors import RankError, StateError
-from firebrick.runtime.ladder import ACCUMULATE, ADD
-from firebrick.runtime.results import Evaluation, Step
+from firebrick.runtime.ladder import ADD, STEP
+from firebrick.runtime.results import Step
+from firebrick.runtime.routes import Stores
 from firebrick.runtime.session import Session
 from firebrick.runtime.stores import Resident, Store, checksums
 from firebrick.runtime.training import Trainer
@@ -29,12 +30,13 @@ class Stage(IntEnum):
     ACCUMULATING = 1
     UPDATING = 2
     COMPARING = 3
-    FAILING = 4
-    EXITING = 5
+    COMMITTING = 4
+    FAILING = 5
+    EXITING = 6
 
 
 class DistributedTrainer(Trainer):
-    """A call that fails on any rank raises on all, and discards what they had accumulated."""
+    """A call that fails on any rank raises on all, as they meet just before each change."""
 
     def __init__(self, session: Session, name: str, spec: manifest.Objective, team: "Team") -> None:
         super().__init__(session, name, spec)
@@ -43,46 +45,35 @@ class DistributedTrainer(Trainer):
 
     @exclusive
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
-        self.accumulate(*args, **kwargs)
-        return self.apply_gradients()
+        kind = ADD if self._accumulated else STEP
+        return self._weighed_run(kind, self._last_batch, args, kwargs)
 
     @exclusive
-    def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
-        """The loss is that of all the ranks' batches together; `aux` is this rank's."""
-        session, team = self._session, self._team
-        seed, counter = session.seed, session.counter
+    def apply_gradients(self, scale: float = 1.0) -> Step:
+        with self._team.before_meeting():
+            return super().apply_gradients(scale)
+
+    def _weighed_run(self, *arguments: Any) -> Any:  # type: ignore[override]
+        """Each rank draws its own random numbers."""
+        session, seed = self._session, self._session.seed
         try:
-            session.seed = (seed + team.rank * _SEED_STRIDE) % 2**63
-            return self._accumulate_share(args, kwargs)
-        except BaseException:
-            session.counter = counter
-            self.zero_grad()
-            raise
+            session.seed = (seed + self._team.rank * _SEED_STRIDE) % 2**63
+            with self._team.before_meeting():
+                return super()._weighed_run(*arguments)
         finally:
             session.seed = seed
 
-    def _accumulate_share(self, args: Any, kwargs: Any) -> Evaluation:
-        """The ranks' shares average 1."""
-        session, team, share = self._session, self._team, 1.0
-        use = self._uses[ADD if self._accumulated else ACCUMULATE]
-        before = self._accumulated.loss if self._accumulated else 0.0
-        with team.before_meeting():
-            spec, arrays = self._gradient.match(args, kwargs)
-            weight = self._weight(use, spec, arrays)
-        if weight is not None:
-            (weights,) = team.meet(Stage.WEIGHING, weight)
-            if min(weights) < max(weights):
-                mean = sum(weights) / team.size
-                weight, share = mean, weight / mean
-        with team.before_meeting():
-            own = session.run(use, self._accumulate, spec, arrays, weight, share)
+    def _joint_weight(self, weight: float | None) -> tuple[float | None, float]:
+        if weight is None:
+            return None, 1.0
+        (weights,) = self._team.meet(Stage.WEIGHING, weight)
+        mean = sum(weights) / len(weights)
+        return (mean, weight / mean) if min(weights) < max(weights) else (weight, 1.0)
+
+    def _joint_loss(self, loss: float, share: float) -> float:
         # A batch with no weight has the loss 0 / 0.
-        (losses,) = team.meet(Stage.ACCUMULATING, share and share * own.loss)
-        loss, accumulated = sum(losses) / team.size, self._accumulated
-        assert accumulated
-        factor = accumulated.factor(weight)
-        accumulated.loss = before + (factor and factor * loss)
-        return Evaluation(loss, own.aux)
+        (losses,) = self._team.meet(Stage.ACCUMULATING, share and share * loss)
+        return sum(losses) / len(losses)
 
     def _pending(self) -> dict[MomentKey, Store]:
         if self._accumulated and self._team.size > 1:
@@ -92,45 +83,45 @@ class DistributedTrainer(Trainer):
             )
         return super()._pending()
 
-    def _apply_accumulated(self, accumulated: Accumulated, scale: float) -> Step:
-        state, team = self._session.state, self._team
+    @contextmanager
+    def _pooled(
+        self, totals: Stores, staged: Mapping[int, Resident], scale: float
+    ) -> Iterator[int]:
+        team, spans = self._team, self._session.state.spans
+        self._require_agreement(scale, sorted(totals), sorted(staged))
+        for span in sorted(totals):
+            team.add_up(totals[span], manifest.element_type(spans[span]))
+        for span in sorted(staged):
+            team.broadcast(staged[span])
         try:
-            keys = total_keys(self._name, accumulated)
-            self._require_agreement(scale, keys, sorted(state.staged))
-            with self._session.budget.lock:  # so that no clone pages them out meanwhile
-                for key in keys:
-                    total = state.writable(key, paged=not isinstance(state.stores[key], Resident))
-                    team.add_up(total, manifest.element_type(state.spans[key[2]]))
-                for span in sorted(state.staged):
-                    team.broadcast(state.staged[span])
-            summed = replace(accumulated, loss=accumulated.loss * team.size)
-            return super()._apply_accumulated(summed, scale / team.size)
-        finally:
-            self.zero_grad()  # or a second try would add up sums
+            yield team.size
+            team.meet(Stage.COMMITTING)
+        except BaseException:
+            # The first rank alone keeps the sum, so that another try adds up to the same.
+            for total in totals.values() if team.rank else ():
+                total.clear()
+            raise
 
     def _require_agreement(self, *terms: Any) -> None:
         """Ranks that differ in any of this would drift apart unnoticed."""
         session, team = self._session, self._team
-        with team.before_meeting():
-            groups = [
-                {key: _plain(value) for key, value in group.items() if key != "params"}
-                for group in self.param_groups
-            ]
-            rungs = session.placement.plan and session.placement.plan.rungs.encoding
-            limits = _plain([self.clip_norm, self.average_decay, self.schedule_step])
-            described = repr((self._name, groups, limits, rungs, terms))
+        groups = [
+            {key: _plain(value) for key, value in group.items() if key != "params"}
+            for group in self.param_groups
+        ]
+        rungs = session.placement.plan and session.placement.plan.rungs.encoding
+        limits = _plain([self.clip_norm, self.average_decay, self.schedule_step])
         settings, steps, edited = team.meet(
             Stage.UPDATING,
-            zlib.crc32(described.encode()),
+            zlib.crc32(repr((self._name, groups, limits, rungs, terms)).encode()),
             self.step_count,
             session.edits != self._compared_at,
         )
         _require_equal(steps, "step count")
         _require_equal(settings, "objective, hyperparameters, scale or built call")
         if any(edited):
-            with team.before_meeting():
-                checksum = self._state_checksum()
-            _require_equal(team.meet(Stage.COMPARING, checksum)[0], "weights or moments")
+            (sums,) = team.meet(Stage.COMPARING, self._state_checksum())
+            _require_equal(sums, "weights or moments")
             self._compared_at = session.edits
 
     def _state_checksum(self) -> int:

@@ -1,20 +1,21 @@
 """The training step: a pure gradient program, the norm, then an update in place."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.account import takes_no_data
-from firebrick.runtime.accumulation import Accumulated
+from firebrick.runtime.accumulation import Accumulated, copy_of_latest, multiply
 from firebrick.runtime.brick import TOTAL
 from firebrick.runtime.device import Call
 from firebrick.runtime.differentiation import differentiate
 from firebrick.runtime.errors import BrickError, InputError, StateError
-from firebrick.runtime.ladder import ACCUMULATE, KINDS, ONE_PASS, STEP, Use
+from firebrick.runtime.ladder import KINDS, ONE_PASS, STEP, Use
 from firebrick.runtime.repeat import Repeat
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.routes import Route, Stores, StreamingRoute
@@ -26,6 +27,8 @@ from firebrick.runtime.stores import Resident, Store
 from firebrick.runtime.threads import run_uninterrupted
 from firebrick.runtime.update import Optimizer, clipping, norm_of
 from firebrick.runtime.workspace import Workspace
+
+_log = logging.getLogger(__name__)
 
 Arrays = Sequence[np.ndarray]
 Take = Callable[[Store, manifest.Slot], np.ndarray]
@@ -140,7 +143,8 @@ class Stepper:
     ) -> Step:
         """Each span is updated as soon as its gradient is whole, and that gradient is dropped.
 
-        A first pass finds the norm. One pass alone clips by the last step's, if there was one.
+        A first pass finds the norm. One pass alone clips by the last step's, if there was one. It
+        cannot take an update back, so it leaves out the spans from the first that is not finite.
         """
         session, spans, norm = self._session, spec["gradients"], self._last_norm
         if norm is None or session.budget.ladder.choices.in_backward != ONE_PASS:
@@ -157,28 +161,28 @@ class Stepper:
             span: self._optimizer.update(workspace, self.param_groups, span, gradient, scale)
             for span, gradient in route.gradients.items()
         }
-        commit, squares = session.commit(route) + self._count(), {}
+        commit, count, squares = session.commit(route), self._count(), {}
 
         def update(span: int, gradient: Resident) -> None:
             route.check()
             squares[span] = workspace.chunks.squared_norm(span, gradient)
             if math.isfinite(sum(squares.values())):
                 run_uninterrupted([(setattr, session, "is_torn", True), *updates[span]])
-            elif session.is_torn:
-                raise StateError(
-                    "A gradient is not finite, and a one-pass step cannot be skipped once it has "
-                    "begun to update the weights. Reload the model."
-                )
 
         must_finish()
         route.fill(arrays, session.seed, session.counter + 1, self.loss_scale)
         route.run(session.state.stores, update)
         norm = norm_of(workspace, spans, {}, squares)
-        step = Step(*route.loss_and_aux(), norm, skipped=not math.isfinite(norm))
+        step = Step(*route.loss_and_aux(), norm, skipped=not session.is_torn)
         if step.skipped:
             self._skip(workspace, step)
+        elif math.isfinite(norm):
+            session.change(workspace, [*commit, *count, (setattr, self, "_last_norm", norm)])
         else:
-            session.change(workspace, [*commit, (setattr, self, "_last_norm", norm)])
+            # With no last norm, the next step takes two passes, and so can be skipped whole.
+            counting = (setattr, session, "counter", session.counter + 1)
+            session.change(workspace, [counting, *count, (setattr, self, "_last_norm", None)])
+            _log.warning("Step %d left out weights: a gradient is not finite.", self.step_count)
         return step
 
     def _accumulate(
@@ -198,46 +202,89 @@ class Stepper:
         route, loss, aux, _ = differentiate(session, workspace, spec, arrays, into, self.loss_scale)
         staged = {span: state.staged.get(span) or state.copy(span) for span in spec["writes"]}
         calls = list(route.commit(staged))
-        # A batch with no weight has the loss 0 / 0, so it is left out and not multiplied by 0.
         for span in spans:
-            if span in again and factor:
+            if span not in again:
+                multiply(totals[span], workspace.chunks.dtype(span), factor)
+            elif factor:  # a batch with no weight may have the gradient 0 / 0
                 calls += workspace.chunks.add(span, totals[span], into[span], factor)
-            elif span not in again and factor != 1:
-                for piece in totals[span].changing():
-                    values = piece.view(workspace.chunks.dtype(span))
-                    values[:] = factor and factor * values
-        total = before.loss + (factor and factor * loss)
-        after = replace(before, loss=total, aux=aux, spans=before.spans.union(spans))
+        batch = Evaluation(self._joint_loss(loss, share), aux)
         calls += [
             *self._exposure(),
             (state.staged.update, staged),
-            (setattr, self, "_accumulated", after),
+            (setattr, self, "_accumulated", before.plus(batch, spans, weight)),
             (setattr, session, "counter", session.counter + 1),
         ]
         session.change(workspace, calls)
-        return Evaluation(loss, aux)
+        return batch
 
-    def _apply_accumulated(self, accumulated: Accumulated, scale: float) -> Step:
-        return self._session.run(self._uses[ACCUMULATE], self._apply, accumulated, scale)
+    def _last_batch(
+        self,
+        workspace: Workspace,
+        spec: manifest.Program,
+        arrays: Arrays,
+        weight: float | None = None,
+        share: float = 1.0,
+    ) -> Step:
+        """`_accumulate` and `_apply` as one change. The sum is made beside the accumulated one."""
+        session, state, spans = self._session, self._session.state, spec["gradients"]
+        before = (self._accumulated or Accumulated()).weighed(weight)
+        totals, own = self._totals(workspace, before.spans), workspace.gradients(spans)
+        route, loss, aux, _ = differentiate(session, workspace, spec, arrays, own, self.loss_scale)
+        written = {span: copy_of_latest(state, span) for span in spec["writes"]}
+        run_uninterrupted(route.commit(written))
+        for span in spans:
+            multiply(own[span], workspace.chunks.dtype(span), share * before.factor(weight))
+            if span in totals:
+                run_uninterrupted(workspace.chunks.add(span, own[span], totals[span]))
+        after = before.plus(Evaluation(self._joint_loss(loss, share), aux), spans, weight)
+        totals |= {span: own[span] for span in spans}
+        step, calls = self._conclusion(workspace, after, totals, state.staged | written, 1.0)
+        session.change(workspace, [*calls, (setattr, session, "counter", session.counter + 1)])
+        return step
 
     def _apply(self, workspace: Workspace, accumulated: Accumulated, scale: float) -> Step:
-        state, spans = self._session.state, sorted(accumulated.spans)
+        session = self._session
         workspace.host.attach_thread()
-        totals, factor = self._totals(workspace, spans), scale * accumulated.correction
-        norm = factor * norm_of(workspace, spans, totals, {})
-        loss = scale * accumulated.corrected_loss
-        step = Step(loss, accumulated.aux, norm, skipped=not math.isfinite(norm))
-        calls: list[Call] = []
-        if step.skipped:
-            calls += self._skipping(step)
-        else:
-            for span, new in state.staged.items():
-                old = state.writable(span)
-                assert isinstance(old, Resident)
-                calls += old.becoming(new)
-            calls += self._update(workspace, spans, totals, norm, factor)
-        self._session.change(workspace, calls + self._forget_accumulated())
+        totals = self._totals(workspace, accumulated.spans)
+        step, calls = self._conclusion(workspace, accumulated, totals, session.state.staged, scale)
+        session.change(workspace, calls)
         return step
+
+    def _conclusion(
+        self,
+        workspace: Workspace,
+        accumulated: Accumulated,
+        totals: Stores,
+        staged: Mapping[int, Resident],
+        scale: float,
+    ) -> tuple[Step, list[Call]]:
+        """The calls that end an accumulation, with an update or as a skipped step."""
+        state, spans = self._session.state, sorted(accumulated.spans)
+        with self._pooled(totals, staged, scale) as ranks:
+            factor = scale / ranks * accumulated.correction
+            norm = factor * norm_of(workspace, spans, totals, {})
+            loss = scale * accumulated.corrected_loss
+            step = Step(loss, accumulated.aux, norm, skipped=not math.isfinite(norm))
+            calls: list[Call] = []
+            if step.skipped:
+                calls += self._skipping(step)
+            else:
+                for span, new in staged.items():
+                    old = state.writable(span)
+                    assert isinstance(old, Resident)
+                    calls += old.becoming(new)
+                calls += self._update(workspace, spans, totals, norm, factor)
+        return step, calls + self._forget_accumulated()
+
+    def _joint_loss(self, loss: float, share: float) -> float:
+        """Of the batches that all ranks have just differentiated."""
+        return loss
+
+    def _pooled(
+        self, totals: Stores, staged: Mapping[int, Resident], scale: float
+    ) -> AbstractContextManager[int]:
+        """Inside it, the totals are summed over the ranks. It gives their number."""
+        return nullcontext(1)
 
     def _gradients(
         self, workspace: Workspace, spec: manifest.Program, arrays: Arrays, take: Take
@@ -273,13 +320,6 @@ class Stepper:
         for span in spans:
             calls += self._optimizer.update(workspace, groups, span, gradients[span], scale)
         return calls
-
-    def _require_usable_settings(self) -> None:
-        """Raises what an update would, for a call that changes something before it updates."""
-        clipping(self.clip_norm, 1.0)
-        self._optimizer.require_usable(self.param_groups)
-        if self._scheduler:
-            self._scheduler.advancing(self.param_groups)
 
     def _exposure(self) -> list[Call]:
         """The calls that record that a batch reaches the state without noise."""

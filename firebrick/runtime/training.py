@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from firebrick.runtime import manifest
-from firebrick.runtime.accumulation import Accumulated, total_keys
+from firebrick.runtime.accumulation import Accumulated, copy_of_latest, total_keys
 from firebrick.runtime.averaging import new_share
 from firebrick.runtime.brick import STAGED, TOTAL, MomentKey
 from firebrick.runtime.calls import atomic, exclusive
@@ -24,6 +25,8 @@ from firebrick.runtime.session import Session
 from firebrick.runtime.stepping import Arrays, Stepper, Take
 from firebrick.runtime.stores import Store
 from firebrick.runtime.threads import run_uninterrupted
+
+T = TypeVar("T")
 
 
 class Trainer(Stepper):
@@ -93,7 +96,7 @@ class Trainer(Stepper):
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
         """Differentiate one batch and update, together with any batches accumulated before."""
         if self._accumulated or self._session.state.staged:
-            return self._last_batch(args, kwargs)
+            return self._weighed_run(ADD, self._last_batch, args, kwargs)
         return self._train(*self._gradient.match(args, kwargs))
 
     @exclusive
@@ -102,10 +105,7 @@ class Trainer(Stepper):
 
         With the objective's `batch_weight`, each batch counts by its weight over their mean weight.
         """
-        use = self._uses[ADD if self._accumulated else ACCUMULATE]
-        spec, arrays = self._gradient.match(args, kwargs)
-        weight = self._weight(use, spec, arrays)
-        return self._session.run(use, self._accumulate, spec, arrays, weight)
+        return self._accumulate_as(None, args, kwargs)
 
     @exclusive
     def apply_gradients(self, scale: float = 1.0) -> Step:
@@ -113,11 +113,9 @@ class Trainer(Stepper):
 
         After n batches, 1 / n gives the step of one batch that holds all of their rows.
         """
-        if not 0 < (scale := float(scale)) < math.inf:
-            raise InputError(f"scale is {scale}; it must be positive.")
         if not (accumulated := self._accumulated):
             raise StateError("apply_gradients has no gradients; call accumulate first.")
-        return self._apply_accumulated(accumulated, scale)
+        return self._session.run(self._uses[ACCUMULATE], self._apply, accumulated, _positive(scale))
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """The gradients that the next step would compute for this batch. Changes nothing."""
@@ -150,11 +148,48 @@ class Trainer(Stepper):
         self._optimizer.reset()
         self.step_count, self._last_norm = 0, None
 
-    @atomic
-    def _last_batch(self, args: Any, kwargs: Any) -> Step:
-        self._require_usable_settings()
-        self.accumulate(*args, **kwargs)
-        return self.apply_gradients()
+    @exclusive
+    def _accumulate_as(self, weight: float | None, args: Any, kwargs: Any) -> Evaluation:
+        kind = ADD if self._accumulated else ACCUMULATE
+        return self._weighed_run(kind, self._accumulate, args, kwargs, weight)
+
+    def _weighed_run(
+        self,
+        kind: str,
+        function: Callable[..., T],
+        args: Any,
+        kwargs: Any,
+        weight: float | None = None,
+    ) -> T:
+        """`weight` is for an objective that has none of its own."""
+        use, (spec, arrays) = self._uses[kind], self._gradient.match(args, kwargs)
+        if (own := self._weight(use, spec, arrays)) is not None:
+            weight = own
+        return self._session.run(use, function, spec, arrays, *self._joint_weight(weight))
+
+    def _joint_weight(self, weight: float | None) -> tuple[float | None, float]:
+        """The mean of the ranks' weights, and this rank's over that."""
+        return weight, 1.0
+
+    @contextmanager
+    def _accumulating_together(self) -> Iterator[None]:
+        """If it ends in an error, the batches that were accumulated inside it are taken back.
+
+        The caller is `atomic`. Earlier batches are copied to the spill file meanwhile.
+        """
+        session, state = self._session, self._session.state
+        accumulated, counter = self._accumulated and replace(self._accumulated), session.counter
+        staged = {span: copy_of_latest(state, span) for span in state.staged}
+        totals = {}
+        for key in total_keys(self._name, accumulated or Accumulated()):
+            totals[key] = state.zeros(state.stores[key].size, paged=True)
+            state.stores[key].copy_to(totals[key])
+        try:
+            yield
+        except BaseException:
+            self._accumulated, session.counter, state.staged = accumulated, counter, staged
+            state.replace(totals.items())
+            raise
 
     @exclusive
     def _gradients_through(self, take: Take, args: Any, kwargs: Any) -> Gradients:
@@ -177,6 +212,13 @@ class Trainer(Stepper):
         return totals | {(name, STAGED, i): state.staged[i] for i in written & state.staged.keys()}
 
 
+def _positive(scale: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if 0 < float(scale) < math.inf:
+            return float(scale)
+    raise InputError(f"scale is {scale!r}; it must be a positive number.")
+
+
 def not_private() -> BrickError:
     return BrickError("This training is not private. Build it with Objective(privacy=...).")
 
@@ -197,6 +239,11 @@ def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> floa
     assert isinstance(entry, Entry)
     use = trainer._uses[kind] if kind else Use(f"evaluate {trainer._name}")
     return trainer._weight(use, *entry.match(args, kwargs))
+
+
+def accumulate_as(trainer: Trainer, weight: float, /, *args: Any, **kwargs: Any) -> Evaluation:
+    """`Trainer.accumulate` with this weight, unless the objective has a `batch_weight`."""
+    return trainer._accumulate_as(weight, args, kwargs)
 
 
 def discard_accumulated(trainers: Mapping[str, Trainer]) -> None:

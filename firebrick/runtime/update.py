@@ -107,12 +107,6 @@ class Optimizer:
             calls += (self.steps.__setitem__, span, step), *native
         return calls
 
-    def require_usable(self, groups: list[dict[str, Any]]) -> None:
-        """Raises what `update` would for these hyperparameters."""
-        unused = memoryview(bytearray(_COEFFICIENTS.size))
-        for span, group in self._groups.items():
-            self._rule(groups[group], span, self.steps[span] + 1, 1.0, unused)
-
     def reset(self) -> None:
         moments = (*MOMENT_NAMES[self._kind], AVERAGE)
         keys = [(self._name, moment, span) for moment in moments for span in self._groups]
