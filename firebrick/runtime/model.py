@@ -39,7 +39,7 @@ from firebrick.runtime.report import Report
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import MemoryPlan, Session
 from firebrick.runtime.state import Catalogue, Chunk, Key, State
-from firebrick.runtime.state_files import WEIGHTS_ONLY, StateFile, write_state
+from firebrick.runtime.state_files import StateFile, write_state
 from firebrick.runtime.stores import Store
 from firebrick.runtime.training import (
     Trainer,
@@ -319,8 +319,8 @@ class Model:
     @atomic
     def _commit(self, edit: Edit, account: Account) -> None:
         """`account` is what the new values have cost in privacy."""
-        self._session.account.include(account)
         edit.commit()
+        self._session.account.include(account)
         self._base.adopt(edit.state, edit.names)
         self._session.state.revision += 1
         self.zero_grad()
@@ -339,7 +339,7 @@ class Model:
             twin.zero_grad()
         return twin
 
-    def _brick(self, *_: str) -> Brick:
+    def _brick(self) -> Brick:
         state = self._session.state
         described: Manifest = {**self._manifest, "progress": self._progress()}
         spans = [state.stores[index] for index in range(len(state.spans))]
@@ -368,24 +368,10 @@ class Model:
             resume_ledger(trainer, progress["trainers"][name])
 
     def _load_state_file(self, path: PathLike) -> None:
-        progress = (file := StateFile(path)).progress
-        if (saved := _group_layout(progress)) != (ours := _group_layout(self._progress())):
-            raise StateError(
-                f"{path} was saved with the optimizers {saved}; this brick has {ours}. "
-                + WEIGHTS_ONLY
-            )
-        for name, trainer in progress["trainers"].items():
-            is_scheduled = "scheduler" in self._manifest["objectives"][name]
-            if is_scheduled and "schedule_step" not in trainer:
-                problem = f"without a schedule for {name}, and this brick has one"
-            elif not is_scheduled and trainer.get("schedule_step") is not None:
-                problem = f"under a schedule for {name}, and this brick has none"
-            else:
-                continue
-            raise StateError(f"{path} was saved {problem}. {WEIGHTS_ONLY}")
+        (file := StateFile(path)).require_same_training(self._progress())
         self.zero_grad()
         file.load(self._session.edit())
-        self._resume(progress)
+        self._resume(file.progress)
 
 
 def _trainer_for(
@@ -433,17 +419,3 @@ def _call_method(
 
     program, arrays = entry.match(args, kwargs)
     return session.call(run, (), {})
-
-
-def _group_layout(progress: Progress) -> dict[str, list[str]]:
-    """Enough of each objective's optimizer to tell whether another's state suits it."""
-    telling = {"betas": "Adam", "dampening": "SGD", "centered": "RMSprop"}
-    return {
-        name: [
-            f"{kind} of {len(group['params'])} tensors"
-            for group in trainer["param_groups"]
-            for key, kind in telling.items()
-            if key in group
-        ]
-        for name, trainer in progress["trainers"].items()
-    }

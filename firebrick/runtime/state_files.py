@@ -1,17 +1,20 @@
 """State files: what changes in a model, by name. docs/format.md is the specification."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from firebrick.runtime.arrays import is_inexact
 from firebrick.runtime.brick import MomentKey, moment_prefix, possible_moments
 from firebrick.runtime.caches import cache_spans
 from firebrick.runtime.edits import Edit, check_shape, some
 from firebrick.runtime.encodings import BF16, EXACT, INT8
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.files import PathLike
-from firebrick.runtime.manifest import RESERVED_PREFIX, Progress, Slot
+from firebrick.runtime.manifest import RESERVED_PREFIX, Progress, Slot, describe
 from firebrick.runtime.schema import conform
 from firebrick.runtime.sealing import SealedFile, SealedWriter
 from firebrick.runtime.state import Key, State
@@ -54,7 +57,8 @@ def write_state(
         for slot in slots if store.encoding == EXACT else ():
             add(prefix + slot["name"], store, slot)
     frozen = {name: _checksum(state, name) for name in _weights(state) if name not in writer.types}
-    writer.write(path, "state", {"progress": progress, "layouts": layouts, "frozen": frozen})
+    base = {"frozen": frozen, "unlisted": _unlisted(state, writer.types)}
+    writer.write(path, "state", {"progress": progress, "layouts": layouts, **base})
 
 
 def _weights(state: State) -> list[str]:
@@ -70,6 +74,38 @@ def _checksum(state: State, name: str) -> int:
     return known[name]
 
 
+def _unlisted(state: State, stored: Collection[str]) -> dict[str, list[int]]:
+    """The checksums of the tensors outside `state_dict` that a file leaves out, by their kind.
+
+    A constant has no name, so its kind is its type and shape. Integers and single numbers are left
+    out, since they often follow from the built shapes.
+    """
+    cache, found = cache_spans(state.manifest), defaultdict(list)
+    for name, (index, slot) in state.places.items():
+        is_left_out = name.startswith(RESERVED_PREFIX) and name not in stored and index not in cache
+        folder, _, key = name.removeprefix(RESERVED_PREFIX).partition("/")
+        is_telling = is_inexact(np.dtype(slot["dtype"])) and math.prod(slot["shape"]) > 1
+        if is_left_out and (folder != "constant" or is_telling):
+            label = "a constant" if folder == "constant" else key
+            kind = f"{label}: {describe(slot['dtype'], slot['shape'])}"
+            found[kind].append(_checksum(state, name))
+    return found
+
+
+def _group_layout(progress: Progress) -> dict[str, list[str]]:
+    """Enough of each objective's optimizer to tell whether another's state suits it."""
+    telling = {"betas": "Adam", "dampening": "SGD", "centered": "RMSprop"}
+    return {
+        name: [
+            f"{kind} of {len(group['params'])} tensors"
+            for group in trainer["param_groups"]
+            for key, kind in telling.items()
+            if key in group
+        ]
+        for name, trainer in progress["trainers"].items()
+    }
+
+
 class StateFile(SealedFile):
     def __init__(self, path: PathLike) -> None:
         super().__init__(path, "state")
@@ -79,7 +115,25 @@ class StateFile(SealedFile):
             check_progress(self.manifest.get("progress"))
             conform(self.manifest.get("layouts"), dict[str, list[Slot]])
             conform(self.manifest.get("frozen", {}), dict[str, int])
+            conform(self.manifest.get("unlisted", {}), dict[str, list[int]])
         self.progress: Progress = self.manifest["progress"]
+
+    def require_same_training(self, ours: Progress) -> None:
+        """`ours` is the progress of the model that is to take the file."""
+        if (saved := _group_layout(self.progress)) != (own := _group_layout(ours)):
+            raise StateError(
+                f"{self.path} was saved with the optimizers {saved}; this brick has {own}. "
+                + WEIGHTS_ONLY
+            )
+        for name, trainer in self.progress["trainers"].items():
+            is_scheduled = "schedule_step" in ours["trainers"][name]
+            if is_scheduled and "schedule_step" not in trainer:
+                problem = f"without a schedule for {name}, and this brick has one"
+            elif not is_scheduled and trainer.get("schedule_step") is not None:
+                problem = f"under a schedule for {name}, and this brick has none"
+            else:
+                continue
+            raise StateError(f"{self.path} was saved {problem}. {WEIGHTS_ONLY}")
 
     def load(self, edit: Edit) -> None:
         """Its moments replace all of the model's."""
@@ -101,7 +155,13 @@ class StateFile(SealedFile):
         if (saved := self.manifest.get("frozen")) is None:
             return
         ours = {name: _checksum(state, name) for name in _weights(state) if name not in self.types}
-        if others := [name for name in ours | saved if ours.get(name) != saved.get(name)]:
+        others = [name for name in ours | saved if ours.get(name) != saved.get(name)]
+        # A brick with other calls or shapes has more or fewer of these.
+        for kind, sums in _unlisted(state, self.types).items():
+            own, theirs = set(sums), set(self.manifest.get("unlisted", {}).get(kind, ()))
+            if own - theirs and theirs - own:
+                others.append(kind)
+        if others:
             raise StateError(
                 f"{self.path} was trained on other frozen weights: it and this brick differ in "
                 f"{some(others)}. Load it into the brick that it was saved from. {WEIGHTS_ONLY}"
