@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -126,7 +127,7 @@ def _copied(scheduler: LRScheduler, model: torch.nn.Module) -> tuple[LRScheduler
             f"{type(scheduler).__name__} cannot be copied ({error}), so it cannot be tabulated. "
             f"Pass {_MANUAL}."
         ) from error
-    parts = {key: each for key, each in memo.items() if isinstance(each, LRScheduler)}
+    parts = {key: each for key, each in memo.items() if _is_scheduler(type(each))}
     _require_no_plateau(parts.values())
     return twin, set(parts)
 
@@ -140,6 +141,11 @@ def _require_handed_over(name: str, objective: Objective, model: torch.nn.Module
     else:
         others = []
     _require_no_plateau(others)
+    if foreign := [each for each in others if not isinstance(each, LRScheduler)]:
+        raise UnsupportedError(
+            f"The optimizer of objective {name} has a {type(foreign[0]).__name__}, which the "
+            f"brick would leave out. Hand over a torch LRScheduler in its place, or pass {_MANUAL}."
+        )
     if given and others:
         raise UnsupportedError(
             f"The optimizer of objective {name} also has a {type(others[0]).__name__}, which the "
@@ -153,13 +159,19 @@ def _require_handed_over(name: str, objective: Objective, model: torch.nn.Module
         )
 
 
-def _schedulers_of(optimizer: torch.optim.Optimizer) -> list[LRScheduler]:
+def _schedulers_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     """An optimizer keeps no list of them, and ReduceLROnPlateau leaves no mark on it at all."""
     holders = gc.get_referrers(optimizer)
     # An object holds its attributes either itself or through its __dict__.
-    if dicts := [each for each in holders if type(each) is dict and "last_epoch" in each]:
+    if dicts := [each for each in holders if type(each) is dict and "__name__" not in each]:
         holders += gc.get_referrers(*dicts)
-    return [each for each in holders if issubclass(type(each), LRScheduler)]
+    return [each for each in holders if _is_scheduler(type(each))]
+
+
+def _is_scheduler(kind: type) -> bool:
+    """timm's, transformers' GreedyLR and many that users write do not derive from torch's."""
+    is_named = any(re.search("Schedul|LR$", base.__name__) for base in kind.__mro__)
+    return is_named and callable(getattr(kind, "step", None))
 
 
 def _require_no_plateau(schedulers: Iterable[LRScheduler]) -> None:
