@@ -195,6 +195,11 @@ def test_losing_the_reader_of_its_output_writes_a_checkpoint():
         [sys.executable, "-m", "firebrick", *words], env=environment, **pipes
     ) as process:
         assert any(": loss" in line for line in process.stdout)
+        process.stdout.close()
+        try:
+            process.wait(timeout=120)
+        finally:
+            process.kill()
     assert report("inspect", "out.checkpoint.brick")["run"]["step"] >= 5
 
 

@@ -144,7 +144,7 @@ def _feed(
         rows = _batch_size(entry, slots, cut) or 1
         return Feed(program, entry["positional"], arrays, cut, [False] * len(slots), rows, rows)
     batch_size = _batch_size(entry, slots, cut)
-    split = [slot["shape"][cut : cut + 1] == [batch_size] for slot in slots]
+    split = [s["shape"][cut : cut + 1] == [batch_size] and not s.get("shared") for s in slots]
     only_rows_differ = all(
         has_rows and _without(array.shape, cut) == _without(slot["shape"], cut)
         for (slot, array), has_rows in zip(pairs, split, strict=True)

@@ -2,22 +2,24 @@
 
 import math
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from tqdm import tqdm
 
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.ladder import ACCUMULATE, STEP
 from firebrick.runtime.model import Model
-from firebrick.runtime.results import Evaluation, Step
-from firebrick.runtime.training import weight_of
+from firebrick.runtime.results import Step
+from firebrick.runtime.training import accumulate_as, weight_of
 from firebrick.tools.cli.batches import Batch, Batches
 from firebrick.tools.cli.job import Job
-from firebrick.tools.cli.losses import Total, batch_total, last_rows_total
-from firebrick.tools.cli.output import count, say
+from firebrick.tools.cli.losses import Losses, Total
+from firebrick.tools.cli.output import count, discard
 from firebrick.tools.cli.runs import Epoch, Run
 
 
@@ -60,7 +62,7 @@ class Loop:
                     self._epoch(number, bar)
                     if self._stops():
                         return
-                    say(f"epoch {number}/{last}: {summary(self.run.epoch)}")
+                    _report(f"epoch {number}/{last}: {summary(self.run.epoch)}")
         except BrokenPipeError:
             # Ctrl-C also ends the tee that reads our output, and must still leave a checkpoint.
             self.stopped_by = self._signal or signal.SIGPIPE
@@ -133,29 +135,38 @@ class Loop:
             epoch.loss_sum += total.loss
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Step, Total]:
-        trainer, job, total = self._trainer, self.job, Total()
-        function = trainer.train_step if len(batches) == 1 else trainer.accumulate
-        weigh = partial(weight_of, trainer, STEP if len(batches) * job.size == 1 else ACCUMULATE)
+        """Without the objective's `batch_weight`, a batch weighs as much as its rows."""
+        trainer, job, total, empty_rows = self._trainer, self.job, Total(), 0
+        is_alone = len(batches) == 1
+        weigh = partial(weight_of, trainer, STEP if is_alone else ACCUMULATE)
+        is_uneven = len({len(rows) for _, rows in batches}) > 1 and not self.training.is_private
         for feed, rows in batches:
             own = rows[job.rank * feed.batch_size :][: feed.batch_size]
-            result: Evaluation = feed.call(function, own)
+            function: Callable[..., Any] = trainer.train_step if is_alone else trainer.accumulate
+            if is_uneven:
+                function = partial(accumulate_as, trainer, len(rows))
+            result = feed.call(function, own)
             if (weight := feed.call(weigh, own)) is not None:
                 total = total.plus(Total.of(result.loss, sum(job.gather(weight))))
-            # If the step is not skipped, a NaN is the mean over no labels.
             elif not math.isnan(result.loss):
                 total = total.plus(Total.of(result.loss, len(rows)))
-        update = result if isinstance(result, Step) else trainer.apply_gradients(1 / len(batches))
-        return update, total
+            elif job.size == 1 and not self.training.is_private:
+                empty_rows += len(rows)  # unless the step is skipped, it is a mean over no labels
+        if is_alone:
+            return result, total
+        stretch = 1 + empty_rows / total.weight if total.weight else 1
+        return trainer.apply_gradients(stretch / len(batches)), total
 
     def _validate(self, validation: Batches) -> float | None:
         total, job, batches = Total(), self.job, validation.in_order()
+        losses = Losses(self._trainer)
         for first in range(0, len(batches), job.size):
             if self._stops():
                 return None
             for feed, rows in batches[first + job.rank : first + job.rank + 1]:
-                total = total.plus(batch_total(self._trainer, feed, rows))
+                total = total.plus(losses.of_batch(feed, rows))
         if validation.rest and not job.rank:
-            total = total.plus(last_rows_total(self._trainer, validation.smallest, validation.rest))
+            total = total.plus(losses.of_last_rows(validation.smallest, validation.rest))
         return Total(sum(job.gather(total.loss)), sum(job.gather(total.weight))).mean
 
     def _scale_rates(self, factor: float) -> None:
@@ -163,6 +174,16 @@ class Loop:
             return
         for group, rate in zip(self._trainer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
+
+
+def _report(line: str) -> None:
+    """A full log does not stop the run. A reader that has left does, as it would any command."""
+    try:
+        tqdm.write(line, file=sys.stderr)
+    except OSError as error:
+        discard(sys.stderr)
+        if isinstance(error, BrokenPipeError):
+            raise
 
 
 def summary(epoch: Epoch) -> str:

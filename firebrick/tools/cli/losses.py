@@ -11,6 +11,7 @@ from firebrick.tools.cli.feeds import Feed
 
 # Two ways to pad a batch agree within this share of their sums, if its rows are independent.
 _ROUNDING = 1e-4
+_MOST_TRIED = 1024  # rows, in search of one that has a label
 
 
 class Total(NamedTuple):
@@ -32,34 +33,61 @@ class Total(NamedTuple):
         return self.loss / self.weight if self.weight else math.nan
 
 
-def batch_total(trainer: Trainer, feed: Feed, rows: np.ndarray) -> Total:
-    """In eval mode. Without the objective's `batch_weight`, a batch weighs as much as its rows."""
-    loss = feed.call(trainer.evaluate, rows).loss
-    if (weight := feed.call(partial(weight_of, trainer, ""), rows)) is not None:
-        return Total.of(loss, weight)
-    # A NaN in the data reaches the gradient. The mean over no labels does not.
-    may_be_empty = math.isnan(loss) and not trainer.privacy
-    if may_be_empty and math.isfinite(feed.call(trainer.gradients, rows).grad_norm):
-        return Total()
-    return Total.of(loss, len(rows))
+class Losses:
+    """In eval mode, while the weights stay as they are."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._labelled_rows: dict[int, int | None] = {}  # by batch size
 
-def last_rows_total(trainer: Trainer, feed: Feed, count: int) -> Total:
-    """Of the data's last `count` rows, which are fewer than the feed's batch.
+    def of_batch(self, feed: Feed, rows: np.ndarray) -> Total:
+        """Without the objective's `batch_weight`, a batch weighs as much as its rows."""
+        loss = self._loss(feed, rows)
+        if (weight := feed.call(partial(weight_of, self._trainer, ""), rows)) is not None:
+            return Total.of(loss, weight)
+        if math.isnan(loss) and self._has_no_labels(feed, rows):
+            return Total()
+        return Total.of(loss, len(rows))
 
-    They are padded with copies of one row, and a batch of only that row shows what to subtract.
-    Where that depends on the row, the loss is no sum over rows, and only a real batch has one.
-    Then the data's last whole batch stands in for them.
-    """
-    size, rows = feed.batch_size, np.arange(feed.rows - count, feed.rows)
+    def of_last_rows(self, feed: Feed, count: int) -> Total:
+        """Of the data's last `count` rows, which are fewer than the feed's batch.
 
-    def unpadded(padding: int) -> tuple[Total, float]:
-        padded = batch_total(trainer, feed, np.append(rows, np.full(size - count, padding)))
-        copies = batch_total(trainer, feed, np.full(size, padding))
-        return padded.plus(copies, count / size - 1), abs(padded.loss)
+        They are padded with copies of one row, and a batch of only that row shows what to
+        subtract. Where that depends on the row, the loss is no sum over rows, and only a real
+        batch has one. Then the data's last whole batch stands in for them.
+        """
+        size, rows = feed.batch_size, np.arange(feed.rows - count, feed.rows)
 
-    (first, first_size), (second, second_size) = unpadded(0), unpadded(feed.rows - 1)
-    if abs(first.loss - second.loss) <= _ROUNDING * (first_size + second_size):
-        return first
-    whole = np.arange(feed.rows - size, feed.rows) % feed.rows
-    return Total().plus(batch_total(trainer, feed, whole), count / size)
+        def unpadded(padding: int) -> tuple[Total, float]:
+            padded = self.of_batch(feed, np.append(rows, np.full(size - count, padding)))
+            copies = self.of_batch(feed, np.full(size, padding))
+            return padded.plus(copies, count / size - 1), abs(padded.loss)
+
+        (first, first_size), (second, second_size) = unpadded(0), unpadded(feed.rows - 1)
+        if abs(first.loss - second.loss) <= _ROUNDING * (first_size + second_size):
+            return first
+        whole = np.arange(feed.rows - size, feed.rows) % feed.rows
+        return Total().plus(self.of_batch(feed, whole), count / size)
+
+    def _loss(self, feed: Feed, rows: np.ndarray) -> float:
+        return float(feed.call(self._trainer.evaluate, rows).loss)
+
+    def _has_no_labels(self, feed: Feed, rows: np.ndarray) -> bool:
+        """Whether a batch's NaN is a mean over nothing, and does not come from one of its rows.
+
+        Such a row also spoils a batch that has labels. Where a batch has no room for a second
+        row, the gradient tells: torch's losses give it as 0 if every label is ignored.
+        """
+        if (size := feed.batch_size) == 1:
+            trainer = self._trainer
+            return not trainer.privacy and math.isfinite(
+                feed.call(trainer.gradients, rows).grad_norm
+            )
+        if size not in self._labelled_rows:
+            tried = np.unique(np.linspace(0, feed.rows - 1, _MOST_TRIED, dtype=int)).tolist()
+            finite = (n for n in tried if math.isfinite(self._loss(feed, np.full(size, n))))
+            self._labelled_rows[size] = next(finite, None)
+        if (labelled := self._labelled_rows[size]) is None:
+            return False
+        mixed = (np.append(part, labelled) for part in (rows[1:], rows[:-1]))
+        return all(math.isfinite(self._loss(feed, each)) for each in mixed)

@@ -128,11 +128,7 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
         with loop.catching_signals():
             _announce(loop)
             loop.train()
-            if record.skipped == settings.steps:
-                raise InputError(
-                    f"Every step was skipped, {settings.steps} in all, as no gradient was finite. "
-                    f"{arguments.output} was not written. Look for NaN or infinity in the data."
-                )
+            _require_progress(loop, arguments.output)
             stopped_by = loop.stopped_by
             loop.save(checkpoint if stopped_by else arguments.output)
         epsilon = None if arguments.delta is None else model.epsilon(arguments.delta)
@@ -211,6 +207,21 @@ def _check_own_schedule(model: Model, settings: Settings) -> None:
         raise InputError(
             "This brick follows its own schedule, so it takes no --lr, --warmup or --schedule. "
             'Leave them out, or build it with Objective(scheduler="manual").'
+        )
+
+
+def _require_progress(loop: Loop, output: str) -> None:
+    steps = loop.run.settings.steps
+    if loop.run.skipped == steps:
+        raise InputError(
+            f"Every step was skipped, {steps} in all, as no gradient was finite. "
+            f"{output} was not written. Look for NaN or infinity in the data."
+        )
+    is_whole_run = sum(epoch.steps for epoch in loop.epochs) == steps
+    if is_whole_run and not loop.training.is_private and not any(e.rows for e in loop.epochs):
+        raise InputError(
+            "No batch had anything to train on: each had a batch_weight of 0 or a loss of NaN. "
+            f"{output} was not written. Look for labels that are all ignored."
         )
 
 
