@@ -10,12 +10,12 @@ from typing import Any
 from humanfriendly import format_size
 
 from firebrick.runtime import manifest
+from firebrick.runtime.account import account_in
 from firebrick.runtime.brick import Brick, read_brick
 from firebrick.runtime.errors import needs_build_extra
 from firebrick.runtime.machine import missing_features
 from firebrick.runtime.manifest import byte_size, chunk_ranges, describe, entries
-from firebrick.runtime.privacy import epsilon_of
-from firebrick.runtime.private_training import privacy_in, spending_in
+from firebrick.runtime.private_training import privacy_in
 from firebrick.runtime.training import not_private
 from firebrick.tools.cli import options
 from firebrick.tools.cli.feeds import constants_of
@@ -142,9 +142,9 @@ def _objective(spec: manifest.Manifest, name: str, delta: float | None) -> Facts
 def _privacy(spec: manifest.Manifest, name: str, delta: float | None) -> Facts | None:
     if not (settings := privacy_in(spec, name)):
         return None
-    spent = spending_in(spec["progress"]["trainers"][name].get("privacy"))
-    budget = {} if delta is None else {"delta": delta, "epsilon": epsilon_of(spent, delta)}
-    return asdict(settings) | {"samples": sum(spent.values())} | budget
+    account = account_in(spec["progress"])
+    budget = {} if delta is None else {"delta": delta, "epsilon": account.epsilon(delta)}
+    return asdict(settings) | {"samples": account.spending(name).total()} | budget
 
 
 def _adapter(adapter: manifest.Adapter | str | None) -> str | None:
