@@ -1,6 +1,14 @@
+import contextvars
 import copy
 import dataclasses
+import functools
+import itertools
 import logging
+import os
+import sys
+import threading
+import time
+import types
 from typing import NamedTuple
 
 import pytest
@@ -97,9 +105,83 @@ def test_compiles_again_when_a_setting_changes(name, monkeypatch):
     assert fast.stats == JitStats(hits=1, misses=2)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+def installed(source, monkeypatch):
+    """A module that seems to belong to an installed package."""
+    package = types.ModuleType("installed")
+    package.__file__ = os.path.join("site-packages", "installed.py")
+    exec(compile(source, package.__file__, "exec"), vars(package))
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    return package
+
+
+def test_sees_settings_wherever_they_are_kept(monkeypatch):
+    variable, local = contextvars.ContextVar("scale", default=1.0), threading.local()
+    slotted, event, data = Slotted(), threading.Event(), bytearray([1])
+    prior, cached = torch.distributions.Normal(0.0, 1.0), functools.cache(lambda: Slotted())
+    package = installed("GAIN = 1.0\ndef gain(): return GAIN", monkeypatch)
+
+    def forward(x):
+        numbers = [variable.get(), getattr(local, "value", 1.0), slotted.value, cached().value]
+        numbers += [float(os.getenv("JIT_SCALE", "1")), event.is_set(), data[0], package.gain()]
+        return torch.nn.functional.silu(x) * torch.tensor(numbers) + prior.loc
+
+    changes = [
+        lambda: variable.set(2.0),
+        lambda: setattr(local, "value", 2.0),
+        lambda: setattr(slotted, "value", 2.0),
+        lambda: setattr(cached(), "value", 2.0),
+        cached.cache_clear,
+        lambda: monkeypatch.setenv("JIT_SCALE", "2"),
+        event.set,
+        lambda: data.__setitem__(0, 2),
+        lambda: setattr(package, "GAIN", 2.0),
+        lambda: prior.loc.add_(1),
+        lambda: monkeypatch.setattr(torch.nn.functional, "silu", lambda x: 2 * x.sigmoid() * x),
+    ]
+    monkeypatch.setattr(jit_module, "MOST_RECOMPILES", len(changes))
+    fast, x = jit(Function(forward)), torch.randn(8)
+    for change in changes:
+        before = fast(x)
+        change()
+        after = fast(x)
+        assert not torch.allclose(after, before)
+        torch.testing.assert_close(after, forward(x))
+    assert fast.stats == JitStats(hits=len(changes) - 1, misses=len(changes) + 1)
+
+
+def test_what_cannot_be_watched_stays_in_eager(tmp_path, monkeypatch):
+    rates, numbers, file = iter([1.0, 2.0, 3.0]), itertools.count(), tmp_path / "scale"
+    file.write_text("1")
+    source = "import time\ndef early(): return time.time() < 1e11"
+    package, x = installed(source, monkeypatch), torch.ones(2)
+    by_iterator = jit(Function(lambda x: x * next(rates)))
+    assert [by_iterator(x)[0] for _ in range(3)] == [1, 2, 3]
+    for forward in (
+        lambda x: x * float(file.read_text()),
+        lambda x: x * (time.time() < 1e11),
+        lambda x: x * package.early(),
+        lambda x: (next(numbers), x * 2)[1],
+    ):
+        assert not jit(Function(forward)).warm_up(x)
+    assert next(numbers) == 1
+
+
+def test_a_branch_on_the_gradient_mode_is_followed():
+    fast, x = jit(Function(lambda x: x * 2 if torch.is_grad_enabled() else -x)), torch.ones(2)
+    assert fast.warm_up(x)
+    with torch.enable_grad():
+        agrees(fast, x)
+
+
 def test_follows_a_module_that_it_only_closes_over():
     other, x = nn.Linear(4, 4), torch.randn(3, 4)
-    fast = jit(Function(lambda x: other(x)))
+    inner = jit(other)
+    fast = jit(Function(lambda x: inner(x)))
     assert fast.warm_up(x)
     other.bias.data.add_(1)
     agrees(fast, x)

@@ -109,7 +109,7 @@ def _culprits(tensors: ModelTensors, writer: "Call", reader: "Call") -> list[Cha
     trained = [replica.tensors()[name] for name in writer.parameters or ()]
     moved = {id(each): each for each in trained if not isinstance(each, LazyTensor)}
 
-    def differs(context: Callable[[], AbstractContextManager[Any]] = nullcontext) -> bool:
+    def differs(context: Callable[[], AbstractContextManager[Any]]) -> bool:
         # The replica does not put back a container that one of its calls has made.
         kept, left = replica.carried, {place: place.read() for place, _ in moving}
         _reset(replica, tensors, in_place=moved)
@@ -133,14 +133,16 @@ def _culprits(tensors: ModelTensors, writer: "Call", reader: "Call") -> list[Cha
     except Exception:
         return first
     moving, growth = replica.changes, _growth(replica)
-    if drawn := [change for change in moving if change.place.kind == "value"]:
-        return drawn
-    if differs() or (moving and differs(partial(_with_unknown, moving))):
-        return next(([c] for c in moving if differs(partial(_with_unknown, [c]))), first)
+    # No unknown can stand for these.
+    if restless := [c for c in moving if c.place.kind == "value" or c.key == "requires_grad"]:
+        return restless
     lengths = Lengths(growth)
-    if growth and any(differs(partial(lengths.at, later)) for later in lengths.distances()):
+    distance = next((d for d in lengths.distances() if differs(partial(lengths.at, d))), None)
+    if distance:
         return list({change.place: change for change in moving if change.place in growth}.values())
-    return []
+    if distance is None and not (moving and differs(partial(_with_unknown, moving))):
+        return []
+    return next(([c] for c in moving if differs(partial(_with_unknown, [c]))), first)
 
 
 def _growth(replica: Replica) -> dict[Place, int]:
@@ -161,6 +163,7 @@ def _with_unknown(changes: list[Change]) -> AbstractContextManager[None]:
 
 def _reset(replica: Replica, tensors: ModelTensors, in_place: Container[int]) -> None:
     """Gives its tensors the model's values. Those `in_place`, by id, keep their memory."""
+    replica.unbind()
     for name, tensor in replica.tensors().items():
         tensor.grad, own = None, _own(tensors, name)
         if isinstance(tensor, LazyTensor) and isinstance(own, LazyTensor):

@@ -1,4 +1,5 @@
-"""What a call takes from sources that cannot be read and put back: iterators, queues and clocks.
+"""What a call takes from sources that no snapshot holds: iterators, queues, clocks
+and the progress of training.
 
 While a call is traced or tried, each of these is replaced, where the model holds it, by a stand-in
 that notes its use. So a build never advances the user's iterator.
@@ -21,6 +22,8 @@ from types import BuiltinMethodType, MethodType, MethodWrapperType, WrapperDescr
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from firebrick.export.origins import Origin, is_model_code
 from firebrick.export.places import Contents, Place
@@ -42,13 +45,14 @@ _SOURCES = {*_CLOCKS, *_CALENDARS, *_ENTROPY, *map(id, (*_DATES, torch._C.defaul
 
 
 class Use(NamedTuple):
-    kind: str  # "stream", "counter", "clock" or "entropy"
+    kind: str  # "stream", "counter", "rate", "clock" or "entropy"
     name: str
     origin: Origin
 
 
 def is_outside(value: Any) -> bool:
-    return id(value) in _SOURCES or _is_stream(type(value))
+    kind = type(value)
+    return id(value) in _SOURCES or _is_stream(kind) or issubclass(kind, Optimizer | LRScheduler)
 
 
 @lru_cache(maxsize=1024)
@@ -100,6 +104,8 @@ class Outside:
         inner = partial(self._stand_in, place, key)
         if value is torch._C.default_generator:
             return torch.default_generator  # the call's own
+        if isinstance(value, Optimizer | LRScheduler):
+            return _Progress(value, self, place.name(key))
         if is_outside(value):
             return _StandIn(value, self, place.name(key))
         if isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
@@ -176,3 +182,33 @@ class _StandIn:
 
     def __mro_entries__(self, _: Any) -> tuple[Any]:
         return (self._source,)
+
+
+class _Progress:
+    """Stands in for an optimizer or a scheduler. A brick steps these, and no trace sees that."""
+
+    def __init__(self, source: Any, outside: Outside, name: str) -> None:
+        vars(self).update(_source=source, _outside=outside, _name=name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._source, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        value, note = getattr(self._source, name), partial(self._outside._note, name=self._name)
+        if threading.get_ident() != self._outside._thread:
+            return value
+        if name in ("state", "state_dict", "step"):
+            return self._outside._from_stream(self._source, f"{self._name}.{name}")
+        if name in ("last_epoch", "_step_count"):
+            note("counter")
+            return Unknown()
+        if name in ("get_last_lr", "get_lr"):
+            note("counter")
+            return lambda: [Unknown() for _ in self._source.optimizer.param_groups]
+        if name == "param_groups":
+            # torch's schedulers leave initial_lr in the groups that they drive.
+            note("counter" if any("initial_lr" in group for group in value) else "rate")
+            return [
+                group | {"lr": Unknown()} if "initial_lr" in group else group for group in value
+            ]
+        return _Progress(value, self._outside, self._name) if name == "optimizer" else value

@@ -5,6 +5,7 @@ import ctypes
 import dis
 import functools
 import gc
+import os
 import pickle
 import random
 import re
@@ -101,9 +102,9 @@ def places_in(path: str, value: Any, *, values: bool) -> Iterator[Place]:
         yield _thread_place(path, value)
         return
     elif values and isinstance(value, threading.Event):
-        yield Place(path, "items", lambda: {0: value.is_set()}, read_only)
+        yield Place(path, "items", lambda: {0: value.is_set()}, _read_only)
     elif values and isinstance(value, functools._lru_cache_wrapper):
-        yield Place(path, "items", lambda: dict(enumerate(_cached_by(value))), read_only)
+        yield Place(path, "items", lambda: dict(enumerate(_cached_by(value))), _read_only)
     elif access := _access(value):
         yield value_place(path, *access)
     if isinstance(value, nn.Module) or _is_entered(type(value), values):
@@ -140,7 +141,15 @@ def parts_of(value: Any) -> list[Any]:
     if isinstance(value, _VIEWS):
         # The dict behind a class's attributes may only be written through the class.
         return [each for each in gc.get_referents(value) if "__module__" not in each]
-    return _users_classes(value if isinstance(value, type) else type(value))
+    if isinstance(value, type):
+        return _users_classes(value)
+    if type(value) is OrderedDict:
+        return []
+    if _is_entered(type(value), False) or isinstance(value, nn.Module | Tensor | ModuleType):
+        return _users_classes(type(value))
+    # A library's object is its own business, but for the models and tensors that it wraps.
+    attributes = vars(value).values() if type(value).__dictoffset__ else ()
+    return [each for each in attributes if isinstance(each, nn.Module | Tensor)]
 
 
 def is_users(value: FunctionType | type | ModuleType) -> bool:
@@ -175,10 +184,20 @@ def some_of(path: str, scope: Any, names: Iterable[str]) -> Place:
     return Place(path, "names", lambda: {n: scope[n] for n in names if n in scope}, write)
 
 
+def environment_place(names: Iterable[str]) -> Place:
+    def read() -> Contents:
+        return {name: os.environ[name] for name in watched if name in os.environ}
+
+    watched = sorted(names)
+    return _named_place("os.environ", read, os.environ.__setitem__, os.environ.__delitem__)
+
+
 def global_places(codes: Iterable[CodeType], scope: Contents, *, values: bool) -> Iterator[Place]:
     """The globals that code uses, and what it reads of the modules that it names or imports."""
     names, attributes, imports = _joined(map(names_in, codes))
     yield some_of("", scope, names)
+    if "environ" in attributes and not values:
+        yield environment_place(name for name in attributes if name.isupper())
     package = scope.get("__package__")
     imported = [sys.modules.get(n) for name in imports for n in _imported_as(name, package)]
     modules, seen = [*map(scope.get, names), *imported], set()
@@ -223,7 +242,7 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, SCALARS) and a == b)
 
 
-def read_only(_: Contents) -> None:
+def _read_only(_: Contents) -> None:
     """For what is watched, and never put back."""
 
 

@@ -144,6 +144,8 @@ class Replica:
 
     def __init__(self, originals: ModelTensors, tensors: Mapping[str, Tensor]) -> None:
         self.originals, self._tensors = originals, dict(tensors)
+        self._first = dict(tensors)
+        self._modes: dict[nn.Module, bool] = {}  # that its training calls have switched
         self.carried: dict[Place, Contents] = {}  # from one call to the next
         self.changes: list[Change] = []  # by the last call
         self.start = Snapshot({})  # as the last call began
@@ -168,6 +170,10 @@ class Replica:
     def tensors(self) -> dict[str, Tensor]:
         """As the last call left them: it may have bound a buffer's name to a new tensor."""
         return dict(self._tensors)
+
+    def unbind(self) -> None:
+        """Goes back to the tensors that it was made with."""
+        self._tensors = dict(self._first)
 
     @contextmanager
     def watched(self, outside: Outside) -> Iterator[None]:
@@ -210,15 +216,17 @@ class Replica:
                 place.write(contents)
             for home, key, name in self._homes:
                 home[key] = seen[name]
-            for module, flag in flags.items():
+            for module, flag in (flags | self._modes).items():
                 module.training = flag
             # A model that is already training keeps the layers that its owner put in eval mode.
             if not (training and model.training):
                 model.train(training)
-            self.start = before.again({})
+            self.start, modes = before.again({}), {module: module.training for module in flags}
             with _StandIns(self.originals, seen, self._tensors, self.held):
                 yield model
             self.changes = self._changes(seen)
+            if training:
+                self._modes |= {m: m.training for m, was in modes.items() if m.training != was}
             own = {id(self.originals.by_name[name]): each for name, each in seen.items()}
             # A scripted module's tables have no `get`.
             bound = [(name, home[key] if key in home else None) for home, key, name in self._homes]  # noqa: SIM401

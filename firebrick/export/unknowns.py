@@ -17,7 +17,7 @@ from firebrick.export.places import Contents, Place
 _LONG_HISTORY = 50_000
 _MOST_CALLS = 1 << 17
 # A loop that trims a list takes another path at every length, so the search has to stop.
-_MOST_PATHS = 12
+_MOST_PATHS = 8
 
 
 class Unknown:
@@ -63,7 +63,7 @@ class Lengths:
         self._alike = np.ones(_MOST_CALLS, bool)
 
     def distances(self) -> Iterator[int]:
-        """How many items later to look. The call must run under `at` before the next is taken."""
+        """How many items later to look, from 0. The call must run under `at` for each."""
         untried = np.ones(_MOST_CALLS, bool)
         for _ in range(_MOST_PATHS):
             if untried.any():

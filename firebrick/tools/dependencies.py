@@ -15,7 +15,7 @@ from torch import nn
 
 from firebrick.export.exclusion import in_this_thread
 from firebrick.export.origins import is_model_code, is_user_code
-from firebrick.export.places import Place, global_places, names_in, read_only, some_of
+from firebrick.export.places import Place, environment_place, global_places, names_in, some_of
 
 _FILE_FUNCTIONS = (builtins, "open"), (io, "open"), (os, "stat"), (os, "listdir"), (os, "scandir")
 _MODES = "is_grad_enabled", "is_inference_mode_enabled"
@@ -51,10 +51,7 @@ class Dependencies:
         kinds = {kind for each in module.modules() for kind in type(each).__mro__}
         for kind in kinds - set(nn.Module.__mro__):
             places.append(some_of(kind.__name__, vars(kind), names & vars(kind).keys()))
-        if variables := sorted(self._variables):
-            read = lambda: {name: os.environ.get(name) for name in variables}  # noqa: E731
-            places.append(Place("os.environ", "names", read, read_only))
-        return tuple(places)
+        return (*places, environment_place(self._variables))
 
     def _on_call(self, frame: FrameType, *_: Any) -> None:
         if (code := frame.f_code) is _GET_VARIABLE:
