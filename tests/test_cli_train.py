@@ -299,6 +299,15 @@ def test_rows_lie_along_the_declared_batch_axis():
     assert "on axis 1" in refusal("train", brick("time_major"), "long.npz", "-o", "long.brick")
 
 
+def test_a_shared_input_as_long_as_the_batch_goes_whole_to_predict():
+    module, mixing = torch.nn.Identity(), torch.randn(4, 4)
+    module.forward = lambda x, mixing: x @ mixing
+    firebrick.build(firebrick.Recipe(module, (torch.randn(4, 4), mixing), batch_axis=0), "m.brick")
+    np.savez("rows.npz", x=(x := torch.randn(7, 4)), mixing=mixing)
+    report("predict", "m.brick", "rows.npz", "-o", "out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), x @ mixing, atol=1e-5)
+
+
 def test_floats_constants_whole_arrays_and_smaller_batches():
     x, target, weights = torch.randn(21, 4), torch.randn(21, 3), torch.tensor([1.0, 2.0, 0.5])
     np.savez("data.npz", **{"batch.x": x, "batch.target": target, "weights": weights})
