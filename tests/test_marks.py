@@ -34,9 +34,10 @@ def cancelling(layer, x):
     [
         (lambda layer, x: (layer(x), (-1 - layer(x).abs()).log()), r"only NaN .* output\[1\]"),
         (lambda layer, x: (layer(x) - 100).relu() + layer.bias, "same on every batch"),
+        (lambda layer, x: (layer(x) - 100).relu() + torch.randn(3), "same on every batch"),
         (cancelling, "almost anything would pass"),
     ],
-    ids=["NaN", "constant", "tolerance"],
+    ids=["NaN", "constant", "noise alone", "tolerance"],
 )
 def test_a_blind_check_is_inconclusive(function, reason, tmp_path):
     recipe, path = firebrick.Recipe(Function(function), batch(0)[:1]), tmp_path / "model.brick"
@@ -52,6 +53,21 @@ def test_gradients_that_are_always_zero_are_inconclusive(tmp_path):
     objective = firebrick.Objective(mse, batch(0), torch.optim.SGD(module.parameters()))
     with pytest.warns(UserWarning, match="Every gradient of train is zero"):
         assert mark_of(firebrick.Recipe(module, train=objective), tmp_path / "a") == "inconclusive"
+
+
+def test_a_sampler_and_a_masked_output_are_no_cause_for_doubt(tmp_path):
+    def sample(model, x):
+        return model.layer(torch.randn_like(x))
+
+    def masked(model, x, allowed):
+        return model.layer(x).masked_fill(~allowed, -torch.inf)
+
+    x, module = batch(0)[0], Function(lambda layer, x: layer(torch.randn(len(x), 5)))
+    methods = {
+        "sample": firebrick.Method(sample, (x,)),
+        "masked": firebrick.Method(masked, (x, torch.rand(len(x), 3) < 0.7)),
+    }
+    assert mark_of(firebrick.Recipe(module, (x,), methods=methods), tmp_path / "a") == "verified"
 
 
 def example_of_nan():

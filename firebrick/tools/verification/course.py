@@ -1,5 +1,6 @@
 """Takes one call through its batches, and says what they could not show."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,9 @@ class Course:
     def _try_harder(self, number: int) -> None:
         """While the results are NaN or constant: other batches, and then other weights too."""
         trial = self._trial
+        if trial.coverage.is_blank and not trial.miss:
+            with contextlib.suppress(EagerError):
+                trial.coverage.excuse_sampler(trial.situation(self._example))
         attempts = (
             lambda: self._made_step(number),
             lambda: self._made_up_step(1),

@@ -1,13 +1,18 @@
 """Tells whether the steps of a call could have shown a fault at all."""
 
-import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from firebrick.export.deferred import pieces
+from firebrick.export.deferred import Values, pieces
 from firebrick.runtime.edits import some
 from firebrick.tools.verification.observation import Key, Observation
+from firebrick.tools.verification.reference import Situation
 from firebrick.tools.verification.subjects import Subject
 from firebrick.tools.verification.tolerance import (
     DOUBTFUL,
@@ -32,6 +37,12 @@ class Coverage:
     def new_weights(self) -> None:
         """Results that differ with the weights do not show that the inputs reach them."""
         self._previous = None
+
+    def excuse_sampler(self, situation: Situation) -> None:
+        """One that takes only a shape from its batch is rightly the same on every batch."""
+        draws = self._subject.program["schedule"]["key"] is not None
+        if draws and not self._varies and self._subject.kind != "train":
+            self._varies = not _reads_inputs(situation)
 
     def add_results(self, eager: Observation) -> None:
         for key, values in eager.tensors.items():
@@ -75,7 +86,41 @@ class Coverage:
 
 
 def _differ(a: Observation, b: Observation) -> bool:
-    """By more than the tolerance, and not only in where they are NaN."""
-    verdicts = (judge(a.tensors[key], b.tensors[key], None) for key in a.tensors.keys() & b.tensors)
     is_other = a.named("buffer").keys() != b.named("buffer").keys()
-    return is_other or any(not each.ok and math.isfinite(each.error) for each in verdicts)
+    shared = a.tensors.keys() & b.tensors
+    return is_other or any(_values_differ(a.tensors[key], b.tensors[key]) for key in shared)
+
+
+def _values_differ(a: Values, b: Values) -> bool:
+    """By more than the tolerance, where both are finite."""
+    for ours, theirs in zip(pieces(a), pieces(b), strict=True):
+        finite = np.isfinite(ours) & np.isfinite(theirs)
+        if not judge(ours[finite], theirs[finite], None).ok:
+            return True
+    return False
+
+
+class _Reading(TorchDispatchMode):
+    def __init__(self, inputs: list[Any]) -> None:
+        super().__init__()
+        self._inputs = set(map(id, inputs))
+        # No op shows that a float, an array or a dataclass's field is read.
+        self.has_read = not all(isinstance(each, Tensor | int | str | None) for each in inputs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if not (name.startswith("new_") or name.endswith("_like")):
+            self.has_read |= not self._inputs.isdisjoint(map(id, tree_leaves((args, kwargs))))
+        return op(*args, **(kwargs or {}))
+
+
+def _reads_inputs(situation: Situation) -> bool:
+    readings: list[_Reading] = []
+
+    def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
+        readings.append(reading := _Reading(tree_leaves((args, kwargs))))
+        with reading:
+            return situation.call.function(model, *args, **kwargs)
+
+    replace(situation, call=replace(situation.call, function=watched)).run()
+    return any(each.has_read for each in readings)
