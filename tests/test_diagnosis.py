@@ -204,6 +204,7 @@ def test_a_wrong_optimizer_coefficient(missed, monkeypatch, coefficient):
 def unguarded(monkeypatch):
     """Capture refuses Python state by itself; verify is the second line of defence."""
     monkeypatch.setattr("firebrick.export.capture.check_carryover", lambda *_: None)
+    monkeypatch.setattr("firebrick.export.outside.Outside._stand_in", lambda *given: given[-1])
 
 
 def test_a_python_counter(missed, unguarded):

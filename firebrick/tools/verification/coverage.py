@@ -56,7 +56,7 @@ class Coverage:
             self._varies = _differ(self._previous, eager)
         # A method that has no output shows only in what it writes.
         kept = {k: v for k, v in eager.tensors.items() if self._subject.commits or k[0] != "buffer"}
-        self._previous = None if self._varies else Observation(kept)
+        self._previous = None if self._varies else Observation(kept, dict(eager.layout))
 
     def add_verdicts(self, verdicts: Mapping[Key, Verdict]) -> None:
         widest = WIDEST_IN_HALVES if self._subject.half else WIDEST
@@ -86,7 +86,8 @@ class Coverage:
 
 
 def _differ(a: Observation, b: Observation) -> bool:
-    is_other = a.named("buffer").keys() != b.named("buffer").keys()
+    # The layout has the results that are Python floats.
+    is_other = a.layout != b.layout or a.named("buffer").keys() != b.named("buffer").keys()
     shared = a.tensors.keys() & b.tensors
     return is_other or any(_values_differ(a.tensors[key], b.tensors[key]) for key in shared)
 

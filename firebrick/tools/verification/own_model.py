@@ -92,7 +92,9 @@ class OwnModel:
             )
 
     def _bindings(self) -> list[tuple[str, Tensor]]:
-        found = {(name, id(home.get(key))): home.get(key) for home, key, name in self._homes}
+        # A ScriptModule's homes are no dicts, and have no get.
+        bound = ((name, home[key]) for home, key, name in self._homes if key in home)
+        found = {(name, id(tensor)): tensor for name, tensor in bound}
         return [(name, tensor) for (name, _), tensor in found.items() if tensor is not None]
 
     def _lend(self, undo: ExitStack, decoded: dict[str, Values]) -> list[Tensor]:
