@@ -53,7 +53,7 @@ class DistributedTrainer(Trainer):
         with self._team.before_meeting():
             return super().apply_gradients(scale)
 
-    def _weighed_run(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def _weighed_run(self, *arguments: Any) -> Any:
         """Each rank draws its own random numbers."""
         session, seed = self._session, self._session.seed
         try:
