@@ -109,7 +109,7 @@ for room in rooms:
     resource.setrlimit(getattr(resource, "RLIMIT_" + limit), (used + room,) * 2)
     try:
         model = firebrick.load(path, **options)
-        model.train_step(x, x), model.predict(x)
+        model.predict(x), model.train_step(x, x), model.clone().train_step(x, x)
         print("works", flush=True)
     except firebrick.FirebrickError as error:
         print(type(error).__name__, error, flush=True)

@@ -20,6 +20,7 @@ from firebrick.runtime.stores import Mapped, Resident, Store
 from firebrick.runtime.workspace import Workspace, shape_of
 
 _PATIENCE = 0.05  # seconds that a waiting call takes to notice an interrupt
+_MARGIN = 64 << 20  # of what can be allocated, left to Python, IREE and thread stacks
 
 
 def as_limit(limit: Any) -> int:
@@ -100,6 +101,10 @@ class Budget:
             stores = {store for member in self.members for store in member.stores.copy().values()}
             working = sum(workspace.size for workspace in self._workspaces)
         return working + sum(store.resident_size for store in stores)
+
+    def obtainable(self, most: int) -> int:
+        """How much more the process can really get, which `ulimit` may put below the limit."""
+        return max(0, self.host.allocatable(most + _MARGIN) - _MARGIN)
 
     def lend(self, shape: Hashable, state: State, loan: Loan) -> Workspace | None:
         """An idle workspace of that shape, if there is one."""

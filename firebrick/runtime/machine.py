@@ -9,6 +9,7 @@ import mmap
 import os
 import platform
 import resource
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,6 +90,9 @@ def _is_in_memory(folder: str) -> bool:
 
 def allocatable(most: int) -> int:
     """The largest allocation up to `most` that succeeds now. No page of it is touched."""
+    most = min(most, sys.maxsize)
+    if most <= 0 or _can_allocate(most):
+        return max(0, most)
     return bisect.bisect_left(range(1, most + 1), True, key=lambda size: not _can_allocate(size))
 
 

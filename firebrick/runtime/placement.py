@@ -19,9 +19,6 @@ from firebrick.runtime.state import Loan, State
 from firebrick.runtime.stores import Mapped, Resident
 from firebrick.runtime.workspace import Workspace, shape_of
 
-# Left to Python, IREE and thread stacks, once an allocation has shown where the memory ends.
-_MARGIN = 64 << 20
-
 log = logging.getLogger(__name__)
 
 
@@ -38,16 +35,12 @@ class Placement:
 
     def preview(self) -> Plan:
         """What the next call would take, with its clones paged out if it comes to that."""
-
-        def alone(uses: frozenset[Use]) -> Iterator[Plan]:
-            return (plan.beside(clones=0) for plan in self._plans(uses))
-
         with self._budget.lock:
             ladder, limit = self._budget.ladder, self._budget.limit
-            uses = self.uses or ladder.hardest(alone, limit)
+            uses = self.uses or ladder.hardest(self._plans_alone, limit)
             with contextlib.suppress(MemoryLimitError):
                 return ladder.choose(uses, self._preferred_plans, limit)
-            return ladder.choose(uses, alone, limit)
+            return ladder.choose(uses, self._plans_alone, limit)
 
     def borrow(self, use: Use, loan: Loan) -> Workspace | None:
         """None unless the plan still holds, and a workspace for it is idle."""
@@ -84,8 +77,8 @@ class Placement:
         with budget.lock:
             budget.trim()
             failed = self.plan.peak if self.plan else budget.limit
-            real = budget.held() + max(0, budget.host.allocatable(failed + _MARGIN) - _MARGIN)
-            least = min(self._plans(frozenset([use])), key=lambda plan: plan.peak)
+            real = budget.held() + budget.obtainable(failed)
+            least = min(self._plans_alone(frozenset([use])), key=lambda plan: plan.peak)
             if least.peak < failed:
                 budget.set_limit(max(least.peak, min(real, failed - 1)))
                 return
@@ -117,6 +110,10 @@ class Placement:
     def _preferred_plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
         is_last_resort = self._budget.ladder.is_last_resort
         return (plan for plan in self._plans(uses) if not is_last_resort(plan.rungs))
+
+    def _plans_alone(self, uses: frozenset[Use]) -> Iterator[Plan]:
+        """As they would be with the clones paged out."""
+        return (plan.beside(clones=0) for plan in self._plans(uses))
 
     def _plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
         """The ladder's, with what else is in memory and has to stay there."""

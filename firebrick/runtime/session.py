@@ -152,7 +152,7 @@ class Session(Monitor):
     def _edit(self) -> Edit:
         budget, plan = self.budget, self.placement.plan
         self.edits += 1
-        room = 0 if plan and plan.rungs.paged else budget.limit - budget.held()
+        room = 0 if plan and plan.rungs.paged else budget.obtainable(budget.limit - budget.held())
 
         def allocate(size: int) -> Store:
             nonlocal room
