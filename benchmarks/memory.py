@@ -153,7 +153,7 @@ def gpt2(path: Path, check: bool) -> None:
         for ids, _ in _windows(tokens, 8, 1, 256)
     ]
     print_heads(HEADS)
-    contenders = {"no limit": {}, "800 MB": {"memory_limit": "800MB", "lossy": False}}
+    contenders = {"no limit": {}, "800 MB": {"memory_limit": "800MB"}}
     unlimited, limited = compare(path, contenders, batches).values()
     print(f"\nThe largest difference in a loss is {np.abs(np.subtract(unlimited, limited)).max()}.")
 
