@@ -122,12 +122,25 @@ def test_a_folder_that_has_lost_its_weights_is_not_a_bare_config(tmp_path):
         firebrick.from_huggingface(tmp_path / "config.json")
 
 
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 300)])
-def test_a_damaged_shard_is_named(damage, tmp_path):
+def test_an_adapter_beside_the_weights_is_neither_ignored_nor_applied(tmp_path):
+    saved(tmp_path, "llama")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(firebrick.BuildError, match="both a model and an adapter"):
+        firebrick.from_huggingface(tmp_path)
+
+
+def cut(path):
+    os.truncate(path, 300)
+
+
+@pytest.mark.parametrize(
+    ("damage", "pattern"), [(os.remove, "*-00002-*"), (cut, "*-00002-*"), (cut, "*.index.json")]
+)
+def test_a_damaged_shard_is_named(damage, pattern, tmp_path):
     (model := DECODER.from_config(config_of("llama"))).save_pretrained(
         tmp_path, max_shard_size=5000
     )
-    damage(shard := sorted(tmp_path.glob("*.safetensors"))[1])
+    damage(shard := next(tmp_path.glob(pattern)))
     with pytest.raises(firebrick.BuildError, match=shard.name):
         firebrick.from_huggingface(tmp_path)
     with pytest.raises(firebrick.BuildError, match=shard.name):

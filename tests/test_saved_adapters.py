@@ -230,6 +230,12 @@ def test_the_way_back_gives_a_plain_folder_and_no_file_names_this_machine(name, 
             assert str(folder).encode() not in file.read_bytes(), file
 
 
+def test_a_model_with_no_layer_to_adapt_is_bad_input():
+    checkpoint("resnet", auto=transformers.AutoModelForImageClassification)
+    with pytest.raises(firebrick.BuildError, match="cannot choose the layers"):
+        recipe(lora=2)
+
+
 def test_an_adapter_carries_what_it_cost_in_privacy(adapted):
     def brick(**options):
         net = adapted("new", torch.nn.Sequential(torch.nn.Linear(5, 3)), target_modules=["0"])

@@ -53,7 +53,13 @@ def add_lora(model: Any, task: str | None, rank: int) -> None:
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it, and says so
-        peft.get_peft_model(model, config).eval()
+        try:
+            peft.get_peft_model(model, config).eval()
+        except ValueError as error:
+            raise BuildError(
+                f"peft cannot choose the layers to adapt in a {type(model).__name__}. Wrap it "
+                f"with target_modules of your own, and write a Recipe. {error}"
+            ) from error
 
 
 def _new_modules(model: Any) -> set[str]:

@@ -1,5 +1,6 @@
 """Loads a model of transformers, and accounts for each of its tensors and of its checkpoint's."""
 
+import json
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +13,7 @@ import torch
 import transformers
 from transformers.utils import cached_file, logging
 
+from firebrick.runtime.adapters import CONFIG as ADAPTER_CONFIG
 from firebrick.runtime.edits import some
 from firebrick.runtime.errors import BrickError, BuildError
 from firebrick.runtime.tensorfile import TensorFile
@@ -34,6 +36,12 @@ def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any
     if _is_bare_config(Path(repo), config):
         warnings.warn(f"{repo} has no weights, so the model's are random.", stacklevel=4)
         return kind._from_config(config, dtype=torch.float32)
+    # transformers would apply it only if peft is installed, and then report on it alone.
+    if file_of(repo, ADAPTER_CONFIG):
+        raise BuildError(
+            f"{repo} holds both a model and an adapter. Put them in two folders, and give the "
+            "second as adapter unless it has been merged into the first."
+        )
     try:
         with _bars_only_on_terminals():
             model, found = kind.from_pretrained(
@@ -152,6 +160,8 @@ def _damage(repo: str) -> Iterator[str]:
         try:
             if path.suffix == ".safetensors":
                 TensorFile(path)
+            elif path.match("*.index.json"):
+                json.loads(path.read_bytes())["weight_map"]
             elif path.match("pytorch_model*.bin"):
                 torch.load(path, map_location="meta", weights_only=True)
         except BrickError as error:

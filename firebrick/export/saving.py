@@ -40,8 +40,8 @@ def _merged(model: Any) -> Any:
                 for key, weight in list(layer.named_parameters(recurse=False)):
                     if holders[id(weight)] > 1:
                         setattr(layer, key, deepcopy(weight))
-        if isinstance(module, AuxiliaryTrainingWrapper):
-            module = module.unload_and_optionally_merge_module(True, False, None)
+        if hasattr(type(module), "unload_and_optionally_merge_module"):
+            module = module.unload_and_optionally_merge_module(True, False, None)  # type: ignore[operator]
         while isinstance(module, BaseTunerLayer):
             module.merge()
             module = module.base_layer
