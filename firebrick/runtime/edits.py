@@ -134,11 +134,11 @@ def int8_triple(manifest: Manifest, name: str) -> list[str]:
 
 
 def _require_whole_triples(manifest: Manifest, given: set[str]) -> None:
-    for name in given:
+    for name in filter(given.__contains__, manifest["state_keys"]):
         if lacking := [each for each in int8_triple(manifest, name) if each not in given]:
             raise StateError(
-                f"{name} is int8 in this brick, and the state lacks {some(lacking)}. To take "
-                "float weights, build again with Recipe(weights=...)."
+                f"{name} holds scaled int8 in this brick, and the state lacks {some(lacking)}. To "
+                "take float weights, build again with Recipe(weights=...)."
             )
 
 
