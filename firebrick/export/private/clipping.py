@@ -3,6 +3,9 @@
 The gradient of a matrix is mostly a sum of a few outer products. Its norm then follows from the
 factors' inner products (Goodfellow, 2015; Li, Tramèr, Liang and Hashimoto, 2022), and the sum is
 one more product, so no example's gradient is ever formed.
+
+The outer products may be huge and nearly cancel. The rounding errors of both the norm and the sum
+then follow the products' size and not the gradient's, and `Gradients` allows for that.
 """
 
 import itertools
@@ -21,6 +24,11 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 _ROUNDINGS = {halves.rounded, halves.may_round}
 _CASTS = {aten._to_copy, prims.convert_element_type, *_ROUNDINGS}
+MOST_CANCELLATION = 1024
+"""A gradient counts as no smaller than its outer products' norms, added up and divided by this.
+
+float32's errors in the weighted sum then stay near a ten-thousandth of the bound.
+"""
 
 
 class Outer(NamedTuple):
@@ -43,16 +51,27 @@ class Gradients:
         self._whole = rows.of(values[node])
         terms = self._terms_of(node)
         self._terms = terms if terms and _is_smaller(terms) else []
+        self._may_cancel = sum(term.left.shape[1] for term in self._terms) > 1
 
     def squared_norms(self) -> Tensor:
         if not self._terms:
             return self._whole.square().unsqueeze(-1).sum(list(range(1, self._whole.ndim + 1)))
-        pairs = itertools.combinations_with_replacement(enumerate(self._terms), 2)
+        if not self._may_cancel:
+            return _squared_sizes(self._terms[0])[:, 0]
+        # Inner products square the cancellation, which would leave float32 no correct digit.
+        wide = [Outer(_wide(left), _wide(right), shape) for left, right, shape in self._terms]
         parts = [
             (_inner(a.left, b.left) * _inner(a.right, b.right)).sum((1, 2)) * (1 + (i != j))
-            for (i, a), (j, b) in pairs
+            for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(wide), 2)
         ]
-        return sum(parts[1:], parts[0]).clamp(min=0)
+        return sum(parts[1:], parts[0]).clamp(min=0).to(self._example.dtype)
+
+    def squared_floors(self) -> Tensor | None:
+        """The least squared norms to which `weighted_sum` is accurate. None if it always is."""
+        if not self._may_cancel:
+            return None
+        first, *others = (_squared_sizes(term).sqrt().sum(1) for term in self._terms)
+        return (sum(others, first) / MOST_CANCELLATION).square()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """An example whose weight is 0 adds nothing, even if its gradient is not finite."""
@@ -174,6 +193,20 @@ def _is_dense(factor: Tensor) -> bool:
     return factor.is_floating_point()
 
 
+def _wide(factor: Tensor) -> Tensor:
+    return factor.double() if _is_dense(factor) else factor
+
+
+def _squared_sizes(term: Outer) -> Tensor:
+    """Of each outer product, as [example, t]. What underflows is counted, not lost."""
+    first, *others = (
+        factor.square().sum(-1) + factor.shape[-1] * torch.finfo(factor.dtype).tiny
+        for factor in (term.left, term.right)
+        if _is_dense(factor)
+    )
+    return math.prod(others, start=first)
+
+
 def _is_smaller(terms: Sequence[Outer]) -> bool:
     """Than the gradient itself. The inner products then cost less than forming it would."""
     depth = sum(term.left.shape[1] for term in terms)
@@ -185,9 +218,9 @@ def _inner(a: Tensor, b: Tensor) -> Tensor:
     """[example, a's t, b's t]"""
     if not _is_dense(a):
         return _inner(b, a).mT if _is_dense(b) else a.unsqueeze(2) == b.unsqueeze(1)
-    return (
-        a @ b.mT if _is_dense(b) else a.gather(2, b.long().unsqueeze(1).expand(-1, a.shape[1], -1))
-    )
+    if not _is_dense(b):
+        return a.gather(2, b.long().unsqueeze(1).expand(-1, a.shape[1], -1))
+    return a @ b.mT
 
 
 def _weighted(rows: Tensor, weights: Tensor) -> Tensor:

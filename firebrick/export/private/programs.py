@@ -105,7 +105,8 @@ class _Batch:
                     f"With privacy, the loss cannot write {name} from its examples or random "
                     "draws: that value would be saved with no noise."
                 )
-            state[name] = values[node]
+            # Only a sample's last pass writes, or the buffer would tell how many there were.
+            state[name] = torch.where(controls.present > rows.count, state[name], values[node])
         losses, *aux = (rows.of(values[node]) for node in one.outputs)
         loss = torch.where(absent, 0, losses).sum() * (controls.loss_factor * self._pieces)
         factor = controls.gradient_factor * self._pieces
@@ -118,8 +119,9 @@ class _Batch:
             rows.origin = _CLIPPING
             total = gradient.weighted_sum(weights)
             rows.origin = _NOISE
-            noise = normal(stream, secret[3], total.shape, total.dtype)
-            gradients.append(total + noise * (deviation * factor).to(total.dtype))
+            # Computed later, this scalar would keep the random bits from fusing with their use.
+            spread = (deviation * factor).to(total.dtype).expand(total.shape)
+            gradients.append(total + spread * normal(stream, secret[3], total.shape, total.dtype))
         return [loss.to(losses.dtype), *map(as_rows, aux), *gradients, *state.values()]
 
 
@@ -134,7 +136,10 @@ def normal(stream: Tensor, secret: Tensor, shape: Sequence[int], dtype: torch.dt
 def _clipping(gradients: Sequence[Gradients], limit: Tensor, absent: Tensor) -> Tensor:
     """Skipping the step for one example's NaN would give that example away, so it weighs 0."""
     first, *others = (each.squared_norms() for each in gradients)
-    norms = sum(others, first).sqrt()
+    squares = sum(others, first)
+    if floors := [floor for each in gradients if (floor := each.squared_floors()) is not None]:
+        squares = torch.maximum(squares, sum(floors[1:], floors[0]))
+    norms = squares.sqrt()
     return torch.where(absent | ~norms.isfinite(), 0, (limit / (norms + NORM_EPSILON)).clamp(max=1))
 
 
