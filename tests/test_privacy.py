@@ -222,9 +222,9 @@ def test_epsilon_equals_opacus(history):
 def test_the_budget_is_saved_cloned_and_never_reset(path, tmp_path):
     model = tuned(firebrick.load(path), noise_multiplier=4)
     assert model.epsilon(DELTA) == 0
-    model.train_step(*batch(3 * ROWS))
-    model.accumulate(*batch(2))
-    model.train_step(*batch(0))
+    model.train_step(*batch(len(model.privacy.sample(30 * ROWS))))
+    model.accumulate(*batch(len(model.privacy.sample(20))))
+    model.train_step(*batch(len(model.privacy.sample(0))))
     model.gradients(*batch(2))
     for rows in (1, 2 * ROWS):
         x, y = batch(rows)
@@ -240,10 +240,40 @@ def test_the_budget_is_saved_cloned_and_never_reset(path, tmp_path):
     spent = model.privacy.epsilon(DELTA, 3)
     for other in (model.averaged(), firebrick.load(whole), firebrick.load(path, state=state)):
         assert (other.epsilon(DELTA), other.privacy) == (spent, model.privacy)
-    tuned(other, noise_multiplier=2).train_step(*batch(1))
+    tuned(other, noise_multiplier=2).train_step(*batch(len(other.privacy.sample(10))))
     assert model.epsilon(DELTA) == spent < other.epsilon(DELTA) < other.privacy.epsilon(DELTA, 4)
     tuned(other, noise_multiplier=0).train_step(*batch(1))
     assert other.epsilon(DELTA) == math.inf
+
+
+def test_a_bad_row_in_a_later_pass_keeps_the_waiting_samples(path):
+    model, first, (x, y) = firebrick.load(path), batch(3), batch(3 * ROWS)
+    model.accumulate(*first)
+    y[-1] = 3
+    with pytest.raises(IndexError):
+        model.accumulate(x, y)
+    assert_close(step_of(model, *batch(0)), step_of(firebrick.load(path), *first))
+
+
+def test_the_limit_holds_when_an_examples_terms_cancel():
+    """A dense layer, an elementwise weight, and a table that is read from both of its ends."""
+    torch.manual_seed(0)
+    net = nn.ModuleList([nn.Linear(48, 48, bias=False), nn.Embedding(40, 48)])
+    net.scale = nn.Parameter(torch.ones(48))
+
+    def loss(model, pair, ids):
+        z = model[0](pair) + model.scale * pair
+        return (z[:, 0] - z[:, 1]).square().sum() + 100 * model[1].weight[ids].sum()
+
+    ids, optimizer = torch.tensor([[39, -1]]), torch.optim.SGD(net.parameters())
+    privacy = firebrick.Privacy(noise_multiplier=1, max_grad_norm=1, sample_rate=0.1)
+    objective = firebrick.Objective(loss, (torch.randn(1, 2, 48), ids), optimizer, privacy=privacy)
+    model = compiled(firebrick.Recipe(net, train=objective))
+    for level in 0, 1e1, 1e2, 1e3, 1e4, 1e6, 1e12:
+        pairs = level + torch.randn(30, 1, 2, 48)
+        sizes = [np.linalg.norm(flat(model.gradients(pair, ids).gradients)) for pair in pairs]
+        assert max(sizes) < 1 + 2e-4, level
+        assert level > 1e2 or min(sizes) > 1 - 2e-4, level
 
 
 def test_verify_covers_the_clipping_the_settings_and_the_noise(path, monkeypatch):

@@ -220,3 +220,7 @@ def test_a_private_brick_keeps_its_account_and_nothing_of_the_table(name, tmp_pa
         }
         assert changed == {"generator", "student"}
         assert model.objectives["teachers"].step_count == 0
+        twin.fit(people(seed=1), 39)
+        assert twin.epsilon(1e-5) == pytest.approx(spent())  # so the account tells nothing
+        model.objectives["student"].train_step(vote_noise=np.zeros(32))
+        assert spent() == math.inf

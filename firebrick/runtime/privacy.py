@@ -8,6 +8,7 @@ from numbers import Integral, Real
 import numpy as np
 
 from firebrick.runtime.errors import InputError, needs_privacy_extra
+from firebrick.runtime.witness import announce
 
 Spending = Mapping[tuple[float, float], int]
 """How many steps were taken with each (noise multiplier, sample rate)."""
@@ -72,16 +73,22 @@ class Privacy:
         return enough
 
     def epsilon(self, delta: float, steps: int) -> float:
-        """What that many steps would spend."""
+        """What that many steps would spend, each on a sample from `sample`."""
         return epsilon_of(
             {(self.noise_multiplier, self.sample_rate): _count("steps", steps)}, delta
         )
 
     def sample(self, examples: int) -> np.ndarray:
-        """One step's indices among that many examples: a Poisson sample, from the OS's entropy."""
+        """One step's indices among that many examples: a Poisson sample, from the OS's entropy.
+
+        Give all of its rows, in this order, to one `train_step` or `accumulate`. Epsilon counts
+        any other batch as if it held every example.
+        """
         generator = np.random.default_rng()
         size = generator.binomial(_count("examples", examples), self.sample_rate)
-        return generator.choice(examples, size, replace=False)
+        indices = np.sort(generator.choice(examples, size, replace=False))
+        announce(self, indices)
+        return indices
 
 
 def epsilon_of(spending: Spending, delta: float) -> float:

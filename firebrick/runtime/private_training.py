@@ -1,23 +1,27 @@
 """Trains an objective that was built with `privacy`, and keeps count of what that spends."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from firebrick.runtime import manifest
+from firebrick.runtime.account import Charge, without_sampling
+from firebrick.runtime.calls import atomic, exclusive
+from firebrick.runtime.device import Call
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.ladder import ACCUMULATE, ADD
-from firebrick.runtime.privacy import Privacy, Spending, epsilon_of
+from firebrick.runtime.privacy import Privacy
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.samples import Part, PrivateEntry
 from firebrick.runtime.session import Session
 from firebrick.runtime.training import Trainer, not_private
 from firebrick.runtime.trees import assemble, collect
-
-Result = TypeVar("Result", bound=Evaluation)
+from firebrick.runtime.witness import Witness
 
 
 class PrivateTrainer(Trainer):
@@ -29,98 +33,103 @@ class PrivateTrainer(Trainer):
         super().__init__(session, name, spec)
         self._gradient = PrivateEntry(self._gradient.name, spec["gradient"])
         self._gradient.privacy = Privacy(**spec["privacy"])
-        self._spending: Spending = {}
+        self._witness = Witness(self._gradient.privacy)
+        self._run = os.urandom(8).hex()
+        self._due = Counter[Charge]()  # the latest charge's count, with that batch
 
     @property
     def privacy(self) -> Privacy | None:
         return self._gradient.privacy
 
     @privacy.setter
+    @exclusive
     def privacy(self, new: Privacy) -> None:
         if not isinstance(new, Privacy):
             raise InputError(f"privacy is a {type(new).__name__}; it must be a firebrick.Privacy.")
-        with self._session:
-            size = new.expected_batch_size or self._gradient.privacy.expected_batch_size
-            self._gradient.privacy = replace(new, expected_batch_size=size)
+        size = new.expected_batch_size or self._gradient.privacy.expected_batch_size
+        self._gradient.privacy = replace(new, expected_batch_size=size)
+        self._witness.follow(self._gradient.privacy)
 
     def epsilon(self, delta: float) -> float:
-        return epsilon_of(self._spending, delta)
+        return self._session.account.epsilon(delta, self._name)
 
+    @exclusive
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
-        with self._session:
-            parts = self._parts(args, kwargs)
-            if len(parts) == 1 and not self._accumulated and not self._session.state.staged:
-                return self._paid_for(lambda: self._train(*parts[0][:2]), parts)
-            self._add_sample(parts)
-            return self.apply_gradients()
+        parts = self._charged_parts(args, kwargs)
+        if len(parts) > 1 or self._accumulated or self._session.state.staged:
+            return self._step_in_parts(parts)
+        step = self._train(*parts[0][:2])
+        step.aux = _joined(parts, [step.aux])
+        return step
 
+    @atomic
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
-        with self._session:
-            return self._add_sample(self._parts(args, kwargs))
+        parts = self._charged_parts(args, kwargs)
+        with self._all_or_nothing() if len(parts) > 1 else nullcontext():
+            return self._add_parts(parts)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """Clipped, summed and divided, but without noise."""
         result = super().gradients(*args, **kwargs)
-        result.aux = _joined(self._parts(args, kwargs), [result.aux])
+        parts = self._gradient.parts(self._gradient.sample(args, kwargs), noise_multiplier=0)
+        result.aux = _joined(parts, [result.aux])
         return result
 
-    def _parts(self, args: Any, kwargs: Any) -> list[Part]:
-        return list(self._gradient.parts(args, kwargs, self._gradient.privacy.noise_multiplier))
+    def _charged_parts(self, args: Any, kwargs: Any) -> list[Part]:
+        """The batch's passes. Its cost falls due when the first of them changes the state."""
+        sample, noise = self._gradient.sample(args, kwargs), self._gradient.privacy.noise_multiplier
+        account, (_, arrays, _) = self._session.account, sample[max(sample)]
+        charge = Charge(self._run, self._name, noise, self._witness.sample_rate_of(arrays))
+        if self._witness.is_misled:
+            own = Counter({key: n for key, n in account.steps.items() if key.run == self._run})
+            account.steps = account.steps - own + without_sampling(own)
+        self._due = Counter({charge: account.steps[charge] + 1})
+        return self._gradient.parts(sample, noise)
 
-    def _paid_for(self, run: Callable[[], Result], parts: Sequence[Part] = ()) -> Result:
-        """It pays first, so that Ctrl-C can never leave an update uncounted."""
-        before, privacy = self._spending, self._gradient.privacy
-        settings = privacy.noise_multiplier, privacy.sample_rate
-        self._spending = {**before, settings: before.get(settings, 0) + 1}
+    def _exposure(self) -> list[Call]:
+        account = self._session.account
+        return [(setattr, account, "steps", account.steps | self._due)]
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A part of a sample is no sample, so an error takes back its passes and their cost."""
+        account = self._session.account
+        steps = account.steps
         try:
-            result = run()
-        except Exception:
-            self._spending = before
-            raise
-        result.aux = _joined(parts, [result.aux]) if parts else result.aux
-        return result
-
-    def _add_sample(self, parts: Sequence[Part]) -> Evaluation:
-        session, counter, results = self._session, self._session.counter, []
-
-        def add_parts() -> Evaluation:
-            for program, arrays, _ in parts:
-                # The counter is saved, and must not tell how large the samples were.
-                session.counter = counter
-                use = self._uses[ADD if self._accumulated else ACCUMULATE]
-                results.append(session.run(use, self._accumulate, program, arrays))
-            assert self._accumulated
-            self._accumulated.aux = _joined(parts, [each.aux for each in results])
-            return Evaluation(sum(each.loss for each in results), self._accumulated.aux)
-
-        try:
-            return self._paid_for(add_parts)
+            with self._accumulating_together():
+                yield
         except BaseException:
-            if results:  # a part of a sample is not a sample
-                session.counter = counter
-                self.zero_grad()
+            account.steps = steps
             raise
 
-    @property
-    def _ledger(self) -> manifest.PrivacyProgress:
-        spent = [(*settings, steps) for settings, steps in self._spending.items()]
-        return {"settings": asdict(self._gradient.privacy), "spent": spent}
+    @atomic
+    def _step_in_parts(self, parts: Sequence[Part]) -> Step:
+        with self._all_or_nothing():
+            self._add_parts(parts)
+            return self.apply_gradients()
 
-    @_ledger.setter
-    def _ledger(self, saved: manifest.PrivacyProgress) -> None:
-        self._gradient.privacy, self._spending = Privacy(**saved["settings"]), spending_in(saved)
+    def _add_parts(self, parts: Sequence[Part]) -> Evaluation:
+        session, counter, results = self._session, self._session.counter, []
+        for program, arrays, _ in parts:
+            # The counter is saved, and must not tell how large the samples were.
+            session.counter = counter
+            use = self._uses[ADD if self._accumulated else ACCUMULATE]
+            results.append(session.run(use, self._accumulate, program, arrays))
+        assert self._accumulated
+        self._accumulated.aux = _joined(parts, [each.aux for each in results])
+        return Evaluation(sum(each.loss for each in results), self._accumulated.aux)
 
 
 def add_ledgers(progress: manifest.Progress, trainers: Mapping[str, Trainer]) -> manifest.Progress:
     for name, trainer in trainers.items():
-        if isinstance(trainer, PrivateTrainer):
-            progress["trainers"][name]["privacy"] = trainer._ledger
+        if trainer.privacy:
+            progress["trainers"][name]["privacy"] = {"settings": asdict(trainer.privacy)}
     return progress
 
 
 def resume_ledger(trainer: Trainer, progress: manifest.TrainerProgress) -> None:
-    if isinstance(trainer, PrivateTrainer) and "privacy" in progress:
-        trainer._ledger = progress["privacy"]
+    if trainer.privacy and "privacy" in progress:
+        trainer.privacy = Privacy(**progress["privacy"]["settings"])
 
 
 def privacy_in(described: manifest.Manifest, objective: str) -> Privacy | None:
@@ -130,14 +139,10 @@ def privacy_in(described: manifest.Manifest, objective: str) -> Privacy | None:
     return Privacy(**settings) if settings else None
 
 
-def spending_in(saved: manifest.PrivacyProgress | None) -> Spending:
-    return {(noise, rate): steps for noise, rate, steps in saved["spent"]} if saved else {}
-
-
 def joint_epsilon(trainers: Sequence[Trainer], delta: float) -> float:
-    if not (private := [each for each in trainers if isinstance(each, PrivateTrainer)]):
+    if not any(each.privacy for each in trainers):
         raise not_private()
-    return epsilon_of(sum((Counter(each._spending) for each in private), Counter()), delta)
+    return trainers[0]._session.account.epsilon(delta)
 
 
 def _joined(parts: Sequence[Part], results: Sequence[Any]) -> Any:

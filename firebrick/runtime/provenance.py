@@ -17,16 +17,24 @@ from firebrick.runtime.files import PathLike
 from firebrick.runtime.tensorfile import TensorFile
 
 _METADATA_KEY = "firebrick.account"
-_LABELS: dict[int, Account] = {}  # by the id of a living array that owns its memory
+_LABELS: dict[int, Account] = {}  # by the id of a living tensor, or array that owns its memory
 
 
 def labelled(state: dict[str, np.ndarray], account: Account) -> dict[str, np.ndarray]:
     """The same arrays. They and their views now carry the account, as it stands."""
-    account = replace(account)
-    for array in state.values() if account else ():
-        _LABELS[id(owner := _owner(array))] = account
-        weakref.finalize(owner, _LABELS.pop, id(owner), None)
+    label(state.values(), account)
     return state
+
+
+def label(tensors: Iterable[Any], account: Account) -> None:
+    """Of numpy or torch. The account, as it stands, replaces any that they had."""
+    account = replace(account)
+    for owner in map(_owner, tensors):
+        if id(owner) in _LABELS:
+            _LABELS[id(owner)] = account
+        elif account:
+            _LABELS[id(owner)] = account
+            weakref.finalize(owner, _LABELS.pop, id(owner), None)
 
 
 def labelled_chunks(chunks: Iterable[Any], account: Account) -> Iterator[Any]:
@@ -37,8 +45,8 @@ def labelled_chunks(chunks: Iterable[Any], account: Account) -> Iterator[Any]:
 def account_of(arrays: Iterable[Any]) -> Account:
     found = Account()
     for array in arrays:
-        if isinstance(array, np.ndarray) and (label := _LABELS.get(id(_owner(array)))):
-            found.include(label)
+        if account := _LABELS.get(id(_owner(array))):
+            found.include(account)
     return found
 
 
@@ -70,13 +78,17 @@ def account_in_files(path: PathLike) -> Account:
     return found
 
 
-def first_account(progress: Mapping[str, Any], weights: PathLike | None) -> Any:
-    """A new brick's, as it is saved: from its optimizers' past steps, and its weights' file."""
+def first_account(
+    progress: Mapping[str, Any], weights: PathLike | None, parameters: Iterable[Any] = ()
+) -> Any:
+    """A new brick's, as it is saved: from its optimizers' past steps, and its weights' origin."""
     account = account_in(progress)
+    account.include(account_of(parameters))
     if weights is not None:
         account.include(account_in_files(weights))
     return account.saved()
 
 
-def _owner(array: np.ndarray) -> np.ndarray:
-    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+def _owner(array: Any) -> Any:
+    is_view = isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray)
+    return _owner(array.base) if is_view else array

@@ -1,7 +1,7 @@
 """A private step's sample, of any size, as calls of programs that were built for fixed ones."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,14 @@ from firebrick.runtime.privacy import Privacy
 SECRET_WORDS = 4
 """The first is mixed into the model's own draws, and the others key the noise."""
 
+Sample = dict[int, tuple[manifest.Program, list[np.ndarray], int]]
+"""The programs that suit a batch, by their rows, each with its arrays and its number of rows."""
+
 
 class Controls(NamedTuple):
     """A private program takes these as one array, after the batch and before the secret."""
 
-    present: Any  # rows; the mask hides those that follow
+    present: Any  # rows of the sample from this pass on; the mask hides those that follow
     limit: Any
     deviation: Any
     gradient_factor: Any
@@ -37,7 +40,7 @@ class PrivateEntry(Entry):
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
         """Without noise."""
-        part, *others = self.parts(args, kwargs, noise_multiplier=0)
+        part, *others = self.parts(self.sample(args, kwargs), noise_multiplier=0)
         if others:
             raise ShapeError(
                 f"gradients got {sum(each.rows for each in (part, *others))} rows; it takes at "
@@ -45,25 +48,26 @@ class PrivateEntry(Entry):
             )
         return part.program, part.arrays
 
-    def parts(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], noise_multiplier: float
-    ) -> Iterator[Part]:
+    def sample(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sample:
+        return programs_by_rows(self, 0, args, kwargs)
+
+    def parts(self, fitting: Sample, noise_multiplier: float) -> list[Part]:
         """At least one. Only the first adds noise."""
-        fitting = programs_by_rows(self, 0, args, kwargs)
+        parts = []
         total, start, limit = fitting[max(fitting)][2], 0, self.privacy.max_grad_norm
         factors = 1 / (self.privacy.expected_batch_size or 1), 1 / max(total, 1)
         while True:
             size = min((size for size in fitting if size >= total - start), default=max(fitting))
             (program, arrays, _), rows = fitting[size], min(size, total - start)
             deviation = 0 if start else noise_multiplier * limit
-            controls = np.array(Controls(rows, limit, deviation, *factors), np.float64)
+            controls = np.array(Controls(total - start, limit, deviation, *factors), np.float64)
             # A known seed would tie each example's dropout to the presence of those before it.
             entropy = noise_multiplier and os.urandom(8 * SECRET_WORDS)
             secret = np.frombuffer(entropy, np.int64) if entropy else np.full(SECRET_WORDS, start)
             padded = [_padded(array, start, size) for array in arrays]
-            yield Part(program, [*padded, controls, secret], rows)
+            parts.append(Part(program, [*padded, controls, secret], rows))
             if (start := start + rows) == total:
-                return
+                return parts
 
 
 def _padded(array: np.ndarray, start: int, size: int) -> np.ndarray:

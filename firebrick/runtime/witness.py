@@ -34,13 +34,20 @@ class Witness:
         self.is_misled = False
         """A batch has contradicted its sample, so those that agreed may have done so by chance."""
         self._draws: deque[_Draw] = deque()
+        self._offered: _Draw | None = None  # the latest that another objective drew, at our rate
         self._digests: dict[int, int] = {}  # of the row that each watched index last gave
         _WITNESSES[id(self)] = self
+
+    def follow(self, privacy: "Privacy") -> None:
+        """New settings may come with a new data set, whose indices give other rows."""
+        self.privacy, self._digests = privacy, {}
 
     def sample_rate_of(self, arrays: Sequence[np.ndarray]) -> float:
         """The chance that an example had to be in this batch: 1, unless it is the next sample."""
         rows = max((array for array in arrays if array.ndim), key=lambda array: array.size)
-        passed_over = 0
+        passed_over, offered = 0, self._offered
+        if offered and offered.size == len(rows) and all(each.is_used for each in self._draws):
+            self._draws.append(offered)
         while self._draws:
             if (draw := self._draws.popleft()).is_used:
                 continue
@@ -66,10 +73,17 @@ class Witness:
 
 
 def announce(privacy: "Privacy", indices: np.ndarray) -> None:
-    """To the objective that has these very settings, or else to any that has their rate."""
+    """To the objective that has these very settings, or else to any that has their rate.
+
+    The others, such as a clone's, may take the sample up if they have none of their own.
+    """
     living = [each for reference in _WITNESSES.valuerefs() if (each := reference())]
     owners = [each for each in living if each.privacy is privacy]
     alike = [each for each in living if each.privacy.sample_rate == privacy.sample_rate]
     draw = _Draw(privacy.sample_rate, len(indices), indices[:_WATCHED_ROWS].tolist())
     for witness in owners or alike:
+        while witness._draws and witness._draws[0].is_used:
+            witness._draws.popleft()
         witness._draws.append(draw)
+    for witness in alike if owners else ():
+        witness._offered = draw

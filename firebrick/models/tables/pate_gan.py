@@ -133,13 +133,12 @@ class PATEGAN(TableModel[PATEGANOptions]):
         real, fake = self._blurred(shares), self._blurred(fake)
         return called_real(self.teachers(real)) + called_fake(self.teachers(fake))
 
-    def student_loss(self, vote_noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Also gives each vote's true margin, for the account of privacy."""
+    def student_loss(self, vote_noise: Tensor) -> Tensor:
         with torch.no_grad():
             fake = self._blurred(self.fake_rows())
             margins = 2 * (self.teachers(fake) > 0).sum(0) - self.options.teachers
         is_real = (margins + vote_noise > 0).to(fake.dtype)
-        return F.binary_cross_entropy_with_logits(self.student(fake)[:, 0], is_real), margins
+        return F.binary_cross_entropy_with_logits(self.student(fake)[:, 0], is_real)
 
     def generator_loss(self) -> Tensor:
         return called_real(self.student(self._blurred(self.fake_rows())))

@@ -1,13 +1,33 @@
 """The batches of a private objective, which are Poisson samples."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.privacy import Privacy
 from firebrick.tools.cli.batches import Batch, Batches, usable_feeds
 from firebrick.tools.cli.data import Data
+from firebrick.tools.cli.feeds import Feed
 from firebrick.tools.cli.output import count
+
+
+@dataclass
+class _Draws(Sequence[Batch]):
+    """A sample is drawn as it is asked for, since one that goes unused costs privacy."""
+
+    plan: list[Feed]
+    privacy: Privacy
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(_Draws(self.plan[index], self.privacy))
+        feed = self.plan[index]
+        return feed, self.privacy.sample(feed.rows)
 
 
 class Samples(Batches):
@@ -24,13 +44,13 @@ class Samples(Batches):
         # It is saved, and a digest of the values would tell whether a given row is among them.
         self.fingerprint = {"number of rows": str(feed.rows)}
         feed = replace(feed, split=[array.ndim > 0 for array in feed.arrays], batch_size=feed.rows)
-        self._plan = [feed] * round(1 / privacy.sample_rate)
+        self._plan, self.smallest = [feed] * round(1 / privacy.sample_rate), feed
 
     def in_order(self) -> list[Batch]:
         raise InputError("Private training samples its rows at random; leave out --no-shuffle.")
 
-    def shuffled(self, seed: int, epoch: int) -> list[Batch]:
-        return [(feed, self._privacy.sample(self.rows)) for feed in self._plan]
+    def shuffled(self, seed: int, epoch: int) -> Any:
+        return _Draws(self._plan, self._privacy)
 
     def description(self, *, shuffled: bool) -> str:
         privacy = self._privacy

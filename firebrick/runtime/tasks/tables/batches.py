@@ -37,7 +37,16 @@ class Batches:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        yield
+        """A private model's batches are covered by its own account, so they count as public."""
+        trainers = list(self.model.objectives.values()) if self.settings.is_private else []
+        former = [trainer.public_data for trainer in trainers]
+        try:
+            for trainer in trainers:
+                trainer.public_data = True
+            yield
+        finally:
+            for trainer, was_public in zip(trainers, former, strict=True):
+                trainer.public_data = was_public
 
     def train(self, objective: str) -> Step:
         names = self.settings.arguments[objective]

@@ -19,9 +19,10 @@ class Poisson(Conditional):
         self._secret, self._conditions = np.random.default_rng(), self.conditions_of_rows()
         self._critic, expected = self.model.objectives["critic"], min(settings.batch_size, rows)
         assert self._critic.privacy
-        self._privacy = self._critic.privacy = replace(
+        self._critic.privacy = replace(
             self._critic.privacy, sample_rate=expected / rows, expected_batch_size=expected
         )
+        self._privacy = self._critic.privacy
         if settings.condition_width and "chances" not in self.learned:
             scale = self._conditions.shape[1] / settings.count_epsilon
             counts = self._secret.laplace(self.count(self._conditions), scale)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from firebrick.runtime.errors import InputError, StateError
-from firebrick.runtime.model import Model
+from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.tasks.loop import check_integer, take_steps
 from firebrick.runtime.tasks.settings import saved_settings
 from firebrick.runtime.tasks.tables.batches import Batches, Conditional, Windows, one_hot
@@ -78,13 +78,13 @@ class Synthesizer:
         }
 
     def epsilon(self, delta: float) -> float:
-        """The privacy that `fit` has spent so far. It is infinite unless the model is private."""
+        """The privacy spent so far. Infinite unless the model is private, and trained only so."""
         if not (isinstance(delta, Real) and 0 < float(delta) < 1):
             raise InputError(f"delta is {delta!r}; it must lie between 0 and 1.")
         settings, learned = self.settings, self.model.metadata.get(LEARNED_KEY, {})
         if settings.batching == "poisson":
             return self.model.epsilon(delta) + settings.count_epsilon * ("chances" in learned)
-        if settings.batching == "teachers":
+        if settings.batching == "teachers" and not session_of(self.model).account.is_open:
             return epsilon_of(learned["log_moments"], delta) if "log_moments" in learned else 0.0
         return math.inf
 

@@ -22,8 +22,6 @@ class Teachers(Batches):
             raise InputError(f"The table has {rows} rows, too few for {teachers} teachers.")
         self._secret = np.random.default_rng()
         self._shares = self._secret.permutation(rows)[rows % teachers :].reshape(teachers, -1)
-        margins = np.arange(teachers + 1)
-        self._costs = log_moments(margins, 1 / self.settings.vote_noise)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -31,20 +29,18 @@ class Teachers(Batches):
         trainer, state = self.model.objectives["teachers"], self.model.state_dict()
         fresh = {name: state[name] for group in trainer.param_groups for name in group["params"]}
         try:
-            yield
+            with super().training():
+                yield
         finally:
             self.model.load_state_dict(fresh, strict=False)
             trainer.reset_optimizer()
 
     def train(self, objective: str) -> Step:
-        if objective != "student":
-            return super().train(objective)
-        # The worst case goes on the account first, in case the step is interrupted.
-        spent = np.asarray(self.learned.get("log_moments", 0.0))
-        self.learned["log_moments"] = (spent + self.settings.batch_size * self._costs[0]).tolist()
-        step = super().train(objective)
-        self.learned["log_moments"] = (spent + self._costs[np.abs(step.aux)].sum(0)).tolist()
-        return step
+        if objective == "student":
+            # The votes go on the account first, in case the step is interrupted.
+            cost = self.settings.batch_size * log_moments(1 / self.settings.vote_noise)
+            self.learned["log_moments"] = (cost + self.learned.get("log_moments", 0.0)).tolist()
+        return super().train(objective)
 
     def draw(self, names: Sequence[str]) -> Arrays:
         settings, (teachers, share) = self.settings, self._shares.shape
@@ -55,22 +51,13 @@ class Teachers(Batches):
         return {"shares": self.table.rows(np.take_along_axis(self._shares, chosen, 1))}
 
 
-def log_moments(margins: np.ndarray, rate: float) -> np.ndarray:
-    """Of the privacy loss of one noisy vote with each margin, as [margin, order].
+def log_moments(rate: float) -> np.ndarray:
+    """Of the privacy loss of one noisy vote, by order. `rate` is one over the noise's scale.
 
-    Theorems 2 and 3 and lemma 4 of Papernot et al., 2017, arXiv:1610.05755. `rate` is one over the
-    Laplace noise's scale.
+    Theorem 2 of Papernot et al., 2017, arXiv:1610.05755. Their tighter bound follows the teachers'
+    agreement, so it would itself tell about the data.
     """
-    gaps = rate * margins[:, None]
-    log_upset = np.log((2 + gaps) / 4) - gaps
-    is_clear = log_upset < -np.logaddexp(0, 2 * rate)  # where theorem 3 holds
-    log_kept = np.log1p(-np.exp(log_upset))
-    log_rest = np.log1p(-np.exp(np.where(is_clear, log_upset + 2 * rate, -np.inf)))
-    by_margin = np.logaddexp(
-        log_kept + ORDERS * (log_kept - log_rest), log_upset + 2 * rate * ORDERS
-    )
-    always = np.minimum(2 * rate**2 * ORDERS * (ORDERS + 1), 2 * rate * ORDERS)
-    return np.where(is_clear, np.minimum(by_margin, always), always)
+    return np.minimum(2 * rate**2 * ORDERS * (ORDERS + 1), 2 * rate * ORDERS)
 
 
 def epsilon_of(moments: Sequence[float], delta: float) -> float:
