@@ -61,6 +61,72 @@ def test_columns_are_told_apart():
     }
 
 
+def words(count, times=1):
+    return [f"word {number}" for number in range(count)] * times
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "reason"),
+    [
+        ("a", ["ann@example.com", "bo@example.org"] * 300, "e-mail"),
+        ("a", ["none"] * 99 + ["Ann <ANN@example.com>"], "e-mail"),
+        ("a", ["+47 22 33 44 55", "123-45-6789"] * 50, "telephone"),
+        ("a", ["123e4567-e89b-12d3-a456-426614174000"] * 9, "UUID"),
+        ("a", ["10.1.2.3", "10.1.2.4"] * 50, "network"),
+        ("a", ["Ann", "Bo", "Cy"], "3 different labels in 3 rows"),
+        ("a", words(12) + [None] * 90, "12 different"),
+        ("a", words(200, 3), "200 different"),
+        ("a", words(60) + [""] * 900, "61 different"),
+        ("a", words(1001, 10), "1001 different"),
+        ("customerID", words(30, 40), "30 different"),
+        ("Patient id", [7, 19, 4], "whole numbers"),
+    ],
+)
+def test_an_identifier_is_refused_at_any_size_unless_it_is_named(heading, cells, reason):
+    with pytest.raises(firebrick.InputError, match=f"'{heading}' looks like an id.*{reason}"):
+        firebrick.columns_of({heading: cells})
+    assert set(firebrick.columns_of({heading: cells}, [heading])[heading]) == set(cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "found"),
+    [
+        ([1.5, None, 2.5, "n/a", 3.5], "'n/a' in row 3"),
+        (["1", "2", "3"] * 99 + ["?"], "'[?]' in row 297"),
+        ([4, 5] + ["N/A"] * 30, "'N/A' in row 2"),
+        ([*map(str, range(50)), "12 kg", "12 kg"] * 9, "'12 kg' in row 50"),
+        ([0, 1] * 50 + ["l"], "'l' in row 100"),
+    ],
+)
+def test_the_cell_that_is_not_a_number_is_named(cells, found):
+    with pytest.raises(firebrick.InputError, match=f"'a' has {found}, among numbers"):
+        firebrick.columns_of({"a": cells})
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["Oslo", "Rome", "Oslo"],
+        [True, False],
+        ["1", "2", "3+"] * 20,
+        ["10000-20000", "20000-50000", "unknown"] * 20,
+        ["2020-01-31", "2020-02-29"] * 20,
+        [*words(50, 8), "rare", "rarer"],
+    ],
+)
+def test_ordinary_categories_pass(cells):
+    assert firebrick.columns_of({"paid": cells}) == {"paid": sorted(set(cells))}
+
+
+@pytest.mark.parametrize("scaling", ["quantiles", "copula"])
+def test_quantiles_keep_no_rare_value_but_the_ends(scaling):
+    pay = np.append(np.random.default_rng(0).lognormal(10, 1, 40), [30_000] * 9)
+    scale = encoded({"pay": pay}, scaling)[1]["pay"]
+    kept = np.interp(scale.quantiles, [-1, 1], [scale.low, scale.high])
+    is_kept = np.isclose(pay[:, None], kept, rtol=1e-9, atol=0).any(1)
+    assert set(pay[is_kept]) == {pay.min(), 30_000, pay.max()}
+
+
 def test_structured_and_masked_arrays_are_tables():
     table = np.ma.array([(1, "a"), (2, "b")], [("n", int), ("t", "U1")], mask=[(0, 1), (1, 0)])
     assert firebrick.columns_of(table) == {"n": {"missing": True}, "t": ["b", None]}
@@ -213,7 +279,6 @@ def test_bad_calls_are_named(unfitted):
         (lambda: synthesizer.fit(people(), [0]), "steps is 0"),
         (lambda: synthesizer.sample(0), "rows is 0"),
         (lambda: synthesizer.epsilon(0), "delta is 0"),
-        (lambda: firebrick.columns_of({"id": list(map(str, range(2000)))}), "2000 different"),
         (lambda: firebrick.columns_of(people(), ["zip"]), "categorical has 'zip'"),
         (lambda: firebrick.columns_of({0: [1]}), "must be a string"),
     ]:

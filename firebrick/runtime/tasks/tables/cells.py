@@ -1,5 +1,7 @@
 """Reads a user's table: a dict of columns, a data frame or a structured array."""
 
+import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -8,8 +10,24 @@ import numpy as np
 
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.tasks.tables.columns import Column, is_label, parsed, plain
+from firebrick.runtime.tasks.tables.identifiers import identifying_labels, identifying_numbers
 
-MOST_LABELS = 1000  # in a column that nobody called a category
+FEW_NUMBERS = 10  # that a category may have among its labels, as in "1", "2" and "3+"
+_BLANKS = {
+    "",
+    "-",
+    "--",
+    "?",
+    ".",
+    "na",
+    "n/a",
+    "#n/a",
+    "nan",
+    "none",
+    "null",
+    "missing",
+    "unknown",
+}
 Cells = dict[str, np.ndarray]
 """By column, in float64: a number or a label's place in its list, and NaN where it is missing."""
 
@@ -17,7 +35,8 @@ Cells = dict[str, np.ndarray]
 def columns_of(table: Any, categorical: Collection[str] = ()) -> dict[str, Any]:
     """The option `columns` of the zoo's table generators, as plain data that you may edit.
 
-    Text and booleans are categories, as are the columns named in `categorical`.
+    Text and booleans are categories, as are the columns named in `categorical`. Any other
+    column raises InputError if it looks like an identifier, or like numbers with some text.
     """
     arrays, described = _arrays(table), dict[str, Any]()
     categorical = [categorical] if isinstance(categorical, str) else list(categorical)
@@ -28,17 +47,53 @@ def columns_of(table: Any, categorical: Collection[str] = ()) -> dict[str, Any]:
             raise InputError(f"Column {name!r} has no values; drop it.")
         is_category = name in categorical or str(getattr(table[name], "dtype", "")) == "category"
         if _are_numbers(values[~absent]) and not is_category:
+            _refuse_identifier(name, identifying_numbers(name, values[~absent].tolist()))
             described[name] = {"missing": True} if absent.any() else "number"
             continue
-        labels = sorted(set(_labels(name, values[~absent])), key=lambda x: (isinstance(x, str), x))
-        if len(labels) > MOST_LABELS and not is_category:
-            raise InputError(
-                f"Column {name!r} has {len(labels)} different labels, as names or identifiers do. "
-                "Drop it, convert it to numbers, or name it in categorical."
-            )
+        cells = _labels(name, values[~absent])
+        if name not in categorical:
+            _refuse_stray_text(name, cells, np.flatnonzero(~absent))
+            _refuse_identifier(name, identifying_labels(name, cells))
+        labels = sorted(set(cells), key=lambda x: (isinstance(x, str), x))
         described[name] = labels + [None] * bool(absent.any())
     parsed(described)
     return described
+
+
+def _refuse_identifier(name: str, reason: str | None) -> None:
+    if reason:
+        raise InputError(
+            f"Column {name!r} looks like an identifier: {reason}. The brick and its samples could "
+            "give the real ones away. Drop it, or convert it to numbers if it holds amounts. If "
+            "its values are public, name it in categorical."
+        )
+
+
+def _refuse_stray_text(name: str, cells: Sequence[Any], rows: np.ndarray) -> None:
+    """One such cell would turn each of a column's numbers into a label."""
+    counts = Counter(cells)
+    numbers = {cell for cell in counts if _reads_as_number(cell)}
+    if not numbers or not (texts := counts.keys() - numbers):
+        return
+    blanks = {cell for cell in texts if str(cell).strip().lower() in _BLANKS}
+    in_numbers, in_words = (sum(counts[x] for x in part) for part in (numbers, texts - blanks))
+    is_scale = len(numbers) <= FEW_NUMBERS and all(counts[cell] > 1 for cell in texts - blanks)
+    if in_numbers > in_words and not (in_words and is_scale):
+        place = next(place for place, cell in enumerate(cells) if cell in texts)
+        raise InputError(
+            f"Column {name!r} has {cells[place]!r} in row {rows[place]}, among numbers. Convert "
+            "the column to numbers, with NaN or None where one is missing. If they are labels, "
+            "name it in categorical."
+        )
+
+
+def _reads_as_number(cell: Any) -> bool:
+    if not isinstance(cell, str):
+        return _is_number(cell)
+    try:
+        return math.isfinite(float(cell))
+    except ValueError:
+        return False
 
 
 def cells_of(table: Any, columns: Sequence[Column]) -> Cells:

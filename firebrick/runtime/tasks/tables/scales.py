@@ -11,6 +11,7 @@ from firebrick.runtime.tasks.tables.mixtures import Mixture, fit_mixture
 from firebrick.runtime.tasks.tables.settings import TableSettings
 
 MODE_WIDTH = 4  # deviations from a mode's mean, at which a scaled value is 1
+FEWEST_ROWS = 5  # behind any point of a column's quantile function, but for its ends
 SCORES = np.linspace(-4, 4, 257)
 LEVELS = np.array([NormalDist().cdf(score) for score in SCORES])
 
@@ -37,8 +38,7 @@ class Scale:
         decimals = _decimals(values) if column.decimals is None else column.decimals
         scale, generator = cls(low, high, decimals), np.random.default_rng(0)
         if settings.scaling in ("quantiles", "copula"):
-            levels = [0, *LEVELS[1:-1], 1]
-            scale.quantiles = np.quantile(scale._ranged(values), levels, method="nearest").tolist()
+            scale.quantiles = _quantiles(scale._ranged(values)).tolist()
         if settings.modes:
             mixture = fit_mixture(scale.encode(values, generator)[0], settings.modes)
             scale.mixture = [each.tolist() for each in mixture]
@@ -86,6 +86,20 @@ class Scale:
         levels = LEVELS[first] + generator.random(len(values)) * (LEVELS[last] - LEVELS[first])
         spread = np.interp(levels, LEVELS, SCORES)
         return np.where(last > first, spread, np.interp(values, self.quantiles, SCORES))
+
+
+def _quantiles(values: np.ndarray) -> np.ndarray:
+    """At `LEVELS`. The brick keeps them, so rare values count only by the means of neighbours."""
+    ordered = np.sort(values)
+    counts = np.searchsorted(ordered, ordered, "right") - np.searchsorted(ordered, ordered, "left")
+    is_known = counts >= FEWEST_ROWS
+    blocks = np.arange(len(ordered) - len(ordered) % FEWEST_ROWS).reshape(-1, FEWEST_ROWS)
+    blocks = blocks[~is_known[blocks].any(1)]
+    centres = blocks[:, FEWEST_ROWS // 2]
+    ordered[centres] = ordered[blocks].mean(1)
+    is_known[centres] = is_known[[0, -1]] = True
+    ranks = np.array([0, *LEVELS[1:-1], 1]) * (len(ordered) - 1)
+    return np.interp(ranks, np.flatnonzero(is_known), ordered[is_known])
 
 
 def _decimals(values: np.ndarray) -> int | None:
