@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cli_support import refusal, report
 
 import firebrick
 from firebrick import AnomalyDetector, Forecaster, InputError, Series
@@ -89,6 +90,18 @@ def test_the_rate_anneals_and_is_put_back(anneal, rates):
     assert model.param_groups == [{"lr": 2.0}]
 
 
+def test_a_bricks_own_schedule_is_left_alone():
+    (model := Echo()).is_scheduled = True
+    Forecaster(model).fit(np.arange(9), 3)
+    assert model.rates == [2, 2, 2]
+
+
+def test_a_fit_that_never_updates_raises():
+    (model := Echo()).train_step = lambda **batch: SimpleNamespace(loss=np.nan)
+    with pytest.raises(firebrick.StateError, match="Every step was skipped, 3 in all"):
+        Forecaster(model).fit(np.arange(9), 3)
+
+
 def test_gaps_are_masked_and_empty_windows_left_out():
     values = np.ma.masked_equal([1, 2, -1, 4, 5, -1, -1, -1, -1, 7, 8], -1)
     Forecaster(model := Echo(gaps=True)).fit(values, 1)
@@ -164,16 +177,24 @@ def loaded(name, folder, **options):
     return firebrick.load(path, threads=1)
 
 
+OPTIONS = {"known_covariates": 1, "gaps": True, "lookback": 8, "scaling": "global", "lr": 0.01}
+
+
+@pytest.fixture(scope="module")
+def mqcnn(tmp_path_factory):
+    return loaded("mqcnn", tmp_path_factory.mktemp("mqcnn"), batch_size=32, **OPTIONS)
+
+
 @pytest.mark.parametrize(
     "name", ["mqcnn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepar", "tft"))]
 )
-def test_a_brick_learns_announced_promotions_with_honest_quantiles(name, tmp_path):
+def test_a_brick_learns_announced_promotions_with_honest_quantiles(name, mqcnn, tmp_path):
     generator = np.random.default_rng(0)
     promotions = generator.random(3000) < 0.3
     sales = 500 + 100 * promotions + generator.normal(0, 10, 3000)
     training = np.where(generator.random(2000) < 0.05, np.nan, sales[:2000])
-    options = {"known_covariates": 1, "gaps": True, "lookback": 8, "scaling": "global", "lr": 0.01}
-    forecaster = Forecaster(loaded(name, tmp_path, batch_size=32, **options))
+    model = mqcnn.clone() if name == "mqcnn" else loaded(name, tmp_path, batch_size=32, **OPTIONS)
+    forecaster = Forecaster(model)
     forecaster.fit(Series(training, known=promotions), 500)
     forecaster.model.save(tmp_path / "trained.brick")
 
@@ -186,6 +207,52 @@ def test_a_brick_learns_announced_promotions_with_honest_quantiles(name, tmp_pat
         assert (truth < quantile).mean() == pytest.approx(level, abs=0.15)
 
 
+def raw_windows(model, scaling):
+    """A model with that scaling, and 37 windows far from the scale that it works in."""
+    (model := model.clone()).metadata["firebrick.task"]["scaling"] = scaling
+    steps = np.arange(37)[:, None, None] + np.arange(12)[:, None]
+    values, known = 5000 + 300 * np.sin(steps), 70 + 9 * np.cos(steps)
+    seen = steps % 7 > 0
+    past = {"past": np.where(seen, values, -1)[:, :8], "past_observed": seen[:, :8]}
+    future = {"future": values[:, 8:], "future_observed": seen[:, 8:]}
+    np.savez("windows.npz", **past, **future, known_covariates=known)
+    pairs = zip(np.where(seen, values, np.nan), known, strict=True)
+    return model, [Series(each[:8], known=more) for each, more in pairs], values
+
+
+@pytest.mark.parametrize("scaling", ["window", "mean", "global"])
+@pytest.mark.parametrize("trainer", ["fit", "command"])
+def test_the_commands_scale_as_a_forecaster_does(mqcnn, scaling, trainer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, series, values = raw_windows(mqcnn, scaling)
+    if trainer == "fit":
+        steps = np.arange(300)
+        sales = np.where(steps % 7, 5000 + 300 * np.sin(steps), np.nan)
+        Forecaster(model).fit(Series(sales, known=70 + 9 * np.cos(steps)), 200)
+        model.save("trained.brick")
+    else:
+        model.save("new.brick")
+        words = ["new.brick", "windows.npz", "--validation", "windows.npz", "--steps", 200]
+        assert report("train", *words, "-o", "trained.brick")["epochs"][-1]["validation_loss"] < 1
+    report("predict", "trained.brick", "windows.npz", "-o", "forecast.npy")
+    forecast = Forecaster(firebrick.load("trained.brick")).forecast(series)
+    expected = np.stack(list(forecast.quantiles.values()), -1)
+    np.testing.assert_allclose(np.load("forecast.npy"), expected, rtol=1e-5)
+    assert np.abs(forecast.point - values[:, 8:, 0]).mean() < 190  # as for a constant
+
+
+def test_predict_refuses_a_window_that_has_no_scale(mqcnn, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    raw_windows(mqcnn, "window")[0].save("model.brick")
+    for name, value, message in (
+        ("past", np.inf, "past holds inf"),
+        ("past_observed", 0, "only gaps"),
+    ):
+        np.save("bad.npy", np.full((37, 8, 1), value))
+        words = ["model.brick", "windows.npz", f"{name}=bad.npy", "-o", "out.npy"]
+        assert message in refusal("predict", *words)
+
+
 @pytest.mark.slow
 def test_a_brick_finds_an_anomaly_within_the_normal_range(tmp_path):
     values = 50 + 10 * np.sin(np.arange(1200) / 2) + np.random.default_rng(0).normal(0, 0.3, 1200)
@@ -195,3 +262,8 @@ def test_a_brick_finds_an_anomaly_within_the_normal_range(tmp_path):
     place = 100 + strange[100:120].argmax()
     strange[place] = 42
     assert place <= detector.score(strange).argmax() <= place + 1
+    detector.model.save(brick := tmp_path / "trained.brick")
+    window = strange[: detector.settings.lookback]
+    np.save(data := tmp_path / "past.npy", window[None, :, None])
+    report("predict", brick, data, "-o", out := tmp_path / "scores.npy")
+    np.testing.assert_allclose(np.load(out)[0], detector.score(window), rtol=1e-5)

@@ -62,24 +62,25 @@ class Forecaster(SeriesTask):
     def _forecast(
         self, series: Arrays, windows: Windows, origins: np.ndarray, many: bool
     ) -> Forecast:
-        pieces = [
-            {
-                name: _unscaled(x, scale, centre * (name != "seasonality"))
-                for name, x in results.items()
-            }
-            for results, centre, scale in self._predictions(
-                windows, origins, self._statistics(series)
-            )
-        ]
+        runs = self._predictions(windows, origins, self._statistics(series))
+        pieces = [in_own_units(*run) for run in runs]
         results = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
         rows = slice(None) if many else 0
         if levels := self.settings.quantiles:
-            ordered = np.moveaxis(np.sort(results["quantiles"][rows]), -1, 0)
+            ordered = np.moveaxis(results["quantiles"][rows], -1, 0)
             quantiles = dict(zip(levels, ordered, strict=True))
             return Forecast(quantiles[0.5], quantiles, {})
         channels = slice(None) if self.settings.channels > 1 else 0
         results = {name: x[rows, :, channels] for name, x in results.items()}
         return Forecast(results.pop("point"), {}, results)
+
+
+def in_own_units(results: Arrays, centre: np.ndarray, scale: np.ndarray) -> Arrays:
+    """A model's results, with quantiles that never cross. The level belongs to the trend."""
+    found = {
+        name: _unscaled(x, scale, centre * (name != "seasonality")) for name, x in results.items()
+    }
+    return {name: np.sort(x) if name == "quantiles" else x for name, x in found.items()}
 
 
 def _unscaled(x: np.ndarray, scale: np.ndarray, centre: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from firebrick.runtime.errors import InputError
+from firebrick.runtime.errors import InputError, StateError
 
 
 class Trained(Protocol):
@@ -34,18 +34,25 @@ def take_steps(
 ) -> np.ndarray:
     """The losses of `step`, which draws a batch and trains on it.
 
-    With `anneal`, the learning rate falls to zero along a cosine, and is then put back.
+    With `anneal`, the learning rate falls to zero along a cosine, and is then put back. A brick's
+    own schedule goes first.
     """
     check_integer("steps", steps, 1)
     check_integer("seed", seed, 0)
     generator = np.random.default_rng([seed, before := model.step_count])
-    rates, losses = [group["lr"] for group in model.param_groups], np.empty(steps)
+    groups = [] if getattr(model, "is_scheduled", False) else model.param_groups
+    rates, losses = [group["lr"] for group in groups], np.empty(steps)
     try:
         for number in range(steps):
-            _set_rates(model, rates, (1 + math.cos(math.pi * number / steps * anneal)) / 2)
+            _set_rates(groups, rates, (1 + math.cos(math.pi * number / steps * anneal)) / 2)
             losses[number] = step(generator)
     finally:
-        _set_rates(model, rates, 1)
+        _set_rates(groups, rates, 1)
+    if model.step_count == before:
+        raise StateError(
+            f"Every step was skipped, {steps} in all, as no gradient was finite. Look for extreme "
+            "values in the data, or train a new model at a lower lr."
+        )
     if skipped := before + steps - model.step_count:
         warnings.warn(
             f"{skipped} of {steps} steps were skipped, as their gradients were not finite.",
@@ -54,6 +61,6 @@ def take_steps(
     return losses
 
 
-def _set_rates(model: Trained, rates: Sequence[float], share: float) -> None:
-    for group, rate in zip(model.param_groups, rates, strict=True):
+def _set_rates(groups: Sequence[dict[str, Any]], rates: Sequence[float], share: float) -> None:
+    for group, rate in zip(groups, rates, strict=True):
         group["lr"] = rate * share

@@ -35,9 +35,41 @@ def statistics_of(series: Sequence[Arrays], settings: SeriesSettings) -> Statist
         rows = np.vstack([each[field] for each in series])
         if (empty := np.isnan(rows).all(0)).any():
             raise InputError(f"Channel {empty.argmax()} has only gaps; leave it out.")
-        mean, deviation = _moments(rows, axis=0)
+        mean, deviation = moments(rows, axis=0)
         found[field] = [mean[0].tolist(), _first_usable(mean, deviation)[0].tolist()]
     return found
+
+
+def scaled(
+    raw: Arrays, spread: np.ndarray, settings: SeriesSettings, statistics: Statistics
+) -> Batch:
+    """The model's arguments, from the same in their own units and with NaN for a gap.
+
+    `spread` is the deviation of each window's series so far, as [rows, 1, channel].
+    """
+    centre, scale = _scaling(raw["past"], LEAST_SCALE * spread, settings, statistics)
+    arrays = {part: (raw[part] - centre) / scale for part in ("past", "future") if part in raw}
+    for part in list(arrays) if settings.gaps else []:
+        arrays[f"{part}_observed"] = observed = ~np.isnan(arrays[part])
+        arrays[part] = np.where(observed, arrays[part], 0)
+    for field in "past", "known", "static":
+        if (name := f"{field}_covariates") in raw:
+            mean, deviation = statistics[field]
+            arrays[name] = (raw[name] - mean) / deviation
+    return Batch(arrays, centre, scale)
+
+
+def _scaling(
+    past: np.ndarray, least: np.ndarray, settings: SeriesSettings, statistics: Statistics
+) -> tuple[np.ndarray, np.ndarray]:
+    if settings.scaling == "global":
+        centre, scale = np.array(statistics["values"])[:, None, None]
+        return centre, scale
+    if settings.scaling == "mean":
+        size, _ = moments(np.abs(past), axis=1)
+        return np.zeros_like(size), _first_usable(size, np.maximum(size, least))
+    mean, deviation = moments(past, axis=1)
+    return mean, _first_usable(mean, np.maximum(deviation, least))
 
 
 class Windows:
@@ -94,35 +126,16 @@ class Windows:
         settings, owners = self.settings, self._owners(origins)
         behind = origins[:, None] + np.arange(-settings.lookback, 0)
         ahead = origins[:, None] + np.arange(settings.horizon)
-        past = self._steps["values"][behind]
-        centre, scale = self._scaling(past, origins, statistics)
-        arrays = {"past": (past - centre) / scale}
+        raw = {"past": self._steps["values"][behind]}
         if future and settings.horizon:
-            arrays["future"] = (self._steps["values"][ahead] - centre) / scale
-        for part in list(arrays) if settings.gaps else []:
-            arrays[f"{part}_observed"] = observed = ~np.isnan(arrays[part])
-            arrays[part] = np.where(observed, arrays[part], 0)
+            raw["future"] = self._steps["values"][ahead]
         places = {"past": behind, "known": np.hstack([behind, ahead]), "static": owners}
         for field in places.keys() & self._series[0].keys():
-            mean, deviation = statistics[field]
-            chosen = (self._steps | self._rows)[field][places[field]]
-            arrays[f"{field}_covariates"] = (chosen - mean) / deviation
+            raw[f"{field}_covariates"] = (self._steps | self._rows)[field][places[field]]
+        batch = scaled(raw, self._spread[origins - 1, None], settings, statistics)
         if settings.categories:
-            arrays["categories"] = self._rows["categories"][owners]
-        return Batch(arrays, centre, scale)
-
-    def _scaling(
-        self, past: np.ndarray, origins: np.ndarray, statistics: Statistics
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if self.settings.scaling == "global":
-            centre, scale = np.array(statistics["values"])[:, None, None]
-            return centre, scale
-        least = LEAST_SCALE * self._spread[origins - 1, None]
-        if self.settings.scaling == "mean":
-            size, _ = _moments(np.abs(past), axis=1)
-            return np.zeros_like(size), _first_usable(size, np.maximum(size, least))
-        mean, deviation = _moments(past, axis=1)
-        return mean, _first_usable(mean, np.maximum(deviation, least))
+            batch.arrays["categories"] = self._rows["categories"][owners]
+        return batch
 
     def _count(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return self._seen[stops] - self._seen[starts]
@@ -150,7 +163,7 @@ def _resized(steps: np.ndarray, length: int) -> np.ndarray:
     return np.vstack([steps[:length], missing])
 
 
-def _moments(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+def moments(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     seen = ~np.isnan(x)
     return x.mean(axis, keepdims=True, where=seen), x.std(axis, keepdims=True, where=seen)
 

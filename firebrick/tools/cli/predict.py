@@ -16,6 +16,7 @@ from firebrick.tools.cli import options
 from firebrick.tools.cli.data import Data, suffix_of, write_arrays
 from firebrick.tools.cli.feeds import Feed, feeds_for
 from firebrick.tools.cli.output import Outcome, check_output, say
+from firebrick.tools.cli.series import scaler_of
 
 SUMMARY = "run a brick's predict on a data file, without torch"
 EXAMPLES = """examples:
@@ -74,24 +75,28 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def _predict(model: Model, feed: Feed) -> Sequence[np.ndarray]:
+    scaler = scaler_of(model.metadata)
+    predict = scaler.predicting(model.predict) if scaler else model.predict
+
     def outputs(rows: slice) -> list[np.ndarray]:
         leaves: list[np.ndarray] = []
-        collect(feed.program["result"], feed.call(model.predict, rows), "output", leaves)
+        collect(feed.program["result"], feed.call(predict, rows), "output", leaves)
         return leaves
 
     if not any(feed.split):
         return outputs(slice(None))
     axis, before = feed.axis, [slice(None)] * feed.axis
-    results = [
-        np.empty([*slot["shape"][:axis], feed.rows, *slot["shape"][axis + 1 :]], slot["dtype"])
-        for slot in feed.program["outputs"]
-    ]
+    results: list[np.ndarray] = []
     # Whole batches, so that only the last piece is padded; enough pieces to show progress.
     piece = feed.batch_size * math.ceil(feed.rows / feed.batch_size / 1000)
-    with tqdm(total=feed.rows, unit="row", leave=False, delay=1) as bar:
+    with tqdm(total=feed.rows, unit="row", leave=False, delay=1, disable=None) as bar:
         for start in range(0, feed.rows, piece):
             rows = slice(start, min(start + piece, feed.rows))
-            for result, output in zip(results, outputs(rows), strict=True):
+            found = outputs(rows)
+            results = results or [
+                np.empty([*x.shape[:axis], feed.rows, *x.shape[axis + 1 :]], x.dtype) for x in found
+            ]
+            for result, output in zip(results, found, strict=True):
                 result[*before, rows] = output
             bar.update(rows.stop - start)
     return results

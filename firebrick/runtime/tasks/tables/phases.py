@@ -15,7 +15,8 @@ class Phase:
     ) -> None:
         self.turns, self.batches, self.losses = turns, batches, losses
         trainers = [batches.model.objectives[name] for name in dict.fromkeys(turns)]
-        self.param_groups = [group for trainer in trainers for group in trainer.param_groups]
+        unscheduled = [trainer for trainer in trainers if not trainer.is_scheduled]
+        self.param_groups = [group for trainer in unscheduled for group in trainer.param_groups]
         self.step_count = 0
 
     def step(self, _: np.random.Generator) -> float:
