@@ -100,9 +100,10 @@ def test_the_demo(tmp_path, monkeypatch):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "neither torch nor the compiler" in done.stdout
     assert (tmp_path / "out/forecast.png").read_bytes().startswith(b"\x89PNG")
-    error, naive = map(float, re.search(r"MSE ([\d.]+); naive \D*([\d.]+)", done.stdout).groups())
-    assert error < 0.03
-    assert naive == pytest.approx(0.33, abs=0.005)
+    line = re.search("test MSE.*", done.stdout)[0]
+    error, last_week, yesterday = map(float, re.findall(r"\d\.\d+", line))
+    assert error < last_week == 0.0074
+    assert yesterday == pytest.approx(0.33, abs=0.005)
 
     monkeypatch.syspath_prepend(ROOT / "examples/forecast")
     from demo import OPTIONS

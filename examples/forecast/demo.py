@@ -7,8 +7,8 @@ from pathlib import Path
 
 import firebrick
 
-# Two days of half hours give the next six hours.
-OPTIONS = {"lookback": 96, "horizon": 12, "blocks": 9, "width": 256, "batch_size": 64}
+# Eight days of half hours give the next six hours.
+OPTIONS = {"lookback": 384, "horizon": 12, "blocks": 9, "width": 256, "batch_size": 64}
 
 
 def main():

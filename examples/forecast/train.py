@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 import firebrick
 
 DAY = 48
-STEPS = 450
+STEPS = 900
+BASELINES = {"same time last week": 7 * DAY, "same time yesterday": DAY}
 
 
 def plot(forecasts, errors, path):
@@ -23,11 +24,11 @@ def plot(forecasts, errors, path):
     axes = figure.subplots()
     days = np.arange(len(taylor.xx)) / DAY
     axes.plot(days, taylor.xx / 1000, color="black", linewidth=1, label="demand")
-    for name, color in ("naive", "silver"), ("N-BEATS", "firebrick"):
+    for name, color in ("same time last week", "silver"), ("N-BEATS", "firebrick"):
         horizon = forecasts[name].shape[1]
         gigawatts = forecasts[name][::horizon] / 1000
         lines = axes.plot(days.reshape(-1, horizon).T, gigawatts.T, color=color, linewidth=1.6)
-        lines[0].set_label(f"{name}, MSE {errors[name]:.3f}")
+        lines[0].set_label(f"{name}, MSE {errors[name]:.4f}")
     axes.set(xlabel="day of the test week", ylabel="GW", xlim=(0, 7))
     axes.set_title("Electricity demand in England and Wales, forecast six hours ahead")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
@@ -45,13 +46,11 @@ def main(folder):
     demand, horizon = taylor.y, forecaster.settings.horizon
     origins = np.arange(len(taylor.x), len(demand) - horizon + 1)
     steps = origins[:, None] + np.arange(horizon)
-    forecasts = {
-        "N-BEATS": forecaster.backtest(demand, origins).point,
-        "naive": demand[steps - DAY],
-    }
+    forecasts = {"N-BEATS": forecaster.backtest(demand, origins).point}
+    forecasts |= {name: demand[steps - lag] for name, lag in BASELINES.items()}
     # As a share of the series' variance.
     errors = {k: np.mean((v - demand[steps]) ** 2) / taylor.x.var() for k, v in forecasts.items()}
-    print(f"test MSE {errors['N-BEATS']:.4f}; naive (same time yesterday) {errors['naive']:.4f}")
+    print("test MSE:", "; ".join(f"{name} {error:.4f}" for name, error in errors.items()))
     plot(forecasts, errors, folder / "forecast.png")
     print(f"wrote {folder / 'nbeats-trained.brick'} and {folder / 'forecast.png'}")
 
