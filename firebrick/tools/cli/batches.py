@@ -1,6 +1,6 @@
 """A data set cut into the batches that an objective was built for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -55,6 +55,9 @@ class Batches:
 
     def __len__(self) -> int:
         return len(self._plan)
+
+    def change_feeds(self, change: Callable[[Feed], Feed]) -> None:
+        self._plan, self.smallest = list(map(change, self._plan)), change(self.smallest)
 
     def in_order(self) -> list[Batch]:
         return list(self._cut(np.arange(self.rows)))

@@ -22,6 +22,7 @@ from firebrick.tools.cli.loop import Loop, steps_per_epoch, summary
 from firebrick.tools.cli.output import Outcome, check_output, count, same_file, say
 from firebrick.tools.cli.runs import Run, Settings
 from firebrick.tools.cli.samples import Samples
+from firebrick.tools.cli.series import scale_batches
 
 SUMMARY = "train a brick on a data file, without torch"
 EXAMPLES = """examples:
@@ -105,6 +106,7 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
             raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
         held_out.named |= {k: value for k, value in data.numbers().items() if k not in held_out}
         validation = Batches(entry, axis, held_out, "validation")
+    scaling = scale_batches(manifest["progress"]["metadata"], training, validation)
     if arguments.epochs or not settings.steps:
         per_epoch = steps_per_epoch(training, settings.accumulate)
         settings = replace(settings, steps=(arguments.epochs or 1) * per_epoch)
@@ -120,6 +122,7 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
         if arguments.delta is not None:  # what would fail at the end fails now
             model.objectives[settings.objective].epsilon(arguments.delta)
         _check_own_schedule(model, settings)
+        model.metadata |= scaling
         if settings.lr is not None and not saved:
             _set_rates(model, settings.objective, settings.lr)
         loop = Loop(
