@@ -30,7 +30,8 @@ def traceless_writes(
     """Each line's place, and the tensors that it may write. `repeated` methods are left out."""
     own = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
     children = dict(module.named_children())
-    for place, names in _lines(type(module), tuple(repeated)):
+    kind: type = type(module)
+    for place, names in _lines(kind, tuple(repeated)):
         if "data" in names and hasattr(module, "data"):
             continue
         target = next((name for name in names if name in own or name in children), "")
@@ -44,7 +45,8 @@ def traceless_writes(
 def _lines(kind: type, repeated: tuple[str, ...]) -> list[_Line]:
     """Of the class's constructors, and of the methods and global functions that they name."""
     pending = [vars(each).get("__init__") for each in kind.__mro__]
-    seen, found = set(), []
+    seen: set[FunctionType] = set()
+    found: list[_Line] = []
     while pending:
         function = pending.pop()
         if not isinstance(function, FunctionType) or function in seen:
