@@ -46,7 +46,9 @@ def _compiled(recipe: Recipe, chosen: Sequence[Target], cache: bool, packed: boo
     description = _describe(exported, layout, programs, refusals)
     refusals.raise_if_any()
     description["progress"]["metadata"] = recipe.metadata
-    description["progress"]["account"] = first_account(description["progress"], recipe.weights)
+    description["progress"]["account"] = first_account(
+        description["progress"], recipe.weights, recipe.model.parameters()
+    )
     description["precision"], description["quantize"] = recipe.precision, recipe.quantize
     description["origins"] += programs.functions.origins
     segments = programs.functions.finish()

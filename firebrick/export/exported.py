@@ -17,6 +17,7 @@ from firebrick.export.flat import FlatProgram, flatten_capture
 from firebrick.export.halves import is_half
 from firebrick.export.optimizers import ImportedOptimizer
 from firebrick.export.private.calls import PrivateCall, settings_of
+from firebrick.export.private.data_sets import refuse_data_sets
 from firebrick.export.private.programs import private_program
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.refusals import Refusals
@@ -122,7 +123,10 @@ class _Exporter:
         self._traces: Traces = {}
 
     def entry(self, calls: Sequence[Call], refusals: Refusals, *, commits: bool) -> ExportedEntry:
-        captures = filter(None, (capture(self.tensors, call, refusals) for call in calls))
+        captures = list(filter(None, (capture(self.tensors, call, refusals) for call in calls)))
+        if any(objective.privacy for objective in self._recipe.objectives.values()):
+            for captured in captures:
+                refuse_data_sets(captured, self.tensors)
         flats = [
             flatten_capture(c, self._keep, self._traces, refusals, commits=commits)
             for c in captures
