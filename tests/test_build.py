@@ -102,3 +102,11 @@ def test_mistakes_in_a_recipe_are_explained(tmp_path):
         firebrick.build(recipe(), tmp_path / "model.brick", targets=["pentium"])
     with pytest.raises(FileNotFoundError, match="does not exist"):
         firebrick.build(recipe(), tmp_path / "nowhere" / "model.brick")
+
+
+def test_objectives_that_would_share_moments_are_refused(tmp_path):
+    module = nn.Linear(5, 3)
+    objective = firebrick.Objective(mse, batch(0), torch.optim.Adam(module.parameters()))
+    recipe = firebrick.Recipe(module, train={"one": objective, "other": objective})
+    with pytest.raises(firebrick.UnsupportedError, match="one and other share an optimizer"):
+        firebrick.build(recipe, tmp_path / "model.brick")

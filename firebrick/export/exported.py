@@ -32,6 +32,7 @@ from firebrick.export.splitting import (
 from firebrick.export.weights import tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import Adapter, TrainerProgress
+from firebrick.runtime.optimizers import moments_in_use
 from firebrick.runtime.privacy import Privacy
 
 
@@ -106,6 +107,7 @@ def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusal
         },
     )
     _check_one_average(exported.objectives)
+    _check_own_moments(recipe, exported.objectives)
     programs = exported.programs()
     _check_no_overlap(arrays, {name for flat in programs for name in flat.gradients | flat.writes})
     for flat in programs:
@@ -250,6 +252,20 @@ def _check_no_overlap(tensors: dict[str, Values], changing: set[str]) -> None:
                 f"{first} and {second} are different tensors over the same memory. "
                 "Tie them by assigning the parameter itself: a.weight = b.weight."
             )
+
+
+def _check_own_moments(recipe: Recipe, objectives: dict[str, ExportedObjective]) -> None:
+    for first, second in itertools.combinations(objectives, 2):
+        if recipe.objectives[first].optimizer is not recipe.objectives[second].optimizer:
+            continue
+        optimizer = objectives[first].optimizer
+        for name in sorted(objectives[first].trained.keys() & objectives[second].trained.keys()):
+            if moments_in_use(optimizer.kind, optimizer.groups[optimizer.group_of[name]]):
+                raise UnsupportedError(
+                    f"The objectives {first} and {second} share an optimizer, but each would keep "
+                    f"its own moments of {name}. Give each its own optimizer, or make them one "
+                    "objective."
+                )
 
 
 def _check_one_average(objectives: dict[str, ExportedObjective]) -> None:
