@@ -48,8 +48,9 @@ def scaled(
     `spread` is the deviation of each window's series so far, as [rows, 1, channel].
     """
     centre, scale = _scaling(raw["past"], LEAST_SCALE * spread, settings, statistics)
-    arrays = {part: (raw[part] - centre) / scale for part in ("past", "future") if part in raw}
-    for part in list(arrays) if settings.gaps else []:
+    parts: list[str] = [part for part in raw if part in ("past", "future")]
+    arrays = {part: (raw[part] - centre) / scale for part in parts}
+    for part in parts if settings.gaps else []:
         arrays[f"{part}_observed"] = observed = ~np.isnan(arrays[part])
         arrays[part] = np.where(observed, arrays[part], 0)
     for field in "past", "known", "static":

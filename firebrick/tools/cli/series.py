@@ -1,7 +1,7 @@
 """The commands take a series model's windows in their own units, and scale them as `fit` does."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Scaler:
         return raw_predict
 
     def scaling(self, feed: Feed) -> Feed:
-        return _ScaledFeed(*(getattr(feed, each.name) for each in fields(Feed)), self)
+        return _ScaledFeed(**vars(feed), scaler=self)
 
 
 @dataclass(frozen=True)
