@@ -3,11 +3,14 @@
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 
@@ -40,7 +43,7 @@ class Fakes:
         if key in self._results:
             return self._fresh(self._results[key], fake)
         result = self._pointwise(op, fake, args, kwargs)
-        result = op(*args, **kwargs) if result is None else result
+        result = self._computed(op, fake, args, kwargs) if result is None else result
         parts = result if isinstance(result, tuple) else [result]
         if key and all(part is None or _is_new(part, args) for part in parts):
             self._results[key] = _layouts(result)
@@ -51,6 +54,19 @@ class Fakes:
         if (key := _form(fake)) not in self._examples:
             self._examples[key] = self._viewed(aten.detach.default, fake)
         return self._examples[key]
+
+    def _computed(self, op: Any, fake: FakeTensor, args: Any, kwargs: Any) -> Any:
+        try:
+            if forward_ad._current_level < 0:
+                return op(*args, **kwargs)
+            # Choosing an overload prints the arguments, which asks for tangents below autograd.
+            with mock.patch.object(forward_ad, "_current_level", -1):
+                return op(*args, **kwargs)
+        except ZeroDivisionError:
+            # torch's Python formulas divide by an empty tensor's size, where its kernels do not.
+            with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+                args, kwargs = tree_map_only(Tensor, _real_zeros, (args, kwargs))
+                return self._fresh(_layouts(op(*args, **kwargs)), fake)
 
     def _fresh(self, layouts: Any, like: FakeTensor) -> Any:
         if not isinstance(layouts, list):
@@ -130,6 +146,10 @@ def _layouts(result: Any) -> Any:
     if isinstance(result, Tensor):
         return [result.shape, result.stride(), result.dtype]
     return result and tuple(map(_layouts, result))
+
+
+def _real_zeros(fake: Tensor) -> Tensor:
+    return torch.zeros(fake.shape, dtype=fake.dtype)
 
 
 def _miniature(value: Any) -> Any:

@@ -16,11 +16,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from firebrick.export.fakes import Fakes, is_fake
 from firebrick.export.origins import Origin
+from firebrick.export.zeros import SymbolicZeros
 
 aten = torch.ops.aten
 
 EXPANDED_AT_ONCE: dict[Any, Callable[..., Any]] = {}
 """Ops that cannot wait for expansion: they read eager's strides, or are checks with no result."""
+
+# A graph names every view as one. These hide that they make one, or make it in place.
+_VIEWS = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten.as_strided_.default: aten.as_strided.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+}
 
 # The slot for tracers: below every other mode, and above fake tensors.
 _SLOT = torch._C._TorchDispatchModeKey.PROXY
@@ -60,7 +75,7 @@ class Recorder(TorchDispatchMode):
         # Weak, since autograd copies a gradient that anyone else still holds.
         self._nodes = WeakIdKeyDictionary()
         self._hidden: list[Any] = []
-        self._fakes = Fakes()
+        self._fakes, self._zeros = Fakes(), SymbolicZeros()
 
     @classmethod
     def is_infra_mode(cls) -> bool:
@@ -104,12 +119,17 @@ class Recorder(TorchDispatchMode):
         if expand := op.decompose if _is_composite(op) else EXPANDED_AT_ONCE.get(op):
             with self:
                 return expand(*args, **kwargs)
+        if self._zeros.concerns(op):
+            with self:
+                if (zeros := self._zeros.instead(op, args, kwargs)) is not None:
+                    return zeros
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
         result = self._fakes.run(op, args, kwargs)
         if _is_query(op):
             return result
         named = {key: self._argument(value) for key, value in kwargs.items()}
-        node = self.graph.create_node("call_function", op, self._argument(args), named)
+        target = _VIEWS[op] if op in _VIEWS and is_fake(args[0]) else op
+        node = self.graph.create_node("call_function", target, self._argument(args), named)
         origin = self._find_origin()
         self._bind(node, result, origin if origin.op else origin.of(op_name(op)))
         return result
@@ -140,6 +160,10 @@ class Recorder(TorchDispatchMode):
             example = self._fakes.example(result) if is_fake(result) else result
         node.meta.update(val=example, origin=origin)
         return example
+
+
+def is_tracing() -> bool:
+    return isinstance(torch._C._get_dispatch_mode(_SLOT), Recorder)
 
 
 def current_tracer() -> Recorder:

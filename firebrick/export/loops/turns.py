@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from firebrick.export.loops import primitive
 from firebrick.export.loops.bodies import encode
 from firebrick.export.origins import Origin
-from firebrick.export.recorder import Recorder, current_tracer
+from firebrick.export.recorder import Recorder, current_tracer, is_tracing
 from firebrick.export.tracing import view_base, written_arguments
 
 aten = torch.ops.aten
@@ -31,9 +31,12 @@ _CHECKS = {aten._assert_async.default, aten._assert_async.msg}
 
 
 def is_recording() -> bool:
-    """Under vmap or torch.func.grad it is not: their tensors wrap the ones that are recorded."""
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return isinstance(mode, Recorder) and not torch._C._are_functorch_transforms_active()
+    """Under vmap or torch.func.grad it is not: their tensors wrap the ones that are recorded.
+
+    Nor is it in forward mode, for which a compiled loop has no rule.
+    """
+    is_forward = torch.autograd.forward_ad._current_level >= 0
+    return is_tracing() and not (torch._C._are_functorch_transforms_active() or is_forward)
 
 
 class Turn:
