@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from firebrick.export import halves
+from firebrick.export import halves, strided
 from firebrick.export.decomposing import Parts, Value, trace_decomposition
-from firebrick.export.decompositions import strided
 from firebrick.export.decompositions.complex_table import (
     complex_decompositions_for,
     complex_from_parts,

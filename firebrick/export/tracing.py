@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.origins import Origin
 from firebrick.export.recorder import Recorder
+from firebrick.export.strided_views import StridedViews
 
 
 def trace(
@@ -45,7 +46,7 @@ def functional(module: fx.GraphModule) -> fx.GraphModule:
     """The same results with no op that writes to a tensor. Writes to inputs are dropped."""
     if not any(map(_mutates, module.graph.nodes)):
         return module
-    runner = _OriginKeeper(module)
+    runner = StridedViews(module, {node: written_arguments(node) for node in module.graph.nodes})
     examples = [node.meta["val"] for node in placeholders(module.graph)]
     written = [n.meta["val"] for node in module.graph.nodes for n in written_arguments(node)]
     is_lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in written)
@@ -89,7 +90,7 @@ def view_base(node: fx.Node) -> fx.Node:
     """The node that made the memory which this one views."""
     while True:
         op = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
-        if not getattr(op, "is_view", False) and op is not torch.ops.aten._unsafe_view.default:
+        if not getattr(op, "is_view", False):
             return node
         node = node.args[0]  # type: ignore[assignment]
 

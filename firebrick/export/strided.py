@@ -40,6 +40,12 @@ def write(
     return window(_put(memory, size, stride, start, new), base.shape, layout, base_offset)
 
 
+def write_at(base: Tensor, layout: Ints, offset: int, places: Tensor, new: Tensor) -> Tensor:
+    """`places` count from the start of the memory, and are within the base."""
+    memory = _memory(base, layout, offset, 0).index_put((places,), new)
+    return window(memory, base.shape, layout, offset)
+
+
 def _end(size: Ints, stride: Ints, start: int) -> int:
     return start + 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
 
