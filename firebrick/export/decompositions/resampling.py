@@ -1,4 +1,4 @@
-"""Average pooling and antialiased resizing: fixed weighted sums along one axis at a time."""
+"""Fixed weighted sums along one axis at a time, and average pooling as such sums."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.decompositions.table import decomposes
@@ -41,10 +40,14 @@ class Taps:
         """`axis` counts from the front."""
         count, size = self.shape
         if (self.weights == 1).all():
-            if self._tiles():
-                return x.unflatten(axis, (count, size // count)).sum(axis + 1)
             if self.transposed()._tiles():
                 return x.repeat_interleave(count // size, axis)
+            if self._tiles():
+                return x.unflatten(axis, (count, size // count)).sum(axis + 1)
+            if np.array_equal(self.rows, np.arange(count)):
+                return aten.index(
+                    x, [*[None] * axis, torch.tensor(self.columns).clamp(0, size - 1)]
+                )
         slots = np.arange(len(self.rows)) - np.searchsorted(self.rows, self.rows)
         columns = np.zeros((count, slots.max(initial=0) + 1), np.int64)
         weights = np.zeros(columns.shape)
@@ -65,7 +68,7 @@ class Taps:
         )
 
 
-def _resample(x: Tensor, axes: Sequence[Taps]) -> Tensor:
+def resample(x: Tensor, axes: Sequence[Taps]) -> Tensor:
     """Over the last axes. Channels go innermost, where convolutions leave them."""
     channels = x.ndim - len(axes) - 1
     x = x.movedim(channels, -1)
@@ -117,11 +120,11 @@ def adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _average(x: Tensor, axes: Sequence[Taps], counts: Sequence[np.ndarray]) -> Tensor:
-    return _divided(_resample(x, axes), counts)
+    return _divided(resample(x, axes), counts)
 
 
 def _spread(gradient: Tensor, axes: Sequence[Taps], counts: Sequence[np.ndarray]) -> Tensor:
-    return _resample(_divided(gradient, counts), [taps.transposed() for taps in axes])
+    return resample(_divided(gradient, counts), [taps.transposed() for taps in axes])
 
 
 def _average_pool(rank: int, x: Tensor, *args: Any) -> Tensor:
@@ -147,35 +150,3 @@ decomposes(aten.avg_pool2d_backward.default)(partial(_average_pool_backward, 2))
 decomposes(aten.avg_pool3d_backward.default)(partial(_average_pool_backward, 3))
 decomposes(aten._adaptive_avg_pool2d_backward.default)(partial(_adaptive_pool_backward, 2))
 decomposes(aten._adaptive_avg_pool3d_backward.default)(partial(_adaptive_pool_backward, 3))
-
-
-def _filters(
-    op: Any, dtype: torch.dtype, old: Ints, new: Ints, align_corners: bool, *scales: float | None
-) -> list[Taps]:
-    """torch's own weights, which are what it makes of an identity matrix."""
-    if not dtype.is_floating_point:
-        raise NotImplementedError(f"it rounds {dtype} in fixed point; convert to float32 first")
-    axes = []
-    for size, count, scale in zip(old, new, (*scales, None, None), strict=False):
-        with _disable_current_modes():
-            impulses = torch.eye(size, dtype=dtype).reshape(1, size, 1, size)
-            matrix = op(impulses, [1, count], align_corners, None, scale).numpy()[0, :, 0].T
-        rows, columns = np.nonzero(matrix)
-        axes.append(Taps((count, size), rows, columns, matrix[rows, columns]))
-    return axes
-
-
-def _antialiased(op: Any, x: Tensor, size: Ints, *args: Any) -> Tensor:
-    return _resample(x, _filters(op, x.dtype, x.shape[2:], size, *args))
-
-
-def _antialiased_backward(op: Any, gradient: Tensor, new: Ints, old: Ints, *args: Any) -> Tensor:
-    axes = _filters(op, gradient.dtype, old[2:], new, *args)
-    return _resample(gradient, [taps.transposed() for taps in axes])
-
-
-for _filter in ("bilinear", "bicubic", "lanczos"):
-    _forward = getattr(aten, f"_upsample_{_filter}2d_aa").default
-    _backward = getattr(aten, f"_upsample_{_filter}2d_aa_backward").default
-    decomposes(_forward)(partial(_antialiased, _forward))
-    decomposes(_backward)(partial(_antialiased_backward, _forward))
