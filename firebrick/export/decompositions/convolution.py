@@ -154,11 +154,27 @@ def convolution_backward(
     return of_input, of_weight, gradient.sum([0, *range(2, x.ndim)])
 
 
-def _without_kernel(plain: Callable[..., Any], *args: Any) -> Any:
+def _empty_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    zeros = x.new_zeros(aten.convolution(x, weight, bias, *geometry).shape)
+    return zeros if bias is None else zeros + bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _empty_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias_shape: Ints | None, *geometry: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    total = gradient.sum([0, *range(2, x.ndim)])
+    of_bias = total if gradient.numel() or not bias_shape else total.new_zeros(bias_shape)
+    return torch.zeros_like(x), torch.zeros_like(weight), of_bias
+
+
+def _without_kernel(plain: Callable[..., Any], empty: Callable[..., Any], *args: Any) -> Any:
     tensors = [each for each in args if isinstance(each, Tensor)]
-    has_kernel = all(each.is_floating_point() and each.numel() for each in tensors)
-    return NotImplemented if has_kernel else plain(*args)
+    if not all(each.numel() for each in tensors):
+        return empty(*args)
+    return NotImplemented if all(each.is_floating_point() for each in tensors) else plain(*args)
 
 
-decomposes(aten.convolution.default)(partial(_without_kernel, convolution))
-decomposes(aten.convolution_backward.default)(partial(_without_kernel, convolution_backward))
+decomposes(aten.convolution.default)(partial(_without_kernel, convolution, _empty_convolution))
+decomposes(aten.convolution_backward.default)(
+    partial(_without_kernel, convolution_backward, _empty_backward)
+)

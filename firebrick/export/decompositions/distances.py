@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from firebrick.export.decompositions.spreads import norm
 from firebrick.export.decompositions.table import decomposes
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) -> T
     gaps = _differences(a, b)().abs()
     if p == 0 or not a.shape[-1]:
         return gaps.ceil().clamp(max=1).sum(-1)
-    return gaps.amax(-1) if p == math.inf else (gaps**p).sum(-1) ** (1 / p)
+    return gaps.amax(-1) if p == math.inf else norm(_differences(a, b), p, [-1]).squeeze(-1)
 
 
 @decomposes(aten._cdist_backward.default)

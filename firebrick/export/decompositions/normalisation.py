@@ -108,7 +108,9 @@ def _group_norm_backward(
     count: int,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    if x.dtype not in _FLOATS or x.shape[:2] != (rows, channels) or not x.numel():
+    if not x.numel():
+        return x.clone(), x.new_zeros(channels), x.new_zeros(channels)
+    if x.dtype not in _FLOATS or x.shape[:2] != (rows, channels):
         return NotImplemented
     groups = _Groups(x, count)
     centre, scales = groups.wide(groups.spread(mean)), groups.spread(scale)

@@ -1,6 +1,5 @@
-"""Statistics, extrema and orderings."""
+"""Extrema and orderings."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -9,25 +8,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
 
-aten, prims = torch.ops.aten, torch.ops.prims
-
-
-@decomposes(prims.var)
-def _variance(x: Tensor, dims: list[int], correction: float | None = 1, **options: Any) -> Tensor:
-    count = math.prod(x.shape[dim] for dim in dims)
-    centred = x - x.sum(dims, keepdim=True) / count
-    return (centred * centred).sum(dims) / max(count - (1 if correction is None else correction), 0)
-
-
-@decomposes(aten.var_mean.correction)
-def _variance_and_mean(
-    x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
-    """torch's own takes the mean twice."""
-    mean = x.mean(dim, keepdim=True)
-    squares = (x - mean).square().sum(dim, keepdim)
-    count = x.numel() // mean.numel() - (1 if correction is None else correction)
-    return squares / max(count, 0), mean.reshape(squares.shape)
+aten = torch.ops.aten
 
 
 def first_position(found: Tensor, dim: int, keepdim: bool = False) -> Tensor:
