@@ -15,10 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export import primitives
 from firebrick.export.decompositions.table import decompositions_for, is_overridden
-from firebrick.export.origins import Origin
+from firebrick.export.origins import Origin, is_model_code
 from firebrick.export.recorder import current_tracer, op_name
 from firebrick.export.refusals import Refusals
 from firebrick.export.scalar_indices import ScalarIndices
+from firebrick.export.substitutes.table import caller
 from firebrick.export.tracing import written_arguments
 
 aten = torch.ops.aten
@@ -35,6 +36,10 @@ _NEEDS_SHAPE = (
 _LEAVES_TORCH = (
     "a tensor's values leave torch here, and they are not known until the brick runs. Do this "
     "step with torch's ops, or outside the model."
+)
+_NO_ADDRESS = (
+    "a tensor's memory is used by its address, and a tensor has none until the brick runs. Do this "
+    "step with torch's ops, or make it a custom op and use firebrick.register_decomposition."
 )
 _NO_KERNEL = (
     "this op cannot be traced. Give it a decomposition into torch's ops with "
@@ -78,6 +83,15 @@ class _FunctionGuard(TorchFunctionMode):
             # The model's own tensors become their stand-ins on the way down.
             tensor = args[0].detach()
             return self._guard.from_values(function, (tensor, *args[1:]), kwargs, _LEAVES_TORCH)
+        if function is Tensor.apply_:
+            tensor, change = args
+            changed = self._guard.from_values(
+                lambda x: x.clone().apply_(change), (tensor.detach(),), {}, _LEAVES_TORCH
+            )
+            return tensor.copy_(changed)
+        is_address = function is Tensor.data_ptr and isinstance(args[0], fake_tensor.FakeTensor)
+        if is_address and is_model_code(caller().co_filename):
+            raise NotImplementedError(_NO_ADDRESS)
         try:
             return function(*args, **kwargs)
         except NotImplementedError as error:
@@ -104,6 +118,8 @@ class _ValueGuard(TorchDispatchMode):
             return self._data_dependent(op, args, kwargs)
         if any(type(x) is Tensor and _is_sparse(x) for x in args):
             self._stop_at_sparse(op)
+        if any(map(_lacks_memory, args)):
+            raise NotImplementedError(_NO_ADDRESS)
         try:
             return op(*args, **kwargs)
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
@@ -228,6 +244,16 @@ def _run_real(op: Any, args: Any, kwargs: Any, real: Callable[[Tensor], Any]) ->
 
 def _is_sparse(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout != torch.strided
+
+
+def _lacks_memory(value: Any) -> bool:
+    """As a traced tensor does that has come back through DLPack."""
+    is_plain = type(value) is Tensor and value.is_cpu and not value._is_zerotensor()
+    return (
+        is_plain
+        and value.numel() > 0
+        and value.data_ptr() == value.storage_offset() * value.itemsize
+    )
 
 
 def _is_mask(index: Tensor | None) -> bool:

@@ -1,7 +1,6 @@
-"""Attention as one op, and the questions that nn.Transformer asks only to choose a faster path."""
+"""Attention as one op, and a question that nn.Transformer asks only to choose a faster path."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn.modules.transformer import _detect_is_causal_mask
 
 from firebrick.export import attention
-from firebrick.export.substitutes.table import substitutes
+from firebrick.export.substitutes.table import caller, substitutes
 
 MAX_WIDTH = 512  # of a head, whose queries the kernel keeps on its stack
 
@@ -97,16 +96,7 @@ def _expands(shape: Sequence[int], whole: Sequence[int]) -> bool:
     return len(shape) <= len(whole) and all(size in (1, full) for size, full in pairs)
 
 
-@substitutes(torch._nested_tensor_from_mask_left_aligned)
-def _is_left_aligned(*args: Any) -> bool:
-    """No leads to the path without nested tensors, which takes any mask."""
-    return False
-
-
 @substitutes(Tensor.__bool__)
 def _truth(tensor: Tensor) -> bool:
     """A mask that is not known to be causal is applied as it is, with the same result."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
-        frame = frame.f_back
-    return frame.f_code is not _detect_is_causal_mask.__code__ and bool(tensor)
+    return caller() is not _detect_is_causal_mask.__code__ and bool(tensor)

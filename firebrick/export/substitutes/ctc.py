@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import _reduction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.halves import in_float32
 from firebrick.export.scan import scan_without_draws
 from firebrick.export.substitutes.table import substitutes
+from firebrick.export.unsafe_ops import CheckedOperands
 from firebrick.runtime.manifest import describe
 
 aten = torch.ops.aten
@@ -26,27 +26,7 @@ _NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
 Lengths = Tensor | Sequence[int] | int
 
 
-class CheckedLabels(TorchDispatchMode):
-    """For eager runs on made-up batches: given a bad label, torch's loss leaves its memory.
-
-    It is no torch function mode, because any of those turns off the fast paths of nn.Transformer.
-    """
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.overloadpacket is aten._ctc_loss:
-            _check_labels(*args[:4])
-        return op(*args, **(kwargs or {}))
-
-
-def _check_labels(
-    log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
-) -> None:
-    classes = log_probs.shape[-1]
-    outside = (targets < 0) | (targets >= classes)
-    if targets.dim() == 2:
-        outside &= torch.arange(targets.shape[1]) < torch.as_tensor(target_lengths).reshape(-1, 1)
-    if outside.any():
-        raise IndexError(f"A label for ctc_loss is not from 0 to {classes - 1}")
+CheckedLabels = CheckedOperands
 
 
 @substitutes(*_FUNCTIONS)

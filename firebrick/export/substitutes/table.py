@@ -4,9 +4,11 @@ They act above autograd, so they must be differentiable. An ATen op that only la
 belongs in `decompositions` instead.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -30,6 +32,14 @@ def substitutes(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
         return stand_in
 
     return register
+
+
+def caller() -> CodeType:
+    """Within a stand-in or a mode, the code that called the torch function."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        frame = frame.f_back
+    return frame.f_code
 
 
 @substitutes(F.one_hot)
