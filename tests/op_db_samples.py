@@ -92,7 +92,8 @@ class Sample:
                 torch.view_as_complex(x) if own.is_complex() else x
                 for x, own in zip(leaves, self._tensors, strict=True)
             )
-            filled = [next(supply) if torch.is_tensor(x) else x for x in self._leaves]
+            # Some ops write to an argument, which a brick's own arguments do not allow.
+            filled = [next(supply).clone() if torch.is_tensor(x) else x for x in self._leaves]
             first, args, kwargs = tree_unflatten(filled, self._structure)
             first = first.as_strided(*self._view) if self._view else first
             results = self._op(first, *args, **kwargs)

@@ -41,9 +41,13 @@ def test_a_transformer_trains_and_predicts_with_masks_as_inputs(tmp_path):
             torch.testing.assert_close(actual, module.eval()(*inputs[:2], mask, padding))
 
 
+def layer(**options):
+    return nn.TransformerEncoderLayer(8, 2, 8, **options)
+
+
 def encoder(**options):
-    layer = nn.TransformerEncoderLayer(8, 2, 8, **options)
-    return nn.TransformerEncoder(layer, 1, enable_nested_tensor=options == {"batch_first": True})
+    nests = options == {"batch_first": True}
+    return nn.TransformerEncoder(layer(**options), 1, enable_nested_tensor=nests)
 
 
 def causal_like(x):
@@ -53,7 +57,21 @@ def causal_like(x):
 CALLS = {
     "padded": (
         lambda: encoder(batch_first=True),
-        lambda module, x, padding: module(x, src_key_padding_mask=padding) * ~padding[..., None],
+        lambda module, x, padding: module(x, src_key_padding_mask=padding),
+    ),
+    "padded, with a norm and no check of the mask": (
+        lambda: nn.TransformerEncoder(
+            layer(batch_first=True), 2, nn.LayerNorm(8), mask_check=False
+        ),
+        lambda module, x, padding: module(x, src_key_padding_mask=padding),
+    ),
+    "float mask": (
+        lambda: layer(batch_first=True, norm_first=True, activation="gelu"),
+        lambda module, x, padding: module(x, x[0, :, :4].triu(2), padding.float(), is_causal=True),
+    ),
+    "no weights": (
+        lambda: nn.MultiheadAttention(8, 2, batch_first=True),
+        lambda module, x, padding: module(x, x, x, padding, need_weights=False)[0],
     ),
     "causal": (
         lambda: encoder(norm_first=True, activation="gelu"),
@@ -82,9 +100,12 @@ def layers():
     return modules, compiled(firebrick.Recipe(modules, methods=methods)), inputs
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("padding", [PADDING, PADDING.flip(1), PADDING | PADDING.flip(1)])
 @pytest.mark.parametrize("name", CALLS)
-def test_inference_matches_eager_with_its_fast_paths(layers, name):
-    modules, model, inputs = layers
-    actual = torch.utils._pytree.tree_map(torch.from_numpy, model.methods[name](*inputs))
+def test_inference_matches_eager_with_its_fast_paths(layers, name, padding):
+    modules, model, (x, _) = layers
+    actual = torch.utils._pytree.tree_map(torch.from_numpy, model.methods[name](x, padding))
     with torch.no_grad():
-        torch.testing.assert_close(actual, CALLS[name][1](modules[name], *inputs))
+        expected = CALLS[name][1](modules[name], x, padding)
+    torch.testing.assert_close(actual, expected, equal_nan=True)

@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from firebrick.export.argument_writes import require_same, unwritten
 from firebrick.export.dtypes import from_numpy, torch_dtype
+from firebrick.export.fast_paths import fast_path_results
 from firebrick.export.floats import Number, holds_number, numbers_as_floats
 from firebrick.export.halves import is_half
 from firebrick.export.recipe import Example
+from firebrick.export.recorder import is_tracing
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import Tree
 
@@ -43,10 +46,20 @@ class Arguments:
     def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         """Call with the example's own containers around other leaves."""
         given = list(map(_as_given, leaves, self.leaves.values()))
-        supply = iter(given)
-        values = {k: refill(self.trees[k], v, supply) for k, v in self._values.items()}
-        with numbers_as_floats() if holds_number(given) else nullcontext():
-            return function(*values.values()) if self.positional else function(**values)
+        values, is_traced = self._around(given), is_tracing()
+        with (
+            numbers_as_floats() if holds_number(given) else nullcontext(),
+            unwritten(dict(zip(self.leaves, given, strict=True))) if is_traced else nullcontext(),
+            fast_path_results(),
+        ):
+            result = function(*values.values()) if self.positional else function(**values)
+        for name, before in self._around(given).items():
+            require_same(self.trees[name], before, values[name], name)
+        return result
+
+    def _around(self, leaves: Sequence[Any]) -> dict[str, Any]:
+        supply = iter(leaves)
+        return {k: refill(self.trees[k], v, supply) for k, v in self._values.items()}
 
 
 def parameter_names(function: Callable[..., Any], count: int, skip: int = 0) -> list[str]:

@@ -33,6 +33,7 @@ class FlatProgram:
     half: str | None  # the coarsest that any value has
     scales_loss: bool
     controls: int = 0  # how many of the last inputs the runtime supplies itself
+    captured: Capture | None = None  # kept if it has dropped writes
 
 
 def flatten_capture(
@@ -86,6 +87,7 @@ def flatten_capture(
         dropped_writes=[name for name in changed if name not in writes],
         half=next((name for name, half in PRECISIONS.items() if half in expansion.halves), None),
         scales_loss=len(key.meta["val"]) > 2,
+        captured=captured if len(changed) > len(writes) else None,
     )
 
 

@@ -1,0 +1,156 @@
+"""Refuses a write of predict's that a later call would have seen, since predict keeps none.
+
+Two kinds are harmless: a write that no call reads back, such as a log or scratch space, and one
+that every call repeats with the same result, such as masking a weight before it is used.
+"""
+
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from firebrick.export.capture import Capture
+from firebrick.export.dtypes import from_numpy
+from firebrick.export.flat import FlatProgram
+from firebrick.export.origins import Origin
+from firebrick.export.refusals import Refusals
+from firebrick.export.replica import ModelTensors
+from firebrick.export.tracing import outputs, placeholders
+
+aten = torch.ops.aten
+
+_MOVES = {aten.slice, aten.select, aten.slice_scatter, aten.reshape, aten.permute, aten.transpose}
+_MOVES |= {aten.t, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.clone}
+_LOOKUPS = {aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only}
+
+
+def check_dropped_writes(
+    tensors: ModelTensors,
+    predict: Iterable[FlatProgram],
+    programs: Sequence[FlatProgram],
+    refusals: Refusals,
+) -> None:
+    """`programs` are all that the brick will have."""
+    for flat in predict:
+        for name in flat.dropped_writes:
+            assert flat.captured
+            write = _Write(flat.captured, name, flat.dropped_writes)
+            if any(_reads(each, name) for each in programs) and not write.is_repeated(tensors):
+                refusals.add(
+                    write.origin,
+                    f"in eval mode the model writes to {tensors.keys_of(name)[0]}, and a later "
+                    "call reads it. predict keeps no write, so that call would differ from "
+                    "eager's. Build the call as a Method, which keeps its writes, or write only "
+                    "`if self.training`.",
+                )
+
+
+def _reads(flat: FlatProgram, name: str) -> bool:
+    """Whether the value that the tensor has before the call reaches any other result."""
+    if name not in flat.state:
+        return False
+    # Which elements of each value may depend on it. Slices are followed element by element.
+    marks = {flat.state[name]: _all(flat.state[name], True)}
+    for node in flat.graph.nodes:
+        if node.op != "call_function" or marks.keys().isdisjoint(node.all_input_nodes):
+            continue
+        mark = torch.tensor(True)
+        if node.target is aten.copy.default:
+            mark = torch.tensor(node.args[1] in marks)
+        elif getattr(node.target, "overloadpacket", None) in _MOVES:
+            args = fx.map_arg(node.args, lambda each: marks.get(each, _all(each, False)))
+            mark = node.target(*args, **node.kwargs)
+        if mark.any():
+            marks[node] = _all(node, True) if mark.all() else mark
+    others = (new for written, new in flat.writes.items() if written != name)
+    return not marks.keys().isdisjoint((*flat.outputs, *flat.gradients.values(), *others))
+
+
+def _all(node: fx.Node, value: bool) -> Tensor:
+    return torch.tensor(value).expand(getattr(node.meta["val"], "shape", ()))
+
+
+class _Write:
+    """A tensor's new value in a captured graph."""
+
+    def __init__(self, captured: Capture, name: str, written: Collection[str]) -> None:
+        self._module, graph = captured.module, captured.module.graph
+        self._names = dict(zip(placeholders(graph), captured.state, strict=False))
+        finals = dict(zip(captured.state, outputs(graph)[-len(captured.state) :], strict=True))
+        self._outputs = outputs(graph)[: len(captured.signature.output_names)]
+        self._old = next(node for node, own in self._names.items() if own == name)
+        self._new, self._others = finals[name], set(written) - {name}
+        while self._new.target in (aten.detach.default, aten.alias.default, aten.copy.default):
+            source = self._new.all_input_nodes[-1]
+            if _type(source) != _type(self._new):
+                break
+            self._new = source
+        self._steps = _ancestors([self._new])
+
+    @property
+    def origin(self) -> Origin:
+        steps = reversed(self._steps)
+        last = next((n for n in steps if not getattr(n.target, "is_view", False)), self._new)
+        return last.meta["origin"].of("")
+
+    def is_repeated(self, tensors: ModelTensors) -> bool:
+        """Whether the call gives the same, and writes the same, when the write has been kept."""
+        sources = [node for node in self._steps if node.op == "placeholder"]
+        if any(node not in self._names for node in sources):
+            is_lookup = any(n.target is aten.embedding_renorm.default for n in self._steps)
+            return is_lookup and _only_shortens_rows(self._old)
+        if any(self._names[node] in self._others for node in sources):
+            return False
+        values = {
+            node: from_numpy(np.array(tensors.values(self._names[node])))
+            for node in {*sources, self._old}
+        }
+        # Training may leave any value there, not only the present one.
+        present = values[self._old]
+        other = 4 * torch.randn(present.shape, generator=torch.Generator().manual_seed(0))
+        uses_old = self._old in _ancestors(self._outputs, stop=self._new)
+        for start in present, other.to(present.dtype):
+            once = self._run(values, start)
+            again = start if uses_old else self._run(values, once)
+            if not torch.allclose(once, again, rtol=1e-6, atol=0, equal_nan=True):
+                return False
+        return True
+
+    def _run(self, state: Mapping[fx.Node, Tensor], old: Tensor) -> Tensor:
+        values: dict[fx.Node, Any] = {**state, self._old: old}
+        for node in self._steps:
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(str(node.target))(self._module)
+            elif callable(node.target):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        return values[self._new]
+
+
+def _type(node: fx.Node) -> tuple[torch.Size, torch.dtype]:
+    return node.meta["val"].shape, node.meta["val"].dtype
+
+
+def _only_shortens_rows(table: fx.Node) -> bool:
+    """Under max_norm, every lookup first shortens the rows that it is about to read."""
+    for user in table.users:
+        op = getattr(user.target, "overloadpacket", None)
+        if op in (aten.embedding_renorm, aten.detach, aten.alias):
+            if not _only_shortens_rows(user):
+                return False
+        elif op not in _LOOKUPS and user.op != "output":
+            return False
+    return True
+
+
+def _ancestors(results: Iterable[fx.Node], stop: fx.Node | None = None) -> list[fx.Node]:
+    """The results and all that they are made from, in order, other than through `stop`."""
+    found, waiting = set(), list(results)
+    while waiting:
+        if (node := waiting.pop()) not in found and node is not stop:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return sorted(found)

@@ -1,0 +1,141 @@
+"""The inference paths of nn.Transformer's modules, in plain ops.
+
+Without gradients these modules call fused kernels whose results differ from their general paths':
+padded positions are zero, a float mask acts as a boolean one, and a query with no key gives NaN.
+Any torch function mode turns those kernels off, so under Firebrick's modes they are written out.
+torch's own code still decides when they apply.
+"""
+
+import copy
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import has_torch_function
+
+from firebrick.export.exclusion import in_this_thread
+
+_encoder_forward = nn.TransformerEncoder.forward
+_CHOOSERS = {
+    module.forward.__code__
+    for module in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+}
+
+
+@contextmanager
+def fast_path_results() -> Iterator[None]:
+    """Gives what torch would give if no torch function mode were active."""
+    patches = [
+        (torch.overrides, "has_torch_function", _has_torch_function),
+        (nn.modules.activation, "_is_make_fx_tracing", lambda: False),
+        (nn.TransformerEncoder, "forward", _encoder),
+        (nn.MultiheadAttention, "merge_masks", _merged_masks),
+        (torch, "_nested_tensor_from_mask", _nest),
+        (torch, "_transformer_encoder_layer_fwd", _layer),
+        (torch, "_native_multi_head_attention", _attention),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in patches if torch._C._len_torch_function_stack() else ():
+            ours = in_this_thread(replacement, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, ours))
+        yield
+
+
+def _has_torch_function(arguments: Sequence[Any]) -> bool:
+    caller = sys._getframe(2)  # past `in_this_thread`
+    return caller.f_code not in _CHOOSERS and has_torch_function(arguments)
+
+
+class _NestedError(Exception):
+    """The encoder has chosen nested tensors. Its arguments are the input and what is no padding."""
+
+
+def _nest(x: Tensor, valid: Tensor, mask_check: bool) -> NoReturn:
+    raise _NestedError(x, valid)
+
+
+def _encoder(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Tensor:
+    # Whether the padding is all on the right is known only at run time.
+    unchecked = copy.copy(encoder)
+    unchecked.mask_check = False
+    try:
+        return _encoder_forward(unchecked, *args, **kwargs)
+    except _NestedError as chosen:
+        x, valid = chosen.args
+    beyond = torch.arange(valid.shape[1]) >= valid.sum(1, keepdim=True)
+    if encoder.mask_check:
+        padding, dropped = ~valid, beyond & (beyond != valid).all()
+    else:
+        padding = dropped = beyond
+    x = x.masked_fill(dropped.unsqueeze(-1), 0)
+    for layer in encoder.layers:
+        x = layer(x, src_mask=None, is_causal=False, src_key_padding_mask=padding)
+    x = x.masked_fill(dropped.unsqueeze(-1), 0)
+    return x if encoder.norm is None else encoder.norm(x)
+
+
+def _merged_masks(
+    module: nn.MultiheadAttention, mask: Tensor | None, padding: Tensor | None, query: Tensor
+) -> tuple[Tensor | None, None]:
+    """Which scores are hidden. Unlike torch's own, it is not repeated for each head."""
+    if mask is not None and mask.ndim == 3:
+        mask = mask.unflatten(0, (len(query), -1))
+    if padding is not None:
+        mask = padding[:, None, None] if mask is None else mask + padding[:, None, None]
+    return None if mask is None else mask != 0, None
+
+
+def _attention(
+    x: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    hidden: Tensor | None,
+    need_weights: bool = False,
+    average_weights: bool = True,
+    mask_type: None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Self-attention: `key` and `value` are `x`."""
+    query, key, value = (
+        F.linear(x, weight, bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    )
+    weights = None
+    if need_weights:
+        scores = query / math.sqrt(width // heads) @ key.mT
+        weights = (scores if hidden is None else scores.masked_fill(hidden, -math.inf)).softmax(-1)
+        mixed, weights = weights @ value, weights.mean(1) if average_weights else weights
+    elif hidden is None:
+        mixed = F.scaled_dot_product_attention(query, key, value)
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value, ~hidden)
+        mixed = mixed.masked_fill(hidden.all(-1, keepdim=True), math.nan)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+def _layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+    projections, (is_gelu, norm_first, eps), (hidden, _) = args[:4], args[4:7], args[15:]
+    first_norm, second_norm, inner, outer = (args[at : at + 2] for at in (7, 9, 11, 13))
+
+    def attend(x: Tensor) -> Tensor:
+        return _attention(x, x, x, width, heads, *projections, hidden)[0]  # type: ignore[call-arg]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if is_gelu else F.relu)(F.linear(x, *inner)), *outer)
+
+    for block, (gain, shift) in (attend, first_norm), (feed_forward, second_norm):
+        if norm_first:
+            x = x + block(F.layer_norm(x, [width], gain, shift, eps))
+        else:
+            x = F.layer_norm(x + block(x), [width], gain, shift, eps)
+    return x

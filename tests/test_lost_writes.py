@@ -1,0 +1,134 @@
+"""A write that a brick would lose is refused: to an argument, or to the state in predict."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import firebrick
+from firebrick.compile.pipeline import plan_recipe
+
+X = torch.linspace(-1, 1, 8).reshape(2, 4)
+
+
+class Model(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.layer, self.table = run, nn.Linear(4, 4), nn.Embedding(3, 4, max_norm=1)
+        self.register_buffer("kept", torch.zeros(3, 4))
+        self.register_buffer("mask", torch.eye(4))
+        self.register_buffer("is_ready", torch.tensor(False))
+
+    def forward(self, *args):
+        return self.run(self, *args)
+
+
+@dataclasses.dataclass
+class Cache:
+    last: torch.Tensor
+
+
+def setting(key):
+    return lambda model, x, cache: (cache.__setitem__(key, x * 2), x)[1]
+
+
+@pytest.mark.parametrize(
+    ("run", "cache", "name"),
+    [
+        (lambda model, x, cache: cache[1].add_(x[0]), X * 0, r"args1 in place(.|\n)*lost_writes"),
+        (lambda model, x, cache: cache["keys"].data.copy_(x), {"keys": X * 0}, "args1.keys"),
+        (lambda model, x, cache: torch.sin(x, out=cache), X * 0, "args1"),
+        (lambda model, x, cache: cache.mul_(2), X.bfloat16(), "args1"),
+        (lambda model, x, cache: cache.append(x) or x, [], "args1"),
+        (lambda model, x, cache: setattr(cache, "last", x) or x, Cache(X * 0), "args1.last"),
+        (setting("keys"), {"keys": X * 0}, "args1.keys"),
+        (setting("keys"), {}, "args1"),
+    ],
+)
+def test_a_call_that_changes_an_argument_is_refused(run, cache, name):
+    with pytest.raises(firebrick.UnsupportedError, match=f"changes (its argument )?{name}"):
+        plan_recipe(firebrick.Recipe(Model(run), (X, cache)))
+
+
+def test_a_loss_that_changes_its_batch_is_refused():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    objective = firebrick.Objective(lambda model, x: model(x.relu_()).sum(), (X,), optimizer)
+    with pytest.raises(firebrick.UnsupportedError, match=r"x = x.clone\(\)"):
+        plan_recipe(firebrick.Recipe(model, train=objective))
+
+
+def test_a_call_may_change_a_copy_and_take_from_a_dict():
+    def run(model, batch):
+        return batch.pop("x").clone().relu_() + batch["y"].unsqueeze_(0)
+
+    assert plan_recipe(firebrick.Recipe(Model(run), ({"x": X, "y": X + 1},))).manifest["predict"]
+
+
+def carries(model, x):
+    model.kept = model.kept + x.mean(0)
+    return x + model.kept[0]
+
+
+def warms_up(model, x):
+    return torch.where(model.kept.add_(1)[0] > 1000, x, 0)
+
+
+def decays(model, x):
+    return x + model.kept.mul_(0.9)[0]
+
+
+def starts_once(model, x):
+    result = x * model.is_ready
+    model.is_ready.fill_(True)
+    return result
+
+
+def reads_its_table(model, x):
+    return model.table((x > 0).long()) @ model.table.weight.T
+
+
+@pytest.mark.parametrize("run", [carries, warms_up, decays, starts_once, reads_its_table])
+def test_predict_is_refused_if_its_next_call_would_see_its_write(run):
+    with pytest.raises(firebrick.UnsupportedError, match=r"in eval mode(.|\n)*lost_writes.py"):
+        plan_recipe(firebrick.Recipe(Model(run), (X,)))
+
+
+def logs(model, x):
+    model.kept.add_(x.mean())
+    return model.layer(x)
+
+
+def uses_scratch_space(model, x):
+    model.kept[:2] = x
+    return model.layer(model.kept[:2])
+
+
+def masks_its_weight(model, x):
+    model.layer.weight.data *= model.mask
+    return model.layer(x)
+
+
+def clips_its_weight(model, x):
+    model.layer.weight.data = model.layer.weight.data.clamp(-0.1, 0.1)
+    model.layer.bias.data[:2].zero_()
+    return model.layer(x)
+
+
+def looks_up(model, x):
+    return model.table((x > 0).long())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "run", [logs, uses_scratch_space, masks_its_weight, clips_its_weight, looks_up]
+)
+def test_a_write_that_changes_no_later_result_is_allowed(run):
+    assert plan_recipe(firebrick.Recipe(Model(run), (X,))).manifest["predict"]
+
+
+def test_predict_is_refused_if_a_method_would_see_its_write():
+    methods = {"total": firebrick.Method(lambda model: model.kept.sum(), ())}
+    with pytest.raises(firebrick.UnsupportedError, match="writes to kept"):
+        plan_recipe(firebrick.Recipe(Model(logs), (X,), methods=methods))
