@@ -86,6 +86,24 @@ def test_training_in_the_open_follows_the_weights_everywhere(path, tmp_path):
         assert model.epsilon(DELTA) == math.inf
 
 
+@pytest.mark.slow
+def test_an_adapter_brings_its_account_into_a_build(tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 32, "n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 8}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(base := tmp_path / "base")
+
+    def built(**options):
+        made = firebrick.from_huggingface(base, train=True, length=8, **options)
+        return compiled(replace(made, inputs=None, batch_axis=None, methods={})), made.train.batch
+
+    plain, batch = built(lora=2)
+    plain.train_step(**batch)
+    plain.save_adapter(folder := tmp_path / "adapter")
+    assert built(adapter=folder, privacy=PRIVACY)[0].epsilon(DELTA) == math.inf
+
+
 def test_public_data_costs_nothing(path):
     (model := firebrick.load(path)).objectives["plain"].public_data = True
     assert trained(opened(model)).epsilon(DELTA) == PRIVACY.epsilon(DELTA, STEPS)

@@ -19,6 +19,7 @@ from firebrick.runtime.adapters import WRAPPED
 from firebrick.runtime.edits import some
 from firebrick.runtime.errors import BuildError, needs_lora_extra
 from firebrick.runtime.manifest import Adapter
+from firebrick.runtime.provenance import account_in_files, label
 
 _REPLACED = "_replaced_by_adapter"  # on a model: the keys of the base that a saved adapter changed
 _TASK_TYPES = {
@@ -125,6 +126,8 @@ class SavedAdapter:
                 model, self._folder, is_trainable=True, strict_adapter_check="error"
             ).eval()
         setattr(model, _REPLACED, changed)
+        if os.path.isdir(self._folder):
+            label(model.parameters(), account_in_files(self._folder))
 
     def _resize(self, model: Any, rows: int, held: Collection[str]) -> None:
         shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
