@@ -38,7 +38,7 @@ def noting_entropy(outside: Outside) -> Iterator[None]:
         if None not in unseeded and (origin := _asking_line()):
             bits = _unfinished_twister()
             unseeded[bits and id(bits)] = origin, lambda: not bits or bits.seed_seq is not None
-        return urandom(count)  # type: ignore[no-any-return]
+        return urandom(count)
 
     with (
         patch.object(random.Random, "seed", in_this_thread(noting_seed, seed)),

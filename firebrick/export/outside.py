@@ -51,7 +51,7 @@ class Use(NamedTuple):
 
 
 def is_outside(value: Any) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     return id(value) in _SOURCES or _is_stream(kind) or issubclass(kind, Optimizer | LRScheduler)
 
 
@@ -124,7 +124,7 @@ class Outside:
         function = source if method == "__call__" else getattr(source, method)
         if threading.get_ident() != self._thread:
             return function(*args, **kwargs)
-        if _is_stream(type(source)):
+        if _is_stream(source.__class__):
             return self._from_stream(source, name)
         caller: Any = sys._getframe(1)
         caller = caller.f_back if caller.f_code.co_filename == __file__ else caller
@@ -164,7 +164,7 @@ class _StandIn:
         self._source, self._use = source, partial(outside._use, source, name)
 
     def __getattr__(self, name: str) -> Any:
-        is_stream = _is_stream(type(self._source))
+        is_stream = _is_stream(self._source.__class__)
         takes = name in (_STREAM_METHODS if is_stream else ("now", "utcnow", "today"))
         return partial(self._use, name) if takes else getattr(self._source, name)
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from firebrick.export.outside import is_outside
-from firebrick.export.places import SCALARS, Contents, Place, parts_of, places_in, value_place
+from firebrick.export.places import SCALARS, Contents, Place, value_place
+from firebrick.export.reach import parts_of, places_in
 
 __all__ = ["Contents", "Place", "Snapshot", "global_hooks", "random_generators"]
 

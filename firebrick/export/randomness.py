@@ -283,8 +283,10 @@ class _CounterRandomness(TorchDispatchMode):
         if args and isinstance(args[-1], torch.Generator):
             *args, given = args
         is_default = given is None or given._cdata == torch._C.default_generator._cdata  # type: ignore[attr-defined]
-        generator = self._draws.generator if is_default else given
+        generator: Any = self._draws.generator if is_default else given
         if generator.initial_seed() == _SITE_SEED:
+            if generator._cdata != self._draws.generator._cdata:  # type: ignore[attr-defined]
+                raise NotImplementedError("it draws from a copy of torch's default generator")
             return sampler(self._draws, *args, **kwargs)
         self._draws.seeded.append(hash(state_of(generator)))
         return SeededDraws(generator, self._value_of).sample(op, args, kwargs)

@@ -231,7 +231,7 @@ class Replica:
             # A scripted module's tables have no `get`.
             bound = [(name, home[key] if key in home else None) for home, key, name in self._homes]  # noqa: SIM401
             bound = [(name, own.get(id(new), new)) for name, new in bound]
-            rebound = {name: new for name, new in bound if new is not seen[name]}
+            rebound: dict[str, Any] = {name: new for name, new in bound if new is not seen[name]}
             self.untied = [name for name, new in bound if new is not rebound.get(name, new)]
             for (name, tensor), version in zip(decoded.items(), versions, strict=True):
                 if name in rebound or tensor._version != version:

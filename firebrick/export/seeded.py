@@ -25,6 +25,7 @@ ValueOf = Callable[[Tensor], Tensor | None]
 def own_default_generator(generator: torch.Generator) -> Iterator[None]:
     """Makes it the one that this thread seeds, saves and restores. Other threads keep torch's."""
     thread, shared = threading.get_ident(), torch._C.default_generator
+    unseeded = generator.initial_seed()
 
     def current(_: Any = None) -> torch.Generator:
         return generator if threading.get_ident() == thread else shared
@@ -33,16 +34,20 @@ def own_default_generator(generator: torch.Generator) -> Iterator[None]:
         def __getattr__(self, name: str) -> Any:
             return getattr(current(), name)
 
+        def initial_seed(self) -> int:
+            """The user's, from which a model may derive seeds of its own."""
+            return shared.initial_seed() if (own := current().initial_seed()) == unseeded else own
+
     # Ops take only a true generator, so this name has to be looked up anew in each thread.
     class Torch(ModuleType):
         default_generator = property(current)
 
     with exclusive(), patch.object(torch.random, "default_generator", Current()):
-        outer, torch.__class__ = torch.__class__, Torch  # type: ignore[attr-defined]
+        outer, torch.__class__ = torch.__class__, Torch
         try:
             yield
         finally:
-            torch.__class__ = outer  # type: ignore[attr-defined]
+            torch.__class__ = outer
 
 
 class SeededDraws:

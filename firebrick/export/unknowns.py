@@ -111,7 +111,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
         now = operation(*(getattr(each, "now", each) for each in (left, right)))
         with np.errstate(all="ignore"):
             later = operation(*(getattr(each, "later", each) for each in (left, right)))
-        alike = (left if isinstance(left, _Futures) else right).alike
+        alike = next(each.alike for each in (left, right) if isinstance(each, _Futures))
         if isinstance(now, bool):
             alike &= later == now
             return now
@@ -136,9 +136,13 @@ class _Futures:
     __mod__, __rmod__ = _arithmetic(operator.mod)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __and__, __rand__ = _arithmetic(operator.and_)
     __lt__, __gt__ = _arithmetic(operator.lt)
     __le__, __ge__ = _arithmetic(operator.le)
     __eq__, __ne__ = _arithmetic(operator.eq)[0], _arithmetic(operator.ne)[0]
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __bool__(self) -> bool:
         return self != 0

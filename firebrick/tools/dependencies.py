@@ -15,10 +15,13 @@ from torch import nn
 
 from firebrick.export.exclusion import in_this_thread
 from firebrick.export.origins import is_model_code, is_user_code
-from firebrick.export.places import Place, environment_place, global_places, names_in, some_of
+from firebrick.export.places import Place, environment_place, some_of, watched_place
+from firebrick.export.reach import global_places, names_in
 
 _FILE_FUNCTIONS = (builtins, "open"), (io, "open"), (os, "stat"), (os, "listdir"), (os, "scandir")
 _MODES = "is_grad_enabled", "is_inference_mode_enabled"
+_SETTINGS = {"are_deterministic_algorithms_enabled", "get_float32_matmul_precision"}
+_SETTINGS |= {"get_num_threads", "initial_seed", "is_anomaly_enabled"}
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 
 
@@ -44,13 +47,15 @@ class Dependencies:
 
     def places(self, module: nn.Module) -> tuple[Place, ...]:
         """The environment variables, and the globals and class attributes of all code that ran."""
-        places, names = [], {"forward"}
+        places, names = list[Place](), {"forward"}
         for scope, codes in self._code.values():
             places += global_places(codes, scope, values=True)
             names.update(*(names_in(code)[1] for code in codes))
         kinds = {kind for each in module.modules() for kind in type(each).__mro__}
         for kind in kinds - set(nn.Module.__mro__):
             places.append(some_of(kind.__name__, vars(kind), names & vars(kind).keys()))
+        getters = [getattr(torch, name) for name in names & _SETTINGS]
+        places.append(watched_place("a setting of torch's", lambda: [get() for get in getters]))
         return (*places, environment_place(self._variables))
 
     def _on_call(self, frame: FrameType, *_: Any) -> None:
