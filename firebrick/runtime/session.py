@@ -40,30 +40,9 @@ class Session(Monitor):
         self.placement = Placement(state, budget, self.groups)
         self.closed = self.is_torn = self._is_stranded = False
         self._unverified: Mapping | None = None  # what the current run has read from a file
-        self._entered: list[bool] = []
         super().__init__()
         # This also starts the shield's thread, for which there may be no memory once it is needed.
         self.shielded(budget.join, state)
-
-    @property
-    def lock(self) -> Any:
-        return self._lock
-
-    def __enter__(self) -> None:
-        if is_outermost := self._caller != threading.get_ident():
-            self._lock.acquire()
-            try:
-                self.require_usable()
-            except StateError:
-                self._lock.release()
-                raise
-            self._caller = threading.get_ident()
-        self._entered.append(is_outermost)
-
-    def __exit__(self, *error: object) -> None:
-        if self._entered.pop():
-            self._caller = None
-            self._lock.release()
 
     def require_usable(self) -> None:
         if self.closed:
