@@ -76,15 +76,12 @@ def is_interrupted(call, model, delay, interval):
 
 def main(path, count, options):
     model, twin = (firebrick.load(path, threads=2, **options) for _ in range(2))
-    took, outcomes, chance = {}, Counter(), random.Random(0)
-
-    def call_twin(name):
-        start = time.perf_counter()
-        CALLS[name](twin)
-        took[name] = min(time.perf_counter() - start, 1.1 * took.get(name, 1))
-
+    reach, outcomes, chance = {}, Counter(), random.Random(0)
     for name in ["accumulate", *CALLS] * 2:
-        CALLS[name](model), call_twin(name)
+        CALLS[name](twin)
+        start = time.process_time()
+        CALLS[name](model)
+        reach[name] = 2 * (time.process_time() - start) + 1e-5
     # With no room for a second workspace, a call would wait for ever for one that was lost.
     model.memory.limit = twin.memory.limit = model.memory.planned_peak + 64
     before, other_thread = whole_state(twin), ThreadPoolExecutor(1)
@@ -94,12 +91,14 @@ def main(path, count, options):
         if name == "apply_gradients" and "accumulated" not in before[1]["trainers"]["train"]:
             continue
         # One time in four, Ctrl-C is held down.
-        delay, interval = chance.uniform(1e-6, 1.5 * took[name]), chance.choice([0, 0, 0, 2e-4])
+        delay, interval = chance.uniform(1e-6, reach[name]), chance.choice([0, 0, 0, 2e-4])
         was_interrupted = is_interrupted(CALLS[name], model, delay, interval)
+        # A quarter of the calls end first, which shows that interrupts reach to the very end.
+        reach[name] *= 1.08 if was_interrupted else 0.8
         found = other_thread.submit(whole_state, model).result()
         has_changed = found != before
         if has_changed or not was_interrupted:
-            call_twin(name)
+            CALLS[name](twin)
             before = whole_state(twin)
             assert found == before, f"{name} was left half done"
         if was_interrupted:
