@@ -7,7 +7,8 @@ from firebrick.export.dtypes import from_numpy, numpy_dtype
 from firebrick.export.integers import SUFFIXES, Dequantized
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.manifest import describe
-from firebrick.runtime.model import Model
+from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.provenance import label
 from firebrick.tools.jit import Jitted
 
 
@@ -41,3 +42,4 @@ def write_back(model: Model, module: nn.Module | Jitted) -> None:
         )
     current.update({key: from_numpy(array.copy()) for key, array in trained.items()})
     module.load_state_dict(current)
+    label(module.parameters(), session_of(model).account)  # for a later private build
