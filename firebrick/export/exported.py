@@ -1,7 +1,6 @@
 """A whole recipe as flat graphs and plain arrays."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from firebrick.export.adapters import adapter_of
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture import Call, Capture, capture
 from firebrick.export.deferred import Values
+from firebrick.export.dropped_writes import check_dropped_writes
 from firebrick.export.expansion import Traces
 from firebrick.export.flat import FlatProgram, flatten_capture
 from firebrick.export.halves import is_half
@@ -109,6 +109,8 @@ def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusal
     _check_one_average(exported.objectives)
     _check_own_moments(recipe, exported.objectives)
     programs = exported.programs()
+    if exported.predict:
+        check_dropped_writes(exporter.tensors, exported.predict.programs, programs, refusals)
     _check_no_overlap(arrays, {name for flat in programs for name in flat.gradients | flat.writes})
     for flat in programs:
         exported.tensors |= {
@@ -143,12 +145,6 @@ class _Exporter:
         for flat in entry.programs:
             if entry.batch_axis is not None:
                 _check_rows(flat, entry.batch_axis)
-            if flat.dropped_writes:
-                warnings.warn(
-                    f"In eval mode the model writes to {', '.join(flat.dropped_writes)}. predict "
-                    "changes nothing, so such writes last for one call; a Method keeps them.",
-                    stacklevel=2,
-                )
         return entry
 
     def objective(self, name: str) -> ExportedObjective:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import BaseTorchFunctionMode
 
 from firebrick.export.capture import Call
 from firebrick.export.deferred import Values, same_values
@@ -16,11 +17,11 @@ from firebrick.export.origins import OriginFinder
 from firebrick.export.randomness import counter_randomness
 from firebrick.export.replica import ModelTensors
 from firebrick.export.streaming import for_eager, streaming, values_of
-from firebrick.export.substitutes.ctc import CheckedLabels
+from firebrick.export.unsafe_ops import CheckedOperands
 from firebrick.runtime.errors import SpillError
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.own_model import OwnModel, Past, StandInModel, can_lend, can_widen
-from firebrick.tools.verification.precision import Promotion, WideProducts, widened
+from firebrick.tools.verification.precision import Jitter, Promotion, WideProducts, widened
 from firebrick.tools.verification.smoothness import Smoothness
 
 Watcher = Callable[[OriginFinder, Mapping[str, Tensor]], AbstractContextManager[Any]]
@@ -78,6 +79,7 @@ class Situation:
         own = widened if precision else lambda tensor: tensor
         is_own = can_lend(self.originals, self.state) and not stand_ins
         kind = OwnModel if is_own and (not precision or can_widen(self.originals)) else StandInModel
+        sees_ops = bool(watch) or isinstance(precision, Jitter)
         with torch.inference_mode(False):
             leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
             lender = kind(self.originals, self.state, self.past, wide=bool(precision))
@@ -87,7 +89,9 @@ class Situation:
                     with (
                         streaming(tensors.values()),
                         precision or (_in_halves() if self.half else nullcontext()),
-                        CheckedLabels(),  # eager's CTC loss reads out of bounds on a bad label
+                        CheckedOperands(),
+                        # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
+                        BaseTorchFunctionMode() if sees_ops else nullcontext(),
                         watch(find_origin, tensors) if watch else nullcontext(),
                         counter_randomness(torch.tensor(self.key)),
                         smoothness or nullcontext(),
