@@ -25,8 +25,8 @@ from firebrick.export.randomness import counter_randomness
 from firebrick.export.refusals import Refusals
 from firebrick.export.replica import Change, ModelTensors, Replica
 from firebrick.export.streaming import for_eager, stand_in, streaming, values_of
-from firebrick.export.substitutes.ctc import CheckedLabels
 from firebrick.export.unknowns import Lengths, make_unknown
+from firebrick.export.unsafe_ops import CheckedOperands
 
 if TYPE_CHECKING:
     from firebrick.export.capture import Call
@@ -215,7 +215,7 @@ def _run(
             training=call.training, function=replica.originals.functions_behind(call)
         ) as model,
         streaming(replica.tensors().values()),
-        CheckedLabels(),
+        CheckedOperands(),
         counter_randomness(torch.tensor([0, int(varied)])) as draws,
         replica.watched(Outside(delay)),
         context(),
