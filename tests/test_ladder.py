@@ -249,7 +249,7 @@ def test_one_pass_clips_by_the_last_norm_and_survives_a_bad_index():
     assert everything(quick) == everything(plain)
 
 
-def test_one_pass_that_meets_a_late_nan_leaves_those_weights_and_goes_on():
+def test_one_pass_that_meets_a_late_nan_is_torn():
     module = nn.Sequential(*(nn.Linear(1100, 1100, bias=False) for _ in range(3)))
     x, optimizer = torch.randn(2, 1100), torch.optim.SGD(module.parameters(), 0.01)
 
@@ -264,13 +264,10 @@ def test_one_pass_that_meets_a_late_nan_leaves_those_weights_and_goes_on():
         model.train_step(x, torch.ones(1))
     before = everything(safe)
     assert safe.train_step(0 * x, torch.ones(1)).skipped and everything(safe) == before
-    first = quick.state_dict()["0.weight"]
-    step = quick.train_step(0 * x, torch.ones(1))
-    assert math.isnan(step.grad_norm) and not step.skipped and quick.step_count == 2
-    np.testing.assert_array_equal(quick.state_dict()["0.weight"], first)
-    before = everything(quick)
-    assert quick.train_step(0 * x, torch.ones(1)).skipped and everything(quick) == before
-    assert math.isfinite(quick.train_step(x, torch.ones(1)).grad_norm)
+    with pytest.raises(firebrick.StateError, match="not finite"):
+        quick.train_step(0 * x, torch.ones(1))
+    with pytest.raises(firebrick.StateError, match="Reload"):
+        quick.state_dict()
 
 
 @pytest.mark.parametrize("lossy", [True, False])

@@ -1,6 +1,5 @@
 """The training step: a pure gradient program, the norm, then an update in place."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,8 +26,6 @@ from firebrick.runtime.stores import Resident, Store
 from firebrick.runtime.threads import run_uninterrupted
 from firebrick.runtime.update import Optimizer, clipping, norm_of
 from firebrick.runtime.workspace import Workspace
-
-_log = logging.getLogger(__name__)
 
 Arrays = Sequence[np.ndarray]
 Take = Callable[[Store, manifest.Slot], np.ndarray]
@@ -143,8 +140,7 @@ class Stepper:
     ) -> Step:
         """Each span is updated as soon as its gradient is whole, and that gradient is dropped.
 
-        A first pass finds the norm. One pass alone clips by the last step's, if there was one. It
-        cannot take an update back, so it leaves out the spans from the first that is not finite.
+        A first pass finds the norm. One pass alone clips by the last step's, if there was one.
         """
         session, spans, norm = self._session, spec["gradients"], self._last_norm
         if norm is None or session.budget.ladder.choices.in_backward != ONE_PASS:
@@ -168,6 +164,11 @@ class Stepper:
             squares[span] = workspace.chunks.squared_norm(span, gradient)
             if math.isfinite(sum(squares.values())):
                 run_uninterrupted([(setattr, session, "is_torn", True), *updates[span]])
+            elif session.is_torn:
+                raise StateError(
+                    "A gradient is not finite, and a one-pass step cannot be skipped once it has "
+                    "begun to update the weights. Reload the model."
+                )
 
         must_finish()
         route.fill(arrays, session.seed, session.counter + 1, self.loss_scale)
@@ -176,13 +177,8 @@ class Stepper:
         step = Step(*route.loss_and_aux(), norm, skipped=not session.is_torn)
         if step.skipped:
             self._skip(workspace, step)
-        elif math.isfinite(norm):
-            session.change(workspace, [*commit, *count, (setattr, self, "_last_norm", norm)])
         else:
-            # With no last norm, the next step takes two passes, and so can be skipped whole.
-            counting = (setattr, session, "counter", session.counter + 1)
-            session.change(workspace, [counting, *count, (setattr, self, "_last_norm", None)])
-            _log.warning("Step %d left out weights: a gradient is not finite.", self.step_count)
+            session.change(workspace, [*commit, *count, (setattr, self, "_last_norm", norm)])
         return step
 
     def _accumulate(
