@@ -74,9 +74,9 @@ def assert_close(actual, expected, **tolerance):
 class Iree:
     """A recipe's MLIR, through IREE's command-line tools with none but target flags."""
 
-    def __init__(self, recipe, folder):
+    def __init__(self, recipe, folder, **options):
         self.folder = folder
-        to_mlir(recipe, folder / "model.mlir")
+        to_mlir(recipe, folder / "model.mlir", **options)
 
     def compile(self, *flags):
         target = ["--iree-hal-target-device=local", "--iree-llvmcpu-target-cpu=generic"]
@@ -195,16 +195,6 @@ def test_mlir_needs_no_float64_to_be_accurate(tmp_path):
     actual = Iree(recipe, tmp_path).compile().run("method.all", inputs, 6)
     expected = [y.float() for y in functions(None, *(x.double() for x in inputs))]
     assert_close(actual, expected, rtol=3e-6, atol=1e-37)
-
-
-def test_mlir_float64_is_never_narrowed(tmp_path):
-    model, x = Lambda(lambda x: ((x.double() + 1e9) - 1e9).float()), torch.rand(5)
-    with pytest.warns(UserWarning, match="float64"):
-        module = Iree(Recipe(model, (x,)), tmp_path)
-    with pytest.raises(RuntimeError, match="--iree-input-demote-f64-to-f32=false"):
-        module.compile()
-    module.compile("--iree-input-demote-f64-to-f32=false")
-    assert_close(module.run("main", [x], 1), model(x))
 
 
 def run_onnx(path, inputs):

@@ -1,5 +1,7 @@
 """A module's kernels, each compiled once, in IREE's stream dialect."""
 
+import math
+
 from firebrick.compile.kernels.builder import Builder
 
 # IREE sets up its passes anew for each executable, and compiles several in parallel.
@@ -7,7 +9,9 @@ _KERNELS_PER_EXECUTABLE = 32
 
 
 class Executables:
-    def __init__(self) -> None:
+    def __init__(self, *, linked: bool = False) -> None:
+        """If IREE will link the executables into one, no two may hold the same globals."""
+        self._linked = linked
         self._symbols: dict[tuple[str, int | None], str] = {}
         # Each has its globals, and its kernels' exports and code.
         self._executables: list[tuple[str, list[tuple[str, str]]]] = []
@@ -18,7 +22,8 @@ class Executables:
         key, declared = (code.function("kernel"), groups), code.globals()
         if key not in self._symbols:
             number = self._filling.get(declared)
-            if number is None or len(self._executables[number][1]) == _KERNELS_PER_EXECUTABLE:
+            most = math.inf if self._linked and declared else _KERNELS_PER_EXECUTABLE
+            if number is None or len(self._executables[number][1]) == most:
                 number = self._filling[declared] = len(self._executables)
                 self._executables.append((declared, []))
             name = f"kernel{len(self._symbols)}"

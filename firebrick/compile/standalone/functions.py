@@ -15,6 +15,8 @@ from firebrick.compile.kernels.memory import BYTE
 from firebrick.compile.kernels.values import mlir_type
 from firebrick.compile.lowering.arrays import Array
 from firebrick.compile.lowering.graph import lower_graph, type_of
+from firebrick.compile.lowering.schedule import Type
+from firebrick.compile.standalone.float64 import as_bits
 from firebrick.compile.standalone.narrow import NarrowSchedule
 from firebrick.export.flat import FlatProgram
 from firebrick.export.refusals import Refusals
@@ -33,16 +35,28 @@ def tensor_type(shape: Sequence[int], dtype: np.dtype) -> str:
     return f"tensor<{''.join(f'{size}x' for size in shape)}{mlir_type(dtype)}>"
 
 
-def stored_type(shape: Sequence[int], dtype: np.dtype) -> str:
-    """Kernels keep a bool in a byte, where a constant of i1 would pack it."""
-    return tensor_type(shape, BYTE if dtype == BOOL else dtype)
+class Types:
+    """Of the tensors inside a module."""
+
+    def __init__(self, *, native_float64: bool) -> None:
+        self._native_float64 = native_float64
+
+    def given(self, shape: Sequence[int], dtype: np.dtype) -> str:
+        return tensor_type(shape, dtype if self._native_float64 else as_bits(dtype))
+
+    def stored(self, shape: Sequence[int], dtype: np.dtype) -> str:
+        """Kernels keep a bool in a byte, where a constant of i1 would pack it."""
+        return self.given(shape, BYTE if dtype == BOOL else dtype)
 
 
 class TensorFunction:
     """Each buffer is a tensor, and a dispatch that writes to it gives its next value."""
 
-    def __init__(self, flat: FlatProgram, executable: Callable[[Kernel], str]) -> None:
+    def __init__(
+        self, flat: FlatProgram, executable: Callable[[Kernel], str], types: Types
+    ) -> None:
         self._flat, self._executable = flat, executable
+        self._given, self._stored = types.given, types.stored
         self._schedule = NarrowSchedule()
         self._sources: dict[fx.Node, Array] = {}
         self._types: dict[Buffer, str] = {}
@@ -55,14 +69,20 @@ class TensorFunction:
         name: str,
         arguments: Mapping[str, fx.Node],
         results: Mapping[str, fx.Node],
+        dtypes: Mapping[str, np.dtype],
         refusals: Refusals,
     ) -> str:
-        """State that is no argument is read from globals, and written back if all checks hold."""
+        """State that is no argument is read from globals, and written back if all checks hold.
+
+        `dtypes` are those in which the caller gives arguments, if not the graph's.
+        """
         flat, before = self._flat, len(refusals)
-        parameters = [self._parameter(label, node) for label, node in arguments.items()]
+        parameters = [
+            self._parameter(key, node, dtypes.get(key)) for key, node in arguments.items()
+        ]
         self._read_state()
-        outputs = [self._allocate(node, tensor_type) for node in results.values()]
-        writes = [self._allocate(node, stored_type) for node in flat.writes.values()]
+        outputs = [self._allocate(_type_of(node), self._given) for node in results.values()]
+        writes = [self._allocate(_type_of(node), self._stored) for node in flat.writes.values()]
         steps = self._lower([*results.values(), *flat.writes.values()], outputs + writes, refusals)
         if len(refusals) > before:
             return ""
@@ -74,31 +94,37 @@ class TensorFunction:
             self._lines.append(f"util.global.store {value}, @{global_name(key)} : {kind}")
         values, types = list(map(self._value, outputs)), list(map(self._type, outputs))
         self._lines.append(f"return {', '.join(values)} : {', '.join(types)}".removesuffix(" : "))
-        returns = ", ".join(map(_labelled, types, results))
+        returns = ", ".join(map(self._labelled, results, map(_type_of, results.values())))
         header = f"func.func @{quoted(name)}({', '.join(parameters)}) -> ({returns})"
         return "\n  ".join([f"{header} {{", *self._lines]) + "\n}"
 
-    def _parameter(self, label: str, node: fx.Node) -> str:
-        buffer = self._source(node, tensor_type)
+    def _parameter(self, label: str, node: fx.Node, dtype: np.dtype | None) -> str:
+        kind = _type_of(node) if dtype is None else Type(_type_of(node).shape, dtype)
+        buffer = self._source(node, kind, self._given)
         self._values[buffer] = next(self._names)
-        return f"{self._values[buffer]}: {_labelled(self._type(buffer), label)}"
+        return f"{self._values[buffer]}: {self._labelled(label, kind)}"
+
+    def _labelled(self, label: str, kind: Type) -> str:
+        """The encoding is the type that the caller sees, and iree-compile leaves it alone."""
+        inside, outside = self._given(kind.shape, kind.dtype), tensor_type(kind.shape, kind.dtype)
+        encoding = f", iree.abi.encoding = {outside}" * (inside != outside)
+        return f"{inside} {{iree.abi.name = {quoted(label)}{encoding}}}"
 
     def _read_state(self) -> None:
         for key, node in self._flat.state.items():
             if node not in self._sources:
-                buffer = self._source(node, stored_type)
+                buffer = self._source(node, _type_of(node), self._stored)
                 if buffer.size:
                     self._set(buffer, f"util.global.load @{global_name(key)}")
-        if self._flat.key not in self._sources:
-            self._zeros(self._source(self._flat.key, stored_type))
+        if (random_key := self._flat.key) not in self._sources:
+            self._zeros(self._source(random_key, _type_of(random_key), self._stored))
 
-    def _source(self, node: fx.Node, typed: Callable[..., str]) -> Buffer:
-        buffer = self._allocate(node, typed)
-        self._sources[node] = Array.over(buffer, type_of(node.meta["val"]).shape)
+    def _source(self, node: fx.Node, kind: Type, typed: Callable[..., str]) -> Buffer:
+        buffer = self._allocate(kind, typed)
+        self._sources[node] = Array.over(buffer, kind.shape).cast(_type_of(node).dtype)
         return buffer
 
-    def _allocate(self, node: fx.Node, typed: Callable[..., str]) -> Buffer:
-        kind = type_of(node.meta["val"])
+    def _allocate(self, kind: Type, typed: Callable[..., str]) -> Buffer:
         buffer = Buffer(kind.dtype, math.prod(kind.shape))
         self._types[buffer] = typed(kind.shape, kind.dtype)
         return buffer
@@ -165,7 +191,7 @@ class TensorFunction:
         return self._values[buffer]
 
     def _type(self, buffer: Buffer) -> str:
-        return self._types.get(buffer) or stored_type([max(buffer.size, 1)], buffer.dtype)
+        return self._types.get(buffer) or self._stored([max(buffer.size, 1)], buffer.dtype)
 
     def _zeros(self, buffer: Buffer) -> None:
         self._set(buffer, "arith.constant dense<0>")
@@ -189,5 +215,5 @@ def global_name(key: str) -> str:
     return quoted(f"state.{key}")
 
 
-def _labelled(kind: str, label: str) -> str:
-    return f"{kind} {{iree.abi.name = {quoted(label)}}}"
+def _type_of(node: fx.Node) -> Type:
+    return type_of(node.meta["val"])

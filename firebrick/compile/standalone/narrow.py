@@ -1,6 +1,6 @@
-"""Float32 arithmetic with no float64 inside, which iree-compile by default turns into float32.
+"""Common float32 functions with no float64 inside, since that is slow in an exported module.
 
-A brick's kernels widen long sums, powers and the reduction of angles. These forms do without.
+A brick's kernels widen long sums, powers and the reduction of angles. These forms are as accurate.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from firebrick.compile.kernels import elementary
 from firebrick.compile.kernels.expressions import (
     FLOAT32,
+    FLOAT64,
     INT32,
     INT64,
     Apply,
@@ -25,8 +26,8 @@ from firebrick.compile.kernels.scalars import FUNCTIONS
 from firebrick.compile.kernels.values import Value, fma, select
 from firebrick.compile.lowering.arrays import Array
 from firebrick.compile.lowering.schedule import Schedule
+from firebrick.compile.standalone.ieee import UINT64
 
-UINT64 = np.dtype(np.uint64)
 # 2 / pi in words of 64 bits, from its whole part on.
 _TWO_OVER_PI = (0, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0 - 2**64, 0xDB6295993C439041 - 2**64)
 
@@ -58,6 +59,10 @@ class NarrowSchedule(Schedule):
 def _narrowed(node: Expression) -> Expression:
     if isinstance(node, Apply) and node.dtype == FLOAT32 and node.function in _NARROW:
         return replace(node, function=f"narrow_{node.function}")
+    match node:
+        # A float argument comes as a float32, and is often widened only to be narrowed again.
+        case Apply("cast", (Apply("cast", (first,)) as wide,)) if wide.dtype == FLOAT64:
+            return first if first.dtype == node.dtype == FLOAT32 else node
     return node
 
 
