@@ -53,7 +53,7 @@ def _inputs(likes: Sequence[Tensor], chosen: dict[int, int]) -> list[Tensor]:
 
 
 def _progress(run: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[float, int]:
-    """Greater is better: the ops that ran before an error, and then minus the NaNs in the result."""
+    """Greater is better: the ops that ran before an error, then minus the result's NaNs."""
     try:
         with torch.no_grad(), _Counter() as counter:
             results = tree_leaves(run(*inputs))

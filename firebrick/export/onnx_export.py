@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,19 +13,20 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir
+import sympy
 import torch
+from onnx_ir.passes import common as passes
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
-from firebrick.export.calls import predict_calls
 from firebrick.export.capture import Call
 from firebrick.export.examples import flatten
-from firebrick.export.origins import origin_of_error
-from firebrick.export.recipe import Recipe
+from firebrick.export.onnx_translations import TRANSLATIONS
 from firebrick.export.replica import ModelTensors, Replica
-from firebrick.export.weights import tensors_of
-from firebrick.runtime.errors import BuildError, FirebrickError, UnsupportedError
+from firebrick.runtime.errors import UnsupportedError
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
+_SEARCHED_ROWS = 130
 
 
 class _Flat(torch.nn.Module):
@@ -33,31 +35,78 @@ class _Flat(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, call: Call) -> None:
         super().__init__()
         self.model, self._call = model, call
+        self._dtypes = [x.dtype for x in call.arguments.tensors()]
 
     def forward(self, *leaves: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(leaves).values())
-
-    def outputs(self, leaves: Sequence[Tensor]) -> dict[str, Tensor]:
         call, outputs = self._call, dict[str, Any]()
-        result = call.arguments.call(lambda *a, **k: call.function(self.model, *a, **k), leaves)
+        # A float argument computes as a float64, whatever it comes in.
+        given = [x.to(dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]
+        result = call.arguments.call(lambda *a, **k: call.function(self.model, *a, **k), given)
         flatten(result, "output", outputs)
-        return {name: torch.as_tensor(value) for name, value in outputs.items()}
+        return tuple(map(torch.as_tensor, outputs.values()))
 
 
-def write_onnx(recipe: Recipe, path: Path) -> None:
-    calls = predict_calls(recipe)
-    if len(calls) != 1 and not (calls and _differ_only_in_rows(calls, recipe.batch_axis)):
-        raise BuildError(
-            f"An ONNX file holds predict for one example; this recipe has {len(calls)}. "
-            "Give the recipe one example as its inputs."
-        )
-    tensors = tensors_of(recipe)
+class OnnxExporter:
+    def __init__(self, tensors: ModelTensors, call: Call, output_names: list[str]) -> None:
+        self._tensors, self._call, self._output_names = tensors, call, output_names
+
+    def fixed(self, inputs: Sequence[Tensor]) -> onnx_ir.Model:
+        return self._program(inputs, None).model
+
+    def free(
+        self, inputs: Sequence[Tensor], split: Sequence[bool], axis: int
+    ) -> tuple[onnx_ir.Model, set[int]]:
+        """With that axis of some inputs free. Also gives sizes at which the model may branch."""
+        program = self._program(inputs, (tuple({axis: "batch"} if x else None for x in split),))
+        for value in itertools.compress(program.model.graph.inputs, split):
+            if isinstance(list(value.shape or ())[axis], int):
+                raise UnsupportedError(
+                    f"batch_axis is {axis}, but the model fixes that axis of {value.name}, "
+                    "as len(x) and int(x.shape[0]) do. Use x.shape[0], or leave batch_axis out."
+                )
+        assert program.exported_program is not None
+        return program.model, _edges(program.exported_program)
+
+    def _program(self, inputs: Sequence[Tensor], shapes: Any) -> torch.onnx.ONNXProgram:
+        try:
+            with (
+                _silence(),
+                torch.random.fork_rng([]),
+                torch.no_grad(),
+                _replica(self._tensors).active(training=False) as model,
+            ):
+                program = torch.onnx.export(
+                    _Flat(model, self._call).eval(),
+                    tuple(x.clone() for x in inputs),
+                    input_names=list(self._call.arguments.leaves),
+                    output_names=self._output_names,
+                    dynamic_shapes=shapes,
+                    custom_translation_table=TRANSLATIONS,
+                    verbose=False,
+                )
+        except torch.onnx.OnnxExporterError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            reason = "\n".join(str(cause).strip().splitlines()[:2])
+            free = " with a free batch axis" if shapes else ""
+            problem = f"torch cannot export this model to ONNX{free}: {reason}"
+            raise UnsupportedError(problem) from error
+        assert program is not None
+        return program
+
+
+def require_small(tensors: ModelTensors) -> None:
     if (size := sum(tensor.nbytes for tensor in tensors.by_name.values())) > LARGEST_FILE:
         raise UnsupportedError(
             f"The model's tensors take {size} bytes, and an ONNX file holds {LARGEST_FILE}. "
             "torch.onnx.export can write the weights to a second file."
         )
-    model = _exported(tensors, calls[0], recipe.batch_axis)
+
+
+def save(model: onnx_ir.Model, path: Path) -> None:
+    """Without the exporter's notes, which hold the paths and lines of the model's source."""
+    passes.ClearMetadataAndDocStringPass()(model)
     onnx.save(onnx_ir.to_proto(model), path, format="protobuf")
     try:
         onnx.checker.check_model(path, full_check=True)
@@ -65,43 +114,57 @@ def write_onnx(recipe: Recipe, path: Path) -> None:
         raise UnsupportedError(f"torch's exporter made an invalid ONNX model: {error}") from error
 
 
-def _exported(tensors: ModelTensors, call: Call, batch_axis: int | None) -> onnx_ir.Model:
-    inputs, axes = _with_free_rows(call.arguments.tensors(), batch_axis)
-    try:
-        with _silence(), torch.random.fork_rng([]), torch.no_grad():
-            with _replica(tensors).active(training=False) as model:
-                names = list(_Flat(model, call).outputs([x.clone() for x in inputs]))
-            with _replica(tensors).active(training=False) as model:
-                program = torch.onnx.export(
-                    _Flat(model, call).eval(),
-                    tuple(inputs),
-                    input_names=list(call.arguments.leaves),
-                    output_names=names,
-                    dynamic_shapes=(tuple(axes),) if any(axes) else None,
-                    verbose=False,
-                )
-    except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        reason = "\n".join(str(cause).strip().splitlines()[:2])
-        free = " with a free batch axis" if any(axes) else ""
-        raise UnsupportedError(f"torch cannot export this model to ONNX{free}: {reason}") from error
-    except FirebrickError:
-        raise
-    except Exception as error:
-        raise BuildError(
-            f"The model fails on its example with {type(error).__name__}: {error}\n"
-            f"  at {origin_of_error(error)}"
-        ) from error
-    assert program is not None
-    for value, free in zip(program.model.graph.inputs, axes, strict=True):
-        if free and isinstance(list(value.shape or ())[batch_axis or 0], int):
-            raise UnsupportedError(
-                f"batch_axis is {batch_axis}, but the model fixes that axis of {value.name}, "
-                "as len(x) and int(x.shape[0]) do. Use x.shape[0], or leave batch_axis out."
-            )
-    return program.model
+def with_one_row_apart(
+    many: onnx_ir.Model, single: onnx_ir.Model, index: int, axis: int
+) -> onnx_ir.Model:
+    """A model that runs `single` if that input has one row, and otherwise `many`."""
+    inputs, outputs = (
+        [onnx_ir.Value(name=each.name, type=each.type, shape=each.shape) for each in values]
+        for values in (many.graph.inputs, many.graph.outputs)
+    )
+    weights = []
+    for prefix, branch in (("single", single.graph), ("many", many.graph)):
+        for own, shared in zip(branch.inputs, inputs, strict=True):
+            own.replace_all_uses_with(shared)
+        branch.inputs.clear()
+        own_weights = list(branch.initializers.values())
+        branch.initializers.clear()
+        for value in (*own_weights, *(y for node in branch.all_nodes() for y in node.outputs)):
+            value.name = value.name and f"{prefix}/{value.name}"
+        weights += own_weights
+    size = onnx_ir.node("Shape", [inputs[index]], {"start": axis, "end": axis + 1})
+    one = onnx_ir.node("Constant", [], {"value_ints": [1]})
+    is_one = onnx_ir.node("Equal", [*size.outputs, *one.outputs])
+    branches = {"then_branch": single.graph, "else_branch": many.graph}
+    choice = onnx_ir.node("If", is_one.outputs, branches, outputs=outputs)
+    graph = onnx_ir.Graph(
+        inputs,
+        outputs,
+        nodes=[size, one, is_one, choice],
+        initializers=weights,
+        opset_imports=single.opset_imports | many.opset_imports,
+        name="by_rows",
+    )
+    functions = (single.functions | many.functions).values()
+    model = onnx_ir.Model(graph, ir_version=many.ir_version, functions=list(functions))
+    return passes.DeduplicateHashedInitializersPass(size_limit=LARGEST_FILE)(model).model
+
+
+def _edges(program: torch.export.ExportedProgram) -> set[int]:
+    """For each thing that the trace took to be true of the rows, a size at which it is not."""
+    edges = set()
+    for bounds in program.range_constraints.values():
+        edges |= {int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if edge.is_Integer}
+    values = (node.meta["val"] for node in program.graph.find_nodes(op="placeholder"))
+    shapes = next(x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor))
+    assert shapes is not None
+    for claim in itertools.chain(shapes.guards, *shapes.deferred_runtime_asserts.values()):
+        near = {int(n) + step for n in claim.expr.atoms(sympy.Integer) for step in (-1, 0, 1)}
+        sizes = sorted(size for size in {*range(1, _SEARCHED_ROWS), *near} if size > 0)
+        symbols = claim.expr.free_symbols
+        broken = (n for n in sizes if claim.expr.subs(dict.fromkeys(symbols, n)) is sympy.false)
+        edges |= set(itertools.islice(broken, 1))
+    return {edge for edge in edges if edge > 0}
 
 
 def _replica(tensors: ModelTensors) -> Replica:
@@ -112,34 +175,6 @@ def _replica(tensors: ModelTensors) -> Replica:
         is_parameter = isinstance(copies[name], torch.nn.Parameter)
         copies[name] = torch.nn.Parameter(loaded, requires_grad=False) if is_parameter else loaded
     return Replica(tensors, copies)
-
-
-def _with_free_rows(inputs: list[Tensor], axis: int | None) -> tuple[list[Tensor], list[Any]]:
-    """Each input apart from the others, and which of its axes may vary."""
-    rows = _rows(inputs, axis)
-    examples, axes = [], []
-    for x in inputs:
-        has_rows = axis is not None and x.shape[axis : axis + 1] == (rows,)
-        # torch.export takes a size of one to be fixed.
-        examples.append(torch.cat([x, x], axis or 0) if has_rows and rows == 1 else x.clone())
-        axes.append({axis: "batch"} if has_rows else None)
-    return examples, axes
-
-
-def _rows(inputs: list[Tensor], axis: int | None) -> int | None:
-    return None if axis is None else next((x.shape[axis] for x in inputs if x.ndim > axis), None)
-
-
-def _differ_only_in_rows(calls: Sequence[Call], axis: int | None) -> bool:
-    def form(call: Call) -> Any:
-        inputs, axes = _with_free_rows(call.arguments.tensors(), axis)
-        shapes = [
-            (x.dtype, [size for at, size in enumerate(x.shape) if at not in (free or ())])
-            for x, free in zip(inputs, axes, strict=True)
-        ]
-        return call.arguments.trees, shapes
-
-    return all(form(call) == form(calls[0]) for call in calls)
 
 
 @contextlib.contextmanager

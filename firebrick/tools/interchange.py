@@ -8,36 +8,52 @@ import torch
 
 from firebrick.compile.standalone.writer import write_mlir
 from firebrick.export.dtypes import as_numpy
+from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Recipe
-from firebrick.export.weights import tensors_of
+from firebrick.export.weights import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.files import PathLike, replacing
 from firebrick.runtime.tensorfile import write_tensors
+from firebrick.tools.exhaustion import explaining_exhaustion
 
 
-def to_mlir(recipe: Recipe, path: PathLike) -> Path:
-    """One module for iree-compile, weights included, in which `main` is predict."""
+@explaining_exhaustion()
+@exclusive()
+def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> Path:
+    """One module for iree-compile, weights included, in which `main` is predict.
+
+    It computes float64 in integer instructions, which iree-compile leaves alone. With
+    `native_float64` it uses the CPU's own, and needs --iree-input-demote-f64-to-f32=false.
+    """
     _require_plain("to_mlir", recipe)
     with replacing(path) as temporary, temporary.open("w") as file:
-        write_mlir(recipe, file)
+        write_mlir(resolved(recipe), file, native_float64=native_float64)
     return Path(path)
 
 
-def to_onnx(recipe: Recipe, path: PathLike) -> Path:
-    """predict as one ONNX file, whose inputs are named as the model's arguments."""
+@explaining_exhaustion()
+@exclusive()
+def to_onnx(recipe: Recipe, path: PathLike, *, check: bool = True) -> Path:
+    """predict as one ONNX file, whose inputs are named as the model's arguments.
+
+    It refuses what `build` refuses. With `check`, the file must first equal eager torch in ONNX
+    Runtime, or VerificationError is raised.
+    """
     # ONNX takes a while to import, and the other formats do without it.
-    from firebrick.export.onnx_export import write_onnx
+    from firebrick.tools.onnx_writing import write_onnx
 
     _require_plain("to_onnx", recipe)
     with replacing(path) as temporary:
-        write_onnx(recipe, temporary)
+        write_onnx(resolved(recipe), temporary, check=check)
     return Path(path)
 
 
+@explaining_exhaustion()
+@exclusive()
 def to_safetensors(recipe: Recipe, path: PathLike) -> Path:
     """The model's state_dict. A tied tensor is written under each of its names."""
     _require_recipe("to_safetensors", recipe)
-    tensors = tensors_of(recipe)
+    tensors = tensors_of(resolved(recipe))
     arrays: dict[str, Any] = {
         key: tensors.deferred.get(name) or _array(key, tensors.by_name[name])
         for key, name in tensors.state_keys.items()

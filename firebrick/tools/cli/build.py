@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-check", action="store_true", help="do not compare with eager torch")
     parser.add_argument(
-        "--no-golden", action="store_true", help="leave out the goldens and their example batches"
+        "--no-golden", action="store_true", help="leave out the goldens and their made-up batches"
     )
     parser.add_argument("--no-cache", action="store_true", help="do not use the compile cache")
     options.add_source_options(parser)

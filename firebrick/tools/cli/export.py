@@ -32,15 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=(*FORMATS, "peft"), help="default: OUT's suffix; peft is a folder"
     )
+    parser.add_argument(
+        "--no-check", action="store_true", help="do not compare an ONNX file with eager torch"
+    )
+    parser.add_argument(
+        "--native-float64",
+        action="store_true",
+        help="faster float64 in MLIR, which then needs --iree-input-demote-f64-to-f32=false",
+    )
     options.add_average(parser)
     options.add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
     source, output = arguments.source, arguments.output
+    kind = arguments.format or Path(output).suffix.lower().removeprefix(".")
+    if arguments.no_check and kind != "onnx":
+        raise InputError("--no-check is for ONNX, the one format that an export runs.")
+    if arguments.native_float64 and kind != "mlir":
+        raise InputError("--native-float64 is for MLIR.")
     if arguments.format == "peft":
         return _export_adapter(arguments)
-    kind = arguments.format or Path(output).suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise InputError(
             f"{output} does not end in .{', .'.join(FORMATS)}. Rename it, or pass --format."
@@ -60,7 +72,12 @@ def run(arguments: argparse.Namespace) -> Outcome:
         with needs_build_extra("firebrick export of a source"):
             from firebrick.tools import interchange
 
-            getattr(interchange, f"to_{kind}")(options.recipe_of(arguments), output)
+            settings = {
+                "onnx": {"check": not arguments.no_check},
+                "mlir": {"native_float64": arguments.native_float64},
+            }
+            write = getattr(interchange, f"to_{kind}")
+            write(options.recipe_of(arguments), output, **settings.get(kind, {}))
     written = Path(output).stat().st_size
     report = {"output": output, "format": kind, "file_bytes": written}
     return Outcome(f"Wrote {output}: {kind}, {format_size(written)}.", report)

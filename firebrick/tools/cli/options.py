@@ -66,7 +66,9 @@ def add_memory_options(parser: argparse.ArgumentParser, *, training: bool) -> No
     add = parser.add_argument_group("memory").add_argument
     add("--memory-limit", metavar="SIZE", help="such as 2GB or 512MiB (default: what is available)")
     add("--rungs", nargs="*", choices=RUNGS, help="use exactly these rungs of the memory ladder")
-    add("--spill-dir", metavar="FOLDER", help="for the page rung (default: a temporary one on disk)")
+    add(
+        "--spill-dir", metavar="FOLDER", help="for the page rung (default: a temporary one on disk)"
+    )
     if training:
         add(
             "--lossy",

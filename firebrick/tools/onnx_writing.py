@@ -1,0 +1,95 @@
+"""A recipe's predict as an ONNX file: refused as by a build, exported, and compared with eager."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from firebrick.compile.pipeline import plan_recipe
+from firebrick.export.calls import predict_calls
+from firebrick.export.capture import Call
+from firebrick.export.file_inputs import file_inputs
+from firebrick.export.onnx_export import OnnxExporter, require_small, save, with_one_row_apart
+from firebrick.export.recipe import Recipe
+from firebrick.export.weights import tensors_of
+from firebrick.runtime.errors import BuildError, VerificationError
+from firebrick.runtime.report import Report
+from firebrick.tools.verification.onnx_check import OnnxCheck, Rows
+from firebrick.tools.verification.rows import inputs_with_rows, with_rows
+from firebrick.tools.verification.subjects import subjects_of
+
+
+def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
+    calls, tensors, axis = predict_calls(recipe), tensors_of(recipe), recipe.batch_axis
+    require_small(tensors)
+    if not calls:
+        raise _one_example_error(calls)
+    # A file takes all its rows at once, so unlike a brick's they may affect each other.
+    predicting = replace(recipe, train=None, methods={}, batch_axis=None)
+    subjects = list(subjects_of(predicting, tensors, plan_recipe(predicting).manifest))
+    if len(calls) > 1 and not _differ_only_in_rows(recipe, calls):
+        raise _one_example_error(calls)
+    names = [slot["name"] for slot in subjects[0].program["outputs"]]
+    exporter = OnnxExporter(tensors, calls[0], names)
+    inputs = list(file_inputs(recipe.model, calls[0].arguments).values())
+    rows = None
+    if axis is None:
+        model = exporter.fixed(inputs)
+    else:
+        split = inputs_with_rows(recipe, calls[0])
+        if not any(split):
+            raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
+        built = inputs[split.index(True)].shape[axis]
+        # torch.export takes a size of one to be fixed.
+        model, edges = exporter.free(with_rows([inputs], split, axis, max(built, 2)), split, axis)
+        rows = Rows(axis, split, {1, 2, 3, built + 1, *edges})
+
+    def checked() -> OnnxCheck:
+        (run := OnnxCheck(path, tensors)).run(subjects, rows)
+        return run
+
+    save(model, path)
+    if not check:
+        return
+    result = checked()
+    if rows and result.wrong_counts == [1]:
+        single = exporter.fixed(with_rows([inputs], rows.split, rows.axis, 1))
+        save(with_one_row_apart(model, single, rows.split.index(True), rows.axis), path)
+        result = checked()
+    _require_ok(result.report)
+
+
+def _one_example_error(calls: Sequence[Call]) -> BuildError:
+    return BuildError(
+        f"An ONNX file holds predict for one example; this recipe has {len(calls)}. "
+        "Give the recipe one example as its inputs."
+    )
+
+
+def _differ_only_in_rows(recipe: Recipe, calls: Sequence[Call]) -> bool:
+    def form(call: Call) -> Any:
+        shapes = [
+            (x.dtype, [n for at, n in enumerate(x.shape) if not (free and at == recipe.batch_axis)])
+            for x, free in zip(call.arguments.tensors(), split, strict=False)
+        ]
+        return call.arguments.trees, shapes
+
+    if recipe.batch_axis is None:
+        return False
+    split = inputs_with_rows(recipe, calls[0])
+    return all(form(call) == form(calls[0]) for call in calls)
+
+
+def _require_ok(report: Report) -> None:
+    if not report.ok:
+        error = VerificationError(
+            "In ONNX Runtime the exported model does not equal eager torch, so it was not written. "
+            "torch's exporter has mistranslated an op, or kept one side of a branch.\n"
+            + report.summary()
+        )
+        error.report = report
+        raise error
+    if report.doubts:
+        reasons = " ".join(report.doubts)
+        warnings.warn(f"The check of the ONNX file is inconclusive. {reasons}", stacklevel=5)

@@ -1,0 +1,93 @@
+"""Takes an ONNX file through a build's batches, through extreme ones, and through other sizes."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from firebrick.export.replica import ModelTensors
+from firebrick.runtime.report import Report
+from firebrick.tools.verification.batches import example_leaves
+from firebrick.tools.verification.course import Course
+from firebrick.tools.verification.extremes import extreme_batches
+from firebrick.tools.verification.made_up import made_up_batches
+from firebrick.tools.verification.onnx_trial import OnnxFile, OnnxTrial
+from firebrick.tools.verification.reference import EagerError
+from firebrick.tools.verification.rows import with_rows
+from firebrick.tools.verification.subjects import Subject
+
+STEPS = 4
+# More bytes of input than this could take minutes, or all memory.
+MOST_INPUT = 32 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The inputs that have a free axis, and the sizes of it to try."""
+
+    axis: int
+    split: Sequence[bool]
+    counts: Collection[int]
+
+
+class OnnxCheck:
+    def __init__(self, path: Path, originals: ModelTensors) -> None:
+        self.report = Report()
+        self.wrong_counts: list[int] = []
+        self._file, self._originals = OnnxFile(path), originals
+        self._generator = torch.Generator().manual_seed(0)
+
+    def run(self, subjects: Sequence[Subject], rows: Rows | None) -> None:
+        """The subjects differ only in their rows, so the first alone gets every kind of batch."""
+        for subject in subjects:
+            trial = OnnxTrial(self._file, self._originals, subject, self._generator)
+            Course(trial, self._generator).run(STEPS, (), None)
+            if subject is subjects[0]:
+                self._go_further(trial, rows)
+            self.report.comparisons += trial.comparisons
+            self.report.doubts += [] if trial.miss else trial.coverage.doubts()
+
+    def _go_further(self, trial: OnnxTrial, rows: Rows | None) -> None:
+        example = example_leaves(trial.subject.call.arguments)
+        made_up = None if trial.miss else _step(trial, "a made-up batch", made_up_batches(example))
+        sources = [example, made_up] if made_up else [example]
+        if not trial.draws:
+            names = list(trial.subject.call.arguments.leaves)
+            # An example may be a dummy of zeros, which stays one when it is negated or scaled.
+            for source in sources:
+                for change, leaves in extreme_batches(source):
+                    if not trial.miss:
+                        _step(trial, change.format(*names), [leaves])
+        if rows:
+            self._try_rows(trial, sources, rows)
+
+    def _try_rows(self, trial: OnnxTrial, sources: list[list[Any]], rows: Rows) -> None:
+        example = sources[0]
+        sizes = [(x.nbytes, x.shape[rows.axis]) for x in compress(example, rows.split)]
+        built, most = sizes[0][1], MOST_INPUT // max(sum(size // n for size, n in sizes), 1)
+        for count in sorted(rows.counts):
+            if count > max(most, built + 1, 3):
+                self.report.doubts.append(f"It may branch at {count} rows, too many to try.")
+                continue
+            known, options = len(trial.comparisons), (sources[::-1], [example])
+            batches = (with_rows(each, rows.split, rows.axis, count) for each in options)
+            _step(trial, f"{count} row{'s' * (count > 1)}", batches)
+            if not all(each.ok for each in trial.comparisons[known:]):
+                self.wrong_counts.append(count)
+
+
+def _step(trial: OnnxTrial, batch: str, options: Iterable[list[Any]]) -> list[Any] | None:
+    """On the first of the options that eager takes without giving NaN, which it returns."""
+    trial.batch = batch
+    for leaves in options:
+        try:
+            eager = (situation := trial.situation(leaves)).run()
+        except EagerError:
+            continue
+        if not eager.has_nan():
+            trial.step(situation, eager)
+            return leaves
+    return None
