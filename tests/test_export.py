@@ -197,6 +197,13 @@ def test_mlir_needs_no_float64_to_be_accurate(tmp_path):
     assert_close(actual, expected, rtol=3e-6, atol=1e-37)
 
 
+def test_mlir_holds_no_example_and_no_path(tmp_path):
+    example = nested_example()
+    text = to_mlir(Recipe(Nested(), example), tmp_path / "model.mlir").read_text()
+    assert "test_export.py" in text and str(Path(__file__).parent) not in text
+    assert example["batch"]["pair"][0].numpy().tobytes()[:8].hex() not in text
+
+
 def run_onnx(path, inputs):
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

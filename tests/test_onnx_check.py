@@ -132,6 +132,13 @@ def test_a_branch_at_any_other_number_of_rows_is_refused(takes, rows, path):
 
 
 @pytest.mark.slow
+def test_a_branch_that_cannot_be_tried_is_refused(path):
+    net = Net(lambda _, x: x.sin() if x.shape[0] > 10**9 else x.cos())
+    recipe = Recipe(net, (torch.randn(4, 3),), batch_axis=0)
+    assert "at 1000000001 rows" in refusal(recipe, path, firebrick.UnsupportedError)
+
+
+@pytest.mark.slow
 def test_an_input_that_is_as_long_as_the_batch_by_chance_stays_whole(path):
     net, table = Net(lambda _, x, table: x @ table), torch.randn(3, 5)
     examples = Shapes((torch.randn(3, 3), table), (torch.randn(6, 3), table))

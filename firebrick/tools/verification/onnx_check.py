@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from firebrick.export.replica import ModelTensors
+from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.report import Report
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.course import Course
@@ -70,8 +71,10 @@ class OnnxCheck:
         built, most = sizes[0][1], MOST_INPUT // max(sum(size // n for size, n in sizes), 1)
         for count in sorted(rows.counts):
             if count > max(most, built + 1, 3):
-                self.report.doubts.append(f"It may branch at {count} rows, too many to try.")
-                continue
+                raise UnsupportedError(
+                    f"The model branches at {count} rows, which are too many to try, and the file "
+                    "would hold one side. If it will get fewer, pass check=False, or --no-check."
+                )
             known, options = len(trial.comparisons), (sources[::-1], [example])
             batches = (with_rows(each, rows.split, rows.axis, count) for each in options)
             _step(trial, f"{count} row{'s' * (count > 1)}", batches)

@@ -15,6 +15,7 @@ from firebrick.export.replica import ModelTensors
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.machine import default_threads
 from firebrick.runtime.report import Comparison
+from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.verification.batches import nudged_batch
 from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.kinks import Outcome, excused
@@ -30,7 +31,7 @@ from firebrick.tools.verification.trial import THE_CALL
 ROUNDINGS = 1000
 # With this many runs on each side, chance parts two means by that many errors once in a million.
 DRAWN_RUNS, MOST_STANDARD_ERRORS = 16, 8
-_FATAL_ONLY = 4
+_FATAL_ONLY, _PROVIDERS = 4, ["CPUExecutionProvider"]
 
 
 class OnnxFile:
@@ -40,7 +41,10 @@ class OnnxFile:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = default_threads(), _FATAL_ONLY
         try:
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            with explaining_exhaustion():
+                self._session = onnxruntime.InferenceSession(path, options, _PROVIDERS)
+        except MemoryError:
+            raise
         except Exception as error:  # its errors have no other base
             reason = str(error).replace(str(path), "the file")
             raise UnsupportedError(
@@ -91,7 +95,9 @@ class OnnxTrial:
             verdicts = self._verdicts(situation, eager)
         except _RunError as error:
             verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
-        self.coverage.add_results(eager)
+        examples = self._call.arguments.tensors()
+        if list(map(np.shape, situation.leaves)) == [x.shape for x in examples]:
+            self.coverage.add_results(eager)
         self.coverage.add_verdicts(verdicts)
         label = self.subject.label + f" with {self.batch}" * bool(self.batch)
         self.comparisons += [
@@ -158,7 +164,8 @@ class OnnxTrial:
     def _run(self, situation: Situation, eager: Observation) -> Observation:
         inputs = dict(zip(self._call.arguments.leaves, situation.leaves, strict=True))
         try:
-            return self._file.run(inputs, eager)
+            with explaining_exhaustion():
+                return self._file.run(inputs, eager)
         except MemoryError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no other base
