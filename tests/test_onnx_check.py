@@ -71,7 +71,7 @@ def test_ops_that_torchs_exporter_mistranslates_are_right(path):
 @pytest.mark.parametrize(
     ("translation", "batch"),
     [
-        (lambda x: op.Mul(op.Tanh(x), 1.001), "predict  1"),
+        pytest.param(lambda x: op.Mul(op.Tanh(x), 1.001), "predict  1", marks=pytest.mark.slow),
         (lambda x: op.Abs(op.Tanh(x)), "x0 negated"),
         pytest.param(lambda x: op.Tanh(op.Clip(x, -2.0, 2.0)), "times", marks=pytest.mark.slow),
         pytest.param(lambda x: op.Mul(op.Tanh(x), op.Div(x, x)), "with 0", marks=pytest.mark.slow),
@@ -88,6 +88,13 @@ def test_a_row_of_padding_is_tried(path, monkeypatch):
     net = Net(lambda _, q, ids: F.scaled_dot_product_attention(q, q, q, ids[:, None, None] != 0))
     recipe = Recipe(net, (torch.randn(2, 1, 4, 8), torch.randint(1, 50, (2, 4))))
     assert "x1 filled with 0" in refusal(recipe, path)
+
+
+def test_a_recipe_without_rows_or_results_is_refused(path):
+    empty = Recipe(nn.Linear(4, 4), (torch.randn(0, 4),), batch_axis=0)
+    assert "no input has rows" in refusal(empty, path, firebrick.BuildError)
+    silent = Recipe(Net(lambda _, x: None), (torch.randn(4),))
+    assert "returns no tensor" in refusal(silent, path, firebrick.BuildError)
 
 
 def test_python_state_is_refused_as_by_a_build(path):
@@ -187,11 +194,12 @@ def test_a_check_that_could_show_nothing_says_so(path):
 def test_the_command_can_write_what_onnx_runtime_cannot_run(path, capsys):
     (source := path.with_name("wide.py")).write_text(
         "import firebrick, torch\n"
-        "model = torch.nn.Conv1d(1, 1, 2).bfloat16()\n"
-        "def recipe(): return firebrick.Recipe(model, (torch.randn(1, 1, 4).bfloat16(),))\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x): return x.sinh()\n"
+        "def recipe(): return firebrick.Recipe(Model(), (torch.randn(4).double(),))\n"
     )
     command = ["export", f"{source}:recipe", "-o", str(path)]
     assert (main(command), path.exists()) == (2, False)
     assert "--no-check" in capsys.readouterr().err
     assert main([*command, "--no-check"]) == 0
-    assert "Conv" in [node.op_type for node in onnx.load(path).graph.node]
+    assert "Sinh" in [node.op_type for node in onnx.load(path).graph.node]

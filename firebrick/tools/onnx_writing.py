@@ -31,16 +31,18 @@ def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
     if len(calls) > 1 and not _differ_only_in_rows(recipe, calls):
         raise _one_example_error(calls)
     names = [slot["name"] for slot in subjects[0].program["outputs"]]
+    if not names:
+        raise BuildError("The model returns no tensor, so an ONNX file would have no output.")
     exporter = OnnxExporter(tensors, calls[0], names)
     inputs = list(file_inputs(recipe.model, calls[0].arguments).values())
     rows = None
     if axis is None:
         model = exporter.fixed(inputs)
     else:
-        split = inputs_with_rows(recipe, calls[0])
-        if not any(split):
+        built = next((x.shape[axis] for x in inputs if x.ndim > axis), 0)
+        if not built:
             raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
-        built = inputs[split.index(True)].shape[axis]
+        split = inputs_with_rows(recipe, calls[0])
         # torch.export takes a size of one to be fixed.
         model, edges = exporter.free(with_rows([inputs], split, axis, max(built, 2)), split, axis)
         rows = Rows(axis, split, {1, 2, 3, built + 1, *edges})
