@@ -158,11 +158,13 @@ def _edges(program: torch.export.ExportedProgram) -> set[int]:
     values = (node.meta["val"] for node in program.graph.find_nodes(op="placeholder"))
     shapes = next(x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor))
     assert shapes is not None
-    for claim in itertools.chain(shapes.guards, *shapes.deferred_runtime_asserts.values()):
-        near = {int(n) + step for n in claim.expr.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    claims = [each.expr for each in shapes.guards]
+    claims += [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
+    for claim in claims:
+        near = {int(n) + step for n in claim.atoms(sympy.Integer) for step in (-1, 0, 1)}
         sizes = sorted(size for size in {*range(1, _SEARCHED_ROWS), *near} if size > 0)
-        symbols = claim.expr.free_symbols
-        broken = (n for n in sizes if claim.expr.subs(dict.fromkeys(symbols, n)) is sympy.false)
+        symbols = claim.free_symbols
+        broken = (n for n in sizes if claim.subs(dict.fromkeys(symbols, n)) is sympy.false)
         edges |= set(itertools.islice(broken, 1))
     return {edge for edge in edges if edge > 0}
 

@@ -40,7 +40,7 @@ def to_onnx(recipe: Recipe, path: PathLike, *, check: bool = True) -> Path:
     Runtime, or VerificationError is raised.
     """
     # ONNX takes a while to import, and the other formats do without it.
-    from firebrick.tools.onnx_writing import write_onnx
+    from firebrick.tools.onnx_files.writing import write_onnx
 
     _require_plain("to_onnx", recipe)
     with replacing(path) as temporary:

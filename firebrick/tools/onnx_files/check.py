@@ -11,11 +11,11 @@ import torch
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.report import Report
+from firebrick.tools.onnx_files.extremes import extreme_batches
+from firebrick.tools.onnx_files.trial import OnnxFile, OnnxTrial
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.course import Course
-from firebrick.tools.verification.extremes import extreme_batches
 from firebrick.tools.verification.made_up import made_up_batches
-from firebrick.tools.verification.onnx_trial import OnnxFile, OnnxTrial
 from firebrick.tools.verification.reference import EagerError
 from firebrick.tools.verification.rows import with_rows
 from firebrick.tools.verification.subjects import Subject

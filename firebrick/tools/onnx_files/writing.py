@@ -15,7 +15,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.export.weights import tensors_of
 from firebrick.runtime.errors import BuildError, VerificationError
 from firebrick.runtime.report import Report
-from firebrick.tools.verification.onnx_check import OnnxCheck, Rows
+from firebrick.tools.onnx_files.check import OnnxCheck, Rows
 from firebrick.tools.verification.rows import inputs_with_rows, with_rows
 from firebrick.tools.verification.subjects import subjects_of
 

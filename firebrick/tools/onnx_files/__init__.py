@@ -1,0 +1,1 @@
+"""Writes ONNX files, and compares them with eager torch in ONNX Runtime."""
