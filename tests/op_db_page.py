@@ -45,16 +45,31 @@ _LIMITS = """\
 ## Differences from eager
 
 - Arithmetic takes denormal numbers (below 1.2e-38 in float32) for zero, and gives zero in their
-  place. Copies keep them.
+  place, as torch does after `torch.set_flush_denormal(True)`. Copies keep them.
+  [Spreads and norms](numerics.md#spreads-and-norms) are scaled, so their squares do not vanish.
 - `sin`, `cos` and `tan` give NaN for float64 arguments beyond float32's range, 3.4e38.
 - Random ops draw from Firebrick's own generator, so they follow torch's distributions and not its
   numbers. A uniform draw has 24 random bits, in float64 too.
 - An index out of range raises `IndexError`, also where eager raises `RuntimeError`.
-- `embedding_bag` with `scale_grad_by_freq` follows torch's CPU kernel, which divides some rows by
-  another row's count.
 - The gradient of a Gamma, Beta or Dirichlet sample by its concentration is refused.
 - [bfloat16 and float16](precision.md) are computed in float32, and returned as that.
-- Sorting is stable, and `topk`, `kthvalue` and `mode` break ties by that order."""
+- Where torch leaves the order of ties open, as in `sort`, `topk`, `kthvalue` and `mode`, a brick
+  takes that of a stable sort.
+
+## Writes in place
+
+A call may write through any view, `unfold`, `expand` and `as_strided` included. An elementwise
+write through windows that overlap, as in `x.unfold(0, 4, 2).add_(frames)`, reaches each element
+once for each window, up to 64, in eager's order. Other writes to overlapping elements are refused.
+
+A brick never changes its arguments, and `predict` never changes its state:
+
+| The call writes | Result |
+| --- | --- |
+| to an argument, or to a list, dict or dataclass among them | refused; work on a copy |
+| in `predict`, to a buffer or weight that a later call reads | refused; use a `Method` |
+| in `predict`, to a buffer that no call reads back | lasts for that call |
+| in `predict`, what every call repeats, such as a weight's mask | lasts for that call |"""
 
 
 def status(record):

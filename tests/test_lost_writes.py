@@ -63,7 +63,8 @@ def test_a_call_may_change_a_copy_and_take_from_a_dict():
     def run(model, batch):
         return batch.pop("x").clone().relu_() + batch["y"].unsqueeze_(0)
 
-    assert plan_recipe(firebrick.Recipe(Model(run), ({"x": X, "y": X + 1},))).manifest["predict"]
+    batch = {"x": X, "y": X + 1, "size": torch.Size([1000, 1000])}
+    assert plan_recipe(firebrick.Recipe(Model(run), (batch,))).manifest["predict"]
 
 
 def carries(model, x):

@@ -38,7 +38,7 @@ def require_same(tree: Tree, before: Any, after: Any, path: str) -> None:
     ((kind, content),) = tree.items()
     children: Sequence[Any] = ()
     if kind in ("array", "constant"):
-        is_same = before is after
+        is_same = before is after or (kind == "constant" and _is_equal(before, after))
     elif type(before) is not type(after):
         is_same = False
     elif isinstance(before, tuple | list):
@@ -58,3 +58,7 @@ def require_same(tree: Tree, before: Any, after: Any, path: str) -> None:
         raise UnsupportedError(f"The call changes {path}, among its arguments. {advice}")
     for child in children:
         require_same(*child)
+
+
+def _is_equal(before: Any, after: Any) -> bool:
+    return type(before) is type(after) and bool(before == after)

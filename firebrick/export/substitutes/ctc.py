@@ -15,7 +15,6 @@ from torch.nn import _reduction
 from firebrick.export.halves import in_float32
 from firebrick.export.scan import scan_without_draws
 from firebrick.export.substitutes.table import substitutes
-from firebrick.export.unsafe_ops import CheckedOperands
 from firebrick.runtime.manifest import describe
 
 aten = torch.ops.aten
@@ -24,9 +23,6 @@ _FUNCTIONS = (F.ctc_loss, torch.ctc_loss, aten.ctc_loss.Tensor, aten.ctc_loss.In
 _NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
 
 Lengths = Tensor | Sequence[int] | int
-
-
-CheckedLabels = CheckedOperands
 
 
 @substitutes(*_FUNCTIONS)
