@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.exclusion import in_this_thread
 
@@ -47,6 +48,27 @@ def fast_path_results() -> Iterator[None]:
         yield
 
 
+class OnePath(TorchDispatchMode):
+    """Rejects a batch that an encoder treats otherwise than it would some of its rows alone.
+
+    One row that is not padded on the right takes the whole batch off the nested path. A batch that
+    a check has made up must not make the model's rows seem to affect each other for that.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._nested_tensor_from_mask_left_aligned.default:
+            valid = args[1]
+            on_right = (_beyond(valid) != valid).all(1)
+            if not on_right.all() and not valid[on_right].all():
+                raise ValueError("Only some of the rows are padded on the right")
+        return op(*args, **(kwargs or {}))
+
+
+def _beyond(valid: Tensor) -> Tensor:
+    """Where each row's padding would be, if it were all on the right."""
+    return torch.arange(valid.shape[1]) >= valid.sum(1, keepdim=True)
+
+
 def _has_torch_function(arguments: Sequence[Any]) -> bool:
     caller = sys._getframe(2)  # past `in_this_thread`
     return caller.f_code not in _CHOOSERS and has_torch_function(arguments)
@@ -68,7 +90,7 @@ def _encoder(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Tenso
         return _encoder_forward(unchecked, *args, **kwargs)
     except _NestedError as chosen:
         x, valid = chosen.args
-    beyond = torch.arange(valid.shape[1]) >= valid.sum(1, keepdim=True)
+    beyond = _beyond(valid)
     if encoder.mask_check:
         padding, dropped = ~valid, beyond & (beyond != valid).all()
     else:
