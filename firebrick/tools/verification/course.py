@@ -1,35 +1,51 @@
 """Takes one call through its batches, and says what they could not show."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 
 from firebrick.runtime.errors import InputError, VerificationError
-from firebrick.runtime.model import Model
 from firebrick.tools.verification import batches
+from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.reference import EagerError, EagerRun, Situation
-from firebrick.tools.verification.trial import Trial
+from firebrick.tools.verification.subjects import Subject
+
+
+class Steps(Protocol):
+    """A trial of one call, in a brick or in an exported file."""
+
+    subject: Subject
+    coverage: Coverage
+    notes: list[str]
+
+    @property
+    def miss(self) -> object: ...
+    def situation(self, leaves: Sequence[Any]) -> Situation: ...
+    def step(self, situation: Situation, eager: EagerRun) -> None: ...
+    def shake(self) -> None: ...
 
 
 class Course:
-    def __init__(self, trial: Trial, generator: torch.Generator) -> None:
+    def __init__(self, trial: Steps, generator: torch.Generator) -> None:
         self._trial, self._generator, self._label = trial, generator, trial.subject.label
         self._example = batches.example_leaves(trial.subject.call.arguments)
         self._unvaried = {i for i, x in enumerate(self._example) if torch.as_tensor(x).numel()}
         self._has_nan = False
 
-    def run(self, steps: int, given: Sequence[Sequence[Any]], later: Model | None) -> None:
-        """The example, the given batches, then made ones. `later` has weights for the made ones."""
+    def run(
+        self, steps: int, given: Sequence[Sequence[Any]], later: Callable[[], None] | None
+    ) -> None:
+        """The example, the given batches, then made ones. `later` gives those other weights."""
         trial = self._trial
         self._example_step()
         for leaves in given:
             self._given_step(leaves)
         made = range(1 + len(given), steps)
         if later and made:
-            trial.go_on_from(later)
+            later()
         for number in made:
             if not trial.miss:
                 self._made_step(number)

@@ -1,6 +1,7 @@
 """Everything that verification checks, in order."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ class Verification:
         stepped: Model | None = None
         for subject in self.subjects:
             trial = self._trial(subject)
-            later = None if subject.commits else stepped
+            later = partial(trial.go_on_from, stepped) if stepped and not subject.commits else None
             Course(trial, self._generator).run(steps, given[subject], later)
             if not trial.miss:
                 report.doubts += trial.coverage.doubts()
