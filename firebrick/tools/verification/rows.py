@@ -10,6 +10,7 @@ import torch
 
 from firebrick.export.calls import predict_calls
 from firebrick.export.capture import Call
+from firebrick.export.fast_paths import OnePath
 from firebrick.export.randomness import current_draws
 from firebrick.export.recipe import Recipe
 from firebrick.export.weights import tensors_of
@@ -108,8 +109,11 @@ class RowCheck:
         """Sources of rows that eager takes, those that differ most first."""
         made_up = itertools.islice(made_up_batches(self._example), 1, 3)
         options = [[self._example, each, self._variant] for each in made_up]
-        for sources in (*options, [self._example, self._variant]):
-            if (eager := _tried(self._situation(sources, count))) and not eager.has_nan():
+        without_variant = [sources[:2] for sources in options]
+        for sources in (*options, [self._example, self._variant], *without_variant):
+            with OnePath():
+                eager = _tried(self._situation(sources, count))
+            if eager and not eager.has_nan():
                 yield sources, eager
         if eager := _tried(self._situation([self._example], count)):
             yield [self._example], eager
