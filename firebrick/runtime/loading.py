@@ -61,7 +61,7 @@ def load(
 
     `optimizer_in_backward` updates weights during the backward pass, so that all gradients never
     exist at once. "two-pass" is exact and computes them twice. "one-pass" clips by the last step's
-    norm, and if a gradient is not finite it still updates the weights whose gradients came before.
+    norm and cannot skip or retry: after a failure in mid-step the model must be reloaded.
 
     With an mpi4py `communicator`, its ranks all load the brick, and train it together, each on its
     own batches. Those on one machine share its cores and memory, and lossy rungs must be pinned.
