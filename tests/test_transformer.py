@@ -109,3 +109,15 @@ def test_inference_matches_eager_with_its_fast_paths(layers, name, padding):
     with torch.no_grad():
         expected = CALLS[name][1](modules[name], x, padding)
     torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_padded_encoder_is_verified_for_any_number_of_rows(tmp_path):
+    module, x = encoder(batch_first=True).eval(), torch.randn(5, 4, 8)
+    padding = torch.arange(4) >= torch.tensor([[4], [2], [1], [3], [4]])
+    example = {"src": x[:2], "src_key_padding_mask": padding[:2]}
+    path = firebrick.build(firebrick.Recipe(module, example, batch_axis=0), tmp_path / "a.brick")
+    with firebrick.load(path) as model, torch.no_grad():
+        actual = torch.from_numpy(model.predict(src=x, src_key_padding_mask=padding))
+        torch.testing.assert_close(actual, module(x, src_key_padding_mask=padding))

@@ -32,7 +32,7 @@ _CHOOSERS = {
 @contextmanager
 def fast_path_results() -> Iterator[None]:
     """Gives what torch would give if no torch function mode were active."""
-    patches = [
+    patches: list[tuple[Any, str, Any]] = [
         (torch.overrides, "has_torch_function", _has_torch_function),
         (nn.modules.activation, "_is_make_fx_tracing", lambda: False),
         (nn.TransformerEncoder, "forward", _encoder),

@@ -200,7 +200,7 @@ def numbers_as_floats() -> Iterator[None]:
     """Inside, torch takes a Number wherever it takes a tensor, and `type(number)` is float."""
     previous = sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         if not _calls_of_type(frame.f_code) or "type" in frame.f_globals:
             return previous and previous(frame, event, argument)
         frame.f_trace_opcodes = True

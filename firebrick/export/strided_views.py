@@ -107,7 +107,7 @@ class StridedViews(fx.Interpreter):
                 self.env[each] = super().run_node(each)
             self._current[self._roots[each]].add(each)
 
-    def _memory(self, node: fx.Node) -> tuple[Any, ...]:
+    def _memory(self, node: fx.Node) -> tuple[Tensor, Any, int, int]:
         """The first arguments of the functions in `strided`."""
         if (whole := self._wholes[node]) is None:
             raise self._refusal(
@@ -140,13 +140,15 @@ class StridedViews(fx.Interpreter):
                 "it writes through a view in which elements share memory. Clone the view first, "
                 "or add up overlapping windows with F.fold or index_add"
             )
-        whole, *layout, _ = memory = self._memory(view)
+        whole, strides, offset, _ = memory = self._memory(view)
         for visit in range(repeats):
             self.env[view] = strided.read(*memory, *_layout(view.meta["val"])).clone()
             result = super().run_node(node)
             (chosen,) = np.nonzero(visits == visit)
             values = self.env[view].flatten()[torch.tensor(chosen)]
-            whole.copy_(strided.write_at(whole, *layout, torch.tensor(places[chosen]), values))
+            whole.copy_(
+                strided.write_at(whole, strides, offset, torch.tensor(places[chosen]), values)
+            )
         return result
 
     def _refusal(self, reason: str) -> UnsupportedError:
@@ -172,8 +174,9 @@ def _may_overlap(x: Tensor) -> bool:
 
 def _visits(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Each element's place in memory, and how often eager's loop has been there before."""
-    places = np.tensordot(x.stride(), np.indices(x.shape), 1).ravel() + x.storage_offset()
-    slowest_first = sorted(range(x.ndim), key=lambda axis: (-x.stride(axis), -x.shape[axis]))
+    shape, strides, offset = _layout(x)
+    places = np.tensordot(strides, np.indices(shape), 1).ravel() + offset
+    slowest_first = sorted(range(x.ndim), key=lambda axis: (-strides[axis], -shape[axis]))
     loop = np.arange(x.numel()).reshape(x.shape).transpose(slowest_first).ravel()
     by_place = loop[np.argsort(places[loop], kind="stable")]
     visits = np.empty_like(places)

@@ -40,7 +40,8 @@ def _measuring() -> Iterator[None]:
 
 def _line(images: Tensor, axis: int) -> np.ndarray:
     """Of each image, the first pixels along that spatial axis."""
-    return images.numpy()[:, 0, *_sizes(slice(None), 0, axis, images.ndim - 2)]
+    index: Any = (slice(None), 0, *_sizes(slice(None), 0, axis, images.ndim - 2))
+    return images.numpy()[index]
 
 
 def _sizes(own: Any, others: Any, axis: int, rank: int) -> list[Any]:

@@ -48,7 +48,7 @@ decomposes(aten.var_mean.correction)(partial(_statistics, ["var", "mean"]))
 decomposes(aten.std_mean.correction)(partial(_statistics, ["std", "mean"]))
 
 
-def norm(terms: Callable[[], Tensor], order: float, dims: Sequence[int]) -> Tensor:
+def norm(terms: Callable[[], Tensor], order: float, dims: list[int]) -> Tensor:
     """Keeps the axes. `terms` is called for each use, since a value used twice is stored."""
     sizes, scale = terms().abs(), None
     if sizes.dtype == torch.float32 and order > 1 and sizes.numel():
