@@ -1,10 +1,13 @@
 """A write that a brick would lose is refused: to an argument, or to the state in predict."""
 
+import copy
 import dataclasses
 
 import pytest
 import torch
+from support import compiled
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import firebrick
 from firebrick.compile.pipeline import plan_recipe
@@ -39,7 +42,14 @@ def setting(key):
         (lambda model, x, cache: cache[1].add_(x[0]), X * 0, r"args1 in place(.|\n)*lost_writes"),
         (lambda model, x, cache: cache["keys"].data.copy_(x), {"keys": X * 0}, "args1.keys"),
         (lambda model, x, cache: torch.sin(x, out=cache), X * 0, "args1"),
-        (lambda model, x, cache: cache.mul_(2), X.bfloat16(), "args1"),
+        (lambda model, x, cache: cache.add_(x), X.bfloat16(), "args1"),
+        (lambda model, x, hidden: hidden.copy_(model.layer(hidden)), X * 0, "args1"),
+        (lambda model, x, position: x * position.add_(1), torch.arange(4), "args1"),
+        (lambda model, x, position: x * position.copy_(position + 1), torch.arange(4), "args1"),
+        (lambda model, x, clock: x * clock.add_(0.1), torch.zeros(1), "args1"),
+        (lambda model, x, seen: x * seen.index_fill_(0, x.argmax(1), 1), X[0], "args1"),
+        (lambda model, x, out: (out.zero_(), x)[1], X * 0, "args1"),
+        (lambda model, x, state: state.update(n=state["n"] + 1) or x, {"n": 0}, "args1.n"),
         (lambda model, x, cache: cache.append(x) or x, [], "args1"),
         (lambda model, x, cache: setattr(cache, "last", x) or x, Cache(X * 0), "args1.last"),
         (setting("keys"), {"keys": X * 0}, "args1.keys"),
@@ -51,12 +61,40 @@ def test_a_call_that_changes_an_argument_is_refused(run, cache, name):
         plan_recipe(firebrick.Recipe(Model(run), (X, cache)))
 
 
-def test_a_loss_that_changes_its_batch_is_refused():
-    model = nn.Linear(4, 4)
-    optimizer = torch.optim.SGD(model.parameters())
-    objective = firebrick.Objective(lambda model, x: model(x.relu_()).sum(), (X,), optimizer)
-    with pytest.raises(firebrick.UnsupportedError, match=r"x = x.clone\(\)"):
-        plan_recipe(firebrick.Recipe(model, train=objective))
+def scaled(model, x):
+    x /= 255
+    x -= x.mean()
+    x += model.mask[0]
+    return model.layer(x.relu_())
+
+
+def ignoring(model, labels):
+    labels[labels == 1] = -100
+    labels[0] = 7
+    return labels * 2
+
+
+def converted(model, batch):
+    batch["x"] = batch["x"].float() / 255
+    batch["labels"] = batch["x"].clone()
+    return model.layer(batch["x"]) - batch["labels"]
+
+
+def featured(model, features):
+    features["embedding"] = model.layer(features["x"])
+    return features
+
+
+def test_a_call_may_prepare_its_data_in_place():
+    ids, module = torch.arange(4), Model(None)
+    examples = {scaled: X * 99, ignoring: ids, converted: {"x": ids}, featured: {"x": X}}
+    methods = {run.__name__: firebrick.Method(run, (x,)) for run, x in examples.items()}
+    model = compiled(firebrick.Recipe(module, methods=methods))
+    for run, example in examples.items():
+        given = copy.deepcopy(example)
+        actual = tree_map(torch.from_numpy, model.methods[run.__name__](given))
+        torch.testing.assert_close(given, example)
+        torch.testing.assert_close(actual, run(module, given))
 
 
 def test_a_call_may_change_a_copy_and_take_from_a_dict():

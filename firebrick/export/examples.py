@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from firebrick.export.argument_writes import require_same, unwritten
+from firebrick.export.argument_writes import ArgumentWrites
 from firebrick.export.dtypes import from_numpy, torch_dtype
 from firebrick.export.fast_paths import fast_path_results
 from firebrick.export.floats import Number, holds_number, numbers_as_floats
@@ -46,15 +46,12 @@ class Arguments:
     def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         """Call with the example's own containers around other leaves."""
         given = list(map(_as_given, leaves, self.leaves.values()))
-        values, is_traced = self._around(given), is_tracing()
-        with (
-            numbers_as_floats() if holds_number(given) else nullcontext(),
-            unwritten(dict(zip(self.leaves, given, strict=True))) if is_traced else nullcontext(),
-            fast_path_results(),
-        ):
+        values, named = self._around(given), dict(zip(self.leaves, given, strict=True))
+        writes = ArgumentWrites(named) if is_tracing() else None
+        with numbers_as_floats() if holds_number(given) else nullcontext(), fast_path_results():
             result = function(*values.values()) if self.positional else function(**values)
-        for name, before in self._around(given).items():
-            require_same(self.trees[name], before, values[name], name)
+        if writes:
+            writes.check(self.trees, self._around(given), values, result)
         return result
 
     def _around(self, leaves: Sequence[Any]) -> dict[str, Any]:
