@@ -66,9 +66,9 @@ A brick never changes its arguments, and `predict` never changes its state:
 
 | The call writes | Result |
 | --- | --- |
-| to an argument, to prepare its data: `x /= 255`, `x += self.positions`, `y[y == 0] = -100` | lasts for that call |
-| to a dict, what follows from its own tensors; or new keys, if it returns the dict | lasts for that call |
-| anything else to an argument, as a cache, a hidden state or a position would need | refused; work on a copy |
+| to an argument, to prepare its data, as in `x /= 255` or `x += self.shift` | lasts for that call |
+| to a dict, what its own tensors give, or new keys if it is returned | lasts for that call |
+| anything else to an argument, such as a cache, a state or a position | refused; use a copy |
 | in `predict`, to a buffer or weight that a later call reads | refused; use a `Method` |
 | in `predict`, to a buffer that no call reads back | lasts for that call |
 | in `predict`, what every call repeats, such as a weight's mask | lasts for that call |"""

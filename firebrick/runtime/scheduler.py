@@ -43,7 +43,8 @@ class Scheduler:
         if self.step is None or not self.is_running:
             return []
         for number, key, value in self._settings:
-            if (found := groups[number].get(key)) is not value and not np.array_equal(found, value):
+            found: Any = groups[number].get(key)
+            if found is not value and not np.array_equal(found, value):
                 raise StateError(
                     f"{key} of group {number} is {found}, but the brick's schedule has {value} at "
                     f"step {self.step}. To set it yourself, first end the schedule with "

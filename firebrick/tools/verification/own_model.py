@@ -48,14 +48,14 @@ class OwnModel:
         self.past, self._originals, self._wide = past, originals, wide
         self.gradients: dict[str, Tensor] = {}
         self._state = {**state, **past.written}
-        self._homes = [
+        self._homes: list[tuple[Any, str, str]] = [
             (home, key, name)
             for module in originals.model.modules()
             for home in (module._parameters, module._buffers)
             for key, tensor in home.items()
             if tensor is not None and (name := originals.name_of(tensor))
         ]
-        self._own = {name: home[key] for home, key, name in self._homes}
+        self._own: dict[str, Tensor] = {name: home[key] for home, key, name in self._homes}
         self.tensors: list[tuple[str, Tensor]] = list(self._own.items())
         """What each name is bound to. A tied tensor comes once for each distinct binding."""
 
@@ -163,10 +163,14 @@ def can_widen(originals: ModelTensors) -> bool:
     DistributedDataParallel has such hooks. An accumulator lives only while someone holds it.
     """
     trained = [each for each in originals.model.parameters() if each.requires_grad]
+
+    def notes(parameter: Tensor) -> Any:
+        return get_gradient_edge(parameter).node.metadata
+
     with torch.inference_mode(False), torch.enable_grad():
         for each in trained:
-            get_gradient_edge(each).node.metadata[_SEEN] = True
-        held = [get_gradient_edge(each).node.metadata.pop(_SEEN, False) for each in trained]
+            notes(each)[_SEEN] = True
+        held = [notes(each).pop(_SEEN, False) for each in trained]
     return not any(held)
 
 
