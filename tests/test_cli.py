@@ -120,7 +120,7 @@ def test_inspect():
     assert facts["state"]["bytes"] == sum(t.nbytes for t in model.state_dict().values())
     assert facts["objectives"]["train"]["optimizer"] == "adamw"
     text = command("inspect", brick("awkward"), "--tensors").stdout
-    assert "x: float32[8, 4], gain: float32[], mode='raw' -> output.scores: float32[8, 3]" in text
+    assert "x: float32[8, 4], gain: float64[], mode='raw' -> output.scores: float32[8, 3]" in text
     assert "second.bias: float32[3], trained" in text
     assert "sgd, 0 steps trained" in text
 

@@ -37,12 +37,16 @@ def stand_in():
     def predict(sample, **_):
         return np.broadcast_to(np.arange(8.0)[:, None], sample.shape)
 
-    metadata, step = recipe("csdi", prediction="clean").metadata, SimpleNamespace(loss=0)
-    calls = {"predict": predict, "train_step": lambda **_: step}
-    return Imputer(SimpleNamespace(metadata=metadata, param_groups=[], step_count=0, **calls))
+    def train_step(**_):
+        model.step_count += 1
+        return SimpleNamespace(loss=0)
+
+    metadata = recipe("csdi", prediction="clean").metadata
+    calls = {"predict": predict, "train_step": train_step}
+    model = SimpleNamespace(metadata=metadata, param_groups=[], step_count=0, **calls)
+    return Imputer(model)
 
 
-@pytest.mark.filterwarnings("ignore:.*skipped")
 def test_only_the_gaps_are_filled_each_in_its_channels_units():
     series, imputer = waves(19), stand_in()
     series[::2, 0] = series[1::2, 1] = series[8:16] = np.nan

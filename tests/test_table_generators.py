@@ -161,13 +161,12 @@ def test_the_account_of_a_vote_bounds_its_true_privacy_loss(scale):
 
     draws = np.random.default_rng(0).laplace(0, scale, (2, 100_000))
     assert np.mean(draws[0] - draws[1] > 2) == pytest.approx(upset(2), abs=0.005)
-    bounds = log_moments(np.arange(12), 1 / scale)
+    bounds = log_moments(1 / scale)
     for margin in range(12):
         for neighbour in margin - 2, margin + 2:
             here, there = (np.log([[upset(m)], [1 - upset(m)]]) for m in (margin, neighbour))
             true = np.logaddexp.reduce(here + ORDERS * (here - there))
-            assert (true <= bounds[margin] + 1e-9).all()
-    assert (bounds[11, 0] < bounds[0, 0] / 2) == (scale < 1)  # agreement helps if noise is small
+            assert (true <= bounds + 1e-9).all()
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ class Course:
         trial = self._trial
         if trial.coverage.is_blank and not trial.miss:
             with contextlib.suppress(EagerError):
-                trial.coverage.excuse_sampler(trial.situation(self._example))
+                trial.coverage.contrast(trial.situation(self._example))
         attempts = (
             lambda: self._made_step(number),
             lambda: self._made_up_step(1),

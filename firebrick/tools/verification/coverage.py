@@ -38,11 +38,16 @@ class Coverage:
         """Results that differ with the weights do not show that the inputs reach them."""
         self._previous = None
 
-    def excuse_sampler(self, situation: Situation) -> None:
-        """One that takes only a shape from its batch is rightly the same on every batch."""
+    def contrast(self, example: Situation) -> None:
+        """Eager alone can show that the last step's results came from its batch.
+
+        A sampler that takes only a shape from its batch is rightly the same on every one.
+        """
+        if self._varies or self._subject.kind == "train":
+            return
         draws = self._subject.program["schedule"]["key"] is not None
-        if draws and not self._varies and self._subject.kind != "train":
-            self._varies = not _reads_inputs(situation)
+        differs = self._previous is not None and _differ(self._previous, self._kept(example.run()))
+        self._varies = differs or (draws and not _reads_inputs(example))
 
     def add_results(self, eager: Observation) -> None:
         for key, values in eager.tensors.items():
@@ -53,10 +58,13 @@ class Coverage:
         if self._subject.kind == "train":
             self._varies = any(largest(g) > LEAST_SCALE for g in eager.named("gradient").values())
         elif self._previous:
-            self._varies = _differ(self._previous, eager)
-        # A method that has no output shows only in what it writes.
+            self._varies = _differ(self._previous, self._kept(eager))
+        self._previous = None if self._varies else self._kept(eager)
+
+    def _kept(self, eager: Observation) -> Observation:
+        """A method that has no output shows only in what it writes."""
         kept = {k: v for k, v in eager.tensors.items() if self._subject.commits or k[0] != "buffer"}
-        self._previous = None if self._varies else Observation(kept, dict(eager.layout))
+        return Observation(kept, dict(eager.layout))
 
     def add_verdicts(self, verdicts: Mapping[Key, Verdict]) -> None:
         widest = WIDEST_IN_HALVES if self._subject.half else WIDEST

@@ -134,7 +134,7 @@ class RowCheck:
         trial.step(situation, eager)
         trial.miss = None
         trial.comparisons[known:] = [
-            replace(each, kind=ROWS, remark=each.remark if each.ok else _ADVICE)
+            replace(each, step=1, kind=ROWS, remark=each.remark if each.ok else _ADVICE)
             for each in trial.comparisons[known:]
         ]
 
