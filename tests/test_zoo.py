@@ -52,7 +52,7 @@ def outputs(model, inputs):
 
 def test_verify_passes(built):
     report = firebrick.verify(built.path, built.recipe, threads=1)
-    assert report.ok, report.summary()
+    assert report.ok and not report.doubts, report.summary()
     assert not report.without_gradient
 
 
