@@ -28,7 +28,6 @@ MIXING = {
     "the number of rows": (lambda x: x / len(x), torch.linspace(0, 1, 12).view(4, 3)),
     "a branch on one row": (lambda x: x if len(x) == 1 else -x, torch.eye(4)),
     "a fixed size": (lambda x: x.view(4, 3).cumsum(0), torch.ones(4, 3)),
-    "a shared draw": (lambda x: x + torch.randn(3), torch.ones(1, 3)),
     "beside a draw": (lambda x: x.softmax(0) + torch.randn_like(x) + x, torch.ones(1, 3)),
 }
 
@@ -55,6 +54,12 @@ def test_every_row_gets_a_draw_of_its_own(tmp_path):
     assert len(np.unique(drawn, axis=0)) == 2001
     assert drawn.std() == pytest.approx(1, abs=0.05)
     np.testing.assert_array_equal(model.predict(np.zeros((2001, 3))), drawn)
+
+
+def test_a_draw_that_the_rows_share_is_the_same_for_all(tmp_path):
+    model = built(lambda x: x + torch.randn(3), (torch.zeros(3, 3),), tmp_path)
+    drawn = model.predict(np.zeros((8, 3)))
+    assert drawn.all() and len(np.unique(drawn, axis=0)) == 1
 
 
 def test_an_input_that_is_only_by_chance_as_long_as_the_batch_is_shared(tmp_path):

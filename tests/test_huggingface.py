@@ -1,4 +1,5 @@
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,9 @@ def test_an_architecture_predicts_generates_and_fine_tunes(name, tmp_path):
     generates = task == "text-generation" and name not in WITHOUT_CACHE
     options = {"batch_size": 2, "length": 44 if generates else 8, "train": True}
     recipe = huggingface.from_huggingface(tmp_path, task=task, lr=1e-3, **options)
-    brick = built(recipe, tmp_path)
+    # EfficientNet's random weights let nothing of an image through in eval mode.
+    with pytest.warns(match="same on every batch") if name == "efficientnet" else nullcontext():
+        brick = built(recipe, tmp_path)
     rows = [1, 0] if recipe.batch_axis is None else [1, 0, 1]
     inputs = {key: value[rows].roll(1, -1) for key, value in recipe.inputs.items()}
     assert_predicts_as_transformers(brick, recipe.model, inputs)

@@ -70,6 +70,12 @@ def test_a_sampler_and_a_masked_output_are_no_cause_for_doubt(tmp_path):
     assert mark_of(firebrick.Recipe(module, (x,), methods=methods), tmp_path / "a") == "verified"
 
 
+def test_a_statistic_that_is_zero_but_for_rounding_is_no_cause_for_doubt(tmp_path):
+    module = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.BatchNorm1d(3))
+    objective = firebrick.Objective(mse, batch(0), torch.optim.SGD(module.parameters()))
+    assert mark_of(firebrick.Recipe(module, train=objective), tmp_path / "a") == "verified"
+
+
 def example_of_nan():
     return firebrick.Recipe(Function(lambda layer, x: layer(x.log().tanh())), (-torch.rand(8, 5),))
 

@@ -59,8 +59,8 @@ def predict_rows(
         pairs = zip(arrays, batched(program["inputs"], axis), strict=True)
         piece: Any = (*before, chosen)
         inputs = [array[piece] if split else array for array, split in pairs]
-        # Each piece draws numbers of its own. Steps and methods count up, so these count down.
-        outputs = run(program, inputs, -start % 2**63)
+        # Steps and methods count up, so the pieces that draw numbers of their own count down.
+        outputs = run(program, inputs, -start % 2**63 if program.get("rows_draw") else 0)
         for result, output in zip(results, outputs, strict=True):
             result[*before, start:stop] = output[*before, : stop - start]
         start = stop

@@ -81,6 +81,7 @@ class Program(TypedDict):
     recompute: Schedule | None
     splits: list["Split"]  # into ever more pieces
     weight: NotRequired["Program"]  # of a loss: its denominator, from the same inputs
+    rows_draw: NotRequired[bool]  # under a batch axis: its rows draw numbers of their own
     half: str | None  # "bf16" or "fp16", if it rounds values to that
     scales_loss: bool  # by a float64 that follows the seed and the counter
 

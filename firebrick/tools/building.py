@@ -27,7 +27,7 @@ from firebrick.tools.marks import BY_BLOCKS, INCONCLUSIVE, STREAMED, VERIFIED
 from firebrick.tools.retargeting import require_goldens, retarget
 from firebrick.tools.verification.blocks import without_repeats
 from firebrick.tools.verification.goldens import add_goldens
-from firebrick.tools.verification.rows import mark_shared_inputs
+from firebrick.tools.verification.rows import mark_rows
 from firebrick.tools.verification.splits import check_splits
 from firebrick.tools.verification.states import most_scratch, options_for, streams
 from firebrick.tools.verification.verify import Verification
@@ -70,7 +70,7 @@ def build(
     check_target(path)
     with _rare_collections():
         brick = compile_recipe(recipe := resolved(recipe), targets, cache=cache)
-    mark_shared_inputs(brick.manifest, recipe)
+    mark_rows(brick.manifest, recipe)
     check_splits(brick, recipe)
     is_streamed = streams(brick.manifest, tensors_of(recipe))
     is_huge = is_streamed and sum(span.size for span in brick.spans) > MOST_STREAMED
@@ -131,7 +131,7 @@ def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Repo
     with contextlib.suppress(BuildError, VerificationError), without_repeats(recipe) as shallow:
         if shallow:
             brick = compile_recipe(shallow, targets, cache=cache)
-            mark_shared_inputs(brick.manifest, shallow)
+            mark_rows(brick.manifest, shallow)
             return _checked(brick, shallow, 1, golden=False)
     return None
 

@@ -70,7 +70,10 @@ class Coverage:
         widest = WIDEST_IN_HALVES if self._subject.half else WIDEST
         for key, verdict in verdicts.items():
             is_close = verdict.allowed <= widest or verdict.error <= DOUBTFUL
-            self._close[key] = self._close.get(key, False) or is_close
+            # A statistic that is zero in theory, as a mean after a norm, holds only rounding.
+            is_statistic = key[0] == "buffer" or (key[0] == "output" and self._subject.call.is_loss)
+            is_zero = is_statistic and verdict.eager_error > 1
+            self._close[key] = self._close.get(key, False) or is_close or is_zero
 
     @property
     def is_blank(self) -> bool:
@@ -96,7 +99,7 @@ class Coverage:
 def _differ(a: Observation, b: Observation) -> bool:
     # The layout has the results that are Python floats.
     is_other = a.layout != b.layout or a.named("buffer").keys() != b.named("buffer").keys()
-    shared = a.tensors.keys() & b.tensors
+    shared = (k for k in a.tensors.keys() & b.tensors if a.tensors[k].shape == b.tensors[k].shape)
     return is_other or any(_values_differ(a.tensors[key], b.tensors[key]) for key in shared)
 
 

@@ -30,16 +30,38 @@ _ADVICE = "rows affect each other; drop batch_axis"
 _MOST_TRIED = 32
 
 
-def mark_shared_inputs(manifest: Manifest, recipe: Recipe) -> None:
-    """Those that are only by chance as long as the batch, such as a square attention mask."""
-    if recipe.batch_axis is None or not manifest["predict"]:
+def mark_rows(manifest: Manifest, recipe: Recipe) -> None:
+    """Tells the runtime what goes with the rows.
+
+    An input may only by chance be as long as the batch, such as a square attention mask. A draw may
+    be one for all rows, so that none depends on its place.
+    """
+    if (axis := recipe.batch_axis) is None or not manifest["predict"]:
         return
     for call, program in zip(predict_calls(recipe), manifest["predict"]["programs"], strict=True):
-        usual = batched(program["inputs"], recipe.batch_axis)
-        found = inputs_with_rows(recipe, call)
+        usual, found = batched(program["inputs"], axis), inputs_with_rows(recipe, call)
         for slot, is_long, has_rows in zip(program["inputs"], usual, found, strict=True):
             if is_long and not has_rows:
                 slot["shared"] = True
+        if program["schedule"]["key"] is not None:
+            rows = built_rows(program["inputs"], axis) or 0
+            program["rows_draw"] = _draws_grow(recipe, call, found, rows)
+
+
+def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) -> bool:
+    """With the number of rows. They are taken to, if eager runs only at the built number."""
+    shapes: list[list[Sequence[int]]] = []
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        result = call.function(*args, **kwargs)
+        shapes.append(draws.shapes if (draws := current_draws()) else [])
+        return result
+
+    originals, example = tensors_of(recipe), example_leaves(call.arguments)
+    state = initial_state(originals, streams=originals.is_large)
+    for leaves in example, with_rows([example], split, recipe.batch_axis or 0, rows + 1):
+        _tried(Situation(originals, replace(call, function=recording), state, leaves, (0, 0)))
+    return len(shapes) < 2 or shapes[0] != shapes[1]
 
 
 def inputs_with_rows(recipe: Recipe, call: Call) -> list[bool]:
@@ -92,7 +114,7 @@ class RowCheck:
             sources, _ = next(self._accepted(count), ([self._example], None))
         if count == 1:
             return []
-        if self._trial.subject.program["schedule"]["key"] is not None:
+        if self._trial.subject.program.get("rows_draw"):
             self._check_draws(sources, count)
         elif eager:
             self._step(self._situation(sources, count), eager)
@@ -151,18 +173,7 @@ class RowCheck:
     def _check_draws(self, sources: list[list[Any]], count: int) -> None:
         """The brick draws afresh for each piece of a call, so eager is compared with itself."""
         first = self._situation(sources, count)
-        shapes: list[list[Sequence[int]]] = []
-
-        def recording(*args: Any, **kwargs: Any) -> Any:
-            result = first.call.function(*args, **kwargs)
-            shapes.append(draws.shapes if (draws := current_draws()) else [])
-            return result
-
-        call = replace(first.call, function=recording)
-        expected = replace(first, call=call).run().named("output")
-        _tried(replace(self._situation(sources, count + 1), call=call))
-        if len(shapes) > 1 and any(a == b for a, b in zip(*shapes, strict=False)):
-            self._add("random numbers", ok=False, remark="the rows share a draw; drop batch_axis")
+        expected = first.run().named("output")
         for row in (0, count - 1):
             rest = with_rows([self._variant], self._split, self._axis, count)
             for leaf, kept in itertools.compress(zip(rest, first.leaves, strict=True), self._split):
