@@ -310,6 +310,7 @@ CHANGES = {
     "a partial": lambda o, patch: patch.setattr(o, "step", functools.partial(disguised(o.step))),
     "another's": lambda o, patch: patch.setattr(o, "step", SGD([torch.ones(1)]).step),
     "a subclass": lambda o, patch: setattr(o, "__class__", type("Clipping", (SGD,), {})),
+    "zero_grad": lambda o, patch: patch.setattr(o, "zero_grad", lambda: None),
     "pre-hook": lambda o, patch: o.register_step_pre_hook(print),
     "post-hook": lambda o, patch: o.register_step_post_hook(print),
 }

@@ -95,6 +95,11 @@ def _require_own_step(optimizer: torch.optim.Optimizer) -> None:
                 f"{getattr(hook, '__name__', hook)} is a global optimizer hook, which a brick "
                 "cannot run. Remove it before the build."
             )
+    if not _is_from_torch(getattr(optimizer.zero_grad, "__func__", None)):
+        raise UnsupportedError(
+            "The optimizer's zero_grad has been replaced, and a brick starts each step from no "
+            "gradient. Put it back, and sum batches with accumulate."
+        )
     step: Any = optimizer.step
     # torch wraps the step for its profiler, its schedulers and its compiler.
     while True:
