@@ -67,9 +67,9 @@ class Coverage:
         return Observation(kept, dict(eager.layout))
 
     def add_verdicts(self, verdicts: Mapping[Key, Verdict]) -> None:
-        widest = WIDEST_IN_HALVES if self._subject.half else WIDEST
+        widest, near = (WIDEST_IN_HALVES,) * 2 if self._subject.half else (WIDEST, DOUBTFUL)
         for key, verdict in verdicts.items():
-            is_close = verdict.allowed <= widest or verdict.error <= DOUBTFUL
+            is_close = verdict.allowed <= widest or verdict.error <= near
             # A statistic that is zero in theory, as a mean after a norm, holds only rounding.
             is_statistic = key[0] == "buffer" or (key[0] == "output" and self._subject.call.is_loss)
             is_zero = is_statistic and verdict.eager_error > 1

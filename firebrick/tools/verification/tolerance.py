@@ -20,7 +20,8 @@ HALF_FACTOR, HALF_ROUNDINGS = 3, 2
 EPSILONS = {"bf16": 2.0**-7, "fp16": 2.0**-10}
 # A gradient that is further than this from both references is not passed on their word alone.
 DOUBTFUL = 1e-3
-# A pass under a wider tolerance than this shows nothing, unless the error itself is not doubtful.
+# A pass under a wider tolerance than this shows nothing, unless the error itself is small.
+# In 16 bits, tipped kinks alone put a CNN's gradients a third off in both implementations.
 WIDEST, WIDEST_IN_HALVES = 0.1, 0.5
 # Errors are measured against at least this size.
 LEAST_SCALE = 1e-30
