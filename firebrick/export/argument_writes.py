@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from firebrick.export.floats import Number
 from firebrick.export.recorder import current_tracer
-from firebrick.export.tracing import view_base, written_arguments
+from firebrick.export.tracing import takes_only_shape, view_base, written_arguments
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.manifest import Tree
 
@@ -50,7 +50,8 @@ class ArgumentWrites:
         unread: dict[fx.Node, fx.Node] = {}
         for node in (each for each in self._tracer.graph.nodes if view_base(each) is each):
             written = written_arguments(node)
-            operands = [each for each in _operands(node) if each not in written]
+            inputs = [] if takes_only_shape(node.target) else node.all_input_nodes
+            operands = [each for each in inputs if each not in written]
             for each in operands:
                 unread.pop(_memory(each), None)
             sources = self._sources[node] = self._of(operands)
@@ -76,7 +77,7 @@ class ArgumentWrites:
 
     def _is_sum(self, write: Any) -> bool:
         """Whether the write may build on the old values, and not just replace some."""
-        if (op := _name(write)) == "index_put_":
+        if (op := write.target.overloadpacket.__name__) == "index_put_":
             return any(write.args[3:4]) or bool(self._of([write.args[2]]))
         return bool(self._of([write.args[1]])) if op == "copy_" else op not in _SELECTIONS
 
@@ -103,16 +104,6 @@ def _memory(node: fx.Node) -> fx.Node:
     while len(written := written_arguments(node := view_base(node))) == 1:
         node = written[0]
     return node
-
-
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
-def _operands(node: fx.Node) -> list[fx.Node]:
-    """Those whose values it reads."""
-    takes_shape = _name(node).startswith("new_") or _name(node).endswith("_like")
-    return [] if takes_shape else node.all_input_nodes
 
 
 def _written(name: str, node: fx.Node) -> UnsupportedError:

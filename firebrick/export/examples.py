@@ -30,7 +30,7 @@ class Fixed(float):
 class Arguments:
     """One example of a call. Its arrays and floats are inputs; other leaves are constants."""
 
-    def __init__(self, example: Example, names: Sequence[str], float_dtype: Any = None) -> None:
+    def __init__(self, example: Example, names: Sequence[str]) -> None:
         self.positional = not isinstance(example, Mapping)
         pairs = (
             example.items() if isinstance(example, Mapping) else zip(names, example, strict=False)

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from firebrick.export.deferred import DeferredTensor, Values, read
 from firebrick.export.lazy import History, LazyTensor
-from firebrick.runtime.edits import INT8_SUFFIXES
 
-SUFFIXES = INT8_SUFFIXES
 _LEAST_SCALE = 1e-18  # for a channel of zeros. Its square is still a normal float32.
 
 

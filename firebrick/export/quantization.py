@@ -9,9 +9,10 @@ from torch import nn
 from firebrick.export.adapters import adapter_of
 from firebrick.export.deferred import DeferredTensor, Values, put_away
 from firebrick.export.dtypes import from_numpy, torch_dtype
-from firebrick.export.integers import SUFFIXES, Dequantized, quantized
+from firebrick.export.integers import Dequantized, quantized
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.runtime.edits import INT8_SUFFIXES
 from firebrick.runtime.errors import BuildError, UnsupportedError
 
 # Fewer would save little beside their scales.
@@ -70,11 +71,11 @@ def _parts(name: str, values: Values, axis: int) -> Sequence[Values]:
 
 
 def _replace(tensors: ModelTensors, name: str, parts: Sequence[Values]) -> None:
-    if taken := [name + suffix for suffix in SUFFIXES[1:] if name + suffix in tensors.by_name]:
+    if taken := [name + suffix for suffix in INT8_SUFFIXES[1:] if name + suffix in tensors.by_name]:
         raise UnsupportedError(f"The model has a {taken[0]}, which is the name of an int8 scale.")
     tensors.quantized[name] = tensors.by_name[name].dtype
     keys = [key for key, stored in tensors.state_keys.items() if stored == name]
-    for suffix, values in zip(SUFFIXES, parts, strict=True):
+    for suffix, values in zip(INT8_SUFFIXES, parts, strict=True):
         tensors.state_keys |= {key + suffix: name + suffix for key in keys}
         tensors.deferred.pop(name + suffix, None)
         if isinstance(values, DeferredTensor):

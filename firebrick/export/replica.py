@@ -20,9 +20,10 @@ from firebrick.export.dtypes import to_numpy
 from firebrick.export.entropy import noting_entropy
 from firebrick.export.exclusion import exclusive
 from firebrick.export.gradient_hooks import GradientHooks
-from firebrick.export.integers import SUFFIXES, dequantized, fake_quantized
+from firebrick.export.integers import dequantized, fake_quantized
 from firebrick.export.outside import Outside
 from firebrick.export.python_state import Contents, Place, Snapshot, global_hooks, random_generators
+from firebrick.runtime.edits import INT8_SUFFIXES
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
@@ -88,6 +89,16 @@ class ModelTensors:
         """Of each tensor that needs a gradient."""
         return {name: GradientHooks.of(x) for name, x in self.by_name.items() if x.requires_grad}
 
+    def homes(self) -> list[tuple[Any, str, str]]:
+        """Where the modules hold their tensors now: the table, the key in it, and the name."""
+        return [
+            (home, key, name)
+            for module in self.model.modules()
+            for home in (module._parameters, module._buffers)
+            for key, tensor in home.items()
+            if tensor is not None and (name := self.name_of(tensor))
+        ]
+
     def functions_behind(self, call: Any) -> tuple[Any, ...]:
         """A call that is derived from another, as for a piece of the batch, hides its function."""
         first = next((each for each in self.captured if each.name == call.name), call)
@@ -117,7 +128,7 @@ class ModelTensors:
         """The weights that the model sees in another form than they are stored in."""
         found = {n: fake_quantized(stored[n], axis) for n, axis in self.fake_quantized.items()}
         for name, dtype in self.quantized.items():
-            weight = dequantized(*(stored[name + suffix] for suffix in SUFFIXES))
+            weight = dequantized(*(stored[name + suffix] for suffix in INT8_SUFFIXES))
             is_wider = weight.dtype == torch.float64  # as in the reference
             found[name] = weight if is_wider or weight.dtype == dtype else weight.to(dtype)
         return found
@@ -159,13 +170,7 @@ class Replica:
             attributes |= marks | vars(original) | attributes
             if original.requires_grad:
                 originals.hooks[name].give_to(tensors[name].requires_grad_(), name)
-        self._homes: list[tuple[Any, str, str]] = [
-            (home, key, stored)
-            for module in originals.model.modules()
-            for home in (module._parameters, module._buffers)
-            for key, tensor in home.items()
-            if tensor is not None and (stored := originals.name_of(tensor))
-        ]
+        self._homes = originals.homes()
 
     def tensors(self) -> dict[str, Tensor]:
         """As the last call left them: it may have bound a buffer's name to a new tensor."""

@@ -73,6 +73,12 @@ def outputs(graph: fx.Graph) -> list[Any]:
     return list(results)
 
 
+def takes_only_shape(op: Any) -> bool:
+    """As `zeros_like` and `new_ones` do, which read no value of their tensor."""
+    name = getattr(op, "__name__", "").partition(".")[0]
+    return name.startswith("new_") or name.endswith("_like")
+
+
 def written_arguments(node: fx.Node) -> list[fx.Node]:
     if not _mutates(node):
         return []

@@ -14,12 +14,12 @@ from firebrick.export.decoder_caches import cache_buffers
 from firebrick.export.deferred import DeferredTensor, put_away, same_values
 from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.initialisers import initial_values
-from firebrick.export.integers import SUFFIXES, Dequantized
+from firebrick.export.integers import Dequantized
 from firebrick.export.quantization import Known, quantize
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.wrapped import base_keys, require_independent_of_base, unwrapped
-from firebrick.runtime.edits import some
+from firebrick.runtime.edits import INT8_SUFFIXES, some
 from firebrick.runtime.errors import BuildError, UnsupportedError
 
 
@@ -89,7 +89,9 @@ def _stored(tensors: ModelTensors, checkpoint: Checkpoint) -> dict[str, Deferred
     if is_pretrained := _is_of_transformers(model):
         from firebrick.export import conversions, pretrained
 
-        known = [key + suffix for keys in aliases.values() for key in keys for suffix in SUFFIXES]
+        known = [
+            key + suffix for keys in aliases.values() for key in keys for suffix in INT8_SUFFIXES
+        ]
         conversions.convert(checkpoint, model, known)
     found: dict[str, DeferredTensor] = {}
     missing, misshapen, used = [], [], set()
@@ -163,7 +165,7 @@ def _read(
     checkpoint: Checkpoint, key: str, like: Tensor, tensors: ModelTensors
 ) -> tuple[DeferredTensor, list[str]]:
     """A tensor, and the keys that hold it: three, if a brick has quantized it."""
-    keys, dtype = [key + suffix for suffix in SUFFIXES], numpy_dtype(like.dtype)
+    keys, dtype = [key + suffix for suffix in INT8_SUFFIXES], numpy_dtype(like.dtype)
     if not all(each in checkpoint.shapes and each not in tensors.by_name for each in keys[1:]):
         is_weight = isinstance(like, nn.Parameter) and like.is_floating_point()
         return checkpoint.tensor(key, dtype, is_weight=is_weight), [key]

@@ -86,7 +86,6 @@ def put_state_dict(edit: Edit, given: Mapping[str, Any], strict: bool) -> None:
             edit.put(index, slot, 0, array, key)
         elif not np.array_equal(as_array(given[first], first), array, equal_nan=True):
             raise StateError(f"{key} is tied to {first}, but the state has them differ.")
-    edit.state.revision += 1
 
 
 def put_chunks(edit: Edit, chunks: Iterable[Any], strict: bool) -> None:
@@ -123,7 +122,6 @@ def put_chunks(edit: Edit, chunks: Iterable[Any], strict: bool) -> None:
                     "Pass strict=False to set part of the state."
                 )
             end = stop
-    edit.state.revision += 1
 
 
 def int8_triple(manifest: Manifest, name: str) -> list[str]:

@@ -249,7 +249,6 @@ class Model:
         require_average(self._manifest)
         twin = self._clone(with_accumulated=False)
         adopt_averages(twin._session.state)
-        twin._session.state.revision += 1
         twin.reset_optimizer()
         return twin
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from firebrick.runtime.errors import VerificationError
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -97,6 +99,14 @@ class Report:
         verdict = f"all {total} checks pass" if self.ok else f"{len(self.failures)} of {total} fail"
         word = "FAILED" if not self.ok else "INCONCLUSIVE" if self.doubts else "OK"
         return [*lines, f"{word}: {verdict}"]
+
+
+def require_ok(report: Report, problem: str) -> None:
+    """Otherwise raises VerificationError, with the problem, the summary and the report itself."""
+    if not report.ok:
+        error = VerificationError(f"{problem}\n{report.summary()}")
+        error.report = report
+        raise error
 
 
 def _table(comparisons: Iterable[Comparison]) -> str:

@@ -21,7 +21,7 @@ from firebrick.runtime.machine import (
     runnable_devices,
 )
 from firebrick.runtime.model import Model
-from firebrick.runtime.report import Report
+from firebrick.runtime.report import Report, require_ok
 from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.marks import BY_BLOCKS, INCONCLUSIVE, STREAMED, VERIFIED
 from firebrick.tools.retargeting import require_goldens, retarget
@@ -80,7 +80,8 @@ def build(
         mark = BY_BLOCKS if report is not None else STREAMED if is_streamed else VERIFIED
         if report is None:
             report = _checked(brick, recipe, 1 if is_huge else _steps(brick), golden=golden)
-        _require_ok(report, path)
+        problem = f"The compiled model does not equal eager torch, so {path} was not written."
+        require_ok(report, problem)
         brick.manifest["verification"] = INCONCLUSIVE if report.doubts else mark
         if "goldens" in brick.manifest:  # eager was compared with the first device
             require_goldens(brick, runnable_devices(brick.manifest["modules"])[1:], path)
@@ -134,13 +135,3 @@ def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Repo
             mark_rows(brick.manifest, shallow)
             return _checked(brick, shallow, 1, golden=False)
     return None
-
-
-def _require_ok(report: Report, path: PathLike) -> None:
-    if not report.ok:
-        error = VerificationError(
-            f"The compiled model does not equal eager torch, so {path} was not written.\n"
-            + report.summary()
-        )
-        error.report = report
-        raise error

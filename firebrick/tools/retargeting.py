@@ -7,11 +7,11 @@ from firebrick.compile.native import retargeted
 from firebrick.compile.targets import resolve_targets
 from firebrick.runtime.brick import Brick, read_brick, write_brick
 from firebrick.runtime.caches import Cache
-from firebrick.runtime.errors import VerificationError
 from firebrick.runtime.files import PathLike, check_target
 from firebrick.runtime.goldens import without_goldens
 from firebrick.runtime.machine import default_threads, runnable_devices
 from firebrick.runtime.model import Model
+from firebrick.runtime.report import require_ok
 from firebrick.tools.marks import BY_GOLDENS, INCONCLUSIVE
 
 
@@ -44,12 +44,6 @@ def require_goldens(brick: Brick, devices: Sequence[str], path: PathLike) -> lis
     for device in devices:
         with Model(brick, default_threads(), device=device, lossy=False) as model:
             report = model.check()
-        if not report.ok:
-            error = VerificationError(
-                f"On {device} the results miss the goldens, so {path} was not written.\n"
-                + report.summary()
-            )
-            error.report = report
-            raise error
+        require_ok(report, f"On {device} the results miss the goldens, so {path} was not written.")
         doubts = report.doubts
     return doubts

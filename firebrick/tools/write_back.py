@@ -4,7 +4,8 @@ import numpy as np
 from torch import nn
 
 from firebrick.export.dtypes import from_numpy, numpy_dtype
-from firebrick.export.integers import SUFFIXES, Dequantized
+from firebrick.export.integers import Dequantized
+from firebrick.runtime.edits import INT8_SUFFIXES
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.manifest import describe
 from firebrick.runtime.model import Model, session_of
@@ -19,7 +20,7 @@ def write_back(model: Model, module: nn.Module | Jitted) -> None:
     """
     trained, current = model.state_dict(), module.state_dict()
     for key in list(trained):
-        scales = [key + suffix for suffix in SUFFIXES[1:]]
+        scales = [key + suffix for suffix in INT8_SUFFIXES[1:]]
         if key in current and all(each in trained and each not in current for each in scales):
             parts = [trained[key], *map(trained.pop, scales)]
             trained[key] = np.asarray(Dequantized(parts, numpy_dtype(current[key].dtype)))

@@ -13,8 +13,8 @@ from firebrick.export.file_inputs import file_inputs
 from firebrick.export.onnx_export import OnnxExporter, require_small, save, with_one_row_apart
 from firebrick.export.recipe import Recipe
 from firebrick.export.weights import tensors_of
-from firebrick.runtime.errors import BuildError, VerificationError
-from firebrick.runtime.report import Report
+from firebrick.runtime.errors import BuildError
+from firebrick.runtime.report import Report, require_ok
 from firebrick.tools.onnx_files.check import OnnxCheck, Rows
 from firebrick.tools.verification.rows import inputs_with_rows, with_rows
 from firebrick.tools.verification.subjects import subjects_of
@@ -59,7 +59,7 @@ def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
         single = exporter.fixed(with_rows([inputs], rows.split, rows.axis, 1))
         save(with_one_row_apart(model, single, rows.split.index(True), rows.axis), path)
         result = checked()
-    _require_ok(result.report)
+    _conclude(result.report)
 
 
 def _one_example_error(calls: Sequence[Call]) -> BuildError:
@@ -83,15 +83,12 @@ def _differ_only_in_rows(recipe: Recipe, calls: Sequence[Call]) -> bool:
     return all(form(call) == form(calls[0]) for call in calls)
 
 
-def _require_ok(report: Report) -> None:
-    if not report.ok:
-        error = VerificationError(
-            "In ONNX Runtime the exported model does not equal eager torch, so it was not written. "
-            "torch's exporter has mistranslated an op, or kept one side of a branch.\n"
-            + report.summary()
-        )
-        error.report = report
-        raise error
+def _conclude(report: Report) -> None:
+    require_ok(
+        report,
+        "In ONNX Runtime the exported model does not equal eager torch, so it was not written. "
+        "torch's exporter has mistranslated an op, or kept one side of a branch.",
+    )
     if report.doubts:
         reasons = " ".join(report.doubts)
         warnings.warn(f"The check of the ONNX file is inconclusive. {reasons}", stacklevel=5)

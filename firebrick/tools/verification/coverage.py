@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from firebrick.export.deferred import Values, pieces
+from firebrick.export.tracing import takes_only_shape
 from firebrick.runtime.edits import some
 from firebrick.tools.verification.observation import Key, Observation
 from firebrick.tools.verification.reference import Situation
@@ -120,8 +121,7 @@ class _Reading(TorchDispatchMode):
         self.has_read = not all(isinstance(each, Tensor | int | str | None) for each in inputs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = op.overloadpacket.__name__
-        if not (name.startswith("new_") or name.endswith("_like")):
+        if not takes_only_shape(op):
             self.has_read |= not self._inputs.isdisjoint(map(id, tree_leaves((args, kwargs))))
         return op(*args, **(kwargs or {}))
 

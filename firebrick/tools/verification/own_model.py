@@ -48,13 +48,7 @@ class OwnModel:
         self.past, self._originals, self._wide = past, originals, wide
         self.gradients: dict[str, Tensor] = {}
         self._state = {**state, **past.written}
-        self._homes: list[tuple[Any, str, str]] = [
-            (home, key, name)
-            for module in originals.model.modules()
-            for home in (module._parameters, module._buffers)
-            for key, tensor in home.items()
-            if tensor is not None and (name := originals.name_of(tensor))
-        ]
+        self._homes = originals.homes()
         self._own: dict[str, Tensor] = {name: home[key] for home, key, name in self._homes}
         self.tensors: list[tuple[str, Tensor]] = list(self._own.items())
         """What each name is bound to. A tied tensor comes once for each distinct binding."""
