@@ -19,13 +19,13 @@ test-slow: $(VENV)/.peers
 	$(BIN)/python -m pytest -q -m slow
 
 test-arm: $(READY) build/aarch64/.installed
-	$(BIN)/python -m pytest -q -m slow tests/test_other_processors.py
+	$(BIN)/python -m pytest -q -m slow tests/compile/test_other_processors.py
 
 test-ptx: $(READY)
-	$(BIN)/python -m pytest -q --numprocesses 2 -m slow tests/test_cuda.py
+	$(BIN)/python -m pytest -q --numprocesses 2 -m slow tests/compile/test_cuda.py
 
 test-gpu: $(GPU_READY)
-	GPU_KIT=$(abspath $(KIT)) $(GPU_PYTHON) -m pytest -q --noconftest tests/test_gpu.py
+	GPU_KIT=$(abspath $(KIT)) $(GPU_PYTHON) -m pytest -q --noconftest tests/compile/test_gpu.py
 
 gpu-kit: $(KIT)/.built
 
@@ -36,10 +36,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.speed.training
 
 bench-gpu: $(GPU_READY)
-	$(GPU_PYTHON) -m benchmarks.gpu $(KIT)
+	$(GPU_PYTHON) -m benchmarks.speed.gpu $(KIT)
 
 # torch goes first and pinned, so that the range in pyproject.toml does not pull a newer one.
 $(READY): pyproject.toml
@@ -64,8 +64,8 @@ build/aarch64/.installed: | $(READY)
 # Bricks for cuda, and wheels for the GPU machine's Python. It is built once, and needs no GPU.
 $(KIT)/.built:
 	$(MAKE) $(READY)
-	$(BIN)/python -m benchmarks.gpu $(KIT) --build
-	$(BIN)/python tests/target_models.py $(KIT) cuda
+	$(BIN)/python -m benchmarks.speed.gpu $(KIT) --build
+	$(BIN)/python -m tests.support.target_models $(KIT) cuda
 	$(BIN)/pip download --quiet --dest $(KIT)/wheels --only-binary :all: --python-version $(KIT_PYTHON) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 . pytest
 	$(BIN)/pip wheel --quiet --wheel-dir $(KIT)/wheels --no-deps .

@@ -25,7 +25,7 @@ from firebrick.runtime.errors import (
 )
 from firebrick.runtime.loading import load
 from firebrick.runtime.model import Model
-from firebrick.runtime.privacy import Privacy
+from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.report import Report
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import MemoryPlan
@@ -36,16 +36,16 @@ from firebrick.runtime.tasks.imputation import Imputer
 from firebrick.runtime.tasks.series import Series
 from firebrick.runtime.tasks.tables.cells import columns_of
 from firebrick.runtime.tasks.tables.synthesizer import Synthesizer
-from firebrick.runtime.training import Trainer
+from firebrick.runtime.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from firebrick.export.decompositions.table import register_decomposition
-    from firebrick.export.huggingface import from_huggingface
+    from firebrick.export.frontends.huggingface.recipes import from_huggingface
+    from firebrick.export.loops.scan import scan
     from firebrick.export.recipe import Method, Objective, Recipe, Shapes
-    from firebrick.export.scan import scan
-    from firebrick.tools.building import build
+    from firebrick.tools.build import build
     from firebrick.tools.interchange import to_mlir, to_onnx
-    from firebrick.tools.jit import jit
+    from firebrick.tools.jit.jitted import jit
     from firebrick.tools.verification.verify import verify
     from firebrick.tools.write_back import write_back
 
@@ -106,13 +106,13 @@ _BUILD_SIDE = {
     "Objective": "export.recipe",
     "Recipe": "export.recipe",
     "Shapes": "export.recipe",
-    "build": "tools.building",
-    "from_huggingface": "export.huggingface",
+    "build": "tools.build",
+    "from_huggingface": "export.frontends.huggingface.recipes",
     "register_decomposition": "export.decompositions.table",
-    "scan": "export.scan",
+    "scan": "export.loops.scan",
     "to_mlir": "tools.interchange",
     "to_onnx": "tools.interchange",
-    "jit": "tools.jit",
+    "jit": "tools.jit.jitted",
     "write_back": "tools.write_back",
     "verify": "tools.verification.verify",
 }

@@ -7,7 +7,8 @@ import venv
 
 import numpy as np
 import pytest
-from cli_support import ROOT, brick, labelled, report
+
+from tests.support.cli import ROOT, brick, labelled, report
 
 SCRIPT = """
 import importlib.resources, importlib.util, numpy, firebrick

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from cli_support import report
-from target_models import medley, tokens
 
 import firebrick
 from firebrick.runtime.manifest import FORMAT_VERSION
 from firebrick.tools import cli
+from tests.support.cli import report
+from tests.support.target_models import medley, tokens
 
 FIXTURES = Path(__file__).with_name("fixtures")
 NAMES = FIXTURES / "public-names.txt"

@@ -3,23 +3,23 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 
-from firebrick.compile import portable
-from firebrick.compile.compiler import IREE_VERSION
-from firebrick.compile.layout import CHUNK_SIZE, Layout
+from firebrick.compile.iree.compiler import IREE_VERSION
+from firebrick.compile.iree.native import add_modules
 from firebrick.compile.lowering.graph import is_primitive
-from firebrick.compile.native import add_modules
+from firebrick.compile.planning import serialize
+from firebrick.compile.planning.layout import CHUNK_SIZE, Layout
 from firebrick.compile.program import Programs
 from firebrick.compile.targets import Target, resolve_targets
+from firebrick.export.diagnostics import Refusals
 from firebrick.export.exclusion import exclusive
-from firebrick.export.exported import Exported, ExportedEntry, export_recipe
+from firebrick.export.export import Exported, ExportedEntry, export_recipe
+from firebrick.export.microbatch import Split
 from firebrick.export.recipe import Recipe
-from firebrick.export.refusals import Refusals
 from firebrick.export.schedulers import attach_tables, tables_of
-from firebrick.export.splitting import Split
 from firebrick.runtime import manifest
-from firebrick.runtime.brick import Brick, MomentKey
-from firebrick.runtime.provenance import first_account
-from firebrick.runtime.stores import Memory, Store
+from firebrick.runtime.format.brick import Brick, MomentKey
+from firebrick.runtime.format.storage import Memory, Store
+from firebrick.runtime.privacy.provenance import first_account
 
 
 def compile_recipe(
@@ -52,7 +52,7 @@ def _compiled(recipe: Recipe, chosen: Sequence[Target], cache: bool, packed: boo
     description["precision"], description["quantize"] = recipe.precision, recipe.quantize
     description["origins"] += programs.functions.origins
     segments = programs.functions.finish()
-    brick = Brick(description, [], {}, {portable.ATTACHMENT: Memory.of(portable.dumps(segments))})
+    brick = Brick(description, [], {}, {serialize.ATTACHMENT: Memory.of(serialize.dumps(segments))})
     attach_tables(brick, tables)
     add_modules(brick, segments, programs.forms, chosen, cache)
     brick.spans = [layout.pack(index, exported.tensors) for index in range(len(layout.spans))]

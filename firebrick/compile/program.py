@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 from torch import fx
 
-from firebrick.compile.commit import commit_kernels
-from firebrick.compile.dispatches import Dispatch, Forms, shared_lifetimes
-from firebrick.compile.in_place import in_place
-from firebrick.compile.kernels.costs import operations
-from firebrick.compile.kernels.expressions import Buffer
-from firebrick.compile.kernels.ir import Step
-from firebrick.compile.layout import Layout
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.ir.costs import operations
+from firebrick.compile.ir.dispatches import Dispatch, Forms, shared_lifetimes
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Step
+from firebrick.compile.lowering.commit import commit_kernels
+from firebrick.compile.lowering.context import Schedule
 from firebrick.compile.lowering.graph import lower_graph, type_of
-from firebrick.compile.lowering.schedule import Schedule
-from firebrick.compile.optimisation import optimise
-from firebrick.compile.recompute import recomputing
-from firebrick.compile.segments import Functions, cut
+from firebrick.compile.lowering.values import Array
+from firebrick.compile.passes.buffer_reuse import in_place
+from firebrick.compile.passes.pass_list import optimise
+from firebrick.compile.passes.recompute import recomputing
+from firebrick.compile.planning.layout import Layout
+from firebrick.compile.planning.segments import Functions, cut
+from firebrick.export.diagnostics import Refusals
 from firebrick.export.dtypes import as_reals, numpy_dtype
-from firebrick.export.flat import FlatProgram
-from firebrick.export.refusals import Refusals
+from firebrick.export.program import FlatProgram
 from firebrick.runtime import manifest
-from firebrick.runtime.packing import pack
+from firebrick.runtime.execution.packing import pack
 
 # A second schedule lengthens the build, so it has to save this many bytes.
 LEAST_RECOMPUTE_SAVING = 64 << 10

@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from firebrick.compile.kernels.vector_unit import AVX2, AVX512, AVX512_BF16, NEON, SSE, VectorUnit
+from firebrick.compile.codegen.cpu.vector_unit import (
+    AVX2,
+    AVX512,
+    AVX512_BF16,
+    NEON,
+    SSE,
+    VectorUnit,
+)
 from firebrick.runtime.errors import BuildError
-from firebrick.runtime.machine import best_module
 from firebrick.runtime.manifest import CPU, CUDA, EMULATED, Module
+from firebrick.runtime.system.detect import best_module
 
 
 @dataclass(frozen=True)
@@ -14,7 +21,7 @@ class Target:
     name: str
     machine: str
     architecture: str  # LLVM's name
-    features: tuple[str, ...]  # as `runtime.machine` detects them
+    features: tuple[str, ...]  # as `runtime.system.detect` detects them
     unit: VectorUnit
     device: str = CPU
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from firebrick.export.capture import Call
-from firebrick.export.examples import Arguments, parameter_names
-from firebrick.export.private.calls import private_calls
+from firebrick.export.capture.capture import Call
+from firebrick.export.dp_sgd.calls import private_calls
+from firebrick.export.pytrees import Arguments, parameter_names
 from firebrick.export.recipe import Example, Recipe, Shapes, examples_of
 from firebrick.runtime.errors import UnsupportedError
 

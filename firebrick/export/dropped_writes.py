@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from firebrick.export.capture import Capture
+from firebrick.export.capture.capture import Capture
+from firebrick.export.diagnostics import Refusals
 from firebrick.export.dtypes import from_numpy
-from firebrick.export.flat import FlatProgram
-from firebrick.export.origins import Origin
-from firebrick.export.refusals import Refusals
+from firebrick.export.program import FlatProgram
 from firebrick.export.replica import ModelTensors
-from firebrick.export.tracing import outputs, placeholders
+from firebrick.export.source_location import Origin
+from firebrick.export.trace.tracer import outputs, placeholders
 
 aten = torch.ops.aten
 

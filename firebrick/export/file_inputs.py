@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from firebrick.export.examples import Arguments
+from firebrick.export.pytrees import Arguments
 
 
 def file_inputs(model: nn.Module, arguments: Arguments) -> dict[str, Tensor]:

@@ -19,9 +19,9 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from firebrick.export.capture import Call
-from firebrick.export.examples import flatten
+from firebrick.export.capture.capture import Call
 from firebrick.export.onnx_translations import TRANSLATIONS
+from firebrick.export.pytrees import flatten
 from firebrick.export.replica import ModelTensors, Replica
 from firebrick.runtime.errors import UnsupportedError
 

@@ -11,7 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from firebrick.runtime.errors import BuildError
-from firebrick.runtime.privacy import Privacy
+from firebrick.runtime.privacy.accountant import Privacy
 
 Example = Sequence[Any] | Mapping[str, Any]
 """A call's arguments: a tuple or list by position, or a mapping by keyword."""

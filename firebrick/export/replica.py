@@ -14,18 +14,24 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
-from firebrick.export.aliasing import Sharing
-from firebrick.export.deferred import DeferredTensor, Values
 from firebrick.export.dtypes import to_numpy
-from firebrick.export.entropy import noting_entropy
 from firebrick.export.exclusion import exclusive
-from firebrick.export.gradient_hooks import GradientHooks
-from firebrick.export.integers import dequantized, fake_quantized
-from firebrick.export.outside import Outside
-from firebrick.export.python_state import Contents, Place, Snapshot, global_hooks, random_generators
-from firebrick.runtime.edits import INT8_SUFFIXES
+from firebrick.export.python_state.entropy import noting_entropy
+from firebrick.export.python_state.outside import Outside
+from firebrick.export.python_state.snapshot import (
+    Contents,
+    Place,
+    Snapshot,
+    global_hooks,
+    random_generators,
+)
+from firebrick.export.tensors.deferred import DeferredTensor, Values
+from firebrick.export.tensors.int8 import dequantized, fake_quantized
+from firebrick.export.trace.aliasing import Sharing
+from firebrick.export.trace.gradient_hooks import GradientHooks
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import RESERVED_PREFIX
+from firebrick.runtime.state.edits import INT8_SUFFIXES
 
 # nn.RNNBase renews these when it meets other weights, such as our stand-ins.
 _BOOKKEEPING = {"_flat_weights", "_flat_weight_refs"}

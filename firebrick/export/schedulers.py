@@ -16,9 +16,9 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from firebrick.export.optimizers import hyperparameters, plain
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.runtime import manifest
-from firebrick.runtime.brick import Brick
 from firebrick.runtime.errors import BuildError, UnsupportedError
-from firebrick.runtime.stores import Memory
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.storage import Memory
 
 _MANUAL = 'scheduler="manual", and set model.param_groups[i]["lr"] as you train'
 _REPEATED_ROWS = 16

@@ -65,8 +65,8 @@ MODELS = {
     "ctc-asr": "audio.wav2vec2.Wav2Vec2CTC",
     "fno": "operators.fno.FourierNeuralOperator",
     "deeponet": "operators.deeponet.DeepONet",
-    "ft-transformer": "other.ft_transformer.FTTransformer",
-    "graphsage": "other.graphsage.GraphSAGE",
-    "rbm": "other.rbm.RBM",
-    "word2vec": "other.word2vec.Word2Vec",
+    "ft-transformer": "tables.ft_transformer.FTTransformer",
+    "graphsage": "graphs.graphsage.GraphSAGE",
+    "rbm": "embeddings.rbm.RBM",
+    "word2vec": "embeddings.word2vec.Word2Vec",
 }

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from firebrick.runtime.account import Account, account_in
-from firebrick.runtime.edits import Edit, check_shape, int8_triple, put_state_dict, some
 from firebrick.runtime.errors import BrickError, StateError
-from firebrick.runtime.files import PathLike, replacing
+from firebrick.runtime.format.container import TensorFile, widened, write_tensors
 from firebrick.runtime.manifest import Adapter, Manifest, Progress, entries
-from firebrick.runtime.provenance import account_in_files, file_metadata
-from firebrick.runtime.state import State
-from firebrick.runtime.tensorfile import TensorFile, widened, write_tensors
+from firebrick.runtime.privacy.account import Account, account_in
+from firebrick.runtime.privacy.provenance import account_in_files, file_metadata
+from firebrick.runtime.state.edits import Edit, check_shape, int8_triple, put_state_dict, some
+from firebrick.runtime.state.state import State
+from firebrick.runtime.system.files import PathLike, replacing
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WRAPPED = "base_model.model."

@@ -1,21 +1,22 @@
 """Goldens: made-up batches and digests of eager torch's results, to check it without torch."""
 
+import hashlib
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
-from firebrick.runtime.brick import Brick
-from firebrick.runtime.digests import digest, digest_pieces, distance, norm_of
 from firebrick.runtime.errors import BrickError, InputError, StateError
+from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.storage import Memory, OneTensor, Store, checksums
 from firebrick.runtime.manifest import RESERVED_PREFIX, Slot, Tree
 from firebrick.runtime.report import Comparison, Report
-from firebrick.runtime.stores import Memory, OneTensor, Store, checksums
-from firebrick.runtime.training import gradients_through
-from firebrick.runtime.trees import assemble
+from firebrick.runtime.training.trainer import gradients_through
 
 if TYPE_CHECKING:
     from firebrick.runtime.model import Model
@@ -166,3 +167,54 @@ def _checksums(spans: Iterable[Store]) -> Iterator[int]:
 
 def _is_fresh(stamp: Mapping[str, Any], spans: Iterable[Store]) -> bool:
     return all(a == b for a, b in zip(_checksums(spans), stamp["state"], strict=True))
+
+
+BUCKETS = 16
+# Larger values are taken for masks, and would drown the rest of their tensor.
+MASKING_SIZE = 1e8
+_BLOCK = 1 << 16
+
+
+def digest(array: np.ndarray) -> np.ndarray:
+    """Sums of the elements under fixed random signs, their norm, and a sum for those left out."""
+    return digest_pieces([array], array.dtype)
+
+
+def digest_pieces(pieces: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Of one tensor. All of its pieces but the last hold a multiple of 2**16 elements."""
+    signs, sums, squares, unusual = _signs(), np.zeros(BUCKETS), 0.0, 0.0
+    for number, block in enumerate(block for piece in pieces for block in _blocks(piece)):
+        if dtype.kind in "fc" and not (usual := np.abs(block) < MASKING_SIZE).all():
+            classes = np.where(np.isnan(block), 0.5, np.sign(block))
+            unusual += float((classes * (2 + signs[: block.size]))[~usual].sum())
+            block = np.where(usual, block, 0)
+        signed = block * signs[: block.size]
+        sums += signs[number % _BLOCK] * signed.reshape(-1, BUCKETS).sum(0)
+        squares += float(np.square(block).sum())
+    return np.array([*sums, np.sqrt(squares), unusual])
+
+
+def norm_of(digested: np.ndarray) -> float:
+    return float(digested[BUCKETS])
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> float:
+    """An estimate of the norm of the difference; infinite if NaNs, infinities or masks differ."""
+    if a[-1] != b[-1]:
+        return np.inf
+    return max(float(np.linalg.norm(a[:BUCKETS] - b[:BUCKETS])), abs(norm_of(a) - norm_of(b)))
+
+
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = np.ascontiguousarray(array).reshape(-1)
+    flat = flat.view(flat.real.dtype)
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK].astype(np.float64)
+        yield np.concatenate([block, np.zeros(-block.size % BUCKETS)])
+
+
+@cache
+def _signs() -> np.ndarray:
+    """Part of the brick format, so they come from a hash and not from numpy's generators."""
+    bits = np.frombuffer(hashlib.shake_128(b"firebrick").digest(_BLOCK // 8), np.uint8)
+    return np.unpackbits(bits) * 2.0 - 1

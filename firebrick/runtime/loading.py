@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from firebrick.runtime.brick import read_brick
-from firebrick.runtime.device import IREE_VERSION
 from firebrick.runtime.errors import (
     BrickError,
     InputError,
@@ -15,12 +13,14 @@ from firebrick.runtime.errors import (
     needs_mpi_extra,
     out_of_memory,
 )
-from firebrick.runtime.files import PathLike
-from firebrick.runtime.machine import MAX_THREADS, usable_cores
+from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.model import Model
+from firebrick.runtime.system.detect import MAX_THREADS, usable_cores
+from firebrick.runtime.system.files import PathLike
+from firebrick.runtime.system.iree import IREE_VERSION
 
 if TYPE_CHECKING:
-    from firebrick.runtime.team import Team
+    from firebrick.runtime.training.process_group import Team
 
 
 @contextmanager
@@ -107,5 +107,5 @@ def _team(communicator: Any, in_backward: str | None) -> "Team":
     if in_backward:
         raise InputError("Ranks add up whole gradients, which optimizer_in_backward never has.")
     with needs_mpi_extra("load(communicator=...)"):
-        from firebrick.runtime.team import Team
+        from firebrick.runtime.training.process_group import Team
     return Team.of(communicator)

@@ -1,4 +1,4 @@
-"""The schema of the JSON that describes a brick. docs/format.md explains it."""
+"""The schema of the JSON that describes a brick. docs/reference/format.md explains it."""
 
 import math
 from typing import Any, NotRequired, TypedDict
@@ -14,7 +14,7 @@ ARENA, STATE, GRADIENT = "arena", "state", "gradient"
 CPU, CUDA, EMULATED = "cpu", "cuda", "emulated-gpu"
 
 Tree = dict[str, Any]
-"""How values nest; see `runtime.trees`."""
+"""How values nest; see `runtime.execution.pytrees`."""
 
 
 class Tensor(TypedDict):
@@ -149,7 +149,7 @@ class Account(TypedDict):
 
 
 class Accumulation(TypedDict):
-    """The batches that wait for an update; see `runtime.accumulation`."""
+    """The batches that wait for an update; see `runtime.training.accumulation`."""
 
     loss: float
     batches: int

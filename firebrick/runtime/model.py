@@ -8,40 +8,46 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.account import Account, account_in
-from firebrick.runtime.accumulation import restage
 from firebrick.runtime.adapters import Base, adapter_account, write_adapter
-from firebrick.runtime.averaging import adopt_averages, require_average
-from firebrick.runtime.batching import predict_rows
-from firebrick.runtime.brick import Brick, write_brick
-from firebrick.runtime.budget import Budget, as_limit
-from firebrick.runtime.caches import Cache
-from firebrick.runtime.calls import atomic, exclusive
-from firebrick.runtime.choice import choose_host
-from firebrick.runtime.distributed import DistributedTrainer
-from firebrick.runtime.edits import Edit, put_chunks, put_state_dict
-from firebrick.runtime.entry import Entry
+from firebrick.runtime.devices.choice import choose_host
 from firebrick.runtime.errors import BrickError, InputError, StateError
-from firebrick.runtime.files import PathLike
+from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.execution.signatures import Entry, predict_rows
+from firebrick.runtime.format.brick import Brick, write_brick
+from firebrick.runtime.format.storage import Store
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
-from firebrick.runtime.ladder import Choices, Ladder, Use
-from firebrick.runtime.machine import default_device
 from firebrick.runtime.manifest import Manifest, Progress
-from firebrick.runtime.privacy import Privacy
-from firebrick.runtime.private_training import (
+from firebrick.runtime.memory.budget import Budget, as_limit
+from firebrick.runtime.memory.ladder import Choices, Ladder, Use
+from firebrick.runtime.memory.workspace import Workspace
+from firebrick.runtime.monitor import atomic, exclusive
+from firebrick.runtime.privacy.account import Account, account_in
+from firebrick.runtime.privacy.accountant import Privacy
+from firebrick.runtime.privacy.provenance import (
+    account_of,
+    labelled,
+    labelled_chunks,
+    noting_accounts,
+)
+from firebrick.runtime.report import Report
+from firebrick.runtime.results import Evaluation, Gradients, Step
+from firebrick.runtime.session import MemoryPlan, Session
+from firebrick.runtime.state.caches import Cache
+from firebrick.runtime.state.edits import Edit, put_chunks, put_state_dict
+from firebrick.runtime.state.state import Catalogue, Chunk, Key, State
+from firebrick.runtime.state.state_files import StateFile, write_state
+from firebrick.runtime.system.detect import default_device
+from firebrick.runtime.system.files import PathLike
+from firebrick.runtime.training.accumulation import restage
+from firebrick.runtime.training.averaging import adopt_averages, require_average
+from firebrick.runtime.training.distributed import DistributedTrainer
+from firebrick.runtime.training.dp_sgd import (
     PrivateTrainer,
     add_ledgers,
     joint_epsilon,
     resume_ledger,
 )
-from firebrick.runtime.provenance import account_of, labelled, labelled_chunks, noting_accounts
-from firebrick.runtime.report import Report
-from firebrick.runtime.results import Evaluation, Gradients, Step
-from firebrick.runtime.session import MemoryPlan, Session
-from firebrick.runtime.state import Catalogue, Chunk, Key, State
-from firebrick.runtime.state_files import StateFile, write_state
-from firebrick.runtime.stores import Store
-from firebrick.runtime.training import (
+from firebrick.runtime.training.trainer import (
     Trainer,
     attach_schedule,
     copy_accumulated,
@@ -50,11 +56,9 @@ from firebrick.runtime.training import (
     progress_of,
     resume,
 )
-from firebrick.runtime.trees import assemble
-from firebrick.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
-    from firebrick.runtime.team import Team
+    from firebrick.runtime.training.process_group import Team
 
 _PREDICT = Use("predict")
 

@@ -1,7 +1,7 @@
 """The scalar half of each optimizer: from a parameter group to an update kernel's coefficients.
 
 They are worked out here in float64, as torch does, so every hyperparameter is a run-time value.
-`compile.kernels.updates` holds the other half, and takes the coefficients in this order.
+`compile.codegen.optimizer` holds the other half, and takes the coefficients in this order.
 """
 
 import math

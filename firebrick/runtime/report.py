@@ -14,7 +14,7 @@ class Comparison:
 
     call: str
     step: int
-    kind: str  # such as output, loss, gradient, buffer or weight; docs/verification.md lists them
+    kind: str  # such as output, loss or gradient; docs/reference/verification.md lists them
     name: str
     ok: bool
     error: float = 0.0

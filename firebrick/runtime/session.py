@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.account import Account
-from firebrick.runtime.budget import Budget, as_limit
-from firebrick.runtime.calls import Monitor, atomic, exclusive, guard_forks
-from firebrick.runtime.device import Call, deferring_to_workers
-from firebrick.runtime.edits import Edit
 from firebrick.runtime.errors import MemoryLimitError, StateError
-from firebrick.runtime.ladder import Use
-from firebrick.runtime.mapping import BeingWrittenError, Mapping
-from firebrick.runtime.placement import Placement
-from firebrick.runtime.routes import Route
-from firebrick.runtime.shield import must_finish
-from firebrick.runtime.state import State
-from firebrick.runtime.stores import Store
-from firebrick.runtime.threads import run_uninterrupted
-from firebrick.runtime.workspace import Workspace
+from firebrick.runtime.execution.bound_program import Route
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.memory.budget import Budget, as_limit
+from firebrick.runtime.memory.ladder import Use
+from firebrick.runtime.memory.placement import Placement
+from firebrick.runtime.memory.workspace import Workspace
+from firebrick.runtime.monitor import Monitor, atomic, exclusive, guard_forks
+from firebrick.runtime.privacy.account import Account
+from firebrick.runtime.state.edits import Edit
+from firebrick.runtime.state.mapping import BeingWrittenError, Mapping
+from firebrick.runtime.state.state import State
+from firebrick.runtime.system.interrupts import must_finish
+from firebrick.runtime.system.iree import Call, deferring_to_workers
+from firebrick.runtime.system.threads import run_uninterrupted
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ def users_lines(error: BaseException) -> str:
     """The user's last lines that led to the error, each on a line of its own, or else nothing."""
     if "torch" not in sys.modules:  # so no recipe has been read
         return ""
-    from firebrick.export.origins import is_user_code
+    from firebrick.export.source_location import is_user_code
 
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if is_user_code(frame.filename) and frame.line]

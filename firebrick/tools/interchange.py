@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.compile.standalone.writer import write_mlir
+from firebrick.compile.iree.standalone.writer import write_mlir
 from firebrick.export.dtypes import as_numpy
 from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Recipe
-from firebrick.export.weights import resolved, tensors_of
+from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
-from firebrick.runtime.files import PathLike, replacing
-from firebrick.runtime.tensorfile import write_tensors
+from firebrick.runtime.format.container import write_tensors
+from firebrick.runtime.system.files import PathLike, replacing
 from firebrick.tools.exhaustion import explaining_exhaustion
 
 

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.compile import timing
-from firebrick.compile.compiler import compile_module
-from firebrick.compile.kernels import costs
-from firebrick.compile.kernels.ir import Step
-from firebrick.compile.kernels.updates import ChunkKernel
-from firebrick.compile.native import timed_module
+from firebrick.compile.codegen.optimizer import ChunkKernel
+from firebrick.compile.ir import costs
+from firebrick.compile.ir.kernel import Step
+from firebrick.compile.iree import timing
+from firebrick.compile.iree.compiler import compile_module
+from firebrick.compile.iree.native import timed_module
 from firebrick.compile.targets import resolve_targets
 from firebrick.runtime import manifest
-from firebrick.runtime.brick import Brick
-from firebrick.runtime.device import Call, Executor
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.machine import best_module
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.stores import Memory
+from firebrick.runtime.system.detect import best_module
+from firebrick.runtime.system.iree import Call, Executor
 
 WARM_UP_CALLS, FEWEST_CALLS, PROBES = 2, 3, 5
 

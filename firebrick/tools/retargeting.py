@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from firebrick.compile.native import retargeted
+from firebrick.compile.iree.native import retargeted
 from firebrick.compile.targets import resolve_targets
-from firebrick.runtime.brick import Brick, read_brick, write_brick
-from firebrick.runtime.caches import Cache
-from firebrick.runtime.files import PathLike, check_target
+from firebrick.runtime.format.brick import Brick, read_brick, write_brick
 from firebrick.runtime.goldens import without_goldens
-from firebrick.runtime.machine import default_threads, runnable_devices
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import require_ok
-from firebrick.tools.marks import BY_GOLDENS, INCONCLUSIVE
+from firebrick.runtime.state.caches import Cache
+from firebrick.runtime.system.detect import default_threads, runnable_devices
+from firebrick.runtime.system.files import PathLike, check_target
+from firebrick.tools.status import BY_GOLDENS, INCONCLUSIVE
 
 
 def retarget(

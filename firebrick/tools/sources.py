@@ -32,17 +32,15 @@ def load_recipe(source: str, /, **options: Any) -> Recipe:
         return models.recipe(source.removeprefix("zoo:"), **options)
     # Each of these takes long to import, and may not be installed.
     if source.startswith("hf:"):
-        from firebrick.export import huggingface
+        from firebrick.export.frontends.huggingface import recipes
 
-        return huggingface.from_huggingface(
-            os.path.expanduser(source.removeprefix("hf:")), **options
-        )
+        return recipes.from_huggingface(os.path.expanduser(source.removeprefix("hf:")), **options)
     if source.endswith(".onnx"):
-        from firebrick.export import onnx_import
+        from firebrick.export.frontends import onnx
 
-        return onnx_import.recipe(source, **options)
+        return onnx.recipe(source, **options)
     if source.endswith(".pt2"):
-        from firebrick.export import pt2
+        from firebrick.export.frontends import pt2
 
         return pt2.recipe(source)
     return _function_recipe(source)

@@ -4,13 +4,13 @@ import numpy as np
 from torch import nn
 
 from firebrick.export.dtypes import from_numpy, numpy_dtype
-from firebrick.export.integers import Dequantized
-from firebrick.runtime.edits import INT8_SUFFIXES
+from firebrick.export.tensors.int8 import Dequantized
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.manifest import describe
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.provenance import label
-from firebrick.tools.jit import Jitted
+from firebrick.runtime.privacy.provenance import label
+from firebrick.runtime.state.edits import INT8_SUFFIXES
+from firebrick.tools.jit.jitted import Jitted
 
 
 def write_back(model: Model, module: nn.Module | Jitted) -> None:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from firebrick.compile.kernels.evaluation import cost
-from firebrick.compile.kernels.expressions import BOOL, Constant, Expression, apply, loads
-from firebrick.compile.kernels.ir import Attention, AttentionGradients, AttentionOutput
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.codegen.evaluation import cost
+from firebrick.compile.ir.expressions import BOOL, Constant, Expression, apply, loads
+from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput
+from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
 from firebrick.compile.lowering.inlining import inlined
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers, natural_order
-from firebrick.export import attention
+from firebrick.compile.lowering.values import Array
+from firebrick.export.ops import attention
 
 # With fewer heads than this, the backward pass also splits the queries among threads.
 WANTED_GROUPS = 8

@@ -2,8 +2,8 @@
 
 import torch
 
-from firebrick.compile.lowering.arrays import Array
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.compile.lowering.context import Schedule, Type, lowers
+from firebrick.compile.lowering.values import Array
 
 
 @lowers(torch.ops.aten.view_as_real.default, torch.ops.aten.view_as_complex.default)

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from firebrick.compile.kernels.affine import Affine, Shape
-from firebrick.compile.kernels.expressions import Load, Result, apply
-from firebrick.compile.kernels.ir import Product
-from firebrick.compile.kernels.vector_unit import CACHE_LINE
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import Load, Result, apply
+from firebrick.compile.ir.kernel import Product
 from firebrick.compile.lowering import winograd
-from firebrick.compile.lowering.arrays import Array
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers, natural_order
+from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
+from firebrick.compile.lowering.values import Array
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
 

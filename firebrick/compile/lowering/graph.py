@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from firebrick.compile.lowering.arrays import Array
-from firebrick.compile.lowering.schedule import Schedule, Type, rule_for
+from firebrick.compile.lowering.context import Schedule, Type, rule_for
+from firebrick.compile.lowering.values import Array
+from firebrick.export.diagnostics import Refusals
 from firebrick.export.dtypes import as_reals, numpy_dtype
-from firebrick.export.refusals import Refusals
 
 
 def is_primitive(op: Any) -> bool:

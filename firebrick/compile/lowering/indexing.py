@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.compile.kernels.affine import Shape
-from firebrick.compile.kernels.expressions import INT64, Expression, Load, apply, rewrite
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.ir.affine import Shape
+from firebrick.compile.ir.expressions import INT64, Expression, Load, apply, rewrite
+from firebrick.compile.lowering.context import Schedule, Type, lowers
 from firebrick.compile.lowering.ranges import range_of
 from firebrick.compile.lowering.scattering import scattered
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers
+from firebrick.compile.lowering.values import Array
 from firebrick.compile.lowering.weights import Weight
-from firebrick.export import primitives
+from firebrick.export.ops import primitives
 
 aten = torch.ops.aten
 LARGE_SOURCE = 1 << 18

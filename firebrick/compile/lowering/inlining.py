@@ -5,17 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from firebrick.compile.kernels.affine import Affine, Shape
-from firebrick.compile.kernels.expressions import (
-    Buffer,
-    Expression,
-    Load,
-    addresses,
-    reindex,
-    rewrite,
-)
-from firebrick.compile.kernels.iteration import Axes
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.codegen.iteration import Axes
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses, reindex, rewrite
+from firebrick.compile.lowering.values import Array
 
 
 def inlined(array: Array, formulas: Mapping[Buffer, Array]) -> Array:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from firebrick.compile.fusion import fuse
-from firebrick.compile.kernels.expressions import INT64, Buffer, Load, apply, loads, rounded
-from firebrick.compile.kernels.ir import MAX_BUFFERS, Kernel, Loop, Product, Step, Store
-from firebrick.compile.kernels.tiling import WIDEST_PANEL
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.codegen.cpu.tiling import WIDEST_PANEL
+from firebrick.compile.ir.expressions import INT64, Buffer, Load, apply, loads, rounded
+from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop, Product, Step, Store
+from firebrick.compile.lowering.context import Schedule, Type, lowers
 from firebrick.compile.lowering.graph import lower_graph
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers
-from firebrick.compile.turn_fusion import merge_neighbours
+from firebrick.compile.lowering.values import Array
+from firebrick.compile.passes.fusion import fuse
+from firebrick.compile.passes.loop_fusion import merge_neighbours
+from firebrick.export.diagnostics import Refusals
 from firebrick.export.loops import primitive
-from firebrick.export.loops.bodies import decode
-from firebrick.export.refusals import Refusals
-from firebrick.export.tracing import outputs, placeholders
+from firebrick.export.loops.body_codec import decode
+from firebrick.export.trace.tracer import outputs, placeholders
 
 
 @lowers(primitive.scan)

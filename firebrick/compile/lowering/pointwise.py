@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.compile.kernels.expressions import (
+from firebrick.compile.ir.expressions import (
     BOOL,
     FLOAT64,
     INT64,
@@ -17,11 +17,11 @@ from firebrick.compile.kernels.expressions import (
     apply,
     cast,
 )
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.lowering.context import RULES, Schedule, Type, lowers
 from firebrick.compile.lowering.scattering import add_sparse
-from firebrick.compile.lowering.schedule import RULES, Schedule, Type, lowers
-from firebrick.export import primitives
+from firebrick.compile.lowering.values import Array
 from firebrick.export.dtypes import numpy_dtype, torch_dtype
+from firebrick.export.ops import primitives
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from firebrick.compile.kernels.affine import Affine, inverse
-from firebrick.compile.kernels.expressions import (
+from firebrick.compile.codegen.scalars import identity
+from firebrick.compile.ir.affine import Affine, inverse
+from firebrick.compile.ir.expressions import (
     BOOL,
     INT32,
     INT64,
@@ -18,11 +19,10 @@ from firebrick.compile.kernels.expressions import (
     apply,
     cast,
 )
-from firebrick.compile.kernels.ir import Scatter
-from firebrick.compile.kernels.scalars import identity
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.ir.kernel import Scatter
+from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
 from firebrick.compile.lowering.indexing import addressed, checked, clamped
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers, natural_order
+from firebrick.compile.lowering.values import Array
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
 

@@ -5,15 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from firebrick.compile.kernels.expressions import (
-    Apply,
-    Buffer,
-    Constant,
-    Expression,
-    Load,
-    Position,
-)
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.ir.expressions import Apply, Buffer, Constant, Expression, Load, Position
+from firebrick.compile.lowering.values import Array
 
 Range = tuple[int, int]
 """The lowest and the highest value."""

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.compile.kernels.affine import Shape, inverse
-from firebrick.compile.kernels.expressions import (
+from firebrick.compile.codegen.cpu.reduction import STREAM_FROM_BYTES
+from firebrick.compile.ir.affine import Shape, inverse
+from firebrick.compile.ir.expressions import (
     BFLOAT16,
     FLOAT64,
     INT32,
@@ -21,16 +22,15 @@ from firebrick.compile.kernels.expressions import (
     cast,
     loads,
 )
-from firebrick.compile.kernels.ir import Cumulative, Product, Sort
-from firebrick.compile.kernels.reduction import STREAM_FROM_BYTES
-from firebrick.compile.lowering.arrays import Array
+from firebrick.compile.ir.kernel import Cumulative, Product, Sort
+from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
 from firebrick.compile.lowering.indexing import gather_along
 from firebrick.compile.lowering.inlining import inlined
 from firebrick.compile.lowering.pointwise import elements
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers, natural_order
+from firebrick.compile.lowering.values import Array
 from firebrick.compile.lowering.weights import Weight
-from firebrick.export import primitives
-from firebrick.export.attention import FEW_QUERIES
+from firebrick.export.ops import primitives
+from firebrick.export.ops.attention import FEW_QUERIES
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from firebrick.compile.kernels.affine import Affine
-from firebrick.compile.kernels.expressions import Constant, Position, addresses, apply
-from firebrick.compile.kernels.ir import Scatter
-from firebrick.compile.lowering.arrays import Array
-from firebrick.compile.lowering.schedule import Schedule
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import Constant, Position, addresses, apply
+from firebrick.compile.ir.kernel import Scatter
+from firebrick.compile.lowering.context import Schedule
+from firebrick.compile.lowering.values import Array
 
 
 def scattered(

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from firebrick.compile.kernels.affine import Affine
-from firebrick.compile.lowering.arrays import Array
-from firebrick.compile.lowering.schedule import Schedule, Type, lowers, natural_order
-from firebrick.export import primitives
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
+from firebrick.compile.lowering.values import Array
+from firebrick.export.ops import primitives
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

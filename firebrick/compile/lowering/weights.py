@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from firebrick.compile.kernels.expressions import Apply, Expression, Load
+from firebrick.compile.ir.expressions import Apply, Expression, Load
 from firebrick.runtime.manifest import STATE
 
 

@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from firebrick.compile.kernels.affine import Affine, Shape
-from firebrick.compile.kernels.expressions import Buffer, Expression, Load, Result, apply
-from firebrick.compile.kernels.ir import Product, Store
-from firebrick.compile.kernels.vector_unit import CACHE_LINE
-from firebrick.compile.lowering.arrays import Array
-from firebrick.compile.lowering.schedule import Schedule, natural_order
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import Buffer, Expression, Load, Result, apply
+from firebrick.compile.ir.kernel import Product, Store
+from firebrick.compile.lowering.context import Schedule, natural_order
+from firebrick.compile.lowering.values import Array
 
 # What the transforms cost in memory traffic, as multiplications per channel and per filter.
 # A brick may run anywhere, so they lie between a Zen 3's (50, 270) and a Skylake's (110, 750).

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export import primitives
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.ops import primitives
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

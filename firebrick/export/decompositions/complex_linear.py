@@ -6,13 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export import primitives
-from firebrick.export.decompositions.complex_table import (
-    decomposes_complex,
-    joined,
-    parts,
-)
+from firebrick.export.decompositions.complex_table import decomposes_complex, joined, parts
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.ops import primitives
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from firebrick.export.decompositions.table import _USERS, Function, _registering
-from firebrick.export.primitives import primitive
+from firebrick.export.ops.primitives import primitive
 
 _COMPLEX: dict[Any, Callable[..., Any]] = {}
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 
 
 def lu(a: Tensor) -> tuple[Tensor, Tensor]:

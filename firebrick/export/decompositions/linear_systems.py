@@ -8,7 +8,7 @@ from torch import Tensor
 from firebrick.export.decompositions import factorisations
 from firebrick.export.decompositions.factorisations import batched_like, identity, substitute
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.recorder import EXPANDED_AT_ONCE
+from firebrick.export.trace.recorder import EXPANDED_AT_ONCE
 
 aten = torch.ops.aten
 

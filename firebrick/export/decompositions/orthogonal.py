@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.series import wide
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 
 aten = torch.ops.aten
 

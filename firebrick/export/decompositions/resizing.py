@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from firebrick.export.decompositions.resampling import Taps, resample
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.recorder import EXPANDED_AT_ONCE
+from firebrick.export.trace.recorder import EXPANDED_AT_ONCE
 
 aten = torch.ops.aten
 Ints = Sequence[int]

@@ -13,7 +13,7 @@ from firebrick.export.decompositions.complex_table import decomposes_complex, jo
 from firebrick.export.decompositions.factorisations import batched_like, identity
 from firebrick.export.decompositions.linear_systems import qr
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.recorder import EXPANDED_AT_ONCE
+from firebrick.export.trace.recorder import EXPANDED_AT_ONCE
 
 aten = torch.ops.aten
 

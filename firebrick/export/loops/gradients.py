@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.loops.turns import Turn
+from firebrick.export.loops.body_tracer import Turn
 
 
 def repeat(

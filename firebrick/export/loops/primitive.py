@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from firebrick.export.loops.bodies import decode, encode
-from firebrick.export.origins import Origin
-from firebrick.export.primitives import primitive
-from firebrick.export.tracing import (
+from firebrick.export.loops.body_codec import decode, encode
+from firebrick.export.ops.primitives import primitive
+from firebrick.export.source_location import Origin
+from firebrick.export.trace.tracer import (
     _OriginKeeper,
     functional,
     outputs,

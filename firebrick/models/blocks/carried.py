@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firebrick.export.decoder_caches import register_cache
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
+from firebrick.export.weights.decoder_caches import register_cache
 
 LOWEST = -1e30
 """Starts a running maximum. Unlike -inf, it can be subtracted from itself."""

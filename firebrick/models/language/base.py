@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firebrick.export.decoder_caches import register_cache
 from firebrick.export.recipe import Method, Recipe
+from firebrick.export.weights.decoder_caches import register_cache
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.carried import Carried, Pass
 from firebrick.models.blocks.layers import linear, soft_cap

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 from firebrick.models.blocks.carried import LOWEST, Carried, Pass
 from firebrick.models.blocks.layers import (
     Block,

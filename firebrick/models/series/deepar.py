@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 from firebrick.models.series.base import (
     TINY,
     QuantileForecaster,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 from firebrick.models.blocks.noising import NoiseOptions, noised
 from firebrick.models.options import Count, Share, require
 from firebrick.models.series.base import (

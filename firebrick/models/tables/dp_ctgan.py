@@ -9,7 +9,7 @@ from firebrick.export.recipe import Objective
 from firebrick.models.options import require
 from firebrick.models.tables.base import Update
 from firebrick.models.tables.ctgan import TINY, ConditionalGAN, ConditionalOptions
-from firebrick.runtime.privacy import Privacy
+from firebrick.runtime.privacy.accountant import Privacy
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firebrick.export.scan import scan
+from firebrick.export.loops.scan import scan
 from firebrick.models.options import require
 from firebrick.models.tables.ctgan import TINY, ConditionalGAN, ConditionalOptions
 from firebrick.models.tables.layers import leaky, mlp, normalised

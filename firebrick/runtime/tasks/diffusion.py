@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from firebrick.runtime.arrays import as_array, cast
 from firebrick.runtime.errors import ArgumentError, IndexRangeError, InputError, ShapeError
+from firebrick.runtime.format.arrays import as_array, cast
 from firebrick.runtime.model import Model
 from firebrick.runtime.tasks.loop import check_integer, take_steps
 from firebrick.runtime.tasks.noise import Schedule

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.runtime.arrays import as_array
 from firebrick.runtime.errors import InputError
+from firebrick.runtime.format.arrays import as_array
 from firebrick.runtime.tasks.fitting import SeriesTask
 from firebrick.runtime.tasks.series import Arrays, checked, is_many
 from firebrick.runtime.tasks.windows import Windows

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.runtime.arrays import as_array
 from firebrick.runtime.errors import InputError, ShapeError
+from firebrick.runtime.format.arrays import as_array
 from firebrick.runtime.tasks.settings import SeriesSettings
 
 

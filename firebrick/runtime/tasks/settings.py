@@ -12,7 +12,7 @@ Scaling = Literal["window", "mean", "global"]
 
 @dataclass(frozen=True, kw_only=True)
 class SeriesSettings:
-    """How a model wants series cut and scaled. docs/forecasting.md describes the arrays."""
+    """How a model wants series cut and scaled. docs/models/forecasting.md describes the arrays."""
 
     task: str
     batch_size: int

@@ -9,8 +9,8 @@ from typing import Any
 
 from firebrick.runtime.errors import InputError, needs_build_extra
 from firebrick.runtime.loading import load
-from firebrick.runtime.machine import default_threads
 from firebrick.runtime.report import in_columns
+from firebrick.runtime.system.detect import default_threads
 from firebrick.tools.cli import options
 from firebrick.tools.cli.output import Outcome, count, say
 
@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
     with needs_build_extra("firebrick bench"):
         import torch
 
-        from firebrick.tools.benching import bench
-        from firebrick.tools.building import build
+        from firebrick.tools.bench import bench
+        from firebrick.tools.build import build
 
     recipe, threads = options.recipe_of(arguments), arguments.threads or default_threads()
     if any(each.is_meta for each in chain(recipe.model.parameters(), recipe.model.buffers())):

@@ -71,6 +71,6 @@ def _builder(arguments: argparse.Namespace) -> tuple[Callable[..., Path], Any]:
 
         options.source_options(arguments)
         return retarget, arguments.source
-    from firebrick.tools.building import build
+    from firebrick.tools.build import build
 
     return build, options.recipe_of(arguments)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.files import replacing
-from firebrick.runtime.tensorfile import TensorFile, write_tensors
+from firebrick.runtime.format.container import TensorFile, write_tensors
+from firebrick.runtime.system.files import replacing
 
 SUFFIXES = (".npz", ".npy", ".safetensors")
 _FILE_AND_KEY = re.compile(r"(.+?\.(?:npz|npy|safetensors))(?::(.+))?", re.IGNORECASE | re.DOTALL)

@@ -8,12 +8,12 @@ import numpy as np
 from humanfriendly import format_size
 
 from firebrick.runtime.adapters import WEIGHTS, write_adapter
-from firebrick.runtime.averaging import averages_among, require_average
-from firebrick.runtime.brick import Brick, read_brick
 from firebrick.runtime.errors import InputError, needs_build_extra
+from firebrick.runtime.format.brick import Brick, read_brick
+from firebrick.runtime.format.container import Type, write_streamed
+from firebrick.runtime.format.storage import OneTensor, Store
 from firebrick.runtime.manifest import Slot
-from firebrick.runtime.stores import OneTensor, Store
-from firebrick.runtime.tensorfile import Type, write_streamed
+from firebrick.runtime.training.averaging import averages_among, require_average
 from firebrick.tools.cli import options
 from firebrick.tools.cli.output import Outcome, check_output
 

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.arrays import as_array, cast
-from firebrick.runtime.batching import built_rows
-from firebrick.runtime.entry import signature
 from firebrick.runtime.errors import ArgumentError, InputError, ShapeError
+from firebrick.runtime.execution.pytrees import assemble, collect
+from firebrick.runtime.execution.signatures import built_rows, signature
+from firebrick.runtime.format.arrays import as_array, cast
 from firebrick.runtime.manifest import describe
-from firebrick.runtime.trees import assemble, collect
 from firebrick.tools.cli.data import Data
 
 _BLOCK_ELEMENTS = 1 << 20

@@ -10,13 +10,13 @@ from typing import Any
 from humanfriendly import format_size
 
 from firebrick.runtime import manifest
-from firebrick.runtime.account import account_in
-from firebrick.runtime.brick import Brick, read_brick
 from firebrick.runtime.errors import needs_build_extra
-from firebrick.runtime.machine import missing_features
+from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.manifest import byte_size, chunk_ranges, describe, entries
-from firebrick.runtime.private_training import privacy_in
-from firebrick.runtime.training import not_private
+from firebrick.runtime.privacy.account import account_in
+from firebrick.runtime.system.detect import missing_features
+from firebrick.runtime.training.dp_sgd import privacy_in
+from firebrick.runtime.training.trainer import not_private
 from firebrick.tools.cli import options
 from firebrick.tools.cli.feeds import constants_of
 from firebrick.tools.cli.output import Outcome, count

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
-from firebrick.runtime.distributed import Stage
 from firebrick.runtime.errors import InputError, needs_mpi_extra
+from firebrick.runtime.training.distributed import Stage
 from firebrick.tools.cli.output import Status
 
 # How Open MPI, MPICH and its kin, and Slurm tell a process the number of ranks.
@@ -25,9 +25,9 @@ class Job:
 class _MpiJob(Job):
     def __init__(self, launched: int) -> None:
         with needs_mpi_extra(f"Training on {launched} ranks"):
-            from firebrick.runtime import team
+            from firebrick.runtime.training import process_group
 
-        self._module, self.communicator = team, team.MPI.COMM_WORLD
+        self._module, self.communicator = process_group, process_group.MPI.COMM_WORLD
         self.rank, self.size = self.communicator.rank, self.communicator.size
         if self.size != launched:
             raise InputError(

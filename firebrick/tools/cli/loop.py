@@ -12,10 +12,10 @@ from typing import Any
 from tqdm import tqdm
 
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.ladder import ACCUMULATE, STEP
+from firebrick.runtime.memory.ladder import ACCUMULATE, STEP
 from firebrick.runtime.model import Model
 from firebrick.runtime.results import Step
-from firebrick.runtime.training import accumulate_as, weight_of
+from firebrick.runtime.training.trainer import accumulate_as, weight_of
 from firebrick.tools.cli.batches import Batch, Batches
 from firebrick.tools.cli.job import Job
 from firebrick.tools.cli.losses import Losses, Total

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from firebrick.runtime.training import Trainer, weight_of
+from firebrick.runtime.training.trainer import Trainer, weight_of
 from firebrick.tools.cli.feeds import Feed
 
 # Two ways to pad a batch agree within this share of their sums, if its rows are independent.

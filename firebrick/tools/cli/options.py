@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firebrick.runtime.errors import InputError, needs_build_extra
-from firebrick.runtime.ladder import ONE_PASS, RUNGS, TWO_PASS
-from firebrick.runtime.privacy import Privacy
+from firebrick.runtime.memory.ladder import ONE_PASS, RUNGS, TWO_PASS
+from firebrick.runtime.privacy.accountant import Privacy
 
 if TYPE_CHECKING:
     from firebrick.export.recipe import Recipe

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.files import PathLike, check_target
+from firebrick.runtime.system.files import PathLike, check_target
 
 
 class Status(IntEnum):

@@ -6,11 +6,11 @@ from typing import Any
 
 from humanfriendly import format_size
 
-from firebrick.runtime.brick import Brick
-from firebrick.runtime.budget import as_limit
 from firebrick.runtime.errors import MemoryLimitError
-from firebrick.runtime.ladder import Choices, Ladder, Plan
-from firebrick.runtime.machine import available_memory, default_threads
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.memory.budget import as_limit
+from firebrick.runtime.memory.ladder import Choices, Ladder, Plan
+from firebrick.runtime.system.detect import available_memory, default_threads
 
 
 def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict[str, Any]:

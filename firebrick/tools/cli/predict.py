@@ -8,10 +8,10 @@ import numpy as np
 from tqdm import tqdm
 
 from firebrick.runtime.errors import BrickError, InputError
+from firebrick.runtime.execution.pytrees import collect
 from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import describe
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.trees import collect
 from firebrick.tools.cli import options
 from firebrick.tools.cli.data import Data, suffix_of, write_arrays
 from firebrick.tools.cli.feeds import Feed, feeds_for

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.brick import Brick, read_brick
 from firebrick.runtime.errors import InputError, needs_build_extra
-from firebrick.runtime.files import replacing
+from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.goldens import stored_calls
-from firebrick.runtime.machine import default_threads
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import in_columns
-from firebrick.runtime.trees import assemble
+from firebrick.runtime.system.detect import default_threads
+from firebrick.runtime.system.files import replacing
 from firebrick.tools.cli import options
 from firebrick.tools.cli.output import Outcome, check_output, count, say
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.privacy import Privacy
+from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.tools.cli.batches import Batch, Batches, usable_feeds
 from firebrick.tools.cli.data import Data
 from firebrick.tools.cli.feeds import Feed

@@ -7,12 +7,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from firebrick.runtime.brick import read_brick
 from firebrick.runtime.errors import BrickError, InputError
+from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.model import Model
-from firebrick.runtime.private_training import privacy_in
+from firebrick.runtime.training.dp_sgd import privacy_in
 from firebrick.tools.cli import options
 from firebrick.tools.cli.batches import Batches
 from firebrick.tools.cli.data import Data

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from firebrick.runtime.brick import read_brick
 from firebrick.runtime.errors import InputError, needs_build_extra
+from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.goldens import check_goldens
 from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import Manifest, entries
@@ -14,7 +14,7 @@ from firebrick.tools.cli import options
 from firebrick.tools.cli.data import Data
 from firebrick.tools.cli.feeds import feeds_for, rows_axis
 from firebrick.tools.cli.output import Outcome, Status, count, say
-from firebrick.tools.marks import notes_on
+from firebrick.tools.status import notes_on
 
 SUMMARY = "compare a brick with eager torch or, without a source, with its own goldens"
 EXAMPLES = """examples:

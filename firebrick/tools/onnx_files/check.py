@@ -11,14 +11,14 @@ import torch
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.report import Report
+from firebrick.tools.onnx_files.compare import OnnxFile, OnnxTrial
 from firebrick.tools.onnx_files.extremes import extreme_batches
-from firebrick.tools.onnx_files.trial import OnnxFile, OnnxTrial
 from firebrick.tools.verification.batches import example_leaves
-from firebrick.tools.verification.course import Course
+from firebrick.tools.verification.checks.batch_axis import with_rows
+from firebrick.tools.verification.entry_points import Subject
 from firebrick.tools.verification.made_up import made_up_batches
-from firebrick.tools.verification.reference import EagerError
-from firebrick.tools.verification.rows import with_rows
-from firebrick.tools.verification.subjects import Subject
+from firebrick.tools.verification.reference.eager import EagerError
+from firebrick.tools.verification.sequence import Course
 
 STEPS = 4
 # More bytes of input than this could take minutes, or all memory.

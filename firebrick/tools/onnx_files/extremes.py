@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.runtime.digests import MASKING_SIZE
+from firebrick.runtime.goldens import MASKING_SIZE
 
 LARGER = 32
 

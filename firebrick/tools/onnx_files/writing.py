@@ -8,16 +8,16 @@ from typing import Any
 
 from firebrick.compile.pipeline import plan_recipe
 from firebrick.export.calls import predict_calls
-from firebrick.export.capture import Call
+from firebrick.export.capture.capture import Call
 from firebrick.export.file_inputs import file_inputs
 from firebrick.export.onnx_export import OnnxExporter, require_small, save, with_one_row_apart
 from firebrick.export.recipe import Recipe
-from firebrick.export.weights import tensors_of
+from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.report import Report, require_ok
 from firebrick.tools.onnx_files.check import OnnxCheck, Rows
-from firebrick.tools.verification.rows import inputs_with_rows, with_rows
-from firebrick.tools.verification.subjects import subjects_of
+from firebrick.tools.verification.checks.batch_axis import inputs_with_rows, with_rows
+from firebrick.tools.verification.entry_points import subjects_of
 
 
 def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from firebrick.export.deferred import DeferredTensor, Values, pieces, read
-from firebrick.export.examples import Arguments
+from firebrick.export.pytrees import Arguments
 from firebrick.export.recipe import Example
-from firebrick.runtime.arrays import as_array, cast
+from firebrick.export.tensors.deferred import DeferredTensor, Values, pieces, read
 from firebrick.runtime.errors import ArgumentError
-from firebrick.runtime.trees import collect
+from firebrick.runtime.execution.pytrees import collect
+from firebrick.runtime.format.arrays import as_array, cast
 
 NUDGE, SHAKE = 1e-3, 0.1
 

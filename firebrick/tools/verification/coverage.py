@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from firebrick.export.deferred import Values, pieces
-from firebrick.export.tracing import takes_only_shape
-from firebrick.runtime.edits import some
+from firebrick.export.tensors.deferred import Values, pieces
+from firebrick.export.trace.tracer import takes_only_shape
+from firebrick.runtime.state.edits import some
+from firebrick.tools.verification.entry_points import Subject
 from firebrick.tools.verification.observation import Key, Observation
-from firebrick.tools.verification.reference import Situation
-from firebrick.tools.verification.subjects import Subject
+from firebrick.tools.verification.reference.eager import Situation
 from firebrick.tools.verification.tolerance import (
     DOUBTFUL,
     LEAST_SCALE,

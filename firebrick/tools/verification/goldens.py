@@ -9,23 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.export.deferred import Values, digest_of, pieces, same_values
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.export.weights import tensors_of
-from firebrick.runtime.brick import Brick
-from firebrick.runtime.digests import distance, norm_of
+from firebrick.export.tensors.deferred import Values, digest_of, pieces, same_values
+from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens, distance, norm_of
 from firebrick.runtime.model import Model
-from firebrick.runtime.scaling import FIRST_SCALE
+from firebrick.runtime.training.loss_scale import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
+from firebrick.tools.verification.entry_points import Subject, subjects_of
 from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.observation import GRADIENT_SCALE, Key, Observation
-from firebrick.tools.verification.precision import Jitter
-from firebrick.tools.verification.reference import EagerError, EagerRun, Situation, initial_state
+from firebrick.tools.verification.reference.eager import (
+    EagerError,
+    EagerRun,
+    Situation,
+    initial_state,
+)
+from firebrick.tools.verification.reference.precision import Jitter
 from firebrick.tools.verification.states import streams
-from firebrick.tools.verification.subjects import Subject, subjects_of
 from firebrick.tools.verification.tolerance import EPSILONS, HALF_ROUNDINGS, LEAST_SCALE
 
 JITTER_FACTOR = 3

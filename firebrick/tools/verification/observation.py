@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.export.capture import Call
-from firebrick.export.deferred import Values, pieces, same_values
-from firebrick.export.examples import flatten
-from firebrick.export.streaming import values_of
+from firebrick.export.capture.capture import Call
+from firebrick.export.capture.out_of_core import values_of
+from firebrick.export.pytrees import flatten
+from firebrick.export.tensors.deferred import Values, pieces, same_values
 from firebrick.runtime.manifest import Tree
 from firebrick.tools.verification.tolerance import largest, wide
 

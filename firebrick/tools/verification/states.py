@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.export.deferred import StoredTensor, Values, ranges, read
+from firebrick.export.capture.out_of_core import for_eager
 from firebrick.export.replica import ModelTensors
-from firebrick.export.streaming import for_eager
-from firebrick.runtime.brick import Brick
-from firebrick.runtime.ladder import PAGE, RECOMPUTE
-from firebrick.runtime.machine import available_memory
+from firebrick.export.tensors.deferred import StoredTensor, Values, ranges, read
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.storage import Store
 from firebrick.runtime.manifest import Manifest, Slot, entries
+from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.stores import Store
+from firebrick.runtime.system.detect import available_memory
 
 # A check in memory holds the weights this many times, as gradients, moments and float64 too.
 _WEIGHT_COPIES, _SCRATCH_COPIES = 24, 8

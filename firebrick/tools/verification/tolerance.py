@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from firebrick.export.deferred import Values, pieces
-from firebrick.runtime.arrays import is_inexact
-from firebrick.runtime.digests import MASKING_SIZE
+from firebrick.export.tensors.deferred import Values, pieces
+from firebrick.runtime.format.arrays import is_inexact
+from firebrick.runtime.goldens import MASKING_SIZE
 from firebrick.runtime.manifest import describe
 
 EAGER_FACTOR = 8

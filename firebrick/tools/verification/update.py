@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from firebrick.export.deferred import Values, read
 from firebrick.export.optimizers import hyperparameters
 from firebrick.export.replica import ModelTensors
+from firebrick.export.tensors.deferred import Values, read
 from firebrick.runtime.manifest import chunk_ranges
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.optimizers import AVERAGE, MOMENT_NAMES
 from firebrick.runtime.results import Step
-from firebrick.runtime.training import progress_of
+from firebrick.runtime.training.trainer import progress_of
+from firebrick.tools.verification.entry_points import Subject
 from firebrick.tools.verification.observation import Key
-from firebrick.tools.verification.precision import JITTER_ROUNDINGS, widened
+from firebrick.tools.verification.reference.precision import JITTER_ROUNDINGS, widened
 from firebrick.tools.verification.states import moment_of, stored
-from firebrick.tools.verification.subjects import Subject
 from firebrick.tools.verification.tolerance import FLOOR_ROUNDINGS, Verdict, judge, largest
 
 # The weight is rounded once or twice; the usual floor applies only to the change in it.

@@ -8,25 +8,25 @@ import torch
 
 from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Example, Recipe
-from firebrick.export.weights import resolved, tensors_of
-from firebrick.runtime.brick import read_brick
+from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.files import PathLike
+from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.loading import load
-from firebrick.runtime.machine import default_device
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.report import Finding, Report
+from firebrick.runtime.system.detect import default_device
+from firebrick.runtime.system.files import PathLike
 from firebrick.tools.exhaustion import explaining_exhaustion
-from firebrick.tools.marks import notes_on
-from firebrick.tools.verification import behaviour, privacy
+from firebrick.tools.status import notes_on
 from firebrick.tools.verification.batches import fitted
-from firebrick.tools.verification.course import Course
-from firebrick.tools.verification.diagnosis import OTHER_RECIPE, diagnose
-from firebrick.tools.verification.identity import check_identity
-from firebrick.tools.verification.rows import ROWS, RowCheck
+from firebrick.tools.verification.checks import behaviour, privacy
+from firebrick.tools.verification.checks.batch_axis import ROWS, RowCheck
+from firebrick.tools.verification.checks.identity import check_identity
+from firebrick.tools.verification.compare import Miss, Trial
+from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagnose
+from firebrick.tools.verification.entry_points import Subject, subjects_of
+from firebrick.tools.verification.sequence import Course
 from firebrick.tools.verification.states import is_paged, options_for
-from firebrick.tools.verification.subjects import Subject, subjects_of
-from firebrick.tools.verification.trial import Miss, Trial
 
 
 @explaining_exhaustion()

@@ -1,4 +1,4 @@
-"""How a model wants a table encoded, batched and sampled. docs/tables.md describes the arrays."""
+"""How a model wants a table encoded, batched and sampled. See docs/models/tables.md."""
 
 import itertools
 import json

@@ -1,0 +1,1 @@
+"""The workloads, and the processes that time and watch them."""

@@ -1,0 +1,1 @@
+"""Memory, read from outside the process."""

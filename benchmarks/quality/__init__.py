@@ -1,0 +1,1 @@
+"""How well trained bricks do their task."""

@@ -1,0 +1,1 @@
+"""Generators of CPU kernels, in MLIR's vector dialect."""

@@ -1,0 +1,311 @@
+"""Attention that never holds more than a block of scores (after Dao and others, FlashAttention).
+
+A panel of queries meets the keys a block at a time. Scores are kept transposed, a query to a lane,
+so the softmax needs no sum across lanes, and keys and values are read in place.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.elementwise import across_lanes
+from firebrick.compile.codegen.cpu.transposition import transpose
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.elementary import decay
+from firebrick.compile.codegen.evaluation import Memories, Point, offset
+from firebrick.compile.codegen.iteration import share, unravel, vectors
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.values import Index, Value, fma, least, select
+from firebrick.compile.ir.expressions import INT32, Expression, Load, loads
+from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
+
+PANEL_QUERIES = 32
+BLOCK_KEYS = 64
+TILE_ROWS = 8
+SQUARE = 8  # the side of what is transposed at once
+WIDE_HEAD = 256  # beyond which a panel is one vector, to spare the stack
+
+Span = tuple[Index, Index]
+Read = Callable[[Index, Index, int | None], Value]
+"""Takes a row, a column and a number of lanes."""
+Write = Callable[[Index, Index, Value], None]
+
+
+class _Matrix:
+    def __init__(self, memory: Memory, start: Index, row_stride: int) -> None:
+        self._memory, self._start, self._row_stride = memory, start, row_stride
+
+    def read(self, row: Index, column: Index, lanes: int | None = None) -> Value:
+        return self._memory.load(self._start + row * self._row_stride + column, lanes)
+
+    def turned(self, row: Index, column: Index, lanes: None = None) -> Value:
+        return self.read(column, row)
+
+    def write(self, row: Index, column: Index, value: Value) -> None:
+        self._memory.store(self._start + row * self._row_stride + column, value)
+
+    def add(self, row: Index, column: Index, value: Value) -> None:
+        self.write(row, column, self.read(row, column, value.lanes) + value)
+
+    def read_pair(self, row: Index, lanes: int) -> Value:
+        """Two rows as one vector, whose exponentials then overlap. The second may be spare."""
+        return _joined(self.read(row, 0, lanes), self.read(row + 1, 0, lanes))
+
+    def write_pair(self, row: Index, pair: Value) -> None:
+        for number, half in enumerate(_halves(pair)):
+            self.write(row + number, 0, half)
+
+    def below(self, row: Index) -> "_Matrix":
+        return _Matrix(self._memory, self._start + row * self._row_stride, self._row_stride)
+
+
+class _Head:
+    """What both passes share. Rows of scores count keys from the block's first."""
+
+    def __init__(
+        self, kernel: Builder, memories: Memories, core: Attention, unit: VectorUnit
+    ) -> None:
+        self.kernel, self.memories, self.core = kernel, memories, core
+        self.dtype = core.query.dtype
+        self.lanes = unit.lanes(self.dtype)
+        is_wide = max(core.width, core.value_width) > WIDE_HEAD
+        accumulators = unit.tile_rows * unit.tile_vectors
+        self.tile_rows = min(TILE_ROWS, accumulators // 2)
+        self.tile_vectors = accumulators // self.tile_rows
+        most = self.lanes * (1 if is_wide else self.tile_vectors)
+        self.panel = min(core.queries, PANEL_QUERIES, most)
+        self.panels = math.ceil(core.queries / self.panel)
+        self.block = BLOCK_KEYS + -BLOCK_KEYS % math.lcm(self.tile_rows, SQUARE)
+        self.packed = self.stack(core.width, self.panel)
+        self.scores = self.stack(self.block + 1, self.panel)
+        self.batch: Sequence[Index] = ()
+
+    def work(self, spec: Kernel, products: int) -> int:
+        core = self.core
+        return spec.size * core.queries * core.keys * products * (core.width + 16) // 4
+
+    def stack(self, rows: int, columns: int) -> _Matrix:
+        stride = columns + -columns % self.lanes
+        return _Matrix(self.kernel.stack(self.dtype, rows * stride), 0, stride)
+
+    def matrix(self, load: Load) -> _Matrix:
+        start = offset(load.address, [*self.batch, 0, 0])
+        return _Matrix(self.memories[load.buffer], start, load.address.strides[-2])
+
+    def start_panel(self, number: Index) -> None:
+        """The last panel overlaps the one before it, and owns only the rows after that."""
+        core = self.core
+        self.first = least(number * self.panel, core.queries - self.panel)
+        self.own: Span = number * self.panel - self.first, self.panel
+        query = self.matrix(core.query).below(self.first)
+        self.pack(
+            lambda *at: query.read(*at) * core.scale, self.packed, (0, core.width), core.width
+        )
+
+    def blocks(self) -> Iterator[Span]:
+        """The blocks that the panel can see, with their scores made."""
+        kernel, core, rows = self.kernel, self.core, self.tile_rows
+        end: Index = core.keys
+        if core.causal:
+            end = least((self.first + (self.panel + rows - 1)) // rows * rows, core.keys)
+        for start in kernel.each(0, end, self.block):
+            keys = start, least(start + self.block, end)
+            scores = self.scores.below(0 - start)
+            for _ in kernel.when(core.bias is None or self._fill_bias(core.bias, scores, keys)):
+                self._score(scores, keys)
+                yield keys
+
+    def _fill_bias(self, bias: Expression, scores: _Matrix, keys: Span) -> Value:
+        """Returns whether any key is visible."""
+        kernel = self.kernel
+        if all(load.address.strides[-2] in (0, 1) for load in loads(bias)):
+            for key in kernel.each(*keys):
+                scores.write(key, 0, self.at(bias, 0, key, -2, self.panel))
+        else:
+            self.pack(lambda q, k, n: self.at(bias, q, k, -1, n), scores, keys, self.core.keys)
+        with kernel.loop(*keys, carry=[kernel.constant(0, INT32, self.panel)]) as (key, seen):
+            seen.update([select(scores.read(key, 0, self.panel).ne(-math.inf), 1, seen[0])])
+        return across_lanes("bitwise_or", seen[0]) > 0
+
+    def _score(self, scores: _Matrix, keys: Span) -> None:
+        core = self.core
+
+        def finish(key: Index, query: Index, score: Value) -> None:
+            if core.bias is not None:
+                score = score + scores.read(key, query, score.lanes)
+            if core.causal:
+                (lead,) = self.kernel.unify(key - self.first - query)
+                lanes = self.kernel.constant(range(score.lanes or 1), INT32, score.lanes)
+                score = select(lanes < lead.cast(INT32), -math.inf, score)
+            scores.write(key, query, score)
+
+        factors = self.matrix(core.key).read, self.packed.read
+        self.multiply(*factors, (*keys, core.keys), (0, core.width), self.panel, finish)
+
+    def at(self, formula: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
+        index = [*self.batch, self.first + query, key]
+        return Point(self.kernel, self.memories, index, axis, lanes).value(formula).broadcast(lanes)
+
+    def dropped(self, pair: Value, key: Index) -> Value:
+        if (factor := self.core.dropout) is None:
+            return pair
+        both = key, least(key + 1, self.core.keys - 1)
+        return pair * _joined(*(self.at(factor, 0, each, -2, self.panel) for each in both))
+
+    def pack(self, read: Read, target: _Matrix, columns: Span, size: int) -> None:
+        """target[column, query] = read(query, column), for the whole panel."""
+        kernel, side = self.kernel, min(self.lanes, SQUARE)
+        for column, width in vectors(kernel, *columns, size, side):
+            for query, height in vectors(kernel, 0, self.panel, self.panel, side):
+                rows = [read(query + i, column, width or 1) for i in range(height or 1)]
+                for i, row in enumerate(transpose(rows, side)):
+                    target.write(column + i, query, row.shuffle(row, range(height or 1)))
+
+    def multiply(
+        self,
+        left: Callable[[Index, Index], Value],
+        right: Read,
+        rows: tuple[Index, Index, int],
+        depth: Span,
+        columns: int,
+        finish: Write,
+    ) -> None:
+        """`rows` are (start, stop, size): all but the last of `size` come in whole tiles."""
+        kernel, count = self.kernel, math.ceil(columns / self.lanes)
+        strip = self.lanes * math.ceil(count / math.ceil(count / self.tile_vectors))
+        for first, width in vectors(kernel, 0, columns, columns, strip):
+            parts = [
+                (first + at, min(self.lanes, (width or 1) - at))
+                for at in range(0, width or 1, self.lanes)
+            ]
+            for top, height in vectors(kernel, *rows, self.tile_rows):
+                cells = [(top + i, *part) for i in range(height or 1) for part in parts]
+                empty = [kernel.constant(0, self.dtype, lanes) for _, _, lanes in cells]
+                with kernel.loop(*depth, carry=empty) as (k, tile):
+                    b = [right(k, *part) for part in parts]
+                    sums: list[Value] = []
+                    for i in range(height or 1):
+                        a = left(top + i, k)
+                        sums += [fma(a, x, tile[len(sums) + v]) for v, x in enumerate(b)]
+                    tile.update(sums)
+                for (row, column, _), total in zip(cells, tile, strict=True):
+                    finish(row, column, total)
+
+    def fill(self, target: _Matrix, rows: Span, columns: int, value: Read | float) -> None:
+        for row in self.kernel.each(*rows):
+            for column, lanes in vectors(self.kernel, 0, columns, columns, self.lanes):
+                if callable(value):
+                    target.write(row, column, value(row, column, lanes))
+                else:
+                    target.write(row, column, self.kernel.constant(value, self.dtype, lanes))
+
+
+def output(
+    kernel: Builder, memories: Memories, spec: Kernel, core: AttentionOutput, unit: VectorUnit
+) -> None:
+    attention = core.attention
+    head = _Head(kernel, memories, attention, unit)
+    panel, width = head.panel, attention.value_width
+    sums = head.stack(panel, width)
+    peaks, totals, fading = (head.stack(1, panel) for _ in range(3))
+
+    def weigh(scores: _Matrix, keys: Span) -> None:
+        """Turns scores into weights under the highest peak so far, and fades the older sums."""
+        scores.write(keys[1], 0, kernel.constant(-math.inf, head.dtype, panel))
+        old = peaks.read(0, 0, panel)
+        with kernel.loop(*keys, 2, carry=[_joined(old, old)]) as (key, highest):
+            highest.update([_larger(scores.read_pair(key, panel), highest[0])])
+        new = _larger(*_halves(highest[0]))
+        finite, empty = _finite(new), kernel.constant(0, head.dtype, 2 * panel)
+        with kernel.loop(*keys, 2, carry=[empty]) as (key, added):
+            weights = decay(scores.read_pair(key, panel) - _joined(finite, finite))
+            scores.write_pair(key, head.dropped(weights, key))
+            added.update([added[0] + weights])
+        peaks.write(0, 0, new)
+        fading.write(0, 0, fade := decay(old - finite))
+        totals.write(0, 0, fma(totals.read(0, 0, panel), fade, Value.__add__(*_halves(added[0]))))
+
+    def gather(query: Index, column: Index, new: Value) -> None:
+        old = sums.read(query, column, new.lanes)
+        sums.write(query, column, fma(old, fading.read(0, query), new))
+
+    items = (*spec.shape, head.panels)
+    for item in share(kernel, math.prod(items), head.work(spec, products=2)):
+        *head.batch, number = unravel(item, items)
+        head.start_panel(number)
+        head.fill(sums, (0, panel), width, 0)
+        head.fill(peaks, (0, 1), panel, -math.inf)
+        head.fill(totals, (0, 1), panel, 0)
+        for keys in head.blocks():
+            weigh(weights := head.scores.below(0 - keys[0]), keys)
+            factors = weights.turned, head.matrix(attention.value).read
+            head.multiply(*factors, (0, panel, panel), keys, width, gather)
+        # A query that sees no key gives zeros, as in torch.
+        totals.write(0, 0, select((total := totals.read(0, 0, panel)).eq(0), 0, 1 / total))
+        result, peak, portion = (head.matrix(load).below(head.first) for load in core.results)
+        head.fill(result, head.own, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
+        head.fill(peak, head.own, 1, lambda q, *_: _finite(peaks.read(0, q)))
+        head.fill(portion, head.own, 1, lambda q, *_: totals.read(0, q))
+
+
+def _joined(first: Value, second: Value) -> Value:
+    return first.shuffle(second, range(2 * (first.lanes or 1)))
+
+
+def _halves(pair: Value) -> list[Value]:
+    half = (pair.lanes or 2) // 2
+    return [pair.shuffle(pair, range(start, start + half)) for start in (0, half)]
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """It may miss a NaN, which shows in that score's own weight."""
+    return select(a > b, a, b)
+
+
+def _finite(peak: Value) -> Value:
+    return select(peak.eq(-math.inf), 0, peak)
+
+
+def gradients(
+    kernel: Builder, memories: Memories, spec: Kernel, core: AttentionGradients, unit: VectorUnit
+) -> None:
+    attention = core.attention
+    head = _Head(kernel, memories, attention, unit)
+    panel, width, value_width = head.panel, attention.width, attention.value_width
+    packed, block = head.stack(value_width, panel), head.stack(head.block, panel)
+    sums = head.stack(panel, width)
+
+    def differentiate(weights: _Matrix, slopes: _Matrix, keys: Span) -> None:
+        """Turns scores into weights, and the weights' gradients into the scores'."""
+        rows = (
+            head.at(x, 0, 0, -2, panel) for x in (attention.peak, attention.share, core.overlap)
+        )
+        peak, portion, overlap = (_joined(row, row) for row in rows)
+        for key in kernel.each(*keys, 2):
+            weight = decay(weights.read_pair(key, panel) - peak) * portion
+            pull = head.dropped(slopes.read_pair(key, panel), key)
+            weights.write_pair(key, head.dropped(weight, key))
+            slopes.write_pair(key, weight * (pull - overlap) * attention.scale)
+
+    parts = spec.shape[-1]
+    for item in share(kernel, spec.size, head.work(spec, products=5) // parts):
+        head.batch = unravel(item, spec.shape)
+        key, value = head.matrix(attention.key), head.matrix(attention.value)
+        for_query, for_key, for_value = map(head.matrix, core.results)
+        head.fill(for_key, (0, attention.keys), width, 0)
+        head.fill(for_value, (0, attention.keys), value_width, 0)
+        for number in kernel.each(head.batch[-1], head.panels, parts):
+            head.start_panel(number)
+            query, pull = (head.matrix(x).below(head.first) for x in (attention.query, core.output))
+            head.pack(pull.read, packed, (0, value_width), value_width)
+            head.fill(sums, (0, panel), width, 0)
+            for keys in head.blocks():
+                weights, slopes = (x.below(0 - keys[0]) for x in (head.scores, block))
+                rows = (*keys, attention.keys)
+                head.multiply(value.read, packed.read, rows, (0, value_width), panel, slopes.write)
+                differentiate(weights, slopes, keys)
+                head.multiply(weights.read, pull.read, rows, head.own, value_width, for_value.add)
+                head.multiply(slopes.read, query.read, rows, head.own, width, for_key.add)
+                head.multiply(slopes.turned, key.read, (0, panel, panel), keys, width, sums.add)
+            head.fill(for_query.below(head.first), head.own, width, sums.read)

@@ -1,0 +1,192 @@
+"""A whole loop as one kernel, since a turn of a recurrence can take less time than a dispatch.
+
+Workgroups take rows that never meet, such as a batch's sequences or a linear recurrence's
+channels, and each takes its own through all the turns.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.rows import shifted
+from firebrick.compile.codegen.evaluation import Memories, cost
+from firebrick.compile.codegen.iteration import WORK_PER_GROUP
+from firebrick.compile.codegen.values import Index
+from firebrick.compile.ir.expressions import INT64, Apply, Buffer, Constant, Expression, Load, loads
+from firebrick.compile.ir.kernel import Kernel, Loop, Product, Reduction, Rows, Step
+
+# Of a workgroup's turn. Beyond it, dispatches that all threads share are faster.
+MOST_WORK_ALONE = 2 * WORK_PER_GROUP  # for each stage
+MOST_WORK_DIVIDED = 32 * WORK_PER_GROUP
+MOST_GROUPS = 8
+PRODUCT_ROWS = 16  # a block reads the whole right operand, which this many rows repay
+RUN_BYTES = 256  # of a row of memory, so that blocks share few cache lines
+
+Emit = Callable[[Memories, Kernel], None]
+
+
+@dataclass(frozen=True)
+class Division:
+    """Each stage has an axis that runs over the `rows`, of which a workgroup takes `block`."""
+
+    rows: int = 1
+    block: int = 1
+    axes: tuple[int, ...] = ()
+
+    @property
+    def groups(self) -> int:
+        return math.ceil(self.rows / self.block)
+
+
+def division_of(loop: Loop) -> Division | None:
+    """None if the loop is better left to a dispatch for each stage."""
+    work = _work(loop) // max(loop.count, 1)
+    if work > MOST_GROUPS * MOST_WORK_DIVIDED:
+        return None
+    best = max(_divisions(loop), key=lambda each: each.groups, default=Division())
+    most = MOST_WORK_DIVIDED if best.groups > 1 else MOST_WORK_ALONE * len(loop.body)
+    return best if work <= best.groups * most else None
+
+
+def turns(kernel: Builder, memories: Memories, loop: Loop, division: Division, emit: Emit) -> None:
+    """`emit` writes a stage's code."""
+    if division.groups == 1:
+        with kernel.alone():
+            _repeat(kernel, memories, loop, emit)
+        return
+    kernel.groups, kernel.shared_work = division.groups, _work(loop)
+    if (counter := loop.counter) and counter in memories:
+        (own := kernel.stack(INT64, 1)).store(0, memories[counter].load(0))
+        memories = {**memories, counter: own}
+    first, rest = kernel.group() * division.block, division.rows % division.block
+    is_whole = first + division.block <= division.rows
+    for height, applies in ((division.block, not rest or is_whole), (rest, rest > 0 and ~is_whole)):
+        for _ in kernel.when(applies):
+            views, body = dict(memories), list(loop.body)
+            for number, (stage, axis) in enumerate(zip(_stages(loop), division.axes, strict=True)):
+                each = stage.shape[axis] // division.rows
+                start: list[Index] = [*[0] * axis, first * each]
+                more, stage = shifted(kernel, memories, stage, start)
+                views, body[number] = views | more, _narrowed(stage, axis, height * each)
+            with kernel.alone():
+                _repeat(kernel, views, replace(loop, body=tuple(body)), emit)
+
+
+def _narrowed(stage: Kernel, axis: int, size: int) -> Kernel:
+    """A shifted stage's loads have buffers of their own. Those of the last block end soonest."""
+    for load in loads(*stage.expressions):
+        load.buffer.size -= max(load.address.strides[axis], 0) * (stage.shape[axis] - size)
+    return replace(stage, shape=(*stage.shape[:axis], size, *stage.shape[axis + 1 :]))
+
+
+def _repeat(kernel: Builder, memories: Memories, loop: Loop, emit: Emit) -> None:
+    for _ in kernel.each(0, loop.count):
+        for step in loop.body:
+            if isinstance(step, Loop):
+                _repeat(kernel, memories, step, emit)
+            else:
+                emit(memories, step)
+
+
+def _work(step: Step) -> int:
+    if isinstance(step, Loop):
+        return step.count * sum(map(_work, step.body))
+    match step.core:
+        case Rows(stages=stages):
+            return sum(map(_work, stages))
+        case Product():
+            return step.elements // 4 + step.size * cost(*step.expressions)
+        case Reduction(operand=operand):
+            return step.elements * cost(operand) + step.size * cost(*step.expressions)
+        case _:
+            size = max(step.size, *(buffer.size for buffer in step.writes if not step.stores), 0)
+            return size * (cost(*step.expressions) if step.stores else 100)
+
+
+def _stages(loop: Loop) -> list[Kernel]:
+    """Without the last, if that advances the counter."""
+    return [step for step in loop.body if loop.counter not in step.writes]  # type: ignore[misc]
+
+
+def _divisions(loop: Loop) -> Iterator[Division]:
+    stages = _stages(loop)
+    if not loop.counter or not all(
+        isinstance(stage, Kernel) and isinstance(stage.core, Product | Reduction | None)
+        for stage in stages
+    ):
+        return
+    # Rows cannot meet in what one store writes and nothing reads.
+    targets = [store.target.buffer for stage in stages for store in stage.stores]
+    shared = {each for each in targets if each in loop.reads or targets.count(each) > 1}
+    heaviest, wanted = max(stages, key=_work), min(MOST_GROUPS, _work(loop) // MOST_WORK_ALONE)
+    for rows in (heaviest.shape[a] for a in heaviest.stores[0].target.address.slowest_first()):
+        ways = [list(_ways(stage, rows, shared, loop.counter)) for stage in stages]
+        if rows > 1 and (axes := _agreeing(ways, {})) is not None:
+            pairs = list(zip(stages, axes, strict=True))
+            least = max(_least_block(stage, axis, rows) for stage, axis in pairs)
+            block = math.ceil(rows / max(1, min(wanted, math.ceil(rows / least))))
+            # Whole vectors, if the rows lie side by side.
+            step = 16 if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and block > 16 else 1
+            yield Division(rows, min(rows, step * math.ceil(block / step)), axes)
+
+
+def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
+    target = stage.stores[0].target
+    return abs(target.address.strides[axis]) * (stage.shape[axis] // rows) * target.dtype.itemsize
+
+
+def _least_block(stage: Kernel, axis: int, rows: int) -> int:
+    if isinstance(core := stage.core, Product) and not core.right.address.strides[axis]:
+        return min(PRODUCT_ROWS, max(rows // 2, PRODUCT_ROWS // 4))
+    is_one_sum = stage.core and stage.size == rows
+    return 1 if is_one_sum else math.ceil(RUN_BYTES / max(_row_bytes(stage, axis, rows), 1))
+
+
+Way = tuple[int, dict[Buffer, int]]
+"""An axis of a stage, and how far apart it puts two rows in each buffer."""
+
+
+def _ways(stage: Kernel, rows: int, shared: set[Buffer], counter: Buffer) -> Iterator[Way]:
+    whole = stage.shape + stage.extents
+    for axis, size in enumerate(stage.shape):
+        if size % rows or (isinstance(stage.core, Product) and axis == len(stage.shape) - 1):
+            continue
+        found = {
+            (load.buffer, _row_stride(load, whole, axis, rows, counter))
+            for load in loads(*stage.expressions)
+            if load.buffer in shared
+        }
+        if len(strides := dict(found)) == len(found) and all(strides.values()):
+            yield axis, strides
+
+
+def _row_stride(load: Load, shape: Sequence[int], axis: int, rows: int, counter: Buffer) -> int:
+    """Such that row r touches only elements with `address // stride % rows == r`; or else 0."""
+    strides, sizes = load.address.strides, [*shape]
+    sizes[axis] //= rows
+    if (stride := strides[axis] * sizes[axis]) <= 0:
+        return 0
+    period = stride * rows
+    ends = [step * (size - 1) for step, size in zip(strides, sizes, strict=False) if step % period]
+    low, high = (load.address.offset % period + sum(f(end, 0) for end in ends) for f in (min, max))
+    is_own = low >= 0 and high < stride and _is_multiple(load.indirect, period, counter)
+    return stride if is_own else 0
+
+
+def _is_multiple(indirect: Expression | None, period: int, counter: Buffer) -> bool:
+    match indirect:
+        case Apply(function="mul", operands=(Load(buffer=buffer), Constant(value=value))):
+            return buffer is counter and not value % period
+    return indirect is None
+
+
+def _agreeing(ways: Sequence[list[Way]], known: Mapping[Buffer, int]) -> tuple[int, ...] | None:
+    """An axis for each stage. What is known soon leaves one, so the first that fits is taken."""
+    for axis, strides in ways[0] if ways else ():
+        if all(known.get(buffer, stride) == stride for buffer, stride in strides.items()):
+            if (rest := _agreeing(ways[1:], {**known, **strides})) is not None:
+                return axis, *rest
+            if known:
+                break
+    return None if ways else ()

@@ -1,0 +1,81 @@
+"""Picks the generator for a kernel."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu import attention, elementwise
+from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
+from firebrick.compile.codegen.cpu.fused_loop import division_of, turns
+from firebrick.compile.codegen.cpu.matmul import contraction
+from firebrick.compile.codegen.cpu.reduction import reduction
+from firebrick.compile.codegen.cpu.rows import rows
+from firebrick.compile.codegen.cpu.transposition import crossing, transposing
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.evaluation import Memories
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.sorting import heapsort
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import (
+    MAX_BUFFERS,
+    AttentionGradients,
+    AttentionOutput,
+    Cumulative,
+    Kernel,
+    Loop,
+    Product,
+    Reduction,
+    Rows,
+    Scatter,
+    Sort,
+)
+
+Binding = Mapping[Buffer, int]
+"""Buffers that a dispatch takes as one, and their byte offsets in it."""
+
+
+def generate(spec: Kernel, unit: VectorUnit, kernel: Builder | None = None) -> Builder:
+    """The code takes `spec.buffers`, in order. It is written into `kernel`, if one is given."""
+    kernel = kernel or _builder(unit)
+    memories = {buffer: kernel.binding(buffer.dtype, buffer.size) for buffer in spec.buffers}
+    _emit(kernel, memories, spec, unit)
+    return kernel
+
+
+def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> Builder | None:
+    """None if it should not be one kernel, or cannot."""
+    if len(bindings) > MAX_BUFFERS or not (division := division_of(loop)):
+        return None
+    kernel = _builder(unit)
+    memories: dict[Buffer, Memory] = {}
+    for binding in bindings:
+        views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
+        memories.update(zip(binding, views, strict=True))
+    turns(kernel, memories, loop, division, partial(_emit, kernel, unit=unit))
+    return kernel if kernel.stack_bytes <= unit.stack_bytes else None
+
+
+def _builder(unit: VectorUnit) -> Builder:
+    return Builder() if unit.converts_float16 else WithoutFloat16()
+
+
+def _emit(kernel: Builder, memories: Memories, spec: Kernel, unit: VectorUnit) -> None:
+    match spec.core:
+        case None if axes := crossing(spec):
+            transposing(kernel, memories, spec, axes, unit)
+        case None:
+            elementwise.elementwise(kernel, memories, spec, unit)
+        case Reduction():
+            reduction(kernel, memories, spec, spec.core, unit)
+        case Scatter() | Cumulative():
+            elementwise.ordered(kernel, memories, spec, spec.core, unit)
+        case Product():
+            contraction(kernel, memories, spec, spec.core, unit)
+        case AttentionOutput():
+            attention.output(kernel, memories, spec, spec.core, unit)
+        case AttentionGradients():
+            attention.gradients(kernel, memories, spec, spec.core, unit)
+        case Sort():
+            heapsort(kernel, memories, spec, spec.core)
+        case Rows():
+            rows(kernel, memories, spec, spec.core, partial(_emit, kernel, unit=unit))

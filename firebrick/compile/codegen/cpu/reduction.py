@@ -1,0 +1,207 @@
+"""Sums and extrema, and so also a matrix times a vector.
+
+Vectors run along the reduced axis, or across results if those are what lies side by side. An
+operand beyond the cache is read in several long runs at once, which is what memory is quickest at.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.elementwise import SIDE_BY_SIDE, across_lanes, lanes_for
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
+from firebrick.compile.codegen.evaluation import Memories, Point, cost, offset
+from firebrick.compile.codegen.iteration import Axes, fold, parallel, share, unravel, vectors
+from firebrick.compile.codegen.scalars import FUNCTIONS, identity
+from firebrick.compile.codegen.values import Index, Value, least
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import (
+    FLOAT32,
+    FLOAT64,
+    Expression,
+    Load,
+    addresses,
+    loads,
+    reindex,
+)
+from firebrick.compile.ir.kernel import Kernel, Reduction, Store, reindex_stores, store_expressions
+
+# A float32 sum of more terms than this in one lane would fall behind torch's cascade.
+LONGEST_SINGLE_SUM = 128
+STREAM_FROM_BYTES = 1 << 20
+FAR_ROWS = 4
+STRIP_BYTES, STRIP_ROWS, WANTED_STRIPS = 16 << 10, 8, 4
+PREFETCH_BYTES = 2048
+
+
+def leading_load(operand: Expression, shape: tuple[int, ...]) -> Load | None:
+    """The one that covers the most axes, whose order the loops should follow."""
+
+    def coverage(load: Load) -> int:
+        return sum(map(bool, load.address.normalised(shape).strides))
+
+    return max(loads(operand), key=coverage, default=None)
+
+
+class Merged(NamedTuple):
+    """A reduction over the fewest axes, in the order of the `leading` address."""
+
+    kept: Shape
+    reduced: Shape
+    stores: tuple[Store, ...]
+    operand: Expression
+    leading: Affine
+    across: bool  # whether it is results that lie side by side, and not one result's terms
+
+    @staticmethod
+    def of(spec: Kernel, core: Reduction) -> "Merged":
+        rank, whole = len(spec.shape), spec.shape + core.extents
+        source = leading_load(core.operand, whole)
+        leading = source.address.normalised(whole) if source else Affine.dense(whole)
+        inputs, outputs = addresses(core.operand), addresses(*store_expressions(spec.stores))
+        kept = Axes.merged(whole, _moving_last(leading, range(rank)), inputs + outputs)
+        reduced = Axes.merged(whole, _moving_last(leading, range(rank, len(whole))), inputs)
+        sources = kept.sources + reduced.sources
+        stores = reindex_stores(spec.stores, lambda a: a.select_axes(kept.sources))
+        (operand,) = reindex([core.operand], lambda a: a.select_axes(sources))
+        leading = leading.select_axes(sources)
+        across, along = (abs(leading.strides[axis]) for axis in (len(kept.shape) - 1, -1))
+        is_across = across == 1 or (kept.shape[-1] > reduced.shape[-1] and along != 1)
+        return Merged(kept.shape, reduced.shape, stores, operand, leading, is_across)
+
+
+def reduction(
+    kernel: Builder, memories: Memories, spec: Kernel, core: Reduction, unit: VectorUnit
+) -> None:
+    _Reduction(kernel, memories, spec, core, unit).emit()
+
+
+class _Reduction:
+    def __init__(
+        self, kernel: Builder, memories: Memories, spec: Kernel, core: Reduction, unit: VectorUnit
+    ) -> None:
+        self.kernel, self.memories, self.function = kernel, memories, core.function
+        merged = Merged.of(spec, core)
+        self.kept, self.reduced, self.stores, self.operand, self.leading, self.across = merged
+        source = leading_load(core.operand, spec.shape + core.extents)
+        self.work = spec.elements * cost(core.operand)
+        across, along = (abs(self.leading.strides[axis]) for axis in (len(self.kept) - 1, -1))
+        self.lanes = lanes_for([core.operand], unit)
+        self.stream = None
+        self.itemsize = (source.buffer if source else core.operand).dtype.itemsize
+        if cost(core.operand) < 12 and (across if self.across else along) == 1:
+            self.lanes *= SIDE_BY_SIDE
+            is_large = spec.elements * core.operand.dtype.itemsize >= STREAM_FROM_BYTES
+            if source and is_large and not source.indirect and self.kept[-1] >= 2 * self.lanes:
+                self.stream = memories[source.buffer]
+                self.lanes //= 1 if self.across else 2
+        self.lanes = min(self.lanes, (self.kept if self.across else self.reduced)[-1])
+        terms = math.prod(self.reduced) // (
+            (STRIP_ROWS if self.stream else 1) if self.across else self.lanes
+        )
+        is_long = self.function == "add" and terms > LONGEST_SINGLE_SUM
+        self.dtype = FLOAT64 if is_long and core.operand.dtype == FLOAT32 else core.operand.dtype
+        self.combine = FUNCTIONS[self.function]
+
+    def emit(self) -> None:
+        kernel = self.kernel
+        if self.across and self.stream:
+            self._in_strips()
+        elif self.across:
+            for index, width in parallel(kernel, self.kept, self.lanes, self.work):
+                self._finish(index, self._down_columns(index, width))
+        else:
+            *outer, size = self.kept
+            gap = math.ceil(size / (FAR_ROWS if self.stream else 1))
+            for (*index, first), _ in parallel(kernel, (*outer, gap), None, self.work):
+                rows = [first + start for start in range(0, size, gap)]
+                totals = self._along_rows(
+                    [[*index, least(row, size - 1) if size % gap else row] for row in rows]
+                )
+                for row, total in zip(rows, totals, strict=True):
+                    for _ in kernel.when(not size % gap or row < size):
+                        self._finish([*index, row], total)
+
+    def _start(self, width: int | None, dtype: np.dtype) -> Value:
+        return self.kernel.constant(identity(self.function, dtype), dtype, width)
+
+    def _add(self, total: Value, index: Sequence[Index], axis: int) -> Value:
+        term = Point(self.kernel, self.memories, index, axis, total.lanes).value(self.operand)
+        return self.combine(total, term.cast(total.dtype))
+
+    def _finish(self, index: Sequence[Index], total: Value) -> None:
+        total = total.cast(self.operand.dtype)
+        Point(self.kernel, self.memories, index, -1, total.lanes, total).run(self.stores)
+
+    def _prefetch(self, index: Sequence[Index], ahead: int) -> None:
+        if self.stream:
+            for line in range(0, self.lanes, CACHE_LINE // self.stream.dtype.itemsize):
+                self.stream.prefetch(offset(self.leading, index) + (ahead + line))
+
+    def _down_columns(self, index: list[Index], width: int | None) -> Value:
+        def add(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
+            return [self._add(totals[0], index + rest, len(index) - 1)]
+
+        return fold(self.kernel, self.reduced, [self._start(width, self.dtype)], add)[0]
+
+    def _along_rows(self, rows: Sequence[list[Index]]) -> list[Value]:
+        *outer, size = self.reduced
+        count, left = len(rows), size % self.lanes
+
+        def add(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
+            with self.kernel.loop(0, size - left, self.lanes, carry=totals[:count]) as (at, full):
+                indices = [[*row, *rest, at] for row in rows]
+                for index in indices:
+                    self._prefetch(index, PREFETCH_BYTES // self.itemsize)
+                full.update(self._add(*pair, -1) for pair in zip(full, indices, strict=True))
+            tails = zip(totals[count:], rows, strict=False)
+            return [*full, *(self._add(x, [*row, *rest, size - left], -1) for x, row in tails)]
+
+        empty = [
+            self._start(width, self.dtype) for width in (self.lanes, left) if width for _ in rows
+        ]
+        totals = fold(self.kernel, tuple(outer), empty, add)
+        scalars = [across_lanes(self.function, total) for total in totals]
+        return [reduce(self.combine, scalars[row::count]) for row in range(count)]
+
+    def _in_strips(self) -> None:
+        """A wide strip's totals wait on the stack, and take in a few rows at a time."""
+        kernel, (*outer, size), (*planes, rows) = self.kernel, self.kept, self.reduced
+        wanted = max(size * self.dtype.itemsize / STRIP_BYTES, WANTED_STRIPS / math.prod(outer))
+        strip = self.lanes * math.ceil(size / math.ceil(wanted) / self.lanes)
+        totals, items = kernel.stack(self.dtype, strip), (*outer, math.ceil(size / strip))
+        for item in share(kernel, math.prod(items), self.work):
+            *index, number = unravel(item, items)
+            first = number * strip
+            columns = partial(vectors, kernel, first, least(first + strip, size), size, self.lanes)
+            for column, width in columns():
+                totals.store(column - first, self._start(width, self.dtype))
+            for plane in kernel.each(0, math.prod(planes)):
+                for top in kernel.each(0, rows, STRIP_ROWS):
+                    for column, width in columns():
+                        at = [*index, column, *unravel(plane, tuple(planes))]
+                        part = self._few_rows(at, top, width).cast(self.dtype)
+                        totals.store(
+                            column - first, self.combine(totals.load(column - first, width), part)
+                        )
+            for column, width in columns():
+                self._finish([*index, column], totals.load(column - first, width))
+
+    def _few_rows(self, index: list[Index], top: Index, width: int | None) -> Value:
+        bottom, empty = (
+            least(top + STRIP_ROWS, self.reduced[-1]),
+            self._start(width, self.operand.dtype),
+        )
+        with self.kernel.loop(top, bottom, carry=[empty]) as (row, total):
+            self._prefetch([*index, row], STRIP_ROWS * self.leading.strides[-1])
+            total.update([self._add(total[0], [*index, row], len(self.kept) - 1)])
+        return total[0]
+
+
+def _moving_last(address: Affine, axes: range) -> list[int]:
+    order = (axis for axis in address.slowest_first() if axis in axes)
+    return sorted(order, key=lambda axis: address.strides[axis] != 0)

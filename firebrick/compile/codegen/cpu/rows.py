@@ -1,0 +1,99 @@
+"""Several kernels in one, which takes a row through all of them while it is in cache."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
+from firebrick.compile.codegen.evaluation import Memories, cost, offset
+from firebrick.compile.codegen.iteration import share, unravel
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.values import Index, Value
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import INT64, Buffer, Expression, Load, Position, apply, loads
+from firebrick.compile.ir.kernel import Kernel, Rows
+
+
+def rows(
+    kernel: Builder,
+    memories: Memories,
+    spec: Kernel,
+    core: Rows,
+    emit: Callable[[Memories, Kernel], None],
+) -> None:
+    """`emit` writes a stage's code."""
+    local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in core.local}
+    costs = [stage.elements * cost(*stage.expressions) for stage in core.stages]
+    slowest = core.stages[costs.index(max(costs))]
+    for number in share(kernel, spec.size, sum(costs)):
+        with kernel.alone():
+            for stage in core.stages:
+                views, alone = one_row(kernel, memories, local, stage, unravel(number, spec.shape))
+                if stage is slowest:
+                    views |= _looking_ahead(memories, views, alone, number + 1, spec.size)
+                emit(views, alone)
+
+
+@dataclass(frozen=True)
+class _Prefetching(Memory):
+    """Each load also asks for the same place in some other rows."""
+
+    others: tuple[Memory, ...] = ()
+
+    def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
+        for other in self.others if lanes and stride == 1 else ():
+            for line in range(0, lanes or 0, CACHE_LINE // other.dtype.itemsize):
+                other.prefetch(at + line)
+        return super().load(at, lanes, stride)
+
+
+def _looking_ahead(
+    memories: Memories, views: Memories, stage: Kernel, row: Index, count: int
+) -> Memories:
+    """Has the stage fetch the next row of the large buffers, so that arithmetic hides the wait."""
+    size = stage.elements * count
+    large = (
+        m for b, m in memories.items() if b.size == size and b.byte_size >= PREFETCH_FROM_BYTES
+    )
+    others = tuple(replace(memory, start=row * stage.elements) for memory in large)
+    read = (x.buffer for x in loads(*stage.expressions) if x.buffer.size == size and not x.indirect)
+    return {
+        b: _Prefetching(**vars(views[b]), others=others)
+        for b in itertools.islice((b for b in read if b not in stage.writes), 1)
+    }
+
+
+def one_row(
+    kernel: Builder, memories: Memories, local: Memories, stage: Kernel, row: Sequence[Index]
+) -> tuple[dict[Buffer, Memory], Kernel]:
+    """The stage without the row's axes, over memories that start at the row."""
+    views, stage = shifted(kernel, memories, stage, row, local)
+    stage = stage.reindexed(lambda address: Affine(address.offset, address.strides[len(row) :]))
+    return {**views, **local}, replace(stage, shape=stage.shape[len(row) :])
+
+
+def shifted(
+    kernel: Builder,
+    memories: Memories,
+    stage: Kernel,
+    start: Sequence[Index],
+    unmoved: Collection[Buffer] = (),
+) -> tuple[dict[Buffer, Memory], Kernel]:
+    """The stage as if its first axes began at `start`, and the memories that it then takes."""
+    views: dict[Buffer, Memory] = {}
+
+    def within(node: Expression) -> Expression:
+        if not isinstance(node, Load | Position) or getattr(node, "buffer", None) in unmoved:
+            return node
+        first = offset(Affine(0, node.address.strides[: len(start)]), start)
+        if isinstance(node, Load):
+            whole = memories[node.buffer]
+            views[view := replace(node.buffer)] = replace(whole, start=first + whole.start)
+            return replace(node, buffer=view)
+        views[cell := Buffer(INT64, 1)] = kernel.stack(INT64, 1)
+        views[cell].store(0, kernel.unify(first)[0])
+        return apply("add", node, Load(cell, Affine(0, (0,) * len(node.address.strides))))
+
+    return views, stage.rewritten(within)

@@ -1,0 +1,123 @@
+"""How a product is cut into register tiles, cache blocks and workgroups."""
+
+import math
+from dataclasses import dataclass
+
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
+from firebrick.compile.codegen.matrices import Matrices
+
+MAX_TILE_ROWS = 8  # each may need a register for its address
+MAX_DEPTH = 512
+WIDEST_PANEL = 64  # on any target
+TURNED_DEPTH = 128  # each step reads another line of the left operand, which the next tile shares
+# A panel that is packed by plain copying stays in L1. Transposing wants longer runs of memory.
+COPIED_PANEL_BYTES = 32 << 10
+REREAD_BYTES = 256 << 10  # a left operand this small can be read again for every panel
+# Short groups end close together, and a worker that waits over 10 microseconds goes to sleep.
+MULTIPLIES_PER_GROUP = 1 << 18
+WANTED_GROUPS, FEWEST_GROUPS = 16, 4  # the thread count is not known until the brick runs
+UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
+ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
+COLUMNS_PER_COPY = 64  # a left operand that is copied is copied again for each block
+ALIASING_BYTES = 4096  # rows that lie a multiple of this apart compete for one set of L1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    lanes: int
+    vectors: int  # across a tile
+    tile_rows: int  # of the first `tall_tiles`; the others have one fewer
+    tall_tiles: int
+    tiles: int
+    block_tiles: int
+    block_columns: int
+    block_depth: int
+    stretch: int  # elements in a cache line, and the depth between prefetches
+    packs_left: bool
+    packs_right: bool
+    groups: int
+
+    @property
+    def panel(self) -> int:
+        return self.lanes * self.vectors
+
+
+def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
+    (batch, rows, columns), depth, left = matrices.shape, matrices.depth, matrices.left
+    itemsize, lanes = matrices.dtype.itemsize, unit.lanes(matrices.dtype)
+    across = _even_part(math.ceil(columns / lanes), unit.tile_vectors)
+    panel, panels = lanes * across, math.ceil(columns / (lanes * across))
+    # Tiles of nearly equal height: a short last one would wait on its own latency.
+    tiles = math.ceil(rows / min(unit.tile_rows * unit.tile_vectors // across, MAX_TILE_ROWS))
+    tile_rows = math.ceil(rows / tiles)
+
+    # How many rows of a panel the packed operand may take, and as many the waiting sums.
+    room = unit.stack_bytes // 4 // (panel * itemsize)
+    deepest = min(TURNED_DEPTH if left.is_turned else MAX_DEPTH, room)
+    packs_right = not _reads_in_place(matrices, panel * panels)
+    if matrices.right.side.stride == 1 and packs_right:
+        deepest = min(deepest, COPIED_PANEL_BYTES // (panel * itemsize))
+    block_depth = lanes * _even_part(math.ceil(depth / lanes), deepest // lanes)
+
+    # Splitting columns is free, while every block of rows packs the same panels again.
+    multiplies = batch * rows * columns * depth
+    wanted = math.ceil(max(1, min(WANTED_GROUPS, multiplies // MULTIPLIES_PER_GROUP)) / batch)
+    long_blocks = max(1, rows // ROWS_PER_PACKING)
+    if left.is_turned:
+        column_blocks = math.ceil(min(wanted, FEWEST_GROUPS) / long_blocks)
+    else:
+        left_bytes = min(rows * depth * itemsize, left.buffer.byte_size)
+        column_blocks = panels if left_bytes <= REREAD_BYTES else wanted
+        if left.is_converted or _aliases(matrices):
+            column_blocks = min(column_blocks, math.ceil(panels * panel / COLUMNS_PER_COPY))
+    widest = min(room // max(block_depth, tile_rows), math.ceil(panels / column_blocks))
+    block_panels = _even_part(panels, widest)
+    column_blocks = math.ceil(panels / block_panels)
+    row_blocks = max(long_blocks, math.ceil(FEWEST_GROUPS / (batch * column_blocks)))
+    block_tiles = math.ceil(tiles / min(row_blocks, math.ceil(wanted / column_blocks)))
+    if depth > block_depth:
+        block_tiles = _even_part(tiles, min(block_tiles, room // (tile_rows * block_panels)))
+    return Tiling(
+        lanes=lanes,
+        vectors=across,
+        tile_rows=tile_rows,
+        tall_tiles=rows - tiles * (tile_rows - 1),
+        tiles=tiles,
+        block_tiles=block_tiles,
+        block_columns=block_panels * panel,
+        block_depth=block_depth,
+        stretch=CACHE_LINE // itemsize,
+        packs_left=_packs_left(matrices, block_panels),
+        packs_right=packs_right,
+        groups=max(WANTED_GROUPS, multiplies // (64 * MULTIPLIES_PER_GROUP)),
+    )
+
+
+def _packs_left(matrices: Matrices, block_panels: int) -> bool:
+    if (left := matrices.left).is_turned:
+        return left.side.stride == 1 and (block_panels > 1 or left.is_converted)
+    return left.is_straight and (left.is_converted or _aliases(matrices))
+
+
+def _aliases(matrices: Matrices) -> bool:
+    """Whether the left operand's rows evict each other, and are enough to repay a copy."""
+    left, (_, rows, _) = matrices.left, matrices.shape
+    pitch = left.side.address.strides[-1] * left.buffer.dtype.itemsize
+    return left.is_straight and rows > UNPACKED_ROWS and pitch != 0 and pitch % ALIASING_BYTES == 0
+
+
+def _reads_in_place(matrices: Matrices, width: int) -> bool:
+    """Few rows do not repay packing the right operand, if whole panels lie inside its buffer."""
+    (batch, rows, _), depth, right = matrices.shape, matrices.depth, matrices.right
+    most_rows = MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
+    if right.side.stride != 1 or (right.depth.stride or 0) <= 0 or rows > most_rows:
+        return False
+    end = right.at(batch - 1, width, depth - 1) + (right.pair_gap or 0)
+    assert isinstance(end, int)
+    is_inside = min(right.batch.address.strides) >= 0 and end <= right.buffer.size
+    return is_inside and depth * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
+
+
+def _even_part(total: int, most: int) -> int:
+    """The size of the fewest nearly equal parts that are at most `most`."""
+    return math.ceil(total / math.ceil(total / most))

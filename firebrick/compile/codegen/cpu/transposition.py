@@ -1,0 +1,92 @@
+"""Elementwise kernels whose operands disagree on the fastest axis, taken a square at a time."""
+
+import math
+from collections.abc import Sequence
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.evaluation import Memories, Point, cost, offset
+from firebrick.compile.codegen.iteration import Axes, share, unravel, vectors
+from firebrick.compile.codegen.values import Value, least
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses, loads, rewrite
+from firebrick.compile.ir.kernel import Kernel, Store, reindex_stores, store_expressions
+
+SHORTEST_SIDE = 8
+FEWEST_ELEMENTS = 1 << 12  # fewer stay in L1, and would not repay the longer code
+
+
+def transpose(rows: Sequence[Value], side: int) -> list[Value]:
+    """The columns of at most `side` rows of at most `side` lanes, filled up with zeros.
+
+    It swaps ever larger blocks between pairs of rows. Each shuffle is about one instruction.
+    """
+    count, zero = rows[0].lanes or 1, rows[0].kernel.constant(0, rows[0].dtype, side)
+    if count < side:
+        picks = [min(lane, count - 1) for lane in range(side)]
+        rows = [row.broadcast(count).shuffle(row.broadcast(count), picks) for row in rows]
+    square, block = [*rows, *[zero] * (side - len(rows))], 1
+    while block < side:
+        low = [i if not i & block else side + i - block for i in range(side)]
+        high = [i + block if not i & block else side + i for i in range(side)]
+        for top in (i for i in range(side) if not i & block):
+            a, b = square[top], square[top + block]
+            square[top], square[top + block] = a.shuffle(b, low), a.shuffle(b, high)
+        block *= 2
+    return square[:count]
+
+
+def crossing(spec: Kernel) -> Axes | None:
+    """Axes that end with the fastest of some load, and then with that of the stores."""
+    target = spec.stores[0].target
+    if spec.size < FEWEST_ELEMENTS:
+        return None
+    touched = addresses(*store_expressions(spec.stores))
+    axes = Axes.merged(spec.shape, target.address.slowest_first(), touched)
+    *others, (width, across) = zip(axes.shape, axes.sources, strict=True)
+    if width < SHORTEST_SIDE or target.address.select_axes([across]).strides != (1,):
+        return None
+    for height, down in others:
+        if height >= SHORTEST_SIDE and _turned(spec.stores, down, across):
+            others.remove((height, down))
+            return Axes(*zip(*others, (height, down), (width, across), strict=True))
+    return None
+
+
+def _turned(stores: Sequence[Store], down: int | None, across: int | None) -> list[Load]:
+    def is_turned(load: Load) -> bool:
+        steps = load.address.select_axes([down, across]).strides
+        return steps[0] == 1 and abs(steps[1]) > 1 and load.dtype.kind == "f" and not load.indirect
+
+    return list(filter(is_turned, loads(*(store.value for store in stores))))
+
+
+def transposing(
+    kernel: Builder, memories: Memories, spec: Kernel, axes: Axes, unit: VectorUnit
+) -> None:
+    """Such loads are turned into squares on the stack, where the stores find them in order."""
+    *outer, height, width = axes.shape
+    # The index gains a first axis, which takes a square's corner off the addresses within it.
+    stores = reindex_stores(spec.stores, lambda a: a.select_axes([None, *axes.sources]))
+    turned = _turned(stores, -2, -1)
+    side = min(unit.lanes(load.dtype) for load in turned)
+    within = Affine(0, (-1, *[0] * len(outer), side, 1))
+    squares: dict[Expression, Load] = {x: Load(Buffer(x.dtype, side**2), within) for x in turned}
+    stack = {x.buffer: kernel.stack(x.dtype, side**2) for x in squares.values()}
+    values = rewrite((store.value for store in stores), lambda node: squares.get(node, node))
+    stores = tuple(map(Store, (store.target for store in stores), values))
+    strips = (*outer, math.ceil(height / side))
+    for item in share(kernel, math.prod(strips), spec.size * (2 + cost(*values))):
+        *index, strip = unravel(item, strips)
+        first = strip * side
+        for top, rows in vectors(kernel, first, least(first + side, height), height, side):
+            for left, lanes in vectors(kernel, 0, width, width, side):
+                for load in turned:
+                    corner = offset(load.address, [0, *index, top, left])
+                    starts = (corner + i * load.address.strides[-1] for i in range(lanes or 1))
+                    columns = [memories[load.buffer].load(start, rows) for start in starts]
+                    for i, values_of_row in enumerate(transpose(columns, side)):
+                        stack[squares[load].buffer].store(i * side, values_of_row)
+                for row in kernel.each(top, top + (rows or 1)):
+                    at = [top * side + left, *index, row, left]
+                    Point(kernel, {**memories, **stack}, at, -1, lanes).run(stores)

@@ -1,0 +1,110 @@
+"""The matrix product. A workgroup makes a tile, from slices of the operands in shared memory."""
+
+import itertools
+import math
+
+from firebrick.compile.codegen.evaluation import Memories, Point
+from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
+from firebrick.compile.codegen.iteration import unravel
+from firebrick.compile.codegen.matrices import Matrices
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.operands import Reader
+from firebrick.compile.codegen.values import Index, Value, fma, least, select
+from firebrick.compile.ir.kernel import Kernel, Product
+
+SIDE = math.isqrt(THREADS)
+# A thread's rows and columns. More reuse each load more often, and leave fewer workgroups.
+CELLS = [(4, 4), (4, 2), (2, 4), (2, 2), (2, 1), (1, 2), (1, 1)]
+WANTED_GROUPS = 128
+SLICE_ELEMENTS = 4 * THREADS
+
+
+class _Slice:
+    """`depth` steps of one operand, for the `length` rows or columns of a tile."""
+
+    def __init__(self, kernel: Workgroup, source: Reader, length: int, depth: int) -> None:
+        self._operand, self._source = source.operand, source
+        self._length, self._depth = length, depth
+        self._stride = length + 1  # so that a column lies in all the banks
+        self._shared = kernel.shared(source.dtype, depth * self._stride)
+
+    def fill(self, thread: Value, matrix: Index, first: Index, start: Index) -> None:
+        """Neighbouring threads read neighbouring memory. Steps beyond the operand are zero."""
+        operand = self._operand
+        sides, steps = math.prod(operand.side.shape), math.prod(operand.depth.shape)
+        for place in (thread + at for at in range(0, self._length * self._depth, THREADS)):
+            if operand.is_turned:
+                k, side = unravel(place, (self._depth, self._length))
+            else:
+                side, k = unravel(place, (self._length, self._depth))
+            own = least(first + side, sides - 1) if sides % self._length else first + side
+            step = least(start + k, steps - 1) if steps % self._depth else start + k
+            value = self._source.load(operand.at(matrix, own, step))
+            if steps % self._depth:
+                value = select(start + k < steps, value, 0)  # type: ignore[arg-type]
+            self._shared.store(k * self._stride + side, value)
+
+    def read(self, k: Index, first: Index) -> list[Value]:
+        places = range(0, self._length, SIDE)
+        return [self._shared.load(k * self._stride + first + at) for at in places]
+
+
+def product(kernel: Workgroup, memories: Memories, spec: Kernel, core: Product) -> None:
+    matrices, dtype = Matrices.of(spec, core), core.left.dtype
+    (batch, rows, columns), (down, across) = matrices.shape, _cell(matrices)
+    height, width, count = down * SIDE, across * SIDE, down * across
+    depth = min(SLICE_ELEMENTS // max(height, width), SIDE * math.ceil(matrices.depth / SIDE))
+    left, right = (
+        _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, depth)
+        for operand, length in ((matrices.left, height), (matrices.right, width))
+    )
+    totals, zero = kernel.registers(dtype, count), kernel.constant(0, dtype)
+
+    def multiply(thread: Value, own: Memory) -> None:
+        """Each slice has sums of its own, so that rounding errors do not pile up in one."""
+        row, column = unravel(thread, (SIDE, SIDE))
+        with kernel.loop(0, depth, carry=[zero] * count) as (k, sums):
+            pairs = itertools.product(left.read(k, row), right.read(k, column))
+            sums.update(fma(a, b, old) for (a, b), old in zip(pairs, sums, strict=True))
+        for place, value in enumerate(sums):
+            own.store(place, own.load(place) + value)
+
+    def finish(thread: Value, own: Memory, matrix: Index, top: Index, edge: Index) -> None:
+        # From a copy, since an array that a loop indexes cannot stay in registers.
+        done, (y, x) = kernel.stack(dtype, count), unravel(thread, (SIDE, SIDE))
+        for number in range(count):
+            done.store(number, own.load(number))
+        for place in kernel.each(0, count):
+            i, j = unravel(place, (down, across))
+            row, column = kernel.unify(top + y + i * SIDE, edge + x + j * SIDE)
+            for _ in kernel.when((row < rows) & (column < columns)):
+                index = matrices.index(matrix, row, column)
+                Point(kernel, memories, index, -1, None, done.load(place)).run(matrices.stores)
+
+    tiles = batch, math.ceil(rows / height), math.ceil(columns / width)
+    for tile in kernel.share(math.prod(tiles)):
+        matrix, high, wide = unravel(tile, tiles)
+        for thread in kernel.threads():
+            for place in range(count):
+                totals(thread).store(place, zero)
+        for start in kernel.each(0, matrices.depth, depth):
+            for thread in kernel.threads():
+                left.fill(thread, matrix, high * height, start)
+                right.fill(thread, matrix, wide * width, start)
+            kernel.barrier()
+            for thread in kernel.threads():
+                multiply(thread, totals(thread))
+            kernel.barrier()
+        for thread in kernel.threads():
+            finish(thread, totals(thread), matrix, high * height, wide * width)
+
+
+def _cell(matrices: Matrices) -> tuple[int, int]:
+    """The largest that keeps the GPU busy, and whose tile the result more than half fills."""
+    batch, *sizes = matrices.shape
+    for cell in CELLS:
+        pairs = list(zip(sizes, cell, strict=True))
+        groups = batch * math.prod(math.ceil(size / (n * SIDE)) for size, n in pairs)
+        if groups >= WANTED_GROUPS and all(n == 1 or 2 * size > n * SIDE for size, n in pairs):
+            return cell
+    return CELLS[-1]

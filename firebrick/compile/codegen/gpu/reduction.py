@@ -1,0 +1,93 @@
+"""Sums and extrema. A team of threads shares each result, and combines it in shared memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+
+import numpy as np
+
+from firebrick.compile.codegen.cpu.reduction import LONGEST_SINGLE_SUM, Merged
+from firebrick.compile.codegen.evaluation import Memories, Point
+from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
+from firebrick.compile.codegen.iteration import unravel
+from firebrick.compile.codegen.scalars import FUNCTIONS, identity
+from firebrick.compile.codegen.values import Index, Value
+from firebrick.compile.ir.expressions import FLOAT32, FLOAT64
+from firebrick.compile.ir.kernel import Kernel, Reduction
+
+RADIX = 8  # values that a thread combines between two barriers
+FEWEST_TERMS = 4  # for a thread
+WANTED_THREADS = 1 << 16
+SECTOR = 8  # neighbouring elements that a GPU reads at once
+
+Term = Callable[[Value, Index], Value]
+"""Takes a result's number, and the term's."""
+
+
+def reduction(kernel: Workgroup, memories: Memories, spec: Kernel, core: Reduction) -> None:
+    merged = Merged.of(spec, core)
+    terms, dtype = math.prod(merged.reduced), core.operand.dtype
+    team = min(THREADS, _power_of_two(terms / FEWEST_TERMS))
+    if merged.across:
+        wanted = THREADS if kernel.is_alone else WANTED_THREADS
+        widest = THREADS // min(SECTOR, _power_of_two(spec.size))
+        team = min(team, widest, _power_of_two(wanted / spec.size))
+    is_long = core.function == "add" and terms > team * LONGEST_SINGLE_SUM
+    running = FLOAT64 if is_long and dtype == FLOAT32 else dtype
+
+    def term(result: Value, number: Index) -> Value:
+        index = [*unravel(result, merged.kept), *unravel(number, merged.reduced)]
+        return Point(kernel, memories, index, -1, None).value(merged.operand).cast(running)
+
+    teams = Teams(kernel, team, interleaved=merged.across)
+    for block in kernel.share(math.ceil(spec.size / teams.count)):
+        first = block * teams.count
+        for result, total in teams.reduce(core.function, running, first, spec.size, terms, term):
+            index = unravel(result, merged.kept)
+            Point(kernel, memories, index, -1, None, total.cast(dtype)).run(merged.stores)
+
+
+class Teams:
+    """A workgroup in teams of `size`. If `interleaved`, neighbouring threads are in other teams."""
+
+    def __init__(self, kernel: Workgroup, size: int, *, interleaved: bool = False) -> None:
+        self._kernel, self._size, self.count = kernel, size, THREADS // size
+        self._team_gap, self._member_gap = (1, self.count) if interleaved else (size, 1)
+
+    def reduce(
+        self, function: str, dtype: np.dtype, first: Index, stop: Index, terms: Index, term: Term
+    ) -> Iterator[tuple[Value, Value]]:
+        """Each result's number and total, in one thread. The teams take those from `first` on."""
+        kernel, combine, size = self._kernel, FUNCTIONS[function], self._size
+        start = kernel.constant(identity(function, dtype), dtype)
+        for thread, result, member in self._members(first, stop, size):
+            with kernel.loop(member, terms, size, carry=[start]) as (number, total):
+                total.update([combine(total[0], term(result, number))])
+            if size == 1:
+                yield result, total[0]
+            else:
+                kernel.exchange(dtype).store(thread, total[0])
+        while size > 1:
+            kernel.barrier()
+            shared, size, before = kernel.exchange(dtype), max(1, size // RADIX), size
+            for thread, result, _ in self._members(first, stop, size):
+                places = (thread + other * self._member_gap for other in range(0, before, size))
+                combined = reduce(combine, map(shared.load, places))
+                if size == 1:
+                    yield result, combined
+                else:
+                    shared.store(thread, combined)
+        if self._size > 1:
+            kernel.barrier()  # before the next block's totals take these places
+
+    def _members(self, first: Index, stop: Index, count: int) -> Iterator[tuple[Value, ...]]:
+        """(thread, result, member), for the first `count` members of each team that has work."""
+        for thread in self._kernel.threads():
+            result = first + thread // self._team_gap % self.count
+            member = thread // self._member_gap % self._size
+            for _ in self._kernel.when((result < stop) & (member < count)):
+                yield thread, result, member
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (max(1, math.ceil(least)) - 1).bit_length()

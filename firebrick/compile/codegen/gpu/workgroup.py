@@ -1,0 +1,136 @@
+"""The builder of a GPU kernel: a workgroup of threads, which work in phases between barriers.
+
+An emulated workgroup is the same code for a CPU, with each phase as a loop over the threads.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.values import Index, Value
+from firebrick.compile.ir.expressions import INT64
+from firebrick.runtime.manifest import aligned
+
+THREADS = 256
+# Every GPU has the last. The less a kernel takes, the more of its workgroups run at once.
+SHARED_SIZES = (4 << 10, 18 << 10, 48 << 10)
+_SPACE = "#gpu.address_space<workgroup>"
+
+
+@dataclass(frozen=True)
+class _Shared(Memory):
+    @property
+    def type(self) -> str:
+        return f"{super().type[:-1]}, {_SPACE}>"
+
+
+class Workgroup(Builder):
+    """Code outside `threads` must be the same for all of them, and must not touch shared memory."""
+
+    keeps_denormals = True
+    translation = f" workgroup_size = [{THREADS}, 1, 1]"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._exchanges: dict[np.dtype, Memory] = {}
+        self._shared: list[tuple[Memory, int]] = []  # with their byte offsets
+        self._shared_bytes = 0
+
+    def function(self, name: str) -> str:
+        header, _, body = super().function(name).partition("\n")
+        lines = [f"%shared = memref.get_global @shared : {self._pool()}"] if self._shared else []
+        for number, (memory, start) in enumerate(self._shared):
+            lines += [
+                f"%start{number} = arith.constant {start} : index",
+                f"{memory.name} = memref.view %shared[%start{number}][]"
+                f" : {self._pool()} to {memory.type}",
+            ]
+        return "\n".join([header, *lines, body])
+
+    def globals(self) -> str:
+        """IREE would launch every kernel with the sum of its whole executable's allocations."""
+        return f'memref.global "private" @shared : {self._pool()}' if self._shared else ""
+
+    def _pool(self) -> str:
+        size = min(size for size in SHARED_SIZES if size >= self._shared_bytes)
+        return f"memref<{size}xi8, {_SPACE}>"
+
+    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[Memory]:
+        """IREE drops a subspan's offset on CUDA, so each array carries its own."""
+        arrays = [(dtype, size, at // dtype.itemsize) for dtype, size, at in parts]
+        whole = super().views((dtype, start + size, 0) for dtype, size, start in arrays)
+        return [replace(view, start=start) for view, (*_, start) in zip(whole, arrays, strict=True)]
+
+    def threads(self) -> Iterator[Value]:
+        """A phase, as a `for` whose body Python runs once. A `barrier` orders it with the next."""
+        number = self.pure("gpu.thread_id x", INT64)
+        yield self.pure(f"arith.index_cast {number.name} : index to i64", INT64)
+
+    def barrier(self) -> None:
+        self.write("gpu.barrier")
+
+    def shared(self, dtype: np.dtype, size: int) -> Memory:
+        memory = _Shared(self, next(self._names), dtype, size)
+        self._shared.append((memory, self._shared_bytes))
+        self._shared_bytes += aligned(size * dtype.itemsize)
+        return memory
+
+    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], Memory]:
+        """Each thread's own array, which lasts from phase to phase. `stack` lasts for one."""
+        memory = self.stack(dtype, size)
+        return lambda thread: memory
+
+    def exchange(self, dtype: np.dtype) -> Memory:
+        """A shared element for each thread, which the kernel's stages take turns with."""
+        if dtype not in self._exchanges:
+            self._exchanges[dtype] = self.shared(dtype, THREADS)
+        return self._exchanges[dtype]
+
+    def share(self, items: int) -> Iterator[Index]:
+        """One item for each workgroup, or all of them for one that is alone."""
+        if self.is_alone:
+            return self.each(0, items)
+        self.groups = items
+        return iter([self.group()])
+
+    def spread(self, items: int) -> Iterator[Value]:
+        """One item for each thread."""
+        for block in self.share(math.ceil(items / THREADS)):
+            for thread in self.threads():
+                item = thread + block * THREADS
+                for _ in self.when(not items % THREADS or item < items):
+                    yield item
+
+    def fused(self, a: Value, b: Value, c: Value) -> Value:
+        return self.pure(f"math.fma {a.name}, {b.name}, {c.name} : {a.type}", a.dtype, a.lanes)
+
+    def unary(self, op: str, x: Value) -> Value:
+        if op != "math.sqrt":
+            return super().unary(op, x)
+        # IREE would only approximate it. A thread's vectors have one lane.
+        one = x.lane(0)
+        call = f'llvm.call_intrinsic "llvm.sqrt.{one.type}"({one.name})'
+        return self.pure(f"{call} : ({one.type}) -> {one.type}", x.dtype).broadcast(x.lanes)
+
+
+class EmulatedWorkgroup(Workgroup):
+    translation = ""
+
+    def threads(self) -> Iterator[Value]:
+        # Out of order, so that a phase which depends on its threads' order goes wrong.
+        for turn in self.each(0, THREADS):
+            yield self.unify((turn * 77 + 13) % THREADS)[0]
+
+    def barrier(self) -> None:
+        pass
+
+    def shared(self, dtype: np.dtype, size: int) -> Memory:
+        return self.stack(dtype, size)
+
+    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], Memory]:
+        memory = self.stack(dtype, THREADS * size)
+        return lambda thread: replace(memory, start=thread * size)

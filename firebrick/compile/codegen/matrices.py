@@ -1,0 +1,147 @@
+"""A product over any axes, seen as a batch of matrices whose indices are flat."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from firebrick.compile.codegen.evaluation import offset
+from firebrick.compile.codegen.iteration import Axes, unravel
+from firebrick.compile.codegen.values import Index
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
+from firebrick.compile.ir.kernel import Kernel, Product, Store, reindex_stores, store_expressions
+
+LONG_AXIS = 16  # fills a vector on any target
+NARROW, DEEP = 64, 512
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Where a flat index over some axes leads in one operand."""
+
+    shape: Shape
+    address: Affine
+
+    @staticmethod
+    def over(shape: Shape, axes: Sequence[int], load: Load) -> "Walk":
+        merged = Axes.merged(shape, axes, [load.address])
+        return Walk(merged.shape, Affine(0, load.address.select_axes(merged.sources).strides))
+
+    @property
+    def stride(self) -> int | None:
+        """None if the steps are uneven."""
+        return self.address.strides[0] if len(self.shape) == 1 else None
+
+    def at(self, flat: Index) -> Index:
+        return offset(self.address, unravel(flat, self.shape))
+
+
+@dataclass(frozen=True)
+class Operand:
+    buffer: Buffer
+    start: int
+    batch: Walk
+    side: Walk  # the left operand's rows, or the right one's columns
+    depth: Walk
+    rounding: np.dtype | None
+    pair_gap: int | None = None  # if a step of depth takes two elements, how far apart they are
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether it is multiplied in another type than it is stored in."""
+        if self.pair_gap is not None:
+            return self.buffer.dtype != BFLOAT16 or self.pair_gap != 1
+        return bool(self.rounding) or self.buffer.dtype.itemsize < 4
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether memory runs along the depth."""
+        return (self.depth.stride if self.pair_gap is None else self.pair_gap) == 1
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether memory runs along the side, so that each step of depth is in another line."""
+        return self.side.address.strides[-1] == 1 and not self.is_straight
+
+    def at(self, matrix: Index, side: Index, k: Index | None = None) -> Index:
+        first = self.start + self.batch.at(matrix) + self.side.at(side)
+        return first if k is None else first + self.depth.at(k)
+
+    def in_pairs(self) -> "Operand":
+        (size,), (gap,) = self.depth.shape, self.depth.address.strides
+        return replace(self, depth=Walk((size // 2,), Affine(0, (2 * gap,))), pair_gap=gap)
+
+
+@dataclass(frozen=True)
+class Matrices:
+    dtype: np.dtype  # of the sums
+    batch: Shape
+    rows: Shape
+    columns: int
+    depth: int
+    left: Operand
+    right: Operand
+    stores: tuple[Store, ...]  # indexed by (*batch, *rows, column)
+
+    @staticmethod
+    def of(spec: Kernel, core: Product) -> "Matrices":
+        """Rows are the axes along which the right operand stays put. Columns are the last axis."""
+        whole, left, right = spec.shape + core.extents, core.left, core.right
+        axes, column = range(len(spec.shape)), len(spec.shape) - 1
+        steps = spec.stores[0].target.address.normalised(spec.shape).strides
+        fastest = next((axis for axis in reversed(axes) if abs(steps[axis]) == 1), column)
+        is_long = spec.shape[fastest] >= min(spec.shape[column], LONG_AXIS)
+        if fastest != column and is_long and not right.address.strides[fastest]:
+            # (AB)' = B'A', so that vectors run along the result's memory.
+            left, right, column = right, left, fastest
+        elif (longer := _longer_side(spec, core)) is not None:
+            left, right, column = right, left, longer
+        rows = [axis for axis in axes if axis != column and not right.address.strides[axis]]
+        batch = [axis for axis in axes if axis not in (*rows, column)]
+        depth = range(len(spec.shape), len(whole))
+
+        def operand(load: Load, side: Sequence[int]) -> Operand:
+            over, across, down = (Walk.over(whole, axes, load) for axes in (batch, side, depth))
+            rounding = core.rounding if load is core.right else None
+            return Operand(load.buffer, load.address.offset, over, across, down, rounding)
+
+        stored = addresses(*store_expressions(spec.stores))
+        outer, inner = (Axes.merged(whole, axes, stored) for axes in (batch, rows))
+        sources = (*outer.sources, *inner.sources, column)
+        return Matrices(
+            core.left.dtype,
+            outer.shape,
+            inner.shape,
+            whole[column],
+            math.prod(core.extents),
+            operand(left, rows),
+            operand(right, [column]),
+            reindex_stores(spec.stores, lambda address: address.select_axes(sources)),
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return math.prod(self.batch), math.prod(self.rows), self.columns
+
+    def in_bf16_pairs(self) -> "Matrices | None":
+        """With two steps of depth as one, if both operands are exact in bfloat16."""
+        operands = self.left, self.right
+        kinds = {each.rounding or each.buffer.dtype for each in operands} - {np.dtype(np.int8)}
+        if kinds != {BFLOAT16} or self.depth % 2 or not all(x.depth.stride for x in operands):
+            return None
+        left, right = (each.in_pairs() for each in operands)
+        return replace(self, depth=self.depth // 2, left=left, right=right)
+
+    def index(self, matrix: Index, row: Index, column: Index) -> list[Index]:
+        return [*unravel(matrix, self.batch), *unravel(row, self.rows), column]
+
+
+def _longer_side(spec: Kernel, core: Product) -> int | None:
+    """An axis of rows to run vectors along, if a deep sum hides the cost of storing across it."""
+    columns, left, right = spec.shape[-1], core.left.address.strides, core.right.address.strides
+    if columns > NARROW or math.prod(core.extents) < DEEP:
+        return None
+    longer = (a for a, size in enumerate(spec.shape) if size > max(columns, LONG_AXIS))
+    return next((axis for axis in longer if left[axis] == 1 and not right[axis]), None)

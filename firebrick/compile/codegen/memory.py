@@ -1,0 +1,79 @@
+"""The arrays that a kernel loads from and stores to."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from firebrick.compile.codegen.values import HALF_BITS, Index, Value
+from firebrick.compile.ir.expressions import BOOL, HALVES
+
+if TYPE_CHECKING:
+    from firebrick.compile.codegen.builder import Builder
+
+BYTE = np.dtype(np.uint8)  # how a bool is stored
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat array, addressed in elements. A vector's lanes lie `stride` apart."""
+
+    kernel: "Builder"
+    name: str
+    dtype: np.dtype
+    size: int
+    start: Index = 0
+
+    @property
+    def type(self) -> str:
+        return f"memref<{self.size}x{self.kernel.type_of(self._stored)}>"
+
+    @property
+    def _stored(self) -> np.dtype:
+        return BYTE if self.dtype == BOOL else HALF_BITS if self.dtype in HALVES else self.dtype
+
+    def bits(self) -> "Memory":
+        return replace(self, dtype=self._stored)
+
+    def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
+        """`at` may also be a vector of addresses."""
+        kernel, stored = self.kernel, self._stored
+        if self.dtype in HALVES:
+            return self.bits().load(at, lanes, stride).widened(self.dtype)
+        if scattered := self._lane_addresses(at, lanes, stride):
+            parts = ", ".join(self._load_scalar(address).name for address in scattered)
+            text = f"vector.from_elements {parts} : {kernel.type_of(stored, len(scattered))}"
+            return kernel.pure(text, stored, len(scattered)).cast(self.dtype)
+        if lanes is None:
+            return self._load_scalar(at).cast(self.dtype)
+        text = f"vector.load {self._element(at)} : {self.type}, {kernel.type_of(stored, lanes)}"
+        return kernel.define(text, stored, lanes).cast(self.dtype)
+
+    def store(self, at: Index, value: Value, stride: int = 1) -> None:
+        is_half = self.dtype in HALVES
+        value = value.narrowed(self.dtype) if is_half else value.cast(self._stored)
+        if scattered := self._lane_addresses(at, value.lanes, stride):
+            for lane, address in enumerate(scattered):
+                self.bits().store(address, value.lane(lane))
+        elif value.lanes is None:
+            self.kernel.write(f"memref.store {value.name}, {self._element(at)} : {self.type}")
+        else:
+            types = f"{self.type}, {value.type}"
+            self.kernel.write(f"vector.store {value.name}, {self._element(at)} : {types}")
+
+    def prefetch(self, at: Index) -> None:
+        """Ask for a cache line. The address may lie outside the array."""
+        self.kernel.write(
+            f"memref.prefetch {self._element(at)}, read, locality<2>, data : {self.type}"
+        )
+
+    def _lane_addresses(self, at: Index, lanes: int | None, stride: int) -> list[Index]:
+        if isinstance(at, Value) and at.lanes is not None:
+            return [at.lane(lane) + lane * stride for lane in range(at.lanes)]
+        return [at + lane * stride for lane in range(lanes or 0)] if stride != 1 else []
+
+    def _load_scalar(self, at: Index) -> Value:
+        return self.kernel.define(f"memref.load {self._element(at)} : {self.type}", self._stored)
+
+    def _element(self, at: Index) -> str:
+        return f"{self.name}[{self.kernel.index(self.start + at)}]"

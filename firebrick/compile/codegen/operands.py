@@ -1,0 +1,68 @@
+"""Reading a product's operands, which may be stored narrower than they are multiplied."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from firebrick.compile.codegen.matrices import Operand
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.values import HALF_BITS, Index, Value, fma
+from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, INT32
+
+_BF16 = "llvm.x86.avx512bf16"
+_LANES = 16  # of those instructions
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Gives the words that are multiplied: floats, or int32 that hold two steps of depth."""
+
+    memory: Memory
+    operand: Operand
+    dtype: np.dtype
+
+    def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
+        if self.operand.pair_gap is None:
+            value, rounding = self.memory.load(at, lanes, stride), self.operand.rounding
+            return value.rounded(rounding) if rounding else value.cast(self.dtype)
+        count = lanes or 1
+        if self.operand.pair_gap == 1 and (stride == 2 or count == 1):
+            pairs = self._narrowed(self._raw(at, 2 * count, 1))
+        else:
+            first, second = (self._raw(at + k, count, stride) for k in (0, self.operand.pair_gap))
+            both = self._narrowed(first.shuffle(second, range(2 * count)))
+            pairs = both.shuffle(both, (i + k for i in range(count) for k in (0, count)))
+        words = pairs.reinterpreted(INT32)
+        return words if lanes else words.lane(0)
+
+    def _raw(self, at: Index, lanes: int, stride: int) -> Value:
+        if self.memory.dtype == BFLOAT16:
+            return self.memory.bits().load(at, lanes, stride)
+        return self.memory.load(at, lanes, stride).cast(FLOAT32)
+
+    def _narrowed(self, values: Value) -> Value:
+        if values.dtype == HALF_BITS:
+            return values
+        if values.lanes != 2 * _LANES:
+            return values.narrowed(BFLOAT16)
+        low, high = (values.shuffle(values, range(at, at + _LANES)) for at in (0, _LANES))
+        pairs, kernel = f"vector<{values.lanes}xbf16>", values.kernel
+        call = f'llvm.call_intrinsic "{_BF16}.cvtne2ps2bf16.512"({high.name}, {low.name})'
+        result = kernel.pure(f"{call} : ({low.type}, {low.type}) -> {pairs}", BFLOAT16)
+        text = f"arith.bitcast {result.name} : {pairs} to vector<{values.lanes}xi16>"
+        return kernel.pure(text, HALF_BITS, values.lanes)
+
+
+def multiply_add(a: Value, b: Value, total: Value) -> Value:
+    """Of a `Reader`'s words."""
+    if a.is_float:
+        return fma(a, b, total)
+    kernel, pairs = a.kernel, f"vector<{2 * _LANES}xbf16>"
+    left, right = (
+        kernel.pure(f"vector.bitcast {x.name} : {x.type} to {pairs}", BFLOAT16).name
+        for x in kernel.unify(a, b)
+    )
+    call = f'llvm.call_intrinsic "{_BF16}.dpbf16ps.512"({total.name}, {left}, {right})'
+    return kernel.pure(
+        f"{call} : ({total.type}, {pairs}, {pairs}) -> {total.type}", FLOAT32, _LANES
+    )

@@ -1,0 +1,51 @@
+"""Heapsort, which needs no scratch. Ties go by position, so the sort is stable."""
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.evaluation import Memories
+from firebrick.compile.codegen.iteration import share
+from firebrick.compile.codegen.values import Index, Value, least, select
+from firebrick.compile.ir.kernel import Kernel, Sort
+
+Pair = tuple[Value, Value]
+
+
+def heapsort(kernel: Builder, memories: Memories, spec: Kernel, core: Sort) -> None:
+    for number in share(kernel, spec.size, spec.size * core.length * core.length.bit_length() * 64):
+        sort_row(kernel, memories, core, number)
+
+
+def sort_row(kernel: Builder, memories: Memories, core: Sort, number: Index) -> None:
+    keys, positions, length = memories[core.keys], memories[core.positions], core.length
+    levels = length.bit_length()
+
+    def read(at: Index) -> Pair:
+        return keys.load(at), positions.load(at)
+
+    def write(at: Index, pair: Pair) -> None:
+        keys.store(at, pair[0])
+        positions.store(at, pair[1])
+
+    def sift_down(row: Index, start: Index, stop: Index, pair: Pair) -> None:
+        with kernel.loop(0, levels, carry=kernel.unify(start)) as (_, hole):
+            child = hole[0] * 2 + 1
+            left, right = (least(child + side, stop - 1) for side in (0, 1))
+            larger = select(_before(read(row + left), read(row + right)), right, left)
+            rises = (child < stop) & _before(pair, read(row + larger))
+            for _ in kernel.when(rises):
+                write(row + hole[0], read(row + larger))
+            hole.update([select(rises, larger, hole[0])])
+        write(row + hole[0], pair)
+
+    row = number * length
+    for turn in kernel.each(0, length // 2):
+        parent = length // 2 - 1 - turn
+        sift_down(row, parent, length, read(row + parent))
+    for turn in kernel.each(0, length - 1):
+        last = length - 1 - turn
+        displaced = read(row + last)
+        write(row + last, read(row))
+        sift_down(row, 0, last, displaced)
+
+
+def _before(a: Pair, b: Pair) -> Value:
+    return (a[0] < b[0]) | (a[0].eq(b[0]) & (a[1] < b[1]))

@@ -1,0 +1,1 @@
+"""The kernel IR: what a program computes, for no target in particular."""

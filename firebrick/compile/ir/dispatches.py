@@ -1,0 +1,134 @@
+"""Kernels bound to buffers. One kernel can run twice, on different ones."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Loop, Step
+from firebrick.runtime.execution.packing import Block
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    """`buffers` stand in for the step's own. Steps of one `form` compile to the same code."""
+
+    step: Step
+    form: int
+    buffers: tuple[Buffer, ...]
+
+    @cached_property
+    def bound(self) -> dict[Buffer, Buffer]:
+        return dict(zip(self.step.buffers, self.buffers, strict=True))
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return [self.bound[buffer] for buffer in self.step.reads]
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return [self.bound[buffer] for buffer in self.step.writes]
+
+    def renamed(self, new: Mapping[Buffer, Buffer]) -> "Dispatch":
+        buffers = tuple([new.get(buffer, buffer) for buffer in self.buffers])
+        return self if buffers == self.buffers else Dispatch(self.step, self.form, buffers)
+
+
+class Forms:
+    """Numbers steps by their structure, which takes far less time than generating their code."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def dispatches(self, steps: Iterable[Step]) -> list[Dispatch]:
+        numbers = self._numbers
+        return [
+            Dispatch(step, numbers.setdefault(_structure(step), len(numbers)), tuple(step.buffers))
+            for step in steps
+        ]
+
+
+def in_waves(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
+    """Runs of neighbours that need not wait for each other. A loop runs alone."""
+    waves: list[list[Dispatch]] = []
+    used: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for each in dispatches:
+        is_free = used.isdisjoint(each.writes) and written.isdisjoint(each.buffers)
+        if not (waves and is_free) or Loop in (type(each.step), type(waves[-1][0].step)):
+            waves.append([])
+            used, written = set(), set()
+        waves[-1].append(each)
+        used.update(each.buffers)
+        written.update(each.writes)
+    return waves
+
+
+def lifetimes(
+    waves: Sequence[Sequence[Dispatch]], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
+) -> dict[Buffer, Block]:
+    """Of every scratch buffer, counted in waves."""
+    first = dict.fromkeys(inputs, 0)
+    last = dict(first)
+    for time, wave in enumerate(waves):
+        for buffer in (buffer for each in wave for buffer in each.buffers if not buffer.place):
+            first.setdefault(buffer, time)
+            last[buffer] = time
+    last |= dict.fromkeys(outputs, len(waves))
+    return {buffer: Block(buffer.byte_size, first.get(buffer, 0), last[buffer]) for buffer in last}
+
+
+def shared_lifetimes(
+    ways: Sequence[Sequence[Sequence[Dispatch]]],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+) -> dict[Buffer, Block]:
+    """Counted in dispatches, and long enough for each of these ways to cut them into segments."""
+    blocks: dict[Buffer, Block] = {}
+    for segments in ways:
+        waves = [wave for segment in segments for wave in in_waves(segment)]
+        starts = [*itertools.accumulate(map(len, waves), initial=0)]
+        starts.append(starts[-1] + 1)
+        for buffer, (size, first, last) in lifetimes(waves, inputs, outputs).items():
+            own = Block(size, starts[first], starts[last + 1] - 1)
+            other = blocks.get(buffer, own)
+            blocks[buffer] = Block(size, min(own.first, other.first), max(own.last, other.last))
+    return blocks
+
+
+def _structure(step: Step) -> Hashable:
+    parts: list[Hashable] = [(buffer.dtype.char, buffer.size) for buffer in step.buffers]
+    seen = {id(buffer): number for number, buffer in enumerate(step.buffers)}
+
+    def visit(node: Any) -> None:
+        kind: Any = type(node)
+        if id(node) in seen:
+            parts.append(seen[id(node)])
+        elif kind is Affine:
+            parts.append((node.offset, node.strides))
+        elif kind is tuple:
+            parts.append((tuple, len(node)))
+            for item in node:
+                visit(item)
+        elif (names := _field_names(kind)) is None:
+            # 0.0 equals -0.0, and NaN equals nothing.
+            parts.append((kind, repr(node) if isinstance(node, float) else node))
+        else:
+            seen[id(node)] = len(seen)
+            parts.append(kind)
+            for name in names:
+                visit(getattr(node, name))
+
+    visit(step)
+    return tuple(parts)
+
+
+@cache
+def _field_names(kind: type) -> list[str] | None:
+    if not dataclasses.is_dataclass(kind):
+        return None
+    return [field.name for field in dataclasses.fields(kind) if field.compare]

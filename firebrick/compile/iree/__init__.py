@@ -1,0 +1,1 @@
+"""Puts generated kernels into IREE modules, and compiles them."""

@@ -1,0 +1,87 @@
+"""A CPU module's `predict`, for hosts that have IREE's runtime and not Firebrick's.
+
+It takes the brick's data section and predict's first built inputs, and returns the outputs.
+"""
+
+import itertools
+
+import numpy as np
+
+from firebrick.compile.codegen.values import mlir_type
+from firebrick.compile.iree.module import RESOURCE, FunctionWriter
+from firebrick.runtime import manifest
+from firebrick.runtime.manifest import ARENA, Manifest, byte_size
+
+_OUT_OF_RANGE = 11  # IREE's status code
+
+
+def predict_function(described: Manifest) -> str:
+    if not described["predict"]:
+        return ""
+    program = described["predict"]["programs"][0]
+    schedule, inputs = program["schedule"], program["inputs"]
+    views = [f"%input{number}: !hal.buffer_view" for number in range(len(inputs))]
+    function = FunctionWriter("predict", 1, *views)
+    number, define = function.constant, function.define
+    arena = _filled_arena(function, program)
+    starts = [0, *itertools.accumulate(span["size"] for span in described["spans"])]
+    for segment in manifest.fastest_segments(schedule):
+        parts = []
+        for kind, span, start, size in segment["arguments"]:
+            whole, at = (arena, start) if kind == ARENA else ("%buffer0", starts[span] + start)
+            part = f"<{whole} : !hal.buffer>[{number(at)}, {number(size)}]"
+            parts.append(define(f"hal.buffer.subspan{part} : !hal.buffer"))
+        types = ", ".join(["!hal.buffer"] * len(parts))
+        function.write(f"util.call @{segment['function']}({', '.join(parts)}) : ({types}) -> ()")
+    for at in range(schedule["flags"], schedule["flags"] + len(program["checks"])):
+        flag = define(f"hal.buffer.load<{arena} : !hal.buffer>[{number(at)}] : i8")
+        wide, code = define(f"arith.extui {flag} : i8 to i32"), _OUT_OF_RANGE
+        status = define(f"arith.muli {wide}, {define(f'arith.constant {code} : i32')} : i32")
+        function.write(f'util.status.check_ok {status}, "an input or an index is out of range"')
+    results = []
+    for tensor, at in zip(program["outputs"], schedule["outputs"], strict=True):
+        part = f"buffer({arena} : !hal.buffer)[{number(at)}, {number(byte_size(tensor))}]"
+        layout = _layout(function, tensor)
+        results.append(define(f"hal.buffer_view.create {part} {layout} : !hal.buffer_view"))
+    return function.text(results)
+
+
+def _filled_arena(function: FunctionWriter, program: manifest.Program) -> str:
+    """Zeros, which also make the seed 0, and the inputs."""
+    schedule, number, define = program["schedule"], function.constant, function.define
+    size = number(max(schedule["scratch_size"], 1))
+    sized = f"{RESOURCE}{{{size}}}"
+    arena, zero = (
+        define(f"stream.resource.alloc uninitialized : {sized}"),
+        define("arith.constant 0 : i8"),
+    )
+    captures = [f"{arena} as %arena: {sized}"]
+    commands = [f"stream.cmd.fill {zero}, %arena[{number(0)} for {size}] : i8 -> {sized}"]
+    for n, (tensor, at) in enumerate(zip(program["inputs"], schedule["inputs"], strict=True)):
+        view, length = f"%input{n} : !hal.buffer_view", number(byte_size(tensor))
+        layout, own = _layout(function, tensor), f"{RESOURCE}{{{length}}}"
+        function.write(f'hal.buffer_view.assert<{view}> message("input {n + 1}") {layout}')
+        data = define(f"hal.buffer_view.buffer<{view}> : !hal.buffer")
+        source = define(
+            f"stream.tensor.import {data} : !hal.buffer -> tensor<?xi8>{{{length}}} in {own}"
+        )
+        captures.append(f"{source} as %source{n}: {own}")
+        ends = f"%source{n}[{number(0)}], %arena[{number(at)}]"
+        commands.append(f"stream.cmd.copy {ends}, {length} : {own} -> {sized}")
+    body = "\n".join(commands)
+    done = define(
+        f"stream.cmd.execute with({', '.join(captures)}) {{\n{body}\n}} => !stream.timepoint"
+    )
+    ready = define(f"stream.timepoint.await {done} => {arena} : {sized}")
+    return define(
+        f"stream.tensor.export {ready} : tensor<?xi8>{{{size}}} in {sized} -> !hal.buffer"
+    )
+
+
+def _layout(function: FunctionWriter, tensor: manifest.Tensor) -> str:
+    dtype = np.dtype(tensor["dtype"])
+    element = "complex<f32>" if dtype.kind == "c" else mlir_type(dtype)
+    kind = function.define(f"hal.element_type<{element}> : i32")
+    encoding = function.define("hal.encoding_type<dense_row_major> : i32")
+    shape = ", ".join(map(function.constant, tensor["shape"]))
+    return f"shape([{shape}]) type({kind}) encoding({encoding})"

@@ -1,0 +1,175 @@
+"""A GPU's module. Every function takes one more buffer: the spare, in the GPU's own memory."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.gpu.bindings import MAX_BINDINGS, Launch, launch_of
+from firebrick.compile.codegen.gpu.generate import generate, spare_bytes
+from firebrick.compile.codegen.gpu.reduction import Teams
+from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
+from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
+from firebrick.compile.codegen.values import Index, Value, least
+from firebrick.compile.ir.dispatches import Dispatch, Forms
+from firebrick.compile.ir.expressions import FLOAT64
+from firebrick.compile.ir.kernel import Kernel
+from firebrick.compile.iree.module import (
+    FunctionWriter,
+    Module,
+    Places,
+    Written,
+    dispatch_text,
+    ranges_of,
+)
+from firebrick.compile.planning.segments import Function
+from firebrick.runtime.format.encodings import COEFFICIENTS
+from firebrick.runtime.manifest import BLOCK_ELEMENTS
+from firebrick.runtime.optimizers import MAX_COEFFICIENTS
+
+TURNS = 4  # elements for each thread of an update, which has its coefficients to convert first
+
+# Python's binding cannot take part of a buffer.
+_PART = """
+util.func public @part(%whole: !hal.buffer, %start: i64, %size: i64) -> !hal.buffer
+attributes {iree.abi.stub} {
+%offset = arith.index_cast %start : i64 to index
+%length = arith.index_cast %size : i64 to index
+%part = hal.buffer.subspan<%whole : !hal.buffer>[%offset, %length] : !hal.buffer
+util.return %part : !hal.buffer
+}"""
+
+
+class _Threads(Blocks):
+    """Neighbouring threads take neighbouring elements, or each a run that has to stay whole."""
+
+    def __init__(self, unit: VectorUnit, builder: type[Workgroup]) -> None:
+        super().__init__(unit)
+        self.builder = builder
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return 1
+
+    def size(self, run: int | None) -> int:
+        return THREADS * (run or TURNS)
+
+    def runs(
+        self, kernel: Builder, length: Value, run: int | None
+    ) -> Iterator[tuple[Index, Index]]:
+        assert isinstance(kernel, Workgroup)
+        size, start = run or 1, kernel.group() * self.size(run)
+        for thread in kernel.threads():
+            stop = least(start + self.size(run), length)
+            for first in kernel.each(start + thread * size, stop, THREADS * size):
+                yield first, least(first + run, stop) if run else first + 1
+
+    def sum_squares(self, kernel: Builder, gradient: Memory, sums: Memory, length: Value) -> None:
+        assert isinstance(kernel, Workgroup)
+        block = kernel.group()
+        terms = least(length - block * BLOCK_ELEMENTS, BLOCK_ELEMENTS)
+
+        def square(block: Value, number: Index) -> Value:
+            value = gradient.load(block * BLOCK_ELEMENTS + number).cast(FLOAT64)
+            return value * value
+
+        team = Teams(kernel, THREADS)
+        for _, total in team.reduce("add", FLOAT64, block, block + 1, terms, square):
+            sums.store(block, total)
+
+
+class GpuModule(Module):
+    loop_dispatches = 128  # the host waits after each submission
+    most_apart = MAX_BINDINGS - 1  # the spare may take one
+
+    def __init__(self, unit: VectorUnit, forms: Forms, builder: type[Workgroup]) -> None:
+        super().__init__(unit, forms)
+        self.blocks, self._builder = _Threads(unit, builder), builder
+        self.spare = self._wanted = COEFFICIENTS.size
+
+    def text(self) -> str:
+        return super().text() + _PART
+
+    def add_segment(self, segment: Function) -> None:
+        launches = self._launches(segment.dispatches, segment.places)
+        self._wanted = max([COEFFICIENTS.size, *(launch.spare for launch in launches)])
+        self.spare = max(self.spare, self._wanted)
+        super().add_segment(segment)
+        self._wanted = COEFFICIENTS.size
+
+    def _function(self, name: str, buffers: int, *integers: str) -> FunctionWriter:
+        function = super()._function(name, buffers + 1, *integers)
+        function.import_buffer(buffers, function.constant(self._wanted))
+        self._argument = buffers
+        return function
+
+    def _spare(self, function: FunctionWriter, size: int, access: str = "rw") -> str:
+        return function.range(access, self._argument, *map(function.constant, (0, size)))
+
+    def _launches(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Launch]:
+        for each in dispatches:
+            if isinstance(each.step, Kernel):
+                yield _launch(each, places)
+            else:
+                yield from self._launches(self._body(each), places)
+
+    def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
+        if not isinstance(dispatch.step, Kernel):
+            return None
+        return generate(self._builder(), dispatch.step, _launch(dispatch, places))
+
+    def _written(
+        self, function: FunctionWriter, waves: Sequence[Sequence[Dispatch]], places: Places
+    ) -> list[list[Written]]:
+        """One at a time, as a CUDA stream runs them anyway. So they can share the spare."""
+        dispatches = (each for wave in waves for each in wave)
+        return [[(d, text)] for d in dispatches for text in self._launched(function, d, places)]
+
+    def _launched(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> list[str]:
+        """The kernel's dispatch, between the copies of its staged buffers."""
+        launch = _launch(dispatch, places)
+        ranges = ranges_of(function, dispatch, launch.bindings, places)
+        ranges += [self._spare(function, launch.spare)] if launch.spare else []
+        before, after = [], []
+        for buffer in (buffer for buffer in launch.staged if buffer.size):
+            copy, home = self._copy(buffer.dtype, buffer.size), places[dispatch.bound[buffer]]
+            staged = self._argument, launch.staged[buffer]
+            # A kernel may write only part of a buffer, so its results are copied in too.
+            before.append(dispatch_text(copy, _ends(function, home, staged, buffer.byte_size)))
+            if buffer in dispatch.step.writes:
+                after.append(dispatch_text(copy, _ends(function, staged, home, buffer.byte_size)))
+        return [*before, dispatch_text(self._kernel(dispatch, places).symbol, ranges), *after]
+
+    def _copy(self, dtype: np.dtype, size: int) -> str:
+        """The symbol of a kernel that copies its first binding to its second."""
+        kernel = self._builder()
+        source, target = (kernel.binding(dtype, size).bits() for _ in range(2))
+        for place in kernel.spread(size):
+            target.store(place, source.load(place))
+        return self._executables.symbol(kernel, kernel.groups)
+
+    def _submit_chunk(
+        self, function: FunctionWriter, kernel: ChunkKernel, call: str, ranges: list[str]
+    ) -> None:
+        """The coefficients come in host memory, which is too far for every thread to read."""
+        if kernel.operands[0][0] != COEFFICIENTS:
+            return super()._submit_chunk(function, kernel, call, ranges)
+        written, read = (self._spare(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
+        fetch = dispatch_text(self._copy(FLOAT64, MAX_COEFFICIENTS), [ranges[0], written])
+        function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])
+
+
+def _launch(dispatch: Dispatch, places: Places) -> Launch:
+    assert isinstance(dispatch.step, Kernel)
+    return launch_of(dispatch, places, spare_bytes(dispatch.step))
+
+
+def _ends(
+    function: FunctionWriter, source: tuple[int, int], target: tuple[int, int], size: int
+) -> list[str]:
+    """The ranges of a copy, from each end's argument and byte offset."""
+    return [
+        function.range(access, argument, function.constant(start), function.constant(size))
+        for access, (argument, start) in (("ro", source), ("rw", target))
+    ]

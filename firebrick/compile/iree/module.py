@@ -1,0 +1,257 @@
+"""Writes a module in IREE's stream dialect: kernels, and functions that dispatch them in order.
+
+Functions take plain buffers and bind ranges of them, so nothing is copied or allocated.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.generate import Binding, generate, generate_loop
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
+from firebrick.compile.ir.dispatches import Dispatch, Forms, in_waves
+from firebrick.compile.ir.expressions import FLOAT32, Buffer
+from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop
+from firebrick.compile.iree.executables import Executables
+from firebrick.compile.planning.segments import Function
+
+RESOURCE = "!stream.resource<external>"
+_WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
+_BARRIER_WORK = 1 << 14  # and to a dispatch, in instructions on single elements
+
+Places = Mapping[Buffer, tuple[int, int]]
+"""Each buffer's argument, and its byte offset there."""
+
+
+Written = tuple[Dispatch | ChunkKernel, str]
+"""What is dispatched, and the dispatch in MLIR."""
+
+
+class _Generated(NamedTuple):
+    """A loop that takes a dispatch for each stage has no symbol."""
+
+    symbol: str = ""
+    shared_work: int = 0
+
+
+class Module:
+    loop_dispatches = 32  # in a submission
+    most_apart = MAX_BUFFERS  # this many buffers always get a binding each
+    spare = 0  # bytes that the runtime has to lend it
+
+    def __init__(self, unit: VectorUnit, forms: Forms) -> None:
+        self.threaded: list[str] = []  # the segments that are worth running on threads
+        self.unit, self._forms, self._executables = unit, forms, Executables()
+        self._kernels: dict[Hashable, _Generated] = {}
+        self._functions: list[str] = []
+        self.blocks = Blocks(unit)
+
+    def text(self) -> str:
+        # IREE cannot compile a module without functions, as when every result is empty.
+        functions = self._functions or [FunctionWriter("nothing", 0).text()]
+        return "\n".join([self._executables.text(), *functions])
+
+    def add_segment(self, segment: Function) -> None:
+        function = self._function(segment.name, len(segment.sizes))
+        for argument, size in enumerate(segment.sizes):
+            function.import_buffer(argument, function.constant(size))
+        if self._schedule(function, segment.dispatches, segment.places) > 0:
+            self.threaded.append(segment.name)
+        self._functions.append(function.text())
+
+    def add_chunk_function(self, kernel: ChunkKernel) -> None:
+        """A function of the kernel's operands, their length, and their position in the span."""
+        function = self._function(
+            kernel.name, len(kernel.operands), "%length: i64", "%position: i64"
+        )
+        number, compute = function.constant, function.compute
+        length = function.define("arith.index_cast %length : i64 to index")
+        ranges = []
+        for argument, (density, access) in enumerate(kernel.operands):
+            groups = compute("ceildivui", length, number(density.elements))
+            function.import_buffer(argument, size := compute("muli", groups, number(density.size)))
+            ranges.append(function.range(access, argument, number(0), size))
+        a, b = (function.define(f"arith.trunci %{n} : i64 to i32") for n in ("length", "position"))
+        symbol = self._executables.symbol(kernel.code, None)
+        blocks = compute("ceildivui", length, number(kernel.block))
+        self._submit_chunk(function, kernel, f"{symbol}[{blocks}]({a}, {b} : i32, i32)", ranges)
+        self._functions.append(function.text())
+
+    def _submit_chunk(
+        self, function: "FunctionWriter", kernel: ChunkKernel, call: str, ranges: list[str]
+    ) -> None:
+        self._submit(function, [[(kernel, dispatch_text(call, ranges))]])
+
+    def _function(self, name: str, buffers: int, *integers: str) -> "FunctionWriter":
+        return FunctionWriter(name, buffers, *integers)
+
+    def _submit(self, function: "FunctionWriter", waves: Sequence[Sequence[Written]]) -> None:
+        function.execute([[text for _, text in wave] for wave in waves])
+
+    def _schedule(
+        self, function: "FunctionWriter", dispatches: Sequence[Dispatch], places: Places
+    ) -> int:
+        """Returns the work that threads could share, less the cost of waking them."""
+        gain = 0
+        for is_loop, group in itertools.groupby(
+            in_waves(dispatches), lambda wave: not self._kernel(wave[0], places).symbol
+        ):
+            waves = list(group)
+            if is_loop:
+                gain += sum(self._loop(function, each, places) for (each,) in waves)
+                continue
+            self._submit(function, self._written(function, waves, places))
+            gain += sum(self._kernel(each, places).shared_work for wave in waves for each in wave)
+            gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(waves) * _BARRIER_WORK
+        return gain
+
+    def _loop(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> int:
+        """Several turns share a submission, which costs more than a small body does."""
+        loop = dispatch.step
+        assert isinstance(loop, Loop)
+        body = self._body(dispatch)
+        is_innermost = not any(isinstance(step, Loop) for step in loop.body)
+        turns = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
+        count, rest = divmod(loop.count, turns)
+        gain = 0
+        for _ in function.repeat(count) if count else ():
+            gain = count * self._schedule(function, body * turns, places)
+        return gain + self._schedule(function, body * rest, places)
+
+    def _body(self, loop: Dispatch) -> list[Dispatch]:
+        assert isinstance(loop.step, Loop)
+        return [each.renamed(loop.bound) for each in self._forms.dispatches(loop.step.body)]
+
+    def _written(
+        self, function: "FunctionWriter", waves: Sequence[Sequence[Dispatch]], places: Places
+    ) -> list[list[Written]]:
+        def written(dispatch: Dispatch) -> Written:
+            ranges = ranges_of(function, dispatch, _bindings(dispatch, places), places)
+            return dispatch, dispatch_text(self._kernel(dispatch, places).symbol, ranges)
+
+        return [list(map(written, wave)) for wave in waves]
+
+    def _kernel(self, dispatch: Dispatch, places: Places) -> _Generated:
+        # Code that takes buffers together knows where each of them lies.
+        is_placed = len(dispatch.buffers) > self.most_apart
+        key = dispatch.form, *(places[buffer] for buffer in dispatch.buffers if is_placed)
+        if key not in self._kernels:
+            self._kernels[key] = _Generated()
+            if code := self._generate(dispatch, places):
+                symbol = self._executables.symbol(code, code.groups)
+                self._kernels[key] = _Generated(symbol, code.shared_work)
+        return self._kernels[key]
+
+    def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
+        if isinstance(dispatch.step, Kernel):
+            return generate(dispatch.step, self.unit)
+        return generate_loop(dispatch.step, self.unit, _bindings(dispatch, places))
+
+
+def dispatch_text(call: str, ranges: Sequence[str]) -> str:
+    return f"{call} {{{', '.join(ranges)}}}"
+
+
+def ranges_of(
+    function: "FunctionWriter", dispatch: Dispatch, bindings: Sequence[Binding], places: Places
+) -> list[str]:
+    ranges = []
+    for binding in bindings:
+        argument, start = places[dispatch.bound[next(iter(binding))]]
+        size = max(at + max(buffer.byte_size, 1) for buffer, at in binding.items())
+        access = "ro" if dispatch.step.writes.keys().isdisjoint(binding) else "rw"
+        ranges.append(function.range(access, argument, *map(function.constant, (start, size))))
+    return ranges
+
+
+def by_argument(dispatch: Dispatch, places: Places) -> list[Binding]:
+    """One binding for each argument that holds any of the buffers. The first in each is at 0."""
+    placed = sorted(dispatch.bound, key=lambda buffer: places[dispatch.bound[buffer]])
+    bindings: list[Binding] = []
+    for _, buffers in itertools.groupby(placed, lambda buffer: places[dispatch.bound[buffer]][0]):
+        starts = {buffer: places[dispatch.bound[buffer]][1] for buffer in buffers}
+        bindings.append({buffer: at - min(starts.values()) for buffer, at in starts.items()})
+    return bindings
+
+
+def _bindings(dispatch: Dispatch, places: Places) -> list[Binding]:
+    if len(dispatch.buffers) <= MAX_BUFFERS:
+        return [{buffer: 0} for buffer in dispatch.bound]
+    return by_argument(dispatch, places)
+
+
+class FunctionWriter:
+    def __init__(self, name: str, buffers: int, *integers: str) -> None:
+        parameters = [*(f"%buffer{number}: !hal.buffer" for number in range(buffers)), *integers]
+        self._header = f"util.func public @{name}({', '.join(parameters)})"
+        self._constants: dict[int, str] = {}
+        self._lines: list[str] = []
+        self._names = (f"%v{number}" for number in itertools.count())
+        self._sizes: dict[int, str] = {}
+        self._used: dict[int, None] = {}
+
+    def text(self, views: Sequence[str] = ()) -> str:
+        """`views` are the results."""
+        types = ", ".join(["!hal.buffer_view"] * len(views))
+        returned = f" {', '.join(views)} : {types}" if views else ""
+        # Segments are called by `predict` too, which would otherwise compile each of them again.
+        attributes = "attributes {iree.abi.stub, inlining_policy = #util.inline.never}"
+        constants = [f"{name} = arith.constant {n} : index" for n, name in self._constants.items()]
+        body = "\n".join(constants + self._lines)
+        return f"{self._header} -> ({types}) {attributes} {{\n{body}\nutil.return{returned}\n}}"
+
+    def constant(self, value: int) -> str:
+        return self._constants.setdefault(value, f"%c{value}")
+
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def define(self, text: str) -> str:
+        self._lines.append(f"{(name := next(self._names))} = {text}")
+        return name
+
+    def compute(self, op: str, a: str, b: str) -> str:
+        return self.define(f"arith.{op} {a}, {b} : index")
+
+    def import_buffer(self, argument: int, size: str) -> None:
+        self._sizes[argument] = size
+        self._lines.append(
+            f"%resource{argument} = stream.tensor.import %buffer{argument} : !hal.buffer"
+            f" -> tensor<?xi8>{{{size}}} in {self._type(argument)}"
+        )
+
+    def range(self, access: str, argument: int, start: str, length: str) -> str:
+        self._used[argument] = None
+        return f"{access} %bound{argument}[{start} for {length}] : {self._type(argument)}"
+
+    def execute(self, waves: Sequence[Sequence[str]]) -> None:
+        """Run waves one after another, and wait for the last. A wave's dispatches may overlap."""
+        captures = ", ".join(f"%resource{a} as %bound{a}: {self._type(a)}" for a in self._used)
+        regions = ("\n".join(f"stream.cmd.dispatch {each}" for each in wave) for wave in waves)
+        body = "\n".join(f"stream.cmd.concurrent {{\n{region}\n}}" for region in regions)
+        done = self.define(
+            f"stream.cmd.execute with({captures}) {{\n{body}\n}} => !stream.timepoint"
+        )
+        first = next(iter(self._used))
+        waited = self.define(
+            f"stream.timepoint.await {done} => %resource{first} : {self._type(first)}"
+        )
+        # Nothing is returned, so IREE would otherwise drop the wait.
+        self.define(f"util.optimization_barrier {waited} : {RESOURCE}")
+        self._used.clear()
+
+    def repeat(self, count: int) -> Iterator[None]:
+        """A loop around what is added in the body of a `for` over this."""
+        test, body, after = (f"^{next(self._names)[1:]}" for _ in range(3))
+        turn = next(self._names)
+        self._lines += [f"cf.br {test}({self.constant(0)} : index)", f"{test}({turn}: index):"]
+        more = self.define(f"arith.cmpi ult, {turn}, {self.constant(count)} : index")
+        self._lines += [f"cf.cond_br {more}, {body}, {after}", f"{body}:"]
+        yield
+        following = self.compute("addi", turn, self.constant(1))
+        self._lines += [f"cf.br {test}({following} : index)", f"{after}:"]
+
+    def _type(self, argument: int) -> str:
+        return f"{RESOURCE}{{{self._sizes[argument]}}}"

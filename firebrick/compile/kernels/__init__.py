@@ -1,1 +1,0 @@
-"""Generators of CPU kernels in MLIR's vector dialect."""

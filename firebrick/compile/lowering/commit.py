@@ -1,0 +1,54 @@
+"""Kernels that write a call's new buffer values into the state, once the call has succeeded.
+
+They read only scratch, so one buffer's commit cannot disturb another's.
+"""
+
+from firebrick.compile.ir.expressions import Buffer, Expression, Load
+from firebrick.compile.ir.kernel import Kernel, Scatter, Step, Store
+from firebrick.compile.lowering.context import Schedule
+from firebrick.compile.lowering.values import Array
+
+
+def commit_kernels(schedule: Schedule, old: Array, new: Array) -> list[Step]:
+    """Whatever they need is added to `schedule`."""
+
+    def in_scratch(kernel: Kernel, element: Expression) -> Expression:
+        array = Array(kernel.shape, element)
+        is_ready = array.is_stored and array.load.buffer.place is None
+        return element if is_ready else schedule.copy(array).element
+
+    whole = Kernel(old.shape, (Store(old.load, new.element),))
+    kernels: list[Step] = []
+    for kernel in _patches(schedule, old, new) or ([whole] if old.size else []):
+        (store,) = kernel.stores
+        indirect = store.target.indirect and in_scratch(kernel, store.target.indirect)
+        target = Load(old.load.buffer, store.target.address, indirect)
+        kernels.append(
+            Kernel(kernel.shape, (Store(target, in_scratch(kernel, store.value)),), kernel.core)
+        )
+    return kernels
+
+
+def _patches(schedule: Schedule, old: Array, new: Array) -> list[Kernel]:
+    """If `new` is a copy of `old` with parts overwritten, the writes of those parts."""
+
+    def is_whole(load: Expression, buffer: Buffer) -> bool:
+        return (
+            isinstance(load, Load)
+            and (load.buffer, load.indirect) == (buffer, None)
+            and load.address.normalised(old.shape) == old.load.address
+        )
+
+    if not new.is_stored or not is_whole(new.load, copy := new.load.buffer):
+        return []
+    writers = [step for step in schedule.steps if copy in step.writes]
+    plain = [k for k in writers if isinstance(k, Kernel) and isinstance(k.core, Scatter | None)]
+    if len(plain) < max(len(writers), 2):
+        return []
+    first, *patches = plain
+    starts_as_copy = (
+        (first.shape, first.core) == (old.shape, None)
+        and is_whole(first.stores[0].target, copy)
+        and is_whole(first.stores[0].value, old.load.buffer)
+    )
+    return patches if starts_as_copy else []

@@ -1,0 +1,198 @@
+"""The list of kernels that rules add to, and the table of those rules."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from firebrick.compile.codegen.scalars import identity
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import (
+    BOOL,
+    HALVES,
+    Buffer,
+    Expression,
+    Load,
+    NotLinearError,
+    Result,
+    apply,
+    loads,
+    rounded,
+    walk,
+)
+from firebrick.compile.ir.kernel import Core, Kernel, Reduction, Step, Store
+from firebrick.compile.lowering.ranges import Range, range_of
+from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.weights import Weight
+from firebrick.runtime.manifest import Check
+
+# Formulas beyond these go to memory, so that kernels and their lists of buffers stay small.
+MAX_NODES = 120
+MAX_BUFFERS = 8
+# Threads share a reduction's results, so a long one with few of them is taken in parts.
+SPLIT_FROM, FEW_RESULTS, MAX_PARTS = 1 << 17, 256, 16
+LONG_ROW = 1 << 12
+
+
+@dataclass(frozen=True)
+class Type:
+    """What torch says that an operation returns."""
+
+    shape: Shape
+    dtype: np.dtype
+
+
+Rule = Callable[..., Array | Sequence[Array] | None]
+"""Takes the schedule, the result's Type and the op's own arguments."""
+
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+RULES: dict[Any, Rule] = {}
+
+
+def lowers(*ops: Any) -> Callable[[AnyRule], AnyRule]:
+    """Make a rule of ATen ops: single overloads, or packets where all overloads are alike."""
+
+    def register(rule: AnyRule) -> AnyRule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def rule_for(op: Any) -> Rule | None:
+    return RULES.get(op) or RULES.get(getattr(op, "overloadpacket", None))
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.checks: list[Check] = []
+        self.flags = Buffer(BOOL, 0)
+        self.ranges: dict[Buffer, Range] = {}
+        self.formulas: dict[Buffer, Array] = {}  # what some buffers hold, in order of address
+        # Of copies with one row replaced, for readers that can do without the copy.
+        self.patched: dict[Buffer, Array] = {}
+        # Zeros to which a scatter has added: where, and what.
+        self.sparse: dict[Buffer, tuple[Array, Array]] = {}
+        self.origin = ""  # the model's source line that is being lowered
+
+    def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
+        return Array.over(Buffer(dtype, math.prod(shape)), shape, order)
+
+    def add(self, shape: Shape, stores: Iterable[Store], core: Core | None = None) -> None:
+        self.steps.append(Kernel(shape, tuple(stores), core, self.origin))
+
+    def write(self, target: Array, value: Array | Expression, core: Core | None = None) -> Array:
+        if target.size:
+            element = value.element if isinstance(value, Array) else value
+            if (stored := target.load.buffer.dtype) in HALVES:
+                element = rounded(element, stored)  # for a fused reader, which skips the memory
+            for facts in (self.ranges, self.formulas, self.patched, self.sparse):
+                facts.pop(target.load.buffer, None)
+            self.add(target.shape, (Store(target.load, element),), core)
+        return target
+
+    def copy(self, array: Array) -> Array:
+        """New memory, laid out like the array's own inputs so that it is written in order."""
+        return self.write(self.allocate(array.shape, array.dtype, natural_order(array)), array)
+
+    def stored(self, array: Array) -> Array:
+        """Only to be read: it may be the array itself."""
+        return array if array.is_compact else self._remembered(array, natural_order(array))
+
+    def _remembered(self, array: Array, order: Sequence[int] | None = None) -> Array:
+        copy = self.write(self.allocate(array.shape, array.half or array.dtype, order), array)
+        self.formulas[copy.load.buffer] = array.permute(copy.load.address.slowest_first())
+        if array.dtype.kind == "i" and array.size:
+            self.ranges[copy.load.buffer] = range_of(array, self.ranges)
+        return replace(copy, half=array.half)
+
+    def contiguous(self, array: Array) -> Array:
+        dense = Affine.dense(array.shape).strides
+        if array.is_stored and array.load.address.normalised(array.shape).strides == dense:
+            return array
+        return self._remembered(array)
+
+    def reusable(self, array: Array) -> Array:
+        """A form that is cheap to read many times."""
+        nodes = list(walk(array.element))
+        is_cheap = len(nodes) <= 8 and not any(isinstance(node, Load) for node in nodes)
+        return array if is_cheap or Weight.of(array.element) else self.stored(array)
+
+    def bounded(self, array: Array) -> Array:
+        nodes = list(walk(array.element))
+        buffers = {node.buffer for node in nodes if isinstance(node, Load)}
+        if len(nodes) <= MAX_NODES and len(buffers) <= MAX_BUFFERS:
+            return array
+        return self.stored(array) if array.half else self.copy(array)
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        try:
+            return array.view(shape, lambda address: address.reshaped(array.shape, shape))
+        except NotLinearError:
+            return self.reshape(self.contiguous(array), shape)
+
+    def broadcast(self, array: Array, shape: Shape, axes: Sequence[int] | None = None) -> Array:
+        if array.shape == shape:
+            return array
+        array = self.reusable(array) if math.prod(shape) > array.size else array
+        return array.place(
+            shape, range(len(shape) - array.rank, len(shape)) if axes is None else axes
+        )
+
+    def reduce(self, function: str, array: Array, axes: Sequence[int]) -> Array:
+        kept = [axis for axis in range(array.rank) if axis not in axes]
+        moved = array.permute([*kept, *axes])
+        shape, extents = moved.shape[: len(kept)], moved.shape[len(kept) :]
+        if math.prod(extents) == 0:
+            return Array.full(shape, identity(function, array.dtype), array.dtype)
+        if math.prod(extents) == 1:
+            return moved.view(shape, lambda address: address.select_axes(range(len(kept))))
+        if not kept and array.size > extents[fastest := natural_order(moved)[-1]] >= LONG_ROW:
+            # Each row on its own, which lets the kernels around this one go by rows too.
+            return self.reduce(
+                function, rows := self.reduce(function, moved, [fastest]), range(rows.rank)
+            )
+        if split := _in_parts(moved, len(kept)):
+            partial = self.reduce(function, split, range(len(kept) + 1, split.rank))
+            return self.reduce(function, partial, [0])
+        order = [axis for axis in natural_order(moved) if axis < len(kept)]
+        core = Reduction(function, extents, moved.element)
+        return self.write(self.allocate(shape, array.dtype, order), Result(array.dtype), core)
+
+    def refuse_where(self, bad: Array, problem: str, *, is_index: bool = False) -> None:
+        """Make the runtime raise, before it commits anything, if any element is true."""
+        check: Check = {"is_index": is_index, "message": f"{problem}, at {self.origin}"}
+        if check not in self.checks:
+            self.checks.append(check)
+            self.flags.size += 1
+        flag = Array((), Load(self.flags, Affine(self.checks.index(check), ())))
+        found = self.reduce("maximum", bad, range(bad.rank))
+        self.write(flag, apply("bitwise_or", flag.element, found.element))
+
+
+def _in_parts(array: Array, kept: int) -> Array | None:
+    """With a new first axis over parts of the reduction, if its results are too few to share."""
+    if array.size < SPLIT_FROM or math.prod(array.shape[:kept]) > FEW_RESULTS:
+        return None
+    axis = next(axis for axis in natural_order(array) if array.shape[axis] > 1)
+    parts = max(n for n in range(1, MAX_PARTS + 1) if array.shape[axis] % n == 0)
+    if axis < kept or parts == 1:
+        return None
+    part = array.narrow(axis, 0, array.shape[axis] // parts)
+    step = part.shape[axis]
+    return part.view(
+        (parts, *part.shape), lambda a: Affine(a.offset, (a.strides[axis] * step, *a.strides))
+    )
+
+
+def natural_order(array: Array) -> list[int]:
+    """The axes of the first input that is read whole, from slowest to fastest."""
+    for load in loads(array.element):
+        pairs = zip(load.address.strides, array.shape, strict=True)
+        if all(stride or size == 1 for stride, size in pairs):
+            return load.address.slowest_first()
+    return list(range(array.rank))

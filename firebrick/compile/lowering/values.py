@@ -1,0 +1,79 @@
+"""Tensors that exist only as a formula until something needs them in memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from firebrick.compile.ir import expressions
+from firebrick.compile.ir.affine import Affine, Shape, reordered
+from firebrick.compile.ir.expressions import Buffer, Constant, Expression, Load, Position
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: Shape
+    element: Expression
+    half: np.dtype | None = None  # what it may be rounded to, where it has to be stored
+
+    @staticmethod
+    def over(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> "Array":
+        return Array(shape, Load(buffer, Affine.dense(shape, order)))
+
+    @staticmethod
+    def full(shape: Shape, value: float, dtype: np.dtype) -> "Array":
+        return Array(shape, Constant(value, dtype))
+
+    @staticmethod
+    def positions(shape: Shape, axis: int) -> "Array":
+        """Each element's index along one axis."""
+        return Array(shape, Position(Affine(0, tuple(int(a == axis) for a in range(len(shape))))))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.element.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_stored(self) -> bool:
+        return isinstance(self.element, Load) and self.element.indirect is None
+
+    @property
+    def is_compact(self) -> bool:
+        """Stored, and in no more bits than it needs."""
+        return self.is_stored and (self.half is None or self.load.buffer.dtype.itemsize == 2)
+
+    @property
+    def load(self) -> Load:
+        assert isinstance(self.element, Load)
+        return self.element
+
+    def axis(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def view(self, shape: Sequence[int], change: Callable[[Affine], Affine | None]) -> "Array":
+        return Array(tuple(shape), expressions.reindex([self.element], change)[0], self.half)
+
+    def permute(self, order: Sequence[int]) -> "Array":
+        return self.view(reordered(self.shape, order), lambda address: address.select_axes(order))
+
+    def narrow(self, axis: int, start: int, size: int, step: int = 1) -> "Array":
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return self.view(shape, lambda address: address.sliced(axis, start, step))
+
+    def place(self, shape: Shape, axes: Sequence[int]) -> "Array":
+        """Broadcast to `shape`, of which `axes` are this array's own."""
+        own = {new: old for old, new in enumerate(axes) if self.shape[old] != 1}
+        sources = [own.get(axis) for axis in range(len(shape))]
+        return self.view(shape, lambda address: address.select_axes(sources))
+
+    def cast(self, dtype: np.dtype) -> "Array":
+        return Array(self.shape, expressions.cast(self.element, dtype))

@@ -1,0 +1,1 @@
+"""Rewrites of the kernel IR. `pass_list` has them all, in order."""

@@ -1,0 +1,181 @@
+"""Takes a vocabulary's logits a piece of rows at a time, from their product to its gradients.
+
+The loss and its backward pass run in one loop, so nothing is computed twice. That is possible
+whenever a row's gradient depends on no other row's logits, whatever the loss is made of.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import (
+    INT64,
+    Buffer,
+    Constant,
+    Expression,
+    Load,
+    NotLinearError,
+    Position,
+    Result,
+    apply,
+)
+from firebrick.compile.ir.kernel import Kernel, Loop, Product, Reduction, Step, Store, kernels
+from firebrick.compile.passes.row_groups import Member, by_rows, crossed_buffers, gather, remainder
+
+PIECE_BYTES = 2 << 20
+FEWEST_PIECES = 3
+# Each piece reads the whole weight and its gradient, which this many rows repay. A narrow model
+# takes fewer, or its pieces would outweigh its weights.
+PIECE_ROWS = range(16, 257)
+WIDENING = 4  # a product that widens its rows by more is taken for a vocabulary's
+
+
+def stream(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+    """`steps` are not fused yet."""
+    steps = list(steps)
+    for step in list(steps):
+        if isinstance(step, Kernel) and (pieces := _pieces(step)) and step in steps:
+            steps = _streamed(steps, step, pieces, kept) or steps
+    return steps
+
+
+def _pieces(kernel: Kernel) -> int:
+    """How many the kernel's result is worth, if it may be logits."""
+    if not isinstance(core := kernel.core, Product) or kernel.shape[:-2] != (1,):
+        return 0
+    (rows, columns), depth = kernel.shape[1:], math.prod(core.extents)
+    piece = max(
+        PIECE_BYTES // (columns * core.left.dtype.itemsize),
+        min(max(depth // WIDENING, PIECE_ROWS[0]), PIECE_ROWS[-1]),
+    )
+    is_worthwhile = columns > WIDENING * depth and rows >= FEWEST_PIECES * piece
+    return math.ceil(rows / piece) if is_worthwhile else 0
+
+
+def _streamed(
+    steps: list[Step], head: Kernel, pieces: int, kept: Collection[Buffer]
+) -> list[Step] | None:
+    wide = _wide_buffers(steps, head)
+    if any(buffer.place or buffer in kept for buffer in wide):
+        return None
+    users = [step for step in steps if not wide.isdisjoint(step.reads | step.writes)]
+    start, stop = steps.index(users[0]), steps.index(users[-1]) + 1
+    # Logits that are sliced along the tokens, to shift them, still divide by sequence.
+    leading = (max(user.shape[:1], default=1) for user in kernels(users))
+    for rows in dict.fromkeys(n for n in (head.shape[1], *leading) if n >= FEWEST_PIECES):
+        group = gather(steps[start:stop], wide, partial(_member, rows=rows, wide=wide))
+        if {each.step for each in group.members} >= set(users):
+            earlier, later = steps[:start] + group.before, group.after + steps[stop:]
+            known = {buffer for kernel in kernels(earlier) for buffer in kernel.buffers}
+            wanted = {*kept, *(buffer for kernel in kernels(later) for buffer in kernel.buffers)}
+            return [*earlier, *_loops(group.members, rows, pieces, known, wanted), *later]
+    return None
+
+
+def _wide_buffers(steps: Sequence[Step], head: Kernel) -> set[Buffer]:
+    """The logits, and whatever of about their size is made from them or is combined with them."""
+    written = {buffer for step in steps for buffer in step.writes}
+    plain = [k for k in kernels(steps) if not isinstance(k.core, Product)]
+    wide, count = set(head.writes), 0
+    while count != (count := len(wide)):
+        for kernel in (kernel for kernel in plain if not wide.isdisjoint(kernel.buffers)):
+            wide.update(b for b in kernel.buffers if b in written and 2 * b.size >= head.size)
+    return wide
+
+
+def _member(step: Step, rows: int, wide: set[Buffer]) -> Member | None:
+    if not isinstance(step, Kernel):
+        return None
+    found = by_rows(step, (rows,))
+    # A product's columns have to remain its last axis.
+    if found and isinstance(step.core, Product):
+        found = found if step.shape[:-2] == (1,) and not step.shape[1] % rows else None
+    if not found or not wide.isdisjoint(found.crossed):
+        found = None if wide.isdisjoint(step.reads) else _summing(step, rows)
+    return found if found and wide.isdisjoint(found.crossed) else None
+
+
+def _summing(step: Kernel, rows: int) -> Member | None:
+    """A sum over all rows, such as a weight's gradient, that adds to what its target holds."""
+    core = step.core
+    if not (isinstance(core, Product) or (isinstance(core, Reduction) and core.function == "add")):
+        return None
+    (store,), rest = step.stores, remainder(core.extents, rows)
+    if rest is None or not isinstance(store.value, Result):
+        return None
+    old, new = step.shape + core.extents, (*step.shape, rows, *rest)
+    try:
+        stage = step.reindexed(lambda a: a.reshaped(old, new) if len(a.strides) == len(old) else a)
+    except NotLinearError:
+        return None
+    total = Store(store.target, apply("add", store.target, store.value))
+    stage = replace(step, stores=(total,), core=replace(stage.core, extents=(rows, *rest)))  # type: ignore
+    return _Sum(step, stage, crossed_buffers(stage, [len(step.shape)]))
+
+
+class _Sum(Member):
+    """Its rows are the first of its extents."""
+
+
+def _loops(
+    members: Sequence[Member], rows: int, pieces: int, known: set[Buffer], wanted: set[Buffer]
+) -> Iterator[Step]:
+    """`known` buffers were touched before, and `wanted` ones will be."""
+    written = dict.fromkeys(buffer for each in members for buffer in each.stage.writes)
+    whole = known | wanted | {buffer for each in members for buffer in each.crossed}
+    private = [buffer for buffer in written if buffer not in whole and not buffer.place]
+    first = Load(Buffer(INT64, 1), Affine(0, ()))
+    yield Kernel((), (Store(first, Constant(0, INT64)),))
+    for buffer in (each for each in written if each not in private and each not in known):
+        target = Load(buffer, Affine.dense((buffer.size,)))
+        yield Kernel((buffer.size,), (Store(target, Constant(0, target.dtype)),))
+    most = math.ceil(rows / pieces)
+    height = next((n for n in range(most, most // 2, -1) if not rows % n), most)
+    for turns, size in ((rows // height, height), (1, rows % height)):
+        if size:
+            smaller = {each: Buffer(each.dtype, each.size // rows * size) for each in private}
+            body = [k for each in members for k in _piece(each, size, first.buffer, smaller)]
+            yield Loop(turns, (*body, Kernel((), (Store(first, apply("add", first, size)),))))
+
+
+def _piece(
+    member: Member, rows: int, first: Buffer, smaller: dict[Buffer, Buffer]
+) -> Iterator[Kernel]:
+    """The member over `rows` of its rows, from the one that `first` holds."""
+    sums = isinstance(member, _Sum)
+    axis = len(member.stage.shape) if sums else 0
+
+    def moved(node: Expression) -> Expression:
+        if isinstance(node, Load) and node.buffer in smaller:
+            return replace(node, buffer=smaller[node.buffer])
+        if not isinstance(node, Load | Position) or not any(node.address.strides[axis:][:1]):
+            return node
+        strides = node.address.strides
+        start = apply("mul", Load(first, Affine(0, (0,) * len(strides))), strides[axis])
+        if isinstance(node, Position):
+            return apply("add", node, start)
+        return replace(
+            node, indirect=apply("add", node.indirect, start) if node.indirect else start
+        )
+
+    stage = member.stage.rewritten(moved)
+    core: Any = stage.core
+    if sums:
+        core = replace(core, extents=(rows, *core.extents[1:]))
+    shape = stage.shape if sums else (rows, *stage.shape[1:])
+    if isinstance(core, Product):
+        # A product's operands cannot move, so their rows are brought to them.
+        for side in (side for side in ("left", "right") if getattr(core, side).indirect):
+            yield (copy := _fetched(getattr(core, side), shape + core.extents))
+            fetched: dict[str, Any] = {side: copy.stores[0].target}
+            core = replace(core, **fetched)
+    yield replace(stage, shape=shape, core=core)
+
+
+def _fetched(load: Load, shape: tuple[int, ...]) -> Kernel:
+    own = load.address.distinct(shape)
+    address = Affine.dense(own, load.address.slowest_first())
+    return Kernel(own, (Store(Load(Buffer(load.buffer.dtype, math.prod(own)), address), load),))

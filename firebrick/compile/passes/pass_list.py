@@ -1,0 +1,16 @@
+"""From the steps that lowering gives to those that run."""
+
+from collections.abc import Collection, Sequence
+
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Step
+from firebrick.compile.passes.buffer_reuse import in_place_in_loops
+from firebrick.compile.passes.chunked_loss import stream
+from firebrick.compile.passes.fusion import fuse, prune
+from firebrick.compile.passes.reduction_fusion import fuse_rows
+
+
+def optimise(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+    """`kept` are the scratch buffers that are read afterwards."""
+    steps = stream(prune(steps, set(kept)), kept)
+    return in_place_in_loops(fuse_rows(prune(fuse(steps), set(kept)), kept), kept)

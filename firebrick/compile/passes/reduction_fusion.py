@@ -1,0 +1,153 @@
+"""Joins the kernels of a norm or a softmax, so that each row is read from memory once."""
+
+import itertools
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+from firebrick.compile.codegen.cpu.fused_loop import division_of
+from firebrick.compile.codegen.cpu.reduction import leading_load
+from firebrick.compile.ir.affine import Affine, Shape, reordered
+from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, reindex
+from firebrick.compile.ir.kernel import (
+    MAX_BUFFERS,
+    Kernel,
+    Loop,
+    Reduction,
+    Rows,
+    Scatter,
+    Step,
+    Store,
+    kernels,
+)
+from firebrick.compile.passes.row_groups import Group, Member, by_rows, crossed_buffers, gather
+
+WINDOW = 24  # steps
+# Short rows go several at a time, so that one need not wait for its own sums.
+BLOCK_ELEMENTS = 1 << 11
+SUMMED_ROWS = 16  # in a block that also sums its columns
+LONGEST_ROW = 1 << 16  # a longer one would leave the cache, and is worth sharing among threads
+STACK_BYTES = 256 << 10
+
+
+def fuse_rows(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+    users = Counter(buffer for kernel in kernels(steps) for buffer in kernel.buffers)
+    users.update(kept)
+    return list(_fused(steps, users))
+
+
+def _fused(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
+    waiting, member = deque(steps), cache(_member)
+    while waiting:
+        run = list(itertools.takewhile(_is_plain, itertools.islice(waiting, WINDOW)))
+        ways: dict[Shape, set[Buffer]] = defaultdict(set)
+        for buffer, rows in (way for step in run for way in _ways(step)):
+            ways[rows].add(buffer)
+        groups = [
+            (group, rows)
+            for rows, wanted in ways.items()
+            if not wanted.isdisjoint(run[0].reads | run[0].writes)
+            and (group := gather(run, wanted, partial(member, rows=rows, wanted=frozenset(wanted))))
+            and _is_worthwhile(group, run[0])
+        ]
+        if not groups:
+            # A loop that will be one kernel has its rows in cache already.
+            if isinstance(step := waiting.popleft(), Loop) and not division_of(step):
+                step = replace(step, body=tuple(_fused(step.body, users)))
+            yield step
+            continue
+        group, rows = max(groups, key=lambda pair: len(pair[0].members))
+        # What follows the last member stays where it is.
+        taken = [waiting.popleft() for _ in range(run.index(group.members[-1].step) + 1)]
+        before, after = ([s for s in part if s in taken] for part in (group.before, group.after))
+        rest = [kernel for each in group.members for kernel in each.rest]
+        waiting.extendleft(reversed([*before, _joined(group.members, rows, users), *rest, *after]))
+
+
+def _is_plain(step: Step) -> bool:
+    return isinstance(step, Kernel) and isinstance(step.core, Reduction | Scatter | None)
+
+
+def _ways(step: Step) -> Iterator[tuple[Buffer, Shape]]:
+    """If it reduces contiguous rows: their buffer, with each way to divide them into blocks."""
+    if not isinstance(step, Kernel) or not isinstance(core := step.core, Reduction):
+        return
+    leading = leading_load(core.operand, step.shape + core.extents)
+    if leading and 1 in leading.address.strides[len(step.shape) :]:
+        shape = reordered(step.shape, step.stores[0].target.address.slowest_first())
+        *outer, last = [size for size in shape if size > 1] or [1]
+        short = max(1, BLOCK_ELEMENTS // math.prod(core.extents))
+        for most in (short, 1, max(short, SUMMED_ROWS)):
+            block = next(size for size in range(most, 0, -1) if not last % size)
+            yield leading.buffer, (*outer, last // block)
+
+
+def _member(step: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
+    if step.elements > LONGEST_ROW * math.prod(rows):
+        return None
+    found, core = by_rows(step, rows), step.core
+    if isinstance(core, Reduction):
+        leading = leading_load(core.operand, step.shape + core.extents)
+        if leading and (not found or leading.buffer in found.crossed):
+            found = _down_columns(step, core, leading, rows)
+    return found if found and wanted.isdisjoint(found.crossed) else None
+
+
+def _down_columns(step: Kernel, core: Reduction, leading: Load, rows: Shape) -> Member | None:
+    """A sum over rows, such as a norm's gain's gradient: each block's own, then a sum of those."""
+    whole, rank, blocks = step.shape + core.extents, len(step.shape), math.prod(rows)
+    order = [axis for axis in leading.address.slowest_first() if whole[axis] > 1]
+    kept, reduced = [a for a in order if a < rank], [a for a in order if a >= rank]
+    if not kept or order != [*kept[:-1], *reduced, kept[-1]]:
+        return None
+    *outer, width = reordered(whole, kept)
+    height, parts = step.elements // width // blocks, blocks // math.prod(outer)
+    if (
+        2 * height < SUMMED_ROWS
+        or height * parts != math.prod(core.extents)
+        or blocks % math.prod(outer)
+    ):
+        return None
+    last = len(rows)
+
+    def change(address: Affine) -> Affine | None:
+        split = address.select_axes(order).reshaped(reordered(whole, order), (*rows, height, width))
+        return split and split.select_axes([*range(last), last + 1, last])
+
+    try:
+        (operand,) = reindex([core.operand], change)
+    except NotLinearError:
+        return None
+    sums = Buffer(operand.dtype, blocks * width)
+    store = Store(Load(sums, Affine.dense((*rows, width))), Result(sums.dtype))
+    stage = Kernel(
+        (*rows, width), (store,), Reduction(core.function, (height,), operand), step.origin
+    )
+    axes = [*kept[:-1], rank, kept[-1]]
+    places = [axes.index(axis) if axis in axes else None for axis in range(rank + 1)]
+    again = Load(sums, Affine.dense((*outer, parts, width)).select_axes(places))
+    rest = replace(step, core=Reduction(core.function, (parts,), again))
+    return Member(step, stage, {*crossed_buffers(stage, range(last)), *rest.buffers}, (rest,))
+
+
+def _is_worthwhile(group: Group, first: Step) -> bool:
+    stages = [each.stage for each in group.members]
+    buffers = {buffer for stage in stages for buffer in stage.buffers}
+    reduces = any(isinstance(stage.core, Reduction) for stage in stages)
+    is_group = len(stages) > 1 and group.members[0].step is first
+    return is_group and reduces and len(buffers) <= MAX_BUFFERS
+
+
+def _joined(members: Sequence[Member], rows: Shape, users: Counter[Buffer]) -> Kernel:
+    inside = Counter(buffer for each in members for buffer in each.stage.buffers)
+    crossed = {buffer for each in members for buffer in each.crossed}
+    core = Rows(tuple(each.stage for each in members), ())
+    local, room = [], STACK_BYTES * math.prod(rows)
+    for buffer in core.made:
+        is_private = inside[buffer] == users[buffer] and buffer.place is None
+        if is_private and buffer not in crossed and buffer.byte_size <= room:
+            local.append(buffer)
+            room -= buffer.byte_size
+    return Kernel(rows, (), replace(core, local=tuple(local)), core.stages[-1].origin)

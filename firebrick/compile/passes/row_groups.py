@@ -1,0 +1,126 @@
+"""Finds kernels that can take the same rows one after another, each row on its own."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from firebrick.compile.ir.affine import Affine, Shape, reordered
+from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Position, loads, walk
+from firebrick.compile.ir.kernel import Kernel, Product, Reduction, Scatter, Step
+
+
+@dataclass(frozen=True)
+class Member:
+    step: Step
+    stage: Kernel  # the step, under an index that has the rows as axes
+    crossed: set[Buffer]  # where one row may touch another's elements
+    rest: tuple[Kernel, ...] = ()  # what remains of the step once all rows are done
+
+
+@dataclass
+class Group:
+    """`before`, the members and `after`, in that order, do what the steps did."""
+
+    before: list[Step] = field(default_factory=list)
+    members: list[Member] = field(default_factory=list)
+    after: list[Step] = field(default_factory=list)
+
+
+class _Footprint:
+    """All that some steps touch, so that another is checked against them at once."""
+
+    def __init__(self) -> None:
+        self.touched: set[Buffer] = set()
+        self.written: set[Buffer] = set()
+
+    def add(self, step: Step) -> None:
+        self.touched.update(step.reads, step.writes)
+        self.written.update(step.writes)
+
+    def conflicts(self, step: Step) -> bool:
+        return not (self.written.isdisjoint(step.reads) and self.touched.isdisjoint(step.writes))
+
+
+def gather(
+    steps: Sequence[Step], wanted: Collection[Buffer], member: Callable[[Step], Member | None]
+) -> Group:
+    """Takes in the steps that touch a `wanted` buffer or follow from a member, where it can."""
+    group, inside, after = Group(), _Footprint(), _Footprint()
+    for step in steps:
+        follows, waits = inside.conflicts(step), after.conflicts(step)
+        may_join = not waits and (follows or any(b in wanted for b in step.reads | step.writes))
+        if may_join and (new := member(step)) and _fits(new, group.members):
+            group.members.append(new)
+            inside.add(new.step)
+        elif follows or waits:
+            group.after.append(step)
+            after.add(step)
+        else:
+            group.before.append(step)
+    return group
+
+
+def _fits(new: Member, members: Sequence[Member]) -> bool:
+    return all(
+        buffer not in new.step.writes and buffer not in old.step.writes
+        for old in members
+        for buffer in new.crossed | old.crossed
+        if all(buffer in each.step.reads | each.step.writes for each in (new, old))
+    )
+
+
+def by_rows(step: Step, rows: Shape) -> Member | None:
+    """The step with `rows` as its first axes, in the order of the memory that it writes."""
+    if not isinstance(step, Kernel):
+        return None
+    if not isinstance(core := step.core, Reduction | Product | Scatter | None):
+        return None
+    target, extents = step.stores[0].target, step.extents
+    order = [axis for axis in target.address.slowest_first() if step.shape[axis] > 1]
+    old = reordered(step.shape, order)
+    if (rest := remainder(old, math.prod(rows))) is None:
+        return None
+    new, rank = (*rows, *rest), len(step.shape)
+
+    def change(address: Affine) -> Affine | None:
+        more = extents if len(address.strides) > rank else ()
+        moved = address.select_axes([*order, *range(rank, len(address.strides))])
+        return moved.reshaped(old + more, new + more)
+
+    try:
+        stage = replace(step.reindexed(change), shape=new)
+    except NotLinearError:
+        return None
+    crossed = crossed_buffers(stage, range(len(rows)))
+    is_unsafe = isinstance(core, Scatter) and target.buffer in crossed
+    return None if is_unsafe else Member(step, stage, crossed)
+
+
+def remainder(shape: Shape, count: int) -> Shape | None:
+    """What is left of a shape when its first axes are divided into `count` rows."""
+    for axis, size in enumerate(shape):
+        if size > count and not size % count:
+            return (size // count, *shape[axis + 1 :])
+        if count % size:
+            return None
+        count //= size
+    return () if count == 1 else None
+
+
+def crossed_buffers(stage: Kernel, row_axes: Sequence[int]) -> set[Buffer]:
+    """All but those of which row n touches only the nth of as many equal parts."""
+    whole = stage.shape + stage.extents
+    rows = reordered(whole, row_axes)
+
+    def stays(load: Load) -> bool:
+        strides = load.address.strides + (0,) * (len(whole) - len(load.address.strides))
+        part, uneven = divmod(load.buffer.size, math.prod(rows))
+        own = Affine(0, reordered(strides, row_axes)).normalised(rows).strides
+        ends = [strides[axis] * (n - 1) for axis, n in enumerate(whole) if axis not in row_axes]
+        low, high = (load.address.offset + sum(f(end, 0) for end in ends) for f in (min, max))
+        # An index from data is safe for the first row and the last, so it cannot leave its row.
+        is_computed = load.indirect and any(isinstance(x, Position) for x in walk(load.indirect))
+        is_even = not uneven and own == tuple(part * n for n in Affine.dense(rows).strides)
+        return is_even and low >= 0 and high < part and not is_computed
+
+    return {load.buffer for load in loads(*stage.expressions) if not stays(load)}

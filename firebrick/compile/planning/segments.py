@@ -1,0 +1,128 @@
+"""Cuts programs into segments, and compiles equal segments once.
+
+A segment is one call from the runtime, which can move state in and out between two of them.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from firebrick.compile.ir.dispatches import Dispatch
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import kernels
+from firebrick.runtime import manifest
+
+# Of weights and gradients in a segment, unless one kernel alone has more. Paging needs that much.
+MAX_STATE_BYTES = 4 << 20
+# Segments that repeat have at least this many dispatches, since each call has a cost.
+SHORTEST = 16
+LEAST_REPEATS = 3
+_CONTEXT = 4
+
+Place = tuple[str, int, int]
+"""(arena, state or gradient; span; byte offset)"""
+
+
+def cut(dispatches: Sequence[Dispatch]) -> list[Sequence[Dispatch]]:
+    """Repeated blocks are cut alike. Between them, segments are as long as they may be."""
+    bounds = itertools.pairwise([0, *_anchors([each.form for each in dispatches]), len(dispatches)])
+    pieces = [piece for start, stop in bounds for piece in _capped(dispatches[start:stop])]
+    signatures = [_signature(piece)[0] for piece in pieces]
+    counts = Counter(signatures)
+    segments: list[Sequence[Dispatch]] = []
+    pairs = zip(pieces, signatures, strict=True)
+    for repeats, run in itertools.groupby(pairs, lambda pair: counts[pair[1]] >= LEAST_REPEATS):
+        members = [piece for piece, _ in run]
+        segments += members if repeats else _capped(list(itertools.chain(*members)))
+    return segments
+
+
+def _anchors(forms: Sequence[int]) -> Iterator[int]:
+    """Places chosen by their surroundings alone, so that a repeated block has the same ones."""
+    ranks = [hash(tuple(forms[at : at + _CONTEXT])) for at in range(len(forms))]
+    previous = 0
+    for at in range(SHORTEST, len(forms) - SHORTEST):
+        if at - previous >= SHORTEST and ranks[at] == min(ranks[at - SHORTEST : at + SHORTEST]):
+            yield (previous := at)
+
+
+def _capped(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
+    pieces: list[list[Dispatch]] = []
+    used: set[Buffer] = set()
+    for each in dispatches:
+        own = {buffer for buffer in each.buffers if buffer.place}
+        if not pieces or (own - used and used and _size(own | used) > MAX_STATE_BYTES):
+            pieces.append([])
+            used = set()
+        pieces[-1].append(each)
+        used |= own
+    return pieces
+
+
+def _size(buffers: set[Buffer]) -> int:
+    return sum(buffer.byte_size for buffer in buffers)
+
+
+def _signature(dispatches: Sequence[Dispatch]) -> tuple[Hashable, list[Buffer]]:
+    """Equal for segments that differ only in their buffers, which are listed by first use."""
+    numbers: dict[Buffer, int] = {}
+    signature = tuple(
+        (each.form, *[numbers.setdefault(buffer, len(numbers)) for buffer in each.buffers])
+        for each in dispatches
+    )
+    return signature, list(numbers)
+
+
+@dataclass
+class Function:
+    """One of a set of equal segments, and each of their calls."""
+
+    name: str
+    dispatches: Sequence[Dispatch]
+    buffers: list[Buffer]
+    calls: list[tuple[manifest.Segment, list[Place]]] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)  # of its arguments
+    places: dict[Buffer, tuple[int, int]] = field(default_factory=dict)  # (argument, offset)
+
+    def choose_arguments(self) -> None:
+        """Each costs time in every call, so buffers that always move together share one."""
+        _, first = self.calls[0]
+        together = defaultdict(list)
+        for number, (_, _, start) in enumerate(first):
+            moves = (places[number] for _, places in self.calls)
+            together[tuple((kind, span, at - start) for kind, span, at in moves)].append(number)
+        for moves, numbers in together.items():  # type: ignore[assignment]
+            base, size = min(first[number][2] for number in numbers), 0
+            for number in numbers:
+                buffer, offset = self.buffers[number], first[number][2] - base
+                self.places[buffer] = len(self.sizes), offset
+                size = max(size, offset + max(buffer.byte_size, 1))
+            self.sizes.append(size)
+            for (segment, _), (kind, span, move) in zip(self.calls, moves, strict=True):
+                segment["arguments"].append((kind, span, base + move, size))
+
+
+class Functions:
+    """The distinct segments of a whole brick."""
+
+    def __init__(self) -> None:
+        self.origins: dict[str, int] = {}  # numbered in order
+        self._by_signature: dict[Hashable, Function] = {}
+
+    def call(self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int]) -> manifest.Segment:
+        """Its arguments are filled in by `finish`."""
+        signature, buffers = _signature(dispatches)
+        new = Function(f"segment{len(self._by_signature)}", dispatches, buffers)
+        function = self._by_signature.setdefault(signature, new)
+        named = (next((k.origin for k in kernels([d.step]) if k.origin), "") for d in dispatches)
+        origins = [self.origins.setdefault(origin, len(self.origins)) for origin in named]
+        segment: manifest.Segment = {"function": function.name, "arguments": [], "origins": origins}
+        places = [buffer.place or (manifest.ARENA, 0, arena[buffer]) for buffer in buffers]
+        function.calls.append((segment, places))
+        return segment
+
+    def finish(self) -> list[Function]:
+        for function in self._by_signature.values():
+            function.choose_arguments()
+        return list(self._by_signature.values())

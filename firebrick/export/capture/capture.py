@@ -1,0 +1,281 @@
+"""Traces one call of the model, and its backward pass, into a functional ATen graph."""
+
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import _engine_run_backward
+
+from firebrick.export.capture.data_dependent import first_line, guarding_values
+from firebrick.export.capture.side_effects import (
+    check_carryover,
+    check_outside,
+    clear_caches_of,
+    refuse_taken,
+)
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.exclusion import exclusive
+from firebrick.export.ops.autocast import autocasting
+from firebrick.export.overrides.table import traceable
+from firebrick.export.python_state.outside import Outside
+from firebrick.export.pytrees import Arguments, flatten
+from firebrick.export.replica import Change, ModelTensors, Replica
+from firebrick.export.source_location import Origin, OriginFinder, origin_of_error
+from firebrick.export.trace.aliasing import DataAssignments
+from firebrick.export.trace.recorder import Recorder, current_tracer
+from firebrick.export.trace.rng import counter_randomness
+from firebrick.export.trace.tracer import (
+    functional,
+    outputs,
+    placeholders,
+    trace,
+    view_base,
+    written_arguments,
+)
+from firebrick.runtime.errors import BuildError, FirebrickError
+from firebrick.runtime.manifest import Tree, describe
+
+
+@dataclass(frozen=True)
+class Call:
+    """One way to call the model: `function(model, ...)` on one example."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: Arguments
+    is_loss: bool = False
+    parameters: Sequence[str] | None = None  # to differentiate by; None means eval mode
+    precision: str | None = None
+
+    @property
+    def training(self) -> bool:
+        return self.parameters is not None
+
+    @property
+    def scales_loss(self) -> bool:
+        """Small gradients would be lost in float16."""
+        return self.training and self.precision == "fp16"
+
+    def run(self, model: torch.nn.Module, leaves: Sequence[Any], scale: Any = 1.0) -> Any:
+        """The result, which for a loss is `(loss, aux)`.
+
+        In training, also runs backward, on `scale` times the loss.
+        """
+        # A loss may differentiate in eval mode too, as a gradient penalty does.
+        with torch.set_grad_enabled(self.is_loss):
+            with autocasting(self.precision):
+                result = self.arguments.call(lambda *a, **k: self.function(model, *a, **k), leaves)
+            if not self.is_loss:
+                return result
+            loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+                raise BuildError(
+                    f"The loss of {self.name} returned {_type_of(loss)}; it must return one float "
+                    "in a tensor, or (loss, aux)."
+                )
+            # Before the backward pass, since recomputation takes it for the end of the forward one.
+            scalar = loss.reshape(())
+            if self.training and loss.requires_grad:
+                # Tensor.backward would suspend our modes, which a checkpoint needs to run again.
+                seeds = (
+                    torch.ones_like(loss) * scale if self.scales_loss else torch.ones_like(loss),
+                )
+                _engine_run_backward(
+                    (loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
+                )
+            return scalar, aux
+
+
+@dataclass
+class Signature:
+    arguments: dict[str, Tree]
+    input_names: list[str]
+    result: Tree = field(default_factory=dict)
+    output_names: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Capture:
+    """The graph takes the state, the random key and the inputs. A loss scale ends the key.
+
+    It returns the outputs, the gradients, and then the state as the call leaves it.
+    """
+
+    module: fx.GraphModule
+    signature: Signature
+    state: list[str]
+    gradients: list[str]
+    python_changes: list[str] = field(default_factory=list)  # which a brick does not make
+    reads_outside: bool = False  # a clock or a counter, though no result depends on it
+
+
+@exclusive()
+def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | None:
+    """None if tracing had to stop at something that is refused."""
+    names, inputs = list(tensors.by_name), call.arguments.tensors()
+    signature = Signature(call.arguments.trees, list(call.arguments.leaves))
+    differentiated: list[str] = []
+    changes: list[Change] = []
+    recorders: list[Recorder] = []
+    find_origin, outside, seeded = OriginFinder(tensors.model), Outside(), list[int]()
+
+    def run(*fakes: Tensor) -> list[Any]:
+        state = dict(zip(names, fakes, strict=False))
+        key, *leaves = fakes[len(names) :]
+        replica, functions = Replica(tensors, state), tensors.functions_behind(call)
+        recorders.append(current_tracer())
+        with (
+            DataAssignments(leaves),
+            replica.active(training=call.training, function=functions) as model,
+            traceable(model),
+            guarding_values(refusals, find_origin) as value_of,
+            counter_randomness(key, value_of) as draws,
+            replica.watched(outside),
+        ):
+            scale = key[2].view(torch.float64).float() if call.scales_loss else 1.0
+            inverse = 1 / scale
+            result = call.run(model, leaves, scale)
+        results: dict[str, Any] = {}
+        signature.result = flatten(result, "output", results)
+        signature.output_names = list(results)
+        changes.extend(replica.changes)
+        seeded.extend(draws.seeded)
+        differentiated.extend(n for n in call.parameters or () if state[n].grad is not None)
+        gradients: list[Any] = [state[name].grad for name in differentiated]
+        if call.scales_loss:
+            gradients = [gradient * inverse for gradient in gradients]
+        final = replica.tensors()
+        for name, new in final.items():
+            _check_same_type(tensors.keys_of(name)[0], tensors.by_name[name], new)
+        _note_sharing(tensors, replica, state)
+        return [*map(torch.as_tensor, results.values()), *gradients, *final.values()]
+
+    before = len(refusals)
+    # torch logs a traceback for an error that it then raises, and that is reported below.
+    fake_log = logging.getLogger("torch._subclasses.fake_tensor")
+    fake_log.addFilter(quiet := lambda record: not record.exc_info)
+    try:
+        key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
+        try:
+            with torch.inference_mode(False):
+                module = trace(run, [*tensors.by_name.values(), key, *inputs], find_origin)
+        finally:
+            for recorder in recorders:
+                clear_caches_of(recorder)
+        if not _check_constants(module, tensors, inputs, refusals):
+            return None
+        tensors.sharing.trained.update(differentiated)
+        _check_sharing(module, tensors, refusals)
+        refuse_taken(outside.first("stream", "entropy"), refusals)
+        if len(refusals) == before:
+            check_carryover(tensors, call, changes, refusals)
+        if len(refusals) == before:
+            check_outside(tensors, call, outside, seeded, refusals)
+        changed = [change.name for change in changes]
+        module = functional(module)
+        if call.scales_loss:
+            _hoist(outputs(module.graph)[len(signature.output_names) :][: len(differentiated)])
+        return Capture(module, signature, names, differentiated, changed, bool(outside.uses))
+    except Exception as error:
+        if taken := outside.first("stream") or outside.first("counter"):
+            refuse_taken(taken, refusals)
+        elif isinstance(error, FirebrickError):
+            raise
+        elif isinstance(error, NotImplementedError):
+            refusals.add(origin_of_error(error), first_line(error))
+        # After a refusal the trace ran on made-up values, so its error says nothing new.
+        elif len(refusals) == before:
+            raise BuildError(
+                f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
+                f"  at {origin_of_error(error)}"
+            ) from error
+    finally:
+        fake_log.removeFilter(quiet)
+    return None
+
+
+def _hoist(unscalings: Sequence[fx.Node]) -> None:
+    """Next to what makes its gradient, each can be fused with that."""
+    for node in unscalings:
+        max(node.all_input_nodes).append(node)
+
+
+def _note_sharing(tensors: ModelTensors, replica: Replica, first: Mapping[str, Tensor]) -> None:
+    for name in replica.untied:
+        raise NotImplementedError(
+            f"{' and '.join(tensors.keys_of(name))} start as one tensor, which a brick stores "
+            "once, and the call binds them to different ones. Give each its own, with clone()."
+        )
+    final = replica.tensors()
+    tensors.sharing.add_ties(final)
+    tensors.sharing.rebound.update(name for name in final if final[name] is not first[name])
+    tensors.sharing.held |= replica.held
+
+
+def _check_sharing(module: fx.GraphModule, tensors: ModelTensors, refusals: Refusals) -> None:
+    names = dict(zip(placeholders(module.graph), tensors.by_name, strict=False))
+    bases = (view_base(each) for node in module.graph.nodes for each in written_arguments(node))
+    tensors.sharing.written.update(names[base] for base in bases if base in names)
+    for problem, *involved in tensors.sharing.problems():
+        keys = (tensors.keys_of(name)[0] if name in tensors.by_name else name for name in involved)
+        refusals.add(Origin(), problem.format(*keys))
+
+
+def _check_same_type(name: str, old: Tensor, new: Any) -> None:
+    if _type_of(new) != _type_of(old):
+        raise NotImplementedError(
+            f"the call turns the buffer {name} from {_type_of(old)} into {_type_of(new)}, and a "
+            "brick's state has fixed shapes. If it is set only once, run the model before building."
+        )
+
+
+def _type_of(value: Any) -> str:
+    return describe(value.dtype, value.shape) if isinstance(value, Tensor) else type(value).__name__
+
+
+def _check_constants(
+    module: fx.GraphModule,
+    tensors: ModelTensors,
+    inputs: Sequence[Tensor],
+    refusals: Refusals,
+) -> bool:
+    """Tensors from outside the state are frozen into the brick, which is wrong if they vary.
+
+    False if the graph is of no further use.
+    """
+    advice = "Make it a buffer with register_buffer."
+    varying = [
+        ("the example itself is used, not the argument that stands for it.", t) for t in inputs
+    ]
+    varying += [
+        (f"{name} is used through a tensor that shares its memory. Use the attribute itself.", t)
+        for name, t in tensors.by_name.items()
+    ]
+    by_memory = {
+        t.untyped_storage().data_ptr(): reason
+        for reason, t in varying
+        if t.numel() and not t.is_meta
+    }
+    for node in module.graph.nodes:
+        origin: Origin = node.meta.get("origin", Origin()).of("")
+        if node.op == "get_attr" and node.users:
+            constant = operator.attrgetter(node.target)(module)
+            if isinstance(constant, FakeTensor):
+                refusals.add(
+                    origin,
+                    "it uses a tensor that was kept from the body of a scan, or from an earlier "
+                    "call. Return it in the carry or in y, or run the model before building.",
+                )
+                return False
+            if isinstance(constant, Tensor) and (
+                reason := by_memory.get(constant.untyped_storage().data_ptr())
+            ):
+                refusals.add(origin, reason)
+        if any(view_base(written).op == "get_attr" for written in written_arguments(node)):
+            refusals.add(origin, f"it changes a tensor that is not part of the state. {advice}")
+    return True

@@ -1,0 +1,286 @@
+"""Refuses calls whose results depend on what an earlier call left in Python.
+
+A brick repeats the first call for ever. That is right for a model that only logs or caches, and
+wrong for one that counts its steps, so the calls that leave something are tried in eager torch. So
+are those that read a clock or seed a generator.
+"""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from firebrick.export.capture.out_of_core import for_eager, stand_in, streaming, values_of
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.python_state.outside import Outside, Use
+from firebrick.export.python_state.snapshot import Place
+from firebrick.export.python_state.unknowns import Lengths, make_unknown
+from firebrick.export.pytrees import flatten
+from firebrick.export.replica import Change, ModelTensors, Replica
+from firebrick.export.source_location import Origin, is_model_code
+from firebrick.export.tensors.deferred import DeferredTensor, digest_of
+from firebrick.export.tensors.lazy import LazyTensor
+from firebrick.export.trace.fake_cache import is_fake
+from firebrick.export.trace.recorder import Recorder
+from firebrick.export.trace.rng import counter_randomness
+from firebrick.export.trace.unsafe_ops import CheckedOperands
+
+if TYPE_CHECKING:
+    from firebrick.export.capture.capture import Call
+
+# Seconds between two readings of the clock: enough to change the minute, the weekday and the year.
+_DELAYS = (71.3, 3.6e5 + 0.7, 3.3e8 + 0.1)
+
+
+def refuse_taken(use: Use | None, refusals: Refusals) -> None:
+    """The call has taken a value that would be another one next time."""
+    if use and use.kind == "entropy":
+        reason = f"the call draws from {use.name}, which a brick would do only once."
+        refusals.add(use.origin, f"{reason} Draw with torch's own functions, or give it a seed.")
+    elif use:
+        refusals.add(
+            use.origin,
+            f"the call depends on what it takes from {use.name}, and a brick would keep the first "
+            "value for ever. Make that value an input, or count in a buffer.",
+        )
+
+
+def check_outside(
+    tensors: ModelTensors, call: "Call", outside: Outside, seeded: list[int], refusals: Refusals
+) -> None:
+    """A call may time itself, and draw from a seed of its own, if its results stay the same.
+
+    `outside` and `seeded` are from its trace.
+    """
+    if not (clock := outside.first("clock")) and not seeded:
+        return
+    expected = _run(_fresh(tensors), call, seeded=(again := list[int]()))
+    # A trace draws once for a loop's body or for all private examples, and eager for each.
+    if not set(again) <= set(seeded):
+        reason = "the call draws from a torch.Generator whose state differs from call to call."
+        refusals.add(Origin(), f"{reason} Draw without generator=, or seed it in the call.")
+    elif clock and any(_differs(expected, _fresh(tensors), call, delay=d) for d in _DELAYS):
+        refuse_taken(clock, refusals)
+
+
+def check_carryover(
+    tensors: ModelTensors, call: "Call", changes: list[Change], refusals: Refusals
+) -> None:
+    """Tries `call` after, and before, itself and every call that was captured earlier."""
+    pairs = [(writer, call) for writer in tensors.python_writers.values()]
+    # Other shapes of one call usually leave the same things.
+    kind = call.name, call.training, frozenset(change.name for change in changes)
+    if changes and kind not in tensors.python_writers:
+        tensors.python_writers[kind] = call
+        pairs += [(call, reader) for reader in (call, *tensors.captured)]
+    tensors.captured.append(call)
+    for writer, reader in pairs:
+        if culprits := _culprits(tensors, writer, reader):
+            refusals.add(_line_of(culprits[0], tensors, writer), _reason(culprits))
+            return
+
+
+def _reason(culprits: list[Change]) -> str:
+    name = " or ".join(dict.fromkeys(change.name for change in culprits))
+    if culprits[0].place.kind == "value":
+        return (
+            f"the call draws from or writes to {name}, which a brick would do only once. "
+            "Draw with torch's own functions and no generator, and keep what changes in a buffer."
+        )
+    if culprits[0].place.kind == "autograd":
+        return (
+            f"the call leaves {name} with other hooks or another requires_grad, and the next call "
+            "depends on that. Set them before building, or undo them before the call ends."
+        )
+    return (
+        f"{name} changes here, in Python, and the next call uses it; a brick would keep "
+        "its present value for ever. Make it a buffer with register_buffer, or an input. "
+        "If it is set only once, run the model before building."
+    )
+
+
+def _culprits(tensors: ModelTensors, writer: "Call", reader: "Call") -> list[Change]:
+    """What `writer` leaves and `reader` depends on."""
+    expected, replica = _run(_fresh(tensors), reader), _fresh(tensors)
+    # What a training call keeps of the weights is out of date after the update.
+    trained = [replica.tensors()[name] for name in writer.parameters or ()]
+    moved = {id(each): each for each in trained if not isinstance(each, LazyTensor)}
+
+    def differs(context: Callable[[], AbstractContextManager[Any]]) -> bool:
+        # The replica does not put back a container that one of its calls has made.
+        kept, left = replica.carried, {place: place.read() for place, _ in moving}
+        _reset(replica, tensors, in_place=moved)
+        try:
+            return _differs(expected, replica, reader, context=context)
+        finally:
+            replica.carried = kept
+            for place, contents in left.items():
+                place.write(contents)
+
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor in moved.values():
+                tensor.mul_(0.875).add_(0.015625)
+        _run(replica, writer, varied=True)
+    except Exception:  # the model does not take the varied example
+        _run(replica := _fresh(tensors), writer)
+    first = replica.changes
+    try:
+        _run(replica, writer)
+    except Exception:
+        return first
+    moving, growth = replica.changes, _growth(replica)
+    # No unknown can stand for these.
+    if restless := [c for c in moving if c.place.kind == "value" or c.key == "requires_grad"]:
+        return restless
+    lengths = Lengths(growth)
+    distance = next((d for d in lengths.distances() if differs(partial(lengths.at, d))), None)
+    if distance:
+        return list({change.place: change for change in moving if change.place in growth}.values())
+    if distance is None and not (moving and differs(partial(_with_unknown, moving))):
+        return []
+    return next(([c] for c in moving if differs(partial(_with_unknown, [c]))), first)
+
+
+def _growth(replica: Replica) -> dict[Place, int]:
+    """1 for each container that the last call made longer, and -1 for each that it made shorter."""
+    by_container = {id(place.container): now for place, now in replica.carried.items()}
+    growth = {}
+    for place in {change.place for change in replica.changes if change.place.container is not None}:
+        now = by_container.get(id(place.container), place.read())
+        if difference := len(now) - len(replica.start.contents[place]):
+            growth[place] = 1 if difference > 0 else -1
+    return growth
+
+
+def _with_unknown(changes: list[Change]) -> AbstractContextManager[None]:
+    make_unknown(changes)
+    return nullcontext()
+
+
+def _reset(replica: Replica, tensors: ModelTensors, in_place: Container[int]) -> None:
+    """Gives its tensors the model's values. Those `in_place`, by id, keep their memory."""
+    replica.unbind()
+    for name, tensor in replica.tensors().items():
+        tensor.grad, own = None, _own(tensors, name)
+        if isinstance(tensor, LazyTensor) and isinstance(own, LazyTensor):
+            tensor.history = own.history
+        elif id(tensor) in in_place:
+            with torch.inference_mode(False), torch.no_grad():
+                tensor.copy_(own)
+        else:
+            tensor.data = own
+
+
+def _differs(expected: list[Any], replica: Replica, call: "Call", **options: Any) -> bool:
+    try:
+        torch.testing.assert_close(_run(replica, call, **options), expected, equal_nan=True)
+    except Exception:
+        return True
+    return False
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Or a digest, of one that is not in memory."""
+    if isinstance(values := values_of(tensor), DeferredTensor):
+        return torch.from_numpy(digest_of(values))
+    return torch.tensor(values)
+
+
+def _own(tensors: ModelTensors, name: str) -> Tensor:
+    return stand_in(for_eager(tensors, name, tensors.values(name), streams=tensors.is_large))
+
+
+def _fresh(tensors: ModelTensors) -> Replica:
+    return Replica(tensors, {name: _own(tensors, name) for name in tensors.by_name})
+
+
+def _run(
+    replica: Replica,
+    call: "Call",
+    *,
+    varied: bool = False,
+    delay: float = 0.0,
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    seeded: list[int] | None = None,
+) -> list[Any]:
+    """All that the call yields, as copies. It adds its seeded draws to `seeded`."""
+    leaves = [_varied(leaf) if varied else leaf.clone() for leaf in call.arguments.tensors()]
+    with (
+        torch.inference_mode(False),
+        replica.active(
+            training=call.training, function=replica.originals.functions_behind(call)
+        ) as model,
+        streaming(replica.tensors().values()),
+        CheckedOperands(),
+        counter_randomness(torch.tensor([0, int(varied)])) as draws,
+        replica.watched(Outside(delay)),
+        context(),
+    ):
+        result = call.run(model, leaves)
+    if seeded is not None:
+        seeded += draws.seeded
+    outputs: dict[str, Any] = {}
+    flatten(result, "output", outputs)
+    state = replica.tensors()
+    gradients = [state[name].grad for name in call.parameters or ()]
+    found = (*outputs.values(), *state.values(), *gradients)
+    return [None if each is None else _copy(torch.as_tensor(each)) for each in found]
+
+
+def _varied(leaf: Tensor) -> Tensor:
+    """Other values, that stay between 0 and 1 if these do."""
+    if leaf.is_floating_point():
+        return leaf * 0.75 + torch.linspace(0.05, 0.2, leaf.numel()).reshape(leaf.shape)
+    return leaf.flatten().roll(1).reshape(leaf.shape)
+
+
+def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> Origin:
+    """Steps through the model's code until it has made the change."""
+    replica, found = _fresh(tensors), list[Origin]()
+    watched: list[Place] = []
+    running: list[Origin] = []  # the current line of each of the model's frames
+
+    def step(frame: FrameType, event: str, _: Any) -> Any:
+        if found or not is_model_code(frame.f_code.co_filename):
+            return None
+        names = (p.name(k) for p in watched for k in p.changed_keys(replica.start.contents[p]))
+        if change.name in names:
+            found.extend(running[-1:])
+        if event != "call":
+            running.pop()
+        if event != "return":
+            running.append(Origin(frame.f_code.co_filename, frame.f_lineno))
+        return step
+
+    def watch() -> AbstractContextManager[None]:
+        watched.extend(place for place in replica.start.contents if place.path == change.place.path)
+        sys.settrace(step)
+        return nullcontext()
+
+    tracer = sys.gettrace()
+    try:
+        with suppress(Exception):  # the refusal stands without its line
+            _run(replica, call, context=watch)
+    finally:
+        sys.settrace(tracer)
+    return found[0] if found else Origin()
+
+
+def clear_caches_of(finished: Recorder) -> None:
+    """Or the next trace, and the user's own next call, would be given that tensor."""
+    # The search walks every object in the process, so it needs a reason.
+    if not any(node.op == "call_function" for node in finished.still_held()):
+        return
+    kind = functools._lru_cache_wrapper
+    for function in (each for each in gc.get_referrers(kind) if type(each) is kind):
+        if any(map(is_fake, tree_leaves(gc.get_referents(function)))):
+            function.cache_clear()

@@ -1,0 +1,287 @@
+"""A whole recipe as flat graphs and plain arrays."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from firebrick.export.calls import loss_calls, method_calls, predict_calls
+from firebrick.export.capture.capture import Call, Capture, capture
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.dp_sgd.calls import PrivateCall, settings_of
+from firebrick.export.dp_sgd.data_sets import refuse_data_sets
+from firebrick.export.dp_sgd.programs import private_program
+from firebrick.export.dropped_writes import check_dropped_writes
+from firebrick.export.microbatch import (
+    Split,
+    UnsplittableError,
+    require_splittable,
+    splits_of,
+    weight_calls,
+)
+from firebrick.export.ops.autocast import is_half
+from firebrick.export.optimizers import ImportedOptimizer
+from firebrick.export.passes.decompose import Traces
+from firebrick.export.program import FlatProgram, flatten_capture
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.export.tensors.deferred import Values
+from firebrick.export.weights.peft import adapter_of
+from firebrick.export.weights.sources import tensors_of
+from firebrick.runtime.errors import BuildError, UnsupportedError
+from firebrick.runtime.manifest import Adapter, TrainerProgress
+from firebrick.runtime.optimizers import moments_in_use
+from firebrick.runtime.privacy.accountant import Privacy
+
+
+@dataclass
+class ExportedEntry:
+    programs: list[FlatProgram]
+    positional: bool
+    batch_axis: int | None = None
+    splits: dict[int, list[Split]] = field(default_factory=dict)  # by the program's position
+    weights: list[FlatProgram] = field(default_factory=list)  # each program's batch_weight
+
+
+@dataclass
+class ExportedObjective:
+    gradient: ExportedEntry
+    evaluate: ExportedEntry | str  # or why there is none
+    optimizer: ImportedOptimizer
+    clip_norm: float | None
+    unsplit: str  # why a program has no splits, if one has none
+    average_decay: float | None
+    privacy: Privacy | None
+
+    def __post_init__(self) -> None:
+        self.trained = {name: None for flat in self.gradient.programs for name in flat.gradients}
+
+    def progress(self) -> TrainerProgress:
+        steps = {name: self.optimizer.steps[name] for name in self.trained}
+        return {
+            "param_groups": self.optimizer.groups,
+            "clip_norm": None if self.clip_norm is None else float(self.clip_norm),
+            "step_count": max(steps.values(), default=0),
+            "last_norm": None,
+            "steps": steps,
+            "average_decay": None if self.average_decay is None else float(self.average_decay),
+        }
+
+
+@dataclass
+class Exported:
+    tensors: dict[str, Values]  # in order of first use
+    state_keys: dict[str, str]
+    predict: ExportedEntry | None
+    methods: dict[str, ExportedEntry]
+    objectives: dict[str, ExportedObjective]
+    adapter: Adapter | str | None
+
+    def programs(self) -> list[FlatProgram]:
+        objectives = self.objectives.values()
+        entries = [o.gradient for o in objectives] + [self.predict, *self.methods.values()]
+        entries += [o.evaluate for o in objectives if not isinstance(o.evaluate, str)]
+        splits = [
+            split for o in objectives for each in o.gradient.splits.values() for split in each
+        ]
+        pieces = [flat for split in splits for flat in (split.weight, split.gradient)]
+        pieces += [flat for o in objectives for flat in o.gradient.weights]
+        return [flat for entry in entries if entry for flat in entry.programs] + pieces
+
+
+def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusals) -> Exported:
+    """`keep` says which ops the back end takes; the others are decomposed or refused."""
+    exporter = _Exporter(recipe, keep, refusals)
+    arrays = _arrays(exporter.tensors)
+    exported = Exported(
+        tensors={},
+        state_keys=exporter.tensors.state_keys,
+        objectives={name: exporter.objective(name) for name in recipe.objectives},
+        predict=exporter.predict(),
+        adapter=adapter_of(exporter.tensors),
+        methods={
+            name: exporter.entry(method_calls(recipe, name), refusals, commits=True)
+            for name in recipe.methods
+        },
+    )
+    _check_one_average(exported.objectives)
+    _check_own_moments(recipe, exported.objectives)
+    programs = exported.programs()
+    if exported.predict:
+        check_dropped_writes(exporter.tensors, exported.predict.programs, programs, refusals)
+    _check_no_overlap(arrays, {name for flat in programs for name in flat.gradients | flat.writes})
+    for flat in programs:
+        exported.tensors |= {
+            name: arrays[name] if name in arrays else flat.constants[name] for name in flat.state
+        }
+    exported.tensors |= arrays
+    return exported
+
+
+class _Exporter:
+    def __init__(self, recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusals) -> None:
+        self.tensors = tensors_of(recipe)
+        self._recipe, self._keep, self._refusals = recipe, keep, refusals
+        self._traces: Traces = {}
+
+    def entry(self, calls: Sequence[Call], refusals: Refusals, *, commits: bool) -> ExportedEntry:
+        captures = list(filter(None, (capture(self.tensors, call, refusals) for call in calls)))
+        if any(objective.privacy for objective in self._recipe.objectives.values()):
+            for captured in captures:
+                refuse_data_sets(captured, self.tensors)
+        flats = [
+            flatten_capture(c, self._keep, self._traces, refusals, commits=commits)
+            for c in captures
+        ]
+        return ExportedEntry(list(filter(None, flats)), calls[0].arguments.positional)
+
+    def predict(self) -> ExportedEntry | None:
+        if not (calls := predict_calls(self._recipe)):
+            return None
+        entry = self.entry(calls, self._refusals, commits=False)
+        entry.batch_axis = self._recipe.batch_axis
+        for flat in entry.programs:
+            if entry.batch_axis is not None:
+                _check_rows(flat, entry.batch_axis)
+        return entry
+
+    def objective(self, name: str) -> ExportedObjective:
+        objective, before = self._recipe.objectives[name], len(self._refusals)
+        optimizer = ImportedOptimizer(objective.optimizer, self.tensors)
+        calls = loss_calls(self._recipe, name, list(optimizer.group_of))
+        privacy = objective.privacy and settings_of(objective)
+        if privacy:
+            splits = objective.batch_weight is not None and objective.micro_batches
+            gradient = self._private(calls, splits=splits)
+        else:
+            gradient = self.entry(calls, self._refusals, commits=True)
+        _check_master_weights(self.tensors, gradient)
+        if len(self._refusals) == before and not all(flat.gradients for flat in gradient.programs):
+            raise BuildError(
+                f"The loss of objective {name} gives no gradient to any of its optimizer's "
+                "parameters. They are frozen, or the loss is detached from them."
+            )
+        unsplit = self._split(objective, calls, gradient) if len(self._refusals) == before else ""
+        evaluate = self._evaluation(name)
+        if weighing := weight_calls(objective, calls):
+            gradient.weights = self.entry(weighing, self._refusals, commits=False).programs
+        if not isinstance(evaluate, str):
+            evaluate.weights = gradient.weights
+        return ExportedObjective(
+            gradient,
+            evaluate,
+            optimizer,
+            objective.clip_norm,
+            unsplit,
+            objective.average_decay,
+            privacy,
+        )
+
+    def _private(self, calls: Sequence[Any], *, splits: bool) -> ExportedEntry:
+        def export(call: Call) -> FlatProgram | None:
+            found = self.entry([call], self._refusals, commits=True).programs
+            return None if self._refusals else found[0]
+
+        def flatten(made: Capture) -> FlatProgram | None:
+            return flatten_capture(made, self._keep, self._traces, self._refusals, commits=True)
+
+        found = list(
+            filter(None, (private_program(c, export, flatten, splits=splits) for c in calls))
+        )
+        entry = ExportedEntry([flat for flat, _ in found], calls[0].arguments.positional)
+        entry.splits = {number: pieces for number, (_, pieces) in enumerate(found) if pieces}
+        return entry
+
+    def _split(self, objective: Objective, calls: Sequence[Call], entry: ExportedEntry) -> str:
+        def export(call: Call, refusals: Refusals) -> FlatProgram | None:
+            return next(iter(self.entry([call], refusals, commits=call.is_loss).programs), None)
+
+        model, axis, reason = self._recipe.model, self._recipe.batch_axis or 0, ""
+        for number, (call, whole) in enumerate(zip(calls, entry.programs, strict=True)):
+            try:
+                if isinstance(call, PrivateCall):  # it has come with its pieces
+                    require_splittable(objective, whole, call.rows, 0)
+                else:
+                    entry.splits[number] = splits_of(objective, model, call, whole, axis, export)
+            except UnsplittableError as error:
+                reason = str(error)
+        return reason
+
+    def _evaluation(self, name: str) -> ExportedEntry | str:
+        """Training does not need this form of the loss, so its failure does not stop a build."""
+        refusals = Refusals()
+        try:
+            entry = self.entry(loss_calls(self._recipe, name, None), refusals, commits=False)
+        except BuildError as error:
+            return str(error)
+        return refusals.report() if refusals else entry
+
+
+def _arrays(tensors: ModelTensors) -> dict[str, Values]:
+    arrays = {}
+    for name in tensors.by_name:
+        try:
+            arrays[name] = tensors.values(name)
+        except (NotImplementedError, TypeError) as error:
+            raise UnsupportedError(f"Firebrick cannot hold {name}: {error}") from error
+    return arrays
+
+
+def _check_master_weights(tensors: ModelTensors, gradient: ExportedEntry) -> None:
+    for name in (name for flat in gradient.programs for name in flat.gradients):
+        if is_half(weight := tensors.by_name[name]):
+            raise UnsupportedError(
+                f"{name} is trained and is {weight.dtype}, in which small updates are lost. "
+                'Make it float32, and give the Recipe precision="bf16" or "fp16".'
+            )
+
+
+def _check_no_overlap(tensors: dict[str, Values], changing: set[str]) -> None:
+    """A brick would give two tensors over the same memory a copy each, and let them drift."""
+    arrays = {name: each for name, each in tensors.items() if isinstance(each, np.ndarray)}
+    by_address = sorted(arrays, key=lambda name: arrays[name].ctypes.data)
+    for first, second in itertools.pairwise(name for name in by_address if arrays[name].size):
+        if changing & {first, second} and np.shares_memory(arrays[first], arrays[second]):
+            raise UnsupportedError(
+                f"{first} and {second} are different tensors over the same memory. "
+                "Tie them by assigning the parameter itself: a.weight = b.weight."
+            )
+
+
+def _check_own_moments(recipe: Recipe, objectives: dict[str, ExportedObjective]) -> None:
+    for first, second in itertools.combinations(objectives, 2):
+        if recipe.objectives[first].optimizer is not recipe.objectives[second].optimizer:
+            continue
+        optimizer = objectives[first].optimizer
+        for name in sorted(objectives[first].trained.keys() & objectives[second].trained.keys()):
+            if moments_in_use(optimizer.kind, optimizer.groups[optimizer.group_of[name]]):
+                raise UnsupportedError(
+                    f"The objectives {first} and {second} share an optimizer, but each would keep "
+                    f"its own moments of {name}. Give each its own optimizer, or make them one "
+                    "objective."
+                )
+
+
+def _check_one_average(objectives: dict[str, ExportedObjective]) -> None:
+    averaging = [name for name, each in objectives.items() if each.average_decay is not None]
+    for first, second in itertools.combinations(averaging, 2):
+        if both := objectives[first].trained.keys() & objectives[second].trained.keys():
+            raise UnsupportedError(
+                f"The objectives {first} and {second} would each keep an average of {min(both)}. "
+                "Give average_decay to one of them."
+            )
+
+
+def _check_rows(flat: FlatProgram, axis: int) -> None:
+    shapes = [node.meta["val"].shape for node in flat.inputs]
+    rows = next((shape[axis] for shape in shapes if len(shape) > axis), 0)
+    if not rows:
+        raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
+    for name, node in zip(flat.signature.output_names, flat.outputs, strict=True):
+        if (shape := list(node.meta["val"].shape))[axis : axis + 1] != [rows]:
+            raise BuildError(
+                f"batch_axis is {axis} and the example has {rows} rows, but {name} has shape "
+                f"{shape}. Every output needs one row for each row of the input."
+            )

@@ -1,0 +1,1 @@
+"""Recipes from what other tools have saved."""

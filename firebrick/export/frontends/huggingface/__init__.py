@@ -1,0 +1,1 @@
+"""Recipes for the checkpoints of the transformers library."""

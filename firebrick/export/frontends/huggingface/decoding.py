@@ -1,0 +1,161 @@
+"""Methods that run a transformers decoder a few tokens at a time, over a cache in its buffers."""
+
+import inspect
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+
+from firebrick.export.calls import method_calls
+from firebrick.export.capture.capture import capture
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.recipe import Method, Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.export.weights.decoder_caches import cache_buffers, register_cache
+
+PREFILL_TOKENS = 32
+_PROBE_TOKENS = 5
+
+
+class _Slots(nn.Module):
+    """One layer's keys and values."""
+
+    def __init__(self, layer: Any, capacity: int) -> None:
+        super().__init__()
+        for name in ("keys", "values"):
+            rows, heads, _, width = getattr(layer, name).shape
+            register_cache(self, name, torch.zeros(rows, heads, capacity, width))
+
+
+class _Layer(StaticLayer):
+    """A sliding window needs no layer of its own: the model's mask applies it."""
+
+    def __init__(self, slots: Any, position: Tensor, end: Tensor) -> None:
+        super().__init__(max_cache_len=slots.keys.shape[2])
+        self.keys, self.values, self.device = slots.keys, slots.values, slots.keys.device
+        self.cumulative_length, self.is_initialized = position.clone(), True
+        self._end = end
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Later slots read as zeros, since a mask does not hide one that has overflowed."""
+        keys, values = super().update(*args, **kwargs)
+        is_later = (torch.arange(self.max_cache_len) >= self._end).unsqueeze(1)
+        return keys.masked_fill(is_later, 0), values.masked_fill(is_later, 0)
+
+
+def decoding_methods(model: Any, length: int) -> dict[str, Method]:
+    """Gives the model a cache for `length` tokens. Warns and gives none if that would be wrong."""
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PREFILL_TOKENS))
+    count = min(_PROBE_TOKENS, length)
+    prefill, decode = partial(_prefill, length=length), partial(_decode, length=length)
+    methods = {
+        "prefill": Method(prefill, (tokens, torch.tensor(0), torch.tensor(count))),
+        "decode": Method(decode, (tokens[:, :1], torch.tensor(0))),
+    }
+    try:
+        with torch.no_grad():
+            _add_cache(model, tokens, count, length)
+        refusals, (call,) = Refusals(), method_calls(Recipe(model, methods=methods), "decode")
+        capture(ModelTensors(model), call, refusals)
+        refusals.raise_if_any()
+    except Exception as error:  # each architecture objects to a fixed cache in its own way
+        model.key_value_cache = None
+        warnings.warn(
+            f"{type(model).__name__} cannot run over a cache of fixed size, so its brick has no "
+            f"prefill or decode; generate with predict. {error}",
+            stacklevel=3,
+        )
+        return {}
+    return methods
+
+
+def _add_cache(model: Any, tokens: Tensor, count: int, length: int) -> None:
+    """Sizes the cache by the model's own, and checks that both give the same logits."""
+    plain = model(input_ids=tokens[:, :count], use_cache=True)
+    layers = _layers_of(plain)
+    if count > 1 and "position_ids" in inspect.signature(model.forward).parameters:
+        _require_lasting_keys(model, tokens[:, :count], length)
+    capacity = length + -length % PREFILL_TOKENS
+    model.key_value_cache = nn.ModuleList(_Slots(layer, capacity) for layer in layers)
+    register_cache(model.key_value_cache, "filled", torch.tensor(0))
+    first = max(count - 2, 1)
+    logits = [_prefill(model, tokens, torch.tensor(0), torch.tensor(first), length=length)]
+    logits += [
+        _decode(model, tokens[:, [i]], torch.tensor(i), length=length) for i in range(first, count)
+    ]
+    expected = plain.logits[0, first - 1 :]
+    if not _is_close(torch.cat(logits), expected):
+        raise NotImplementedError("It gives other logits with one.")
+    for buffer in cache_buffers(model):
+        buffer.zero_()
+
+
+def _layers_of(output: Any) -> list[Any]:
+    kept = next((value for value in output.values() if isinstance(value, Cache)), None)
+    layers = getattr(kept, "layers", [None])
+    if not {type(layer) for layer in layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        raise NotImplementedError("It keeps more than keys and values.")
+    return layers
+
+
+def _require_lasting_keys(model: Any, tokens: Tensor, length: int) -> None:
+    """Rotary factors that depend on the last position would change the keys of earlier tokens."""
+
+    def earlier_keys(last: int) -> Tensor:
+        positions = torch.tensor([[*range(tokens.shape[1] - 1), last]])
+        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        layers = _layers_of(model(input_ids=tokens, use_cache=True, **inputs))
+        return torch.cat([layer.keys[:, :, :-1].flatten() for layer in layers])
+
+    # The short sequence comes last, since the model keeps the factors that it last used.
+    if not _is_close(earlier_keys(length - 1), earlier_keys(tokens.shape[1] - 1)):
+        raise NotImplementedError(
+            f"Its rotary factors change within {length} tokens. A shorter length has a cache."
+        )
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
+
+
+def _prefill(
+    model: Any, input_ids: Tensor, position: Tensor, count: Tensor, *, length: int
+) -> Tensor:
+    """Takes the first `count` tokens at `position`, and returns the logits after the last.
+
+    The others fill later slots, which the causal mask hides until real tokens overwrite them.
+    """
+    tokens = input_ids.shape[1]
+    fits = (position >= 0) & (count >= 1) & (count <= tokens) & (position + count <= length)
+    torch.ops.aten._assert_async.msg(
+        fits, f"An index is out of range: the cache holds {length} tokens, and a call 1 to {tokens}"
+    )
+    filled = model.key_value_cache.filled
+    torch.ops.aten._assert_async.msg(
+        position <= filled, "position is past the tokens that the cache holds; start again from 0"
+    )
+    filled.copy_(position + count)
+    last = (count - 1).reshape(1)
+    layers = [_Layer(slots, position, position + count) for slots in model.key_value_cache]
+    optional = {
+        "position_ids": (position + torch.arange(tokens)).clamp(max=length - 1).unsqueeze(0),
+        "logits_to_keep": last,
+    }
+    accepted = inspect.signature(model.forward).parameters
+    # transformers renamed this argument during version 5.
+    cache = {"cache" if "cache" in accepted else "past_key_values": Cache(layers=layers)}
+    logits = model(
+        input_ids=input_ids,
+        attention_mask=torch.ones(1, layers[0].max_cache_len, dtype=torch.int64),
+        use_cache=True,
+        **cache,
+        **{name: value for name, value in optional.items() if name in accepted},
+    ).logits
+    return (logits if logits.shape[1] == 1 else logits.index_select(1, last))[:, 0]
+
+
+def _decode(model: Any, input_ids: Tensor, position: Tensor, *, length: int) -> Tensor:
+    return _prefill(model, input_ids, position, torch.ones_like(position), length=length)

@@ -1,0 +1,218 @@
+"""Recipes for the checkpoints of the transformers library."""
+
+import inspect
+import os
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firebrick.runtime.errors import BuildError, MissingExtraError
+
+try:
+    import transformers
+except ModuleNotFoundError as error:
+    raise MissingExtraError(
+        f"Hugging Face models need {error.name}, which is not installed. "
+        'Install the hf extra: pip install ".[build,hf]" in Firebrick\'s source folder.'
+    ) from error
+
+from firebrick.export.frontends.huggingface.decoding import decoding_methods
+from firebrick.export.frontends.huggingface.heads import (
+    HEADS,
+    Batch,
+    classify_at_last_end_token,
+    classify_at_last_token,
+    no_training,
+    scoring_layers,
+)
+from firebrick.export.frontends.huggingface.saving import save_pretrained
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.weights.peft import SavedAdapter, add_lora
+from firebrick.export.weights.pretrained import load_pretrained
+from firebrick.runtime.privacy.accountant import Privacy
+
+_IMAGE_SIZE = 224  # for the convolutional models, whose configs give none
+_SAMPLES_PER_FRAME = 320
+# What a config that names no architecture is taken for, if its kind of model has such a head.
+_USUAL = (
+    "text2text-generation",
+    "speech-to-text",
+    "fill-mask",
+    "text-generation",
+    "image-classification",
+)
+
+
+def from_huggingface(
+    repo: str | os.PathLike[str],
+    *,
+    task: str | None = None,
+    batch_size: int = 1,
+    length: int = 128,
+    train: bool = False,
+    lr: float = 5e-5,
+    average_decay: float | None = None,
+    privacy: Privacy | None = None,
+    lora: int | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+) -> Recipe:
+    """A recipe for a Hub repository, a saved folder, or a config file (with random weights).
+
+    `task` defaults to the checkpoint's own. `length` counts tokens, and is also how many a
+    decoder's cache holds. `lora` is the rank of a new adapter, and `adapter` one that peft saved.
+
+    Raises BuildError, with their names, if the checkpoint or the adapter lacks tensors or has
+    others. Only the head of another `task` starts at random.
+    """
+    if task is not None and task not in HEADS:
+        raise BuildError(f"task is {task!r}; it must be one of {', '.join(HEADS)}.")
+    for name, count in {"batch_size": batch_size, "length": length}.items():
+        if not isinstance(count, int) or count < 1:
+            raise BuildError(f"{name} is {count!r}; it must be a positive integer.")
+    if not lr >= 0:
+        raise BuildError(f"lr is {lr}; it must be at least 0.")
+    extras: Any = {"average_decay": average_decay, "privacy": privacy}
+    for name in (name for name, value in extras.items() if value is not None and not train):
+        raise BuildError(f"{name} is for the fine-tuning step; pass train=True to build one.")
+    if lora is not None and adapter is not None:
+        raise BuildError("lora makes a new adapter and adapter loads a saved one; give only one.")
+    # New heads and examples come out the same each time, so that verify can make them again.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        saved = None if adapter is None else SavedAdapter(adapter)
+        task = task or (saved.task if saved else None)
+        model, task = _load(os.fspath(repo), task, train, saved)
+        if lora is not None:
+            add_lora(model, task, lora)
+        if saved:
+            saved.add_to(model)
+        inputs = _inputs(model, batch_size, length)
+        objective = None
+        if train:
+            loss, batch, weight = (HEADS[task].training if task else no_training)(model, inputs)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+            objective = Objective(
+                loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
+            )
+        model.save_pretrained = partial(save_pretrained, model)
+        methods = decoding_methods(model, length) if task == "text-generation" else {}
+    # A model of both texts and images, such as CLIP, compares each row with every other.
+    batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
+    return Recipe(model, inputs, objective, methods=methods, batch_axis=batch_axis)
+
+
+def _load(
+    repo: str, asked: str | None, train: bool, adapter: SavedAdapter | None
+) -> tuple[Any, str | None]:
+    try:
+        config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
+        task = asked or _task_of(config)
+        regularisers = _regularisers(config) if train else {}
+        config.update({name: type(value)(0) for name, value in regularisers.items()})
+        kind = _class_for(task, config) if task else getattr(transformers, config.architectures[0])
+        if kind is None:
+            raise BuildError(
+                f"transformers cannot load {repo} for {task}: {config.model_type} has no such head."
+            )
+        is_other = kind.__name__ not in (config.architectures or ())
+        new_head = asked not in (None, "feature-extraction") and is_other
+        if adapter and (labels := adapter.labels_for(kind, config)):
+            config.num_labels, new_head = labels, True
+        model = load_pretrained(kind, repo, config, new_head=new_head)
+    except (OSError, ValueError, ImportError) as error:
+        raise BuildError(f"transformers cannot load {repo}: {error}") from error
+    model.replaced_settings = [(model.config, *pair) for pair in regularisers.items()]
+    # Or predict would return every layer's keys and values beside the logits.
+    for module in model.modules():
+        for setting in ("use_cache", "use_mems_eval", "use_mems_train"):
+            if getattr(getattr(module, "config", None), setting, False):
+                model.replaced_settings.append((module.config, setting, True))
+                setattr(module.config, setting, False)
+    if (
+        config.is_encoder_decoder
+        and hasattr(model, "classification_head")
+        and hasattr(model, "model")
+    ):
+        model.forward = partial(classify_at_last_end_token, model)
+    elif task == "text-classification" and scoring_layers(model):
+        model.forward = partial(classify_at_last_token, model)
+    return model.eval(), task
+
+
+def _class_for(task: str, config: Any) -> Any:
+    found = getattr(transformers, HEADS[task].auto_class)._model_mapping.get(type(config), None)
+    if not isinstance(found, tuple):
+        return found
+    return next((kind for kind in found if kind.__name__ in (config.architectures or ())), found[0])
+
+
+def _task_of(config: Any) -> str | None:
+    """None for a head that is none of the tasks', which can still predict."""
+    saved = getattr(transformers, (config.architectures or [""])[0], None)
+    if saved is None:
+        return next((task for task in _USUAL if _class_for(task, config)), "feature-extraction")
+    return next((task for task in HEADS if _class_for(task, config) is saved), None)
+
+
+def _regularisers(config: Any) -> dict[str, Any]:
+    """Those that choose in Python what to run, which a compiled step cannot follow."""
+    found = {
+        name: value
+        for name, value in config.to_dict().items()
+        if value and (name.endswith("layerdrop") or name == "apply_spec_augment")
+    }
+    for name, value in found.items():
+        warnings.warn(f"The checkpoint has {name}={value}; it trains without.", stacklevel=4)
+    return found
+
+
+def _inputs(model: Any, rows: int, length: int) -> Batch:
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    text = config.get_text_config()
+    vision = getattr(config, "vision_config", getattr(config, "encoder", config))
+    main = model.main_input_name
+    inputs: Batch = {}
+    if main == "input_ids":
+        limit = getattr(text, "max_position_embeddings", None) or length
+        if 0 < limit < length:
+            raise BuildError(f"length is {length}, but this model takes at most {limit} tokens.")
+        inputs["input_ids"] = _tokens(text, rows, length)
+        if "attention_mask" in accepted:
+            # With padding, so that verification sees the mask at work.
+            kept = torch.randint(length // 2, length, (rows, 1)).clamp(min=2)
+            inputs["attention_mask"] = (torch.arange(length) < kept).long()
+        if "token_type_ids" in accepted and getattr(text, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = (torch.arange(length) >= length // 2).long().repeat(rows, 1)
+    if main == "pixel_values" or (vision is not config and "pixel_values" in accepted):
+        size = getattr(vision, "image_size", _IMAGE_SIZE)
+        sides = (size, size) if isinstance(size, int) else size
+        inputs["pixel_values"] = torch.randn(rows, getattr(vision, "num_channels", 3), *sides)
+    if main == "input_values":
+        inputs[main] = torch.randn(rows, length * _SAMPLES_PER_FRAME)
+    if main == "input_features" and hasattr(config, "num_mel_bins"):
+        inputs[main] = torch.randn(rows, config.num_mel_bins, 2 * config.max_source_positions)
+    if not inputs:
+        raise BuildError(
+            f"{type(model).__name__} takes {main}, for which Firebrick cannot make an example. "
+            "Load the model and write a Recipe for it."
+        )
+    # A classifier over an encoder and a decoder makes the decoder's input itself.
+    if (
+        config.is_encoder_decoder
+        and (model.can_generate() or model.base_model is model)
+        and "decoder_input_ids" in accepted
+    ):
+        inputs["decoder_input_ids"] = _tokens(text, rows, length)
+    return inputs
+
+
+def _tokens(config: Any, rows: int, length: int) -> Tensor:
+    """Ordinary ones, ending as a tokenizer would: some heads look for the end token."""
+    tokens = torch.randint(min(4, config.vocab_size - 1), config.vocab_size, (rows, length))
+    end = getattr(config, "eos_token_id", None)
+    if isinstance(end, int) and end < config.vocab_size:
+        tokens[:, -1] = end
+    return tokens

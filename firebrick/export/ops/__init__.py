@@ -1,0 +1,1 @@
+"""Ops of Firebrick's own, which a graph holds beside ATen's."""

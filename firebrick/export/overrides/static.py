@@ -1,0 +1,115 @@
+"""Functions whose results have fixed shapes, though torch reads values or selects on the way."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from firebrick.export.decompositions.selection import listed
+from firebrick.export.overrides.table import substitutes
+
+aten = torch.ops.aten
+
+
+@substitutes(F.gaussian_nll_loss)
+def _gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, **options: Any
+) -> Tensor:
+    if not isinstance(var, Tensor):
+        var = torch.full_like(input, var)
+    aten._assert_async.msg(~(var < 0).any(), "A variance is negative")
+    var = var.unsqueeze(-1) if var.shape == input.shape[:-1] != input.shape else var
+    # The floor changes the value and not the gradient.
+    var = torch.where(var < options["eps"], var - var.detach() + options["eps"], var)
+    loss = (var.log() + (input - target) ** 2 / var) * 0.5
+    loss = loss + math.log(2 * math.pi) / 2 if options["full"] else loss
+    reductions: dict[str, Any] = {"mean": loss.mean, "sum": loss.sum, "none": loss.clone}
+    return reductions[options["reduction"]]()
+
+
+@substitutes(F.linear_cross_entropy)
+def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
+    """The options choose a chunked op for the same values."""
+    return F.linear_cross_entropy(*args, **kwargs)
+
+
+@substitutes(torch.index_fill, Tensor.index_fill)
+def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return input.masked_fill(listed(input, dim, index), value)
+
+
+@substitutes(torch.index_put, Tensor.index_put)
+def _index_put(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """One mask. The gradient of `values` would otherwise select by it."""
+    if len(indices) != 1 or (mask := indices[0]).dtype != torch.bool:
+        return torch.index_put(input, tuple(indices), values, accumulate)
+    row = input.shape[mask.ndim :]
+    spread = mask.reshape(*mask.shape, *[1] * len(row))
+    if values.ndim > len(row) and (count := values.shape[-len(row) - 1]) != 1:
+        aten._assert_async.msg(mask.sum() == count, f"A mask must select {count} places")
+        values = input.detach().masked_scatter(spread, values.expand(count, *row))
+    return torch.where(spread, input + values if accumulate else values, input).view_as(input)
+
+
+@substitutes(torch.istft, Tensor.istft)
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """When traced, torch's own leaves out its check of the window, and divides by zero."""
+    options = center, normalized, onesided, length, return_complex
+    result = torch.istft(input, n_fft, hop_length, win_length, window, *options)
+    hop, frames = hop_length or n_fft // 4, input.shape[-1]
+    squares = torch.ones(win_length or n_fft) if window is None else window.detach() ** 2
+    left = (n_fft - len(squares)) // 2
+    squares = F.pad(squares, (left, n_fft - len(squares) - left)).expand(frames, n_fft)
+    overlaps = aten.unfold_backward(squares, [n_fft + hop * (frames - 1)], 0, n_fft, hop)
+    used = overlaps[n_fft // 2 * center :][: result.shape[-1]]
+    problem = "The windows of istft add up to zero at some sample, so it has no inverse"
+    aten._assert_async.msg(~(used.abs() < 1e-11).any(), problem)
+    return result
+
+
+@substitutes(torch.combinations)
+def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    if r == 0:
+        return torch.combinations(input, 0)
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    places = torch.tensor(list(choose(range(len(input)), r)), dtype=torch.int64)
+    return input[places.reshape(-1, r)]
+
+
+@substitutes(torch.cov, Tensor.cov)
+def _cov(
+    input: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:
+    given = [each for each in (fweights, aweights) if each is not None]
+    if not given:
+        return torch.cov(input, correction=correction)
+    x, weights = torch.atleast_2d(input), given[0] * given[1] if len(given) == 2 else given[0]
+    total = weights.sum()
+    if weights.numel():
+        valid = (given[0].amin() >= 0) & (given[-1].amin() >= 0) & (total != 0)
+        aten._assert_async.msg(valid, "A covariance's weights are negative or all zero")
+    lost = 1 if aweights is None or not correction else (weights * aweights).sum() / total
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    freedom = (total - correction * lost).clamp(min=0)
+    return (centred @ (centred * weights).T.conj() / freedom).squeeze()

@@ -1,0 +1,300 @@
+"""Rewrites a graph until it holds only the ops that a back end takes as they are.
+
+Each op is traced through its decomposition once for each set of shapes, and then copied in. The
+result speaks of values alone: no op in it depends on how torch would lay out memory, and none
+computes with complex numbers or halves.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from firebrick.export.decompositions.complex_table import (
+    complex_decompositions_for,
+    complex_from_parts,
+    complex_parts,
+    is_complex,
+)
+from firebrick.export.decompositions.table import decompositions_for, is_overridden
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.dtypes import unsupported
+from firebrick.export.loops import primitive as loop
+from firebrick.export.ops import autocast, strided
+from firebrick.export.passes.decomposition_tracer import Parts, Value, trace_decomposition
+from firebrick.export.source_location import Origin
+from firebrick.export.trace.recorder import Graph
+from firebrick.export.trace.tracer import outputs, whole_storage
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Traces = dict[Hashable, fx.GraphModule | str]
+"""Each decomposition's graph for some arguments, or why it has none."""
+
+_SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
+_STRIDED: dict[Any, Callable[..., Tensor]] = {
+    aten.as_strided.default: strided.read,
+    aten.as_strided_copy.default: strided.read,
+    prims.as_strided.default: strided.read,
+    aten.as_strided_scatter.default: strided.write,
+    prims.as_strided_scatter.default: strided.write,
+}
+
+
+class Expansion:
+    """Builds `graph`. Its constants become placeholders, listed in `constants`."""
+
+    def __init__(self, keep: Callable[[Any], bool], traces: Traces, refusals: Refusals) -> None:
+        self.graph = Graph()
+        self.constants: dict[fx.Node, Tensor] = {}
+        self.halves: set[torch.dtype] = set()  # that any value had
+        self._keep, self._traces, self._refusals = keep, traces, refusals
+        self._open: set[Hashable] = set()
+
+    def placeholder(self, example: Tensor) -> fx.Node:
+        node = self.graph.placeholder("input")
+        node.meta["val"] = autocast.wide_example(example)
+        return node
+
+    def inline(
+        self, source: fx.GraphModule, inputs: Sequence[fx.Node], origin: Origin | None = None
+    ) -> list[Any]:
+        """Copy in a functional graph, and return the nodes of its outputs."""
+        results = self._inline(source, list(map(self._apart, inputs)), origin)
+        is_optional = lambda node: getattr(node, "target", None) is autocast.may_round  # noqa: E731
+        return [self._whole(each.args[0] if is_optional(each) else each) for each in results]
+
+    def finish(self, results: Sequence[fx.Node]) -> None:
+        self.graph.output(list(results))
+        live = set(live_nodes(self.graph))
+        for node in reversed(self.graph.nodes):
+            if node not in live and node.op != "placeholder":
+                self.graph.erase_node(node)
+
+    def _inline(
+        self, source: fx.GraphModule, inputs: Sequence[Value], origin: Origin | None
+    ) -> list[Any]:
+        values: dict[fx.Node, Any] = {}
+        supply, live = iter(inputs), set(live_nodes(source.graph))
+        for node in source.graph.nodes:
+            if node.op == "placeholder":
+                values[node] = self._marked(node, next(supply), origin)
+            elif node.op == "output" or node not in live:
+                continue
+            elif node.op == "get_attr":
+                constant = self._constant(operator.attrgetter(node.target)(source), origin)
+                values[node] = self._marked(node, constant, origin)
+            elif node.target is operator.getitem:
+                values[node] = self._marked(node, values[node.args[0]][node.args[1]], origin)
+            else:
+                copy = self._copy(node, values, origin or node.meta["origin"])
+                values[node] = self._marked(node, copy, origin)
+        return fx.map_arg(outputs(source.graph), values.__getitem__)
+
+    def _marked(self, node: fx.Node, value: Any, origin: Origin | None) -> Any:
+        """`value` is the node's, in float32 if that was a half."""
+        example: Any = node.meta.get("val")
+        if not autocast.is_half(example):
+            return value
+        self.halves.add(example.dtype)
+        op, origin = autocast.rounding_after(node), origin or node.meta.get("origin", Origin())
+        return self._node(op, (value, example.dtype), {}, value.meta["val"], origin)
+
+    def _exact(self, value: Any, half: torch.dtype, origin: Origin) -> Any:
+        """A node or a number, as the nearest value of that half."""
+        if not isinstance(value, fx.Node):
+            return torch.tensor(float(value), dtype=torch.float64).to(half).item()
+        example = torch.empty(value.meta["val"].shape, dtype=torch.float32, device="meta")
+        wide = self._node(aten._to_copy.default, [value], {"dtype": torch.float32}, example, origin)
+        return self._node(autocast.rounded, (wide, half), {}, example, origin)
+
+    def _copy(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
+        op: Any = node.target
+        example = autocast.wide_example(node.meta.get("val"))
+        if op in _STRIDED:
+            return self._strided(node, values, origin)
+        args: Any
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        if autocast.needs_bits(node):
+            self._refusals.add(origin, "it needs the bits of a 16-bit float; use float32")
+            return self._zeros(example, origin)
+        if getattr(example, "dtype", None) is torch.complex32:
+            self._refusals.add(origin, unsupported(torch.complex32))
+            wide = torch.empty(example.shape, dtype=torch.complex64, device="meta")
+            return self._zeros(wide, origin)
+        compared = [
+            self._exact(*x, origin) for x in zip(args, autocast.compared_as(node), strict=False)
+        ]
+        args = *compared, *args[len(compared) :]
+        args, kwargs = autocast.wide_arguments(node, args, kwargs)
+        if op is aten.view.default or op is aten._unsafe_view.default:
+            op = aten.reshape.default
+        if op is complex_from_parts:
+            return Parts(args[0], args[1], {"val": example, "origin": origin})
+        if op is complex_parts:
+            return [args[0].real, args[0].imaginary]
+        if op is loop.scan:
+            return self._loop(args, example, origin)
+        if _involves_complex(node):
+            candidates = complex_decompositions_for(op)
+        elif self._keep(op) and not is_overridden(op):
+            return self._node(op, args, kwargs, example, origin)
+        else:
+            candidates = decompositions_for(op)
+        return self._decompose(op, candidates, args, kwargs, example, origin)
+
+    def _loop(self, args: Any, example: Any, origin: Origin) -> Any:
+        if not self._keep(loop.scan):
+            return self._decompose(loop.scan, [loop.unrolled], args, {}, example, origin)
+        inner = Expansion(self._keep, self._traces, self._refusals)
+        inner._open = self._open
+        args = loop.expanded_arguments(args, origin, inner, lambda c: self._constant(c, origin))
+        self.halves |= inner.halves
+        return self._node(loop.scan, args, {}, example, origin)
+
+    def _strided(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
+        viewed, example = node.all_input_nodes[0], autocast.wide_example(node.meta["val"])
+        rule = _STRIDED[node.target]
+        if (base := whole_storage(viewed) if rule is strided.read else viewed) is None:
+            self._refusals.add(
+                origin, "it views part of a tensor as another dtype or conjugated; clone it first"
+            )
+            return self._zeros(example, origin)
+        layout = (base.meta["val"].stride(), base.meta["val"].storage_offset())
+        rest = fx.map_arg(node.args[1:], values.__getitem__)
+        args = (values[base], *layout, viewed.meta["val"].storage_offset(), *rest)
+        return self._decompose(node.target, [rule], args, dict(node.kwargs), example, origin)
+
+    def _decompose(
+        self,
+        op: Any,
+        candidates: Sequence[Callable[..., Any]],
+        args: Any,
+        kwargs: Any,
+        example: Any,
+        origin: Origin,
+    ) -> Any:
+        is_one = isinstance(example, Tensor)
+        results = [
+            each
+            for each in ([example] if is_one else tree_leaves(example))
+            if isinstance(each, Tensor)
+        ]
+        if results and not any(each.numel() for each in results):
+            return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
+        inputs: list[Value] = []
+        form, reason = _fingerprint((args, list(kwargs.items())), inputs), ""
+        for candidate in candidates:
+            key = (op, candidate, form)
+            if key in self._open:
+                continue  # it led back to itself
+            if key not in self._traces:
+                leaves, structure = tree_flatten((args, kwargs))
+                self._traces[key] = trace_decomposition(candidate, leaves, structure, example)
+            if isinstance(traced := self._traces[key], str):
+                reason = reason or traced
+                continue
+            self._open.add(key)
+            values = iter(self._inline(traced, inputs, origin))
+            self._open.remove(key)
+            if is_one:
+                return next(values)
+            return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
+        needs = "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
+        leaves = tree_leaves((args, kwargs))
+        if any(isinstance(each, Parts) or is_complex(each) for each in (*leaves, *results)):
+            self._refusals.add(origin, (reason or "it is not supported for complex values") + needs)
+            return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
+        if not self._keep(op):
+            self._refusals.add(origin, (reason or "this op is not supported") + needs)
+        return self._node(op, args, kwargs, example, origin)
+
+    def _node(self, op: Any, args: Any, kwargs: Any, example: Any, origin: Origin) -> Any:
+        node = self.graph.call_function(op, tuple(args), dict(kwargs))
+        node.meta.update(val=example, origin=origin)
+        if not isinstance(example, tuple | list):
+            return node
+        return [
+            self._node(operator.getitem, (node, i), {}, e, origin) for i, e in enumerate(example)
+        ]
+
+    def _constant(self, value: Any, origin: Origin | None) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        value = value.float() if autocast.is_half(value) else value
+        if value.is_complex():
+            z = value.detach().resolve_conj()
+            real, imaginary = (self._constant(part, origin) for part in (z.real, z.imag))
+            return Parts(real, imaginary, {"val": value, "origin": origin or Origin()})
+        if value.numel() == 1:
+            args = (list(value.shape), value.item())
+            return self._node(
+                aten.full.default, args, {"dtype": value.dtype}, value, origin or Origin()
+            )
+        self.constants[node := self.placeholder(value)] = value.detach()
+        return node
+
+    def _zeros(self, example: Tensor, origin: Origin) -> Any:
+        """Also stands for a refused value, so that the rest can still be looked at."""
+        real, meta = _real(example), {"val": example, "origin": origin}
+        args = (list(real.shape), 0)
+        node = self._node(aten.full.default, args, {"dtype": real.dtype}, real, origin)
+        return Parts(node, node, meta) if is_complex(example) else node
+
+    def _apart(self, node: fx.Node) -> Value:
+        """A complex tensor enters and leaves the graph as pairs of reals, which is its memory."""
+        if not is_complex(example := node.meta["val"]):
+            return node
+        meta = {"val": example, "origin": node.meta.get("origin", Origin())}
+        pairs = self._node(aten.view_as_real.default, [node], {}, _real(example, 2), meta["origin"])
+        real, imaginary = (
+            self._node(aten.select.int, (pairs, -1, side), {}, _real(example), meta["origin"])
+            for side in (0, 1)
+        )
+        return Parts(real, imaginary, meta, node)
+
+    def _whole(self, value: Any) -> Any:
+        if not isinstance(value, Parts):
+            return value
+        if value.whole is None:
+            example, origin = value.meta["val"], value.meta["origin"]
+            columns = [
+                self._node(aten.unsqueeze.default, (part, -1), {}, _real(example, 1), origin)
+                for part in (value.real, value.imaginary)
+            ]
+            pairs = self._node(aten.cat.default, (columns, -1), {}, _real(example, 2), origin)
+            value.whole = self._node(aten.view_as_complex.default, [pairs], {}, example, origin)
+        return value.whole
+
+
+def live_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Those that an output or a check depends on, last first."""
+    needed: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in needed or node.op == "output" or node.target in _SIDE_EFFECTS:
+            needed.update(node.all_input_nodes)
+            yield node
+
+
+def _involves_complex(node: fx.Node) -> bool:
+    result = node.meta.get("val")
+    results = result if isinstance(result, tuple | list) else [result]
+    inputs = (source.meta.get("val") for source in node.all_input_nodes)
+    return any(map(is_complex, (*results, *inputs, *node.args)))
+
+
+def _real(z: Tensor, *last: int) -> Tensor:
+    return torch.empty((*z.shape, *last), dtype=z.dtype.to_real(), device="meta")
+
+
+def _fingerprint(argument: Any, values: list[Value]) -> Hashable:
+    """Adds its values to `values`, in order."""
+    if isinstance(argument, Value):
+        values.append(argument)
+        return argument.meta["val"].shape, argument.meta["val"].dtype
+    if isinstance(argument, list | tuple):
+        return tuple(_fingerprint(part, values) for part in argument)
+    return repr(argument)

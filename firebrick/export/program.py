@@ -1,0 +1,97 @@
+"""A captured call as a graph of primitives, with its inputs and results told apart."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import fx
+
+from firebrick.export.capture.capture import Capture, Signature
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.dtypes import numpy_dtype, to_numpy
+from firebrick.export.ops.autocast import PRECISIONS
+from firebrick.export.passes.decompose import Expansion, Traces
+from firebrick.export.source_location import Origin
+from firebrick.export.trace import tracer
+from firebrick.runtime.manifest import RESERVED_PREFIX, describe
+
+
+@dataclass
+class FlatProgram:
+    graph: fx.Graph
+    signature: Signature
+    state: dict[str, fx.Node]  # what it reads, constants included, in order of first use
+    constants: dict[str, np.ndarray]
+    key: fx.Node
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    gradients: dict[str, fx.Node]
+    writes: dict[str, fx.Node]
+    dropped_writes: list[str]
+    half: str | None  # the coarsest that any value has
+    scales_loss: bool
+    controls: int = 0  # how many of the last inputs the runtime supplies itself
+    captured: Capture | None = None  # kept if it has dropped writes
+
+
+def flatten_capture(
+    captured: Capture,
+    keep: Callable[[Any], bool],
+    traces: Traces,
+    refusals: Refusals,
+    *,
+    commits: bool,
+) -> FlatProgram | None:
+    """Without `commits`, writes to the state hold only within the call."""
+    expansion = Expansion(keep, traces, refusals)
+    sources = [
+        expansion.placeholder(n.meta["val"]) for n in tracer.placeholders(captured.module.graph)
+    ]
+    results = iter(expansion.inline(captured.module, sources))
+    outputs = [next(results) for _ in captured.signature.output_names]
+    gradients = {name: next(results) for name in captured.gradients}
+    state = dict(zip(captured.state, sources, strict=False))
+    key, *inputs = sources[len(state) :]
+    changed = {
+        name: new for name, new in zip(state, results, strict=True) if new is not state[name]
+    }
+    writes = changed if commits else {}
+    expansion.finish([*outputs, *gradients.values(), *writes.values()])
+    constants = {}
+    try:
+        for node in (*inputs, *outputs):
+            numpy_dtype(node.meta["val"].dtype)
+        for node, tensor in expansion.constants.items():
+            if node.users:
+                name = _constant_name(array := np.array(to_numpy(tensor), order="C"))
+                constants[name] = array
+                node.replace_all_uses_with(state.setdefault(name, node))
+    except NotImplementedError as error:
+        refusals.add(Origin(), str(error))
+        return None
+    final = iter(tracer.outputs(expansion.graph))
+    names = {node: name for name, node in state.items()}
+    used = {names[s]: s for n in expansion.graph.nodes for s in n.all_input_nodes if s in names}
+    return FlatProgram(
+        graph=expansion.graph,
+        signature=captured.signature,
+        state=used,
+        constants=constants,
+        key=key,
+        inputs=inputs,
+        outputs=[next(final) for _ in outputs],
+        gradients={name: next(final) for name in gradients},
+        writes={name: next(final) for name in writes},
+        dropped_writes=[name for name in changed if name not in writes],
+        half=next((name for name, half in PRECISIONS.items() if half in expansion.halves), None),
+        scales_loss=len(key.meta["val"]) > 2,
+        captured=captured if len(changed) > len(writes) else None,
+    )
+
+
+def _constant_name(array: np.ndarray) -> str:
+    """By content, so that programs share it."""
+    digest = hashlib.sha256(describe(array.dtype, array.shape).encode() + array.tobytes())
+    return f"{RESERVED_PREFIX}constant/{digest.hexdigest()[:20]}"

@@ -1,0 +1,130 @@
+"""What a model keeps in Python and not in its tensors: attributes, closures, globals, generators.
+
+A trace freezes all of it. A snapshot tells when it has changed, and can put it back.
+"""
+
+import copy
+import itertools
+import operator
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from firebrick.export.python_state.outside import is_outside
+from firebrick.export.python_state.places import SCALARS, Contents, Place, value_place
+from firebrick.export.python_state.reach import parts_of, places_in
+
+__all__ = ["Contents", "Place", "Snapshot", "global_hooks", "random_generators"]
+
+# Unless values are watched, anything longer is taken for a data set that happens to be in reach.
+_MOST_ITEMS = 100_000
+
+
+class Snapshot:
+    """Of all that can be reached from `roots`, which may be places themselves.
+
+    `values` is for code that outlives the call: it also watches loose tensors' values.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], *, values: bool = False) -> None:
+        self.contents: dict[Place, Contents] = {}
+        self._values, self._seen, self._own = values, dict[int, Any](), set[int]()
+        self.loose: list[Tensor] = []  # those that are neither a root's parameters nor its buffers
+        self.reaches_outside = False  # to something that cannot be put back, such as an iterator
+        self._add(roots, [])
+
+    def again(self, roots: Mapping[str, Any]) -> "Snapshot":
+        """Of the present, with more roots. Only what has changed is walked."""
+        new = copy.copy(self)
+        new.contents, new._seen, new.loose = dict(self.contents), dict(self._seen), list(self.loose)
+        new._add(roots, [item for place in self._suspects() for item in new._read(place)])
+        return new
+
+    def changes(self) -> dict[Place, list[Any]]:
+        return {p: keys for p in self._suspects() if (keys := p.changed_keys(self.contents[p]))}
+
+    def restore(self) -> dict[Place, Contents]:
+        """Returns what it overwrote."""
+        overwritten = {place: place.read() for place in self.changes()}
+        for place in overwritten:
+            place.write(self.contents[place])
+        return overwritten
+
+    def _add(self, roots: Mapping[str, Any], found: list[tuple[str, Any]]) -> None:
+        for model in (root for root in roots.values() if isinstance(root, nn.Module)):
+            self._own = self._own.union(map(id, (*model.parameters(), *model.buffers())))
+        pending = deque([*roots.items(), *found])
+        while pending:
+            path, value = pending.popleft()
+            if not isinstance(value, SCALARS) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                pending += self._enter(path, value)
+        self._mappings = [place.mapping for place in self.contents if place.mapping is not None]
+        self._others = [place for place in self.contents if place.mapping is None]
+        self._sizes, self._items = list(map(len, self._mappings)), list(self._all_items())
+
+    def _suspects(self) -> list[Place]:
+        # This runs on every call of a jitted module, so dicts are first compared all together.
+        if self._sizes == list(map(len, self._mappings)) and all(
+            map(operator.is_, self._items, self._all_items())
+        ):
+            return [place for place in self._others if self._is_suspect(place)]
+        return [place for place in self.contents if self._is_suspect(place)]
+
+    def _is_suspect(self, place: Place) -> bool:
+        before, now = self.contents[place], place.read() if place.mapping is None else place.mapping
+        return bool(before or len(now)) and not _identical(now, before)
+
+    def _read(self, place: Place) -> list[tuple[str, Any]]:
+        """Returns what it holds that has yet to be entered."""
+        self.contents[place] = contents = place.read()
+        return [
+            (place.path_of(key), item)
+            for key, item in (contents.items() if place.kind != "value" else ())
+            if not isinstance(item, SCALARS) and id(item) not in self._seen
+        ]
+
+    def _all_items(self) -> Iterator[Any]:
+        chain = itertools.chain.from_iterable
+        return itertools.chain(chain(self._mappings), chain(map(dict.values, self._mappings)))
+
+    def _enter(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Place):
+            yield from self._read(value)
+            return
+        is_sized = isinstance(value, dict | list | tuple | set | deque | np.ndarray)
+        if is_sized and not self._values and _size(value) > _MOST_ITEMS:
+            return
+        self.reaches_outside |= is_outside(value)
+        if isinstance(value, Tensor) and id(value) not in self._own:
+            self.loose.append(value)
+            if self._values:
+                self._read(value_place(path, lambda: Tensor.numpy(value, force=True), None))
+        if isinstance(value, nn.Module):
+            yield from ((f"{path}.{k}".lstrip("."), child) for k, child in value.named_children())
+        for place in places_in(path, value, values=self._values):
+            yield from self._read(place)
+        yield from ((path, part) for part in parts_of(value))
+
+
+def random_generators() -> dict[str, Any]:
+    return {"random": random._inst, "numpy.random": np.random.mtrand._rand}
+
+
+def global_hooks() -> dict[str, Any]:
+    """Those that torch runs for every module."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return {"the global hooks": tuple(getattr(torch_module, f"_global_{k}_hooks") for k in kinds)}
+
+
+def _size(value: Any) -> int:
+    return value.size if isinstance(value, np.ndarray) else len(value)
+
+
+def _identical(a: Contents, b: Contents) -> bool:
+    return list(dict.keys(a)) == list(b) and all(map(operator.is_, dict.values(a), b.values()))

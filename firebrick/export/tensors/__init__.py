@@ -1,0 +1,1 @@
+"""Tensors whose values are read or computed only when they are needed."""

@@ -1,0 +1,57 @@
+"""A weight as int8, times a scale for each output channel and one for each input channel.
+
+With the first alone, a few large input channels set every row's step: GPT-2 then loses 3% in
+perplexity, and with both under 1%.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from firebrick.export.tensors.deferred import DeferredTensor, Values, read
+from firebrick.export.tensors.lazy import History, LazyTensor
+
+_LEAST_SCALE = 1e-18  # for a channel of zeros. Its square is still a normal float32.
+
+
+def quantized(weight: Tensor, output_axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Whole numbers from -127 to 127, as floats, and the two scales. The channels lie first."""
+
+    def largest(x: Tensor, axis: int) -> Tensor:
+        others = [other for other in range(x.ndim) if other != axis]
+        return x.abs().amax(others, keepdim=True).clamp_min(_LEAST_SCALE)
+
+    input_scale = largest(weight, 1 - output_axis)
+    scale = largest(level := weight / input_scale, output_axis) / 127
+    return (level / scale).round(), scale, input_scale
+
+
+def dequantized(integers: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
+    if isinstance(integers, LazyTensor):
+        scales = scale.numpy(force=True), input_scale.numpy(force=True)
+        return LazyTensor(History.of(Dequantized((integers.history, *scales), scales[0].dtype)))
+    return integers.to(scale.dtype) * scale * input_scale
+
+
+def fake_quantized(weight: Tensor, output_axis: int) -> Tensor:
+    """The values that int8 would give, with the gradient of the weight itself."""
+    fixed = weight.detach()
+    with torch.enable_grad():
+        return dequantized(*quantized(fixed.float(), output_axis)).to(weight) + (weight - fixed)
+
+
+class Dequantized(DeferredTensor):
+    def __init__(self, parts: Sequence[Values], dtype: np.dtype) -> None:
+        super().__init__(parts[0].shape, dtype)
+        self.parts = parts
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        width = math.prod(self.shape[1:])
+        first, last = start // width, math.ceil(stop / width)
+        rows = read(self.parts[0], first * width, last * width).reshape(-1, *self.shape[1:])
+        for scale in map(np.asarray, self.parts[1:]):
+            rows = rows * (scale[first:last] if len(scale) > 1 else scale)
+        return rows.ravel()[start - first * width : stop - first * width].astype(self.dtype)

@@ -1,0 +1,1 @@
+"""Records the ATen ops that a function runs on fake tensors."""

@@ -1,0 +1,188 @@
+"""Writes down the ATen ops that run on fake tensors.
+
+It does the part of make_fx that static shapes need, in a fraction of the time: no proxies and no
+generated Python.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from firebrick.export.source_location import Origin
+from firebrick.export.trace.fake_cache import Fakes, is_fake
+from firebrick.export.trace.symbolic_zeros import SymbolicZeros
+
+aten = torch.ops.aten
+
+EXPANDED_AT_ONCE: dict[Any, Callable[..., Any]] = {}
+"""Ops that cannot wait for expansion: they read eager's strides, or are checks with no result."""
+
+# A graph names every view as one. These hide that they make one, or make it in place.
+_VIEWS = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten.as_strided_.default: aten.as_strided.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+}
+
+# The slot for tracers: below every other mode, and above fake tensors.
+_SLOT = torch._C._TorchDispatchModeKey.PROXY
+
+
+class Graph(fx.Graph):
+    """Makes nodes without fx's checks of their names and arguments, which take most of its time."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._made = 0
+
+    def create_node(
+        self,
+        op: str,
+        target: Any,
+        args: Any = None,
+        kwargs: Any = None,
+        name: str | None = None,
+        type_expr: Any = None,
+    ) -> fx.Node:
+        self._made += 1
+        node = fx.Node(self, f"{op}_{self._made}", op, target, args or (), kwargs or {}, type_expr)
+        self._insert(node)
+        self._find_nodes_lookup_table.insert(node)
+        self._len += 1
+        return node
+
+
+class Recorder(TorchDispatchMode):
+    """Builds `graph`. Tensors that come from outside it become attributes of `root`."""
+
+    def __init__(self, find_origin: Callable[[], Origin]) -> None:
+        super().__init__()
+        self.graph, self.root = Graph(), torch.nn.Module()
+        self._find_origin, self._mode_key = find_origin, _SLOT
+        # Weak, since autograd copies a gradient that anyone else still holds.
+        self._nodes = WeakIdKeyDictionary()
+        self._hidden: list[Any] = []
+        self._fakes, self._zeros = Fakes(), SymbolicZeros()
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `trace` turns dynamo off once, not for each op
+
+    def __enter__(self) -> "Recorder":
+        self._hidden.append(torch._C._unset_dispatch_mode(_SLOT))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if (outer := self._hidden.pop()) is not None:
+            torch._C._set_dispatch_mode(outer)
+
+    def node_of(self, tensor: Tensor) -> fx.Node | None:
+        return self._nodes.get(tensor)
+
+    def rebind(self, tensor: Tensor, node: fx.Node) -> None:
+        """From now on the tensor holds this node's value, as after an assignment to its .data."""
+        self._nodes[tensor] = node
+
+    def still_held(self) -> list[fx.Node]:
+        """The nodes whose tensors something keeps alive."""
+        return list(self._nodes.values())
+
+    def add_input(self, tensor: Tensor) -> None:
+        self._bind(self.graph.placeholder("input"), tensor, Origin())
+
+    def add_output(self, results: list[Any]) -> None:
+        self.graph.output(self._argument(results)).meta["origin"] = Origin()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return args[0].device
+        # Autograd expands composite ops, but the modes above call them below autograd.
+        if expand := op.decompose if _is_composite(op) else EXPANDED_AT_ONCE.get(op):
+            with self:
+                return expand(*args, **kwargs)
+        if self._zeros.concerns(op):
+            with self:
+                if (zeros := self._zeros.instead(op, args, kwargs)) is not None:
+                    return zeros
+        op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
+        result = self._fakes.run(op, args, kwargs)
+        if _is_query(op):
+            return result
+        named = {key: self._argument(value) for key, value in kwargs.items()}
+        target = _VIEWS[op] if op in _VIEWS and is_fake(args[0]) else op
+        node = self.graph.create_node("call_function", target, self._argument(args), named)
+        origin = self._find_origin()
+        self._bind(node, result, origin if origin.op else origin.of(op_name(op)))
+        return result
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return (list if isinstance(value, list) else tuple)(map(self._argument, value))
+        if not isinstance(value, Tensor | torch.Generator | torch.ScriptObject):
+            return value
+        if not isinstance(value, Tensor) or (node := self._nodes.get(value)) is None:
+            name = f"constant{len(self.graph.nodes)}"
+            object.__setattr__(self.root, name, value)
+            node = self.graph.create_node("get_attr", name)
+            node.meta.update(val=value, origin=self._find_origin())
+            if isinstance(value, Tensor):
+                self._nodes[value] = node
+        return node
+
+    def _bind(self, node: fx.Node, result: Any, origin: Origin) -> Any:
+        example = result
+        if isinstance(result, tuple | list):
+            example = type(result)(
+                self._bind(self.graph.call_function(operator.getitem, (node, i)), part, origin)
+                for i, part in enumerate(result)
+            )
+        elif isinstance(result, Tensor):
+            self._nodes[result] = node
+            example = self._fakes.example(result) if is_fake(result) else result
+        node.meta.update(val=example, origin=origin)
+        return example
+
+
+def is_tracing() -> bool:
+    return isinstance(torch._C._get_dispatch_mode(_SLOT), Recorder)
+
+
+def current_tracer() -> Recorder:
+    recorder = torch._C._get_dispatch_mode(_SLOT)
+    assert isinstance(recorder, Recorder)
+    return recorder
+
+
+@cache
+def op_name(op: Any) -> str:
+    return str(getattr(op, "overloadpacket", "")) if op is not operator.getitem else ""
+
+
+@cache
+def _is_query(op: Any) -> bool:
+    return op.namespace == "prim" or torch.Tag.data_dependent_output in op.tags
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return op.namespace != "prim" and op._can_decompose() and not has_kernel(op.name(), "CPU")

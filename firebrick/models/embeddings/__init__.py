@@ -1,0 +1,1 @@
+"""Models that learn representations without labels."""

@@ -1,1 +1,0 @@
-"""Models that are alone in their family."""

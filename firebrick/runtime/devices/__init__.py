@@ -1,0 +1,1 @@
+"""The devices that a model can run on, and the choice among them."""

@@ -1,0 +1,89 @@
+"""A GPU as the place where a model runs. A call moves only its inputs and results."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from firebrick.runtime import manifest
+from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.devices.gpu.driver import GpuExecutor, Range, driver_of
+from firebrick.runtime.devices.gpu.memory import HostFirst, OnGpu, Parked, Pinned
+from firebrick.runtime.execution.bound_program import Route, StreamingRoute
+from firebrick.runtime.format.storage import Memory, Store
+from firebrick.runtime.manifest import ALIGNMENT, aligned, byte_size
+from firebrick.runtime.system.files import PathLike
+from firebrick.runtime.system.iree import Executor
+
+
+class _Mirrored(Route):
+    """Python's side of a call is a pinned copy of those parts of the arena."""
+
+    def __init__(
+        self, spec: manifest.Program, schedule: manifest.Schedule, arena: OnGpu, executor: Executor
+    ) -> None:
+        tensors = manifest.all_inputs(spec) + spec["outputs"]
+        sizes = [*map(byte_size, tensors), len(spec["checks"]), ALIGNMENT]
+        self._driver, self._used = arena.driver, 0
+        self._mirror = Pinned.beside(arena.driver, sum(map(aligned, sizes)))
+        self._uploads: list[tuple[Range, Range]] = []
+        self._downloads: list[tuple[Range, Range]] = []
+        super().__init__(spec, schedule, arena, executor)
+
+    def fill(
+        self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
+    ) -> None:
+        super().fill(arrays, seed, counter, loss_scale)
+        self._driver.attach_thread()
+        self._driver.copy(self._uploads)
+
+    def check(self) -> None:
+        self._driver.copy(self._downloads)
+        super().check()
+
+    def _bytes(self, start: int, size: int, *, is_input: bool) -> np.ndarray:
+        at, self._used = self._used, self._used + aligned(size)
+        here, there = self._mirror.buffer(at, size), self._arena.buffer(start, size)
+        if is_input:
+            self._uploads.append((here, there))
+        else:
+            self._downloads.append((there, here))
+        return self._mirror.data[at : at + size]
+
+
+class _MirroredStreaming(_Mirrored, StreamingRoute):
+    pass
+
+
+class Card(Host):
+    route, streaming_route = _Mirrored, _MirroredStreaming
+
+    def __init__(self, module: manifest.Module, code: np.ndarray, index: int | None) -> None:
+        """An emulated one has no `index`."""
+        super().__init__(module, code)
+        self.name = module["device"] + ("" if index is None else f":{index}")
+        self._driver, self.survives_fork = driver_of(index), index is None
+
+    def executor(self, threads: int) -> Executor:
+        return GpuExecutor(self._code, self._driver, self._module["spare"])
+
+    def zeros(self, size: int) -> OnGpu:
+        (memory := OnGpu(self._driver.allocate(size), 0, size)).clear()
+        return memory
+
+    def visible(self, size: int) -> Pinned:
+        return Pinned.beside(self._driver, size)
+
+    def spill(self, folder: PathLike | None) -> HostFirst:
+        return HostFirst(folder)
+
+    def adopted(self, store: Store) -> Store:
+        return Parked(store, is_writable=False) if isinstance(store, Memory) else store
+
+    def available(self) -> int:
+        return self._driver.free_memory()
+
+    def allocatable(self, most: int) -> int:
+        return min(most, self.available())
+
+    def attach_thread(self) -> None:
+        self._driver.attach_thread()

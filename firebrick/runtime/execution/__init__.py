@@ -1,0 +1,1 @@
+"""Matches a call to a compiled program, binds its buffers and runs it."""

@@ -1,0 +1,209 @@
+"""Running one program in one workspace: inputs in, segments, checks, outputs out."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from firebrick.runtime import manifest
+from firebrick.runtime.errors import IndexRangeError, InputError
+from firebrick.runtime.execution.prefetch import Transfer, Turn, Window
+from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.format.arrays import cast
+from firebrick.runtime.format.storage import Mapped, Memory, Resident, Store
+from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Segment, byte_size
+from firebrick.runtime.system.interrupts import stop_if_interrupted
+from firebrick.runtime.system.iree import Call, Executor
+from firebrick.runtime.system.threads import Helpers
+
+_KEY = struct.Struct("<QQ")
+_SCALED_KEY = struct.Struct("<QQd")
+_KEPT_BINDINGS = 3
+
+Stores = Mapping[Any, Store]
+Sink = Callable[[int, Resident], Callable[[], None] | None]
+"""Takes a span's whole gradient in the window. It may return a job to do in the background."""
+
+
+class Bindings(dict[Any, list[Call]]):
+    """The latest few lists of bound calls, by the serials of their memories."""
+
+    def keep(self, key: Any, calls: list[Call]) -> list[Call]:
+        if len(self) >= _KEPT_BINDINGS:
+            del self[next(iter(self))]
+        self[key] = calls
+        return calls
+
+
+class Route:
+    """It reads the state, and writes only the arena and gradients until it is committed."""
+
+    def __init__(
+        self,
+        spec: manifest.Program,
+        schedule: manifest.Schedule,
+        arena: Resident,
+        executor: Executor,
+    ) -> None:
+        self.spec, self._schedule, self._arena, self._executor = spec, schedule, arena, executor
+        self._inputs = self._views(manifest.all_inputs(spec), schedule["inputs"], is_input=True)
+        self._outputs = self._views(spec["outputs"], schedule["outputs"], is_input=False)
+        self._flags = self._bytes(schedule["flags"], len(spec["checks"]), is_input=False).data
+        key, self._is_scaled = schedule["key"], spec["scales_loss"]
+        size = (_SCALED_KEY if self._is_scaled else _KEY).size
+        self._key = None if key is None else self._bytes(key, size, is_input=True).data
+        self._maps: dict[Any, np.ndarray] = {}  # keeps files mapped for as long as the calls last
+        self._bound, self._commits = Bindings(), Bindings()
+
+    def fill(
+        self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
+    ) -> None:
+        for number, view in enumerate(self._inputs):
+            if (array := arrays[number]).dtype is not view.dtype:
+                array = cast(array, view.dtype, manifest.all_inputs(self.spec)[number]["name"])
+            view[...] = array
+        if self._key is not None and self._is_scaled:
+            _SCALED_KEY.pack_into(self._key, 0, seed, counter, loss_scale)
+        elif self._key is not None:
+            _KEY.pack_into(self._key, 0, seed, counter)
+
+    def run(self, stores: Stores, gradients: Any = None) -> None:
+        """`gradients` are whole memories by span. A streaming route takes a `Sink` instead."""
+        for invoke, function, arguments, results in self.calls(stores, gradients):
+            invoke(function, arguments, results)
+        self.check()
+
+    def calls(self, stores: Stores, gradients: Any) -> list[Call]:
+        serials = [stores[span].serial for span in self.spec["reads"]]
+        serials += [gradients[span].serial for span in self.spec["gradients"]]
+        if (calls := self._bound.get(key := tuple(serials))) is None:
+            places = {STATE: stores, GRADIENT: gradients}
+            calls = [self._bind(each, places) for each in manifest.fastest_segments(self._schedule)]
+            self._bound.keep(key, calls)
+        return calls
+
+    def check(self) -> None:
+        if any(self._flags):
+            check = self.spec["checks"][list(self._flags).index(1)]
+            raise (IndexRangeError if check["is_index"] else InputError)(check["message"])
+
+    def outputs(self) -> list[np.ndarray]:
+        return [output.copy() for output in self._outputs]
+
+    def result(self) -> Any:
+        return assemble(self.spec["result"], self.outputs())
+
+    def loss_and_aux(self) -> tuple[float, Any]:
+        aux = self.spec["result"]["tuple"][1]
+        return self._outputs[0].item(), aux["constant"] if "constant" in aux else self.result()[1]
+
+    def commit(self, written: Stores) -> list[Call]:
+        """The calls that write the last run's new buffer values into these memories."""
+        key = tuple([store.serial for store in written.values()])
+        if (calls := self._commits.get(key)) is None:
+            calls = [self._bind(segment, {STATE: written}) for segment in self._schedule["commit"]]
+            self._commits.keep(key, calls)
+        return calls
+
+    def _views(
+        self, kinds: list[manifest.Tensor], offsets: list[int], *, is_input: bool
+    ) -> list[np.ndarray]:
+        return [
+            np.ndarray(
+                kind["shape"], kind["dtype"], self._bytes(at, byte_size(kind), is_input=is_input)
+            )
+            for kind, at in zip(kinds, offsets, strict=True)
+        ]
+
+    def _bytes(self, start: int, size: int, *, is_input: bool) -> np.ndarray:
+        """Where Python writes or reads that part of the arena."""
+        assert isinstance(self._arena, Memory)
+        return self._arena.data[start : start + size]
+
+    def _bind(
+        self, segment: Segment, places: Mapping[str, Any], moved: Mapping[int, Any] | None = None
+    ) -> Call:
+        """`moved` has the (memory, offset) of arguments that are not where the manifest says."""
+        buffers = []
+        for number, (kind, span, start, size) in enumerate(segment["arguments"]):
+            if moved and number in moved:
+                memory, start = moved[number]
+            else:
+                memory = self._arena if kind == ARENA else places[kind][span]
+            if isinstance(memory, Mapped):
+                self._maps[memory.file] = memory.data
+            buffers.append(memory.buffer(start, size))
+        return self._executor.prepare(segment["function"], buffers)
+
+
+class StreamingRoute(Route):
+    """Paged weights and all gradients pass through the window."""
+
+    def stream_through(
+        self, plan: Window, window: Resident, spans: Sequence[manifest.Span], helpers: Helpers
+    ) -> None:
+        self._turns, self._window, self._helpers = plan.turns, window, helpers
+        paged = {read.span for turn in plan.turns for read in turn.reads}
+        self._resident = [span for span in self.spec["reads"] if span not in paged]
+        opened = [each for turn in plan.turns for each in turn.opened]
+        self.gradients = {each.span: window.part(each.at, each.size) for each in opened}
+        self._padding = {span: _padding(spans[span]) for span in self.gradients}
+
+    def run(self, stores: Stores, gradients: Any = None) -> None:
+        jobs: dict[int, list[Future[Any]]] = defaultdict(list)
+        try:
+            for time, (turn, call) in enumerate(zip(self._turns, self._calls(stores), strict=True)):
+                stop_if_interrupted()
+                for job in jobs[time]:
+                    job.result()
+                for due in sorted({read.due for read in turn.reads}, reverse=True):
+                    read = partial(self._read, stores, [r for r in turn.reads if r.due == due])
+                    read() if due == time else jobs[due].append(self._helpers.start(read))
+                self._take_turn(turn, call, gradients, jobs)
+            for job in (job for each in jobs.values() for job in each):
+                job.result()
+        finally:
+            wait([job for each in jobs.values() for job in each])
+        self.check()
+
+    def outputs(self) -> list[np.ndarray]:
+        size = min(self._window.size, sum(map(byte_size, self.spec["outputs"])))
+        if size > 1 << 20:
+            self._window.part(0, size).release()
+        return super().outputs()
+
+    def _take_turn(
+        self, turn: Turn, call: Call, sink: Sink, jobs: dict[int, list[Future[Any]]]
+    ) -> None:
+        for each in turn.opened:
+            self.gradients[each.span].clear(only=self._padding[each.span])
+        invoke, *arguments = call
+        invoke(*arguments)
+        for each in turn.finished:
+            if job := sink(each.span, self.gradients[each.span]):
+                jobs[each.due].append(self._helpers.start(job))
+
+    def _read(self, stores: Stores, reads: Sequence[Transfer]) -> None:
+        for span, start, size, at, _ in reads:
+            self._window.fetch(at, stores[span], start, size)
+
+    def _calls(self, stores: Stores) -> list[Call]:
+        key = tuple([stores[span].serial for span in self._resident])
+        if (calls := self._bound.get(key)) is None:
+            calls = []
+            for segment, turn in zip(self._schedule["segments"], self._turns, strict=True):
+                moved = {number: (self._window, at) for number, at in turn.arguments.items()}
+                calls.append(self._bind(segment, {STATE: stores}, moved))
+            self._bound.keep(key, calls)
+        return calls
+
+
+def _padding(span: manifest.Span) -> np.ndarray:
+    """The bytes between a span's tensors, which the norm and the update also run over."""
+    starts = [slot["offset"] + byte_size(slot) for slot in span["tensors"]]
+    stops = [slot["offset"] for slot in span["tensors"][1:]] + [span["size"]]
+    return np.concatenate(list(map(np.arange, starts, stops)))

@@ -1,0 +1,43 @@
+"""A step's calls, kept as they were bound. Finding them takes as long as a small model's step."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from firebrick.runtime.execution.bound_program import Route
+from firebrick.runtime.system.iree import Call
+
+
+class Update(NamedTuple):
+    """One span's calls, for these moments. They read the `coefficients`."""
+
+    span: int
+    moments: tuple[str, ...]
+    coefficients: memoryview
+    calls: list[Call]
+
+
+class Repeat(NamedTuple):
+    """It holds for one trainer and one generation of its state, which `stamp` names."""
+
+    stamp: Hashable
+    route: Route
+    gradient: list[Call]  # the norm's too
+    squares: list[memoryview]
+    commit: list[Call]
+    updates: list[Update]
+
+    def differentiate(
+        self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float
+    ) -> float:
+        """Returns the gradient's norm, summed in the order of `update.norm_of`."""
+        self.route.fill(arrays, seed, counter, loss_scale)
+        for invoke, function, arguments, results in self.gradient:
+            invoke(function, arguments, results)
+        self.route.check()
+        total = 0.0
+        for squares in self.squares:
+            total += sum(squares)
+        return math.sqrt(total)

@@ -1,0 +1,119 @@
+"""Reading and writing bricks. docs/reference/format.md is the specification."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from firebrick.runtime.format.checksums import SealedFile, SealedWriter
+from firebrick.runtime.format.container import Type
+from firebrick.runtime.format.encodings import ENCODINGS, EXACT, density
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.validation import check_manifest, check_progress
+from firebrick.runtime.manifest import (
+    ALIGNMENT,
+    RESERVED_PREFIX,
+    Manifest,
+    Span,
+    aligned,
+    byte_size,
+    element_type,
+)
+from firebrick.runtime.optimizers import AVERAGE, MOMENT_NAMES
+from firebrick.runtime.system.files import PathLike
+
+BYTE = np.dtype(np.uint8)
+
+MomentKey = tuple[str, str, int]
+"""(objective, moment name, span)"""
+
+TOTAL, STAGED = "gradient", "staged"
+"""Accumulated gradients, and the buffers that their batches wrote, are stored like moments."""
+
+
+@dataclass
+class Brick:
+    manifest: Manifest
+    spans: list[Store]
+    moments: dict[MomentKey, Store]  # a moment that is absent is still zero
+    attachments: dict[str, Store]  # modules and goldens
+
+
+def moment_prefix(objective: str, moment: str, encoding: str = EXACT) -> str:
+    folder = "optimizer" if encoding == EXACT else f"optimizer-{encoding}"
+    return f"{RESERVED_PREFIX}{folder}/{objective}/{moment}/"
+
+
+def module_name(target: str) -> str:
+    return f"{RESERVED_PREFIX}module/{target}"
+
+
+def possible_moments(manifest: Manifest) -> Iterator[MomentKey]:
+    for name, objective in manifest["objectives"].items():
+        averages = (AVERAGE,) * objective.get("averages", False)
+        for updated in objective["updated"]:
+            for moment in (*MOMENT_NAMES[objective["optimizer"]], *averages, TOTAL):
+                yield name, moment, updated["span"]
+        written = {span for each in objective["gradient"]["programs"] for span in each["writes"]}
+        yield from ((name, STAGED, span) for span in sorted(written))
+
+
+def moment_size(span: Span, encoding: str) -> int:
+    if encoding == EXACT:
+        return span["size"]
+    dtype = element_type(span)
+    return aligned(density(dtype, encoding).bytes_for(span["size"] // dtype.itemsize))
+
+
+def write_brick(path: PathLike, brick: Brick) -> None:
+    spans, writer = brick.manifest["spans"], SealedWriter(brick.manifest["chunk_size"])
+
+    def add(prefix: str, span: Span, store: Store) -> None:
+        slots, types = span["tensors"], {}
+        if store.encoding != EXACT:
+            return writer.add_bytes(prefix + slots[0]["name"], store)
+        stops = [slot["offset"] for slot in slots[1:]] + [span["size"]]
+        for slot, stop in zip(slots, stops, strict=True):
+            types[prefix + slot["name"]] = Type(np.dtype(slot["dtype"]), slot["shape"])
+            # safetensors allows no gaps.
+            if padding := stop - slot["offset"] - byte_size(slot):
+                number = len(writer.types) + len(types)
+                types[f"{RESERVED_PREFIX}padding/{number}"] = Type(BYTE, [padding])
+        writer.add(types, store)
+
+    for span, store in zip(spans, brick.spans, strict=True):
+        add("", span, store)
+    for (objective, moment, index), store in sorted(brick.moments.items()):
+        add(moment_prefix(objective, moment, store.encoding), spans[index], store)
+    for name, store in brick.attachments.items():
+        writer.add_bytes(name, store)
+    writer.write(path, "brick", brick.manifest)
+
+
+def read_brick(path: PathLike) -> Brick:
+    """Open a brick. Its manifest is checked now, and the rest when it is first used."""
+    file = SealedFile(path, "brick")
+    manifest: Manifest = file.manifest
+    with file.checking():
+        check_manifest(manifest, file.types)
+        check_progress(manifest["progress"])
+
+    def span_store(first: str, size: int) -> Store:
+        if file.offsets[first] % ALIGNMENT:
+            raise file.damaged(f"{first} is not aligned, as if another program had rewritten it")
+        return file.claim(first, size)
+
+    spans = [span_store(span["tensors"][0]["name"], span["size"]) for span in manifest["spans"]]
+    moments = {}
+    for objective, moment, index in possible_moments(manifest):
+        span = manifest["spans"][index]
+        for encoding in ENCODINGS:
+            first = moment_prefix(objective, moment, encoding) + span["tensors"][0]["name"]
+            if first in file.unclaimed:
+                store = span_store(first, moment_size(span, encoding))
+                store.encoding, moments[objective, moment, index] = encoding, store
+    attachments = {name: file.claim(name) for name in list(file.unclaimed)}
+    for module in manifest["modules"]:
+        if module_name(module["target"]) not in attachments:
+            raise file.damaged(f"its module for {module['target']} is missing")
+    return Brick(manifest, spans, moments, attachments)

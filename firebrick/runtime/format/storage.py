@@ -1,0 +1,298 @@
+"""Runs of bytes, wherever they are kept. Compiled code can use those that are `Resident`."""
+
+import contextlib
+import errno
+import itertools
+import math
+import mmap
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import numpy as np
+
+from firebrick.runtime.format.container import TensorFile
+from firebrick.runtime.format.encodings import EXACT
+from firebrick.runtime.manifest import Slot, byte_size, chunk_ranges
+from firebrick.runtime.system.iree import Call, fork_safe, import_buffer
+
+HUGE_PAGE = 2 << 20
+PIECE = 1 << 20
+"""Copies move this many bytes at a time. It divides the chunk size."""
+
+_serials = itertools.count()
+_maps: "WeakValueDictionary[TensorFile, mmap.mmap]" = WeakValueDictionary()
+_mapping = fork_safe(threading.Lock())  # so that a file never has two maps
+
+
+class Store:
+    """Zeros, which cost nothing. Subclasses hold other bytes."""
+
+    encoding = EXACT
+    is_writable = False
+
+    def __init__(self, size: int) -> None:
+        self.size, self.serial = size, next(_serials)
+        self.holders: WeakSet[Any] = WeakSet()  # the states that share it
+
+    @property
+    def resident_size(self) -> int:
+        return 0
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[:] = 0
+
+    def write(self, start: int, data: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def verify(self) -> None:
+        """Raise now what a later read would."""
+
+    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        """(start, bytes), each valid until the next."""
+        buffer = np.empty(min(PIECE, self.size), np.uint8)
+        for start, stop in chunk_ranges(self.size, PIECE):
+            self.read(start, piece := buffer[: stop - start])
+            yield start, piece
+
+    def clear(self, only: np.ndarray | None = None) -> None:
+        """Make it zeros. The bytes that `only` leaves out may stay as they are."""
+        zeros = np.zeros(min(PIECE, self.size), np.uint8)
+        for start, stop in chunk_ranges(self.size, PIECE):
+            self.write(start, zeros[: stop - start])
+
+    def changing(self) -> Iterator[np.ndarray]:
+        """Pieces to change in place."""
+        for start, piece in self.pieces():
+            yield piece
+            self.write(start, piece)
+
+    def copy_to(self, zeros: "Store") -> None:
+        """Zeros are left unwritten, so that they still cost nothing."""
+        zeros.encoding = self.encoding
+        for start, piece in () if type(self) is Store else self.pieces():
+            if not is_zero(piece):
+                zeros.write(start, piece)
+
+    def elements(self, slot: Slot, start: int, stop: int) -> np.ndarray:
+        """A copy of those flat elements of a tensor."""
+        array = np.empty(stop - start, slot["dtype"])
+        self.read(slot["offset"] + start * array.itemsize, array.view(np.uint8))
+        return array
+
+    def whole(self, slot: Slot) -> np.ndarray:
+        return self.elements(slot, 0, math.prod(slot["shape"])).reshape(slot["shape"])
+
+    def view(self, slot: Slot) -> np.ndarray:
+        """Live where the bytes are in memory, and otherwise a copy."""
+        return self.whole(slot)
+
+
+class Resident(Store):
+    """In the memory of the processor that runs the model."""
+
+    is_writable = True
+
+    @property
+    def resident_size(self) -> int:
+        return self.size
+
+    def buffer(self, start: int, size: int) -> Any:
+        """For IREE. The caller keeps this memory alive for as long as it calls with the result."""
+        raise NotImplementedError
+
+    def part(self, start: int, size: int) -> "Resident":
+        raise NotImplementedError
+
+    def fetch(self, at: int, source: Store, start: int, size: int) -> None:
+        """Take bytes of another store, to `at` in this one."""
+        raise NotImplementedError
+
+    def send(self, at: int, target: Store, start: int, size: int) -> None:
+        """The reverse of `fetch`."""
+        raise NotImplementedError
+
+    def becoming(self, other: Any) -> list[Call]:
+        """Native calls that overwrite it with another of its kind."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Its contents are no longer needed."""
+
+
+class Memory(Resident):
+    """Aligned host memory."""
+
+    def __init__(self, pages: mmap.mmap, start: int, size: int) -> None:
+        super().__init__(size)
+        self._pages, self._start = pages, start
+
+    @staticmethod
+    def zeros(size: int) -> "Memory":
+        """Page-aligned zeros, which cost nothing until they are written."""
+        is_large = size >= HUGE_PAGE and sys.platform == "linux"
+        pages = map_pages(size + HUGE_PAGE * is_large)
+        if not is_large:
+            return Memory(pages, 0, size)
+        # Matrices are walked with long strides, which miss the TLB on every row of small pages.
+        start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE
+        with contextlib.suppress(OSError):  # a kernel may be built without them
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+        return Memory(pages, start, size)
+
+    @staticmethod
+    def of(content: bytes) -> "Memory":
+        memory = Memory.zeros(len(content))
+        memory.data[:] = np.frombuffer(content, np.uint8)
+        return memory
+
+    @cached_property
+    def data(self) -> np.ndarray:
+        return np.frombuffer(self._pages, np.uint8, self.size, self._start)
+
+    def buffer(self, start: int, size: int) -> Any:
+        return import_buffer(self.data[start : start + size])
+
+    def part(self, start: int, size: int) -> "Memory":
+        return Memory(self._pages, self._start + start, size)
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        out[:] = self.data[start : start + out.size]
+
+    def write(self, start: int, data: np.ndarray) -> None:
+        self.data[start : start + data.size] = data
+
+    def fetch(self, at: int, source: Store, start: int, size: int) -> None:
+        source.read(start, self.data[at : at + size])
+
+    def send(self, at: int, target: Store, start: int, size: int) -> None:
+        target.write(start, self.data[at : at + size])
+
+    def becoming(self, other: "Memory") -> list[Call]:
+        return [(np.positive, other.data, self.data)]
+
+    def clear(self, only: np.ndarray | None = None) -> None:
+        self.data[slice(None) if only is None else only] = 0
+
+    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        return ((start, self.data[start:stop]) for start, stop in chunk_ranges(self.size, PIECE))
+
+    def changing(self) -> Iterator[np.ndarray]:
+        return (piece for _, piece in self.pieces())
+
+    def view(self, slot: Slot) -> np.ndarray:
+        start = slot["offset"]
+        return self.data[start : start + byte_size(slot)].view(slot["dtype"]).reshape(slot["shape"])
+
+    def release(self) -> None:
+        _hand_back(self._pages, self._start, self.size)
+
+
+class Mapped(Memory):
+    """Part of a file, checked on first use and whenever the file has been written to since.
+
+    Only `data` maps it; reading leaves nothing behind.
+    """
+
+    is_writable = False
+    pieces = Store.pieces
+
+    def __init__(
+        self, file: TensorFile, first: str, size: int, chunk_size: int, expected: list[int]
+    ) -> None:
+        Store.__init__(self, size)
+        self.file, self._first, self._start = file, first, file.offsets[first]
+        self._chunk_size, self._expected = chunk_size, expected
+        self._verified_at: tuple[int, ...] | None = None
+        self._opened_at, self._is_resident = stamp_of(file), False
+
+    @property
+    def data(self) -> np.ndarray:
+        """It keeps the whole file mapped. The address space is given back with the last of them."""
+        self.verify()
+        if (pages := _maps.get(self.file)) is None:
+            with _mapping:
+                fresh = mmap.mmap(self.file.descriptor, 0, access=mmap.ACCESS_READ)
+                pages = _maps.setdefault(self.file, fresh)
+        self._is_resident = True
+        return np.frombuffer(pages, np.uint8, self.size, self._start)
+
+    @property
+    def resident_size(self) -> int:
+        return self.size * self._is_resident
+
+    def verify(self) -> None:
+        if (stamp := stamp_of(self.file)) != self._verified_at:
+            pieces = self.file.pieces(self._start, self.size, PIECE)
+            if checksums(pieces, self._chunk_size) != self._expected:
+                when = " since it was loaded" if stamp != self._opened_at else ""
+                raise self.file.damaged(f"the chunk that starts at {self._first} has changed{when}")
+            self._verified_at = stamp
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        while True:
+            stamp = self._verified_at
+            self.file.read(self._start + start, out)
+            if stamp == stamp_of(self.file):
+                return
+            self.verify()
+
+    def copy_to(self, zeros: Store) -> None:
+        self.release()  # or the file's pages stay resident beside their copy
+        super().copy_to(zeros)
+
+    def release(self) -> None:
+        if self._is_resident:
+            if (pages := _maps.get(self.file)) is not None:
+                _hand_back(pages, self._start, self.size)
+            # Calls that are bound to it would bring the pages back unnoticed.
+            self._is_resident, self.serial = False, next(_serials)
+
+
+class OneTensor(Store):
+    """Part of a span, to be read."""
+
+    def __init__(self, span: Store, slot: Slot) -> None:
+        super().__init__(byte_size(slot))
+        self._span, self._offset = span, slot["offset"]
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self._span.read(self._offset + start, out)
+
+
+def _hand_back(pages: mmap.mmap, start: int, size: int) -> None:
+    """A file's pages are read again when needed; other contents are lost."""
+    slack = start % mmap.PAGESIZE
+    pages.madvise(mmap.MADV_DONTNEED, start - slack, size + slack)
+
+
+def stamp_of(file: TensorFile) -> tuple[int, ...]:
+    """Any write changes it, even one that sets the time of modification back."""
+    status = os.fstat(file.descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def map_pages(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise MemoryError(f"cannot allocate {size} bytes") from error
+
+
+def is_zero(data: np.ndarray) -> bool:
+    return not (data[:64].any() or data.max(initial=0))
+
+
+def checksums(pieces: Iterable[tuple[int, np.ndarray]], chunk_size: int) -> list[int]:
+    """The CRC-32 of each chunk."""
+    sums: list[int] = []
+    for start, piece in pieces:
+        sums.append(zlib.crc32(piece.data, sums.pop() if start % chunk_size else 0))
+    return sums

@@ -1,0 +1,168 @@
+"""Checks that a manifest's parts fit each other and the file, before anything relies on them."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from firebrick.runtime import manifest
+from firebrick.runtime.errors import StateError
+from firebrick.runtime.format.container import DTYPE_NAMES, MAX_AXES, Type
+from firebrick.runtime.format.schema import MisfitError, conform
+from firebrick.runtime.manifest import ALIGNMENT, ARENA, GRADIENT, STATE, Manifest, byte_size
+from firebrick.runtime.optimizers import MOMENT_NAMES
+
+MAX_BYTES = 1 << 44  # of a program's scratch, or of any one array
+_TRAINABLE = ("float32", "float64", "complex64")
+
+
+def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
+    conform(described, Manifest)
+    names = {name for span in described["spans"] for name in _span(span, stored)}
+    _require(names.issuperset(described["state_keys"].values()), "state_keys", "name no tensor")
+    _require(bool(described["modules"]), "modules", "are missing")
+    for module in described["modules"]:
+        is_gpu, features = module["device"] == manifest.CUDA, module["features"]
+        has_capability = len(features) == 1 and features[0].removeprefix("sm_").isdecimal()
+        _require(not is_gpu or has_capability, "a GPU's module", "has no compute capability")
+    for name, entry in manifest.entries(described).items():
+        _require(bool(entry["programs"]), name, "has no program")
+        for program in entry["programs"]:
+            _program(name, program, described)
+    trainers = described["progress"]["trainers"]
+    _require(trainers.keys() == described["objectives"].keys(), "progress", "has other objectives")
+    for name, objective in described["objectives"].items():
+        _objective(f"objective {name}", objective, trainers[name], described["spans"])
+        if "scheduler" in objective:
+            table = stored.get(manifest.table_name(name))
+            _scheduler(f"the schedule of {name}", objective["scheduler"], trainers[name], table)
+        is_placed = "schedule_step" in trainers[name]
+        _require(is_placed == ("scheduler" in objective), name, "lacks a schedule or its step")
+
+
+def check_progress(progress: Any) -> None:
+    conform(progress, manifest.Progress)
+    for name, trainer in progress["trainers"].items():
+        for group in trainer["param_groups"]:
+            _require("params" in group, f"a parameter group of {name}", "has no params")
+            conform(group["params"], list[str])
+            _require(isinstance(group.get("betas", []), list), f"betas of {name}", "is no list")
+        if accumulated := trainer.get("accumulated"):
+            unit, weight = accumulated["unit"], accumulated["weight"]
+            is_sound = 0 < unit <= weight < math.inf or unit == weight == 0
+            _require(is_sound, f"the accumulation of {name}", "has impossible weights")
+
+
+def require_loadable(progress: manifest.Progress) -> None:
+    """Callers set much of it, and a save must not replace a file by one that is refused."""
+    try:
+        check_progress(json.loads(json.dumps(progress)))
+    except MisfitError as error:
+        raise StateError(f"The model cannot be saved: {error}.") from error
+    except (TypeError, ValueError) as error:
+        raise StateError(f"The model's metadata and param_groups must be JSON: {error}") from error
+
+
+def _span(span: manifest.Span, stored: Mapping[str, Type]) -> Iterable[str]:
+    _require(bool(span["tensors"]), "a span", "is empty")
+    end = 0
+    for slot in span["tensors"]:
+        name, found = slot["name"], stored.get(slot["name"])
+        is_same = found and (found.dtype.name, list(found.shape)) == (slot["dtype"], slot["shape"])
+        _require(bool(is_same), name, "is not the tensor that the file holds")
+        _require(slot["offset"] == end, name, "is out of place")
+        end += max(manifest.aligned(byte_size(slot)), ALIGNMENT)
+        yield name
+    _require(span["size"] == end, f"the span of {name}", "is not the size of its tensors")
+
+
+def _program(name: str, program: manifest.Program, described: Manifest) -> None:
+    spans, inputs = described["spans"], manifest.all_inputs(program)
+    for tensor in inputs + program["outputs"]:
+        is_known = tensor["dtype"] in DTYPE_NAMES and len(tensor["shape"]) <= MAX_AXES
+        fits = is_known and math.prod(filter(None, tensor["shape"])) <= MAX_BYTES
+        _require(fits, f"{tensor['name']} of {name}", "has an impossible dtype or shape")
+    used = {STATE: {*program["reads"], *program["writes"]}, GRADIENT: {*program["gradients"]}}
+    _require(all(n < len(spans) for each in used.values() for n in each), name, "lacks a span")
+    _trees(name, list(program["arguments"].values()), len(program["inputs"]))
+    _trees(name, [program["result"]], len(program["outputs"]))
+    for schedule in filter(None, (program["schedule"], program["recompute"])):
+        size, key = schedule["scratch_size"], schedule["key"]
+        _require(size <= MAX_BYTES, name, f"needs {size} bytes of scratch, beyond 2**44")
+        counts = len(schedule["inputs"]), len(schedule["outputs"])
+        _require(counts == (len(inputs), len(program["outputs"])), name, "lacks an array's place")
+        places = zip(
+            schedule["inputs"] + schedule["outputs"], inputs + program["outputs"], strict=True
+        )
+        key_size = 0 if key is None else 24 if program["scales_loss"] else 16
+        ends = [at + byte_size(tensor) for at, tensor in places]
+        ends += [schedule["flags"] + len(program["checks"]), key_size + (key or 0)]
+        _require(max(ends) <= size, name, "has an array outside its scratch")
+        for segment in schedule["segments"] + schedule["joined"] + schedule["commit"]:
+            for kind, span, start, length in segment["arguments"]:
+                _require(kind == ARENA or span in used.get(kind, ()), name, "uses an unlisted span")
+                room = size if kind == ARENA else spans[span]["size"]
+                _require(start + length <= room, name, "reaches outside its memory")
+    if weight := program.get("weight"):
+        _program(name, weight, described)
+        types = [
+            [(each["dtype"], each["shape"]) for each in p["inputs"]] for p in (program, weight)
+        ]
+        fits = types[0] == types[1] and [each["shape"] for each in weight["outputs"]] == [[]]
+        _require(fits, name, "has a batch weight that does not fit it")
+    for split in program["splits"]:
+        _require(split["count"] > 0, name, "is split into no pieces")
+        _program(name, split["weight"], described)
+        _program(name, split["gradient"], described)
+
+
+def _trees(name: str, trees: list[Any], arrays: int) -> None:
+    while trees:
+        match trees.pop():
+            case {"array": int(index), **more} if not more and 0 <= index < arrays:
+                pass
+            case {"constant": _, **more} if not more:
+                pass
+            case {"tuple": list(children), **more} | {"list": list(children), **more} if not more:
+                trees += children
+            case dict(tree) if len(tree) == 1 and tree.keys() < {"dict", "record", "namedtuple"}:
+                conform(fields := next(iter(tree.values())), list[tuple[Any, Any]])
+                _require(all(isinstance(k, str | int) for k, _ in fields), name, "has an odd key")
+                trees += [child for _, child in fields]
+            case _:
+                raise MisfitError("has arguments or results that nest wrongly", name)
+
+
+def _objective(
+    name: str,
+    objective: manifest.Objective,
+    progress: manifest.TrainerProgress,
+    spans: list[manifest.Span],
+) -> None:
+    _require(objective["optimizer"] in MOMENT_NAMES, name, "has an unknown optimizer")
+    updated = {each["span"] for each in objective["updated"]}
+    trained = {span for each in objective["gradient"]["programs"] for span in each["gradients"]}
+    _require(updated == trained, name, "updates other spans than it differentiates")
+    for each in objective["updated"]:
+        _require(each["group"] < len(progress["param_groups"]), name, "lacks a parameter group")
+        for slot in spans[each["span"]]["tensors"]:
+            is_trained = slot["dtype"] in _TRAINABLE and slot["name"] in progress["steps"]
+            _require(is_trained, name, f"cannot train {slot['name']}")
+
+
+def _scheduler(
+    name: str,
+    scheduler: manifest.Scheduler,
+    progress: manifest.TrainerProgress,
+    table: Type | None,
+) -> None:
+    _require(scheduler["steps"] > 0 and scheduler["interval"] > 0, name, "has no steps")
+    for group, _, width in scheduler["columns"]:
+        _require(group < len(progress["param_groups"]) and width > 0, name, "has an odd column")
+    size = 8 * math.prod(manifest.table_shape(scheduler))
+    _require(table is not None and table.nbytes == size, name, "does not fit its table")
+
+
+def _require(holds: bool, subject: str, problem: str) -> None:
+    if not holds:
+        raise MisfitError(problem, subject)

@@ -1,0 +1,173 @@
+"""The memory limit that a model and its clones share, and the workspaces that they borrow."""
+
+import contextlib
+import threading
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+from humanfriendly import InvalidSize, parse_size
+
+from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.format.storage import Mapped, Resident, Store
+from firebrick.runtime.memory.ladder import Ladder, Plan
+from firebrick.runtime.memory.workspace import Workspace, shape_of
+from firebrick.runtime.state.spill import Spill
+from firebrick.runtime.state.state import Key, Loan, State
+from firebrick.runtime.system.interrupts import stop_if_interrupted
+from firebrick.runtime.system.iree import Executor
+
+_PATIENCE = 0.05  # seconds that a waiting call takes to notice an interrupt
+_MARGIN = 64 << 20  # of what can be allocated, left to Python, IREE and thread stacks
+
+
+def as_limit(limit: Any) -> int:
+    """Bytes, or text such as "2GB" or "512 MiB"."""
+    with contextlib.suppress(InvalidSize, ValueError, OverflowError):
+        is_number = isinstance(limit, int | float | np.number) and not isinstance(limit, bool)
+        if (size := parse_size(limit) if isinstance(limit, str) else is_number and int(limit)) > 0:
+            return size
+    raise InputError(f'The memory limit is {limit!r}; give a number of bytes, or text like "2GB".')
+
+
+class Budget:
+    """Whoever plans or borrows holds `lock`, also while waiting, so that later calls queue up.
+
+    A call that has borrowed a workspace never needs `lock` before it ends.
+    """
+
+    def __init__(self, ladder: Ladder, limit: int, spill: Spill, host: Host, threads: int) -> None:
+        self.ladder, self.limit, self.spill, self.threads = ladder, limit, spill, threads
+        self.lock = threading.RLock()
+        self.members: WeakSet[State] = WeakSet()
+        # Advances when the limit or a reservation changes, so that every member plans again.
+        self.generation = 0
+        self.warned: set[str] = set()  # of these encodings
+        self.host = host
+        self.may_map = True  # kernels may read the brick in place
+        self.executors: list[Executor] = []  # spare ones
+        self._workspaces: list[Workspace] = []
+        self._parents_executors: list[Executor] = []
+
+    def set_limit(self, limit: int) -> None:
+        with self.lock:
+            self.limit = limit
+            self.generation += 1
+
+    def stop_mapping(self) -> None:
+        with self.lock:
+            self.may_map = False
+            self.generation += 1
+
+    def after_fork(self) -> None:
+        """The child has none of the threads that the workspaces were made with."""
+        self.lock = threading.RLock()
+        self.spill.after_fork()
+        self.generation += 1
+        # Destroying one could wait for its pool.
+        self._parents_executors += self.executors + [each.executor for each in self._workspaces]
+        for workspace in self._workspaces:
+            if not workspace.loan.locked():
+                workspace.close()
+        self.executors, self._workspaces = [], []
+
+    def join(self, state: State) -> None:
+        with self.lock:
+            self.members.add(state)
+
+    def leave(self, state: State) -> None:
+        with self.lock:
+            self.members.discard(state)
+            self.generation += bool(state.reserved)
+            if not self.members:
+                self.trim()
+
+    def others(self, state: State) -> tuple[set[Store], int]:
+        """The resident stores of the other members, and the bytes that they have reserved."""
+        stores: set[Store] = set()
+        reserved = 0
+        for member in self.members:
+            if member is not state:
+                own = member.stores.copy()
+                stores.update(map(own.__getitem__, own.keys() - member.reserved.keys()))
+                reserved += sum(member.reserved.values())
+        return {store for store in stores if store.resident_size}, reserved
+
+    def held(self) -> int:
+        """The bytes in memory now."""
+        with self.lock:
+            stores = {store for member in self.members for store in member.stores.copy().values()}
+            working = sum(workspace.size for workspace in self._workspaces)
+        return working + sum(store.resident_size for store in stores)
+
+    def obtainable(self, most: int) -> int:
+        """How much more the process can really get, which `ulimit` may put below the limit."""
+        return max(0, self.host.allocatable(most + _MARGIN) - _MARGIN)
+
+    def lend(self, shape: Hashable, state: State, loan: Loan) -> Workspace | None:
+        """An idle workspace of that shape, if there is one."""
+        for workspace in self._workspaces:
+            if workspace.shape == shape and not workspace.loan.locked() and not workspace.is_stale:
+                workspace.loan = state.loan = loan
+                return workspace
+        return None
+
+    def make_or_await(self, plan: Plan, state: State, loan: Loan) -> Workspace:
+        """A plan counts one workspace. Calls run side by side only while more of them fit."""
+        while not (workspace := self.lend(shape_of(plan), state, loan)):
+            busy = [each for each in self._workspaces if each.loan.locked()]
+            spare = self.limit - plan.peak - sum(each.size for each in busy)
+            if spare < 0 and busy:
+                _await_return(busy[0].loan)
+                continue
+            self.trim(spare if len(self.members) > 1 else 0)
+            executor = self.executors.pop() if self.executors else self.host.executor(self.threads)
+            self._workspaces.append(Workspace(self.ladder, plan, self.host, executor, self.spill))
+        return workspace
+
+    def trim(self, spare: int = 0, plan: Plan | None = None) -> None:
+        """Close idle workspaces beyond `spare` bytes, besides one that suits `plan`."""
+        idle = [each for each in self._workspaces if not each.loan.locked()]
+        suitable = [each for each in idle if plan and each.shape == shape_of(plan)][:1]
+        for workspace in [each for each in reversed(idle) if each not in suitable]:
+            if workspace.is_stale or (spare := spare - workspace.size) < 0:
+                self._workspaces.remove(workspace)
+                self.executors[:] = [workspace.executor]
+                workspace.close()
+
+    def page_out_others(self, state: State) -> None:
+        """Move what the other members hold to the spill file, once their calls have ended."""
+        others = [member for member in self.members if member is not state]
+        for member in others:
+            _await_return(member.loan)
+        self.generation += 1
+        for member in others:
+            for key in list(member.stores):
+                self.page_out(member, key)
+            member.reserved = {}
+
+    def page_in(self, member: State, span: int) -> None:
+        """To be read. Idle members that share a store which none can write go on sharing it."""
+        old = member.stores[span]
+        new = member.writable(span)
+        for holder in () if old.is_writable else member.sharers(old):
+            if holder in self.members and not holder.loan.locked():
+                holder.exchange(old, new)
+
+    def page_out(self, member: State, key: Key) -> None:
+        """For everyone who shares it."""
+        stop_if_interrupted()
+        if isinstance(store := member.stores.get(key), Mapped):
+            store.release()
+        elif isinstance(store, Resident) and store.size:
+            store.copy_to(spilled := self.spill.zeros(store.size))
+            for holder in member.sharers(store):
+                holder.exchange(store, spilled)
+
+
+def _await_return(loan: Loan) -> None:
+    while not loan.acquire(timeout=_PATIENCE):
+        stop_if_interrupted()
+    loan.release()

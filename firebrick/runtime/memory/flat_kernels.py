@@ -1,0 +1,165 @@
+"""Elementwise kernels over whole spans: the squared norm, the sum and the optimizers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from typing import NamedTuple
+
+import numpy as np
+
+from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.execution.bound_program import Bindings
+from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density
+from firebrick.runtime.format.storage import Resident, Store
+from firebrick.runtime.manifest import BLOCK_ELEMENTS, Manifest, aligned, chunk_ranges, element_type
+from firebrick.runtime.memory.ladder import STAGED_ELEMENTS, STAGED_OPERANDS
+from firebrick.runtime.system.iree import Call, Executor
+from firebrick.runtime.system.threads import Helpers, run_uninterrupted
+
+THREADED_FROM_ELEMENTS = 4 * BLOCK_ELEMENTS
+
+
+class _Operand(NamedTuple):
+    store: Store
+    density: Density
+    is_written: bool
+
+
+class Stage(NamedTuple):
+    """What one thread needs to take pieces of paged operands."""
+
+    executor: Executor
+    operands: list[Resident]
+
+    @staticmethod
+    def of(host: Host, size: int) -> "Stage":
+        (executor := host.executor(1)).start()
+        return Stage(executor, [host.zeros(size) for _ in range(STAGED_OPERANDS)])
+
+
+class _Span:
+    def __init__(self, manifest: Manifest, index: int, host: Host) -> None:
+        span = manifest["spans"][index]
+        self.dtype = element_type(span)
+        self.name, self.elements = self.dtype.name, span["size"] // self.dtype.itemsize
+        size = SQUARES.bytes_for(self.elements)
+        memory = host.visible(COEFFICIENTS.size + aligned(size))
+        self.coefficients = memory.part(0, COEFFICIENTS.size)
+        self.squares = memory.part(COEFFICIENTS.size, size)
+        self.squares_view = self.squares.data.view(np.float64).data
+        self.coefficients_view = self.coefficients.data.data
+        self.bound: dict[str, Bindings] = defaultdict(Bindings)
+
+
+class Chunks:
+    def __init__(
+        self,
+        manifest: Manifest,
+        host: Host,
+        executor: Executor,
+        stages: list[Stage],
+        helpers: Helpers | None,
+    ) -> None:
+        self._manifest, self._host, self._executor = manifest, host, executor
+        self._stages, self._helpers = stages, helpers
+        self._spans: dict[int, _Span] = {}
+
+    def dtype(self, index: int) -> np.dtype:
+        return self._span(index).dtype
+
+    def squared_norm(self, index: int, gradient: Store) -> float:
+        calls, squares = self.squaring(index, gradient)
+        run_uninterrupted(calls)
+        return sum(squares)
+
+    def squaring(self, index: int, gradient: Store) -> tuple[list[Call], memoryview]:
+        """The calls that sum each block's squares, and where they put those sums."""
+        span = self._span(index)
+        function = f"squares_{span.name}"
+        if (calls := span.bound[function].get((gradient.serial, span.squares.serial))) is None:
+            operands = [(gradient, density(span.dtype), False), (span.squares, SQUARES, True)]
+            calls = self._calls(span, function, operands)
+        return calls, span.squares_view
+
+    def coefficients(self, index: int) -> memoryview:
+        """Where this span's kernels read theirs."""
+        return self._span(index).coefficients_view
+
+    def add(self, index: int, total: Store, term: Store, factor: float = 1.0) -> list[Call]:
+        """Calls that hold until this span's next are asked for."""
+        function = f"add_{self._span(index).name}"
+        self.coefficients(index).cast("d")[0] = factor
+        return self.update(index, function, term, [total])
+
+    def update(
+        self, index: int, function: str, gradient: Store, changed: Sequence[Store]
+    ) -> list[Call]:
+        span = self._span(index)
+        key = (span.coefficients.serial, gradient.serial, *[store.serial for store in changed])
+        if (calls := span.bound[function].get(key)) is not None:
+            return calls
+        operands = [
+            (span.coefficients, COEFFICIENTS, False),
+            (gradient, density(span.dtype), False),
+        ]
+        operands += [(store, density(span.dtype, store.encoding), True) for store in changed]
+        return self._calls(span, function, operands)
+
+    def _span(self, index: int) -> _Span:
+        if index not in self._spans:
+            self._spans[index] = _Span(self._manifest, index, self._host)
+        return self._spans[index]
+
+    def _calls(self, span: _Span, function: str, given: Sequence[tuple]) -> list[Call]:
+        operands = [_Operand(*each) for each in given]
+        if not all(isinstance(each.store, Resident) for each in operands):
+            return [(self._stream, span, function, operands)]
+        calls = []
+        step = self._manifest["chunk_size"] // span.dtype.itemsize
+        for start, stop in chunk_ranges(span.elements, step):
+            buffers = [each.store.buffer(*_extent(each, start, stop)) for each in operands]  # type: ignore[attr-defined]
+            threaded = stop - start >= THREADED_FROM_ELEMENTS
+            calls.append(
+                self._executor.prepare(function, [*buffers, stop - start, start], threaded)
+            )
+        return span.bound[function].keep(tuple(each.store.serial for each in operands), calls)
+
+    def _stream(self, span: _Span, function: str, operands: Sequence[_Operand]) -> None:
+        """Each thread reads, computes and writes its own pieces, so that one waits for none."""
+        assert self._helpers
+        pieces = iter(chunk_ranges(span.elements, STAGED_ELEMENTS))
+        first, *others = self._stages[: -(-span.elements // STAGED_ELEMENTS)]
+        jobs = [self._helpers.start(_take, stage, function, operands, pieces) for stage in others]
+        try:
+            _take(first, function, operands, pieces)
+        finally:
+            wait(jobs)
+        for job in jobs:
+            job.result()
+
+
+def _take(
+    stage: Stage, function: str, operands: Sequence[_Operand], pieces: Iterator[tuple[int, int]]
+) -> None:
+    for start, stop in pieces:
+        buffers, results, free = [], [], iter(stage.operands)
+        for operand in operands:
+            at, size = _extent(operand, start, stop)
+            if isinstance(operand.store, Resident) and at == aligned(at):
+                buffers.append(operand.store.buffer(at, size))
+                continue
+            (memory := next(free)).fetch(0, operand.store, at, size)
+            buffers.append(memory.buffer(0, size))
+            results += [(memory, operand.store, at, size)] * operand.is_written
+        invoke, *arguments = stage.executor.prepare(
+            function, [*buffers, stop - start, start], False
+        )
+        invoke(*arguments)
+        for memory, store, at, size in results:
+            memory.send(0, store, at, size)
+
+
+def _extent(operand: _Operand, start: int, stop: int) -> tuple[int, int]:
+    """The offset and size in bytes."""
+    elements, size = operand.density
+    return start // elements * size, operand.density.bytes_for(stop - start)

@@ -1,0 +1,336 @@
+"""The memory ladder: how much each set of rungs needs, worked out before anything runs."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from humanfriendly import format_size
+
+from firebrick.runtime.errors import InputError, MemoryLimitError
+from firebrick.runtime.execution.prefetch import Window
+from firebrick.runtime.format.brick import TOTAL, Brick, module_name, moment_size
+from firebrick.runtime.format.encodings import BF16, ENCODINGS, EXACT, INT8, usable
+from firebrick.runtime.manifest import (
+    BLOCK_ELEMENTS,
+    Program,
+    Schedule,
+    Split,
+    aligned,
+    byte_size,
+    element_type,
+    entries,
+    weight_program,
+)
+from firebrick.runtime.optimizers import AVERAGE, moments_in_use
+from firebrick.runtime.state.state import Key
+
+RECOMPUTE, MICRO_BATCH, PAGE = "recompute", "micro-batch", "page"
+LOSSY = {BF16: "bf16-moments", INT8: "int8-moments"}
+RUNGS = (RECOMPUTE, MICRO_BATCH, *LOSSY.values(), PAGE)
+"""Cheapest first."""
+
+ONE_PASS, TWO_PASS = "one-pass", "two-pass"
+# A paged update takes this many elements at a time, so that they stay in cache.
+STAGED_ELEMENTS = 4 * BLOCK_ELEMENTS
+STAGED_OPERANDS = 5
+MAX_UPDATE_THREADS = 4
+# As measured: an instance of a module for each byte of its code, and a segment's bound call.
+INSTANCE_BYTES, CALL_BYTES = 4, 12 << 10
+UNPLANNED_CODE = 4 << 20  # so much counts as Python's own, which leaves small models a small plan
+
+# A batch that is added to accumulated ones needs a place beside them, in case it fails.
+STEP, GRADIENTS, ACCUMULATE, ADD = KINDS = ("step", "gradients", "accumulate", "add")
+
+
+class Use(NamedTuple):
+    """A way to call a model. For training, `kind` says what becomes of the gradients."""
+
+    entry: str
+    kind: str = ""
+
+    @property
+    def objective(self) -> str:
+        return self.entry.removeprefix("objective ")
+
+
+class Rungs(NamedTuple):
+    """As tuples, they sort from the fastest."""
+
+    paged: bool = False
+    loss: int = 0  # the position of the moments' encoding
+    level: int = 0  # of splitting
+    recompute: bool = False
+
+    @property
+    def encoding(self) -> str:
+        return ENCODINGS[self.loss]
+
+    @property
+    def names(self) -> list[str]:
+        is_on = self.recompute, self.level, *(self.encoding == each for each in LOSSY), self.paged
+        return list(itertools.compress(RUNGS, is_on))
+
+    def schedule(self, program: Program) -> Schedule:
+        return (self.recompute and program["recompute"]) or program["schedule"]
+
+    def split(self, program: Program) -> Split | None:
+        return (program["splits"][: self.level] or [None])[-1]  # type: ignore[list-item]
+
+    def parts(self, program: Program) -> list[Program]:
+        """What runs for it. On any rung, accumulated batches are weighed."""
+        weighing = [weight] if (weight := weight_program(program)) else []
+        split = self.split(program)
+        return weighing + ([split["weight"], split["gradient"]] if split else [program])
+
+
+class Room(NamedTuple):
+    """The working memory of one call, in bytes."""
+
+    scratch: int = 0
+    window: int = 0
+    outputs: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    rungs: Rungs
+    room: Room
+    staging: int  # for each thread of a paged update
+    streams_gradients: bool
+    reads: frozenset[int]  # spans that are kept in memory
+    reserved: Mapping[Key, int]  # the bytes that are written in memory, and so not shared
+    parts: Mapping[str, int]  # the bytes that it needs, by what they are for
+
+    @cached_property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def working(self) -> int:
+        """The part of the peak that clones take turns with."""
+        return sum(self.parts[part] for part in ("gradients", "scratch", "window", "outputs"))
+
+    def beside(self, **parts: int) -> "Plan":
+        return replace(self, parts={**self.parts, **parts})
+
+
+Plans = Callable[[frozenset[Use]], Iterable[Plan]]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user allows."""
+
+    lossy: bool | None = None  # None keeps the moments in the encoding that they have
+    pinned: Collection[str] | None = None
+    in_backward: str | None = None
+
+
+class Ladder:
+    def __init__(self, brick: Brick, choices: Choices, threads: int) -> None:
+        self.manifest = manifest = brick.manifest
+        self.choices, self._entries = choices, entries(manifest)
+        self.update_threads = min(threads, MAX_UPDATE_THREADS)
+        modules = (brick.attachments[module_name(each["target"])] for each in manifest["modules"])
+        self._module_size = max((module.size for module in modules), default=0)
+        programs = [each for entry in self._entries.values() for each in entry["programs"]]
+        # Commits write these in place, so they are never paged.
+        self.written = {span for program in programs for span in program["writes"]}
+        self.trained = {span for program in programs for span in program["gradients"]}
+        self._pageable = set(range(len(manifest["spans"]))) - self.written
+        self._levels = max(len(program["splits"]) for program in programs)
+        self._windows: dict[tuple[int, bool], Window] = {}
+        self._plans: dict[Any, Plan] = {}
+        self._rooms: dict[Any, Room] = {}
+        self._check_choices()
+
+    def usual_uses(self) -> list[Use]:
+        return [Use(name, STEP * name.startswith("objective ")) for name in self._entries]
+
+    def choose(self, uses: frozenset[Use], plans: Plans, limit: int) -> Plan:
+        """The fastest that fits."""
+        if plan := next((plan for plan in plans(uses) if plan.peak <= limit), None):
+            return plan
+        raise self.refusal(uses, min(plans(uses), key=lambda plan: plan.peak), limit)
+
+    def hardest(self, plans: Plans, limit: int) -> frozenset[Use]:
+        """All the usual uses, or else the hardest that fits alone, or else the easiest."""
+        every = frozenset(self.usual_uses())
+        if any(plan.peak <= limit for plan in plans(every)):
+            return every
+        needs = {use: min(plan.peak for plan in plans(frozenset([use]))) for use in sorted(every)}
+        easiest, *others = sorted(needs, key=needs.__getitem__)
+        return frozenset([easiest, *(use for use in others if needs[use] <= limit)][-1:])
+
+    def refusal(
+        self, uses: Iterable[Use], least: Plan, limit: int, *, is_found: bool = False
+    ) -> MemoryLimitError:
+        """`is_found` says that the limit showed itself when an allocation failed."""
+        parts = ", ".join(f"{name} {format_size(n)}" for name, n in least.parts.items() if n)
+        rungs = " + ".join(least.rungs.names) or "no rungs"
+        advice = ["Raise the limit, or build for a smaller batch."]
+        if any(use.kind for use in uses) and not self._levels:
+            advice.append(f"There is no micro-batch rung: {self.why_unsplit()}.")
+        if least.parts["window"] > limit / 2:
+            slots = (slot for span in self.manifest["spans"] for slot in span["tensors"])
+            largest = max(slots, key=byte_size)
+            advice.append(f"The window has to hold {largest['name']} at once.")
+        return MemoryLimitError(
+            f"{' and '.join(sorted({use.entry for use in uses}))} needs at least "
+            f"{format_size(least.peak)} ({least.peak} bytes: {parts}) with {rungs}, but "
+            f"{'the process can get only' if is_found else 'the memory limit is'} "
+            f"{format_size(limit)} ({limit} bytes). {' '.join(advice)}",
+            least.peak,
+            limit,
+        )
+
+    def plans(
+        self, uses: frozenset[Use], groups: Mapping[str, Any], encodings: Collection[str]
+    ) -> Iterator[Plan]:
+        """From the fastest. `groups` are each objective's; `encodings`, those of the moments."""
+        trains = {use.objective for use in uses if use.kind}
+        optimizers = {name: self.manifest["objectives"][name]["optimizer"] for name in trains}
+        moments = {
+            name: tuple(moments_in_use(optimizer, group) for group in groups[name])
+            for name, optimizer in sorted(optimizers.items())
+        }
+        for rungs in self._candidates(bool(trains), max(map(ENCODINGS.index, [EXACT, *encodings]))):
+            if (key := (uses, rungs, *moments.values())) not in self._plans:
+                self._plans[key] = self._plan(uses, rungs, moments)
+            yield self._plans[key]
+
+    def window(self, program: Program, rungs: Rungs) -> Window | None:
+        """None if the program runs on whole stores."""
+        if not rungs.paged and not (program["gradients"] and self._streams_gradients(rungs)):
+            return None
+        schedule = rungs.schedule(program)
+        if (key := (id(schedule), rungs.paged)) not in self._windows:
+            paged, late = self._pageable if rungs.paged else (), bool(self.choices.in_backward)
+            self._windows[key] = Window(
+                schedule["segments"], self.manifest["spans"], paged, program["gradients"], late
+            )
+        return self._windows[key]
+
+    def is_last_resort(self, rungs: Rungs) -> bool:
+        """Pieces of a batch add up in another order, so unasked they only replace a refusal."""
+        return bool(rungs.level) and not self.choices.lossy and self.choices.pinned is None
+
+    def _streams_gradients(self, rungs: Rungs) -> bool:
+        return bool(rungs.paged or rungs.level or self.choices.in_backward)
+
+    def _candidates(self, trains: bool, least_loss: int) -> list[Rungs]:
+        pinned, no_yes = self.choices.pinned, (False, True)
+        levels = range(1 if self.choices.in_backward else self._levels + 1)
+        if pinned is not None:
+            every = itertools.product(no_yes, range(len(ENCODINGS)), levels, no_yes)
+            return [r for r in itertools.starmap(Rungs, every) if set(r.names) == set(pinned)]
+        if not trains:
+            return [Rungs(paged) for paged in no_yes]
+        # What has been rounded away is gone, so going back up would gain nothing.
+        first = 0 if self.choices.lossy is False else least_loss
+        losses = range(first, len(ENCODINGS) if self.choices.lossy else first + 1)
+        resident = itertools.product([False], losses, levels, no_yes)
+        paged = itertools.product([True], losses[:1], levels, no_yes)
+        candidates = itertools.starmap(Rungs, itertools.chain(resident, paged))
+        return sorted(candidates, key=self.is_last_resort)
+
+    def _plan(self, uses: Iterable[Use], rungs: Rungs, moments: Mapping[str, Any]) -> Plan:
+        spans, kinds = self.manifest["spans"], {use.kind for use in uses}
+        programs = [each for use in uses for each in self._entries[use.entry]["programs"]]
+        programs += [part for program in programs for part in rungs.parts(program)]
+        reads = {span for program in programs for span in program["reads"] + program["writes"]}
+        reserved: dict[Key, int] = {s: spans[s]["size"] for p in programs for s in p["writes"]}
+        staged = sum(reserved.values()) * bool(kinds & {ACCUMULATE, ADD})
+        gradients: set[int] = set()
+        for use in (use for use in uses if use.kind and not rungs.paged):
+            for updated in self.manifest["objectives"][name := use.objective]["updated"]:
+                span, size = updated["span"], spans[updated["span"]]["size"]
+                in_use = moments[name][updated["group"]]
+                encoding = usable(rungs.encoding, in_use, element_type(spans[span]))
+                reserved[span] = size
+                reserved |= {(name, m, span): moment_size(spans[span], encoding) for m in in_use}
+                if self.manifest["objectives"][name].get("averages"):
+                    reserved[name, AVERAGE, span] = size
+                if use.kind in (ACCUMULATE, ADD):
+                    reserved[name, TOTAL, span] = size
+                if use.kind in (GRADIENTS, ADD) or (
+                    use.kind == STEP and not self.choices.in_backward
+                ):
+                    gradients.add(span)
+        reads = reads & self.written if rungs.paged else reads
+        reads |= {key for key in reserved if isinstance(key, int)}
+        room = Room(
+            *map(max, zip(Room(), *(self._room(u.entry, rungs) for u in uses), strict=True))
+        )
+        staging = self._staging() if rungs.paged and kinds != {""} else 0
+        totals = sum(n for key, n in reserved.items() if isinstance(key, tuple) and key[1] == TOTAL)
+        parts = {
+            "weights": sum(spans[span]["size"] for span in reads),
+            "moments": sum(n for key, n in reserved.items() if isinstance(key, tuple)) - totals,
+            "gradients": sum(spans[span]["size"] for span in gradients),
+            "totals": totals + staged,
+            "scratch": room.scratch,
+            "window": room.window + staging * STAGED_OPERANDS * self.update_threads,
+            # The window's pages are given up before the outputs are copied.
+            "outputs": max(0, room.outputs - room.window),
+            "code": self._code(uses, rungs, stages=self.update_threads if staging else 0),
+        }
+        streams = self._streams_gradients(rungs)
+        return Plan(rungs, room, staging, streams, frozenset(reads), reserved, parts)
+
+    def _room(self, entry: str, rungs: Rungs) -> Room:
+        if (key := (entry, rungs := rungs._replace(loss=0))) not in self._rooms:
+            rooms = []
+            for whole in self._entries[entry]["programs"]:
+                outputs = sum(map(byte_size, whole["outputs"]))
+                for program in rungs.parts(whole):
+                    window = self.window(program, rungs)
+                    scratch = rungs.schedule(program)["scratch_size"]
+                    rooms.append(Room(scratch, window.size if window else 0, outputs))
+            self._rooms[key] = Room(*map(max, zip(Room(), *rooms, strict=True)))
+        return self._rooms[key]
+
+    def _code(self, uses: Iterable[Use], rungs: Rungs, stages: int) -> int:
+        """The module has an instance for the caller, one for the pool, and one for each stage."""
+        wholes = (each for use in uses for each in self._entries[use.entry]["programs"])
+        calls = sum(
+            len(rungs.schedule(p)["segments"]) for each in wholes for p in rungs.parts(each)
+        )
+        instances = min(self.update_threads, 2) + stages
+        size = instances * INSTANCE_BYTES * self._module_size + calls * CALL_BYTES
+        return max(0, size - UNPLANNED_CODE)
+
+    def _staging(self) -> int:
+        spans = [self.manifest["spans"][span] for span in self.trained]
+        largest = max(min(s["size"], STAGED_ELEMENTS * element_type(s).itemsize) for s in spans)
+        return aligned(largest + 512)  # a short span's int8 moment can be longer than the span
+
+    def _check_choices(self) -> None:
+        pinned, in_backward = self.choices.pinned or (), self.choices.in_backward
+        if isinstance(pinned, str) or not all(rung in RUNGS for rung in pinned):
+            raise InputError(f"rungs is {pinned!r}; it must be a list from {list(RUNGS)}.")
+        if in_backward not in (None, ONE_PASS, TWO_PASS):
+            raise InputError(
+                f"optimizer_in_backward is {in_backward!r}; choose {TWO_PASS!r} or {ONE_PASS!r}."
+            )
+        lossy = [rung for rung in LOSSY.values() if rung in pinned]
+        if len(lossy) > (self.choices.lossy is not False):
+            rival = "lossy=False" if self.choices.lossy is False else "each other"
+            raise InputError(f"The rungs {lossy} conflict with {rival}.")
+        if MICRO_BATCH in pinned and in_backward:
+            raise InputError(
+                "micro-batch keeps all gradients, which optimizer_in_backward does not."
+            )
+        if MICRO_BATCH in pinned and not self._levels:
+            raise InputError(f"This brick has no micro-batch rung: {self.why_unsplit()}.")
+        if in_backward and self.written & self.trained:
+            name = self.manifest["spans"][min(self.written & self.trained)]["tensors"][0]["name"]
+            raise InputError(
+                f"optimizer_in_backward cannot train {name}, which a call also writes."
+            )
+
+    def why_unsplit(self) -> str:
+        reasons = [objective["unsplit"] for objective in self.manifest["objectives"].values()]
+        return next(filter(None, reasons), "" if reasons else "it cannot train")

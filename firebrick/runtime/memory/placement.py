@@ -1,0 +1,176 @@
+"""One model's place on the memory ladder: choosing its rungs, and moving its state to suit."""
+
+import contextlib
+import itertools
+import logging
+import warnings
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from humanfriendly import format_size
+
+from firebrick.runtime.errors import NO_THREADS, MemoryLimitError
+from firebrick.runtime.format.encodings import EXACT
+from firebrick.runtime.format.storage import Mapped, Resident
+from firebrick.runtime.memory.budget import Budget
+from firebrick.runtime.memory.ladder import LOSSY, Plan, Rungs, Use
+from firebrick.runtime.memory.workspace import Workspace, shape_of
+from firebrick.runtime.state.mapping import MAPPED_FROM, Mapping
+from firebrick.runtime.state.state import Loan, State
+from firebrick.runtime.system.interrupts import stop_if_interrupted
+
+log = logging.getLogger(__name__)
+
+
+class Placement:
+    """It plans for what the model has been called for, so serving never pays for training."""
+
+    def __init__(self, state: State, budget: Budget, groups: dict[str, Any]) -> None:
+        self.uses: frozenset[Use] = frozenset()
+        self.plan: Plan | None = None
+        self.mapping: Mapping | None = None
+        self._shape: Hashable = None
+        self._settled_at: tuple[int, int] | None = None
+        self._state, self._budget, self._groups = state, budget, groups
+
+    def preview(self) -> Plan:
+        """What the next call would take, with its clones paged out if it comes to that."""
+        with self._budget.lock:
+            ladder, limit = self._budget.ladder, self._budget.limit
+            uses = self.uses or ladder.hardest(self._plans_alone, limit)
+            with contextlib.suppress(MemoryLimitError):
+                return ladder.choose(uses, self._preferred_plans, limit)
+            return ladder.choose(uses, self._plans_alone, limit)
+
+    def borrow(self, use: Use, loan: Loan) -> Workspace | None:
+        """None unless the plan still holds, and a workspace for it is idle."""
+        with self._budget.lock:
+            return self._budget.lend(self._shape, self._state, loan) if self._holds(use) else None
+
+    def settle_and_borrow(self, use: Use, loan: Loan) -> Workspace:
+        with self._budget.lock:
+            if not self._holds(use):
+                self.settle(use)
+            assert self.plan
+            return self._budget.make_or_await(self.plan, self._state, loan)
+
+    def settle(self, use: Use | None = None) -> None:
+        """The caller holds the budget's lock."""
+        budget, state = self._budget, self._state
+        self._settled_at = self.mapping = None
+        uses, plan = self._fit(use)
+        self._announce(plan, uses)
+        if plan.reserved != state.reserved:
+            state.reserved = plan.reserved
+            budget.generation += 1
+        budget.trim(budget.limit - plan.peak if len(budget.members) > 1 else 0, plan)
+        self.plan, self.uses, self._shape = plan, uses, shape_of(plan)
+        self._move(plan)
+        self._settled_at = budget.generation, state.generation
+
+    def lower_limit(self, use: Use, former: int, cause: str) -> None:
+        """After an allocation has failed: to what can be had, and below the plan that failed.
+
+        If no plan is smaller, it raises, and the limit is the `former` again.
+        """
+        budget = self._budget
+        with budget.lock:
+            budget.trim()
+            failed = self.plan.peak if self.plan else budget.limit
+            real = budget.held() + budget.obtainable(failed)
+            least = min(self._plans_alone(frozenset([use])), key=lambda plan: plan.peak)
+            if least.peak < failed:
+                budget.set_limit(max(least.peak, min(real, failed - 1)))
+                return
+            budget.set_limit(former)
+            if cause == NO_THREADS and real >= least.peak:
+                raise MemoryLimitError(cause, least.peak, real)
+            raise budget.ladder.refusal([use], least, min(real, least.peak - 1), is_found=True)
+
+    def _holds(self, use: Use) -> bool:
+        now = self._budget.generation, self._state.generation
+        return now == self._settled_at and use in self.uses
+
+    def _fit(self, use: Use | None) -> tuple[frozenset[Use], Plan]:
+        """Rather than take a last resort, it pages out its clones, then forgets its other uses."""
+        budget = self._budget
+        together = self.uses | {use} if use else self.uses
+        fewer = dict.fromkeys([together, frozenset([use]) if use else together])
+        for plans, uses in itertools.product([self._preferred_plans, self._plans], fewer):
+            for may_evict in (True, False):
+                try:
+                    return uses, budget.ladder.choose(uses, plans, budget.limit)
+                except MemoryLimitError as error:
+                    refusal = error
+                alone = min(plan.peak - plan.parts["clones"] for plan in plans(uses))
+                if may_evict and alone <= budget.limit:
+                    budget.page_out_others(self._state)
+        raise refusal
+
+    def _preferred_plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
+        is_last_resort = self._budget.ladder.is_last_resort
+        return (plan for plan in self._plans(uses) if not is_last_resort(plan.rungs))
+
+    def _plans_alone(self, uses: frozenset[Use]) -> Iterator[Plan]:
+        """As they would be with the clones paged out."""
+        return (plan.beside(clones=0) for plan in self._plans(uses))
+
+    def _plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
+        """The ladder's, with what else is in memory and has to stay there."""
+        stores = self._state.stores
+        theirs, reserved = self._budget.others(self._state)
+        encodings = {store.encoding for store in self._state.moments().values()}
+        for plan in self._budget.ladder.plans(uses, self._groups, encodings):
+            unplanned = (
+                () if plan.rungs.paged else stores.keys() - plan.reads - plan.reserved.keys()
+            )
+            shared = {stores[span] for span in plan.reads - plan.reserved.keys()}
+            idle = {stores[key] for key in unplanned} - theirs
+            yield plan.beside(
+                unused=sum(store.resident_size for store in idle),
+                clones=reserved + sum(store.resident_size for store in theirs - shared),
+            )
+
+    def _move(self, plan: Plan) -> None:
+        state = self._state
+        for key in list(state.stores):
+            if plan.rungs.paged and key not in plan.reads:
+                if len(state.stores[key].holders) == 1 or not state.stores[key].is_writable:
+                    self._budget.page_out(state, key)
+            elif key in plan.reserved and state.stores[key].resident_size > plan.reserved[key]:
+                # Converting a moment now makes the room that the gradients are about to take.
+                state.writable(key, encoding=plan.rungs.encoding)
+        read = [state.stores[span] for span in plan.reads - plan.reserved.keys()]
+        mapped = [store for store in read if isinstance(store, Mapped)]
+        if not self._budget.may_map or sum(store.size for store in mapped) < MAPPED_FROM:
+            mapped = []
+        self.mapping, in_place = Mapping(mapped) if mapped else None, set(mapped)
+        for span in plan.reads:
+            stop_if_interrupted()
+            store = state.stores[span]
+            if store in in_place or (isinstance(store, Resident) and store.is_writable):
+                continue
+            if span in plan.reserved:
+                state.writable(span)
+            else:
+                self._budget.page_in(state, span)
+
+    def _announce(self, plan: Plan, uses: frozenset[Use]) -> None:
+        budget, encoding = self._budget, plan.rungs.encoding
+        if encoding != EXACT and encoding not in budget.warned and any(use.kind for use in uses):
+            if all(store.encoding != encoding for store in self._state.moments().values()):
+                warnings.warn(
+                    f"The {LOSSY[encoding]} rung keeps the optimizer's moments in {encoding}, "
+                    "as lossy=True or rungs= allows. That changes results slightly.",
+                    stacklevel=2,
+                )
+            budget.warned.add(encoding)
+        if plan.rungs != (before := self.plan.rungs if self.plan else Rungs()):
+            log.log(
+                logging.WARNING if self.plan and plan.rungs > before else logging.INFO,
+                "Memory: stepping %s to %s, which needs %s of the limit of %s.",
+                "down" if plan.rungs > before else "up",
+                " + ".join(plan.rungs.names) or "no rungs",
+                format_size(plan.peak),
+                format_size(budget.limit),
+            )

@@ -1,0 +1,73 @@
+"""The memory that a call works in. Clones take turns with it, so an idle clone has none."""
+
+import threading
+from collections.abc import Hashable, Iterable
+
+from firebrick.runtime import manifest
+from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.execution.bound_program import Route, StreamingRoute
+from firebrick.runtime.execution.replay import Repeat
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.memory.flat_kernels import Chunks, Stage
+from firebrick.runtime.memory.ladder import Ladder, Plan
+from firebrick.runtime.state.spill import Spill
+from firebrick.runtime.state.state import Loan
+from firebrick.runtime.system.iree import Executor
+from firebrick.runtime.system.threads import Helpers
+
+
+def shape_of(plan: Plan) -> Hashable:
+    """Equal for plans that can use the same workspace."""
+    return plan.rungs._replace(loss=0), plan.room[:2], plan.staging, plan.parts["gradients"]
+
+
+class Workspace:
+    def __init__(
+        self, ladder: Ladder, plan: Plan, host: Host, executor: Executor, spill: Spill
+    ) -> None:
+        self.executor, self.rungs, self.written = executor, plan.rungs, ladder.written
+        self.shape, self.size = shape_of(plan), plan.working
+        self.host, self._ladder, self._spill = host, ladder, spill
+        self._arena, self._window = host.zeros(plan.room.scratch), host.zeros(plan.room.window)
+        self.loan: Loan = threading.Lock()  # the latest call's
+        self.repeats: dict[int, Repeat] = {}  # each program's last step
+        self._routes: dict[int, Route] = {}
+        self._gradients: dict[int, Store] = {}
+        threads = ladder.update_threads if plan.staging else 0
+        stages = [Stage.of(host, plan.staging) for _ in range(threads)]
+        # The caller takes one of the stages, which leaves two for reading and writing.
+        self.helpers = Helpers(threads + 1, host.attach_thread) if plan.streams_gradients else None
+        self.chunks = Chunks(ladder.manifest, host, executor, stages, self.helpers)
+
+    @property
+    def is_stale(self) -> bool:
+        """A fork freezes the spill file."""
+        return self.rungs.paged and not all(store.is_writable for store in self._gradients.values())
+
+    def route(self, spec: manifest.Program) -> Route:
+        if (route := self._routes.get(id(spec))) is None:
+            window = self._ladder.window(spec, self.rungs)
+            kind = self.host.streaming_route if window else self.host.route
+            route = kind(spec, self.rungs.schedule(spec), self._arena, self.executor)
+            if window and self.helpers and isinstance(route, StreamingRoute):
+                spans = self._ladder.manifest["spans"]
+                route.stream_through(window, self._window, spans, self.helpers)
+            self._routes[id(spec)] = route
+        return route
+
+    def gradients(self, spans: Iterable[int]) -> dict[int, Store]:
+        """With a store for each of these spans, and perhaps for others."""
+        for span in spans:
+            if span not in self._gradients:
+                zeros = self._spill.zeros if self.rungs.paged else self.host.zeros
+                self._gradients[span] = zeros(self._ladder.manifest["spans"][span]["size"])
+        return self._gradients
+
+    def close(self) -> None:
+        """A traceback may still refer to it, so its memory is given up now."""
+        if self.helpers:
+            self.helpers.close()
+        self.repeats.clear()
+        self._routes.clear()
+        self._gradients.clear()
+        del self._arena, self._window, self.chunks

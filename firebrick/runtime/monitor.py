@@ -1,0 +1,143 @@
+"""One call at a time on each model, whatever interrupts it or forks the process."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from firebrick.runtime.errors import MemoryLimitError, out_of_memory
+from firebrick.runtime.system.interrupts import is_shielded, shielded
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_monitors: "WeakValueDictionary[int, Monitor]" = WeakValueDictionary()
+_forking = threading.Lock()
+_HANDED_OVER = -1  # no thread's identifier
+
+
+def exclusive(method: Method) -> Method:
+    """Makes a method a call of `self._session`, on the caller's thread.
+
+    Ctrl-C can end it anywhere, so it changes the model in one statement or one `Session.change`.
+    """
+
+    @wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._session.call(method, (self, *args), kwargs)
+
+    return cast(Method, call)
+
+
+def atomic(method: Method) -> Method:
+    """`exclusive` for a method that changes several things: Ctrl-C leaves all changed or none.
+
+    On the main thread this costs a switch to another thread and back.
+    """
+
+    @wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session = self._session
+        return session.call(session.shielded, (partial(method, self, *args, **kwargs),), {})
+
+    return cast(Method, call)
+
+
+class Monitor:
+    """Owns a model's lock. Calls may nest."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._caller: int | None = None  # the thread that is making a call now
+        _monitors[id(self)] = self
+
+    def call(
+        self,
+        function: Callable[..., T],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        even_if_unusable: bool = False,
+    ) -> T:
+        thread = threading.get_ident()
+        while self._caller != thread:
+            with self._lock:
+                if (interrupted := self._caller) is not None:
+                    shielded(bool)  # a signal handler waits for the work that it interrupted
+                try:
+                    self._caller = thread
+                    if not _forking.locked() or interrupted or self._is_inside_another(thread):
+                        if not even_if_unusable:
+                            self.require_usable()
+                        return function(*args, **kwargs)
+                except MemoryLimitError:
+                    raise
+                except MemoryError as error:
+                    raise out_of_memory(error) from error
+                finally:
+                    self._caller = interrupted
+            with _forking:
+                pass
+        return function(*args, **kwargs)
+
+    def shielded(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`shield.shielded` within a call, which the other thread then makes in our place."""
+
+        def stand_in() -> T:
+            self._caller = threading.get_ident()
+            return function(*arguments)
+
+        caller = self._caller
+        try:
+            self._caller = _HANDED_OVER
+            return shielded(stand_in)
+        finally:
+            self._caller = caller
+
+    def require_usable(self) -> None:
+        """Raises if the model can take no more calls."""
+
+    def after_fork(self) -> None:
+        """In the child, which has only the thread that forked."""
+        self._lock = threading.RLock()
+        if self._caller != threading.get_ident():
+            self._caller = None
+
+    def _is_inside_another(self, thread: int) -> bool:
+        """The fork waits for that call, so this one must not wait for the fork."""
+        return is_shielded() or any(
+            each._caller == thread for each in _all_monitors() if each is not self
+        )
+
+
+def _all_monitors() -> list[Monitor]:
+    # Unlike iteration, this is safe while other threads add to it.
+    monitors = [reference() for reference in _monitors.valuerefs()]
+    return [each for each in monitors if each is not None]
+
+
+def _before_fork() -> None:
+    """Holds new calls back and waits for those under way, so that the child gets whole models."""
+    _forking.acquire()
+    for monitor in _all_monitors():
+        with monitor._lock:
+            pass
+
+
+def _after_fork_in_child() -> None:
+    for monitor in _all_monitors():
+        monitor.after_fork()
+    _forking.release()
+
+
+def guard_forks() -> None:
+    """Call it once, after importing all that a call uses.
+
+    Handlers run before a fork from the newest to the oldest. Those of `logging` and of
+    `concurrent.futures` take locks that a call needs, and ours for the spill file freezes it.
+    """
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_forking.release, after_in_child=_after_fork_in_child
+    )

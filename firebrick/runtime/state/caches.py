@@ -1,0 +1,132 @@
+"""What a brick's methods keep between calls and no file may hold, such as a decoder's keys.
+
+A cache is the buffers that are not persistent, and that only methods use.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.storage import Memory, Store
+from firebrick.runtime.manifest import (
+    RESERVED_PREFIX,
+    Manifest,
+    Program,
+    Progress,
+    Slot,
+    byte_size,
+    entries,
+)
+from firebrick.runtime.state.state import State
+from firebrick.runtime.system.iree import Call
+
+_UNLISTED = f"{RESERVED_PREFIX}unlisted/"
+_DECODING = ("prefill", "decode")
+# The caches of transformers' decoders and of the zoo's, which are empty when they are zeros.
+_KEYS_AND_VALUES = re.compile(rf"{_UNLISTED}key_value_cache\..*")
+_CARRIED = re.compile(rf"{_UNLISTED}(position|.*\.value)")
+_NO_REVISION = -1
+
+
+@dataclass
+class Cache:
+    """One model's. `filled_at` is the revision of the weights that last wrote it, if any have."""
+
+    empty: Mapping[int, Store]  # what a file holds in place of each of its spans
+    filled_at: int | None = None
+
+    @staticmethod
+    def of(brick: Brick) -> "Cache":
+        empty: dict[int, Store] = {}
+        filled_at = None
+        for index in cache_spans(brick.manifest):
+            store = brick.spans[index]
+            if store.is_writable:  # so calls would change it in place
+                store.copy_to(store := Memory.zeros(store.size))
+            # A brick of format 1 holds the sequence that it was saved with.
+            if type(store) is not Store and (slots := _decoder_slots(brick.manifest, index)):
+                store, filled_at = _Zeroed(store, slots), 0
+            empty[index] = store
+        return Cache(empty, filled_at)
+
+    def _is_written_by(self, program: Program) -> bool:
+        return not self.empty.keys().isdisjoint(program["writes"])
+
+    def require_current(
+        self, method: str, program: Program, arrays: Sequence[np.ndarray], state: State
+    ) -> None:
+        """Refuses to go on with a sequence that was lost, or that other weights have begun."""
+        if self.filled_at in (None, state.revision) or method not in _DECODING:
+            return
+        position = program["arguments"].get("position", {}).get("array")
+        if position is not None and self._is_written_by(program) and arrays[position].any():
+            cause = (
+                "a saved model does not keep its cache"
+                if self.filled_at == _NO_REVISION
+                else "the weights have changed since the cache was filled"
+            )
+            raise InputError(
+                f"{method} got position {arrays[position]}, but {cause}. "
+                "Give the sequence again, from position 0."
+            )
+
+    def commit(self, program: Program, state: State) -> list[Call]:
+        """The calls that record a run of this method."""
+        is_filled = self._is_written_by(program)
+        return [(setattr, self, "filled_at", state.revision)] if is_filled else []
+
+    def saved_brick(self, brick: Brick) -> Brick:
+        manifest: Manifest = {**brick.manifest}
+        manifest["progress"] = self.saved_progress(manifest["progress"])
+        spans = [self.empty.get(index, store) for index, store in enumerate(brick.spans)]
+        return replace(brick, manifest=manifest, spans=spans)
+
+    def saved_progress(self, progress: Progress) -> Progress:
+        return progress if self.filled_at is None else {**progress, "lost_cache": True}
+
+    def resume(self, progress: Progress) -> None:
+        if progress.get("lost_cache"):
+            self.filled_at = _NO_REVISION
+
+
+def cache_spans(manifest: Manifest) -> set[int]:
+    """A method that also writes persistent state has no cache: the two are saved together."""
+    programs = {name: entry["programs"] for name, entry in entries(manifest).items()}
+    methods = [each for name in manifest["methods"] for each in programs.pop(f"method {name}")]
+    used = {i for each in programs.values() for p in each for i in p["reads"] + p["writes"]}
+
+    def is_cache(index: int) -> bool:
+        slots = manifest["spans"][index]["tensors"]
+        return all(slot["name"].startswith(_UNLISTED) for slot in slots) and (
+            index not in used or bool(_decoder_slots(manifest, index))
+        )
+
+    kept = {i for each in methods if not all(map(is_cache, each["writes"])) for i in each["writes"]}
+    return {index for each in methods for index in each["writes"]} - kept
+
+
+def _decoder_slots(manifest: Manifest, index: int) -> list[Slot]:
+    decode = manifest["methods"].get("decode")
+    written = decode["programs"][0]["writes"] if decode else []
+    names = [slot["name"] for each in written for slot in manifest["spans"][each]["tensors"]]
+    is_zoo = f"{_UNLISTED}position" in names and all(map(_CARRIED.fullmatch, names))
+    pattern = _CARRIED if is_zoo and index in written else _KEYS_AND_VALUES
+    return [slot for slot in manifest["spans"][index]["tensors"] if pattern.fullmatch(slot["name"])]
+
+
+class _Zeroed(Store):
+    """A span, with zeros in place of some of its tensors."""
+
+    def __init__(self, span: Store, slots: Sequence[Slot]) -> None:
+        super().__init__(span.size)
+        self._span, self._slots = span, slots
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        self._span.read(start, out)
+        for slot in self._slots:
+            first = slot["offset"] - start
+            out[max(first, 0) : max(first + byte_size(slot), 0)] = 0

@@ -1,0 +1,119 @@
+"""The file that the page rung keeps state in. It has no name, so even a kill leaves nothing."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from humanfriendly import format_size
+
+from firebrick.runtime.errors import InputError, SpillError
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.system.detect import folder_on_disk
+from firebrick.runtime.system.files import PathLike, read_into
+
+_BLOCK = 4096
+_files: "weakref.WeakSet[_File]" = weakref.WeakSet()
+
+
+class _File:
+    def __init__(self, folder: str) -> None:
+        self.folder, self.end, self.is_frozen = folder, 0, False
+        self.free: dict[int, list[int]] = defaultdict(list)  # the starts of unused runs, by size
+        file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self.descriptor = file.fileno()
+        weakref.finalize(self, file.close)
+        _files.add(self)
+
+
+def _freeze() -> None:
+    """After a fork two processes have the file, so neither may write to it again."""
+    for file in _files:
+        file.is_frozen = True
+
+
+os.register_at_fork(before=_freeze)
+
+
+class Spilled(Store):
+    """Its room on the disk is reserved, so a write does not run out of it."""
+
+    def __init__(self, file: _File, start: int, size: int) -> None:
+        super().__init__(size)
+        self._file, self._start = file, start
+        weakref.finalize(self, file.free[size].append, start)
+
+    @property
+    def is_writable(self) -> bool:  # type: ignore[override]
+        return not self._file.is_frozen
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        with _explained(self._file.folder, "read"):
+            read_into(self._file.descriptor, self._start + start, out)
+
+    def write(self, start: int, data: np.ndarray) -> None:
+        with _explained(self._file.folder, "be written"):
+            while data.size:
+                count = os.pwrite(self._file.descriptor, data.data, self._start + start)
+                start, data = start + count, data[count:]
+
+
+class Spill:
+    """The file exists for as long as something is kept in it."""
+
+    def __init__(self, folder: PathLike | None) -> None:
+        if folder is not None and not os.path.isdir(folder):
+            raise InputError(f"spill_dir is {os.fspath(folder)!r}, which is not a folder.")
+        self._folder = None if folder is None else os.path.abspath(folder)
+        self._file: weakref.ref[_File] | None = None
+        self._lock = threading.Lock()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def zeros(self, size: int) -> Store:
+        store, is_reused = self._allocate(size)
+        if is_reused:
+            store.clear()
+        return store
+
+    def room(self, size: int) -> Spilled:
+        """With any contents, for a caller who writes all of it."""
+        return self._allocate(size)[0]
+
+    def _allocate(self, size: int) -> tuple[Spilled, bool]:
+        with self._lock:
+            file = self._file and self._file()
+            folder = file.folder if file else self._folder or folder_on_disk()
+            with _explained(folder, f"grow by {format_size(size)}"):
+                if not file or file.is_frozen:
+                    self._file = weakref.ref(file := _File(folder))
+                if not file.free[size]:
+                    _reserve(file, length := max(1, -(-size // _BLOCK)) * _BLOCK)
+                    return Spilled(file, file.end - length, size), False
+                return Spilled(file, file.free[size].pop(), size), True
+
+
+def _reserve(file: _File, length: int) -> None:
+    try:
+        os.posix_fallocate(file.descriptor, file.end, length)
+    except OSError:
+        os.ftruncate(file.descriptor, file.end)  # it may have taken the last of the disk
+        raise
+    file.end += length
+
+
+@contextmanager
+def _explained(folder: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpillError(
+            error.errno,
+            f"The spill file in {folder} cannot {action}: {error.strerror}. "
+            "Free some disk space there, or choose another spill_dir or TMPDIR.",
+        ) from error

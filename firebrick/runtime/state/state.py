@@ -1,0 +1,180 @@
+"""A model's tensors, held in spans that are shared until someone writes."""
+
+import _thread
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from firebrick.runtime.format.brick import TOTAL, MomentKey, moment_prefix, moment_size
+from firebrick.runtime.format.encodings import EXACT, GROUP, decode, density, encode
+from firebrick.runtime.format.storage import Resident, Store
+from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, element_type
+from firebrick.runtime.state.spill import Spill
+
+Key = int | MomentKey
+"""A span's number names the model's own tensors; a longer key, one of their moments."""
+
+Chunk = tuple[str, int, np.ndarray]
+"""(tensor name, flat offset, 1-D array)"""
+
+Loan = _thread.LockType
+"""A lock that a call holds while it runs. What it borrows is free again once that is released."""
+
+_CONVERTED = 256 * GROUP  # elements at a time, since numpy makes several temporaries
+
+
+class Catalogue:
+    """What is the same for a model and its clones."""
+
+    def __init__(self, manifest: Manifest, spill: Spill, zeros: Callable[[int], Resident]) -> None:
+        self.manifest, self.spill, self.zeros = manifest, spill, zeros
+        # Held while stores change hands, which a clone in another thread can bring about.
+        self.lock = threading.RLock()
+        self.places = {
+            slot["name"]: (index, slot)
+            for index, span in enumerate(manifest["spans"])
+            for slot in span["tensors"]
+        }
+
+
+class State:
+    """Weights, buffers and moments. A moment that has no store yet is zero."""
+
+    def __init__(self, catalogue: Catalogue, stores: Iterable[tuple[Key, Store]]) -> None:
+        self.catalogue, self.manifest = catalogue, catalogue.manifest
+        self.spans, self.places = self.manifest["spans"], catalogue.places
+        self.loan: Loan = threading.Lock()  # the latest call's
+        self.stores: dict[Key, Store] = {}
+        # Advances when a store is replaced or becomes shared, so that plans can be reused.
+        self.generation = 0
+        # Advances when the weights change, which makes a decoder's cache stale.
+        self.revision = 0
+        # Buffer writes of accumulated batches, which wait for the update.
+        self.staged: dict[int, Resident] = {}
+        # Tensors that no longer equal the brick's, even if training cannot change them.
+        self.overwritten: set[str] = set()
+        # The bytes that its plan will hold privately under these keys, which clones must leave it.
+        self.reserved: Mapping[Key, int] = {}
+        self.replace(stores)
+
+    def clone(self) -> "State":
+        self.generation += 1
+        kept = ((k, s) for k, s in self.stores.items() if isinstance(k, int) or k[1] != TOTAL)
+        with self.catalogue.lock:
+            twin = State(self.catalogue, kept)
+        twin.overwritten |= self.overwritten
+        twin.revision = self.revision
+        return twin
+
+    def replace(self, pairs: Iterable[tuple[Key, Store]]) -> None:
+        """If it is interrupted, a store may count a holder too many, which only costs a copy."""
+        stores = dict(pairs)
+        with self.catalogue.lock:
+            former = [self.stores[key] for key in stores if key in self.stores]
+            for store in stores.values():
+                store.holders.add(self)
+            self.generation += 1
+            self.stores.update(stores)
+            for store in former:
+                store.holders.discard(self)
+
+    def exchange(self, old: Store, new: Store) -> None:
+        """Under whichever keys still hold it. One model's average may be another's weights."""
+        with self.catalogue.lock:
+            self.replace([(key, new) for key, store in self.stores.copy().items() if store is old])
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        with self.catalogue.lock:
+            self.generation += 1
+            for key in list(keys):
+                self.stores.pop(key).holders.discard(self)
+
+    def sharers(self, store: Store) -> list["State"]:
+        with self.catalogue.lock:
+            return list(store.holders)
+
+    def zeros(self, size: int, *, paged: bool, encoding: str = EXACT) -> Store:
+        store = self.catalogue.spill.zeros(size) if paged else self.catalogue.zeros(size)
+        store.encoding = encoding
+        return store
+
+    def writable(self, key: Key, *, paged: bool = False, encoding: str = EXACT) -> Store:
+        """The key's store, copied first if it is shared, in the other place or in another form."""
+        store = self.stores[key]
+        is_own = store.is_writable and len(store.holders) == 1
+        if not is_own or isinstance(store, Resident) == paged or store.encoding != encoding:
+            self.replace([(key, self._copy(key, paged, encoding))])
+        return self.stores[key]
+
+    def copy(self, span: int) -> Resident:
+        self.stores[span].copy_to(copy := self.catalogue.zeros(self.spans[span]["size"]))
+        return copy
+
+    def moments(self) -> dict[MomentKey, Store]:
+        return {k: s for k, s in self.stores.items() if isinstance(k, tuple) and k[1] != TOTAL}
+
+    def tensor(self, name: str) -> np.ndarray:
+        """A view, which the next step may change. Of a paged tensor, a copy."""
+        index, slot = self.places[name]
+        return self.stores[index].view(slot)
+
+    def read(
+        self, name: str, start: int, stop: int, moment: tuple[str, str] | None = None
+    ) -> np.ndarray:
+        """A copy of flat elements of a tensor, or of its (objective, moment name)."""
+        index, slot = self.places[name]
+        store = self.stores.get((*moment, index) if moment else index) or Store(0)
+        if not moment or store.encoding == EXACT:
+            return store.elements(slot, start, stop)
+        reals = np.dtype(slot["dtype"]).itemsize // 4
+        first, last = (slot["offset"] // 4 + reals * at for at in (start, stop))
+        decoded = _decoded(store, moment[1], first - first % GROUP, last)
+        return decoded[first % GROUP :].view(slot["dtype"])
+
+    def named_moments(self) -> dict[str, np.ndarray]:
+        return {
+            moment_prefix(*key[:2]) + slot["name"]: (
+                store.view(slot) if store.encoding == EXACT else self._whole(slot, key[:2])
+            )
+            for key, store in sorted(self.moments().items())
+            for slot in self.spans[key[2]]["tensors"]
+        }
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        keys = self.manifest["state_keys"]
+        copies = {name: self._whole(self.places[name][1]) for name in set(keys.values())}
+        for copy in copies.values():
+            copy.flags.writeable = False
+        return {key: copies[name] for key, name in keys.items()}
+
+    def chunks(self) -> Iterator[Chunk]:
+        for name in dict.fromkeys(self.manifest["state_keys"].values()):
+            slot = self.places[name][1]
+            step = self.manifest["chunk_size"] // np.dtype(slot["dtype"]).itemsize
+            for start, stop in chunk_ranges(math.prod(slot["shape"]), step) or [(0, 0)]:
+                yield name, start, self.read(name, start, stop)
+
+    def _whole(self, slot: Slot, moment: Any = None) -> np.ndarray:
+        return self.read(slot["name"], 0, math.prod(slot["shape"]), moment).reshape(slot["shape"])
+
+    def _copy(self, key: Key, paged: bool, encoding: str) -> Store:
+        old = self.stores[key]
+        if isinstance(key, int) or old.encoding == encoding:
+            old.copy_to(new := self.zeros(old.size, paged=paged))
+            return new
+        span = self.spans[key[2]]
+        new = self.zeros(moment_size(span, encoding), paged=paged, encoding=encoding)
+        for start, stop in chunk_ranges(span["size"] // 4, _CONVERTED):
+            data = encode(_decoded(old, key[1], start, stop), encoding, key[1])
+            new.write(density(element_type(span), encoding).bytes_for(start), data)
+        return new
+
+
+def _decoded(store: Store, moment: str, start: int, stop: int) -> np.ndarray:
+    """Elements of a float32 span's moment, from the start of a group."""
+    bytes_for = density(np.dtype(np.float32), store.encoding).bytes_for
+    store.read(bytes_for(start), data := np.empty(bytes_for(stop - start), np.uint8))
+    return decode(data, store.encoding, moment)[: stop - start]

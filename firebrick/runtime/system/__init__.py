@@ -1,0 +1,1 @@
+"""The machine below the runtime: its operating system, its threads and IREE."""

@@ -1,0 +1,175 @@
+"""IREE's runtime on the CPU. Only this file and `gpu.driver` talk to it."""
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import errno
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
+from typing import Any, TypeVar
+
+import iree.runtime as iree
+import numpy as np
+from iree.runtime import _binding, version
+
+from firebrick.runtime.errors import NO_THREADS, FileError
+from firebrick.runtime.system.detect import spare_address_space
+
+# A release keeps the name of the candidate that became it. importlib.metadata is slow to import.
+IREE_VERSION = version.VERSION.partition("rc")[0]
+WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
+_NO_DESCRIPTORS = re.compile(rf"Too many open files|\(({errno.EMFILE}|{errno.ENFILE})\)")
+
+Call = tuple[Any, ...]
+"""A function of IREE's followed by its arguments, ready for `operator.call`."""
+
+T = TypeVar("T")
+
+
+def fork_safe(lock: _thread.LockType) -> _thread.LockType:
+    """A fork waits for the lock, or the child could find it held by a thread that it lacks."""
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock
+
+
+_creation = fork_safe(threading.Lock())
+# Devices live until the process ends, so IREE's report of objects alive at exit is noise.
+atexit.register(_binding.disable_leak_checker)
+
+
+@cache
+def _instance() -> Any:
+    return iree.VmInstance()
+
+
+@contextlib.contextmanager
+def _outside_mpi() -> Iterator[None]:
+    """A device that is made under mpirun would load an MPI library of its own, or fail to."""
+    names = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+@cache
+def _pool(threads: int, process: int | None) -> Any:
+    """One device for each thread count. Workers do not survive a fork, hence `process`."""
+    if threads > 1:
+        # The pool's size can only be set by flag, and the public get_driver keeps its first pool.
+        iree.flags.parse_flags(
+            f"--task_topology_group_count={threads}",
+            f"--task_worker_stack_size={WORKER_STACK_SIZE}",
+        )
+    return create_device("local-task" if threads > 1 else "local-sync")
+
+
+def create_device(name: str, index: int | None = None) -> Any:
+    _instance()
+    spare_address_space()
+    try:
+        driver = _binding.create_hal_driver(name)
+        with _outside_mpi():
+            if index is None:
+                device = driver.create_default_device()
+            else:
+                device = driver.create_device(driver.query_available_devices()[index]["device_id"])
+    except RuntimeError as error:
+        if "thread creation failed" in str(error):
+            raise MemoryError(NO_THREADS) from error
+        if _NO_DESCRIPTORS.search(str(error)):
+            problem = "The process has too many open files. Close some, or raise ulimit -n."
+            raise FileError(errno.EMFILE, problem) from error
+        raise
+    # Destroying a device joins its threads, which would hang a forked process as it exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+    return device
+
+
+def _device(threads: int) -> Any:
+    with _creation:
+        _instance()
+        return _pool(threads, os.getpid() if threads > 1 else None)
+
+
+def import_buffer(data: np.ndarray) -> Any:
+    """Wrap aligned bytes. The caller keeps them alive for as long as it calls with the result."""
+    # IREE asks for a writable object, which a read-only map is not.
+    raw = (ctypes.c_char * max(data.size, 1)).from_address(data.ctypes.data)
+    return _device(1).allocator.import_host_allocation(
+        raw,
+        iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+        iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING,
+    )
+
+
+def deferring_to_workers(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function`, and meanwhile keep this thread from preempting the pool.
+
+    IREE's caller, once woken, spins until the worker that woke it has finished doing so. With no
+    core to spare it takes that worker's, and spins for a whole time slice.
+    """
+    if not _may_set_policy() or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return function(*arguments)
+    priority = os.sched_param(0)
+    try:
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+        return function(*arguments)
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, priority)
+
+
+@cache
+def _may_set_policy() -> bool:
+    """A sandbox may forbid it."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            os.sched_setscheduler(0, os.sched_getscheduler(0), os.sched_getparam(0))
+            return True
+    return False
+
+
+class Executor:
+    """An instance of a compiled module, for one thread at a time."""
+
+    def __init__(self, code: np.ndarray, threads: int, threaded: Collection[str]) -> None:
+        self.code, self.uses_pool = code, False
+        self._threads, self._threaded = threads, threaded
+        self._loaded: dict[int, tuple[Any, Any]] = {}
+
+    def start(self) -> None:
+        """Load now what the first call would."""
+        self._load(self._threads)
+
+    def prepare(self, function: str, arguments: Iterable[Any], threaded: bool = False) -> Call:
+        """Bind buffers and integers. Waking the pool costs more than small functions take."""
+        context, module = self._load(self._threads if threaded or function in self._threaded else 1)
+        bound = iree.VmVariantList(8)
+        for argument in arguments:
+            if isinstance(argument, int):
+                bound.push_int(argument)
+            else:
+                bound.push_ref(argument)
+        return context.invoke, module.lookup_function(function), bound, iree.VmVariantList(0)
+
+    def _load(self, threads: int) -> tuple[Any, Any]:
+        if threads not in self._loaded:
+            device = self._device(threads)
+            module = iree.VmModule.copy_buffer(_instance(), self.code.data)
+            context = iree.VmContext(
+                _instance(), [iree.create_hal_module(_instance(), device), module]
+            )
+            self._loaded[threads] = context, module
+            self.uses_pool |= threads > 1
+        return self._loaded[threads]
+
+    def _device(self, threads: int) -> Any:
+        return _device(threads)

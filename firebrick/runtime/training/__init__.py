@@ -1,0 +1,1 @@
+"""The training step: gradients, their accumulation, and the optimizer's update."""

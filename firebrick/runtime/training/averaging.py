@@ -1,0 +1,38 @@
+"""The moving average of the weights. It is kept as one more moment, which is never rounded."""
+
+from collections.abc import Mapping
+
+from firebrick.runtime.errors import BrickError, StateError
+from firebrick.runtime.format.brick import MomentKey
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.manifest import Manifest
+from firebrick.runtime.optimizers import AVERAGE
+from firebrick.runtime.state.state import State
+
+
+def new_share(decay: float | None, *, is_first: bool) -> float:
+    """Of the new weights in the average. As in torch's AveragedModel, it starts as their copy."""
+    if decay is None or not 0 <= decay <= 1:
+        raise StateError(f"average_decay is {decay}; it must be a number from 0 to 1.")
+    return 1.0 if is_first else 1 - float(decay)
+
+
+def require_average(manifest: Manifest) -> None:
+    if not any(objective.get("averages") for objective in manifest["objectives"].values()):
+        raise BrickError(
+            "This brick keeps no moving average. Build it with Objective(..., average_decay=0.999)."
+        )
+
+
+def averages_among(moments: Mapping[MomentKey, Store]) -> dict[int, Store]:
+    """By span. Before the first step there are none, and the weights are their own average."""
+    return {span: store for (_, name, span), store in moments.items() if name == AVERAGE}
+
+
+def adopt_averages(state: State) -> None:
+    """Make each average the weights, and drop all moments."""
+    moments = state.moments()
+    state.revision += 1
+    # Dropping comes first, as it ends the state's hold on a store under any key.
+    state.drop(moments)
+    state.replace(averages_among(moments).items())

@@ -1,0 +1,121 @@
+"""The first half of a step: one batch's gradient, taken whole or in pieces. It changes nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from firebrick.runtime import manifest
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.execution.bound_program import Route, Stores, StreamingRoute
+from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.execution.signatures import batched
+from firebrick.runtime.format.storage import Resident
+from firebrick.runtime.memory.workspace import Workspace
+from firebrick.runtime.session import Session
+from firebrick.runtime.system.threads import run_uninterrupted
+
+
+class Differentiated(NamedTuple):
+    route: Route  # its arena has the new buffer values
+    loss: float
+    aux: Any
+    squares: dict[int, float]  # of the spans whose norm was taken on the way
+
+
+def differentiate(
+    session: Session,
+    workspace: Workspace,
+    spec: manifest.Program,
+    arrays: Sequence[np.ndarray],
+    into: Stores | None,
+    loss_scale: float,
+) -> Differentiated:
+    """With nowhere to put them, the gradients are dropped once their norms are known."""
+    if into is not None and (split := workspace.rungs.split(spec)):
+        return _in_pieces(session, workspace, spec, split, arrays, into, loss_scale)
+    squares: dict[int, float] = {}
+
+    def keep(span: int, gradient: Resident) -> Callable[[], None] | None:
+        squares[span] = workspace.chunks.squared_norm(span, gradient)
+        return None if into is None else partial(gradient.send, 0, into[span], 0, gradient.size)
+
+    route = workspace.route(spec)
+    route.fill(arrays, session.seed, session.counter + 1, loss_scale)
+    route.run(_stores(session), keep if isinstance(route, StreamingRoute) else into)
+    return Differentiated(route, *route.loss_and_aux(), squares)
+
+
+def _stores(session: Session) -> Stores:
+    state = session.state
+    return {**state.stores, **state.staged} if state.staged else state.stores
+
+
+def _in_pieces(
+    session: Session,
+    workspace: Workspace,
+    spec: manifest.Program,
+    split: manifest.Split,
+    arrays: Sequence[np.ndarray],
+    into: Stores,
+    loss_scale: float,
+) -> Differentiated:
+    count, axis, pieces = split["count"], split["axis"], _pieces(spec, split, arrays)
+    total = sum(weights := _weights(session, workspace, split["weight"], pieces))
+    shares = [weight / total if total else 1 / count for weight in weights]
+
+    def add(share: float, span: int, gradient: Resident) -> None:
+        # A piece with no weight has the loss 0 / 0.
+        if share:
+            run_uninterrupted(workspace.chunks.add(span, into[span], gradient, share))
+
+    for span in spec["gradients"]:
+        into[span].clear()
+    outputs = [np.empty(kind["shape"], kind["dtype"]) for kind in spec["outputs"]]
+    route, loss = workspace.route(split["gradient"]), 0.0
+    for number, (piece, share) in enumerate(zip(pieces, shares, strict=True)):
+        route.fill(piece, session.seed, session.counter + 1, loss_scale)
+        route.run(_stores(session), partial(add, share))
+        own, *aux = route.outputs()
+        loss += share and share * own.item()
+        for whole, rows in zip(outputs[1:], aux, strict=True):
+            np.split(whole, count, axis)[number][...] = rows
+    return Differentiated(route, loss, assemble(spec["result"], outputs)[1], {})
+
+
+def batch_weight(
+    workspace: Workspace, session: Session, spec: manifest.Program, arrays: Sequence[np.ndarray]
+) -> float:
+    """The loss's denominator, for a program that has a `manifest.weight_program`."""
+    if "weight" in spec:
+        return _weights(session, workspace, spec["weight"], [arrays])[0]
+    split = spec["splits"][0]
+    return sum(_weights(session, workspace, split["weight"], _pieces(spec, split, arrays)))
+
+
+def _pieces(
+    spec: manifest.Program, split: manifest.Split, arrays: Sequence[np.ndarray]
+) -> list[Sequence[np.ndarray]]:
+    count, axis = split["count"], split["axis"]
+    pairs = zip_longest(arrays, batched(spec["inputs"], axis))  # controls have no rows
+    columns = [np.split(array, count, axis) if rows else [array] * count for array, rows in pairs]
+    return list(zip(map(np.array, range(count)), *columns, strict=True))
+
+
+def _weights(
+    session: Session,
+    workspace: Workspace,
+    program: manifest.Program,
+    pieces: Sequence[Sequence[np.ndarray]],
+) -> list[float]:
+    route, weights = workspace.route(program), []
+    for piece in pieces:
+        route.fill(piece, session.seed, session.counter + 1)
+        route.run(_stores(session))
+        weights.append(route.outputs()[0].item())
+    if not all(0 <= weight < math.inf for weight in weights):
+        raise InputError(f"batch_weight gave {weights}; each must be finite and at least 0.")
+    return weights

@@ -1,0 +1,150 @@
+"""The second half of a step: clipping and the optimizer, span by span."""
+
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from firebrick.runtime import manifest
+from firebrick.runtime.errors import StateError
+from firebrick.runtime.execution.bound_program import Stores
+from firebrick.runtime.execution.replay import Update
+from firebrick.runtime.format.brick import moment_size
+from firebrick.runtime.format.encodings import EXACT, usable
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.memory.workspace import Workspace
+from firebrick.runtime.optimizers import (
+    AVERAGE,
+    AVERAGE_COEFFICIENT,
+    MAX_COEFFICIENTS,
+    MOMENT_NAMES,
+    RULES,
+    update_function,
+)
+from firebrick.runtime.state.state import State
+from firebrick.runtime.system.iree import Call
+from firebrick.runtime.training.averaging import new_share
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+_COEFFICIENTS = struct.Struct(f"{MAX_COEFFICIENTS}d")
+_UNUSED = (0.0,) * AVERAGE_COEFFICIENT
+
+
+def clipping(limit: float | None, norm: float) -> float:
+    """The factor for gradients of this norm."""
+    if limit is not None and not limit >= 0:
+        raise StateError(f"clip_norm is {limit}; it must be None or at least 0.")
+    return 1.0 if limit is None else min(1.0, float(limit) / (norm + _CLIP_EPSILON))
+
+
+def norm_of(
+    workspace: Workspace, spans: Iterable[int], gradients: Stores, squares: Mapping[int, float]
+) -> float:
+    """Summed in one order, so that every rung gives the same bits."""
+    total = 0.0
+    for span in spans:
+        known = squares.get(span)
+        total += workspace.chunks.squared_norm(span, gradients[span]) if known is None else known
+    return math.sqrt(total)
+
+
+class Optimizer:
+    """One objective's moments, moving average and step counts."""
+
+    def __init__(self, state: State, name: str, spec: manifest.Objective) -> None:
+        self._state, self._name, self._kind = state, name, spec["optimizer"]
+        self._groups = {updated["span"]: updated["group"] for updated in spec["updated"]}
+        self.steps = dict.fromkeys(self._groups, 0)
+        self.latest: dict[int, Update] = {}
+        self.averages = spec.get("averages", False)
+        self.average_decay: float | None = None
+
+    def update(
+        self,
+        workspace: Workspace,
+        groups: list[dict[str, Any]],
+        span: int,
+        gradient: Store,
+        scale: float,
+    ) -> list[Call]:
+        """Get everything ready that could fail, and return the calls that change the state."""
+        state, rungs, step = self._state, workspace.rungs, self.steps[span] + 1
+        group, coefficients = groups[self._groups[span]], workspace.chunks.coefficients(span)
+        moments = self._rule(group, span, step, scale, coefficients)
+        dtype = workspace.chunks.dtype(span)
+        encoding = usable(rungs.encoding, moments, dtype)
+        is_paged = rungs.paged and span not in workspace.written
+        changed = [state.writable(span, paged=is_paged)]
+        calls: list[Call] = [(self.steps.__setitem__, span, step)]
+
+        def writable(moment: str, encoding: str) -> Store:
+            if (key := (self._name, moment, span)) in state.stores:
+                return state.writable(key, paged=rungs.paged, encoding=encoding)
+            size = moment_size(state.spans[span], encoding)
+            (fresh := state.zeros(size, paged=rungs.paged, encoding=encoding)).holders.add(state)
+            calls.append((state.stores.__setitem__, key, fresh))
+            return fresh
+
+        changed += [writable(moment, encoding) for moment in moments]
+        function = update_function(self._kind, moments, dtype, encoding)
+        native = workspace.chunks.update(span, function, gradient, changed)
+        if self.averages:
+            function, average = f"{AVERAGE}_{dtype}", writable(AVERAGE, EXACT)
+            native = native + workspace.chunks.update(span, function, changed[0], [average])
+        if not workspace.helpers:
+            self.latest[span] = Update(span, moments, coefficients, native)
+        return calls + native
+
+    def repeat(
+        self, updates: Iterable[Update], groups: list[dict[str, Any]], scale: float
+    ) -> list[Call] | None:
+        """What `update` would give for each, or None if the moments in use have changed."""
+        calls: list[Call] = []
+        for span, moments, coefficients, native in updates:
+            step = self.steps[span] + 1
+            if self._rule(groups[self._groups[span]], span, step, scale, coefficients) != moments:
+                return None
+            calls += (self.steps.__setitem__, span, step), *native
+        return calls
+
+    def reset(self) -> None:
+        moments = (*MOMENT_NAMES[self._kind], AVERAGE)
+        keys = [(self._name, moment, span) for moment in moments for span in self._groups]
+        self._state.drop(key for key in keys if key in self._state.stores)
+        self.steps = dict.fromkeys(self._groups, 0)
+
+    def steps_by_name(self) -> dict[str, int]:
+        spans = self._state.spans
+        return {s["name"]: n for span, n in self.steps.items() for s in spans[span]["tensors"]}
+
+    def resume(self, steps: Mapping[str, int]) -> None:
+        for span in self.steps:
+            counts = {s["name"]: steps.get(s["name"]) for s in self._state.spans[span]["tensors"]}
+            count, *others = set(counts.values())
+            if count is None or others:
+                raise StateError(
+                    f"The state file's step counts are {counts}; this brick needs one count for "
+                    "these parameters. Use the brick that the state was saved from."
+                )
+            self.steps[span] = count
+
+    def _rule(
+        self, group: Mapping[str, Any], span: int, step: int, scale: float, into: memoryview
+    ) -> tuple[str, ...]:
+        """Writes the kernel's coefficients, and returns the moments in use."""
+
+        def is_fresh(moment: str) -> bool:
+            return (self._name, moment, span) not in self._state.stores
+
+        try:
+            scale = -scale if group["maximize"] else scale
+            moments, coefficients = RULES[self._kind](group, step, scale, is_fresh)
+            if group["lr"] < 0 or not math.isfinite(sum(coefficients)):
+                raise ValueError("one is negative or not finite")
+        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+            settings = {key: value for key, value in group.items() if key != "params"}
+            raise StateError(f"The hyperparameters {settings} cannot be used: {error!r}") from error
+        salt = (step * 0x9E3779B1 + span * 0x85EBCA77) % 2**31
+        share = self.averages and new_share(self.average_decay, is_first=is_fresh(AVERAGE))
+        _COEFFICIENTS.pack_into(into, 0, *coefficients, *_UNUSED[len(coefficients) :], share, salt)
+        return moments

@@ -1,0 +1,111 @@
+"""The ranks that train one model. This is the only file of the runtime that talks to MPI."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.run import set_abort_status
+
+from firebrick.runtime.errors import InputError, RankError
+from firebrick.runtime.format.storage import Store
+from firebrick.runtime.training.distributed import Stage
+
+_REPORT_LENGTH = 4
+_KEY = MPI.Comm.Create_keyval()
+_working: list["Team"] = []
+
+
+class Team:
+    """Ranks meet before they move any tensor, so none waits for one that has failed or left."""
+
+    def __init__(self, communicator: Any) -> None:
+        self._communicator = own = communicator.Dup()
+        self.rank, self.size = own.rank, own.size
+        self._report, self._reports = np.zeros(_REPORT_LENGTH), np.zeros((own.size, _REPORT_LENGTH))
+        machine = own.Split_type(MPI.COMM_TYPE_SHARED)
+        cores = os.sched_getaffinity(0)
+        self.local_rank, self.on_this_machine = machine.rank, machine.size
+        self.on_these_cores = sum(bool(cores & theirs) for theirs in machine.allgather(cores))
+        machine.Free()
+        _working.append(self)
+
+    @staticmethod
+    def of(communicator: Any) -> "Team":
+        """Models share one, since MPI has only so many communicators."""
+        if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
+            raise InputError(
+                f"communicator is {communicator!r}; give one of mpi4py's, such as MPI.COMM_WORLD."
+            )
+        if (team := communicator.Get_attr(_KEY)) is None:
+            communicator.Set_attr(_KEY, team := Team(communicator))
+        return team  # type: ignore[return-value]
+
+    def meet(self, stage: Stage, *values: float) -> list[list[float]]:
+        """For each value, every rank's."""
+        if self not in _working:
+            raise RankError("A rank has left this job, so it cannot go on. Start it again.")
+        self._post(stage, values).Wait()
+        stages, *columns = self._reports.T.tolist()
+        if Stage.EXITING in stages:
+            _working.remove(self)
+            raise RankError(f"Rank {stages.index(Stage.EXITING)} exited while others train on.")
+        if stage != Stage.FAILING and stages.count(stage) < self.size:
+            if Stage.FAILING in stages:
+                raise RankError(f"Rank {stages.index(Stage.FAILING)} raised an error in this call.")
+            doing = ", ".join(f"{n} is {Stage(int(s)).name.lower()}" for n, s in enumerate(stages))
+            raise RankError(f"Every rank must make the same training calls, but rank {doing}.")
+        return columns[: len(values)]
+
+    @contextmanager
+    def before_meeting(self) -> Iterator[None]:
+        """An error in here is raised here, and as a RankError on the other ranks."""
+        try:
+            yield
+        except RankError:  # every rank has it already
+            raise
+        except Exception:
+            self.meet(Stage.FAILING)
+            raise
+
+    def add_up(self, store: Store, dtype: np.dtype) -> None:
+        with self._moving():
+            for piece in store.changing():
+                self._communicator.Allreduce(MPI.IN_PLACE, piece.view(dtype))
+
+    def broadcast(self, store: Store) -> None:
+        with self._moving():
+            for piece in store.changing():
+                self._communicator.Bcast(piece)
+
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            abort_at_exit(1)  # the others wait inside MPI, where no meeting reaches them
+            raise
+
+    def _post(self, stage: Stage, values: tuple[float, ...] = ()) -> Any:
+        self._report[: 1 + len(values)] = stage, *values
+        return self._communicator.Iallgather(self._report, self._reports)
+
+
+def abort_at_exit(status: int) -> None:
+    """End the whole job when this process ends. MPI would otherwise wait for the other ranks."""
+    _working.clear()
+    set_abort_status(status)
+
+
+@atexit.register
+def _leave() -> None:
+    if MPI.Is_finalized() or all(team.size == 1 for team in _working):
+        return
+    if hasattr(sys, "last_value"):  # an exception that nothing caught
+        abort_at_exit(1)
+    else:
+        MPI.Request.Waitall([team._post(Stage.EXITING) for team in _working])

@@ -1,0 +1,1 @@
+"""`firebrick.jit`: compiled inference behind a torch module."""

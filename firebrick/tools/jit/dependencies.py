@@ -1,0 +1,85 @@
+"""What a call reads from beyond its module, found by watching it run in eager torch."""
+
+import builtins
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from firebrick.export.exclusion import in_this_thread
+from firebrick.export.python_state.places import Place, environment_place, some_of, watched_place
+from firebrick.export.python_state.reach import global_places, names_in
+from firebrick.export.source_location import is_model_code, is_user_code
+
+_FILE_FUNCTIONS = (builtins, "open"), (io, "open"), (os, "stat"), (os, "listdir"), (os, "scandir")
+_MODES = "is_grad_enabled", "is_inference_mode_enabled"
+_SETTINGS = {"are_deterministic_algorithms_enabled", "get_float32_matmul_precision"}
+_SETTINGS |= {"get_num_threads", "initial_seed", "is_anomaly_enabled"}
+_GET_VARIABLE = type(os.environ).__getitem__.__code__
+
+
+class Dependencies:
+    def __init__(self) -> None:
+        self.files: list[Any] = []  # that the user's code opened or looked for
+        self.modes: dict[
+            str, Callable[[], bool]
+        ] = {}  # of torch's, which the user's code asked for
+        self._variables: set[str] = set()
+        self._code: dict[int, tuple[dict[str, Any], set[CodeType]]] = {}  # by the id of its globals
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for owner, name in (*_FILE_FUNCTIONS, *((torch, name) for name in _MODES)):
+                function = getattr(owner, name)
+                noting = in_this_thread(self._noting(name, function), function)
+                stack.enter_context(patch.object(owner, name, noting))
+            stack.callback(sys.settrace, sys.gettrace())
+            sys.settrace(self._on_call)
+            yield
+
+    def places(self, module: nn.Module) -> tuple[Place, ...]:
+        """The environment variables, and the globals and class attributes of all code that ran."""
+        places, names = list[Place](), {"forward"}
+        for scope, codes in self._code.values():
+            places += global_places(codes, scope, values=True)
+            names.update(*(names_in(code)[1] for code in codes))
+        kinds = {kind for each in module.modules() for kind in type(each).__mro__}
+        for kind in kinds - set(nn.Module.__mro__):
+            places.append(some_of(kind.__name__, vars(kind), names & vars(kind).keys()))
+        getters = [getattr(torch, name) for name in names & _SETTINGS]
+        places.append(watched_place("a setting of torch's", lambda: [get() for get in getters]))
+        return (*places, environment_place(self._variables))
+
+    def _on_call(self, frame: FrameType, *_: Any) -> None:
+        if (code := frame.f_code) is _GET_VARIABLE:
+            self._variables.add(frame.f_locals["key"])
+        elif _is_the_models(frame):
+            self._code.setdefault(id(frame.f_globals), (frame.f_globals, set()))[1].add(code)
+
+    def _noting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            frame: Any = sys._getframe(2)
+            # Files are often opened through pathlib, numpy or torch.
+            while name not in _MODES and frame.f_back and not _is_the_models(frame):
+                frame = frame.f_back
+            if is_user_code(frame.f_code.co_filename):
+                if name in _MODES:
+                    self.modes[name] = function
+                else:
+                    self.files.append(args[0] if args else "a file")
+            return function(*args, **kwargs)
+
+        return noted
+
+
+def _is_the_models(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in ("firebrick", "numpy") and is_model_code(frame.f_code.co_filename)

@@ -1,0 +1,213 @@
+"""Compiled inference for people who stay in torch."""
+
+import copy
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from firebrick.export.exclusion import exclusive
+from firebrick.runtime.errors import InputError
+from firebrick.tools.jit.specialisation import Specialisation
+
+_log = logging.getLogger(__name__)
+
+# A module that is changed this often would spend longer compiling than it could gain.
+MOST_RECOMPILES = 8
+_NEEDS_GRADIENTS = "gradients are needed. For inference, call it under torch.no_grad()."
+_CONSTANTS = (bool, int, str, type(None))
+
+
+@dataclass
+class JitStats:
+    """Every call is one of these."""
+
+    hits: int = 0  # ran compiled code
+    misses: int = 0  # compiled it
+    fallbacks: int = 0  # ran eager torch
+
+
+@dataclass
+class _Entry:
+    compiled: Specialisation | str  # or why not
+    recompiles: int = 0
+
+
+class _Eager(Exception):
+    """Why a call is left to torch."""
+
+
+def jit(module: nn.Module, *, cache_size: int = 8, threads: int | None = None) -> "Jitted":
+    """Stands in for `module`, and runs calls that need no gradients as compiled code.
+
+    It keeps the `cache_size` most recently used shapes. `threads` defaults to torch's.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"jit takes a torch.nn.Module; got a {type(module).__name__}.")
+    for name, count in {"cache_size": cache_size, "threads": threads or 1}.items():
+        if not isinstance(count, int) or count < 1:
+            raise InputError(f"{name} is {count!r}; it must be a positive integer.")
+    return Jitted(module, _Cache(module, cache_size, threads))
+
+
+class Jitted:
+    """Attributes other than its own are the module's."""
+
+    module: nn.Module
+    _cache: "_Cache"
+
+    def __init__(self, module: nn.Module, cache: "_Cache") -> None:
+        vars(self).update(module=module, _cache=cache)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._cache.call(args, kwargs)
+
+    forward = __call__
+
+    def warm_up(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Make the call now, without gradients. True if such calls will run compiled."""
+        before = self.stats.fallbacks
+        with torch.no_grad():
+            self(*args, **kwargs)
+        return self.stats.fallbacks == before
+
+    @property
+    def stats(self) -> JitStats:
+        return replace(self._cache.stats)
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.module, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles again."""
+        return _unpickled, (self.module, self._cache.size, self._cache.threads)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Jitted":
+        return _unpickled(*copy.deepcopy(self.__reduce__()[1], memo))
+
+
+def _unpickled(module: nn.Module, cache_size: int, threads: int | None) -> Jitted:
+    return jit(module, cache_size=cache_size, threads=threads)
+
+
+class _Cache:
+    def __init__(self, module: nn.Module, size: int, threads: int | None) -> None:
+        self.size, self.threads, self.stats = size, threads, JitStats()
+        self._module, self._lock = module, threading.RLock()
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._logged: set[str] = set()
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        if _is_transformed():
+            # A build holds this lock already, and must not wait for a thread that waits for it.
+            with exclusive():
+                self._fall_back("the call is being traced or transformed.")
+                return self._module(*args, **kwargs)
+        with self._lock:
+            try:
+                return self._compiled_call(args, kwargs)
+            except _Eager as reason:
+                self._fall_back(str(reason))
+            # Under the lock, as the module holds stand-ins while another thread compiles it.
+            return self._module(*args, **kwargs)
+
+    def _compiled_call(self, args: Any, kwargs: Any) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        self._check_context(leaves)
+        key = (
+            structure,
+            self._module.training,
+            torch.get_default_dtype(),
+            *map(_signature, leaves),
+        )
+        if (entry := self._entries.get(key)) is None:
+            return self._compile(key, 0, leaves, structure)
+        self._entries.move_to_end(key)
+        if isinstance(entry.compiled, str):
+            raise _Eager(entry.compiled)
+        if change := entry.compiled.outdated_by():
+            if entry.recompiles < MOST_RECOMPILES:
+                return self._compile(key, entry.recompiles + 1, leaves, structure)
+            entry.compiled = f"{change} keeps changing; make it a buffer or an argument."
+            raise _Eager(entry.compiled)
+        if torch.is_grad_enabled() and entry.compiled.uses_trainable_tensors():
+            raise _Eager(_NEEDS_GRADIENTS)
+        if mode := entry.compiled.other_mode():
+            raise _Eager(f"it depends on torch.{mode}(). Call it under torch.no_grad().")
+        try:
+            result = entry.compiled.run(leaves)
+        except InputError as error:
+            # Eager then raises its own error, or knows what to do with such a value.
+            raise _Eager("an input failed one of the compiled code's checks.") from error
+        self.stats.hits += 1
+        return result
+
+    def _check_context(self, leaves: list[Any]) -> None:
+        if torch.is_autocast_enabled("cpu"):
+            raise _Eager("autocast is on.")
+        if torch.is_grad_enabled() and any(
+            getattr(each, "requires_grad", False) for each in (*leaves, *self._module.parameters())
+        ):
+            raise _Eager(_NEEDS_GRADIENTS)
+
+    def _compile(self, key: Hashable, recompiles: int, leaves: list[Any], structure: Any) -> Any:
+        """Eager answers this call. That also lets the module fill its caches before the trace."""
+        examples = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        args, kwargs = structure.unflatten(leaves)
+        result = self._module(*args, **kwargs)
+        compiled: Specialisation | str
+        try:
+            threads = self.threads or torch.get_num_threads()
+            compiled = Specialisation(self._module, examples, structure, threads)
+            self.stats.misses += 1
+        except Exception as error:  # whatever it was, eager can do the call
+            self._fall_back(compiled := str(error) or type(error).__name__)
+        self._entries[key] = _Entry(compiled, recompiles)
+        if len(self._entries) > self.size:
+            self._entries.popitem(last=False)
+        return result
+
+    def _fall_back(self, reason: str) -> None:
+        self.stats.fallbacks += 1
+        if reason not in self._logged:
+            self._logged.add(reason)
+            _log.warning("%s runs in eager torch: %s", type(self._module).__name__, reason)
+
+
+def _is_transformed() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or torch.compiler.is_compiling()
+    )
+
+
+def _signature(leaf: Any) -> object:
+    if type(leaf) in (Tensor, nn.Parameter):
+        if not leaf.is_cpu or leaf.layout != torch.strided or leaf.is_nested:
+            raise _Eager("an argument is not a dense tensor on the CPU.")
+        return leaf.shape, leaf.dtype
+    if type(leaf) in _CONSTANTS:
+        return type(leaf), leaf
+    if type(leaf) is not float:
+        raise _Eager(f"an argument is a {type(leaf).__name__}.")
+    return float

@@ -1,0 +1,202 @@
+"""A torch module compiled for one kind of call, reading its weights where torch keeps them."""
+
+import copy
+import ctypes
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from firebrick.compile.lowering.graph import is_primitive
+from firebrick.compile.pipeline import compile_recipe
+from firebrick.export.calls import predict_calls
+from firebrick.export.capture.capture import capture
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.exclusion import exclusive
+from firebrick.export.program import flatten_capture
+from firebrick.export.python_state.outside import Outside
+from firebrick.export.python_state.snapshot import Snapshot, global_hooks
+from firebrick.export.pytrees import flatten
+from firebrick.export.recipe import Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.runtime.errors import UnsupportedError, VerificationError
+from firebrick.runtime.format.storage import Memory
+from firebrick.runtime.manifest import ALIGNMENT
+from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.state.state import State
+from firebrick.runtime.system.detect import MAX_THREADS
+from firebrick.tools.build import LEAST_STEPS
+from firebrick.tools.jit.dependencies import Dependencies
+from firebrick.tools.verification.verify import Verification
+
+
+class _FlatCall(nn.Module):
+    """Takes a call's tensors and floats in a row, and keeps the module in the mode it is in."""
+
+    def __init__(self, module: nn.Module, leaves: list[Any], structure: Any) -> None:
+        super().__init__()
+        self.module, self._structure = module, structure
+        self.varying = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor | float)]
+        self._constants = [None if i in self.varying else leaf for i, leaf in enumerate(leaves)]
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def forward(self, *inputs: Any) -> Any:
+        given = dict(zip(self.varying, inputs, strict=True))
+        leaves = [given.get(i, constant) for i, constant in enumerate(self._constants)]
+        args, kwargs = self._structure.unflatten(leaves)
+        tensors = [each for each in inputs if isinstance(each, Tensor)]
+        versions = [tensor._version for tensor in tensors]
+        result = self.module(*args, **kwargs)
+        if versions != [tensor._version for tensor in tensors]:
+            raise UnsupportedError("it changes an argument in place.")
+        after, structure = tree_flatten((args, kwargs))
+        if structure != self._structure or any(map(operator.is_not, after, leaves)):
+            raise UnsupportedError("it changes a list or dict among its arguments.")
+        return result
+
+
+class Specialisation:
+    """Making one raises unless the compiled call is pure and has been shown to equal eager."""
+
+    @exclusive()
+    def __init__(self, module: nn.Module, leaves: list[Any], structure: Any, threads: int) -> None:
+        with torch.inference_mode(False):
+            flat = _FlatCall(module, leaves, structure)
+            self._varying = flat.varying
+            examples = [leaves[i] for i in flat.varying]
+            inputs = tuple(x.clone() if isinstance(x, Tensor) else x for x in examples)
+            recipe, tensors = Recipe(flat, inputs), ModelTensors(flat)
+            _check_pure(recipe, tensors)
+            with torch.no_grad():
+                with (dependencies := Dependencies()).watching():
+                    example = flat(*inputs)
+                roots = {"": module, "a global": dependencies.places(module), **global_hooks()}
+                settings = Snapshot(roots, values=True)
+                _check_repeatable(partial(flat, *inputs), dependencies, settings)
+            self._result = _Result(example)
+            brick = compile_recipe(recipe, ["cpu"], packed=False)
+            self._model = Model(brick, min(threads, MAX_THREADS))
+            check = Verification(self._model, recipe, quick=True)
+            check.compare(LEAST_STEPS)
+        if not (report := check.report).ok:
+            raise VerificationError(f"the compiled code does not equal eager.\n{report.summary()}")
+        state = session_of(self._model).state
+        self._weights = [_Weight(state, name, tensor) for name, tensor in tensors.by_name.items()]
+        self._settings, self._modes = settings.again({}), dependencies.modes
+
+    def outdated_by(self) -> str | None:
+        """The name of something that has changed and that the compiled code cannot follow."""
+        for place, keys in self._settings.changes().items():
+            return place.name(keys[0]) or "the module"
+        return next((weight.name for weight in self._weights if not weight.follow()), None)
+
+    def uses_trainable_tensors(self) -> bool:
+        """Other than the module's own, such as those of a module that it closes over."""
+        return any(tensor.requires_grad for tensor in self._settings.loose)
+
+    def other_mode(self) -> str | None:
+        """A mode of torch's that the module asks for, and that is on. It was off for the trace."""
+        return next((name for name, is_on in self._modes.items() if is_on()), None)
+
+    def run(self, leaves: list[Any]) -> Any:
+        inputs = [leaves[i] for i in self._varying]
+        arrays = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in inputs]
+        return self._result.like(self._model.predict(*arrays))
+
+
+def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
+    """predict would drop what the call leaves behind, and would draw the same numbers each time."""
+    if not all(tensor.is_cpu for tensor in tensors.by_name.values()):
+        raise UnsupportedError("its weights are not on the CPU.")
+    refusals = Refusals()
+    captured = capture(tensors, predict_calls(recipe)[0], refusals)
+    flat = captured and flatten_capture(captured, is_primitive, {}, refusals, commits=True)
+    refusals.raise_if_any()
+    assert captured and flat
+    is_training = any(module.training for module in recipe.model.module.modules())  # type: ignore[union-attr]
+    advice = " For inference, call .eval() first." * is_training
+    if changed := [*flat.writes, *captured.python_changes]:
+        raise UnsupportedError(f"it changes {changed[0].removeprefix('module.')}.{advice}")
+    if captured.reads_outside:
+        raise UnsupportedError("it reads a clock or a counter.")
+    if flat.half:
+        raise UnsupportedError(f"it computes in {flat.half}.")
+    if flat.key.users:
+        raise UnsupportedError(f"it draws random numbers.{advice}")
+
+
+def _check_repeatable(
+    call: Callable[[], Any], dependencies: Dependencies, settings: Snapshot
+) -> None:
+    """The trace has watched the user's code. `settings` also reaches into installed packages."""
+    if dependencies.files:
+        raise UnsupportedError(f"it uses the file {dependencies.files[0]}.")
+    with (outside := Outside()).standing_in(settings.contents if settings.reaches_outside else {}):
+        call()
+    if outside.uses:
+        raise UnsupportedError(f"it reads {outside.uses[0].name}.")
+    for place, keys in settings.changes().items():
+        raise UnsupportedError(f"it changes {place.name(keys[0])}.")
+
+
+class _Weight:
+    """No write to a tensor can be missed if the compiled code reads that very memory."""
+
+    def __init__(self, state: State, name: str, tensor: Tensor) -> None:
+        self.name = name.removeprefix("module.")
+        self._state, self._tensor, self._type = state, tensor, (tensor.shape, tensor.dtype)
+        self._span, self._slot = state.places[name]
+        self._place: object = None
+        self._copy: Any = None
+        self.follow()
+
+    def follow(self) -> bool:
+        """False if the tensor has become another kind of tensor."""
+        tensor = self._tensor
+        if (tensor.shape, tensor.dtype) != self._type or not tensor.is_cpu:
+            return False
+        if (place := (tensor.data_ptr(), tensor.is_contiguous())) != self._place:
+            self._bind(*place)
+            self._place = place
+        if self._copy is not None:
+            self._copy[...] = tensor.numpy(force=True)
+        return True
+
+    def _bind(self, address: int, is_contiguous: bool) -> None:
+        size = self._state.spans[self._span]["size"]
+        if address and is_contiguous and address % ALIGNMENT == 0:
+            # The span's padding ends with the tensor's last cache line, so it is mapped.
+            pages: Any = (ctypes.c_char * size).from_address(address)
+            memory, self._copy = Memory(pages, 0, size), None
+        else:
+            memory = Memory.zeros(size)
+            self._copy = memory.view(self._slot)
+        self._state.replace([(self._span, memory)])
+
+
+class _Result:
+    """Makes results of the module's own types, by copying one around other tensors."""
+
+    def __init__(self, example: Any) -> None:
+        leaves: dict[str, Any] = {}
+        flatten(example, "output", leaves)
+        self._example, self._tensors = example, list(leaves.values())
+        memo: dict[int, Any] = {id(tensor): tensor for tensor in self._tensors}
+        copy.deepcopy(example, memo)
+        found = {id(each) for each in memo.values() if isinstance(each, Tensor)}
+        if found != set(map(id, self._tensors)):
+            raise UnsupportedError("it returns arrays in a form that compiled code cannot.")
+
+    def like(self, arrays: Any) -> Any:
+        if isinstance(self._example, Tensor):
+            return torch.from_numpy(arrays)
+        leaves: dict[str, Any] = {}
+        flatten(arrays, "output", leaves)
+        pairs = zip(self._tensors, leaves.values(), strict=True)
+        return copy.deepcopy(self._example, {id(old): torch.from_numpy(new) for old, new in pairs})

@@ -1,0 +1,121 @@
+"""Makes eager take the brick's side of every kink.
+
+In a deep ReLU network, rounding tips some units over in any float32 run, eager's included. The
+gradients then differ so much that a real fault could hide among them. So a second build, the probe,
+returns what goes into each kink, and eager runs again with those values in place of its own.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from firebrick.compile.pipeline import compile_recipe
+from firebrick.export.dp_sgd.calls import PrivateCall, settings_of
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.tensors.lazy import plain_torch
+from firebrick.runtime.errors import BuildError
+from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.model import Model
+from firebrick.tools.verification.batches import example_leaves
+from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.observation import Observation
+from firebrick.tools.verification.reference.eager import Situation
+from firebrick.tools.verification.states import in_state_of
+from firebrick.tools.verification.tolerance import largest
+
+# A value is replaced only if it is this near the brick's, as a share of its tensor's largest.
+NEAR = 1e-4
+_KINKS = re.compile(
+    r"((leaky_|p)?relu6?|hard(tanh|swish|sigmoid)|threshold|cl(amp|ip)(_min|_max)?|abs|l1_loss"
+    r"|a?(max|min)|(max|min)imum|(adaptive_)?max_pool\dd(_with_indices)?)_?"
+)
+
+
+@dataclass
+class Probe:
+    """Unless it is `whole`, it has only the forward pass, which compiles sooner."""
+
+    recipe: Recipe
+    subject: Subject
+    whole: bool
+
+    def run(self, model: Model, situation: Situation) -> tuple[Situation, Observation] | None:
+        """The situation on the brick's sides, and what the probe itself gave."""
+        if not self._brick:
+            return None
+        probe = in_state_of(model, self._brick, situation.state)
+        seen = replace(self.subject, entry="train").observe(probe, situation.leaves)
+        arrays = list(map(np.asarray, seen.named("output").values()))
+        # A private loss is called once for each example.
+        is_private = isinstance(situation.call, PrivateCall)
+        inputs = _Inputs(itertools.cycle(zip(*arrays, strict=True) if is_private else [arrays]))
+        call = replace(situation.call, function=partial(inputs.impose, situation.call.function))
+        return replace(situation, call=call), seen
+
+    @cached_property
+    def _brick(self) -> Brick | None:
+        assert self.subject.objective
+        arguments = self.subject.call.arguments
+        batch = arguments.call(lambda *a, **k: k or a, example_leaves(arguments))
+        loss = partial(self._loss, self.subject.call.function)
+        optimizer, privacy = self.subject.objective.optimizer, self.subject.objective.privacy
+        privacy = privacy and settings_of(self.subject.objective)
+        objective = Objective(loss, batch, optimizer, privacy=privacy, scheduler="manual")
+        recipe = replace(self.recipe, inputs=None, train=objective, methods={}, batch_axis=None)
+        try:
+            return compile_recipe(recipe, ["cpu"])
+        except BuildError:  # it has no kinks, or has them where they cannot be returned
+            return None
+
+    def _loss(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        inputs: list[Tensor] = []
+        with _AtKinks(lambda x: inputs.append(x.detach().clone())):
+            result = function(*args, **kwargs)
+        if not inputs:
+            raise BuildError("There are no kinks.")
+        if self.whole:
+            return result[0] if isinstance(result, tuple) else result, inputs
+        assert self.subject.objective
+        groups = self.subject.objective.optimizer.param_groups
+        trained = (p for group in groups for p in group["params"] if p.requires_grad)
+        return min(trained, key=Tensor.numel).sum(), inputs
+
+
+@dataclass
+class _Inputs:
+    calls: Iterator[Sequence[np.ndarray]]
+
+    def impose(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        supply = iter(next(self.calls))
+
+        def visit(x: Tensor) -> None:
+            array = next(supply, None)
+            if array is not None and array.size == x.numel() and x.grad_fn and 0 not in x.stride():
+                with plain_torch():
+                    theirs, own = torch.tensor(array, dtype=x.dtype).view(x.shape), x.data
+                    own.copy_(theirs.where((own - theirs).abs() <= NEAR * largest(array), own))
+
+        with _AtKinks(visit):
+            return function(*args, **kwargs)
+
+
+class _AtKinks(TorchFunctionMode):
+    def __init__(self, visit: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._visit = visit
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_kink = args and _KINKS.fullmatch(getattr(function, "__name__", ""))
+        if is_kink and isinstance(args[0], Tensor) and args[0].requires_grad:
+            self._visit(args[0])
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Checks beside the comparison of each call with eager torch."""

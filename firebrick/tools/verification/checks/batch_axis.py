@@ -1,0 +1,213 @@
+"""Checks what `batch_axis` declares: that a row's result is the same, whatever comes with it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from firebrick.export.calls import predict_calls
+from firebrick.export.capture.capture import Call
+from firebrick.export.recipe import Recipe
+from firebrick.export.trace.fast_paths import OnePath
+from firebrick.export.trace.rng import current_draws
+from firebrick.export.weights.sources import tensors_of
+from firebrick.runtime.execution.signatures import batched, built_rows
+from firebrick.runtime.manifest import Manifest
+from firebrick.runtime.report import Comparison
+from firebrick.tools.verification.batches import example_leaves, variants
+from firebrick.tools.verification.compare import Trial
+from firebrick.tools.verification.made_up import made_up_batches
+from firebrick.tools.verification.reference.eager import (
+    EagerError,
+    EagerRun,
+    Situation,
+    initial_state,
+)
+from firebrick.tools.verification.tolerance import judge, largest
+
+ROWS = "rows"
+"""The kind of its comparisons."""
+_ADVICE = "rows affect each other; drop batch_axis"
+# Of the ways to tell the inputs that have rows from those that do not.
+_MOST_TRIED = 32
+
+
+def mark_rows(manifest: Manifest, recipe: Recipe) -> None:
+    """Tells the runtime what goes with the rows.
+
+    An input may only by chance be as long as the batch, such as a square attention mask. A draw may
+    be one for all rows, so that none depends on its place.
+    """
+    if (axis := recipe.batch_axis) is None or not manifest["predict"]:
+        return
+    for call, program in zip(predict_calls(recipe), manifest["predict"]["programs"], strict=True):
+        usual, found = batched(program["inputs"], axis), inputs_with_rows(recipe, call)
+        for slot, is_long, has_rows in zip(program["inputs"], usual, found, strict=True):
+            if is_long and not has_rows:
+                slot["shared"] = True
+        if program["schedule"]["key"] is not None:
+            rows = built_rows(program["inputs"], axis) or 0
+            program["rows_draw"] = _draws_grow(recipe, call, found, rows)
+
+
+def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) -> bool:
+    """With the number of rows. They are taken to, if eager runs only at the built number."""
+    shapes: list[list[Sequence[int]]] = []
+
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        result = call.function(*args, **kwargs)
+        shapes.append(draws.shapes if (draws := current_draws()) else [])
+        return result
+
+    originals, example = tensors_of(recipe), example_leaves(call.arguments)
+    state = initial_state(originals, streams=originals.is_large)
+    for leaves in example, with_rows([example], split, recipe.batch_axis or 0, rows + 1):
+        _tried(Situation(originals, replace(call, function=recording), state, leaves, (0, 0)))
+    return len(shapes) < 2 or shapes[0] != shapes[1]
+
+
+def inputs_with_rows(recipe: Recipe, call: Call) -> list[bool]:
+    """All that are as long as the batch, unless the model takes other rows only in some of them."""
+    axis, leaves = recipe.batch_axis or 0, example_leaves(call.arguments)
+    slots: Any = [{"shape": list(np.shape(leaf))} for leaf in leaves]
+    if sum(usual := batched(slots, axis)) < 2:
+        return usual
+    sizes = {size for slot in slots for size in slot["shape"]}
+    count = next(number for number in itertools.count(2) if number not in sizes)
+    originals, long = tensors_of(recipe), [i for i, is_long in enumerate(usual) if is_long]
+    state = initial_state(originals, streams=originals.is_large)
+    choices = (c for size in range(len(long), 0, -1) for c in itertools.combinations(long, size))
+    for chosen in itertools.islice(choices, _MOST_TRIED):
+        split = [index in chosen for index in range(len(leaves))]
+        batch = with_rows([leaves], split, axis, count)
+        if _has_rows(_tried(Situation(originals, call, state, batch, (0, 0))), axis, count):
+            return split
+    return usual
+
+
+def with_rows(
+    sources: Sequence[Sequence[Any]], split: Sequence[bool], axis: int, count: int
+) -> list[Any]:
+    """`count` rows, from each of the `sources` in turn. The first gives what is shared."""
+
+    def joined(index: int) -> torch.Tensor:
+        leaves = itertools.cycle(source[index] for source in sources)
+        places = zip(leaves, (number // len(sources) for number in range(count)), strict=False)
+        return torch.cat([x.narrow(axis, row % x.shape[axis], 1) for x, row in places], axis)
+
+    return [joined(index) if split[index] else leaf for index, leaf in enumerate(sources[0])]
+
+
+class RowCheck:
+    """Adds its comparisons to predict's trial."""
+
+    def __init__(self, trial: Trial, axis: int, generator: torch.Generator) -> None:
+        self._trial, self._axis, inputs = trial, axis, trial.subject.program["inputs"]
+        self._split, self._built = batched(inputs, axis), built_rows(inputs, axis) or 0
+        self._example = example_leaves(trial.subject.call.arguments)
+        self._variant = [next(iter(variants(x, 1, generator)), x) for x in self._example]
+
+    def run(self) -> list[str]:
+        """Returns its doubts."""
+        count = max(3, self._built + 1)
+        sources, eager = next(self._accepted(count), (None, None))
+        if sources is None or eager is None:  # the model is written for the built number alone
+            count = self._built
+            sources, _ = next(self._accepted(count), ([self._example], None))
+        if count == 1:
+            return []
+        if self._trial.subject.program.get("rows_draw"):
+            self._check_draws(sources, count)
+        elif eager:
+            self._step(self._situation(sources, count), eager)
+            self._check_one_row(sources)
+        else:
+            self._check_last_row_alone(self._situation(sources, count).leaves)
+        leaves = itertools.compress(self._situation(sources, count).leaves, self._split)
+        if all((leaf == leaf.narrow(self._axis, 0, 1)).all() for leaf in leaves):
+            label = self._trial.subject.label
+            return [f"The rows of {label} were all alike, so it is not known that they stay apart."]
+        return []
+
+    def _accepted(self, count: int) -> Iterator[tuple[list[list[Any]], EagerRun]]:
+        """Sources of rows that eager takes, those that differ most first."""
+        made_up = itertools.islice(made_up_batches(self._example), 1, 3)
+        options = [[self._example, each, self._variant] for each in made_up]
+        without_variant = [sources[:2] for sources in options]
+        for sources in (*options, [self._example, self._variant], *without_variant):
+            with OnePath():
+                eager = _tried(self._situation(sources, count))
+            if eager and not eager.has_nan():
+                yield sources, eager
+        if eager := _tried(self._situation([self._example], count)):
+            yield [self._example], eager
+
+    def _situation(self, sources: Sequence[Sequence[Any]], count: int) -> Situation:
+        return self._trial.situation(with_rows(sources, self._split, self._axis, count))
+
+    def _check_one_row(self, sources: Sequence[Sequence[Any]]) -> None:
+        """Models often treat one row apart. A `squeeze()` that then drops the axis is harmless."""
+        if self._built > 1:
+            eager = _tried(situation := self._situation(sources, 1))
+            if eager and _has_rows(eager, self._axis, 1):
+                self._step(situation, eager)
+
+    def _step(self, situation: Situation, eager: EagerRun) -> None:
+        """The call has passed at the built size, so a miss comes from the rows."""
+        trial, known = self._trial, len(self._trial.comparisons)
+        trial.step(situation, eager)
+        trial.miss = None
+        trial.comparisons[known:] = [
+            replace(each, step=1, kind=ROWS, remark=each.remark if each.ok else _ADVICE)
+            for each in trial.comparisons[known:]
+        ]
+
+    def _check_last_row_alone(self, leaves: Sequence[Any]) -> None:
+        """The brick pads it with copies of itself, so any effect of the other rows shows."""
+        trial, pairs = self._trial, zip(leaves, self._split, strict=True)
+        last = [leaf.narrow(self._axis, -1, 1) if split else leaf for leaf, split in pairs]
+        whole, alone = (
+            trial.subject.observe(trial.model, x).named("output") for x in (leaves, last)
+        )
+        for name, values in alone.items():
+            self._compare(name, values, whole[name], -1)
+
+    def _check_draws(self, sources: list[list[Any]], count: int) -> None:
+        """The brick draws afresh for each piece of a call, so eager is compared with itself."""
+        first = self._situation(sources, count)
+        expected = first.run().named("output")
+        for row in (0, count - 1):
+            rest = with_rows([self._variant], self._split, self._axis, count)
+            for leaf, kept in itertools.compress(zip(rest, first.leaves, strict=True), self._split):
+                leaf.select(self._axis, row).copy_(kept.select(self._axis, row))
+            mixed = zip(rest, first.leaves, self._split, strict=True)
+            leaves = [new if split else old for new, old, split in mixed]
+            found = _tried(replace(first, leaves=leaves))
+            for name, values in found.named("output").items() if found else ():
+                self._compare(name, np.take(values, [row], self._axis), expected[name], row)
+
+    def _compare(self, name: str, alone: Any, among_others: Any, row: int) -> None:
+        scale = largest(among_others) if alone.dtype.kind in "fc" else 0.0
+        expected, half = np.take(among_others, [row], self._axis), self._trial.subject.half
+        verdict = judge(alone, expected, None, least_scale=scale, half=half)
+        self._add(name, **asdict(replace(verdict, remark="" if verdict.ok else _ADVICE)))
+
+    def _add(self, name: str, **verdict: Any) -> None:
+        self._trial.comparisons.append(
+            Comparison(self._trial.subject.label, 1, ROWS, name, **verdict)
+        )
+
+
+def _tried(situation: Situation) -> EagerRun | None:
+    try:
+        return situation.run()
+    except EagerError:
+        return None
+
+
+def _has_rows(eager: EagerRun | None, axis: int, count: int) -> bool:
+    outputs = eager.named("output").values() if eager else ()
+    return bool(eager) and all(each.shape[axis : axis + 1] == (count,) for each in outputs)

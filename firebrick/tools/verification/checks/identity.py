@@ -1,0 +1,135 @@
+"""Ways in which a brick is not this recipe's at all."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from firebrick.export.dp_sgd.calls import settings_of
+from firebrick.export.optimizers import ImportedOptimizer
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.export.schedulers import tabulate
+from firebrick.export.tensors.deferred import same_values
+from firebrick.runtime.manifest import describe, entries, table_name
+from firebrick.runtime.model import Model, brick_of, session_of
+from firebrick.runtime.report import Comparison, Report
+from firebrick.runtime.training.trainer import progress_of
+from firebrick.tools.verification.states import moment_of, stored
+
+Problems = Iterator[tuple[str, str]]
+_ABSENT = "the brick has none"
+
+
+def check_identity(
+    report: Report, model: Model, recipe: Recipe, originals: ModelTensors, *, trained: bool
+) -> None:
+    """What the brick's own calls can change is not held against a trained one."""
+    ours = {"predict"} if session_of(model).state.manifest["predict"] else set()
+    ours |= _entry_names(model.objectives, model.methods)
+    theirs = {"predict"} if recipe.inputs is not None else set()
+    theirs |= _entry_names(recipe.objectives, recipe.methods)
+    if unchecked := sorted(ours - theirs):
+        report.notes.append(f"Not checked, since the recipe has none: {', '.join(unchecked)}.")
+    problems = [(name, _ABSENT) for name in sorted(theirs - ours)]
+    for key in ("precision", "quantize"):
+        if (built := session_of(model).state.manifest.get(key)) != getattr(recipe, key):
+            problems.append((key, f"{built} in place of {getattr(recipe, key)}"))
+    problems += _tensors(model, originals, trained=trained)
+    for name, objective in recipe.objectives.items() if not problems else ():
+        optimizer = ImportedOptimizer(objective.optimizer, originals)
+        if bool(objective.privacy) != bool(model.objectives[name].privacy):
+            problems.append(
+                (
+                    f"privacy of {name}",
+                    "the recipe has none" if model.objectives[name].privacy else _ABSENT,
+                )
+            )
+        elif unlike := list(_optimizer(model, name, optimizer)):
+            problems += unlike
+        elif trained:
+            settings = [*_settings(model, name, objective, optimizer)]
+            settings += _schedule(model, name, recipe)
+            report.notes += [f"The brick's own {key} is used: {text}." for key, text in settings]
+        else:
+            problems += [*_settings(model, name, objective, optimizer)]
+            problems += _schedule(model, name, recipe)
+            problems += _moments(model, name, optimizer)
+    report.comparisons += [
+        Comparison("recipe", 0, "identity", name, False, remark=text) for name, text in problems
+    ]
+
+
+def _entry_names(objectives: Mapping[str, Any], methods: Mapping[str, Any]) -> set[str]:
+    return {f"objective {name}" for name in objectives} | {f"method {name}" for name in methods}
+
+
+def _tensors(model: Model, originals: ModelTensors, *, trained: bool) -> Problems:
+    state = session_of(model).state
+    programs = [each for entry in entries(state.manifest).values() for each in entry["programs"]]
+    free = {i for each in programs for i in each["writes"] + each["gradients"] if trained}
+    for key in state.manifest["state_keys"].keys() - originals.state_keys.keys():
+        yield key, "the model has none"
+    for name in originals.by_name:
+        if name not in state.places:
+            yield name, _ABSENT
+            continue
+        ours, theirs = stored(model, name), originals.values(name)
+        got, wanted = (describe(array.dtype, array.shape) for array in (ours, theirs))
+        if got != wanted:
+            yield name, f"{got} in place of {wanted}"
+        elif state.places[name][0] not in free and not same_values(ours, theirs):
+            yield name, "its values are not the model's; does the recipe seed its initialisation?"
+
+
+def _optimizer(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:
+    kind = session_of(model).state.manifest["objectives"][name]["optimizer"]
+    groups = [group["params"] for group in model.objectives[name].param_groups]
+    if kind != optimizer.kind:
+        yield f"optimizer of {name}", f"{kind} in place of {optimizer.kind}"
+    elif groups != [group["params"] for group in optimizer.groups]:
+        yield f"optimizer of {name}", "its groups hold other parameters"
+
+
+def _settings(
+    model: Model, name: str, objective: Objective, optimizer: ImportedOptimizer
+) -> Problems:
+    trainer = model.objectives[name]
+    objective = replace(objective, privacy=objective.privacy and settings_of(objective))
+    for key in ("clip_norm", "average_decay", "privacy"):
+        if (got := getattr(trainer, key)) != (wanted := getattr(objective, key)):
+            yield f"{key} of {name}", f"{got} in place of {wanted}"
+    for number, (ours, theirs) in enumerate(
+        zip(trainer.param_groups, optimizer.groups, strict=True)
+    ):
+        for key, wanted in theirs.items():
+            if np.asarray(ours.get(key)).tolist() != np.asarray(wanted).tolist():
+                yield f"{key} of {name}, group {number}", f"{ours.get(key)} in place of {wanted}"
+
+
+def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
+    brick, theirs = brick_of(model), tabulate(recipe.objectives[name], recipe.model)
+    ours, subject = brick.manifest["objectives"][name].get("scheduler"), f"schedule of {name}"
+    if not ours or not theirs:
+        if ours or theirs:
+            yield subject, "the recipe has none" if ours else _ABSENT
+    elif json.dumps(ours) != json.dumps(theirs.spec):
+        yield subject, f"{ours} in place of {theirs.spec}"
+    elif model.objectives[name].schedule_step != 0:
+        yield subject, f"it is at step {model.objectives[name].schedule_step}"
+    else:
+        table = b"".join(bytes(piece) for _, piece in brick.attachments[table_name(name)].pieces())
+        if table != theirs.values.tobytes():
+            yield subject, "its values are not the scheduler's"
+
+
+def _moments(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:
+    for parameter, count in progress_of(model.objectives[name])["steps"].items():
+        if count != (wanted := optimizer.steps[parameter]):
+            yield f"step count of {parameter}", f"{count} in place of {wanted}"
+        for moment, arrays in optimizer.moments.items():
+            ours = moment_of(model, parameter, name, moment)
+            if parameter in arrays and (ours is None or not same_values(ours, arrays[parameter])):
+                yield f"{moment} of {parameter}", "its values are not the optimizer's"

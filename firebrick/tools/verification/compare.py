@@ -1,0 +1,329 @@
+"""The steps of one call, made on the brick and on the user's own model, and compared."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from firebrick.export.recipe import Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.export.tensors.deferred import Values, same_values
+from firebrick.runtime.errors import InputError
+from firebrick.runtime.format.arrays import is_inexact
+from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.report import Comparison
+from firebrick.runtime.results import Step
+from firebrick.runtime.state.edits import some
+from firebrick.tools.verification import batches
+from firebrick.tools.verification.branches import Probe
+from firebrick.tools.verification.coverage import Coverage
+from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.observation import Arrays, Key, Observation
+from firebrick.tools.verification.reference.eager import EagerError, EagerRun, Situation
+from firebrick.tools.verification.reference.nonsmooth import Outcome, excused
+from firebrick.tools.verification.reference.own_model import Past, can_lend, can_widen
+from firebrick.tools.verification.reference.own_optimizer import (
+    OWN_STEP,
+    OwnOptimizer,
+    judge_change,
+)
+from firebrick.tools.verification.reference.precision import Promotion
+from firebrick.tools.verification.states import put_state, state_of
+from firebrick.tools.verification.tolerance import DOUBTFUL, Verdict, judge
+from firebrick.tools.verification.update import UpdateCheck
+
+Verdicts = dict[Key, Verdict]
+THE_CALL = ("behaviour", "the call")
+TIES = ("behaviour", "tied tensors")
+EAGER_REPEATS = ("behaviour", "eager repeats")
+
+
+@dataclass
+class Miss:
+    """The first step that failed, for the diagnosis to go through again."""
+
+    subject: Subject
+    situation: Situation
+    verdicts: Verdicts  # only those that failed
+    update: UpdateCheck | None
+    start: Model  # owns the memory that the situation views
+
+
+class Trial:
+    """Steps a clone, beside the user's model and optimizer, which run on as in the user's loop.
+
+    Once a value has been found equal, eager takes the brick's rounding of it. Otherwise Adam and
+    the kinks would part two correct runs within a few steps, and no tolerance could be tight.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        recipe: Recipe,
+        originals: ModelTensors,
+        subject: Subject,
+        generator: torch.Generator,
+        *,
+        trained: bool,
+        quick: bool = False,
+    ) -> None:
+        """If `quick`, float64 runs only where it could change a verdict."""
+        self.quick, self.coverage = quick, Coverage(subject)
+        self._probes = [Probe(recipe, subject, whole) for whole in (False, True)]
+        self.model, self.subject, self._originals = model.clone(), subject, originals
+        self.comparisons: list[Comparison] = []
+        self.notes: list[str] = []
+        self.got_gradient: set[str] = set()
+        self.miss: Miss | None = None
+        self._past = Past()
+        self._steps = 0
+        self._generator, self._has_float64 = generator, True
+        self._update: UpdateCheck | None = None
+        self._optimizer: OwnOptimizer | None = None
+        if subject.objective:
+            self._update = UpdateCheck(subject, originals, model, trained=trained, quick=quick)
+            # A trained brick has left the user's optimizer behind.
+            self._optimizer = None if trained else OwnOptimizer(subject.objective)
+
+    def go_on_from(self, model: Model) -> None:
+        """With that model's weights, as if the user had just loaded them."""
+        self.model, self._past = model.clone(), Past()
+        self.coverage.new_weights()
+
+    def shake(self) -> None:
+        """Moves the tensors that hold one value, since a new head's zeros hide all else."""
+        shaken = {
+            name: batches.Shaken(values)
+            for name, values in state_of(self.model, self._originals).items()
+            if is_inexact(values.dtype) and batches.holds_one_value(values)
+        }
+        put_state(self.model, shaken)
+        if not self.subject.objective:
+            self.go_on_from(self.model)
+
+    def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
+        """It holds views of the state, which last until the next step."""
+        session = session_of(model := model or self.model)
+        key = self.subject.random_key(session.seed, session.counter)
+        state = state_of(model, self._originals)
+        call, half = self.subject.call, self.subject.half
+        situation = Situation(self._originals, call, state, leaves, key, self._past, half)
+        if call.scales_loss:
+            trainer = model.objectives[self.subject.entry]
+            situation = situation.without_overflow(trainer.loss_scale)
+            trainer.loss_scale = situation.loss_scale
+        return situation
+
+    def step(self, situation: Situation, eager: EagerRun) -> None:
+        self._steps += 1
+        # Steps copy what a clone shares, so the situation's views stay as they are.
+        start = self.model.clone()
+        self.got_gradient.update(eager.named("gradient"))
+        self.coverage.add_results(eager)
+        if self.subject.kind == "method":
+            self._past = eager.past
+        elif self.subject.kind == "predict":  # evaluate promises to drop what it writes
+            self._past = replace(eager.past, written=eager.named("buffer"))
+        try:
+            verdicts = self._verdicts(start, situation, eager)
+        except InputError as error:
+            verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
+        self.comparisons += [
+            Comparison(self.subject.label, self._steps, *key, **asdict(verdict))
+            for key, verdict in verdicts.items()
+        ]
+        self.coverage.add_verdicts(verdicts)
+        if (missed := {key: v for key, v in verdicts.items() if not v.ok}) and not self.miss:
+            self.miss = Miss(self.subject, situation, missed, self._update, start)
+
+    def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
+        outcome, step = self._attempt(self.model, situation, eager)
+        verdicts = outcome.verdicts
+        if not self._repeats(situation, eager, outcome):
+            return verdicts | {EAGER_REPEATS: Verdict(False, remark="it does not")}
+        verdicts |= excused(situation, outcome, lambda: self._retry(start, situation))
+        verdicts |= _layout_verdicts(outcome.actual.layout, eager.layout)
+        if eager.untied and self.subject.commits:
+            verdicts[TIES] = Verdict(False, math.inf, remark=f"eager unties {some(eager.untied)}")
+        if step and self._update:
+            gradients, written = outcome.actual.named("gradient"), eager.named("buffer")
+            is_finite = outcome.actual.is_finite("gradient")
+            outcome.exact.tensors.clear()
+            eager.tensors.clear()
+            if step.skipped == is_finite:
+                remark = f"skipped is {step.skipped}"
+                verdicts["norm", "grad_norm"] = Verdict(False, math.inf, remark=remark)
+            elif step.skipped:
+                self.notes.append(
+                    f"A batch of {self.subject.label} has gradients that are not finite, so its "
+                    "step is skipped and shows little."
+                )
+            else:
+                verdicts |= self._update.compare(start, self.model, gradients, written, step)
+                self._past = eager.past
+                if _all_ok(verdicts):
+                    verdicts |= self._own_step(situation, gradients, written)
+        return verdicts
+
+    def _own_step(self, situation: Situation, gradients: Arrays, written: Arrays) -> Verdicts:
+        """Listed only where it misses, since `UpdateCheck` has a closer verdict on each weight."""
+        if not self._optimizer or not can_lend(self._originals, situation.state):
+            return {}
+        before = {**situation.state, **written}
+        expected, self._past = self._optimizer.step(self._originals, before, self._past, gradients)
+        state = state_of(self.model, self._originals)
+        found = ((name, judge_change(before[name], state[name], new)) for name, new in expected)
+        return {(OWN_STEP, name): verdict for name, verdict in found if not verdict.ok}
+
+    def _attempt(
+        self, model: Model, situation: Situation, eager: EagerRun
+    ) -> tuple[Outcome, Step | None]:
+        start, actual = model.clone(), self.subject.observe(model, situation.leaves)
+        step = self.subject.train(model, situation.leaves) if self.subject.objective else None
+        eager.floats_as_in(actual)
+        if (loss := ("loss", "loss")) in eager.tensors:
+            actual.tensors[loss] = np.asarray(actual.tensors[loss], eager.tensors[loss].dtype)
+        commits = self.subject.commits and not (step and step.skipped)
+        kept = {}  # what eager must be taken to have left in each buffer that is compared
+        for name, array in state_of(model, self._originals).items():
+            key, before = ("buffer", name), situation.state[name]
+            if commits and ("gradient", name) in actual.tensors:
+                continue
+            if (commits and key in eager.tensors) or not same_values(array, before):
+                actual.tensors[key], kept[key] = array, before
+        keys = [key for key in eager.tensors if key[0] != "buffer"] + list(actual.tensors)
+
+        def completed(run: Observation) -> Observation:
+            return Observation(kept | run.tensors if commits else run.tensors | kept)
+
+        eager.tensors = completed(eager).tensors
+        half = self.subject.half
+        if self.quick and _all_ok(verdicts := compare(actual, eager, eager, keys, half)):
+            return Outcome(actual, completed(eager), verdicts), step
+        exact = completed(self._exact(situation, eager))
+        outcome = Outcome(actual, exact, compare(actual, eager, exact, keys, half))
+        if not half:  # which tips too many kinks, by too much, for a probe to find them
+            self._take_sides(start, situation, eager, outcome)
+        return outcome, step
+
+    def _take_sides(
+        self, start: Model, situation: Situation, eager: EagerRun, outcome: Outcome
+    ) -> None:
+        """Judges again the gradients that fail, or that pass only by a wide tolerance."""
+        actual, verdicts = outcome.actual, outcome.verdicts
+        keys = [
+            key
+            for key, verdict in verdicts.items()
+            if key[0] == "gradient" and (DOUBTFUL if verdict.ok else 0) < verdict.error < math.inf
+        ]
+        for key, near in compare(actual, eager, eager, keys).items():
+            if verdicts[key].ok and near.error <= DOUBTFUL:
+                verdicts[key] = replace(near, ok=True, allowed=DOUBTFUL, remark="against float32")
+                keys.remove(key)
+        for probe in self._probes if keys else ():
+            if not (found := probe.run(start, situation)):
+                return
+            sided, probed = found
+            try:
+                exact = self._exact(sided, same_sides := sided.run())
+            except EagerError:
+                return
+            again = {
+                key: _sided(verdict, was_ok=verdicts[key].ok)
+                for key, verdict in compare(actual, same_sides, exact, keys).items()
+            }
+            # A miss counts only if the probe is known to take the brick's sides.
+            if _all_ok(again) or (probe.whole and _all_ok(compare(probed, actual, actual, keys))):
+                verdicts |= again
+                outcome.exact.tensors |= {k: exact.tensors[k] for k in keys if k in exact.tensors}
+                return
+
+    def _exact(self, situation: Situation, eager: EagerRun) -> Observation:
+        try:
+            if self._has_float64:
+                self._require_faithful_stand_ins(situation, eager)
+                exact = situation.run(Promotion())
+                wide = {k: a for k, a in exact.tensors.items() if _fits(a, eager.tensors.get(k))}
+                return Observation(eager.tensors | wide)
+        except EagerError as error:
+            self._has_float64 = False
+            self.notes.append(f"The model does not run in float64 ({error}), so float32 stands in.")
+        return Observation(dict(eager.tensors))
+
+    def _require_faithful_stand_ins(self, situation: Situation, eager: EagerRun) -> None:
+        """Where only float64 runs on them, what they dropped would pass for float32's error."""
+        if can_lend(self._originals, situation.state) and not can_widen(self._originals):
+            other = situation.run(stand_ins=True)
+            keys = [key for key in other.tensors if key in eager.tensors]
+            if not _all_ok(compare(other, eager, eager, keys)):
+                raise EagerError("a copy of it gives other results")
+
+    def _repeats(self, situation: Situation, eager: EagerRun, outcome: Outcome) -> bool:
+        """If two eager runs differ, so do float32 and float64, and anything would be allowed."""
+        doubtful = [key for key, v in outcome.verdicts.items() if v.eager_error > 1e-5 or not v.ok]
+        if not doubtful:
+            return True
+        try:
+            again = situation.run()
+        except EagerError:
+            return False
+        doubtful = [key for key in doubtful if key in again.tensors and key in eager.tensors]
+        return _all_ok(compare(again, eager, eager, doubtful))
+
+    def _retry(self, start: Model, situation: Situation) -> Outcome:
+        """Weights move too, since a model that takes only ids has no input to perturb."""
+        leaves, phase = batches.nudged_batch(situation.leaves, self._generator)
+        weights = {
+            name: batches.Nudged(array, phase)
+            for name, array in situation.state.items()
+            if isinstance(self._originals.by_name[name], torch.nn.Parameter)
+            and array.dtype.itemsize > 2
+        }
+        put_state(nearby := start.clone(), weights)
+        state = state_of(nearby, self._originals)
+        moved = replace(situation, state=state, leaves=leaves, past=Past())
+        return self._attempt(nearby.clone(), moved, moved.run())[0]
+
+
+def compare(
+    actual: Observation,
+    eager: Observation,
+    exact: Observation,
+    keys: Sequence[Key],
+    half: str | None = None,
+) -> Verdicts:
+    scales = exact.least_scales()
+    return {
+        key: judge(
+            *(each.tensors.get(key) for each in (actual, eager, exact)),
+            least_scale=scales.get(key[0], 0.0),
+            half=half,
+        )
+        for key in dict.fromkeys(keys)
+    }
+
+
+def _all_ok(verdicts: Verdicts) -> bool:
+    return all(verdict.ok for verdict in verdicts.values())
+
+
+def _sided(verdict: Verdict, *, was_ok: bool) -> Verdict:
+    allowed = max(verdict.allowed, DOUBTFUL * was_ok)
+    remark = verdict.remark or "on the brick's side of each kink"
+    return replace(verdict, ok=verdict.error <= allowed, allowed=allowed, remark=remark)
+
+
+def _fits(array: Values, like: Values | None) -> bool:
+    return like is not None and array.shape == like.shape
+
+
+def _layout_verdicts(actual: dict[str, str], eager: dict[str, str]) -> Verdicts:
+    verdicts = {}
+    for path in actual | eager:
+        got, wanted = (layout.get(path, "an array or nothing") for layout in (actual, eager))
+        if got != wanted:
+            verdicts["layout", path] = Verdict(False, remark=f"{got} in place of {wanted}")
+    return verdicts

@@ -1,0 +1,1 @@
+"""Finds the stage of the build, and the op, that a mismatch comes from."""

@@ -1,0 +1,99 @@
+"""The calls of a recipe, and where a brick has each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firebrick.export.calls import loss_calls, method_calls, predict_calls
+from firebrick.export.capture.capture import Call
+from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.replica import ModelTensors
+from firebrick.runtime.format.brick import TOTAL
+from firebrick.runtime.goldens import entry_point
+from firebrick.runtime.manifest import Manifest, Program, entries
+from firebrick.runtime.model import Model
+from firebrick.tools.verification.observation import Observation
+from firebrick.tools.verification.states import is_paged, moment_of
+
+_ENTRY_NAMES = {
+    "train": "objective {}",
+    "evaluate": "evaluate {}",
+    "method": "method {}",
+    "predict": "predict",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """`entry` names the call's method or objective."""
+
+    label: str
+    kind: str  # predict, method, evaluate or train
+    call: Call
+    program: Program
+    entry: str = ""
+    objective: Objective | None = None
+
+    @property
+    def half(self) -> str | None:
+        """The 16-bit format that the call rounds to, if it does."""
+        return self.program["half"]
+
+    @property
+    def commits(self) -> bool:
+        return self.kind in ("method", "train")
+
+    def random_key(self, seed: int, counter: int) -> tuple[int, int]:
+        """What the call draws from, on a model with this seed and call counter."""
+        return seed, counter + 1 if self.commits else 0
+
+    def observe(self, model: Model, leaves: Sequence[Any]) -> Observation:
+        """Outputs and gradients. Only a method changes the model."""
+        if self.kind == "train" and is_paged(model):
+            return self._accumulated(model.clone(), leaves)
+        result = self.call.arguments.call(entry_point(model, self.kind, self.entry), leaves)
+        if not self.call.is_loss:
+            return Observation.of(self.call, result)
+        found = Observation.of(self.call, (np.array(result.loss), result.aux))
+        found.add("gradient", getattr(result, "gradients", {}))
+        return found
+
+    def _accumulated(self, model: Model, leaves: Sequence[Any]) -> Observation:
+        """The gradients stay in the spill file."""
+        result = self.call.arguments.call(model.objectives[self.entry].accumulate, leaves)
+        found = Observation.of(self.call, (np.array(result.loss), result.aux))
+        totals = {
+            name: moment_of(model, name, self.entry, TOTAL) for name in self.call.parameters or ()
+        }
+        found.add("gradient", {name: total for name, total in totals.items() if total is not None})
+        return found
+
+    def train(self, model: Model, leaves: Sequence[Any]) -> Any:
+        return self.call.arguments.call(model.objectives[self.entry].train_step, leaves)
+
+
+def subjects_of(recipe: Recipe, originals: ModelTensors, manifest: Manifest) -> Iterator[Subject]:
+    """Training comes first, so that the other calls can also be tried on trained weights."""
+    groups = []
+    for name, objective in recipe.objectives.items():
+        tensors = (p for group in objective.optimizer.param_groups for p in group["params"])
+        parameters = list(filter(None, map(originals.name_of, tensors)))
+        groups.append(("train", name, loss_calls(recipe, name, parameters)))
+    for name in recipe.objectives:
+        if not isinstance(manifest["objectives"][name]["evaluate"], str):
+            groups.append(("evaluate", name, loss_calls(recipe, name, None)))
+    if recipe.inputs is not None:
+        groups.append(("predict", "", predict_calls(recipe)))
+    groups += [("method", name, method_calls(recipe, name)) for name in recipe.methods]
+    for kind, name, calls in groups:
+        objective_of = recipe.objectives[name] if kind == "train" else None
+        label = kind if kind != "method" and name in ("", "train") else f"{kind} {name}"
+        built = entries(manifest)[_ENTRY_NAMES[kind].format(name)]
+        for number, call in enumerate(calls, 1):
+            numbered = f"{label} #{number}" if len(calls) > 1 else label
+            shapes = [list(tensor.shape) for tensor in call.arguments.tensors()]
+            fitting = (p for p in built["programs"] if [s["shape"] for s in p["inputs"]] == shapes)
+            program = next(fitting, built["programs"][0])
+            yield Subject(numbered, kind, call, program, name, objective_of)

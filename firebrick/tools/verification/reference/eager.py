@@ -1,0 +1,158 @@
+"""One call of the user's model in eager torch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import BaseTorchFunctionMode
+
+from firebrick.export.capture.capture import Call
+from firebrick.export.capture.out_of_core import for_eager, streaming, values_of
+from firebrick.export.replica import ModelTensors
+from firebrick.export.source_location import OriginFinder
+from firebrick.export.tensors.deferred import Values, same_values
+from firebrick.export.tensors.lazy import History
+from firebrick.export.trace.rng import counter_randomness
+from firebrick.export.trace.unsafe_ops import CheckedOperands
+from firebrick.runtime.errors import SpillError
+from firebrick.tools.verification.observation import Observation
+from firebrick.tools.verification.reference.own_model import (
+    OwnModel,
+    Past,
+    StandInModel,
+    can_lend,
+    can_widen,
+)
+from firebrick.tools.verification.reference.precision import (
+    Jitter,
+    Promotion,
+    WideProducts,
+    widened,
+)
+from firebrick.tools.verification.reference.smoothness import Smoothness
+
+Watcher = Callable[[OriginFinder, Mapping[str, Tensor]], AbstractContextManager[Any]]
+
+
+class EagerError(Exception):
+    """Eager torch itself rejects a batch."""
+
+
+@dataclass
+class EagerRun(Observation):
+    past: Past = field(default_factory=Past)
+    """What it leaves for the next call."""
+    untied: list[str] = field(default_factory=list)
+    """Tensors that the model has under several names, which now hold different values."""
+    is_smooth: bool = False
+    """It is known to have met no kink and no jump."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Everything that decides what a call gives. Running it changes nothing."""
+
+    originals: ModelTensors
+    call: Call
+    state: Mapping[str, Values]
+    leaves: Sequence[Any]
+    key: tuple[int, int]
+    past: Past = field(default_factory=Past)
+    half: str | None = None
+    loss_scale: float = 1.0
+
+    def without_overflow(self, loss_scale: float) -> "Situation":
+        """At that scale, or else at a lower one with room to spare, if the call scales its loss."""
+        while self.call.scales_loss and loss_scale > 1:
+            if replace(self, loss_scale=2 * loss_scale).run().is_finite("gradient"):
+                break
+            loss_scale /= 16
+        return replace(self, loss_scale=loss_scale)
+
+    def run(
+        self,
+        precision: Promotion | None = None,
+        watch: Watcher | None = None,
+        *,
+        smooth: bool = False,
+        stand_ins: bool = False,
+    ) -> EagerRun:
+        """Its buffers are the tensors of the state that the call has written.
+
+        With `smooth`, it finds out whether it is. With `stand_ins`, it leaves the model's own
+        tensors alone.
+        """
+        call, smoothness = self.call, Smoothness(slopes=self.call.training) if smooth else None
+        own = widened if precision else lambda tensor: tensor
+        is_own = can_lend(self.originals, self.state) and not stand_ins
+        kind = OwnModel if is_own and (not precision or can_widen(self.originals)) else StandInModel
+        sees_ops = bool(watch) or isinstance(precision, Jitter)
+        with torch.inference_mode(False):
+            leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
+            lender = kind(self.originals, self.state, self.past, wide=bool(precision))
+            tensors, find_origin = dict(lender.tensors), OriginFinder(self.originals.model)
+            try:
+                with lender.active(training=call.training, function=call.function) as model:
+                    with (
+                        streaming(tensors.values()),
+                        precision or (_in_halves() if self.half else nullcontext()),
+                        CheckedOperands(),
+                        # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
+                        BaseTorchFunctionMode() if sees_ops else nullcontext(),
+                        watch(find_origin, tensors) if watch else nullcontext(),
+                        counter_randomness(torch.tensor(self.key)),
+                        smoothness or nullcontext(),
+                    ):
+                        result = call.run(model, leaves, self.loss_scale)
+                    seen = Observation.of(call, result)
+            except (MemoryError, SpillError):
+                raise
+            except Exception as error:
+                raise EagerError(f"{type(error).__name__}: {error}") from error
+        run = EagerRun(seen.tensors, seen.layout, lender.past)
+        run.is_smooth = bool(smoothness and smoothness.holds)
+        for name in call.parameters or ():
+            if (gradient := lender.gradients.get(name)) is not None:
+                unscaled = gradient / self.loss_scale if call.scales_loss else gradient
+                run.tensors["gradient", name] = values_of(unscaled)
+        self._add_writes(run, lender.tensors, tensors)
+        return run
+
+    def _add_writes(
+        self, run: EagerRun, final: Sequence[tuple[str, Tensor]], first: Mapping[str, Tensor]
+    ) -> None:
+        seen: dict[str, Values] = {}
+        for name, tensor in final:
+            now = values_of(tensor)
+            is_unread = isinstance(now, History) and tensor is first[name] and not now.write_count
+            # Capture refuses a write to a quantized weight.
+            if is_unread or name in self.originals.quantized | self.originals.fake_quantized:
+                continue
+            if not same_values(seen.setdefault(name, now), now):
+                run.untied.append(name)
+            if not same_values(now, np.asarray(self.state[name], now.dtype)):
+                # The next run fills the same memory.
+                run.tensors["buffer", name] = now.copy() if isinstance(now, np.ndarray) else now
+
+
+def initial_state(originals: ModelTensors, *, streams: bool) -> dict[str, Values]:
+    """The values that the recipe starts with."""
+    return {
+        name: for_eager(originals, name, originals.values(name), streams=streams)
+        for name in originals.by_name
+    }
+
+
+@contextmanager
+def _in_halves() -> Iterator[None]:
+    # oneDNN's recurrent layers fail in a half on most CPUs.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), WideProducts():
+        yield
+
+
+def _copy(value: Tensor) -> Tensor:
+    return value.detach().cpu().clone(memory_format=torch.contiguous_format)

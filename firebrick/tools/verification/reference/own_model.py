@@ -1,0 +1,176 @@
+"""Lends the user's own model to an eager run, and puts it back afterwards.
+
+Capture runs on a replica, and so would drop from a reference whatever it drops from the brick. Here
+the modules, parameters, buffers and hooks are the user's objects. Only their memory is ours.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from firebrick.export.capture.out_of_core import stand_in
+from firebrick.export.dtypes import as_numpy
+from firebrick.export.python_state.snapshot import Contents, Place
+from firebrick.export.replica import ModelTensors, Replica
+from firebrick.export.tensors.deferred import DeferredTensor, Values
+from firebrick.runtime.format.arrays import is_inexact
+from firebrick.tools.verification.reference.precision import widened
+
+_SEEN = object()
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier calls have left in the model, beyond the state that a brick has too."""
+
+    python: Mapping[Place, Contents] = field(default_factory=dict)
+    changed: tuple[str, ...] = ()
+    """The names of the Python attributes among those."""
+    memory: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """Each tensor's data. It is filled in place, so that what a call has aliased stays so."""
+    written: Mapping[str, Values] = field(default_factory=dict)
+    """The values of the tensors whose writes a brick drops."""
+
+
+class OwnModel:
+    """`past`, `gradients` and `tensors` are the call's once `active` has ended."""
+
+    def __init__(
+        self, originals: ModelTensors, state: Mapping[str, Values], past: Past, *, wide: bool
+    ) -> None:
+        """If `wide`, the tensors are float64."""
+        self.past, self._originals, self._wide = past, originals, wide
+        self.gradients: dict[str, Tensor] = {}
+        self._state = {**state, **past.written}
+        self._homes = originals.homes()
+        self._own: dict[str, Tensor] = {name: home[key] for home, key, name in self._homes}
+        self.tensors: list[tuple[str, Tensor]] = list(self._own.items())
+        """What each name is bound to. A tied tensor comes once for each distinct binding."""
+
+    @contextmanager
+    def active(self, *, training: bool | None, function: Any = None) -> Iterator[nn.Module]:
+        """`training=None` is for an optimizer: no mode changes, and no weight is quantized."""
+        model, pristine = self._originals.model, self._originals.snapshot
+        with ExitStack() as undo:
+            for place, contents in self.past.python.items():
+                undo.callback(place.write, place.read())
+                place.write(contents)
+            start = pristine.again({"the function": function})
+            undo.callback(start.restore)
+            # A teacher that the loss closes over must not keep our gradients.
+            for tensor in (*self._own.values(), *start.loose):
+                if tensor.is_leaf and tensor.requires_grad:
+                    undo.callback(setattr, tensor, "grad", tensor.grad)
+                    tensor.grad = None
+            lent = self._lend(undo, {} if training is None else self._decoded())
+            # A model that is already training keeps the layers that its owner put in eval mode.
+            if training is not None and not (training and model.training):
+                model.train(training)
+            yield model
+            changes, bindings = start.changes(), self._bindings()
+            self.tensors = [(name, tensor.data) for name, tensor in bindings]
+            self.gradients = {n: t.grad for n, t in self._own.items() if t.grad is not None}
+            homes = {id(home) for home, _, _ in self._homes}
+            names = (p.name(k) for p in changes if id(p.mapping) not in homes for k in changes[p])
+            self.past = replace(
+                self.past,
+                python={**self.past.python, **{place: place.read() for place in changes}},
+                changed=tuple(name for name in names if name.rpartition(".")[2] != "training"),
+                memory={t: t.data for t in (*lent, *(tensor for _, tensor in bindings))},
+            )
+
+    def _bindings(self) -> list[tuple[str, Tensor]]:
+        # A ScriptModule's homes are no dicts, and have no get.
+        bound = ((name, home[key]) for home, key, name in self._homes if key in home)
+        found = {(name, id(tensor)): tensor for name, tensor in bound}
+        return [(name, tensor) for (name, _), tensor in found.items() if tensor is not None]
+
+    def _lend(self, undo: ExitStack, decoded: dict[str, Values]) -> list[Tensor]:
+        """Gives each tensor memory of ours, with the state's values. Returns those tensors."""
+        values, bound = self._state | decoded, self._bindings()
+        lent = {tensor: name for name, tensor in (*self._own.items(), *bound)}
+        # The user may have a backward pass still to run, which a new version would forbid.
+        undo.enter_context(torch.autograd._unsafe_preserve_version_counter(tuple(lent)))
+        for tensor, name in lent.items():
+            data = self.past.memory.get(tensor)
+            if data is None or self._wide:
+                dtype = widened(tensor.dtype) if self._wide else tensor.dtype
+                data = torch.empty_like(tensor.data, dtype=dtype)
+            np.copyto(as_numpy(data), values[name])
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = data
+        return list(lent)
+
+    def _decoded(self) -> dict[str, Values]:
+        """A quantized weight as the model sees it. Its gradient passes straight through."""
+        if not (self._originals.quantized or self._originals.fake_quantized):
+            return {}
+        stored = _stand_ins(self._state, wide=self._wide)
+        return {name: as_numpy(each) for name, each in self._originals.decoded(stored).items()}
+
+
+class StandInModel:
+    """`OwnModel` for a model whose own tensors cannot take the values, as on meta."""
+
+    def __init__(
+        self, originals: ModelTensors, state: Mapping[str, Values], past: Past, *, wide: bool
+    ) -> None:
+        self.past, self._originals = past, originals
+        self.gradients: dict[str, Tensor] = {}
+        self._stand_ins = _stand_ins({**state, **past.written}, wide=wide)
+        self.tensors = list(self._stand_ins.items())
+
+    @contextmanager
+    def active(self, *, training: bool, function: Any = None) -> Iterator[nn.Module]:
+        replica = Replica(self._originals, self._stand_ins)
+        replica.carried = dict(self.past.python)
+        with replica.active(training=training, function=function) as model:
+            yield model
+        self.tensors = list(replica.tensors().items())
+        self.gradients = {n: t.grad for n, t in self._stand_ins.items() if t.grad is not None}
+        # The next call has other stand-ins, which it finds through the model's own tensors.
+        own = {id(each): self._originals.by_name[name] for name, each in self._stand_ins.items()}
+        python = {
+            place: {key: own.get(id(value), value) for key, value in contents.items()}
+            for place, contents in replica.carried.items()
+        }
+        changed = tuple(change.name for change in replica.changes)
+        self.past = replace(self.past, python=python, changed=changed)
+
+
+def can_lend(originals: ModelTensors, state: Mapping[str, Values]) -> bool:
+    """Whether the model's own tensors can be given these values."""
+    tensors = (*originals.model.parameters(), *originals.model.buffers())
+    in_memory = not any(isinstance(values, DeferredTensor) for values in state.values())
+    return in_memory and all(each.is_cpu and not each.is_inference() for each in tensors)
+
+
+def can_widen(originals: ModelTensors) -> bool:
+    """A new dtype gives a parameter a new accumulator, so a hook on the old one would be lost.
+
+    DistributedDataParallel has such hooks. An accumulator lives only while someone holds it.
+    """
+    trained = [each for each in originals.model.parameters() if each.requires_grad]
+
+    def notes(parameter: Tensor) -> Any:
+        return get_gradient_edge(parameter).node.metadata
+
+    with torch.inference_mode(False), torch.enable_grad():
+        for each in trained:
+            notes(each)[_SEEN] = True
+        held = [notes(each).pop(_SEEN, False) for each in trained]
+    return not any(held)
+
+
+def _stand_ins(state: Mapping[str, Values], *, wide: bool) -> dict[str, Tensor]:
+    def dtype_of(values: Values) -> np.dtype:
+        is_widened = wide and is_inexact(values.dtype)
+        return np.promote_types(values.dtype, np.float64) if is_widened else values.dtype
+
+    return {name: stand_in(values, dtype_of(values)) for name, values in state.items()}

@@ -1,0 +1,125 @@
+"""Steps the user's own optimizer and scheduler objects, and puts them back afterwards."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_map_only
+
+from firebrick.export.capture.out_of_core import values_of
+from firebrick.export.dtypes import as_numpy
+from firebrick.export.python_state.snapshot import Contents, Place
+from firebrick.export.recipe import Objective
+from firebrick.export.replica import ModelTensors
+from firebrick.export.tensors.deferred import Values, pieces, same_values
+from firebrick.runtime.format.arrays import is_inexact
+from firebrick.tools.verification.reference.own_model import OwnModel, Past
+from firebrick.tools.verification.tolerance import LEAST_SCALE, Verdict, judge, wide
+
+OWN_STEP = "optimizer"
+"""The kind of its comparisons."""
+# Its moments keep their own rounding, and a rate can cancel the decay in single elements.
+TOLERANCE, ROUNDINGS = 1e-2, 4
+
+
+class OwnOptimizer:
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self._steps = objective, 0
+        scheduler = objective.scheduler
+        self._scheduler = scheduler if isinstance(scheduler, LRScheduler) else None
+        self._schedulers = list(_with_parts(self._scheduler)) if self._scheduler else []
+        self._places = [_attributes(each) for each in (objective.optimizer, *self._schedulers)]
+
+    def step(
+        self,
+        originals: ModelTensors,
+        state: Mapping[str, Values],
+        past: Past,
+        gradients: Mapping[str, Values],
+    ) -> tuple[list[tuple[str, Values]], Past]:
+        """The tensors that a step with these gradients sets, and all else that it leaves behind.
+
+        The optimizer is part of that, as a loss may read its rate or its scheduler's position.
+        """
+        objective, self._steps = self._objective, self._steps + 1
+        now = {place: past.python.get(place) or place.read() for place in self._places}
+        lender = OwnModel(
+            originals, state, replace(past, python={**past.python, **now}), wide=False
+        )
+        tensors = dict(lender.tensors)
+        with torch.inference_mode(False), lender.active(training=None):
+            if self._steps == 1:
+                self._take_copies()
+            for name, gradient in gradients.items():
+                tensors[name].grad = own = torch.empty_like(tensors[name])
+                np.copyto(as_numpy(own), gradient)
+            if objective.clip_norm not in (None, math.inf):
+                torch.nn.utils.clip_grad_norm_([tensors[n] for n in gradients], objective.clip_norm)
+            objective.optimizer.step()
+            self._step_scheduler()
+            now = {place: place.read() for place in self._places}
+        after = ((n, values_of(t)) for n, t in lender.tensors if n not in originals.quantized)
+        final = [(n, new) for n, new in after if n in gradients or not same_values(new, state[n])]
+        return final, replace(
+            lender.past, python={**lender.past.python, **now}, changed=past.changed
+        )
+
+    def _take_copies(self) -> None:
+        """Of all that a step changes in place."""
+        optimizer = self._objective.optimizer
+        optimizer.state = defaultdict(dict, {p: _copy(each) for p, each in optimizer.state.items()})
+        optimizer.param_groups = [
+            {key: value if key == "params" else _copy(value) for key, value in group.items()}
+            for group in optimizer.param_groups
+        ]
+        for scheduler in self._schedulers:
+            vars(scheduler).update(_copy(vars(scheduler)))
+
+    def _step_scheduler(self) -> None:
+        objective = self._objective
+        is_due = self._steps % objective.scheduler_interval == 0
+        if self._scheduler and is_due and self._steps < (objective.total_steps or math.inf):
+            end = getattr(self._scheduler, "total_steps", math.inf)  # OneCycleLR has its own
+            if self._scheduler.last_epoch + 1 < end:
+                self._scheduler.step()
+
+
+def judge_change(before: Values, actual: Values, expected: Values) -> Verdict:
+    """By norms, with the error as a share of the change. `actual` and `expected` came after."""
+    if not is_inexact(expected.dtype):
+        return judge(actual, expected, None)
+    squares = np.zeros(3)
+    for old, ours, theirs in zip(*map(pieces, (before, actual, expected)), strict=True):
+        with np.errstate(all="ignore"):
+            parts = (wide(each) for each in (ours - theirs, theirs - old, old))
+            squares += [np.vdot(part, part).real for part in parts]
+    error, change, size = np.sqrt(np.nan_to_num(squares, posinf=0))
+    floor = ROUNDINGS * float(ml_dtypes.finfo(expected.dtype).eps) * size
+    error = float(error / max(change, floor / TOLERANCE, LEAST_SCALE))
+    return Verdict(error <= TOLERANCE, error, allowed=TOLERANCE)
+
+
+def _with_parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+    yield scheduler
+    for part in getattr(scheduler, "_schedulers", ()):
+        yield from _with_parts(part)
+
+
+def _attributes(owner: Any) -> Place:
+    def write(contents: Contents) -> None:
+        vars(owner).clear()
+        vars(owner).update(contents)
+
+    return Place(type(owner).__name__, "names", lambda: copy.copy(vars(owner)), write)
+
+
+def _copy(value: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, value)

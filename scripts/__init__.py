@@ -1,0 +1,1 @@
+"""Long runs that write pages of the manual, and the fuzzer."""

@@ -1,0 +1,212 @@
+"""The GPU's kernels and the runtime's device path, against goldens and the same brick's CPU module.
+
+They run on the emulated GPU. With GPU_KIT, a folder from `make gpu-kit`, they run on cuda, and need
+neither torch nor the compiler.
+"""
+
+import gc
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import firebrick
+from firebrick.runtime.devices.gpu import memory
+from firebrick.runtime.devices.gpu.driver import Allocation, Driver
+from firebrick.runtime.model import session_of
+from firebrick.runtime.state.spill import Spilled
+from firebrick.tools.cli import main
+
+KIT = os.environ.get("GPU_KIT")
+DEVICE = "cuda" if KIT else "emulated-gpu"
+
+
+@pytest.fixture(scope="module")
+def brick(tmp_path_factory):
+    @cache
+    def path_of(name):
+        if KIT:
+            return Path(KIT, f"{name}.brick")
+        from tests.support.target_models import build
+
+        return build(name, tmp_path_factory.mktemp(name), DEVICE)
+
+    return path_of
+
+
+@pytest.fixture
+def load(brick):
+    return lambda name, **options: firebrick.load(brick(name), **{"device": DEVICE} | options)
+
+
+def tokens(number):
+    return (np.random.default_rng(number).integers(11, size=(3, 7)),)
+
+
+def tagged(number):
+    return tuple(np.random.default_rng(number).integers(97, size=(2, 8, 48)))
+
+
+def trained(model, batch, steps=3):
+    return [model.train_step(*batch(number)).loss for number in range(steps)], model.state_dict()
+
+
+def assert_close(actual, expected, atol=2e-5):
+    np.testing.assert_allclose(actual[0], expected[0], rtol=atol)
+    for key, array in expected[1].items():
+        np.testing.assert_allclose(actual[1][key], array, rtol=1e-4, atol=atol, err_msg=key)
+
+
+def held(model):
+    """The bytes that IREE has allocated on the device, and in pinned memory."""
+    gc.collect()
+    if KIT:  # its cuda driver keeps no such counts
+        return sum(x.buffer.byte_length() for x in gc.get_objects() if type(x) is Allocation)
+    counts = session_of(model).budget.host._driver.device.allocator.statistics
+    return sum(
+        counts[f"{k}_bytes_allocated"] - counts[f"{k}_bytes_freed"] for k in ("host", "device")
+    )
+
+
+@pytest.mark.parametrize("name", ["kernels", "medley", "tagger"])
+def test_goldens(load, name):
+    report = load(name).check()
+    assert report.ok and len(report.comparisons) > 10, report
+
+
+def test_the_kits_workloads_meet_their_goldens():
+    paths = sorted(Path(KIT).glob("*/model.brick")) if KIT else pytest.skip("needs a GPU")
+    reports = {path.parent.name: firebrick.load(path, device=DEVICE).check() for path in paths}
+    assert reports and all(report.ok for report in reports.values()), reports
+
+
+def test_training_equals_the_cpus_and_repeats(load):
+    first = trained(load("medley"), tokens)
+    assert_close(first, trained(load("medley", device="cpu"), tokens))
+    np.testing.assert_equal(trained(load("medley"), tokens), first)
+
+
+def test_accumulation_equals_the_cpus(load):
+    def run(model):
+        losses = [model.accumulate(*tokens(number)).loss for number in range(3)]
+        return [*losses, model.apply_gradients(scale=1 / 3).grad_norm], model.state_dict()
+
+    assert_close(run(load("medley")), run(load("medley", device="cpu")))
+
+
+def test_a_step_moves_only_its_batch_and_a_few_scalars(load, monkeypatch):
+    model, moved, copying = load("medley"), [], Driver.copying
+    trained(model, tokens)
+
+    def counted(self, pairs):
+        moved.extend(source.size for source, _ in pairs)
+        return copying(self, pairs)
+
+    monkeypatch.setattr(Driver, "copying", counted)
+    monkeypatch.delattr(Driver, "_allocate")
+    model.train_step(*tokens(3))
+    assert tokens(3)[0].nbytes < sum(moved) <= tokens(3)[0].nbytes + 32
+    assert all(type(store) is memory.OnGpu for store in session_of(model).state.stores.values())
+
+
+def test_a_bad_index_or_gradient_changes_nothing(load):
+    model = load("medley")
+    _, before = trained(model, tokens, steps=2)
+    with pytest.raises(IndexError):
+        model.train_step(tokens(0)[0] + 1000)
+    np.testing.assert_equal(model.state_dict(), before)
+    model.load_state_dict({"head.bias": np.full(11, np.nan)}, strict=False)
+    before = model.state_dict()
+    assert model.train_step(*tokens(0)).skipped
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_state_moves_between_the_gpu_and_the_cpu(load, tmp_path):
+    model = load("medley")
+    trained(model, tokens)
+    model.save(tmp_path / "saved.brick")
+    model.save_state(tmp_path / "state.safetensors")
+    (other := load("medley")).set_state_chunks(model.state_chunks())
+    np.testing.assert_equal(other.predict(*tokens(0)), model.predict(*tokens(0)))
+    expected = trained(model, tokens)
+    saved, state = tmp_path / "saved.brick", tmp_path / "state.safetensors"
+    np.testing.assert_equal(trained(firebrick.load(saved, device=DEVICE), tokens), expected)
+    np.testing.assert_equal(trained(load("medley", state=state), tokens), expected)
+    assert_close(trained(firebrick.load(saved), tokens), expected)
+
+
+def test_clones_share_memory_train_side_by_side_and_give_it_back(load):
+    model, expected = load("tagger"), trained(load("tagger"), tagged)
+    clones = [model.clone() for _ in range(3)]
+    model.predict(tagged(0)[0])
+    alone = held(model)
+    for clone in clones:
+        clone.predict(tagged(0)[0])
+    assert held(model) == alone
+    with ThreadPoolExecutor(3) as pool:
+        for result in pool.map(lambda clone: trained(clone, tagged), clones):
+            np.testing.assert_equal(result, expected)
+    before, weights = held(model), sum(array.nbytes for array in expected[1].values())
+    clones[0].close()
+    assert before - held(model) > 2 * weights  # its own, and two moments
+    np.testing.assert_equal(trained(model, tagged), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rungs": ["recompute"]}, {"rungs": ["page"]}, {"optimizer_in_backward": "two-pass"}],
+    ids=str,
+)
+def test_exact_rungs_give_the_same_bits(load, options):
+    expected = trained(load("tagger"), tagged)
+    np.testing.assert_equal(trained(load("tagger", **options), tagged), expected)
+
+
+@pytest.mark.parametrize(
+    ("rung", "atol"), [("micro-batch", 2e-5), ("bf16-moments", 1e-4), ("int8-moments", 1e-3)]
+)
+def test_other_rungs_equal_the_cpus(load, rung, atol):
+    with warnings.catch_warnings(action="ignore"):
+        runs = (trained(load("tagger", device=d, rungs=[rung]), tagged) for d in (DEVICE, "cpu"))
+        assert_close(*runs, atol=atol)
+
+
+@pytest.mark.parametrize(("host_bytes", "kind"), [(1 << 30, memory.Parked), (0, Spilled)])
+def test_paging_goes_to_host_memory_and_then_to_disk(load, monkeypatch, host_bytes, kind):
+    monkeypatch.setattr(memory, "available_memory", lambda: host_bytes)
+    model = load("medley", rungs=["page"])
+    np.testing.assert_equal(trained(model, tokens), trained(load("medley"), tokens))
+    assert {type(store) for store in session_of(model).state.moments().values()} == {kind}
+
+
+def test_a_gpu_that_runs_out_of_memory_steps_down(load, monkeypatch):
+    expected = trained(roomy := load("tagger", lossy=False), tagged)
+    most, allocate = session_of(roomy).placement.plan.room.scratch - 1, Driver.allocate
+    # No GPU has this much, so the refusal is the driver's own.
+    monkeypatch.setattr(Driver, "allocate", lambda s, n: allocate(s, n if n <= most else 1 << 50))
+    model = load("tagger", lossy=False)
+    assert_close(trained(model, tagged), expected)
+    assert model.memory.rungs and not roomy.memory.rungs
+
+
+def test_the_command_line_takes_a_device(brick, load, tmp_path, monkeypatch):
+    path = str(brick("medley").resolve())
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", tokens=np.concatenate([tokens(number)[0] for number in range(3)]))
+    words = ["train", path, "data.npz", "-o", "out.brick", "--no-shuffle"]
+    assert main(["verify", path, "--device", DEVICE]) == main([*words, "--device", DEVICE]) == 0
+    expected = trained(load("medley"), tokens)[1]
+    np.testing.assert_equal(firebrick.load("out.brick").state_dict(), expected)
+
+
+def test_a_device_that_is_not_there_is_explained(load):
+    with pytest.raises(firebrick.InputError, match=r"'gpu'.*'cuda:1'"):
+        load("kernels", device="gpu")
+    with pytest.raises(firebrick.BrickError, match=f'needs device="{DEVICE}"'):
+        load("kernels", device="cpu")
+    with pytest.raises(firebrick.BrickError, match="--target cuda"):
+        load("kernels", device="cuda:99")

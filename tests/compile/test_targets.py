@@ -1,0 +1,116 @@
+"""Several targets in one brick, the choice among them, and building a brick from a brick."""
+
+import json
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import firebrick
+from firebrick.compile.codegen.scalars import FUNCTIONS
+from firebrick.compile.planning import serialize
+from firebrick.compile.targets import resolve_targets
+from firebrick.runtime.format.brick import module_name, read_brick, write_brick
+from firebrick.runtime.format.storage import Memory
+from firebrick.runtime.system import detect
+from tests.support.cli import brick as cli_brick
+from tests.support.cli import labelled, python, refusal, report
+from tests.support.compare import everything
+from tests.support.target_models import medley, tokens
+
+(HOST,) = (target.without_bf16.name for target in resolve_targets(["cpu"]))
+FOREIGN = "x86-64-v3" if HOST == "aarch64" else "aarch64"
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    path = tmp_path_factory.mktemp("targets") / "medley.brick"
+    return firebrick.build(medley(dropout=0.2), path, check=False)
+
+
+def attachment(path, name):
+    return read_brick(path).attachments[name].data.tobytes()
+
+
+def test_a_processors_name_stands_for_its_level():
+    targets = resolve_targets(["cascadelake", "haswell", "x86-64-v4", "neoverse-v2"])
+    assert [target.name for target in targets] == ["x86-64-v4", "x86-64-v3", "aarch64"]
+
+
+@pytest.mark.parametrize(
+    ("lacking", "chosen"),
+    [((), "x86-64-v4"), (["AVX512_SKX"], "x86-64-v3"), (["FMA3"], "x86-64-v2")],
+)
+def test_load_takes_the_best_module_that_runs(lacking, chosen, monkeypatch):
+    modules = [t.module for t in resolve_targets(["x86-64-v3", "aarch64", "x86-64-v4", "nehalem"])]
+    features = {name: name not in lacking for name in modules[2]["features"]}
+    monkeypatch.setattr(detect, "__cpu_features__", features)
+    monkeypatch.setattr(detect.platform, "machine", lambda: "x86_64")
+    assert detect.best_module(modules)["target"] == chosen
+    features["AVX2"] = False
+    with pytest.raises(firebrick.BrickError, match=r"x86-64-v3 needs AVX2.*an aarch64 processor"):
+        detect.best_module(modules[:3])
+
+
+def test_the_stored_kernels_give_the_module_that_the_source_did(built, tmp_path):
+    again = firebrick.build(built, tmp_path / "again.brick")
+    assert attachment(again, module_name(HOST)) == attachment(built, module_name(HOST))
+    assert read_brick(again).manifest["verification"] == "verified by goldens"
+
+
+def test_a_trained_brick_from_another_iree_goes_on_bit_for_bit(built, tmp_path):
+    model = firebrick.load(built, seed=5)
+    model.train_step(tokens(1))
+    model.save(tmp_path / "trained.brick")
+    old = read_brick(tmp_path / "trained.brick")
+    old.manifest["iree_version"] = "3.1.0"
+    old.attachments[module_name(HOST)] = Memory.of(b"bytecode of its day")
+    write_brick(tmp_path / "old.brick", old)
+    with pytest.raises(firebrick.BrickError, match=r"IREE 3\.1\.0.*firebrick build"):
+        firebrick.load(tmp_path / "old.brick")
+
+    new = firebrick.load(path := firebrick.build(tmp_path / "old.brick", tmp_path / "new.brick"))
+    assert read_brick(path).manifest["verification"] == "unverified"
+    assert new.train_step(tokens(2)) == model.train_step(tokens(2))
+    assert everything(new) == everything(model) and new.step_count == 2
+
+
+def test_a_checkpoint_travels_by_way_of_another_processor(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", **labelled(32))
+    report("train", cli_brick("noisy"), "data.npz", "-o", "whole.brick", "--steps", 6)
+    report("train", cli_brick("noisy"), "data.npz", "-o", "half.brick", "--steps", 3)
+    facts = report("build", "half.brick", "-o", "away.brick", "--target", FOREIGN)
+    assert [target["name"] for target in facts["targets"]] == [FOREIGN]
+    assert f"{FOREIGN} needs" in refusal("train", "away.brick", "data.npz", "-o", "no.brick")
+    script = (
+        "import sys; sys.modules['torch'] = None; from firebrick.tools.cli import main;"
+        "sys.exit(main(['build', 'away.brick', '-o', 'back.brick']))"
+    )
+    assert (done := python("-c", script)).returncode == 0, done.stderr
+    report("train", "back.brick", "data.npz", "-o", "end.brick", "--resume", "--steps", 6)
+    assert everything(firebrick.load("end.brick")) == everything(firebrick.load("whole.brick"))
+    assert "is an input" in refusal("build", "back.brick", "-o", "back.brick")
+    assert "missing.brick" in refusal("build", "missing.brick", "-o", "new.brick")
+
+
+def test_modules_that_miss_the_goldens_are_not_written(tmp_path, monkeypatch):
+    source = cli_brick("classifier")
+    monkeypatch.setitem(FUNCTIONS, "tanh", FUNCTIONS["atan"])
+    with pytest.raises(firebrick.VerificationError, match="miss the goldens"):
+        firebrick.build(source, tmp_path / "new.brick")
+    assert list(tmp_path.iterdir()) == []
+    path = firebrick.build(source, tmp_path / "new.brick", check=False, golden=False)
+    assert "goldens" not in read_brick(path).manifest
+
+
+@pytest.mark.parametrize("node", [["Kernel", {"novelty": 1}], ["Novelty", {}]])
+def test_kernels_from_a_later_release_are_refused(node, built, tmp_path):
+    stored = json.loads(zlib.decompress(attachment(built, serialize.ATTACHMENT)))
+    stored["nodes"].append(node)
+    later = {serialize.ATTACHMENT: Memory.of(zlib.compress(json.dumps(stored).encode()))}
+    brick = read_brick(built)
+    write_brick(tmp_path / "later.brick", replace(brick, attachments=brick.attachments | later))
+    with pytest.raises(firebrick.BrickError, match=r"(?i)novelty.*Upgrade"):
+        firebrick.build(tmp_path / "later.brick", tmp_path / "new.brick")

@@ -1,0 +1,76 @@
+"""A graph for one example, run on rows, against that graph on each row in turn."""
+
+import importlib
+
+import pytest
+import torch
+
+from firebrick.compile.lowering.graph import is_primitive
+from firebrick.export.capture.capture import Call, Capture, capture
+from firebrick.export.diagnostics import Refusals
+from firebrick.export.dp_sgd.vmap import Each, Rows
+from firebrick.export.program import flatten_capture
+from firebrick.export.pytrees import Arguments
+from firebrick.export.replica import ModelTensors
+from firebrick.export.trace import tracer
+from firebrick.tools.verification.diagnosis.bisect import evaluate
+
+ROWS = 3
+SUITES = ["ops", "op_corners", "attention", "convolution", "scan", "distributions", "complex"]
+_TRACES = {}
+
+
+def flattened(captured):
+    flat = flatten_capture(captured, is_primitive, _TRACES, refusals := Refusals(), commits=False)
+    refusals.raise_if_any()
+    return flat
+
+
+def results(flat, key, inputs):
+    constants = {node: torch.tensor(flat.constants[name]) for name, node in flat.state.items()}
+    sources = constants | {flat.key: key} | dict(zip(flat.inputs, inputs, strict=True))
+    return evaluate(flat.outputs, sources)
+
+
+def check(function, inputs, *, shares):
+    """With `shares`, only the first input differs by example."""
+    arguments = Arguments(inputs, [f"x{n}" for n in range(len(inputs))])
+    call = Call("case", lambda _, *given: function(*given), arguments)
+    one = flattened(capture(ModelTensors(torch.nn.Identity()), call, Refusals()))
+    keys, inputs = torch.arange(2 * ROWS).view(ROWS, 2), arguments.tensors()
+    varying = inputs[:1] if shares else inputs
+    stacked = [
+        torch.stack([x * (1 - row / 16) if x.is_floating_point() else x for row in range(ROWS)])
+        for x in varying
+    ]
+    shared = inputs[len(varying) :]
+    constants = {node: torch.tensor(one.constants[name]) for name, node in one.state.items()}
+
+    def on_rows(_, keys, *given):
+        given = [Each(x) if n < len(varying) else x for n, x in enumerate(given)]
+        sources = {one.key: Each(keys)} | dict(zip(one.inputs, given, strict=True)) | constants
+        values = (rows := Rows(ROWS)).run(one.graph, sources)
+        return [rows.of(values[node]) for node in one.outputs]
+
+    module = tracer.functional(tracer.trace(on_rows, [keys[0], keys, *stacked, *shared]))
+    many = flattened(Capture(module, one.signature, [], []))
+    actual = results(many, keys[0], [keys, *stacked, *shared])
+    each = [results(one, keys[row], [*(x[row] for x in stacked), *shared]) for row in range(ROWS)]
+    expected = list(map(torch.stack, zip(*each, strict=True)))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_op_suites_cases_batch(suite):
+    found = vars(importlib.import_module(f"test_{suite}")).values()
+    tables = [each.cases for each in found if type(each).__name__ == "Functions"]
+    failures = []
+    assert tables
+    for name, (function, inputs) in (case for table in tables for case in table.items()):
+        for shares in (False, True)[: len(inputs)]:
+            try:
+                check(function, inputs, shares=shares)
+            except Exception as error:
+                failures.append(f"{name}, {shares=}: {type(error).__name__}: {str(error)[:200]}")
+    assert not failures, "\n".join(failures)
