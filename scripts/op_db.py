@@ -130,10 +130,10 @@ def _work(names, options, alone, pipe):
     ops, entries, traces = operators(getattr(torch, options.dtype)), {}, {}
     export_entry = export._Exporter.entry
 
-    def export_once(exporter, calls, refusals, **settings):
+    def export_once(exporter, calls, diagnostics, **settings):
         exporter._traces = traces
         if (sample := calls[0].function) not in entries:
-            entries[sample] = export_entry(exporter, calls, refusals, **settings)
+            entries[sample] = export_entry(exporter, calls, diagnostics, **settings)
         return entries[sample]
 
     with (

@@ -10,7 +10,7 @@ from firebrick.compile.planning import serialize
 from firebrick.compile.planning.layout import CHUNK_SIZE, Layout
 from firebrick.compile.program import Programs
 from firebrick.compile.targets import Target, resolve_targets
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
 from firebrick.export.export import Exported, ExportedEntry, export_recipe
 from firebrick.export.microbatch import Split
@@ -18,7 +18,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.export.schedulers import attach_tables, tables_of
 from firebrick.runtime import manifest
 from firebrick.runtime.format.brick import Brick, MomentKey
-from firebrick.runtime.format.storage import Memory, Store
+from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.privacy.provenance import first_account
 
 
@@ -27,7 +27,7 @@ def compile_recipe(
 ) -> Brick:
     """A brick in memory, not yet compared with anything.
 
-    Unless `packed`, each tensor has a span of its own, so that it can stay where torch keeps it.
+    Unless `packed`, each tensor has a bucket of its own, so that it can stay where torch keeps it.
     """
     return _compiled(recipe, resolve_targets(targets), cache, packed)
 
@@ -39,23 +39,23 @@ def plan_recipe(recipe: Recipe) -> Brick:
 
 @exclusive()
 def _compiled(recipe: Recipe, chosen: Sequence[Target], cache: bool, packed: bool) -> Brick:
-    refusals, tables = Refusals(), tables_of(recipe)
-    exported = export_recipe(recipe, is_primitive, refusals)
+    diagnostics, tables = Diagnostics(), tables_of(recipe)
+    exported = export_recipe(recipe, is_primitive, diagnostics)
     layout = Layout(exported.tensors, _kinds(exported) if packed else {})
     programs = Programs(layout)
-    description = _describe(exported, layout, programs, refusals)
-    refusals.raise_if_any()
+    description = _describe(exported, layout, programs, diagnostics)
+    diagnostics.raise_if_any()
     description["progress"]["metadata"] = recipe.metadata
     description["progress"]["account"] = first_account(
         description["progress"], recipe.weights, recipe.model.parameters()
     )
     description["precision"], description["quantize"] = recipe.precision, recipe.quantize
-    description["origins"] += programs.functions.origins
+    description["origins"] += programs.functions.locations
     segments = programs.functions.finish()
     brick = Brick(description, [], {}, {serialize.ATTACHMENT: Memory.of(serialize.dumps(segments))})
     attach_tables(brick, tables)
-    add_modules(brick, segments, programs.forms, chosen, cache)
-    brick.spans = [layout.pack(index, exported.tensors) for index in range(len(layout.spans))]
+    add_modules(brick, segments, programs.structural_keys, chosen, cache)
+    brick.buckets = [layout.pack(index, exported.tensors) for index in range(len(layout.buckets))]
     brick.moments = _moments(exported, layout)
     return brick
 
@@ -78,17 +78,17 @@ def _kinds(exported: Exported) -> dict[str, Hashable]:
 
 
 def _describe(
-    exported: Exported, layout: Layout, programs: Programs, refusals: Refusals
+    exported: Exported, layout: Layout, programs: Programs, diagnostics: Diagnostics
 ) -> manifest.Manifest:
     objectives: dict[str, manifest.Objective] = {}
     for name, objective in exported.objectives.items():
         groups = {layout.places[p][0]: objective.optimizer.group_of[p] for p in objective.trained}
         objectives[name] = {
-            "gradient": _entry(objective.gradient, programs, refusals),
+            "gradient": _entry(objective.gradient, programs, diagnostics),
             "evaluate": _optional_entry(objective.evaluate, programs),
             "unsplit": objective.unsplit,
             "optimizer": objective.optimizer.kind,
-            "updated": [{"span": span, "group": groups[span]} for span in sorted(groups)],
+            "updated": [{"span": bucket, "group": groups[bucket]} for bucket in sorted(groups)],
             "averages": objective.average_decay is not None,
         }
         if objective.privacy:
@@ -98,10 +98,10 @@ def _describe(
         "iree_version": IREE_VERSION,
         "modules": [],
         "chunk_size": CHUNK_SIZE,
-        "spans": layout.spans,
+        "spans": layout.buckets,
         "state_keys": exported.state_keys,
-        "predict": _entry(exported.predict, programs, refusals) if exported.predict else None,
-        "methods": {name: _entry(e, programs, refusals) for name, e in exported.methods.items()},
+        "predict": _entry(exported.predict, programs, diagnostics) if exported.predict else None,
+        "methods": {name: _entry(e, programs, diagnostics) for name, e in exported.methods.items()},
         "objectives": objectives,
         "adapter": exported.adapter,
         "origins": [],
@@ -110,9 +110,9 @@ def _describe(
     }
 
 
-def _entry(entry: ExportedEntry, programs: Programs, refusals: Refusals) -> manifest.Entry:
+def _entry(entry: ExportedEntry, programs: Programs, diagnostics: Diagnostics) -> manifest.Entry:
     def lowered(split: Split) -> manifest.Split | None:
-        weight, gradient = (programs.lower(f, refusals) for f in (split.weight, split.gradient))
+        weight, gradient = (programs.lower(f, diagnostics) for f in (split.weight, split.gradient))
         if weight and gradient:
             return manifest.Split(
                 count=split.count, axis=split.axis, weight=weight, gradient=gradient
@@ -121,10 +121,10 @@ def _entry(entry: ExportedEntry, programs: Programs, refusals: Refusals) -> mani
 
     specs = []
     for number, flat in enumerate(entry.programs):
-        if spec := programs.lower(flat, refusals):
+        if spec := programs.lower(flat, diagnostics):
             spec["splits"] = list(filter(None, map(lowered, entry.splits.get(number, ()))))
             for weighing in entry.weights[number : number + 1]:
-                if weight := programs.lower(weighing, refusals):
+                if weight := programs.lower(weighing, diagnostics):
                     spec["weight"] = weight
             specs.append(spec)
     return {"positional": entry.positional, "batch_axis": entry.batch_axis, "programs": specs}
@@ -133,11 +133,11 @@ def _entry(entry: ExportedEntry, programs: Programs, refusals: Refusals) -> mani
 def _optional_entry(entry: ExportedEntry | str, programs: Programs) -> manifest.Entry | str:
     if isinstance(entry, str):
         return entry
-    added = _entry(entry, programs, refusals := Refusals())
-    return refusals.report() if refusals else added
+    added = _entry(entry, programs, diagnostics := Diagnostics())
+    return diagnostics.report() if diagnostics else added
 
 
-def _moments(exported: Exported, layout: Layout) -> dict[MomentKey, Store]:
+def _moments(exported: Exported, layout: Layout) -> dict[MomentKey, Storage]:
     return {
         (name, moment, index): layout.pack(index, tensors)
         for name, objective in exported.objectives.items()

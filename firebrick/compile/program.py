@@ -8,19 +8,19 @@ import numpy as np
 from torch import fx
 
 from firebrick.compile.ir.costs import operations
-from firebrick.compile.ir.dispatches import Dispatch, Forms, shared_lifetimes
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, shared_lifetimes
 from firebrick.compile.ir.expressions import Buffer
-from firebrick.compile.ir.kernel import Step
+from firebrick.compile.ir.kernel import Statement
 from firebrick.compile.lowering.commit import commit_kernels
-from firebrick.compile.lowering.context import Schedule
+from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.graph import lower_graph, type_of
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.passes.buffer_reuse import in_place
 from firebrick.compile.passes.pass_list import optimise
 from firebrick.compile.passes.recompute import recomputing
 from firebrick.compile.planning.layout import Layout
-from firebrick.compile.planning.segments import Functions, cut
-from firebrick.export.diagnostics import Refusals
+from firebrick.compile.planning.segments import SegmentFunctions, cut
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals, numpy_dtype
 from firebrick.export.program import FlatProgram
 from firebrick.runtime import manifest
@@ -65,7 +65,7 @@ class _Plan:
         offsets, self.size = pack(list(blocks.values()))
         self._arena = dict(zip(blocks, offsets, strict=True))
 
-    def schedule(self, functions: Functions) -> manifest.Schedule:
+    def schedule(self, functions: SegmentFunctions) -> manifest.Schedule:
         arena, ends = self._arena, self._ends
         return {
             "scratch_size": self.size,
@@ -83,41 +83,43 @@ class Programs:
     """Lowers a brick's programs, which share their kernels and segments."""
 
     def __init__(self, layout: Layout) -> None:
-        self.functions, self.forms, self._layout = Functions(), Forms(), layout
+        self.functions, self.structural_keys, self._layout = (
+            SegmentFunctions(),
+            StructuralKeys(),
+            layout,
+        )
 
-    def lower(self, flat: FlatProgram, refusals: Refusals) -> manifest.Program | None:
+    def lower(self, flat: FlatProgram, diagnostics: Diagnostics) -> manifest.Program | None:
         """None if something had to be refused."""
-        schedule, before = Schedule(), len(refusals)
+        context, before = LoweringContext(), len(diagnostics)
         state = {key: self._placed(manifest.STATE, key) for key in flat.state | flat.writes}
-        inputs = {node: _scratch(schedule, node) for node in (flat.key, *flat.inputs)}
-        outputs = [_scratch(schedule, node) for node in flat.outputs]
+        inputs = {node: _scratch(context, node) for node in (flat.key, *flat.inputs)}
+        outputs = [_scratch(context, node) for node in flat.outputs]
         destinations = defaultdict(list)
         for node, output in zip(flat.outputs, outputs, strict=True):
             destinations[node].append(output)
         for key, node in flat.gradients.items():
             destinations[node].append(self._placed(manifest.GRADIENT, key))
 
-        def deliver(node: fx.Node, array: Array) -> Array:
+        def deliver(node: fx.Node, array: LazyValue) -> LazyValue:
             for destination in destinations.get(node, ()):
-                array = schedule.write(destination, array)
+                array = context.write(destination, array)
             return array
 
         sources = inputs | {node: state[key] for key, node in flat.state.items()}
-        values = lower_graph(schedule, flat.graph, sources, refusals, deliver)
+        values = lower_graph(context, flat.graph, sources, diagnostics, deliver)
         results = (*destinations, *flat.writes.values())
-        if len(refusals) > before or any(values[node] is None for node in results):
+        if len(diagnostics) > before or any(values[node] is None for node in results):
             return None
-        commit = self.forms.dispatches(
+        commit = self.structural_keys.dispatches(
             kernel
             for key, node in flat.writes.items()
-            for kernel in commit_kernels(schedule, state[key], values[node])
+            for kernel in commit_kernels(context, state[key], values[node])
         )
         seed, *given = _buffers(inputs.values())
-        ends = _Interface(
-            seed if flat.key.users else None, given, _buffers(outputs), schedule.flags
-        )
+        ends = _Interface(seed if flat.key.users else None, given, _buffers(outputs), context.flags)
         kept = [*ends.read, *(buffer for each in commit for buffer in each.reads)]
-        main = self.forms.dispatches(_finished(schedule, kept))
+        main = self.structural_keys.dispatches(_finished(context, kept))
         plain, recompute = _Plan(main, commit, ends, joins=True), None
         if flat.gradients and plain.size > LEAST_RECOMPUTE_SAVING:
             lean = _Plan(recomputing(main, ends.outputs[0], ends.filled, kept), commit, ends)
@@ -130,10 +132,10 @@ class Programs:
             "controls": taken[len(taken) - flat.controls :],
             "result": flat.signature.result,
             "outputs": _types(flat.signature.output_names, flat.outputs),
-            "reads": self._spans(key for key in state if state[key].load.buffer in read),
-            "gradients": self._spans(flat.gradients),
-            "writes": self._spans(flat.writes),
-            "checks": schedule.checks,
+            "reads": self._buckets(key for key in state if state[key].load.buffer in read),
+            "gradients": self._buckets(flat.gradients),
+            "writes": self._buckets(flat.writes),
+            "checks": context.checks,
             "schedule": plain.schedule(self.functions),
             "recompute": recompute.schedule(self.functions) if recompute else None,
             "splits": [],
@@ -141,35 +143,37 @@ class Programs:
             "scales_loss": flat.scales_loss,
         }
 
-    def _placed(self, kind: str, name: str) -> Array:
+    def _placed(self, kind: str, name: str) -> LazyValue:
         index, slot = self._layout.places[name]
         shape, dtype = as_reals(slot["shape"], np.dtype(slot["dtype"]))
-        return Array.over(Buffer(dtype, int(np.prod(shape)), (kind, index, slot["offset"])), shape)
+        return LazyValue.over(
+            Buffer(dtype, int(np.prod(shape)), (kind, index, slot["offset"])), shape
+        )
 
-    def _spans(self, names: Iterable[str]) -> list[int]:
+    def _buckets(self, names: Iterable[str]) -> list[int]:
         return sorted({self._layout.places[name][0] for name in names})
 
 
 def _is_worth_joining(segments: Sequence[Sequence[Dispatch]]) -> bool:
-    steps = [each.step for segment in segments for each in segment]
-    is_few = len(segments) > 1 and len(steps) <= MOST_JOINED_DISPATCHES
-    return is_few and sum(map(operations, steps)) < len(segments) * LONG_SEGMENT_OPERATIONS
+    statements = [each.statement for segment in segments for each in segment]
+    is_few = len(segments) > 1 and len(statements) <= MOST_JOINED_DISPATCHES
+    return is_few and sum(map(operations, statements)) < len(segments) * LONG_SEGMENT_OPERATIONS
 
 
-def _finished(schedule: Schedule, kept: Sequence[Buffer]) -> list[Step]:
+def _finished(context: LoweringContext, kept: Sequence[Buffer]) -> list[Statement]:
     """Clear the flags, and then run what leads to a gradient or to a `kept` buffer."""
-    clearing = Schedule()
-    flags = Array.over(schedule.flags, (schedule.flags.size,))
-    clearing.write(flags, Array.full(flags.shape, False, flags.dtype))
-    return clearing.steps + optimise(schedule.steps, set(kept))
+    clearing = LoweringContext()
+    flags = LazyValue.over(context.flags, (context.flags.size,))
+    clearing.write(flags, LazyValue.full(flags.shape, False, flags.dtype))
+    return clearing.statements + optimise(context.statements, set(kept))
 
 
-def _scratch(schedule: Schedule, node: fx.Node) -> Array:
+def _scratch(context: LoweringContext, node: fx.Node) -> LazyValue:
     kind = type_of(node.meta["val"])
-    return schedule.allocate(kind.shape, kind.dtype)
+    return context.allocate(kind.shape, kind.dtype)
 
 
-def _buffers(arrays: Iterable[Array]) -> list[Buffer]:
+def _buffers(arrays: Iterable[LazyValue]) -> list[Buffer]:
     return [array.load.buffer for array in arrays]
 
 

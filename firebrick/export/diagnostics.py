@@ -1,26 +1,26 @@
 """Collects all that cannot be compiled, so that one build reports all of it."""
 
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.runtime.errors import UnsupportedError
 
 
-class Refusals:
+class Diagnostics:
     def __init__(self) -> None:
-        self._found: list[tuple[Origin, str]] = []
+        self._found: list[tuple[SourceLocation, str]] = []
 
     def __len__(self) -> int:
         return len(self._found)
 
-    def add(self, origin: Origin, reason: str) -> None:
-        self._found.append((origin, reason))
+    def add(self, location: SourceLocation, reason: str) -> None:
+        self._found.append((location, reason))
 
     def report(self) -> str:
         """Each op and line once, however many layers run it."""
         distinct: dict[object, str] = {}
-        for origin, reason in self._found:
-            place = (origin.file, origin.line) if origin.file else origin.module
-            what = f"{origin.op}: {reason}" if origin.op else reason
-            distinct.setdefault((place, what), f"- {what}\n  at {origin}")
+        for location, reason in self._found:
+            place = (location.file, location.line) if location.file else location.module
+            what = f"{location.op}: {reason}" if location.op else reason
+            distinct.setdefault((place, what), f"- {what}\n  at {location}")
         return "\n".join(distinct.values())
 
     def raise_if_any(self) -> None:

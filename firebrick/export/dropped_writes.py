@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from firebrick.export.capture.capture import Capture
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import from_numpy
 from firebrick.export.program import FlatProgram
 from firebrick.export.replica import ModelTensors
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.tracer import outputs, placeholders
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def check_dropped_writes(
     tensors: ModelTensors,
     predict: Iterable[FlatProgram],
     programs: Sequence[FlatProgram],
-    refusals: Refusals,
+    diagnostics: Diagnostics,
 ) -> None:
     """`programs` are all that the brick will have."""
     for flat in predict:
@@ -39,8 +39,8 @@ def check_dropped_writes(
             assert flat.captured
             write = _Write(flat.captured, name, flat.dropped_writes)
             if any(_reads(each, name) for each in programs) and not write.is_repeated(tensors):
-                refusals.add(
-                    write.origin,
+                diagnostics.add(
+                    write.location,
                     f"in eval mode the model writes to {tensors.keys_of(name)[0]}, and a later "
                     "call reads it. predict keeps no write, so that call would differ from "
                     "eager's. Build the call as a Method, which keeps its writes, or write only "
@@ -91,10 +91,10 @@ class _Write:
         self._steps = _ancestors([self._new])
 
     @property
-    def origin(self) -> Origin:
+    def location(self) -> SourceLocation:
         steps = reversed(self._steps)
         last = next((n for n in steps if not getattr(n.target, "is_view", False)), self._new)
-        return last.meta["origin"].of("")
+        return last.meta["location"].of("")
 
     def is_repeated(self, tensors: ModelTensors) -> bool:
         """Whether the call gives the same, and writes the same, when the write has been kept."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture.capture import Call, Capture, capture
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dp_sgd.calls import PrivateCall, settings_of
 from firebrick.export.dp_sgd.data_sets import refuse_data_sets
 from firebrick.export.dp_sgd.programs import private_program
@@ -91,9 +91,11 @@ class Exported:
         return [flat for entry in entries if entry for flat in entry.programs] + pieces
 
 
-def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusals) -> Exported:
+def export_recipe(
+    recipe: Recipe, keep: Callable[[Any], bool], diagnostics: Diagnostics
+) -> Exported:
     """`keep` says which ops the back end takes; the others are decomposed or refused."""
-    exporter = _Exporter(recipe, keep, refusals)
+    exporter = _Exporter(recipe, keep, diagnostics)
     arrays = _arrays(exporter.tensors)
     exported = Exported(
         tensors={},
@@ -102,7 +104,7 @@ def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusal
         predict=exporter.predict(),
         adapter=adapter_of(exporter.tensors),
         methods={
-            name: exporter.entry(method_calls(recipe, name), refusals, commits=True)
+            name: exporter.entry(method_calls(recipe, name), diagnostics, commits=True)
             for name in recipe.methods
         },
     )
@@ -110,7 +112,7 @@ def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusal
     _check_own_moments(recipe, exported.objectives)
     programs = exported.programs()
     if exported.predict:
-        check_dropped_writes(exporter.tensors, exported.predict.programs, programs, refusals)
+        check_dropped_writes(exporter.tensors, exported.predict.programs, programs, diagnostics)
     _check_no_overlap(arrays, {name for flat in programs for name in flat.gradients | flat.writes})
     for flat in programs:
         exported.tensors |= {
@@ -121,18 +123,22 @@ def export_recipe(recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusal
 
 
 class _Exporter:
-    def __init__(self, recipe: Recipe, keep: Callable[[Any], bool], refusals: Refusals) -> None:
+    def __init__(
+        self, recipe: Recipe, keep: Callable[[Any], bool], diagnostics: Diagnostics
+    ) -> None:
         self.tensors = tensors_of(recipe)
-        self._recipe, self._keep, self._refusals = recipe, keep, refusals
+        self._recipe, self._keep, self._diagnostics = recipe, keep, diagnostics
         self._traces: Traces = {}
 
-    def entry(self, calls: Sequence[Call], refusals: Refusals, *, commits: bool) -> ExportedEntry:
-        captures = list(filter(None, (capture(self.tensors, call, refusals) for call in calls)))
+    def entry(
+        self, calls: Sequence[Call], diagnostics: Diagnostics, *, commits: bool
+    ) -> ExportedEntry:
+        captures = list(filter(None, (capture(self.tensors, call, diagnostics) for call in calls)))
         if any(objective.privacy for objective in self._recipe.objectives.values()):
             for captured in captures:
                 refuse_data_sets(captured, self.tensors)
         flats = [
-            flatten_capture(c, self._keep, self._traces, refusals, commits=commits)
+            flatten_capture(c, self._keep, self._traces, diagnostics, commits=commits)
             for c in captures
         ]
         return ExportedEntry(list(filter(None, flats)), calls[0].arguments.positional)
@@ -140,7 +146,7 @@ class _Exporter:
     def predict(self) -> ExportedEntry | None:
         if not (calls := predict_calls(self._recipe)):
             return None
-        entry = self.entry(calls, self._refusals, commits=False)
+        entry = self.entry(calls, self._diagnostics, commits=False)
         entry.batch_axis = self._recipe.batch_axis
         for flat in entry.programs:
             if entry.batch_axis is not None:
@@ -148,7 +154,7 @@ class _Exporter:
         return entry
 
     def objective(self, name: str) -> ExportedObjective:
-        objective, before = self._recipe.objectives[name], len(self._refusals)
+        objective, before = self._recipe.objectives[name], len(self._diagnostics)
         optimizer = ImportedOptimizer(objective.optimizer, self.tensors)
         calls = loss_calls(self._recipe, name, list(optimizer.group_of))
         privacy = objective.privacy and settings_of(objective)
@@ -156,17 +162,21 @@ class _Exporter:
             splits = objective.batch_weight is not None and objective.micro_batches
             gradient = self._private(calls, splits=splits)
         else:
-            gradient = self.entry(calls, self._refusals, commits=True)
+            gradient = self.entry(calls, self._diagnostics, commits=True)
         _check_master_weights(self.tensors, gradient)
-        if len(self._refusals) == before and not all(flat.gradients for flat in gradient.programs):
+        if len(self._diagnostics) == before and not all(
+            flat.gradients for flat in gradient.programs
+        ):
             raise BuildError(
                 f"The loss of objective {name} gives no gradient to any of its optimizer's "
                 "parameters. They are frozen, or the loss is detached from them."
             )
-        unsplit = self._split(objective, calls, gradient) if len(self._refusals) == before else ""
+        unsplit = (
+            self._split(objective, calls, gradient) if len(self._diagnostics) == before else ""
+        )
         evaluate = self._evaluation(name)
         if weighing := weight_calls(objective, calls):
-            gradient.weights = self.entry(weighing, self._refusals, commits=False).programs
+            gradient.weights = self.entry(weighing, self._diagnostics, commits=False).programs
         if not isinstance(evaluate, str):
             evaluate.weights = gradient.weights
         return ExportedObjective(
@@ -181,11 +191,11 @@ class _Exporter:
 
     def _private(self, calls: Sequence[Any], *, splits: bool) -> ExportedEntry:
         def export(call: Call) -> FlatProgram | None:
-            found = self.entry([call], self._refusals, commits=True).programs
-            return None if self._refusals else found[0]
+            found = self.entry([call], self._diagnostics, commits=True).programs
+            return None if self._diagnostics else found[0]
 
         def flatten(made: Capture) -> FlatProgram | None:
-            return flatten_capture(made, self._keep, self._traces, self._refusals, commits=True)
+            return flatten_capture(made, self._keep, self._traces, self._diagnostics, commits=True)
 
         found = list(
             filter(None, (private_program(c, export, flatten, splits=splits) for c in calls))
@@ -195,8 +205,8 @@ class _Exporter:
         return entry
 
     def _split(self, objective: Objective, calls: Sequence[Call], entry: ExportedEntry) -> str:
-        def export(call: Call, refusals: Refusals) -> FlatProgram | None:
-            return next(iter(self.entry([call], refusals, commits=call.is_loss).programs), None)
+        def export(call: Call, diagnostics: Diagnostics) -> FlatProgram | None:
+            return next(iter(self.entry([call], diagnostics, commits=call.is_loss).programs), None)
 
         model, axis, reason = self._recipe.model, self._recipe.batch_axis or 0, ""
         for number, (call, whole) in enumerate(zip(calls, entry.programs, strict=True)):
@@ -211,12 +221,12 @@ class _Exporter:
 
     def _evaluation(self, name: str) -> ExportedEntry | str:
         """Training does not need this form of the loss, so its failure does not stop a build."""
-        refusals = Refusals()
+        diagnostics = Diagnostics()
         try:
-            entry = self.entry(loss_calls(self._recipe, name, None), refusals, commits=False)
+            entry = self.entry(loss_calls(self._recipe, name, None), diagnostics, commits=False)
         except BuildError as error:
             return str(error)
-        return refusals.report() if refusals else entry
+        return diagnostics.report() if diagnostics else entry
 
 
 def _arrays(tensors: ModelTensors) -> dict[str, Values]:

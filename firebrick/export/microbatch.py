@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from firebrick.export.capture.capture import Call
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.program import FlatProgram
 from firebrick.export.pytrees import Arguments
 from firebrick.export.recipe import Objective
@@ -25,7 +25,7 @@ from firebrick.runtime.execution.signatures import batched, built_rows
 # Each count costs as much to compile as the whole batch did.
 LEAST_COUNTS = (4, 32)
 
-Export = Callable[[Call, Refusals], FlatProgram | None]
+Export = Callable[[Call, Diagnostics], FlatProgram | None]
 
 
 @dataclass
@@ -101,7 +101,7 @@ def _draws(call: Call, export: Export) -> list[Sequence[int]]:
         shapes[:] = draws.shapes
         return result
 
-    export(replace(call, function=recording), Refusals())
+    export(replace(call, function=recording), Diagnostics())
     return shapes
 
 
@@ -119,14 +119,14 @@ class _Pieces:
         leaves = [leaf.chunk(count, self.axis)[0].clone() if rows else leaf for leaf, rows in pairs]
         names = ["the piece's number", *self.call.arguments.leaves]
         arguments = Arguments([torch.tensor(0), *leaves], names)
-        refusals = Refusals()
-        weight = self.export(Call("batch_weight", self._weight, arguments), refusals)
-        refusals.raise_if_any()
+        diagnostics = Diagnostics()
+        weight = self.export(Call("batch_weight", self._weight, arguments), diagnostics)
+        diagnostics.raise_if_any()
         assert weight
         try:
             loss = replace(self.call, function=self._loss, arguments=arguments)
-            gradient = self.export(loss, refusals)
-            refusals.raise_if_any()
+            gradient = self.export(loss, diagnostics)
+            diagnostics.raise_if_any()
         except BuildError as error:
             raise UnsplittableError(f"the loss fails on 1/{count} of the rows: {error}") from error
         if not gradient or gradient.writes or gradient.gradients.keys() != whole.gradients.keys():

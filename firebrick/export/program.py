@@ -9,11 +9,11 @@ import numpy as np
 from torch import fx
 
 from firebrick.export.capture.capture import Capture, Signature
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.ops.autocast import PRECISIONS
 from firebrick.export.passes.decompose import Expansion, Traces
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
 from firebrick.runtime.manifest import RESERVED_PREFIX, describe
 
@@ -40,12 +40,12 @@ def flatten_capture(
     captured: Capture,
     keep: Callable[[Any], bool],
     traces: Traces,
-    refusals: Refusals,
+    diagnostics: Diagnostics,
     *,
     commits: bool,
 ) -> FlatProgram | None:
     """Without `commits`, writes to the state hold only within the call."""
-    expansion = Expansion(keep, traces, refusals)
+    expansion = Expansion(keep, traces, diagnostics)
     sources = [
         expansion.placeholder(n.meta["val"]) for n in tracer.placeholders(captured.module.graph)
     ]
@@ -69,7 +69,7 @@ def flatten_capture(
                 constants[name] = array
                 node.replace_all_uses_with(state.setdefault(name, node))
     except NotImplementedError as error:
-        refusals.add(Origin(), str(error))
+        diagnostics.add(SourceLocation(), str(error))
         return None
     final = iter(tracer.outputs(expansion.graph))
     names = {node: name for name, node in state.items()}

@@ -21,15 +21,15 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceLocation:
     file: str = ""
     line: int = 0
     module: str = ""
     op: str = ""
     backward: bool = False
 
-    def of(self, op: str) -> "Origin":
-        return Origin(self.file, self.line, self.module, op, self.backward)
+    def of(self, op: str) -> "SourceLocation":
+        return SourceLocation(self.file, self.line, self.module, op, self.backward)
 
     @property
     def brief(self) -> str:
@@ -45,26 +45,26 @@ class Origin:
         return ("the backward pass of " * self.backward) + (", in ".join(places) or "the model")
 
 
-class OriginFinder:
+class SourceLocator:
     """Reads the Python stack, up to the frame that made the finder."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         # Holding the frame would keep all its tensors alive, in a cycle through this finder.
         self._outermost = id(sys._getframe(1))
         self._names = {id(module): name for name, module in model.named_modules()}
-        self._by_autograd_node: dict[int, Origin] = {}
+        self._by_autograd_node: dict[int, SourceLocation] = {}
 
-    def __call__(self) -> Origin:
+    def __call__(self) -> SourceLocation:
         if (node := torch._C._current_autograd_node()) is not None:
-            forward = self._by_autograd_node.get(node._sequence_nr(), Origin())
-            origin = Origin(forward.file, forward.line, forward.module, backward=True)
+            forward = self._by_autograd_node.get(node._sequence_nr(), SourceLocation())
+            location = SourceLocation(forward.file, forward.line, forward.module, backward=True)
         else:
-            origin = self._from_frames(sys._getframe(1))
+            location = self._from_frames(sys._getframe(1))
         # Autograd numbers an op's node just before the op is dispatched.
-        self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
-        return origin
+        self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, location)
+        return location
 
-    def _from_frames(self, frame: FrameType | None) -> Origin:
+    def _from_frames(self, frame: FrameType | None) -> SourceLocation:
         file, line, module = "", 0, ""
         while frame is not None and id(frame) != self._outermost and not (file and module):
             if frame.f_code.co_name == "_call_impl" and not module:
@@ -73,7 +73,7 @@ class OriginFinder:
             elif not file and is_model_code(frame.f_code.co_filename):
                 file, line = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
-        return Origin(file, line, module)
+        return SourceLocation(file, line, module)
 
 
 @cache
@@ -89,7 +89,9 @@ def is_user_code(file: str) -> bool:
     return is_model_code(file) and "-packages" not in file and not is_ours
 
 
-def origin_of_error(error: BaseException) -> Origin:
+def location_of_error(error: BaseException) -> SourceLocation:
     frames = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in frames if is_model_code(frame.filename)]  # type: ignore[assignment]
-    return Origin(frames[-1].filename, frames[-1].lineno or 0) if frames else Origin()
+    return (
+        SourceLocation(frames[-1].filename, frames[-1].lineno or 0) if frames else SourceLocation()
+    )

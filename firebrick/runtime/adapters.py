@@ -198,8 +198,8 @@ def _prefix(manifest: Manifest) -> str:
 def _outside_adapter(manifest: Manifest, kind: Literal["gradients", "writes"]) -> list[str]:
     """The tensors of the state_dict that calls train or write, and that are not the adapter's."""
     programs = (program for entry in entries(manifest).values() for program in entry["programs"])
-    spans = (manifest["spans"][span] for program in programs for span in program[kind])
-    names = {slot["name"] for span in spans for slot in span["tensors"]}
+    buckets = (manifest["spans"][bucket] for program in programs for bucket in program[kind])
+    names = {slot["name"] for bucket in buckets for slot in bucket["tensors"]}
     return sorted(
         names.intersection(manifest["state_keys"]) - {*_adapter(manifest)["keys"].values()}
     )

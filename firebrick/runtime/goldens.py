@@ -13,7 +13,7 @@ import numpy as np
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.format.brick import Brick
-from firebrick.runtime.format.storage import Memory, OneTensor, Store, checksums
+from firebrick.runtime.format.storage import Memory, OneTensor, Storage, checksums
 from firebrick.runtime.manifest import RESERVED_PREFIX, Slot, Tree
 from firebrick.runtime.report import Comparison, Report
 from firebrick.runtime.training.trainer import gradients_through
@@ -56,7 +56,7 @@ def check_goldens(model: "Model") -> Report:
                 "takes no made-up batch, or was saved after its state had changed. Check the brick "
                 "as it was built, or use firebrick.verify."
             )
-        if not _is_fresh(stamp, start._brick().spans):
+        if not _is_fresh(stamp, start._brick().buckets):
             raise StateError(
                 "The weights or buffers have changed since the goldens were made. "
                 "Load the brick again, and check it before training."
@@ -77,7 +77,9 @@ def _is_telling(golden: GoldenTensor) -> bool:
     return norm_of(np.array(golden["digest"])) > golden["allowed"] * golden["scale"]
 
 
-def stored_calls(attachments: Mapping[str, Store]) -> Iterator[tuple[GoldenCall, list[np.ndarray]]]:
+def stored_calls(
+    attachments: Mapping[str, Storage],
+) -> Iterator[tuple[GoldenCall, list[np.ndarray]]]:
     """Each with its batch's arrays."""
     archive = b"".join(bytes(piece) for _, piece in attachments[ATTACHMENT].pieces())
     with np.load(io.BytesIO(archive)) as stored:
@@ -92,11 +94,11 @@ def attach_goldens(
     text = np.frombuffer(json.dumps(calls).encode(), np.uint8)
     np.savez_compressed(archive := io.BytesIO(), *examples, calls=text)
     brick.attachments[ATTACHMENT] = Memory.of(archive.getvalue())
-    brick.manifest["goldens"] = {"state": list(_checksums(brick.spans)), "missing": missing}
+    brick.manifest["goldens"] = {"state": list(_checksums(brick.buckets)), "missing": missing}
 
 
 def without_stale_goldens(brick: Brick) -> Brick:
-    if not (stamp := brick.manifest.get("goldens")) or _is_fresh(stamp, brick.spans):
+    if not (stamp := brick.manifest.get("goldens")) or _is_fresh(stamp, brick.buckets):
         return brick
     return without_goldens(brick)
 
@@ -108,7 +110,7 @@ def without_goldens(brick: Brick) -> Brick:
     return replace(brick, manifest=manifest, attachments=attachments)
 
 
-def entry_point(model: "Model", kind: str, entry: str) -> Callable[..., Any]:
+def callable_of(model: "Model", kind: str, entry: str) -> Callable[..., Any]:
     """For training, the call that gives gradients and changes nothing."""
     if kind in ("predict", "method"):
         return model.methods[entry] if kind == "method" else model.predict
@@ -125,7 +127,7 @@ def _compare(model: "Model", call: GoldenCall, inputs: list[np.ndarray]) -> Iter
                 model.objectives[entry].loss_scale = call["loss_scale"]
             result = gradients_through(model.objectives[entry], _stored_digest, **arguments)
         else:
-            result = entry_point(model, kind, entry)(**arguments)
+            result = callable_of(model, kind, entry)(**arguments)
     except InputError as refusal:
         yield Comparison(label, 1, "behaviour", "the call", False, remark=str(refusal))
         return
@@ -144,8 +146,8 @@ def _compare(model: "Model", call: GoldenCall, inputs: list[np.ndarray]) -> Iter
         yield Comparison(label, 1, *key, error <= allowed, error, golden["eager_error"], allowed)
 
 
-def _stored_digest(store: Store, slot: Slot) -> np.ndarray:
-    pieces = OneTensor(store, slot).pieces()
+def _stored_digest(storage: Storage, slot: Slot) -> np.ndarray:
+    pieces = OneTensor(storage, slot).pieces()
     return digest_pieces((data.view(slot["dtype"]) for _, data in pieces), np.dtype(slot["dtype"]))
 
 
@@ -161,12 +163,12 @@ def _arrays(value: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from _arrays(item, f"{path}[{index}]")
 
 
-def _checksums(spans: Iterable[Store]) -> Iterator[int]:
-    return (checksums(store.pieces(), store.size)[0] for store in spans)
+def _checksums(buckets: Iterable[Storage]) -> Iterator[int]:
+    return (checksums(storage.pieces(), storage.size)[0] for storage in buckets)
 
 
-def _is_fresh(stamp: Mapping[str, Any], spans: Iterable[Store]) -> bool:
-    return all(a == b for a, b in zip(_checksums(spans), stamp["state"], strict=True))
+def _is_fresh(stamp: Mapping[str, Any], buckets: Iterable[Storage]) -> bool:
+    return all(a == b for a, b in zip(_checksums(buckets), stamp["state"], strict=True))
 
 
 BUCKETS = 16

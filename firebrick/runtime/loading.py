@@ -20,7 +20,7 @@ from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import IREE_VERSION
 
 if TYPE_CHECKING:
-    from firebrick.runtime.training.process_group import Team
+    from firebrick.runtime.training.process_group import ProcessGroup
 
 
 @contextmanager
@@ -66,13 +66,18 @@ def load(
     With an mpi4py `communicator`, its ranks all load the brick, and train it together, each on its
     own batches. Those on one machine share its cores and memory, and lossy rungs must be pinned.
     """
-    team = None if communicator is None else _team(communicator, optimizer_in_backward)
+    process_group = (
+        None if communicator is None else _process_group(communicator, optimizer_in_backward)
+    )
     if lossy not in (None, False, True):
         raise InputError(f"lossy is {lossy!r}; it must be True, False or None.")
     lossy = None if lossy is None else bool(lossy)
     cores = usable_cores()
-    if team:
-        cores, lossy = max(1, cores // team.on_these_cores), lossy if rungs is not None else False
+    if process_group:
+        cores, lossy = (
+            max(1, cores // process_group.on_these_cores),
+            lossy if rungs is not None else False,
+        )
     threads = min(cores, MAX_THREADS) if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads is {threads!r}; it must be an integer from 1 to {MAX_THREADS}.")
@@ -94,7 +99,7 @@ def load(
         rungs=rungs,
         spill_dir=spill_dir,
         optimizer_in_backward=optimizer_in_backward,
-        team=team,
+        process_group=process_group,
     )
     if state is not None:
         model._load_state_file(state)
@@ -103,9 +108,9 @@ def load(
     return model
 
 
-def _team(communicator: Any, in_backward: str | None) -> "Team":
+def _process_group(communicator: Any, in_backward: str | None) -> "ProcessGroup":
     if in_backward:
         raise InputError("Ranks add up whole gradients, which optimizer_in_backward never has.")
     with needs_mpi_extra("load(communicator=...)"):
-        from firebrick.runtime.training.process_group import Team
-    return Team.of(communicator)
+        from firebrick.runtime.training.process_group import ProcessGroup
+    return ProcessGroup.of(communicator)

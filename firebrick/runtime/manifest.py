@@ -25,12 +25,12 @@ class Tensor(TypedDict):
 
 
 class Slot(Tensor):
-    """A dense array at a byte offset of a span."""
+    """A dense array at a byte offset of a bucket."""
 
     offset: int
 
 
-class Span(TypedDict):
+class Bucket(TypedDict):
     """Contiguous state: one chunk of small tensors, or the chunks of one tensor over the cap."""
 
     size: int
@@ -48,7 +48,7 @@ class Segment(TypedDict):
     """One call of a compiled function, on ranges of bytes."""
 
     function: str
-    arguments: list[tuple[str, int, int, int]]  # (ARENA, STATE or GRADIENT; span; offset; size)
+    arguments: list[tuple[str, int, int, int]]  # (ARENA, STATE or GRADIENT; bucket; offset; size)
     origins: list[int]  # of each of its steps, among the manifest's
 
 
@@ -66,7 +66,7 @@ class Schedule(TypedDict):
 
 
 class Program(TypedDict):
-    """A call, for one set of input shapes. `reads`, `gradients` and `writes` list spans."""
+    """A call, for one set of input shapes. `reads`, `gradients` and `writes` list buckets."""
 
     arguments: dict[str, Tree]
     inputs: list[Tensor]
@@ -104,7 +104,7 @@ class Entry(TypedDict):
 
 
 class Updated(TypedDict):
-    """A span that an objective's optimizer updates, and the parameter group it belongs to."""
+    """A bucket that an objective's optimizer updates, and the parameter group it belongs to."""
 
     span: int
     group: int
@@ -196,7 +196,7 @@ class Manifest(TypedDict):
     iree_version: str
     modules: list[Module]
     chunk_size: int
-    spans: list[Span]
+    spans: list[Bucket]
     state_keys: dict[str, str]  # state_dict key to the tensor that holds it; tied keys share one
     predict: Entry | None
     methods: dict[str, Entry]
@@ -242,12 +242,12 @@ def aligned(size: int) -> int:
 
 
 def chunk_ranges(size: int, chunk_size: int) -> list[tuple[int, int]]:
-    """The (start, stop) bytes of each chunk of a span."""
+    """The (start, stop) bytes of each chunk of a bucket."""
     return [(start, min(start + chunk_size, size)) for start in range(0, size, chunk_size)]
 
 
-def element_type(span: Span) -> np.dtype:
-    """Of a trained span. torch's optimizers take a complex number as two real ones."""
+def element_type(span: Bucket) -> np.dtype:
+    """Of a trained bucket. torch's optimizers take a complex number as two real ones."""
     return np.finfo(span["tensors"][0]["dtype"]).dtype
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.adapters import Base, adapter_account, write_adapter
-from firebrick.runtime.devices.choice import choose_host
+from firebrick.runtime.devices.choice import choose_device
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.signatures import Entry, predict_rows
 from firebrick.runtime.format.brick import Brick, write_brick
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
 from firebrick.runtime.manifest import Manifest, Progress
 from firebrick.runtime.memory.budget import Budget, as_limit
@@ -52,13 +52,13 @@ from firebrick.runtime.training.trainer import (
     attach_schedule,
     copy_accumulated,
     discard_accumulated,
-    pending_stores,
+    pending_storages,
     progress_of,
     resume,
 )
 
 if TYPE_CHECKING:
-    from firebrick.runtime.training.process_group import Team
+    from firebrick.runtime.training.process_group import ProcessGroup
 
 _PREDICT = Use("predict")
 
@@ -83,27 +83,29 @@ class Model:
         rungs: Sequence[str] | None = None,
         spill_dir: PathLike | None = None,
         optimizer_in_backward: str | None = None,
-        team: "Team | None" = None,
+        process_group: "ProcessGroup | None" = None,
     ) -> None:
         """For Firebrick's own tools; others call `load`. With no `device`, any that will do."""
         device = device or default_device(brick.manifest["modules"])
-        host, sharers = choose_host(brick, device, team)
+        host, sharers = choose_device(brick, device, process_group)
         ladder = Ladder(brick, Choices(lossy, rungs, optimizer_in_backward), threads)
         limit = host.available() // sharers if memory_limit is None else as_limit(memory_limit)
-        stores: list[tuple[Key, Store]] = [*enumerate(brick.spans), *brick.moments.items()]
+        storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]
         catalogue = Catalogue(brick.manifest, spill := host.spill(spill_dir), host.zeros)
-        state = State(catalogue, ((key, host.adopted(store)) for key, store in stores))
+        state = State(catalogue, ((key, host.adopted(storage)) for key, storage in storages))
         budget = Budget(ladder, limit, spill, host, threads)
         self._cache, self._base = Cache.of(brick), Base(state)
-        self._start(Session(state, budget), brick.attachments, brick.manifest["progress"], team)
+        self._start(
+            Session(state, budget), brick.attachments, brick.manifest["progress"], process_group
+        )
         self._session.placement.preview()  # raises if no call at all would fit
 
     def _start(
         self,
         session: Session,
-        attachments: dict[str, Store],
+        attachments: dict[str, Storage],
         progress: Progress,
-        team: "Team | None" = None,
+        process_group: "ProcessGroup | None" = None,
     ) -> None:
         self._session, self._attachments = session, attachments
         self._manifest = described = session.state.manifest
@@ -114,7 +116,7 @@ class Model:
             for name, spec in described["methods"].items()
         }
         self.objectives = {
-            name: _trainer_for(session, name, spec, team)
+            name: _trainer_for(session, name, spec, process_group)
             for name, spec in described["objectives"].items()
         }
         for trainer in self.objectives.values():
@@ -266,7 +268,7 @@ class Model:
     def save_state(self, path: PathLike) -> None:
         """Write only what changes, by name, for `load(brick, state=path)`."""
         progress = self._cache.saved_progress(self._progress())
-        ladder, pending = self._session.budget.ladder, pending_stores(self.objectives)
+        ladder, pending = self._session.budget.ladder, pending_storages(self.objectives)
         write_state(path, self._session.state, ladder.written | ladder.trained, pending, progress)
 
     @exclusive
@@ -330,7 +332,7 @@ class Model:
 
     @atomic
     def _clone(self, *, with_accumulated: bool) -> "Model":
-        pending = pending_stores(self.objectives) if with_accumulated else {}
+        pending = pending_storages(self.objectives) if with_accumulated else {}
         (state := self._session.state.clone()).replace(pending.items())
         twin = Model.__new__(Model)
         twin._cache, twin._base = copy.copy(self._cache), copy.copy(self._base)
@@ -345,9 +347,9 @@ class Model:
     def _brick(self) -> Brick:
         state = self._session.state
         described: Manifest = {**self._manifest, "progress": self._progress()}
-        spans = [state.stores[index] for index in range(len(state.spans))]
-        moments = state.moments() | pending_stores(self.objectives)
-        return Brick(described, spans, moments, self._attachments)
+        buckets = [state.storages[index] for index in range(len(state.buckets))]
+        moments = state.moments() | pending_storages(self.objectives)
+        return Brick(described, buckets, moments, self._attachments)
 
     def _progress(self) -> Progress:
         progress: Progress = {
@@ -378,13 +380,15 @@ class Model:
 
 
 def _trainer_for(
-    session: Session, name: str, spec: manifest.Objective, team: "Team | None"
+    session: Session, name: str, spec: manifest.Objective, process_group: "ProcessGroup | None"
 ) -> Trainer:
     if "privacy" not in spec:
         return (
-            DistributedTrainer(session, name, spec, team) if team else Trainer(session, name, spec)
+            DistributedTrainer(session, name, spec, process_group)
+            if process_group
+            else Trainer(session, name, spec)
         )
-    if team:
+    if process_group:
         raise InputError(f"The objective {name} has privacy, and cannot train on several ranks.")
     return PrivateTrainer(session, name, spec)
 
@@ -403,9 +407,9 @@ def _call_method(
     session: Session, cache: Cache, name: str, entry: Entry, /, *args: Any, **kwargs: Any
 ) -> Any:
     def call(workspace: Workspace) -> Any:
-        route = session.execute(workspace, program, arrays, session.counter + 1)
-        result = route.result()
-        calls = session.commit(route) + cache.commit(program, session.state)
+        bound_program = session.execute(workspace, program, arrays, session.counter + 1)
+        result = bound_program.result()
+        calls = session.commit(bound_program) + cache.commit(program, session.state)
         if arrays and not cache.empty.keys() >= set(program["writes"]):
             calls.append((setattr, session.account, "is_open", True))  # inputs reach saved state
         session.change(workspace, calls)

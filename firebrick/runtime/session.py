@@ -9,8 +9,8 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import MemoryLimitError, StateError
-from firebrick.runtime.execution.bound_program import Route
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.execution.bound_program import BoundProgram
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.budget import Budget, as_limit
 from firebrick.runtime.memory.ladder import Use
 from firebrick.runtime.memory.placement import Placement
@@ -101,18 +101,20 @@ class Session(Monitor):
         spec: manifest.Program,
         arrays: Sequence[np.ndarray],
         counter: int = 0,
-    ) -> Route:
+    ) -> BoundProgram:
         """Run a program that has no gradients."""
-        route = workspace.route(spec)
-        route.fill(arrays, self.seed, counter)
-        route.run(self.state.stores)
-        return route
+        bound_program = workspace.bound_program(spec)
+        bound_program.fill(arrays, self.seed, counter)
+        bound_program.run(self.state.storages)
+        return bound_program
 
-    def commit(self, route: Route) -> list[Call]:
+    def commit(self, bound_program: BoundProgram) -> list[Call]:
         """The calls that count a run, and write its new buffer values into the state."""
         calls: list[Call] = [(setattr, self, "counter", self.counter + 1)]
-        if writes := route.spec["writes"]:
-            calls += route.commit({span: self.state.writable(span) for span in writes})
+        if writes := bound_program.spec["writes"]:
+            calls += bound_program.commit(
+                {bucket: self.state.writable(bucket) for bucket in writes}
+            )
         return calls
 
     def change(self, workspace: Workspace, calls: list[Call]) -> None:
@@ -133,7 +135,7 @@ class Session(Monitor):
         self.edits += 1
         room = 0 if plan and plan.rungs.paged else budget.obtainable(budget.limit - budget.held())
 
-        def allocate(size: int) -> Store:
+        def allocate(size: int) -> Storage:
             nonlocal room
             room -= size
             return self.state.zeros(size, paged=room < 0)
@@ -162,7 +164,7 @@ class Session(Monitor):
         if not self.closed and not self._is_stranded:
             self.closed = True
             self.placement.mapping = self._unverified = None
-            self.state.drop(self.state.stores)
+            self.state.drop(self.state.storages)
             self.state.staged.clear()
             self.budget.leave(self.state)
 

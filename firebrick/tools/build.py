@@ -69,7 +69,7 @@ def build(
     mark_rows(brick.manifest, recipe)
     check_splits(brick, recipe)
     is_streamed = streams(brick.manifest, tensors_of(recipe))
-    is_huge = is_streamed and sum(span.size for span in brick.spans) > MOST_STREAMED
+    is_huge = is_streamed and sum(bucket.size for bucket in brick.buckets) > MOST_STREAMED
     golden = golden and not is_huge
     if check and not all(map(missing_features, brick.manifest["modules"])):
         report = _checked_blocks(recipe, targets, cache) if is_huge else None
@@ -92,7 +92,7 @@ def build(
 
 
 def _steps(brick: Brick) -> int:
-    is_small = sum(span.size for span in brick.spans) + most_scratch(brick.manifest) < SMALL
+    is_small = sum(bucket.size for bucket in brick.buckets) + most_scratch(brick.manifest) < SMALL
     return STEPS_IF_SMALL if is_small else LEAST_STEPS
 
 
@@ -111,9 +111,9 @@ def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Repor
     originals = tensors_of(recipe)
     if originals.is_large:
         # The check reads them many times, and drawing or casting them takes longer than a read.
-        for index, store in enumerate(brick.spans):
+        for index, store in enumerate(brick.buckets):
             store.copy_to(copy := TEMPORARY.zeros(store.size))
-            brick.spans[index] = copy
+            brick.buckets[index] = copy
     with Model(brick, default_threads(), **options_for(brick.manifest, originals)) as model:
         run = Verification(model, recipe, quick=True)
         run.compare(steps)

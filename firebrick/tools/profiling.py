@@ -11,7 +11,7 @@ import numpy as np
 
 from firebrick.compile.codegen.optimizer import ChunkKernel
 from firebrick.compile.ir import costs
-from firebrick.compile.ir.kernel import Step
+from firebrick.compile.ir.kernel import Statement
 from firebrick.compile.iree import timing
 from firebrick.compile.iree.compiler import compile_module
 from firebrick.compile.iree.native import timed_module
@@ -182,7 +182,7 @@ class Profiler:
         return self._executor.record(*self._executor.prepare(name, [buffer], threaded))[:, -1]
 
 
-def _facts(step: Step) -> tuple[str, int, int]:
+def _facts(step: Statement) -> tuple[str, int, int]:
     return costs.summary(step), costs.operations(step), costs.traffic(step)
 
 

@@ -110,7 +110,7 @@ def test_a_step_moves_only_its_batch_and_a_few_scalars(load, monkeypatch):
     monkeypatch.delattr(Driver, "_allocate")
     model.train_step(*tokens(3))
     assert tokens(3)[0].nbytes < sum(moved) <= tokens(3)[0].nbytes + 32
-    assert all(type(store) is memory.OnGpu for store in session_of(model).state.stores.values())
+    assert all(type(store) is memory.OnGpu for store in session_of(model).state.storages.values())
 
 
 def test_a_bad_index_or_gradient_changes_nothing(load):

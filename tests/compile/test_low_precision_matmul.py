@@ -12,12 +12,12 @@ import firebrick
 from firebrick.compile.codegen.cpu.tiling import choose_tiling
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, Buffer, Result
-from firebrick.compile.ir.kernel import Kernel, Product, Store
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.ir.kernel import Kernel, Matmul, Store
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.targets import TARGETS, resolve_targets
 from tests.support.compare import TARGET, TILES, Functions, compiled, use_tile
 
-HALVES = [torch.bfloat16, torch.float16]
+FLOATS_16_BIT = [torch.bfloat16, torch.float16]
 # They split the depth, the columns and the rows. An odd depth cannot be taken in pairs.
 SIZES = [(67, 1062, 83), (131, 78, 330), (37, 41, 70), (5, 150, 64), (1, 700, 45), (70, 530, 5)]
 
@@ -87,17 +87,17 @@ def test_products_in_other_layouts(seed, target):
 @pytest.mark.parametrize(("columns", "is_packed"), [(64, False), (60, True)])
 def test_the_last_pair_of_rows_is_not_read_past_its_buffer(columns, is_packed):
     whole, unit = (1, 4, columns, 8), TARGETS["x86-64-v4-bf16"].unit
-    left = Array.over(Buffer(BFLOAT16, 4 * 8), (4, 8)).place(whole, (1, 3))
-    right = Array.over(Buffer(BFLOAT16, 8 * columns), (8, columns)).place(whole, (3, 2))
-    result = Array.over(Buffer(FLOAT32, 4 * columns), whole[:3])
-    core = Product((8,), left.load, right.load)
+    left = LazyValue.over(Buffer(BFLOAT16, 4 * 8), (4, 8)).place(whole, (1, 3))
+    right = LazyValue.over(Buffer(BFLOAT16, 8 * columns), (8, columns)).place(whole, (3, 2))
+    result = LazyValue.over(Buffer(FLOAT32, 4 * columns), whole[:3])
+    core = Matmul((8,), left.load, right.load)
     spec = Kernel(result.shape, (Store(result.load, Result(FLOAT32)),), core)
     assert choose_tiling(Matrices.of(spec, core).in_bf16_pairs(), unit).packs_right == is_packed
 
 
 def test_rounding_equals_torchs_for_every_half_and_every_tie():
     cases = {}
-    for half in HALVES:
+    for half in FLOATS_16_BIT:
         every = torch.arange(-(2**15), 2**15).short().view(half).float()
         ties = (every[:-1].double() + every[1:].double()).float() / 2
         beside = [ties.nextafter(torch.tensor(side)) for side in (-np.inf, np.inf)]

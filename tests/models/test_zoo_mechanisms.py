@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import firebrick
 from firebrick.compile.lowering.graph import is_primitive
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.export import export_recipe
 from firebrick.models.blocks.carried import Pass
 from firebrick.models.blocks.recurrences import LinearAttention
@@ -82,7 +82,7 @@ def test_no_parameter_is_dead(case):
 def test_the_graph_does_not_grow_with_the_length(name):
     def size(length):
         recipe = recipe_of(name, length=length, decode_rows=0)
-        programs = export_recipe(recipe, is_primitive, Refusals()).programs()
+        programs = export_recipe(recipe, is_primitive, Diagnostics()).programs()
         return sum(len(program.graph.nodes) for program in programs)
 
     assert size(20) == size(2000)

@@ -104,10 +104,14 @@ class Family(RuleBasedStateMachine):
         model, plain = self.pick(number)
         self.pairs.append((model.clone(), self.copy_of(plain)))
 
-    @rule(number=st.integers(0, 4), route=st.sampled_from(list(WRITES)), seed=st.integers(0, 7))
-    def write(self, number, route, seed):
+    @rule(
+        number=st.integers(0, 4),
+        bound_program=st.sampled_from(list(WRITES)),
+        seed=st.integers(0, 7),
+    )
+    def write(self, number, bound_program, seed):
         model, plain = self.pick(number)
-        assert WRITES[route](model, seed) == WRITES[route](plain, seed)
+        assert WRITES[bound_program](model, seed) == WRITES[bound_program](plain, seed)
 
     @precondition(lambda self: len(self.pairs) > 1)
     @rule(number=st.integers(0, 4), closes=st.booleans())
@@ -135,7 +139,9 @@ TestFamily = Family.TestCase
 
 def own_tensors(model):
     state = session_of(model).state
-    return {n for n, (span, _) in state.places.items() if len(state.stores[span].holders) == 1}
+    return {
+        n for n, (bucket, _) in state.places.items() if len(state.storages[bucket].holders) == 1
+    }
 
 
 def test_a_clone_copies_only_what_it_writes():
@@ -158,7 +164,7 @@ def test_clones_share_the_limit_and_page_each_other_out():
         for clone in clones:
             assert clone.train_step(*tagged(seed)).loss == pytest.approx(expected[seed], rel=1e-5)
             assert max(budget.held(), clone.memory.planned_peak) <= model.memory.limit
-    assert any(type(s) is Spilled for c in clones for s in session_of(c).state.stores.values())
+    assert any(type(s) is Spilled for c in clones for s in session_of(c).state.storages.values())
 
 
 @pytest.mark.parametrize("workspaces", [1, 4])

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import firebrick
-from firebrick.runtime.execution.bound_program import Route
+from firebrick.runtime.execution.bound_program import BoundProgram
 from tests.support.compare import everything, mse
 from tests.support.interrupts import X, Y
 
@@ -63,16 +63,16 @@ def test_an_interrupted_call_is_done_whole_or_not_at_all(brick, rung, count):
 @pytest.mark.parametrize("rung", ["none", "page"])
 def test_a_signal_handler_can_save_the_model_that_it_interrupts(brick, rung, tmp_path, monkeypatch):
     model, plain = (firebrick.load(brick, **RUNGS[rung]) for _ in range(2))
-    states, check = [everything(plain)], Route.check
+    states, check = [everything(plain)], BoundProgram.check
     plain.train_step(X, Y)
     states.append(everything(plain))
 
-    def signalling(route):
+    def signalling(bound_program):
         monkeypatch.undo()
         os.kill(os.getpid(), signal.SIGUSR1)
-        check(route)
+        check(bound_program)
 
-    monkeypatch.setattr(Route, "check", signalling)
+    monkeypatch.setattr(BoundProgram, "check", signalling)
     former = signal.signal(signal.SIGUSR1, lambda *_: model.save(tmp_path / "saved.brick"))
     try:
         model.train_step(X, Y)

@@ -15,7 +15,7 @@ import firebrick
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.format.brick import module_name, read_brick
 from firebrick.runtime.format.encodings import BF16, INT8, decode, encode
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import INSTANCE_BYTES
 from firebrick.runtime.model import session_of
 from firebrick.tools.cli import main
@@ -331,7 +331,7 @@ def test_the_plan_counts_each_instance_of_a_large_module(tmp_path):
 
     assert code(1) == 0
     (module,) = brick.manifest["modules"]
-    brick.attachments[module_name(module["target"])] = Store(size := 5_000_000)
+    brick.attachments[module_name(module["target"])] = Storage(size := 5_000_000)
     # Three more threads for the update, and the pool.
     assert code(1) > size and code(4) - code(1) == 4 * INSTANCE_BYTES * size
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import firebrick
-from firebrick.runtime.devices.cpu import Host
-from firebrick.runtime.execution.bound_program import Route
+from firebrick.runtime.devices.cpu import CpuDevice
+from firebrick.runtime.execution.bound_program import BoundProgram
 from firebrick.runtime.model import session_of
 from tests.support.compare import everything
 from tests.support.memory_models import wide_recipe
@@ -104,7 +104,7 @@ def test_a_fork_waits_for_another_threads_step(bricks):
 
 
 def test_a_child_is_told_that_a_gpu_does_not_survive_a_fork(bricks, monkeypatch):
-    monkeypatch.setattr(Host, "survives_fork", False)
+    monkeypatch.setattr(CpuDevice, "survives_fork", False)
     expected = (model := firebrick.load(bricks[0])).predict(X)
     error = in_child(lambda: model.predict(X))
     assert isinstance(error, firebrick.StateError) and '"spawn"' in str(error)
@@ -148,8 +148,10 @@ def test_weights_that_were_overwritten_are_never_used(bricks, path, tmp_path, ru
 
 
 def before_the_kernels(monkeypatch, action):
-    run = Route.run
-    monkeypatch.setattr(Route, "run", lambda *given: (monkeypatch.undo(), action(), run(*given)))
+    run = BoundProgram.run
+    monkeypatch.setattr(
+        BoundProgram, "run", lambda *given: (monkeypatch.undo(), action(), run(*given))
+    )
 
 
 def test_a_writer_waits_for_the_call_that_is_under_way(bricks, path, monkeypatch):

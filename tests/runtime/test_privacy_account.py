@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import firebrick
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.export import export_recipe
 from firebrick.runtime.privacy.account import account_in
 from tests.support.compare import compiled
@@ -137,7 +137,7 @@ def export(loss, batch, **extra):
     for name, tensor in extra.items():
         net.register_buffer(name, tensor)
     made = firebrick.Recipe(net, train=objective(net, PRIVACY, loss, batch))
-    return export_recipe(made, lambda op: True, Refusals())
+    return export_recipe(made, lambda op: True, Diagnostics())
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def whole_state(model):
     """All that a saved brick would hold: tensors, moments, waiting gradients and counters."""
     rungs = model.memory.rungs  # this takes the locks of the model and of its budget
     brick = brick_of(model)
-    stores = dict(enumerate(brick.spans)) | brick.moments
+    stores = dict(enumerate(brick.buckets)) | brick.moments
     data = {k: b"".join(piece.tobytes() for _, piece in s.pieces()) for k, s in stores.items()}
     return data, brick.manifest["progress"], rungs
 

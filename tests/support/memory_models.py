@@ -80,8 +80,10 @@ def tagger(threads=1, **options):
 
 def fresh(brick, threads=1, **options):
     """A model with its own copy of a brick that is in memory."""
-    spans = [Memory.of(bytes(span.data)) for span in brick.spans]
-    return Model(Brick(copy.copy(brick.manifest), spans, {}, brick.attachments), threads, **options)
+    buckets = [Memory.of(bytes(bucket.data)) for bucket in brick.buckets]
+    return Model(
+        Brick(copy.copy(brick.manifest), buckets, {}, brick.attachments), threads, **options
+    )
 
 
 def regression_recipe(module, x, optimizer=torch.optim.AdamW, **options):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import HALF_BITS, Index, Value, mlir_type
 from firebrick.compile.ir.expressions import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
@@ -72,16 +72,16 @@ class Builder:
     def type_of(self, dtype: np.dtype, lanes: int | None = None) -> str:
         return mlir_type(dtype, lanes)
 
-    def binding(self, dtype: np.dtype, size: int) -> Memory:
+    def binding(self, dtype: np.dtype, size: int) -> MemRef:
         """The next buffer of the dispatch."""
         return self.views([(dtype, size, 0)])[0]
 
-    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[Memory]:
+    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[MemRef]:
         """Several arrays in the next buffer of the dispatch: (dtype, size, byte offset)."""
         self._parameters.append(f"{(binding := next(self._names))}: !stream.binding")
         memories = []
         for dtype, size, start in parts:
-            memories.append(memory := Memory(self, next(self._names), dtype, size))
+            memories.append(memory := MemRef(self, next(self._names), dtype, size))
             self.write(
                 f"{memory.name} = stream.binding.subspan {binding}[{self.index(start)}]"
                 f" : !stream.binding -> {memory.type}"
@@ -93,8 +93,8 @@ class Builder:
         self._parameters.append(f"{(name := next(self._names))}: i32")
         return Value(self, name, INT32).cast(INT64)
 
-    def stack(self, dtype: np.dtype, size: int) -> Memory:
-        memory = Memory(self, next(self._names), dtype, size)
+    def stack(self, dtype: np.dtype, size: int) -> MemRef:
+        memory = MemRef(self, next(self._names), dtype, size)
         self.stack_bytes += size * dtype.itemsize + 64
         self._prologue.append(f"{memory.name} = memref.alloca() alignment = 64 : {memory.type}")
         return memory

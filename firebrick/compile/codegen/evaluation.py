@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.scalars import CHEAP, FUNCTIONS
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine
@@ -19,7 +19,7 @@ from firebrick.compile.ir.expressions import (
 )
 from firebrick.compile.ir.kernel import Store
 
-Memories = Mapping[Buffer, Memory]
+MemRefs = Mapping[Buffer, MemRef]
 
 
 def offset(address: Affine, index: Sequence[Index]) -> Index:
@@ -45,7 +45,7 @@ class Point:
     def __init__(
         self,
         kernel: Builder,
-        memories: Memories,
+        memories: MemRefs,
         index: Sequence[Index],
         axis: int,
         lanes: int | None,

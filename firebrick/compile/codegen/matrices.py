@@ -11,7 +11,7 @@ from firebrick.compile.codegen.iteration import Axes, unravel
 from firebrick.compile.codegen.values import Index
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
-from firebrick.compile.ir.kernel import Kernel, Product, Store, reindex_stores, store_expressions
+from firebrick.compile.ir.kernel import Kernel, Matmul, Store, reindex_stores, store_expressions
 
 LONG_AXIS = 16  # fills a vector on any target
 NARROW, DEEP = 64, 512
@@ -44,7 +44,7 @@ class Operand:
     start: int
     batch: Walk
     side: Walk  # the left operand's rows, or the right one's columns
-    depth: Walk
+    k_size: Walk
     rounding: np.dtype | None
     pair_gap: int | None = None  # if a step of depth takes two elements, how far apart they are
 
@@ -58,7 +58,7 @@ class Operand:
     @property
     def is_straight(self) -> bool:
         """Whether memory runs along the depth."""
-        return (self.depth.stride if self.pair_gap is None else self.pair_gap) == 1
+        return (self.k_size.stride if self.pair_gap is None else self.pair_gap) == 1
 
     @property
     def is_turned(self) -> bool:
@@ -67,11 +67,11 @@ class Operand:
 
     def at(self, matrix: Index, side: Index, k: Index | None = None) -> Index:
         first = self.start + self.batch.at(matrix) + self.side.at(side)
-        return first if k is None else first + self.depth.at(k)
+        return first if k is None else first + self.k_size.at(k)
 
     def in_pairs(self) -> "Operand":
-        (size,), (gap,) = self.depth.shape, self.depth.address.strides
-        return replace(self, depth=Walk((size // 2,), Affine(0, (2 * gap,))), pair_gap=gap)
+        (size,), (gap,) = self.k_size.shape, self.k_size.address.strides
+        return replace(self, k_size=Walk((size // 2,), Affine(0, (2 * gap,))), pair_gap=gap)
 
 
 @dataclass(frozen=True)
@@ -80,45 +80,45 @@ class Matrices:
     batch: Shape
     rows: Shape
     columns: int
-    depth: int
+    k_size: int
     left: Operand
     right: Operand
-    stores: tuple[Store, ...]  # indexed by (*batch, *rows, column)
+    epilogue: tuple[Store, ...]  # indexed by (*batch, *rows, column)
 
     @staticmethod
-    def of(spec: Kernel, core: Product) -> "Matrices":
+    def of(spec: Kernel, main_op: Matmul) -> "Matrices":
         """Rows are the axes along which the right operand stays put. Columns are the last axis."""
-        whole, left, right = spec.shape + core.extents, core.left, core.right
+        whole, left, right = spec.shape + main_op.extents, main_op.left, main_op.right
         axes, column = range(len(spec.shape)), len(spec.shape) - 1
-        steps = spec.stores[0].target.address.normalised(spec.shape).strides
+        steps = spec.epilogue[0].target.address.normalised(spec.shape).strides
         fastest = next((axis for axis in reversed(axes) if abs(steps[axis]) == 1), column)
         is_long = spec.shape[fastest] >= min(spec.shape[column], LONG_AXIS)
         if fastest != column and is_long and not right.address.strides[fastest]:
             # (AB)' = B'A', so that vectors run along the result's memory.
             left, right, column = right, left, fastest
-        elif (longer := _longer_side(spec, core)) is not None:
+        elif (longer := _longer_side(spec, main_op)) is not None:
             left, right, column = right, left, longer
         rows = [axis for axis in axes if axis != column and not right.address.strides[axis]]
         batch = [axis for axis in axes if axis not in (*rows, column)]
-        depth = range(len(spec.shape), len(whole))
+        k_size = range(len(spec.shape), len(whole))
 
         def operand(load: Load, side: Sequence[int]) -> Operand:
-            over, across, down = (Walk.over(whole, axes, load) for axes in (batch, side, depth))
-            rounding = core.rounding if load is core.right else None
+            over, across, down = (Walk.over(whole, axes, load) for axes in (batch, side, k_size))
+            rounding = main_op.rounding if load is main_op.right else None
             return Operand(load.buffer, load.address.offset, over, across, down, rounding)
 
-        stored = addresses(*store_expressions(spec.stores))
+        stored = addresses(*store_expressions(spec.epilogue))
         outer, inner = (Axes.merged(whole, axes, stored) for axes in (batch, rows))
         sources = (*outer.sources, *inner.sources, column)
         return Matrices(
-            core.left.dtype,
+            main_op.left.dtype,
             outer.shape,
             inner.shape,
             whole[column],
-            math.prod(core.extents),
+            math.prod(main_op.extents),
             operand(left, rows),
             operand(right, [column]),
-            reindex_stores(spec.stores, lambda address: address.select_axes(sources)),
+            reindex_stores(spec.epilogue, lambda address: address.select_axes(sources)),
         )
 
     @property
@@ -129,19 +129,23 @@ class Matrices:
         """With two steps of depth as one, if both operands are exact in bfloat16."""
         operands = self.left, self.right
         kinds = {each.rounding or each.buffer.dtype for each in operands} - {np.dtype(np.int8)}
-        if kinds != {BFLOAT16} or self.depth % 2 or not all(x.depth.stride for x in operands):
+        if kinds != {BFLOAT16} or self.k_size % 2 or not all(x.k_size.stride for x in operands):
             return None
         left, right = (each.in_pairs() for each in operands)
-        return replace(self, depth=self.depth // 2, left=left, right=right)
+        return replace(self, k_size=self.k_size // 2, left=left, right=right)
 
     def index(self, matrix: Index, row: Index, column: Index) -> list[Index]:
         return [*unravel(matrix, self.batch), *unravel(row, self.rows), column]
 
 
-def _longer_side(spec: Kernel, core: Product) -> int | None:
+def _longer_side(spec: Kernel, main_op: Matmul) -> int | None:
     """An axis of rows to run vectors along, if a deep sum hides the cost of storing across it."""
-    columns, left, right = spec.shape[-1], core.left.address.strides, core.right.address.strides
-    if columns > NARROW or math.prod(core.extents) < DEEP:
+    columns, left, right = (
+        spec.shape[-1],
+        main_op.left.address.strides,
+        main_op.right.address.strides,
+    )
+    if columns > NARROW or math.prod(main_op.extents) < DEEP:
         return None
     longer = (a for a, size in enumerate(spec.shape) if size > max(columns, LONG_AXIS))
     return next((axis for axis in longer if left[axis] == 1 and not right[axis]), None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from firebrick.compile.codegen.values import HALF_BITS, Index, Value
-from firebrick.compile.ir.expressions import BOOL, HALVES
+from firebrick.compile.ir.expressions import BOOL, FLOATS_16_BIT
 
 if TYPE_CHECKING:
     from firebrick.compile.codegen.builder import Builder
@@ -15,7 +15,7 @@ BYTE = np.dtype(np.uint8)  # how a bool is stored
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemRef:
     """A flat array, addressed in elements. A vector's lanes lie `stride` apart."""
 
     kernel: "Builder"
@@ -30,15 +30,17 @@ class Memory:
 
     @property
     def _stored(self) -> np.dtype:
-        return BYTE if self.dtype == BOOL else HALF_BITS if self.dtype in HALVES else self.dtype
+        return (
+            BYTE if self.dtype == BOOL else HALF_BITS if self.dtype in FLOATS_16_BIT else self.dtype
+        )
 
-    def bits(self) -> "Memory":
+    def bits(self) -> "MemRef":
         return replace(self, dtype=self._stored)
 
     def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
         """`at` may also be a vector of addresses."""
         kernel, stored = self.kernel, self._stored
-        if self.dtype in HALVES:
+        if self.dtype in FLOATS_16_BIT:
             return self.bits().load(at, lanes, stride).widened(self.dtype)
         if scattered := self._lane_addresses(at, lanes, stride):
             parts = ", ".join(self._load_scalar(address).name for address in scattered)
@@ -50,7 +52,7 @@ class Memory:
         return kernel.define(text, stored, lanes).cast(self.dtype)
 
     def store(self, at: Index, value: Value, stride: int = 1) -> None:
-        is_half = self.dtype in HALVES
+        is_half = self.dtype in FLOATS_16_BIT
         value = value.narrowed(self.dtype) if is_half else value.cast(self._stored)
         if scattered := self._lane_addresses(at, value.lanes, stride):
             for lane, address in enumerate(scattered):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
-from firebrick.compile.codegen.memory import BYTE, Memory
+from firebrick.compile.codegen.memory import BYTE, MemRef
 from firebrick.compile.codegen.scalars import FUNCTIONS
 from firebrick.compile.codegen.values import Index, Value, select
 from firebrick.compile.ir.expressions import FLOAT32, INT32
@@ -41,7 +41,7 @@ class Exact:
     stored: np.dtype | None = None
     group: int | None = None  # if its size matters
 
-    def __init__(self, memory: Memory, moment: str, lanes: int, noise: Noise) -> None:
+    def __init__(self, memory: MemRef, moment: str, lanes: int, noise: Noise) -> None:
         self._memory, self._moment, self._lanes, self._noise = memory, moment, lanes, noise
 
     def begin(self, first: Index) -> None:

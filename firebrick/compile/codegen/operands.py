@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from firebrick.compile.codegen.matrices import Operand
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import HALF_BITS, Index, Value, fma
 from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, INT32
 
@@ -17,7 +17,7 @@ _LANES = 16  # of those instructions
 class Reader:
     """Gives the words that are multiplied: floats, or int32 that hold two steps of depth."""
 
-    memory: Memory
+    memory: MemRef
     operand: Operand
     dtype: np.dtype
 

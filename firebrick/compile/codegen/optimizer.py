@@ -13,7 +13,7 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.cpu.reduction import PREFETCH_BYTES
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.moments import CODECS, Noise
 from firebrick.compile.codegen.scalars import FUNCTIONS, maximum
 from firebrick.compile.codegen.values import Index, Value, fma, least
@@ -114,7 +114,7 @@ class Blocks:
         for first in kernel.each(start, stop, run) if run else [start]:
             yield first, least(first + run, stop) if run else stop
 
-    def sum_squares(self, kernel: Builder, gradient: Memory, sums: Memory, length: Value) -> None:
+    def sum_squares(self, kernel: Builder, gradient: MemRef, sums: MemRef, length: Value) -> None:
         ((start, stop),), itemsize = self.runs(kernel, length, None), gradient.dtype.itemsize
         empty = kernel.constant(0, FLOAT64, lanes := ALIGNMENT // itemsize)
         with kernel.loop(start, stop, lanes, carry=[empty]) as (at, total):
@@ -197,7 +197,7 @@ def _update(
     return ChunkKernel(name, operands, kernel, blocks.size(codec.group))
 
 
-def _begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[Memory], Value, Value]:
+def _begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[MemRef], Value, Value]:
     """With the length and the position."""
     kernel = blocks.builder()
     # The length is only known at run time, and nothing reads a memref's size.

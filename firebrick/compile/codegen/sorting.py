@@ -1,7 +1,7 @@
 """Heapsort, which needs no scratch. Ties go by position, so the sort is stable."""
 
 from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.evaluation import Memories
+from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.iteration import share
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.compile.ir.kernel import Kernel, Sort
@@ -9,13 +9,15 @@ from firebrick.compile.ir.kernel import Kernel, Sort
 Pair = tuple[Value, Value]
 
 
-def heapsort(kernel: Builder, memories: Memories, spec: Kernel, core: Sort) -> None:
-    for number in share(kernel, spec.size, spec.size * core.length * core.length.bit_length() * 64):
-        sort_row(kernel, memories, core, number)
+def heapsort(kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Sort) -> None:
+    for number in share(
+        kernel, spec.size, spec.size * main_op.length * main_op.length.bit_length() * 64
+    ):
+        sort_row(kernel, memories, main_op, number)
 
 
-def sort_row(kernel: Builder, memories: Memories, core: Sort, number: Index) -> None:
-    keys, positions, length = memories[core.keys], memories[core.positions], core.length
+def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -> None:
+    keys, positions, length = memories[main_op.keys], memories[main_op.positions], main_op.length
     levels = length.bit_length()
 
     def read(at: Index) -> Pair:

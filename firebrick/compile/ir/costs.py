@@ -9,69 +9,70 @@ from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
     Loop,
-    Product,
+    Matmul,
     Reduction,
     Rows,
-    Step,
+    Statement,
 )
 
 _UNREMARKABLE = {"add", "sub", "mul", "cast", "bitcast", "where", "neg", "bfloat16", "float16"}
 
 
-def summary(step: Step) -> str:
-    if isinstance(step, Loop):
-        return f"loop of {step.count} turns, {len(step.body)} stages"
-    match core := step.core:
-        case Product():
-            name = f"product {_sizes(step.shape)} over {_sizes(core.extents)}"
+def summary(statement: Statement) -> str:
+    if isinstance(statement, Loop):
+        return f"loop of {statement.count} turns, {len(statement.body)} stages"
+    match main_op := statement.main_op:
+        case Matmul():
+            name = f"product {_sizes(statement.shape)} over {_sizes(main_op.extents)}"
         case Reduction():
-            kind = "sum" if core.function == "add" else core.function
-            name = f"{kind} {_sizes(step.shape)} over {_sizes(core.extents)}"
+            kind = "sum" if main_op.function == "add" else main_op.function
+            name = f"{kind} {_sizes(statement.shape)} over {_sizes(main_op.extents)}"
         case Rows():
-            largest = max((stage.shape + stage.extents for stage in core.stages), key=math.prod)
-            name = f"rows {_sizes(largest)}, {len(core.stages)} stages"
+            largest = max((stage.shape + stage.extents for stage in main_op.stages), key=math.prod)
+            name = f"rows {_sizes(largest)}, {len(main_op.stages)} stages"
         case AttentionOutput(attention=each) | AttentionGradients(attention=each):
-            kind = "attention" + " gradients" * isinstance(core, AttentionGradients)
-            name = f"{kind} {_sizes((*step.shape, each.queries, each.keys, each.width))}"
+            kind = "attention" + " gradients" * isinstance(main_op, AttentionGradients)
+            name = f"{kind} {_sizes((*statement.shape, each.queries, each.keys, each.width))}"
         case _:
-            name = f"{type(core).__name__.lower() if core else 'elementwise'} {_sizes(step.shape)}"
-    stages = core.stages if isinstance(core, Rows) else (step,)
+            kind = type(main_op).__name__.lower() if main_op else "elementwise"
+            name = f"{kind} {_sizes(statement.shape)}"
+    stages = main_op.stages if isinstance(main_op, Rows) else (statement,)
     nodes = walk(*(root for stage in stages for root in stage.expressions))
     used = dict.fromkeys(x.function for x in nodes if isinstance(x, Apply) and x.dtype.kind == "f")
     remarkable = [function for function in used if function not in _UNREMARKABLE][:3]
     return name + (f" ({', '.join(remarkable)})" if remarkable else "")
 
 
-def operations(step: Step) -> int:
+def operations(statement: Statement) -> int:
     """Multiplications and additions of products and attention. Nothing else is bound by them."""
-    if isinstance(step, Loop):
-        return step.count * sum(map(operations, step.body))
-    if isinstance(core := step.core, AttentionOutput | AttentionGradients):
-        each, is_forward = core.attention, isinstance(core, AttentionOutput)
-        heads = step.size if is_forward else math.prod(step.shape[:-1])
+    if isinstance(statement, Loop):
+        return statement.count * sum(map(operations, statement.body))
+    if isinstance(main_op := statement.main_op, AttentionOutput | AttentionGradients):
+        each, is_forward = main_op.attention, isinstance(main_op, AttentionOutput)
+        heads = statement.size if is_forward else math.prod(statement.shape[:-1])
         last = min(each.queries, each.keys) if each.causal else 0
         pairs = each.queries * each.keys - last * (2 * each.keys - last - 1) // 2
         counts = (1, 1) if is_forward else (3, 2)
         return 2 * heads * pairs * (counts[0] * each.width + counts[1] * each.value_width)
-    return 2 * step.elements if isinstance(core, Product) else 0
+    return 2 * statement.elements if isinstance(main_op, Matmul) else 0
 
 
-def traffic(step: Step) -> int:
+def traffic(statement: Statement) -> int:
     """In bytes, if every element is read once or written once."""
     touched: dict[Buffer, int] = {}
-    for buffer, elements in _accesses(step):
+    for buffer, elements in _accesses(statement):
         touched[buffer] = min(buffer.size, touched.get(buffer, 0) + elements)
-    both = [*step.reads, *step.writes]
+    both = [*statement.reads, *statement.writes]
     return sum(touched.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in both)
 
 
-def _accesses(step: Step) -> Iterator[tuple[Buffer, int]]:
-    if isinstance(step, Loop):
-        yield from ((b, n * step.count) for each in step.body for b, n in _accesses(each))
+def _accesses(statement: Statement) -> Iterator[tuple[Buffer, int]]:
+    if isinstance(statement, Loop):
+        yield from ((b, n * statement.count) for each in statement.body for b, n in _accesses(each))
         return
-    for load in loads(*step.expressions):
-        pairs = zip(step.shape + step.extents, load.address.strides, strict=False)
-        yield load.buffer, step.size if load.indirect else math.prod(n for n, s in pairs if s)
+    for load in loads(*statement.expressions):
+        pairs = zip(statement.shape + statement.extents, load.address.strides, strict=False)
+        yield load.buffer, statement.size if load.indirect else math.prod(n for n, s in pairs if s)
 
 
 def _sizes(shape: Shape) -> str:

@@ -9,76 +9,87 @@ from typing import Any
 
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Buffer
-from firebrick.compile.ir.kernel import Loop, Step
+from firebrick.compile.ir.kernel import Loop, Statement
 from firebrick.runtime.execution.packing import Block
 
 
 @dataclass(frozen=True, eq=False)
 class Dispatch:
-    """`buffers` stand in for the step's own. Steps of one `form` compile to the same code."""
+    """A statement on `buffers` in place of its own. Equal structural keys mean equal code."""
 
-    step: Step
-    form: int
+    statement: Statement
+    structural_key: int
     buffers: tuple[Buffer, ...]
 
     @cached_property
     def bound(self) -> dict[Buffer, Buffer]:
-        return dict(zip(self.step.buffers, self.buffers, strict=True))
+        return dict(zip(self.statement.buffers, self.buffers, strict=True))
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        return [self.bound[buffer] for buffer in self.step.reads]
+        return [self.bound[buffer] for buffer in self.statement.reads]
 
     @cached_property
     def writes(self) -> list[Buffer]:
-        return [self.bound[buffer] for buffer in self.step.writes]
+        return [self.bound[buffer] for buffer in self.statement.writes]
 
     def renamed(self, new: Mapping[Buffer, Buffer]) -> "Dispatch":
         buffers = tuple([new.get(buffer, buffer) for buffer in self.buffers])
-        return self if buffers == self.buffers else Dispatch(self.step, self.form, buffers)
+        return (
+            self
+            if buffers == self.buffers
+            else Dispatch(self.statement, self.structural_key, buffers)
+        )
 
 
-class Forms:
+class StructuralKeys:
     """Numbers steps by their structure, which takes far less time than generating their code."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
 
-    def dispatches(self, steps: Iterable[Step]) -> list[Dispatch]:
+    def dispatches(self, statements: Iterable[Statement]) -> list[Dispatch]:
         numbers = self._numbers
         return [
-            Dispatch(step, numbers.setdefault(_structure(step), len(numbers)), tuple(step.buffers))
-            for step in steps
+            Dispatch(
+                statement,
+                numbers.setdefault(_structure(statement), len(numbers)),
+                tuple(statement.buffers),
+            )
+            for statement in statements
         ]
 
 
-def in_waves(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
+def concurrent_groups(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
     """Runs of neighbours that need not wait for each other. A loop runs alone."""
-    waves: list[list[Dispatch]] = []
+    concurrent: list[list[Dispatch]] = []
     used: set[Buffer] = set()
     written: set[Buffer] = set()
     for each in dispatches:
         is_free = used.isdisjoint(each.writes) and written.isdisjoint(each.buffers)
-        if not (waves and is_free) or Loop in (type(each.step), type(waves[-1][0].step)):
-            waves.append([])
+        if not (concurrent and is_free) or Loop in (
+            type(each.statement),
+            type(concurrent[-1][0].statement),
+        ):
+            concurrent.append([])
             used, written = set(), set()
-        waves[-1].append(each)
+        concurrent[-1].append(each)
         used.update(each.buffers)
         written.update(each.writes)
-    return waves
+    return concurrent
 
 
 def lifetimes(
-    waves: Sequence[Sequence[Dispatch]], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
+    concurrent: Sequence[Sequence[Dispatch]], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
 ) -> dict[Buffer, Block]:
     """Of every scratch buffer, counted in waves."""
     first = dict.fromkeys(inputs, 0)
     last = dict(first)
-    for time, wave in enumerate(waves):
-        for buffer in (buffer for each in wave for buffer in each.buffers if not buffer.place):
+    for time, together in enumerate(concurrent):
+        for buffer in (buffer for each in together for buffer in each.buffers if not buffer.place):
             first.setdefault(buffer, time)
             last[buffer] = time
-    last |= dict.fromkeys(outputs, len(waves))
+    last |= dict.fromkeys(outputs, len(concurrent))
     return {buffer: Block(buffer.byte_size, first.get(buffer, 0), last[buffer]) for buffer in last}
 
 
@@ -90,19 +101,19 @@ def shared_lifetimes(
     """Counted in dispatches, and long enough for each of these ways to cut them into segments."""
     blocks: dict[Buffer, Block] = {}
     for segments in ways:
-        waves = [wave for segment in segments for wave in in_waves(segment)]
-        starts = [*itertools.accumulate(map(len, waves), initial=0)]
+        concurrent = [together for segment in segments for together in concurrent_groups(segment)]
+        starts = [*itertools.accumulate(map(len, concurrent), initial=0)]
         starts.append(starts[-1] + 1)
-        for buffer, (size, first, last) in lifetimes(waves, inputs, outputs).items():
+        for buffer, (size, first, last) in lifetimes(concurrent, inputs, outputs).items():
             own = Block(size, starts[first], starts[last + 1] - 1)
             other = blocks.get(buffer, own)
             blocks[buffer] = Block(size, min(own.first, other.first), max(own.last, other.last))
     return blocks
 
 
-def _structure(step: Step) -> Hashable:
-    parts: list[Hashable] = [(buffer.dtype.char, buffer.size) for buffer in step.buffers]
-    seen = {id(buffer): number for number, buffer in enumerate(step.buffers)}
+def _structure(statement: Statement) -> Hashable:
+    parts: list[Hashable] = [(buffer.dtype.char, buffer.size) for buffer in statement.buffers]
+    seen = {id(buffer): number for number, buffer in enumerate(statement.buffers)}
 
     def visit(node: Any) -> None:
         kind: Any = type(node)
@@ -123,7 +134,7 @@ def _structure(step: Step) -> Hashable:
             for name in names:
                 visit(getattr(node, name))
 
-    visit(step)
+    visit(statement)
     return tuple(parts)
 
 

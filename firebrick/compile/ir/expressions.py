@@ -12,7 +12,7 @@ from firebrick.compile.ir.affine import Affine
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 BFLOAT16, FLOAT16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
-HALVES = BFLOAT16, FLOAT16
+FLOATS_16_BIT = BFLOAT16, FLOAT16
 """Only buffers have these types. Loads widen them to float32, and stores round."""
 
 
@@ -22,7 +22,7 @@ class Buffer:
 
     dtype: np.dtype
     size: int
-    place: tuple[str, int, int] | None = None  # (state or gradient, span, byte offset)
+    place: tuple[str, int, int] | None = None  # (state or gradient, bucket, byte offset)
 
     @property
     def byte_size(self) -> int:
@@ -53,7 +53,7 @@ class Load:
 
     @property
     def dtype(self) -> np.dtype:
-        return FLOAT32 if self.buffer.dtype in HALVES else self.buffer.dtype
+        return FLOAT32 if self.buffer.dtype in FLOATS_16_BIT else self.buffer.dtype
 
 
 @dataclass(frozen=True, eq=False)

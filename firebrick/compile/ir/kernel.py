@@ -31,7 +31,7 @@ class Reduction:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """Sums `left` times `right`, whose index is the kernel's followed by one over `extents`.
 
     The kernel's last axis is that of the columns, along which `left` does not move.
@@ -86,8 +86,8 @@ class Attention:
     bias: Expression | None
     dropout: Expression | None
     # A weight is exp(score - peak) * share. In one logarithm, a huge bias would absorb the share.
-    peak: Load
-    share: Load
+    row_max: Load
+    reciprocal_sum: Load
 
     @property
     def operands(self) -> list[Expression]:
@@ -105,7 +105,7 @@ class AttentionOutput:
 
     @property
     def results(self) -> list[Load]:
-        return [self.output, self.attention.peak, self.attention.share]
+        return [self.output, self.attention.row_max, self.attention.reciprocal_sum]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class AttentionGradients:
 
     attention: Attention
     output: Load
-    overlap: Load  # of each row of the output with its gradient
+    delta: Load  # of each row of the output with its gradient
     query: Load
     key: Load
     value: Load
@@ -122,7 +122,7 @@ class AttentionGradients:
     @property
     def operands(self) -> list[Expression]:
         forward = self.attention
-        return [*forward.operands, forward.peak, forward.share, self.output, self.overlap]
+        return [*forward.operands, forward.row_max, forward.reciprocal_sum, self.output, self.delta]
 
     @property
     def results(self) -> list[Load]:
@@ -148,8 +148,8 @@ class Rows:
         return made
 
 
-Core = (
-    Reduction | Product | Scatter | Cumulative | Sort | AttentionOutput | AttentionGradients | Rows
+MainOp = (
+    Reduction | Matmul | Scatter | Cumulative | Sort | AttentionOutput | AttentionGradients | Rows
 )
 
 
@@ -158,19 +158,19 @@ class Kernel:
     """For each index in `shape`, runs the core and then the stores. No core: elementwise."""
 
     shape: Shape
-    stores: tuple[Store, ...]
-    core: Core | None = None
-    origin: str = field(default="", compare=False)  # in the model, for profiles
+    epilogue: tuple[Store, ...]
+    main_op: MainOp | None = None
+    location: str = field(default="", compare=False)  # in the model, for profiles
 
     @cached_property
     def reads(self) -> dict[Buffer, None]:
         """In order of appearance."""
-        roots = [store.value for store in self.stores]
-        roots += [store.target.indirect for store in self.stores if store.target.indirect]
-        match self.core:
+        roots = [store.value for store in self.epilogue]
+        roots += [store.target.indirect for store in self.epilogue if store.target.indirect]
+        match self.main_op:
             case Reduction(operand=operand):
                 roots.append(operand)
-            case Product(left=left, right=right):
+            case Matmul(left=left, right=right):
                 roots += [left, right]
             case AttentionOutput(operands=operands) | AttentionGradients(operands=operands):
                 roots += operands
@@ -182,13 +182,15 @@ class Kernel:
 
     @cached_property
     def writes(self) -> dict[Buffer, None]:
-        if isinstance(self.core, Sort):
-            return dict.fromkeys([self.core.keys, self.core.positions])
-        if isinstance(self.core, AttentionOutput | AttentionGradients):
-            return dict.fromkeys(result.buffer for result in self.core.results)
-        if isinstance(core := self.core, Rows):
-            return {b: None for stage in core.stages for b in stage.writes if b not in core.local}
-        return dict.fromkeys(store.target.buffer for store in self.stores)
+        if isinstance(self.main_op, Sort):
+            return dict.fromkeys([self.main_op.keys, self.main_op.positions])
+        if isinstance(self.main_op, AttentionOutput | AttentionGradients):
+            return dict.fromkeys(result.buffer for result in self.main_op.results)
+        if isinstance(main_op := self.main_op, Rows):
+            return {
+                b: None for stage in main_op.stages for b in stage.writes if b not in main_op.local
+            }
+        return dict.fromkeys(store.target.buffer for store in self.epilogue)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -200,7 +202,7 @@ class Kernel:
 
     @property
     def extents(self) -> Shape:
-        return self.core.extents if isinstance(self.core, Reduction | Product) else ()
+        return self.main_op.extents if isinstance(self.main_op, Reduction | Matmul) else ()
 
     @property
     def elements(self) -> int:
@@ -209,7 +211,7 @@ class Kernel:
     @property
     def expressions(self) -> list[Expression]:
         """Those of the stores, and the operands of a reduction or a product."""
-        return [*store_expressions(self.stores), *self._operands.values()]
+        return [*store_expressions(self.epilogue), *self._operands.values()]
 
     def rewritten(self, change: Callable[[Expression], Expression]) -> "Kernel":
         return self._with(rewrite(self.expressions, change))
@@ -219,16 +221,18 @@ class Kernel:
 
     @property
     def _operands(self) -> dict[str, Expression]:
-        core = self.core
-        if isinstance(core, Product):
-            return {"left": core.left, "right": core.right}
-        return {"operand": core.operand} if isinstance(core, Reduction) else {}
+        main_op = self.main_op
+        if isinstance(main_op, Matmul):
+            return {"left": main_op.left, "right": main_op.right}
+        return {"operand": main_op.operand} if isinstance(main_op, Reduction) else {}
 
     def _with(self, expressions: Sequence[Any]) -> "Kernel":
         parts = iter(expressions)
-        stores = tuple(Store(next(parts), next(parts)) for _ in self.stores)
+        stores = tuple(Store(next(parts), next(parts)) for _ in self.epilogue)
         operands = dict(zip(self._operands, parts, strict=True))
-        return replace(self, stores=stores, core=self.core and replace(self.core, **operands))
+        return replace(
+            self, epilogue=stores, main_op=self.main_op and replace(self.main_op, **operands)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,23 +245,23 @@ class Loop:
 
     @cached_property
     def reads(self) -> dict[Buffer, None]:
-        return {buffer: None for step in self.body for buffer in step.reads}
+        return {buffer: None for statement in self.body for buffer in statement.reads}
 
     @cached_property
     def writes(self) -> dict[Buffer, None]:
-        return {buffer: None for step in self.body for buffer in step.writes}
+        return {buffer: None for statement in self.body for buffer in statement.writes}
 
     @property
     def buffers(self) -> list[Buffer]:
         return list(self.reads | self.writes)
 
 
-Step = Kernel | Loop
+Statement = Kernel | Loop
 
 
-def kernels(steps: Sequence[Step]) -> Iterator[Kernel]:
-    for step in steps:
-        yield from kernels(step.body) if isinstance(step, Loop) else [step]
+def kernels(statements: Sequence[Statement]) -> Iterator[Kernel]:
+    for statement in statements:
+        yield from kernels(statement.body) if isinstance(statement, Loop) else [statement]
 
 
 def store_expressions(stores: Sequence[Store]) -> list[Expression]:

@@ -24,11 +24,11 @@ def predict_function(described: Manifest) -> str:
     function = FunctionWriter("predict", 1, *views)
     number, define = function.constant, function.define
     arena = _filled_arena(function, program)
-    starts = [0, *itertools.accumulate(span["size"] for span in described["spans"])]
+    starts = [0, *itertools.accumulate(bucket["size"] for bucket in described["spans"])]
     for segment in manifest.fastest_segments(schedule):
         parts = []
-        for kind, span, start, size in segment["arguments"]:
-            whole, at = (arena, start) if kind == ARENA else ("%buffer0", starts[span] + start)
+        for kind, bucket, start, size in segment["arguments"]:
+            whole, at = (arena, start) if kind == ARENA else ("%buffer0", starts[bucket] + start)
             part = f"<{whole} : !hal.buffer>[{number(at)}, {number(size)}]"
             parts.append(define(f"hal.buffer.subspan{part} : !hal.buffer"))
         types = ", ".join(["!hal.buffer"] * len(parts))

@@ -7,24 +7,24 @@ import numpy as np
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.gpu.bindings import MAX_BINDINGS, Launch, launch_of
-from firebrick.compile.codegen.gpu.generate import generate, spare_bytes
-from firebrick.compile.codegen.gpu.reduction import Teams
+from firebrick.compile.codegen.gpu.generate import generate, workspace_bytes
+from firebrick.compile.codegen.gpu.reduction import ThreadGroups
 from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.codegen.values import Index, Value, least
-from firebrick.compile.ir.dispatches import Dispatch, Forms
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import FLOAT64
 from firebrick.compile.ir.kernel import Kernel
 from firebrick.compile.iree.module import (
     FunctionWriter,
-    Module,
+    IreeModule,
     Places,
     Written,
     dispatch_text,
     ranges_of,
 )
-from firebrick.compile.planning.segments import Function
+from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime.format.encodings import COEFFICIENTS
 from firebrick.runtime.manifest import BLOCK_ELEMENTS
 from firebrick.runtime.optimizers import MAX_COEFFICIENTS
@@ -65,7 +65,7 @@ class _Threads(Blocks):
             for first in kernel.each(start + thread * size, stop, THREADS * size):
                 yield first, least(first + run, stop) if run else first + 1
 
-    def sum_squares(self, kernel: Builder, gradient: Memory, sums: Memory, length: Value) -> None:
+    def sum_squares(self, kernel: Builder, gradient: MemRef, sums: MemRef, length: Value) -> None:
         assert isinstance(kernel, Workgroup)
         block = kernel.group()
         terms = least(length - block * BLOCK_ELEMENTS, BLOCK_ELEMENTS)
@@ -74,27 +74,29 @@ class _Threads(Blocks):
             value = gradient.load(block * BLOCK_ELEMENTS + number).cast(FLOAT64)
             return value * value
 
-        team = Teams(kernel, THREADS)
+        team = ThreadGroups(kernel, THREADS)
         for _, total in team.reduce("add", FLOAT64, block, block + 1, terms, square):
             sums.store(block, total)
 
 
-class GpuModule(Module):
+class GpuModule(IreeModule):
     loop_dispatches = 128  # the host waits after each submission
     most_apart = MAX_BINDINGS - 1  # the spare may take one
 
-    def __init__(self, unit: VectorUnit, forms: Forms, builder: type[Workgroup]) -> None:
-        super().__init__(unit, forms)
+    def __init__(
+        self, unit: VectorUnit, structural_keys: StructuralKeys, builder: type[Workgroup]
+    ) -> None:
+        super().__init__(unit, structural_keys)
         self.blocks, self._builder = _Threads(unit, builder), builder
-        self.spare = self._wanted = COEFFICIENTS.size
+        self.workspace = self._wanted = COEFFICIENTS.size
 
     def text(self) -> str:
         return super().text() + _PART
 
-    def add_segment(self, segment: Function) -> None:
+    def add_segment(self, segment: SegmentFunction) -> None:
         launches = self._launches(segment.dispatches, segment.places)
-        self._wanted = max([COEFFICIENTS.size, *(launch.spare for launch in launches)])
-        self.spare = max(self.spare, self._wanted)
+        self._wanted = max([COEFFICIENTS.size, *(launch.workspace for launch in launches)])
+        self.workspace = max(self.workspace, self._wanted)
         super().add_segment(segment)
         self._wanted = COEFFICIENTS.size
 
@@ -104,40 +106,40 @@ class GpuModule(Module):
         self._argument = buffers
         return function
 
-    def _spare(self, function: FunctionWriter, size: int, access: str = "rw") -> str:
+    def _workspace(self, function: FunctionWriter, size: int, access: str = "rw") -> str:
         return function.range(access, self._argument, *map(function.constant, (0, size)))
 
     def _launches(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Launch]:
         for each in dispatches:
-            if isinstance(each.step, Kernel):
+            if isinstance(each.statement, Kernel):
                 yield _launch(each, places)
             else:
                 yield from self._launches(self._body(each), places)
 
     def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
-        if not isinstance(dispatch.step, Kernel):
+        if not isinstance(dispatch.statement, Kernel):
             return None
-        return generate(self._builder(), dispatch.step, _launch(dispatch, places))
+        return generate(self._builder(), dispatch.statement, _launch(dispatch, places))
 
     def _written(
-        self, function: FunctionWriter, waves: Sequence[Sequence[Dispatch]], places: Places
+        self, function: FunctionWriter, concurrent: Sequence[Sequence[Dispatch]], places: Places
     ) -> list[list[Written]]:
         """One at a time, as a CUDA stream runs them anyway. So they can share the spare."""
-        dispatches = (each for wave in waves for each in wave)
+        dispatches = (each for together in concurrent for each in together)
         return [[(d, text)] for d in dispatches for text in self._launched(function, d, places)]
 
     def _launched(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> list[str]:
         """The kernel's dispatch, between the copies of its staged buffers."""
         launch = _launch(dispatch, places)
         ranges = ranges_of(function, dispatch, launch.bindings, places)
-        ranges += [self._spare(function, launch.spare)] if launch.spare else []
+        ranges += [self._workspace(function, launch.workspace)] if launch.workspace else []
         before, after = [], []
         for buffer in (buffer for buffer in launch.staged if buffer.size):
             copy, home = self._copy(buffer.dtype, buffer.size), places[dispatch.bound[buffer]]
             staged = self._argument, launch.staged[buffer]
             # A kernel may write only part of a buffer, so its results are copied in too.
             before.append(dispatch_text(copy, _ends(function, home, staged, buffer.byte_size)))
-            if buffer in dispatch.step.writes:
+            if buffer in dispatch.statement.writes:
                 after.append(dispatch_text(copy, _ends(function, staged, home, buffer.byte_size)))
         return [*before, dispatch_text(self._kernel(dispatch, places).symbol, ranges), *after]
 
@@ -155,14 +157,14 @@ class GpuModule(Module):
         """The coefficients come in host memory, which is too far for every thread to read."""
         if kernel.operands[0][0] != COEFFICIENTS:
             return super()._submit_chunk(function, kernel, call, ranges)
-        written, read = (self._spare(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
+        written, read = (self._workspace(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
         fetch = dispatch_text(self._copy(FLOAT64, MAX_COEFFICIENTS), [ranges[0], written])
         function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])
 
 
 def _launch(dispatch: Dispatch, places: Places) -> Launch:
-    assert isinstance(dispatch.step, Kernel)
-    return launch_of(dispatch, places, spare_bytes(dispatch.step))
+    assert isinstance(dispatch.statement, Kernel)
+    return launch_of(dispatch, places, workspace_bytes(dispatch.statement))
 
 
 def _ends(

@@ -11,11 +11,11 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.generate import Binding, generate, generate_loop
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
-from firebrick.compile.ir.dispatches import Dispatch, Forms, in_waves
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
 from firebrick.compile.ir.expressions import FLOAT32, Buffer
 from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop
 from firebrick.compile.iree.executables import Executables
-from firebrick.compile.planning.segments import Function
+from firebrick.compile.planning.segments import SegmentFunction
 
 RESOURCE = "!stream.resource<external>"
 _WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
@@ -36,14 +36,14 @@ class _Generated(NamedTuple):
     shared_work: int = 0
 
 
-class Module:
+class IreeModule:
     loop_dispatches = 32  # in a submission
     most_apart = MAX_BUFFERS  # this many buffers always get a binding each
-    spare = 0  # bytes that the runtime has to lend it
+    workspace = 0  # bytes that the runtime has to lend it
 
-    def __init__(self, unit: VectorUnit, forms: Forms) -> None:
+    def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         self.threaded: list[str] = []  # the segments that are worth running on threads
-        self.unit, self._forms, self._executables = unit, forms, Executables()
+        self.unit, self._structural_keys, self._executables = unit, structural_keys, Executables()
         self._kernels: dict[Hashable, _Generated] = {}
         self._functions: list[str] = []
         self.blocks = Blocks(unit)
@@ -53,7 +53,7 @@ class Module:
         functions = self._functions or [FunctionWriter("nothing", 0).text()]
         return "\n".join([self._executables.text(), *functions])
 
-    def add_segment(self, segment: Function) -> None:
+    def add_segment(self, segment: SegmentFunction) -> None:
         function = self._function(segment.name, len(segment.sizes))
         for argument, size in enumerate(segment.sizes):
             function.import_buffer(argument, function.constant(size))
@@ -62,7 +62,7 @@ class Module:
         self._functions.append(function.text())
 
     def add_chunk_function(self, kernel: ChunkKernel) -> None:
-        """A function of the kernel's operands, their length, and their position in the span."""
+        """A function of the kernel's operands, their length, and their position in the bucket."""
         function = self._function(
             kernel.name, len(kernel.operands), "%length: i64", "%position: i64"
         )
@@ -87,8 +87,8 @@ class Module:
     def _function(self, name: str, buffers: int, *integers: str) -> "FunctionWriter":
         return FunctionWriter(name, buffers, *integers)
 
-    def _submit(self, function: "FunctionWriter", waves: Sequence[Sequence[Written]]) -> None:
-        function.execute([[text for _, text in wave] for wave in waves])
+    def _submit(self, function: "FunctionWriter", concurrent: Sequence[Sequence[Written]]) -> None:
+        function.execute([[text for _, text in together] for together in concurrent])
 
     def _schedule(
         self, function: "FunctionWriter", dispatches: Sequence[Dispatch], places: Places
@@ -96,23 +96,28 @@ class Module:
         """Returns the work that threads could share, less the cost of waking them."""
         gain = 0
         for is_loop, group in itertools.groupby(
-            in_waves(dispatches), lambda wave: not self._kernel(wave[0], places).symbol
+            concurrent_groups(dispatches),
+            lambda together: not self._kernel(together[0], places).symbol,
         ):
-            waves = list(group)
+            concurrent = list(group)
             if is_loop:
-                gain += sum(self._loop(function, each, places) for (each,) in waves)
+                gain += sum(self._loop(function, each, places) for (each,) in concurrent)
                 continue
-            self._submit(function, self._written(function, waves, places))
-            gain += sum(self._kernel(each, places).shared_work for wave in waves for each in wave)
-            gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(waves) * _BARRIER_WORK
+            self._submit(function, self._written(function, concurrent, places))
+            gain += sum(
+                self._kernel(each, places).shared_work
+                for together in concurrent
+                for each in together
+            )
+            gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(concurrent) * _BARRIER_WORK
         return gain
 
     def _loop(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> int:
         """Several turns share a submission, which costs more than a small body does."""
-        loop = dispatch.step
+        loop = dispatch.statement
         assert isinstance(loop, Loop)
         body = self._body(dispatch)
-        is_innermost = not any(isinstance(step, Loop) for step in loop.body)
+        is_innermost = not any(isinstance(statement, Loop) for statement in loop.body)
         turns = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
         count, rest = divmod(loop.count, turns)
         gain = 0
@@ -121,22 +126,25 @@ class Module:
         return gain + self._schedule(function, body * rest, places)
 
     def _body(self, loop: Dispatch) -> list[Dispatch]:
-        assert isinstance(loop.step, Loop)
-        return [each.renamed(loop.bound) for each in self._forms.dispatches(loop.step.body)]
+        assert isinstance(loop.statement, Loop)
+        return [
+            each.renamed(loop.bound)
+            for each in self._structural_keys.dispatches(loop.statement.body)
+        ]
 
     def _written(
-        self, function: "FunctionWriter", waves: Sequence[Sequence[Dispatch]], places: Places
+        self, function: "FunctionWriter", concurrent: Sequence[Sequence[Dispatch]], places: Places
     ) -> list[list[Written]]:
         def written(dispatch: Dispatch) -> Written:
             ranges = ranges_of(function, dispatch, _bindings(dispatch, places), places)
             return dispatch, dispatch_text(self._kernel(dispatch, places).symbol, ranges)
 
-        return [list(map(written, wave)) for wave in waves]
+        return [list(map(written, together)) for together in concurrent]
 
     def _kernel(self, dispatch: Dispatch, places: Places) -> _Generated:
         # Code that takes buffers together knows where each of them lies.
         is_placed = len(dispatch.buffers) > self.most_apart
-        key = dispatch.form, *(places[buffer] for buffer in dispatch.buffers if is_placed)
+        key = dispatch.structural_key, *(places[buffer] for buffer in dispatch.buffers if is_placed)
         if key not in self._kernels:
             self._kernels[key] = _Generated()
             if code := self._generate(dispatch, places):
@@ -145,9 +153,9 @@ class Module:
         return self._kernels[key]
 
     def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
-        if isinstance(dispatch.step, Kernel):
-            return generate(dispatch.step, self.unit)
-        return generate_loop(dispatch.step, self.unit, _bindings(dispatch, places))
+        if isinstance(dispatch.statement, Kernel):
+            return generate(dispatch.statement, self.unit)
+        return generate_loop(dispatch.statement, self.unit, _bindings(dispatch, places))
 
 
 def dispatch_text(call: str, ranges: Sequence[str]) -> str:
@@ -161,7 +169,7 @@ def ranges_of(
     for binding in bindings:
         argument, start = places[dispatch.bound[next(iter(binding))]]
         size = max(at + max(buffer.byte_size, 1) for buffer, at in binding.items())
-        access = "ro" if dispatch.step.writes.keys().isdisjoint(binding) else "rw"
+        access = "ro" if dispatch.statement.writes.keys().isdisjoint(binding) else "rw"
         ranges.append(function.range(access, argument, *map(function.constant, (start, size))))
     return ranges
 
@@ -226,10 +234,12 @@ class FunctionWriter:
         self._used[argument] = None
         return f"{access} %bound{argument}[{start} for {length}] : {self._type(argument)}"
 
-    def execute(self, waves: Sequence[Sequence[str]]) -> None:
+    def execute(self, concurrent: Sequence[Sequence[str]]) -> None:
         """Run waves one after another, and wait for the last. A wave's dispatches may overlap."""
         captures = ", ".join(f"%resource{a} as %bound{a}: {self._type(a)}" for a in self._used)
-        regions = ("\n".join(f"stream.cmd.dispatch {each}" for each in wave) for wave in waves)
+        regions = (
+            "\n".join(f"stream.cmd.dispatch {each}" for each in together) for together in concurrent
+        )
         body = "\n".join(f"stream.cmd.concurrent {{\n{region}\n}}" for region in regions)
         done = self.define(
             f"stream.cmd.execute with({captures}) {{\n{body}\n}} => !stream.timepoint"

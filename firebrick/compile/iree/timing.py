@@ -11,11 +11,11 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.optimizer import ChunkKernel
 from firebrick.compile.codegen.values import fma, least
-from firebrick.compile.ir.dispatches import Dispatch, Forms
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import FLOAT32, INT64
-from firebrick.compile.ir.kernel import Step
-from firebrick.compile.iree.module import FunctionWriter, Module, Places, Written
-from firebrick.compile.planning.segments import Function
+from firebrick.compile.ir.kernel import Statement
+from firebrick.compile.iree.module import FunctionWriter, IreeModule, Places, Written
+from firebrick.compile.planning.segments import SegmentFunction
 
 # The log is rows of 64-bit integers: label, length and clock. Its first element counts them.
 LOG_ROWS, LOG_COLUMNS = 1 << 20, 3
@@ -30,15 +30,15 @@ STREAM_GROUPS, STREAM_BYTES = 256, 256 << 20
 class Label(NamedTuple):
     """What has just run, and which of its segment's steps that is or lies within."""
 
-    subject: Step | ChunkKernel | None
+    subject: Statement | ChunkKernel | None
     position: int = 0
 
 
-class TimedModule(Module):
+class TimedModule(IreeModule):
     """Every function takes the log as one more buffer. Three others measure the machine."""
 
-    def __init__(self, unit: VectorUnit, forms: Forms) -> None:
-        super().__init__(unit, forms)
+    def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
+        super().__init__(unit, structural_keys)
         self.labels = [Label(None), Label(None)]
         self.multiply_operations = self._position = 0
         self._positions: dict[Dispatch, int] = {}
@@ -47,7 +47,7 @@ class TimedModule(Module):
         self._add_probe(MULTIPLY, self._multiplying(), STREAM_BYTES)
         self._add_probe(STREAM, _streaming(unit), STREAM_BYTES)
 
-    def add_segment(self, segment: Function) -> None:
+    def add_segment(self, segment: SegmentFunction) -> None:
         self._positions = {each: number for number, each in enumerate(segment.dispatches)}
         super().add_segment(segment)
 
@@ -62,12 +62,12 @@ class TimedModule(Module):
         self._submit(function, [])  # or every turn would say that a segment has begun
         return super()._loop(function, dispatch, places)
 
-    def _submit(self, function: FunctionWriter, waves: Sequence[Sequence[Written]]) -> None:
+    def _submit(self, function: FunctionWriter, concurrent: Sequence[Sequence[Written]]) -> None:
         lines = [self._stamped(function, self._opening)]
-        for subject, text in itertools.chain(*waves):
+        for subject, text in itertools.chain(*concurrent):
             if isinstance(subject, Dispatch):
                 self._position = self._positions.get(subject, self._position)
-                label, length = Label(subject.step, self._position), None
+                label, length = Label(subject.statement, self._position), None
             else:
                 label, length = Label(subject), function.define("arith.trunci %length : i64 to i32")
             lines += [text, self._stamped(function, len(self.labels), length)]

@@ -4,32 +4,32 @@ They read only scratch, so one buffer's commit cannot disturb another's.
 """
 
 from firebrick.compile.ir.expressions import Buffer, Expression, Load
-from firebrick.compile.ir.kernel import Kernel, Scatter, Step, Store
-from firebrick.compile.lowering.context import Schedule
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.ir.kernel import Kernel, Scatter, Statement, Store
+from firebrick.compile.lowering.context import LoweringContext
+from firebrick.compile.lowering.values import LazyValue
 
 
-def commit_kernels(schedule: Schedule, old: Array, new: Array) -> list[Step]:
-    """Whatever they need is added to `schedule`."""
+def commit_kernels(context: LoweringContext, old: LazyValue, new: LazyValue) -> list[Statement]:
+    """Whatever they need is added to `context`."""
 
     def in_scratch(kernel: Kernel, element: Expression) -> Expression:
-        array = Array(kernel.shape, element)
+        array = LazyValue(kernel.shape, element)
         is_ready = array.is_stored and array.load.buffer.place is None
-        return element if is_ready else schedule.copy(array).element
+        return element if is_ready else context.copy(array).element
 
     whole = Kernel(old.shape, (Store(old.load, new.element),))
-    kernels: list[Step] = []
-    for kernel in _patches(schedule, old, new) or ([whole] if old.size else []):
-        (store,) = kernel.stores
+    kernels: list[Statement] = []
+    for kernel in _patches(context, old, new) or ([whole] if old.size else []):
+        (store,) = kernel.epilogue
         indirect = store.target.indirect and in_scratch(kernel, store.target.indirect)
         target = Load(old.load.buffer, store.target.address, indirect)
         kernels.append(
-            Kernel(kernel.shape, (Store(target, in_scratch(kernel, store.value)),), kernel.core)
+            Kernel(kernel.shape, (Store(target, in_scratch(kernel, store.value)),), kernel.main_op)
         )
     return kernels
 
 
-def _patches(schedule: Schedule, old: Array, new: Array) -> list[Kernel]:
+def _patches(context: LoweringContext, old: LazyValue, new: LazyValue) -> list[Kernel]:
     """If `new` is a copy of `old` with parts overwritten, the writes of those parts."""
 
     def is_whole(load: Expression, buffer: Buffer) -> bool:
@@ -41,14 +41,14 @@ def _patches(schedule: Schedule, old: Array, new: Array) -> list[Kernel]:
 
     if not new.is_stored or not is_whole(new.load, copy := new.load.buffer):
         return []
-    writers = [step for step in schedule.steps if copy in step.writes]
-    plain = [k for k in writers if isinstance(k, Kernel) and isinstance(k.core, Scatter | None)]
+    writers = [statement for statement in context.statements if copy in statement.writes]
+    plain = [k for k in writers if isinstance(k, Kernel) and isinstance(k.main_op, Scatter | None)]
     if len(plain) < max(len(writers), 2):
         return []
     first, *patches = plain
     starts_as_copy = (
-        (first.shape, first.core) == (old.shape, None)
-        and is_whole(first.stores[0].target, copy)
-        and is_whole(first.stores[0].value, old.load.buffer)
+        (first.shape, first.main_op) == (old.shape, None)
+        and is_whole(first.epilogue[0].target, copy)
+        and is_whole(first.epilogue[0].value, old.load.buffer)
     )
     return patches if starts_as_copy else []

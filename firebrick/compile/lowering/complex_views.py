@@ -2,10 +2,10 @@
 
 import torch
 
-from firebrick.compile.lowering.context import Schedule, Type, lowers
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.context import LoweringContext, Type, lowers
+from firebrick.compile.lowering.values import LazyValue
 
 
 @lowers(torch.ops.aten.view_as_real.default, torch.ops.aten.view_as_complex.default)
-def _same_memory(schedule: Schedule, out: Type, x: Array) -> Array:
+def _same_memory(context: LoweringContext, out: Type, x: LazyValue) -> LazyValue:
     return x

@@ -11,7 +11,7 @@ from firebrick.compile.codegen.scalars import identity
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import (
     BOOL,
-    HALVES,
+    FLOATS_16_BIT,
     Buffer,
     Expression,
     Load,
@@ -22,9 +22,9 @@ from firebrick.compile.ir.expressions import (
     rounded,
     walk,
 )
-from firebrick.compile.ir.kernel import Core, Kernel, Reduction, Step, Store
+from firebrick.compile.ir.kernel import Kernel, MainOp, Reduction, Statement, Store
 from firebrick.compile.lowering.ranges import Range, range_of
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.runtime.manifest import Check
 
@@ -44,7 +44,7 @@ class Type:
     dtype: np.dtype
 
 
-Rule = Callable[..., Array | Sequence[Array] | None]
+Rule = Callable[..., LazyValue | Sequence[LazyValue] | None]
 """Takes the schedule, the result's Type and the op's own arguments."""
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
@@ -66,76 +66,82 @@ def rule_for(op: Any) -> Rule | None:
     return RULES.get(op) or RULES.get(getattr(op, "overloadpacket", None))
 
 
-class Schedule:
+class LoweringContext:
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.statements: list[Statement] = []
         self.checks: list[Check] = []
         self.flags = Buffer(BOOL, 0)
         self.ranges: dict[Buffer, Range] = {}
-        self.formulas: dict[Buffer, Array] = {}  # what some buffers hold, in order of address
+        self.formulas: dict[Buffer, LazyValue] = {}  # what some buffers hold, in order of address
         # Of copies with one row replaced, for readers that can do without the copy.
-        self.patched: dict[Buffer, Array] = {}
+        self.patched: dict[Buffer, LazyValue] = {}
         # Zeros to which a scatter has added: where, and what.
-        self.sparse: dict[Buffer, tuple[Array, Array]] = {}
-        self.origin = ""  # the model's source line that is being lowered
+        self.sparse: dict[Buffer, tuple[LazyValue, LazyValue]] = {}
+        self.location = ""  # the model's source line that is being lowered
 
-    def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
-        return Array.over(Buffer(dtype, math.prod(shape)), shape, order)
+    def allocate(
+        self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None
+    ) -> LazyValue:
+        return LazyValue.over(Buffer(dtype, math.prod(shape)), shape, order)
 
-    def add(self, shape: Shape, stores: Iterable[Store], core: Core | None = None) -> None:
-        self.steps.append(Kernel(shape, tuple(stores), core, self.origin))
+    def add(self, shape: Shape, stores: Iterable[Store], main_op: MainOp | None = None) -> None:
+        self.statements.append(Kernel(shape, tuple(stores), main_op, self.location))
 
-    def write(self, target: Array, value: Array | Expression, core: Core | None = None) -> Array:
+    def write(
+        self, target: LazyValue, value: LazyValue | Expression, main_op: MainOp | None = None
+    ) -> LazyValue:
         if target.size:
-            element = value.element if isinstance(value, Array) else value
-            if (stored := target.load.buffer.dtype) in HALVES:
+            element = value.element if isinstance(value, LazyValue) else value
+            if (stored := target.load.buffer.dtype) in FLOATS_16_BIT:
                 element = rounded(element, stored)  # for a fused reader, which skips the memory
             for facts in (self.ranges, self.formulas, self.patched, self.sparse):
                 facts.pop(target.load.buffer, None)
-            self.add(target.shape, (Store(target.load, element),), core)
+            self.add(target.shape, (Store(target.load, element),), main_op)
         return target
 
-    def copy(self, array: Array) -> Array:
+    def copy(self, array: LazyValue) -> LazyValue:
         """New memory, laid out like the array's own inputs so that it is written in order."""
         return self.write(self.allocate(array.shape, array.dtype, natural_order(array)), array)
 
-    def stored(self, array: Array) -> Array:
+    def stored(self, array: LazyValue) -> LazyValue:
         """Only to be read: it may be the array itself."""
         return array if array.is_compact else self._remembered(array, natural_order(array))
 
-    def _remembered(self, array: Array, order: Sequence[int] | None = None) -> Array:
+    def _remembered(self, array: LazyValue, order: Sequence[int] | None = None) -> LazyValue:
         copy = self.write(self.allocate(array.shape, array.half or array.dtype, order), array)
         self.formulas[copy.load.buffer] = array.permute(copy.load.address.slowest_first())
         if array.dtype.kind == "i" and array.size:
             self.ranges[copy.load.buffer] = range_of(array, self.ranges)
         return replace(copy, half=array.half)
 
-    def contiguous(self, array: Array) -> Array:
+    def contiguous(self, array: LazyValue) -> LazyValue:
         dense = Affine.dense(array.shape).strides
         if array.is_stored and array.load.address.normalised(array.shape).strides == dense:
             return array
         return self._remembered(array)
 
-    def reusable(self, array: Array) -> Array:
+    def reusable(self, array: LazyValue) -> LazyValue:
         """A form that is cheap to read many times."""
         nodes = list(walk(array.element))
         is_cheap = len(nodes) <= 8 and not any(isinstance(node, Load) for node in nodes)
         return array if is_cheap or Weight.of(array.element) else self.stored(array)
 
-    def bounded(self, array: Array) -> Array:
+    def bounded(self, array: LazyValue) -> LazyValue:
         nodes = list(walk(array.element))
         buffers = {node.buffer for node in nodes if isinstance(node, Load)}
         if len(nodes) <= MAX_NODES and len(buffers) <= MAX_BUFFERS:
             return array
         return self.stored(array) if array.half else self.copy(array)
 
-    def reshape(self, array: Array, shape: Shape) -> Array:
+    def reshape(self, array: LazyValue, shape: Shape) -> LazyValue:
         try:
             return array.view(shape, lambda address: address.reshaped(array.shape, shape))
         except NotLinearError:
             return self.reshape(self.contiguous(array), shape)
 
-    def broadcast(self, array: Array, shape: Shape, axes: Sequence[int] | None = None) -> Array:
+    def broadcast(
+        self, array: LazyValue, shape: Shape, axes: Sequence[int] | None = None
+    ) -> LazyValue:
         if array.shape == shape:
             return array
         array = self.reusable(array) if math.prod(shape) > array.size else array
@@ -143,12 +149,12 @@ class Schedule:
             shape, range(len(shape) - array.rank, len(shape)) if axes is None else axes
         )
 
-    def reduce(self, function: str, array: Array, axes: Sequence[int]) -> Array:
+    def reduce(self, function: str, array: LazyValue, axes: Sequence[int]) -> LazyValue:
         kept = [axis for axis in range(array.rank) if axis not in axes]
         moved = array.permute([*kept, *axes])
         shape, extents = moved.shape[: len(kept)], moved.shape[len(kept) :]
         if math.prod(extents) == 0:
-            return Array.full(shape, identity(function, array.dtype), array.dtype)
+            return LazyValue.full(shape, identity(function, array.dtype), array.dtype)
         if math.prod(extents) == 1:
             return moved.view(shape, lambda address: address.select_axes(range(len(kept))))
         if not kept and array.size > extents[fastest := natural_order(moved)[-1]] >= LONG_ROW:
@@ -160,21 +166,21 @@ class Schedule:
             partial = self.reduce(function, split, range(len(kept) + 1, split.rank))
             return self.reduce(function, partial, [0])
         order = [axis for axis in natural_order(moved) if axis < len(kept)]
-        core = Reduction(function, extents, moved.element)
-        return self.write(self.allocate(shape, array.dtype, order), Result(array.dtype), core)
+        main_op = Reduction(function, extents, moved.element)
+        return self.write(self.allocate(shape, array.dtype, order), Result(array.dtype), main_op)
 
-    def refuse_where(self, bad: Array, problem: str, *, is_index: bool = False) -> None:
+    def refuse_where(self, bad: LazyValue, problem: str, *, is_index: bool = False) -> None:
         """Make the runtime raise, before it commits anything, if any element is true."""
-        check: Check = {"is_index": is_index, "message": f"{problem}, at {self.origin}"}
+        check: Check = {"is_index": is_index, "message": f"{problem}, at {self.location}"}
         if check not in self.checks:
             self.checks.append(check)
             self.flags.size += 1
-        flag = Array((), Load(self.flags, Affine(self.checks.index(check), ())))
+        flag = LazyValue((), Load(self.flags, Affine(self.checks.index(check), ())))
         found = self.reduce("maximum", bad, range(bad.rank))
         self.write(flag, apply("bitwise_or", flag.element, found.element))
 
 
-def _in_parts(array: Array, kept: int) -> Array | None:
+def _in_parts(array: LazyValue, kept: int) -> LazyValue | None:
     """With a new first axis over parts of the reduction, if its results are too few to share."""
     if array.size < SPLIT_FROM or math.prod(array.shape[:kept]) > FEW_RESULTS:
         return None
@@ -189,7 +195,7 @@ def _in_parts(array: Array, kept: int) -> Array | None:
     )
 
 
-def natural_order(array: Array) -> list[int]:
+def natural_order(array: LazyValue) -> list[int]:
     """The axes of the first input that is read whole, from slowest to fastest."""
     for load in loads(array.element):
         pairs = zip(load.address.strides, array.shape, strict=True)

@@ -13,10 +13,10 @@ import torch
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Load, Result, apply
-from firebrick.compile.ir.kernel import Product
+from firebrick.compile.ir.kernel import Matmul
 from firebrick.compile.lowering import winograd
-from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
 
@@ -105,9 +105,9 @@ class Convolution:
     """Its passes read past their operands' edges, so those come from `with_margins`."""
 
     def __init__(
-        self, schedule: Schedule, x: Shape, y: Shape, weight: Shape, groups: int, *steps: Ints
+        self, context: LoweringContext, x: Shape, y: Shape, weight: Shape, groups: int, *steps: Ints
     ) -> None:
-        self.schedule, self.groups = schedule, groups
+        self.context, self.groups = context, groups
         self.x_shape, self.y_shape, self.weight_shape = x, y, weight
         self.inputs, self.outputs = x[1] // groups, y[1] // groups
         self.spatial = range(2, len(x))
@@ -115,19 +115,19 @@ class Convolution:
         self.windows = [Window(*each) for each in zip(*geometry, strict=True)]
         self.channels_last = [0, *self.spatial, 1]
 
-    def readable_x(self, x: Array) -> Array:
+    def readable_x(self, x: LazyValue) -> LazyValue:
         return self._with_margins(x, [window.x_margins for window in self.windows])
 
-    def readable_y(self, y: Array, *, margins: bool = True) -> Array:
+    def readable_y(self, y: LazyValue, *, margins: bool = True) -> LazyValue:
         return self._with_margins(y, [w.y_margins if margins else (0, 0) for w in self.windows])
 
-    def forward(self, x: Array, weight: Array) -> Array:
-        y = self.schedule.allocate(self.y_shape, x.dtype, self.channels_last)
+    def forward(self, x: LazyValue, weight: LazyValue) -> LazyValue:
+        y = self.context.allocate(self.y_shape, x.dtype, self.channels_last)
         if self.outputs == 1:
             weight = self._in_order(weight, [*self.spatial, 1, 0])
-        weight = self.schedule.stored(weight)
+        weight = self.context.stored(weight)
         if self._suits_winograd(y, self.inputs):
-            winograd.convolve(self.schedule, y, self._from_margin(x), weight)
+            winograd.convolve(self.context, y, self._from_margin(x), weight)
             return y
         (yn, yc, *ys), (xn, xc, *xs), (wo, wc, *ws) = map(_strides, (y, x, weight))
         kept = [Axis(self.y_shape[0], yn, xn)]
@@ -140,20 +140,20 @@ class Convolution:
         self._contract(y, self._from_margin(x), weight, kept, summed)
         return y
 
-    def input_gradient(self, y: Array, weight: Array) -> Array:
-        x = self.schedule.allocate(self.x_shape, y.dtype, self.channels_last)
+    def input_gradient(self, y: LazyValue, weight: LazyValue) -> LazyValue:
+        x = self.context.allocate(self.x_shape, y.dtype, self.channels_last)
         if self._suits_winograd(x, self.outputs):
-            flipped = self.schedule.stored(weight).narrow(2, 2, 3, -1).narrow(3, 2, 3, -1)
+            flipped = self.context.stored(weight).narrow(2, 2, 3, -1).narrow(3, 2, 3, -1)
             y = _shifted(y, [window.padding - 2 for window in self.windows])
-            winograd.convolve(self.schedule, x, y, flipped.permute((1, 0, 2, 3)))
+            winograd.convolve(self.context, x, y, flipped.permute((1, 0, 2, 3)))
             return x
         if self.inputs == 1 or x.size // x.shape[1] > REORDER_WEIGHTS_FROM:
             weight = self._in_order(weight, [*self.spatial, 0, 1])
-        weight = self.schedule.stored(weight)
+        weight = self.context.stored(weight)
         phases = [window.phases() for window in self.windows]
         reached = math.prod(sum(p.count * p.repeats for p in each) for each in phases)
         if reached < math.prod(x.shape[2:]):
-            self.schedule.write(x, Array.full(x.shape, 0, x.dtype))
+            self.context.write(x, LazyValue.full(x.shape, 0, x.dtype))
         (xn, xc, *xs), (yn, yc, *ys), (wo, wc, *ws) = map(_strides, (x, y, weight))
         for chosen in itertools.product(*phases):
             kept, summed = [Axis(x.shape[0], xn, yn)], [Axis(self.outputs, 0, yc, wo)]
@@ -172,7 +172,7 @@ class Convolution:
             self._contract(target, left, right, kept, summed)
         return x
 
-    def weight_gradient(self, x: Array, y: Array) -> Array:
+    def weight_gradient(self, x: LazyValue, y: LazyValue) -> LazyValue:
         (xn, xc, *xs), (yn, yc, *ys) = _strides(x), _strides(y)
         summed = [Axis(y.shape[0], 0, xn, yn)]
         for window, x_step, y_step in zip(self.windows, xs, ys, strict=True):
@@ -188,7 +188,7 @@ class Convolution:
         order = (
             None if is_pointwise and self.inputs >= self.outputs else [0, *range(2, x.rank + 1), 1]
         )
-        sums = self.schedule.allocate((parts, *self.weight_shape), x.dtype, order)
+        sums = self.context.allocate((parts, *self.weight_shape), x.dtype, order)
         _, wo, wc, *ws = _strides(sums)
         for window, x_step, w_step in zip(self.windows, xs, ws, strict=True):
             kept.append(Axis(window.taps, w_step, x_step * window.dilation))
@@ -196,43 +196,48 @@ class Convolution:
         kept.append(Axis(self.groups, wo * self.outputs, xc * self.inputs, yc * self.outputs))
         kept.append(Axis(self.outputs, wo, 0, yc))
         self._contract(sums, self._from_margin(x), y, kept, summed)
-        return self.schedule.reduce("add", sums, [0])
+        return self.context.reduce("add", sums, [0])
 
     def _contract(
-        self, target: Array, left: Array, right: Array, kept: list[Axis], summed: list[Axis]
+        self,
+        target: LazyValue,
+        left: LazyValue,
+        right: LazyValue,
+        kept: list[Axis],
+        summed: list[Axis],
     ) -> None:
         """The last of the kept axes is that of the columns."""
         kept = [*sorted(kept[:-1], key=lambda axis: -abs(axis.left)), kept[-1]]
         axes = kept + sorted(summed, key=lambda axis: -abs(axis.right))
         whole, rank = tuple(axis.size for axis in axes), len(kept)
 
-        def view(array: Array, strides: list[int]) -> Load:
+        def view(array: LazyValue, strides: list[int]) -> Load:
             address = Affine(array.load.address.offset, tuple(strides))
             return Load(array.load.buffer, address.normalised(whole[: len(strides)]))
 
         a, b = view(left, [axis.left for axis in axes]), view(right, [axis.right for axis in axes])
-        result = Array(whole[:rank], view(target, [axis.target for axis in kept]))
+        result = LazyValue(whole[:rank], view(target, [axis.target for axis in kept]))
         if kept[-1].size > 1:
-            self.schedule.write(result, Result(a.dtype), Product(whole[rank:], a, b))
+            self.context.write(result, Result(a.dtype), Matmul(whole[rank:], a, b))
         else:
             # As in a depthwise convolution. A reduction can run its vectors across the groups.
-            products = Array(whole, apply("mul", a, b))
-            total = self.schedule.reduce("add", products, range(rank, len(whole)))
-            self.schedule.write(result, total)
+            products = LazyValue(whole, apply("mul", a, b))
+            total = self.context.reduce("add", products, range(rank, len(whole)))
+            self.context.write(result, total)
 
-    def _suits_winograd(self, result: Array, inputs: int) -> bool:
+    def _suits_winograd(self, result: LazyValue, inputs: int) -> bool:
         is_plain = [(w.taps, w.stride, w.dilation) for w in self.windows] == [(3, 1, 1)] * 2
         return is_plain and self.groups == 1 and winograd.pays(result.shape, inputs)
 
-    def _from_margin(self, x: Array) -> Array:
+    def _from_margin(self, x: LazyValue) -> LazyValue:
         return _shifted(x, [-window.padding for window in self.windows])
 
-    def _in_order(self, array: Array, order: Ints) -> Array:
-        copy = self.schedule.allocate(array.shape, array.dtype, order)
+    def _in_order(self, array: LazyValue, order: Ints) -> LazyValue:
+        copy = self.context.allocate(array.shape, array.dtype, order)
         is_ready = array.is_stored and _strides(array) == _strides(copy)
-        return array if is_ready else self.schedule.write(copy, array)
+        return array if is_ready else self.context.write(copy, array)
 
-    def _with_margins(self, array: Array, margins: Sequence[tuple[int, int]]) -> Array:
+    def _with_margins(self, array: LazyValue, margins: Sequence[tuple[int, int]]) -> LazyValue:
         """The array in memory, with zeros beyond its edges."""
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
@@ -247,15 +252,15 @@ class Convolution:
         aliases = order[-1] == 1 and channels * array.dtype.itemsize % ALIASING_BYTES == 0
         sizes = [size + sum(pair) for size, pair in zip(sizes, margins, strict=True)]
         room = (batch, channels + line * aliases, *sizes)
-        padded = self.schedule.allocate(room, array.dtype, order).narrow(1, 0, channels)
-        return write_padded(self.schedule, padded, array, [0, 0, *(pair[0] for pair in margins)], 0)
+        padded = self.context.allocate(room, array.dtype, order).narrow(1, 0, channels)
+        return write_padded(self.context, padded, array, [0, 0, *(pair[0] for pair in margins)], 0)
 
 
-def _strides(array: Array) -> tuple[int, ...]:
+def _strides(array: LazyValue) -> tuple[int, ...]:
     return array.load.address.strides
 
 
-def _shifted(array: Array, starts: Ints) -> Array:
+def _shifted(array: LazyValue, starts: Ints) -> LazyValue:
     """Starts from another spatial position."""
     for axis, start in enumerate(starts, 2):
         array = array.narrow(axis, start, array.shape[axis])
@@ -276,37 +281,37 @@ def _split(summed: Sequence[Axis], most: int, part_size: int) -> tuple[list[Axis
 
 @lowers(aten.convolution.default)
 def _convolution(
-    schedule: Schedule,
+    context: LoweringContext,
     out: Type,
-    source: Array,
-    weight: Array,
-    bias: Array | None,
+    source: LazyValue,
+    weight: LazyValue,
+    bias: LazyValue | None,
     stride: Ints,
     padding: Ints,
     dilation: Ints,
     transposed: bool,
     output_padding: Ints,
     groups: int,
-) -> Array:
+) -> LazyValue:
     shapes = (out.shape, source.shape) if transposed else (source.shape, out.shape)
-    passes = Convolution(schedule, *shapes, weight.shape, groups, stride, padding, dilation)
+    passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
     if transposed:
         result = passes.input_gradient(passes.readable_y(source), weight)
     else:
         result = passes.forward(passes.readable_x(source), weight)
     if bias is None:
         return result
-    offsets = schedule.broadcast(bias, out.shape, [1])
-    return Array(out.shape, apply("add", result.element, offsets.element))
+    offsets = context.broadcast(bias, out.shape, [1])
+    return LazyValue(out.shape, apply("add", result.element, offsets.element))
 
 
 @lowers(aten.convolution_backward.default)
 def _convolution_backward(
-    schedule: Schedule,
+    context: LoweringContext,
     out: Sequence[Type],
-    gradient: Array,
-    source: Array,
-    weight: Array,
+    gradient: LazyValue,
+    source: LazyValue,
+    weight: LazyValue,
     bias_shape: Ints | None,
     stride: Ints,
     padding: Ints,
@@ -315,18 +320,18 @@ def _convolution_backward(
     output_padding: Ints,
     groups: int,
     wanted: Sequence[bool],
-) -> list[Array]:
+) -> list[LazyValue]:
     """What nobody wants is pruned later."""
     shapes = (gradient.shape, source.shape) if transposed else (source.shape, gradient.shape)
-    passes = Convolution(schedule, *shapes, weight.shape, groups, stride, padding, dilation)
+    passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
     if transposed:
         gradient = passes.readable_x(gradient)
         of_weight = passes.weight_gradient(gradient, passes.readable_y(source, margins=False))
     else:
         gradient = passes.readable_y(gradient, margins=wanted[0])
         of_weight = passes.weight_gradient(passes.readable_x(source), gradient)
-    of_bias = schedule.reduce("add", gradient, [0, *passes.spatial])
+    of_bias = context.reduce("add", gradient, [0, *passes.spatial])
     if not wanted[0]:
-        return [Array.full(source.shape, 0, source.dtype), of_weight, of_bias]
+        return [LazyValue.full(source.shape, 0, source.dtype), of_weight, of_bias]
     of_source = (passes.forward if transposed else passes.input_gradient)(gradient, weight)
     return [of_source, of_weight, of_bias]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from firebrick.compile.lowering.context import Schedule, Type, rule_for
-from firebrick.compile.lowering.values import Array
-from firebrick.export.diagnostics import Refusals
+from firebrick.compile.lowering.context import LoweringContext, Type, rule_for
+from firebrick.compile.lowering.values import LazyValue
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals, numpy_dtype
 
 
@@ -23,28 +23,28 @@ def type_of(tensor: torch.Tensor) -> Type:
 
 
 def lower_graph(
-    schedule: Schedule,
+    context: LoweringContext,
     graph: fx.Graph,
-    inputs: Mapping[fx.Node, Array],
-    refusals: Refusals,
-    on_value: Callable[[fx.Node, Array], Array] = lambda node, array: array,
+    inputs: Mapping[fx.Node, LazyValue],
+    diagnostics: Diagnostics,
+    on_value: Callable[[fx.Node, LazyValue], LazyValue] = lambda node, array: array,
 ) -> dict[fx.Node, Any]:
     """Returns every node's value. `on_value` may store one as soon as it exists."""
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
         if node.op == "call_function":
-            value = _lower_node(schedule, node, values, refusals)
+            value = _lower_node(context, node, values, diagnostics)
         else:
             value = inputs.get(node)
-        if isinstance(value, Array):
+        if isinstance(value, LazyValue):
             value = on_value(node, value)
-            value = schedule.reusable(value) if len(node.users) > 1 else schedule.bounded(value)
+            value = context.reusable(value) if len(node.users) > 1 else context.bounded(value)
         values[node] = value
     return values
 
 
 def _lower_node(
-    schedule: Schedule, node: fx.Node, values: Mapping[fx.Node, Any], refusals: Refusals
+    context: LoweringContext, node: fx.Node, values: Mapping[fx.Node, Any], diagnostics: Diagnostics
 ) -> Any:
     if any(values[source] is None for source in node.all_input_nodes):
         return None  # it follows from something that was refused
@@ -54,18 +54,20 @@ def _lower_node(
         return args[0][args[1]]
     if (rule := rule_for(node.target)) is None:
         return None
-    origin, example = node.meta["origin"], node.meta["val"]
-    schedule.origin = origin.brief
+    location, example = node.meta["location"], node.meta["val"]
+    context.location = location.brief
     try:
         if not isinstance(example, torch.Tensor):
             types = [None if part is None else type_of(part) for part in example or ()]
-            return rule(schedule, types, *args, **kwargs)
+            return rule(context, types, *args, **kwargs)
         out = type_of(example)
         if math.prod(out.shape) == 0:
-            return Array.full(out.shape, 0, out.dtype)
-        result = rule(schedule, out, *args, **kwargs)
+            return LazyValue.full(out.shape, 0, out.dtype)
+        result = rule(context, out, *args, **kwargs)
     except NotImplementedError as error:
-        refusals.add(origin, str(error))
+        diagnostics.add(location, str(error))
         return None
-    assert isinstance(result, Array) and Type(result.shape, result.dtype) == out, node.format_node()
+    assert isinstance(result, LazyValue) and Type(result.shape, result.dtype) == out, (
+        node.format_node()
+    )
     return result

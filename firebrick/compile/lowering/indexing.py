@@ -13,57 +13,61 @@ import torch
 
 from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.expressions import INT64, Expression, Load, apply, rewrite
-from firebrick.compile.lowering.context import Schedule, Type, lowers
+from firebrick.compile.lowering.context import LoweringContext, Type, lowers
 from firebrick.compile.lowering.ranges import range_of
 from firebrick.compile.lowering.scattering import scattered
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
 
 aten = torch.ops.aten
 LARGE_SOURCE = 1 << 18
 
-Indices = Sequence[Array | None]
+Indices = Sequence[LazyValue | None]
 
 
-def gather_along(source: Array, axis: int, index: Array) -> Array:
+def gather_along(source: LazyValue, axis: int, index: LazyValue) -> LazyValue:
     """source[i, index[i, j, k], k] for axis 1. `source` is stored, and `index` is safe."""
     axes = [None if other == axis else other for other in range(source.rank)]
     return addressed(source, index.shape, axes, {axis: index.element})
 
 
 def addressed(
-    source: Array, shape: Shape, axes: Sequence[int | None], indices: dict[int, Expression]
-) -> Array:
+    source: LazyValue, shape: Shape, axes: Sequence[int | None], indices: dict[int, Expression]
+) -> LazyValue:
     address = source.load.address
     terms = [apply("mul", index, address.strides[axis]) for axis, index in indices.items()]
     indirect = reduce(partial(apply, "add"), terms)
-    return Array(shape, Load(source.load.buffer, address.select_axes(axes), indirect))
+    return LazyValue(shape, Load(source.load.buffer, address.select_axes(axes), indirect))
 
 
 def clamped(index: Expression, size: int) -> Expression:
     return apply("minimum", apply("maximum", index, 0), size - 1)
 
 
-def checked(schedule: Schedule, index: Array, size: int, *, wraps: bool = False) -> Array:
+def checked(
+    context: LoweringContext, index: LazyValue, size: int, *, wraps: bool = False
+) -> LazyValue:
     if index.dtype.kind != "i":
         raise NotImplementedError("a mask selects a number of elements that depends on the data")
     if size == 0 and index.size:
         raise NotImplementedError("it indexes an axis of size 0")
-    index = schedule.reusable(index).cast(INT64)
-    low, high = range_of(index, schedule.ranges)
+    index = context.reusable(index).cast(INT64)
+    low, high = range_of(index, context.ranges)
     if low >= 0 and high < size:
         return index
     at, lowest = index.element, -size if wraps else 0
     outside = apply("bitwise_or", apply("lt", at, lowest), apply("ge", at, size))
     problem = f"An index is out of range: it must be from {lowest} to {size - 1}"
-    schedule.refuse_where(Array(index.shape, outside), problem, is_index=True)
+    context.refuse_where(LazyValue(index.shape, outside), problem, is_index=True)
     if wraps:
         at = apply("where", apply("lt", at, 0), apply("add", at, size), at)
-    return Array(index.shape, apply("where", outside, 0, at))
+    return LazyValue(index.shape, apply("where", outside, 0, at))
 
 
-def _advanced(schedule: Schedule, source: Array, indices: Indices, *, wraps: bool) -> Array:
+def _advanced(
+    context: LoweringContext, source: LazyValue, indices: Indices, *, wraps: bool
+) -> LazyValue:
     """source[indices], by numpy's rules."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     block = np.broadcast_shapes(*(index.shape for index in given.values()))
@@ -74,88 +78,97 @@ def _advanced(schedule: Schedule, source: Array, indices: Indices, *, wraps: boo
     shape, end = (*sizes[:at], *block, *sizes[at:]), at + len(block)
     elements = {}
     for axis, index in given.items():
-        safe = checked(schedule, index, source.shape[axis], wraps=wraps) if all(block) else index
+        safe = checked(context, index, source.shape[axis], wraps=wraps) if all(block) else index
         elements[axis] = safe.cast(INT64).place(shape, range(end - index.rank, end)).element
     return addressed(source, shape, axes, elements)
 
 
-def _at_least_1d(schedule: Schedule, x: Array) -> Array:
-    return x if x.rank else schedule.reshape(x, (1,))
+def _at_least_1d(context: LoweringContext, x: LazyValue) -> LazyValue:
+    return x if x.rank else context.reshape(x, (1,))
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(schedule: Schedule, out: Type, x: Array, indices: Indices) -> Array:
-    return _advanced(schedule, schedule.stored(x), indices, wraps=True)
+def _index(context: LoweringContext, out: Type, x: LazyValue, indices: Indices) -> LazyValue:
+    return _advanced(context, context.stored(x), indices, wraps=True)
 
 
 @lowers(aten.index_select.default)
-def _index_select(schedule: Schedule, out: Type, x: Array, dim: int, index: Array) -> Array:
-    source = schedule.stored(_at_least_1d(schedule, x))
-    selected = _advanced(schedule, source, [*[None] * x.axis(dim), index], wraps=False)
-    return schedule.reshape(selected, out.shape)
+def _index_select(
+    context: LoweringContext, out: Type, x: LazyValue, dim: int, index: LazyValue
+) -> LazyValue:
+    source = context.stored(_at_least_1d(context, x))
+    selected = _advanced(context, source, [*[None] * x.axis(dim), index], wraps=False)
+    return context.reshape(selected, out.shape)
 
 
 @lowers(aten.embedding.default)
-def _embedding(schedule: Schedule, out: Type, table: Array, index: Array, *options: Any) -> Array:
+def _embedding(
+    context: LoweringContext, out: Type, table: LazyValue, index: LazyValue, *options: Any
+) -> LazyValue:
     if not Weight.of(table.element):
-        return _advanced(schedule, schedule.stored(table), [index], wraps=False)
-    safe = checked(schedule, index, table.shape[0]).place(out.shape, range(index.rank))
+        return _advanced(context, context.stored(table), [index], wraps=False)
+    safe = checked(context, index, table.shape[0]).place(out.shape, range(index.rank))
 
     def looked_up(node: Expression) -> Expression:
         if not isinstance(node, Load):
             return node
         axes = [*[None] * index.rank, 1]
-        return addressed(Array(table.shape, node), out.shape, axes, {0: safe.element}).element
+        return addressed(LazyValue(table.shape, node), out.shape, axes, {0: safe.element}).element
 
-    return Array(out.shape, rewrite([table.element], looked_up)[0])
+    return LazyValue(out.shape, rewrite([table.element], looked_up)[0])
 
 
 @lowers(aten.gather.default)
 def _gather(
-    schedule: Schedule, out: Type, x: Array, dim: int, index: Array, sparse_grad: bool = False
-) -> Array:
+    context: LoweringContext,
+    out: Type,
+    x: LazyValue,
+    dim: int,
+    index: LazyValue,
+    sparse_grad: bool = False,
+) -> LazyValue:
     if not index.size:
-        return Array.full(out.shape, 0, out.dtype)
-    source, axis = schedule.stored(_at_least_1d(schedule, x)), x.axis(dim)
-    index = checked(schedule, _at_least_1d(schedule, index), source.shape[axis])
+        return LazyValue.full(out.shape, 0, out.dtype)
+    source, axis = context.stored(_at_least_1d(context, x)), x.axis(dim)
+    index = checked(context, _at_least_1d(context, index), source.shape[axis])
     taken = gather_along(source, axis, index)
     # A formula would keep the whole source alive for the sake of a few elements.
     is_few = source.size >= max(LARGE_SOURCE, 256 * index.size) and not source.load.buffer.place
-    return schedule.reshape(schedule.copy(taken) if is_few else taken, out.shape)
+    return context.reshape(context.copy(taken) if is_few else taken, out.shape)
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
 def _index_put(
-    schedule: Schedule,
+    context: LoweringContext,
     out: Type,
-    old: Array,
+    old: LazyValue,
     indices: Indices,
-    new: Array,
+    new: LazyValue,
     accumulate: bool = False,
-) -> Array:
-    result = schedule.copy(old)
-    target = _advanced(schedule, result, indices, wraps=True)
-    new = schedule.reshape(new, new.shape[max(new.rank - target.rank, 0) :]).cast(out.dtype)
+) -> LazyValue:
+    result = context.copy(old)
+    target = _advanced(context, result, indices, wraps=True)
+    new = context.reshape(new, new.shape[max(new.rank - target.rank, 0) :]).cast(out.dtype)
     axis = next(axis for axis, index in enumerate(indices) if index is not None)
-    new = schedule.broadcast(new, target.shape)
-    return scattered(schedule, old, result, target, new, "add" if accumulate else None, axis)
+    new = context.broadcast(new, target.shape)
+    return scattered(context, old, result, target, new, "add" if accumulate else None, axis)
 
 
 @lowers(primitives.scatter)
 def _scatter(
-    schedule: Schedule,
+    context: LoweringContext,
     out: Type,
-    old: Array,
+    old: LazyValue,
     dim: int,
-    index: Array,
-    new: Array,
+    index: LazyValue,
+    new: LazyValue,
     function: str | None,
-) -> Array:
-    result, axis = schedule.copy(old), old.axis(dim)
+) -> LazyValue:
+    result, axis = context.copy(old), old.axis(dim)
     # An expanded index is checked and read once for each of its own elements.
-    index = schedule.reusable(index)
+    index = context.reusable(index)
     distinct = index
     if index.is_stored:
-        distinct = Array(index.load.address.distinct(index.shape), index.element)
-    index = checked(schedule, distinct, old.shape[axis]).place(index.shape, range(index.rank))
-    return scattered(schedule, old, result, gather_along(result, axis, index), new, function, axis)
+        distinct = LazyValue(index.load.address.distinct(index.shape), index.element)
+    index = checked(context, distinct, old.shape[axis]).place(index.shape, range(index.rank))
+    return scattered(context, old, result, gather_along(result, axis, index), new, function, axis)

@@ -8,10 +8,10 @@ from functools import cache
 from firebrick.compile.codegen.iteration import Axes
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses, reindex, rewrite
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 
 
-def inlined(array: Array, formulas: Mapping[Buffer, Array]) -> Array:
+def inlined(array: LazyValue, formulas: Mapping[Buffer, LazyValue]) -> LazyValue:
     """The same values, without the buffers that have one for each and a known formula."""
     steps = zip(array.shape, *(a.strides for a in addresses(array.element)), strict=True)
     size = math.prod(length for length, *strides in steps if any(strides))
@@ -29,7 +29,7 @@ def inlined(array: Array, formulas: Mapping[Buffer, Array]) -> Array:
     return replace(array, element=rewrite([array.element], expand)[0])
 
 
-def _viewed(formula: Array, address: Affine, shape: Shape) -> Expression | None:
+def _viewed(formula: LazyValue, address: Affine, shape: Shape) -> Expression | None:
     """The formula at the places that `address` gives, unless a step carries between its axes."""
     axes = Axes.merged(formula.shape, range(formula.rank), addresses(formula.element))
     strides = address.normalised(shape).strides

@@ -20,9 +20,9 @@ from firebrick.compile.ir.expressions import (
     cast,
 )
 from firebrick.compile.ir.kernel import Scatter
-from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
+from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
 from firebrick.compile.lowering.indexing import addressed, checked, clamped
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
 
@@ -32,18 +32,18 @@ Ints = Sequence[int]
 
 def _max_pool(
     rank: int,
-    schedule: Schedule,
+    context: LoweringContext,
     out: Sequence[Type],
-    x: Array,
+    x: LazyValue,
     kernel: Ints,
     stride: Ints = (),
     padding: Ints | int = 0,
     dilation: Ints | int = 1,
     ceil_mode: bool = False,
-) -> list[Array]:
+) -> list[LazyValue]:
     shape, leading = out[0].shape, x.rank - rank
     if not x.size:
-        return [Array.full(shape, 0, part.dtype) for part in out]
+        return [LazyValue.full(shape, 0, part.dtype) for part in out]
     geometry = [per_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation)]
     whole, room, lowest = (*shape, *geometry[0]), list(x.shape), identity("maximum", x.dtype)
     order, taps = natural_order(x), range(x.rank, len(whole))
@@ -57,19 +57,19 @@ def _max_pool(
         if room[axis] > size:
             inside = apply("bitwise_and", inside, apply("eq", at, clamped(at, size)))
     if tuple(room) == x.shape:
-        source = schedule.stored(x)
+        source = context.stored(x)
     else:
-        source = schedule.allocate(tuple(room), x.dtype, order)
-        write_padded(schedule, source, x, [*[0] * leading, *geometry[2]], lowest)
+        source = context.allocate(tuple(room), x.dtype, order)
+        write_padded(context, source, x, [*[0] * leading, *geometry[2]], lowest)
 
     def windows(address: Affine) -> Affine:
         own = address.strides[leading:]
         scaled = (n * step for part in geometry[1::2] for n, step in zip(part, own, strict=True))
         return Affine(address.offset, (*address.strides[:leading], *scaled))
 
-    def largest(element: Expression) -> Array:
-        in_order = Array(whole, element).permute([*order, *taps])
-        return schedule.reduce("maximum", in_order, taps).permute(inverse(order))
+    def largest(element: Expression) -> LazyValue:
+        in_order = LazyValue(whole, element).permute([*order, *taps])
+        return context.reduce("maximum", in_order, taps).permute(inverse(order))
 
     value = source.view(whole, windows).element
     values = largest(value)
@@ -81,21 +81,21 @@ def _max_pool(
     score = apply("where", apply("isnan", value), flat, score)
     best = largest(apply("where", inside, score, -total)).cast(INT64).element
     index = clamped(apply("maximum", best, apply("bitwise_not", best)), total)
-    return [values, Array(shape, index)]
+    return [values, LazyValue(shape, index)]
 
 
 def _max_pool_backward(
-    rank: int, schedule: Schedule, out: Type, gradient: Array, x: Array, *args: Any
-) -> Array:
+    rank: int, context: LoweringContext, out: Type, gradient: LazyValue, x: LazyValue, *args: Any
+) -> LazyValue:
     leading = x.rank - rank
     order = [*range(leading - 1), *sorted([leading - 1, leading], key=natural_order(x).index)]
-    planes = schedule.allocate((*x.shape[:leading], math.prod(x.shape[leading:])), x.dtype, order)
-    schedule.write(planes, Array.full(planes.shape, 0, x.dtype))
-    index = checked(schedule, args[-1], planes.shape[-1])
+    planes = context.allocate((*x.shape[:leading], math.prod(x.shape[leading:])), x.dtype, order)
+    context.write(planes, LazyValue.full(planes.shape, 0, x.dtype))
+    index = checked(context, args[-1], planes.shape[-1])
     axes = [*range(leading), *[None] * rank]
     target = addressed(planes, gradient.shape, axes, {leading: index.element})
-    schedule.write(target, gradient, Scatter("add"))
-    return schedule.reshape(planes, out.shape)
+    context.write(target, gradient, Scatter("add"))
+    return context.reshape(planes, out.shape)
 
 
 for _rank in (2, 3):

@@ -6,13 +6,13 @@ from functools import cache
 import numpy as np
 
 from firebrick.compile.ir.expressions import Apply, Buffer, Constant, Expression, Load, Position
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 
 Range = tuple[int, int]
 """The lowest and the highest value."""
 
 
-def range_of(array: Array, known: Mapping[Buffer, Range]) -> Range:
+def range_of(array: LazyValue, known: Mapping[Buffer, Range]) -> Range:
     """`known` is for buffers that are written once."""
 
     @cache

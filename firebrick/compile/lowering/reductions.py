@@ -22,12 +22,12 @@ from firebrick.compile.ir.expressions import (
     cast,
     loads,
 )
-from firebrick.compile.ir.kernel import Cumulative, Product, Sort
-from firebrick.compile.lowering.context import Schedule, Type, lowers, natural_order
+from firebrick.compile.ir.kernel import Cumulative, Matmul, Sort
+from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
 from firebrick.compile.lowering.indexing import gather_along
 from firebrick.compile.lowering.inlining import inlined
 from firebrick.compile.lowering.pointwise import elements
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
 from firebrick.export.ops.attention import FEW_QUERIES
@@ -39,16 +39,16 @@ DEPTH_PARTS = 8
 
 def _reduce(
     function: str,
-    schedule: Schedule,
+    context: LoweringContext,
     out: Type,
-    x: Array,
+    x: LazyValue,
     dim: Any = None,
     *args: Any,
     **kwargs: Any,
-) -> Array:
+) -> LazyValue:
     dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
     axes = sorted({x.axis(dim) for dim in dims}) if x.rank else []
-    return schedule.reshape(schedule.reduce(function, x.cast(out.dtype), axes), out.shape)
+    return context.reshape(context.reduce(function, x.cast(out.dtype), axes), out.shape)
 
 
 lowers(aten.sum, prims.sum)(partial(_reduce, "add"))
@@ -59,53 +59,57 @@ lowers(prims.xor_sum)(partial(_reduce, "bitwise_xor"))
 
 
 @lowers(aten.mean.default, aten.mean.dim)
-def _mean(schedule: Schedule, out: Type, x: Array, *args: Any, **kwargs: Any) -> Array:
-    total = _reduce("add", schedule, out, x, *args, **kwargs)
-    return Array(out.shape, apply("div", total.element, x.size // total.size))
+def _mean(
+    context: LoweringContext, out: Type, x: LazyValue, *args: Any, **kwargs: Any
+) -> LazyValue:
+    total = _reduce("add", context, out, x, *args, **kwargs)
+    return LazyValue(out.shape, apply("div", total.element, x.size // total.size))
 
 
 @lowers(aten.hash_tensor.default)
-def _hash(schedule: Schedule, out: Type, x: Array, *args: Any, **kwargs: Any) -> Array:
+def _hash(
+    context: LoweringContext, out: Type, x: LazyValue, *args: Any, **kwargs: Any
+) -> LazyValue:
     wide = cast(x.element, FLOAT64 if x.dtype.kind == "f" else INT64)
-    bits = Array(x.shape, Apply("bitcast", (wide,), out.dtype))
-    return _reduce("bitwise_xor", schedule, out, bits, *args, **kwargs)
+    bits = LazyValue(x.shape, Apply("bitcast", (wide,), out.dtype))
+    return _reduce("bitwise_xor", context, out, bits, *args, **kwargs)
 
 
 @lowers(aten.mm.default, aten.bmm.default)
-def _matmul(schedule: Schedule, out: Type, left: Array, right: Array) -> Array:
+def _matmul(context: LoweringContext, out: Type, left: LazyValue, right: LazyValue) -> LazyValue:
     *_, batch, rows, columns = 1, *out.shape
     depth = left.shape[-1]
-    left = schedule.reshape(left, (batch, rows, depth))
-    right = schedule.reshape(right, (batch, depth, columns))
+    left = context.reshape(left, (batch, rows, depth))
+    right = context.reshape(right, (batch, depth, columns))
     # A decoded token's queries read the cache where it is, rather than a copy with one new row.
     reads_cache = rows <= FEW_QUERIES and any(
-        x.buffer in schedule.patched for x in loads(right.element)
+        x.buffer in context.patched for x in loads(right.element)
     )
     if (weight := Weight.of(right.element)) and weight.scales:
-        return _scaled_matmul(schedule, out, left, right.shape, weight)
+        return _scaled_matmul(context, out, left, right.shape, weight)
     if min(rows, columns, depth) <= 1 or out.dtype.kind != "f" or reads_cache:
         # With a vector on either side each element is used once, so packing would not pay.
         whole = (batch, rows, depth, columns)
-        a = schedule.broadcast(left, whole, (0, 1, 2))
-        b = inlined(schedule.broadcast(right, whole, (0, 2, 3)), schedule.patched)
+        a = context.broadcast(left, whole, (0, 1, 2))
+        b = inlined(context.broadcast(right, whole, (0, 2, 3)), context.patched)
         factors = (
             (b, a) if rows == 1 or reads_cache else (a, b)
         )  # the matrix first, to set the order of loops
-        products = Array(whole, apply("mul", *(factor.element for factor in factors)))
-        return schedule.reshape(_summed(schedule, products), out.shape)
+        products = LazyValue(whole, apply("mul", *(factor.element for factor in factors)))
+        return context.reshape(_summed(context, products), out.shape)
     whole = (batch, rows, columns, depth)
-    a = schedule.stored(left).place(whole, (0, 1, 3))
-    b = Array(right.shape, weight.values) if weight else schedule.stored(right)
-    core = Product(
+    a = context.stored(left).place(whole, (0, 1, 3))
+    b = LazyValue(right.shape, weight.values) if weight else context.stored(right)
+    main_op = Matmul(
         (depth,), a.load, b.place(whole, (0, 3, 2)).load, weight.rounding if weight else None
     )
-    result = schedule.allocate((batch, rows, columns), out.dtype)
-    return schedule.reshape(schedule.write(result, Result(out.dtype), core), out.shape)
+    result = context.allocate((batch, rows, columns), out.dtype)
+    return context.reshape(context.write(result, Result(out.dtype), main_op), out.shape)
 
 
 def _scaled_matmul(
-    schedule: Schedule, out: Type, left: Array, shape: Shape, weight: Weight
-) -> Array:
+    context: LoweringContext, out: Type, left: LazyValue, shape: Shape, weight: Weight
+) -> LazyValue:
     """The integers are multiplied as they are, and their scales go before or after the sum."""
     (batch, depth, columns), values = shape, cast(weight.values, out.dtype)
     after = []
@@ -114,38 +118,40 @@ def _scaled_matmul(
         if down and across:
             values = apply("mul", values, cast(scale, out.dtype))
         elif down:
-            factor = Array(shape, scale).narrow(2, 0, 1).permute((0, 2, 1))
-            factors = elements(schedule, left.shape, out.dtype, left, factor)
+            factor = LazyValue(shape, scale).narrow(2, 0, 1).permute((0, 2, 1))
+            factors = elements(context, left.shape, out.dtype, left, factor)
             # Only bfloat16 has the range for activations that a scale has made smaller.
             half = left.half if left.half == BFLOAT16 else None
-            left = Array(left.shape, apply("mul", *factors), half)
+            left = LazyValue(left.shape, apply("mul", *factors), half)
         else:
-            after.append(Array(shape, scale).narrow(1, 0, 1))
-    right = Array((batch, depth, columns), values)
-    right = right if values.function == "cast" else schedule.copy(right)  # type: ignore[union-attr]
-    product = _matmul(schedule, Type((*left.shape[:2], columns), out.dtype), left, right)
-    factors = elements(schedule, product.shape, out.dtype, product, *after)
-    return schedule.reshape(Array(product.shape, reduce(partial(apply, "mul"), factors)), out.shape)
+            after.append(LazyValue(shape, scale).narrow(1, 0, 1))
+    right = LazyValue((batch, depth, columns), values)
+    right = right if values.function == "cast" else context.copy(right)  # type: ignore[union-attr]
+    product = _matmul(context, Type((*left.shape[:2], columns), out.dtype), left, right)
+    factors = elements(context, product.shape, out.dtype, product, *after)
+    return context.reshape(
+        LazyValue(product.shape, reduce(partial(apply, "mul"), factors)), out.shape
+    )
 
 
-def _summed(schedule: Schedule, products: Array) -> Array:
+def _summed(context: LoweringContext, products: LazyValue) -> LazyValue:
     """If a large matrix's rows are summed, threads take whole rows, which are contiguous."""
     batch, rows, depth, columns = products.shape
     parts, axes = math.gcd(depth, DEPTH_PARTS), natural_order(products)
     slowest = next((axis for axis in axes if products.shape[axis] > 1), None)
     if slowest != 2 or parts == 1 or products.size * products.dtype.itemsize < STREAM_FROM_BYTES:
-        return schedule.reduce("add", products, [2])
-    split = schedule.reshape(products, (batch, rows, parts, depth // parts, columns))
-    return schedule.reduce("add", schedule.reduce("add", split, [3]), [2])
+        return context.reduce("add", products, [2])
+    split = context.reshape(products, (batch, rows, parts, depth // parts, columns))
+    return context.reduce("add", context.reduce("add", split, [3]), [2])
 
 
 def _cumulative(
-    function: str, schedule: Schedule, out: Type, x: Array, dim: int, dtype: Any = None
-) -> Array:
+    function: str, context: LoweringContext, out: Type, x: LazyValue, dim: int, dtype: Any = None
+) -> LazyValue:
     x = x.cast(out.dtype)
     if not x.rank or x.shape[dim] == 1:
         return x
-    return schedule.write(schedule.allocate(x.shape, x.dtype), x, Cumulative(function, x.axis(dim)))
+    return context.write(context.allocate(x.shape, x.dtype), x, Cumulative(function, x.axis(dim)))
 
 
 lowers(aten.cumsum.default)(partial(_cumulative, "add"))
@@ -155,24 +161,24 @@ lowers(primitives.running_maximum)(partial(_cumulative, "maximum"))
 
 @lowers(aten.sort.stable)
 def _sort(
-    schedule: Schedule,
+    context: LoweringContext,
     out: Sequence[Type],
-    x: Array,
+    x: LazyValue,
     stable: bool | None,
     dim: int = -1,
     descending: bool = False,
-) -> list[Array]:
+) -> list[LazyValue]:
     if not x.rank or not x.size:
-        return [x, Array.full(x.shape, 0, INT64)]
-    x, axis = schedule.stored(x), x.axis(dim)
+        return [x, LazyValue.full(x.shape, 0, INT64)]
+    x, axis = context.stored(x), x.axis(dim)
     order = [*(other for other in range(x.rank) if other != axis), axis]
     rows = x.permute(order)
     key = _ordered_integer(rows.element)
     key = apply("bitwise_not", key) if descending else key
-    keys = schedule.write(schedule.allocate(rows.shape, key.dtype), key)
-    positions = schedule.contiguous(Array.positions(rows.shape, x.rank - 1))
-    core = Sort(x.shape[axis], keys.load.buffer, positions.load.buffer)
-    schedule.add((x.size // x.shape[axis],), (), core)
+    keys = context.write(context.allocate(rows.shape, key.dtype), key)
+    positions = context.contiguous(LazyValue.positions(rows.shape, x.rank - 1))
+    main_op = Sort(x.shape[axis], keys.load.buffer, positions.load.buffer)
+    context.add((x.size // x.shape[axis],), (), main_op)
     positions = positions.permute(inverse(order))
     return [gather_along(x, axis, positions), positions]
 

@@ -6,36 +6,36 @@ from dataclasses import replace
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Constant, Position, addresses, apply
 from firebrick.compile.ir.kernel import Scatter
-from firebrick.compile.lowering.context import Schedule
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.context import LoweringContext
+from firebrick.compile.lowering.values import LazyValue
 
 
 def scattered(
-    schedule: Schedule,
-    old: Array,
-    copy: Array,
-    target: Array,
-    new: Array,
+    context: LoweringContext,
+    old: LazyValue,
+    copy: LazyValue,
+    target: LazyValue,
+    new: LazyValue,
     function: str | None,
     axis: int,
-) -> Array:
+) -> LazyValue:
     """`target` is part of the `copy` of `old`, chosen along `axis` and perhaps others."""
-    schedule.write(target, new, Scatter(function))
+    context.write(target, new, Scatter(function))
     is_zero = isinstance(old.element, Constant) and old.element.value == 0
     if function == "add" and is_zero and target.size < old.size:
-        schedule.sparse[copy.load.buffer] = target, new
+        context.sparse[copy.load.buffer] = target, new
     if function is None and old.is_stored and (row := _one_row(copy, target, axis)):
-        new = schedule.broadcast(schedule.reshape(schedule.stored(new), row.shape), old.shape)
+        new = context.broadcast(context.reshape(context.stored(new), row.shape), old.shape)
         here = Position(
             Affine(0, tuple(s * (a == axis) for a, s in enumerate(copy.load.address.strides)))
         )
         is_new = apply("eq", here, row.place(old.shape, range(old.rank)).element)
-        formula = Array(old.shape, apply("where", is_new, new.element, old.element))
-        schedule.patched[copy.load.buffer] = formula.permute(copy.load.address.slowest_first())
+        formula = LazyValue(old.shape, apply("where", is_new, new.element, old.element))
+        context.patched[copy.load.buffer] = formula.permute(copy.load.address.slowest_first())
     return copy
 
 
-def _one_row(whole: Array, target: Array, axis: int) -> Array | None:
+def _one_row(whole: LazyValue, target: LazyValue, axis: int) -> LazyValue | None:
     """Where the target starts, if it is everything at one position along `axis`."""
     start, shape = target.load.indirect, (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
     if start is None or any(any(a.normalised(target.shape).strides) for a in addresses(start)):
@@ -47,19 +47,19 @@ def _one_row(whole: Array, target: Array, axis: int) -> Array | None:
     )
     if row != whole.load.address.normalised(shape):
         return None
-    return Array(target.shape, start).view(shape, lambda a: Affine(a.offset, (0,) * whole.rank))
+    return LazyValue(target.shape, start).view(shape, lambda a: Affine(a.offset, (0,) * whole.rank))
 
 
-def add_sparse(schedule: Schedule, dense: Array, sparse: Array) -> Array | None:
+def add_sparse(context: LoweringContext, dense: LazyValue, sparse: LazyValue) -> LazyValue | None:
     """Scatters into the other term of a sum, in place of zeros. None if `sparse` is not so made."""
-    if not sparse.is_stored or (old := sparse.load.buffer) not in schedule.sparse:
+    if not sparse.is_stored or (old := sparse.load.buffer) not in context.sparse:
         return None
     order = sparse.load.address.slowest_first()
     whole = Affine.dense(sparse.shape, order)
     if (old.size, whole) != (sparse.size, sparse.load.address.normalised(sparse.shape)):
         return None
-    total = schedule.write(schedule.allocate(sparse.shape, sparse.dtype, order), dense)
-    target, new = schedule.sparse[old]
+    total = context.write(context.allocate(sparse.shape, sparse.dtype, order), dense)
+    target, new = context.sparse[old]
     moved = replace(target.load, buffer=total.load.buffer)
-    schedule.write(Array(target.shape, moved), new, Scatter("add"))
+    context.write(LazyValue(target.shape, moved), new, Scatter("add"))
     return total

@@ -12,23 +12,25 @@ from firebrick.compile.ir.expressions import Buffer, Constant, Expression, Load,
 
 
 @dataclass(frozen=True)
-class Array:
+class LazyValue:
     shape: Shape
     element: Expression
     half: np.dtype | None = None  # what it may be rounded to, where it has to be stored
 
     @staticmethod
-    def over(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> "Array":
-        return Array(shape, Load(buffer, Affine.dense(shape, order)))
+    def over(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> "LazyValue":
+        return LazyValue(shape, Load(buffer, Affine.dense(shape, order)))
 
     @staticmethod
-    def full(shape: Shape, value: float, dtype: np.dtype) -> "Array":
-        return Array(shape, Constant(value, dtype))
+    def full(shape: Shape, value: float, dtype: np.dtype) -> "LazyValue":
+        return LazyValue(shape, Constant(value, dtype))
 
     @staticmethod
-    def positions(shape: Shape, axis: int) -> "Array":
+    def positions(shape: Shape, axis: int) -> "LazyValue":
         """Each element's index along one axis."""
-        return Array(shape, Position(Affine(0, tuple(int(a == axis) for a in range(len(shape))))))
+        return LazyValue(
+            shape, Position(Affine(0, tuple(int(a == axis) for a in range(len(shape)))))
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -59,21 +61,21 @@ class Array:
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 
-    def view(self, shape: Sequence[int], change: Callable[[Affine], Affine | None]) -> "Array":
-        return Array(tuple(shape), expressions.reindex([self.element], change)[0], self.half)
+    def view(self, shape: Sequence[int], change: Callable[[Affine], Affine | None]) -> "LazyValue":
+        return LazyValue(tuple(shape), expressions.reindex([self.element], change)[0], self.half)
 
-    def permute(self, order: Sequence[int]) -> "Array":
+    def permute(self, order: Sequence[int]) -> "LazyValue":
         return self.view(reordered(self.shape, order), lambda address: address.select_axes(order))
 
-    def narrow(self, axis: int, start: int, size: int, step: int = 1) -> "Array":
+    def narrow(self, axis: int, start: int, size: int, step: int = 1) -> "LazyValue":
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         return self.view(shape, lambda address: address.sliced(axis, start, step))
 
-    def place(self, shape: Shape, axes: Sequence[int]) -> "Array":
+    def place(self, shape: Shape, axes: Sequence[int]) -> "LazyValue":
         """Broadcast to `shape`, of which `axes` are this array's own."""
         own = {new: old for old, new in enumerate(axes) if self.shape[old] != 1}
         sources = [own.get(axis) for axis in range(len(shape))]
         return self.view(shape, lambda address: address.select_axes(sources))
 
-    def cast(self, dtype: np.dtype) -> "Array":
-        return Array(self.shape, expressions.cast(self.element, dtype))
+    def cast(self, dtype: np.dtype) -> "LazyValue":
+        return LazyValue(self.shape, expressions.cast(self.element, dtype))

@@ -12,9 +12,9 @@ from functools import partial
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, Result, apply
-from firebrick.compile.ir.kernel import Product, Store
-from firebrick.compile.lowering.context import Schedule, natural_order
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.ir.kernel import Matmul, Store
+from firebrick.compile.lowering.context import LoweringContext, natural_order
+from firebrick.compile.lowering.values import LazyValue
 
 # What the transforms cost in memory traffic, as multiplications per channel and per filter.
 # A brick may run anywhere, so they lie between a Zen 3's (50, 270) and a Skylake's (110, 750).
@@ -36,18 +36,18 @@ def pays(result: Shape, inputs: int) -> bool:
     return cost < SAVING * positions * filters
 
 
-def convolve(schedule: Schedule, y: Array, x: Array, weight: Array) -> None:
+def convolve(context: LoweringContext, y: LazyValue, x: LazyValue, weight: LazyValue) -> None:
     """y[n, o, i, j] = sum(x[n, c, i + a, j + b] * weight[o, c, a, b]). All three are stored."""
     piece = _piece(y.shape, weight.shape[1])
     assert piece
     images, filters, rows, _ = map(_ranges, y.shape, piece)
-    every = _of_weight(schedule, weight) if len(filters) == 1 else None
+    every = _of_weight(context, weight) if len(filters) == 1 else None
     for image, row in itertools.product(images, rows):
         band = y.narrow(0, *image).narrow(2, *row)
-        left = _of_patches(schedule, x.narrow(0, *image).narrow(2, *row), band.shape)
+        left = _of_patches(context, x.narrow(0, *image).narrow(2, *row), band.shape)
         for some in filters:
-            right = every or _of_weight(schedule, weight.narrow(0, *some))
-            _multiply(schedule, band.narrow(1, *some), left, right)
+            right = every or _of_weight(context, weight.narrow(0, *some))
+            _multiply(context, band.narrow(1, *some), left, right)
 
 
 def _piece(result: Shape, inputs: int) -> Shape | None:
@@ -77,39 +77,39 @@ def _ranges(size: int, most: int) -> list[tuple[int, int]]:
     return [(start, min(most, size - start)) for start in range(0, size, most)]
 
 
-def _of_patches(schedule: Schedule, x: Array, result: Shape) -> Array:
+def _of_patches(context: LoweringContext, x: LazyValue, result: Shape) -> LazyValue:
     (batch, _, height, width), (xn, xc, xi, xj) = result, x.load.address.strides
     shape = (batch, height // 2, width // 2, x.shape[1])
-    corners = Array(shape, _moved(x, 0, (xn, 2 * xi, 2 * xj, xc)))
-    return _transformed(schedule, corners, (xi, xj), 4, _of_input)
+    corners = LazyValue(shape, _moved(x, 0, (xn, 2 * xi, 2 * xj, xc)))
+    return _transformed(context, corners, (xi, xj), 4, _of_input)
 
 
-def _of_weight(schedule: Schedule, weight: Array) -> Array:
+def _of_weight(context: LoweringContext, weight: LazyValue) -> LazyValue:
     wo, wc, wi, wj = weight.load.address.strides
-    first_taps = Array(weight.shape[:2], _moved(weight, 0, (wo, wc)))
-    return _transformed(schedule, first_taps, (wi, wj), 3, _of_filter)
+    first_taps = LazyValue(weight.shape[:2], _moved(weight, 0, (wo, wc)))
+    return _transformed(context, first_taps, (wi, wj), 3, _of_filter)
 
 
-def _multiply(schedule: Schedule, y: Array, left: Array, right: Array) -> None:
+def _multiply(context: LoweringContext, y: LazyValue, left: LazyValue, right: LazyValue) -> None:
     """The sixteen products, and the way back from their sums to y."""
     (batch, outputs, height, width), (_, *patches, inputs) = y.shape, left.shape
-    sums = _planes(Array.full((*patches, outputs), 0, y.dtype))
+    sums = _planes(LazyValue.full((*patches, outputs), 0, y.dtype))
     whole = (*sums.shape, inputs)
     factors = left.place(whole, (0, 1, 2, 3, 5)).load, right.place(whole, (0, 4, 5)).load
-    schedule.write(sums, Result(y.dtype), Product((inputs,), *factors))
+    context.write(sums, Result(y.dtype), Matmul((inputs,), *factors))
 
     # Along each axis, the first of a pair is s0 + s1 + s2 and the second s1 - s2 - s3.
     shape = (batch, height // 2, 2, width // 2, 2, outputs)
     plane, sn, si, sj, so = sums.load.address.strides
 
     def paired(axis: int, terms: Sequence[Expression]) -> Expression:
-        sign = _sub(1, apply("mul", 2, Array.positions(shape, axis).cast(y.dtype).element))
+        sign = _sub(1, apply("mul", 2, LazyValue.positions(shape, axis).cast(y.dtype).element))
         return _add(terms[0], apply("mul", sign, _add(*terms[1:])))
 
     strides = (sn, si, 4 * plane, sj, plane, so)
     rows = ([_moved(sums, (4 * a + b) * plane, strides) for b in range(3)] for a in range(3))
     total = paired(2, [paired(4, row) for row in rows])
-    schedule.write(schedule.reshape(y.permute((0, 2, 3, 1)), shape), total)
+    context.write(context.reshape(y.permute((0, 2, 3, 1)), shape), total)
 
 
 def _of_input(a: Expression, b: Expression, c: Expression, d: Expression) -> list[Expression]:
@@ -122,8 +122,12 @@ def _of_filter(a: Expression, b: Expression, c: Expression) -> list[Expression]:
 
 
 def _transformed(
-    schedule: Schedule, corners: Array, steps: tuple[int, int], side: int, transform: Transform
-) -> Array:
+    context: LoweringContext,
+    corners: LazyValue,
+    steps: tuple[int, int],
+    side: int,
+    transform: Transform,
+) -> LazyValue:
     """Transforms the rows and then the columns of the square that starts at each corner."""
     strides, planes = corners.load.address.strides, _planes(corners)
     rows = [
@@ -136,17 +140,17 @@ def _transformed(
         Store(_moved(planes, (4 * i + j) * plane, within), columns[j][i])
         for i, j in itertools.product(range(4), repeat=2)
     )
-    schedule.add(corners.shape, stores)
+    context.add(corners.shape, stores)
     return planes
 
 
-def _planes(like: Array) -> Array:
+def _planes(like: LazyValue) -> LazyValue:
     """Sixteen of its shape and order, a line apart so that they use different sets of a cache."""
     line = CACHE_LINE // like.dtype.itemsize
     pitch = (-(-like.size // line) | 1) * line
     strides = (pitch, *Affine.dense(like.shape, natural_order(like)).strides)
-    return Array((16, *like.shape), Load(Buffer(like.dtype, 16 * pitch), Affine(0, strides)))
+    return LazyValue((16, *like.shape), Load(Buffer(like.dtype, 16 * pitch), Affine(0, strides)))
 
 
-def _moved(array: Array, distance: int, strides: Sequence[int]) -> Load:
+def _moved(array: LazyValue, distance: int, strides: Sequence[int]) -> Load:
     return Load(array.load.buffer, Affine(array.load.address.offset + distance, tuple(strides)))

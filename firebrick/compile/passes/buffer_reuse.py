@@ -14,10 +14,10 @@ from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads
 from firebrick.compile.ir.kernel import (
     Kernel,
     Loop,
-    Product,
+    Matmul,
     Reduction,
     Scatter,
-    Step,
+    Statement,
     Store,
     store_expressions,
 )
@@ -35,37 +35,41 @@ def in_place(dispatches: Sequence[Dispatch], pinned: Collection[Buffer]) -> list
     kept: list[Dispatch] = []
     for time, each in reversed(list(enumerate(dispatches))):
         is_copy = False
-        for store, load in _aligned_inputs(each.step):
+        for store, load in _aligned_inputs(each.statement):
             source, target = each.bound[load.buffer], each.bound[store.target.buffer]
             dies = last[source] == time and not source.place and source not in pinned
             is_new = first[target] == time and target not in each.reads
             if dies and is_new and source not in merged and source not in each.writes:
                 merged[source] = merged.get(target, target)
                 first[target] = -1  # it can take over only one input
-                is_copy = each.step.stores == (store,) and store.value is load  # type: ignore[union-attr]
+                is_copy = each.statement.epilogue == (store,) and store.value is load  # type: ignore[union-attr]
         if not is_copy:
             kept.append(each.renamed(merged))
     return kept[::-1]
 
 
-def in_place_in_loops(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+def in_place_in_loops(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
     """The same within a turn, for buffers that only the loop uses. Scans have `turn_fusion`."""
-    uses = Counter(buffer for step in steps for buffer in step.buffers)
+    uses = Counter(buffer for statement in statements for buffer in statement.buffers)
     own = {each for each, count in uses.items() if count == 1 and not each.place} - set(kept)
     return [
-        replace(step, body=_turn_in_place(list(step.body), own))
-        if isinstance(step, Loop) and step.counter is None and all(map(_is_plain, step.body))
-        else step
-        for step in steps
+        replace(statement, body=_turn_in_place(list(statement.body), own))
+        if isinstance(statement, Loop)
+        and statement.counter is None
+        and all(map(_is_plain, statement.body))
+        else statement
+        for statement in statements
     ]
 
 
-def _is_plain(step: Step) -> bool:
+def _is_plain(statement: Statement) -> bool:
     """Whether all its buffers are in its expressions."""
-    return isinstance(step, Kernel) and isinstance(step.core, Product | Reduction | Scatter | None)
+    return isinstance(statement, Kernel) and isinstance(
+        statement.main_op, Matmul | Reduction | Scatter | None
+    )
 
 
-def _turn_in_place(body: list[Any], own: set[Buffer]) -> tuple[Step, ...]:
+def _turn_in_place(body: list[Any], own: set[Buffer]) -> tuple[Statement, ...]:
     def times(buffer: Buffer) -> list[int]:
         """Empty if the buffer carries a value into the turn."""
         found = [time for time, kernel in enumerate(body) if buffer in kernel.buffers]
@@ -84,12 +88,12 @@ def _turn_in_place(body: list[Any], own: set[Buffer]) -> tuple[Step, ...]:
     return tuple(body)
 
 
-def _aligned_inputs(kernel: Step) -> Iterator[tuple[Store, Load]]:
+def _aligned_inputs(kernel: Statement) -> Iterator[tuple[Store, Load]]:
     """Each store that fills a buffer, with each like buffer that is read only where it writes."""
-    if not isinstance(kernel, Kernel) or kernel.core is not None:
+    if not isinstance(kernel, Kernel) or kernel.main_op is not None:
         return
-    accesses = loads(*store_expressions(kernel.stores))
-    for store in kernel.stores:
+    accesses = loads(*store_expressions(kernel.epilogue))
+    for store in kernel.epilogue:
         target, address = store.target.buffer, store.target.address.normalised(kernel.shape)
         elsewhere = {
             load.buffer

@@ -22,7 +22,7 @@ from firebrick.compile.ir.expressions import (
     Result,
     apply,
 )
-from firebrick.compile.ir.kernel import Kernel, Loop, Product, Reduction, Step, Store, kernels
+from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Statement, Store, kernels
 from firebrick.compile.passes.row_groups import Member, by_rows, crossed_buffers, gather, remainder
 
 PIECE_BYTES = 2 << 20
@@ -33,22 +33,26 @@ PIECE_ROWS = range(16, 257)
 WIDENING = 4  # a product that widens its rows by more is taken for a vocabulary's
 
 
-def stream(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
-    """`steps` are not fused yet."""
-    steps = list(steps)
-    for step in list(steps):
-        if isinstance(step, Kernel) and (pieces := _pieces(step)) and step in steps:
-            steps = _streamed(steps, step, pieces, kept) or steps
-    return steps
+def stream(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
+    """`statements` are not fused yet."""
+    statements = list(statements)
+    for statement in list(statements):
+        if (
+            isinstance(statement, Kernel)
+            and (pieces := _pieces(statement))
+            and statement in statements
+        ):
+            statements = _streamed(statements, statement, pieces, kept) or statements
+    return statements
 
 
 def _pieces(kernel: Kernel) -> int:
     """How many the kernel's result is worth, if it may be logits."""
-    if not isinstance(core := kernel.core, Product) or kernel.shape[:-2] != (1,):
+    if not isinstance(main_op := kernel.main_op, Matmul) or kernel.shape[:-2] != (1,):
         return 0
-    (rows, columns), depth = kernel.shape[1:], math.prod(core.extents)
+    (rows, columns), depth = kernel.shape[1:], math.prod(main_op.extents)
     piece = max(
-        PIECE_BYTES // (columns * core.left.dtype.itemsize),
+        PIECE_BYTES // (columns * main_op.left.dtype.itemsize),
         min(max(depth // WIDENING, PIECE_ROWS[0]), PIECE_ROWS[-1]),
     )
     is_worthwhile = columns > WIDENING * depth and rows >= FEWEST_PIECES * piece
@@ -56,29 +60,33 @@ def _pieces(kernel: Kernel) -> int:
 
 
 def _streamed(
-    steps: list[Step], head: Kernel, pieces: int, kept: Collection[Buffer]
-) -> list[Step] | None:
-    wide = _wide_buffers(steps, head)
+    statements: list[Statement], head: Kernel, pieces: int, kept: Collection[Buffer]
+) -> list[Statement] | None:
+    wide = _wide_buffers(statements, head)
     if any(buffer.place or buffer in kept for buffer in wide):
         return None
-    users = [step for step in steps if not wide.isdisjoint(step.reads | step.writes)]
-    start, stop = steps.index(users[0]), steps.index(users[-1]) + 1
+    users = [
+        statement
+        for statement in statements
+        if not wide.isdisjoint(statement.reads | statement.writes)
+    ]
+    start, stop = statements.index(users[0]), statements.index(users[-1]) + 1
     # Logits that are sliced along the tokens, to shift them, still divide by sequence.
     leading = (max(user.shape[:1], default=1) for user in kernels(users))
     for rows in dict.fromkeys(n for n in (head.shape[1], *leading) if n >= FEWEST_PIECES):
-        group = gather(steps[start:stop], wide, partial(_member, rows=rows, wide=wide))
-        if {each.step for each in group.members} >= set(users):
-            earlier, later = steps[:start] + group.before, group.after + steps[stop:]
+        group = gather(statements[start:stop], wide, partial(_member, rows=rows, wide=wide))
+        if {each.statement for each in group.members} >= set(users):
+            earlier, later = statements[:start] + group.before, group.after + statements[stop:]
             known = {buffer for kernel in kernels(earlier) for buffer in kernel.buffers}
             wanted = {*kept, *(buffer for kernel in kernels(later) for buffer in kernel.buffers)}
             return [*earlier, *_loops(group.members, rows, pieces, known, wanted), *later]
     return None
 
 
-def _wide_buffers(steps: Sequence[Step], head: Kernel) -> set[Buffer]:
+def _wide_buffers(statements: Sequence[Statement], head: Kernel) -> set[Buffer]:
     """The logits, and whatever of about their size is made from them or is combined with them."""
-    written = {buffer for step in steps for buffer in step.writes}
-    plain = [k for k in kernels(steps) if not isinstance(k.core, Product)]
+    written = {buffer for statement in statements for buffer in statement.writes}
+    plain = [k for k in kernels(statements) if not isinstance(k.main_op, Matmul)]
     wide, count = set(head.writes), 0
     while count != (count := len(wide)):
         for kernel in (kernel for kernel in plain if not wide.isdisjoint(kernel.buffers)):
@@ -86,34 +94,40 @@ def _wide_buffers(steps: Sequence[Step], head: Kernel) -> set[Buffer]:
     return wide
 
 
-def _member(step: Step, rows: int, wide: set[Buffer]) -> Member | None:
-    if not isinstance(step, Kernel):
+def _member(statement: Statement, rows: int, wide: set[Buffer]) -> Member | None:
+    if not isinstance(statement, Kernel):
         return None
-    found = by_rows(step, (rows,))
+    found = by_rows(statement, (rows,))
     # A product's columns have to remain its last axis.
-    if found and isinstance(step.core, Product):
-        found = found if step.shape[:-2] == (1,) and not step.shape[1] % rows else None
+    if found and isinstance(statement.main_op, Matmul):
+        found = found if statement.shape[:-2] == (1,) and not statement.shape[1] % rows else None
     if not found or not wide.isdisjoint(found.crossed):
-        found = None if wide.isdisjoint(step.reads) else _summing(step, rows)
+        found = None if wide.isdisjoint(statement.reads) else _summing(statement, rows)
     return found if found and wide.isdisjoint(found.crossed) else None
 
 
-def _summing(step: Kernel, rows: int) -> Member | None:
+def _summing(statement: Kernel, rows: int) -> Member | None:
     """A sum over all rows, such as a weight's gradient, that adds to what its target holds."""
-    core = step.core
-    if not (isinstance(core, Product) or (isinstance(core, Reduction) and core.function == "add")):
+    main_op = statement.main_op
+    if not (
+        isinstance(main_op, Matmul)
+        or (isinstance(main_op, Reduction) and main_op.function == "add")
+    ):
         return None
-    (store,), rest = step.stores, remainder(core.extents, rows)
+    (store,), rest = statement.epilogue, remainder(main_op.extents, rows)
     if rest is None or not isinstance(store.value, Result):
         return None
-    old, new = step.shape + core.extents, (*step.shape, rows, *rest)
+    old, new = statement.shape + main_op.extents, (*statement.shape, rows, *rest)
     try:
-        stage = step.reindexed(lambda a: a.reshaped(old, new) if len(a.strides) == len(old) else a)
+        stage = statement.reindexed(
+            lambda a: a.reshaped(old, new) if len(a.strides) == len(old) else a
+        )
     except NotLinearError:
         return None
     total = Store(store.target, apply("add", store.target, store.value))
-    stage = replace(step, stores=(total,), core=replace(stage.core, extents=(rows, *rest)))  # type: ignore
-    return _Sum(step, stage, crossed_buffers(stage, [len(step.shape)]))
+    main_op = replace(stage.main_op, extents=(rows, *rest))  # type: ignore
+    stage = replace(statement, epilogue=(total,), main_op=main_op)
+    return _Sum(statement, stage, crossed_buffers(stage, [len(statement.shape)]))
 
 
 class _Sum(Member):
@@ -122,7 +136,7 @@ class _Sum(Member):
 
 def _loops(
     members: Sequence[Member], rows: int, pieces: int, known: set[Buffer], wanted: set[Buffer]
-) -> Iterator[Step]:
+) -> Iterator[Statement]:
     """`known` buffers were touched before, and `wanted` ones will be."""
     written = dict.fromkeys(buffer for each in members for buffer in each.stage.writes)
     whole = known | wanted | {buffer for each in members for buffer in each.crossed}
@@ -162,17 +176,17 @@ def _piece(
         )
 
     stage = member.stage.rewritten(moved)
-    core: Any = stage.core
+    main_op: Any = stage.main_op
     if sums:
-        core = replace(core, extents=(rows, *core.extents[1:]))
+        main_op = replace(main_op, extents=(rows, *main_op.extents[1:]))
     shape = stage.shape if sums else (rows, *stage.shape[1:])
-    if isinstance(core, Product):
+    if isinstance(main_op, Matmul):
         # A product's operands cannot move, so their rows are brought to them.
-        for side in (side for side in ("left", "right") if getattr(core, side).indirect):
-            yield (copy := _fetched(getattr(core, side), shape + core.extents))
-            fetched: dict[str, Any] = {side: copy.stores[0].target}
-            core = replace(core, **fetched)
-    yield replace(stage, shape=shape, core=core)
+        for side in (side for side in ("left", "right") if getattr(main_op, side).indirect):
+            yield (copy := _fetched(getattr(main_op, side), shape + main_op.extents))
+            fetched: dict[str, Any] = {side: copy.epilogue[0].target}
+            main_op = replace(main_op, **fetched)
+    yield replace(stage, shape=shape, main_op=main_op)
 
 
 def _fetched(load: Load, shape: tuple[int, ...]) -> Kernel:

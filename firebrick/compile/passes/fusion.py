@@ -18,9 +18,9 @@ from firebrick.compile.ir.kernel import (
     MAX_BUFFERS,
     Kernel,
     Loop,
-    Product,
+    Matmul,
     Reduction,
-    Step,
+    Statement,
     Store,
     reindex_stores,
 )
@@ -30,52 +30,54 @@ MAX_DISTANCE = 12
 MAX_NODES = 300
 
 
-def fuse(steps: Sequence[Step]) -> list[Step]:
-    fused: list[Step] = []
-    for step in steps:
-        if isinstance(step, Loop):
-            fused.append(replace(step, body=tuple(fuse(step.body))))
+def fuse(statements: Sequence[Statement]) -> list[Statement]:
+    fused: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Loop):
+            fused.append(replace(statement, body=tuple(fuse(statement.body))))
             continue
         recent = range(len(fused) - 1, max(len(fused) - 1 - MAX_DISTANCE, -1), -1)
-        conflicts = [i for i in recent if conflict(fused[i], step)]
+        conflicts = [i for i in recent if conflict(fused[i], statement)]
         for at in conflicts:
             # A producer can wait for the others, such as those that fold a BatchNorm.
             between = fused[at + 1 : conflicts[0] + 1]
             can_wait = not any(conflict(fused[at], other) for other in between)
             # A sum that waited could tie the loss to its gradient, which keeps their rows apart.
-            can_wait &= not between or isinstance(getattr(fused[at], "core", None), Product)
-            if can_wait and (merged := _merge(fused[at], step)):
+            can_wait &= not between or isinstance(getattr(fused[at], "main_op", None), Matmul)
+            if can_wait and (merged := _merge(fused[at], statement)):
                 fused[at : conflicts[0] + 1] = [*between, merged]
                 break
         else:
-            fused.append(step)
+            fused.append(statement)
     return fused
 
 
-def prune(steps: Sequence[Step], needed: set[Buffer]) -> list[Step]:
+def prune(statements: Sequence[Statement], needed: set[Buffer]) -> list[Statement]:
     """`needed` holds the scratch buffers that are read afterwards; it grows by the steps' own."""
 
     def wanted(buffer: Buffer) -> bool:
         return buffer.place is not None or buffer in needed
 
-    kept: list[Step] = []
-    for step in reversed(steps):
-        if not any(map(wanted, step.writes)):
+    kept: list[Statement] = []
+    for statement in reversed(statements):
+        if not any(map(wanted, statement.writes)):
             continue
-        if isinstance(step, Loop):
+        if isinstance(statement, Loop):
             # A later turn reads what an earlier one wrote.
             count = -1
             while count != (count := len(needed)):
-                body = prune(step.body, needed)
-            step = replace(step, body=tuple(body))
+                body = prune(statement.body, needed)
+            statement = replace(statement, body=tuple(body))
         else:
-            step = replace(step, stores=tuple(s for s in step.stores if wanted(s.target.buffer)))
-        needed.update(step.reads)
-        kept.append(step)
+            statement = replace(
+                statement, epilogue=tuple(s for s in statement.epilogue if wanted(s.target.buffer))
+            )
+        needed.update(statement.reads)
+        kept.append(statement)
     return kept[::-1]
 
 
-def conflict(earlier: Step, later: Step) -> bool:
+def conflict(earlier: Statement, later: Statement) -> bool:
     return any(
         first.keys() & second.keys()
         for first, second in (
@@ -86,11 +88,11 @@ def conflict(earlier: Step, later: Step) -> bool:
     )
 
 
-def _merge(producer: Step, consumer: Kernel) -> Kernel | None:
+def _merge(producer: Statement, consumer: Kernel) -> Kernel | None:
     if (
         not isinstance(producer, Kernel)
-        or not isinstance(producer.core, Reduction | Product | None)
-        or consumer.core is not None
+        or not isinstance(producer.main_op, Reduction | Matmul | None)
+        or consumer.main_op is not None
         or consumer.size != producer.size
         or (crossing(consumer) and not _is_matrix_product(producer))
         or not consumer.writes.keys().isdisjoint(producer.buffers)
@@ -98,12 +100,12 @@ def _merge(producer: Step, consumer: Kernel) -> Kernel | None:
     ):
         return None
     link = _links(producer, consumer)[0].address
-    stored = {store.target.buffer: store for store in producer.stores}
+    stored = {store.target.buffer: store for store in producer.epilogue}
     layout = stored[_links(producer, consumer)[0].buffer].target.address
     try:
         consumer = _reindexed(consumer, link, producer, layout)
     except NotLinearError:
-        if producer.core is not None:
+        if producer.main_op is not None:
             return None
         try:
             producer = _reindexed(producer, layout, consumer, link)
@@ -114,11 +116,11 @@ def _merge(producer: Step, consumer: Kernel) -> Kernel | None:
 
 def _is_matrix_product(kernel: Kernel) -> bool:
     """It can turn itself to store in either order, which beats a transposition."""
-    return isinstance(kernel.core, Product) and len(kernel.shape) == 3
+    return isinstance(kernel.main_op, Matmul) and len(kernel.shape) == 3
 
 
 def _links(producer: Kernel, consumer: Kernel) -> list[Load]:
-    values = [store.value for store in consumer.stores]
+    values = [store.value for store in consumer.epilogue]
     return [load for load in loads(*values) if load.buffer in producer.writes]
 
 
@@ -131,12 +133,12 @@ def _reindexed(kernel: Kernel, own: Affine, other: Kernel, theirs: Affine) -> Ke
         reshaped = address.select_axes(own_order).reshaped(old, new)
         return reshaped and reshaped.select_axes(inverse(their_order))
 
-    return replace(kernel, shape=other.shape, stores=reindex_stores(kernel.stores, change))
+    return replace(kernel, shape=other.shape, epilogue=reindex_stores(kernel.epilogue, change))
 
 
 def _forward(producer: Kernel, consumer: Kernel) -> Kernel | None:
     """One kernel, if the consumer reads each element at the very index that stores it."""
-    stored = {store.target.buffer: store for store in producer.stores}
+    stored = {store.target.buffer: store for store in producer.epilogue}
     normal: Callable[[Load], Affine] = lambda load: load.address.normalised(producer.shape)  # noqa: E731
     for link in _links(producer, consumer):
         if link.indirect is not None or normal(link) != normal(stored[link.buffer].target):
@@ -146,8 +148,8 @@ def _forward(producer: Kernel, consumer: Kernel) -> Kernel | None:
         linked = isinstance(node, Load) and stored.get(node.buffer)
         return linked.value if linked else node
 
-    values = rewrite((store.value for store in consumer.stores), substitute)
+    values = rewrite((store.value for store in consumer.epilogue), substitute)
     if sum(1 for _ in walk(*values)) > MAX_NODES:
         return None
-    stores = [Store(s.target, value) for s, value in zip(consumer.stores, values, strict=True)]
-    return replace(producer, stores=(*producer.stores, *stores))
+    stores = [Store(s.target, value) for s, value in zip(consumer.epilogue, values, strict=True)]
+    return replace(producer, epilogue=(*producer.epilogue, *stores))

@@ -14,9 +14,9 @@ from firebrick.compile.ir.expressions import Expression, Load, NotLinearError, l
 from firebrick.compile.ir.kernel import (
     MAX_BUFFERS,
     Kernel,
-    Product,
+    Matmul,
     Reduction,
-    Step,
+    Statement,
     Store,
     reindex_stores,
     store_expressions,
@@ -24,41 +24,45 @@ from firebrick.compile.ir.kernel import (
 from firebrick.compile.passes.fusion import MAX_NODES, conflict
 
 
-def merge_neighbours(steps: Sequence[Step]) -> list[Step]:
-    merged: list[Step] = []
-    for step in steps:
+def merge_neighbours(statements: Sequence[Statement]) -> list[Statement]:
+    merged: list[Statement] = []
+    for statement in statements:
         for at in reversed(range(len(merged))):
-            depends = conflict(merged[at], step)
-            if both := _joined(merged[at], step, depends):
+            depends = conflict(merged[at], statement)
+            if both := _joined(merged[at], statement, depends):
                 merged[at] = both
                 break
             if depends:
-                merged.append(step)
+                merged.append(statement)
                 break
         else:
-            merged.append(step)
+            merged.append(statement)
     return merged
 
 
-def _joined(first: Step, second: Step, depends: bool) -> Kernel | None:
+def _joined(first: Statement, second: Statement, depends: bool) -> Kernel | None:
     """A kernel computes all of its values at an index before it stores any."""
-    if not isinstance(first, Kernel) or not isinstance(second, Kernel) or second.core is not None:
+    if (
+        not isinstance(first, Kernel)
+        or not isinstance(second, Kernel)
+        or second.main_op is not None
+    ):
         return None
-    may_follow = depends and isinstance(first.core, Reduction | Product)
-    if first.core is not None and not may_follow:
+    may_follow = depends and isinstance(first.main_op, Reduction | Matmul)
+    if first.main_op is not None and not may_follow:
         return None
     if first.size != second.size or len({*first.buffers, *second.buffers}) > MAX_BUFFERS:
         return None
     try:
-        stores = reindex_stores(second.stores, lambda a: a.reshaped(second.shape, first.shape))
+        stores = reindex_stores(second.epilogue, lambda a: a.reshaped(second.shape, first.shape))
     except NotLinearError:
         return None
-    shape, own = first.shape, [store.value for store in first.stores]
-    stored = {store.target: store.value for store in first.stores}
-    read = loads(*own, *(s.target.indirect for s in first.stores if s.target.indirect))
+    shape, own = first.shape, [store.value for store in first.epilogue]
+    stored = {store.target: store.value for store in first.epilogue}
+    read = loads(*own, *(s.target.indirect for s in first.epilogue if s.target.indirect))
     for target in (store.target for store in stores):
         if (
-            target.buffer in replace(first, stores=()).reads
+            target.buffer in replace(first, epilogue=()).reads
             or not all(_apart(target, other, shape) for other in stored)
             or not all(_apart(target, x, shape) or _same(target, x, shape) for x in read)
         ):
@@ -74,9 +78,9 @@ def _joined(first: Step, second: Step, depends: bool) -> Kernel | None:
         return forwarded.get(node, node) if isinstance(node, Load) else node
 
     values = rewrite((store.value for store in stores), forward)
-    both = (*first.stores, *map(Store, (store.target for store in stores), values))
+    both = (*first.epilogue, *map(Store, (store.target for store in stores), values))
     is_small = sum(1 for _ in walk(*store_expressions(both))) <= MAX_NODES
-    return replace(first, stores=both) if is_small else None
+    return replace(first, epilogue=both) if is_small else None
 
 
 def _same(a: Load, b: Load, shape: Shape) -> bool:

@@ -18,7 +18,7 @@ from firebrick.compile.ir.kernel import (
     Reduction,
     Rows,
     Scatter,
-    Step,
+    Statement,
     Store,
     kernels,
 )
@@ -32,18 +32,18 @@ LONGEST_ROW = 1 << 16  # a longer one would leave the cache, and is worth sharin
 STACK_BYTES = 256 << 10
 
 
-def fuse_rows(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
-    users = Counter(buffer for kernel in kernels(steps) for buffer in kernel.buffers)
+def fuse_rows(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
+    users = Counter(buffer for kernel in kernels(statements) for buffer in kernel.buffers)
     users.update(kept)
-    return list(_fused(steps, users))
+    return list(_fused(statements, users))
 
 
-def _fused(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
-    waiting, member = deque(steps), cache(_member)
+def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[Statement]:
+    waiting, member = deque(statements), cache(_member)
     while waiting:
         run = list(itertools.takewhile(_is_plain, itertools.islice(waiting, WINDOW)))
         ways: dict[Shape, set[Buffer]] = defaultdict(set)
-        for buffer, rows in (way for step in run for way in _ways(step)):
+        for buffer, rows in (way for statement in run for way in _ways(statement)):
             ways[rows].add(buffer)
         groups = [
             (group, rows)
@@ -54,59 +54,63 @@ def _fused(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
         ]
         if not groups:
             # A loop that will be one kernel has its rows in cache already.
-            if isinstance(step := waiting.popleft(), Loop) and not division_of(step):
-                step = replace(step, body=tuple(_fused(step.body, users)))
-            yield step
+            if isinstance(statement := waiting.popleft(), Loop) and not division_of(statement):
+                statement = replace(statement, body=tuple(_fused(statement.body, users)))
+            yield statement
             continue
         group, rows = max(groups, key=lambda pair: len(pair[0].members))
         # What follows the last member stays where it is.
-        taken = [waiting.popleft() for _ in range(run.index(group.members[-1].step) + 1)]
+        taken = [waiting.popleft() for _ in range(run.index(group.members[-1].statement) + 1)]
         before, after = ([s for s in part if s in taken] for part in (group.before, group.after))
         rest = [kernel for each in group.members for kernel in each.rest]
         waiting.extendleft(reversed([*before, _joined(group.members, rows, users), *rest, *after]))
 
 
-def _is_plain(step: Step) -> bool:
-    return isinstance(step, Kernel) and isinstance(step.core, Reduction | Scatter | None)
+def _is_plain(statement: Statement) -> bool:
+    return isinstance(statement, Kernel) and isinstance(
+        statement.main_op, Reduction | Scatter | None
+    )
 
 
-def _ways(step: Step) -> Iterator[tuple[Buffer, Shape]]:
+def _ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
     """If it reduces contiguous rows: their buffer, with each way to divide them into blocks."""
-    if not isinstance(step, Kernel) or not isinstance(core := step.core, Reduction):
+    if not isinstance(statement, Kernel) or not isinstance(main_op := statement.main_op, Reduction):
         return
-    leading = leading_load(core.operand, step.shape + core.extents)
-    if leading and 1 in leading.address.strides[len(step.shape) :]:
-        shape = reordered(step.shape, step.stores[0].target.address.slowest_first())
+    leading = leading_load(main_op.operand, statement.shape + main_op.extents)
+    if leading and 1 in leading.address.strides[len(statement.shape) :]:
+        shape = reordered(statement.shape, statement.epilogue[0].target.address.slowest_first())
         *outer, last = [size for size in shape if size > 1] or [1]
-        short = max(1, BLOCK_ELEMENTS // math.prod(core.extents))
+        short = max(1, BLOCK_ELEMENTS // math.prod(main_op.extents))
         for most in (short, 1, max(short, SUMMED_ROWS)):
             block = next(size for size in range(most, 0, -1) if not last % size)
             yield leading.buffer, (*outer, last // block)
 
 
-def _member(step: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
-    if step.elements > LONGEST_ROW * math.prod(rows):
+def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
+    if statement.elements > LONGEST_ROW * math.prod(rows):
         return None
-    found, core = by_rows(step, rows), step.core
-    if isinstance(core, Reduction):
-        leading = leading_load(core.operand, step.shape + core.extents)
+    found, main_op = by_rows(statement, rows), statement.main_op
+    if isinstance(main_op, Reduction):
+        leading = leading_load(main_op.operand, statement.shape + main_op.extents)
         if leading and (not found or leading.buffer in found.crossed):
-            found = _down_columns(step, core, leading, rows)
+            found = _down_columns(statement, main_op, leading, rows)
     return found if found and wanted.isdisjoint(found.crossed) else None
 
 
-def _down_columns(step: Kernel, core: Reduction, leading: Load, rows: Shape) -> Member | None:
+def _down_columns(
+    statement: Kernel, main_op: Reduction, leading: Load, rows: Shape
+) -> Member | None:
     """A sum over rows, such as a norm's gain's gradient: each block's own, then a sum of those."""
-    whole, rank, blocks = step.shape + core.extents, len(step.shape), math.prod(rows)
+    whole, rank, blocks = statement.shape + main_op.extents, len(statement.shape), math.prod(rows)
     order = [axis for axis in leading.address.slowest_first() if whole[axis] > 1]
     kept, reduced = [a for a in order if a < rank], [a for a in order if a >= rank]
     if not kept or order != [*kept[:-1], *reduced, kept[-1]]:
         return None
     *outer, width = reordered(whole, kept)
-    height, parts = step.elements // width // blocks, blocks // math.prod(outer)
+    height, parts = statement.elements // width // blocks, blocks // math.prod(outer)
     if (
         2 * height < SUMMED_ROWS
-        or height * parts != math.prod(core.extents)
+        or height * parts != math.prod(main_op.extents)
         or blocks % math.prod(outer)
     ):
         return None
@@ -117,37 +121,40 @@ def _down_columns(step: Kernel, core: Reduction, leading: Load, rows: Shape) -> 
         return split and split.select_axes([*range(last), last + 1, last])
 
     try:
-        (operand,) = reindex([core.operand], change)
+        (operand,) = reindex([main_op.operand], change)
     except NotLinearError:
         return None
     sums = Buffer(operand.dtype, blocks * width)
     store = Store(Load(sums, Affine.dense((*rows, width))), Result(sums.dtype))
     stage = Kernel(
-        (*rows, width), (store,), Reduction(core.function, (height,), operand), step.origin
+        (*rows, width),
+        (store,),
+        Reduction(main_op.function, (height,), operand),
+        statement.location,
     )
     axes = [*kept[:-1], rank, kept[-1]]
     places = [axes.index(axis) if axis in axes else None for axis in range(rank + 1)]
     again = Load(sums, Affine.dense((*outer, parts, width)).select_axes(places))
-    rest = replace(step, core=Reduction(core.function, (parts,), again))
-    return Member(step, stage, {*crossed_buffers(stage, range(last)), *rest.buffers}, (rest,))
+    rest = replace(statement, main_op=Reduction(main_op.function, (parts,), again))
+    return Member(statement, stage, {*crossed_buffers(stage, range(last)), *rest.buffers}, (rest,))
 
 
-def _is_worthwhile(group: Group, first: Step) -> bool:
+def _is_worthwhile(group: Group, first: Statement) -> bool:
     stages = [each.stage for each in group.members]
     buffers = {buffer for stage in stages for buffer in stage.buffers}
-    reduces = any(isinstance(stage.core, Reduction) for stage in stages)
-    is_group = len(stages) > 1 and group.members[0].step is first
+    reduces = any(isinstance(stage.main_op, Reduction) for stage in stages)
+    is_group = len(stages) > 1 and group.members[0].statement is first
     return is_group and reduces and len(buffers) <= MAX_BUFFERS
 
 
 def _joined(members: Sequence[Member], rows: Shape, users: Counter[Buffer]) -> Kernel:
     inside = Counter(buffer for each in members for buffer in each.stage.buffers)
     crossed = {buffer for each in members for buffer in each.crossed}
-    core = Rows(tuple(each.stage for each in members), ())
+    main_op = Rows(tuple(each.stage for each in members), ())
     local, room = [], STACK_BYTES * math.prod(rows)
-    for buffer in core.made:
+    for buffer in main_op.made:
         is_private = inside[buffer] == users[buffer] and buffer.place is None
         if is_private and buffer not in crossed and buffer.byte_size <= room:
             local.append(buffer)
             room -= buffer.byte_size
-    return Kernel(rows, (), replace(core, local=tuple(local)), core.stages[-1].origin)
+    return Kernel(rows, (), replace(main_op, local=tuple(local)), main_op.stages[-1].location)

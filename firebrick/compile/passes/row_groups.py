@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Position, loads, walk
-from firebrick.compile.ir.kernel import Kernel, Product, Reduction, Scatter, Step
+from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Scatter, Statement
 
 
 @dataclass(frozen=True)
 class Member:
-    step: Step
+    statement: Statement
     stage: Kernel  # the step, under an index that has the rows as axes
     crossed: set[Buffer]  # where one row may touch another's elements
     rest: tuple[Kernel, ...] = ()  # what remains of the step once all rows are done
@@ -21,9 +21,9 @@ class Member:
 class Group:
     """`before`, the members and `after`, in that order, do what the steps did."""
 
-    before: list[Step] = field(default_factory=list)
+    before: list[Statement] = field(default_factory=list)
     members: list[Member] = field(default_factory=list)
-    after: list[Step] = field(default_factory=list)
+    after: list[Statement] = field(default_factory=list)
 
 
 class _Footprint:
@@ -33,54 +33,60 @@ class _Footprint:
         self.touched: set[Buffer] = set()
         self.written: set[Buffer] = set()
 
-    def add(self, step: Step) -> None:
-        self.touched.update(step.reads, step.writes)
-        self.written.update(step.writes)
+    def add(self, statement: Statement) -> None:
+        self.touched.update(statement.reads, statement.writes)
+        self.written.update(statement.writes)
 
-    def conflicts(self, step: Step) -> bool:
-        return not (self.written.isdisjoint(step.reads) and self.touched.isdisjoint(step.writes))
+    def conflicts(self, statement: Statement) -> bool:
+        return not (
+            self.written.isdisjoint(statement.reads) and self.touched.isdisjoint(statement.writes)
+        )
 
 
 def gather(
-    steps: Sequence[Step], wanted: Collection[Buffer], member: Callable[[Step], Member | None]
+    statements: Sequence[Statement],
+    wanted: Collection[Buffer],
+    member: Callable[[Statement], Member | None],
 ) -> Group:
     """Takes in the steps that touch a `wanted` buffer or follow from a member, where it can."""
     group, inside, after = Group(), _Footprint(), _Footprint()
-    for step in steps:
-        follows, waits = inside.conflicts(step), after.conflicts(step)
-        may_join = not waits and (follows or any(b in wanted for b in step.reads | step.writes))
-        if may_join and (new := member(step)) and _fits(new, group.members):
+    for statement in statements:
+        follows, waits = inside.conflicts(statement), after.conflicts(statement)
+        may_join = not waits and (
+            follows or any(b in wanted for b in statement.reads | statement.writes)
+        )
+        if may_join and (new := member(statement)) and _fits(new, group.members):
             group.members.append(new)
-            inside.add(new.step)
+            inside.add(new.statement)
         elif follows or waits:
-            group.after.append(step)
-            after.add(step)
+            group.after.append(statement)
+            after.add(statement)
         else:
-            group.before.append(step)
+            group.before.append(statement)
     return group
 
 
 def _fits(new: Member, members: Sequence[Member]) -> bool:
     return all(
-        buffer not in new.step.writes and buffer not in old.step.writes
+        buffer not in new.statement.writes and buffer not in old.statement.writes
         for old in members
         for buffer in new.crossed | old.crossed
-        if all(buffer in each.step.reads | each.step.writes for each in (new, old))
+        if all(buffer in each.statement.reads | each.statement.writes for each in (new, old))
     )
 
 
-def by_rows(step: Step, rows: Shape) -> Member | None:
+def by_rows(statement: Statement, rows: Shape) -> Member | None:
     """The step with `rows` as its first axes, in the order of the memory that it writes."""
-    if not isinstance(step, Kernel):
+    if not isinstance(statement, Kernel):
         return None
-    if not isinstance(core := step.core, Reduction | Product | Scatter | None):
+    if not isinstance(main_op := statement.main_op, Reduction | Matmul | Scatter | None):
         return None
-    target, extents = step.stores[0].target, step.extents
-    order = [axis for axis in target.address.slowest_first() if step.shape[axis] > 1]
-    old = reordered(step.shape, order)
+    target, extents = statement.epilogue[0].target, statement.extents
+    order = [axis for axis in target.address.slowest_first() if statement.shape[axis] > 1]
+    old = reordered(statement.shape, order)
     if (rest := remainder(old, math.prod(rows))) is None:
         return None
-    new, rank = (*rows, *rest), len(step.shape)
+    new, rank = (*rows, *rest), len(statement.shape)
 
     def change(address: Affine) -> Affine | None:
         more = extents if len(address.strides) > rank else ()
@@ -88,12 +94,12 @@ def by_rows(step: Step, rows: Shape) -> Member | None:
         return moved.reshaped(old + more, new + more)
 
     try:
-        stage = replace(step.reindexed(change), shape=new)
+        stage = replace(statement.reindexed(change), shape=new)
     except NotLinearError:
         return None
     crossed = crossed_buffers(stage, range(len(rows)))
-    is_unsafe = isinstance(core, Scatter) and target.buffer in crossed
-    return None if is_unsafe else Member(step, stage, crossed)
+    is_unsafe = isinstance(main_op, Scatter) and target.buffer in crossed
+    return None if is_unsafe else Member(statement, stage, crossed)
 
 
 def remainder(shape: Shape, count: int) -> Shape | None:

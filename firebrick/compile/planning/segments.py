@@ -21,12 +21,14 @@ LEAST_REPEATS = 3
 _CONTEXT = 4
 
 Place = tuple[str, int, int]
-"""(arena, state or gradient; span; byte offset)"""
+"""(arena, state or gradient; bucket; byte offset)"""
 
 
 def cut(dispatches: Sequence[Dispatch]) -> list[Sequence[Dispatch]]:
     """Repeated blocks are cut alike. Between them, segments are as long as they may be."""
-    bounds = itertools.pairwise([0, *_anchors([each.form for each in dispatches]), len(dispatches)])
+    bounds = itertools.pairwise(
+        [0, *_anchors([each.structural_key for each in dispatches]), len(dispatches)]
+    )
     pieces = [piece for start, stop in bounds for piece in _capped(dispatches[start:stop])]
     signatures = [_signature(piece)[0] for piece in pieces]
     counts = Counter(signatures)
@@ -38,11 +40,11 @@ def cut(dispatches: Sequence[Dispatch]) -> list[Sequence[Dispatch]]:
     return segments
 
 
-def _anchors(forms: Sequence[int]) -> Iterator[int]:
+def _anchors(structural_keys: Sequence[int]) -> Iterator[int]:
     """Places chosen by their surroundings alone, so that a repeated block has the same ones."""
-    ranks = [hash(tuple(forms[at : at + _CONTEXT])) for at in range(len(forms))]
+    ranks = [hash(tuple(structural_keys[at : at + _CONTEXT])) for at in range(len(structural_keys))]
     previous = 0
-    for at in range(SHORTEST, len(forms) - SHORTEST):
+    for at in range(SHORTEST, len(structural_keys) - SHORTEST):
         if at - previous >= SHORTEST and ranks[at] == min(ranks[at - SHORTEST : at + SHORTEST]):
             yield (previous := at)
 
@@ -68,14 +70,17 @@ def _signature(dispatches: Sequence[Dispatch]) -> tuple[Hashable, list[Buffer]]:
     """Equal for segments that differ only in their buffers, which are listed by first use."""
     numbers: dict[Buffer, int] = {}
     signature = tuple(
-        (each.form, *[numbers.setdefault(buffer, len(numbers)) for buffer in each.buffers])
+        (
+            each.structural_key,
+            *[numbers.setdefault(buffer, len(numbers)) for buffer in each.buffers],
+        )
         for each in dispatches
     )
     return signature, list(numbers)
 
 
 @dataclass
-class Function:
+class SegmentFunction:
     """One of a set of equal segments, and each of their calls."""
 
     name: str
@@ -91,7 +96,7 @@ class Function:
         together = defaultdict(list)
         for number, (_, _, start) in enumerate(first):
             moves = (places[number] for _, places in self.calls)
-            together[tuple((kind, span, at - start) for kind, span, at in moves)].append(number)
+            together[tuple((kind, bucket, at - start) for kind, bucket, at in moves)].append(number)
         for moves, numbers in together.items():  # type: ignore[assignment]
             base, size = min(first[number][2] for number in numbers), 0
             for number in numbers:
@@ -99,30 +104,36 @@ class Function:
                 self.places[buffer] = len(self.sizes), offset
                 size = max(size, offset + max(buffer.byte_size, 1))
             self.sizes.append(size)
-            for (segment, _), (kind, span, move) in zip(self.calls, moves, strict=True):
-                segment["arguments"].append((kind, span, base + move, size))
+            for (segment, _), (kind, bucket, move) in zip(self.calls, moves, strict=True):
+                segment["arguments"].append((kind, bucket, base + move, size))
 
 
-class Functions:
+class SegmentFunctions:
     """The distinct segments of a whole brick."""
 
     def __init__(self) -> None:
-        self.origins: dict[str, int] = {}  # numbered in order
-        self._by_signature: dict[Hashable, Function] = {}
+        self.locations: dict[str, int] = {}  # numbered in order
+        self._by_signature: dict[Hashable, SegmentFunction] = {}
 
     def call(self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int]) -> manifest.Segment:
         """Its arguments are filled in by `finish`."""
         signature, buffers = _signature(dispatches)
-        new = Function(f"segment{len(self._by_signature)}", dispatches, buffers)
+        new = SegmentFunction(f"segment{len(self._by_signature)}", dispatches, buffers)
         function = self._by_signature.setdefault(signature, new)
-        named = (next((k.origin for k in kernels([d.step]) if k.origin), "") for d in dispatches)
-        origins = [self.origins.setdefault(origin, len(self.origins)) for origin in named]
-        segment: manifest.Segment = {"function": function.name, "arguments": [], "origins": origins}
+        named = (
+            next((k.location for k in kernels([d.statement]) if k.location), "") for d in dispatches
+        )
+        locations = [self.locations.setdefault(location, len(self.locations)) for location in named]
+        segment: manifest.Segment = {
+            "function": function.name,
+            "arguments": [],
+            "origins": locations,
+        }
         places = [buffer.place or (manifest.ARENA, 0, arena[buffer]) for buffer in buffers]
         function.calls.append((segment, places))
         return segment
 
-    def finish(self) -> list[Function]:
+    def finish(self) -> list[SegmentFunction]:
         for function in self._by_signature.values():
             function.choose_arguments()
         return list(self._by_signature.values())

@@ -1,37 +1,66 @@
 """A brick's segments and their kernels as data, from which any target can be compiled later.
 
 It is compressed JSON. `nodes` lists each object once, after its parts, as its class's name and its
-fields by name. So a later release may add a class, or a field with a default, and rename neither.
+fields by name. A later release may add a class, or a field with a default.
 """
 
 import dataclasses
 import json
 import zlib
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from firebrick.compile.ir import affine, expressions, kernel
-from firebrick.compile.ir.dispatches import Dispatch, Forms
-from firebrick.compile.planning.segments import Function
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
+from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
 ATTACHMENT = f"{RESERVED_PREFIX}kernels"
 
-_CLASSES: dict[str, Any] = {
-    name: each
-    for module in (affine, expressions, kernel)
-    for name, each in vars(module).items()
-    if dataclasses.is_dataclass(each)
+# The name that files give each class, and its fields' names there. Stored names never change.
+_STORED: dict[str, tuple[Any, str]] = {
+    "Affine": (affine.Affine, "offset strides"),
+    "Buffer": (expressions.Buffer, "dtype size place"),
+    "Constant": (expressions.Constant, "value dtype"),
+    "Position": (expressions.Position, "address dtype"),
+    "Load": (expressions.Load, "buffer address indirect"),
+    "Apply": (expressions.Apply, "function operands dtype"),
+    "Result": (expressions.Result, "dtype"),
+    "Store": (kernel.Store, "target value"),
+    "Reduction": (kernel.Reduction, "function extents operand"),
+    "Product": (kernel.Matmul, "extents left right rounding"),
+    "Scatter": (kernel.Scatter, "function"),
+    "Cumulative": (kernel.Cumulative, "function axis"),
+    "Sort": (kernel.Sort, "length keys positions"),
+    "Attention": (
+        kernel.Attention,
+        "queries keys width value_width scale causal query key value bias dropout peak share",
+    ),
+    "AttentionOutput": (kernel.AttentionOutput, "attention output"),
+    "AttentionGradients": (kernel.AttentionGradients, "attention output overlap query key value"),
+    "Rows": (kernel.Rows, "stages local"),
+    "Kernel": (kernel.Kernel, "shape stores core"),
+    "Loop": (kernel.Loop, "count body counter"),
 }
+_NAMES = {kind: name for name, (kind, _) in _STORED.items()}
 
 
-def dumps(segments: Sequence[Function]) -> bytes:
+@cache
+def _fields(name: str) -> dict[str, str]:
+    """From each stored field of a class to the attribute that holds it. They are in one order."""
+    kind, stored = _STORED[name]
+    attributes = [field.name for field in dataclasses.fields(kind) if field.compare]
+    return dict(zip(stored.split(), attributes, strict=True))
+
+
+def dumps(segments: Sequence[SegmentFunction]) -> bytes:
     nodes: list[Any] = []
     numbers: dict[int, int] = {}
-    steps: dict[int, kernel.Step] = {}  # one of each form
+    statements: dict[int, kernel.Statement] = {}  # one of each form
 
     def encode(value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -41,8 +70,9 @@ def dumps(segments: Sequence[Function]) -> bytes:
         if not dataclasses.is_dataclass(value):
             return value.item() if isinstance(value, np.generic) else value
         if id(value) not in numbers:
-            names = [field.name for field in dataclasses.fields(value) if field.compare]
-            nodes.append([type(value).__name__, {n: encode(getattr(value, n)) for n in names}])
+            name = _NAMES[type(value)]
+            fields = {key: encode(getattr(value, own)) for key, own in _fields(name).items()}
+            nodes.append([name, fields])
             numbers[id(value)] = len(nodes) - 1
         return {"node": numbers[id(value)]}
 
@@ -52,7 +82,7 @@ def dumps(segments: Sequence[Function]) -> bytes:
             "sizes": segment.sizes,
             "places": encode(list(segment.places.items())),
             "dispatches": [
-                encode([steps.setdefault(each.form, each.step), each.buffers])
+                encode([statements.setdefault(each.structural_key, each.statement), each.buffers])
                 for each in segment.dispatches
             ],
         }
@@ -61,7 +91,7 @@ def dumps(segments: Sequence[Function]) -> bytes:
     return zlib.compress(json.dumps({"nodes": nodes, "segments": described}).encode())
 
 
-def loads(data: bytes, forms: Forms) -> list[Function]:
+def loads(data: bytes, structural_keys: StructuralKeys) -> list[SegmentFunction]:
     stored = json.loads(zlib.decompress(data))
     nodes: list[Any] = []
 
@@ -73,20 +103,22 @@ def loads(data: bytes, forms: Forms) -> list[Function]:
         return value
 
     for name, fields in stored["nodes"]:
-        known = {field.name for field in dataclasses.fields(_CLASSES.get(name, Function))}
-        if name not in _CLASSES or not known.issuperset(fields):
+        if name not in _STORED or not _fields(name).keys() >= fields.keys():
             raise BrickError(
                 f"This brick's kernels use {name}({', '.join(fields)}), from a later Firebrick. "
                 "Upgrade Firebrick."
             )
-        nodes.append(_CLASSES[name](**{key: decode(value) for key, value in fields.items()}))
+        values = {_fields(name)[key]: decode(value) for key, value in fields.items()}
+        nodes.append(_STORED[name][0](**values))
     segments = []
     for each in stored["segments"]:
-        steps, buffers = zip(*decode(each["dispatches"]), strict=True)
-        pairs = zip(forms.dispatches(steps), buffers, strict=True)
-        dispatches = [Dispatch(own.step, own.form, given) for own, given in pairs]
+        statements, buffers = zip(*decode(each["dispatches"]), strict=True)
+        pairs = zip(structural_keys.dispatches(statements), buffers, strict=True)
+        dispatches = [Dispatch(own.statement, own.structural_key, given) for own, given in pairs]
         places = dict(decode(each["places"]))
         segments.append(
-            Function(each["name"], dispatches, list(places), sizes=each["sizes"], places=places)
+            SegmentFunction(
+                each["name"], dispatches, list(places), sizes=each["sizes"], places=places
+            )
         )
     return segments

@@ -13,19 +13,19 @@ from torch.autograd.graph import _engine_run_backward
 
 from firebrick.export.capture.data_dependent import first_line, guarding_values
 from firebrick.export.capture.side_effects import (
-    check_carryover,
     check_outside,
+    check_side_effects,
     clear_caches_of,
     refuse_taken,
 )
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
 from firebrick.export.ops.autocast import autocasting
 from firebrick.export.overrides.table import traceable
 from firebrick.export.python_state.outside import Outside
 from firebrick.export.pytrees import Arguments, flatten
 from firebrick.export.replica import Change, ModelTensors, Replica
-from firebrick.export.source_location import Origin, OriginFinder, origin_of_error
+from firebrick.export.source_location import SourceLocation, SourceLocator, location_of_error
 from firebrick.export.trace.aliasing import DataAssignments
 from firebrick.export.trace.recorder import Recorder, current_tracer
 from firebrick.export.trace.rng import counter_randomness
@@ -115,14 +115,14 @@ class Capture:
 
 
 @exclusive()
-def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | None:
+def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capture | None:
     """None if tracing had to stop at something that is refused."""
     names, inputs = list(tensors.by_name), call.arguments.tensors()
     signature = Signature(call.arguments.trees, list(call.arguments.leaves))
     differentiated: list[str] = []
     changes: list[Change] = []
     recorders: list[Recorder] = []
-    find_origin, outside, seeded = OriginFinder(tensors.model), Outside(), list[int]()
+    find_location, outside, seeded = SourceLocator(tensors.model), Outside(), list[int]()
 
     def run(*fakes: Tensor) -> list[Any]:
         state = dict(zip(names, fakes, strict=False))
@@ -133,7 +133,7 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
             DataAssignments(leaves),
             replica.active(training=call.training, function=functions) as model,
             traceable(model),
-            guarding_values(refusals, find_origin) as value_of,
+            guarding_values(diagnostics, find_location) as value_of,
             counter_randomness(key, value_of) as draws,
             replica.watched(outside),
         ):
@@ -155,7 +155,7 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         _note_sharing(tensors, replica, state)
         return [*map(torch.as_tensor, results.values()), *gradients, *final.values()]
 
-    before = len(refusals)
+    before = len(diagnostics)
     # torch logs a traceback for an error that it then raises, and that is reported below.
     fake_log = logging.getLogger("torch._subclasses.fake_tensor")
     fake_log.addFilter(quiet := lambda record: not record.exc_info)
@@ -163,19 +163,19 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
         try:
             with torch.inference_mode(False):
-                module = trace(run, [*tensors.by_name.values(), key, *inputs], find_origin)
+                module = trace(run, [*tensors.by_name.values(), key, *inputs], find_location)
         finally:
             for recorder in recorders:
                 clear_caches_of(recorder)
-        if not _check_constants(module, tensors, inputs, refusals):
+        if not _check_constants(module, tensors, inputs, diagnostics):
             return None
         tensors.sharing.trained.update(differentiated)
-        _check_sharing(module, tensors, refusals)
-        refuse_taken(outside.first("stream", "entropy"), refusals)
-        if len(refusals) == before:
-            check_carryover(tensors, call, changes, refusals)
-        if len(refusals) == before:
-            check_outside(tensors, call, outside, seeded, refusals)
+        _check_sharing(module, tensors, diagnostics)
+        refuse_taken(outside.first("stream", "entropy"), diagnostics)
+        if len(diagnostics) == before:
+            check_side_effects(tensors, call, changes, diagnostics)
+        if len(diagnostics) == before:
+            check_outside(tensors, call, outside, seeded, diagnostics)
         changed = [change.name for change in changes]
         module = functional(module)
         if call.scales_loss:
@@ -183,16 +183,16 @@ def capture(tensors: ModelTensors, call: Call, refusals: Refusals) -> Capture | 
         return Capture(module, signature, names, differentiated, changed, bool(outside.uses))
     except Exception as error:
         if taken := outside.first("stream") or outside.first("counter"):
-            refuse_taken(taken, refusals)
+            refuse_taken(taken, diagnostics)
         elif isinstance(error, FirebrickError):
             raise
         elif isinstance(error, NotImplementedError):
-            refusals.add(origin_of_error(error), first_line(error))
+            diagnostics.add(location_of_error(error), first_line(error))
         # After a refusal the trace ran on made-up values, so its error says nothing new.
-        elif len(refusals) == before:
+        elif len(diagnostics) == before:
             raise BuildError(
                 f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
-                f"  at {origin_of_error(error)}"
+                f"  at {location_of_error(error)}"
             ) from error
     finally:
         fake_log.removeFilter(quiet)
@@ -217,13 +217,13 @@ def _note_sharing(tensors: ModelTensors, replica: Replica, first: Mapping[str, T
     tensors.sharing.held |= replica.held
 
 
-def _check_sharing(module: fx.GraphModule, tensors: ModelTensors, refusals: Refusals) -> None:
+def _check_sharing(module: fx.GraphModule, tensors: ModelTensors, diagnostics: Diagnostics) -> None:
     names = dict(zip(placeholders(module.graph), tensors.by_name, strict=False))
     bases = (view_base(each) for node in module.graph.nodes for each in written_arguments(node))
     tensors.sharing.written.update(names[base] for base in bases if base in names)
     for problem, *involved in tensors.sharing.problems():
         keys = (tensors.keys_of(name)[0] if name in tensors.by_name else name for name in involved)
-        refusals.add(Origin(), problem.format(*keys))
+        diagnostics.add(SourceLocation(), problem.format(*keys))
 
 
 def _check_same_type(name: str, old: Tensor, new: Any) -> None:
@@ -242,7 +242,7 @@ def _check_constants(
     module: fx.GraphModule,
     tensors: ModelTensors,
     inputs: Sequence[Tensor],
-    refusals: Refusals,
+    diagnostics: Diagnostics,
 ) -> bool:
     """Tensors from outside the state are frozen into the brick, which is wrong if they vary.
 
@@ -262,12 +262,12 @@ def _check_constants(
         if t.numel() and not t.is_meta
     }
     for node in module.graph.nodes:
-        origin: Origin = node.meta.get("origin", Origin()).of("")
+        location: SourceLocation = node.meta.get("location", SourceLocation()).of("")
         if node.op == "get_attr" and node.users:
             constant = operator.attrgetter(node.target)(module)
             if isinstance(constant, FakeTensor):
-                refusals.add(
-                    origin,
+                diagnostics.add(
+                    location,
                     "it uses a tensor that was kept from the body of a scan, or from an earlier "
                     "call. Return it in the carry or in y, or run the model before building.",
                 )
@@ -275,7 +275,9 @@ def _check_constants(
             if isinstance(constant, Tensor) and (
                 reason := by_memory.get(constant.untyped_storage().data_ptr())
             ):
-                refusals.add(origin, reason)
+                diagnostics.add(location, reason)
         if any(view_base(written).op == "get_attr" for written in written_arguments(node)):
-            refusals.add(origin, f"it changes a tensor that is not part of the state. {advice}")
+            diagnostics.add(
+                location, f"it changes a tensor that is not part of the state. {advice}"
+            )
     return True

@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export.decompositions.table import decompositions_for, is_overridden
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.ops import primitives
 from firebrick.export.overrides.table import caller
-from firebrick.export.source_location import Origin, is_model_code
+from firebrick.export.source_location import SourceLocation, is_model_code
 from firebrick.export.trace.recorder import current_tracer, op_name
 from firebrick.export.trace.scalar_indices import ScalarIndices
 from firebrick.export.trace.tracer import written_arguments
@@ -54,10 +54,10 @@ _VALIDATIONS = {aten._is_all_true.default: True, aten._is_any_true.default: Fals
 
 @contextmanager
 def guarding_values(
-    refusals: Refusals, find_origin: Callable[[], Origin]
+    diagnostics: Diagnostics, find_location: Callable[[], SourceLocation]
 ) -> Iterator[Callable[[Tensor], Tensor | None]]:
     """Yields a function that gives a tensor's values, if they are fixed."""
-    guard = _ValueGuard(refusals, find_origin)
+    guard = _ValueGuard(diagnostics, find_location)
     indices = ScalarIndices(lambda index: guard.value_of(index) is not None)
     with guard, _FunctionGuard(guard), indices:
         yield guard.value_of
@@ -102,9 +102,11 @@ class _FunctionGuard(TorchFunctionMode):
 class _ValueGuard(TorchDispatchMode):
     """Supplies values that are fixed. Refuses the rest, but goes on, to find other refusals."""
 
-    def __init__(self, refusals: Refusals, find_origin: Callable[[], Origin]) -> None:
+    def __init__(
+        self, diagnostics: Diagnostics, find_location: Callable[[], SourceLocation]
+    ) -> None:
         super().__init__()
-        self._refusals, self._find_origin = refusals, find_origin
+        self._diagnostics, self._find_location = diagnostics, find_location
         self._known: dict[fx.Node, Any] = {}
         self._visited: set[fx.Node] = set()
 
@@ -157,7 +159,7 @@ class _ValueGuard(TorchDispatchMode):
 
     def made_up(self, op: Any, args: Any, kwargs: Any, reason: str, name: str) -> Any:
         """Refuses `op`, and gives a result with which the trace can go on."""
-        self._refusals.add(replace(self._find_origin(), op=name), reason)
+        self._diagnostics.add(replace(self._find_location(), op=name), reason)
         for tensor in _tensors((args, kwargs)):
             # Or what led up to it would be dead code, and its own refusals would go unseen.
             aten._assert_async.msg((tensor == tensor).all(), "unreachable")
@@ -168,7 +170,7 @@ class _ValueGuard(TorchDispatchMode):
     def _stop_at_sparse(self, op: Any) -> NoReturn:
         """No made-up value could stand for its result."""
         reason = "this op is not supported for sparse tensors"
-        self._refusals.add(self._find_origin().of(op_name(op)), reason)
+        self._diagnostics.add(self._find_location().of(op_name(op)), reason)
         raise RuntimeError(reason)
 
     def _data_dependent(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -19,13 +19,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from firebrick.export.capture.out_of_core import for_eager, stand_in, streaming, values_of
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.python_state.outside import Outside, Use
 from firebrick.export.python_state.snapshot import Place
 from firebrick.export.python_state.unknowns import Lengths, make_unknown
 from firebrick.export.pytrees import flatten
 from firebrick.export.replica import Change, ModelTensors, Replica
-from firebrick.export.source_location import Origin, is_model_code
+from firebrick.export.source_location import SourceLocation, is_model_code
 from firebrick.export.tensors.deferred import DeferredTensor, digest_of
 from firebrick.export.tensors.lazy import LazyTensor
 from firebrick.export.trace.fake_cache import is_fake
@@ -40,21 +40,27 @@ if TYPE_CHECKING:
 _DELAYS = (71.3, 3.6e5 + 0.7, 3.3e8 + 0.1)
 
 
-def refuse_taken(use: Use | None, refusals: Refusals) -> None:
+def refuse_taken(use: Use | None, diagnostics: Diagnostics) -> None:
     """The call has taken a value that would be another one next time."""
     if use and use.kind == "entropy":
         reason = f"the call draws from {use.name}, which a brick would do only once."
-        refusals.add(use.origin, f"{reason} Draw with torch's own functions, or give it a seed.")
+        diagnostics.add(
+            use.location, f"{reason} Draw with torch's own functions, or give it a seed."
+        )
     elif use:
-        refusals.add(
-            use.origin,
+        diagnostics.add(
+            use.location,
             f"the call depends on what it takes from {use.name}, and a brick would keep the first "
             "value for ever. Make that value an input, or count in a buffer.",
         )
 
 
 def check_outside(
-    tensors: ModelTensors, call: "Call", outside: Outside, seeded: list[int], refusals: Refusals
+    tensors: ModelTensors,
+    call: "Call",
+    outside: Outside,
+    seeded: list[int],
+    diagnostics: Diagnostics,
 ) -> None:
     """A call may time itself, and draw from a seed of its own, if its results stay the same.
 
@@ -66,13 +72,15 @@ def check_outside(
     # A trace draws once for a loop's body or for all private examples, and eager for each.
     if not set(again) <= set(seeded):
         reason = "the call draws from a torch.Generator whose state differs from call to call."
-        refusals.add(Origin(), f"{reason} Draw without generator=, or seed it in the call.")
+        diagnostics.add(
+            SourceLocation(), f"{reason} Draw without generator=, or seed it in the call."
+        )
     elif clock and any(_differs(expected, _fresh(tensors), call, delay=d) for d in _DELAYS):
-        refuse_taken(clock, refusals)
+        refuse_taken(clock, diagnostics)
 
 
-def check_carryover(
-    tensors: ModelTensors, call: "Call", changes: list[Change], refusals: Refusals
+def check_side_effects(
+    tensors: ModelTensors, call: "Call", changes: list[Change], diagnostics: Diagnostics
 ) -> None:
     """Tries `call` after, and before, itself and every call that was captured earlier."""
     pairs = [(writer, call) for writer in tensors.python_writers.values()]
@@ -84,7 +92,7 @@ def check_carryover(
     tensors.captured.append(call)
     for writer, reader in pairs:
         if culprits := _culprits(tensors, writer, reader):
-            refusals.add(_line_of(culprits[0], tensors, writer), _reason(culprits))
+            diagnostics.add(_line_of(culprits[0], tensors, writer), _reason(culprits))
             return
 
 
@@ -243,11 +251,11 @@ def _varied(leaf: Tensor) -> Tensor:
     return leaf.flatten().roll(1).reshape(leaf.shape)
 
 
-def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> Origin:
+def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> SourceLocation:
     """Steps through the model's code until it has made the change."""
-    replica, found = _fresh(tensors), list[Origin]()
+    replica, found = _fresh(tensors), list[SourceLocation]()
     watched: list[Place] = []
-    running: list[Origin] = []  # the current line of each of the model's frames
+    running: list[SourceLocation] = []  # the current line of each of the model's frames
 
     def step(frame: FrameType, event: str, _: Any) -> Any:
         if found or not is_model_code(frame.f_code.co_filename):
@@ -258,7 +266,7 @@ def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> Origin:
         if event != "call":
             running.pop()
         if event != "return":
-            running.append(Origin(frame.f_code.co_filename, frame.f_lineno))
+            running.append(SourceLocation(frame.f_code.co_filename, frame.f_lineno))
         return step
 
     def watch() -> AbstractContextManager[None]:
@@ -272,7 +280,7 @@ def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> Origin:
             _run(replica, call, context=watch)
     finally:
         sys.settrace(tracer)
-    return found[0] if found else Origin()
+    return found[0] if found else SourceLocation()
 
 
 def clear_caches_of(finished: Recorder) -> None:

@@ -15,7 +15,7 @@ from firebrick.export.capture.capture import Call
 from firebrick.export.pytrees import Arguments, flatten, refill
 from firebrick.export.recipe import Objective, examples_of
 from firebrick.export.replica import ModelTensors, active_tensors
-from firebrick.export.source_location import OriginFinder
+from firebrick.export.source_location import SourceLocator
 from firebrick.export.tensors.lazy import plain_torch
 from firebrick.export.trace.fake_cache import is_fake
 from firebrick.export.trace.rng import current_draws
@@ -130,14 +130,14 @@ def _keeping_buffers(model: nn.Module) -> Callable[[], None]:
 def _without_batch_statistics(
     function: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
-    with _NoBatchStatistics(OriginFinder(model)):
+    with _NoBatchStatistics(SourceLocator(model)):
         return function(model, *args, **kwargs)
 
 
 class _NoBatchStatistics(TorchFunctionMode):
-    def __init__(self, find_origin: OriginFinder) -> None:
+    def __init__(self, find_location: SourceLocator) -> None:
         super().__init__()
-        self._find_origin = find_origin
+        self._find_location = find_location
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -147,6 +147,6 @@ class _NoBatchStatistics(TorchFunctionMode):
             raise UnsupportedError(
                 "BatchNorm cannot be trained with privacy: it mixes the examples of a batch, so "
                 "clipping an example's gradient does not bound its influence. Use GroupNorm or "
-                f"LayerNorm, or keep it in eval mode.\n  at {self._find_origin()}"
+                f"LayerNorm, or keep it in eval mode.\n  at {self._find_location()}"
             )
         return function(*args, **kwargs)

@@ -18,7 +18,7 @@ from torch import Tensor, fx, nn
 from firebrick.export.capture.capture import Capture
 from firebrick.export.dp_sgd.vmap import is_among
 from firebrick.export.replica import ModelTensors
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import describe
@@ -41,12 +41,12 @@ class _Sources(NamedTuple):
 
 def refuse_data_sets(captured: Capture, tensors: ModelTensors) -> None:
     """For each call of a recipe that has a private objective."""
-    for name, origin in _Finder(captured, tensors).data_sets():
+    for name, location in _Finder(captured, tensors).data_sets():
         raise BuildError(
             f"With privacy, a call cannot use {name}: it looks like a data set, and the brick "
             "would hold all of it, with no noise. Pass each example's values as arguments. If it "
             "is public, make it a frozen weight: nn.Parameter(tensor, requires_grad=False).\n"
-            f"  at {origin}"
+            f"  at {location}"
         )
 
 
@@ -62,11 +62,11 @@ class _Finder:
             if isinstance(value, Tensor) and node.users:
                 self._values[node] = value
 
-    def data_sets(self) -> Iterator[tuple[str, Origin]]:
+    def data_sets(self) -> Iterator[tuple[str, SourceLocation]]:
         yield from self._looked_up()
         yield from self._loose()
 
-    def _looked_up(self) -> Iterator[tuple[str, Origin]]:
+    def _looked_up(self) -> Iterator[tuple[str, SourceLocation]]:
         sources: dict[fx.Node, _Sources] = {}
         for node in self._graph.nodes:
             sources[node] = self._sources_of(node, sources)
@@ -82,9 +82,9 @@ class _Finder:
             for each in sorted(sources[table].tables if any(x.numbers for x in found) else ()):
                 is_suspect = self._are_many(rows) or self._is_only_data(each)
                 if is_suspect and self._may_be_data(self._values[each]):
-                    yield self._describe(each), _origin(node)
+                    yield self._describe(each), _location(node)
 
-    def _loose(self) -> Iterator[tuple[str, Origin]]:
+    def _loose(self) -> Iterator[tuple[str, SourceLocation]]:
         """Constants with an axis that nothing explains. Many of one shape are such an axis too."""
         constants = {node: value for node, value in self._values.items() if node.op == "get_attr"}
         alike = Counter({value.data_ptr(): value.shape for value in constants.values()}.values())
@@ -93,7 +93,7 @@ class _Finder:
             sizes = {*value.shape, alike[value.shape] if value.numel() > 1 else 1} - known
             is_long = any(map(self._are_many, sizes))
             if is_long and _memory(value) not in self._owners and not _is_curve(value):
-                yield self._describe(node), _origin(next(iter(node.users)))
+                yield self._describe(node), _location(next(iter(node.users)))
 
     def _sources_of(self, node: fx.Node, sources: Mapping[fx.Node, _Sources]) -> _Sources:
         if node in self._values:
@@ -153,8 +153,8 @@ def _are_numbers(argument: fx.Node) -> bool:
     return math.prod(argument.meta["val"].shape[1:]) <= MOST_NUMBERS
 
 
-def _origin(node: fx.Node) -> Origin:
-    return node.meta.get("origin", Origin())
+def _location(node: fx.Node) -> SourceLocation:
+    return node.meta.get("location", SourceLocation())
 
 
 def _memory(tensor: Tensor) -> int:

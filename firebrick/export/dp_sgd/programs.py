@@ -17,7 +17,7 @@ from firebrick.export.microbatch import Split, piece_counts
 from firebrick.export.ops import primitives
 from firebrick.export.program import FlatProgram
 from firebrick.export.pytrees import Arguments
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.training.dp_sgd import SECRET_WORDS, Controls
@@ -25,7 +25,10 @@ from firebrick.runtime.training.dp_sgd import SECRET_WORDS, Controls
 Export = Callable[[Call], FlatProgram | None]
 Flatten = Callable[[Capture], FlatProgram | None]
 
-_CLIPPING, _NOISE = Origin(module="the examples' clipping"), Origin(module="the privacy noise")
+_CLIPPING, _NOISE = (
+    SourceLocation(module="the examples' clipping"),
+    SourceLocation(module="the privacy noise"),
+)
 _RADIUS_BITS = 31  # so the tails reach 6.6 deviations
 
 
@@ -73,11 +76,11 @@ class _Batch:
             inputs, names = [torch.tensor(0), *inputs], ["the piece's number", *names]
         examples = [*self._state.values(), one.key.meta["val"], *inputs]
         try:
-            traced = tracer.trace(self._run, examples, lambda: self._rows.origin)
+            traced = tracer.trace(self._run, examples, lambda: self._rows.location)
         except (RuntimeError, NotImplementedError) as error:
             raise UnsupportedError(
                 f"privacy cannot take this op for each example: {first_line(error)}\n"
-                f"  at {self._rows.origin}"
+                f"  at {self._rows.location}"
             ) from error
         module = tracer.functional(traced)
         signature = replace(one.signature, input_names=names)
@@ -111,15 +114,15 @@ class _Batch:
         losses, *aux = (rows.of(values[node]) for node in one.outputs)
         loss = torch.where(absent, 0, losses).sum() * (controls.loss_factor * self._pieces)
         factor = controls.gradient_factor * self._pieces
-        rows.origin = _CLIPPING
+        rows.location = _CLIPPING
         each = [Gradients(node, values, rows) for node in one.gradients.values()]
         weights = _clipping(each, controls.limit, absent) * factor
         streams = primitives.random_bits(secret[1:3], 0, torch.arange(len(each)))
         gradients = []
         for gradient, stream in zip(each, streams.unbind(), strict=True):
-            rows.origin = _CLIPPING
+            rows.location = _CLIPPING
             total = gradient.weighted_sum(weights)
-            rows.origin = _NOISE
+            rows.location = _NOISE
             # Computed later, this scalar would keep the random bits from fusing with their use.
             spread = (deviation * factor).to(total.dtype).expand(total.shape)
             gradients.append(total + spread * normal(stream, secret[3], total.shape, total.dtype))

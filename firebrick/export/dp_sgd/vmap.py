@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from firebrick.export.loops import primitive as loop
 from firebrick.export.loops.body_codec import decode, encode
 from firebrick.export.ops import attention, autocast, primitives
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -47,7 +47,7 @@ def is_among(op: Any, ops: Any) -> bool:
 
 class Rows:
     def __init__(self, count: int) -> None:
-        self.count, self.origin = count, Origin()
+        self.count, self.location = count, SourceLocation()
         self.absent: Tensor | None = None  # rows whose checks do not count
 
     def run(self, graph: fx.Graph, sources: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
@@ -55,7 +55,7 @@ class Rows:
         values = dict(sources)
         for node in graph.nodes:
             if node.op == "call_function":
-                self.origin = node.meta.get("origin", self.origin)
+                self.location = node.meta.get("location", self.location)
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self._applied(node.target, node.meta["val"], args, dict(kwargs))
         return values
@@ -179,7 +179,7 @@ def _loop(rows: Rows, out: Any, body: str, carry: Any, xs: Any, closed: Any, *op
             rows.of(node.meta["val"]) if isinstance(value, Each) else node.meta["val"]
             for node, value in inputs.items()
         ]
-        new = tracer.trace(turn, examples, lambda: inner.origin).graph
+        new = tracer.trace(turn, examples, lambda: inner.location).graph
     calls = [node for node in new.nodes if node.op == "call_function"]
     results = loop.scan(
         encode(tracer.placeholders(new), calls, tracer.outputs(new)),

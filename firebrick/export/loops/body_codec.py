@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 
 _GETITEM = "getitem"
 
@@ -35,7 +35,7 @@ def encode(
                 return {"$node": numbers[aliases.get(value, value)]}
             case Tensor():
                 return {"$tensor": [value.shape, value.stride(), value.dtype]}
-            case Origin():
+            case SourceLocation():
                 return {"$origin": asdict(value)}
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return {"$torch": str(value).removeprefix("torch.")}
@@ -49,7 +49,7 @@ def encode(
                 return _GETITEM
         raise NotImplementedError(f"the body of a scan cannot hold a {type(value).__name__}")
 
-    steps = [(n.target, n.args, n.kwargs, n.meta["val"], n.meta["origin"]) for n in calls]
+    steps = [(n.target, n.args, n.kwargs, n.meta["val"], n.meta["location"]) for n in calls]
     return json.dumps([[node.meta["val"] for node in inputs], steps, results], default=plain)
 
 
@@ -67,7 +67,7 @@ def decode(text: str) -> fx.GraphModule:
             case {"$tensor": [shape, strides, dtype]}:
                 return torch.empty_strided(shape, strides, dtype=rich(dtype), device="meta")
             case {"$origin": fields}:
-                return Origin(**fields)
+                return SourceLocation(**fields)
             case {"$torch": name}:
                 return getattr(torch, name)
             case {"$device": name}:
@@ -82,10 +82,10 @@ def decode(text: str) -> fx.GraphModule:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         for example in rich(inputs):
             nodes.append(graph.placeholder(f"input{len(nodes)}"))
-            nodes[-1].meta.update(val=example, origin=Origin())
-        for name, args, kwargs, example, origin in map(rich, steps):
+            nodes[-1].meta.update(val=example, location=SourceLocation())
+        for name, args, kwargs, example, location in map(rich, steps):
             op = operator.getitem if name == _GETITEM else operator.attrgetter(name)(torch.ops)
             nodes.append(graph.call_function(op, tuple(args), kwargs))
-            nodes[-1].meta.update(val=example, origin=origin)
+            nodes[-1].meta.update(val=example, location=location)
     graph.output(rich(results))
     return fx.GraphModule(torch.nn.Module(), graph)

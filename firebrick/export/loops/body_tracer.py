@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from firebrick.export.loops import primitive
 from firebrick.export.loops.body_codec import encode
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.recorder import Recorder, current_tracer, is_tracing
 from firebrick.export.trace.tracer import view_base, written_arguments
 
@@ -39,17 +39,17 @@ def is_recording() -> bool:
     return is_tracing() and not (torch._C._are_functorch_transforms_active() or is_forward)
 
 
-class Turn:
+class Iteration:
     """Maps `carry` and `x` to `new_carry` and `y`. It may use the values of its `parent`."""
 
-    def __init__(self, parent: "Turn | None" = None) -> None:
+    def __init__(self, parent: "Iteration | None" = None) -> None:
         self.carry: list[Tensor] = []
         self.x: list[Tensor] = []
         self.new_carry: list[Tensor] = []
         self.y: list[Tensor] = []
         self.closed: dict[int, tuple[Tensor, Tensor]] = dict(parent.closed) if parent else {}
         """By id, the tensors from outside that need gradients, and the leaves that replace them."""
-        self._recorder = Recorder(current_tracer()._find_origin)
+        self._recorder = Recorder(current_tracer()._find_location)
         self._recorders: list[Recorder] = [*(parent._recorders if parent else []), self._recorder]
         self._copies: dict[int, Tensor] = dict(parent._copies) if parent else {}
 
@@ -212,16 +212,16 @@ def _pairs_like(z: Tensor) -> Tensor:
 
 def _call(graph: fx.Graph, op: Any, argument: fx.Node, example: Tensor) -> fx.Node:
     node = graph.call_function(op, (argument,))
-    node.meta.update(val=example, origin=Origin())
+    node.meta.update(val=example, location=SourceLocation())
     return node
 
 
-class _OpenTurns(threading.local):
+class _OpenIterations(threading.local):
     def __init__(self) -> None:
-        self.turns: list[Turn] = []
+        self.turns: list[Iteration] = []
 
 
-_open = _OpenTurns()
+_open = _OpenIterations()
 
 
 def _through_turns(value: Any) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.loops.body_tracer import Turn
+from firebrick.export.loops.body_tracer import Iteration
 
 
 def repeat(
-    turn: Turn, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
+    turn: Iteration, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """The last carry and the stacked ys."""
     inputs = [*carry, *xs, *(outside for outside, _ in turn.closed.values())]
@@ -28,7 +28,7 @@ def repeat(
 class _Flow:
     """Which of a turn's inputs and results depend on each other, over any number of turns."""
 
-    def __init__(self, turn: Turn, needs_gradient: Sequence[bool]) -> None:
+    def __init__(self, turn: Iteration, needs_gradient: Sequence[bool]) -> None:
         self.inputs = [*turn.carry, *turn.x, *(leaf for _, leaf in turn.closed.values())]
         self.results = [*turn.new_carry, *turn.y]
         self._carried = range(len(turn.carry))
@@ -53,7 +53,7 @@ class _Flow:
 
 class _Repeat(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, turn: Turn, length: int, reverse: bool, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, turn: Iteration, length: int, reverse: bool, *inputs: Tensor) -> Any:
         count = len(turn.carry)
         carry, xs = inputs[:count], inputs[count : count + len(turn.x)]
         ctx.turn, ctx.length, ctx.reverse = turn, length, reverse
@@ -78,7 +78,7 @@ class _Repeat(torch.autograd.Function):
         if not wanted:
             return (None,) * (3 + len(flow.inputs))
 
-        turn = Turn(forward)
+        turn = Iteration(forward)
         incoming = {n: turn.input(flow.results[n].shape, flow.results[n].dtype) for n in carried}
         incoming |= {n: turn.input(flow.results[n].shape, flow.results[n].dtype) for n in ys}
         totals = {n: turn.input(flow.inputs[n].shape, flow.inputs[n].dtype) for n in summed}

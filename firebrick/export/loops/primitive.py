@@ -8,9 +8,9 @@ from torch import Tensor, fx
 
 from firebrick.export.loops.body_codec import decode, encode
 from firebrick.export.ops.primitives import primitive
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.tracer import (
-    _OriginKeeper,
+    _LocationKeeper,
     functional,
     outputs,
     placeholders,
@@ -66,7 +66,7 @@ def _result_types(
 
 
 def expanded_arguments(
-    args: Sequence[Any], origin: Origin, inner: Any, constant: Callable[[Tensor], fx.Node]
+    args: Sequence[Any], location: SourceLocation, inner: Any, constant: Callable[[Tensor], fx.Node]
 ) -> tuple[Any, ...]:
     """A scan's arguments, with its body rewritten by the empty Expansion `inner`.
 
@@ -75,9 +75,9 @@ def expanded_arguments(
     body, carry, xs, closed, *options = args
     source = _functional(decode(body))
     # What a decomposition does in a loop is blamed on the op that it decomposes.
-    has_lines = any(node.meta.get("origin", Origin()).file for node in source.graph.nodes)
+    has_lines = any(node.meta.get("location", SourceLocation()).file for node in source.graph.nodes)
     inputs = [inner.placeholder(node.meta["val"]) for node in placeholders(source.graph)]
-    inner.finish(inner.inline(source, inputs, None if has_lines else origin))
+    inner.finish(inner.inline(source, inputs, None if has_lines else location))
     constants = {node: tensor for node, tensor in inner.constants.items() if node.users}
     calls = [node for node in inner.graph.nodes if node.op == "call_function"]
     body = encode([*inputs, *constants], calls, outputs(inner.graph))
@@ -89,9 +89,9 @@ def _functional(body: fx.GraphModule) -> fx.GraphModule:
     examples = [node.meta["val"] for node in placeholders(body.graph)]
     if not any(map(written_arguments, body.graph.nodes)):
         return body
-    runner = _OriginKeeper(body)
+    runner = _LocationKeeper(body)
 
     def run(*inputs: Tensor) -> Any:
         return runner.run(*map(_laid_out, inputs, examples), enable_io_processing=False)
 
-    return functional(trace(run, examples, lambda: runner.origin))
+    return functional(trace(run, examples, lambda: runner.location))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
-from firebrick.export.loops.body_tracer import Turn, is_recording
+from firebrick.export.loops.body_tracer import Iteration, is_recording
 from firebrick.export.loops.gradients import repeat
 from firebrick.export.ops.autocast import is_half
 from firebrick.export.trace.rng import Draws, current_draws
@@ -97,7 +97,7 @@ def _scan(
 def _traced_loop(
     step: Step, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    turn = Turn()
+    turn = Iteration()
     turn.carry = [turn.input(each.shape, each.dtype) for each in carry]
     turn.x = [turn.input(each.shape[1:], each.dtype) for each in xs]
     with turn.recording(), turn.isolated():

@@ -81,31 +81,31 @@ def attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also gives each query's peak and share: its weights are exp(score - peak) * share."""
     scores = _scores(query, key, mask, causal, scale)
-    peak = scores.amax(-1, keepdim=True)
-    peak = peak.masked_fill(peak == -math.inf, 0)
-    total = (scores - peak).exp().sum(-1, keepdim=True)
+    row_max = scores.amax(-1, keepdim=True)
+    row_max = row_max.masked_fill(row_max == -math.inf, 0)
+    total = (scores - row_max).exp().sum(-1, keepdim=True)
     output = plain(query, key, value, mask, kept, dropout, causal, scale)
-    return output.contiguous(), peak, torch.where(total == 0, 0, 1 / total)
+    return output.contiguous(), row_max, torch.where(total == 0, 0, 1 / total)
 
 
 @primitive(
     "(Tensor output, Tensor peak, Tensor share, Tensor gradient, Tensor query, Tensor key, "
     f"Tensor value, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
 )
-def attention_gradients(output: Tensor, peak: Tensor, share: Tensor, *args: Any) -> Any:
+def attention_gradients(output: Tensor, row_max: Tensor, reciprocal_sum: Tensor, *args: Any) -> Any:
     return tuple(gradient.contiguous() for gradient in _plain_gradients(*args))
 
 
 @torch.library.register_fake(attention)
 def _output_types(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Any:
     rows, wide = query.shape[:-1], torch.promote_types(query.dtype, torch.float32)
-    peak, share = (query.new_empty(*rows, 1, dtype=wide) for _ in range(2))
-    return query.new_empty(*rows, value.shape[-1]), peak, share
+    row_max, reciprocal_sum = (query.new_empty(*rows, 1, dtype=wide) for _ in range(2))
+    return query.new_empty(*rows, value.shape[-1]), row_max, reciprocal_sum
 
 
 @torch.library.register_fake(attention_gradients)
 def _gradient_types(
-    output: Tensor, peak: Tensor, share: Tensor, gradient: Tensor, *args: Any
+    output: Tensor, row_max: Tensor, reciprocal_sum: Tensor, gradient: Tensor, *args: Any
 ) -> Any:
     return tuple(x.new_empty(x.shape) for x in args[:3])
 
@@ -122,12 +122,12 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        output, peak, share, *operands = ctx.saved_tensors
+        output, row_max, reciprocal_sum, *operands = ctx.saved_tensors
         args: Any = gradient, *operands, *ctx.numbers
         # These gradients may be differentiated in turn, or batched by vmap.
         if torch.is_grad_enabled() or _is_batched(gradient):
             return *_plain_gradients(*args), *[None] * 5
-        return *attention_gradients(output, peak, share, *args), *[None] * 5
+        return *attention_gradients(output, row_max, reciprocal_sum, *args), *[None] * 5
 
 
 def _is_batched(x: Tensor) -> bool:

@@ -16,7 +16,7 @@ from firebrick.export.ops.primitives import primitive
 aten, prims = torch.ops.aten, torch.ops.prims
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-HALVES = tuple(PRECISIONS.values())
+FLOATS_16_BIT = tuple(PRECISIONS.values())
 _CASTS = {aten._to_copy.default, aten.copy.default, prims.convert_element_type.default}
 # How many of its first arguments an op compares, with each other or with infinity.
 _COMPARED: dict[Any, int] = dict.fromkeys(
@@ -37,7 +37,7 @@ def may_round(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def is_half(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in HALVES
+    return isinstance(value, Tensor) and value.dtype in FLOATS_16_BIT
 
 
 def rounding_after(node: fx.Node) -> Any:
@@ -57,7 +57,7 @@ def compared_as(node: fx.Node) -> list[torch.dtype]:
     if not any(map(is_half, operands)):
         return []
     dtype = torch.result_type(operands[0], operands[-1])
-    return [dtype] * count if dtype in HALVES else []
+    return [dtype] * count if dtype in FLOATS_16_BIT else []
 
 
 def needs_bits(node: fx.Node) -> bool:
@@ -85,7 +85,7 @@ def wide_arguments(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return args[:1], {"posinf": most, "neginf": -most} | chosen
 
     def wide(value: Any) -> Any:
-        return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+        return torch.float32 if isinstance(value, torch.dtype) and value in FLOATS_16_BIT else value
 
     return tuple(map(wide, args)), {key: wide(value) for key, value in kwargs.items()}
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.modules.transformer import _detect_is_causal_mask
 
 from firebrick.export.ops import attention
-from firebrick.export.overrides.table import caller, substitutes
+from firebrick.export.overrides.table import caller, overrides
 
 MAX_WIDTH = 512  # of a head, whose queries the kernel keeps on its stack
 
 
-@substitutes(F.scaled_dot_product_attention)
+@overrides(F.scaled_dot_product_attention)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -96,7 +96,7 @@ def _expands(shape: Sequence[int], whole: Sequence[int]) -> bool:
     return len(shape) <= len(whole) and all(size in (1, full) for size, full in pairs)
 
 
-@substitutes(Tensor.__bool__)
+@overrides(Tensor.__bool__)
 def _truth(tensor: Tensor) -> bool:
     """A mask that is not known to be causal is applied as it is, with the same result."""
     return caller() is not _detect_is_causal_mask.__code__ and bool(tensor)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.ops.autocast import in_float32
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 
 
-@substitutes(F.cross_entropy)
+@overrides(F.cross_entropy)
 @in_float32
 def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any

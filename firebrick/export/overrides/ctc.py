@@ -14,7 +14,7 @@ from torch.nn import _reduction
 
 from firebrick.export.loops.scan import scan_without_draws
 from firebrick.export.ops.autocast import in_float32
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 from firebrick.runtime.manifest import describe
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ _NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
 Lengths = Tensor | Sequence[int] | int
 
 
-@substitutes(*_FUNCTIONS)
+@overrides(*_FUNCTIONS)
 @in_float32
 def _ctc_loss(
     log_probs: Tensor,

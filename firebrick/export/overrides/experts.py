@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 
 
-@substitutes(torch._grouped_mm)
+@overrides(torch._grouped_mm)
 def _grouped_mm(
     rows: Tensor,
     weights: Tensor,

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, linalg
 
 from firebrick.export.ops.autocast import in_float32
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 
 
-@substitutes(linalg.lstsq)
+@overrides(linalg.lstsq)
 @in_float32
 def _least_squares(
     input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None

@@ -12,7 +12,7 @@ from firebrick.export.overrides.rnn import cells
 from firebrick.export.overrides.rnn.cells import Cell, Tensors
 from firebrick.export.overrides.rnn.layers import Weights, run_layer
 from firebrick.export.overrides.rnn.packing import BatchSizes, Data, packed_dropout, refuse_packed
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 
 aten = torch.ops.aten
 _check = aten._assert_async.msg
@@ -87,15 +87,15 @@ def _one_step(
     return new[0] if isinstance(state, Tensor) else tuple(new)
 
 
-substitutes(torch.lstm, aten.lstm.input)(partial(_recurrent, cells.LSTM))
-substitutes(torch.gru, aten.gru.input)(partial(_recurrent, cells.GRU))
-substitutes(torch.rnn_tanh, aten.rnn_tanh.input)(partial(_recurrent, cells.TANH))
-substitutes(torch.rnn_relu, aten.rnn_relu.input)(partial(_recurrent, cells.RELU))
-substitutes(torch.lstm_cell)(partial(_one_step, cells.LSTM))
-substitutes(torch.gru_cell)(partial(_one_step, cells.GRU))
+overrides(torch.lstm, aten.lstm.input)(partial(_recurrent, cells.LSTM))
+overrides(torch.gru, aten.gru.input)(partial(_recurrent, cells.GRU))
+overrides(torch.rnn_tanh, aten.rnn_tanh.input)(partial(_recurrent, cells.TANH))
+overrides(torch.rnn_relu, aten.rnn_relu.input)(partial(_recurrent, cells.RELU))
+overrides(torch.lstm_cell)(partial(_one_step, cells.LSTM))
+overrides(torch.gru_cell)(partial(_one_step, cells.GRU))
 
 
-@substitutes(torch._pack_padded_sequence)
+@overrides(torch._pack_padded_sequence)
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Data, BatchSizes]:
     x = x.transpose(0, 1) if batch_first else x
     if lengths.shape != x.shape[1:2]:
@@ -108,7 +108,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Data, BatchSiz
     return Data(_padded_with(x, valid, 0)), BatchSizes(valid)
 
 
-@substitutes(torch._pad_packed_sequence)
+@overrides(torch._pad_packed_sequence)
 def _pad(
     data: Any, sizes: Any, batch_first: bool, value: float, total: int
 ) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch._dispatch.python import no_python_dispatcher
 
 from firebrick.export.decompositions.resizing import FILTERS, NEAREST
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 
 
 def _as_in_eager(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -18,5 +18,5 @@ def _as_in_eager(function: Any, *args: Any, **kwargs: Any) -> Any:
 for _name in NEAREST + FILTERS:
     _op = getattr(torch.ops.aten, _name)
     for _function in getattr(torch._C._nn, _name), _op, _op.default, _op.vec:
-        substitutes(_function)(partial(_as_in_eager, _function))
-substitutes(torch.nn.functional.interpolate)(partial(_as_in_eager, torch.nn.functional.interpolate))
+        overrides(_function)(partial(_as_in_eager, _function))
+overrides(torch.nn.functional.interpolate)(partial(_as_in_eager, torch.nn.functional.interpolate))

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.decompositions.selection import listed
-from firebrick.export.overrides.table import substitutes
+from firebrick.export.overrides.table import overrides
 
 aten = torch.ops.aten
 
 
-@substitutes(F.gaussian_nll_loss)
+@overrides(F.gaussian_nll_loss)
 def _gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, **options: Any
 ) -> Tensor:
@@ -31,18 +31,18 @@ def _gaussian_nll_loss(
     return reductions[options["reduction"]]()
 
 
-@substitutes(F.linear_cross_entropy)
+@overrides(F.linear_cross_entropy)
 def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
     """The options choose a chunked op for the same values."""
     return F.linear_cross_entropy(*args, **kwargs)
 
 
-@substitutes(torch.index_fill, Tensor.index_fill)
+@overrides(torch.index_fill, Tensor.index_fill)
 def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return input.masked_fill(listed(input, dim, index), value)
 
 
-@substitutes(torch.index_put, Tensor.index_put)
+@overrides(torch.index_put, Tensor.index_put)
 def _index_put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
@@ -57,7 +57,7 @@ def _index_put(
     return torch.where(spread, input + values if accumulate else values, input).view_as(input)
 
 
-@substitutes(torch.istft, Tensor.istft)
+@overrides(torch.istft, Tensor.istft)
 def _istft(
     input: Tensor,
     n_fft: int,
@@ -84,7 +84,7 @@ def _istft(
     return result
 
 
-@substitutes(torch.combinations)
+@overrides(torch.combinations)
 def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
     if r == 0:
         return torch.combinations(input, 0)
@@ -93,7 +93,7 @@ def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> 
     return input[places.reshape(-1, r)]
 
 
-@substitutes(torch.cov, Tensor.cov)
+@overrides(torch.cov, Tensor.cov)
 def _cov(
     input: Tensor,
     *,

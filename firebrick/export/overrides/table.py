@@ -20,15 +20,15 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from firebrick.export.trace.floats import call_with_numbers, holds_number
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+OVERRIDES: dict[Any, Callable[..., Any]] = {}
 # torch suspends a mode inside the functions that it handles, and these call some with stand-ins.
 # Differentiating does, when it repeats a checkpoint.
 _TRANSPARENT = {F.multi_head_attention_forward, F.linear_cross_entropy, torch.autograd.grad}
 
 
-def substitutes(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def overrides(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(stand_in: Callable[..., Any]) -> Callable[..., Any]:
-        SUBSTITUTES.update(dict.fromkeys(functions, stand_in))
+        OVERRIDES.update(dict.fromkeys(functions, stand_in))
         return stand_in
 
     return register
@@ -42,7 +42,7 @@ def caller() -> CodeType:
     return frame.f_code
 
 
-@substitutes(F.one_hot)
+@overrides(F.one_hot)
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """When traced, torch's own gives a row of zeros for a class that is out of range."""
     classes = int(tensor.max()) + 1 if num_classes < 0 else num_classes
@@ -52,7 +52,7 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor.unsqueeze(-1) == torch.arange(classes)).long()
 
 
-@substitutes(F.dropout)
+@overrides(F.dropout)
 def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """A rate that is an argument of the call arrives as a tensor, which torch's own rejects."""
     if not isinstance(p, Tensor):
@@ -75,7 +75,7 @@ def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
     return result
 
 
-class _Substituting(TorchFunctionMode):
+class _Overriding(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -86,7 +86,7 @@ class _Substituting(TorchFunctionMode):
         if function in _TRANSPARENT:
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        return SUBSTITUTES.get(function, function)(*args, **kwargs)
+        return OVERRIDES.get(function, function)(*args, **kwargs)
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def traceable(replica: nn.Module) -> Iterator[None]:
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         sdpa_kernel(SDPBackend.MATH),
         torch.jit.optimized_execution(False),
-        _Substituting(),
+        _Overriding(),
     ):
         yield
     for module in patched:

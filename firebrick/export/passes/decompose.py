@@ -20,12 +20,12 @@ from firebrick.export.decompositions.complex_table import (
     is_complex,
 )
 from firebrick.export.decompositions.table import decompositions_for, is_overridden
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import unsupported
 from firebrick.export.loops import primitive as loop
 from firebrick.export.ops import autocast, strided
 from firebrick.export.passes.decomposition_tracer import Parts, Value, trace_decomposition
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.recorder import Graph
 from firebrick.export.trace.tracer import outputs, whole_storage
 
@@ -47,11 +47,13 @@ _STRIDED: dict[Any, Callable[..., Tensor]] = {
 class Expansion:
     """Builds `graph`. Its constants become placeholders, listed in `constants`."""
 
-    def __init__(self, keep: Callable[[Any], bool], traces: Traces, refusals: Refusals) -> None:
+    def __init__(
+        self, keep: Callable[[Any], bool], traces: Traces, diagnostics: Diagnostics
+    ) -> None:
         self.graph = Graph()
         self.constants: dict[fx.Node, Tensor] = {}
         self.halves: set[torch.dtype] = set()  # that any value had
-        self._keep, self._traces, self._refusals = keep, traces, refusals
+        self._keep, self._traces, self._diagnostics = keep, traces, diagnostics
         self._open: set[Hashable] = set()
 
     def placeholder(self, example: Tensor) -> fx.Node:
@@ -60,10 +62,13 @@ class Expansion:
         return node
 
     def inline(
-        self, source: fx.GraphModule, inputs: Sequence[fx.Node], origin: Origin | None = None
+        self,
+        source: fx.GraphModule,
+        inputs: Sequence[fx.Node],
+        location: SourceLocation | None = None,
     ) -> list[Any]:
         """Copy in a functional graph, and return the nodes of its outputs."""
-        results = self._inline(source, list(map(self._apart, inputs)), origin)
+        results = self._inline(source, list(map(self._apart, inputs)), location)
         is_optional = lambda node: getattr(node, "target", None) is autocast.may_round  # noqa: E731
         return [self._whole(each.args[0] if is_optional(each) else each) for each in results]
 
@@ -75,98 +80,103 @@ class Expansion:
                 self.graph.erase_node(node)
 
     def _inline(
-        self, source: fx.GraphModule, inputs: Sequence[Value], origin: Origin | None
+        self, source: fx.GraphModule, inputs: Sequence[Value], location: SourceLocation | None
     ) -> list[Any]:
         values: dict[fx.Node, Any] = {}
         supply, live = iter(inputs), set(live_nodes(source.graph))
         for node in source.graph.nodes:
             if node.op == "placeholder":
-                values[node] = self._marked(node, next(supply), origin)
+                values[node] = self._marked(node, next(supply), location)
             elif node.op == "output" or node not in live:
                 continue
             elif node.op == "get_attr":
-                constant = self._constant(operator.attrgetter(node.target)(source), origin)
-                values[node] = self._marked(node, constant, origin)
+                constant = self._constant(operator.attrgetter(node.target)(source), location)
+                values[node] = self._marked(node, constant, location)
             elif node.target is operator.getitem:
-                values[node] = self._marked(node, values[node.args[0]][node.args[1]], origin)
+                values[node] = self._marked(node, values[node.args[0]][node.args[1]], location)
             else:
-                copy = self._copy(node, values, origin or node.meta["origin"])
-                values[node] = self._marked(node, copy, origin)
+                copy = self._copy(node, values, location or node.meta["location"])
+                values[node] = self._marked(node, copy, location)
         return fx.map_arg(outputs(source.graph), values.__getitem__)
 
-    def _marked(self, node: fx.Node, value: Any, origin: Origin | None) -> Any:
+    def _marked(self, node: fx.Node, value: Any, location: SourceLocation | None) -> Any:
         """`value` is the node's, in float32 if that was a half."""
         example: Any = node.meta.get("val")
         if not autocast.is_half(example):
             return value
         self.halves.add(example.dtype)
-        op, origin = autocast.rounding_after(node), origin or node.meta.get("origin", Origin())
-        return self._node(op, (value, example.dtype), {}, value.meta["val"], origin)
+        op, location = (
+            autocast.rounding_after(node),
+            location or node.meta.get("location", SourceLocation()),
+        )
+        return self._node(op, (value, example.dtype), {}, value.meta["val"], location)
 
-    def _exact(self, value: Any, half: torch.dtype, origin: Origin) -> Any:
+    def _exact(self, value: Any, half: torch.dtype, location: SourceLocation) -> Any:
         """A node or a number, as the nearest value of that half."""
         if not isinstance(value, fx.Node):
             return torch.tensor(float(value), dtype=torch.float64).to(half).item()
         example = torch.empty(value.meta["val"].shape, dtype=torch.float32, device="meta")
-        wide = self._node(aten._to_copy.default, [value], {"dtype": torch.float32}, example, origin)
-        return self._node(autocast.rounded, (wide, half), {}, example, origin)
+        wide = self._node(
+            aten._to_copy.default, [value], {"dtype": torch.float32}, example, location
+        )
+        return self._node(autocast.rounded, (wide, half), {}, example, location)
 
-    def _copy(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
+    def _copy(self, node: fx.Node, values: dict[fx.Node, Any], location: SourceLocation) -> Any:
         op: Any = node.target
         example = autocast.wide_example(node.meta.get("val"))
         if op in _STRIDED:
-            return self._strided(node, values, origin)
+            return self._strided(node, values, location)
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if autocast.needs_bits(node):
-            self._refusals.add(origin, "it needs the bits of a 16-bit float; use float32")
-            return self._zeros(example, origin)
+            self._diagnostics.add(location, "it needs the bits of a 16-bit float; use float32")
+            return self._zeros(example, location)
         if getattr(example, "dtype", None) is torch.complex32:
-            self._refusals.add(origin, unsupported(torch.complex32))
+            self._diagnostics.add(location, unsupported(torch.complex32))
             wide = torch.empty(example.shape, dtype=torch.complex64, device="meta")
-            return self._zeros(wide, origin)
+            return self._zeros(wide, location)
         compared = [
-            self._exact(*x, origin) for x in zip(args, autocast.compared_as(node), strict=False)
+            self._exact(*x, location) for x in zip(args, autocast.compared_as(node), strict=False)
         ]
         args = *compared, *args[len(compared) :]
         args, kwargs = autocast.wide_arguments(node, args, kwargs)
         if op is aten.view.default or op is aten._unsafe_view.default:
             op = aten.reshape.default
         if op is complex_from_parts:
-            return Parts(args[0], args[1], {"val": example, "origin": origin})
+            return Parts(args[0], args[1], {"val": example, "location": location})
         if op is complex_parts:
             return [args[0].real, args[0].imaginary]
         if op is loop.scan:
-            return self._loop(args, example, origin)
+            return self._loop(args, example, location)
         if _involves_complex(node):
             candidates = complex_decompositions_for(op)
         elif self._keep(op) and not is_overridden(op):
-            return self._node(op, args, kwargs, example, origin)
+            return self._node(op, args, kwargs, example, location)
         else:
             candidates = decompositions_for(op)
-        return self._decompose(op, candidates, args, kwargs, example, origin)
+        return self._decompose(op, candidates, args, kwargs, example, location)
 
-    def _loop(self, args: Any, example: Any, origin: Origin) -> Any:
+    def _loop(self, args: Any, example: Any, location: SourceLocation) -> Any:
         if not self._keep(loop.scan):
-            return self._decompose(loop.scan, [loop.unrolled], args, {}, example, origin)
-        inner = Expansion(self._keep, self._traces, self._refusals)
+            return self._decompose(loop.scan, [loop.unrolled], args, {}, example, location)
+        inner = Expansion(self._keep, self._traces, self._diagnostics)
         inner._open = self._open
-        args = loop.expanded_arguments(args, origin, inner, lambda c: self._constant(c, origin))
+        args = loop.expanded_arguments(args, location, inner, lambda c: self._constant(c, location))
         self.halves |= inner.halves
-        return self._node(loop.scan, args, {}, example, origin)
+        return self._node(loop.scan, args, {}, example, location)
 
-    def _strided(self, node: fx.Node, values: dict[fx.Node, Any], origin: Origin) -> Any:
+    def _strided(self, node: fx.Node, values: dict[fx.Node, Any], location: SourceLocation) -> Any:
         viewed, example = node.all_input_nodes[0], autocast.wide_example(node.meta["val"])
         rule = _STRIDED[node.target]
         if (base := whole_storage(viewed) if rule is strided.read else viewed) is None:
-            self._refusals.add(
-                origin, "it views part of a tensor as another dtype or conjugated; clone it first"
+            self._diagnostics.add(
+                location, "it views part of a tensor as another dtype or conjugated; clone it first"
             )
-            return self._zeros(example, origin)
+            return self._zeros(example, location)
         layout = (base.meta["val"].stride(), base.meta["val"].storage_offset())
         rest = fx.map_arg(node.args[1:], values.__getitem__)
         args = (values[base], *layout, viewed.meta["val"].storage_offset(), *rest)
-        return self._decompose(node.target, [rule], args, dict(node.kwargs), example, origin)
+        return self._decompose(node.target, [rule], args, dict(node.kwargs), example, location)
 
     def _decompose(
         self,
@@ -175,7 +185,7 @@ class Expansion:
         args: Any,
         kwargs: Any,
         example: Any,
-        origin: Origin,
+        location: SourceLocation,
     ) -> Any:
         is_one = isinstance(example, Tensor)
         results = [
@@ -184,7 +194,7 @@ class Expansion:
             if isinstance(each, Tensor)
         ]
         if results and not any(each.numel() for each in results):
-            return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
+            return tree_map_only(Tensor, lambda each: self._zeros(each, location), example)
         inputs: list[Value] = []
         form, reason = _fingerprint((args, list(kwargs.items())), inputs), ""
         for candidate in candidates:
@@ -198,60 +208,64 @@ class Expansion:
                 reason = reason or traced
                 continue
             self._open.add(key)
-            values = iter(self._inline(traced, inputs, origin))
+            values = iter(self._inline(traced, inputs, location))
             self._open.remove(key)
             if is_one:
                 return next(values)
             return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
-        needs = "" if origin.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
+        needs = "" if location.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
         leaves = tree_leaves((args, kwargs))
         if any(isinstance(each, Parts) or is_complex(each) for each in (*leaves, *results)):
-            self._refusals.add(origin, (reason or "it is not supported for complex values") + needs)
-            return tree_map_only(Tensor, lambda each: self._zeros(each, origin), example)
+            self._diagnostics.add(
+                location, (reason or "it is not supported for complex values") + needs
+            )
+            return tree_map_only(Tensor, lambda each: self._zeros(each, location), example)
         if not self._keep(op):
-            self._refusals.add(origin, (reason or "this op is not supported") + needs)
-        return self._node(op, args, kwargs, example, origin)
+            self._diagnostics.add(location, (reason or "this op is not supported") + needs)
+        return self._node(op, args, kwargs, example, location)
 
-    def _node(self, op: Any, args: Any, kwargs: Any, example: Any, origin: Origin) -> Any:
+    def _node(self, op: Any, args: Any, kwargs: Any, example: Any, location: SourceLocation) -> Any:
         node = self.graph.call_function(op, tuple(args), dict(kwargs))
-        node.meta.update(val=example, origin=origin)
+        node.meta.update(val=example, location=location)
         if not isinstance(example, tuple | list):
             return node
         return [
-            self._node(operator.getitem, (node, i), {}, e, origin) for i, e in enumerate(example)
+            self._node(operator.getitem, (node, i), {}, e, location) for i, e in enumerate(example)
         ]
 
-    def _constant(self, value: Any, origin: Origin | None) -> Any:
+    def _constant(self, value: Any, location: SourceLocation | None) -> Any:
         if not isinstance(value, Tensor):
             return value
         value = value.float() if autocast.is_half(value) else value
         if value.is_complex():
             z = value.detach().resolve_conj()
-            real, imaginary = (self._constant(part, origin) for part in (z.real, z.imag))
-            return Parts(real, imaginary, {"val": value, "origin": origin or Origin()})
+            real, imaginary = (self._constant(part, location) for part in (z.real, z.imag))
+            return Parts(real, imaginary, {"val": value, "location": location or SourceLocation()})
         if value.numel() == 1:
             args = (list(value.shape), value.item())
             return self._node(
-                aten.full.default, args, {"dtype": value.dtype}, value, origin or Origin()
+                aten.full.default, args, {"dtype": value.dtype}, value, location or SourceLocation()
             )
         self.constants[node := self.placeholder(value)] = value.detach()
         return node
 
-    def _zeros(self, example: Tensor, origin: Origin) -> Any:
+    def _zeros(self, example: Tensor, location: SourceLocation) -> Any:
         """Also stands for a refused value, so that the rest can still be looked at."""
-        real, meta = _real(example), {"val": example, "origin": origin}
+        real, meta = _real(example), {"val": example, "location": location}
         args = (list(real.shape), 0)
-        node = self._node(aten.full.default, args, {"dtype": real.dtype}, real, origin)
+        node = self._node(aten.full.default, args, {"dtype": real.dtype}, real, location)
         return Parts(node, node, meta) if is_complex(example) else node
 
     def _apart(self, node: fx.Node) -> Value:
         """A complex tensor enters and leaves the graph as pairs of reals, which is its memory."""
         if not is_complex(example := node.meta["val"]):
             return node
-        meta = {"val": example, "origin": node.meta.get("origin", Origin())}
-        pairs = self._node(aten.view_as_real.default, [node], {}, _real(example, 2), meta["origin"])
+        meta = {"val": example, "location": node.meta.get("location", SourceLocation())}
+        pairs = self._node(
+            aten.view_as_real.default, [node], {}, _real(example, 2), meta["location"]
+        )
         real, imaginary = (
-            self._node(aten.select.int, (pairs, -1, side), {}, _real(example), meta["origin"])
+            self._node(aten.select.int, (pairs, -1, side), {}, _real(example), meta["location"])
             for side in (0, 1)
         )
         return Parts(real, imaginary, meta, node)
@@ -260,13 +274,13 @@ class Expansion:
         if not isinstance(value, Parts):
             return value
         if value.whole is None:
-            example, origin = value.meta["val"], value.meta["origin"]
+            example, location = value.meta["val"], value.meta["location"]
             columns = [
-                self._node(aten.unsqueeze.default, (part, -1), {}, _real(example, 1), origin)
+                self._node(aten.unsqueeze.default, (part, -1), {}, _real(example, 1), location)
                 for part in (value.real, value.imaginary)
             ]
-            pairs = self._node(aten.cat.default, (columns, -1), {}, _real(example, 2), origin)
-            value.whole = self._node(aten.view_as_complex.default, [pairs], {}, example, origin)
+            pairs = self._node(aten.cat.default, (columns, -1), {}, _real(example, 2), location)
+            value.whole = self._node(aten.view_as_complex.default, [pairs], {}, example, location)
         return value.whole
 
 

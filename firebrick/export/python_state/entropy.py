@@ -17,7 +17,7 @@ import numpy as np
 
 from firebrick.export.exclusion import in_this_thread
 from firebrick.export.python_state.outside import Outside, Use
-from firebrick.export.source_location import Origin, is_model_code
+from firebrick.export.source_location import SourceLocation, is_model_code
 
 
 @contextmanager
@@ -25,19 +25,19 @@ def noting_entropy(outside: Outside) -> Iterator[None]:
     """Adds a use to `outside` for each generator that has no seed of the model's at the end."""
     # Where each generator was seeded, and whether that seed still holds. The key is its id, or None
     # for one that cannot be found.
-    unseeded: dict[int | None, tuple[Origin, Callable[[], bool]]] = {}
+    unseeded: dict[int | None, tuple[SourceLocation, Callable[[], bool]]] = {}
     seed, urandom = random.Random.seed, random._urandom  # type: ignore[attr-defined]
 
     def noting_seed(generator: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
         unseeded.pop(id(generator), None)
-        if a is None and (origin := _asking_line()):
-            unseeded[id(generator)] = origin, lambda: generator is not None
+        if a is None and (location := _asking_line()):
+            unseeded[id(generator)] = location, lambda: generator is not None
         seed(generator, a, *args, **kwargs)
 
     def noting_urandom(count: int) -> bytes:
-        if None not in unseeded and (origin := _asking_line()):
+        if None not in unseeded and (location := _asking_line()):
             bits = _unfinished_twister()
-            unseeded[bits and id(bits)] = origin, lambda: not bits or bits.seed_seq is not None
+            unseeded[bits and id(bits)] = location, lambda: not bits or bits.seed_seq is not None
         return urandom(count)
 
     with (
@@ -47,11 +47,11 @@ def noting_entropy(outside: Outside) -> Iterator[None]:
         try:
             yield
         finally:
-            origins = [origin for origin, holds in unseeded.values() if holds()]
+            origins = [location for location, holds in unseeded.values() if holds()]
             outside.uses += [Use("entropy", "a generator with no seed", each) for each in origins]
 
 
-def _asking_line() -> Origin | None:
+def _asking_line() -> SourceLocation | None:
     """None if a library asks for itself, as it does to copy a generator or while it is imported."""
     frame: Any = sys._getframe(3)
     while frame.f_globals.get("__name__") in ("random", "secrets"):
@@ -59,7 +59,7 @@ def _asking_line() -> Origin | None:
     code, is_numpys = frame.f_code, frame.f_globals.get("__name__", "").startswith("numpy.")
     if is_numpys or code.co_name == "<module>" or not is_model_code(code.co_filename):
         return None
-    return Origin(code.co_filename, frame.f_lineno)
+    return SourceLocation(code.co_filename, frame.f_lineno)
 
 
 def _unfinished_twister() -> Any:

@@ -27,7 +27,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.python_state.unknowns import Unknown
-from firebrick.export.source_location import Origin, is_model_code
+from firebrick.export.source_location import SourceLocation, is_model_code
 
 _STREAM_METHODS = {"__next__", "send", "throw", "get", "get_nowait", "qsize", "empty", "full"}
 _STREAM_METHODS |= {"read", "readline", "readlines", "readinto"}
@@ -47,7 +47,7 @@ _SOURCES = {*_CLOCKS, *_CALENDARS, *_ENTROPY, *map(id, (*_DATES, torch._C.defaul
 class Use(NamedTuple):
     kind: str  # "stream", "counter", "rate", "clock" or "entropy"
     name: str
-    origin: Origin
+    location: SourceLocation
 
 
 def is_outside(value: Any) -> bool:
@@ -78,7 +78,7 @@ class Outside:
         frame: Any = sys._getframe()
         while frame.f_back and not is_model_code(frame.f_code.co_filename):
             frame = frame.f_back
-        self.uses.append(Use(kind, name, Origin(frame.f_code.co_filename, frame.f_lineno)))
+        self.uses.append(Use(kind, name, SourceLocation(frame.f_code.co_filename, frame.f_lineno)))
 
     @contextmanager
     def standing_in(self, places: Mapping[Place, Contents]) -> Iterator[None]:

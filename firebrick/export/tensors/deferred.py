@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from firebrick.runtime.format.container import TensorFile
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import digest_pieces
 from firebrick.runtime.state.spill import Spill
 
@@ -71,7 +71,7 @@ class StoredTensor(DeferredTensor):
     """The bytes of `source` from `offset` on. They are not mapped, so they are never resident."""
 
     def __init__(
-        self, shape: Sequence[int], dtype: np.dtype, source: Store | TensorFile, offset: int = 0
+        self, shape: Sequence[int], dtype: np.dtype, source: Storage | TensorFile, offset: int = 0
     ) -> None:
         super().__init__(shape, dtype)
         self.source, self._offset = source, offset

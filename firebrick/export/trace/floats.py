@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from firebrick.export.ops.autocast import HALVES
+from firebrick.export.ops.autocast import FLOATS_16_BIT
 from firebrick.export.source_location import is_model_code
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -166,7 +166,9 @@ def _beside(number: Number, tensors: list[Tensor]) -> Tensor:
     dtype = reduce(torch.promote_types, dtypes or [torch.result_type(sample, sample)])
     dtype = dtype if isinstance(sample, complex) else dtype.to_real()
     # torch multiplies halves by a number that it keeps in float32.
-    return number.tensor.to(torch.float32 if ranked and dtype in HALVES else dtype, copy=True)
+    return number.tensor.to(
+        torch.float32 if ranked and dtype in FLOATS_16_BIT else dtype, copy=True
+    )
 
 
 def _constructed(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:

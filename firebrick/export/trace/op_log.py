@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.recorder import op_name
 
 
 @dataclass
 class LoggedOp:
-    origin: Origin
+    location: SourceLocation
     summary: Any
 
 
@@ -25,25 +25,27 @@ class OpLog(TorchDispatchMode):
     def __init__(self, summarise: Callable[[int, Tensor, list[Tensor]], Any]) -> None:
         super().__init__()
         self.ops: list[LoggedOp] = []
-        self.first_use: dict[str, Origin] = {}
+        self.first_use: dict[str, SourceLocation] = {}
         """Of each tensor of the state."""
         self._summarise = summarise
 
-    def watch(self, find_origin: Callable[[], Origin], state: Mapping[str, Tensor]) -> "OpLog":
-        self._find_origin = find_origin
+    def watch(
+        self, find_location: Callable[[], SourceLocation], state: Mapping[str, Tensor]
+    ) -> "OpLog":
+        self._find_location = find_location
         self._names = {tensor.data_ptr(): name for name, tensor in state.items()}
         return self
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        origin = replace(self._find_origin(), op=op_name(op))
+        location = replace(self._find_location(), op=op_name(op))
         result = op(*args, **(kwargs or {}))
         if op.is_view or "empty" in op.__name__:
             return result
         inputs, results = _dense_tensors((args, kwargs)), _dense_tensors(result)
         for name in filter(None, (self._names.get(tensor.data_ptr()) for tensor in inputs)):
-            self.first_use.setdefault(name, origin)
+            self.first_use.setdefault(name, location)
         if results:
-            self.ops.append(LoggedOp(origin, self._summarise(len(self.ops), results[0], inputs)))
+            self.ops.append(LoggedOp(location, self._summarise(len(self.ops), results[0], inputs)))
         return result
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.fake_cache import Fakes, is_fake
 from firebrick.export.trace.symbolic_zeros import SymbolicZeros
 
@@ -68,10 +68,10 @@ class Graph(fx.Graph):
 class Recorder(TorchDispatchMode):
     """Builds `graph`. Tensors that come from outside it become attributes of `root`."""
 
-    def __init__(self, find_origin: Callable[[], Origin]) -> None:
+    def __init__(self, find_location: Callable[[], SourceLocation]) -> None:
         super().__init__()
         self.graph, self.root = Graph(), torch.nn.Module()
-        self._find_origin, self._mode_key = find_origin, _SLOT
+        self._find_location, self._mode_key = find_location, _SLOT
         # Weak, since autograd copies a gradient that anyone else still holds.
         self._nodes = WeakIdKeyDictionary()
         self._hidden: list[Any] = []
@@ -106,10 +106,10 @@ class Recorder(TorchDispatchMode):
         return list(self._nodes.values())
 
     def add_input(self, tensor: Tensor) -> None:
-        self._bind(self.graph.placeholder("input"), tensor, Origin())
+        self._bind(self.graph.placeholder("input"), tensor, SourceLocation())
 
     def add_output(self, results: list[Any]) -> None:
-        self.graph.output(self._argument(results)).meta["origin"] = Origin()
+        self.graph.output(self._argument(results)).meta["location"] = SourceLocation()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -130,8 +130,8 @@ class Recorder(TorchDispatchMode):
         named = {key: self._argument(value) for key, value in kwargs.items()}
         target = _VIEWS[op] if op in _VIEWS and is_fake(args[0]) else op
         node = self.graph.create_node("call_function", target, self._argument(args), named)
-        origin = self._find_origin()
-        self._bind(node, result, origin if origin.op else origin.of(op_name(op)))
+        location = self._find_location()
+        self._bind(node, result, location if location.op else location.of(op_name(op)))
         return result
 
     def _argument(self, value: Any) -> Any:
@@ -143,22 +143,22 @@ class Recorder(TorchDispatchMode):
             name = f"constant{len(self.graph.nodes)}"
             object.__setattr__(self.root, name, value)
             node = self.graph.create_node("get_attr", name)
-            node.meta.update(val=value, origin=self._find_origin())
+            node.meta.update(val=value, location=self._find_location())
             if isinstance(value, Tensor):
                 self._nodes[value] = node
         return node
 
-    def _bind(self, node: fx.Node, result: Any, origin: Origin) -> Any:
+    def _bind(self, node: fx.Node, result: Any, location: SourceLocation) -> Any:
         example = result
         if isinstance(result, tuple | list):
             example = type(result)(
-                self._bind(self.graph.call_function(operator.getitem, (node, i)), part, origin)
+                self._bind(self.graph.call_function(operator.getitem, (node, i)), part, location)
                 for i, part in enumerate(result)
             )
         elif isinstance(result, Tensor):
             self._nodes[result] = node
             example = self._fakes.example(result) if is_fake(result) else result
-        node.meta.update(val=example, origin=origin)
+        node.meta.update(val=example, location=location)
         return example
 
 

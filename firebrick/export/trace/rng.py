@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import (
 )
 
 from firebrick.export.ops import primitives
-from firebrick.export.ops.autocast import HALVES
+from firebrick.export.ops.autocast import FLOATS_16_BIT
 from firebrick.export.python_state.places import state_of
 from firebrick.export.trace import rejection
 from firebrick.export.trace.seeded import SeededDraws, ValueOf, own_default_generator
@@ -212,7 +212,7 @@ def _fills(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _rand(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
     values = draws.uniform(shape)
-    if (dtype := dtype or torch.get_default_dtype()) in HALVES:
+    if (dtype := dtype or torch.get_default_dtype()) in FLOATS_16_BIT:
         steps = 2 / torch.finfo(dtype).eps  # rounding to the nearest half could give 1
         values = (values * steps).floor() / steps
     return _real(values, dtype)

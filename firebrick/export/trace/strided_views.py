@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from firebrick.export.ops import strided
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.runtime.errors import UnsupportedError
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ MOST_REPEATS = 64
 class StridedViews(fx.Interpreter):
     """Runs a graph with these views, and all views of them, as copies that it keeps up to date."""
 
-    origin = Origin()
+    location = SourceLocation()
 
     def __init__(self, module: fx.GraphModule, writes: Mapping[fx.Node, list[fx.Node]]) -> None:
         """`writes` has the arguments that each node writes to."""
@@ -43,7 +43,7 @@ class StridedViews(fx.Interpreter):
             self._follow(node)
 
     def run_node(self, node: fx.Node) -> Any:
-        self.origin = node.meta.get("origin", self.origin)
+        self.location = node.meta.get("location", self.location)
         written = self._writes[node]
         if node in self._sources and not written:
             return None  # it is read when it is used
@@ -152,7 +152,7 @@ class StridedViews(fx.Interpreter):
         return result
 
     def _refusal(self, reason: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.origin.op}: {reason}.\n  at {self.origin}")
+        return UnsupportedError(f"{self.location.op}: {reason}.\n  at {self.location}")
 
 
 def _kind(x: Tensor) -> tuple[torch.dtype, bool, bool]:

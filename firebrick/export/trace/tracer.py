@@ -13,7 +13,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import disable_autocast_cache
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.recorder import Recorder
 from firebrick.export.trace.strided_views import StridedViews
 
@@ -21,11 +21,11 @@ from firebrick.export.trace.strided_views import StridedViews
 def trace(
     function: Callable[..., Sequence[Any]],
     examples: Sequence[Tensor],
-    find_origin: Callable[[], Origin] = Origin,
+    find_location: Callable[[], SourceLocation] = SourceLocation,
 ) -> fx.GraphModule:
     """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
 
-    recorder, mode = Recorder(find_origin), FakeTensorMode(allow_non_fake_inputs=True)
+    recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
     with torch._C._DisableTorchDispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
     fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]
@@ -56,7 +56,7 @@ def functional(module: fx.GraphModule) -> fx.GraphModule:
             run = torch.func.functionalize(runner.run)
             return run(*tensors, enable_io_processing=False)
 
-    result = trace(rewritten, examples, lambda: runner.origin)
+    result = trace(rewritten, examples, lambda: runner.location)
     for node in reversed(result.graph.nodes):
         if node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder":
             node.replace_all_uses_with(node.args[1])
@@ -127,9 +127,9 @@ class _EagerConjugation(TorchDispatchMode):
         return eager.get(op, op)(*args, **(kwargs or {}))
 
 
-class _OriginKeeper(fx.Interpreter):
-    origin = Origin()
+class _LocationKeeper(fx.Interpreter):
+    location = SourceLocation()
 
     def run_node(self, node: fx.Node) -> Any:
-        self.origin = node.meta.get("origin", self.origin)
+        self.location = node.meta.get("location", self.location)
         return super().run_node(node)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from firebrick.export.dtypes import numpy_dtype
 from firebrick.export.python_state.snapshot import random_generators
 from firebrick.export.replica import ModelTensors, Replica
-from firebrick.export.source_location import origin_of_error
+from firebrick.export.source_location import location_of_error
 from firebrick.export.tensors.lazy import History, LazyTensor, seed_of
 from firebrick.export.weights.constructors import traceless_writes
 from firebrick.runtime.errors import BuildError, FirebrickError
@@ -144,7 +144,7 @@ def _run(initialiser: Callable[[], Any] | None, key: str, path: str) -> None:
     except Exception as error:
         raise BuildError(
             f"Initialising {path or 'the model'} failed with {type(error).__name__}: {error}\n"
-            f"  at {origin_of_error(error)}"
+            f"  at {location_of_error(error)}"
         ) from error
 
 

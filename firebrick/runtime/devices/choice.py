@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from firebrick.runtime.devices.cpu import Host
-from firebrick.runtime.devices.gpu.device import Card
+from firebrick.runtime.devices.cpu import CpuDevice
+from firebrick.runtime.devices.gpu.device import CudaDevice
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick, module_name
 from firebrick.runtime.manifest import CPU, CUDA, EMULATED
@@ -15,10 +15,12 @@ from firebrick.runtime.system import cuda
 from firebrick.runtime.system.detect import best_module
 
 if TYPE_CHECKING:
-    from firebrick.runtime.training.process_group import Team
+    from firebrick.runtime.training.process_group import ProcessGroup
 
 
-def choose_host(brick: Brick, device: str, team: "Team | None") -> tuple[Host, int]:
+def choose_device(
+    brick: Brick, device: str, process_group: "ProcessGroup | None"
+) -> tuple[CpuDevice, int]:
     """With the number of ranks that share its memory. A machine's ranks take its GPUs in turn."""
     if not (match := re.fullmatch(rf"{CPU}|{EMULATED}|{CUDA}(?::([0-9]+))?", str(device))):
         raise InputError(
@@ -26,13 +28,13 @@ def choose_host(brick: Brick, device: str, team: "Team | None") -> tuple[Host, i
             f"or {EMULATED!r}."
         )
     kind, gpu, sharers = match[0].partition(":")[0], int(match[1] or 0), 1
-    if team:
+    if process_group:
         gpus = max(1, cuda.count()) if kind == CUDA else 1
-        gpu = gpu if match[1] else team.local_rank % gpus
-        sharers = math.ceil(team.on_this_machine / gpus)
+        gpu = gpu if match[1] else process_group.local_rank % gpus
+        sharers = math.ceil(process_group.on_this_machine / gpus)
     module = best_module(brick.manifest["modules"], kind, gpu)
     stored = brick.attachments[module_name(module["target"])]
     stored.read(0, code := np.empty(stored.size, np.uint8))
     if kind == CPU:
-        return Host(module, code), sharers
-    return Card(module, code, gpu if kind == CUDA else None), sharers
+        return CpuDevice(module, code), sharers
+    return CudaDevice(module, code, gpu if kind == CUDA else None), sharers

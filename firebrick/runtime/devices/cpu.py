@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from firebrick.runtime.execution.bound_program import Route, StreamingRoute
-from firebrick.runtime.format.storage import Memory, Resident, Store
+from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
+from firebrick.runtime.format.storage import Memory, Resident, Storage
 from firebrick.runtime.manifest import Module
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.system import detect
@@ -11,11 +11,11 @@ from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import Executor
 
 
-class Host:
+class CpuDevice:
     name = "cpu"
     survives_fork = True
-    route: type[Route] = Route
-    streaming_route: type[StreamingRoute] = StreamingRoute
+    bound_program: type[BoundProgram] = BoundProgram
+    paged_program: type[PagedProgram] = PagedProgram
 
     def __init__(self, module: Module, code: np.ndarray) -> None:
         self._module, self._code = module, code
@@ -33,9 +33,9 @@ class Host:
     def spill(self, folder: PathLike | None) -> Spill:
         return Spill(folder)
 
-    def adopted(self, store: Store) -> Store:
+    def adopted(self, storage: Storage) -> Storage:
         """One of a brick's stores, as part of a model's state."""
-        return store
+        return storage
 
     def available(self) -> int:
         return detect.available_memory()

@@ -14,7 +14,7 @@ from firebrick.runtime.errors import IndexRangeError, InputError
 from firebrick.runtime.execution.prefetch import Transfer, Turn, Window
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.format.arrays import cast
-from firebrick.runtime.format.storage import Mapped, Memory, Resident, Store
+from firebrick.runtime.format.storage import Mapped, Memory, Resident, Storage
 from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Segment, byte_size
 from firebrick.runtime.system.interrupts import stop_if_interrupted
 from firebrick.runtime.system.iree import Call, Executor
@@ -24,9 +24,9 @@ _KEY = struct.Struct("<QQ")
 _SCALED_KEY = struct.Struct("<QQd")
 _KEPT_BINDINGS = 3
 
-Stores = Mapping[Any, Store]
+Storages = Mapping[Any, Storage]
 Sink = Callable[[int, Resident], Callable[[], None] | None]
-"""Takes a span's whole gradient in the window. It may return a job to do in the background."""
+"""Takes a bucket's whole gradient in the window. It may return a job to do in the background."""
 
 
 class Bindings(dict[Any, list[Call]]):
@@ -39,7 +39,7 @@ class Bindings(dict[Any, list[Call]]):
         return calls
 
 
-class Route:
+class BoundProgram:
     """It reads the state, and writes only the arena and gradients until it is committed."""
 
     def __init__(
@@ -71,17 +71,17 @@ class Route:
         elif self._key is not None:
             _KEY.pack_into(self._key, 0, seed, counter)
 
-    def run(self, stores: Stores, gradients: Any = None) -> None:
-        """`gradients` are whole memories by span. A streaming route takes a `Sink` instead."""
-        for invoke, function, arguments, results in self.calls(stores, gradients):
+    def run(self, storages: Storages, gradients: Any = None) -> None:
+        """`gradients` are whole memories by bucket. A streaming route takes a `Sink` instead."""
+        for invoke, function, arguments, results in self.calls(storages, gradients):
             invoke(function, arguments, results)
         self.check()
 
-    def calls(self, stores: Stores, gradients: Any) -> list[Call]:
-        serials = [stores[span].serial for span in self.spec["reads"]]
-        serials += [gradients[span].serial for span in self.spec["gradients"]]
+    def calls(self, storages: Storages, gradients: Any) -> list[Call]:
+        serials = [storages[bucket].serial for bucket in self.spec["reads"]]
+        serials += [gradients[bucket].serial for bucket in self.spec["gradients"]]
         if (calls := self._bound.get(key := tuple(serials))) is None:
-            places = {STATE: stores, GRADIENT: gradients}
+            places = {STATE: storages, GRADIENT: gradients}
             calls = [self._bind(each, places) for each in manifest.fastest_segments(self._schedule)]
             self._bound.keep(key, calls)
         return calls
@@ -101,9 +101,9 @@ class Route:
         aux = self.spec["result"]["tuple"][1]
         return self._outputs[0].item(), aux["constant"] if "constant" in aux else self.result()[1]
 
-    def commit(self, written: Stores) -> list[Call]:
+    def commit(self, written: Storages) -> list[Call]:
         """The calls that write the last run's new buffer values into these memories."""
-        key = tuple([store.serial for store in written.values()])
+        key = tuple([storage.serial for storage in written.values()])
         if (calls := self._commits.get(key)) is None:
             calls = [self._bind(segment, {STATE: written}) for segment in self._schedule["commit"]]
             self._commits.keep(key, calls)
@@ -129,39 +129,41 @@ class Route:
     ) -> Call:
         """`moved` has the (memory, offset) of arguments that are not where the manifest says."""
         buffers = []
-        for number, (kind, span, start, size) in enumerate(segment["arguments"]):
+        for number, (kind, bucket, start, size) in enumerate(segment["arguments"]):
             if moved and number in moved:
                 memory, start = moved[number]
             else:
-                memory = self._arena if kind == ARENA else places[kind][span]
+                memory = self._arena if kind == ARENA else places[kind][bucket]
             if isinstance(memory, Mapped):
                 self._maps[memory.file] = memory.data
             buffers.append(memory.buffer(start, size))
         return self._executor.prepare(segment["function"], buffers)
 
 
-class StreamingRoute(Route):
+class PagedProgram(BoundProgram):
     """Paged weights and all gradients pass through the window."""
 
     def stream_through(
-        self, plan: Window, window: Resident, spans: Sequence[manifest.Span], helpers: Helpers
+        self, plan: Window, window: Resident, buckets: Sequence[manifest.Bucket], helpers: Helpers
     ) -> None:
         self._turns, self._window, self._helpers = plan.turns, window, helpers
-        paged = {read.span for turn in plan.turns for read in turn.reads}
-        self._resident = [span for span in self.spec["reads"] if span not in paged]
+        paged = {read.bucket for turn in plan.turns for read in turn.reads}
+        self._resident = [bucket for bucket in self.spec["reads"] if bucket not in paged]
         opened = [each for turn in plan.turns for each in turn.opened]
-        self.gradients = {each.span: window.part(each.at, each.size) for each in opened}
-        self._padding = {span: _padding(spans[span]) for span in self.gradients}
+        self.gradients = {each.bucket: window.part(each.at, each.size) for each in opened}
+        self._padding = {bucket: _padding(buckets[bucket]) for bucket in self.gradients}
 
-    def run(self, stores: Stores, gradients: Any = None) -> None:
+    def run(self, storages: Storages, gradients: Any = None) -> None:
         jobs: dict[int, list[Future[Any]]] = defaultdict(list)
         try:
-            for time, (turn, call) in enumerate(zip(self._turns, self._calls(stores), strict=True)):
+            for time, (turn, call) in enumerate(
+                zip(self._turns, self._calls(storages), strict=True)
+            ):
                 stop_if_interrupted()
                 for job in jobs[time]:
                     job.result()
                 for due in sorted({read.due for read in turn.reads}, reverse=True):
-                    read = partial(self._read, stores, [r for r in turn.reads if r.due == due])
+                    read = partial(self._read, storages, [r for r in turn.reads if r.due == due])
                     read() if due == time else jobs[due].append(self._helpers.start(read))
                 self._take_turn(turn, call, gradients, jobs)
             for job in (job for each in jobs.values() for job in each):
@@ -180,30 +182,30 @@ class StreamingRoute(Route):
         self, turn: Turn, call: Call, sink: Sink, jobs: dict[int, list[Future[Any]]]
     ) -> None:
         for each in turn.opened:
-            self.gradients[each.span].clear(only=self._padding[each.span])
+            self.gradients[each.bucket].clear(only=self._padding[each.bucket])
         invoke, *arguments = call
         invoke(*arguments)
         for each in turn.finished:
-            if job := sink(each.span, self.gradients[each.span]):
+            if job := sink(each.bucket, self.gradients[each.bucket]):
                 jobs[each.due].append(self._helpers.start(job))
 
-    def _read(self, stores: Stores, reads: Sequence[Transfer]) -> None:
-        for span, start, size, at, _ in reads:
-            self._window.fetch(at, stores[span], start, size)
+    def _read(self, storages: Storages, reads: Sequence[Transfer]) -> None:
+        for bucket, start, size, at, _ in reads:
+            self._window.fetch(at, storages[bucket], start, size)
 
-    def _calls(self, stores: Stores) -> list[Call]:
-        key = tuple([stores[span].serial for span in self._resident])
+    def _calls(self, storages: Storages) -> list[Call]:
+        key = tuple([storages[bucket].serial for bucket in self._resident])
         if (calls := self._bound.get(key)) is None:
             calls = []
             for segment, turn in zip(self._schedule["segments"], self._turns, strict=True):
                 moved = {number: (self._window, at) for number, at in turn.arguments.items()}
-                calls.append(self._bind(segment, {STATE: stores}, moved))
+                calls.append(self._bind(segment, {STATE: storages}, moved))
             self._bound.keep(key, calls)
         return calls
 
 
-def _padding(span: manifest.Span) -> np.ndarray:
-    """The bytes between a span's tensors, which the norm and the update also run over."""
-    starts = [slot["offset"] + byte_size(slot) for slot in span["tensors"]]
-    stops = [slot["offset"] for slot in span["tensors"][1:]] + [span["size"]]
+def _padding(bucket: manifest.Bucket) -> np.ndarray:
+    """The bytes between a bucket's tensors, which the norm and the update also run over."""
+    starts = [slot["offset"] + byte_size(slot) for slot in bucket["tensors"]]
+    stops = [slot["offset"] for slot in bucket["tensors"][1:]] + [bucket["size"]]
     return np.concatenate(list(map(np.arange, starts, stops)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firebrick.runtime.execution.packing import Block, load_over_time, pack
-from firebrick.runtime.manifest import GRADIENT, STATE, Segment, Span, aligned
+from firebrick.runtime.manifest import GRADIENT, STATE, Bucket, Segment, aligned
 
 # To read ahead and write behind, the window may double, but not beyond this.
 ROOM_FOR_OVERLAP = 128 << 20
@@ -15,9 +15,9 @@ LOOKAHEAD = 2
 
 
 class Transfer(NamedTuple):
-    """Bytes of a span, at `at` in the window. It must be over before segment `due` starts."""
+    """Bytes of a bucket, at `at` in the window. It must be over before segment `due` starts."""
 
-    span: int
+    bucket: int
     start: int
     size: int
     at: int
@@ -37,7 +37,7 @@ class Turn:
 @dataclass
 class _Stay:
     kind: str
-    span: int
+    bucket: int
     start: int
     size: int
     first: int
@@ -46,7 +46,7 @@ class _Stay:
 
 
 class Window:
-    """`paged` spans pass through it, and all gradients.
+    """`paged` buckets pass through it, and all gradients.
 
     With `after_weights`, a gradient is finished only once its weights have been read for good.
     """
@@ -54,19 +54,19 @@ class Window:
     def __init__(
         self,
         segments: Sequence[Segment],
-        spans: Sequence[Span],
+        buckets: Sequence[Bucket],
         paged: Collection[int],
         gradients: Collection[int],
         after_weights: bool,
     ) -> None:
-        stays = _stays(segments, spans, paged, gradients, after_weights)
+        stays = _stays(segments, buckets, paged, gradients, after_weights)
         blocks = _stretched(stays, len(segments))
         offsets, self.size = pack(blocks) if blocks else ([], 0)
         self.turns = [Turn() for _ in segments]
         for stay, block, at in zip(stays, blocks, offsets, strict=True):
             for time, argument, offset in stay.uses:
                 self.turns[time].arguments[argument] = at + offset
-            place = stay.span, stay.start, stay.size, at
+            place = stay.bucket, stay.start, stay.size, at
             if stay.kind == STATE:
                 self.turns[block.first].reads.append(Transfer(*place, stay.first))
             else:
@@ -76,25 +76,28 @@ class Window:
 
 def _stays(
     segments: Sequence[Segment],
-    spans: Sequence[Span],
+    buckets: Sequence[Bucket],
     paged: Collection[int],
     gradients: Collection[int],
     after_weights: bool,
 ) -> list[_Stay]:
     end = len(segments)
-    whole = {span: _Stay(GRADIENT, span, 0, spans[span]["size"], end, 0, []) for span in gradients}
+    whole = {
+        bucket: _Stay(GRADIENT, bucket, 0, buckets[bucket]["size"], end, 0, [])
+        for bucket in gradients
+    }
     ranges: dict[tuple[int, int, int], list[_Stay]] = defaultdict(list)
     for time, segment in enumerate(segments):
-        for argument, (kind, span, start, size) in enumerate(segment["arguments"]):
-            if span in whole and (kind == GRADIENT or (kind == STATE and after_weights)):
-                whole[span].last = time
+        for argument, (kind, bucket, start, size) in enumerate(segment["arguments"]):
+            if bucket in whole and (kind == GRADIENT or (kind == STATE and after_weights)):
+                whole[bucket].last = time
             if kind == GRADIENT:
-                whole[span].first = min(whole[span].first, time)
-                whole[span].uses.append((time, argument, start))
-            elif kind == STATE and span in paged:
-                earlier = ranges[span, start, size]
+                whole[bucket].first = min(whole[bucket].first, time)
+                whole[bucket].uses.append((time, argument, start))
+            elif kind == STATE and bucket in paged:
+                earlier = ranges[bucket, start, size]
                 if not earlier or time - earlier[-1].last > LOOKAHEAD:
-                    earlier.append(_Stay(STATE, span, start, size, time, time, []))
+                    earlier.append(_Stay(STATE, bucket, start, size, time, time, []))
                 earlier[-1].last = time
                 earlier[-1].uses.append((time, argument, 0))
     for stay in whole.values():

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from firebrick.runtime.execution.bound_program import Route
+from firebrick.runtime.execution.bound_program import BoundProgram
 from firebrick.runtime.system.iree import Call
 
 
 class Update(NamedTuple):
-    """One span's calls, for these moments. They read the `coefficients`."""
+    """One bucket's calls, for these moments. They read the `coefficients`."""
 
-    span: int
+    bucket: int
     moments: tuple[str, ...]
     coefficients: memoryview
     calls: list[Call]
@@ -23,7 +23,7 @@ class Repeat(NamedTuple):
     """It holds for one trainer and one generation of its state, which `stamp` names."""
 
     stamp: Hashable
-    route: Route
+    bound_program: BoundProgram
     gradient: list[Call]  # the norm's too
     squares: list[memoryview]
     commit: list[Call]
@@ -33,10 +33,10 @@ class Repeat(NamedTuple):
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float
     ) -> float:
         """Returns the gradient's norm, summed in the order of `update.norm_of`."""
-        self.route.fill(arrays, seed, counter, loss_scale)
+        self.bound_program.fill(arrays, seed, counter, loss_scale)
         for invoke, function, arguments, results in self.gradient:
             invoke(function, arguments, results)
-        self.route.check()
+        self.bound_program.check()
         total = 0.0
         for squares in self.squares:
             total += sum(squares)

@@ -8,13 +8,13 @@ import numpy as np
 from firebrick.runtime.format.checksums import SealedFile, SealedWriter
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.encodings import ENCODINGS, EXACT, density
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.format.validation import check_manifest, check_progress
 from firebrick.runtime.manifest import (
     ALIGNMENT,
     RESERVED_PREFIX,
+    Bucket,
     Manifest,
-    Span,
     aligned,
     byte_size,
     element_type,
@@ -25,7 +25,7 @@ from firebrick.runtime.system.files import PathLike
 BYTE = np.dtype(np.uint8)
 
 MomentKey = tuple[str, str, int]
-"""(objective, moment name, span)"""
+"""(objective, moment name, bucket)"""
 
 TOTAL, STAGED = "gradient", "staged"
 """Accumulated gradients, and the buffers that their batches wrote, are stored like moments."""
@@ -34,9 +34,9 @@ TOTAL, STAGED = "gradient", "staged"
 @dataclass
 class Brick:
     manifest: Manifest
-    spans: list[Store]
-    moments: dict[MomentKey, Store]  # a moment that is absent is still zero
-    attachments: dict[str, Store]  # modules and goldens
+    buckets: list[Storage]
+    moments: dict[MomentKey, Storage]  # a moment that is absent is still zero
+    attachments: dict[str, Storage]  # modules and goldens
 
 
 def moment_prefix(objective: str, moment: str, encoding: str = EXACT) -> str:
@@ -54,39 +54,41 @@ def possible_moments(manifest: Manifest) -> Iterator[MomentKey]:
         for updated in objective["updated"]:
             for moment in (*MOMENT_NAMES[objective["optimizer"]], *averages, TOTAL):
                 yield name, moment, updated["span"]
-        written = {span for each in objective["gradient"]["programs"] for span in each["writes"]}
-        yield from ((name, STAGED, span) for span in sorted(written))
+        written = {
+            bucket for each in objective["gradient"]["programs"] for bucket in each["writes"]
+        }
+        yield from ((name, STAGED, bucket) for bucket in sorted(written))
 
 
-def moment_size(span: Span, encoding: str) -> int:
+def moment_size(bucket: Bucket, encoding: str) -> int:
     if encoding == EXACT:
-        return span["size"]
-    dtype = element_type(span)
-    return aligned(density(dtype, encoding).bytes_for(span["size"] // dtype.itemsize))
+        return bucket["size"]
+    dtype = element_type(bucket)
+    return aligned(density(dtype, encoding).bytes_for(bucket["size"] // dtype.itemsize))
 
 
 def write_brick(path: PathLike, brick: Brick) -> None:
-    spans, writer = brick.manifest["spans"], SealedWriter(brick.manifest["chunk_size"])
+    buckets, writer = brick.manifest["spans"], SealedWriter(brick.manifest["chunk_size"])
 
-    def add(prefix: str, span: Span, store: Store) -> None:
-        slots, types = span["tensors"], {}
-        if store.encoding != EXACT:
-            return writer.add_bytes(prefix + slots[0]["name"], store)
-        stops = [slot["offset"] for slot in slots[1:]] + [span["size"]]
+    def add(prefix: str, bucket: Bucket, storage: Storage) -> None:
+        slots, types = bucket["tensors"], {}
+        if storage.encoding != EXACT:
+            return writer.add_bytes(prefix + slots[0]["name"], storage)
+        stops = [slot["offset"] for slot in slots[1:]] + [bucket["size"]]
         for slot, stop in zip(slots, stops, strict=True):
             types[prefix + slot["name"]] = Type(np.dtype(slot["dtype"]), slot["shape"])
             # safetensors allows no gaps.
             if padding := stop - slot["offset"] - byte_size(slot):
                 number = len(writer.types) + len(types)
                 types[f"{RESERVED_PREFIX}padding/{number}"] = Type(BYTE, [padding])
-        writer.add(types, store)
+        writer.add(types, storage)
 
-    for span, store in zip(spans, brick.spans, strict=True):
-        add("", span, store)
-    for (objective, moment, index), store in sorted(brick.moments.items()):
-        add(moment_prefix(objective, moment, store.encoding), spans[index], store)
-    for name, store in brick.attachments.items():
-        writer.add_bytes(name, store)
+    for bucket, storage in zip(buckets, brick.buckets, strict=True):
+        add("", bucket, storage)
+    for (objective, moment, index), storage in sorted(brick.moments.items()):
+        add(moment_prefix(objective, moment, storage.encoding), buckets[index], storage)
+    for name, storage in brick.attachments.items():
+        writer.add_bytes(name, storage)
     writer.write(path, "brick", brick.manifest)
 
 
@@ -98,22 +100,24 @@ def read_brick(path: PathLike) -> Brick:
         check_manifest(manifest, file.types)
         check_progress(manifest["progress"])
 
-    def span_store(first: str, size: int) -> Store:
+    def bucket_storage(first: str, size: int) -> Storage:
         if file.offsets[first] % ALIGNMENT:
             raise file.damaged(f"{first} is not aligned, as if another program had rewritten it")
         return file.claim(first, size)
 
-    spans = [span_store(span["tensors"][0]["name"], span["size"]) for span in manifest["spans"]]
+    buckets = [
+        bucket_storage(bucket["tensors"][0]["name"], bucket["size"]) for bucket in manifest["spans"]
+    ]
     moments = {}
     for objective, moment, index in possible_moments(manifest):
-        span = manifest["spans"][index]
+        bucket = manifest["spans"][index]
         for encoding in ENCODINGS:
-            first = moment_prefix(objective, moment, encoding) + span["tensors"][0]["name"]
+            first = moment_prefix(objective, moment, encoding) + bucket["tensors"][0]["name"]
             if first in file.unclaimed:
-                store = span_store(first, moment_size(span, encoding))
-                store.encoding, moments[objective, moment, index] = encoding, store
+                storage = bucket_storage(first, moment_size(bucket, encoding))
+                storage.encoding, moments[objective, moment, index] = encoding, storage
     attachments = {name: file.claim(name) for name in list(file.unclaimed)}
     for module in manifest["modules"]:
         if module_name(module["target"]) not in attachments:
             raise file.damaged(f"its module for {module['target']} is missing")
-    return Brick(manifest, spans, moments, attachments)
+    return Brick(manifest, buckets, moments, attachments)

@@ -11,7 +11,7 @@ import numpy as np
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.format.container import TensorFile, Type, write_streamed
 from firebrick.runtime.format.schema import conform
-from firebrick.runtime.format.storage import PIECE, Mapped, Store, is_zero
+from firebrick.runtime.format.storage import PIECE, Mapped, Storage, is_zero
 from firebrick.runtime.format.validation import require_loadable
 from firebrick.runtime.manifest import FORMAT_VERSION, chunk_ranges
 from firebrick.runtime.system.files import PathLike
@@ -32,18 +32,18 @@ class SealedWriter:
     def __init__(self, chunk_size: int) -> None:
         self.types: dict[str, Type] = {}
         self._chunk_size = chunk_size
-        self._stores: dict[str, Store] = {}
+        self._storages: dict[str, Storage] = {}
         self._sums: dict[str, list[int] | None] = {}
 
-    def add(self, types: Mapping[str, Type], store: Store) -> None:
+    def add(self, types: Mapping[str, Type], storage: Storage) -> None:
         """These entries fill the store, in order."""
         self.types |= types
-        self._stores[first := next(iter(types))] = store
+        self._storages[first := next(iter(types))] = storage
         # The header's room is reserved before the sums are known, so start from the longest.
-        self._sums[first] = [2**32 - 1] * max(1, len(chunk_ranges(store.size, self._chunk_size)))
+        self._sums[first] = [2**32 - 1] * max(1, len(chunk_ranges(storage.size, self._chunk_size)))
 
-    def add_bytes(self, name: str, store: Store) -> None:
-        self.add({name: Type(np.dtype(np.uint8), [store.size])}, store)
+    def add_bytes(self, name: str, storage: Storage) -> None:
+        self.add({name: Type(np.dtype(np.uint8), [storage.size])}, storage)
 
     def write(self, path: PathLike, kind: str, manifest: Mapping[str, Any]) -> None:
         require_loadable(manifest["progress"])
@@ -51,14 +51,14 @@ class SealedWriter:
         write_streamed(path, self.types, self._data(), lambda: _metadata(kind, whole))
 
     def _data(self) -> Iterator[np.ndarray | int]:
-        for first, store in self._stores.items():
-            if type(store) is Store:
+        for first, storage in self._storages.items():
+            if type(storage) is Storage:
                 self._sums[first] = None
-                yield store.size
+                yield storage.size
                 continue
             sums: list[int] = []
             has_values = False
-            for start, piece in store.pieces():
+            for start, piece in storage.pieces():
                 sums.append(zlib.crc32(piece.data, sums.pop() if start % self._chunk_size else 0))
                 has_values |= not (is_hole := is_zero(piece))
                 yield piece.size if is_hole else piece
@@ -96,14 +96,14 @@ class SealedFile(TensorFile):
         except (ValueError, RecursionError) as error:
             raise self.damaged(f"in its manifest, {error}") from error
 
-    def claim(self, first: str, size: int | None = None) -> Store:
+    def claim(self, first: str, size: int | None = None) -> Storage:
         """The store that starts with this entry, and by default ends with it."""
         if first not in self.unclaimed:
             raise self.damaged(f"{first} has no checksum")
         size = self.types[first].nbytes if size is None else size
         self.require_size(self.offsets[first] + size)
         if (sums := self.unclaimed.pop(first)) is None:
-            return Store(size)
+            return Storage(size)
         return Mapped(self, first, size, self.manifest["chunk_size"], sums)
 
 

@@ -30,7 +30,7 @@ _maps: "WeakValueDictionary[TensorFile, mmap.mmap]" = WeakValueDictionary()
 _mapping = fork_safe(threading.Lock())  # so that a file never has two maps
 
 
-class Store:
+class Storage:
     """Zeros, which cost nothing. Subclasses hold other bytes."""
 
     encoding = EXACT
@@ -72,10 +72,10 @@ class Store:
             yield piece
             self.write(start, piece)
 
-    def copy_to(self, zeros: "Store") -> None:
+    def copy_to(self, zeros: "Storage") -> None:
         """Zeros are left unwritten, so that they still cost nothing."""
         zeros.encoding = self.encoding
-        for start, piece in () if type(self) is Store else self.pieces():
+        for start, piece in () if type(self) is Storage else self.pieces():
             if not is_zero(piece):
                 zeros.write(start, piece)
 
@@ -93,7 +93,7 @@ class Store:
         return self.whole(slot)
 
 
-class Resident(Store):
+class Resident(Storage):
     """In the memory of the processor that runs the model."""
 
     is_writable = True
@@ -109,11 +109,11 @@ class Resident(Store):
     def part(self, start: int, size: int) -> "Resident":
         raise NotImplementedError
 
-    def fetch(self, at: int, source: Store, start: int, size: int) -> None:
+    def fetch(self, at: int, source: Storage, start: int, size: int) -> None:
         """Take bytes of another store, to `at` in this one."""
         raise NotImplementedError
 
-    def send(self, at: int, target: Store, start: int, size: int) -> None:
+    def send(self, at: int, target: Storage, start: int, size: int) -> None:
         """The reverse of `fetch`."""
         raise NotImplementedError
 
@@ -167,10 +167,10 @@ class Memory(Resident):
     def write(self, start: int, data: np.ndarray) -> None:
         self.data[start : start + data.size] = data
 
-    def fetch(self, at: int, source: Store, start: int, size: int) -> None:
+    def fetch(self, at: int, source: Storage, start: int, size: int) -> None:
         source.read(start, self.data[at : at + size])
 
-    def send(self, at: int, target: Store, start: int, size: int) -> None:
+    def send(self, at: int, target: Storage, start: int, size: int) -> None:
         target.write(start, self.data[at : at + size])
 
     def becoming(self, other: "Memory") -> list[Call]:
@@ -200,12 +200,12 @@ class Mapped(Memory):
     """
 
     is_writable = False
-    pieces = Store.pieces
+    pieces = Storage.pieces
 
     def __init__(
         self, file: TensorFile, first: str, size: int, chunk_size: int, expected: list[int]
     ) -> None:
-        Store.__init__(self, size)
+        Storage.__init__(self, size)
         self.file, self._first, self._start = file, first, file.offsets[first]
         self._chunk_size, self._expected = chunk_size, expected
         self._verified_at: tuple[int, ...] | None = None
@@ -242,7 +242,7 @@ class Mapped(Memory):
                 return
             self.verify()
 
-    def copy_to(self, zeros: Store) -> None:
+    def copy_to(self, zeros: Storage) -> None:
         self.release()  # or the file's pages stay resident beside their copy
         super().copy_to(zeros)
 
@@ -254,15 +254,15 @@ class Mapped(Memory):
             self._is_resident, self.serial = False, next(_serials)
 
 
-class OneTensor(Store):
-    """Part of a span, to be read."""
+class OneTensor(Storage):
+    """Part of a bucket, to be read."""
 
-    def __init__(self, span: Store, slot: Slot) -> None:
+    def __init__(self, bucket: Storage, slot: Slot) -> None:
         super().__init__(byte_size(slot))
-        self._span, self._offset = span, slot["offset"]
+        self._bucket, self._offset = bucket, slot["offset"]
 
     def read(self, start: int, out: np.ndarray) -> None:
-        self._span.read(self._offset + start, out)
+        self._bucket.read(self._offset + start, out)
 
 
 def _hand_back(pages: mmap.mmap, start: int, size: int) -> None:

@@ -18,7 +18,7 @@ _TRAINABLE = ("float32", "float64", "complex64")
 
 def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
     conform(described, Manifest)
-    names = {name for span in described["spans"] for name in _span(span, stored)}
+    names = {name for bucket in described["spans"] for name in _bucket(bucket, stored)}
     _require(names.issuperset(described["state_keys"].values()), "state_keys", "name no tensor")
     _require(bool(described["modules"]), "modules", "are missing")
     for module in described["modules"]:
@@ -63,27 +63,27 @@ def require_loadable(progress: manifest.Progress) -> None:
         raise StateError(f"The model's metadata and param_groups must be JSON: {error}") from error
 
 
-def _span(span: manifest.Span, stored: Mapping[str, Type]) -> Iterable[str]:
-    _require(bool(span["tensors"]), "a span", "is empty")
+def _bucket(bucket: manifest.Bucket, stored: Mapping[str, Type]) -> Iterable[str]:
+    _require(bool(bucket["tensors"]), "a span", "is empty")
     end = 0
-    for slot in span["tensors"]:
+    for slot in bucket["tensors"]:
         name, found = slot["name"], stored.get(slot["name"])
         is_same = found and (found.dtype.name, list(found.shape)) == (slot["dtype"], slot["shape"])
         _require(bool(is_same), name, "is not the tensor that the file holds")
         _require(slot["offset"] == end, name, "is out of place")
         end += max(manifest.aligned(byte_size(slot)), ALIGNMENT)
         yield name
-    _require(span["size"] == end, f"the span of {name}", "is not the size of its tensors")
+    _require(bucket["size"] == end, f"the span of {name}", "is not the size of its tensors")
 
 
 def _program(name: str, program: manifest.Program, described: Manifest) -> None:
-    spans, inputs = described["spans"], manifest.all_inputs(program)
+    buckets, inputs = described["spans"], manifest.all_inputs(program)
     for tensor in inputs + program["outputs"]:
         is_known = tensor["dtype"] in DTYPE_NAMES and len(tensor["shape"]) <= MAX_AXES
         fits = is_known and math.prod(filter(None, tensor["shape"])) <= MAX_BYTES
         _require(fits, f"{tensor['name']} of {name}", "has an impossible dtype or shape")
     used = {STATE: {*program["reads"], *program["writes"]}, GRADIENT: {*program["gradients"]}}
-    _require(all(n < len(spans) for each in used.values() for n in each), name, "lacks a span")
+    _require(all(n < len(buckets) for each in used.values() for n in each), name, "lacks a span")
     _trees(name, list(program["arguments"].values()), len(program["inputs"]))
     _trees(name, [program["result"]], len(program["outputs"]))
     for schedule in filter(None, (program["schedule"], program["recompute"])):
@@ -99,9 +99,11 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
         ends += [schedule["flags"] + len(program["checks"]), key_size + (key or 0)]
         _require(max(ends) <= size, name, "has an array outside its scratch")
         for segment in schedule["segments"] + schedule["joined"] + schedule["commit"]:
-            for kind, span, start, length in segment["arguments"]:
-                _require(kind == ARENA or span in used.get(kind, ()), name, "uses an unlisted span")
-                room = size if kind == ARENA else spans[span]["size"]
+            for kind, bucket, start, length in segment["arguments"]:
+                _require(
+                    kind == ARENA or bucket in used.get(kind, ()), name, "uses an unlisted span"
+                )
+                room = size if kind == ARENA else buckets[bucket]["size"]
                 _require(start + length <= room, name, "reaches outside its memory")
     if weight := program.get("weight"):
         _program(name, weight, described)
@@ -137,15 +139,15 @@ def _objective(
     name: str,
     objective: manifest.Objective,
     progress: manifest.TrainerProgress,
-    spans: list[manifest.Span],
+    buckets: list[manifest.Bucket],
 ) -> None:
     _require(objective["optimizer"] in MOMENT_NAMES, name, "has an unknown optimizer")
     updated = {each["span"] for each in objective["updated"]}
-    trained = {span for each in objective["gradient"]["programs"] for span in each["gradients"]}
+    trained = {bucket for each in objective["gradient"]["programs"] for bucket in each["gradients"]}
     _require(updated == trained, name, "updates other spans than it differentiates")
     for each in objective["updated"]:
         _require(each["group"] < len(progress["param_groups"]), name, "lacks a parameter group")
-        for slot in spans[each["span"]]["tensors"]:
+        for slot in buckets[each["span"]]["tensors"]:
             is_trained = slot["dtype"] in _TRAINABLE and slot["name"] in progress["steps"]
             _require(is_trained, name, f"cannot train {slot['name']}")
 

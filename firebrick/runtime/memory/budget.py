@@ -9,9 +9,9 @@ from weakref import WeakSet
 import numpy as np
 from humanfriendly import InvalidSize, parse_size
 
-from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.format.storage import Mapped, Resident, Store
+from firebrick.runtime.format.storage import Mapped, Resident, Storage
 from firebrick.runtime.memory.ladder import Ladder, Plan
 from firebrick.runtime.memory.workspace import Workspace, shape_of
 from firebrick.runtime.state.spill import Spill
@@ -38,7 +38,9 @@ class Budget:
     A call that has borrowed a workspace never needs `lock` before it ends.
     """
 
-    def __init__(self, ladder: Ladder, limit: int, spill: Spill, host: Host, threads: int) -> None:
+    def __init__(
+        self, ladder: Ladder, limit: int, spill: Spill, host: CpuDevice, threads: int
+    ) -> None:
         self.ladder, self.limit, self.spill, self.threads = ladder, limit, spill, threads
         self.lock = threading.RLock()
         self.members: WeakSet[State] = WeakSet()
@@ -84,23 +86,25 @@ class Budget:
             if not self.members:
                 self.trim()
 
-    def others(self, state: State) -> tuple[set[Store], int]:
+    def others(self, state: State) -> tuple[set[Storage], int]:
         """The resident stores of the other members, and the bytes that they have reserved."""
-        stores: set[Store] = set()
+        storages: set[Storage] = set()
         reserved = 0
         for member in self.members:
             if member is not state:
-                own = member.stores.copy()
-                stores.update(map(own.__getitem__, own.keys() - member.reserved.keys()))
+                own = member.storages.copy()
+                storages.update(map(own.__getitem__, own.keys() - member.reserved.keys()))
                 reserved += sum(member.reserved.values())
-        return {store for store in stores if store.resident_size}, reserved
+        return {storage for storage in storages if storage.resident_size}, reserved
 
     def held(self) -> int:
         """The bytes in memory now."""
         with self.lock:
-            stores = {store for member in self.members for store in member.stores.copy().values()}
+            storages = {
+                storage for member in self.members for storage in member.storages.copy().values()
+            }
             working = sum(workspace.size for workspace in self._workspaces)
-        return working + sum(store.resident_size for store in stores)
+        return working + sum(storage.resident_size for storage in storages)
 
     def obtainable(self, most: int) -> int:
         """How much more the process can really get, which `ulimit` may put below the limit."""
@@ -144,14 +148,14 @@ class Budget:
             _await_return(member.loan)
         self.generation += 1
         for member in others:
-            for key in list(member.stores):
+            for key in list(member.storages):
                 self.page_out(member, key)
             member.reserved = {}
 
-    def page_in(self, member: State, span: int) -> None:
+    def page_in(self, member: State, bucket: int) -> None:
         """To be read. Idle members that share a store which none can write go on sharing it."""
-        old = member.stores[span]
-        new = member.writable(span)
+        old = member.storages[bucket]
+        new = member.writable(bucket)
         for holder in () if old.is_writable else member.sharers(old):
             if holder in self.members and not holder.loan.locked():
                 holder.exchange(old, new)
@@ -159,12 +163,12 @@ class Budget:
     def page_out(self, member: State, key: Key) -> None:
         """For everyone who shares it."""
         stop_if_interrupted()
-        if isinstance(store := member.stores.get(key), Mapped):
-            store.release()
-        elif isinstance(store, Resident) and store.size:
-            store.copy_to(spilled := self.spill.zeros(store.size))
-            for holder in member.sharers(store):
-                holder.exchange(store, spilled)
+        if isinstance(storage := member.storages.get(key), Mapped):
+            storage.release()
+        elif isinstance(storage, Resident) and storage.size:
+            storage.copy_to(spilled := self.spill.zeros(storage.size))
+            for holder in member.sharers(storage):
+                holder.exchange(storage, spilled)
 
 
 def _await_return(loan: Loan) -> None:

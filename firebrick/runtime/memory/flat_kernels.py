@@ -1,4 +1,4 @@
-"""Elementwise kernels over whole spans: the squared norm, the sum and the optimizers."""
+"""Elementwise kernels over whole buckets: the squared norm, the sum and the optimizers."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import Bindings
 from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density
-from firebrick.runtime.format.storage import Resident, Store
+from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.manifest import BLOCK_ELEMENTS, Manifest, aligned, chunk_ranges, element_type
 from firebrick.runtime.memory.ladder import STAGED_ELEMENTS, STAGED_OPERANDS
 from firebrick.runtime.system.iree import Call, Executor
@@ -20,7 +20,7 @@ THREADED_FROM_ELEMENTS = 4 * BLOCK_ELEMENTS
 
 
 class _Operand(NamedTuple):
-    store: Store
+    storage: Storage
     density: Density
     is_written: bool
 
@@ -32,16 +32,16 @@ class Stage(NamedTuple):
     operands: list[Resident]
 
     @staticmethod
-    def of(host: Host, size: int) -> "Stage":
+    def of(host: CpuDevice, size: int) -> "Stage":
         (executor := host.executor(1)).start()
         return Stage(executor, [host.zeros(size) for _ in range(STAGED_OPERANDS)])
 
 
-class _Span:
-    def __init__(self, manifest: Manifest, index: int, host: Host) -> None:
-        span = manifest["spans"][index]
-        self.dtype = element_type(span)
-        self.name, self.elements = self.dtype.name, span["size"] // self.dtype.itemsize
+class _Bucket:
+    def __init__(self, manifest: Manifest, index: int, host: CpuDevice) -> None:
+        bucket = manifest["spans"][index]
+        self.dtype = element_type(bucket)
+        self.name, self.elements = self.dtype.name, bucket["size"] // self.dtype.itemsize
         size = SQUARES.bytes_for(self.elements)
         memory = host.visible(COEFFICIENTS.size + aligned(size))
         self.coefficients = memory.part(0, COEFFICIENTS.size)
@@ -55,80 +55,86 @@ class Chunks:
     def __init__(
         self,
         manifest: Manifest,
-        host: Host,
+        host: CpuDevice,
         executor: Executor,
         stages: list[Stage],
         helpers: Helpers | None,
     ) -> None:
         self._manifest, self._host, self._executor = manifest, host, executor
         self._stages, self._helpers = stages, helpers
-        self._spans: dict[int, _Span] = {}
+        self._buckets: dict[int, _Bucket] = {}
 
     def dtype(self, index: int) -> np.dtype:
-        return self._span(index).dtype
+        return self._bucket(index).dtype
 
-    def squared_norm(self, index: int, gradient: Store) -> float:
+    def squared_norm(self, index: int, gradient: Storage) -> float:
         calls, squares = self.squaring(index, gradient)
         run_uninterrupted(calls)
         return sum(squares)
 
-    def squaring(self, index: int, gradient: Store) -> tuple[list[Call], memoryview]:
+    def squaring(self, index: int, gradient: Storage) -> tuple[list[Call], memoryview]:
         """The calls that sum each block's squares, and where they put those sums."""
-        span = self._span(index)
-        function = f"squares_{span.name}"
-        if (calls := span.bound[function].get((gradient.serial, span.squares.serial))) is None:
-            operands = [(gradient, density(span.dtype), False), (span.squares, SQUARES, True)]
-            calls = self._calls(span, function, operands)
-        return calls, span.squares_view
+        bucket = self._bucket(index)
+        function = f"squares_{bucket.name}"
+        if (calls := bucket.bound[function].get((gradient.serial, bucket.squares.serial))) is None:
+            operands = [(gradient, density(bucket.dtype), False), (bucket.squares, SQUARES, True)]
+            calls = self._calls(bucket, function, operands)
+        return calls, bucket.squares_view
 
     def coefficients(self, index: int) -> memoryview:
-        """Where this span's kernels read theirs."""
-        return self._span(index).coefficients_view
+        """Where this bucket's kernels read theirs."""
+        return self._bucket(index).coefficients_view
 
-    def add(self, index: int, total: Store, term: Store, factor: float = 1.0) -> list[Call]:
-        """Calls that hold until this span's next are asked for."""
-        function = f"add_{self._span(index).name}"
+    def add(self, index: int, total: Storage, term: Storage, factor: float = 1.0) -> list[Call]:
+        """Calls that hold until this bucket's next are asked for."""
+        function = f"add_{self._bucket(index).name}"
         self.coefficients(index).cast("d")[0] = factor
         return self.update(index, function, term, [total])
 
     def update(
-        self, index: int, function: str, gradient: Store, changed: Sequence[Store]
+        self, index: int, function: str, gradient: Storage, changed: Sequence[Storage]
     ) -> list[Call]:
-        span = self._span(index)
-        key = (span.coefficients.serial, gradient.serial, *[store.serial for store in changed])
-        if (calls := span.bound[function].get(key)) is not None:
+        bucket = self._bucket(index)
+        key = (
+            bucket.coefficients.serial,
+            gradient.serial,
+            *[storage.serial for storage in changed],
+        )
+        if (calls := bucket.bound[function].get(key)) is not None:
             return calls
         operands = [
-            (span.coefficients, COEFFICIENTS, False),
-            (gradient, density(span.dtype), False),
+            (bucket.coefficients, COEFFICIENTS, False),
+            (gradient, density(bucket.dtype), False),
         ]
-        operands += [(store, density(span.dtype, store.encoding), True) for store in changed]
-        return self._calls(span, function, operands)
+        operands += [
+            (storage, density(bucket.dtype, storage.encoding), True) for storage in changed
+        ]
+        return self._calls(bucket, function, operands)
 
-    def _span(self, index: int) -> _Span:
-        if index not in self._spans:
-            self._spans[index] = _Span(self._manifest, index, self._host)
-        return self._spans[index]
+    def _bucket(self, index: int) -> _Bucket:
+        if index not in self._buckets:
+            self._buckets[index] = _Bucket(self._manifest, index, self._host)
+        return self._buckets[index]
 
-    def _calls(self, span: _Span, function: str, given: Sequence[tuple]) -> list[Call]:
+    def _calls(self, bucket: _Bucket, function: str, given: Sequence[tuple]) -> list[Call]:
         operands = [_Operand(*each) for each in given]
-        if not all(isinstance(each.store, Resident) for each in operands):
-            return [(self._stream, span, function, operands)]
+        if not all(isinstance(each.storage, Resident) for each in operands):
+            return [(self._stream, bucket, function, operands)]
         calls = []
-        step = self._manifest["chunk_size"] // span.dtype.itemsize
-        for start, stop in chunk_ranges(span.elements, step):
-            buffers = [each.store.buffer(*_extent(each, start, stop)) for each in operands]  # type: ignore[attr-defined]
+        step = self._manifest["chunk_size"] // bucket.dtype.itemsize
+        for start, stop in chunk_ranges(bucket.elements, step):
+            buffers = [each.storage.buffer(*_extent(each, start, stop)) for each in operands]  # type: ignore[attr-defined]
             threaded = stop - start >= THREADED_FROM_ELEMENTS
             calls.append(
                 self._executor.prepare(function, [*buffers, stop - start, start], threaded)
             )
-        return span.bound[function].keep(tuple(each.store.serial for each in operands), calls)
+        return bucket.bound[function].keep(tuple(each.storage.serial for each in operands), calls)
 
-    def _stream(self, span: _Span, function: str, operands: Sequence[_Operand]) -> None:
+    def _stream(self, bucket: _Bucket, function: str, operands: Sequence[_Operand]) -> None:
         """Each thread reads, computes and writes its own pieces, so that one waits for none."""
         assert self._helpers
-        pieces = iter(chunk_ranges(span.elements, STAGED_ELEMENTS))
-        first, *others = self._stages[: -(-span.elements // STAGED_ELEMENTS)]
+        pieces = iter(chunk_ranges(bucket.elements, STAGED_ELEMENTS))
+        first, *others = self._stages[: -(-bucket.elements // STAGED_ELEMENTS)]
         jobs = [self._helpers.start(_take, stage, function, operands, pieces) for stage in others]
         try:
             _take(first, function, operands, pieces)
@@ -145,18 +151,18 @@ def _take(
         buffers, results, free = [], [], iter(stage.operands)
         for operand in operands:
             at, size = _extent(operand, start, stop)
-            if isinstance(operand.store, Resident) and at == aligned(at):
-                buffers.append(operand.store.buffer(at, size))
+            if isinstance(operand.storage, Resident) and at == aligned(at):
+                buffers.append(operand.storage.buffer(at, size))
                 continue
-            (memory := next(free)).fetch(0, operand.store, at, size)
+            (memory := next(free)).fetch(0, operand.storage, at, size)
             buffers.append(memory.buffer(0, size))
-            results += [(memory, operand.store, at, size)] * operand.is_written
+            results += [(memory, operand.storage, at, size)] * operand.is_written
         invoke, *arguments = stage.executor.prepare(
             function, [*buffers, stop - start, start], False
         )
         invoke(*arguments)
-        for memory, store, at, size in results:
-            memory.send(0, store, at, size)
+        for memory, storage, at, size in results:
+            memory.send(0, storage, at, size)
 
 
 def _extent(operand: _Operand, start: int, stop: int) -> tuple[int, int]:

@@ -99,7 +99,7 @@ class Plan:
     room: Room
     staging: int  # for each thread of a paged update
     streams_gradients: bool
-    reads: frozenset[int]  # spans that are kept in memory
+    reads: frozenset[int]  # buckets that are kept in memory
     reserved: Mapping[Key, int]  # the bytes that are written in memory, and so not shared
     parts: Mapping[str, int]  # the bytes that it needs, by what they are for
 
@@ -137,8 +137,8 @@ class Ladder:
         self._module_size = max((module.size for module in modules), default=0)
         programs = [each for entry in self._entries.values() for each in entry["programs"]]
         # Commits write these in place, so they are never paged.
-        self.written = {span for program in programs for span in program["writes"]}
-        self.trained = {span for program in programs for span in program["gradients"]}
+        self.written = {bucket for program in programs for bucket in program["writes"]}
+        self.trained = {bucket for program in programs for bucket in program["gradients"]}
         self._pageable = set(range(len(manifest["spans"]))) - self.written
         self._levels = max(len(program["splits"]) for program in programs)
         self._windows: dict[tuple[int, bool], Window] = {}
@@ -174,7 +174,7 @@ class Ladder:
         if any(use.kind for use in uses) and not self._levels:
             advice.append(f"There is no micro-batch rung: {self.why_unsplit()}.")
         if least.parts["window"] > limit / 2:
-            slots = (slot for span in self.manifest["spans"] for slot in span["tensors"])
+            slots = (slot for bucket in self.manifest["spans"] for slot in bucket["tensors"])
             largest = max(slots, key=byte_size)
             advice.append(f"The window has to hold {largest['name']} at once.")
         return MemoryLimitError(
@@ -237,28 +237,30 @@ class Ladder:
         return sorted(candidates, key=self.is_last_resort)
 
     def _plan(self, uses: Iterable[Use], rungs: Rungs, moments: Mapping[str, Any]) -> Plan:
-        spans, kinds = self.manifest["spans"], {use.kind for use in uses}
+        buckets, kinds = self.manifest["spans"], {use.kind for use in uses}
         programs = [each for use in uses for each in self._entries[use.entry]["programs"]]
         programs += [part for program in programs for part in rungs.parts(program)]
-        reads = {span for program in programs for span in program["reads"] + program["writes"]}
-        reserved: dict[Key, int] = {s: spans[s]["size"] for p in programs for s in p["writes"]}
+        reads = {bucket for program in programs for bucket in program["reads"] + program["writes"]}
+        reserved: dict[Key, int] = {s: buckets[s]["size"] for p in programs for s in p["writes"]}
         staged = sum(reserved.values()) * bool(kinds & {ACCUMULATE, ADD})
         gradients: set[int] = set()
         for use in (use for use in uses if use.kind and not rungs.paged):
             for updated in self.manifest["objectives"][name := use.objective]["updated"]:
-                span, size = updated["span"], spans[updated["span"]]["size"]
+                bucket, size = updated["span"], buckets[updated["span"]]["size"]
                 in_use = moments[name][updated["group"]]
-                encoding = usable(rungs.encoding, in_use, element_type(spans[span]))
-                reserved[span] = size
-                reserved |= {(name, m, span): moment_size(spans[span], encoding) for m in in_use}
+                encoding = usable(rungs.encoding, in_use, element_type(buckets[bucket]))
+                reserved[bucket] = size
+                reserved |= {
+                    (name, m, bucket): moment_size(buckets[bucket], encoding) for m in in_use
+                }
                 if self.manifest["objectives"][name].get("averages"):
-                    reserved[name, AVERAGE, span] = size
+                    reserved[name, AVERAGE, bucket] = size
                 if use.kind in (ACCUMULATE, ADD):
-                    reserved[name, TOTAL, span] = size
+                    reserved[name, TOTAL, bucket] = size
                 if use.kind in (GRADIENTS, ADD) or (
                     use.kind == STEP and not self.choices.in_backward
                 ):
-                    gradients.add(span)
+                    gradients.add(bucket)
         reads = reads & self.written if rungs.paged else reads
         reads |= {key for key in reserved if isinstance(key, int)}
         room = Room(
@@ -267,9 +269,9 @@ class Ladder:
         staging = self._staging() if rungs.paged and kinds != {""} else 0
         totals = sum(n for key, n in reserved.items() if isinstance(key, tuple) and key[1] == TOTAL)
         parts = {
-            "weights": sum(spans[span]["size"] for span in reads),
+            "weights": sum(buckets[bucket]["size"] for bucket in reads),
             "moments": sum(n for key, n in reserved.items() if isinstance(key, tuple)) - totals,
-            "gradients": sum(spans[span]["size"] for span in gradients),
+            "gradients": sum(buckets[bucket]["size"] for bucket in gradients),
             "totals": totals + staged,
             "scratch": room.scratch,
             "window": room.window + staging * STAGED_OPERANDS * self.update_threads,
@@ -303,9 +305,9 @@ class Ladder:
         return max(0, size - UNPLANNED_CODE)
 
     def _staging(self) -> int:
-        spans = [self.manifest["spans"][span] for span in self.trained]
-        largest = max(min(s["size"], STAGED_ELEMENTS * element_type(s).itemsize) for s in spans)
-        return aligned(largest + 512)  # a short span's int8 moment can be longer than the span
+        buckets = [self.manifest["spans"][bucket] for bucket in self.trained]
+        largest = max(min(s["size"], STAGED_ELEMENTS * element_type(s).itemsize) for s in buckets)
+        return aligned(largest + 512)  # a short bucket's int8 moment can be longer than the bucket
 
     def _check_choices(self) -> None:
         pinned, in_backward = self.choices.pinned or (), self.choices.in_backward

@@ -117,48 +117,48 @@ class Placement:
 
     def _plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
         """The ladder's, with what else is in memory and has to stay there."""
-        stores = self._state.stores
+        storages = self._state.storages
         theirs, reserved = self._budget.others(self._state)
-        encodings = {store.encoding for store in self._state.moments().values()}
+        encodings = {storage.encoding for storage in self._state.moments().values()}
         for plan in self._budget.ladder.plans(uses, self._groups, encodings):
             unplanned = (
-                () if plan.rungs.paged else stores.keys() - plan.reads - plan.reserved.keys()
+                () if plan.rungs.paged else storages.keys() - plan.reads - plan.reserved.keys()
             )
-            shared = {stores[span] for span in plan.reads - plan.reserved.keys()}
-            idle = {stores[key] for key in unplanned} - theirs
+            shared = {storages[bucket] for bucket in plan.reads - plan.reserved.keys()}
+            idle = {storages[key] for key in unplanned} - theirs
             yield plan.beside(
-                unused=sum(store.resident_size for store in idle),
-                clones=reserved + sum(store.resident_size for store in theirs - shared),
+                unused=sum(storage.resident_size for storage in idle),
+                clones=reserved + sum(storage.resident_size for storage in theirs - shared),
             )
 
     def _move(self, plan: Plan) -> None:
         state = self._state
-        for key in list(state.stores):
+        for key in list(state.storages):
             if plan.rungs.paged and key not in plan.reads:
-                if len(state.stores[key].holders) == 1 or not state.stores[key].is_writable:
+                if len(state.storages[key].holders) == 1 or not state.storages[key].is_writable:
                     self._budget.page_out(state, key)
-            elif key in plan.reserved and state.stores[key].resident_size > plan.reserved[key]:
+            elif key in plan.reserved and state.storages[key].resident_size > plan.reserved[key]:
                 # Converting a moment now makes the room that the gradients are about to take.
                 state.writable(key, encoding=plan.rungs.encoding)
-        read = [state.stores[span] for span in plan.reads - plan.reserved.keys()]
-        mapped = [store for store in read if isinstance(store, Mapped)]
-        if not self._budget.may_map or sum(store.size for store in mapped) < MAPPED_FROM:
+        read = [state.storages[bucket] for bucket in plan.reads - plan.reserved.keys()]
+        mapped = [storage for storage in read if isinstance(storage, Mapped)]
+        if not self._budget.may_map or sum(storage.size for storage in mapped) < MAPPED_FROM:
             mapped = []
         self.mapping, in_place = Mapping(mapped) if mapped else None, set(mapped)
-        for span in plan.reads:
+        for bucket in plan.reads:
             stop_if_interrupted()
-            store = state.stores[span]
-            if store in in_place or (isinstance(store, Resident) and store.is_writable):
+            storage = state.storages[bucket]
+            if storage in in_place or (isinstance(storage, Resident) and storage.is_writable):
                 continue
-            if span in plan.reserved:
-                state.writable(span)
+            if bucket in plan.reserved:
+                state.writable(bucket)
             else:
-                self._budget.page_in(state, span)
+                self._budget.page_in(state, bucket)
 
     def _announce(self, plan: Plan, uses: frozenset[Use]) -> None:
         budget, encoding = self._budget, plan.rungs.encoding
         if encoding != EXACT and encoding not in budget.warned and any(use.kind for use in uses):
-            if all(store.encoding != encoding for store in self._state.moments().values()):
+            if all(storage.encoding != encoding for storage in self._state.moments().values()):
                 warnings.warn(
                     f"The {LOSSY[encoding]} rung keeps the optimizer's moments in {encoding}, "
                     "as lossy=True or rungs= allows. That changes results slightly.",

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Hashable, Iterable
 
 from firebrick.runtime import manifest
-from firebrick.runtime.devices.cpu import Host
-from firebrick.runtime.execution.bound_program import Route, StreamingRoute
+from firebrick.runtime.devices.cpu import CpuDevice
+from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
 from firebrick.runtime.execution.replay import Repeat
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.flat_kernels import Chunks, Stage
 from firebrick.runtime.memory.ladder import Ladder, Plan
 from firebrick.runtime.state.spill import Spill
@@ -23,7 +23,7 @@ def shape_of(plan: Plan) -> Hashable:
 
 class Workspace:
     def __init__(
-        self, ladder: Ladder, plan: Plan, host: Host, executor: Executor, spill: Spill
+        self, ladder: Ladder, plan: Plan, host: CpuDevice, executor: Executor, spill: Spill
     ) -> None:
         self.executor, self.rungs, self.written = executor, plan.rungs, ladder.written
         self.shape, self.size = shape_of(plan), plan.working
@@ -31,8 +31,8 @@ class Workspace:
         self._arena, self._window = host.zeros(plan.room.scratch), host.zeros(plan.room.window)
         self.loan: Loan = threading.Lock()  # the latest call's
         self.repeats: dict[int, Repeat] = {}  # each program's last step
-        self._routes: dict[int, Route] = {}
-        self._gradients: dict[int, Store] = {}
+        self._bound_programs: dict[int, BoundProgram] = {}
+        self._gradients: dict[int, Storage] = {}
         threads = ladder.update_threads if plan.staging else 0
         stages = [Stage.of(host, plan.staging) for _ in range(threads)]
         # The caller takes one of the stages, which leaves two for reading and writing.
@@ -42,25 +42,27 @@ class Workspace:
     @property
     def is_stale(self) -> bool:
         """A fork freezes the spill file."""
-        return self.rungs.paged and not all(store.is_writable for store in self._gradients.values())
+        return self.rungs.paged and not all(
+            storage.is_writable for storage in self._gradients.values()
+        )
 
-    def route(self, spec: manifest.Program) -> Route:
-        if (route := self._routes.get(id(spec))) is None:
+    def bound_program(self, spec: manifest.Program) -> BoundProgram:
+        if (bound_program := self._bound_programs.get(id(spec))) is None:
             window = self._ladder.window(spec, self.rungs)
-            kind = self.host.streaming_route if window else self.host.route
-            route = kind(spec, self.rungs.schedule(spec), self._arena, self.executor)
-            if window and self.helpers and isinstance(route, StreamingRoute):
-                spans = self._ladder.manifest["spans"]
-                route.stream_through(window, self._window, spans, self.helpers)
-            self._routes[id(spec)] = route
-        return route
+            kind = self.host.paged_program if window else self.host.bound_program
+            bound_program = kind(spec, self.rungs.schedule(spec), self._arena, self.executor)
+            if window and self.helpers and isinstance(bound_program, PagedProgram):
+                buckets = self._ladder.manifest["spans"]
+                bound_program.stream_through(window, self._window, buckets, self.helpers)
+            self._bound_programs[id(spec)] = bound_program
+        return bound_program
 
-    def gradients(self, spans: Iterable[int]) -> dict[int, Store]:
-        """With a store for each of these spans, and perhaps for others."""
-        for span in spans:
-            if span not in self._gradients:
+    def gradients(self, buckets: Iterable[int]) -> dict[int, Storage]:
+        """With a store for each of these buckets, and perhaps for others."""
+        for bucket in buckets:
+            if bucket not in self._gradients:
                 zeros = self._spill.zeros if self.rungs.paged else self.host.zeros
-                self._gradients[span] = zeros(self._ladder.manifest["spans"][span]["size"])
+                self._gradients[bucket] = zeros(self._ladder.manifest["spans"][bucket]["size"])
         return self._gradients
 
     def close(self) -> None:
@@ -68,6 +70,6 @@ class Workspace:
         if self.helpers:
             self.helpers.close()
         self.repeats.clear()
-        self._routes.clear()
+        self._bound_programs.clear()
         self._gradients.clear()
         del self._arena, self._window, self.chunks

@@ -11,7 +11,7 @@ import numpy as np
 
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick
-from firebrick.runtime.format.storage import Memory, Store
+from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.manifest import (
     RESERVED_PREFIX,
     Manifest,
@@ -36,21 +36,21 @@ _NO_REVISION = -1
 class Cache:
     """One model's. `filled_at` is the revision of the weights that last wrote it, if any have."""
 
-    empty: Mapping[int, Store]  # what a file holds in place of each of its spans
+    empty: Mapping[int, Storage]  # what a file holds in place of each of its buckets
     filled_at: int | None = None
 
     @staticmethod
     def of(brick: Brick) -> "Cache":
-        empty: dict[int, Store] = {}
+        empty: dict[int, Storage] = {}
         filled_at = None
-        for index in cache_spans(brick.manifest):
-            store = brick.spans[index]
-            if store.is_writable:  # so calls would change it in place
-                store.copy_to(store := Memory.zeros(store.size))
+        for index in cache_buckets(brick.manifest):
+            storage = brick.buckets[index]
+            if storage.is_writable:  # so calls would change it in place
+                storage.copy_to(storage := Memory.zeros(storage.size))
             # A brick of format 1 holds the sequence that it was saved with.
-            if type(store) is not Store and (slots := _decoder_slots(brick.manifest, index)):
-                store, filled_at = _Zeroed(store, slots), 0
-            empty[index] = store
+            if type(storage) is not Storage and (slots := _decoder_slots(brick.manifest, index)):
+                storage, filled_at = _Zeroed(storage, slots), 0
+            empty[index] = storage
         return Cache(empty, filled_at)
 
     def _is_written_by(self, program: Program) -> bool:
@@ -82,8 +82,8 @@ class Cache:
     def saved_brick(self, brick: Brick) -> Brick:
         manifest: Manifest = {**brick.manifest}
         manifest["progress"] = self.saved_progress(manifest["progress"])
-        spans = [self.empty.get(index, store) for index, store in enumerate(brick.spans)]
-        return replace(brick, manifest=manifest, spans=spans)
+        buckets = [self.empty.get(index, storage) for index, storage in enumerate(brick.buckets)]
+        return replace(brick, manifest=manifest, buckets=buckets)
 
     def saved_progress(self, progress: Progress) -> Progress:
         return progress if self.filled_at is None else {**progress, "lost_cache": True}
@@ -93,7 +93,7 @@ class Cache:
             self.filled_at = _NO_REVISION
 
 
-def cache_spans(manifest: Manifest) -> set[int]:
+def cache_buckets(manifest: Manifest) -> set[int]:
     """A method that also writes persistent state has no cache: the two are saved together."""
     programs = {name: entry["programs"] for name, entry in entries(manifest).items()}
     methods = [each for name in manifest["methods"] for each in programs.pop(f"method {name}")]
@@ -118,15 +118,15 @@ def _decoder_slots(manifest: Manifest, index: int) -> list[Slot]:
     return [slot for slot in manifest["spans"][index]["tensors"] if pattern.fullmatch(slot["name"])]
 
 
-class _Zeroed(Store):
-    """A span, with zeros in place of some of its tensors."""
+class _Zeroed(Storage):
+    """A bucket, with zeros in place of some of its tensors."""
 
-    def __init__(self, span: Store, slots: Sequence[Slot]) -> None:
-        super().__init__(span.size)
-        self._span, self._slots = span, slots
+    def __init__(self, bucket: Storage, slots: Sequence[Slot]) -> None:
+        super().__init__(bucket.size)
+        self._bucket, self._slots = bucket, slots
 
     def read(self, start: int, out: np.ndarray) -> None:
-        self._span.read(start, out)
+        self._bucket.read(start, out)
         for slot in self._slots:
             first = slot["offset"] - start
             out[max(first, 0) : max(first + byte_size(slot), 0)] = 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from firebrick.runtime.errors import InputError, StateError
 from firebrick.runtime.format.arrays import as_array, cast
-from firebrick.runtime.format.storage import PIECE, Store, is_zero
+from firebrick.runtime.format.storage import PIECE, Storage, is_zero
 from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, describe
 from firebrick.runtime.state.state import Key, State
 
@@ -21,23 +21,23 @@ INT8_SUFFIXES = ("", "_scale", "_input_scale")
 class Edit:
     """Nothing changes before `commit`. `allocate(size)` gives zeros where there is room."""
 
-    def __init__(self, state: State, allocate: Callable[[int], Store]) -> None:
+    def __init__(self, state: State, allocate: Callable[[int], Storage]) -> None:
         self.state, self.allocate = state, allocate
-        self.stores: dict[Key, Store] = {}
+        self.storages: dict[Key, Storage] = {}
         self.names: set[str] = set()  # of the tensors that it sets
         self._given: dict[Key, list[tuple[int, int]]] = defaultdict(list)  # ranges of bytes
 
     def put(self, key: Key, slot: Slot, start: int, values: np.ndarray, label: str) -> None:
         """Flat elements of one tensor. They are cast a piece at a time."""
-        if key not in self.stores:
+        if key not in self.storages:
             index = key if isinstance(key, int) else key[2]
-            self.stores[key] = self.allocate(self.state.spans[index]["size"])
+            self.storages[key] = self.allocate(self.state.buckets[index]["size"])
         dtype = np.dtype(slot["dtype"])
         first = slot["offset"] + start * dtype.itemsize
         flat = values.reshape(-1) if values.flags.c_contiguous else values.flat
         for at, stop in chunk_ranges(values.size, PIECE // dtype.itemsize):
             if not is_zero(data := cast(flat[at:stop], dtype, label).view(np.uint8)):
-                self.stores[key].write(first + at * dtype.itemsize, data)
+                self.storages[key].write(first + at * dtype.itemsize, data)
         self._given[key].append((first, first + values.size * dtype.itemsize))
         if isinstance(key, int):
             self.names.add(slot["name"])
@@ -45,15 +45,15 @@ class Edit:
     def commit(self, dropped: Iterable[Key] = ()) -> None:
         """What was not given stays as it was."""
         for key, given in self._given.items():
-            new, end = self.stores[key], 0
+            new, end = self.storages[key], 0
             for start, stop in [*sorted(given), (new.size, new.size)]:
                 for at, until in chunk_ranges(start - end if isinstance(key, int) else 0, PIECE):
-                    self.state.stores[key].read(end + at, data := np.empty(until - at, np.uint8))
+                    self.state.storages[key].read(end + at, data := np.empty(until - at, np.uint8))
                     new.write(end + at, data)
                 end = max(end, stop)
         self.state.overwritten |= self.names
-        self.state.replace(self.stores.items())
-        self.state.drop([key for key in dropped if key not in self.stores])
+        self.state.replace(self.storages.items())
+        self.state.drop([key for key in dropped if key not in self.storages])
 
 
 def put_state_dict(edit: Edit, given: Mapping[str, Any], strict: bool) -> None:

@@ -20,15 +20,15 @@ class BeingWrittenError(Exception):
 class Mapping:
     """The stores of one file that kernels read in place."""
 
-    def __init__(self, stores: Sequence[Mapped]) -> None:
-        self._stores, self._file = stores, stores[0].file
+    def __init__(self, storages: Sequence[Mapped]) -> None:
+        self._storages, self._file = storages, storages[0].file
         self._verified_at: Any = None
 
     def verify(self) -> None:
         """Raises BrickError unless the file still holds the stores' bytes."""
         if (stamp := stamp_of(self._file)) != self._verified_at:
-            for store in self._stores:
-                store.verify()
+            for storage in self._storages:
+                storage.verify()
             self._verified_at = stamp
 
     def leased(self, function: Callable[..., T], *arguments: Any) -> T:

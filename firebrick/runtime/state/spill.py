@@ -12,7 +12,7 @@ import numpy as np
 from humanfriendly import format_size
 
 from firebrick.runtime.errors import InputError, SpillError
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.system.detect import folder_on_disk
 from firebrick.runtime.system.files import PathLike, read_into
 
@@ -39,7 +39,7 @@ def _freeze() -> None:
 os.register_at_fork(before=_freeze)
 
 
-class Spilled(Store):
+class Spilled(Storage):
     """Its room on the disk is reserved, so a write does not run out of it."""
 
     def __init__(self, file: _File, start: int, size: int) -> None:
@@ -75,11 +75,11 @@ class Spill:
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def zeros(self, size: int) -> Store:
-        store, is_reused = self._allocate(size)
+    def zeros(self, size: int) -> Storage:
+        storage, is_reused = self._allocate(size)
         if is_reused:
-            store.clear()
-        return store
+            storage.clear()
+        return storage
 
     def room(self, size: int) -> Spilled:
         """With any contents, for a caller who writes all of it."""

@@ -1,4 +1,4 @@
-"""A model's tensors, held in spans that are shared until someone writes."""
+"""A model's tensors, held in buckets that are shared until someone writes."""
 
 import _thread
 import math
@@ -10,12 +10,12 @@ import numpy as np
 
 from firebrick.runtime.format.brick import TOTAL, MomentKey, moment_prefix, moment_size
 from firebrick.runtime.format.encodings import EXACT, GROUP, decode, density, encode
-from firebrick.runtime.format.storage import Resident, Store
+from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, element_type
 from firebrick.runtime.state.spill import Spill
 
 Key = int | MomentKey
-"""A span's number names the model's own tensors; a longer key, one of their moments."""
+"""A bucket's number names the model's own tensors; a longer key, one of their moments."""
 
 Chunk = tuple[str, int, np.ndarray]
 """(tensor name, flat offset, 1-D array)"""
@@ -35,19 +35,19 @@ class Catalogue:
         self.lock = threading.RLock()
         self.places = {
             slot["name"]: (index, slot)
-            for index, span in enumerate(manifest["spans"])
-            for slot in span["tensors"]
+            for index, bucket in enumerate(manifest["spans"])
+            for slot in bucket["tensors"]
         }
 
 
 class State:
     """Weights, buffers and moments. A moment that has no store yet is zero."""
 
-    def __init__(self, catalogue: Catalogue, stores: Iterable[tuple[Key, Store]]) -> None:
+    def __init__(self, catalogue: Catalogue, storages: Iterable[tuple[Key, Storage]]) -> None:
         self.catalogue, self.manifest = catalogue, catalogue.manifest
-        self.spans, self.places = self.manifest["spans"], catalogue.places
+        self.buckets, self.places = self.manifest["spans"], catalogue.places
         self.loan: Loan = threading.Lock()  # the latest call's
-        self.stores: dict[Key, Store] = {}
+        self.storages: dict[Key, Storage] = {}
         # Advances when a store is replaced or becomes shared, so that plans can be reused.
         self.generation = 0
         # Advances when the weights change, which makes a decoder's cache stale.
@@ -58,89 +58,91 @@ class State:
         self.overwritten: set[str] = set()
         # The bytes that its plan will hold privately under these keys, which clones must leave it.
         self.reserved: Mapping[Key, int] = {}
-        self.replace(stores)
+        self.replace(storages)
 
     def clone(self) -> "State":
         self.generation += 1
-        kept = ((k, s) for k, s in self.stores.items() if isinstance(k, int) or k[1] != TOTAL)
+        kept = ((k, s) for k, s in self.storages.items() if isinstance(k, int) or k[1] != TOTAL)
         with self.catalogue.lock:
             twin = State(self.catalogue, kept)
         twin.overwritten |= self.overwritten
         twin.revision = self.revision
         return twin
 
-    def replace(self, pairs: Iterable[tuple[Key, Store]]) -> None:
+    def replace(self, pairs: Iterable[tuple[Key, Storage]]) -> None:
         """If it is interrupted, a store may count a holder too many, which only costs a copy."""
-        stores = dict(pairs)
+        storages = dict(pairs)
         with self.catalogue.lock:
-            former = [self.stores[key] for key in stores if key in self.stores]
-            for store in stores.values():
-                store.holders.add(self)
+            former = [self.storages[key] for key in storages if key in self.storages]
+            for storage in storages.values():
+                storage.holders.add(self)
             self.generation += 1
-            self.stores.update(stores)
-            for store in former:
-                store.holders.discard(self)
+            self.storages.update(storages)
+            for storage in former:
+                storage.holders.discard(self)
 
-    def exchange(self, old: Store, new: Store) -> None:
+    def exchange(self, old: Storage, new: Storage) -> None:
         """Under whichever keys still hold it. One model's average may be another's weights."""
         with self.catalogue.lock:
-            self.replace([(key, new) for key, store in self.stores.copy().items() if store is old])
+            self.replace(
+                [(key, new) for key, storage in self.storages.copy().items() if storage is old]
+            )
 
     def drop(self, keys: Iterable[Key]) -> None:
         with self.catalogue.lock:
             self.generation += 1
             for key in list(keys):
-                self.stores.pop(key).holders.discard(self)
+                self.storages.pop(key).holders.discard(self)
 
-    def sharers(self, store: Store) -> list["State"]:
+    def sharers(self, storage: Storage) -> list["State"]:
         with self.catalogue.lock:
-            return list(store.holders)
+            return list(storage.holders)
 
-    def zeros(self, size: int, *, paged: bool, encoding: str = EXACT) -> Store:
-        store = self.catalogue.spill.zeros(size) if paged else self.catalogue.zeros(size)
-        store.encoding = encoding
-        return store
+    def zeros(self, size: int, *, paged: bool, encoding: str = EXACT) -> Storage:
+        storage = self.catalogue.spill.zeros(size) if paged else self.catalogue.zeros(size)
+        storage.encoding = encoding
+        return storage
 
-    def writable(self, key: Key, *, paged: bool = False, encoding: str = EXACT) -> Store:
+    def writable(self, key: Key, *, paged: bool = False, encoding: str = EXACT) -> Storage:
         """The key's store, copied first if it is shared, in the other place or in another form."""
-        store = self.stores[key]
-        is_own = store.is_writable and len(store.holders) == 1
-        if not is_own or isinstance(store, Resident) == paged or store.encoding != encoding:
+        storage = self.storages[key]
+        is_own = storage.is_writable and len(storage.holders) == 1
+        if not is_own or isinstance(storage, Resident) == paged or storage.encoding != encoding:
             self.replace([(key, self._copy(key, paged, encoding))])
-        return self.stores[key]
+        return self.storages[key]
 
-    def copy(self, span: int) -> Resident:
-        self.stores[span].copy_to(copy := self.catalogue.zeros(self.spans[span]["size"]))
+    def copy(self, bucket: int) -> Resident:
+        self.storages[bucket].copy_to(copy := self.catalogue.zeros(self.buckets[bucket]["size"]))
         return copy
 
-    def moments(self) -> dict[MomentKey, Store]:
-        return {k: s for k, s in self.stores.items() if isinstance(k, tuple) and k[1] != TOTAL}
+    def moments(self) -> dict[MomentKey, Storage]:
+        return {k: s for k, s in self.storages.items() if isinstance(k, tuple) and k[1] != TOTAL}
 
     def tensor(self, name: str) -> np.ndarray:
         """A view, which the next step may change. Of a paged tensor, a copy."""
         index, slot = self.places[name]
-        return self.stores[index].view(slot)
+        return self.storages[index].view(slot)
 
     def read(
         self, name: str, start: int, stop: int, moment: tuple[str, str] | None = None
     ) -> np.ndarray:
         """A copy of flat elements of a tensor, or of its (objective, moment name)."""
         index, slot = self.places[name]
-        store = self.stores.get((*moment, index) if moment else index) or Store(0)
-        if not moment or store.encoding == EXACT:
-            return store.elements(slot, start, stop)
+        storage = self.storages.get((*moment, index) if moment else index) or Storage(0)
+        if not moment or storage.encoding == EXACT:
+            return storage.elements(slot, start, stop)
         reals = np.dtype(slot["dtype"]).itemsize // 4
         first, last = (slot["offset"] // 4 + reals * at for at in (start, stop))
-        decoded = _decoded(store, moment[1], first - first % GROUP, last)
+        decoded = _decoded(storage, moment[1], first - first % GROUP, last)
         return decoded[first % GROUP :].view(slot["dtype"])
 
     def named_moments(self) -> dict[str, np.ndarray]:
         return {
             moment_prefix(*key[:2]) + slot["name"]: (
-                store.view(slot) if store.encoding == EXACT else self._whole(slot, key[:2])
+                storage.view(slot) if storage.encoding == EXACT else self._whole(slot, key[:2])
             )
-            for key, store in sorted(self.moments().items())
-            for slot in self.spans[key[2]]["tensors"]
+            for key, storage in sorted(self.moments().items())
+            for slot in self.buckets[key[2]]["tensors"]
         }
 
     def snapshot(self) -> dict[str, np.ndarray]:
@@ -160,21 +162,21 @@ class State:
     def _whole(self, slot: Slot, moment: Any = None) -> np.ndarray:
         return self.read(slot["name"], 0, math.prod(slot["shape"]), moment).reshape(slot["shape"])
 
-    def _copy(self, key: Key, paged: bool, encoding: str) -> Store:
-        old = self.stores[key]
+    def _copy(self, key: Key, paged: bool, encoding: str) -> Storage:
+        old = self.storages[key]
         if isinstance(key, int) or old.encoding == encoding:
             old.copy_to(new := self.zeros(old.size, paged=paged))
             return new
-        span = self.spans[key[2]]
-        new = self.zeros(moment_size(span, encoding), paged=paged, encoding=encoding)
-        for start, stop in chunk_ranges(span["size"] // 4, _CONVERTED):
+        bucket = self.buckets[key[2]]
+        new = self.zeros(moment_size(bucket, encoding), paged=paged, encoding=encoding)
+        for start, stop in chunk_ranges(bucket["size"] // 4, _CONVERTED):
             data = encode(_decoded(old, key[1], start, stop), encoding, key[1])
-            new.write(density(element_type(span), encoding).bytes_for(start), data)
+            new.write(density(element_type(bucket), encoding).bytes_for(start), data)
         return new
 
 
-def _decoded(store: Store, moment: str, start: int, stop: int) -> np.ndarray:
-    """Elements of a float32 span's moment, from the start of a group."""
-    bytes_for = density(np.dtype(np.float32), store.encoding).bytes_for
-    store.read(bytes_for(start), data := np.empty(bytes_for(stop - start), np.uint8))
-    return decode(data, store.encoding, moment)[: stop - start]
+def _decoded(storage: Storage, moment: str, start: int, stop: int) -> np.ndarray:
+    """Elements of a float32 bucket's moment, from the start of a group."""
+    bytes_for = density(np.dtype(np.float32), storage.encoding).bytes_for
+    storage.read(bytes_for(start), data := np.empty(bytes_for(stop - start), np.uint8))
+    return decode(data, storage.encoding, moment)[: stop - start]

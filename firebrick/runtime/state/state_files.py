@@ -14,10 +14,10 @@ from firebrick.runtime.format.checksums import SealedFile, SealedWriter
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.encodings import BF16, EXACT, INT8
 from firebrick.runtime.format.schema import conform
-from firebrick.runtime.format.storage import OneTensor, Store, checksums
+from firebrick.runtime.format.storage import OneTensor, Storage, checksums
 from firebrick.runtime.format.validation import check_progress
 from firebrick.runtime.manifest import RESERVED_PREFIX, Progress, Slot, describe
-from firebrick.runtime.state.caches import cache_spans
+from firebrick.runtime.state.caches import cache_buckets
 from firebrick.runtime.state.edits import Edit, check_shape, some
 from firebrick.runtime.state.state import Key, State
 from firebrick.runtime.system.files import PathLike
@@ -25,37 +25,37 @@ from firebrick.runtime.system.files import PathLike
 WEIGHTS_ONLY = "To take only its weights, give them to load_state_dict(..., strict=False)."
 
 # Of the tensors in stores that cannot change, so that a large base is read only once.
-_known_checksums: WeakKeyDictionary[Store, dict[str, int]] = WeakKeyDictionary()
+_known_checksums: WeakKeyDictionary[Storage, dict[str, int]] = WeakKeyDictionary()
 
 
 def write_state(
     path: PathLike,
     state: State,
     changing: Collection[int],
-    pending: Mapping[MomentKey, Store],
+    pending: Mapping[MomentKey, Storage],
     progress: Progress,
 ) -> None:
-    """The spans in `changing`, the tensors that were overwritten, the moments and `pending`.
+    """The buckets in `changing`, the tensors that were overwritten, the moments and `pending`.
 
     Of the other weights, it records the checksums.
     """
     writer, layouts = SealedWriter(state.manifest["chunk_size"]), {}
 
-    def add(name: str, store: Store, slot: Slot) -> None:
-        writer.add({name: Type(np.dtype(slot["dtype"]), slot["shape"])}, OneTensor(store, slot))
+    def add(name: str, storage: Storage, slot: Slot) -> None:
+        writer.add({name: Type(np.dtype(slot["dtype"]), slot["shape"])}, OneTensor(storage, slot))
 
-    cache = cache_spans(state.manifest)
+    cache = cache_buckets(state.manifest)
     for name, (index, slot) in state.places.items():
         if index not in cache and (index in changing or name in state.overwritten):
-            add(name, state.stores[index], slot)
-    for (objective, moment, index), store in sorted({**state.moments(), **pending}.items()):
-        slots = state.spans[index]["tensors"]
-        prefix = moment_prefix(objective, moment, store.encoding)
-        if store.encoding != EXACT:
+            add(name, state.storages[index], slot)
+    for (objective, moment, index), storage in sorted({**state.moments(), **pending}.items()):
+        slots = state.buckets[index]["tensors"]
+        prefix = moment_prefix(objective, moment, storage.encoding)
+        if storage.encoding != EXACT:
             layouts[slots[0]["name"]] = slots
-            writer.add_bytes(prefix + slots[0]["name"], store)
-        for slot in slots if store.encoding == EXACT else ():
-            add(prefix + slot["name"], store, slot)
+            writer.add_bytes(prefix + slots[0]["name"], storage)
+        for slot in slots if storage.encoding == EXACT else ():
+            add(prefix + slot["name"], storage, slot)
     frozen = {name: _checksum(state, name) for name in _weights(state) if name not in writer.types}
     base = {"frozen": frozen, "unlisted": _unlisted(state, writer.types)}
     writer.write(path, "state", {"progress": progress, "layouts": layouts, **base})
@@ -67,10 +67,10 @@ def _weights(state: State) -> list[str]:
 
 def _checksum(state: State, name: str) -> int:
     index, slot = state.places[name]
-    store = state.stores[index]
-    known = {} if store.is_writable else _known_checksums.setdefault(store, {})
+    storage = state.storages[index]
+    known = {} if storage.is_writable else _known_checksums.setdefault(storage, {})
     if name not in known:
-        known[name] = sum(checksums(OneTensor(store, slot).pieces(), store.size))
+        known[name] = sum(checksums(OneTensor(storage, slot).pieces(), storage.size))
     return known[name]
 
 
@@ -80,7 +80,7 @@ def _unlisted(state: State, stored: Collection[str]) -> dict[str, list[int]]:
     A constant has no name, so its kind is its type and shape. Integers and single numbers are left
     out, since they often follow from the built shapes.
     """
-    cache, found = cache_spans(state.manifest), defaultdict(list)
+    cache, found = cache_buckets(state.manifest), defaultdict(list)
     for name, (index, slot) in state.places.items():
         is_left_out = name.startswith(RESERVED_PREFIX) and name not in stored and index not in cache
         folder, _, key = name.removeprefix(RESERVED_PREFIX).partition("/")
@@ -148,7 +148,7 @@ class StateFile(SealedFile):
         for name in list(self.unclaimed):
             self._put(edit, name, *state.places[name])
         self._require_same_base(state)
-        edit.commit(dropped=[key for key in state.stores if isinstance(key, tuple)])
+        edit.commit(dropped=[key for key in state.storages if isinstance(key, tuple)])
 
     def _require_same_base(self, state: State) -> None:
         """Format 1 does not record the weights that a file leaves out."""
@@ -168,7 +168,7 @@ class StateFile(SealedFile):
             )
 
     def _load_moment(self, edit: Edit, key: MomentKey) -> None:
-        slots = edit.state.spans[key[2]]["tensors"]
+        slots = edit.state.buckets[key[2]]["tensors"]
         first = slots[0]["name"]
         for encoding in (BF16, INT8):
             if (name := moment_prefix(*key[:2], encoding) + first) in self.unclaimed:
@@ -178,8 +178,8 @@ class StateFile(SealedFile):
                         "Load it into that one with lossy=False, take a step and save it again."
                     )
                 saved = self.claim(name)
-                saved.encoding, edit.stores[key] = encoding, edit.allocate(saved.size)
-                saved.copy_to(edit.stores[key])
+                saved.encoding, edit.storages[key] = encoding, edit.allocate(saved.size)
+                saved.copy_to(edit.storages[key])
         names = [moment_prefix(*key[:2]) + slot["name"] for slot in slots]
         if any(name in self.unclaimed for name in names):
             for name, slot in zip(names, slots, strict=True):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from firebrick.runtime.format.brick import STAGED, TOTAL, MomentKey
-from firebrick.runtime.format.storage import Resident, Store
+from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.results import Evaluation
 from firebrick.runtime.state.state import State
 
@@ -23,7 +23,7 @@ class Accumulated:
 
     loss: float = 0.0  # summed with the same factors
     aux: Any = None  # the latest batch's
-    spans: frozenset[int] = frozenset()  # that have a gradient
+    buckets: frozenset[int] = frozenset()  # that have a gradient
     batches: int = 0  # that had a weight
     unit: float = 0.0  # the first weight that was not 0
     weight: float = 0.0  # of all of them
@@ -40,11 +40,11 @@ class Accumulated:
         """For a batch that has been weighed."""
         return 1.0 if weight is None else weight and weight / self.unit
 
-    def plus(self, batch: Evaluation, spans: Iterable[int], weight: float | None) -> Self:
+    def plus(self, batch: Evaluation, buckets: Iterable[int], weight: float | None) -> Self:
         """With the results of a batch that has been weighed. With no weight, its loss is 0 / 0."""
         factor = self.factor(weight)
         loss = self.loss + (factor and factor * batch.loss)
-        return replace(self, loss=loss, aux=batch.aux, spans=self.spans.union(spans))
+        return replace(self, loss=loss, aux=batch.aux, buckets=self.buckets.union(buckets))
 
     @property
     def correction(self) -> float:
@@ -57,27 +57,27 @@ class Accumulated:
 
 
 def total_keys(objective: str, accumulated: Accumulated) -> list[MomentKey]:
-    return [(objective, TOTAL, span) for span in sorted(accumulated.spans)]
+    return [(objective, TOTAL, bucket) for bucket in sorted(accumulated.buckets)]
 
 
-def multiply(gradient: Store, dtype: np.dtype, factor: float) -> None:
+def multiply(gradient: Storage, dtype: np.dtype, factor: float) -> None:
     """In place. A factor of 0 also clears NaN."""
     for piece in gradient.changing() if factor != 1 else ():
         values = piece.view(dtype)
         values[:] = factor and factor * values
 
 
-def copy_of_latest(state: State, span: int) -> Resident:
-    """Of a span's buffers, as the accumulated batches have left them."""
-    latest = state.staged.get(span) or state.stores[span]
+def copy_of_latest(state: State, bucket: int) -> Resident:
+    """Of a bucket's buffers, as the accumulated batches have left them."""
+    latest = state.staged.get(bucket) or state.storages[bucket]
     latest.copy_to(copy := state.catalogue.zeros(latest.size))
     return copy
 
 
 def restage(state: State) -> None:
     """Copies the staged buffers that came from a file or a clone to where calls write them."""
-    keys = [key for key in state.stores if isinstance(key, tuple) and key[1] == STAGED]
+    keys = [key for key in state.storages if isinstance(key, tuple) and key[1] == STAGED]
     for key in keys:
-        state.stores[key].copy_to(copy := state.catalogue.zeros(state.stores[key].size))
+        state.storages[key].copy_to(copy := state.catalogue.zeros(state.storages[key].size))
         state.staged[key[2]] = copy
     state.drop(keys)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from firebrick.runtime.errors import BrickError, StateError
 from firebrick.runtime.format.brick import MomentKey
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.optimizers import AVERAGE
 from firebrick.runtime.state.state import State
@@ -24,9 +24,9 @@ def require_average(manifest: Manifest) -> None:
         )
 
 
-def averages_among(moments: Mapping[MomentKey, Store]) -> dict[int, Store]:
-    """By span. Before the first step there are none, and the weights are their own average."""
-    return {span: store for (_, name, span), store in moments.items() if name == AVERAGE}
+def averages_among(moments: Mapping[MomentKey, Storage]) -> dict[int, Storage]:
+    """By bucket. Before the first step there are none, and the weights are their own average."""
+    return {bucket: storage for (_, name, bucket), storage in moments.items() if name == AVERAGE}
 
 
 def adopt_averages(state: State) -> None:

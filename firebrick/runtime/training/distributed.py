@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import RankError, StateError
-from firebrick.runtime.execution.bound_program import Stores
+from firebrick.runtime.execution.bound_program import Storages
 from firebrick.runtime.format.brick import MomentKey
-from firebrick.runtime.format.storage import Resident, Store, checksums
+from firebrick.runtime.format.storage import Resident, Storage, checksums
 from firebrick.runtime.memory.ladder import ADD, STEP
 from firebrick.runtime.monitor import exclusive
 from firebrick.runtime.results import Step
@@ -18,7 +18,7 @@ from firebrick.runtime.session import Session
 from firebrick.runtime.training.trainer import Trainer
 
 if TYPE_CHECKING:
-    from firebrick.runtime.training.process_group import Team
+    from firebrick.runtime.training.process_group import ProcessGroup
 
 _SEED_STRIDE = 0xD1B54A32D192ED03
 
@@ -38,9 +38,11 @@ class Stage(IntEnum):
 class DistributedTrainer(Trainer):
     """A call that fails on any rank raises on all, as they meet just before each change."""
 
-    def __init__(self, session: Session, name: str, spec: manifest.Objective, team: "Team") -> None:
+    def __init__(
+        self, session: Session, name: str, spec: manifest.Objective, process_group: "ProcessGroup"
+    ) -> None:
         super().__init__(session, name, spec)
-        self._team = team
+        self._process_group = process_group
         self._compared_at: int | None = None  # the session's edits
 
     @exclusive
@@ -50,15 +52,15 @@ class DistributedTrainer(Trainer):
 
     @exclusive
     def apply_gradients(self, scale: float = 1.0) -> Step:
-        with self._team.before_meeting():
+        with self._process_group.before_meeting():
             return super().apply_gradients(scale)
 
     def _weighed_run(self, *arguments: Any) -> Any:
         """Each rank draws its own random numbers."""
         session, seed = self._session, self._session.seed
         try:
-            session.seed = (seed + self._team.rank * _SEED_STRIDE) % 2**63
-            with self._team.before_meeting():
+            session.seed = (seed + self._process_group.rank * _SEED_STRIDE) % 2**63
+            with self._process_group.before_meeting():
                 return super()._weighed_run(*arguments)
         finally:
             session.seed = seed
@@ -66,17 +68,17 @@ class DistributedTrainer(Trainer):
     def _joint_weight(self, weight: float | None) -> tuple[float | None, float]:
         if weight is None:
             return None, 1.0
-        (weights,) = self._team.meet(Stage.WEIGHING, weight)
+        (weights,) = self._process_group.meet(Stage.WEIGHING, weight)
         mean = sum(weights) / len(weights)
         return (mean, weight / mean) if min(weights) < max(weights) else (weight, 1.0)
 
     def _joint_loss(self, loss: float, share: float) -> float:
         # A batch with no weight has the loss 0 / 0.
-        (losses,) = self._team.meet(Stage.ACCUMULATING, share and share * loss)
+        (losses,) = self._process_group.meet(Stage.ACCUMULATING, share and share * loss)
         return sum(losses) / len(losses)
 
-    def _pending(self) -> dict[MomentKey, Store]:
-        if self._accumulated and self._team.size > 1:
+    def _pending(self) -> dict[MomentKey, Storage]:
+        if self._accumulated and self._process_group.size > 1:
             raise StateError(
                 "This rank has only its own share of the accumulated gradients. Call "
                 "apply_gradients or zero_grad on every rank before saving or cloning."
@@ -85,33 +87,33 @@ class DistributedTrainer(Trainer):
 
     @contextmanager
     def _pooled(
-        self, totals: Stores, staged: Mapping[int, Resident], scale: float
+        self, totals: Storages, staged: Mapping[int, Resident], scale: float
     ) -> Iterator[int]:
-        team, spans = self._team, self._session.state.spans
+        process_group, buckets = self._process_group, self._session.state.buckets
         self._require_agreement(scale, sorted(totals), sorted(staged))
-        for span in sorted(totals):
-            team.add_up(totals[span], manifest.element_type(spans[span]))
-        for span in sorted(staged):
-            team.broadcast(staged[span])
+        for bucket in sorted(totals):
+            process_group.add_up(totals[bucket], manifest.element_type(buckets[bucket]))
+        for bucket in sorted(staged):
+            process_group.broadcast(staged[bucket])
         try:
-            yield team.size
-            team.meet(Stage.COMMITTING)
+            yield process_group.size
+            process_group.meet(Stage.COMMITTING)
         except BaseException:
             # The first rank alone keeps the sum, so that another try adds up to the same.
-            for total in totals.values() if team.rank else ():
+            for total in totals.values() if process_group.rank else ():
                 total.clear()
             raise
 
     def _require_agreement(self, *terms: Any) -> None:
         """Ranks that differ in any of this would drift apart unnoticed."""
-        session, team = self._session, self._team
+        session, process_group = self._session, self._process_group
         groups = [
             {key: _plain(value) for key, value in group.items() if key != "params"}
             for group in self.param_groups
         ]
         rungs = session.placement.plan and session.placement.plan.rungs.encoding
         limits = _plain([self.clip_norm, self.average_decay, self.schedule_step])
-        settings, steps, edited = team.meet(
+        settings, steps, edited = process_group.meet(
             Stage.UPDATING,
             zlib.crc32(repr((self._name, groups, limits, rungs, terms)).encode()),
             self.step_count,
@@ -120,17 +122,17 @@ class DistributedTrainer(Trainer):
         _require_equal(steps, "step count")
         _require_equal(settings, "objective, hyperparameters, scale or built call")
         if any(edited):
-            (sums,) = team.meet(Stage.COMPARING, self._state_checksum())
+            (sums,) = process_group.meet(Stage.COMPARING, self._state_checksum())
             _require_equal(sums, "weights or moments")
             self._compared_at = session.edits
 
     def _state_checksum(self) -> int:
         """Buffers that calls write are left out, since a method may run on one rank alone."""
         state, ladder = self._session.state, self._session.budget.ladder
-        spans = set(range(len(state.spans))) - (ladder.written - ladder.trained)
-        stores = [state.stores[span] for span in sorted(spans)]
-        stores += [state.stores[key] for key in sorted(state.moments())]
-        return zlib.crc32(repr([checksums(each.pieces(), each.size) for each in stores]).encode())
+        buckets = set(range(len(state.buckets))) - (ladder.written - ladder.trained)
+        storages = [state.storages[bucket] for bucket in sorted(buckets)]
+        storages += [state.storages[key] for key in sorted(state.moments())]
+        return zlib.crc32(repr([checksums(each.pieces(), each.size) for each in storages]).encode())
 
 
 def _plain(value: Any) -> Any:

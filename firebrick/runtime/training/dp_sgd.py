@@ -23,7 +23,6 @@ from firebrick.runtime.session import Session
 from firebrick.runtime.system.iree import Call
 from firebrick.runtime.training.trainer import Trainer, not_private
 
-
 SECRET_WORDS = 4
 """The first is mixed into the model's own draws, and the others key the noise."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.execution.bound_program import Route, Stores, StreamingRoute
+from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram, Storages
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.signatures import batched
 from firebrick.runtime.format.storage import Resident
@@ -20,10 +20,10 @@ from firebrick.runtime.system.threads import run_uninterrupted
 
 
 class Differentiated(NamedTuple):
-    route: Route  # its arena has the new buffer values
+    bound_program: BoundProgram  # its arena has the new buffer values
     loss: float
     aux: Any
-    squares: dict[int, float]  # of the spans whose norm was taken on the way
+    squares: dict[int, float]  # of the buckets whose norm was taken on the way
 
 
 def differentiate(
@@ -31,7 +31,7 @@ def differentiate(
     workspace: Workspace,
     spec: manifest.Program,
     arrays: Sequence[np.ndarray],
-    into: Stores | None,
+    into: Storages | None,
     loss_scale: float,
 ) -> Differentiated:
     """With nowhere to put them, the gradients are dropped once their norms are known."""
@@ -39,19 +39,19 @@ def differentiate(
         return _in_pieces(session, workspace, spec, split, arrays, into, loss_scale)
     squares: dict[int, float] = {}
 
-    def keep(span: int, gradient: Resident) -> Callable[[], None] | None:
-        squares[span] = workspace.chunks.squared_norm(span, gradient)
-        return None if into is None else partial(gradient.send, 0, into[span], 0, gradient.size)
+    def keep(bucket: int, gradient: Resident) -> Callable[[], None] | None:
+        squares[bucket] = workspace.chunks.squared_norm(bucket, gradient)
+        return None if into is None else partial(gradient.send, 0, into[bucket], 0, gradient.size)
 
-    route = workspace.route(spec)
-    route.fill(arrays, session.seed, session.counter + 1, loss_scale)
-    route.run(_stores(session), keep if isinstance(route, StreamingRoute) else into)
-    return Differentiated(route, *route.loss_and_aux(), squares)
+    bound_program = workspace.bound_program(spec)
+    bound_program.fill(arrays, session.seed, session.counter + 1, loss_scale)
+    bound_program.run(_storages(session), keep if isinstance(bound_program, PagedProgram) else into)
+    return Differentiated(bound_program, *bound_program.loss_and_aux(), squares)
 
 
-def _stores(session: Session) -> Stores:
+def _storages(session: Session) -> Storages:
     state = session.state
-    return {**state.stores, **state.staged} if state.staged else state.stores
+    return {**state.storages, **state.staged} if state.staged else state.storages
 
 
 def _in_pieces(
@@ -60,30 +60,30 @@ def _in_pieces(
     spec: manifest.Program,
     split: manifest.Split,
     arrays: Sequence[np.ndarray],
-    into: Stores,
+    into: Storages,
     loss_scale: float,
 ) -> Differentiated:
     count, axis, pieces = split["count"], split["axis"], _pieces(spec, split, arrays)
     total = sum(weights := _weights(session, workspace, split["weight"], pieces))
     shares = [weight / total if total else 1 / count for weight in weights]
 
-    def add(share: float, span: int, gradient: Resident) -> None:
+    def add(share: float, bucket: int, gradient: Resident) -> None:
         # A piece with no weight has the loss 0 / 0.
         if share:
-            run_uninterrupted(workspace.chunks.add(span, into[span], gradient, share))
+            run_uninterrupted(workspace.chunks.add(bucket, into[bucket], gradient, share))
 
-    for span in spec["gradients"]:
-        into[span].clear()
+    for bucket in spec["gradients"]:
+        into[bucket].clear()
     outputs = [np.empty(kind["shape"], kind["dtype"]) for kind in spec["outputs"]]
-    route, loss = workspace.route(split["gradient"]), 0.0
+    bound_program, loss = workspace.bound_program(split["gradient"]), 0.0
     for number, (piece, share) in enumerate(zip(pieces, shares, strict=True)):
-        route.fill(piece, session.seed, session.counter + 1, loss_scale)
-        route.run(_stores(session), partial(add, share))
-        own, *aux = route.outputs()
+        bound_program.fill(piece, session.seed, session.counter + 1, loss_scale)
+        bound_program.run(_storages(session), partial(add, share))
+        own, *aux = bound_program.outputs()
         loss += share and share * own.item()
         for whole, rows in zip(outputs[1:], aux, strict=True):
             np.split(whole, count, axis)[number][...] = rows
-    return Differentiated(route, loss, assemble(spec["result"], outputs)[1], {})
+    return Differentiated(bound_program, loss, assemble(spec["result"], outputs)[1], {})
 
 
 def batch_weight(
@@ -111,11 +111,11 @@ def _weights(
     program: manifest.Program,
     pieces: Sequence[Sequence[np.ndarray]],
 ) -> list[float]:
-    route, weights = workspace.route(program), []
+    bound_program, weights = workspace.bound_program(program), []
     for piece in pieces:
-        route.fill(piece, session.seed, session.counter + 1)
-        route.run(_stores(session))
-        weights.append(route.outputs()[0].item())
+        bound_program.fill(piece, session.seed, session.counter + 1)
+        bound_program.run(_storages(session))
+        weights.append(bound_program.outputs()[0].item())
     if not all(0 <= weight < math.inf for weight in weights):
         raise InputError(f"batch_weight gave {weights}; each must be finite and at least 0.")
     return weights

@@ -1,4 +1,4 @@
-"""The second half of a step: clipping and the optimizer, span by span."""
+"""The second half of a step: clipping and the optimizer, bucket by bucket."""
 
 import math
 import struct
@@ -7,11 +7,11 @@ from typing import Any
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import StateError
-from firebrick.runtime.execution.bound_program import Stores
+from firebrick.runtime.execution.bound_program import Storages
 from firebrick.runtime.execution.replay import Update
 from firebrick.runtime.format.brick import moment_size
 from firebrick.runtime.format.encodings import EXACT, usable
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.optimizers import (
     AVERAGE,
@@ -38,13 +38,15 @@ def clipping(limit: float | None, norm: float) -> float:
 
 
 def norm_of(
-    workspace: Workspace, spans: Iterable[int], gradients: Stores, squares: Mapping[int, float]
+    workspace: Workspace, buckets: Iterable[int], gradients: Storages, squares: Mapping[int, float]
 ) -> float:
     """Summed in one order, so that every rung gives the same bits."""
     total = 0.0
-    for span in spans:
-        known = squares.get(span)
-        total += workspace.chunks.squared_norm(span, gradients[span]) if known is None else known
+    for bucket in buckets:
+        known = squares.get(bucket)
+        total += (
+            workspace.chunks.squared_norm(bucket, gradients[bucket]) if known is None else known
+        )
     return math.sqrt(total)
 
 
@@ -63,36 +65,36 @@ class Optimizer:
         self,
         workspace: Workspace,
         groups: list[dict[str, Any]],
-        span: int,
-        gradient: Store,
+        bucket: int,
+        gradient: Storage,
         scale: float,
     ) -> list[Call]:
         """Get everything ready that could fail, and return the calls that change the state."""
-        state, rungs, step = self._state, workspace.rungs, self.steps[span] + 1
-        group, coefficients = groups[self._groups[span]], workspace.chunks.coefficients(span)
-        moments = self._rule(group, span, step, scale, coefficients)
-        dtype = workspace.chunks.dtype(span)
+        state, rungs, step = self._state, workspace.rungs, self.steps[bucket] + 1
+        group, coefficients = groups[self._groups[bucket]], workspace.chunks.coefficients(bucket)
+        moments = self._rule(group, bucket, step, scale, coefficients)
+        dtype = workspace.chunks.dtype(bucket)
         encoding = usable(rungs.encoding, moments, dtype)
-        is_paged = rungs.paged and span not in workspace.written
-        changed = [state.writable(span, paged=is_paged)]
-        calls: list[Call] = [(self.steps.__setitem__, span, step)]
+        is_paged = rungs.paged and bucket not in workspace.written
+        changed = [state.writable(bucket, paged=is_paged)]
+        calls: list[Call] = [(self.steps.__setitem__, bucket, step)]
 
-        def writable(moment: str, encoding: str) -> Store:
-            if (key := (self._name, moment, span)) in state.stores:
+        def writable(moment: str, encoding: str) -> Storage:
+            if (key := (self._name, moment, bucket)) in state.storages:
                 return state.writable(key, paged=rungs.paged, encoding=encoding)
-            size = moment_size(state.spans[span], encoding)
+            size = moment_size(state.buckets[bucket], encoding)
             (fresh := state.zeros(size, paged=rungs.paged, encoding=encoding)).holders.add(state)
-            calls.append((state.stores.__setitem__, key, fresh))
+            calls.append((state.storages.__setitem__, key, fresh))
             return fresh
 
         changed += [writable(moment, encoding) for moment in moments]
         function = update_function(self._kind, moments, dtype, encoding)
-        native = workspace.chunks.update(span, function, gradient, changed)
+        native = workspace.chunks.update(bucket, function, gradient, changed)
         if self.averages:
             function, average = f"{AVERAGE}_{dtype}", writable(AVERAGE, EXACT)
-            native = native + workspace.chunks.update(span, function, changed[0], [average])
+            native = native + workspace.chunks.update(bucket, function, changed[0], [average])
         if not workspace.helpers:
-            self.latest[span] = Update(span, moments, coefficients, native)
+            self.latest[bucket] = Update(bucket, moments, coefficients, native)
         return calls + native
 
     def repeat(
@@ -100,41 +102,48 @@ class Optimizer:
     ) -> list[Call] | None:
         """What `update` would give for each, or None if the moments in use have changed."""
         calls: list[Call] = []
-        for span, moments, coefficients, native in updates:
-            step = self.steps[span] + 1
-            if self._rule(groups[self._groups[span]], span, step, scale, coefficients) != moments:
+        for bucket, moments, coefficients, native in updates:
+            step = self.steps[bucket] + 1
+            if (
+                self._rule(groups[self._groups[bucket]], bucket, step, scale, coefficients)
+                != moments
+            ):
                 return None
-            calls += (self.steps.__setitem__, span, step), *native
+            calls += (self.steps.__setitem__, bucket, step), *native
         return calls
 
     def reset(self) -> None:
         moments = (*MOMENT_NAMES[self._kind], AVERAGE)
-        keys = [(self._name, moment, span) for moment in moments for span in self._groups]
-        self._state.drop(key for key in keys if key in self._state.stores)
+        keys = [(self._name, moment, bucket) for moment in moments for bucket in self._groups]
+        self._state.drop(key for key in keys if key in self._state.storages)
         self.steps = dict.fromkeys(self._groups, 0)
 
     def steps_by_name(self) -> dict[str, int]:
-        spans = self._state.spans
-        return {s["name"]: n for span, n in self.steps.items() for s in spans[span]["tensors"]}
+        buckets = self._state.buckets
+        return {
+            s["name"]: n for bucket, n in self.steps.items() for s in buckets[bucket]["tensors"]
+        }
 
     def resume(self, steps: Mapping[str, int]) -> None:
-        for span in self.steps:
-            counts = {s["name"]: steps.get(s["name"]) for s in self._state.spans[span]["tensors"]}
+        for bucket in self.steps:
+            counts = {
+                s["name"]: steps.get(s["name"]) for s in self._state.buckets[bucket]["tensors"]
+            }
             count, *others = set(counts.values())
             if count is None or others:
                 raise StateError(
                     f"The state file's step counts are {counts}; this brick needs one count for "
                     "these parameters. Use the brick that the state was saved from."
                 )
-            self.steps[span] = count
+            self.steps[bucket] = count
 
     def _rule(
-        self, group: Mapping[str, Any], span: int, step: int, scale: float, into: memoryview
+        self, group: Mapping[str, Any], bucket: int, step: int, scale: float, into: memoryview
     ) -> tuple[str, ...]:
         """Writes the kernel's coefficients, and returns the moments in use."""
 
         def is_fresh(moment: str) -> bool:
-            return (self._name, moment, span) not in self._state.stores
+            return (self._name, moment, bucket) not in self._state.storages
 
         try:
             scale = -scale if group["maximize"] else scale
@@ -144,7 +153,7 @@ class Optimizer:
         except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             settings = {key: value for key, value in group.items() if key != "params"}
             raise StateError(f"The hyperparameters {settings} cannot be used: {error!r}") from error
-        salt = (step * 0x9E3779B1 + span * 0x85EBCA77) % 2**31
+        salt = (step * 0x9E3779B1 + bucket * 0x85EBCA77) % 2**31
         share = self.averages and new_share(self.average_decay, is_first=is_fresh(AVERAGE))
         _COEFFICIENTS.pack_into(into, 0, *coefficients, *_UNUSED[len(coefficients) :], share, salt)
         return moments

@@ -12,15 +12,15 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
 from firebrick.runtime.errors import InputError, RankError
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.training.distributed import Stage
 
 _REPORT_LENGTH = 4
 _KEY = MPI.Comm.Create_keyval()
-_working: list["Team"] = []
+_working: list["ProcessGroup"] = []
 
 
-class Team:
+class ProcessGroup:
     """Ranks meet before they move any tensor, so none waits for one that has failed or left."""
 
     def __init__(self, communicator: Any) -> None:
@@ -35,15 +35,15 @@ class Team:
         _working.append(self)
 
     @staticmethod
-    def of(communicator: Any) -> "Team":
+    def of(communicator: Any) -> "ProcessGroup":
         """Models share one, since MPI has only so many communicators."""
         if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
             raise InputError(
                 f"communicator is {communicator!r}; give one of mpi4py's, such as MPI.COMM_WORLD."
             )
-        if (team := communicator.Get_attr(_KEY)) is None:
-            communicator.Set_attr(_KEY, team := Team(communicator))
-        return team  # type: ignore[return-value]
+        if (process_group := communicator.Get_attr(_KEY)) is None:
+            communicator.Set_attr(_KEY, process_group := ProcessGroup(communicator))
+        return process_group  # type: ignore[return-value]
 
     def meet(self, stage: Stage, *values: float) -> list[list[float]]:
         """For each value, every rank's."""
@@ -72,14 +72,14 @@ class Team:
             self.meet(Stage.FAILING)
             raise
 
-    def add_up(self, store: Store, dtype: np.dtype) -> None:
+    def add_up(self, storage: Storage, dtype: np.dtype) -> None:
         with self._moving():
-            for piece in store.changing():
+            for piece in storage.changing():
                 self._communicator.Allreduce(MPI.IN_PLACE, piece.view(dtype))
 
-    def broadcast(self, store: Store) -> None:
+    def broadcast(self, storage: Storage) -> None:
         with self._moving():
-            for piece in store.changing():
+            for piece in storage.changing():
                 self._communicator.Bcast(piece)
 
     @contextmanager
@@ -103,9 +103,9 @@ def abort_at_exit(status: int) -> None:
 
 @atexit.register
 def _leave() -> None:
-    if MPI.Is_finalized() or all(team.size == 1 for team in _working):
+    if MPI.Is_finalized() or all(process_group.size == 1 for process_group in _working):
         return
     if hasattr(sys, "last_value"):  # an exception that nothing caught
         abort_at_exit(1)
     else:
-        MPI.Request.Waitall([team._post(Stage.EXITING) for team in _working])
+        MPI.Request.Waitall([process_group._post(Stage.EXITING) for process_group in _working])

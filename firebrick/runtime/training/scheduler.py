@@ -7,7 +7,7 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import StateError
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.system.iree import Call
 
 Groups = Sequence[dict[str, Any]]
@@ -18,7 +18,7 @@ Setting = tuple[int, str, float | tuple[float, ...]]
 class Scheduler:
     """One objective's position in its table. `step` is None once the user has taken over."""
 
-    def __init__(self, spec: manifest.Scheduler, table: Store) -> None:
+    def __init__(self, spec: manifest.Scheduler, table: Storage) -> None:
         self._spec, self._table = spec, table
         self._row_bytes = manifest.table_shape(spec)[1] * np.dtype(np.float64).itemsize
         self.step: int | None = None

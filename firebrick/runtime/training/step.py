@@ -9,10 +9,10 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError, InputError, StateError
-from firebrick.runtime.execution.bound_program import Route, Stores, StreamingRoute
+from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram, Storages
 from firebrick.runtime.execution.replay import Repeat
 from firebrick.runtime.format.brick import TOTAL
-from firebrick.runtime.format.storage import Resident, Store
+from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.memory.ladder import KINDS, ONE_PASS, STEP, Use
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.privacy.account import takes_no_data
@@ -28,7 +28,7 @@ from firebrick.runtime.training.optimizer import Optimizer, clipping, norm_of
 from firebrick.runtime.training.scheduler import Scheduler
 
 Arrays = Sequence[np.ndarray]
-Take = Callable[[Store, manifest.Slot], np.ndarray]
+Take = Callable[[Storage, manifest.Slot], np.ndarray]
 
 MOST_SKIPPED = 50
 """So many skipped steps in a row are an error, and no longer a run of bad batches."""
@@ -86,37 +86,44 @@ class Stepper:
         return session.run(self._uses[STEP], step, spec, arrays)
 
     def _step(self, workspace: Workspace, spec: manifest.Program, arrays: Arrays) -> Step:
-        session, spans = self._session, spec["gradients"]
+        session, buckets = self._session, spec["gradients"]
         repeat = workspace.repeats.get(id(spec))
         is_valid = repeat and repeat.stamp == (self._mark, session.state.generation)
         if repeat and is_valid and (repeated := self._repeat(workspace, repeat, arrays)):
             return repeated
-        gradients = workspace.gradients(spans)
-        route, loss, aux, squares = differentiate(
+        gradients = workspace.gradients(buckets)
+        bound_program, loss, aux, squares = differentiate(
             session, workspace, spec, arrays, gradients, self.loss_scale
         )
-        norm = norm_of(workspace, spans, gradients, squares)
+        norm = norm_of(workspace, buckets, gradients, squares)
         step = Step(loss, aux, norm, skipped=not math.isfinite(norm))
         if step.skipped:
             self._skip(workspace, step)
         else:
-            calls = session.commit(route) + self._update(workspace, spans, gradients, norm)
+            calls = session.commit(bound_program) + self._update(
+                workspace, buckets, gradients, norm
+            )
             if not workspace.helpers:
-                repeat = self._remembered(workspace, route, gradients)
+                repeat = self._remembered(workspace, bound_program, gradients)
                 calls.append((workspace.repeats.__setitem__, id(spec), repeat))
             session.change(workspace, calls)
         return step
 
-    def _remembered(self, workspace: Workspace, route: Route, gradients: Stores) -> Repeat:
-        state, spans = self._session.state, route.spec["gradients"]
-        norms = [workspace.chunks.squaring(span, gradients[span]) for span in spans]
+    def _remembered(
+        self, workspace: Workspace, bound_program: BoundProgram, gradients: Storages
+    ) -> Repeat:
+        state, buckets = self._session.state, bound_program.spec["gradients"]
+        norms = [workspace.chunks.squaring(bucket, gradients[bucket]) for bucket in buckets]
         return Repeat(
             (self._mark, state.generation),
-            route,
-            route.calls(state.stores, gradients) + [call for calls, _ in norms for call in calls],
+            bound_program,
+            bound_program.calls(state.storages, gradients)
+            + [call for calls, _ in norms for call in calls],
             [squares for _, squares in norms],
-            route.commit({span: state.stores[span] for span in route.spec["writes"]}),
-            [self._optimizer.latest[span] for span in spans],
+            bound_program.commit(
+                {bucket: state.storages[bucket] for bucket in bound_program.spec["writes"]}
+            ),
+            [self._optimizer.latest[bucket] for bucket in buckets],
         )
 
     def _repeat(self, workspace: Workspace, repeat: Repeat, arrays: Arrays) -> Step | None:
@@ -130,7 +137,7 @@ class Stepper:
         scale = clipping(self.clip_norm, norm)
         if (updates := self._optimizer.repeat(repeat.updates, self.param_groups, scale)) is None:
             return None
-        step = Step(*repeat.route.loss_and_aux(), norm, False)
+        step = Step(*repeat.bound_program.loss_and_aux(), norm, False)
         calls = [(setattr, session, "counter", counter), (setattr, self, "_last_norm", norm)]
         session.change(workspace, [*calls, *repeat.commit, *self._count(), *updates])
         return step
@@ -138,32 +145,32 @@ class Stepper:
     def _step_in_backward(
         self, workspace: Workspace, spec: manifest.Program, arrays: Arrays
     ) -> Step:
-        """Each span is updated as soon as its gradient is whole, and that gradient is dropped.
+        """Each bucket is updated as soon as its gradient is whole, and that gradient is dropped.
 
         A first pass finds the norm. One pass alone clips by the last step's, if there was one.
         """
-        session, spans, norm = self._session, spec["gradients"], self._last_norm
+        session, buckets, norm = self._session, spec["gradients"], self._last_norm
         if norm is None or session.budget.ladder.choices.in_backward != ONE_PASS:
             _, loss, aux, squares = differentiate(
                 session, workspace, spec, arrays, None, self.loss_scale
             )
-            if not math.isfinite(norm := norm_of(workspace, spans, {}, squares)):
+            if not math.isfinite(norm := norm_of(workspace, buckets, {}, squares)):
                 step = Step(loss, aux, norm, skipped=True)
                 self._skip(workspace, step)
                 return step
-        route, scale = workspace.route(spec), clipping(self.clip_norm, norm)
-        assert isinstance(route, StreamingRoute) and workspace.helpers
+        bound_program, scale = workspace.bound_program(spec), clipping(self.clip_norm, norm)
+        assert isinstance(bound_program, PagedProgram) and workspace.helpers
         updates = {
-            span: self._optimizer.update(workspace, self.param_groups, span, gradient, scale)
-            for span, gradient in route.gradients.items()
+            bucket: self._optimizer.update(workspace, self.param_groups, bucket, gradient, scale)
+            for bucket, gradient in bound_program.gradients.items()
         }
-        commit, count, squares = session.commit(route), self._count(), {}
+        commit, count, squares = session.commit(bound_program), self._count(), {}
 
-        def update(span: int, gradient: Resident) -> None:
-            route.check()
-            squares[span] = workspace.chunks.squared_norm(span, gradient)
+        def update(bucket: int, gradient: Resident) -> None:
+            bound_program.check()
+            squares[bucket] = workspace.chunks.squared_norm(bucket, gradient)
             if math.isfinite(sum(squares.values())):
-                run_uninterrupted([(setattr, session, "is_torn", True), *updates[span]])
+                run_uninterrupted([(setattr, session, "is_torn", True), *updates[bucket]])
             elif session.is_torn:
                 raise StateError(
                     "A gradient is not finite, and a one-pass step cannot be skipped once it has "
@@ -171,10 +178,10 @@ class Stepper:
                 )
 
         must_finish()
-        route.fill(arrays, session.seed, session.counter + 1, self.loss_scale)
-        route.run(session.state.stores, update)
-        norm = norm_of(workspace, spans, {}, squares)
-        step = Step(*route.loss_and_aux(), norm, skipped=not session.is_torn)
+        bound_program.fill(arrays, session.seed, session.counter + 1, self.loss_scale)
+        bound_program.run(session.state.storages, update)
+        norm = norm_of(workspace, buckets, {}, squares)
+        step = Step(*bound_program.loss_and_aux(), norm, skipped=not session.is_torn)
         if step.skipped:
             self._skip(workspace, step)
         else:
@@ -190,24 +197,28 @@ class Stepper:
         share: float = 1.0,
     ) -> Evaluation:
         """`share` is this rank's part of a `weight` that is the mean over several ranks."""
-        session, state, spans = self._session, self._session.state, spec["gradients"]
+        session, state, buckets = self._session, self._session.state, spec["gradients"]
         before = (self._accumulated or Accumulated()).weighed(weight)
         factor = share * before.factor(weight)
-        totals, again = self._totals(workspace, spans), before.spans.intersection(spans)
-        into = totals | {span: workspace.gradients([span])[span] for span in again}
-        route, loss, aux, _ = differentiate(session, workspace, spec, arrays, into, self.loss_scale)
-        staged = {span: state.staged.get(span) or state.copy(span) for span in spec["writes"]}
-        calls = list(route.commit(staged))
-        for span in spans:
-            if span not in again:
-                multiply(totals[span], workspace.chunks.dtype(span), factor)
+        totals, again = self._totals(workspace, buckets), before.buckets.intersection(buckets)
+        into = totals | {bucket: workspace.gradients([bucket])[bucket] for bucket in again}
+        bound_program, loss, aux, _ = differentiate(
+            session, workspace, spec, arrays, into, self.loss_scale
+        )
+        staged = {
+            bucket: state.staged.get(bucket) or state.copy(bucket) for bucket in spec["writes"]
+        }
+        calls = list(bound_program.commit(staged))
+        for bucket in buckets:
+            if bucket not in again:
+                multiply(totals[bucket], workspace.chunks.dtype(bucket), factor)
             elif factor:  # a batch with no weight may have the gradient 0 / 0
-                calls += workspace.chunks.add(span, totals[span], into[span], factor)
+                calls += workspace.chunks.add(bucket, totals[bucket], into[bucket], factor)
         batch = Evaluation(self._joint_loss(loss, share), aux)
         calls += [
             *self._exposure(),
             (state.staged.update, staged),
-            (setattr, self, "_accumulated", before.plus(batch, spans, weight)),
+            (setattr, self, "_accumulated", before.plus(batch, buckets, weight)),
             (setattr, session, "counter", session.counter + 1),
         ]
         session.change(workspace, calls)
@@ -222,18 +233,20 @@ class Stepper:
         share: float = 1.0,
     ) -> Step:
         """`_accumulate` and `_apply` as one change. The sum is made beside the accumulated one."""
-        session, state, spans = self._session, self._session.state, spec["gradients"]
+        session, state, buckets = self._session, self._session.state, spec["gradients"]
         before = (self._accumulated or Accumulated()).weighed(weight)
-        totals, own = self._totals(workspace, before.spans), workspace.gradients(spans)
-        route, loss, aux, _ = differentiate(session, workspace, spec, arrays, own, self.loss_scale)
-        written = {span: copy_of_latest(state, span) for span in spec["writes"]}
-        run_uninterrupted(route.commit(written))
-        for span in spans:
-            multiply(own[span], workspace.chunks.dtype(span), share * before.factor(weight))
-            if span in totals:
-                run_uninterrupted(workspace.chunks.add(span, own[span], totals[span]))
-        after = before.plus(Evaluation(self._joint_loss(loss, share), aux), spans, weight)
-        totals |= {span: own[span] for span in spans}
+        totals, own = self._totals(workspace, before.buckets), workspace.gradients(buckets)
+        bound_program, loss, aux, _ = differentiate(
+            session, workspace, spec, arrays, own, self.loss_scale
+        )
+        written = {bucket: copy_of_latest(state, bucket) for bucket in spec["writes"]}
+        run_uninterrupted(bound_program.commit(written))
+        for bucket in buckets:
+            multiply(own[bucket], workspace.chunks.dtype(bucket), share * before.factor(weight))
+            if bucket in totals:
+                run_uninterrupted(workspace.chunks.add(bucket, own[bucket], totals[bucket]))
+        after = before.plus(Evaluation(self._joint_loss(loss, share), aux), buckets, weight)
+        totals |= {bucket: own[bucket] for bucket in buckets}
         step, calls = self._conclusion(workspace, after, totals, state.staged | written, 1.0)
         session.change(workspace, [*calls, (setattr, session, "counter", session.counter + 1)])
         return step
@@ -241,7 +254,7 @@ class Stepper:
     def _apply(self, workspace: Workspace, accumulated: Accumulated, scale: float) -> Step:
         session = self._session
         workspace.host.attach_thread()
-        totals = self._totals(workspace, accumulated.spans)
+        totals = self._totals(workspace, accumulated.buckets)
         step, calls = self._conclusion(workspace, accumulated, totals, session.state.staged, scale)
         session.change(workspace, calls)
         return step
@@ -250,26 +263,26 @@ class Stepper:
         self,
         workspace: Workspace,
         accumulated: Accumulated,
-        totals: Stores,
+        totals: Storages,
         staged: Mapping[int, Resident],
         scale: float,
     ) -> tuple[Step, list[Call]]:
         """The calls that end an accumulation, with an update or as a skipped step."""
-        state, spans = self._session.state, sorted(accumulated.spans)
+        state, buckets = self._session.state, sorted(accumulated.buckets)
         with self._pooled(totals, staged, scale) as ranks:
             factor = scale / ranks * accumulated.correction
-            norm = factor * norm_of(workspace, spans, totals, {})
+            norm = factor * norm_of(workspace, buckets, totals, {})
             loss = scale * accumulated.corrected_loss
             step = Step(loss, accumulated.aux, norm, skipped=not math.isfinite(norm))
             calls: list[Call] = []
             if step.skipped:
                 calls += self._skipping(step)
             else:
-                for span, new in staged.items():
-                    old = state.writable(span)
+                for bucket, new in staged.items():
+                    old = state.writable(bucket)
                     assert isinstance(old, Resident)
                     calls += old.becoming(new)
-                calls += self._update(workspace, spans, totals, norm, factor)
+                calls += self._update(workspace, buckets, totals, norm, factor)
         return step, calls + self._forget_accumulated()
 
     def _joint_loss(self, loss: float, share: float) -> float:
@@ -277,7 +290,7 @@ class Stepper:
         return loss
 
     def _pooled(
-        self, totals: Stores, staged: Mapping[int, Resident], scale: float
+        self, totals: Storages, staged: Mapping[int, Resident], scale: float
     ) -> AbstractContextManager[int]:
         """Inside it, the totals are summed over the ranks. It gives their number."""
         return nullcontext(1)
@@ -285,36 +298,38 @@ class Stepper:
     def _gradients(
         self, workspace: Workspace, spec: manifest.Program, arrays: Arrays, take: Take
     ) -> Gradients:
-        state, spans = self._session.state, spec["gradients"]
-        stores = workspace.gradients(spans)
+        state, buckets = self._session.state, spec["gradients"]
+        storages = workspace.gradients(buckets)
         _, loss, aux, squares = differentiate(
-            self._session, workspace, spec, arrays, stores, self.loss_scale
+            self._session, workspace, spec, arrays, storages, self.loss_scale
         )
-        slots = {s["name"]: (span, s) for span in spans for s in state.spans[span]["tensors"]}
+        slots = {
+            s["name"]: (bucket, s) for bucket in buckets for s in state.buckets[bucket]["tensors"]
+        }
         named = {key: slots[key] for key in state.manifest["state_keys"] if key in slots}
-        gradients = {key: take(stores[span], slot) for key, (span, slot) in named.items()}
-        return Gradients(loss, aux, norm_of(workspace, spans, stores, squares), gradients)
+        gradients = {key: take(storages[bucket], slot) for key, (bucket, slot) in named.items()}
+        return Gradients(loss, aux, norm_of(workspace, buckets, storages, squares), gradients)
 
-    def _totals(self, workspace: Workspace, spans: Iterable[int]) -> dict[int, Store]:
+    def _totals(self, workspace: Workspace, buckets: Iterable[int]) -> dict[int, Storage]:
         state, totals = self._session.state, {}
-        for span in spans:
-            if (key := (self._name, TOTAL, span)) not in state.stores:
-                state.replace([(key, Store(state.spans[span]["size"]))])
-            totals[span] = state.writable(key, paged=workspace.rungs.paged)
+        for bucket in buckets:
+            if (key := (self._name, TOTAL, bucket)) not in state.storages:
+                state.replace([(key, Storage(state.buckets[bucket]["size"]))])
+            totals[bucket] = state.writable(key, paged=workspace.rungs.paged)
         return totals
 
     def _update(
         self,
         workspace: Workspace,
-        spans: Iterable[int],
-        gradients: Stores,
+        buckets: Iterable[int],
+        gradients: Storages,
         norm: float,
         scale: float = 1.0,
     ) -> list[Call]:
         scale *= clipping(self.clip_norm, norm)
         calls, groups = [*self._count(), (setattr, self, "_last_norm", norm)], self.param_groups
-        for span in spans:
-            calls += self._optimizer.update(workspace, groups, span, gradients[span], scale)
+        for bucket in buckets:
+            calls += self._optimizer.update(workspace, groups, bucket, gradients[bucket], scale)
         return calls
 
     def _exposure(self) -> list[Call]:

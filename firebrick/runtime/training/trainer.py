@@ -12,7 +12,7 @@ from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.signatures import Entry
 from firebrick.runtime.format.brick import STAGED, TOTAL, MomentKey
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, Use
 from firebrick.runtime.monitor import atomic, exclusive
 from firebrick.runtime.privacy.accountant import Privacy
@@ -119,7 +119,7 @@ class Trainer(Stepper):
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """The gradients that the next step would compute for this batch. Changes nothing."""
-        return gradients_through(self, Store.whole, *args, **kwargs)
+        return gradients_through(self, Storage.whole, *args, **kwargs)
 
     @exclusive
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
@@ -179,11 +179,11 @@ class Trainer(Stepper):
         """
         session, state = self._session, self._session.state
         accumulated, counter = self._accumulated and replace(self._accumulated), session.counter
-        staged = {span: copy_of_latest(state, span) for span in state.staged}
+        staged = {bucket: copy_of_latest(state, bucket) for bucket in state.staged}
         totals = {}
         for key in total_keys(self._name, accumulated or Accumulated()):
-            totals[key] = state.zeros(state.stores[key].size, paged=True)
-            state.stores[key].copy_to(totals[key])
+            totals[key] = state.zeros(state.storages[key].size, paged=True)
+            state.storages[key].copy_to(totals[key])
         try:
             yield
         except BaseException:
@@ -202,13 +202,13 @@ class Trainer(Stepper):
             return self._session.run(use, batch_weight, self._session, spec, arrays)
         return None
 
-    def _pending(self) -> dict[MomentKey, Store]:
+    def _pending(self) -> dict[MomentKey, Storage]:
         """The stores in which accumulated batches wait."""
         if not self._accumulated:
             return {}
         state, name = self._session.state, self._name
-        written = {span for each in self._gradient.spec["programs"] for span in each["writes"]}
-        totals = {key: state.stores[key] for key in total_keys(name, self._accumulated)}
+        written = {bucket for each in self._gradient.spec["programs"] for bucket in each["writes"]}
+        totals = {key: state.storages[key] for key in total_keys(name, self._accumulated)}
         return totals | {(name, STAGED, i): state.staged[i] for i in written & state.staged.keys()}
 
 
@@ -252,9 +252,9 @@ def discard_accumulated(trainers: Mapping[str, Trainer]) -> None:
     run_uninterrupted([call for each in waiting for call in each._forget_accumulated()])
 
 
-def pending_stores(trainers: Mapping[str, Trainer]) -> dict[MomentKey, Store]:
+def pending_storages(trainers: Mapping[str, Trainer]) -> dict[MomentKey, Storage]:
     """Accumulated gradients and staged buffers, under the keys that they have in a file."""
-    return {key: store for each in trainers.values() for key, store in each._pending().items()}
+    return {key: storage for each in trainers.values() for key, storage in each._pending().items()}
 
 
 def copy_accumulated(source: Trainer, clone: Trainer) -> None:
@@ -263,7 +263,7 @@ def copy_accumulated(source: Trainer, clone: Trainer) -> None:
         clone._accumulated = replace(accumulated, aux=copy.deepcopy(accumulated.aux))
 
 
-def attach_schedule(trainer: Trainer, attachments: Mapping[str, Store]) -> None:
+def attach_schedule(trainer: Trainer, attachments: Mapping[str, Storage]) -> None:
     if spec := trainer._session.state.manifest["objectives"][trainer._name].get("scheduler"):
         trainer._scheduler = Scheduler(spec, attachments[manifest.table_name(trainer._name)])
 
@@ -317,7 +317,7 @@ def resume(trainer: Trainer, progress: manifest.TrainerProgress) -> None:
         trainer._scheduler.resume(progress["schedule_step"])
     trainer._accumulated = None
     if saved := progress.get("accumulated"):
-        keys = (key for key in trainer._session.state.stores if isinstance(key, tuple))
-        spans = frozenset(key[2] for key in keys if key[:2] == (trainer._name, TOTAL))
+        keys = (key for key in trainer._session.state.storages if isinstance(key, tuple))
+        buckets = frozenset(key[2] for key in keys if key[:2] == (trainer._name, TOTAL))
         weights = saved["batches"], saved["unit"], saved["weight"]
-        trainer._accumulated = Accumulated(saved["loss"], None, spans, *weights)
+        trainer._accumulated = Accumulated(saved["loss"], None, buckets, *weights)

@@ -11,7 +11,7 @@ from firebrick.runtime.adapters import WEIGHTS, write_adapter
 from firebrick.runtime.errors import InputError, needs_build_extra
 from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.format.container import Type, write_streamed
-from firebrick.runtime.format.storage import OneTensor, Store
+from firebrick.runtime.format.storage import OneTensor, Storage
 from firebrick.runtime.manifest import Slot
 from firebrick.runtime.training.averaging import averages_among, require_average
 from firebrick.tools.cli import options
@@ -89,7 +89,7 @@ def _export_adapter(arguments: argparse.Namespace) -> Outcome:
         raise InputError(f"Only a brick can be exported for peft, and {source} is not one.")
     options.source_options(arguments)
     places = _places(brick := _with_weights(read_brick(source), average=arguments.average))
-    write_adapter(output, brick.manifest, lambda name: Store.whole(*places[name]))
+    write_adapter(output, brick.manifest, lambda name: Storage.whole(*places[name]))
     written = Path(output, WEIGHTS).stat().st_size
     report = {"output": output, "format": "peft", "file_bytes": written}
     return Outcome(f"Wrote {output}: an adapter for peft, {format_size(written)}.", report)
@@ -107,12 +107,14 @@ def _with_weights(brick: Brick, *, average: bool) -> Brick:
         return brick
     require_average(brick.manifest)
     averages = averages_among(brick.moments)
-    return replace(brick, spans=[averages.get(i, span) for i, span in enumerate(brick.spans)])
+    return replace(
+        brick, buckets=[averages.get(i, bucket) for i, bucket in enumerate(brick.buckets)]
+    )
 
 
-def _places(brick: Brick) -> dict[str, tuple[Store, Slot]]:
-    spans = zip(brick.spans, brick.manifest["spans"], strict=True)
-    return {slot["name"]: (store, slot) for store, span in spans for slot in span["tensors"]}
+def _places(brick: Brick) -> dict[str, tuple[Storage, Slot]]:
+    buckets = zip(brick.buckets, brick.manifest["spans"], strict=True)
+    return {slot["name"]: (store, slot) for store, bucket in buckets for slot in bucket["tensors"]}
 
 
 def _write_weights(stored: Brick, output: str) -> None:

@@ -70,7 +70,7 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
     if delta is not None and not any("privacy" in each for each in spec["objectives"].values()):
         raise not_private()
     trained = {u["span"] for objective in spec["objectives"].values() for u in objective["updated"]}
-    slots = [(s, i in trained) for i, span in enumerate(spec["spans"]) for s in span["tensors"]]
+    slots = [(s, i in trained) for i, bucket in enumerate(spec["spans"]) for s in bucket["tensors"]]
     return {
         "brick": path,
         "file_bytes": Path(path).stat().st_size if spec["modules"] else None,

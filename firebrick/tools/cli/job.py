@@ -40,7 +40,7 @@ class _MpiJob(Job):
         self._module.abort_at_exit(Status.BAD_INPUT)
 
     def gather(self, value: float) -> list[float]:
-        return self._module.Team.of(self.communicator).meet(Stage.COMPARING, value)[0]
+        return self._module.ProcessGroup.of(self.communicator).meet(Stage.COMPARING, value)[0]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.calls import predict_calls
 from firebrick.export.capture.capture import capture
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
 from firebrick.export.program import flatten_capture
 from firebrick.export.python_state.outside import Outside
@@ -114,10 +114,10 @@ def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
     """predict would drop what the call leaves behind, and would draw the same numbers each time."""
     if not all(tensor.is_cpu for tensor in tensors.by_name.values()):
         raise UnsupportedError("its weights are not on the CPU.")
-    refusals = Refusals()
-    captured = capture(tensors, predict_calls(recipe)[0], refusals)
-    flat = captured and flatten_capture(captured, is_primitive, {}, refusals, commits=True)
-    refusals.raise_if_any()
+    diagnostics = Diagnostics()
+    captured = capture(tensors, predict_calls(recipe)[0], diagnostics)
+    flat = captured and flatten_capture(captured, is_primitive, {}, diagnostics, commits=True)
+    diagnostics.raise_if_any()
     assert captured and flat
     is_training = any(module.training for module in recipe.model.module.modules())  # type: ignore[union-attr]
     advice = " For inference, call .eval() first." * is_training
@@ -151,7 +151,7 @@ class _Weight:
     def __init__(self, state: State, name: str, tensor: Tensor) -> None:
         self.name = name.removeprefix("module.")
         self._state, self._tensor, self._type = state, tensor, (tensor.shape, tensor.dtype)
-        self._span, self._slot = state.places[name]
+        self._bucket, self._slot = state.places[name]
         self._place: object = None
         self._copy: Any = None
         self.follow()
@@ -169,15 +169,15 @@ class _Weight:
         return True
 
     def _bind(self, address: int, is_contiguous: bool) -> None:
-        size = self._state.spans[self._span]["size"]
+        size = self._state.buckets[self._bucket]["size"]
         if address and is_contiguous and address % ALIGNMENT == 0:
-            # The span's padding ends with the tensor's last cache line, so it is mapped.
+            # The bucket's padding ends with the tensor's last cache line, so it is mapped.
             pages: Any = (ctypes.c_char * size).from_address(address)
             memory, self._copy = Memory(pages, 0, size), None
         else:
             memory = Memory.zeros(size)
             self._copy = memory.view(self._slot)
-        self._state.replace([(self._span, memory)])
+        self._state.replace([(self._bucket, memory)])
 
 
 class _Result:

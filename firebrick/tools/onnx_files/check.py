@@ -11,14 +11,14 @@ import torch
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.report import Report
-from firebrick.tools.onnx_files.compare import OnnxFile, OnnxTrial
+from firebrick.tools.onnx_files.compare import OnnxComparison, OnnxFile
 from firebrick.tools.onnx_files.extremes import extreme_batches
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.checks.batch_axis import with_rows
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.reference.eager import EagerError
-from firebrick.tools.verification.sequence import Course
+from firebrick.tools.verification.sequence import CallSequence
 
 STEPS = 4
 # More bytes of input than this could take minutes, or all memory.
@@ -41,31 +41,35 @@ class OnnxCheck:
         self._file, self._originals = OnnxFile(path), originals
         self._generator = torch.Generator().manual_seed(0)
 
-    def run(self, subjects: Sequence[Subject], rows: Rows | None) -> None:
+    def run(self, entry_points: Sequence[EntryPoint], rows: Rows | None) -> None:
         """The subjects differ only in their rows, so the first alone gets every kind of batch."""
-        for subject in subjects:
-            trial = OnnxTrial(self._file, self._originals, subject, self._generator)
-            Course(trial, self._generator).run(STEPS, (), None)
-            if subject is subjects[0]:
-                self._go_further(trial, rows)
-            self.report.comparisons += trial.comparisons
-            self.report.doubts += [] if trial.miss else trial.coverage.doubts()
+        for entry_point in entry_points:
+            comparison = OnnxComparison(self._file, self._originals, entry_point, self._generator)
+            CallSequence(comparison, self._generator).run(STEPS, (), None)
+            if entry_point is entry_points[0]:
+                self._go_further(comparison, rows)
+            self.report.comparisons += comparison.comparisons
+            self.report.doubts += [] if comparison.miss else comparison.coverage.doubts()
 
-    def _go_further(self, trial: OnnxTrial, rows: Rows | None) -> None:
-        example = example_leaves(trial.subject.call.arguments)
-        made_up = None if trial.miss else _step(trial, "a made-up batch", made_up_batches(example))
+    def _go_further(self, comparison: OnnxComparison, rows: Rows | None) -> None:
+        example = example_leaves(comparison.entry_point.call.arguments)
+        made_up = (
+            None
+            if comparison.miss
+            else _step(comparison, "a made-up batch", made_up_batches(example))
+        )
         sources = [example, made_up] if made_up else [example]
-        if not trial.draws:
-            names = list(trial.subject.call.arguments.leaves)
+        if not comparison.draws:
+            names = list(comparison.entry_point.call.arguments.leaves)
             # An example may be a dummy of zeros, which stays one when it is negated or scaled.
             for source in sources:
                 for change, leaves in extreme_batches(source):
-                    if not trial.miss:
-                        _step(trial, change.format(*names), [leaves])
+                    if not comparison.miss:
+                        _step(comparison, change.format(*names), [leaves])
         if rows:
-            self._try_rows(trial, sources, rows)
+            self._try_rows(comparison, sources, rows)
 
-    def _try_rows(self, trial: OnnxTrial, sources: list[list[Any]], rows: Rows) -> None:
+    def _try_rows(self, comparison: OnnxComparison, sources: list[list[Any]], rows: Rows) -> None:
         example = sources[0]
         sizes = [(x.nbytes, x.shape[rows.axis]) for x in compress(example, rows.split)]
         built, most = sizes[0][1], MOST_INPUT // max(sum(size // n for size, n in sizes), 1)
@@ -75,22 +79,22 @@ class OnnxCheck:
                     f"The model branches at {count} rows, which are too many to try, and the file "
                     "would hold one side. If it will get fewer, pass check=False, or --no-check."
                 )
-            known, options = len(trial.comparisons), (sources[::-1], [example])
+            known, options = len(comparison.comparisons), (sources[::-1], [example])
             batches = (with_rows(each, rows.split, rows.axis, count) for each in options)
-            _step(trial, f"{count} row{'s' * (count > 1)}", batches)
-            if not all(each.ok for each in trial.comparisons[known:]):
+            _step(comparison, f"{count} row{'s' * (count > 1)}", batches)
+            if not all(each.ok for each in comparison.comparisons[known:]):
                 self.wrong_counts.append(count)
 
 
-def _step(trial: OnnxTrial, batch: str, options: Iterable[list[Any]]) -> list[Any] | None:
+def _step(comparison: OnnxComparison, batch: str, options: Iterable[list[Any]]) -> list[Any] | None:
     """On the first of the options that eager takes without giving NaN, which it returns."""
-    trial.batch = batch
+    comparison.batch = batch
     for leaves in options:
         try:
-            eager = (situation := trial.situation(leaves)).run()
+            eager = (situation := comparison.situation(leaves)).run()
         except EagerError:
             continue
         if not eager.has_nan():
-            trial.step(situation, eager)
+            comparison.step(situation, eager)
             return leaves
     return None

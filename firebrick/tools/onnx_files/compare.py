@@ -19,7 +19,7 @@ from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.verification.batches import nudged_batch
 from firebrick.tools.verification.compare import THE_CALL
 from firebrick.tools.verification.coverage import Coverage
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Key, Observation
 from firebrick.tools.verification.reference.eager import (
     EagerError,
@@ -65,20 +65,26 @@ class OnnxFile:
         return Observation({("output", name): _read(y, likes.get(name)) for name, y in pairs})
 
 
-class OnnxTrial:
-    """Takes a `Course`. Its `batch` describes the next step's, for the report."""
+class OnnxComparison:
+    """Takes a `CallSequence`. Its `batch` describes the next step's, for the report."""
 
     def __init__(
-        self, file: OnnxFile, originals: ModelTensors, subject: Subject, generator: torch.Generator
+        self,
+        file: OnnxFile,
+        originals: ModelTensors,
+        entry_point: EntryPoint,
+        generator: torch.Generator,
     ) -> None:
-        self.subject, self.coverage = subject, Coverage(subject)
-        self.draws = subject.program["schedule"]["key"] is not None
+        self.entry_point, self.coverage = entry_point, Coverage(entry_point)
+        self.draws = entry_point.program["schedule"]["key"] is not None
         self.comparisons: list[Comparison] = []
         self.notes: list[str] = []
         self.batch, self._steps = "", 0
         self._file, self._originals, self._generator = file, originals, generator
         self._state = initial_state(originals, streams=originals.is_large)
-        self._call = replace(subject.call, function=_FirstOfTies().around(subject.call.function))
+        self._call = replace(
+            entry_point.call, function=_FirstOfTies().around(entry_point.call.function)
+        )
         self._past = Past()
         self._scales: dict[Key, float] = {}
 
@@ -90,7 +96,7 @@ class OnnxTrial:
         """A file holds its weights, so no others could show a fault that matters."""
 
     def situation(self, leaves: Sequence[Any]) -> Situation:
-        half = self.subject.half
+        half = self.entry_point.half
         return Situation(self._originals, self._call, self._state, leaves, (0, 0), self._past, half)
 
     def step(self, situation: Situation, eager: EagerRun) -> None:
@@ -104,7 +110,7 @@ class OnnxTrial:
         if list(map(np.shape, situation.leaves)) == [x.shape for x in examples]:
             self.coverage.add_results(eager)
         self.coverage.add_verdicts(verdicts)
-        label = self.subject.label + f" with {self.batch}" * bool(self.batch)
+        label = self.entry_point.label + f" with {self.batch}" * bool(self.batch)
         self.comparisons += [
             Comparison(label, self._steps, *key, **asdict(each)) for key, each in verdicts.items()
         ]
@@ -135,7 +141,7 @@ class OnnxTrial:
                     *(each.tensors.get(key) for each in (actual, eager, exact)),
                     least_scale=self._scales.get(key, 0.0),
                     roundings=ROUNDINGS,
-                    half=self.subject.half,
+                    half=self.entry_point.half,
                 )
                 for key in keys
             }

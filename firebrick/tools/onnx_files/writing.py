@@ -17,7 +17,7 @@ from firebrick.runtime.errors import BuildError
 from firebrick.runtime.report import Report, require_ok
 from firebrick.tools.onnx_files.check import OnnxCheck, Rows
 from firebrick.tools.verification.checks.batch_axis import inputs_with_rows, with_rows
-from firebrick.tools.verification.entry_points import subjects_of
+from firebrick.tools.verification.entry_points import entry_points_of
 
 
 def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
@@ -27,10 +27,10 @@ def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
         raise _one_example_error(calls)
     # A file takes all its rows at once, so unlike a brick's they may affect each other.
     predicting = replace(recipe, train=None, methods={}, batch_axis=None)
-    subjects = list(subjects_of(predicting, tensors, plan_recipe(predicting).manifest))
+    entry_points = list(entry_points_of(predicting, tensors, plan_recipe(predicting).manifest))
     if len(calls) > 1 and not _differ_only_in_rows(recipe, calls):
         raise _one_example_error(calls)
-    names = [slot["name"] for slot in subjects[0].program["outputs"]]
+    names = [slot["name"] for slot in entry_points[0].program["outputs"]]
     if not names:
         raise BuildError("The model returns no tensor, so an ONNX file would have no output.")
     exporter = OnnxExporter(tensors, calls[0], names)
@@ -48,7 +48,7 @@ def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
         rows = Rows(axis, split, {1, 2, 3, built + 1, *edges})
 
     def checked() -> OnnxCheck:
-        (run := OnnxCheck(path, tensors)).run(subjects, rows)
+        (run := OnnxCheck(path, tensors)).run(entry_points, rows)
         return run
 
     save(model, path)

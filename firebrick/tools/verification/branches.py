@@ -25,7 +25,7 @@ from firebrick.runtime.errors import BuildError
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.model import Model
 from firebrick.tools.verification.batches import example_leaves
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.reference.eager import Situation
 from firebrick.tools.verification.states import in_state_of
@@ -44,7 +44,7 @@ class Probe:
     """Unless it is `whole`, it has only the forward pass, which compiles sooner."""
 
     recipe: Recipe
-    subject: Subject
+    entry_point: EntryPoint
     whole: bool
 
     def run(self, model: Model, situation: Situation) -> tuple[Situation, Observation] | None:
@@ -52,7 +52,7 @@ class Probe:
         if not self._brick:
             return None
         probe = in_state_of(model, self._brick, situation.state)
-        seen = replace(self.subject, entry="train").observe(probe, situation.leaves)
+        seen = replace(self.entry_point, entry="train").observe(probe, situation.leaves)
         arrays = list(map(np.asarray, seen.named("output").values()))
         # A private loss is called once for each example.
         is_private = isinstance(situation.call, PrivateCall)
@@ -62,12 +62,15 @@ class Probe:
 
     @cached_property
     def _brick(self) -> Brick | None:
-        assert self.subject.objective
-        arguments = self.subject.call.arguments
+        assert self.entry_point.objective
+        arguments = self.entry_point.call.arguments
         batch = arguments.call(lambda *a, **k: k or a, example_leaves(arguments))
-        loss = partial(self._loss, self.subject.call.function)
-        optimizer, privacy = self.subject.objective.optimizer, self.subject.objective.privacy
-        privacy = privacy and settings_of(self.subject.objective)
+        loss = partial(self._loss, self.entry_point.call.function)
+        optimizer, privacy = (
+            self.entry_point.objective.optimizer,
+            self.entry_point.objective.privacy,
+        )
+        privacy = privacy and settings_of(self.entry_point.objective)
         objective = Objective(loss, batch, optimizer, privacy=privacy, scheduler="manual")
         recipe = replace(self.recipe, inputs=None, train=objective, methods={}, batch_axis=None)
         try:
@@ -83,8 +86,8 @@ class Probe:
             raise BuildError("There are no kinks.")
         if self.whole:
             return result[0] if isinstance(result, tuple) else result, inputs
-        assert self.subject.objective
-        groups = self.subject.objective.optimizer.param_groups
+        assert self.entry_point.objective
+        groups = self.entry_point.objective.optimizer.param_groups
         trained = (p for group in groups for p in group["params"] if p.requires_grad)
         return min(trained, key=Tensor.numel).sum(), inputs
 

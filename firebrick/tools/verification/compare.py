@@ -20,7 +20,7 @@ from firebrick.runtime.state.edits import some
 from firebrick.tools.verification import batches
 from firebrick.tools.verification.branches import Probe
 from firebrick.tools.verification.coverage import Coverage
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Arrays, Key, Observation
 from firebrick.tools.verification.reference.eager import EagerError, EagerRun, Situation
 from firebrick.tools.verification.reference.nonsmooth import Outcome, excused
@@ -45,14 +45,14 @@ EAGER_REPEATS = ("behaviour", "eager repeats")
 class Miss:
     """The first step that failed, for the diagnosis to go through again."""
 
-    subject: Subject
+    entry_point: EntryPoint
     situation: Situation
     verdicts: Verdicts  # only those that failed
     update: UpdateCheck | None
     start: Model  # owns the memory that the situation views
 
 
-class Trial:
+class CallComparison:
     """Steps a clone, beside the user's model and optimizer, which run on as in the user's loop.
 
     Once a value has been found equal, eager takes the brick's rounding of it. Otherwise Adam and
@@ -64,16 +64,16 @@ class Trial:
         model: Model,
         recipe: Recipe,
         originals: ModelTensors,
-        subject: Subject,
+        entry_point: EntryPoint,
         generator: torch.Generator,
         *,
         trained: bool,
         quick: bool = False,
     ) -> None:
         """If `quick`, float64 runs only where it could change a verdict."""
-        self.quick, self.coverage = quick, Coverage(subject)
-        self._probes = [Probe(recipe, subject, whole) for whole in (False, True)]
-        self.model, self.subject, self._originals = model.clone(), subject, originals
+        self.quick, self.coverage = quick, Coverage(entry_point)
+        self._probes = [Probe(recipe, entry_point, whole) for whole in (False, True)]
+        self.model, self.entry_point, self._originals = model.clone(), entry_point, originals
         self.comparisons: list[Comparison] = []
         self.notes: list[str] = []
         self.got_gradient: set[str] = set()
@@ -83,10 +83,10 @@ class Trial:
         self._generator, self._has_float64 = generator, True
         self._update: UpdateCheck | None = None
         self._optimizer: OwnOptimizer | None = None
-        if subject.objective:
-            self._update = UpdateCheck(subject, originals, model, trained=trained, quick=quick)
+        if entry_point.objective:
+            self._update = UpdateCheck(entry_point, originals, model, trained=trained, quick=quick)
             # A trained brick has left the user's optimizer behind.
-            self._optimizer = None if trained else OwnOptimizer(subject.objective)
+            self._optimizer = None if trained else OwnOptimizer(entry_point.objective)
 
     def go_on_from(self, model: Model) -> None:
         """With that model's weights, as if the user had just loaded them."""
@@ -101,18 +101,18 @@ class Trial:
             if is_inexact(values.dtype) and batches.holds_one_value(values)
         }
         put_state(self.model, shaken)
-        if not self.subject.objective:
+        if not self.entry_point.objective:
             self.go_on_from(self.model)
 
     def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
         """It holds views of the state, which last until the next step."""
         session = session_of(model := model or self.model)
-        key = self.subject.random_key(session.seed, session.counter)
+        key = self.entry_point.random_key(session.seed, session.counter)
         state = state_of(model, self._originals)
-        call, half = self.subject.call, self.subject.half
+        call, half = self.entry_point.call, self.entry_point.half
         situation = Situation(self._originals, call, state, leaves, key, self._past, half)
         if call.scales_loss:
-            trainer = model.objectives[self.subject.entry]
+            trainer = model.objectives[self.entry_point.entry]
             situation = situation.without_overflow(trainer.loss_scale)
             trainer.loss_scale = situation.loss_scale
         return situation
@@ -123,21 +123,21 @@ class Trial:
         start = self.model.clone()
         self.got_gradient.update(eager.named("gradient"))
         self.coverage.add_results(eager)
-        if self.subject.kind == "method":
+        if self.entry_point.kind == "method":
             self._past = eager.past
-        elif self.subject.kind == "predict":  # evaluate promises to drop what it writes
+        elif self.entry_point.kind == "predict":  # evaluate promises to drop what it writes
             self._past = replace(eager.past, written=eager.named("buffer"))
         try:
             verdicts = self._verdicts(start, situation, eager)
         except InputError as error:
             verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
         self.comparisons += [
-            Comparison(self.subject.label, self._steps, *key, **asdict(verdict))
+            Comparison(self.entry_point.label, self._steps, *key, **asdict(verdict))
             for key, verdict in verdicts.items()
         ]
         self.coverage.add_verdicts(verdicts)
         if (missed := {key: v for key, v in verdicts.items() if not v.ok}) and not self.miss:
-            self.miss = Miss(self.subject, situation, missed, self._update, start)
+            self.miss = Miss(self.entry_point, situation, missed, self._update, start)
 
     def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
         outcome, step = self._attempt(self.model, situation, eager)
@@ -146,7 +146,7 @@ class Trial:
             return verdicts | {EAGER_REPEATS: Verdict(False, remark="it does not")}
         verdicts |= excused(situation, outcome, lambda: self._retry(start, situation))
         verdicts |= _layout_verdicts(outcome.actual.layout, eager.layout)
-        if eager.untied and self.subject.commits:
+        if eager.untied and self.entry_point.commits:
             verdicts[TIES] = Verdict(False, math.inf, remark=f"eager unties {some(eager.untied)}")
         if step and self._update:
             gradients, written = outcome.actual.named("gradient"), eager.named("buffer")
@@ -158,7 +158,8 @@ class Trial:
                 verdicts["norm", "grad_norm"] = Verdict(False, math.inf, remark=remark)
             elif step.skipped:
                 self.notes.append(
-                    f"A batch of {self.subject.label} has gradients that are not finite, so its "
+                    f"A batch of {self.entry_point.label} has gradients that are not finite, "
+                    "so its "
                     "step is skipped and shows little."
                 )
             else:
@@ -181,12 +182,14 @@ class Trial:
     def _attempt(
         self, model: Model, situation: Situation, eager: EagerRun
     ) -> tuple[Outcome, Step | None]:
-        start, actual = model.clone(), self.subject.observe(model, situation.leaves)
-        step = self.subject.train(model, situation.leaves) if self.subject.objective else None
+        start, actual = model.clone(), self.entry_point.observe(model, situation.leaves)
+        step = (
+            self.entry_point.train(model, situation.leaves) if self.entry_point.objective else None
+        )
         eager.floats_as_in(actual)
         if (loss := ("loss", "loss")) in eager.tensors:
             actual.tensors[loss] = np.asarray(actual.tensors[loss], eager.tensors[loss].dtype)
-        commits = self.subject.commits and not (step and step.skipped)
+        commits = self.entry_point.commits and not (step and step.skipped)
         kept = {}  # what eager must be taken to have left in each buffer that is compared
         for name, array in state_of(model, self._originals).items():
             key, before = ("buffer", name), situation.state[name]
@@ -200,7 +203,7 @@ class Trial:
             return Observation(kept | run.tensors if commits else run.tensors | kept)
 
         eager.tensors = completed(eager).tensors
-        half = self.subject.half
+        half = self.entry_point.half
         if self.quick and _all_ok(verdicts := compare(actual, eager, eager, keys, half)):
             return Outcome(actual, completed(eager), verdicts), step
         exact = completed(self._exact(situation, eager))

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from firebrick.export.tensors.deferred import Values, pieces
 from firebrick.export.trace.tracer import takes_only_shape
 from firebrick.runtime.state.edits import some
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Key, Observation
 from firebrick.tools.verification.reference.eager import Situation
 from firebrick.tools.verification.tolerance import (
@@ -27,13 +27,13 @@ from firebrick.tools.verification.tolerance import (
 
 
 class Coverage:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, entry_point: EntryPoint) -> None:
+        self._entry_point = entry_point
         self._finite: dict[Key, bool] = {}
         self._close: dict[Key, bool] = {}
         self._previous: Observation | None = None
-        has_inputs = any(tensor.numel() for tensor in subject.call.arguments.tensors())
-        self._varies = not has_inputs and subject.kind != "train"
+        has_inputs = any(tensor.numel() for tensor in entry_point.call.arguments.tensors())
+        self._varies = not has_inputs and entry_point.kind != "train"
 
     def new_weights(self) -> None:
         """Results that differ with the weights do not show that the inputs reach them."""
@@ -44,9 +44,9 @@ class Coverage:
 
         A sampler that takes only a shape from its batch is rightly the same on every one.
         """
-        if self._varies or self._subject.kind == "train":
+        if self._varies or self._entry_point.kind == "train":
             return
-        draws = self._subject.program["schedule"]["key"] is not None
+        draws = self._entry_point.program["schedule"]["key"] is not None
         differs = self._previous is not None and _differ(self._previous, self._kept(example.run()))
         self._varies = differs or (draws and not _reads_inputs(example))
 
@@ -56,7 +56,7 @@ class Coverage:
                 self._finite[key] = any(np.isfinite(piece).any() for piece in pieces(values))
         if self._varies:
             return
-        if self._subject.kind == "train":
+        if self._entry_point.kind == "train":
             self._varies = any(largest(g) > LEAST_SCALE for g in eager.named("gradient").values())
         elif self._previous:
             self._varies = _differ(self._previous, self._kept(eager))
@@ -64,15 +64,19 @@ class Coverage:
 
     def _kept(self, eager: Observation) -> Observation:
         """A method that has no output shows only in what it writes."""
-        kept = {k: v for k, v in eager.tensors.items() if self._subject.commits or k[0] != "buffer"}
+        kept = {
+            k: v for k, v in eager.tensors.items() if self._entry_point.commits or k[0] != "buffer"
+        }
         return Observation(kept, dict(eager.layout))
 
     def add_verdicts(self, verdicts: Mapping[Key, Verdict]) -> None:
-        widest, near = (WIDEST_IN_HALVES,) * 2 if self._subject.half else (WIDEST, DOUBTFUL)
+        widest, near = (WIDEST_IN_HALVES,) * 2 if self._entry_point.half else (WIDEST, DOUBTFUL)
         for key, verdict in verdicts.items():
             is_close = verdict.allowed <= widest or verdict.error <= near
             # A statistic that is zero in theory, as a mean after a norm, holds only rounding.
-            is_statistic = key[0] == "buffer" or (key[0] == "output" and self._subject.call.is_loss)
+            is_statistic = key[0] == "buffer" or (
+                key[0] == "output" and self._entry_point.call.is_loss
+            )
             is_zero = is_statistic and verdict.eager_error > 1
             self._close[key] = self._close.get(key, False) or is_close or is_zero
 
@@ -82,16 +86,17 @@ class Coverage:
         return not self._varies or not all(self._finite.values())
 
     def doubts(self) -> list[str]:
-        label, found = self._subject.label, []
+        label, found = self._entry_point.label, []
         if lost := [name for (_, name), is_finite in self._finite.items() if not is_finite]:
             found.append(f"Eager gives only NaN or infinity for {some(lost)} of {label}.")
-        elif not self._varies and self._subject.kind == "train":
+        elif not self._varies and self._entry_point.kind == "train":
             found.append(f"Every gradient of {label} is zero on every batch that was tried.")
         elif not self._varies:
             found.append(f"The results of {label} are the same on every batch that was tried.")
         if loose := [name for (_, name), is_close in self._close.items() if not is_close]:
             found.append(
-                f"Eager's {self._subject.half or 'float32'} is so far from its float64 that almost "
+                f"Eager's {self._entry_point.half or 'float32'} is so far from its float64 "
+                "that almost "
                 f"anything would pass for {some(loose)} of {label}."
             )
         return found

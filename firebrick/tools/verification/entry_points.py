@@ -11,7 +11,7 @@ from firebrick.export.capture.capture import Call
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.format.brick import TOTAL
-from firebrick.runtime.goldens import entry_point
+from firebrick.runtime.goldens import callable_of
 from firebrick.runtime.manifest import Manifest, Program, entries
 from firebrick.runtime.model import Model
 from firebrick.tools.verification.observation import Observation
@@ -26,7 +26,7 @@ _ENTRY_NAMES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class EntryPoint:
     """`entry` names the call's method or objective."""
 
     label: str
@@ -53,7 +53,7 @@ class Subject:
         """Outputs and gradients. Only a method changes the model."""
         if self.kind == "train" and is_paged(model):
             return self._accumulated(model.clone(), leaves)
-        result = self.call.arguments.call(entry_point(model, self.kind, self.entry), leaves)
+        result = self.call.arguments.call(callable_of(model, self.kind, self.entry), leaves)
         if not self.call.is_loss:
             return Observation.of(self.call, result)
         found = Observation.of(self.call, (np.array(result.loss), result.aux))
@@ -74,7 +74,9 @@ class Subject:
         return self.call.arguments.call(model.objectives[self.entry].train_step, leaves)
 
 
-def subjects_of(recipe: Recipe, originals: ModelTensors, manifest: Manifest) -> Iterator[Subject]:
+def entry_points_of(
+    recipe: Recipe, originals: ModelTensors, manifest: Manifest
+) -> Iterator[EntryPoint]:
     """Training comes first, so that the other calls can also be tried on trained weights."""
     groups = []
     for name, objective in recipe.objectives.items():
@@ -96,4 +98,4 @@ def subjects_of(recipe: Recipe, originals: ModelTensors, manifest: Manifest) -> 
             shapes = [list(tensor.shape) for tensor in call.arguments.tensors()]
             fitting = (p for p in built["programs"] if [s["shape"] for s in p["inputs"]] == shapes)
             program = next(fitting, built["programs"][0])
-            yield Subject(numbered, kind, call, program, name, objective_of)
+            yield EntryPoint(numbered, kind, call, program, name, objective_of)

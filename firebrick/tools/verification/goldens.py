@@ -19,7 +19,7 @@ from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens, 
 from firebrick.runtime.model import Model
 from firebrick.runtime.training.loss_scale import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
-from firebrick.tools.verification.entry_points import Subject, subjects_of
+from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
 from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.observation import GRADIENT_SCALE, Key, Observation
 from firebrick.tools.verification.reference.eager import (
@@ -40,7 +40,7 @@ FLOOR = 1e-4
 LEAST_SCALAR = 1e-2
 
 Digests = dict[Key, np.ndarray]
-Disagreement = Callable[[Subject, Sequence[Any]], None]
+Disagreement = Callable[[EntryPoint, Sequence[Any]], None]
 """Looks into a batch on which the brick misses the golden, which may be a fault or a kink."""
 
 
@@ -48,7 +48,7 @@ def add_goldens(
     brick: Brick,
     recipe: Recipe,
     model: Model | None = None,
-    look_into: Disagreement = lambda subject, leaves: None,
+    look_into: Disagreement = lambda entry_point, leaves: None,
 ) -> None:
     """A call for which eager takes no made-up batch gets none.
 
@@ -67,22 +67,22 @@ def add_goldens(
         examples.append(array)
         return len(examples) - 1
 
-    for subject in subjects_of(recipe, originals, brick.manifest):
-        for situation, eager in _valid_batches(subject, originals, state):
-            if (tensors := _golden_tensors(subject, situation, eager, model)) is not None:
+    for entry_point in entry_points_of(recipe, originals, brick.manifest):
+        for situation, eager in _valid_batches(entry_point, originals, state):
+            if (tensors := _golden_tensors(entry_point, situation, eager, model)) is not None:
                 break
-            look_into(subject, situation.leaves)
+            look_into(entry_point, situation.leaves)
         else:
-            missing.append(subject.label)
+            missing.append(entry_point.label)
             continue
-        arguments = subject.call.arguments
+        arguments = entry_point.call.arguments
         pairs = zip(situation.leaves, arguments.tensors(), strict=True)
         inputs = (torch.as_tensor(leaf, dtype=like.dtype).numpy() for leaf, like in pairs)
         calls.append(
             {
-                "label": subject.label,
-                "kind": subject.kind,
-                "entry": subject.entry,
+                "label": entry_point.label,
+                "kind": entry_point.kind,
+                "entry": entry_point.entry,
                 "arguments": arguments.trees,
                 "inputs": list(map(position, inputs)),
                 "loss_scale": situation.loss_scale,
@@ -94,16 +94,16 @@ def add_goldens(
 
 
 def _valid_batches(
-    subject: Subject, originals: ModelTensors, state: Mapping[str, Values]
+    entry_point: EntryPoint, originals: ModelTensors, state: Mapping[str, Values]
 ) -> Iterator[tuple[Situation, EagerRun]]:
     """Those that eager takes. One that gives NaN serves only if none does without."""
-    call, key = subject.call, subject.random_key(0, 0)
+    call, key = entry_point.call, entry_point.random_key(0, 0)
     spoiled = None
     for leaves in made_up_batches(example_leaves(call.arguments)):
         with contextlib.suppress(EagerError):
-            situation = Situation(originals, call, state, leaves, key, half=subject.half)
+            situation = Situation(originals, call, state, leaves, key, half=entry_point.half)
             situation = situation.without_overflow(FIRST_SCALE if call.scales_loss else 1.0)
-            eager = situation.run(smooth=not subject.half)
+            eager = situation.run(smooth=not entry_point.half)
             if eager.is_finite("loss") and not eager.has_nan():
                 yield situation, eager
             elif not spoiled and _has_finite_output(eager):
@@ -117,11 +117,11 @@ def _has_finite_output(eager: EagerRun) -> bool:
 
 
 def _golden_tensors(
-    subject: Subject, situation: Situation, eager: EagerRun, model: Model | None
+    entry_point: EntryPoint, situation: Situation, eager: EagerRun, model: Model | None
 ) -> list[GoldenTensor] | None:
     """None if the model misses them."""
     try:
-        actual = model and _observed(subject, situation, model)
+        actual = model and _observed(entry_point, situation, model)
     except InputError:
         return None
     if actual:
@@ -141,11 +141,11 @@ def _golden_tensors(
     return tensors if not model or _meets(found, tensors) else None
 
 
-def _observed(subject: Subject, situation: Situation, model: Model) -> Observation:
+def _observed(entry_point: EntryPoint, situation: Situation, model: Model) -> Observation:
     twin = model.clone()
     if situation.call.scales_loss:
-        twin.objectives[subject.entry].loss_scale = situation.loss_scale
-    return subject.observe(twin, situation.leaves)
+        twin.objectives[entry_point.entry].loss_scale = situation.loss_scale
+    return entry_point.observe(twin, situation.leaves)
 
 
 def _meets(found: Digests, tensors: Sequence[GoldenTensor]) -> bool:

@@ -9,7 +9,7 @@ import torch
 from firebrick.runtime.errors import InputError, VerificationError
 from firebrick.tools.verification import batches
 from firebrick.tools.verification.coverage import Coverage
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.reference.eager import EagerError, EagerRun, Situation
 
@@ -17,7 +17,7 @@ from firebrick.tools.verification.reference.eager import EagerError, EagerRun, S
 class Steps(Protocol):
     """A trial of one call, in a brick or in an exported file."""
 
-    subject: Subject
+    entry_point: EntryPoint
     coverage: Coverage
     notes: list[str]
 
@@ -28,10 +28,14 @@ class Steps(Protocol):
     def shake(self) -> None: ...
 
 
-class Course:
-    def __init__(self, trial: Steps, generator: torch.Generator) -> None:
-        self._trial, self._generator, self._label = trial, generator, trial.subject.label
-        self._example = batches.example_leaves(trial.subject.call.arguments)
+class CallSequence:
+    def __init__(self, comparison: Steps, generator: torch.Generator) -> None:
+        self._comparison, self._generator, self._label = (
+            comparison,
+            generator,
+            comparison.entry_point.label,
+        )
+        self._example = batches.example_leaves(comparison.entry_point.call.arguments)
         self._unvaried = {i for i, x in enumerate(self._example) if torch.as_tensor(x).numel()}
         self._has_nan = False
 
@@ -39,7 +43,7 @@ class Course:
         self, steps: int, given: Sequence[Sequence[Any]], later: Callable[[], None] | None
     ) -> None:
         """The example, the given batches, then made ones. `later` gives those other weights."""
-        trial = self._trial
+        comparison = self._comparison
         self._example_step()
         for leaves in given:
             self._given_step(leaves)
@@ -47,39 +51,39 @@ class Course:
         if later and made:
             later()
         for number in made:
-            if not trial.miss:
+            if not comparison.miss:
                 self._made_step(number)
         self._try_harder(max(steps, 1 + len(given)))
-        if not trial.miss:
+        if not comparison.miss:
             self._note_gaps(tried_others=steps > 1 or bool(given))
 
     def _try_harder(self, number: int) -> None:
         """While the results are NaN or constant: other batches, and then other weights too."""
-        trial = self._trial
-        if trial.coverage.is_blank and not trial.miss:
+        comparison = self._comparison
+        if comparison.coverage.is_blank and not comparison.miss:
             with contextlib.suppress(EagerError):
-                trial.coverage.contrast(trial.situation(self._example))
+                comparison.coverage.contrast(comparison.situation(self._example))
         attempts = (
             lambda: self._made_step(number),
             lambda: self._made_up_step(1),
             lambda: self._made_up_step(2),
-            trial.shake,
+            comparison.shake,
             lambda: self._made_step(number),
             lambda: self._made_up_step(3),
             lambda: self._made_up_step(4),
         )
         for attempt in attempts:
-            if trial.coverage.is_blank and not trial.miss:
+            if comparison.coverage.is_blank and not comparison.miss:
                 attempt()
 
     def _step(self, situation: Situation, eager: EagerRun) -> None:
         pairs = enumerate(zip(situation.leaves, self._example, strict=True))
         self._unvaried -= {i for i, pair in pairs if not torch.equal(*map(torch.as_tensor, pair))}
-        self._trial.step(situation, eager)
+        self._comparison.step(situation, eager)
 
     def _example_step(self) -> None:
         try:
-            eager = (situation := self._trial.situation(self._example)).run()
+            eager = (situation := self._comparison.situation(self._example)).run()
         except EagerError as error:
             problem = f"Eager torch fails on the example of {self._label}: {error}"
             raise VerificationError(problem) from error
@@ -88,7 +92,7 @@ class Course:
 
     def _given_step(self, leaves: Sequence[Any]) -> None:
         try:
-            eager = (situation := self._trial.situation(leaves)).run()
+            eager = (situation := self._comparison.situation(leaves)).run()
         except EagerError as error:
             problem = f"Eager torch fails on a batch given for {self._label}: {error}"
             raise InputError(problem) from error
@@ -108,7 +112,9 @@ class Course:
         if found := found or self._accepted(self._example):
             self._step(*found)
         else:
-            self._trial.notes.append(f"Eager fails or gives NaN on a later call of {self._label}.")
+            self._comparison.notes.append(
+                f"Eager fails or gives NaN on a later call of {self._label}."
+            )
 
     def _made_up_step(self, seed: int) -> None:
         for leaves in made_up_batches(self._example, seed):
@@ -118,17 +124,17 @@ class Course:
 
     def _accepted(self, leaves: Sequence[Any]) -> tuple[Situation, EagerRun] | None:
         try:
-            eager = (situation := self._trial.situation(leaves)).run()
+            eager = (situation := self._comparison.situation(leaves)).run()
         except EagerError:
             return None
         return None if eager.has_nan() and not self._has_nan else (situation, eager)
 
     def _note_gaps(self, *, tried_others: bool) -> None:
-        notes = self._trial.notes
+        notes = self._comparison.notes
         if self._has_nan:
             notes.append(f"Eager gives NaN on the example of {self._label}, which shows little.")
         if self._unvaried and tried_others:
-            names = list(self._trial.subject.call.arguments.leaves)
+            names = list(self._comparison.entry_point.call.arguments.leaves)
             notes.append(
                 f"{', '.join(names[i] for i in sorted(self._unvaried))} of {self._label} never "
                 "differed from the example, so a baked-in copy would not show. "

@@ -9,7 +9,7 @@ from firebrick.export.capture.out_of_core import for_eager
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import StoredTensor, Values, ranges, read
 from firebrick.runtime.format.brick import Brick
-from firebrick.runtime.format.storage import Store
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.manifest import Manifest, Slot, entries
 from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
 from firebrick.runtime.model import Model, session_of
@@ -22,7 +22,7 @@ _MOST_SCRATCH = 64 << 20
 
 
 def fits_in_memory(manifest: Manifest) -> bool:
-    weights = sum(span["size"] for span in manifest["spans"])
+    weights = sum(bucket["size"] for bucket in manifest["spans"])
     return _WEIGHT_COPIES * weights + _SCRATCH_COPIES * most_scratch(manifest) < available_memory()
 
 
@@ -49,20 +49,20 @@ def is_paged(model: Model) -> bool:
 def stored(model: Model, name: str) -> Values:
     """A view, which the model's next call may change."""
     index, slot = (state := session_of(model).state).places[name]
-    return _values(model, state.stores[index], slot)
+    return _values(model, state.storages[index], slot)
 
 
 def moment_of(model: Model, name: str, objective: str, moment: str) -> Values | None:
     """None if it has not been started."""
     index, slot = (state := session_of(model).state).places[name]
-    store = state.stores.get((objective, moment, index))
-    return None if store is None else _values(model, store, slot)
+    storage = state.storages.get((objective, moment, index))
+    return None if storage is None else _values(model, storage, slot)
 
 
-def _values(model: Model, store: Store, slot: Slot) -> Values:
+def _values(model: Model, storage: Storage, slot: Slot) -> Values:
     if is_paged(model):
-        return StoredTensor(slot["shape"], np.dtype(slot["dtype"]), store, slot["offset"])
-    return store.view(slot)
+        return StoredTensor(slot["shape"], np.dtype(slot["dtype"]), storage, slot["offset"])
+    return storage.view(slot)
 
 
 def state_of(model: Model, originals: ModelTensors) -> dict[str, Values]:

@@ -22,7 +22,7 @@ from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.optimizers import AVERAGE, MOMENT_NAMES
 from firebrick.runtime.results import Step
 from firebrick.runtime.training.trainer import progress_of
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Key
 from firebrick.tools.verification.reference.precision import JITTER_ROUNDINGS, widened
 from firebrick.tools.verification.states import moment_of, stored
@@ -38,15 +38,21 @@ _PART = 1 << 19
 
 class UpdateCheck:
     def __init__(
-        self, subject: Subject, originals: ModelTensors, start: Model, *, trained: bool, quick: bool
+        self,
+        entry_point: EntryPoint,
+        originals: ModelTensors,
+        start: Model,
+        *,
+        trained: bool,
+        quick: bool,
     ) -> None:
         """A trained brick has its own hyperparameters, which a schedule may have changed."""
-        assert subject.objective
+        assert entry_point.objective
         self._quick = quick
-        self._name, self._optimizer = subject.entry, subject.objective.optimizer
+        self._name, self._optimizer = entry_point.entry, entry_point.objective.optimizer
         trainer = start.objectives[self._name]
-        self._clip_norm = trainer.clip_norm if trained else subject.objective.clip_norm
-        self._decay = trainer.average_decay if trained else subject.objective.average_decay
+        self._clip_norm = trainer.clip_norm if trained else entry_point.objective.clip_norm
+        self._decay = trainer.average_decay if trained else entry_point.objective.average_decay
         self._steps = progress_of(trainer)["steps"]
         spec = session_of(start).state.manifest["objectives"][self._name]
         self._moments = MOMENT_NAMES[spec["optimizer"]]

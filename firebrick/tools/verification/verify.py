@@ -22,10 +22,10 @@ from firebrick.tools.verification.batches import fitted
 from firebrick.tools.verification.checks import behaviour, privacy
 from firebrick.tools.verification.checks.batch_axis import ROWS, RowCheck
 from firebrick.tools.verification.checks.identity import check_identity
-from firebrick.tools.verification.compare import Miss, Trial
+from firebrick.tools.verification.compare import CallComparison, Miss
 from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagnose
-from firebrick.tools.verification.entry_points import Subject, subjects_of
-from firebrick.tools.verification.sequence import Course
+from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
+from firebrick.tools.verification.sequence import CallSequence
 from firebrick.tools.verification.states import is_paged, options_for
 
 
@@ -63,7 +63,7 @@ def verify(
             run.report.notes.append("The model is large, so the brick is paged and eager streams.")
         run.compare(steps, list(batches))
         if run.report.ok:
-            run.report.comparisons += behaviour.saving(run.model, run.subjects)
+            run.report.comparisons += behaviour.saving(run.model, run.entry_points)
         run.explain(reproducer, just_built=False)
     return run.report
 
@@ -72,7 +72,7 @@ class Verification:
     def __init__(self, model: Model, recipe: Recipe, seed: int = 0, *, quick: bool = False) -> None:
         """A `quick` one has the same verdicts, but finds eager's own errors only if it must."""
         self.report, self._quick = Report(), quick
-        self.subjects: list[Subject] = []
+        self.entry_points: list[EntryPoint] = []
         self.model, self._recipe, self._originals = model, recipe, tensors_of(recipe)
         self._generator = torch.Generator().manual_seed(seed)
         self._miss: Miss | None = None
@@ -87,59 +87,67 @@ class Verification:
             return
         self.model = model = privacy.without_noise(model, self._recipe)
         model.zero_grad()  # a saved brick may hold accumulated gradients
-        self.subjects += subjects_of(self._recipe, originals, session_of(model).state.manifest)
+        self.entry_points += entry_points_of(
+            self._recipe, originals, session_of(model).state.manifest
+        )
         given = self._shared_out(batches)
         reached: set[str] = set()
         # Fresh zeros and ones, as in an adapter or in running statistics, hide faults.
         stepped: Model | None = None
-        for subject in self.subjects:
-            trial = self._trial(subject)
-            later = partial(trial.go_on_from, stepped) if stepped and not subject.commits else None
-            Course(trial, self._generator).run(steps, given[subject], later)
-            if not trial.miss:
-                report.doubts += trial.coverage.doubts()
+        for entry_point in self.entry_points:
+            comparison = self._comparison(entry_point)
+            later = (
+                partial(comparison.go_on_from, stepped)
+                if stepped and not entry_point.commits
+                else None
+            )
+            CallSequence(comparison, self._generator).run(steps, given[entry_point], later)
+            if not comparison.miss:
+                report.doubts += comparison.coverage.doubts()
             axis = self._recipe.batch_axis
-            if subject.kind == "predict" and axis is not None and not trial.miss:
-                report.doubts += RowCheck(trial, axis, self._generator).run()
-            self._record(trial)
-            reached |= trial.got_gradient
-            if subject.kind == "train" and not trial.miss:
-                (stepped := trial.model.clone()).reset_optimizer()
-                self._check_recompute(subject)
-                report.comparisons += privacy.noise(model, subject)
-            if subject.kind == "predict" and not trial.miss:
-                report.comparisons += behaviour.predicting(model, subject)
+            if entry_point.kind == "predict" and axis is not None and not comparison.miss:
+                report.doubts += RowCheck(comparison, axis, self._generator).run()
+            self._record(comparison)
+            reached |= comparison.got_gradient
+            if entry_point.kind == "train" and not comparison.miss:
+                (stepped := comparison.model.clone()).reset_optimizer()
+                self._check_recompute(entry_point)
+                report.comparisons += privacy.noise(model, entry_point)
+            if entry_point.kind == "predict" and not comparison.miss:
+                report.comparisons += behaviour.predicting(model, entry_point)
         if self._recipe.objectives:
             report.without_gradient = [
                 name
                 for name, t in originals.by_name.items()
                 if t.requires_grad and name not in reached
             ]
-        if half := next(filter(None, (subject.half for subject in self.subjects)), None):
+        if half := next(
+            filter(None, (entry_point.half for entry_point in self.entry_points)), None
+        ):
             report.notes.append(f"The brick rounds to {half}, and the tolerances allow for that.")
 
-    def compare_on(self, subject: Subject, leaves: Sequence[Any]) -> None:
+    def compare_on(self, entry_point: EntryPoint, leaves: Sequence[Any]) -> None:
         """One more batch, from the brick's first state."""
-        situation = (trial := self._trial(subject)).situation(leaves)
-        trial.step(situation, situation.run())
-        self._record(trial)
+        situation = (comparison := self._comparison(entry_point)).situation(leaves)
+        comparison.step(situation, situation.run())
+        self._record(comparison)
 
-    def _trial(self, subject: Subject) -> Trial:
-        return Trial(
+    def _comparison(self, entry_point: EntryPoint) -> CallComparison:
+        return CallComparison(
             self.model,
             self._recipe,
             self._originals,
-            subject,
+            entry_point,
             self._generator,
             trained=self._trained,
             quick=self._quick,
         )
 
-    def _record(self, trial: Trial) -> None:
+    def _record(self, comparison: CallComparison) -> None:
         notes = self.report.notes
-        self.report.comparisons += trial.comparisons
-        notes += [note for note in dict.fromkeys(trial.notes) if note not in notes]
-        self._miss = self._miss or trial.miss
+        self.report.comparisons += comparison.comparisons
+        notes += [note for note in dict.fromkeys(comparison.notes) if note not in notes]
+        self._miss = self._miss or comparison.miss
 
     def explain(self, reproducer: PathLike | None, *, just_built: bool) -> None:
         if self.report.ok:
@@ -158,30 +166,38 @@ class Verification:
             finding = Finding("runtime", "The brick disagrees with itself: a fault in Firebrick.")
         self.report.finding = finding
 
-    def _check_recompute(self, subject: Subject) -> None:
+    def _check_recompute(self, entry_point: EntryPoint) -> None:
         try:
-            self.report.comparisons += behaviour.recomputing(self.model, subject)
+            self.report.comparisons += behaviour.recomputing(self.model, entry_point)
         except MemoryError:
-            note = f"Only the recompute rung of {subject.label} fits here, so only that is checked."
+            label = entry_point.label
+            note = f"Only the recompute rung of {label} fits here, so only that is checked."
             self.report.notes.append(note)
 
-    def _shared_out(self, batches: Sequence[Example]) -> dict[Subject, list[list[Any]]]:
-        given: dict[Subject, list[list[Any]]] = {subject: [] for subject in self.subjects}
+    def _shared_out(self, batches: Sequence[Example]) -> dict[EntryPoint, list[list[Any]]]:
+        given: dict[EntryPoint, list[list[Any]]] = {
+            entry_point: [] for entry_point in self.entry_points
+        }
         for number, batch in enumerate(batches):
             if not isinstance(batch, tuple | list | Mapping):
                 raise InputError(
                     f"batches[{number}] is a {type(batch).__name__}; each batch must be a tuple "
                     "of arguments or a dict, as in batches=[(x, y)]."
                 )
-            fits = {subject: fitted(subject.call.arguments, batch) for subject in self.subjects}
+            fits = {
+                entry_point: fitted(entry_point.call.arguments, batch)
+                for entry_point in self.entry_points
+            }
             if all(leaves is None for leaves in fits.values()):
                 takes = "; ".join(f"{each.label} takes {_signature(each)}" for each in fits)
                 raise InputError(f"batches[{number}] fits none of the recipe's calls: {takes}.")
-            for subject, leaves in fits.items():
-                given[subject] += [] if leaves is None else [leaves]
+            for entry_point, leaves in fits.items():
+                given[entry_point] += [] if leaves is None else [leaves]
         return given
 
 
-def _signature(subject: Subject) -> str:
-    pairs = zip(subject.call.arguments.leaves, subject.call.arguments.tensors(), strict=True)
+def _signature(entry_point: EntryPoint) -> str:
+    pairs = zip(
+        entry_point.call.arguments.leaves, entry_point.call.arguments.tensors(), strict=True
+    )
     return ", ".join(f"{name}{list(tensor.shape)}" for name, tensor in pairs)

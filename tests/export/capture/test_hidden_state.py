@@ -29,7 +29,7 @@ from torch import nn
 import firebrick
 from firebrick.export.calls import loss_calls
 from firebrick.export.capture.capture import capture
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.replica import ModelTensors
 from tests.support.compare import compiled
 
@@ -67,7 +67,7 @@ def recipe_of(model):
 def refusals_of(model):
     trained = [name for name, each in model.named_parameters() if each.requires_grad]
     (call,) = loss_calls(recipe_of(model), "train", trained)
-    capture(ModelTensors(model), call, refusals := Refusals())
+    capture(ModelTensors(model), call, refusals := Diagnostics())
     return refusals.report()
 
 

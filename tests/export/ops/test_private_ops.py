@@ -7,7 +7,7 @@ import torch
 
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.export.capture.capture import Call, Capture, capture
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dp_sgd.vmap import Each, Rows
 from firebrick.export.program import flatten_capture
 from firebrick.export.pytrees import Arguments
@@ -21,7 +21,8 @@ _TRACES = {}
 
 
 def flattened(captured):
-    flat = flatten_capture(captured, is_primitive, _TRACES, refusals := Refusals(), commits=False)
+    refusals = Diagnostics()
+    flat = flatten_capture(captured, is_primitive, _TRACES, refusals, commits=False)
     refusals.raise_if_any()
     return flat
 
@@ -36,7 +37,7 @@ def check(function, inputs, *, shares):
     """With `shares`, only the first input differs by example."""
     arguments = Arguments(inputs, [f"x{n}" for n in range(len(inputs))])
     call = Call("case", lambda _, *given: function(*given), arguments)
-    one = flattened(capture(ModelTensors(torch.nn.Identity()), call, Refusals()))
+    one = flattened(capture(ModelTensors(torch.nn.Identity()), call, Diagnostics()))
     keys, inputs = torch.arange(2 * ROWS).view(ROWS, 2), arguments.tensors()
     varying = inputs[:1] if shares else inputs
     stacked = [

@@ -120,8 +120,8 @@ def test_trained_clones_own_only_their_adapters(path):
     model = firebrick.load(path)
     clones = [trained(model.clone(), first) for first in (0, 10)]
     first, second = (session_of(each).state for each in clones)
-    for name, (span, _) in first.places.items():
-        assert (first.stores[span] is second.stores[span]) == ("lora_" not in name)
+    for name, (bucket, _) in first.places.items():
+        assert (first.storages[bucket] is second.storages[bucket]) == ("lora_" not in name)
     assert everything(clones[1]) == everything(trained(firebrick.load(path), 10))
 
 

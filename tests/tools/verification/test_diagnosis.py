@@ -15,7 +15,7 @@ import firebrick
 from firebrick.compile import program
 from firebrick.compile.lowering.context import RULES
 from firebrick.export.decompositions import table
-from firebrick.export.overrides.table import SUBSTITUTES
+from firebrick.export.overrides.table import OVERRIDES
 from firebrick.runtime import optimizers
 from firebrick.tools.verification.diagnosis import diagnosis
 from tests.support.correct_models import mse, supervised
@@ -105,7 +105,7 @@ def test_a_backward_decomposition_off_by_one_percent(missed):
 
 
 def test_a_traced_gradient_off_by_one_percent(missed, monkeypatch):
-    monkeypatch.setitem(SUBSTITUTES, torch.cos, lambda x: (x + 0.01 * (x - x.detach())).cos())
+    monkeypatch.setitem(OVERRIDES, torch.cos, lambda x: (x + 0.01 * (x - x.detach())).cos())
     report = missed(net())
     assert {each.kind for each in report.failures} == {"gradient"}
     assert report.finding.blame == "capture"
@@ -118,7 +118,7 @@ def test_stale_batch_norm_statistics(missed, monkeypatch):
     def stale(x, mean, variance, *args, **kwargs):
         return F.batch_norm(x, mean.clone(), variance.clone(), *args, **kwargs)
 
-    monkeypatch.setitem(SUBSTITUTES, F.batch_norm, stale)
+    monkeypatch.setitem(OVERRIDES, F.batch_norm, stale)
     report = missed(net())
     assert {each.name for each in report.failures} == {"norm.running_mean", "norm.running_var"}
     assert report.finding.blame == "capture"
@@ -145,7 +145,7 @@ def test_a_baked_in_input(missed, monkeypatch, example):
         return torch.multiply(x, scale)
 
     frozen = example.clone()
-    monkeypatch.setitem(SUBSTITUTES, torch.multiply, lambda x, _: x * frozen)
+    monkeypatch.setitem(OVERRIDES, torch.multiply, lambda x, _: x * frozen)
     report = missed(firebrick.Recipe(Function(scaled), (torch.randn(6), example)), steps=2)
     assert [each.step for each in report.failures] == [2]
     assert report.finding.blame == "capture"
@@ -203,7 +203,7 @@ def test_a_wrong_optimizer_coefficient(missed, monkeypatch, coefficient):
 @pytest.fixture
 def unguarded(monkeypatch):
     """Capture refuses Python state by itself; verify is the second line of defence."""
-    monkeypatch.setattr("firebrick.export.capture.capture.check_carryover", lambda *_: None)
+    monkeypatch.setattr("firebrick.export.capture.capture.check_side_effects", lambda *_: None)
     monkeypatch.setattr(
         "firebrick.export.python_state.outside.Outside._stand_in", lambda *given: given[-1]
     )

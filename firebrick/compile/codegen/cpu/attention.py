@@ -13,9 +13,9 @@ from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.cpu.transposition import transpose
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.elementary import decay
-from firebrick.compile.codegen.evaluation import Memories, Point, offset
+from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.iteration import share, unravel, vectors
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.expressions import INT32, Expression, Load, loads
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
@@ -33,7 +33,7 @@ Write = Callable[[Index, Index, Value], None]
 
 
 class _Matrix:
-    def __init__(self, memory: Memory, start: Index, row_stride: int) -> None:
+    def __init__(self, memory: MemRef, start: Index, row_stride: int) -> None:
         self._memory, self._start, self._row_stride = memory, start, row_stride
 
     def read(self, row: Index, column: Index, lanes: int | None = None) -> Value:
@@ -64,26 +64,26 @@ class _Head:
     """What both passes share. Rows of scores count keys from the block's first."""
 
     def __init__(
-        self, kernel: Builder, memories: Memories, core: Attention, unit: VectorUnit
+        self, kernel: Builder, memories: MemRefs, main_op: Attention, unit: VectorUnit
     ) -> None:
-        self.kernel, self.memories, self.core = kernel, memories, core
-        self.dtype = core.query.dtype
+        self.kernel, self.memories, self.main_op = kernel, memories, main_op
+        self.dtype = main_op.query.dtype
         self.lanes = unit.lanes(self.dtype)
-        is_wide = max(core.width, core.value_width) > WIDE_HEAD
+        is_wide = max(main_op.width, main_op.value_width) > WIDE_HEAD
         accumulators = unit.tile_rows * unit.tile_vectors
         self.tile_rows = min(TILE_ROWS, accumulators // 2)
         self.tile_vectors = accumulators // self.tile_rows
         most = self.lanes * (1 if is_wide else self.tile_vectors)
-        self.panel = min(core.queries, PANEL_QUERIES, most)
-        self.panels = math.ceil(core.queries / self.panel)
+        self.panel = min(main_op.queries, PANEL_QUERIES, most)
+        self.panels = math.ceil(main_op.queries / self.panel)
         self.block = BLOCK_KEYS + -BLOCK_KEYS % math.lcm(self.tile_rows, SQUARE)
-        self.packed = self.stack(core.width, self.panel)
+        self.packed = self.stack(main_op.width, self.panel)
         self.scores = self.stack(self.block + 1, self.panel)
         self.batch: Sequence[Index] = ()
 
     def work(self, spec: Kernel, products: int) -> int:
-        core = self.core
-        return spec.size * core.queries * core.keys * products * (core.width + 16) // 4
+        main_op = self.main_op
+        return spec.size * main_op.queries * main_op.keys * products * (main_op.width + 16) // 4
 
     def stack(self, rows: int, columns: int) -> _Matrix:
         stride = columns + -columns % self.lanes
@@ -95,24 +95,29 @@ class _Head:
 
     def start_panel(self, number: Index) -> None:
         """The last panel overlaps the one before it, and owns only the rows after that."""
-        core = self.core
-        self.first = least(number * self.panel, core.queries - self.panel)
+        main_op = self.main_op
+        self.first = least(number * self.panel, main_op.queries - self.panel)
         self.own: Span = number * self.panel - self.first, self.panel
-        query = self.matrix(core.query).below(self.first)
+        query = self.matrix(main_op.query).below(self.first)
         self.pack(
-            lambda *at: query.read(*at) * core.scale, self.packed, (0, core.width), core.width
+            lambda *at: query.read(*at) * main_op.scale,
+            self.packed,
+            (0, main_op.width),
+            main_op.width,
         )
 
     def blocks(self) -> Iterator[Span]:
         """The blocks that the panel can see, with their scores made."""
-        kernel, core, rows = self.kernel, self.core, self.tile_rows
-        end: Index = core.keys
-        if core.causal:
-            end = least((self.first + (self.panel + rows - 1)) // rows * rows, core.keys)
+        kernel, main_op, rows = self.kernel, self.main_op, self.tile_rows
+        end: Index = main_op.keys
+        if main_op.causal:
+            end = least((self.first + (self.panel + rows - 1)) // rows * rows, main_op.keys)
         for start in kernel.each(0, end, self.block):
             keys = start, least(start + self.block, end)
             scores = self.scores.below(0 - start)
-            for _ in kernel.when(core.bias is None or self._fill_bias(core.bias, scores, keys)):
+            for _ in kernel.when(
+                main_op.bias is None or self._fill_bias(main_op.bias, scores, keys)
+            ):
                 self._score(scores, keys)
                 yield keys
 
@@ -123,34 +128,34 @@ class _Head:
             for key in kernel.each(*keys):
                 scores.write(key, 0, self.at(bias, 0, key, -2, self.panel))
         else:
-            self.pack(lambda q, k, n: self.at(bias, q, k, -1, n), scores, keys, self.core.keys)
+            self.pack(lambda q, k, n: self.at(bias, q, k, -1, n), scores, keys, self.main_op.keys)
         with kernel.loop(*keys, carry=[kernel.constant(0, INT32, self.panel)]) as (key, seen):
             seen.update([select(scores.read(key, 0, self.panel).ne(-math.inf), 1, seen[0])])
         return across_lanes("bitwise_or", seen[0]) > 0
 
     def _score(self, scores: _Matrix, keys: Span) -> None:
-        core = self.core
+        main_op = self.main_op
 
         def finish(key: Index, query: Index, score: Value) -> None:
-            if core.bias is not None:
+            if main_op.bias is not None:
                 score = score + scores.read(key, query, score.lanes)
-            if core.causal:
+            if main_op.causal:
                 (lead,) = self.kernel.unify(key - self.first - query)
                 lanes = self.kernel.constant(range(score.lanes or 1), INT32, score.lanes)
                 score = select(lanes < lead.cast(INT32), -math.inf, score)
             scores.write(key, query, score)
 
-        factors = self.matrix(core.key).read, self.packed.read
-        self.multiply(*factors, (*keys, core.keys), (0, core.width), self.panel, finish)
+        factors = self.matrix(main_op.key).read, self.packed.read
+        self.multiply(*factors, (*keys, main_op.keys), (0, main_op.width), self.panel, finish)
 
     def at(self, formula: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
         index = [*self.batch, self.first + query, key]
         return Point(self.kernel, self.memories, index, axis, lanes).value(formula).broadcast(lanes)
 
     def dropped(self, pair: Value, key: Index) -> Value:
-        if (factor := self.core.dropout) is None:
+        if (factor := self.main_op.dropout) is None:
             return pair
-        both = key, least(key + 1, self.core.keys - 1)
+        both = key, least(key + 1, self.main_op.keys - 1)
         return pair * _joined(*(self.at(factor, 0, each, -2, self.panel) for each in both))
 
     def pack(self, read: Read, target: _Matrix, columns: Span, size: int) -> None:
@@ -202,18 +207,18 @@ class _Head:
 
 
 def output(
-    kernel: Builder, memories: Memories, spec: Kernel, core: AttentionOutput, unit: VectorUnit
+    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: AttentionOutput, unit: VectorUnit
 ) -> None:
-    attention = core.attention
+    attention = main_op.attention
     head = _Head(kernel, memories, attention, unit)
     panel, width = head.panel, attention.value_width
     sums = head.stack(panel, width)
-    peaks, totals, fading = (head.stack(1, panel) for _ in range(3))
+    row_maxima, totals, fading = (head.stack(1, panel) for _ in range(3))
 
     def weigh(scores: _Matrix, keys: Span) -> None:
         """Turns scores into weights under the highest peak so far, and fades the older sums."""
         scores.write(keys[1], 0, kernel.constant(-math.inf, head.dtype, panel))
-        old = peaks.read(0, 0, panel)
+        old = row_maxima.read(0, 0, panel)
         with kernel.loop(*keys, 2, carry=[_joined(old, old)]) as (key, highest):
             highest.update([_larger(scores.read_pair(key, panel), highest[0])])
         new = _larger(*_halves(highest[0]))
@@ -222,7 +227,7 @@ def output(
             weights = decay(scores.read_pair(key, panel) - _joined(finite, finite))
             scores.write_pair(key, head.dropped(weights, key))
             added.update([added[0] + weights])
-        peaks.write(0, 0, new)
+        row_maxima.write(0, 0, new)
         fading.write(0, 0, fade := decay(old - finite))
         totals.write(0, 0, fma(totals.read(0, 0, panel), fade, Value.__add__(*_halves(added[0]))))
 
@@ -235,7 +240,7 @@ def output(
         *head.batch, number = unravel(item, items)
         head.start_panel(number)
         head.fill(sums, (0, panel), width, 0)
-        head.fill(peaks, (0, 1), panel, -math.inf)
+        head.fill(row_maxima, (0, 1), panel, -math.inf)
         head.fill(totals, (0, 1), panel, 0)
         for keys in head.blocks():
             weigh(weights := head.scores.below(0 - keys[0]), keys)
@@ -243,9 +248,9 @@ def output(
             head.multiply(*factors, (0, panel, panel), keys, width, gather)
         # A query that sees no key gives zeros, as in torch.
         totals.write(0, 0, select((total := totals.read(0, 0, panel)).eq(0), 0, 1 / total))
-        result, peak, portion = (head.matrix(load).below(head.first) for load in core.results)
+        result, row_max, portion = (head.matrix(load).below(head.first) for load in main_op.results)
         head.fill(result, head.own, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
-        head.fill(peak, head.own, 1, lambda q, *_: _finite(peaks.read(0, q)))
+        head.fill(row_max, head.own, 1, lambda q, *_: _finite(row_maxima.read(0, q)))
         head.fill(portion, head.own, 1, lambda q, *_: totals.read(0, q))
 
 
@@ -263,14 +268,14 @@ def _larger(a: Value, b: Value) -> Value:
     return select(a > b, a, b)
 
 
-def _finite(peak: Value) -> Value:
-    return select(peak.eq(-math.inf), 0, peak)
+def _finite(row_max: Value) -> Value:
+    return select(row_max.eq(-math.inf), 0, row_max)
 
 
 def gradients(
-    kernel: Builder, memories: Memories, spec: Kernel, core: AttentionGradients, unit: VectorUnit
+    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: AttentionGradients, unit: VectorUnit
 ) -> None:
-    attention = core.attention
+    attention = main_op.attention
     head = _Head(kernel, memories, attention, unit)
     panel, width, value_width = head.panel, attention.width, attention.value_width
     packed, block = head.stack(value_width, panel), head.stack(head.block, panel)
@@ -279,25 +284,28 @@ def gradients(
     def differentiate(weights: _Matrix, slopes: _Matrix, keys: Span) -> None:
         """Turns scores into weights, and the weights' gradients into the scores'."""
         rows = (
-            head.at(x, 0, 0, -2, panel) for x in (attention.peak, attention.share, core.overlap)
+            head.at(x, 0, 0, -2, panel)
+            for x in (attention.row_max, attention.reciprocal_sum, main_op.delta)
         )
-        peak, portion, overlap = (_joined(row, row) for row in rows)
+        row_max, portion, delta = (_joined(row, row) for row in rows)
         for key in kernel.each(*keys, 2):
-            weight = decay(weights.read_pair(key, panel) - peak) * portion
+            weight = decay(weights.read_pair(key, panel) - row_max) * portion
             pull = head.dropped(slopes.read_pair(key, panel), key)
             weights.write_pair(key, head.dropped(weight, key))
-            slopes.write_pair(key, weight * (pull - overlap) * attention.scale)
+            slopes.write_pair(key, weight * (pull - delta) * attention.scale)
 
     parts = spec.shape[-1]
     for item in share(kernel, spec.size, head.work(spec, products=5) // parts):
         head.batch = unravel(item, spec.shape)
         key, value = head.matrix(attention.key), head.matrix(attention.value)
-        for_query, for_key, for_value = map(head.matrix, core.results)
+        for_query, for_key, for_value = map(head.matrix, main_op.results)
         head.fill(for_key, (0, attention.keys), width, 0)
         head.fill(for_value, (0, attention.keys), value_width, 0)
         for number in kernel.each(head.batch[-1], head.panels, parts):
             head.start_panel(number)
-            query, pull = (head.matrix(x).below(head.first) for x in (attention.query, core.output))
+            query, pull = (
+                head.matrix(x).below(head.first) for x in (attention.query, main_op.output)
+            )
             head.pack(pull.read, packed, (0, value_width), value_width)
             head.fill(sums, (0, panel), width, 0)
             for keys in head.blocks():

@@ -6,7 +6,7 @@ import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.evaluation import Memories, Point, cost
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost
 from firebrick.compile.codegen.iteration import Axes, fold, parallel
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
 from firebrick.compile.codegen.values import Index, Value
@@ -26,8 +26,8 @@ SIDE_BY_SIDE = 4
 _SERIES = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "gelu", "gelu_slope"}
 
 
-def elementwise(kernel: Builder, memories: Memories, spec: Kernel, unit: VectorUnit) -> None:
-    roots, (shape, stores) = store_expressions(spec.stores), in_memory_order(spec)
+def elementwise(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> None:
+    roots, (shape, stores) = store_expressions(spec.epilogue), in_memory_order(spec)
     most = lanes_for(roots, unit) * interleaving(roots, spec.size)
     for index, lanes in parallel(kernel, shape, most, spec.size * cost(*roots)):
         Point(kernel, memories, index, -1, lanes).run(stores)
@@ -35,53 +35,57 @@ def elementwise(kernel: Builder, memories: Memories, spec: Kernel, unit: VectorU
 
 def in_memory_order(spec: Kernel) -> tuple[Shape, tuple[Store, ...]]:
     """The fewest axes that walk the first result's memory, and the stores over those."""
-    order = spec.stores[0].target.address.slowest_first()
-    axes = Axes.merged(spec.shape, order, addresses(*store_expressions(spec.stores)))
-    return axes.shape, reindex_stores(spec.stores, lambda each: each.select_axes(axes.sources))
+    order = spec.epilogue[0].target.address.slowest_first()
+    axes = Axes.merged(spec.shape, order, addresses(*store_expressions(spec.epilogue)))
+    return axes.shape, reindex_stores(spec.epilogue, lambda each: each.select_axes(axes.sources))
 
 
 def ordered(
-    kernel: Builder, memories: Memories, spec: Kernel, core: Scatter | Cumulative, unit: VectorUnit
+    kernel: Builder,
+    memories: MemRefs,
+    spec: Kernel,
+    main_op: Scatter | Cumulative,
+    unit: VectorUnit,
 ) -> None:
     """Runs the axes that must keep their order as inner loops, and the others in parallel."""
-    roots, (free, run) = store_expressions(spec.stores), in_order(kernel, memories, spec, core)
-    contiguous = spec.stores[0].target.address.select_axes(free.sources[-1:]).strides == (1,)
+    roots, (free, run) = store_expressions(spec.epilogue), in_order(kernel, memories, spec, main_op)
+    contiguous = spec.epilogue[0].target.address.select_axes(free.sources[-1:]).strides == (1,)
     lanes = lanes_for(roots, unit) * 2 if contiguous else None
     for index, width in parallel(kernel, free.shape, lanes, spec.size * cost(*roots)):
         run(index, width)
 
 
 def in_order(
-    kernel: Builder, memories: Memories, spec: Kernel, core: Scatter | Cumulative
+    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Scatter | Cumulative
 ) -> tuple[Axes, Callable[[list[Index], int | None], None]]:
     """The axes that are free to run in any order, and what to run at some lanes of those."""
-    roots, address = store_expressions(spec.stores), spec.stores[0].target.address
-    if isinstance(core, Cumulative):
-        serial = [core.axis]
+    roots, address = store_expressions(spec.epilogue), spec.epilogue[0].target.address
+    if isinstance(main_op, Cumulative):
+        serial = [main_op.axis]
     else:
         serial = [axis for axis, stride in enumerate(address.strides) if stride == 0]
     free = [axis for axis in address.slowest_first() if axis not in serial]
     outer, inner = (Axes.merged(spec.shape, axes, addresses(*roots)) for axes in (free, serial))
-    (store,) = reindex_stores(spec.stores, lambda a: a.select_axes(outer.sources + inner.sources))
+    (store,) = reindex_stores(spec.epilogue, lambda a: a.select_axes(outer.sources + inner.sources))
     dtype = store.value.dtype
     # torch keeps running sums and products of float32 in float64.
-    running = FLOAT64 if dtype == FLOAT32 and core.function in ("add", "mul") else dtype
+    running = FLOAT64 if dtype == FLOAT32 and main_op.function in ("add", "mul") else dtype
 
     def run(index: list[Index], width: int | None) -> None:
         def step(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
             point = Point(kernel, memories, index + rest, len(index) - 1, width)
             value = point.value(store.value)
-            if totals and core.function:
-                totals = [FUNCTIONS[core.function](totals[0], value.cast(running))]
+            if totals and main_op.function:
+                totals = [FUNCTIONS[main_op.function](totals[0], value.cast(running))]
                 value = totals[0].cast(dtype)
-            elif core.function:
-                value = FUNCTIONS[core.function](point.value(store.target), value)
+            elif main_op.function:
+                value = FUNCTIONS[main_op.function](point.value(store.target), value)
             point.store(store.target, value)
             return list(totals)
 
         totals = []
-        if isinstance(core, Cumulative):
-            totals.append(kernel.constant(identity(core.function, running), running, width))
+        if isinstance(main_op, Cumulative):
+            totals.append(kernel.constant(identity(main_op.function, running), running, width))
         fold(kernel, inner.shape, totals, step)
 
     return outer, run

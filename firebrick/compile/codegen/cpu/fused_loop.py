@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.rows import shifted
-from firebrick.compile.codegen.evaluation import Memories, cost
+from firebrick.compile.codegen.evaluation import MemRefs, cost
 from firebrick.compile.codegen.iteration import WORK_PER_GROUP
 from firebrick.compile.codegen.values import Index
 from firebrick.compile.ir.expressions import INT64, Apply, Buffer, Constant, Expression, Load, loads
-from firebrick.compile.ir.kernel import Kernel, Loop, Product, Reduction, Rows, Step
+from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Rows, Statement
 
 # Of a workgroup's turn. Beyond it, dispatches that all threads share are faster.
 MOST_WORK_ALONE = 2 * WORK_PER_GROUP  # for each stage
@@ -23,7 +23,7 @@ MOST_GROUPS = 8
 PRODUCT_ROWS = 16  # a block reads the whole right operand, which this many rows repay
 RUN_BYTES = 256  # of a row of memory, so that blocks share few cache lines
 
-Emit = Callable[[Memories, Kernel], None]
+Emit = Callable[[MemRefs, Kernel], None]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def division_of(loop: Loop) -> Division | None:
     return best if work <= best.groups * most else None
 
 
-def turns(kernel: Builder, memories: Memories, loop: Loop, division: Division, emit: Emit) -> None:
+def turns(kernel: Builder, memories: MemRefs, loop: Loop, division: Division, emit: Emit) -> None:
     """`emit` writes a stage's code."""
     if division.groups == 1:
         with kernel.alone():
@@ -80,66 +80,74 @@ def _narrowed(stage: Kernel, axis: int, size: int) -> Kernel:
     return replace(stage, shape=(*stage.shape[:axis], size, *stage.shape[axis + 1 :]))
 
 
-def _repeat(kernel: Builder, memories: Memories, loop: Loop, emit: Emit) -> None:
+def _repeat(kernel: Builder, memories: MemRefs, loop: Loop, emit: Emit) -> None:
     for _ in kernel.each(0, loop.count):
-        for step in loop.body:
-            if isinstance(step, Loop):
-                _repeat(kernel, memories, step, emit)
+        for statement in loop.body:
+            if isinstance(statement, Loop):
+                _repeat(kernel, memories, statement, emit)
             else:
-                emit(memories, step)
+                emit(memories, statement)
 
 
-def _work(step: Step) -> int:
-    if isinstance(step, Loop):
-        return step.count * sum(map(_work, step.body))
-    match step.core:
+def _work(statement: Statement) -> int:
+    if isinstance(statement, Loop):
+        return statement.count * sum(map(_work, statement.body))
+    match statement.main_op:
         case Rows(stages=stages):
             return sum(map(_work, stages))
-        case Product():
-            return step.elements // 4 + step.size * cost(*step.expressions)
+        case Matmul():
+            return statement.elements // 4 + statement.size * cost(*statement.expressions)
         case Reduction(operand=operand):
-            return step.elements * cost(operand) + step.size * cost(*step.expressions)
+            return statement.elements * cost(operand) + statement.size * cost(
+                *statement.expressions
+            )
         case _:
-            size = max(step.size, *(buffer.size for buffer in step.writes if not step.stores), 0)
-            return size * (cost(*step.expressions) if step.stores else 100)
+            size = max(
+                statement.size,
+                *(buffer.size for buffer in statement.writes if not statement.epilogue),
+                0,
+            )
+            return size * (cost(*statement.expressions) if statement.epilogue else 100)
 
 
 def _stages(loop: Loop) -> list[Kernel]:
     """Without the last, if that advances the counter."""
-    return [step for step in loop.body if loop.counter not in step.writes]  # type: ignore[misc]
+    return [statement for statement in loop.body if loop.counter not in statement.writes]  # type: ignore[misc]
 
 
 def _divisions(loop: Loop) -> Iterator[Division]:
     stages = _stages(loop)
     if not loop.counter or not all(
-        isinstance(stage, Kernel) and isinstance(stage.core, Product | Reduction | None)
+        isinstance(stage, Kernel) and isinstance(stage.main_op, Matmul | Reduction | None)
         for stage in stages
     ):
         return
     # Rows cannot meet in what one store writes and nothing reads.
-    targets = [store.target.buffer for stage in stages for store in stage.stores]
+    targets = [store.target.buffer for stage in stages for store in stage.epilogue]
     shared = {each for each in targets if each in loop.reads or targets.count(each) > 1}
     heaviest, wanted = max(stages, key=_work), min(MOST_GROUPS, _work(loop) // MOST_WORK_ALONE)
-    for rows in (heaviest.shape[a] for a in heaviest.stores[0].target.address.slowest_first()):
+    for rows in (heaviest.shape[a] for a in heaviest.epilogue[0].target.address.slowest_first()):
         ways = [list(_ways(stage, rows, shared, loop.counter)) for stage in stages]
         if rows > 1 and (axes := _agreeing(ways, {})) is not None:
             pairs = list(zip(stages, axes, strict=True))
             least = max(_least_block(stage, axis, rows) for stage, axis in pairs)
             block = math.ceil(rows / max(1, min(wanted, math.ceil(rows / least))))
             # Whole vectors, if the rows lie side by side.
-            step = 16 if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and block > 16 else 1
-            yield Division(rows, min(rows, step * math.ceil(block / step)), axes)
+            statement = (
+                16 if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and block > 16 else 1
+            )
+            yield Division(rows, min(rows, statement * math.ceil(block / statement)), axes)
 
 
 def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
-    target = stage.stores[0].target
+    target = stage.epilogue[0].target
     return abs(target.address.strides[axis]) * (stage.shape[axis] // rows) * target.dtype.itemsize
 
 
 def _least_block(stage: Kernel, axis: int, rows: int) -> int:
-    if isinstance(core := stage.core, Product) and not core.right.address.strides[axis]:
+    if isinstance(main_op := stage.main_op, Matmul) and not main_op.right.address.strides[axis]:
         return min(PRODUCT_ROWS, max(rows // 2, PRODUCT_ROWS // 4))
-    is_one_sum = stage.core and stage.size == rows
+    is_one_sum = stage.main_op and stage.size == rows
     return 1 if is_one_sum else math.ceil(RUN_BYTES / max(_row_bytes(stage, axis, rows), 1))
 
 
@@ -150,7 +158,7 @@ Way = tuple[int, dict[Buffer, int]]
 def _ways(stage: Kernel, rows: int, shared: set[Buffer], counter: Buffer) -> Iterator[Way]:
     whole = stage.shape + stage.extents
     for axis, size in enumerate(stage.shape):
-        if size % rows or (isinstance(stage.core, Product) and axis == len(stage.shape) - 1):
+        if size % rows or (isinstance(stage.main_op, Matmul) and axis == len(stage.shape) - 1):
             continue
         found = {
             (load.buffer, _row_stride(load, whole, axis, rows, counter))
@@ -168,7 +176,11 @@ def _row_stride(load: Load, shape: Sequence[int], axis: int, rows: int, counter:
     if (stride := strides[axis] * sizes[axis]) <= 0:
         return 0
     period = stride * rows
-    ends = [step * (size - 1) for step, size in zip(strides, sizes, strict=False) if step % period]
+    ends = [
+        statement * (size - 1)
+        for statement, size in zip(strides, sizes, strict=False)
+        if statement % period
+    ]
     low, high = (load.address.offset % period + sum(f(end, 0) for end in ends) for f in (min, max))
     is_own = low >= 0 and high < stride and _is_multiple(load.indirect, period, counter)
     return stride if is_own else 0

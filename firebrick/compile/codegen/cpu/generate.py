@@ -7,13 +7,13 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu import attention, elementwise
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
 from firebrick.compile.codegen.cpu.fused_loop import division_of, turns
-from firebrick.compile.codegen.cpu.matmul import contraction
+from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.transposition import crossing, transposing
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.evaluation import Memories
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.evaluation import MemRefs
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.sorting import heapsort
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import (
@@ -23,7 +23,7 @@ from firebrick.compile.ir.kernel import (
     Cumulative,
     Kernel,
     Loop,
-    Product,
+    Matmul,
     Reduction,
     Rows,
     Scatter,
@@ -47,7 +47,7 @@ def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> 
     if len(bindings) > MAX_BUFFERS or not (division := division_of(loop)):
         return None
     kernel = _builder(unit)
-    memories: dict[Buffer, Memory] = {}
+    memories: dict[Buffer, MemRef] = {}
     for binding in bindings:
         views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
         memories.update(zip(binding, views, strict=True))
@@ -59,23 +59,23 @@ def _builder(unit: VectorUnit) -> Builder:
     return Builder() if unit.converts_float16 else WithoutFloat16()
 
 
-def _emit(kernel: Builder, memories: Memories, spec: Kernel, unit: VectorUnit) -> None:
-    match spec.core:
+def _emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> None:
+    match spec.main_op:
         case None if axes := crossing(spec):
             transposing(kernel, memories, spec, axes, unit)
         case None:
             elementwise.elementwise(kernel, memories, spec, unit)
         case Reduction():
-            reduction(kernel, memories, spec, spec.core, unit)
+            reduction(kernel, memories, spec, spec.main_op, unit)
         case Scatter() | Cumulative():
-            elementwise.ordered(kernel, memories, spec, spec.core, unit)
-        case Product():
-            contraction(kernel, memories, spec, spec.core, unit)
+            elementwise.ordered(kernel, memories, spec, spec.main_op, unit)
+        case Matmul():
+            matmul(kernel, memories, spec, spec.main_op, unit)
         case AttentionOutput():
-            attention.output(kernel, memories, spec, spec.core, unit)
+            attention.output(kernel, memories, spec, spec.main_op, unit)
         case AttentionGradients():
-            attention.gradients(kernel, memories, spec, spec.core, unit)
+            attention.gradients(kernel, memories, spec, spec.main_op, unit)
         case Sort():
-            heapsort(kernel, memories, spec, spec.core)
+            heapsort(kernel, memories, spec, spec.main_op)
         case Rows():
-            rows(kernel, memories, spec, spec.core, partial(_emit, kernel, unit=unit))
+            rows(kernel, memories, spec, spec.main_op, partial(_emit, kernel, unit=unit))

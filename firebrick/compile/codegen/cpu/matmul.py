@@ -14,35 +14,35 @@ from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Stream
 from firebrick.compile.codegen.cpu.tiling import MAX_TILE_ROWS, choose_tiling
 from firebrick.compile.codegen.cpu.transposition import transpose
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
-from firebrick.compile.codegen.evaluation import Memories, Point
+from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.iteration import share, unravel, vectors
 from firebrick.compile.codegen.matrices import Matrices
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
-from firebrick.compile.ir.kernel import Kernel, Product, store_expressions
+from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
 
-DEPTH_UNROLL = 2
+K_UNROLL = 2
 
 Broadcasts = Callable[[Index], list[Value]]
 """A tile's elements of the left operand, at some depth within the block."""
 
 
-def contraction(
-    kernel: Builder, memories: Memories, spec: Kernel, core: Product, unit: VectorUnit
+def matmul(
+    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Matmul, unit: VectorUnit
 ) -> None:
-    matrices = Matrices.of(spec, core)
+    matrices = Matrices.of(spec, main_op)
     paired = matrices.in_bf16_pairs() if unit.multiplies_bf16 else None
-    _Contraction(kernel, memories, paired or matrices, unit).emit()
+    _Matmul(kernel, memories, paired or matrices, unit).emit()
 
 
-class _Contraction:
+class _Matmul:
     def __init__(
-        self, kernel: Builder, memories: Memories, matrices: Matrices, unit: VectorUnit
+        self, kernel: Builder, memories: MemRefs, matrices: Matrices, unit: VectorUnit
     ) -> None:
         self.kernel, self.memories, self.matrices = kernel, memories, matrices
-        self.dtype, self.depth = matrices.dtype, matrices.depth
+        self.dtype, self.k_size = matrices.dtype, matrices.k_size
         self.word = self.dtype if matrices.left.pair_gap is None else INT32
         self.tiling = tiling = choose_tiling(matrices, unit)
         self.prefetcher = Prefetcher(memories, matrices, tiling)
@@ -50,37 +50,37 @@ class _Contraction:
             Reader(memories[each.buffer], each, self.dtype)
             for each in (matrices.left, matrices.right)
         )
-        size = tiling.block_depth * tiling.block_columns
+        size = tiling.block_k * tiling.block_columns
         self.packed = kernel.stack(self.word, size) if tiling.packs_right else None
-        self.splits_depth = self.depth > tiling.block_depth
-        strips = tiling.block_tiles if self.splits_depth else 1
+        self.splits_k = self.k_size > tiling.block_k
+        strips = tiling.block_tiles if self.splits_k else 1
         self.strip_size = tiling.tile_rows * tiling.block_columns
         self.sums = kernel.stack(self.dtype, strips * self.strip_size)
-        size = tiling.block_depth * MAX_TILE_ROWS
+        size = tiling.block_k * MAX_TILE_ROWS
         self.packed_left = kernel.stack(self.word, size) if tiling.packs_left else None
         # A convolution's depth runs over taps and channels. A table spares it nested loops.
-        is_uneven = matrices.left.depth.stride is None
-        self.offsets = kernel.stack(INT64, tiling.block_depth) if is_uneven else None
+        is_uneven = matrices.left.k_size.stride is None
+        self.offsets = kernel.stack(INT64, tiling.block_k) if is_uneven else None
 
     def emit(self) -> None:
-        kernel, tiling, depth = self.kernel, self.tiling, self.depth
+        kernel, tiling, k_size = self.kernel, self.tiling, self.k_size
         batch, rows, columns = self.matrices.shape
         row_blocks = math.ceil(tiling.tiles / tiling.block_tiles)
         blocks = (batch, row_blocks, math.ceil(columns / tiling.block_columns))
-        work = batch * rows * columns * depth // 4
+        work = batch * rows * columns * k_size // 4
         for block in share(kernel, math.prod(blocks), work, most=tiling.groups):
             self.matrix, row_block, column_block = unravel(block, blocks)
             self.first_column = column_block * tiling.block_columns
             self.last_column = least(self.first_column + tiling.block_columns, columns)
             first_tile = row_block * tiling.block_tiles
             last_tile = least(first_tile + tiling.block_tiles, tiling.tiles)
-            for self.start in kernel.each(0, depth, tiling.block_depth):
-                self.stop = least(self.start + tiling.block_depth, depth)
+            for self.start in kernel.each(0, k_size, tiling.block_k):
+                self.stop = least(self.start + tiling.block_k, k_size)
                 if self.packed:
                     self._pack(self.packed)
                 if self.offsets:
                     for k in kernel.each(self.start, self.stop):
-                        (along,) = kernel.unify(self.matrices.left.depth.at(k))
+                        (along,) = kernel.unify(self.matrices.left.k_size.at(k))
                         self.offsets.store(k - self.start, along)
                 for tile in kernel.each(first_tile, last_tile):
                     self._strip(tile, tile - first_tile)
@@ -88,7 +88,7 @@ class _Contraction:
     def _strip(self, tile: Index, number: Index) -> None:
         """One tile's rows across the block: multiply, and store them once the depth is done."""
         kernel, tiling = self.kernel, self.tiling
-        strip = number * self.strip_size if self.splits_depth else 0
+        strip = number * self.strip_size if self.splits_k else 0
         short = tiling.tile_rows - 1
         first_row = tile * short + least(tile, tiling.tall_tiles)
         last_row = (tile + 1) * short + least(tile + 1, tiling.tall_tiles)
@@ -97,19 +97,19 @@ class _Contraction:
             self._multiply(first_row, tiling.tile_rows, number, strip)
         for _ in kernel.when(tile >= tiling.tall_tiles if uneven else False):
             self._multiply(first_row, short, number, strip)
-        for _ in kernel.when(self.stop >= self.depth):
+        for _ in kernel.when(self.stop >= self.k_size):
             for row in kernel.each(first_row, last_row):
                 self._store(row, strip + (row - first_row) * tiling.block_columns)
 
     def _store(self, row: Index, sums: Index) -> None:
         kernel, tiling, matrices = self.kernel, self.tiling, self.matrices
-        overlaps = interleaving(store_expressions(matrices.stores), math.prod(matrices.shape)) > 1
+        overlaps = interleaving(store_expressions(matrices.epilogue), math.prod(matrices.shape)) > 1
         width = tiling.panel if overlaps else tiling.lanes
         ends = self.first_column, self.last_column
         for column, lanes in vectors(kernel, *ends, matrices.columns, width):
             total = self.sums.load(sums + (column - self.first_column), lanes)
             index = matrices.index(self.matrix, row, column)
-            Point(kernel, self.memories, index, -1, lanes, total).run(matrices.stores)
+            Point(kernel, self.memories, index, -1, lanes, total).run(matrices.epilogue)
 
     def _multiply(self, first_row: Index, rows: int, number: Index, strip: Index) -> None:
         tiling, ahead, matrix = self.tiling, self.prefetcher, self.matrix
@@ -119,7 +119,7 @@ class _Contraction:
             streams = [
                 *ahead.next_block(matrix, self.first_column, self.stop, turn),
                 *ahead.next_rows(matrix, first_row, self.start),
-                *ahead.stores(matrix, first_row, self.first_column + column, self.stop),
+                *ahead.epilogue(matrix, first_row, self.first_column + column, self.stop),
             ]
             tile = self._tile(broadcasts, rows, column, streams)
             for place, total in enumerate(tile):
@@ -132,20 +132,20 @@ class _Contraction:
     def _tile(
         self, broadcasts: Broadcasts, rows: int, column: Index, streams: Sequence[Stream]
     ) -> list[Value]:
-        kernel, tiling, depth = self.kernel, self.tiling, self.stop - self.start
-        unroll = math.gcd(self.depth, tiling.block_depth, DEPTH_UNROLL)
-        stretch = tiling.stretch if streams else tiling.block_depth
-        panel, down = column * tiling.block_depth, tiling.panel
+        kernel, tiling, k_size = self.kernel, self.tiling, self.stop - self.start
+        unroll = math.gcd(self.k_size, tiling.block_k, K_UNROLL)
+        stretch = tiling.stretch if streams else tiling.block_k
+        panel, down = column * tiling.block_k, tiling.panel
         source = self.packed or self.right
         if not self.packed:
             right = self.matrices.right
             panel = right.at(self.matrix, self.first_column + column, self.start)
-            (down,) = right.depth.address.strides
+            (down,) = right.k_size.address.strides
         empty = [kernel.constant(0, self.dtype, tiling.lanes)] * (rows * tiling.vectors)
-        with kernel.loop(0, depth, stretch, carry=empty) as (first, tile):
+        with kernel.loop(0, k_size, stretch, carry=empty) as (first, tile):
             for stream in streams:
                 stream.ask(first // stretch)
-            with kernel.loop(first, least(first + stretch, depth), unroll, tile) as (step, sums):
+            with kernel.loop(first, least(first + stretch, k_size), unroll, tile) as (step, sums):
                 for k in (step + more for more in range(unroll)):
                     at, places = panel + k * down, range(0, tiling.panel, tiling.lanes)
                     row = [source.load(at + place, tiling.lanes) for place in places]
@@ -162,7 +162,7 @@ class _Contraction:
             firsts = [left.at(self.matrix, first_row) + row * stride for row in range(rows)]
 
         def along(k: Index) -> Index:
-            distance = self.offsets.load(k) if self.offsets else left.depth.at(self.start + k)
+            distance = self.offsets.load(k) if self.offsets else left.k_size.at(self.start + k)
             if left.is_turned:
                 ahead = firsts[0] + CACHE_LINE // left.buffer.dtype.itemsize + distance
                 for gap in {0, left.pair_gap or 0}:
@@ -181,17 +181,17 @@ class _Contraction:
             packed.store(k * MAX_TILE_ROWS, self.left.load(firsts[0] + along(k), rows))
         return lambda k: [packed.load(k * MAX_TILE_ROWS + row) for row in range(rows)]
 
-    def _copied(self, packed: Memory, firsts: Sequence[Index]) -> Broadcasts:
+    def _copied(self, packed: MemRef, firsts: Sequence[Index]) -> Broadcasts:
         """Rows that run along the depth, copied and converted a vector at a time."""
-        tiling, depth = self.tiling, self.matrices.left.depth
-        starts = range(0, len(firsts) * tiling.block_depth, tiling.block_depth)
-        for k, lanes in vectors(self.kernel, self.start, self.stop, self.depth, tiling.lanes):
+        tiling, k_size = self.tiling, self.matrices.left.k_size
+        starts = range(0, len(firsts) * tiling.block_k, tiling.block_k)
+        for k, lanes in vectors(self.kernel, self.start, self.stop, self.k_size, tiling.lanes):
             for first, start in zip(firsts, starts, strict=True):
-                words = self.left.load(first + depth.at(k), lanes, *depth.address.strides)
+                words = self.left.load(first + k_size.at(k), lanes, *k_size.address.strides)
                 packed.store(k - self.start + start, words)
         return lambda k: [packed.load(k + start) for start in starts]
 
-    def _pack(self, packed: Memory) -> None:
+    def _pack(self, packed: MemRef) -> None:
         """packed[panel][k][column] = right[start + k][first_column + panel's first + column]"""
         kernel, tiling, right = self.kernel, self.tiling, self.matrices.right
         (stride,), columns, lanes = right.side.address.strides, self.matrices.columns, tiling.lanes
@@ -199,13 +199,13 @@ class _Contraction:
             # Stale bytes past the last column could be slow to multiply.
             for _ in kernel.when(self.last_column >= columns):
                 last_panel = self._packed_at(self.start, columns + padding - tiling.panel)
-                for at in kernel.each(0, tiling.block_depth * tiling.panel, lanes):
+                for at in kernel.each(0, tiling.block_k * tiling.panel, lanes):
                     packed.store(last_panel + at, kernel.constant(0, self.word, lanes))
         ends = self.first_column, self.last_column
         if right.is_straight and stride != 1:
-            (step,) = right.depth.address.strides
+            (step,) = right.k_size.address.strides
             for column, width in vectors(kernel, *ends, columns, lanes):
-                for k, height in vectors(kernel, self.start, self.stop, self.depth, lanes):
+                for k, height in vectors(kernel, self.start, self.stop, self.k_size, lanes):
                     source, target = right.at(self.matrix, column, k), self._packed_at(k, column)
                     starts = (source + i * stride for i in range(width or 1))
                     runs = [self.right.load(start, height, step) for start in starts]
@@ -219,5 +219,5 @@ class _Contraction:
 
     def _packed_at(self, k: Index, column: Index) -> Index:
         panel, inside = self.tiling.panel, column - self.first_column
-        first = inside // panel * (panel * self.tiling.block_depth)
+        first = inside // panel * (panel * self.tiling.block_k)
         return first + inside % panel + (k - self.start) * panel

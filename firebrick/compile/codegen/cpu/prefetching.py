@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from firebrick.compile.codegen.cpu.tiling import Tiling
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
-from firebrick.compile.codegen.evaluation import Memories, offset
+from firebrick.compile.codegen.evaluation import MemRefs, offset
 from firebrick.compile.codegen.matrices import Matrices
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, select
 from firebrick.compile.ir.expressions import loads
 from firebrick.compile.ir.kernel import store_expressions
@@ -24,7 +24,7 @@ PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
 class Stream:
     """Lines at `offsets` from an address, which moves by `step` with each stretch of depth."""
 
-    memory: Memory
+    memory: MemRef
     first: Index
     step: int
     offsets: list[int]
@@ -39,16 +39,18 @@ class Stream:
 
 @dataclass(frozen=True)
 class Prefetcher:
-    memories: Memories
+    memories: MemRefs
     matrices: Matrices
     tiling: Tiling
 
     def next_block(self, matrix: Index, column: Index, stop: Index, turn: Index) -> list[Stream]:
         """The share of a block's `turn`th tile in what is packed after it."""
-        tiling, right, depth = self.tiling, self.matrices.right, self.matrices.depth
-        down, across = right.depth.stride, right.side.stride
+        tiling, right, k_size = self.tiling, self.matrices.right, self.matrices.k_size
+        down, across = right.k_size.stride, right.side.stride
         line = CACHE_LINE // right.buffer.dtype.itemsize
-        is_small = depth * self.matrices.columns * right.buffer.dtype.itemsize < PREFETCH_FROM_BYTES
+        is_small = (
+            k_size * self.matrices.columns * right.buffer.dtype.itemsize < PREFETCH_FROM_BYTES
+        )
         if (
             is_small
             or not tiling.packs_right
@@ -59,7 +61,7 @@ class Prefetcher:
             return []
         first = right.at(matrix, column + tiling.block_columns)
         if isinstance(stop, Value):
-            first = select(stop < depth, right.at(matrix, column, stop), first)
+            first = select(stop < k_size, right.at(matrix, column, stop), first)
 
         # The lines under one stretch of the block, as runs of `length` that lie `gap` apart.
         gap, steps = right.pair_gap or down, tiling.stretch * (2 if right.pair_gap else 1)
@@ -74,7 +76,7 @@ class Prefetcher:
         turns = tiling.block_tiles * tiling.block_columns // tiling.panel
         share = 1 << (math.ceil(length * runs / turns) - 1).bit_length()
         offsets = [int(place(number)) for number in range(share)]  # type: ignore[arg-type]
-        stretches: Index = math.ceil(tiling.block_depth / tiling.stretch)
+        stretches: Index = math.ceil(tiling.block_k / tiling.stretch)
         if isinstance(turn, Value):
             stretches = select(turn * share < length * runs, stretches, 0)
         memory = self.memories[right.buffer]
@@ -87,17 +89,17 @@ class Prefetcher:
             return []
         first = left.at(matrix, row + rows, start)
         offsets = [number * left.side.address.strides[-1] for number in range(rows)]
-        step = self.tiling.stretch * left.depth.address.strides[0]
+        step = self.tiling.stretch * left.k_size.address.strides[0]
         return [Stream(self.memories[left.buffer], first, step, offsets)]
 
-    def stores(self, matrix: Index, row: Index, column: Index, stop: Index) -> list[Stream]:
+    def epilogue(self, matrix: Index, row: Index, column: Index, stop: Index) -> list[Stream]:
         """What they will read and write, if this block of depth is the last."""
         tiling, corner, streams = self.tiling, self.matrices.index(matrix, row, column), []
-        rows = math.ceil(tiling.tile_rows / math.ceil(tiling.block_depth / tiling.stretch))
+        rows = math.ceil(tiling.tile_rows / math.ceil(tiling.block_k / tiling.stretch))
         stretches: Index = math.ceil(tiling.tile_rows / rows)
         if isinstance(stop, Value):
-            stretches = select(stop >= self.matrices.depth, stretches, 0)
-        for load in loads(*store_expressions(self.matrices.stores)):
+            stretches = select(stop >= self.matrices.k_size, stretches, 0)
+        for load in loads(*store_expressions(self.matrices.epilogue)):
             *_, down, across = load.address.strides
             is_large = load.buffer.byte_size >= PREFETCH_FROM_BYTES
             if is_large and load.indirect is None and down and across == 1:

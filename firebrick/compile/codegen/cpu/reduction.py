@@ -14,7 +14,7 @@ import numpy as np
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import SIDE_BY_SIDE, across_lanes, lanes_for
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
-from firebrick.compile.codegen.evaluation import Memories, Point, cost, offset
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
 from firebrick.compile.codegen.iteration import Axes, fold, parallel, share, unravel, vectors
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
 from firebrick.compile.codegen.values import Index, Value, least
@@ -52,22 +52,22 @@ class Merged(NamedTuple):
 
     kept: Shape
     reduced: Shape
-    stores: tuple[Store, ...]
+    epilogue: tuple[Store, ...]
     operand: Expression
     leading: Affine
     across: bool  # whether it is results that lie side by side, and not one result's terms
 
     @staticmethod
-    def of(spec: Kernel, core: Reduction) -> "Merged":
-        rank, whole = len(spec.shape), spec.shape + core.extents
-        source = leading_load(core.operand, whole)
+    def of(spec: Kernel, main_op: Reduction) -> "Merged":
+        rank, whole = len(spec.shape), spec.shape + main_op.extents
+        source = leading_load(main_op.operand, whole)
         leading = source.address.normalised(whole) if source else Affine.dense(whole)
-        inputs, outputs = addresses(core.operand), addresses(*store_expressions(spec.stores))
+        inputs, outputs = addresses(main_op.operand), addresses(*store_expressions(spec.epilogue))
         kept = Axes.merged(whole, _moving_last(leading, range(rank)), inputs + outputs)
         reduced = Axes.merged(whole, _moving_last(leading, range(rank, len(whole))), inputs)
         sources = kept.sources + reduced.sources
-        stores = reindex_stores(spec.stores, lambda a: a.select_axes(kept.sources))
-        (operand,) = reindex([core.operand], lambda a: a.select_axes(sources))
+        stores = reindex_stores(spec.epilogue, lambda a: a.select_axes(kept.sources))
+        (operand,) = reindex([main_op.operand], lambda a: a.select_axes(sources))
         leading = leading.select_axes(sources)
         across, along = (abs(leading.strides[axis]) for axis in (len(kept.shape) - 1, -1))
         is_across = across == 1 or (kept.shape[-1] > reduced.shape[-1] and along != 1)
@@ -75,27 +75,27 @@ class Merged(NamedTuple):
 
 
 def reduction(
-    kernel: Builder, memories: Memories, spec: Kernel, core: Reduction, unit: VectorUnit
+    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Reduction, unit: VectorUnit
 ) -> None:
-    _Reduction(kernel, memories, spec, core, unit).emit()
+    _Reduction(kernel, memories, spec, main_op, unit).emit()
 
 
 class _Reduction:
     def __init__(
-        self, kernel: Builder, memories: Memories, spec: Kernel, core: Reduction, unit: VectorUnit
+        self, kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Reduction, unit: VectorUnit
     ) -> None:
-        self.kernel, self.memories, self.function = kernel, memories, core.function
-        merged = Merged.of(spec, core)
-        self.kept, self.reduced, self.stores, self.operand, self.leading, self.across = merged
-        source = leading_load(core.operand, spec.shape + core.extents)
-        self.work = spec.elements * cost(core.operand)
+        self.kernel, self.memories, self.function = kernel, memories, main_op.function
+        merged = Merged.of(spec, main_op)
+        self.kept, self.reduced, self.epilogue, self.operand, self.leading, self.across = merged
+        source = leading_load(main_op.operand, spec.shape + main_op.extents)
+        self.work = spec.elements * cost(main_op.operand)
         across, along = (abs(self.leading.strides[axis]) for axis in (len(self.kept) - 1, -1))
-        self.lanes = lanes_for([core.operand], unit)
+        self.lanes = lanes_for([main_op.operand], unit)
         self.stream = None
-        self.itemsize = (source.buffer if source else core.operand).dtype.itemsize
-        if cost(core.operand) < 12 and (across if self.across else along) == 1:
+        self.itemsize = (source.buffer if source else main_op.operand).dtype.itemsize
+        if cost(main_op.operand) < 12 and (across if self.across else along) == 1:
             self.lanes *= SIDE_BY_SIDE
-            is_large = spec.elements * core.operand.dtype.itemsize >= STREAM_FROM_BYTES
+            is_large = spec.elements * main_op.operand.dtype.itemsize >= STREAM_FROM_BYTES
             if source and is_large and not source.indirect and self.kept[-1] >= 2 * self.lanes:
                 self.stream = memories[source.buffer]
                 self.lanes //= 1 if self.across else 2
@@ -104,7 +104,9 @@ class _Reduction:
             (STRIP_ROWS if self.stream else 1) if self.across else self.lanes
         )
         is_long = self.function == "add" and terms > LONGEST_SINGLE_SUM
-        self.dtype = FLOAT64 if is_long and core.operand.dtype == FLOAT32 else core.operand.dtype
+        self.dtype = (
+            FLOAT64 if is_long and main_op.operand.dtype == FLOAT32 else main_op.operand.dtype
+        )
         self.combine = FUNCTIONS[self.function]
 
     def emit(self) -> None:
@@ -135,7 +137,7 @@ class _Reduction:
 
     def _finish(self, index: Sequence[Index], total: Value) -> None:
         total = total.cast(self.operand.dtype)
-        Point(self.kernel, self.memories, index, -1, total.lanes, total).run(self.stores)
+        Point(self.kernel, self.memories, index, -1, total.lanes, total).run(self.epilogue)
 
     def _prefetch(self, index: Sequence[Index], ahead: int) -> None:
         if self.stream:

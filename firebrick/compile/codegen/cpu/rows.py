@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
-from firebrick.compile.codegen.evaluation import Memories, cost, offset
+from firebrick.compile.codegen.evaluation import MemRefs, cost, offset
 from firebrick.compile.codegen.iteration import share, unravel
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import INT64, Buffer, Expression, Load, Position, apply, loads
@@ -18,18 +18,18 @@ from firebrick.compile.ir.kernel import Kernel, Rows
 
 def rows(
     kernel: Builder,
-    memories: Memories,
+    memories: MemRefs,
     spec: Kernel,
-    core: Rows,
-    emit: Callable[[Memories, Kernel], None],
+    main_op: Rows,
+    emit: Callable[[MemRefs, Kernel], None],
 ) -> None:
     """`emit` writes a stage's code."""
-    local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in core.local}
-    costs = [stage.elements * cost(*stage.expressions) for stage in core.stages]
-    slowest = core.stages[costs.index(max(costs))]
+    local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in main_op.local}
+    costs = [stage.elements * cost(*stage.expressions) for stage in main_op.stages]
+    slowest = main_op.stages[costs.index(max(costs))]
     for number in share(kernel, spec.size, sum(costs)):
         with kernel.alone():
-            for stage in core.stages:
+            for stage in main_op.stages:
                 views, alone = one_row(kernel, memories, local, stage, unravel(number, spec.shape))
                 if stage is slowest:
                     views |= _looking_ahead(memories, views, alone, number + 1, spec.size)
@@ -37,10 +37,10 @@ def rows(
 
 
 @dataclass(frozen=True)
-class _Prefetching(Memory):
+class _Prefetching(MemRef):
     """Each load also asks for the same place in some other rows."""
 
-    others: tuple[Memory, ...] = ()
+    others: tuple[MemRef, ...] = ()
 
     def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
         for other in self.others if lanes and stride == 1 else ():
@@ -50,8 +50,8 @@ class _Prefetching(Memory):
 
 
 def _looking_ahead(
-    memories: Memories, views: Memories, stage: Kernel, row: Index, count: int
-) -> Memories:
+    memories: MemRefs, views: MemRefs, stage: Kernel, row: Index, count: int
+) -> MemRefs:
     """Has the stage fetch the next row of the large buffers, so that arithmetic hides the wait."""
     size = stage.elements * count
     large = (
@@ -66,8 +66,8 @@ def _looking_ahead(
 
 
 def one_row(
-    kernel: Builder, memories: Memories, local: Memories, stage: Kernel, row: Sequence[Index]
-) -> tuple[dict[Buffer, Memory], Kernel]:
+    kernel: Builder, memories: MemRefs, local: MemRefs, stage: Kernel, row: Sequence[Index]
+) -> tuple[dict[Buffer, MemRef], Kernel]:
     """The stage without the row's axes, over memories that start at the row."""
     views, stage = shifted(kernel, memories, stage, row, local)
     stage = stage.reindexed(lambda address: Affine(address.offset, address.strides[len(row) :]))
@@ -76,13 +76,13 @@ def one_row(
 
 def shifted(
     kernel: Builder,
-    memories: Memories,
+    memories: MemRefs,
     stage: Kernel,
     start: Sequence[Index],
     unmoved: Collection[Buffer] = (),
-) -> tuple[dict[Buffer, Memory], Kernel]:
+) -> tuple[dict[Buffer, MemRef], Kernel]:
     """The stage as if its first axes began at `start`, and the memories that it then takes."""
-    views: dict[Buffer, Memory] = {}
+    views: dict[Buffer, MemRef] = {}
 
     def within(node: Expression) -> Expression:
         if not isinstance(node, Load | Position) or getattr(node, "buffer", None) in unmoved:

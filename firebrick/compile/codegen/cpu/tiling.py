@@ -7,9 +7,9 @@ from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.matrices import Matrices
 
 MAX_TILE_ROWS = 8  # each may need a register for its address
-MAX_DEPTH = 512
+MAX_K = 512
 WIDEST_PANEL = 64  # on any target
-TURNED_DEPTH = 128  # each step reads another line of the left operand, which the next tile shares
+TRANSPOSED_K = 128  # each step reads another line of the left operand, which the next tile shares
 # A panel that is packed by plain copying stays in L1. Transposing wants longer runs of memory.
 COPIED_PANEL_BYTES = 32 << 10
 REREAD_BYTES = 256 << 10  # a left operand this small can be read again for every panel
@@ -31,7 +31,7 @@ class Tiling:
     tiles: int
     block_tiles: int
     block_columns: int
-    block_depth: int
+    block_k: int
     stretch: int  # elements in a cache line, and the depth between prefetches
     packs_left: bool
     packs_right: bool
@@ -43,7 +43,7 @@ class Tiling:
 
 
 def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
-    (batch, rows, columns), depth, left = matrices.shape, matrices.depth, matrices.left
+    (batch, rows, columns), k_size, left = matrices.shape, matrices.k_size, matrices.left
     itemsize, lanes = matrices.dtype.itemsize, unit.lanes(matrices.dtype)
     across = _even_part(math.ceil(columns / lanes), unit.tile_vectors)
     panel, panels = lanes * across, math.ceil(columns / (lanes * across))
@@ -53,29 +53,29 @@ def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
 
     # How many rows of a panel the packed operand may take, and as many the waiting sums.
     room = unit.stack_bytes // 4 // (panel * itemsize)
-    deepest = min(TURNED_DEPTH if left.is_turned else MAX_DEPTH, room)
+    deepest = min(TRANSPOSED_K if left.is_turned else MAX_K, room)
     packs_right = not _reads_in_place(matrices, panel * panels)
     if matrices.right.side.stride == 1 and packs_right:
         deepest = min(deepest, COPIED_PANEL_BYTES // (panel * itemsize))
-    block_depth = lanes * _even_part(math.ceil(depth / lanes), deepest // lanes)
+    block_k = lanes * _even_part(math.ceil(k_size / lanes), deepest // lanes)
 
     # Splitting columns is free, while every block of rows packs the same panels again.
-    multiplies = batch * rows * columns * depth
+    multiplies = batch * rows * columns * k_size
     wanted = math.ceil(max(1, min(WANTED_GROUPS, multiplies // MULTIPLIES_PER_GROUP)) / batch)
     long_blocks = max(1, rows // ROWS_PER_PACKING)
     if left.is_turned:
         column_blocks = math.ceil(min(wanted, FEWEST_GROUPS) / long_blocks)
     else:
-        left_bytes = min(rows * depth * itemsize, left.buffer.byte_size)
+        left_bytes = min(rows * k_size * itemsize, left.buffer.byte_size)
         column_blocks = panels if left_bytes <= REREAD_BYTES else wanted
         if left.is_converted or _aliases(matrices):
             column_blocks = min(column_blocks, math.ceil(panels * panel / COLUMNS_PER_COPY))
-    widest = min(room // max(block_depth, tile_rows), math.ceil(panels / column_blocks))
+    widest = min(room // max(block_k, tile_rows), math.ceil(panels / column_blocks))
     block_panels = _even_part(panels, widest)
     column_blocks = math.ceil(panels / block_panels)
     row_blocks = max(long_blocks, math.ceil(FEWEST_GROUPS / (batch * column_blocks)))
     block_tiles = math.ceil(tiles / min(row_blocks, math.ceil(wanted / column_blocks)))
-    if depth > block_depth:
+    if k_size > block_k:
         block_tiles = _even_part(tiles, min(block_tiles, room // (tile_rows * block_panels)))
     return Tiling(
         lanes=lanes,
@@ -85,7 +85,7 @@ def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
         tiles=tiles,
         block_tiles=block_tiles,
         block_columns=block_panels * panel,
-        block_depth=block_depth,
+        block_k=block_k,
         stretch=CACHE_LINE // itemsize,
         packs_left=_packs_left(matrices, block_panels),
         packs_right=packs_right,
@@ -108,14 +108,14 @@ def _aliases(matrices: Matrices) -> bool:
 
 def _reads_in_place(matrices: Matrices, width: int) -> bool:
     """Few rows do not repay packing the right operand, if whole panels lie inside its buffer."""
-    (batch, rows, _), depth, right = matrices.shape, matrices.depth, matrices.right
+    (batch, rows, _), k_size, right = matrices.shape, matrices.k_size, matrices.right
     most_rows = MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
-    if right.side.stride != 1 or (right.depth.stride or 0) <= 0 or rows > most_rows:
+    if right.side.stride != 1 or (right.k_size.stride or 0) <= 0 or rows > most_rows:
         return False
-    end = right.at(batch - 1, width, depth - 1) + (right.pair_gap or 0)
+    end = right.at(batch - 1, width, k_size - 1) + (right.pair_gap or 0)
     assert isinstance(end, int)
     is_inside = min(right.batch.address.strides) >= 0 and end <= right.buffer.size
-    return is_inside and depth * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
+    return is_inside and k_size * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
 
 
 def _even_part(total: int, most: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.evaluation import Memories, Point, cost, offset
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
 from firebrick.compile.codegen.iteration import Axes, share, unravel, vectors
 from firebrick.compile.codegen.values import Value, least
 from firebrick.compile.ir.affine import Affine
@@ -38,16 +38,16 @@ def transpose(rows: Sequence[Value], side: int) -> list[Value]:
 
 def crossing(spec: Kernel) -> Axes | None:
     """Axes that end with the fastest of some load, and then with that of the stores."""
-    target = spec.stores[0].target
+    target = spec.epilogue[0].target
     if spec.size < FEWEST_ELEMENTS:
         return None
-    touched = addresses(*store_expressions(spec.stores))
+    touched = addresses(*store_expressions(spec.epilogue))
     axes = Axes.merged(spec.shape, target.address.slowest_first(), touched)
     *others, (width, across) = zip(axes.shape, axes.sources, strict=True)
     if width < SHORTEST_SIDE or target.address.select_axes([across]).strides != (1,):
         return None
     for height, down in others:
-        if height >= SHORTEST_SIDE and _turned(spec.stores, down, across):
+        if height >= SHORTEST_SIDE and _turned(spec.epilogue, down, across):
             others.remove((height, down))
             return Axes(*zip(*others, (height, down), (width, across), strict=True))
     return None
@@ -62,12 +62,12 @@ def _turned(stores: Sequence[Store], down: int | None, across: int | None) -> li
 
 
 def transposing(
-    kernel: Builder, memories: Memories, spec: Kernel, axes: Axes, unit: VectorUnit
+    kernel: Builder, memories: MemRefs, spec: Kernel, axes: Axes, unit: VectorUnit
 ) -> None:
     """Such loads are turned into squares on the stack, where the stores find them in order."""
     *outer, height, width = axes.shape
     # The index gains a first axis, which takes a square's corner off the addresses within it.
-    stores = reindex_stores(spec.stores, lambda a: a.select_axes([None, *axes.sources]))
+    stores = reindex_stores(spec.epilogue, lambda a: a.select_axes([None, *axes.sources]))
     turned = _turned(stores, -2, -1)
     side = min(unit.lanes(load.dtype) for load in turned)
     within = Affine(0, (-1, *[0] * len(outer), side, 1))

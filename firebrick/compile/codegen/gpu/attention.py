@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from firebrick.compile.codegen.elementary import decay
-from firebrick.compile.codegen.evaluation import Memories, Point, offset
+from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.expressions import Expression, Load
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
@@ -16,32 +16,32 @@ from firebrick.compile.ir.kernel import Attention, AttentionGradients, Attention
 
 class _Head:
     def __init__(
-        self, kernel: Workgroup, memories: Memories, core: Attention, batch: Sequence[Index]
+        self, kernel: Workgroup, memories: MemRefs, main_op: Attention, batch: Sequence[Index]
     ) -> None:
-        self._kernel, self._memories, self._core, self._batch = kernel, memories, core, batch
-        self.zero = kernel.constant(0, core.query.dtype)
+        self._kernel, self._memories, self._main_op, self._batch = kernel, memories, main_op, batch
+        self.zero = kernel.constant(0, main_op.query.dtype)
 
-    def row(self, load: Load, number: Index) -> Memory:
+    def row(self, load: Load, number: Index) -> MemRef:
         memory = self._memories[load.buffer]
         return replace(memory, start=memory.start + offset(load.address, [*self._batch, number, 0]))
 
-    def own(self, width: int, source: Memory | None = None) -> Memory:
+    def own(self, width: int, source: MemRef | None = None) -> MemRef:
         """The thread's copy of a row, or its zeros."""
         memory = self._kernel.stack(self.zero.dtype, width)
         for column in self._kernel.each(0, width):
             memory.store(column, source.load(column) if source else self.zero)
         return memory
 
-    def write(self, load: Load, number: Index, own: Memory, factor: Value | float = 1.0) -> None:
+    def write(self, load: Load, number: Index, own: MemRef, factor: Value | float = 1.0) -> None:
         for column in self._kernel.each(0, own.size):
             self.row(load, number).store(column, own.load(column) * factor)
 
-    def add(self, own: Memory, row: Memory, factor: Value, fade: Value | None = None) -> None:
+    def add(self, own: MemRef, row: MemRef, factor: Value, fade: Value | None = None) -> None:
         for column in self._kernel.each(0, own.size):
             old = own.load(column) if fade is None else own.load(column) * fade
             own.store(column, fma(row.load(column), factor, old))
 
-    def dot(self, a: Memory, b: Memory, width: int) -> Value:
+    def dot(self, a: MemRef, b: MemRef, width: int) -> Value:
         with self._kernel.loop(0, width, carry=[self.zero]) as (column, total):
             total.update([fma(a.load(column), b.load(column), total[0])])
         return total[0]
@@ -52,20 +52,20 @@ class _Head:
 
     def visible(self, query: Index) -> Index:
         """How many keys."""
-        return least(query + 1, self._core.keys) if self._core.causal else self._core.keys
+        return least(query + 1, self._main_op.keys) if self._main_op.causal else self._main_op.keys
 
-    def score(self, query: Index, key: Index, query_row: Memory, key_row: Memory) -> Value:
-        core = self._core
-        score = self.dot(query_row, key_row, core.width) * core.scale
-        return score if core.bias is None else score + self.at(core.bias, query, key)
+    def score(self, query: Index, key: Index, query_row: MemRef, key_row: MemRef) -> Value:
+        main_op = self._main_op
+        score = self.dot(query_row, key_row, main_op.width) * main_op.scale
+        return score if main_op.bias is None else score + self.at(main_op.bias, query, key)
 
     def dropped(self, value: Value, query: Index, key: Index) -> Value:
-        factor = self._core.dropout
+        factor = self._main_op.dropout
         return value if factor is None else value * self.at(factor, query, key)
 
 
-def output(kernel: Workgroup, memories: Memories, spec: Kernel, core: AttentionOutput) -> None:
-    attention = core.attention
+def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: AttentionOutput) -> None:
+    attention = main_op.attention
     for item in kernel.spread(spec.size * attention.queries):
         *batch, query = unravel(item, (*spec.shape, attention.queries))
         head = _Head(kernel, memories, attention, batch)
@@ -74,40 +74,42 @@ def output(kernel: Workgroup, memories: Memories, spec: Kernel, core: AttentionO
         with kernel.loop(0, head.visible(query), carry=start) as (key, state):
             old, total = state
             score = head.score(query, key, own, head.row(attention.key, key))
-            peak = select(score > old, score, old)  # a NaN shows in its own weight
-            fade, weight = (decay(each - _finite(peak)) for each in (old, score))
+            row_max = select(score > old, score, old)  # a NaN shows in its own weight
+            fade, weight = (decay(each - _finite(row_max)) for each in (old, score))
             head.add(sums, head.row(attention.value, key), head.dropped(weight, query, key), fade)
-            state.update([peak, fma(total, fade, weight)])
-        peak, total = state
+            state.update([row_max, fma(total, fade, weight)])
+        row_max, total = state
         # A query that sees no key gives zeros, as in torch.
-        head.write(core.output, query, sums, share := select(total.eq(0), 0, 1 / total))
-        head.row(attention.peak, query).store(0, _finite(peak))
-        head.row(attention.share, query).store(0, share)
+        head.write(main_op.output, query, sums, reciprocal_sum := select(total.eq(0), 0, 1 / total))
+        head.row(attention.row_max, query).store(0, _finite(row_max))
+        head.row(attention.reciprocal_sum, query).store(0, reciprocal_sum)
 
 
 def gradients(
-    kernel: Workgroup, memories: Memories, spec: Kernel, core: AttentionGradients
+    kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: AttentionGradients
 ) -> None:
     """Every score is made twice, so that no two threads add to the same row."""
-    attention, (*heads, parts) = core.attention, spec.shape
+    attention, (*heads, parts) = main_op.attention, spec.shape
     width, value_width = attention.width, attention.value_width
 
-    def differentiate(head: _Head, query: Index, key: Index, *rows: Memory) -> tuple[Value, Value]:
+    def differentiate(head: _Head, query: Index, key: Index, *rows: MemRef) -> tuple[Value, Value]:
         """The weight, and the score's gradient. The rows are query, pull, key and value."""
         score = head.score(query, key, rows[0], rows[2])
-        weight = decay(score - head.at(attention.peak, query)) * head.at(attention.share, query)
+        weight = decay(score - head.at(attention.row_max, query)) * head.at(
+            attention.reciprocal_sum, query
+        )
         pull = head.dropped(head.dot(rows[1], rows[3], value_width), query, key)
-        return head.dropped(weight, query, key), weight * (pull - head.at(core.overlap, query))
+        return head.dropped(weight, query, key), weight * (pull - head.at(main_op.delta, query))
 
     def for_query(item: Index) -> None:
         *batch, query = unravel(item, (*heads, attention.queries))
         head = _Head(kernel, memories, attention, [*batch, 0])
         own = head.own(width, head.row(attention.query, query))
-        pull, sums = head.own(value_width, head.row(core.output, query)), head.own(width)
+        pull, sums = head.own(value_width, head.row(main_op.output, query)), head.own(width)
         for key in kernel.each(0, head.visible(query)):
             rows = head.row(attention.key, key), head.row(attention.value, key)
             head.add(sums, rows[0], differentiate(head, query, key, own, pull, *rows)[1])
-        head.write(core.query, query, sums, attention.scale)
+        head.write(main_op.query, query, sums, attention.scale)
 
     def for_key(item: Index) -> None:
         *batch, key = unravel(item, (*spec.shape, attention.keys))
@@ -117,12 +119,12 @@ def gradients(
         key_sums, value_sums = head.own(width), head.own(value_width)
         for query in kernel.each(batch[-1], attention.queries, parts):
             for _ in kernel.when(not attention.causal or key <= query):
-                rows = head.row(attention.query, query), head.row(core.output, query)
+                rows = head.row(attention.query, query), head.row(main_op.output, query)
                 weight, slope = differentiate(head, query, key, *rows, own, value)
                 head.add(key_sums, rows[0], slope)
                 head.add(value_sums, rows[1], weight)
-        head.write(core.key, key, key_sums, attention.scale)
-        head.write(core.value, key, value_sums)
+        head.write(main_op.key, key, key_sums, attention.scale)
+        head.write(main_op.value, key, value_sums)
 
     queries = math.prod(heads) * attention.queries
     for item in kernel.spread(queries + spec.size * attention.keys):
@@ -132,5 +134,5 @@ def gradients(
             for_key(item - queries)
 
 
-def _finite(peak: Value) -> Value:
-    return select(peak.eq(-math.inf), 0, peak)
+def _finite(row_max: Value) -> Value:
+    return select(row_max.eq(-math.inf), 0, row_max)

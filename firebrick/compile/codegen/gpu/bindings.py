@@ -23,7 +23,7 @@ class Launch:
 
     bindings: list[Binding]
     staged: Binding
-    spare: int
+    workspace: int
 
 
 def launch_of(dispatch: Dispatch, places: Places, local_bytes: int) -> Launch:

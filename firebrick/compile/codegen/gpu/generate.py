@@ -5,14 +5,14 @@ from typing import assert_never
 
 from firebrick.compile.codegen.cpu.elementwise import in_memory_order, in_order
 from firebrick.compile.codegen.cpu.rows import one_row
-from firebrick.compile.codegen.evaluation import Memories, Point
+from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu import attention
 from firebrick.compile.codegen.gpu.bindings import Launch
 from firebrick.compile.codegen.gpu.matmul import product
 from firebrick.compile.codegen.gpu.reduction import reduction
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.sorting import sort_row
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import (
@@ -20,7 +20,7 @@ from firebrick.compile.ir.kernel import (
     AttentionOutput,
     Cumulative,
     Kernel,
-    Product,
+    Matmul,
     Reduction,
     Rows,
     Scatter,
@@ -30,18 +30,18 @@ from firebrick.runtime.manifest import aligned
 
 # Every GPU has 48 KiB of shared memory, and the stages' reductions need some of it.
 SHARED_ROW_BYTES = 32 << 10
-SPARE_BYTES = 16 << 20
+WORKSPACE_BYTES = 16 << 20
 
 
 def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
     """The code takes the launch's bindings in order, and then the spare if it needs any of that."""
-    memories: dict[Buffer, Memory] = {}
+    memories: dict[Buffer, MemRef] = {}
     for binding in launch.bindings:
         views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
         memories.update(zip(binding, views, strict=True))
-    if launch.spare:
-        size = spare_bytes(spec)
-        local = spec.core.local if isinstance(spec.core, Rows) and size else ()
+    if launch.workspace:
+        size = workspace_bytes(spec)
+        local = spec.main_op.local if isinstance(spec.main_op, Rows) and size else ()
         parts = [(buffer.dtype, size // buffer.dtype.itemsize, 0) for buffer in local]
         parts += [(buffer.dtype, buffer.size, at) for buffer, at in launch.staged.items()]
         memories.update(zip([*local, *launch.staged], kernel.views(parts), strict=True))
@@ -49,66 +49,66 @@ def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
     return kernel
 
 
-def spare_bytes(spec: Kernel) -> int:
+def workspace_bytes(spec: Kernel) -> int:
     """For local rows that are too long for shared memory. The arena has no place for them."""
     row = _row_bytes(spec)
-    return row * min(spec.size, SPARE_BYTES // row) if row > SHARED_ROW_BYTES else 0
+    return row * min(spec.size, WORKSPACE_BYTES // row) if row > SHARED_ROW_BYTES else 0
 
 
-def _emit(kernel: Workgroup, memories: Memories, spec: Kernel) -> None:
-    match core := spec.core:
+def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
+    match main_op := spec.main_op:
         case None:
             shape, stores = in_memory_order(spec)
             for item in kernel.spread(spec.size):
                 Point(kernel, memories, unravel(item, shape), -1, None).run(stores)
         case Reduction():
-            reduction(kernel, memories, spec, core)
+            reduction(kernel, memories, spec, main_op)
         case Scatter() | Cumulative():
-            free, run = in_order(kernel, memories, spec, core)
+            free, run = in_order(kernel, memories, spec, main_op)
             for item in kernel.spread(free.size):
                 run(unravel(item, free.shape), None)
-        case Product():
-            product(kernel, memories, spec, core)
+        case Matmul():
+            product(kernel, memories, spec, main_op)
         case AttentionOutput():
-            attention.output(kernel, memories, spec, core)
+            attention.output(kernel, memories, spec, main_op)
         case AttentionGradients():
-            attention.gradients(kernel, memories, spec, core)
+            attention.gradients(kernel, memories, spec, main_op)
         case Sort():
             for item in kernel.spread(spec.size):
-                sort_row(kernel, memories, core, item)
+                sort_row(kernel, memories, main_op, item)
         case Rows():
-            _rows(kernel, memories, spec, core)
+            _rows(kernel, memories, spec, main_op)
         case _:
-            assert_never(core)
+            assert_never(main_op)
 
 
-def _rows(kernel: Workgroup, memories: Memories, spec: Kernel, core: Rows) -> None:
+def _rows(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Rows) -> None:
     """A workgroup takes a row through the stages."""
-    if size := spare_bytes(spec):
+    if size := workspace_bytes(spec):
         kernel.groups = size // _row_bytes(spec)
-        local = _in_spare(kernel, memories, spec, core)
+        local = _in_workspace(kernel, memories, spec, main_op)
         numbers = kernel.each(kernel.group(), spec.size, kernel.groups)
     else:
-        local = {each: kernel.shared(each.dtype, each.size // spec.size) for each in core.local}
+        local = {each: kernel.shared(each.dtype, each.size // spec.size) for each in main_op.local}
         numbers = kernel.share(spec.size)
     for number in numbers:
         with kernel.alone():
-            for stage in core.stages:
+            for stage in main_op.stages:
                 _emit(kernel, *one_row(kernel, memories, local, stage, unravel(number, spec.shape)))
                 kernel.barrier()
 
 
-def _in_spare(
-    kernel: Workgroup, memories: Memories, spec: Kernel, core: Rows
-) -> dict[Buffer, Memory]:
+def _in_workspace(
+    kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Rows
+) -> dict[Buffer, MemRef]:
     """Each workgroup's own row of the local buffers."""
     local, start = {}, kernel.group() * _row_bytes(spec)
-    for buffer in core.local:
+    for buffer in main_op.local:
         local[buffer] = replace(memories[buffer], start=start // buffer.dtype.itemsize)
         start += aligned(buffer.byte_size // spec.size)
     return local
 
 
 def _row_bytes(spec: Kernel) -> int:
-    local = spec.core.local if isinstance(spec.core, Rows) else ()
+    local = spec.main_op.local if isinstance(spec.main_op, Rows) else ()
     return sum(aligned(buffer.byte_size // spec.size) for buffer in local)

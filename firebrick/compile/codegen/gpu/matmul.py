@@ -3,14 +3,14 @@
 import itertools
 import math
 
-from firebrick.compile.codegen.evaluation import Memories, Point
+from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
 from firebrick.compile.codegen.iteration import unravel
 from firebrick.compile.codegen.matrices import Matrices
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
-from firebrick.compile.ir.kernel import Kernel, Product
+from firebrick.compile.ir.kernel import Kernel, Matmul
 
 SIDE = math.isqrt(THREADS)
 # A thread's rows and columns. More reuse each load more often, and leave fewer workgroups.
@@ -20,27 +20,27 @@ SLICE_ELEMENTS = 4 * THREADS
 
 
 class _Slice:
-    """`depth` steps of one operand, for the `length` rows or columns of a tile."""
+    """`k_size` steps of one operand, for the `length` rows or columns of a tile."""
 
-    def __init__(self, kernel: Workgroup, source: Reader, length: int, depth: int) -> None:
+    def __init__(self, kernel: Workgroup, source: Reader, length: int, k_size: int) -> None:
         self._operand, self._source = source.operand, source
-        self._length, self._depth = length, depth
+        self._length, self._k_size = length, k_size
         self._stride = length + 1  # so that a column lies in all the banks
-        self._shared = kernel.shared(source.dtype, depth * self._stride)
+        self._shared = kernel.shared(source.dtype, k_size * self._stride)
 
     def fill(self, thread: Value, matrix: Index, first: Index, start: Index) -> None:
         """Neighbouring threads read neighbouring memory. Steps beyond the operand are zero."""
         operand = self._operand
-        sides, steps = math.prod(operand.side.shape), math.prod(operand.depth.shape)
-        for place in (thread + at for at in range(0, self._length * self._depth, THREADS)):
+        sides, steps = math.prod(operand.side.shape), math.prod(operand.k_size.shape)
+        for place in (thread + at for at in range(0, self._length * self._k_size, THREADS)):
             if operand.is_turned:
-                k, side = unravel(place, (self._depth, self._length))
+                k, side = unravel(place, (self._k_size, self._length))
             else:
-                side, k = unravel(place, (self._length, self._depth))
+                side, k = unravel(place, (self._length, self._k_size))
             own = least(first + side, sides - 1) if sides % self._length else first + side
-            step = least(start + k, steps - 1) if steps % self._depth else start + k
+            step = least(start + k, steps - 1) if steps % self._k_size else start + k
             value = self._source.load(operand.at(matrix, own, step))
-            if steps % self._depth:
+            if steps % self._k_size:
                 value = select(start + k < steps, value, 0)  # type: ignore[arg-type]
             self._shared.store(k * self._stride + side, value)
 
@@ -49,27 +49,27 @@ class _Slice:
         return [self._shared.load(k * self._stride + first + at) for at in places]
 
 
-def product(kernel: Workgroup, memories: Memories, spec: Kernel, core: Product) -> None:
-    matrices, dtype = Matrices.of(spec, core), core.left.dtype
+def product(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) -> None:
+    matrices, dtype = Matrices.of(spec, main_op), main_op.left.dtype
     (batch, rows, columns), (down, across) = matrices.shape, _cell(matrices)
     height, width, count = down * SIDE, across * SIDE, down * across
-    depth = min(SLICE_ELEMENTS // max(height, width), SIDE * math.ceil(matrices.depth / SIDE))
+    k_size = min(SLICE_ELEMENTS // max(height, width), SIDE * math.ceil(matrices.k_size / SIDE))
     left, right = (
-        _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, depth)
+        _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, k_size)
         for operand, length in ((matrices.left, height), (matrices.right, width))
     )
     totals, zero = kernel.registers(dtype, count), kernel.constant(0, dtype)
 
-    def multiply(thread: Value, own: Memory) -> None:
+    def multiply(thread: Value, own: MemRef) -> None:
         """Each slice has sums of its own, so that rounding errors do not pile up in one."""
         row, column = unravel(thread, (SIDE, SIDE))
-        with kernel.loop(0, depth, carry=[zero] * count) as (k, sums):
+        with kernel.loop(0, k_size, carry=[zero] * count) as (k, sums):
             pairs = itertools.product(left.read(k, row), right.read(k, column))
             sums.update(fma(a, b, old) for (a, b), old in zip(pairs, sums, strict=True))
         for place, value in enumerate(sums):
             own.store(place, own.load(place) + value)
 
-    def finish(thread: Value, own: Memory, matrix: Index, top: Index, edge: Index) -> None:
+    def finish(thread: Value, own: MemRef, matrix: Index, top: Index, edge: Index) -> None:
         # From a copy, since an array that a loop indexes cannot stay in registers.
         done, (y, x) = kernel.stack(dtype, count), unravel(thread, (SIDE, SIDE))
         for number in range(count):
@@ -79,7 +79,7 @@ def product(kernel: Workgroup, memories: Memories, spec: Kernel, core: Product) 
             row, column = kernel.unify(top + y + i * SIDE, edge + x + j * SIDE)
             for _ in kernel.when((row < rows) & (column < columns)):
                 index = matrices.index(matrix, row, column)
-                Point(kernel, memories, index, -1, None, done.load(place)).run(matrices.stores)
+                Point(kernel, memories, index, -1, None, done.load(place)).run(matrices.epilogue)
 
     tiles = batch, math.ceil(rows / height), math.ceil(columns / width)
     for tile in kernel.share(math.prod(tiles)):
@@ -87,7 +87,7 @@ def product(kernel: Workgroup, memories: Memories, spec: Kernel, core: Product) 
         for thread in kernel.threads():
             for place in range(count):
                 totals(thread).store(place, zero)
-        for start in kernel.each(0, matrices.depth, depth):
+        for start in kernel.each(0, matrices.k_size, k_size):
             for thread in kernel.threads():
                 left.fill(thread, matrix, high * height, start)
                 right.fill(thread, matrix, wide * width, start)

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from firebrick.compile.codegen.cpu.reduction import LONGEST_SINGLE_SUM, Merged
-from firebrick.compile.codegen.evaluation import Memories, Point
+from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
 from firebrick.compile.codegen.iteration import unravel
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
@@ -24,35 +24,37 @@ Term = Callable[[Value, Index], Value]
 """Takes a result's number, and the term's."""
 
 
-def reduction(kernel: Workgroup, memories: Memories, spec: Kernel, core: Reduction) -> None:
-    merged = Merged.of(spec, core)
-    terms, dtype = math.prod(merged.reduced), core.operand.dtype
-    team = min(THREADS, _power_of_two(terms / FEWEST_TERMS))
+def reduction(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Reduction) -> None:
+    merged = Merged.of(spec, main_op)
+    terms, dtype = math.prod(merged.reduced), main_op.operand.dtype
+    thread_group = min(THREADS, _power_of_two(terms / FEWEST_TERMS))
     if merged.across:
         wanted = THREADS if kernel.is_alone else WANTED_THREADS
         widest = THREADS // min(SECTOR, _power_of_two(spec.size))
-        team = min(team, widest, _power_of_two(wanted / spec.size))
-    is_long = core.function == "add" and terms > team * LONGEST_SINGLE_SUM
+        thread_group = min(thread_group, widest, _power_of_two(wanted / spec.size))
+    is_long = main_op.function == "add" and terms > thread_group * LONGEST_SINGLE_SUM
     running = FLOAT64 if is_long and dtype == FLOAT32 else dtype
 
     def term(result: Value, number: Index) -> Value:
         index = [*unravel(result, merged.kept), *unravel(number, merged.reduced)]
         return Point(kernel, memories, index, -1, None).value(merged.operand).cast(running)
 
-    teams = Teams(kernel, team, interleaved=merged.across)
-    for block in kernel.share(math.ceil(spec.size / teams.count)):
-        first = block * teams.count
-        for result, total in teams.reduce(core.function, running, first, spec.size, terms, term):
+    thread_groups = ThreadGroups(kernel, thread_group, interleaved=merged.across)
+    for block in kernel.share(math.ceil(spec.size / thread_groups.count)):
+        first = block * thread_groups.count
+        for result, total in thread_groups.reduce(
+            main_op.function, running, first, spec.size, terms, term
+        ):
             index = unravel(result, merged.kept)
-            Point(kernel, memories, index, -1, None, total.cast(dtype)).run(merged.stores)
+            Point(kernel, memories, index, -1, None, total.cast(dtype)).run(merged.epilogue)
 
 
-class Teams:
+class ThreadGroups:
     """A workgroup in teams of `size`. If `interleaved`, neighbouring threads are in other teams."""
 
     def __init__(self, kernel: Workgroup, size: int, *, interleaved: bool = False) -> None:
         self._kernel, self._size, self.count = kernel, size, THREADS // size
-        self._team_gap, self._member_gap = (1, self.count) if interleaved else (size, 1)
+        self._thread_group_gap, self._member_gap = (1, self.count) if interleaved else (size, 1)
 
     def reduce(
         self, function: str, dtype: np.dtype, first: Index, stop: Index, terms: Index, term: Term
@@ -83,7 +85,7 @@ class Teams:
     def _members(self, first: Index, stop: Index, count: int) -> Iterator[tuple[Value, ...]]:
         """(thread, result, member), for the first `count` members of each team that has work."""
         for thread in self._kernel.threads():
-            result = first + thread // self._team_gap % self.count
+            result = first + thread // self._thread_group_gap % self.count
             member = thread // self._member_gap % self._size
             for _ in self._kernel.when((result < stop) & (member < count)):
                 yield thread, result, member

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.memory import Memory
+from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.expressions import INT64
 from firebrick.runtime.manifest import aligned
@@ -22,7 +22,7 @@ _SPACE = "#gpu.address_space<workgroup>"
 
 
 @dataclass(frozen=True)
-class _Shared(Memory):
+class _Shared(MemRef):
     @property
     def type(self) -> str:
         return f"{super().type[:-1]}, {_SPACE}>"
@@ -36,8 +36,8 @@ class Workgroup(Builder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._exchanges: dict[np.dtype, Memory] = {}
-        self._shared: list[tuple[Memory, int]] = []  # with their byte offsets
+        self._exchanges: dict[np.dtype, MemRef] = {}
+        self._shared: list[tuple[MemRef, int]] = []  # with their byte offsets
         self._shared_bytes = 0
 
     def function(self, name: str) -> str:
@@ -59,7 +59,7 @@ class Workgroup(Builder):
         size = min(size for size in SHARED_SIZES if size >= self._shared_bytes)
         return f"memref<{size}xi8, {_SPACE}>"
 
-    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[Memory]:
+    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[MemRef]:
         """IREE drops a subspan's offset on CUDA, so each array carries its own."""
         arrays = [(dtype, size, at // dtype.itemsize) for dtype, size, at in parts]
         whole = super().views((dtype, start + size, 0) for dtype, size, start in arrays)
@@ -73,18 +73,18 @@ class Workgroup(Builder):
     def barrier(self) -> None:
         self.write("gpu.barrier")
 
-    def shared(self, dtype: np.dtype, size: int) -> Memory:
+    def shared(self, dtype: np.dtype, size: int) -> MemRef:
         memory = _Shared(self, next(self._names), dtype, size)
         self._shared.append((memory, self._shared_bytes))
         self._shared_bytes += aligned(size * dtype.itemsize)
         return memory
 
-    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], Memory]:
+    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], MemRef]:
         """Each thread's own array, which lasts from phase to phase. `stack` lasts for one."""
         memory = self.stack(dtype, size)
         return lambda thread: memory
 
-    def exchange(self, dtype: np.dtype) -> Memory:
+    def exchange(self, dtype: np.dtype) -> MemRef:
         """A shared element for each thread, which the kernel's stages take turns with."""
         if dtype not in self._exchanges:
             self._exchanges[dtype] = self.shared(dtype, THREADS)
@@ -128,9 +128,9 @@ class EmulatedWorkgroup(Workgroup):
     def barrier(self) -> None:
         pass
 
-    def shared(self, dtype: np.dtype, size: int) -> Memory:
+    def shared(self, dtype: np.dtype, size: int) -> MemRef:
         return self.stack(dtype, size)
 
-    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], Memory]:
+    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], MemRef]:
         memory = self.stack(dtype, THREADS * size)
         return lambda thread: replace(memory, start=thread * size)

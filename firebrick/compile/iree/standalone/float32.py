@@ -23,23 +23,25 @@ from firebrick.compile.ir.expressions import (
     apply,
     rewrite,
 )
-from firebrick.compile.ir.kernel import Core, Reduction
+from firebrick.compile.ir.kernel import MainOp, Reduction
 from firebrick.compile.iree.standalone.ieee import UINT64
-from firebrick.compile.lowering.context import Schedule
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.context import LoweringContext
+from firebrick.compile.lowering.values import LazyValue
 
 # 2 / pi in words of 64 bits, from its whole part on.
 _TWO_OVER_PI = (0, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0 - 2**64, 0xDB6295993C439041 - 2**64)
 
 
-class NarrowSchedule(Schedule):
-    def write(self, target: Array, value: Array | Expression, core: Core | None = None) -> Array:
-        (element,) = rewrite([value.element if isinstance(value, Array) else value], _narrowed)
-        if isinstance(core, Reduction):
-            core = replace(core, operand=rewrite([core.operand], _narrowed)[0])
-        return super().write(target, element, core)
+class Float32Context(LoweringContext):
+    def write(
+        self, target: LazyValue, value: LazyValue | Expression, main_op: MainOp | None = None
+    ) -> LazyValue:
+        (element,) = rewrite([value.element if isinstance(value, LazyValue) else value], _narrowed)
+        if isinstance(main_op, Reduction):
+            main_op = replace(main_op, operand=rewrite([main_op.operand], _narrowed)[0])
+        return super().write(target, element, main_op)
 
-    def reduce(self, function: str, array: Array, axes: Sequence[int]) -> Array:
+    def reduce(self, function: str, array: LazyValue, axes: Sequence[int]) -> LazyValue:
         """A long sum is a sum of short sums, which keeps its rounding error small."""
         terms = math.prod(array.shape[axis] for axis in axes)
         if function != "add" or array.dtype != FLOAT32 or terms <= LONGEST_SINGLE_SUM:
@@ -53,7 +55,7 @@ class NarrowSchedule(Schedule):
         )
         total = self.reduce("add", self.reduce("add", whole, [last + 1]), [last])
         rest = self.reduce("add", rows.narrow(last, terms - left, left), [last])
-        return Array(shape, apply("add", total.element, rest.element))
+        return LazyValue(shape, apply("add", total.element, rest.element))
 
 
 def _narrowed(node: Expression) -> Expression:

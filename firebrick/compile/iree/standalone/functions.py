@@ -11,14 +11,14 @@ from torch import fx
 from firebrick.compile.codegen.memory import BYTE
 from firebrick.compile.codegen.values import mlir_type
 from firebrick.compile.ir.expressions import BOOL, Buffer
-from firebrick.compile.ir.kernel import Kernel, Loop, Step
-from firebrick.compile.iree.standalone.float32 import NarrowSchedule
+from firebrick.compile.ir.kernel import Kernel, Loop, Statement
+from firebrick.compile.iree.standalone.float32 import Float32Context
 from firebrick.compile.iree.standalone.float64 import as_bits
 from firebrick.compile.lowering.context import Type
 from firebrick.compile.lowering.graph import lower_graph, type_of
-from firebrick.compile.lowering.values import Array
+from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.passes.fusion import fuse, prune
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.program import FlatProgram
 
 # IREE's status codes.
@@ -57,8 +57,8 @@ class TensorFunction:
     ) -> None:
         self._flat, self._executable = flat, executable
         self._given, self._stored = types.given, types.stored
-        self._schedule = NarrowSchedule()
-        self._sources: dict[fx.Node, Array] = {}
+        self._schedule = Float32Context()
+        self._sources: dict[fx.Node, LazyValue] = {}
         self._types: dict[Buffer, str] = {}
         self._values: dict[Buffer, str] = {}
         self._lines: list[str] = []
@@ -70,24 +70,26 @@ class TensorFunction:
         arguments: Mapping[str, fx.Node],
         results: Mapping[str, fx.Node],
         dtypes: Mapping[str, np.dtype],
-        refusals: Refusals,
+        diagnostics: Diagnostics,
     ) -> str:
         """State that is no argument is read from globals, and written back if all checks hold.
 
         `dtypes` are those in which the caller gives arguments, if not the graph's.
         """
-        flat, before = self._flat, len(refusals)
+        flat, before = self._flat, len(diagnostics)
         parameters = [
             self._parameter(key, node, dtypes.get(key)) for key, node in arguments.items()
         ]
         self._read_state()
         outputs = [self._allocate(_type_of(node), self._given) for node in results.values()]
         writes = [self._allocate(_type_of(node), self._stored) for node in flat.writes.values()]
-        steps = self._lower([*results.values(), *flat.writes.values()], outputs + writes, refusals)
-        if len(refusals) > before:
+        statements = self._lower(
+            [*results.values(), *flat.writes.values()], outputs + writes, diagnostics
+        )
+        if len(diagnostics) > before:
             return ""
         self._zeros(self._schedule.flags)
-        self._run(steps)
+        self._run(statements)
         self._check()
         for key, buffer in zip(flat.writes, writes, strict=True):
             value, kind = self._value(buffer), self._type(buffer)
@@ -121,7 +123,7 @@ class TensorFunction:
 
     def _source(self, node: fx.Node, kind: Type, typed: Callable[..., str]) -> Buffer:
         buffer = self._allocate(kind, typed)
-        self._sources[node] = Array.over(buffer, kind.shape).cast(_type_of(node).dtype)
+        self._sources[node] = LazyValue.over(buffer, kind.shape).cast(_type_of(node).dtype)
         return buffer
 
     def _allocate(self, kind: Type, typed: Callable[..., str]) -> Buffer:
@@ -130,31 +132,33 @@ class TensorFunction:
         return buffer
 
     def _lower(
-        self, nodes: Sequence[fx.Node], buffers: Sequence[Buffer], refusals: Refusals
-    ) -> list[Step]:
-        schedule, destinations = self._schedule, defaultdict(list)
+        self, nodes: Sequence[fx.Node], buffers: Sequence[Buffer], diagnostics: Diagnostics
+    ) -> list[Statement]:
+        context, destinations = self._schedule, defaultdict(list)
         for node, buffer in zip(nodes, buffers, strict=True):
             destinations[node].append(buffer)
 
-        def deliver(node: fx.Node, array: Array) -> Array:
+        def deliver(node: fx.Node, array: LazyValue) -> LazyValue:
             for buffer in destinations.get(node, ()):
-                array = schedule.write(Array.over(buffer, array.shape), array)
+                array = context.write(LazyValue.over(buffer, array.shape), array)
             return array
 
-        lower_graph(schedule, self._flat.graph, self._sources, refusals, deliver)
-        needed = {*buffers, schedule.flags}
-        return prune(fuse(prune(schedule.steps, set(needed))), needed)
+        lower_graph(context, self._flat.graph, self._sources, diagnostics, deliver)
+        needed = {*buffers, context.flags}
+        return prune(fuse(prune(context.statements, set(needed))), needed)
 
-    def _run(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Loop):
-                self._loop(step)
+    def _run(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self._loop(statement)
                 continue
-            values = ", ".join(map(self._value, step.buffers))
-            types = ", ".join(map(self._type, step.buffers))
-            tied = ", ".join(map(self._value, step.writes))
-            dispatch = f"flow.dispatch {self._executable(step)}({values}) : ({types}) -> ({tied})"
-            self._lines.append(f"{self._rename(list(step.writes))} = {dispatch}")
+            values = ", ".join(map(self._value, statement.buffers))
+            types = ", ".join(map(self._type, statement.buffers))
+            tied = ", ".join(map(self._value, statement.writes))
+            dispatch = (
+                f"flow.dispatch {self._executable(statement)}({values}) : ({types}) -> ({tied})"
+            )
+            self._lines.append(f"{self._rename(list(statement.writes))} = {dispatch}")
 
     def _loop(self, loop: Loop) -> None:
         carried = list(loop.writes)
@@ -163,13 +167,15 @@ class TensorFunction:
         for buffer in loop.reads:
             self._value(buffer)
         initial = list(map(self._value, carried))
-        start, stop, step = (self._constant(n, "index") for n in (0, loop.count, 1))
+        start, stop, statement = (self._constant(n, "index") for n in (0, loop.count, 1))
         self._rename(carried)
         pairs = ", ".join(f"{self._values[b]} = {v}" for b, v in zip(carried, initial, strict=True))
         types, at = ", ".join(map(self._type, carried)), len(self._lines)
         self._run(loop.body)
         self._lines += [f"scf.yield {', '.join(map(self._value, carried))} : {types}", "}"]
-        header = f"scf.for {next(self._names)} = {start} to {stop} step {step} iter_args({pairs})"
+        header = (
+            f"scf.for {next(self._names)} = {start} to {stop} step {statement} iter_args({pairs})"
+        )
         self._lines.insert(at, f"{self._rename(carried)} = {header} -> ({types}) {{")
 
     def _check(self) -> None:

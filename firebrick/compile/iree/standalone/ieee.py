@@ -41,30 +41,35 @@ SINGLE, DOUBLE = Format(8, 23), Format(11, 52)
 class _Parts:
     """A finite number's size is `digits * 2 ** exponent`."""
 
-    def __init__(self, bits: Value, form: Format = DOUBLE) -> None:
-        unit, size = 1 << form.fraction_bits, bits & (form.sign - 1)
-        self.is_negative, self.is_zero = (bits & form.sign).ne(0), size < unit
-        self.is_infinite, self.is_nan = size.eq(form.infinity), size > form.infinity
+    def __init__(self, bits: Value, structural_key: Format = DOUBLE) -> None:
+        unit, size = 1 << structural_key.fraction_bits, bits & (structural_key.sign - 1)
+        self.is_negative, self.is_zero = (bits & structural_key.sign).ne(0), size < unit
+        self.is_infinite, self.is_nan = (
+            size.eq(structural_key.infinity),
+            size > structural_key.infinity,
+        )
         self.size = select(self.is_zero, 0, size)
         self.digits = select(self.is_zero, 0, size & (unit - 1) | unit)
-        self.exponent = (size >> form.fraction_bits).cast(INT64) - (form.bias + form.fraction_bits)
+        self.exponent = (size >> structural_key.fraction_bits).cast(INT64) - (
+            structural_key.bias + structural_key.fraction_bits
+        )
 
 
-def _rounded(digits: Value, exponent: Any, form: Format = DOUBLE) -> Value:
+def _rounded(digits: Value, exponent: Any, structural_key: Format = DOUBLE) -> Value:
     """The bits of `digits * 2 ** exponent`. Its last digit is set if any beyond it were."""
-    spare = digits.unary("math.ctlz") - 1
-    full, dropped = digits << spare, 62 - form.fraction_bits
+    workspace = digits.unary("math.ctlz") - 1
+    full, dropped = digits << workspace, 62 - structural_key.fraction_bits
     kept = (full + (full >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
-    field = exponent - spare.cast(INT64) + (62 + form.bias)
+    field = exponent - workspace.cast(INT64) + (62 + structural_key.bias)
     # The leading digit adds one to the field, or two if rounding has carried.
-    bits = ((field - 1).cast(UINT64) << form.fraction_bits) + kept
-    field = field + (kept >> form.fraction_bits + 1).cast(INT64)
-    finite = select(field > 2 * form.bias, form.infinity, bits)
+    bits = ((field - 1).cast(UINT64) << structural_key.fraction_bits) + kept
+    field = field + (kept >> structural_key.fraction_bits + 1).cast(INT64)
+    finite = select(field > 2 * structural_key.bias, structural_key.infinity, bits)
     return select((field < 1) | digits.eq(0), 0, finite)
 
 
-def _signed(is_negative: Value, size: Value, form: Format = DOUBLE) -> Value:
-    return select(is_negative, size | form.sign, size)
+def _signed(is_negative: Value, size: Value, structural_key: Format = DOUBLE) -> Value:
+    return select(is_negative, size | structural_key.sign, size)
 
 
 def _sticky(digits: Value, rest: Value) -> Value:
@@ -154,9 +159,11 @@ def to_single(x: Value) -> Value:
     return _converted(_Parts(x), SINGLE)
 
 
-def _converted(a: _Parts, form: Format) -> Value:
-    size = select(a.is_infinite, form.infinity, _rounded(a.digits, a.exponent, form))
-    return select(a.is_nan, form.nan, _signed(a.is_negative, size, form))
+def _converted(a: _Parts, structural_key: Format) -> Value:
+    size = select(
+        a.is_infinite, structural_key.infinity, _rounded(a.digits, a.exponent, structural_key)
+    )
+    return select(a.is_nan, structural_key.nan, _signed(a.is_negative, size, structural_key))
 
 
 def compare(predicate: str, x: Value, y: Value) -> Value:

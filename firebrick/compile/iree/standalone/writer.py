@@ -15,7 +15,7 @@ from firebrick.compile.iree.standalone.functions import TensorFunction, Types, g
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture.capture import Call
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals, numpy_dtype
 from firebrick.export.export import Exported, export_recipe
 from firebrick.export.file_inputs import file_inputs
@@ -37,14 +37,14 @@ def write_mlir(recipe: Recipe, file: TextIO, *, native_float64: bool) -> None:
             f"The objective {name} has privacy, whose noise and budget need Firebrick's runtime. "
             "Leave it out of the recipe to write MLIR."
         )
-    refusals, kernels = Refusals(), Executables(linked=True)
+    diagnostics, kernels = Diagnostics(), Executables(linked=True)
     types = Types(native_float64=native_float64)
 
     def executable(kernel: Kernel) -> str:
         code = generate(kernel, _UNIT, None if native_float64 else WithoutFloat64())
         return kernels.symbol(code, code.groups)
 
-    exported = export_recipe(recipe, is_primitive, refusals)
+    exported = export_recipe(recipe, is_primitive, diagnostics)
     functions = [_FLOAT64_GUARD] * native_float64
     read: set[str] = set()
     written: set[str] = set()
@@ -62,8 +62,8 @@ def write_mlir(recipe: Recipe, file: TextIO, *, native_float64: bool) -> None:
         given = file_inputs(recipe.model, call.arguments).items()
         floats = {key: numpy_dtype(x.dtype) for key, x in given if not (x.ndim or x.is_complex())}
         function = TensorFunction(flat, executable, types)
-        functions.append(function.text(name, arguments, results, floats, refusals))
-    refusals.raise_if_any()
+        functions.append(function.text(name, arguments, results, floats, diagnostics))
+    diagnostics.raise_if_any()
     # IREE converts a global before its uses only if it comes first.
     for key, array in exported.tensors.items():
         if key in written or (key in read and array.size):

@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 
 from firebrick.export.calls import method_calls
 from firebrick.export.capture.capture import capture
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.recipe import Method, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.weights.decoder_caches import cache_buffers, register_cache
@@ -58,9 +58,9 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
     try:
         with torch.no_grad():
             _add_cache(model, tokens, count, length)
-        refusals, (call,) = Refusals(), method_calls(Recipe(model, methods=methods), "decode")
-        capture(ModelTensors(model), call, refusals)
-        refusals.raise_if_any()
+        diagnostics, (call,) = Diagnostics(), method_calls(Recipe(model, methods=methods), "decode")
+        capture(ModelTensors(model), call, diagnostics)
+        diagnostics.raise_if_any()
     except Exception as error:  # each architecture objects to a fixed cache in its own way
         model.key_value_cache = None
         warnings.warn(

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.devices.cpu import Host
+from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.devices.gpu.driver import GpuExecutor, Range, driver_of
 from firebrick.runtime.devices.gpu.memory import HostFirst, OnGpu, Parked, Pinned
-from firebrick.runtime.execution.bound_program import Route, StreamingRoute
-from firebrick.runtime.format.storage import Memory, Store
+from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
+from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.manifest import ALIGNMENT, aligned, byte_size
 from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import Executor
 
 
-class _Mirrored(Route):
+class _Mirrored(BoundProgram):
     """Python's side of a call is a pinned copy of those parts of the arena."""
 
     def __init__(
@@ -50,12 +50,12 @@ class _Mirrored(Route):
         return self._mirror.data[at : at + size]
 
 
-class _MirroredStreaming(_Mirrored, StreamingRoute):
+class _MirroredPaged(_Mirrored, PagedProgram):
     pass
 
 
-class Card(Host):
-    route, streaming_route = _Mirrored, _MirroredStreaming
+class CudaDevice(CpuDevice):
+    bound_program, paged_program = _Mirrored, _MirroredPaged
 
     def __init__(self, module: manifest.Module, code: np.ndarray, index: int | None) -> None:
         """An emulated one has no `index`."""
@@ -76,8 +76,8 @@ class Card(Host):
     def spill(self, folder: PathLike | None) -> HostFirst:
         return HostFirst(folder)
 
-    def adopted(self, store: Store) -> Store:
-        return Parked(store, is_writable=False) if isinstance(store, Memory) else store
+    def adopted(self, storage: Storage) -> Storage:
+        return Parked(storage, is_writable=False) if isinstance(storage, Memory) else storage
 
     def available(self) -> int:
         return self._driver.free_memory()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from firebrick.runtime.devices.gpu.driver import BOUNCE_BYTES, Allocation, Driver, Range
-from firebrick.runtime.format.storage import Memory, Resident, Store
+from firebrick.runtime.format.storage import Memory, Resident, Storage
 from firebrick.runtime.manifest import chunk_ranges
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.system.detect import available_memory
@@ -33,7 +33,7 @@ class OnGpu(Resident):
     def write(self, start: int, data: np.ndarray) -> None:
         self.fetch(start, _Array(data), 0, data.size)
 
-    def fetch(self, at: int, source: Store, start: int, size: int) -> None:
+    def fetch(self, at: int, source: Storage, start: int, size: int) -> None:
         driver = self.driver
         if isinstance(source, OnGpu):
             return driver.copy([(source.buffer(start, size), self.buffer(at, size))])
@@ -42,7 +42,7 @@ class OnGpu(Resident):
                 source.read(start + first, data)
                 driver.copy([(bounce, self.buffer(at + first, data.size))])
 
-    def send(self, at: int, target: Store, start: int, size: int) -> None:
+    def send(self, at: int, target: Storage, start: int, size: int) -> None:
         if isinstance(target, OnGpu):
             return target.fetch(start, self, at, size)
         for first, data, bounce in self._bounces(size):
@@ -50,7 +50,7 @@ class OnGpu(Resident):
                 self.driver.copy([(self.buffer(at + first, data.size), bounce)])
                 target.write(start + first, data)
 
-    def copy_to(self, zeros: Store) -> None:
+    def copy_to(self, zeros: Storage) -> None:
         zeros.encoding = self.encoding
         self.send(0, zeros, 0, self.size)
 
@@ -66,7 +66,7 @@ class OnGpu(Resident):
             yield first, self.driver.bounce_data[:length], Range(self.driver.bounce, 0, length)
 
 
-class _Array(Store):
+class _Array(Storage):
     def __init__(self, data: np.ndarray) -> None:
         self._data = data
 
@@ -95,21 +95,21 @@ class Pinned(Memory):
         return Pinned(self._allocation, self._whole, self._start + start, size)
 
 
-class Parked(Store):
+class Parked(Storage):
     """A store of the host's, which takes none of the GPU's memory."""
 
-    def __init__(self, store: Store, *, is_writable: bool) -> None:
-        super().__init__(store.size)
-        self._store, self.encoding, self.is_writable = store, store.encoding, is_writable
+    def __init__(self, storage: Storage, *, is_writable: bool) -> None:
+        super().__init__(storage.size)
+        self._storage, self.encoding, self.is_writable = storage, storage.encoding, is_writable
 
     def read(self, start: int, out: np.ndarray) -> None:
-        self._store.read(start, out)
+        self._storage.read(start, out)
 
     def write(self, start: int, data: np.ndarray) -> None:
-        self._store.write(start, data)
+        self._storage.write(start, data)
 
     def verify(self) -> None:
-        self._store.verify()
+        self._storage.verify()
 
 
 class HostFirst(Spill):
@@ -118,9 +118,9 @@ class HostFirst(Spill):
         self._room = int(HOST_SHARE * available_memory())
         self._parked: weakref.WeakSet[Parked] = weakref.WeakSet()
 
-    def zeros(self, size: int) -> Store:
+    def zeros(self, size: int) -> Storage:
         with self._lock:
             if size + sum(each.size for each in self._parked) <= self._room:
-                self._parked.add(store := Parked(Memory.zeros(size), is_writable=True))
-                return store
+                self._parked.add(storage := Parked(Memory.zeros(size), is_writable=True))
+                return storage
         return super().zeros(size)

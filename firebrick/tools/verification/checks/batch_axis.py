@@ -18,7 +18,7 @@ from firebrick.runtime.execution.signatures import batched, built_rows
 from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.report import Comparison
 from firebrick.tools.verification.batches import example_leaves, variants
-from firebrick.tools.verification.compare import Trial
+from firebrick.tools.verification.compare import CallComparison
 from firebrick.tools.verification.made_up import made_up_batches
 from firebrick.tools.verification.reference.eager import (
     EagerError,
@@ -104,10 +104,14 @@ def with_rows(
 class RowCheck:
     """Adds its comparisons to predict's trial."""
 
-    def __init__(self, trial: Trial, axis: int, generator: torch.Generator) -> None:
-        self._trial, self._axis, inputs = trial, axis, trial.subject.program["inputs"]
+    def __init__(self, comparison: CallComparison, axis: int, generator: torch.Generator) -> None:
+        self._comparison, self._axis, inputs = (
+            comparison,
+            axis,
+            comparison.entry_point.program["inputs"],
+        )
         self._split, self._built = batched(inputs, axis), built_rows(inputs, axis) or 0
-        self._example = example_leaves(trial.subject.call.arguments)
+        self._example = example_leaves(comparison.entry_point.call.arguments)
         self._variant = [next(iter(variants(x, 1, generator)), x) for x in self._example]
 
     def run(self) -> list[str]:
@@ -119,7 +123,7 @@ class RowCheck:
             sources, _ = next(self._accepted(count), ([self._example], None))
         if count == 1:
             return []
-        if self._trial.subject.program.get("rows_draw"):
+        if self._comparison.entry_point.program.get("rows_draw"):
             self._check_draws(sources, count)
         elif eager:
             self._step(self._situation(sources, count), eager)
@@ -128,7 +132,7 @@ class RowCheck:
             self._check_last_row_alone(self._situation(sources, count).leaves)
         leaves = itertools.compress(self._situation(sources, count).leaves, self._split)
         if all((leaf == leaf.narrow(self._axis, 0, 1)).all() for leaf in leaves):
-            label = self._trial.subject.label
+            label = self._comparison.entry_point.label
             return [f"The rows of {label} were all alike, so it is not known that they stay apart."]
         return []
 
@@ -146,7 +150,7 @@ class RowCheck:
             yield [self._example], eager
 
     def _situation(self, sources: Sequence[Sequence[Any]], count: int) -> Situation:
-        return self._trial.situation(with_rows(sources, self._split, self._axis, count))
+        return self._comparison.situation(with_rows(sources, self._split, self._axis, count))
 
     def _check_one_row(self, sources: Sequence[Sequence[Any]]) -> None:
         """Models often treat one row apart. A `squeeze()` that then drops the axis is harmless."""
@@ -157,20 +161,21 @@ class RowCheck:
 
     def _step(self, situation: Situation, eager: EagerRun) -> None:
         """The call has passed at the built size, so a miss comes from the rows."""
-        trial, known = self._trial, len(self._trial.comparisons)
-        trial.step(situation, eager)
-        trial.miss = None
-        trial.comparisons[known:] = [
+        comparison, known = self._comparison, len(self._comparison.comparisons)
+        comparison.step(situation, eager)
+        comparison.miss = None
+        comparison.comparisons[known:] = [
             replace(each, step=1, kind=ROWS, remark=each.remark if each.ok else _ADVICE)
-            for each in trial.comparisons[known:]
+            for each in comparison.comparisons[known:]
         ]
 
     def _check_last_row_alone(self, leaves: Sequence[Any]) -> None:
         """The brick pads it with copies of itself, so any effect of the other rows shows."""
-        trial, pairs = self._trial, zip(leaves, self._split, strict=True)
+        comparison, pairs = self._comparison, zip(leaves, self._split, strict=True)
         last = [leaf.narrow(self._axis, -1, 1) if split else leaf for leaf, split in pairs]
         whole, alone = (
-            trial.subject.observe(trial.model, x).named("output") for x in (leaves, last)
+            comparison.entry_point.observe(comparison.model, x).named("output")
+            for x in (leaves, last)
         )
         for name, values in alone.items():
             self._compare(name, values, whole[name], -1)
@@ -191,13 +196,13 @@ class RowCheck:
 
     def _compare(self, name: str, alone: Any, among_others: Any, row: int) -> None:
         scale = largest(among_others) if alone.dtype.kind in "fc" else 0.0
-        expected, half = np.take(among_others, [row], self._axis), self._trial.subject.half
+        expected, half = np.take(among_others, [row], self._axis), self._comparison.entry_point.half
         verdict = judge(alone, expected, None, least_scale=scale, half=half)
         self._add(name, **asdict(replace(verdict, remark="" if verdict.ok else _ADVICE)))
 
     def _add(self, name: str, **verdict: Any) -> None:
-        self._trial.comparisons.append(
-            Comparison(self._trial.subject.label, 1, ROWS, name, **verdict)
+        self._comparison.comparisons.append(
+            Comparison(self._comparison.entry_point.label, 1, ROWS, name, **verdict)
         )
 
 

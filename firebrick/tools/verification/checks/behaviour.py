@@ -14,30 +14,32 @@ from firebrick.runtime.loading import load
 from firebrick.runtime.memory.ladder import RECOMPUTE
 from firebrick.runtime.model import Model, brick_of, session_of
 from firebrick.runtime.report import Comparison
-from firebrick.runtime.state.caches import cache_spans
+from firebrick.runtime.state.caches import cache_buckets
 from firebrick.tools.verification.batches import example_leaves
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Arrays, identical
 from firebrick.tools.verification.states import moment_of, options_of, stored
 
 
-def predicting(model: Model, subject: Subject) -> Iterator[Comparison]:
-    leaves = example_leaves(subject.call.arguments)
-    first, second = (_outputs(model, subject, leaves) for _ in range(2))
-    yield Comparison(subject.label, 1, "behaviour", "repeats bit for bit", identical(first, second))
+def predicting(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
+    leaves = example_leaves(entry_point.call.arguments)
+    first, second = (_outputs(model, entry_point, leaves) for _ in range(2))
+    yield Comparison(
+        entry_point.label, 1, "behaviour", "repeats bit for bit", identical(first, second)
+    )
 
 
-def recomputing(model: Model, subject: Subject) -> Iterator[Comparison]:
+def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
     """Eager has seen one of the two schedules of a gradient, so the other must give its bits."""
-    objective = session_of(model).state.manifest["objectives"][subject.entry]
+    objective = session_of(model).state.manifest["objectives"][entry_point.entry]
     if not any(program["recompute"] for program in objective["gradient"]["programs"]):
         return
-    leaves = example_leaves(subject.call.arguments)
+    leaves = example_leaves(entry_point.call.arguments)
 
     def results(target: Model) -> Mapping[Any, Values]:
-        found = subject.observe(target, leaves)
+        found = entry_point.observe(target, leaves)
         if any(program["writes"] for program in objective["gradient"]["programs"]):
-            subject.train(target, leaves)
+            entry_point.train(target, leaves)
             names = session_of(target).state.places
             found.add("buffer", {name: stored(target, name) for name in names})
         return found.tensors
@@ -47,21 +49,25 @@ def recomputing(model: Model, subject: Subject) -> Iterator[Comparison]:
     options["rungs"] = sorted({RECOMPUTE} ^ set(twin.memory.rungs))
     with Model(brick_of(model), **options) as other:
         same = identical(results(other), expected)
-    yield Comparison(subject.label, 1, "behaviour", "recompute changes nothing", same)
+    yield Comparison(entry_point.label, 1, "behaviour", "recompute changes nothing", same)
 
 
-def saving(model: Model, subjects: Sequence[Subject]) -> Iterator[Comparison]:
+def saving(model: Model, entry_points: Sequence[EntryPoint]) -> Iterator[Comparison]:
     """Make every call, save and load, and expect both models to go on alike."""
     manifest = session_of(model).state.manifest
-    cache = cache_spans(manifest)
+    cache = cache_buckets(manifest)
 
-    def fills_cache(subject: Subject) -> bool:
+    def fills_cache(entry_point: EntryPoint) -> bool:
         programs = (
-            manifest["methods"][subject.entry]["programs"] if subject.kind == "method" else []
+            manifest["methods"][entry_point.entry]["programs"]
+            if entry_point.kind == "method"
+            else []
         )
         return any(cache.intersection(program["writes"]) for program in programs)
 
-    def run_all(target: Model, chosen: Sequence[Subject] = subjects) -> list[Mapping[str, Any]]:
+    def run_all(
+        target: Model, chosen: Sequence[EntryPoint] = entry_points
+    ) -> list[Mapping[str, Any]]:
         results = []
         for each in chosen:
             # A method may refuse a second call, as when its cache is full.
@@ -73,19 +79,19 @@ def saving(model: Model, subjects: Sequence[Subject]) -> Iterator[Comparison]:
                 target, slot["name"], objective, moment
             )
             for objective, moment, index in state.moments()
-            for slot in state.spans[index]["tensors"]
+            for slot in state.buckets[index]["tensors"]
         }
         return [*results, {name: stored(target, name) for name in state.places}, moments]
 
     with model.clone() as original, tempfile.TemporaryDirectory() as folder:
-        run_all(original, [each for each in subjects if not fills_cache(each)])  # none is saved
+        run_all(original, [each for each in entry_points if not fills_cache(each)])  # none is saved
         original.save(path := Path(folder) / "saved.brick")
         with load(path, **options_of(model)) as reloaded:
             same = all(map(identical, run_all(original), run_all(reloaded)))
     yield Comparison("state", 2, "behaviour", "save and load change nothing", same)
 
 
-def _outputs(model: Model, subject: Subject, leaves: Sequence[Any]) -> Arrays:
-    if subject.kind == "train":
-        return {"loss": np.array(subject.train(model, leaves).loss)}
-    return {name: array for (_, name), array in subject.observe(model, leaves).tensors.items()}
+def _outputs(model: Model, entry_point: EntryPoint, leaves: Sequence[Any]) -> Arrays:
+    if entry_point.kind == "train":
+        return {"loss": np.array(entry_point.train(model, leaves).loss)}
+    return {name: array for (_, name), array in entry_point.observe(model, leaves).tensors.items()}

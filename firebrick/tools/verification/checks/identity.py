@@ -111,18 +111,18 @@ def _settings(
 
 def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
     brick, theirs = brick_of(model), tabulate(recipe.objectives[name], recipe.model)
-    ours, subject = brick.manifest["objectives"][name].get("scheduler"), f"schedule of {name}"
+    ours, entry_point = brick.manifest["objectives"][name].get("scheduler"), f"schedule of {name}"
     if not ours or not theirs:
         if ours or theirs:
-            yield subject, "the recipe has none" if ours else _ABSENT
+            yield entry_point, "the recipe has none" if ours else _ABSENT
     elif json.dumps(ours) != json.dumps(theirs.spec):
-        yield subject, f"{ours} in place of {theirs.spec}"
+        yield entry_point, f"{ours} in place of {theirs.spec}"
     elif model.objectives[name].schedule_step != 0:
-        yield subject, f"it is at step {model.objectives[name].schedule_step}"
+        yield entry_point, f"it is at step {model.objectives[name].schedule_step}"
     else:
         table = b"".join(bytes(piece) for _, piece in brick.attachments[table_name(name)].pieces())
         if table != theirs.values.tobytes():
-            yield subject, "its values are not the scheduler's"
+            yield entry_point, "its values are not the scheduler's"
 
 
 def _moments(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:

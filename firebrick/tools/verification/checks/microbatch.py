@@ -66,7 +66,7 @@ def _differences(brick: Brick, name: str, number: int, call: Call) -> Iterator[s
 def _observe(
     brick: Brick, name: str, call: Call, leaves: Sequence[Any], rungs: list[str]
 ) -> list[float]:
-    rungs += [RECOMPUTE] + [PAGE] * (sum(span.size for span in brick.spans) > PAGED_FROM)
+    rungs += [RECOMPUTE] + [PAGE] * (sum(bucket.size for bucket in brick.buckets) > PAGED_FROM)
     # Alone, the model would train the brick's own memory.
     with Model(brick, default_threads(), rungs=rungs) as model:
         if (trainer := model.clone().objectives[name]).privacy:

@@ -13,7 +13,7 @@ from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import Comparison
 from firebrick.tools.verification.batches import example_leaves
-from firebrick.tools.verification.entry_points import Subject
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.states import moment_of
 
 # In standard errors. Chance alone fails one such check in 10**11.
@@ -30,9 +30,9 @@ def without_noise(model: Model, recipe: Recipe) -> Model:
     return model
 
 
-def noise(model: Model, subject: Subject) -> Iterator[Comparison]:
+def noise(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
     """The gradient of an empty sample is the noise alone."""
-    if not isinstance(call := subject.call, PrivateCall):
+    if not isinstance(call := entry_point.call, PrivateCall):
         return
     privacy = replace(call.privacy, noise_multiplier=call.privacy.noise_multiplier or 1)
     stated = privacy.noise_multiplier * privacy.max_grad_norm / (privacy.expected_batch_size or 1)
@@ -41,20 +41,24 @@ def noise(model: Model, subject: Subject) -> Iterator[Comparison]:
     firsts: list[bytes] = []
     while len(firsts) < 2 or (len(firsts) < MOST_CALLS and sum(sums.values())[0] < FEWEST_DRAWS):  # type: ignore[index]
         with model.clone() as twin:
-            (trainer := twin.objectives[subject.entry]).privacy = privacy
+            (trainer := twin.objectives[entry_point.entry]).privacy = privacy
             call.arguments.call(trainer.accumulate, empty)
             first = b""
             for name in call.parameters or ():
-                total = moment_of(twin, name, subject.entry, TOTAL)
+                total = moment_of(twin, name, entry_point.entry, TOTAL)
                 for piece in () if total is None else pieces(total):
                     z, first = piece.astype(np.float64) / stated, first + piece[:4].tobytes()
                     sums[name] = sums.get(name, 0) + np.array([z.size, z.sum(), z @ z])
             firsts.append(first)
-    yield Comparison(subject.label, 1, "noise", "never repeats", len(set(firsts)) == len(firsts))
+    yield Comparison(
+        entry_point.label, 1, "noise", "never repeats", len(set(firsts)) == len(firsts)
+    )
     for name, (count, total, squares) in {"all": sum(sums.values()), **sums}.items():  # type: ignore[misc]
         # The cube root of a chi-squared variable is close to normal (Wilson and Hilferty).
         variance = 2 / (9 * count)
         spread = (np.cbrt(squares / count) - 1 + variance) / math.sqrt(variance)
         errors = max(abs(spread), abs(total) / math.sqrt(count))
         remark = f"its deviation is {math.sqrt(squares / count):.3f} of the stated one"
-        yield Comparison(subject.label, 1, "noise", name, bool(errors < MOST_ERRORS), remark=remark)
+        yield Comparison(
+            entry_point.label, 1, "noise", name, bool(errors < MOST_ERRORS), remark=remark
+        )

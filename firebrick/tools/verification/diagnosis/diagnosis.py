@@ -16,10 +16,10 @@ from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.capture.capture import Capture, capture
 from firebrick.export.decompositions.table import is_overridden, is_users
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.program import flatten_capture
 from firebrick.export.recipe import Recipe
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
 from firebrick.export.trace.recorder import op_name
 from firebrick.runtime.errors import BuildError
@@ -28,7 +28,7 @@ from firebrick.runtime.optimizers import AVERAGE
 from firebrick.runtime.report import Finding
 from firebrick.runtime.system.files import PathLike
 from firebrick.tools.verification.checks.privacy import without_noise
-from firebrick.tools.verification.compare import EAGER_REPEATS, TIES, Miss, Trial, compare
+from firebrick.tools.verification.compare import EAGER_REPEATS, TIES, CallComparison, Miss, compare
 from firebrick.tools.verification.diagnosis import reproducers, stages
 from firebrick.tools.verification.diagnosis.bisect import Piece, each_op, narrow
 from firebrick.tools.verification.diagnosis.divergence import find_divergence
@@ -112,7 +112,7 @@ class _Diagnosis:
                 "recipe",
                 f"{OTHER_RECIPE}, or by other code: a new build of this recipe equals eager.",
             )
-        elif half := self._miss.subject.half:
+        elif half := self._miss.entry_point.half:
             reason = f"Rounding to {half} hides where it comes from; verify a float32 build."
             self.finding = Finding("unknown", reason)
         elif self._keys:
@@ -135,15 +135,15 @@ class _Diagnosis:
         # on eager's own values has none of that.
         if piece := self._wrong_decomposition(traced):
             self.finding = Finding("capture", _WRONG_DECOMPOSITION)
-            self._place(piece.ops[0].meta["origin"])
+            self._place(piece.ops[0].meta["location"])
             self.reproducer = reproducers.of_decomposition(piece, stages.expansion_of(piece))
             return
         if self._shows_the_miss(traced):
             self.finding = Finding("capture", self._why_tracing_differs(captured))
             self._locate_in_trace(captured)
             return
-        commits = self._miss.subject.commits
-        flat = flatten_capture(captured, is_primitive, {}, Refusals(), commits=commits)
+        commits = self._miss.entry_point.commits
+        flat = flatten_capture(captured, is_primitive, {}, Diagnostics(), commits=commits)
         assert flat
         expanded = stages.flat_stage(flat, situation)
         if self._shows_the_miss(expanded):
@@ -160,8 +160,10 @@ class _Diagnosis:
                 self.reproducer = reproducers.of_compiler(piece, self._threads)
 
     def _capture(self) -> Capture:
-        captured = capture(self._situation.originals, self._situation.call, refusals := Refusals())
-        refusals.raise_if_any()
+        captured = capture(
+            self._situation.originals, self._situation.call, diagnostics := Diagnostics()
+        )
+        diagnostics.raise_if_any()
         assert captured
         return captured
 
@@ -169,12 +171,12 @@ class _Diagnosis:
         situation, brick = self._situation, compile_recipe(self._recipe, ["cpu"])
         with in_state_of(self._miss.start, brick, situation.state) as new:
             (model := without_noise(new, self._recipe)).reset_optimizer()
-            subject, generator = self._miss.subject, torch.Generator().manual_seed(0)
-            trial = Trial(
-                model, self._recipe, situation.originals, subject, generator, trained=False
+            entry_point, generator = self._miss.entry_point, torch.Generator().manual_seed(0)
+            comparison = CallComparison(
+                model, self._recipe, situation.originals, entry_point, generator, trained=False
             )
-            trial.step(situation, situation.run())
-        return not trial.miss
+            comparison.step(situation, situation.run())
+        return not comparison.miss
 
     def _shows_the_miss(self, stage: Stage) -> bool:
         """About as large as the brick's, since a stage may also tip a kink of its own."""
@@ -202,7 +204,7 @@ class _Diagnosis:
     def _locate_in_trace(self, captured: Capture) -> None:
         stage = stages.captured_stage(captured, self._situation)
         found = find_divergence(stage, self._situation, next(iter(self._keys), ("", "")))
-        self._place(found.origin)
+        self._place(found.location)
         if found.piece and found.expected is not None:
             self.reproducer = reproducers.of_tracing(found.piece, found.expected)
 
@@ -246,15 +248,15 @@ class _Diagnosis:
             self.finding = replace(self.finding, reason=reason)
             return None
         computing = [node for node in piece.ops if not getattr(node.target, "is_view", False)]
-        self._place((culprit := (computing or piece.ops)[-1]).meta["origin"])
+        self._place((culprit := (computing or piece.ops)[-1]).meta["location"])
         names = [op_name(node.target) for node in piece.ops]
-        if names != [culprit.meta["origin"].op]:
+        if names != [culprit.meta["location"].op]:
             reason = f"{self.finding.reason} The fewest ops that show it: {', '.join(names[:12])}."
             self.finding = replace(self.finding, reason=reason)
         return piece
 
     def _blame_optimizer(self) -> None:
-        miss, objective = self._miss, self._miss.subject.objective
+        miss, objective = self._miss, self._miss.entry_point.objective
         assert objective and miss.update
         kind = type(objective.optimizer).__name__
         self.finding = Finding(
@@ -262,7 +264,7 @@ class _Diagnosis:
             f"The gradients equal eager's, but the brick's clipping and update do not equal "
             f"torch's {kind}. This is a fault in Firebrick.",
         )
-        gradients = miss.subject.observe(miss.start, miss.situation.leaves).named("gradient")
+        gradients = miss.entry_point.observe(miss.start, miss.situation.leaves).named("gradient")
         name = next((name for _, name in miss.verdicts if name in gradients), next(iter(gradients)))
         clip_norm = None if objective.clip_norm is None else float(objective.clip_norm)
         self.reproducer = reproducers.of_optimizer(
@@ -272,7 +274,7 @@ class _Diagnosis:
             *map(np.asarray, (miss.situation.state[name], gradients[name])),
         )
 
-    def _place(self, origin: Origin | None) -> None:
-        if origin:
-            op, file, line = origin.op or None, origin.file or None, origin.line or None
-            self.finding = replace(self.finding, op=op, file=file, line=line, place=str(origin))
+    def _place(self, location: SourceLocation | None) -> None:
+        if location:
+            op, file, line = location.op or None, location.file or None, location.line or None
+            self.finding = replace(self.finding, op=op, file=file, line=line, place=str(location))

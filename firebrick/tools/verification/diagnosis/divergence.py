@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from firebrick.export.source_location import Origin
+from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.op_log import OpLog
 from firebrick.runtime.goldens import digest, distance, norm_of
 from firebrick.tools.verification.diagnosis.bisect import Piece, evaluate, needed_by
@@ -24,7 +24,7 @@ CANCELLATION = 1e-6
 
 @dataclass
 class Divergence:
-    origin: Origin | None
+    location: SourceLocation | None
     piece: Piece | None
     """The captured ops that should have given `expected`."""
     expected: np.ndarray | None
@@ -43,20 +43,22 @@ def find_divergence(stage: Stage, situation: Situation, missed: Key) -> Divergen
         keep(source, value)
     evaluate([node for node in nodes if not _is_check(node)], stage.sources, keep)
     eager = situation.run(watch=(log := OpLog(_summary)).watch)
-    traced = {node.meta["origin"] for node in nodes}
+    traced = {node.meta["location"] for node in nodes}
     for number, op in enumerate(log.ops):
         shape, wanted, allowed = op.summary
-        after = log.ops[number + 1].origin if number + 1 < len(log.ops) else Origin()
-        if op.origin not in traced and _line(after) == _line(op.origin):
+        after = log.ops[number + 1].location if number + 1 < len(log.ops) else SourceLocation()
+        if op.location not in traced and _line(after) == _line(op.location):
             continue
         if not any(distance(each, wanted) <= allowed for each in captured[shape].values()):
-            line = [node for node in nodes if _line(node.meta["origin"]) == _line(op.origin)]
+            line = [node for node in nodes if _line(node.meta["location"]) == _line(op.location)]
             alike = [node for node in line if node in captured[shape]]
-            alike = [node for node in alike if node.meta["origin"] == op.origin][:1] or alike[-1:]
+            alike = [node for node in alike if node.meta["location"] == op.location][:1] or alike[
+                -1:
+            ]
             if alike:
                 piece = Piece.cut(line, alike, stage.sources)
-                return Divergence(op.origin, piece, _result_of(number, situation))
-            first_use = op.origin
+                return Divergence(op.location, piece, _result_of(number, situation))
+            first_use = op.location
             break
     else:
         # Every op agrees, so a write or a gradient has gone missing.
@@ -64,13 +66,13 @@ def find_divergence(stage: Stage, situation: Situation, missed: Key) -> Divergen
     if (last := stage.results.get(missed)) is None:
         return Divergence(first_use, None, None)
     piece = Piece.cut(needed_by([last]), [last], stage.sources)
-    origin = first_use or last.meta.get("origin")
+    location = first_use or last.meta.get("location")
     expected = eager.tensors.get(missed, situation.state.get(missed[1]))
-    return Divergence(origin, piece, None if expected is None else np.asarray(expected))
+    return Divergence(location, piece, None if expected is None else np.asarray(expected))
 
 
-def _line(origin: Origin) -> Origin:
-    return replace(origin, op="")
+def _line(location: SourceLocation) -> SourceLocation:
+    return replace(location, op="")
 
 
 def _is_check(node: fx.Node) -> bool:

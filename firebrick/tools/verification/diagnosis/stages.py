@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.capture.capture import Capture, Signature
-from firebrick.export.diagnostics import Refusals
+from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.export import export_recipe
 from firebrick.export.program import FlatProgram
 from firebrick.export.recipe import Recipe
@@ -60,8 +60,8 @@ def flat_stage(flat: FlatProgram, situation: Situation) -> Stage:
 
 def expansion_of(piece: Piece) -> Piece:
     """The piece after decompositions."""
-    exported = export_recipe(_recipe(piece), is_primitive, refusals := Refusals())
-    refusals.raise_if_any()
+    exported = export_recipe(_recipe(piece), is_primitive, diagnostics := Diagnostics())
+    diagnostics.raise_if_any()
     (flat,) = exported.programs()
     sources = _flat_sources(flat, {}, (0, 0), piece.tensors())
     return Piece.cut(list(flat.graph.nodes), flat.outputs, sources)

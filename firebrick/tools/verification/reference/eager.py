@@ -13,7 +13,7 @@ from torch.overrides import BaseTorchFunctionMode
 from firebrick.export.capture.capture import Call
 from firebrick.export.capture.out_of_core import for_eager, streaming, values_of
 from firebrick.export.replica import ModelTensors
-from firebrick.export.source_location import OriginFinder
+from firebrick.export.source_location import SourceLocator
 from firebrick.export.tensors.deferred import Values, same_values
 from firebrick.export.tensors.lazy import History
 from firebrick.export.trace.rng import counter_randomness
@@ -35,7 +35,7 @@ from firebrick.tools.verification.reference.precision import (
 )
 from firebrick.tools.verification.reference.smoothness import Smoothness
 
-Watcher = Callable[[OriginFinder, Mapping[str, Tensor]], AbstractContextManager[Any]]
+Watcher = Callable[[SourceLocator, Mapping[str, Tensor]], AbstractContextManager[Any]]
 
 
 class EagerError(Exception):
@@ -94,7 +94,7 @@ class Situation:
         with torch.inference_mode(False):
             leaves = [own(_copy(x)) if isinstance(x, Tensor) else x for x in self.leaves]
             lender = kind(self.originals, self.state, self.past, wide=bool(precision))
-            tensors, find_origin = dict(lender.tensors), OriginFinder(self.originals.model)
+            tensors, find_location = dict(lender.tensors), SourceLocator(self.originals.model)
             try:
                 with lender.active(training=call.training, function=call.function) as model:
                     with (
@@ -103,7 +103,7 @@ class Situation:
                         CheckedOperands(),
                         # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
                         BaseTorchFunctionMode() if sees_ops else nullcontext(),
-                        watch(find_origin, tensors) if watch else nullcontext(),
+                        watch(find_location, tensors) if watch else nullcontext(),
                         counter_randomness(torch.tensor(self.key)),
                         smoothness or nullcontext(),
                     ):

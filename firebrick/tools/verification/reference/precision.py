@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from firebrick.export.ops.autocast import HALVES, is_half
+from firebrick.export.ops.autocast import FLOATS_16_BIT, is_half
 from firebrick.runtime.goldens import MASKING_SIZE
 from firebrick.tools.verification.tolerance import EPSILONS
 
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 # Well above what another order of summation does, so that it tips whatever that could tip.
 JITTER_ROUNDINGS = 32
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128} | dict.fromkeys(
-    HALVES, torch.float64
+    FLOATS_16_BIT, torch.float64
 )
 _THRESHOLDS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.hardtanh_backward}
 _THRESHOLDS |= {aten.threshold, aten.threshold_, aten.threshold_backward}
