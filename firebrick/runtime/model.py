@@ -12,7 +12,7 @@ from firebrick.runtime.adapters import Base, adapter_account, write_adapter
 from firebrick.runtime.devices.choice import choose_device
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.pytrees import assemble
-from firebrick.runtime.execution.signatures import Entry, predict_rows
+from firebrick.runtime.execution.signatures import Signatures, predict_rows
 from firebrick.runtime.format.brick import Brick, write_brick
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
@@ -109,10 +109,12 @@ class Model:
     ) -> None:
         self._session, self._attachments = session, attachments
         self._manifest = described = session.state.manifest
-        self._predict = described["predict"] and Entry("predict", described["predict"])
+        self._predict = described["predict"] and Signatures("predict", described["predict"])
         self.memory = MemoryPlan(session)
         self.methods = {
-            name: partial(_call_method, session, self._cache, name, Entry(f"method {name}", spec))
+            name: partial(
+                _call_method, session, self._cache, name, Signatures(f"method {name}", spec)
+            )
             for name, spec in described["methods"].items()
         }
         self.objectives = {
@@ -404,7 +406,7 @@ def brick_of(model: Model) -> Brick:
 
 
 def _call_method(
-    session: Session, cache: Cache, name: str, entry: Entry, /, *args: Any, **kwargs: Any
+    session: Session, cache: Cache, name: str, entry: Signatures, /, *args: Any, **kwargs: Any
 ) -> Any:
     def call(workspace: Workspace) -> Any:
         bound_program = session.execute(workspace, program, arrays, session.counter + 1)

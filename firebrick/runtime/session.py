@@ -21,7 +21,7 @@ from firebrick.runtime.state.edits import Edit
 from firebrick.runtime.state.mapping import BeingWrittenError, Mapping
 from firebrick.runtime.state.state import State
 from firebrick.runtime.system.interrupts import must_finish
-from firebrick.runtime.system.iree import Call, deferring_to_workers
+from firebrick.runtime.system.iree import DeferredCall, deferring_to_workers
 from firebrick.runtime.system.threads import run_uninterrupted
 
 T = TypeVar("T")
@@ -108,16 +108,16 @@ class Session(Monitor):
         bound_program.run(self.state.storages)
         return bound_program
 
-    def commit(self, bound_program: BoundProgram) -> list[Call]:
+    def commit(self, bound_program: BoundProgram) -> list[DeferredCall]:
         """The calls that count a run, and write its new buffer values into the state."""
-        calls: list[Call] = [(setattr, self, "counter", self.counter + 1)]
+        calls: list[DeferredCall] = [(setattr, self, "counter", self.counter + 1)]
         if writes := bound_program.spec["writes"]:
             calls += bound_program.commit(
                 {bucket: self.state.writable(bucket) for bucket in writes}
             )
         return calls
 
-    def change(self, workspace: Workspace, calls: list[Call]) -> None:
+    def change(self, workspace: Workspace, calls: list[DeferredCall]) -> None:
         """Make all of the calls that change the state. Should one fail, the model is torn."""
         if self._unverified:
             self._verify()

@@ -22,7 +22,7 @@ from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.system.detect import best_module
-from firebrick.runtime.system.iree import Call, Executor
+from firebrick.runtime.system.iree import DeferredCall, Executor
 
 WARM_UP_CALLS, FEWEST_CALLS, PROBES = 2, 3, 5
 
@@ -84,7 +84,9 @@ class _Logging(Executor):
         self._memory = Memory.zeros(timing.LOG_BYTES)
         self.log = self._memory.data.view(np.int64).reshape(-1, timing.LOG_COLUMNS)
 
-    def prepare(self, function: str, arguments: Iterable[Any], threaded: bool = False) -> Call:
+    def prepare(
+        self, function: str, arguments: Iterable[Any], threaded: bool = False
+    ) -> DeferredCall:
         arguments = list(arguments)
         buffers = sum(not isinstance(each, int) for each in arguments)
         arguments.insert(buffers, self._memory.buffer(0, timing.LOG_BYTES))

@@ -10,7 +10,7 @@ import torch
 import firebrick
 from firebrick.models.diffusion.stages import as_images
 from firebrick.models.diffusion.tokens import patches
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 from firebrick.runtime.tasks.sampling import denoise
 
 pytestmark = pytest.mark.slow
@@ -219,17 +219,17 @@ def assert_same_samples(scheduler, schedule, their_options=None, **options):
 
 
 DDPMS = [
-    (Schedule(), {}),
-    (Schedule(prediction="clean"), {"prediction_type": "sample"}),
+    (NoiseSchedule(), {}),
+    (NoiseSchedule(prediction="clean"), {"prediction_type": "sample"}),
     (
-        Schedule(curve="scaled-linear", first_beta=0.00085, last_beta=0.012),
+        NoiseSchedule(curve="scaled-linear", first_beta=0.00085, last_beta=0.012),
         {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012},
     ),
-    (Schedule(prediction="velocity"), {"prediction_type": "v_prediction"}),
+    (NoiseSchedule(prediction="velocity"), {"prediction_type": "v_prediction"}),
 ]
 # Its first sigma is 20,291, which diffusers' Euler steps cancel in float32, so only DDIM takes it.
 COSINE = (
-    Schedule(curve="cosine", prediction="velocity"),
+    NoiseSchedule(curve="cosine", prediction="velocity"),
     {"beta_schedule": "squaredcos_cap_v2", "prediction_type": "v_prediction"},
 )
 
@@ -245,7 +245,7 @@ def test_ddim(diffusers, schedule, config, spacing, steps, eta, clip):
 
 def test_ddim_with_an_eta_of_one_is_ddpm(diffusers):
     scheduler = diffusers.DDPMScheduler(50, beta_end=0.2, clip_sample=False)
-    assert_same_samples(scheduler, Schedule(timesteps=50, last_beta=0.2), eta=1)
+    assert_same_samples(scheduler, NoiseSchedule(timesteps=50, last_beta=0.2), eta=1)
 
 
 @pytest.mark.parametrize(("schedule", "config"), DDPMS)
@@ -260,5 +260,5 @@ def test_euler(diffusers, schedule, config, spacing):
 def test_euler_on_a_flow(diffusers, shift, spacing):
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
     scheduler.set_timesteps(13, sigmas=np.arange(13, 0, -1) / 13 if shift > 1 else None)
-    schedule = Schedule(curve="flow", prediction="velocity", shift=shift)
+    schedule = NoiseSchedule(curve="flow", prediction="velocity", shift=shift)
     assert_same_samples(scheduler, schedule, sampler="euler", spacing=spacing)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from firebrick.models.options import Share, require
-from firebrick.runtime.tasks.noise import Curve, Prediction, Schedule
+from firebrick.runtime.tasks.noise import Curve, NoiseSchedule, Prediction
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseOptions:
-    """The fields of `Schedule`, and how training draws a flow's timesteps."""
+    """The fields of `NoiseSchedule`, and how training draws a flow's timesteps."""
 
     curve: Curve = "linear"
     timesteps: int = 1000
@@ -24,14 +24,16 @@ class NoiseOptions:
     shift: float = 1.0
     density: Literal["uniform", "logit-normal"] = "uniform"
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> NoiseSchedule:
         require(
             self.curve == "flow" or self.density == "uniform",
             f"density is {self.density!r}, which is for flows; choose 'uniform'.",
         )
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Schedule)}
+        fields = {
+            field.name: getattr(self, field.name) for field in dataclasses.fields(NoiseSchedule)
+        }
         fields["prediction"] = self.prediction or ("velocity" if self.curve == "flow" else "noise")
-        return Schedule(**fields)
+        return NoiseSchedule(**fields)
 
 
 class Noised(NamedTuple):

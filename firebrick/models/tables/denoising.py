@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from firebrick.models.diffusion.layers import embedder, time_features
 from firebrick.models.tables.base import Results, TableModel, TableOptions, Update
 from firebrick.models.tables.layers import mlp
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 from firebrick.runtime.tasks.tables.settings import Scaling
 
 LIMIT = 5.0  # on a guess of clean values, which are normal scores
@@ -53,7 +53,7 @@ class Denoiser(nn.Module):
 class Chain:
     """A DDPM's noising and ancestral sampler (Ho et al., 2020). Timesteps are [rows] or [1]."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: NoiseSchedule) -> None:
         self.betas = schedule.betas()
         self.kept = np.cumprod(1 - self.betas)
         self.kept_before = np.append(1, self.kept[:-1])

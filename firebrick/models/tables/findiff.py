@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from firebrick.models.tables.base import Results, Update
 from firebrick.models.tables.denoising import TINY, Chain, DenoisingModel, DenoisingOptions
 from firebrick.models.tables.slots import Slots, SlotVectors
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 
 BETA_STEPS = 500  # the paper's betas are for this many timesteps, and scale to other numbers
 
@@ -37,7 +37,7 @@ class FinDiff(DenoisingModel[FinDiffOptions]):
         super().__init__(options)
         steps, slots = options.sampling_steps, self.slots
         first, last = (min(beta * BETA_STEPS / steps, 0.999) for beta in (1e-4, 0.02))
-        self.chain = Chain(Schedule(timesteps=steps, first_beta=first, last_beta=last))
+        self.chain = Chain(NoiseSchedule(timesteps=steps, first_beta=first, last_beta=last))
         self.labels = SlotVectors(Slots(0, slots.sizes), options.label_width, deviation=1.0)
         self.labels.requires_grad_(options.learn_labels)
         width = slots.numbers + len(slots.sizes) * options.label_width

@@ -8,7 +8,7 @@ from torch import Tensor
 from firebrick.models.tables.base import Results, Update
 from firebrick.models.tables.denoising import TINY, Chain, DenoisingModel, DenoisingOptions
 from firebrick.models.tables.slots import gumbel_like
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 
 
 class TabDDPM(DenoisingModel[DenoisingOptions]):
@@ -31,7 +31,7 @@ class TabDDPM(DenoisingModel[DenoisingOptions]):
 
     def __init__(self, options: DenoisingOptions) -> None:
         super().__init__(options)
-        self.chain = Chain(Schedule(curve="cosine", timesteps=options.sampling_steps))
+        self.chain = Chain(NoiseSchedule(curve="cosine", timesteps=options.sampling_steps))
         self.denoiser = self.make_denoiser(self.slots.width)
 
     def phases(self) -> list[list[Update]]:

@@ -11,13 +11,13 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import IndexRangeError, InputError
-from firebrick.runtime.execution.prefetch import Transfer, Turn, Window
+from firebrick.runtime.execution.prefetch import SegmentTransfers, Transfer, WindowPlan
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.format.arrays import cast
 from firebrick.runtime.format.storage import Mapped, Memory, Resident, Storage
 from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Segment, byte_size
 from firebrick.runtime.system.interrupts import stop_if_interrupted
-from firebrick.runtime.system.iree import Call, Executor
+from firebrick.runtime.system.iree import DeferredCall, Executor
 from firebrick.runtime.system.threads import Helpers
 
 _KEY = struct.Struct("<QQ")
@@ -29,10 +29,10 @@ Sink = Callable[[int, Resident], Callable[[], None] | None]
 """Takes a bucket's whole gradient in the window. It may return a job to do in the background."""
 
 
-class Bindings(dict[Any, list[Call]]):
+class Bindings(dict[Any, list[DeferredCall]]):
     """The latest few lists of bound calls, by the serials of their memories."""
 
-    def keep(self, key: Any, calls: list[Call]) -> list[Call]:
+    def keep(self, key: Any, calls: list[DeferredCall]) -> list[DeferredCall]:
         if len(self) >= _KEPT_BINDINGS:
             del self[next(iter(self))]
         self[key] = calls
@@ -77,7 +77,7 @@ class BoundProgram:
             invoke(function, arguments, results)
         self.check()
 
-    def calls(self, storages: Storages, gradients: Any) -> list[Call]:
+    def calls(self, storages: Storages, gradients: Any) -> list[DeferredCall]:
         serials = [storages[bucket].serial for bucket in self.spec["reads"]]
         serials += [gradients[bucket].serial for bucket in self.spec["gradients"]]
         if (calls := self._bound.get(key := tuple(serials))) is None:
@@ -101,7 +101,7 @@ class BoundProgram:
         aux = self.spec["result"]["tuple"][1]
         return self._outputs[0].item(), aux["constant"] if "constant" in aux else self.result()[1]
 
-    def commit(self, written: Storages) -> list[Call]:
+    def commit(self, written: Storages) -> list[DeferredCall]:
         """The calls that write the last run's new buffer values into these memories."""
         key = tuple([storage.serial for storage in written.values()])
         if (calls := self._commits.get(key)) is None:
@@ -126,7 +126,7 @@ class BoundProgram:
 
     def _bind(
         self, segment: Segment, places: Mapping[str, Any], moved: Mapping[int, Any] | None = None
-    ) -> Call:
+    ) -> DeferredCall:
         """`moved` has the (memory, offset) of arguments that are not where the manifest says."""
         buffers = []
         for number, (kind, bucket, start, size) in enumerate(segment["arguments"]):
@@ -143,13 +143,17 @@ class BoundProgram:
 class PagedProgram(BoundProgram):
     """Paged weights and all gradients pass through the window."""
 
-    def stream_through(
-        self, plan: Window, window: Resident, buckets: Sequence[manifest.Bucket], helpers: Helpers
+    def page_through(
+        self,
+        plan: WindowPlan,
+        window: Resident,
+        buckets: Sequence[manifest.Bucket],
+        helpers: Helpers,
     ) -> None:
-        self._turns, self._window, self._helpers = plan.turns, window, helpers
-        paged = {read.bucket for turn in plan.turns for read in turn.reads}
+        self._turns, self._window, self._helpers = plan.transfers, window, helpers
+        paged = {read.bucket for turn in plan.transfers for read in turn.reads}
         self._resident = [bucket for bucket in self.spec["reads"] if bucket not in paged]
-        opened = [each for turn in plan.turns for each in turn.opened]
+        opened = [each for turn in plan.transfers for each in turn.opened]
         self.gradients = {each.bucket: window.part(each.at, each.size) for each in opened}
         self._padding = {bucket: _padding(buckets[bucket]) for bucket in self.gradients}
 
@@ -179,7 +183,11 @@ class PagedProgram(BoundProgram):
         return super().outputs()
 
     def _take_turn(
-        self, turn: Turn, call: Call, sink: Sink, jobs: dict[int, list[Future[Any]]]
+        self,
+        turn: SegmentTransfers,
+        call: DeferredCall,
+        sink: Sink,
+        jobs: dict[int, list[Future[Any]]],
     ) -> None:
         for each in turn.opened:
             self.gradients[each.bucket].clear(only=self._padding[each.bucket])
@@ -193,7 +201,7 @@ class PagedProgram(BoundProgram):
         for bucket, start, size, at, _ in reads:
             self._window.fetch(at, storages[bucket], start, size)
 
-    def _calls(self, storages: Storages) -> list[Call]:
+    def _calls(self, storages: Storages) -> list[DeferredCall]:
         key = tuple([storages[bucket].serial for bucket in self._resident])
         if (calls := self._bound.get(key)) is None:
             calls = []

@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass
-class Turn:
+class SegmentTransfers:
     """What goes with one segment."""
 
     arguments: dict[int, int] = field(default_factory=dict)  # their offsets in the window
@@ -45,7 +45,7 @@ class _Stay:
     uses: list[tuple[int, int, int]]  # (segment, argument, offset from `start`)
 
 
-class Window:
+class WindowPlan:
     """`paged` buckets pass through it, and all gradients.
 
     With `after_weights`, a gradient is finished only once its weights have been read for good.
@@ -62,16 +62,18 @@ class Window:
         stays = _stays(segments, buckets, paged, gradients, after_weights)
         blocks = _stretched(stays, len(segments))
         offsets, self.size = pack(blocks) if blocks else ([], 0)
-        self.turns = [Turn() for _ in segments]
+        self.transfers = [SegmentTransfers() for _ in segments]
         for stay, block, at in zip(stays, blocks, offsets, strict=True):
             for time, argument, offset in stay.uses:
-                self.turns[time].arguments[argument] = at + offset
+                self.transfers[time].arguments[argument] = at + offset
             place = stay.bucket, stay.start, stay.size, at
             if stay.kind == STATE:
-                self.turns[block.first].reads.append(Transfer(*place, stay.first))
+                self.transfers[block.first].reads.append(Transfer(*place, stay.first))
             else:
-                self.turns[stay.first].opened.append(transfer := Transfer(*place, block.last + 1))
-                self.turns[stay.last].finished.append(transfer)
+                self.transfers[stay.first].opened.append(
+                    transfer := Transfer(*place, block.last + 1)
+                )
+                self.transfers[stay.last].finished.append(transfer)
 
 
 def _stays(

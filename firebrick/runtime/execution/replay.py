@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from firebrick.runtime.execution.bound_program import BoundProgram
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 
 
 class Update(NamedTuple):
@@ -16,17 +16,17 @@ class Update(NamedTuple):
     bucket: int
     moments: tuple[str, ...]
     coefficients: memoryview
-    calls: list[Call]
+    calls: list[DeferredCall]
 
 
-class Repeat(NamedTuple):
+class Replay(NamedTuple):
     """It holds for one trainer and one generation of its state, which `stamp` names."""
 
     stamp: Hashable
     bound_program: BoundProgram
-    gradient: list[Call]  # the norm's too
+    gradient: list[DeferredCall]  # the norm's too
     squares: list[memoryview]
-    commit: list[Call]
+    commit: list[DeferredCall]
     updates: list[Update]
 
     def differentiate(

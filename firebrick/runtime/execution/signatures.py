@@ -14,7 +14,7 @@ from firebrick.runtime.manifest import describe
 Match = tuple[manifest.Program, list[np.ndarray]]
 
 
-class Entry:
+class Signatures:
     """Something to call, with a program for each built shape."""
 
     def __init__(self, name: str, spec: manifest.Entry) -> None:
@@ -114,7 +114,7 @@ def batched(inputs: Sequence[manifest.Tensor], axis: int) -> list[bool]:
 
 
 def programs_by_rows(
-    entry: Entry, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    entry: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[int, tuple[manifest.Program, list[np.ndarray], int]]:
     """Those that fit a call but for its rows, each with the call's arrays and number of rows."""
     candidates = entry.candidates(args, kwargs)
@@ -129,7 +129,7 @@ def programs_by_rows(
 
 
 def predict_rows(
-    run: Run, entry: Entry, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    run: Run, entry: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     fitting = programs_by_rows(entry, axis, args, kwargs)
     program, arrays, rows = fitting[max(fitting)]

@@ -19,7 +19,7 @@ import numpy as np
 from firebrick.runtime.format.container import TensorFile
 from firebrick.runtime.format.encodings import EXACT
 from firebrick.runtime.manifest import Slot, byte_size, chunk_ranges
-from firebrick.runtime.system.iree import Call, fork_safe, import_buffer
+from firebrick.runtime.system.iree import DeferredCall, fork_safe, import_buffer
 
 HUGE_PAGE = 2 << 20
 PIECE = 1 << 20
@@ -117,7 +117,7 @@ class Resident(Storage):
         """The reverse of `fetch`."""
         raise NotImplementedError
 
-    def becoming(self, other: Any) -> list[Call]:
+    def becoming(self, other: Any) -> list[DeferredCall]:
         """Native calls that overwrite it with another of its kind."""
         raise NotImplementedError
 
@@ -173,7 +173,7 @@ class Memory(Resident):
     def send(self, at: int, target: Storage, start: int, size: int) -> None:
         target.write(start, self.data[at : at + size])
 
-    def becoming(self, other: "Memory") -> list[Call]:
+    def becoming(self, other: "Memory") -> list[DeferredCall]:
         return [(np.positive, other.data, self.data)]
 
     def clear(self, only: np.ndarray | None = None) -> None:

@@ -13,7 +13,7 @@ from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, d
 from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.manifest import BLOCK_ELEMENTS, Manifest, aligned, chunk_ranges, element_type
 from firebrick.runtime.memory.ladder import STAGED_ELEMENTS, STAGED_OPERANDS
-from firebrick.runtime.system.iree import Call, Executor
+from firebrick.runtime.system.iree import DeferredCall, Executor
 from firebrick.runtime.system.threads import Helpers, run_uninterrupted
 
 THREADED_FROM_ELEMENTS = 4 * BLOCK_ELEMENTS
@@ -72,7 +72,7 @@ class Chunks:
         run_uninterrupted(calls)
         return sum(squares)
 
-    def squaring(self, index: int, gradient: Storage) -> tuple[list[Call], memoryview]:
+    def squaring(self, index: int, gradient: Storage) -> tuple[list[DeferredCall], memoryview]:
         """The calls that sum each block's squares, and where they put those sums."""
         bucket = self._bucket(index)
         function = f"squares_{bucket.name}"
@@ -85,7 +85,9 @@ class Chunks:
         """Where this bucket's kernels read theirs."""
         return self._bucket(index).coefficients_view
 
-    def add(self, index: int, total: Storage, term: Storage, factor: float = 1.0) -> list[Call]:
+    def add(
+        self, index: int, total: Storage, term: Storage, factor: float = 1.0
+    ) -> list[DeferredCall]:
         """Calls that hold until this bucket's next are asked for."""
         function = f"add_{self._bucket(index).name}"
         self.coefficients(index).cast("d")[0] = factor
@@ -93,7 +95,7 @@ class Chunks:
 
     def update(
         self, index: int, function: str, gradient: Storage, changed: Sequence[Storage]
-    ) -> list[Call]:
+    ) -> list[DeferredCall]:
         bucket = self._bucket(index)
         key = (
             bucket.coefficients.serial,
@@ -116,7 +118,7 @@ class Chunks:
             self._buckets[index] = _Bucket(self._manifest, index, self._host)
         return self._buckets[index]
 
-    def _calls(self, bucket: _Bucket, function: str, given: Sequence[tuple]) -> list[Call]:
+    def _calls(self, bucket: _Bucket, function: str, given: Sequence[tuple]) -> list[DeferredCall]:
         operands = [_Operand(*each) for each in given]
         if not all(isinstance(each.storage, Resident) for each in operands):
             return [(self._stream, bucket, function, operands)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from humanfriendly import format_size
 
 from firebrick.runtime.errors import InputError, MemoryLimitError
-from firebrick.runtime.execution.prefetch import Window
+from firebrick.runtime.execution.prefetch import WindowPlan
 from firebrick.runtime.format.brick import TOTAL, Brick, module_name, moment_size
 from firebrick.runtime.format.encodings import BF16, ENCODINGS, EXACT, INT8, usable
 from firebrick.runtime.manifest import (
@@ -141,7 +141,7 @@ class Ladder:
         self.trained = {bucket for program in programs for bucket in program["gradients"]}
         self._pageable = set(range(len(manifest["spans"]))) - self.written
         self._levels = max(len(program["splits"]) for program in programs)
-        self._windows: dict[tuple[int, bool], Window] = {}
+        self._windows: dict[tuple[int, bool], WindowPlan] = {}
         self._plans: dict[Any, Plan] = {}
         self._rooms: dict[Any, Room] = {}
         self._check_choices()
@@ -201,14 +201,14 @@ class Ladder:
                 self._plans[key] = self._plan(uses, rungs, moments)
             yield self._plans[key]
 
-    def window(self, program: Program, rungs: Rungs) -> Window | None:
+    def window(self, program: Program, rungs: Rungs) -> WindowPlan | None:
         """None if the program runs on whole stores."""
         if not rungs.paged and not (program["gradients"] and self._streams_gradients(rungs)):
             return None
         schedule = rungs.schedule(program)
         if (key := (id(schedule), rungs.paged)) not in self._windows:
             paged, late = self._pageable if rungs.paged else (), bool(self.choices.in_backward)
-            self._windows[key] = Window(
+            self._windows[key] = WindowPlan(
                 schedule["segments"], self.manifest["spans"], paged, program["gradients"], late
             )
         return self._windows[key]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from firebrick.runtime import manifest
 from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
-from firebrick.runtime.execution.replay import Repeat
+from firebrick.runtime.execution.replay import Replay
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.flat_kernels import Chunks, Stage
 from firebrick.runtime.memory.ladder import Ladder, Plan
@@ -30,7 +30,7 @@ class Workspace:
         self.host, self._ladder, self._spill = host, ladder, spill
         self._arena, self._window = host.zeros(plan.room.scratch), host.zeros(plan.room.window)
         self.loan: Loan = threading.Lock()  # the latest call's
-        self.repeats: dict[int, Repeat] = {}  # each program's last step
+        self.replays: dict[int, Replay] = {}  # each program's last step
         self._bound_programs: dict[int, BoundProgram] = {}
         self._gradients: dict[int, Storage] = {}
         threads = ladder.update_threads if plan.staging else 0
@@ -53,7 +53,7 @@ class Workspace:
             bound_program = kind(spec, self.rungs.schedule(spec), self._arena, self.executor)
             if window and self.helpers and isinstance(bound_program, PagedProgram):
                 buckets = self._ladder.manifest["spans"]
-                bound_program.stream_through(window, self._window, buckets, self.helpers)
+                bound_program.page_through(window, self._window, buckets, self.helpers)
             self._bound_programs[id(spec)] = bound_program
         return bound_program
 
@@ -69,7 +69,7 @@ class Workspace:
         """A traceback may still refer to it, so its memory is given up now."""
         if self.helpers:
             self.helpers.close()
-        self.repeats.clear()
+        self.replays.clear()
         self._bound_programs.clear()
         self._gradients.clear()
         del self._arena, self._window, self.chunks

@@ -22,7 +22,7 @@ from firebrick.runtime.manifest import (
     entries,
 )
 from firebrick.runtime.state.state import State
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 
 _UNLISTED = f"{RESERVED_PREFIX}unlisted/"
 _DECODING = ("prefill", "decode")
@@ -74,7 +74,7 @@ class Cache:
                 "Give the sequence again, from position 0."
             )
 
-    def commit(self, program: Program, state: State) -> list[Call]:
+    def commit(self, program: Program, state: State) -> list[DeferredCall]:
         """The calls that record a run of this method."""
         is_filled = self._is_written_by(program)
         return [(setattr, self, "filled_at", state.revision)] if is_filled else []

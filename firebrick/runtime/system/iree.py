@@ -25,7 +25,7 @@ IREE_VERSION = version.VERSION.partition("rc")[0]
 WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
 _NO_DESCRIPTORS = re.compile(rf"Too many open files|\(({errno.EMFILE}|{errno.ENFILE})\)")
 
-Call = tuple[Any, ...]
+DeferredCall = tuple[Any, ...]
 """A function of IREE's followed by its arguments, ready for `operator.call`."""
 
 T = TypeVar("T")
@@ -149,7 +149,9 @@ class Executor:
         """Load now what the first call would."""
         self._load(self._threads)
 
-    def prepare(self, function: str, arguments: Iterable[Any], threaded: bool = False) -> Call:
+    def prepare(
+        self, function: str, arguments: Iterable[Any], threaded: bool = False
+    ) -> DeferredCall:
         """Bind buffers and integers. Waking the pool costs more than small functions take."""
         context, module = self._load(self._threads if threaded or function in self._threaded else 1)
         bound = iree.VmVariantList(8)

@@ -11,10 +11,10 @@ from typing import Any
 
 from firebrick.runtime.errors import NO_THREADS
 from firebrick.runtime.system.detect import prepare_for_thread
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 
 
-def run_uninterrupted(calls: Iterable[Call]) -> None:
+def run_uninterrupted(calls: Iterable[DeferredCall]) -> None:
     """Make native calls with no bytecode between them, so that Ctrl-C waits for the last."""
     deque(starmap(operator.call, calls), maxlen=0)
 

@@ -12,7 +12,7 @@ from firebrick.runtime.errors import ArgumentError, IndexRangeError, InputError,
 from firebrick.runtime.format.arrays import as_array, cast
 from firebrick.runtime.model import Model
 from firebrick.runtime.tasks.loop import check_integer, take_steps
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 from firebrick.runtime.tasks.sampling import Sampler, Spacing, denoise
 from firebrick.runtime.tasks.settings import METADATA_KEY, saved_settings
 
@@ -29,7 +29,7 @@ class Condition(TypedDict):
 class DiffusionSettings:
     batch_size: int
     shape: tuple[int, ...]
-    schedule: Schedule
+    schedule: NoiseSchedule
     conditions: dict[str, Condition]
     condition_dropout: float
 
@@ -42,7 +42,7 @@ class Diffuser:
 
     def __init__(self, model: Model) -> None:
         saved = {key: value for key, value in saved_settings(model, TASK).items() if key != "task"}
-        saved |= {"shape": tuple(saved["shape"]), "schedule": Schedule(**saved["schedule"])}
+        saved |= {"shape": tuple(saved["shape"]), "schedule": NoiseSchedule(**saved["schedule"])}
         self.model, self.settings = model, DiffusionSettings(**saved)
 
     def fit(

@@ -6,7 +6,7 @@ import numpy as np
 
 from firebrick.runtime.tasks.fitting import SeriesTask
 from firebrick.runtime.tasks.loop import check_integer
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 from firebrick.runtime.tasks.sampling import denoise
 from firebrick.runtime.tasks.series import Arrays, checked, is_many
 from firebrick.runtime.tasks.windows import Windows
@@ -40,7 +40,7 @@ class Imputer(SeriesTask):
     ) -> np.ndarray:
         """The windows lie end to end, but for the last, and each is filled on its own."""
         values, lookback = series["values"], self.settings.lookback
-        schedule = Schedule(**self.model.metadata[SCHEDULE_KEY])
+        schedule = NoiseSchedule(**self.model.metadata[SCHEDULE_KEY])
         windows, statistics = Windows([series], self.settings), self._statistics(series)
         filled, start = np.repeat(values[None], samples, 0), 0
         for end in *range(lookback, len(values), lookback), len(values):

@@ -12,7 +12,7 @@ Prediction = Literal["noise", "velocity", "clean"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class NoiseSchedule:
     """A noisy sample is `signal * clean + spread * noise`, with the `levels` of its timestep.
 
     A DDPM has the whole timesteps below `timesteps`. Its betas are linear (Ho et al., 2020), have

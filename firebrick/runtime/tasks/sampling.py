@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from firebrick.runtime.errors import InputError
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 
 Sampler = Literal["ddim", "euler"]
 Spacing = Literal["leading", "linspace", "trailing"]
@@ -36,7 +36,7 @@ class Move(NamedTuple):
         return self.next_signal * clean + self.kept_spread * noise + self.fresh_spread * fresh
 
 
-def moves(schedule: Schedule, timesteps: np.ndarray, eta: float = 0.0) -> list[Move]:
+def moves(schedule: NoiseSchedule, timesteps: np.ndarray, eta: float = 0.0) -> list[Move]:
     """Down through `timesteps` to a clean sample. With eta = 1 they are a DDPM's own steps."""
     signal, spread = schedule.levels(timesteps)
     next_signal, next_spread = np.append(signal[1:], 1), np.append(spread[1:], 0)
@@ -48,7 +48,9 @@ def moves(schedule: Schedule, timesteps: np.ndarray, eta: float = 0.0) -> list[M
     return [Move(*row) for row in np.vstack([timesteps, inverse, next_signal, spreads]).T.tolist()]
 
 
-def timesteps_of(schedule: Schedule, steps: int, sampler: Sampler, spacing: Spacing) -> np.ndarray:
+def timesteps_of(
+    schedule: NoiseSchedule, steps: int, sampler: Sampler, spacing: Spacing
+) -> np.ndarray:
     """The spacings are named as in Lin et al., 2024, arXiv:2305.08891."""
     total, left = schedule.timesteps, np.arange(steps, 0, -1)
     if steps > total:
@@ -69,7 +71,7 @@ def timesteps_of(schedule: Schedule, steps: int, sampler: Sampler, spacing: Spac
 def denoise(
     predict: Callable[[np.ndarray, float], np.ndarray],
     noise: np.ndarray,
-    schedule: Schedule,
+    schedule: NoiseSchedule,
     generator: np.random.Generator,
     *,
     steps: int,

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from firebrick.runtime import manifest
@@ -15,24 +14,13 @@ from firebrick.runtime.memory.ladder import ADD, STEP
 from firebrick.runtime.monitor import exclusive
 from firebrick.runtime.results import Step
 from firebrick.runtime.session import Session
+from firebrick.runtime.training.sync_points import SyncPoint
 from firebrick.runtime.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from firebrick.runtime.training.process_group import ProcessGroup
 
 _SEED_STRIDE = 0xD1B54A32D192ED03
-
-
-class Stage(IntEnum):
-    """Why a rank has come to a meeting."""
-
-    WEIGHING = 0
-    ACCUMULATING = 1
-    UPDATING = 2
-    COMPARING = 3
-    COMMITTING = 4
-    FAILING = 5
-    EXITING = 6
 
 
 class DistributedTrainer(Trainer):
@@ -68,13 +56,13 @@ class DistributedTrainer(Trainer):
     def _joint_weight(self, weight: float | None) -> tuple[float | None, float]:
         if weight is None:
             return None, 1.0
-        (weights,) = self._process_group.meet(Stage.WEIGHING, weight)
+        (weights,) = self._process_group.meet(SyncPoint.WEIGHING, weight)
         mean = sum(weights) / len(weights)
         return (mean, weight / mean) if min(weights) < max(weights) else (weight, 1.0)
 
     def _joint_loss(self, loss: float, share: float) -> float:
         # A batch with no weight has the loss 0 / 0.
-        (losses,) = self._process_group.meet(Stage.ACCUMULATING, share and share * loss)
+        (losses,) = self._process_group.meet(SyncPoint.ACCUMULATING, share and share * loss)
         return sum(losses) / len(losses)
 
     def _pending(self) -> dict[MomentKey, Storage]:
@@ -97,7 +85,7 @@ class DistributedTrainer(Trainer):
             process_group.broadcast(staged[bucket])
         try:
             yield process_group.size
-            process_group.meet(Stage.COMMITTING)
+            process_group.meet(SyncPoint.COMMITTING)
         except BaseException:
             # The first rank alone keeps the sum, so that another try adds up to the same.
             for total in totals.values() if process_group.rank else ():
@@ -114,7 +102,7 @@ class DistributedTrainer(Trainer):
         rungs = session.placement.plan and session.placement.plan.rungs.encoding
         limits = _plain([self.clip_norm, self.average_decay, self.schedule_step])
         settings, steps, edited = process_group.meet(
-            Stage.UPDATING,
+            SyncPoint.UPDATING,
             zlib.crc32(repr((self._name, groups, limits, rungs, terms)).encode()),
             self.step_count,
             session.edits != self._compared_at,
@@ -122,7 +110,7 @@ class DistributedTrainer(Trainer):
         _require_equal(steps, "step count")
         _require_equal(settings, "objective, hyperparameters, scale or built call")
         if any(edited):
-            (sums,) = process_group.meet(Stage.COMPARING, self._state_checksum())
+            (sums,) = process_group.meet(SyncPoint.COMPARING, self._state_checksum())
             _require_equal(sums, "weights or moments")
             self._compared_at = session.edits
 

@@ -12,7 +12,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError, ShapeError
 from firebrick.runtime.execution.pytrees import assemble, collect
-from firebrick.runtime.execution.signatures import Entry, Match, programs_by_rows
+from firebrick.runtime.execution.signatures import Match, Signatures, programs_by_rows
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD
 from firebrick.runtime.monitor import atomic, exclusive
 from firebrick.runtime.privacy.account import Charge, without_sampling
@@ -20,7 +20,7 @@ from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.privacy.witness import Witness
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import Session
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.training.trainer import Trainer, not_private
 
 SECRET_WORDS = 4
@@ -46,7 +46,7 @@ class Part(NamedTuple):
     rows: int
 
 
-class PrivateEntry(Entry):
+class PrivateSignatures(Signatures):
     privacy: Privacy
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
@@ -95,11 +95,11 @@ def _padded(array: np.ndarray, start: int, size: int) -> np.ndarray:
 class PrivateTrainer(Trainer):
     """Each batch is one sample of any size, with its own noise and its own cost."""
 
-    _gradient: PrivateEntry
+    _gradient: PrivateSignatures
 
     def __init__(self, session: Session, name: str, spec: manifest.Objective) -> None:
         super().__init__(session, name, spec)
-        self._gradient = PrivateEntry(self._gradient.name, spec["gradient"])
+        self._gradient = PrivateSignatures(self._gradient.name, spec["gradient"])
         self._gradient.privacy = Privacy(**spec["privacy"])
         self._witness = Witness(self._gradient.privacy)
         self._run = os.urandom(8).hex()
@@ -154,7 +154,7 @@ class PrivateTrainer(Trainer):
         self._due = Counter({charge: account.steps[charge] + 1})
         return self._gradient.parts(sample, noise)
 
-    def _exposure(self) -> list[Call]:
+    def _exposure(self) -> list[DeferredCall]:
         account = self._session.account
         return [(setattr, account, "steps", account.steps | self._due)]
 

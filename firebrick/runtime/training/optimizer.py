@@ -22,7 +22,7 @@ from firebrick.runtime.optimizers import (
     update_function,
 )
 from firebrick.runtime.state.state import State
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.training.averaging import new_share
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -68,7 +68,7 @@ class Optimizer:
         bucket: int,
         gradient: Storage,
         scale: float,
-    ) -> list[Call]:
+    ) -> list[DeferredCall]:
         """Get everything ready that could fail, and return the calls that change the state."""
         state, rungs, step = self._state, workspace.rungs, self.steps[bucket] + 1
         group, coefficients = groups[self._groups[bucket]], workspace.chunks.coefficients(bucket)
@@ -77,7 +77,7 @@ class Optimizer:
         encoding = usable(rungs.encoding, moments, dtype)
         is_paged = rungs.paged and bucket not in workspace.written
         changed = [state.writable(bucket, paged=is_paged)]
-        calls: list[Call] = [(self.steps.__setitem__, bucket, step)]
+        calls: list[DeferredCall] = [(self.steps.__setitem__, bucket, step)]
 
         def writable(moment: str, encoding: str) -> Storage:
             if (key := (self._name, moment, bucket)) in state.storages:
@@ -99,9 +99,9 @@ class Optimizer:
 
     def repeat(
         self, updates: Iterable[Update], groups: list[dict[str, Any]], scale: float
-    ) -> list[Call] | None:
+    ) -> list[DeferredCall] | None:
         """What `update` would give for each, or None if the moments in use have changed."""
-        calls: list[Call] = []
+        calls: list[DeferredCall] = []
         for bucket, moments, coefficients, native in updates:
             step = self.steps[bucket] + 1
             if (

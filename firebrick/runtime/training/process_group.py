@@ -13,7 +13,7 @@ from mpi4py.run import set_abort_status
 
 from firebrick.runtime.errors import InputError, RankError
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.training.distributed import Stage
+from firebrick.runtime.training.sync_points import SyncPoint
 
 _REPORT_LENGTH = 4
 _KEY = MPI.Comm.Create_keyval()
@@ -45,19 +45,23 @@ class ProcessGroup:
             communicator.Set_attr(_KEY, process_group := ProcessGroup(communicator))
         return process_group  # type: ignore[return-value]
 
-    def meet(self, stage: Stage, *values: float) -> list[list[float]]:
+    def meet(self, point: SyncPoint, *values: float) -> list[list[float]]:
         """For each value, every rank's."""
         if self not in _working:
             raise RankError("A rank has left this job, so it cannot go on. Start it again.")
-        self._post(stage, values).Wait()
-        stages, *columns = self._reports.T.tolist()
-        if Stage.EXITING in stages:
+        self._post(point, values).Wait()
+        points, *columns = self._reports.T.tolist()
+        if SyncPoint.EXITING in points:
             _working.remove(self)
-            raise RankError(f"Rank {stages.index(Stage.EXITING)} exited while others train on.")
-        if stage != Stage.FAILING and stages.count(stage) < self.size:
-            if Stage.FAILING in stages:
-                raise RankError(f"Rank {stages.index(Stage.FAILING)} raised an error in this call.")
-            doing = ", ".join(f"{n} is {Stage(int(s)).name.lower()}" for n, s in enumerate(stages))
+            raise RankError(f"Rank {points.index(SyncPoint.EXITING)} exited while others train on.")
+        if point != SyncPoint.FAILING and points.count(point) < self.size:
+            if SyncPoint.FAILING in points:
+                raise RankError(
+                    f"Rank {points.index(SyncPoint.FAILING)} raised an error in this call."
+                )
+            doing = ", ".join(
+                f"{n} is {SyncPoint(int(s)).name.lower()}" for n, s in enumerate(points)
+            )
             raise RankError(f"Every rank must make the same training calls, but rank {doing}.")
         return columns[: len(values)]
 
@@ -69,7 +73,7 @@ class ProcessGroup:
         except RankError:  # every rank has it already
             raise
         except Exception:
-            self.meet(Stage.FAILING)
+            self.meet(SyncPoint.FAILING)
             raise
 
     def add_up(self, storage: Storage, dtype: np.dtype) -> None:
@@ -90,8 +94,8 @@ class ProcessGroup:
             abort_at_exit(1)  # the others wait inside MPI, where no meeting reaches them
             raise
 
-    def _post(self, stage: Stage, values: tuple[float, ...] = ()) -> Any:
-        self._report[: 1 + len(values)] = stage, *values
+    def _post(self, point: SyncPoint, values: tuple[float, ...] = ()) -> Any:
+        self._report[: 1 + len(values)] = point, *values
         return self._communicator.Iallgather(self._report, self._reports)
 
 
@@ -108,4 +112,4 @@ def _leave() -> None:
     if hasattr(sys, "last_value"):  # an exception that nothing caught
         abort_at_exit(1)
     else:
-        MPI.Request.Waitall([process_group._post(Stage.EXITING) for process_group in _working])
+        MPI.Request.Waitall([process_group._post(SyncPoint.EXITING) for process_group in _working])

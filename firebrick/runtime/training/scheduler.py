@@ -8,7 +8,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 
 Groups = Sequence[dict[str, Any]]
 Setting = tuple[int, str, float | tuple[float, ...]]
@@ -32,13 +32,16 @@ class Scheduler:
         """For groups that were saved at this step."""
         self.step, self._settings = step, [] if step is None else list(self._settings_at(step))
 
-    def moving(self, groups: Groups, step: int) -> list[Call]:
+    def moving(self, groups: Groups, step: int) -> list[DeferredCall]:
         """The calls that go to this step, and put its values into the groups."""
         settings = list(self._settings_at(step))
-        calls: list[Call] = [(setattr, self, "step", step), (setattr, self, "_settings", settings)]
+        calls: list[DeferredCall] = [
+            (setattr, self, "step", step),
+            (setattr, self, "_settings", settings),
+        ]
         return calls + [(groups[number].__setitem__, key, new) for number, key, new in settings]
 
-    def advancing(self, groups: Groups) -> list[Call]:
+    def advancing(self, groups: Groups) -> list[DeferredCall]:
         """The calls that follow an update. Refuses to overwrite a value that the user has set."""
         if self.step is None or not self.is_running:
             return []

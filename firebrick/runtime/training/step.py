@@ -10,7 +10,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram, Storages
-from firebrick.runtime.execution.replay import Repeat
+from firebrick.runtime.execution.replay import Replay
 from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.memory.ladder import KINDS, ONE_PASS, STEP, Use
@@ -19,7 +19,7 @@ from firebrick.runtime.privacy.account import takes_no_data
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import Session
 from firebrick.runtime.system.interrupts import must_finish
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.accumulation import Accumulated, copy_of_latest, multiply
 from firebrick.runtime.training.gradients import differentiate
@@ -87,7 +87,7 @@ class Stepper:
 
     def _step(self, workspace: Workspace, spec: manifest.Program, arrays: Arrays) -> Step:
         session, buckets = self._session, spec["gradients"]
-        repeat = workspace.repeats.get(id(spec))
+        repeat = workspace.replays.get(id(spec))
         is_valid = repeat and repeat.stamp == (self._mark, session.state.generation)
         if repeat and is_valid and (repeated := self._repeat(workspace, repeat, arrays)):
             return repeated
@@ -105,16 +105,16 @@ class Stepper:
             )
             if not workspace.helpers:
                 repeat = self._remembered(workspace, bound_program, gradients)
-                calls.append((workspace.repeats.__setitem__, id(spec), repeat))
+                calls.append((workspace.replays.__setitem__, id(spec), repeat))
             session.change(workspace, calls)
         return step
 
     def _remembered(
         self, workspace: Workspace, bound_program: BoundProgram, gradients: Storages
-    ) -> Repeat:
+    ) -> Replay:
         state, buckets = self._session.state, bound_program.spec["gradients"]
         norms = [workspace.chunks.squaring(bucket, gradients[bucket]) for bucket in buckets]
-        return Repeat(
+        return Replay(
             (self._mark, state.generation),
             bound_program,
             bound_program.calls(state.storages, gradients)
@@ -126,7 +126,7 @@ class Stepper:
             [self._optimizer.latest[bucket] for bucket in buckets],
         )
 
-    def _repeat(self, workspace: Workspace, repeat: Repeat, arrays: Arrays) -> Step | None:
+    def _repeat(self, workspace: Workspace, repeat: Replay, arrays: Arrays) -> Step | None:
         """The same step with less Python. None, with nothing changed, for anything unusual."""
         session = self._session
         norm = repeat.differentiate(
@@ -266,7 +266,7 @@ class Stepper:
         totals: Storages,
         staged: Mapping[int, Resident],
         scale: float,
-    ) -> tuple[Step, list[Call]]:
+    ) -> tuple[Step, list[DeferredCall]]:
         """The calls that end an accumulation, with an update or as a skipped step."""
         state, buckets = self._session.state, sorted(accumulated.buckets)
         with self._pooled(totals, staged, scale) as ranks:
@@ -274,7 +274,7 @@ class Stepper:
             norm = factor * norm_of(workspace, buckets, totals, {})
             loss = scale * accumulated.corrected_loss
             step = Step(loss, accumulated.aux, norm, skipped=not math.isfinite(norm))
-            calls: list[Call] = []
+            calls: list[DeferredCall] = []
             if step.skipped:
                 calls += self._skipping(step)
             else:
@@ -325,22 +325,22 @@ class Stepper:
         gradients: Storages,
         norm: float,
         scale: float = 1.0,
-    ) -> list[Call]:
+    ) -> list[DeferredCall]:
         scale *= clipping(self.clip_norm, norm)
         calls, groups = [*self._count(), (setattr, self, "_last_norm", norm)], self.param_groups
         for bucket in buckets:
             calls += self._optimizer.update(workspace, groups, bucket, gradients[bucket], scale)
         return calls
 
-    def _exposure(self) -> list[Call]:
+    def _exposure(self) -> list[DeferredCall]:
         """The calls that record that a batch reaches the state without noise."""
         is_safe = self._is_private or self.public_data
         return [] if is_safe else [(setattr, self._session.account, "is_open", True)]
 
-    def _count(self) -> list[Call]:
+    def _count(self) -> list[DeferredCall]:
         """The calls that record an update, and move the loss scale and the schedule on."""
         state = self._session.state
-        calls: list[Call] = [
+        calls: list[DeferredCall] = [
             *self._exposure(),
             (setattr, state, "revision", state.revision + 1),
             (setattr, self, "step_count", self.step_count + 1),
@@ -357,7 +357,7 @@ class Stepper:
         counting = (setattr, self._session, "counter", self._session.counter + 1)
         self._session.change(workspace, [*self._skipping(step), counting])
 
-    def _skipping(self, step: Step) -> list[Call]:
+    def _skipping(self, step: Step) -> list[DeferredCall]:
         """The calls that record a skipped step. A loss scale above 1 is still settling."""
         skipped = self._skipped + (self.loss_scale <= 1)
         if skipped >= MOST_SKIPPED:
@@ -371,5 +371,5 @@ class Stepper:
         scale = self._scale and self._scale.after(skipped=True)
         return [(setattr, self, "_skipped", skipped), (setattr, self, "_scale", scale)]
 
-    def _forget_accumulated(self) -> list[Call]:
+    def _forget_accumulated(self) -> list[DeferredCall]:
         return [(setattr, self, "_accumulated", None), (self._session.state.staged.clear,)]

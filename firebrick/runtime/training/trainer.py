@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError, InputError, StateError
-from firebrick.runtime.execution.signatures import Entry
+from firebrick.runtime.execution.signatures import Signatures
 from firebrick.runtime.format.brick import STAGED, TOTAL, MomentKey
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, Use
@@ -34,9 +34,9 @@ class Trainer(Stepper):
 
     def __init__(self, session: Session, name: str, spec: manifest.Objective) -> None:
         super().__init__(session, name, spec)
-        self._gradient = Entry(f"objective {name}", spec["gradient"])
+        self._gradient = Signatures(f"objective {name}", spec["gradient"])
         evaluate = spec["evaluate"]
-        self._evaluate = evaluate if isinstance(evaluate, str) else Entry("evaluate", evaluate)
+        self._evaluate = evaluate if isinstance(evaluate, str) else Signatures("evaluate", evaluate)
         # A private objective divides by its expected batch size, whatever a batch holds.
         programs = spec["gradient"]["programs"]
         self._is_weighted = "privacy" not in spec and all(map(manifest.weight_program, programs))
@@ -236,7 +236,7 @@ def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> floa
     if not trainer._is_weighted:
         return None
     entry = trainer._gradient if kind else trainer._evaluate
-    assert isinstance(entry, Entry)
+    assert isinstance(entry, Signatures)
     use = trainer._uses[kind] if kind else Use(f"evaluate {trainer._name}")
     return trainer._weight(use, *entry.match(args, kwargs))
 

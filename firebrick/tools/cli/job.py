@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 from firebrick.runtime.errors import InputError, needs_mpi_extra
-from firebrick.runtime.training.distributed import Stage
+from firebrick.runtime.training.sync_points import SyncPoint
 from firebrick.tools.cli.output import Status
 
 # How Open MPI, MPICH and its kin, and Slurm tell a process the number of ranks.
@@ -40,7 +40,7 @@ class _MpiJob(Job):
         self._module.abort_at_exit(Status.BAD_INPUT)
 
     def gather(self, value: float) -> list[float]:
-        return self._module.ProcessGroup.of(self.communicator).meet(Stage.COMPARING, value)[0]
+        return self._module.ProcessGroup.of(self.communicator).meet(SyncPoint.COMPARING, value)[0]
 
 
 @contextmanager

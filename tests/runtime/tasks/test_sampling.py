@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from firebrick import InputError
-from firebrick.runtime.tasks.noise import Schedule
+from firebrick.runtime.tasks.noise import NoiseSchedule
 from firebrick.runtime.tasks.sampling import denoise
 
 MEAN, DEVIATION = 2.0, 0.5
 SCHEDULES = [
-    Schedule(),
-    Schedule(curve="scaled-linear", last_beta=0.04, prediction="clean"),
-    Schedule(curve="cosine", prediction="velocity"),
-    Schedule(curve="flow", prediction="velocity", shift=3),
+    NoiseSchedule(),
+    NoiseSchedule(curve="scaled-linear", last_beta=0.04, prediction="clean"),
+    NoiseSchedule(curve="cosine", prediction="velocity"),
+    NoiseSchedule(curve="flow", prediction="velocity", shift=3),
 ]
 
 
@@ -44,7 +44,7 @@ def test_an_ideal_model_gives_its_distribution(schedule, options):
 
 
 def test_clip_bounds_the_samples():
-    assert sampled(Schedule(), steps=10, clip=1.5).max() == 1.5
+    assert sampled(NoiseSchedule(), steps=10, clip=1.5).max() == 1.5
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_clip_bounds_the_samples():
 )
 def test_bad_sampling_options_are_named(options, message):
     with pytest.raises(InputError, match=message):
-        sampled(Schedule(), **{"steps": 5} | options)
+        sampled(NoiseSchedule(), **{"steps": 5} | options)
 
 
 @pytest.mark.parametrize(
@@ -74,9 +74,11 @@ def test_bad_sampling_options_are_named(options, message):
 )
 def test_bad_schedules_are_named(settings, message):
     with pytest.raises(InputError, match=message):
-        Schedule(**settings)
+        NoiseSchedule(**settings)
 
 
 def test_a_prediction_that_is_not_finite_is_an_error():
     with pytest.raises(InputError, match="timestep 999 is not finite"):
-        denoise(lambda x, t: x * np.nan, np.ones(2), Schedule(), np.random.default_rng(), steps=2)
+        denoise(
+            lambda x, t: x * np.nan, np.ones(2), NoiseSchedule(), np.random.default_rng(), steps=2
+        )

@@ -12,7 +12,7 @@ import numpy as np
 
 from firebrick.runtime.system.cuda import Context
 from firebrick.runtime.system.detect import available_memory
-from firebrick.runtime.system.iree import Call, Executor, create_device
+from firebrick.runtime.system.iree import DeferredCall, Executor, create_device
 from firebrick.runtime.system.threads import run_uninterrupted
 
 BOUNCE_BYTES = 4 << 20
@@ -80,7 +80,7 @@ class Driver:
     def copy(self, pairs: Iterable[tuple[Range, Range]]) -> None:
         run_uninterrupted(self.copying(pairs))
 
-    def copying(self, pairs: Iterable[tuple[Range, Range]]) -> list[Call]:
+    def copying(self, pairs: Iterable[tuple[Range, Range]]) -> list[DeferredCall]:
         """Calls to make once. They copy each source to its target, in one submission."""
         if not (pairs := [pair for pair in pairs if pair[0].size]):
             return []
@@ -93,7 +93,7 @@ class Driver:
         self.attach_thread()
         return iree.HalCommandBuffer(self.device)
 
-    def _submitting(self, commands: Any) -> list[Call]:
+    def _submitting(self, commands: Any) -> list[DeferredCall]:
         commands.end()
         done = self.device.create_semaphore(0)
         return [(self.device.queue_execute, commands, [], [(done, 1)]), (done.wait, 1)]
@@ -124,7 +124,9 @@ class GpuExecutor(Executor):
         super().__init__(code, 1, ())
         self._driver, self._spare = driver, Range(driver.allocate(spare), 0, spare)
 
-    def prepare(self, function: str, arguments: Iterable[Any], threaded: bool = False) -> Call:
+    def prepare(
+        self, function: str, arguments: Iterable[Any], threaded: bool = False
+    ) -> DeferredCall:
         given = list(arguments)
         ranges = [*(each for each in given if isinstance(each, Range)), self._spare]
         self._driver.attach_thread()

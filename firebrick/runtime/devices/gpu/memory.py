@@ -11,7 +11,7 @@ from firebrick.runtime.manifest import chunk_ranges
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.system.detect import available_memory
 from firebrick.runtime.system.files import PathLike
-from firebrick.runtime.system.iree import Call
+from firebrick.runtime.system.iree import DeferredCall
 
 HOST_SHARE = 0.75  # of the host's available memory, that is paged to before the disk
 
@@ -54,7 +54,7 @@ class OnGpu(Resident):
         zeros.encoding = self.encoding
         self.send(0, zeros, 0, self.size)
 
-    def becoming(self, other: Resident) -> list[Call]:
+    def becoming(self, other: Resident) -> list[DeferredCall]:
         return self.driver.copying([(other.buffer(0, self.size), self.buffer(0, self.size))])
 
     def clear(self, only: np.ndarray | None = None) -> None:
