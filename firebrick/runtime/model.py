@@ -18,7 +18,7 @@ from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
 from firebrick.runtime.manifest import Manifest, Progress
 from firebrick.runtime.memory.budget import Budget, as_limit
-from firebrick.runtime.memory.ladder import Choices, Ladder, Use
+from firebrick.runtime.memory.ladder import CallMode, Choices, Ladder
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.monitor import atomic, exclusive
 from firebrick.runtime.privacy.account import Account, account_in
@@ -60,7 +60,7 @@ from firebrick.runtime.training.trainer import (
 if TYPE_CHECKING:
     from firebrick.runtime.training.process_group import ProcessGroup
 
-_PREDICT = Use("predict")
+_PREDICT = CallMode("predict")
 
 
 class Model:
@@ -87,13 +87,13 @@ class Model:
     ) -> None:
         """For Firebrick's own tools; others call `load`. With no `device`, any that will do."""
         device = device or default_device(brick.manifest["modules"])
-        host, sharers = choose_device(brick, device, process_group)
+        chosen, sharers = choose_device(brick, device, process_group)
         ladder = Ladder(brick, Choices(lossy, rungs, optimizer_in_backward), threads)
-        limit = host.available() // sharers if memory_limit is None else as_limit(memory_limit)
+        limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
         storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]
-        catalogue = Catalogue(brick.manifest, spill := host.spill(spill_dir), host.zeros)
-        state = State(catalogue, ((key, host.adopted(storage)) for key, storage in storages))
-        budget = Budget(ladder, limit, spill, host, threads)
+        catalogue = Catalogue(brick.manifest, spill := chosen.spill(spill_dir), chosen.zeros)
+        state = State(catalogue, ((key, chosen.adopted(storage)) for key, storage in storages))
+        budget = Budget(ladder, limit, spill, chosen, threads)
         self._cache, self._base = Cache.of(brick), Base(state)
         self._start(
             Session(state, budget), brick.attachments, brick.manifest["progress"], process_group
@@ -163,7 +163,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        return self._session.budget.host.name
+        return self._session.budget.device.name
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -424,7 +424,7 @@ def _call_method(
                 f"{entry.name} writes buffers that accumulated batches have yet to write; "
                 "call apply_gradients or zero_grad first."
             )
-        return session.run(Use(entry.name), call)
+        return session.run(CallMode(entry.name), call)
 
     program, arrays = entry.match(args, kwargs)
     return session.call(run, (), {})

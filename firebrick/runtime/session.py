@@ -12,7 +12,7 @@ from firebrick.runtime.errors import MemoryLimitError, StateError
 from firebrick.runtime.execution.bound_program import BoundProgram
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.budget import Budget, as_limit
-from firebrick.runtime.memory.ladder import Use
+from firebrick.runtime.memory.ladder import CallMode
 from firebrick.runtime.memory.placement import Placement
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.monitor import Monitor, atomic, exclusive, guard_forks
@@ -61,7 +61,7 @@ class Session(Monitor):
     def after_fork(self) -> None:
         super().after_fork()
         self.state.catalogue.lock = threading.RLock()
-        if self.budget.host.survives_fork:
+        if self.budget.device.survives_fork:
             self.budget.after_fork()
         else:
             self._is_stranded = True
@@ -69,7 +69,7 @@ class Session(Monitor):
     def close(self) -> None:
         self.call(self.shielded, (self._close,), {}, even_if_unusable=True)
 
-    def run(self, use: Use, function: Callable[..., T], *arguments: Any) -> T:
+    def run(self, mode: CallMode, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function(workspace, ...)`, and again further down the ladder if memory runs out.
 
         The workspace is lent for as long as `loan` is held, so no way out can fail to return it.
@@ -78,9 +78,9 @@ class Session(Monitor):
         while True:
             try:
                 with (loan := threading.Lock()):
-                    workspace = placement.borrow(use, loan)
+                    workspace = placement.borrow(mode, loan)
                     if not workspace:
-                        workspace = self.shielded(placement.settle_and_borrow, use, loan)
+                        workspace = self.shielded(placement.settle_and_borrow, mode, loan)
                     if workspace.helpers:  # their locks are not safe from an interrupt
                         return self.shielded(self._guarded, workspace, function, arguments)
                     return self._guarded(workspace, function, arguments)
@@ -93,7 +93,7 @@ class Session(Monitor):
                 cause = str(error)
             # Outside the handler, whose traceback would keep the failed attempt's memory.
             former_limit = former_limit or self.budget.limit
-            self.shielded(placement.lower_limit, use, former_limit, cause)
+            self.shielded(placement.lower_limit, mode, former_limit, cause)
 
     def execute(
         self,
@@ -200,7 +200,7 @@ class MemoryPlan:
             before = budget.limit
             budget.set_limit(as_limit(limit))
             try:
-                if placement.uses:
+                if placement.modes:
                     placement.settle()
                 else:
                     placement.preview()

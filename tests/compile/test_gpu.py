@@ -66,7 +66,7 @@ def held(model):
     gc.collect()
     if KIT:  # its cuda driver keeps no such counts
         return sum(x.buffer.byte_length() for x in gc.get_objects() if type(x) is Allocation)
-    counts = session_of(model).budget.host._driver.device.allocator.statistics
+    counts = session_of(model).budget.device._driver.device.allocator.statistics
     return sum(
         counts[f"{k}_bytes_allocated"] - counts[f"{k}_bytes_freed"] for k in ("host", "device")
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from firebrick.runtime.format.checksums import SealedFile, SealedWriter
+from firebrick.runtime.format.checksums import ChecksummedFile, ChecksummedWriter
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.encodings import ENCODINGS, EXACT, density
 from firebrick.runtime.format.storage import Storage
@@ -68,7 +68,7 @@ def moment_size(bucket: Bucket, encoding: str) -> int:
 
 
 def write_brick(path: PathLike, brick: Brick) -> None:
-    buckets, writer = brick.manifest["spans"], SealedWriter(brick.manifest["chunk_size"])
+    buckets, writer = brick.manifest["spans"], ChecksummedWriter(brick.manifest["chunk_size"])
 
     def add(prefix: str, bucket: Bucket, storage: Storage) -> None:
         slots, types = bucket["tensors"], {}
@@ -94,7 +94,7 @@ def write_brick(path: PathLike, brick: Brick) -> None:
 
 def read_brick(path: PathLike) -> Brick:
     """Open a brick. Its manifest is checked now, and the rest when it is first used."""
-    file = SealedFile(path, "brick")
+    file = ChecksummedFile(path, "brick")
     manifest: Manifest = file.manifest
     with file.checking():
         check_manifest(manifest, file.types)

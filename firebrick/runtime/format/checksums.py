@@ -21,12 +21,12 @@ _VERSIONS = [str(number) for number in range(1, FORMAT_VERSION + 1)]
 _ADVICE = {"state": "Give it to load(brick, state=...).", "brick": "Give it to load by itself."}
 
 
-class _Sealed(TypedDict):
+class _Checksums(TypedDict):
     chunk_size: int
     checksums: dict[str, list[int] | None]
 
 
-class SealedWriter:
+class ChecksummedWriter:
     """Streams stores into a file. Zeros become holes, which take no room on the disk."""
 
     def __init__(self, chunk_size: int) -> None:
@@ -65,7 +65,7 @@ class SealedWriter:
             self._sums[first] = sums if has_values else None
 
 
-class SealedFile(TensorFile):
+class ChecksummedFile(TensorFile):
     def __init__(self, path: PathLike, kind: str) -> None:
         super().__init__(path)
         if (found := self.metadata.get("firebrick.kind")) != kind:
@@ -82,7 +82,7 @@ class SealedFile(TensorFile):
             raise self.damaged("its manifest has changed")
         with self.checking():
             self.manifest = json.loads(text)
-            conform(self.manifest, _Sealed)
+            conform(self.manifest, _Checksums)
         if not LEAST_CHUNK <= (chunk := self.manifest["chunk_size"]) <= MOST_CHUNK or chunk % PIECE:
             raise self.damaged(f"its chunks have {chunk} bytes, not 1 to 1024 whole MiB")
         self.unclaimed: dict[str, list[int] | None] = self.manifest.pop("checksums")

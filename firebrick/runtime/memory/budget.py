@@ -39,7 +39,7 @@ class Budget:
     """
 
     def __init__(
-        self, ladder: Ladder, limit: int, spill: Spill, host: CpuDevice, threads: int
+        self, ladder: Ladder, limit: int, spill: Spill, device: CpuDevice, threads: int
     ) -> None:
         self.ladder, self.limit, self.spill, self.threads = ladder, limit, spill, threads
         self.lock = threading.RLock()
@@ -47,7 +47,7 @@ class Budget:
         # Advances when the limit or a reservation changes, so that every member plans again.
         self.generation = 0
         self.warned: set[str] = set()  # of these encodings
-        self.host = host
+        self.device = device
         self.may_map = True  # kernels may read the brick in place
         self.executors: list[Executor] = []  # spare ones
         self._workspaces: list[Workspace] = []
@@ -108,7 +108,7 @@ class Budget:
 
     def obtainable(self, most: int) -> int:
         """How much more the process can really get, which `ulimit` may put below the limit."""
-        return max(0, self.host.allocatable(most + _MARGIN) - _MARGIN)
+        return max(0, self.device.allocatable(most + _MARGIN) - _MARGIN)
 
     def lend(self, shape: Hashable, state: State, loan: Loan) -> Workspace | None:
         """An idle workspace of that shape, if there is one."""
@@ -127,8 +127,10 @@ class Budget:
                 _await_return(busy[0].loan)
                 continue
             self.trim(spare if len(self.members) > 1 else 0)
-            executor = self.executors.pop() if self.executors else self.host.executor(self.threads)
-            self._workspaces.append(Workspace(self.ladder, plan, self.host, executor, self.spill))
+            executor = (
+                self.executors.pop() if self.executors else self.device.executor(self.threads)
+            )
+            self._workspaces.append(Workspace(self.ladder, plan, self.device, executor, self.spill))
         return workspace
 
     def trim(self, spare: int = 0, plan: Plan | None = None) -> None:

@@ -25,25 +25,25 @@ class _Operand(NamedTuple):
     is_written: bool
 
 
-class Stage(NamedTuple):
+class StagingArea(NamedTuple):
     """What one thread needs to take pieces of paged operands."""
 
     executor: Executor
     operands: list[Resident]
 
     @staticmethod
-    def of(host: CpuDevice, size: int) -> "Stage":
-        (executor := host.executor(1)).start()
-        return Stage(executor, [host.zeros(size) for _ in range(STAGED_OPERANDS)])
+    def of(device: CpuDevice, size: int) -> "StagingArea":
+        (executor := device.executor(1)).start()
+        return StagingArea(executor, [device.zeros(size) for _ in range(STAGED_OPERANDS)])
 
 
 class _Bucket:
-    def __init__(self, manifest: Manifest, index: int, host: CpuDevice) -> None:
+    def __init__(self, manifest: Manifest, index: int, device: CpuDevice) -> None:
         bucket = manifest["spans"][index]
         self.dtype = element_type(bucket)
         self.name, self.elements = self.dtype.name, bucket["size"] // self.dtype.itemsize
         size = SQUARES.bytes_for(self.elements)
-        memory = host.visible(COEFFICIENTS.size + aligned(size))
+        memory = device.visible(COEFFICIENTS.size + aligned(size))
         self.coefficients = memory.part(0, COEFFICIENTS.size)
         self.squares = memory.part(COEFFICIENTS.size, size)
         self.squares_view = self.squares.data.view(np.float64).data
@@ -51,16 +51,16 @@ class _Bucket:
         self.bound: dict[str, Bindings] = defaultdict(Bindings)
 
 
-class Chunks:
+class FlatKernels:
     def __init__(
         self,
         manifest: Manifest,
-        host: CpuDevice,
+        device: CpuDevice,
         executor: Executor,
-        stages: list[Stage],
+        stages: list[StagingArea],
         helpers: Helpers | None,
     ) -> None:
-        self._manifest, self._host, self._executor = manifest, host, executor
+        self._manifest, self._device, self._executor = manifest, device, executor
         self._stages, self._helpers = stages, helpers
         self._buckets: dict[int, _Bucket] = {}
 
@@ -115,7 +115,7 @@ class Chunks:
 
     def _bucket(self, index: int) -> _Bucket:
         if index not in self._buckets:
-            self._buckets[index] = _Bucket(self._manifest, index, self._host)
+            self._buckets[index] = _Bucket(self._manifest, index, self._device)
         return self._buckets[index]
 
     def _calls(self, bucket: _Bucket, function: str, given: Sequence[tuple]) -> list[DeferredCall]:
@@ -147,7 +147,10 @@ class Chunks:
 
 
 def _take(
-    stage: Stage, function: str, operands: Sequence[_Operand], pieces: Iterator[tuple[int, int]]
+    stage: StagingArea,
+    function: str,
+    operands: Sequence[_Operand],
+    pieces: Iterator[tuple[int, int]],
 ) -> None:
     for start, stop in pieces:
         buffers, results, free = [], [], iter(stage.operands)

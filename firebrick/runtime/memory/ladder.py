@@ -44,7 +44,7 @@ UNPLANNED_CODE = 4 << 20  # so much counts as Python's own, which leaves small m
 STEP, GRADIENTS, ACCUMULATE, ADD = KINDS = ("step", "gradients", "accumulate", "add")
 
 
-class Use(NamedTuple):
+class CallMode(NamedTuple):
     """A way to call a model. For training, `kind` says what becomes of the gradients."""
 
     entry: str
@@ -98,7 +98,7 @@ class Plan:
     rungs: Rungs
     room: Room
     staging: int  # for each thread of a paged update
-    streams_gradients: bool
+    windows_gradients: bool
     reads: frozenset[int]  # buckets that are kept in memory
     reserved: Mapping[Key, int]  # the bytes that are written in memory, and so not shared
     parts: Mapping[str, int]  # the bytes that it needs, by what they are for
@@ -116,7 +116,7 @@ class Plan:
         return replace(self, parts={**self.parts, **parts})
 
 
-Plans = Callable[[frozenset[Use]], Iterable[Plan]]
+Plans = Callable[[frozenset[CallMode]], Iterable[Plan]]
 
 
 @dataclass(frozen=True)
@@ -146,39 +146,41 @@ class Ladder:
         self._rooms: dict[Any, Room] = {}
         self._check_choices()
 
-    def usual_uses(self) -> list[Use]:
-        return [Use(name, STEP * name.startswith("objective ")) for name in self._entries]
+    def usual_modes(self) -> list[CallMode]:
+        return [CallMode(name, STEP * name.startswith("objective ")) for name in self._entries]
 
-    def choose(self, uses: frozenset[Use], plans: Plans, limit: int) -> Plan:
+    def choose(self, modes: frozenset[CallMode], plans: Plans, limit: int) -> Plan:
         """The fastest that fits."""
-        if plan := next((plan for plan in plans(uses) if plan.peak <= limit), None):
+        if plan := next((plan for plan in plans(modes) if plan.peak <= limit), None):
             return plan
-        raise self.refusal(uses, min(plans(uses), key=lambda plan: plan.peak), limit)
+        raise self.refusal(modes, min(plans(modes), key=lambda plan: plan.peak), limit)
 
-    def hardest(self, plans: Plans, limit: int) -> frozenset[Use]:
-        """All the usual uses, or else the hardest that fits alone, or else the easiest."""
-        every = frozenset(self.usual_uses())
+    def hardest(self, plans: Plans, limit: int) -> frozenset[CallMode]:
+        """All the usual modes, or else the hardest that fits alone, or else the easiest."""
+        every = frozenset(self.usual_modes())
         if any(plan.peak <= limit for plan in plans(every)):
             return every
-        needs = {use: min(plan.peak for plan in plans(frozenset([use]))) for use in sorted(every)}
+        needs = {
+            mode: min(plan.peak for plan in plans(frozenset([mode]))) for mode in sorted(every)
+        }
         easiest, *others = sorted(needs, key=needs.__getitem__)
-        return frozenset([easiest, *(use for use in others if needs[use] <= limit)][-1:])
+        return frozenset([easiest, *(mode for mode in others if needs[mode] <= limit)][-1:])
 
     def refusal(
-        self, uses: Iterable[Use], least: Plan, limit: int, *, is_found: bool = False
+        self, modes: Iterable[CallMode], least: Plan, limit: int, *, is_found: bool = False
     ) -> MemoryLimitError:
         """`is_found` says that the limit showed itself when an allocation failed."""
         parts = ", ".join(f"{name} {format_size(n)}" for name, n in least.parts.items() if n)
         rungs = " + ".join(least.rungs.names) or "no rungs"
         advice = ["Raise the limit, or build for a smaller batch."]
-        if any(use.kind for use in uses) and not self._levels:
+        if any(mode.kind for mode in modes) and not self._levels:
             advice.append(f"There is no micro-batch rung: {self.why_unsplit()}.")
         if least.parts["window"] > limit / 2:
             slots = (slot for bucket in self.manifest["spans"] for slot in bucket["tensors"])
             largest = max(slots, key=byte_size)
             advice.append(f"The window has to hold {largest['name']} at once.")
         return MemoryLimitError(
-            f"{' and '.join(sorted({use.entry for use in uses}))} needs at least "
+            f"{' and '.join(sorted({mode.entry for mode in modes}))} needs at least "
             f"{format_size(least.peak)} ({least.peak} bytes: {parts}) with {rungs}, but "
             f"{'the process can get only' if is_found else 'the memory limit is'} "
             f"{format_size(limit)} ({limit} bytes). {' '.join(advice)}",
@@ -187,23 +189,23 @@ class Ladder:
         )
 
     def plans(
-        self, uses: frozenset[Use], groups: Mapping[str, Any], encodings: Collection[str]
+        self, modes: frozenset[CallMode], groups: Mapping[str, Any], encodings: Collection[str]
     ) -> Iterator[Plan]:
         """From the fastest. `groups` are each objective's; `encodings`, those of the moments."""
-        trains = {use.objective for use in uses if use.kind}
+        trains = {mode.objective for mode in modes if mode.kind}
         optimizers = {name: self.manifest["objectives"][name]["optimizer"] for name in trains}
         moments = {
             name: tuple(moments_in_use(optimizer, group) for group in groups[name])
             for name, optimizer in sorted(optimizers.items())
         }
         for rungs in self._candidates(bool(trains), max(map(ENCODINGS.index, [EXACT, *encodings]))):
-            if (key := (uses, rungs, *moments.values())) not in self._plans:
-                self._plans[key] = self._plan(uses, rungs, moments)
+            if (key := (modes, rungs, *moments.values())) not in self._plans:
+                self._plans[key] = self._plan(modes, rungs, moments)
             yield self._plans[key]
 
     def window(self, program: Program, rungs: Rungs) -> WindowPlan | None:
         """None if the program runs on whole stores."""
-        if not rungs.paged and not (program["gradients"] and self._streams_gradients(rungs)):
+        if not rungs.paged and not (program["gradients"] and self._windows_gradients(rungs)):
             return None
         schedule = rungs.schedule(program)
         if (key := (id(schedule), rungs.paged)) not in self._windows:
@@ -217,7 +219,7 @@ class Ladder:
         """Pieces of a batch add up in another order, so unasked they only replace a refusal."""
         return bool(rungs.level) and not self.choices.lossy and self.choices.pinned is None
 
-    def _streams_gradients(self, rungs: Rungs) -> bool:
+    def _windows_gradients(self, rungs: Rungs) -> bool:
         return bool(rungs.paged or rungs.level or self.choices.in_backward)
 
     def _candidates(self, trains: bool, least_loss: int) -> list[Rungs]:
@@ -236,16 +238,16 @@ class Ladder:
         candidates = itertools.starmap(Rungs, itertools.chain(resident, paged))
         return sorted(candidates, key=self.is_last_resort)
 
-    def _plan(self, uses: Iterable[Use], rungs: Rungs, moments: Mapping[str, Any]) -> Plan:
-        buckets, kinds = self.manifest["spans"], {use.kind for use in uses}
-        programs = [each for use in uses for each in self._entries[use.entry]["programs"]]
+    def _plan(self, modes: Iterable[CallMode], rungs: Rungs, moments: Mapping[str, Any]) -> Plan:
+        buckets, kinds = self.manifest["spans"], {mode.kind for mode in modes}
+        programs = [each for mode in modes for each in self._entries[mode.entry]["programs"]]
         programs += [part for program in programs for part in rungs.parts(program)]
         reads = {bucket for program in programs for bucket in program["reads"] + program["writes"]}
         reserved: dict[Key, int] = {s: buckets[s]["size"] for p in programs for s in p["writes"]}
         staged = sum(reserved.values()) * bool(kinds & {ACCUMULATE, ADD})
         gradients: set[int] = set()
-        for use in (use for use in uses if use.kind and not rungs.paged):
-            for updated in self.manifest["objectives"][name := use.objective]["updated"]:
+        for mode in (mode for mode in modes if mode.kind and not rungs.paged):
+            for updated in self.manifest["objectives"][name := mode.objective]["updated"]:
                 bucket, size = updated["span"], buckets[updated["span"]]["size"]
                 in_use = moments[name][updated["group"]]
                 encoding = usable(rungs.encoding, in_use, element_type(buckets[bucket]))
@@ -255,16 +257,16 @@ class Ladder:
                 }
                 if self.manifest["objectives"][name].get("averages"):
                     reserved[name, AVERAGE, bucket] = size
-                if use.kind in (ACCUMULATE, ADD):
+                if mode.kind in (ACCUMULATE, ADD):
                     reserved[name, TOTAL, bucket] = size
-                if use.kind in (GRADIENTS, ADD) or (
-                    use.kind == STEP and not self.choices.in_backward
+                if mode.kind in (GRADIENTS, ADD) or (
+                    mode.kind == STEP and not self.choices.in_backward
                 ):
                     gradients.add(bucket)
         reads = reads & self.written if rungs.paged else reads
         reads |= {key for key in reserved if isinstance(key, int)}
         room = Room(
-            *map(max, zip(Room(), *(self._room(u.entry, rungs) for u in uses), strict=True))
+            *map(max, zip(Room(), *(self._room(u.entry, rungs) for u in modes), strict=True))
         )
         staging = self._staging() if rungs.paged and kinds != {""} else 0
         totals = sum(n for key, n in reserved.items() if isinstance(key, tuple) and key[1] == TOTAL)
@@ -277,9 +279,9 @@ class Ladder:
             "window": room.window + staging * STAGED_OPERANDS * self.update_threads,
             # The window's pages are given up before the outputs are copied.
             "outputs": max(0, room.outputs - room.window),
-            "code": self._code(uses, rungs, stages=self.update_threads if staging else 0),
+            "code": self._code(modes, rungs, stages=self.update_threads if staging else 0),
         }
-        streams = self._streams_gradients(rungs)
+        streams = self._windows_gradients(rungs)
         return Plan(rungs, room, staging, streams, frozenset(reads), reserved, parts)
 
     def _room(self, entry: str, rungs: Rungs) -> Room:
@@ -294,9 +296,9 @@ class Ladder:
             self._rooms[key] = Room(*map(max, zip(Room(), *rooms, strict=True)))
         return self._rooms[key]
 
-    def _code(self, uses: Iterable[Use], rungs: Rungs, stages: int) -> int:
+    def _code(self, modes: Iterable[CallMode], rungs: Rungs, stages: int) -> int:
         """The module has an instance for the caller, one for the pool, and one for each stage."""
-        wholes = (each for use in uses for each in self._entries[use.entry]["programs"])
+        wholes = (each for mode in modes for each in self._entries[mode.entry]["programs"])
         calls = sum(
             len(rungs.schedule(p)["segments"]) for each in wholes for p in rungs.parts(each)
         )

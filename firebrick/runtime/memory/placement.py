@@ -13,7 +13,7 @@ from firebrick.runtime.errors import NO_THREADS, MemoryLimitError
 from firebrick.runtime.format.encodings import EXACT
 from firebrick.runtime.format.storage import Mapped, Resident
 from firebrick.runtime.memory.budget import Budget
-from firebrick.runtime.memory.ladder import LOSSY, Plan, Rungs, Use
+from firebrick.runtime.memory.ladder import LOSSY, CallMode, Plan, Rungs
 from firebrick.runtime.memory.workspace import Workspace, shape_of
 from firebrick.runtime.state.mapping import MAPPED_FROM, Mapping
 from firebrick.runtime.state.state import Loan, State
@@ -26,7 +26,7 @@ class Placement:
     """It plans for what the model has been called for, so serving never pays for training."""
 
     def __init__(self, state: State, budget: Budget, groups: dict[str, Any]) -> None:
-        self.uses: frozenset[Use] = frozenset()
+        self.modes: frozenset[CallMode] = frozenset()
         self.plan: Plan | None = None
         self.mapping: Mapping | None = None
         self._shape: Hashable = None
@@ -37,38 +37,38 @@ class Placement:
         """What the next call would take, with its clones paged out if it comes to that."""
         with self._budget.lock:
             ladder, limit = self._budget.ladder, self._budget.limit
-            uses = self.uses or ladder.hardest(self._plans_alone, limit)
+            modes = self.modes or ladder.hardest(self._plans_alone, limit)
             with contextlib.suppress(MemoryLimitError):
-                return ladder.choose(uses, self._preferred_plans, limit)
-            return ladder.choose(uses, self._plans_alone, limit)
+                return ladder.choose(modes, self._preferred_plans, limit)
+            return ladder.choose(modes, self._plans_alone, limit)
 
-    def borrow(self, use: Use, loan: Loan) -> Workspace | None:
+    def borrow(self, mode: CallMode, loan: Loan) -> Workspace | None:
         """None unless the plan still holds, and a workspace for it is idle."""
         with self._budget.lock:
-            return self._budget.lend(self._shape, self._state, loan) if self._holds(use) else None
+            return self._budget.lend(self._shape, self._state, loan) if self._holds(mode) else None
 
-    def settle_and_borrow(self, use: Use, loan: Loan) -> Workspace:
+    def settle_and_borrow(self, mode: CallMode, loan: Loan) -> Workspace:
         with self._budget.lock:
-            if not self._holds(use):
-                self.settle(use)
+            if not self._holds(mode):
+                self.settle(mode)
             assert self.plan
             return self._budget.make_or_await(self.plan, self._state, loan)
 
-    def settle(self, use: Use | None = None) -> None:
+    def settle(self, mode: CallMode | None = None) -> None:
         """The caller holds the budget's lock."""
         budget, state = self._budget, self._state
         self._settled_at = self.mapping = None
-        uses, plan = self._fit(use)
-        self._announce(plan, uses)
+        modes, plan = self._fit(mode)
+        self._announce(plan, modes)
         if plan.reserved != state.reserved:
             state.reserved = plan.reserved
             budget.generation += 1
         budget.trim(budget.limit - plan.peak if len(budget.members) > 1 else 0, plan)
-        self.plan, self.uses, self._shape = plan, uses, shape_of(plan)
+        self.plan, self.modes, self._shape = plan, modes, shape_of(plan)
         self._move(plan)
         self._settled_at = budget.generation, state.generation
 
-    def lower_limit(self, use: Use, former: int, cause: str) -> None:
+    def lower_limit(self, mode: CallMode, former: int, cause: str) -> None:
         """After an allocation has failed: to what can be had, and below the plan that failed.
 
         If no plan is smaller, it raises, and the limit is the `former` again.
@@ -78,49 +78,49 @@ class Placement:
             budget.trim()
             failed = self.plan.peak if self.plan else budget.limit
             real = budget.held() + budget.obtainable(failed)
-            least = min(self._plans_alone(frozenset([use])), key=lambda plan: plan.peak)
+            least = min(self._plans_alone(frozenset([mode])), key=lambda plan: plan.peak)
             if least.peak < failed:
                 budget.set_limit(max(least.peak, min(real, failed - 1)))
                 return
             budget.set_limit(former)
             if cause == NO_THREADS and real >= least.peak:
                 raise MemoryLimitError(cause, least.peak, real)
-            raise budget.ladder.refusal([use], least, min(real, least.peak - 1), is_found=True)
+            raise budget.ladder.refusal([mode], least, min(real, least.peak - 1), is_found=True)
 
-    def _holds(self, use: Use) -> bool:
+    def _holds(self, mode: CallMode) -> bool:
         now = self._budget.generation, self._state.generation
-        return now == self._settled_at and use in self.uses
+        return now == self._settled_at and mode in self.modes
 
-    def _fit(self, use: Use | None) -> tuple[frozenset[Use], Plan]:
-        """Rather than take a last resort, it pages out its clones, then forgets its other uses."""
+    def _fit(self, mode: CallMode | None) -> tuple[frozenset[CallMode], Plan]:
+        """Rather than take a last resort, it pages out its clones, then forgets its other modes."""
         budget = self._budget
-        together = self.uses | {use} if use else self.uses
-        fewer = dict.fromkeys([together, frozenset([use]) if use else together])
-        for plans, uses in itertools.product([self._preferred_plans, self._plans], fewer):
+        together = self.modes | {mode} if mode else self.modes
+        fewer = dict.fromkeys([together, frozenset([mode]) if mode else together])
+        for plans, modes in itertools.product([self._preferred_plans, self._plans], fewer):
             for may_evict in (True, False):
                 try:
-                    return uses, budget.ladder.choose(uses, plans, budget.limit)
+                    return modes, budget.ladder.choose(modes, plans, budget.limit)
                 except MemoryLimitError as error:
                     refusal = error
-                alone = min(plan.peak - plan.parts["clones"] for plan in plans(uses))
+                alone = min(plan.peak - plan.parts["clones"] for plan in plans(modes))
                 if may_evict and alone <= budget.limit:
                     budget.page_out_others(self._state)
         raise refusal
 
-    def _preferred_plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
+    def _preferred_plans(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
         is_last_resort = self._budget.ladder.is_last_resort
-        return (plan for plan in self._plans(uses) if not is_last_resort(plan.rungs))
+        return (plan for plan in self._plans(modes) if not is_last_resort(plan.rungs))
 
-    def _plans_alone(self, uses: frozenset[Use]) -> Iterator[Plan]:
+    def _plans_alone(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
         """As they would be with the clones paged out."""
-        return (plan.beside(clones=0) for plan in self._plans(uses))
+        return (plan.beside(clones=0) for plan in self._plans(modes))
 
-    def _plans(self, uses: frozenset[Use]) -> Iterator[Plan]:
+    def _plans(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
         """The ladder's, with what else is in memory and has to stay there."""
         storages = self._state.storages
         theirs, reserved = self._budget.others(self._state)
         encodings = {storage.encoding for storage in self._state.moments().values()}
-        for plan in self._budget.ladder.plans(uses, self._groups, encodings):
+        for plan in self._budget.ladder.plans(modes, self._groups, encodings):
             unplanned = (
                 () if plan.rungs.paged else storages.keys() - plan.reads - plan.reserved.keys()
             )
@@ -155,9 +155,9 @@ class Placement:
             else:
                 self._budget.page_in(state, bucket)
 
-    def _announce(self, plan: Plan, uses: frozenset[Use]) -> None:
+    def _announce(self, plan: Plan, modes: frozenset[CallMode]) -> None:
         budget, encoding = self._budget, plan.rungs.encoding
-        if encoding != EXACT and encoding not in budget.warned and any(use.kind for use in uses):
+        if encoding != EXACT and encoding not in budget.warned and any(mode.kind for mode in modes):
             if all(storage.encoding != encoding for storage in self._state.moments().values()):
                 warnings.warn(
                     f"The {LOSSY[encoding]} rung keeps the optimizer's moments in {encoding}, "

@@ -8,7 +8,7 @@ from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
 from firebrick.runtime.execution.replay import Replay
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.memory.flat_kernels import Chunks, Stage
+from firebrick.runtime.memory.flat_kernels import FlatKernels, StagingArea
 from firebrick.runtime.memory.ladder import Ladder, Plan
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.state.state import Loan
@@ -23,21 +23,23 @@ def shape_of(plan: Plan) -> Hashable:
 
 class Workspace:
     def __init__(
-        self, ladder: Ladder, plan: Plan, host: CpuDevice, executor: Executor, spill: Spill
+        self, ladder: Ladder, plan: Plan, device: CpuDevice, executor: Executor, spill: Spill
     ) -> None:
         self.executor, self.rungs, self.written = executor, plan.rungs, ladder.written
         self.shape, self.size = shape_of(plan), plan.working
-        self.host, self._ladder, self._spill = host, ladder, spill
-        self._arena, self._window = host.zeros(plan.room.scratch), host.zeros(plan.room.window)
+        self.device, self._ladder, self._spill = device, ladder, spill
+        self._arena, self._window = device.zeros(plan.room.scratch), device.zeros(plan.room.window)
         self.loan: Loan = threading.Lock()  # the latest call's
         self.replays: dict[int, Replay] = {}  # each program's last step
         self._bound_programs: dict[int, BoundProgram] = {}
         self._gradients: dict[int, Storage] = {}
         threads = ladder.update_threads if plan.staging else 0
-        stages = [Stage.of(host, plan.staging) for _ in range(threads)]
+        stages = [StagingArea.of(device, plan.staging) for _ in range(threads)]
         # The caller takes one of the stages, which leaves two for reading and writing.
-        self.helpers = Helpers(threads + 1, host.attach_thread) if plan.streams_gradients else None
-        self.chunks = Chunks(ladder.manifest, host, executor, stages, self.helpers)
+        self.helpers = (
+            Helpers(threads + 1, device.attach_thread) if plan.windows_gradients else None
+        )
+        self.kernels = FlatKernels(ladder.manifest, device, executor, stages, self.helpers)
 
     @property
     def is_stale(self) -> bool:
@@ -49,7 +51,7 @@ class Workspace:
     def bound_program(self, spec: manifest.Program) -> BoundProgram:
         if (bound_program := self._bound_programs.get(id(spec))) is None:
             window = self._ladder.window(spec, self.rungs)
-            kind = self.host.paged_program if window else self.host.bound_program
+            kind = self.device.paged_program if window else self.device.bound_program
             bound_program = kind(spec, self.rungs.schedule(spec), self._arena, self.executor)
             if window and self.helpers and isinstance(bound_program, PagedProgram):
                 buckets = self._ladder.manifest["spans"]
@@ -61,7 +63,7 @@ class Workspace:
         """With a store for each of these buckets, and perhaps for others."""
         for bucket in buckets:
             if bucket not in self._gradients:
-                zeros = self._spill.zeros if self.rungs.paged else self.host.zeros
+                zeros = self._spill.zeros if self.rungs.paged else self.device.zeros
                 self._gradients[bucket] = zeros(self._ladder.manifest["spans"][bucket]["size"])
         return self._gradients
 
@@ -72,4 +74,4 @@ class Workspace:
         self.replays.clear()
         self._bound_programs.clear()
         self._gradients.clear()
-        del self._arena, self._window, self.chunks
+        del self._arena, self._window, self.kernels

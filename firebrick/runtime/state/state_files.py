@@ -10,7 +10,7 @@ import numpy as np
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.format.arrays import is_inexact
 from firebrick.runtime.format.brick import MomentKey, moment_prefix, possible_moments
-from firebrick.runtime.format.checksums import SealedFile, SealedWriter
+from firebrick.runtime.format.checksums import ChecksummedFile, ChecksummedWriter
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.encodings import BF16, EXACT, INT8
 from firebrick.runtime.format.schema import conform
@@ -39,7 +39,7 @@ def write_state(
 
     Of the other weights, it records the checksums.
     """
-    writer, layouts = SealedWriter(state.manifest["chunk_size"]), {}
+    writer, layouts = ChecksummedWriter(state.manifest["chunk_size"]), {}
 
     def add(name: str, storage: Storage, slot: Slot) -> None:
         writer.add({name: Type(np.dtype(slot["dtype"]), slot["shape"])}, OneTensor(storage, slot))
@@ -106,7 +106,7 @@ def _group_layout(progress: Progress) -> dict[str, list[str]]:
     }
 
 
-class StateFile(SealedFile):
+class StateFile(ChecksummedFile):
     def __init__(self, path: PathLike) -> None:
         super().__init__(path, "state")
         for name in self.types.keys() - self.unclaimed.keys():

@@ -181,8 +181,8 @@ class PrivateTrainer(Trainer):
         for program, arrays, _ in parts:
             # The counter is saved, and must not tell how large the samples were.
             session.counter = counter
-            use = self._uses[ADD if self._accumulated else ACCUMULATE]
-            results.append(session.run(use, self._accumulate, program, arrays))
+            mode = self._modes[ADD if self._accumulated else ACCUMULATE]
+            results.append(session.run(mode, self._accumulate, program, arrays))
         assert self._accumulated
         self._accumulated.aux = _joined(parts, [each.aux for each in results])
         return Evaluation(sum(each.loss for each in results), self._accumulated.aux)

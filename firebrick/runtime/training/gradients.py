@@ -40,7 +40,7 @@ def differentiate(
     squares: dict[int, float] = {}
 
     def keep(bucket: int, gradient: Resident) -> Callable[[], None] | None:
-        squares[bucket] = workspace.chunks.squared_norm(bucket, gradient)
+        squares[bucket] = workspace.kernels.squared_norm(bucket, gradient)
         return None if into is None else partial(gradient.send, 0, into[bucket], 0, gradient.size)
 
     bound_program = workspace.bound_program(spec)
@@ -70,7 +70,7 @@ def _in_pieces(
     def add(share: float, bucket: int, gradient: Resident) -> None:
         # A piece with no weight has the loss 0 / 0.
         if share:
-            run_uninterrupted(workspace.chunks.add(bucket, into[bucket], gradient, share))
+            run_uninterrupted(workspace.kernels.add(bucket, into[bucket], gradient, share))
 
     for bucket in spec["gradients"]:
         into[bucket].clear()

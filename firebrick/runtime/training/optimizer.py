@@ -45,7 +45,7 @@ def norm_of(
     for bucket in buckets:
         known = squares.get(bucket)
         total += (
-            workspace.chunks.squared_norm(bucket, gradients[bucket]) if known is None else known
+            workspace.kernels.squared_norm(bucket, gradients[bucket]) if known is None else known
         )
     return math.sqrt(total)
 
@@ -71,9 +71,9 @@ class Optimizer:
     ) -> list[DeferredCall]:
         """Get everything ready that could fail, and return the calls that change the state."""
         state, rungs, step = self._state, workspace.rungs, self.steps[bucket] + 1
-        group, coefficients = groups[self._groups[bucket]], workspace.chunks.coefficients(bucket)
+        group, coefficients = groups[self._groups[bucket]], workspace.kernels.coefficients(bucket)
         moments = self._rule(group, bucket, step, scale, coefficients)
-        dtype = workspace.chunks.dtype(bucket)
+        dtype = workspace.kernels.dtype(bucket)
         encoding = usable(rungs.encoding, moments, dtype)
         is_paged = rungs.paged and bucket not in workspace.written
         changed = [state.writable(bucket, paged=is_paged)]
@@ -89,10 +89,10 @@ class Optimizer:
 
         changed += [writable(moment, encoding) for moment in moments]
         function = update_function(self._kind, moments, dtype, encoding)
-        native = workspace.chunks.update(bucket, function, gradient, changed)
+        native = workspace.kernels.update(bucket, function, gradient, changed)
         if self.averages:
             function, average = f"{AVERAGE}_{dtype}", writable(AVERAGE, EXACT)
-            native = native + workspace.chunks.update(bucket, function, changed[0], [average])
+            native = native + workspace.kernels.update(bucket, function, changed[0], [average])
         if not workspace.helpers:
             self.latest[bucket] = Update(bucket, moments, coefficients, native)
         return calls + native

@@ -13,7 +13,7 @@ from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
 from firebrick.runtime.execution.replay import Replay
 from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.format.storage import Resident, Storage
-from firebrick.runtime.memory.ladder import KINDS, ONE_PASS, STEP, Use
+from firebrick.runtime.memory.ladder import KINDS, ONE_PASS, STEP, CallMode
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.privacy.account import takes_no_data
 from firebrick.runtime.results import Evaluation, Gradients, Step
@@ -45,7 +45,7 @@ class Stepper:
 
     def __init__(self, session: Session, name: str, spec: manifest.Objective) -> None:
         self._session, self._name = session, name
-        self._uses = {kind: Use(f"objective {name}", kind) for kind in KINDS}
+        self._modes = {kind: CallMode(f"objective {name}", kind) for kind in KINDS}
         self._optimizer = Optimizer(session.state, name, spec)
         self.public_data = takes_no_data(session.state.manifest, name)
         self._is_private = "privacy" in spec
@@ -83,7 +83,7 @@ class Stepper:
     def _train(self, spec: manifest.Program, arrays: Arrays) -> Step:
         session = self._session
         step = self._step_in_backward if session.budget.ladder.choices.in_backward else self._step
-        return session.run(self._uses[STEP], step, spec, arrays)
+        return session.run(self._modes[STEP], step, spec, arrays)
 
     def _step(self, workspace: Workspace, spec: manifest.Program, arrays: Arrays) -> Step:
         session, buckets = self._session, spec["gradients"]
@@ -113,7 +113,7 @@ class Stepper:
         self, workspace: Workspace, bound_program: BoundProgram, gradients: Storages
     ) -> Replay:
         state, buckets = self._session.state, bound_program.spec["gradients"]
-        norms = [workspace.chunks.squaring(bucket, gradients[bucket]) for bucket in buckets]
+        norms = [workspace.kernels.squaring(bucket, gradients[bucket]) for bucket in buckets]
         return Replay(
             (self._mark, state.generation),
             bound_program,
@@ -168,7 +168,7 @@ class Stepper:
 
         def update(bucket: int, gradient: Resident) -> None:
             bound_program.check()
-            squares[bucket] = workspace.chunks.squared_norm(bucket, gradient)
+            squares[bucket] = workspace.kernels.squared_norm(bucket, gradient)
             if math.isfinite(sum(squares.values())):
                 run_uninterrupted([(setattr, session, "is_torn", True), *updates[bucket]])
             elif session.is_torn:
@@ -211,9 +211,9 @@ class Stepper:
         calls = list(bound_program.commit(staged))
         for bucket in buckets:
             if bucket not in again:
-                multiply(totals[bucket], workspace.chunks.dtype(bucket), factor)
+                multiply(totals[bucket], workspace.kernels.dtype(bucket), factor)
             elif factor:  # a batch with no weight may have the gradient 0 / 0
-                calls += workspace.chunks.add(bucket, totals[bucket], into[bucket], factor)
+                calls += workspace.kernels.add(bucket, totals[bucket], into[bucket], factor)
         batch = Evaluation(self._joint_loss(loss, share), aux)
         calls += [
             *self._exposure(),
@@ -242,9 +242,9 @@ class Stepper:
         written = {bucket: copy_of_latest(state, bucket) for bucket in spec["writes"]}
         run_uninterrupted(bound_program.commit(written))
         for bucket in buckets:
-            multiply(own[bucket], workspace.chunks.dtype(bucket), share * before.factor(weight))
+            multiply(own[bucket], workspace.kernels.dtype(bucket), share * before.factor(weight))
             if bucket in totals:
-                run_uninterrupted(workspace.chunks.add(bucket, own[bucket], totals[bucket]))
+                run_uninterrupted(workspace.kernels.add(bucket, own[bucket], totals[bucket]))
         after = before.plus(Evaluation(self._joint_loss(loss, share), aux), buckets, weight)
         totals |= {bucket: own[bucket] for bucket in buckets}
         step, calls = self._conclusion(workspace, after, totals, state.staged | written, 1.0)
@@ -253,7 +253,7 @@ class Stepper:
 
     def _apply(self, workspace: Workspace, accumulated: Accumulated, scale: float) -> Step:
         session = self._session
-        workspace.host.attach_thread()
+        workspace.device.attach_thread()
         totals = self._totals(workspace, accumulated.buckets)
         step, calls = self._conclusion(workspace, accumulated, totals, session.state.staged, scale)
         session.change(workspace, calls)

@@ -13,7 +13,7 @@ from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.signatures import Signatures
 from firebrick.runtime.format.brick import STAGED, TOTAL, MomentKey
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, Use
+from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, CallMode
 from firebrick.runtime.monitor import atomic, exclusive
 from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.results import Evaluation, Gradients, Step
@@ -115,7 +115,9 @@ class Trainer(Stepper):
         """
         if not (accumulated := self._accumulated):
             raise StateError("apply_gradients has no gradients; call accumulate first.")
-        return self._session.run(self._uses[ACCUMULATE], self._apply, accumulated, _positive(scale))
+        return self._session.run(
+            self._modes[ACCUMULATE], self._apply, accumulated, _positive(scale)
+        )
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
         """The gradients that the next step would compute for this batch. Changes nothing."""
@@ -129,7 +131,7 @@ class Trainer(Stepper):
             raise BrickError(f"This loss was not built in eval mode: {self._evaluate}")
         spec, arrays = self._evaluate.match(args, kwargs)
         return session.run(
-            Use(f"evaluate {self._name}"),
+            CallMode(f"evaluate {self._name}"),
             lambda room: Evaluation(*session.execute(room, spec, arrays).loss_and_aux()),
         )
 
@@ -162,10 +164,10 @@ class Trainer(Stepper):
         weight: float | None = None,
     ) -> T:
         """`weight` is for an objective that has none of its own."""
-        use, (spec, arrays) = self._uses[kind], self._gradient.match(args, kwargs)
-        if (own := self._weight(use, spec, arrays)) is not None:
+        mode, (spec, arrays) = self._modes[kind], self._gradient.match(args, kwargs)
+        if (own := self._weight(mode, spec, arrays)) is not None:
             weight = own
-        return self._session.run(use, function, spec, arrays, *self._joint_weight(weight))
+        return self._session.run(mode, function, spec, arrays, *self._joint_weight(weight))
 
     def _joint_weight(self, weight: float | None) -> tuple[float | None, float]:
         """The mean of the ranks' weights, and this rank's over that."""
@@ -194,12 +196,12 @@ class Trainer(Stepper):
     @exclusive
     def _gradients_through(self, take: Take, args: Any, kwargs: Any) -> Gradients:
         match = self._gradient.match(args, kwargs)
-        return self._session.run(self._uses[GRADIENTS], self._gradients, *match, take)
+        return self._session.run(self._modes[GRADIENTS], self._gradients, *match, take)
 
     @exclusive
-    def _weight(self, use: Use, spec: manifest.Program, arrays: Arrays) -> float | None:
+    def _weight(self, mode: CallMode, spec: manifest.Program, arrays: Arrays) -> float | None:
         if self._is_weighted and manifest.weight_program(spec):
-            return self._session.run(use, batch_weight, self._session, spec, arrays)
+            return self._session.run(mode, batch_weight, self._session, spec, arrays)
         return None
 
     def _pending(self) -> dict[MomentKey, Storage]:
@@ -237,8 +239,8 @@ def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> floa
         return None
     entry = trainer._gradient if kind else trainer._evaluate
     assert isinstance(entry, Signatures)
-    use = trainer._uses[kind] if kind else Use(f"evaluate {trainer._name}")
-    return trainer._weight(use, *entry.match(args, kwargs))
+    mode = trainer._modes[kind] if kind else CallMode(f"evaluate {trainer._name}")
+    return trainer._weight(mode, *entry.match(args, kwargs))
 
 
 def accumulate_as(trainer: Trainer, weight: float, /, *args: Any, **kwargs: Any) -> Evaluation:

@@ -25,12 +25,12 @@ def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict
         encodings={store.encoding for store in brick.moments.values()},
     )
     calls = {}
-    for use in ladder.usual_uses():
-        least = min(plans(uses := frozenset([use])), key=lambda plan: plan.peak)
+    for mode in ladder.usual_modes():
+        least = min(plans(modes := frozenset([mode])), key=lambda plan: plan.peak)
         try:
-            calls[use.entry] = _facts(ladder.choose(uses, plans, limit), least, fits=True)
+            calls[mode.entry] = _facts(ladder.choose(modes, plans, limit), least, fits=True)
         except MemoryLimitError:
-            calls[use.entry] = _facts(least, least, fits=False)
+            calls[mode.entry] = _facts(least, least, fits=False)
     return {"limit": limit, "calls": calls}
 
 
