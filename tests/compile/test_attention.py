@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import firebrick
 from firebrick.export.trace.rng import counter_randomness
 from tests.support.compare import TILES, Functions, compiled, scratch_size, use_tile
+from tests.support.per_example import assert_batches_as_a_loop
 
 attend = F.scaled_dot_product_attention
 
@@ -146,3 +147,9 @@ def test_memory_is_linear_in_the_length():
         return scratch_size(firebrick.Recipe(module, train=objective))
 
     assert scratch(8192) < 4.1 * scratch(2048)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(CASES, name)

@@ -11,6 +11,7 @@ import firebrick
 from firebrick.compile.lowering import winograd
 from firebrick.export.decompositions import convolution as plain
 from tests.support.compare import TILES, Functions, compiled, mse, use_tile
+from tests.support.per_example import assert_batches_as_a_loop
 
 aten = torch.ops.aten
 
@@ -212,3 +213,9 @@ def test_results_do_not_depend_on_the_thread_count():
     recipe = firebrick.Recipe(module, train=objective)
     found = (compiled(recipe, threads).gradients(x).gradients for threads in (1, 2, 5))
     assert len({each["weight"].tobytes() for each in found}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(NEIGHBOURS, name)

@@ -7,7 +7,7 @@ from torch import nn
 
 from firebrick import Method, Objective, Recipe
 from tests.support.compare import compiled
-from tests.tools.test_export import Iree, Lambda, assert_close
+from tests.support.exported import Iree, Lambda, assert_close
 
 
 def run(function, inputs, results, folder):

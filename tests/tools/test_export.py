@@ -1,14 +1,11 @@
 """Exported files, run by the tools that they are for, and torch.export archives as sources."""
 
 import copy
-import subprocess
-import sys
 from pathlib import Path
 
 import iree.runtime
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -22,17 +19,7 @@ from firebrick.export import onnx_export
 from firebrick.export.frontends import pt2
 from firebrick.tools.interchange import to_mlir, to_onnx, to_safetensors
 from tests.support.compare import compiled
-
-TOOLS = Path(sys.executable).parent
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
+from tests.support.exported import Iree, Lambda, assert_close, run_onnx
 
 
 class Nested(nn.Module):
@@ -63,41 +50,6 @@ def cnn():
     )
     model(torch.randn(8, 3, 8, 8) + 2)
     return model
-
-
-def assert_close(actual, expected, **tolerance):
-    expected = [x.detach().numpy() for x in tree_leaves(expected)]
-    for got, wanted in zip(tree_leaves(actual), expected, strict=True):
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        np.testing.assert_allclose(got, wanted, **{"rtol": 1e-4, "atol": 1e-5, **tolerance})
-
-
-class Iree:
-    """A recipe's MLIR, through IREE's command-line tools with none but target flags."""
-
-    def __init__(self, recipe, folder, **options):
-        self.folder = folder
-        to_mlir(recipe, folder / "model.mlir", **options)
-
-    def compile(self, *flags):
-        target = ["--iree-hal-target-device=local", "--iree-llvmcpu-target-cpu=generic"]
-        target += ["--iree-hal-local-target-device-backends=llvm-cpu"]
-        self._tool("iree-compile", "model.mlir", "-o", "model.vmfb", *target, *flags)
-        return self
-
-    def run(self, function, inputs, results):
-        flags = []
-        for number, x in enumerate(inputs):
-            np.save(self.folder / f"in{number}.npy", x.detach().numpy())
-            flags.append(f"--input=@in{number}.npy")
-        flags += [f"--output=@out{number}.npy" for number in range(results)]
-        self._tool("iree-run-module", "--module=model.vmfb", f"--function={function}", *flags)
-        return [np.load(self.folder / f"out{number}.npy") for number in range(results)]
-
-    def _tool(self, name, *flags):
-        done = subprocess.run([TOOLS / name, *flags], cwd=self.folder, capture_output=True)
-        if done.returncode:
-            raise RuntimeError(done.stderr.decode()[:3000])
 
 
 def test_mlir_predicts_every_shape_and_gives_gradients(tmp_path):
@@ -203,12 +155,6 @@ def test_mlir_holds_no_example_and_no_path(tmp_path):
     text = to_mlir(Recipe(Nested(), example), tmp_path / "model.mlir").read_text()
     assert "test_export.py" in text and str(Path(__file__).parent) not in text
     assert example["batch"]["pair"][0].numpy().tobytes()[:8].hex() not in text
-
-
-def run_onnx(path, inputs):
-    onnx.checker.check_model(path, full_check=True)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(None, {name: np.asarray(x) for name, x in inputs.items()})
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import firebrick
 from firebrick import Recipe, Shapes
 from firebrick.export.onnx_translations import TRANSLATIONS
 from firebrick.tools.cli import main
-from tests.tools.test_export import assert_close, run_onnx
+from tests.support.exported import assert_close, run_onnx
 
 pytestmark = pytest.mark.filterwarnings("error:The check of the ONNX file")
 aten = torch.ops.aten

@@ -9,6 +9,7 @@ import firebrick
 from firebrick import scan
 from firebrick.compile.pipeline import compile_recipe
 from tests.support.compare import Functions, compiled, with_gradients
+from tests.support.per_example import assert_batches_as_a_loop
 
 
 def randn(*shape):
@@ -362,3 +363,9 @@ def test_misuse_is_explained(body, options, message, traced):
 
     with pytest.raises(firebrick.ArgumentError, match=message):
         method(run, randn(3, 3)) if traced else run(None, randn(3, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(CASES, name)

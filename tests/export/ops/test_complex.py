@@ -7,6 +7,7 @@ from torch import fft, nn
 
 import firebrick
 from tests.support.compare import Functions, compiled
+from tests.support.per_example import assert_batches_as_a_loop
 
 torch.manual_seed(0)
 
@@ -166,3 +167,9 @@ def test_complex32_is_refused(back):
     cases = {"narrow": on_complex(lambda z: back(z.chalf()), (2, 2))}
     with pytest.raises(firebrick.UnsupportedError, match="complex32"):
         Functions(cases, gradients=False).check("narrow")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(CASES, name)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import firebrick
 from tests.support.compare import Functions
+from tests.support.per_example import assert_batches_as_a_loop
 
 COUNT = 20000
 # Two samples of one distribution are further apart than this once in a million times.
@@ -76,3 +77,9 @@ def test_a_gradient_through_a_concentration_is_refused_by_name(kind, op):
 
     with pytest.raises(firebrick.UnsupportedError, match=f"aten.{op}_grad: .*\n.*backward pass"):
         Functions({kind: (draw, torch.ones(3))}).check(kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(FUNCTIONS, name)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import firebrick
 from tests.support.compare import Functions
+from tests.support.per_example import assert_batches_as_a_loop
 
 torch.manual_seed(0)
 BAGS = torch.randn(7, 3), torch.tensor([[1, 1, 1, 4], [4, 2, 5, 1], [6, 6, 2, 4]])
@@ -56,3 +57,9 @@ def test_a_sparse_operand_is_refused_by_name():
         firebrick.UnsupportedError, match=r"aten.*mm: .* for sparse tensors\n.*corners.py"
     ):
         Functions({"mm": (lambda x: torch.sparse.mm(sparse, x), torch.ones(3, 3))}).check("mm")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(FUNCTIONS, name)

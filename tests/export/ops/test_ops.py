@@ -11,6 +11,7 @@ from torch import tensor
 
 from firebrick.runtime.errors import InputError
 from tests.support.compare import Functions
+from tests.support.per_example import assert_batches_as_a_loop
 
 _generator = torch.Generator().manual_seed(0)
 
@@ -120,3 +121,9 @@ def test_bad_values_raise(name):
     inputs[position] = value
     with pytest.raises(error):
         OPS.model.methods[name](*inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPS)
+def test_dp_sgd_batches_each_case_as_a_loop_over_the_examples(name):
+    assert_batches_as_a_loop(OPS, name)

@@ -10,13 +10,8 @@ from torch import nn
 import firebrick
 from firebrick.export.frontends import pt2
 from firebrick.export.frontends.onnx.source import model_recipe
-from tests.export.sources.test_onnx_import import (
-    assert_interprets,
-    assert_matches_runtime,
-    model_of,
-    randn,
-)
 from tests.support.compare import compiled
+from tests.support.onnx_models import assert_interprets, assert_matches_runtime, model_of, randn
 
 
 def normalised(node, opset, x, **initializers):

@@ -1,8 +1,5 @@
-"""A graph for one example, run on rows, against that graph on each row in turn."""
+"""DP-SGD runs one example's graph on many rows at once. This compares that with a loop."""
 
-import importlib
-
-import pytest
 import torch
 
 from firebrick.compile.lowering.graph import is_primitive
@@ -16,7 +13,6 @@ from firebrick.export.trace import tracer
 from firebrick.tools.verification.diagnosis.bisect import evaluate
 
 ROWS = 3
-SUITES = ["ops", "op_corners", "attention", "convolution", "scan", "distributions", "complex"]
 _TRACES = {}
 
 
@@ -61,17 +57,7 @@ def check(function, inputs, *, shares):
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suite", SUITES)
-def test_the_op_suites_cases_batch(suite):
-    found = vars(importlib.import_module(f"test_{suite}")).values()
-    tables = [each.cases for each in found if type(each).__name__ == "Functions"]
-    failures = []
-    assert tables
-    for name, (function, inputs) in (case for table in tables for case in table.items()):
-        for shares in (False, True)[: len(inputs)]:
-            try:
-                check(function, inputs, shares=shares)
-            except Exception as error:
-                failures.append(f"{name}, {shares=}: {type(error).__name__}: {str(error)[:200]}")
-    assert not failures, "\n".join(failures)
+def assert_batches_as_a_loop(functions, name):
+    function, inputs = functions.cases[name]
+    for shares in (False, True)[: len(inputs)]:
+        check(function, inputs, shares=shares)
