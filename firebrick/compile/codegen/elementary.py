@@ -1,7 +1,7 @@
 """Elementary functions on vectors, in float32 and float64, to a few units in the last place.
 
-IREE has none in float64, and some of its float32 ones are far off for large arguments. These
-also give the same results on every target.
+IREE has none in float64, and some of its float32 ones are far off for large arguments. Generating
+our own also gives the same results on every target.
 """
 
 import math
@@ -42,8 +42,8 @@ def exp(x: Value) -> Value:
     return _scale(series + 1, power)
 
 
-def decay(x: Value) -> Value:
-    """exp(x) for x <= 0, in two thirds of the instructions since it cannot overflow."""
+def exp_nonpositive(x: Value) -> Value:
+    """exp(x) for x <= 0. It cannot overflow, which saves a third of the instructions."""
     info = np.finfo(x.dtype)
     # The sum's low bits are the biased exponent of the nearest power of two.
     shift = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
@@ -69,7 +69,7 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    # Dividing by the amount really added cancels the rounding of 1 + x.
+    # u - 1 is what was really added to 1, so dividing by it cancels the rounding of 1 + x.
     u = x + 1
     return select(u.eq(1) | u.eq(math.inf), x, log(u) * (x / (u - 1)))
 
@@ -80,7 +80,7 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    small = decay(-abs(x))
+    small = exp_nonpositive(-abs(x))
     return select(x < 0, small, 1) / (small + 1)
 
 
@@ -102,7 +102,8 @@ def normal_cdf(x: Value) -> Value:
 
 
 def bell(x: Value) -> Value:
-    return decay(x * -0.5 * x)
+    """exp(-x * x / 2)"""
+    return exp_nonpositive(x * -0.5 * x)
 
 
 def erf(x: Value) -> Value:
@@ -128,18 +129,18 @@ def atan(x: Value) -> Value:
 
 def atan2(y: Value, x: Value) -> Value:
     y, x = y.kernel.unify(y, x)
-    # 0 / 0 and inf / inf have angles of their own.
+    # 0 / 0 and inf / inf would give NaN, but atan2 defines angles for them.
     ratio = select(y.eq(0) & x.eq(x), y, select(abs(y).eq(abs(x)), 1, abs(y / x)))
     angle = atan(abs(ratio))
     return copysign(select(signbit(x), math.pi - angle, angle), y)
 
 
 def sin(x: Value) -> Value:
-    return _sine(x, quarter_turns=0)
+    return _sine(x, quadrants=0)
 
 
 def cos(x: Value) -> Value:
-    return _sine(x, quarter_turns=1)
+    return _sine(x, quadrants=1)
 
 
 def tan(x: Value) -> Value:
@@ -163,7 +164,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def long_fmod(a: Value, b: Value) -> Value:
-    """Exact in float64, by long division of the mantissas."""
+    """An exact fmod of float64, by long division of the mantissas."""
     a, b = a.kernel.unify(a, b)
     divides = (abs(a) >= abs(b)) & (abs(a) < math.inf) & b.ne(0)
     top, bottom = (_bits(select(divides, abs(x), 1)) for x in (a, b))
@@ -198,7 +199,7 @@ def _log_tail(s: Value) -> Value:
 
 
 def _long_power(x: Value, y: Value) -> Value:
-    """In float64, with the logarithm as the sum of a short part and a small one."""
+    """x ** y in float64. For extra precision, log(x) is held as a high and a low part."""
     count, m = _log_parts(x)
     s = (m - 1) / (m + 1)
     short, m_short = _shortened(s), _shortened(m + 1)
@@ -211,13 +212,13 @@ def _long_power(x: Value, y: Value) -> Value:
     ordinary = abs(rough) < 800
     series, power = _exp_parts(select(ordinary, exact, rough), select(ordinary, rest, 0))
     size = _scale(series + 1, power)
-    # A whole power of a whole number is often cut to an integer next, so it must not fall short.
+    # Callers often truncate a power of integers, so it must not come out just below the integer.
     whole = round_even(x).eq(x) & round_even(y).eq(y) & (y >= 0)
     return select(whole, round_even(size), size)
 
 
 def _shortened(x: Value) -> Value:
-    """The first 26 bits of a float64, so that the product of two is exact."""
+    """Keeps the first 26 bits of a float64, so that multiplying two such numbers is exact."""
     return (_bits(x) & -(1 << 27)).bitcast(FLOAT64)
 
 
@@ -225,7 +226,7 @@ def _exp_parts(x: Value, small: Value | None = None) -> tuple[Value, Value]:
     """(s, n) with exp(x + small) = (1 + s) * 2 ** n."""
     limit = 1.2 * math.log(np.finfo(x.dtype).max)
     x = select(x > limit, limit, select(x < -limit, -limit, x))
-    # The sum's low bits are the nearest integer, also where a conversion would meet NaN.
+    # The sum's low bits are the nearest integer. Unlike a conversion, this is safe for NaN.
     shift = x.kernel.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
     shifted = fma(x, 1 / math.log(2), shift)
     count = shifted - shift
@@ -236,33 +237,37 @@ def _exp_parts(x: Value, small: Value | None = None) -> tuple[Value, Value]:
 
 
 def _scale(x: Value, power: Value) -> Value:
-    """x * 2 ** power, in two halves since 2 ** power alone may not be a float."""
+    """x * 2 ** power, in two steps since 2 ** power alone may be out of range."""
     info = np.finfo(x.dtype)
     for half in (power >> 1, power - (power >> 1)):
         x = x * ((half + (info.maxexp - 1)) << info.nmant).bitcast(x.dtype)
     return x
 
 
-def _sine(x: Value, quarter_turns: int) -> Value:
-    """Exact reduction: products of short pieces of x and 2 / pi do not round in float64."""
+def _sine(x: Value, quadrants: int) -> Value:
+    """sin(x + quadrants * pi / 2).
+
+    The range reduction is exact: x and 2 / pi are cut into pieces so short that their products do
+    not round in float64.
+    """
     wide = x.cast(FLOAT64)
     parts = [wide]
     if x.dtype == FLOAT64:
         parts = [_shortened(wide), wide - _shortened(wide)]
-    turns = fraction = lost = wide * 0
+    multiples = fraction = lost = wide * 0
     for number in range(1, 8 if x.dtype == FLOAT32 else 9):
         piece = (_TWO_OVER_PI >> (208 - number * _PIECE_BITS)) % 2**_PIECE_BITS
         for part in parts:
             product = part * (piece / 2 ** (number * _PIECE_BITS))
             term = product - (product * 0.25).unary("math.trunc") * 4
             before, fraction = fraction, fraction + term
-            if x.dtype == FLOAT64:  # near a zero, what the sum rounds away is all that is left
+            if x.dtype == FLOAT64:  # near a root, this rounding error is the whole result
                 added = fraction - before
                 lost = lost + ((before - (fraction - added)) + (term - added))
             whole = (fraction + 1.5 * 2**52) - 1.5 * 2**52
-            turns, fraction = turns + whole, fraction - whole
+            multiples, fraction = multiples + whole, fraction - whole
     angle = select(abs(x) < 0.75, x, ((fraction + lost) * (math.pi / 2)).cast(x.dtype))
-    quadrant = turns.cast(INT32) + quarter_turns
+    quadrant = multiples.cast(INT32) + quadrants
     square, count = angle * angle, _degree(x, 6, 10)
     odd_terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(count)]
     even_terms = [(-1) ** k / math.factorial(2 * k) for k in range(count)]
@@ -274,6 +279,7 @@ def _sine(x: Value, quarter_turns: int) -> Value:
 
 
 def _scaled_erfc(t: float) -> float:
+    """erfc(x) * exp(x * x) / t at x = 2 / t - 2, which is smooth enough for a polynomial in t."""
     x = 2 / t - 2
     rounded_away = float(Fraction(x) ** 2 - Fraction(x * x))
     return math.erfc(x) * math.exp(x * x) * (1 + rounded_away) / t
@@ -296,6 +302,7 @@ def _gaussian(x: Value) -> Value:
 def _fitted(
     x: Value, function: Callable[[float], float], low: float, high: float, degree: int
 ) -> Value:
+    """Evaluates at `x` a polynomial that approximates `function` from `low` to `high`."""
     centred = fma(x, 2 / (high - low), -(high + low) / (high - low))
     return _horner(centred, _interpolate(function, low, high, degree))
 
@@ -304,8 +311,12 @@ def _fitted(
 def _interpolate(
     function: Callable[[float], float], low: float, high: float, degree: int
 ) -> list[float]:
-    """Through Chebyshev's nodes, by Newton's divided differences in exact arithmetic."""
-    # Short nodes keep the fractions small.
+    """The coefficients of the polynomial through `function` at Chebyshev's nodes.
+
+    They come from Newton's divided differences in exact arithmetic, with [low, high] mapped to [-1,
+    1].
+    """
+    # Rounding the nodes to 12 bits keeps the fractions small.
     angles = (math.pi * (k + 0.5) / (degree + 1) for k in range(degree + 1))
     nodes = [round(math.cos(angle) * 2**12) / 2**12 for angle in angles]
     values = [Fraction(function((high + low + (high - low) * node) / 2)) for node in nodes]

@@ -1,4 +1,4 @@
-"""Turning expressions into instructions, at one index or along a vector of them."""
+"""Emits the instructions for an expression, at one index or at a vector of indices."""
 
 from collections.abc import Mapping, Sequence
 
@@ -40,7 +40,11 @@ def cost(*roots: Expression) -> int:
 
 
 class Point:
-    """`lanes` neighbouring indices along `axis`. What is equal in all of them stays scalar."""
+    """Evaluates expressions at `lanes` consecutive indices along `axis`, starting at `index`.
+
+    A value that is the same in all lanes stays scalar. `result` is the main op's result, which an
+    epilogue reads as `Result`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Walking an index space: which axes merge, how workgroups share it, where vectors run."""
+"""Loop nests over an index space: merging axes, dividing among workgroups, and vectorising."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,14 +8,14 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.values import Index, Value, least
 from firebrick.compile.ir.affine import Affine, Shape
 
-# In instructions on single elements. Less than this is not worth handing to another thread.
+# Work is counted in scalar instructions. Less than this is not worth handing to another thread.
 WORK_PER_GROUP = 1 << 16
 MAX_GROUPS = 64
 
 
 @dataclass(frozen=True)
 class Axes:
-    """Some axes of an index, reordered and merged into as few loops as will do."""
+    """Some axes of an index, reordered and merged into as few loops as their addresses allow."""
 
     shape: Shape
     sources: tuple[int | None, ...]  # the original axis whose stride each loop takes
@@ -50,7 +50,10 @@ def unravel(flat: Index, shape: Shape) -> list[Index]:
 
 
 def share(kernel: Builder, items: int, work: int, most: int = MAX_GROUPS) -> Iterator[Index]:
-    """Loop over the items that fall to this workgroup."""
+    """Divides `items` among at most `most` workgroups, and loops over this workgroup's.
+
+    `work` is the cost of all the items, and decides how many workgroups the kernel gets.
+    """
     if kernel.is_alone:
         return kernel.each(0, items)
     each = math.ceil(items / max(1, min(work // WORK_PER_GROUP, most, items)))
@@ -65,7 +68,10 @@ def share(kernel: Builder, items: int, work: int, most: int = MAX_GROUPS) -> Ite
 def vectors(
     kernel: Builder, start: Index, stop: Index, size: int, lanes: int | None
 ) -> Iterator[tuple[Index, int | None]]:
-    """(position, lanes) over part of an axis of `size`. Its end gets a vector cut to fit."""
+    """Loops from `start` to `stop` on an axis of `size`, and yields (position, lanes).
+
+    The end of the axis gets a shorter vector, or a scalar (None), so nothing needs a mask.
+    """
     rest = size % (lanes or 1)
     if size > rest:
         for position in kernel.each(start, least(stop, size - rest) if rest else stop, lanes or 1):
@@ -78,7 +84,7 @@ def vectors(
 def parallel(
     kernel: Builder, shape: Shape, lanes: int | None, work: int
 ) -> Iterator[tuple[list[Index], int | None]]:
-    """(index, lanes) over a whole space, shared among workgroups, with vectors on its last axis."""
+    """Divides `shape` among workgroups, and yields (index, lanes) for vectors on its last axis."""
     *outer, size = shape
     rows, step = math.prod(outer), lanes or 1
     wanted = math.ceil(min(work // WORK_PER_GROUP, MAX_GROUPS) / rows)

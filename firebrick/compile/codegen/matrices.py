@@ -1,4 +1,4 @@
-"""A product over any axes, seen as a batch of matrices whose indices are flat."""
+"""Views a matmul over any number of axes as a batch of plain matrices."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,13 @@ from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store, reindex_stores, store_expressions
 
 LONG_AXIS = 16  # fills a vector on any target
-NARROW, DEEP = 64, 512
+# With so few columns and so long a K, vectors may run along an axis of rows instead.
+FEW_COLUMNS, LONG_K = 64, 512
 
 
 @dataclass(frozen=True)
 class Walk:
-    """Where a flat index over some axes leads in one operand."""
+    """Maps a flat index over some of a matmul's axes to an offset in one operand."""
 
     shape: Shape
     address: Affine
@@ -31,7 +32,7 @@ class Walk:
 
     @property
     def stride(self) -> int | None:
-        """None if the steps are uneven."""
+        """The distance between consecutive indices, or None if it varies."""
         return self.address.strides[0] if len(self.shape) == 1 else None
 
     def at(self, flat: Index) -> Index:
@@ -40,13 +41,15 @@ class Walk:
 
 @dataclass(frozen=True)
 class Operand:
+    """The addresses of one input matrix of a matmul."""
+
     buffer: Buffer
     start: int
     batch: Walk
     side: Walk  # the left operand's rows, or the right one's columns
-    k_size: Walk
+    k: Walk
     rounding: np.dtype | None
-    pair_gap: int | None = None  # if a step of depth takes two elements, how far apart they are
+    pair_gap: int | None = None  # if each step of K takes a pair of elements, their distance
 
     @property
     def is_converted(self) -> bool:
@@ -56,27 +59,29 @@ class Operand:
         return bool(self.rounding) or self.buffer.dtype.itemsize < 4
 
     @property
-    def is_straight(self) -> bool:
-        """Whether memory runs along the depth."""
-        return (self.k_size.stride if self.pair_gap is None else self.pair_gap) == 1
+    def is_k_contiguous(self) -> bool:
+        """Whether consecutive elements along K are adjacent in memory."""
+        return (self.k.stride if self.pair_gap is None else self.pair_gap) == 1
 
     @property
-    def is_turned(self) -> bool:
-        """Whether memory runs along the side, so that each step of depth is in another line."""
-        return self.side.address.strides[-1] == 1 and not self.is_straight
+    def is_side_contiguous(self) -> bool:
+        """Whether memory runs along `side`, so that each step of K is in another cache line."""
+        return self.side.address.strides[-1] == 1 and not self.is_k_contiguous
 
     def at(self, matrix: Index, side: Index, k: Index | None = None) -> Index:
         first = self.start + self.batch.at(matrix) + self.side.at(side)
-        return first if k is None else first + self.k_size.at(k)
+        return first if k is None else first + self.k.at(k)
 
     def in_pairs(self) -> "Operand":
-        (size,), (gap,) = self.k_size.shape, self.k_size.address.strides
-        return replace(self, k_size=Walk((size // 2,), Affine(0, (2 * gap,))), pair_gap=gap)
+        (size,), (gap,) = self.k.shape, self.k.address.strides
+        return replace(self, k=Walk((size // 2,), Affine(0, (2 * gap,))), pair_gap=gap)
 
 
 @dataclass(frozen=True)
 class Matrices:
-    dtype: np.dtype  # of the sums
+    """A matmul as [batch, rows, K] times [batch, K, columns], with its epilogue."""
+
+    dtype: np.dtype  # of the accumulators
     batch: Shape
     rows: Shape
     columns: int
@@ -87,7 +92,11 @@ class Matrices:
 
     @staticmethod
     def of(spec: Kernel, main_op: Matmul) -> "Matrices":
-        """Rows are the axes along which the right operand stays put. Columns are the last axis."""
+        """Sorts the kernel's axes into batch, rows and columns.
+
+        Rows are the axes that do not index the right operand. Columns are the last axis, unless
+        swapping the operands gives better vectors.
+        """
         whole, left, right = spec.shape + main_op.extents, main_op.left, main_op.right
         axes, column = range(len(spec.shape)), len(spec.shape) - 1
         steps = spec.epilogue[0].target.address.normalised(spec.shape).strides
@@ -100,10 +109,10 @@ class Matrices:
             left, right, column = right, left, longer
         rows = [axis for axis in axes if axis != column and not right.address.strides[axis]]
         batch = [axis for axis in axes if axis not in (*rows, column)]
-        k_size = range(len(spec.shape), len(whole))
+        k_axes = range(len(spec.shape), len(whole))
 
         def operand(load: Load, side: Sequence[int]) -> Operand:
-            over, across, down = (Walk.over(whole, axes, load) for axes in (batch, side, k_size))
+            over, across, down = (Walk.over(whole, axes, load) for axes in (batch, side, k_axes))
             rounding = main_op.rounding if load is main_op.right else None
             return Operand(load.buffer, load.address.offset, over, across, down, rounding)
 
@@ -126,10 +135,13 @@ class Matrices:
         return math.prod(self.batch), math.prod(self.rows), self.columns
 
     def in_bf16_pairs(self) -> "Matrices | None":
-        """With two steps of depth as one, if both operands are exact in bfloat16."""
+        """The same matmul with K in pairs, as bfloat16 dot instructions take it.
+
+        None unless both operands are exact in bfloat16, and K is even and evenly strided.
+        """
         operands = self.left, self.right
         kinds = {each.rounding or each.buffer.dtype for each in operands} - {np.dtype(np.int8)}
-        if kinds != {BFLOAT16} or self.k_size % 2 or not all(x.k_size.stride for x in operands):
+        if kinds != {BFLOAT16} or self.k_size % 2 or not all(x.k.stride for x in operands):
             return None
         left, right = (each.in_pairs() for each in operands)
         return replace(self, k_size=self.k_size // 2, left=left, right=right)
@@ -139,13 +151,16 @@ class Matrices:
 
 
 def _longer_side(spec: Kernel, main_op: Matmul) -> int | None:
-    """An axis of rows to run vectors along, if a deep sum hides the cost of storing across it."""
+    """An axis of rows to vectorise in place of a few columns, or None.
+
+    The stores then become strided, which costs little beside a long K.
+    """
     columns, left, right = (
         spec.shape[-1],
         main_op.left.address.strides,
         main_op.right.address.strides,
     )
-    if columns > NARROW or math.prod(main_op.extents) < DEEP:
+    if columns > FEW_COLUMNS or math.prod(main_op.extents) < LONG_K:
         return None
     longer = (a for a, size in enumerate(spec.shape) if size > max(columns, LONG_AXIS))
     return next((axis for axis in longer if left[axis] == 1 and not right[axis]), None)

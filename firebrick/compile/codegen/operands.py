@@ -1,4 +1,4 @@
-"""Reading a product's operands, which may be stored narrower than they are multiplied."""
+"""Loads a matmul's operands, which may be stored in fewer bits than they are multiplied in."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,12 @@ from firebrick.compile.codegen.values import HALF_BITS, Index, Value, fma
 from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, INT32
 
 _BF16 = "llvm.x86.avx512bf16"
-_LANES = 16  # of those instructions
+_LANES = 16  # float32 lanes in an AVX-512 bfloat16 instruction
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Gives the words that are multiplied: floats, or int32 that hold two steps of depth."""
+    """Loads an operand as the words that are multiplied: floats, or bfloat16 pairs in an int32."""
 
     memory: MemRef
     operand: Operand
@@ -27,10 +27,10 @@ class Reader:
             return value.rounded(rounding) if rounding else value.cast(self.dtype)
         count = lanes or 1
         if self.operand.pair_gap == 1 and (stride == 2 or count == 1):
-            pairs = self._narrowed(self._raw(at, 2 * count, 1))
+            pairs = self._as_bf16(self._raw(at, 2 * count, 1))
         else:
             first, second = (self._raw(at + k, count, stride) for k in (0, self.operand.pair_gap))
-            both = self._narrowed(first.shuffle(second, range(2 * count)))
+            both = self._as_bf16(first.shuffle(second, range(2 * count)))
             pairs = both.shuffle(both, (i + k for i in range(count) for k in (0, count)))
         words = pairs.reinterpreted(INT32)
         return words if lanes else words.lane(0)
@@ -40,7 +40,7 @@ class Reader:
             return self.memory.bits().load(at, lanes, stride)
         return self.memory.load(at, lanes, stride).cast(FLOAT32)
 
-    def _narrowed(self, values: Value) -> Value:
+    def _as_bf16(self, values: Value) -> Value:
         if values.dtype == HALF_BITS:
             return values
         if values.lanes != 2 * _LANES:
@@ -54,7 +54,7 @@ class Reader:
 
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:
-    """Of a `Reader`'s words."""
+    """total + a * b for a `Reader`'s words. For bfloat16 pairs, a * b is their dot product."""
     if a.is_float:
         return fma(a, b, total)
     kernel, pairs = a.kernel, f"vector<{2 * _LANES}xbf16>"

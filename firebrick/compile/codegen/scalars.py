@@ -25,7 +25,10 @@ def _rounding(op: str) -> Callable[[Value], Value]:
 
 
 def _divisor(b: Value) -> Value:
-    """x86 traps on these two. Lowering reports a zero; dividing by -1 is negation."""
+    """Replaces 0 and -1 by 1, since x86 can trap on both.
+
+    Lowering adds a check that reports a zero divisor, and callers handle -1 by negation.
+    """
     return select(b.eq(0) | b.eq(-1) if b.dtype.kind == "i" else b.eq(0), 1, b)
 
 
@@ -153,7 +156,7 @@ CHEAP |= {"bfloat16", "float16"}
 
 
 def identity(function: str, dtype: np.dtype) -> float | int | bool:
-    """Where a reduction starts."""
+    """The identity element of `function`, from which a reduction starts."""
     if function in ("add", "mul", "bitwise_xor"):
         return int(function == "mul")
     if dtype == BOOL:

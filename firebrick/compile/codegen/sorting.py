@@ -39,11 +39,11 @@ def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -
         write(row + hole[0], pair)
 
     row = number * length
-    for turn in kernel.each(0, length // 2):
-        parent = length // 2 - 1 - turn
+    for iteration in kernel.each(0, length // 2):
+        parent = length // 2 - 1 - iteration
         sift_down(row, parent, length, read(row + parent))
-    for turn in kernel.each(0, length - 1):
-        last = length - 1 - turn
+    for iteration in kernel.each(0, length - 1):
+        last = length - 1 - iteration
         displaced = read(row + last)
         write(row + last, read(row))
         sift_down(row, 0, last, displaced)

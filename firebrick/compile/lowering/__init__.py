@@ -1,4 +1,4 @@
-"""ATen graphs to kernels. Every file here registers its rules when imported."""
+"""Lowers ATen graphs to the kernel IR. Every file here registers its rules when imported."""
 
 import importlib
 import pkgutil

@@ -16,7 +16,7 @@ from firebrick.export.ops import attention
 WANTED_GROUPS = 8
 QUERIES_PER_PART = 128
 MASK_LOADS, MASK_COST = 4, 24
-# Rows that lie this far apart use few of a cache's sets, and so many queries repay a copy.
+# Rows this far apart use few of a cache's sets. From this many queries on, a compact copy pays.
 FAR_ROWS_BYTES, MANY_QUERIES = 1024, 256
 
 
@@ -46,7 +46,7 @@ def _gradients(
     parts = max(1, min(WANTED_GROUPS // math.prod(batch), queries // QUERIES_PER_PART))
 
     def shared(x: Any) -> Any:
-        """By all parts."""
+        """Broadcasts an operand over the new axis of parts."""
         if not isinstance(x, LazyValue):
             return x
         return x.place((*batch, parts, *x.shape[-2:]), [*range(rank), rank + 1, rank + 2])
@@ -60,8 +60,12 @@ def _gradients(
     operands = map(context.stored, (row_max, reciprocal_sum, query, key, value))
     main_op = _attention(context, *map(shared, (*operands, mask, kept)), *numbers)
     for_query, for_key, for_value = _like(context, query, query.shape), own(key), own(value)
-    pull, deltas, result = (shared(context.stored(x)).load for x in (gradient, delta, for_query))
-    kernel = AttentionGradients(main_op, pull, deltas, result, for_key.load, for_value.load)
+    output_gradient, deltas, result = (
+        shared(context.stored(x)).load for x in (gradient, delta, for_query)
+    )
+    kernel = AttentionGradients(
+        main_op, output_gradient, deltas, result, for_key.load, for_value.load
+    )
     context.add((*batch, parts), (), kernel)
     return [for_query, *(context.reduce("add", x, [rank]) for x in (for_key, for_value))]
 
@@ -84,7 +88,8 @@ def _attention(
         bias = _mask(context, mask)
         bias = apply("where", bias, zero, -math.inf) if bias.dtype == BOOL else bias
     if kept is not None:
-        # Both passes draw again, since the stored draws would be as many as the scores.
+        # Both passes recompute the dropout mask, since a stored one would be as large as the
+        # scores.
         factor = apply("where", inlined(kept, context.formulas).element, 1 / (1 - dropout), zero)
     sizes = query.shape[-2], key.shape[-2], key.shape[-1], value.shape[-1]
     operands = query.load, key.load, value.load
@@ -94,14 +99,17 @@ def _attention(
 
 
 def _mask(context: LoweringContext, mask: LazyValue) -> Expression:
-    """One that is made of positions and padding is cheaper to make again than to store and turn."""
+    """The mask as an expression, recomputed inside the kernel where that is cheap.
+
+    That suits a mask made from positions and padding. A stored one would have to be transposed.
+    """
     mask = context.reusable(mask)
-    formula = inlined(mask, context.formulas).element
+    expression = inlined(mask, context.formulas).element
     runs_along_queries = all(
-        load.address.strides[-2] in (0, 1) and not load.indirect for load in loads(formula)
+        load.address.strides[-2] in (0, 1) and not load.indirect for load in loads(expression)
     )
-    is_small = len(loads(formula)) <= MASK_LOADS and cost(formula) <= MASK_COST
-    return formula if runs_along_queries and is_small else mask.element
+    is_small = len(loads(expression)) <= MASK_LOADS and cost(expression) <= MASK_COST
+    return expression if runs_along_queries and is_small else mask.element
 
 
 def _operands(
@@ -112,7 +120,10 @@ def _operands(
 
 
 def _by_head(context: LoweringContext, x: LazyValue) -> LazyValue:
-    """With each head's rows close together. Heads that share theirs go on doing so."""
+    """Copies keys or values whose rows lie far apart, so that each head's are contiguous.
+
+    Heads that share their rows, as in grouped-query attention, still share them in the copy.
+    """
     distinct = x
     if x.is_stored:
         pitch = x.load.address.strides[-2]
@@ -124,7 +135,10 @@ def _by_head(context: LoweringContext, x: LazyValue) -> LazyValue:
 
 
 def _in_rows(context: LoweringContext, x: LazyValue) -> LazyValue:
-    """Stored, with contiguous rows. Each pass widens halves anew, since it reads them often."""
+    """Stores `x` with contiguous rows, unless it already is.
+
+    A 16-bit tensor is converted here, once for each pass, since the kernel reads it many times.
+    """
     is_wide = x.is_stored and x.load.buffer.dtype == x.dtype
     if is_wide and (x.load.address.strides[-1] == 1 or x.shape[-1] == 1):
         return LazyValue(x.shape, x.element)
@@ -132,7 +146,10 @@ def _in_rows(context: LoweringContext, x: LazyValue) -> LazyValue:
 
 
 def _like(context: LoweringContext, x: LazyValue, shape: tuple[int, ...]) -> LazyValue:
-    """With heads and tokens in x's order, since the model will most likely join them again."""
+    """Allocates a result with its heads and tokens in `x`'s memory order.
+
+    The model will most likely merge the heads again, which then needs no copy.
+    """
     order = x.load.address.slowest_first() if x.is_stored else natural_order(x)
     last = x.rank - 1
     return context.allocate(shape, x.dtype, [*(axis for axis in order if axis != last), last])

@@ -1,4 +1,4 @@
-"""The rule for complex tensors at the edge of a graph, which kernels see as pairs of reals."""
+"""Lowers the views between complex and real tensors. Kernels see both as pairs of reals."""
 
 import torch
 

@@ -1,6 +1,7 @@
-"""Rules for convolutions of any rank. Each pass is a product over views of its three tensors.
+"""Rules for convolutions of any rank. Each pass is a matmul over views of its three tensors.
 
-Names follow the plain convolution, from x to y. A transposed one runs the same passes backwards.
+Names follow the plain convolution, from x to y. A transposed convolution swaps the forward pass
+with the input gradient.
 """
 
 import itertools
@@ -23,18 +24,18 @@ from firebrick.export.decompositions.convolution import per_axis
 aten = torch.ops.aten
 Ints = Sequence[int]
 
-# Pixels a multiple of this apart fall in so few of L1's sets that a window does not fit.
+# Pixels a multiple of this apart fall in so few of L1's sets that they evict each other.
 ALIASING_BYTES = 512
 # With more positions than this, the kernel would gather the same weights several times.
 REORDER_WEIGHTS_FROM = 256
 # A weight gradient is summed in parts, which threads can share, while these limits hold.
 MAX_PARTS, SHORTEST_PART, MAX_PARTIAL_SUMS = 16, 512, 1 << 18
-DEPTHWISE_PART = 64  # positions; every tap reads them again, from the cache
+DEPTHWISE_PART = 64  # positions in a part; every tap reads them again, so they must stay in cache
 
 
 @dataclass(frozen=True)
-class Axis:
-    """One loop of a product, and how far a step of it moves in each tensor."""
+class MatmulAxis:
+    """One loop of a matmul, and its stride in the result and in each operand."""
 
     size: int
     target: int = 0
@@ -44,18 +45,21 @@ class Axis:
 
 @dataclass(frozen=True)
 class Phases:
-    """Neighbouring positions of x that take equally many taps, from the same positions of y."""
+    """`count` consecutive positions of x, whose gradients read the same positions of y.
+
+    Each takes `taps` taps of the weight, and the pattern `repeats` along x.
+    """
 
     first: int
     first_tap: int
     first_source: int
     taps: int
-    repeats: int  # a stride apart
+    repeats: int  # one stride apart
     count: int = 1
 
 
 @dataclass(frozen=True)
-class Window:
+class SpatialAxis:
     """One spatial axis: y[i] sums weight[tap] * x[i * stride + tap * dilation - padding]."""
 
     x_size: int
@@ -86,7 +90,10 @@ class Window:
         return self.dilation // math.gcd(self.stride, self.dilation)
 
     def phases(self) -> list[Phases]:
-        """A stride lets only some taps reach each position of x. Those with none are left out."""
+        """Groups the positions of x by the taps that reach them, for the input gradient.
+
+        With a stride, only some taps reach each position. Positions that none reach are left out.
+        """
         found: list[Phases] = []
         for first in range(min(self.stride, self.x_size)):
             reaches = [first + self.padding - tap * self.dilation for tap in range(self.taps)]
@@ -102,7 +109,10 @@ class Window:
 
 
 class Convolution:
-    """Its passes read past their operands' edges, so those come from `with_margins`."""
+    """The forward pass and both gradients of one convolution.
+
+    They read past their operands' edges, so those must come from `readable_x` and `readable_y`.
+    """
 
     def __init__(
         self, context: LoweringContext, x: Shape, y: Shape, weight: Shape, groups: int, *steps: Ints
@@ -112,14 +122,14 @@ class Convolution:
         self.inputs, self.outputs = x[1] // groups, y[1] // groups
         self.spatial = range(2, len(x))
         geometry = (x[2:], y[2:], weight[2:], *(per_axis(each, len(x) - 2) for each in steps))
-        self.windows = [Window(*each) for each in zip(*geometry, strict=True)]
+        self.axes = [SpatialAxis(*each) for each in zip(*geometry, strict=True)]
         self.channels_last = [0, *self.spatial, 1]
 
     def readable_x(self, x: LazyValue) -> LazyValue:
-        return self._with_margins(x, [window.x_margins for window in self.windows])
+        return self._with_margins(x, [axis.x_margins for axis in self.axes])
 
     def readable_y(self, y: LazyValue, *, margins: bool = True) -> LazyValue:
-        return self._with_margins(y, [w.y_margins if margins else (0, 0) for w in self.windows])
+        return self._with_margins(y, [a.y_margins if margins else (0, 0) for a in self.axes])
 
     def forward(self, x: LazyValue, weight: LazyValue) -> LazyValue:
         y = self.context.allocate(self.y_shape, x.dtype, self.channels_last)
@@ -130,53 +140,55 @@ class Convolution:
             winograd.convolve(self.context, y, self._from_margin(x), weight)
             return y
         (yn, yc, *ys), (xn, xc, *xs), (wo, wc, *ws) = map(_strides, (y, x, weight))
-        kept = [Axis(self.y_shape[0], yn, xn)]
-        summed = [Axis(self.inputs, 0, xc, wc)]
-        for window, y_step, x_step, w_step in zip(self.windows, ys, xs, ws, strict=True):
-            kept.append(Axis(window.y_size, y_step, x_step * window.stride))
-            summed.append(Axis(window.taps, 0, x_step * window.dilation, w_step))
-        kept.append(Axis(self.groups, yc * self.outputs, xc * self.inputs, wo * self.outputs))
-        kept.append(Axis(self.outputs, yc, 0, wo))
-        self._contract(y, self._from_margin(x), weight, kept, summed)
+        kept = [MatmulAxis(self.y_shape[0], yn, xn)]
+        summed = [MatmulAxis(self.inputs, 0, xc, wc)]
+        for axis, y_step, x_step, w_step in zip(self.axes, ys, xs, ws, strict=True):
+            kept.append(MatmulAxis(axis.y_size, y_step, x_step * axis.stride))
+            summed.append(MatmulAxis(axis.taps, 0, x_step * axis.dilation, w_step))
+        kept.append(MatmulAxis(self.groups, yc * self.outputs, xc * self.inputs, wo * self.outputs))
+        kept.append(MatmulAxis(self.outputs, yc, 0, wo))
+        self._matmul(y, self._from_margin(x), weight, kept, summed)
         return y
 
     def input_gradient(self, y: LazyValue, weight: LazyValue) -> LazyValue:
         x = self.context.allocate(self.x_shape, y.dtype, self.channels_last)
         if self._suits_winograd(x, self.outputs):
             flipped = self.context.stored(weight).narrow(2, 2, 3, -1).narrow(3, 2, 3, -1)
-            y = _shifted(y, [window.padding - 2 for window in self.windows])
+            y = _shifted(y, [axis.padding - 2 for axis in self.axes])
             winograd.convolve(self.context, x, y, flipped.permute((1, 0, 2, 3)))
             return x
         if self.inputs == 1 or x.size // x.shape[1] > REORDER_WEIGHTS_FROM:
             weight = self._in_order(weight, [*self.spatial, 0, 1])
         weight = self.context.stored(weight)
-        phases = [window.phases() for window in self.windows]
+        phases = [axis.phases() for axis in self.axes]
         reached = math.prod(sum(p.count * p.repeats for p in each) for each in phases)
         if reached < math.prod(x.shape[2:]):
             self.context.write(x, LazyValue.full(x.shape, 0, x.dtype))
         (xn, xc, *xs), (yn, yc, *ys), (wo, wc, *ws) = map(_strides, (x, y, weight))
         for chosen in itertools.product(*phases):
-            kept, summed = [Axis(x.shape[0], xn, yn)], [Axis(self.outputs, 0, yc, wo)]
-            for window, phase, x_step, y_step, w_step in zip(
-                self.windows, chosen, xs, ys, ws, strict=True
+            kept, summed = [MatmulAxis(x.shape[0], xn, yn)], [MatmulAxis(self.outputs, 0, yc, wo)]
+            for axis, phase, x_step, y_step, w_step in zip(
+                self.axes, chosen, xs, ys, ws, strict=True
             ):
-                kept.append(Axis(phase.repeats, x_step * window.stride, y_step))
-                kept.append(Axis(phase.count, x_step, 0, w_step))
-                steps = -y_step * window.source_step, w_step * window.tap_step
-                summed.append(Axis(phase.taps, 0, *steps))
-            kept.append(Axis(self.groups, xc * self.inputs, yc * self.outputs, wo * self.outputs))
-            kept.append(Axis(self.inputs, xc, 0, wc))
+                kept.append(MatmulAxis(phase.repeats, x_step * axis.stride, y_step))
+                kept.append(MatmulAxis(phase.count, x_step, 0, w_step))
+                steps = -y_step * axis.source_step, w_step * axis.tap_step
+                summed.append(MatmulAxis(phase.taps, 0, *steps))
+            kept.append(
+                MatmulAxis(self.groups, xc * self.inputs, yc * self.outputs, wo * self.outputs)
+            )
+            kept.append(MatmulAxis(self.inputs, xc, 0, wc))
             target = _shifted(x, [phase.first for phase in chosen])
             left = _shifted(y, [phase.first_source for phase in chosen])
             right = _shifted(weight, [phase.first_tap for phase in chosen])
-            self._contract(target, left, right, kept, summed)
+            self._matmul(target, left, right, kept, summed)
         return x
 
     def weight_gradient(self, x: LazyValue, y: LazyValue) -> LazyValue:
         (xn, xc, *xs), (yn, yc, *ys) = _strides(x), _strides(y)
-        summed = [Axis(y.shape[0], 0, xn, yn)]
-        for window, x_step, y_step in zip(self.windows, xs, ys, strict=True):
-            summed.append(Axis(window.y_size, 0, x_step * window.stride, y_step))
+        summed = [MatmulAxis(y.shape[0], 0, xn, yn)]
+        for axis, x_step, y_step in zip(self.axes, xs, ys, strict=True):
+            summed.append(MatmulAxis(axis.y_size, 0, x_step * axis.stride, y_step))
         size = math.prod(self.weight_shape)
         terms = y.size // y.shape[1]
         most = min(MAX_PARTS, terms // SHORTEST_PART, MAX_PARTIAL_SUMS // size)
@@ -190,23 +202,23 @@ class Convolution:
         )
         sums = self.context.allocate((parts, *self.weight_shape), x.dtype, order)
         _, wo, wc, *ws = _strides(sums)
-        for window, x_step, w_step in zip(self.windows, xs, ws, strict=True):
-            kept.append(Axis(window.taps, w_step, x_step * window.dilation))
-        kept.append(Axis(self.inputs, wc, xc))
-        kept.append(Axis(self.groups, wo * self.outputs, xc * self.inputs, yc * self.outputs))
-        kept.append(Axis(self.outputs, wo, 0, yc))
-        self._contract(sums, self._from_margin(x), y, kept, summed)
+        for axis, x_step, w_step in zip(self.axes, xs, ws, strict=True):
+            kept.append(MatmulAxis(axis.taps, w_step, x_step * axis.dilation))
+        kept.append(MatmulAxis(self.inputs, wc, xc))
+        kept.append(MatmulAxis(self.groups, wo * self.outputs, xc * self.inputs, yc * self.outputs))
+        kept.append(MatmulAxis(self.outputs, wo, 0, yc))
+        self._matmul(sums, self._from_margin(x), y, kept, summed)
         return self.context.reduce("add", sums, [0])
 
-    def _contract(
+    def _matmul(
         self,
         target: LazyValue,
         left: LazyValue,
         right: LazyValue,
-        kept: list[Axis],
-        summed: list[Axis],
+        kept: list[MatmulAxis],
+        summed: list[MatmulAxis],
     ) -> None:
-        """The last of the kept axes is that of the columns."""
+        """Emits target = the sum over `summed` of left * right. `kept` ends with the columns."""
         kept = [*sorted(kept[:-1], key=lambda axis: -abs(axis.left)), kept[-1]]
         axes = kept + sorted(summed, key=lambda axis: -abs(axis.right))
         whole, rank = tuple(axis.size for axis in axes), len(kept)
@@ -226,11 +238,11 @@ class Convolution:
             self.context.write(result, total)
 
     def _suits_winograd(self, result: LazyValue, inputs: int) -> bool:
-        is_plain = [(w.taps, w.stride, w.dilation) for w in self.windows] == [(3, 1, 1)] * 2
+        is_plain = [(a.taps, a.stride, a.dilation) for a in self.axes] == [(3, 1, 1)] * 2
         return is_plain and self.groups == 1 and winograd.pays(result.shape, inputs)
 
     def _from_margin(self, x: LazyValue) -> LazyValue:
-        return _shifted(x, [-window.padding for window in self.windows])
+        return _shifted(x, [-axis.padding for axis in self.axes])
 
     def _in_order(self, array: LazyValue, order: Ints) -> LazyValue:
         copy = self.context.allocate(array.shape, array.dtype, order)
@@ -238,13 +250,14 @@ class Convolution:
         return array if is_ready else self.context.write(copy, array)
 
     def _with_margins(self, array: LazyValue, margins: Sequence[tuple[int, int]]) -> LazyValue:
-        """The array in memory, with zeros beyond its edges."""
+        """Stores the array with zeros beyond its edges, and returns the view of its interior."""
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
         order = self.channels_last if channels >= line // 2 else natural_order(array)
         if (
             array.is_stored
-            and array.load.buffer.dtype == array.dtype  # a window is too short to widen at once
+            # Windows are too short to convert as vectors.
+            and array.load.buffer.dtype == array.dtype
             and not has_margins
             and (channels < line // 2 or _strides(array)[1] == 1)
         ):
@@ -261,19 +274,21 @@ def _strides(array: LazyValue) -> tuple[int, ...]:
 
 
 def _shifted(array: LazyValue, starts: Ints) -> LazyValue:
-    """Starts from another spatial position."""
+    """A view whose spatial axes start at `starts`, which may lie in the margins."""
     for axis, start in enumerate(starts, 2):
         array = array.narrow(axis, start, array.shape[axis])
     return array
 
 
-def _split(summed: Sequence[Axis], most: int, part_size: int) -> tuple[list[Axis], list[Axis]]:
-    """Axes over at most `most` equal parts of a sum, and the axes within one part."""
+def _split(
+    summed: Sequence[MatmulAxis], most: int, part_size: int
+) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
+    """Splits a sum into at most `most` equal parts. Returns the axes across and within parts."""
     across, within = [], []
     for axis in summed:
         parts = max(n for n in range(1, max(most, 1) + 1) if axis.size % n == 0)
         size = axis.size // parts
-        across.append(Axis(parts, part_size, axis.left * size, axis.right * size))
+        across.append(MatmulAxis(parts, part_size, axis.left * size, axis.right * size))
         within.append(replace(axis, size=size))
         most, part_size = most // parts, part_size * parts
     return across, within
@@ -321,7 +336,7 @@ def _convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> list[LazyValue]:
-    """What nobody wants is pruned later."""
+    """Lowers the gradients. Dead code elimination removes those that nothing uses."""
     shapes = (gradient.shape, source.shape) if transposed else (source.shape, gradient.shape)
     passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
     if transposed:

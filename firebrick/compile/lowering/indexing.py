@@ -1,7 +1,7 @@
 """Rules for reading and writing at indices that come from data.
 
-Every index that could be out of range is clamped, so no kernel can leave its tensor, and one that
-had to be clamped makes the runtime raise IndexError.
+An index that could be out of range is checked. A bad one is replaced, so that no kernel leaves its
+tensor, and makes the runtime raise IndexError.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ Indices = Sequence[LazyValue | None]
 
 
 def gather_along(source: LazyValue, axis: int, index: LazyValue) -> LazyValue:
-    """source[i, index[i, j, k], k] for axis 1. `source` is stored, and `index` is safe."""
+    """source[i, index[i, j, k], k] for axis 1. `source` must be stored, and `index` in range."""
     axes = [None if other == axis else other for other in range(source.rank)]
     return addressed(source, index.shape, axes, {axis: index.element})
 
@@ -35,6 +35,11 @@ def gather_along(source: LazyValue, axis: int, index: LazyValue) -> LazyValue:
 def addressed(
     source: LazyValue, shape: Shape, axes: Sequence[int | None], indices: dict[int, Expression]
 ) -> LazyValue:
+    """Indexes a stored `source`, and returns a value of `shape`.
+
+    `indices` index some axes of the source. `axes` names the source axis that each axis of the
+    result runs along, or None.
+    """
     address = source.load.address
     terms = [apply("mul", index, address.strides[axis]) for axis, index in indices.items()]
     indirect = reduce(partial(apply, "add"), terms)
@@ -48,6 +53,10 @@ def clamped(index: Expression, size: int) -> Expression:
 def checked(
     context: LoweringContext, index: LazyValue, size: int, *, wraps: bool = False
 ) -> LazyValue:
+    """Returns an int64 index that is always in range, and adds a run-time check if it needs one.
+
+    With `wraps`, a negative index counts from the end.
+    """
     if index.dtype.kind != "i":
         raise NotImplementedError("a mask selects a number of elements that depends on the data")
     if size == 0 and index.size:
@@ -132,7 +141,7 @@ def _gather(
     source, axis = context.stored(_at_least_1d(context, x)), x.axis(dim)
     index = checked(context, _at_least_1d(context, index), source.shape[axis])
     taken = gather_along(source, axis, index)
-    # A formula would keep the whole source alive for the sake of a few elements.
+    # Left lazy, the gather would keep the whole source alive for the sake of a few elements.
     is_few = source.size >= max(LARGE_SOURCE, 256 * index.size) and not source.load.buffer.place
     return context.reshape(context.copy(taken) if is_few else taken, out.shape)
 

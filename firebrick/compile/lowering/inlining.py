@@ -1,4 +1,4 @@
-"""Reading a stored tensor's formula in its place, so that the store may turn out to be unused."""
+"""Replaces loads by the expressions that were stored, so that the store may become dead."""
 
 import math
 from collections.abc import Mapping
@@ -11,27 +11,35 @@ from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses
 from firebrick.compile.lowering.values import LazyValue
 
 
-def inlined(array: LazyValue, formulas: Mapping[Buffer, LazyValue]) -> LazyValue:
-    """The same values, without the buffers that have one for each and a known formula."""
+def inlined(array: LazyValue, definitions: Mapping[Buffer, LazyValue]) -> LazyValue:
+    """Recomputes `array` from the `definitions` of the buffers that it loads.
+
+    A buffer with fewer elements than the array stays a load, since each element would be recomputed
+    several times.
+    """
     steps = zip(array.shape, *(a.strides for a in addresses(array.element)), strict=True)
     size = math.prod(length for length, *strides in steps if any(strides))
 
     @cache
-    def formula_at(buffer: Buffer, address: Affine) -> Expression:
-        formula = formulas.get(buffer) if buffer.size >= size else None
-        found = formula and _viewed(formula, address, array.shape)
+    def definition_at(buffer: Buffer, address: Affine) -> Expression:
+        definition = definitions.get(buffer) if buffer.size >= size else None
+        found = definition and _viewed(definition, address, array.shape)
         return rewrite([found], expand)[0] if found else Load(buffer, address)
 
     def expand(node: Expression) -> Expression:
         is_direct = isinstance(node, Load) and node.indirect is None
-        return formula_at(node.buffer, node.address) if is_direct else node  # type: ignore[union-attr]
+        return definition_at(node.buffer, node.address) if is_direct else node  # type: ignore[union-attr]
 
     return replace(array, element=rewrite([array.element], expand)[0])
 
 
-def _viewed(formula: LazyValue, address: Affine, shape: Shape) -> Expression | None:
-    """The formula at the places that `address` gives, unless a step carries between its axes."""
-    axes = Axes.merged(formula.shape, range(formula.rank), addresses(formula.element))
+def _viewed(definition: LazyValue, address: Affine, shape: Shape) -> Expression | None:
+    """The definition, evaluated at the flat positions that `address` gives.
+
+    None if that is not affine, as when a step would carry from one of the definition's axes into
+    the next.
+    """
+    axes = Axes.merged(definition.shape, range(definition.rank), addresses(definition.element))
     strides = address.normalised(shape).strides
     if min(strides, default=0) < 0:
         return None
@@ -45,7 +53,7 @@ def _viewed(formula: LazyValue, address: Affine, shape: Shape) -> Expression | N
         first, *rest = (sum(map(int.__mul__, digits, own)) for digits in (start, *steps))
         return Affine(old.offset + first, tuple(rest))
 
-    return reindex([formula.element], change)[0]
+    return reindex([definition.element], change)[0]
 
 
 def _digits(number: int, shape: Shape) -> list[int]:

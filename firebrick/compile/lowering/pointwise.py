@@ -29,7 +29,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 def elements(
     context: LoweringContext, shape: tuple[int, ...], dtype: np.dtype, *operands: Any
 ) -> list[Expression]:
-    """Arrays and Python numbers, broadcast and promoted."""
+    """The operands, lazy values or Python numbers, as expressions of `shape` and `dtype`."""
     return [
         cast(context.broadcast(operand, shape).element, dtype)
         if isinstance(operand, LazyValue)

@@ -1,4 +1,4 @@
-"""Bounds on integer expressions, which spare the check of an index that cannot be out of range."""
+"""Bounds on integer expressions, so that an index which is provably in range needs no check."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -13,7 +13,7 @@ Range = tuple[int, int]
 
 
 def range_of(array: LazyValue, known: Mapping[Buffer, Range]) -> Range:
-    """`known` is for buffers that are written once."""
+    """The bounds of the array's elements. `known` has those of buffers that are written once."""
 
     @cache
     def bounds(node: Expression) -> Range:
@@ -47,7 +47,7 @@ def range_of(array: LazyValue, known: Mapping[Buffer, Range]) -> Range:
     return bounds(array.element)
 
 
-# Each takes its extremes where both operands do.
+# Each of these has its extremes at the corners of its operands' ranges.
 _MONOTONE: dict[str, Callable[[int, int], int]] = {
     "add": int.__add__,
     "sub": int.__sub__,

@@ -1,4 +1,4 @@
-"""Rules for ops that combine elements along axes: sums, products of matrices, scans and sorts."""
+"""Rules for ops that combine elements along axes: reductions, matmuls, running totals and sorts."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ from firebrick.export.ops.attention import FEW_QUERIES
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-DEPTH_PARTS = 8
+K_PARTS = 8
 
 
 def _reduce(
@@ -78,30 +78,29 @@ def _hash(
 @lowers(aten.mm.default, aten.bmm.default)
 def _matmul(context: LoweringContext, out: Type, left: LazyValue, right: LazyValue) -> LazyValue:
     *_, batch, rows, columns = 1, *out.shape
-    depth = left.shape[-1]
-    left = context.reshape(left, (batch, rows, depth))
-    right = context.reshape(right, (batch, depth, columns))
-    # A decoded token's queries read the cache where it is, rather than a copy with one new row.
+    k_size = left.shape[-1]
+    left = context.reshape(left, (batch, rows, k_size))
+    right = context.reshape(right, (batch, k_size, columns))
+    # When decoding, read the old KV cache and the new row in place, rather than an updated copy.
     reads_cache = rows <= FEW_QUERIES and any(
         x.buffer in context.patched for x in loads(right.element)
     )
     if (weight := Weight.of(right.element)) and weight.scales:
         return _scaled_matmul(context, out, left, right.shape, weight)
-    if min(rows, columns, depth) <= 1 or out.dtype.kind != "f" or reads_cache:
+    if min(rows, columns, k_size) <= 1 or out.dtype.kind != "f" or reads_cache:
         # With a vector on either side each element is used once, so packing would not pay.
-        whole = (batch, rows, depth, columns)
+        whole = (batch, rows, k_size, columns)
         a = context.broadcast(left, whole, (0, 1, 2))
         b = inlined(context.broadcast(right, whole, (0, 2, 3)), context.patched)
-        factors = (
-            (b, a) if rows == 1 or reads_cache else (a, b)
-        )  # the matrix first, to set the order of loops
+        # The matrix goes first, since the first load sets the order of the loops.
+        factors = (b, a) if rows == 1 or reads_cache else (a, b)
         products = LazyValue(whole, apply("mul", *(factor.element for factor in factors)))
         return context.reshape(_summed(context, products), out.shape)
-    whole = (batch, rows, columns, depth)
+    whole = (batch, rows, columns, k_size)
     a = context.stored(left).place(whole, (0, 1, 3))
     b = LazyValue(right.shape, weight.values) if weight else context.stored(right)
     main_op = Matmul(
-        (depth,), a.load, b.place(whole, (0, 3, 2)).load, weight.rounding if weight else None
+        (k_size,), a.load, b.place(whole, (0, 3, 2)).load, weight.rounding if weight else None
     )
     result = context.allocate((batch, rows, columns), out.dtype)
     return context.reshape(context.write(result, Result(out.dtype), main_op), out.shape)
@@ -110,8 +109,12 @@ def _matmul(context: LoweringContext, out: Type, left: LazyValue, right: LazyVal
 def _scaled_matmul(
     context: LoweringContext, out: Type, left: LazyValue, shape: Shape, weight: Weight
 ) -> LazyValue:
-    """The integers are multiplied as they are, and their scales go before or after the sum."""
-    (batch, depth, columns), values = shape, cast(weight.values, out.dtype)
+    """A matmul with int8 weights, which the kernel reads as they are stored.
+
+    A scale that varies only along K multiplies the left operand, and one that is constant along K
+    multiplies the result. One that varies along both K and the columns needs a dequantized copy.
+    """
+    (batch, k_size, columns), values = shape, cast(weight.values, out.dtype)
     after = []
     for scale in weight.scales:
         _, down, across = scale.address.normalised(shape).strides
@@ -125,23 +128,27 @@ def _scaled_matmul(
             left = LazyValue(left.shape, apply("mul", *factors), half)
         else:
             after.append(LazyValue(shape, scale).narrow(1, 0, 1))
-    right = LazyValue((batch, depth, columns), values)
+    right = LazyValue((batch, k_size, columns), values)
     right = right if values.function == "cast" else context.copy(right)  # type: ignore[union-attr]
-    product = _matmul(context, Type((*left.shape[:2], columns), out.dtype), left, right)
-    factors = elements(context, product.shape, out.dtype, product, *after)
+    result = _matmul(context, Type((*left.shape[:2], columns), out.dtype), left, right)
+    factors = elements(context, result.shape, out.dtype, result, *after)
     return context.reshape(
-        LazyValue(product.shape, reduce(partial(apply, "mul"), factors)), out.shape
+        LazyValue(result.shape, reduce(partial(apply, "mul"), factors)), out.shape
     )
 
 
 def _summed(context: LoweringContext, products: LazyValue) -> LazyValue:
-    """If a large matrix's rows are summed, threads take whole rows, which are contiguous."""
-    batch, rows, depth, columns = products.shape
-    parts, axes = math.gcd(depth, DEPTH_PARTS), natural_order(products)
+    """Sums [batch, rows, K, columns] over K.
+
+    If K is the slowest axis of a large matrix, it is summed in parts, so that each thread reads
+    contiguous memory.
+    """
+    batch, rows, k_size, columns = products.shape
+    parts, axes = math.gcd(k_size, K_PARTS), natural_order(products)
     slowest = next((axis for axis in axes if products.shape[axis] > 1), None)
     if slowest != 2 or parts == 1 or products.size * products.dtype.itemsize < STREAM_FROM_BYTES:
         return context.reduce("add", products, [2])
-    split = context.reshape(products, (batch, rows, parts, depth // parts, columns))
+    split = context.reshape(products, (batch, rows, parts, k_size // parts, columns))
     return context.reduce("add", context.reduce("add", split, [3]), [2])
 
 

@@ -1,4 +1,4 @@
-"""Scatters that touch little of their tensor, and how their users avoid paying for all of it."""
+"""Lowers scatters, and records the small ones so that their readers can skip the full copy."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,11 @@ def scattered(
     function: str | None,
     axis: int,
 ) -> LazyValue:
-    """`target` is part of the `copy` of `old`, chosen along `axis` and perhaps others."""
+    """Scatters `new` into `target`, and returns `copy`.
+
+    `copy` is a copy of `old`, and `target` is the part of it that is indexed along `axis` and
+    perhaps others.
+    """
     context.write(target, new, Scatter(function))
     is_zero = isinstance(old.element, Constant) and old.element.value == 0
     if function == "add" and is_zero and target.size < old.size:
@@ -30,13 +34,13 @@ def scattered(
             Affine(0, tuple(s * (a == axis) for a, s in enumerate(copy.load.address.strides)))
         )
         is_new = apply("eq", here, row.place(old.shape, range(old.rank)).element)
-        formula = LazyValue(old.shape, apply("where", is_new, new.element, old.element))
-        context.patched[copy.load.buffer] = formula.permute(copy.load.address.slowest_first())
+        patched = LazyValue(old.shape, apply("where", is_new, new.element, old.element))
+        context.patched[copy.load.buffer] = patched.permute(copy.load.address.slowest_first())
     return copy
 
 
 def _one_row(whole: LazyValue, target: LazyValue, axis: int) -> LazyValue | None:
-    """Where the target starts, if it is everything at one position along `axis`."""
+    """The target's offset, if it is the whole slice at one position along `axis`; else None."""
     start, shape = target.load.indirect, (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
     if start is None or any(any(a.normalised(target.shape).strides) for a in addresses(start)):
         return None
@@ -51,7 +55,10 @@ def _one_row(whole: LazyValue, target: LazyValue, axis: int) -> LazyValue | None
 
 
 def add_sparse(context: LoweringContext, dense: LazyValue, sparse: LazyValue) -> LazyValue | None:
-    """Scatters into the other term of a sum, in place of zeros. None if `sparse` is not so made."""
+    """Lowers dense + sparse as a scatter into a copy of `dense`.
+
+    None unless `sparse` is the result of a scatter-add into zeros.
+    """
     if not sparse.is_stored or (old := sparse.load.buffer) not in context.sparse:
         return None
     order = sparse.load.address.slowest_first()

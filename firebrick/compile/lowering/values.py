@@ -1,4 +1,4 @@
-"""Tensors that exist only as a formula until something needs them in memory."""
+"""Lazy values: tensors that are only an index expression until something needs them in memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,9 +13,11 @@ from firebrick.compile.ir.expressions import Buffer, Constant, Expression, Load,
 
 @dataclass(frozen=True)
 class LazyValue:
+    """A tensor of `shape`, whose `element` gives its value at each index."""
+
     shape: Shape
     element: Expression
-    half: np.dtype | None = None  # what it may be rounded to, where it has to be stored
+    half: np.dtype | None = None  # the 16-bit type that it may be rounded to if it is stored
 
     @staticmethod
     def over(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> "LazyValue":
@@ -50,7 +52,7 @@ class LazyValue:
 
     @property
     def is_compact(self) -> bool:
-        """Stored, and in no more bits than it needs."""
+        """Whether it is stored, and in 16 bits if `half` allows that."""
         return self.is_stored and (self.half is None or self.load.buffer.dtype.itemsize == 2)
 
     @property
@@ -72,7 +74,7 @@ class LazyValue:
         return self.view(shape, lambda address: address.sliced(axis, start, step))
 
     def place(self, shape: Shape, axes: Sequence[int]) -> "LazyValue":
-        """Broadcast to `shape`, of which `axes` are this array's own."""
+        """Broadcasts to `shape`. `axes` says where each of this value's axes goes."""
         own = {new: old for old, new in enumerate(axes) if self.shape[old] != 1}
         sources = [own.get(axis) for axis in range(len(shape))]
         return self.view(shape, lambda address: address.select_axes(sources))

@@ -157,7 +157,11 @@ def _pad(
 def write_padded(
     context: LoweringContext, padded: LazyValue, x: LazyValue, before: Sequence[int], value: float
 ) -> LazyValue:
-    """Returns the part that holds x. It is written first, so that x's producer can do that."""
+    """Writes `x` into `padded` after `before` elements on each axis, and `value` around it.
+
+    Returns the part that holds x. That part is written first, so that it can fuse with x's
+    producer.
+    """
     inside, margins = padded, []
     for axis, (skip, total) in enumerate(zip(before, padded.shape, strict=True)):
         first = min(max(skip, 0), total)

@@ -1,4 +1,4 @@
-"""Weights that are converted where they are read, since a converted copy would cost as much."""
+"""Recognises weights that a kernel converts as it loads them, which avoids a converted copy."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from firebrick.runtime.manifest import STATE
 
 @dataclass(frozen=True)
 class Weight:
-    """Floats that are rounded to a half, or int8 times their `scales`."""
+    """A weight that is rounded to a 16-bit float, or stored as int8 and multiplied by `scales`."""
 
     values: Load
     scales: tuple[Load, ...] = ()
@@ -22,7 +22,7 @@ class Weight:
             case Apply("bfloat16" | "float16", (Load() as values,)) if _is_state(values):
                 return Weight(values, rounding=np.dtype(element.function))
             case Apply("bfloat16" | "float16", (inner,)):
-                # The integers are exact in either half.
+                # int8 is exact in both 16-bit types, so the rounding is dropped.
                 return found if (found := Weight.of(inner)) and found.scales else None
             case Apply("cast", (Load() as values,)) if _is_state(values):
                 is_decoded = values.dtype == np.int8 and element.dtype.kind == "f"

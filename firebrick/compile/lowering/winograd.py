@@ -1,6 +1,6 @@
 """A 3x3 convolution in 4/9 of the multiplications: F(2x2, 3x3) of Lavin and Gray (2016).
 
-Each 4x4 patch of the input and each filter becomes 16 numbers. Sixteen products over the channels
+Each 4x4 patch of the input and each filter becomes 16 numbers. Sixteen matmuls over the channels
 then give the 16 numbers from which a 2x2 patch of the result is summed.
 """
 
@@ -19,7 +19,7 @@ from firebrick.compile.lowering.values import LazyValue
 # What the transforms cost in memory traffic, as multiplications per channel and per filter.
 # A brick may run anywhere, so they lie between a Zen 3's (50, 270) and a Skylake's (110, 750).
 CHANNEL_COST, FILTER_COST = 75, 500
-SAVING = 4  # of the 5 multiplications in 9 that are spared; the rest is a margin
+SAVING = 4  # 5 multiplications in 9 are saved; counting only 4 leaves a safety margin
 MAX_SCRATCH_ELEMENTS, MAX_PIECES = 1 << 24, 16
 
 Transform = Callable[..., list[Expression]]
@@ -27,6 +27,7 @@ _add, _sub = partial(apply, "add"), partial(apply, "sub")
 
 
 def pays(result: Shape, inputs: int) -> bool:
+    """Whether Winograd's form applies to a result of this shape, and beats a plain matmul."""
     batch, outputs, height, width = result
     if height % 2 or width % 2 or (piece := _piece(result, inputs)) is None:
         return False
@@ -51,7 +52,7 @@ def convolve(context: LoweringContext, y: LazyValue, x: LazyValue, weight: LazyV
 
 
 def _piece(result: Shape, inputs: int) -> Shape | None:
-    """How much of the result to make at a time, so that the transforms take little memory."""
+    """The shape of result to compute at a time, so that the transforms fit their scratch."""
     batch, outputs, height, width = result
     fitting = []
     for bands in range(1, MAX_PIECES + 1):
@@ -68,7 +69,7 @@ def _piece(result: Shape, inputs: int) -> Shape | None:
 
 
 def _filter_passes(result: Shape, piece: Shape) -> int:
-    """Filters that do not all fit are transformed again for each band of the images."""
+    """How often the filters are transformed: once, or for each band if they do not all fit."""
     images, filters, rows, _ = (len(_ranges(*each)) for each in zip(result, piece, strict=True))
     return images * rows if filters > 1 else 1
 
@@ -91,7 +92,7 @@ def _of_weight(context: LoweringContext, weight: LazyValue) -> LazyValue:
 
 
 def _multiply(context: LoweringContext, y: LazyValue, left: LazyValue, right: LazyValue) -> None:
-    """The sixteen products, and the way back from their sums to y."""
+    """Emits the sixteen matmuls, and the output transform from their results to y."""
     (batch, outputs, height, width), (_, *patches, inputs) = y.shape, left.shape
     sums = _planes(LazyValue.full((*patches, outputs), 0, y.dtype))
     whole = (*sums.shape, inputs)
@@ -145,7 +146,10 @@ def _transformed(
 
 
 def _planes(like: LazyValue) -> LazyValue:
-    """Sixteen of its shape and order, a line apart so that they use different sets of a cache."""
+    """Allocates sixteen arrays with the shape and order of `like`.
+
+    They lie an odd number of cache lines apart, so that they use different sets of the cache.
+    """
     line = CACHE_LINE // like.dtype.itemsize
     pitch = (-(-like.size // line) | 1) * line
     strides = (pitch, *Affine.dense(like.shape, natural_order(like)).strides)

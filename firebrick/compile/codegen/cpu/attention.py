@@ -1,7 +1,7 @@
 """Attention that never holds more than a block of scores (after Dao and others, FlashAttention).
 
-A panel of queries meets the keys a block at a time. Scores are kept transposed, a query to a lane,
-so the softmax needs no sum across lanes, and keys and values are read in place.
+A panel of queries is scored against one block of keys at a time. Scores are kept transposed, with
+one query in each lane, so the softmax needs no sum across lanes. Keys and values are read in place.
 """
 
 import math
@@ -12,7 +12,7 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.cpu.transposition import transpose
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.elementary import decay
+from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.iteration import share, unravel, vectors
 from firebrick.compile.codegen.memory import MemRef
@@ -23,10 +23,10 @@ from firebrick.compile.ir.kernel import Attention, AttentionGradients, Attention
 PANEL_QUERIES = 32
 BLOCK_KEYS = 64
 TILE_ROWS = 8
-SQUARE = 8  # the side of what is transposed at once
-WIDE_HEAD = 256  # beyond which a panel is one vector, to spare the stack
+SQUARE = 8  # the side of the tile that is transposed in registers
+WIDE_HEAD = 256  # for wider heads a panel is one vector, to save stack
 
-Span = tuple[Index, Index]
+Range = tuple[Index, Index]
 Read = Callable[[Index, Index, int | None], Value]
 """Takes a row, a column and a number of lanes."""
 Write = Callable[[Index, Index, Value], None]
@@ -39,7 +39,7 @@ class _Matrix:
     def read(self, row: Index, column: Index, lanes: int | None = None) -> Value:
         return self._memory.load(self._start + row * self._row_stride + column, lanes)
 
-    def turned(self, row: Index, column: Index, lanes: None = None) -> Value:
+    def read_transposed(self, row: Index, column: Index, lanes: None = None) -> Value:
         return self.read(column, row)
 
     def write(self, row: Index, column: Index, value: Value) -> None:
@@ -49,19 +49,26 @@ class _Matrix:
         self.write(row, column, self.read(row, column, value.lanes) + value)
 
     def read_pair(self, row: Index, lanes: int) -> Value:
-        """Two rows as one vector, whose exponentials then overlap. The second may be spare."""
+        """Two rows as one vector, so that their exponentials overlap in the pipeline.
+
+        After an odd number of keys, the second row is padding.
+        """
         return _joined(self.read(row, 0, lanes), self.read(row + 1, 0, lanes))
 
     def write_pair(self, row: Index, pair: Value) -> None:
-        for number, half in enumerate(_halves(pair)):
+        for number, half in enumerate(_split_pair(pair)):
             self.write(row + number, 0, half)
 
     def below(self, row: Index) -> "_Matrix":
+        """The submatrix that starts at `row`."""
         return _Matrix(self._memory, self._start + row * self._row_stride, self._row_stride)
 
 
 class _Head:
-    """What both passes share. Rows of scores count keys from the block's first."""
+    """The tiling, scratch and loops that the forward and backward kernels share.
+
+    Row 0 of `scores` belongs to the first key of the current block.
+    """
 
     def __init__(
         self, kernel: Builder, memories: MemRefs, main_op: Attention, unit: VectorUnit
@@ -81,9 +88,9 @@ class _Head:
         self.scores = self.stack(self.block + 1, self.panel)
         self.batch: Sequence[Index] = ()
 
-    def work(self, spec: Kernel, products: int) -> int:
+    def work(self, spec: Kernel, matmuls: int) -> int:
         main_op = self.main_op
-        return spec.size * main_op.queries * main_op.keys * products * (main_op.width + 16) // 4
+        return spec.size * main_op.queries * main_op.keys * matmuls * (main_op.width + 16) // 4
 
     def stack(self, rows: int, columns: int) -> _Matrix:
         stride = columns + -columns % self.lanes
@@ -94,10 +101,14 @@ class _Head:
         return _Matrix(self.memories[load.buffer], start, load.address.strides[-2])
 
     def start_panel(self, number: Index) -> None:
-        """The last panel overlaps the one before it, and owns only the rows after that."""
+        """Packs panel `number` of the queries, scaled and transposed.
+
+        The last panel overlaps the one before it, so `own` is the range of rows that this one must
+        write.
+        """
         main_op = self.main_op
         self.first = least(number * self.panel, main_op.queries - self.panel)
-        self.own: Span = number * self.panel - self.first, self.panel
+        self.own: Range = number * self.panel - self.first, self.panel
         query = self.matrix(main_op.query).below(self.first)
         self.pack(
             lambda *at: query.read(*at) * main_op.scale,
@@ -106,8 +117,8 @@ class _Head:
             main_op.width,
         )
 
-    def blocks(self) -> Iterator[Span]:
-        """The blocks that the panel can see, with their scores made."""
+    def blocks(self) -> Iterator[Range]:
+        """Loops over the blocks of keys that the panel can see, with `scores` computed for each."""
         kernel, main_op, rows = self.kernel, self.main_op, self.tile_rows
         end: Index = main_op.keys
         if main_op.causal:
@@ -121,8 +132,8 @@ class _Head:
                 self._score(scores, keys)
                 yield keys
 
-    def _fill_bias(self, bias: Expression, scores: _Matrix, keys: Span) -> Value:
-        """Returns whether any key is visible."""
+    def _fill_bias(self, bias: Expression, scores: _Matrix, keys: Range) -> Value:
+        """Writes the bias into `scores`. Returns whether it leaves any key visible."""
         kernel = self.kernel
         if all(load.address.strides[-2] in (0, 1) for load in loads(bias)):
             for key in kernel.each(*keys):
@@ -133,7 +144,7 @@ class _Head:
             seen.update([select(scores.read(key, 0, self.panel).ne(-math.inf), 1, seen[0])])
         return across_lanes("bitwise_or", seen[0]) > 0
 
-    def _score(self, scores: _Matrix, keys: Span) -> None:
+    def _score(self, scores: _Matrix, keys: Range) -> None:
         main_op = self.main_op
 
         def finish(key: Index, query: Index, score: Value) -> None:
@@ -148,9 +159,11 @@ class _Head:
         factors = self.matrix(main_op.key).read, self.packed.read
         self.multiply(*factors, (*keys, main_op.keys), (0, main_op.width), self.panel, finish)
 
-    def at(self, formula: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
+    def at(self, expression: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
         index = [*self.batch, self.first + query, key]
-        return Point(self.kernel, self.memories, index, axis, lanes).value(formula).broadcast(lanes)
+        return (
+            Point(self.kernel, self.memories, index, axis, lanes).value(expression).broadcast(lanes)
+        )
 
     def dropped(self, pair: Value, key: Index) -> Value:
         if (factor := self.main_op.dropout) is None:
@@ -158,7 +171,7 @@ class _Head:
         both = key, least(key + 1, self.main_op.keys - 1)
         return pair * _joined(*(self.at(factor, 0, each, -2, self.panel) for each in both))
 
-    def pack(self, read: Read, target: _Matrix, columns: Span, size: int) -> None:
+    def pack(self, read: Read, target: _Matrix, columns: Range, size: int) -> None:
         """target[column, query] = read(query, column), for the whole panel."""
         kernel, side = self.kernel, min(self.lanes, SQUARE)
         for column, width in vectors(kernel, *columns, size, side):
@@ -172,11 +185,14 @@ class _Head:
         left: Callable[[Index, Index], Value],
         right: Read,
         rows: tuple[Index, Index, int],
-        depth: Span,
+        k_range: Range,
         columns: int,
         finish: Write,
     ) -> None:
-        """`rows` are (start, stop, size): all but the last of `size` come in whole tiles."""
+        """Multiplies left(row, k) by right(k, column), and hands each result to `finish`.
+
+        `rows` is (start, stop, size of the axis). Only the end of the axis may be a partial tile.
+        """
         kernel, count = self.kernel, math.ceil(columns / self.lanes)
         strip = self.lanes * math.ceil(count / math.ceil(count / self.tile_vectors))
         for first, width in vectors(kernel, 0, columns, columns, strip):
@@ -187,7 +203,7 @@ class _Head:
             for top, height in vectors(kernel, *rows, self.tile_rows):
                 cells = [(top + i, *part) for i in range(height or 1) for part in parts]
                 empty = [kernel.constant(0, self.dtype, lanes) for _, _, lanes in cells]
-                with kernel.loop(*depth, carry=empty) as (k, tile):
+                with kernel.loop(*k_range, carry=empty) as (k, tile):
                     b = [right(k, *part) for part in parts]
                     sums: list[Value] = []
                     for i in range(height or 1):
@@ -197,7 +213,7 @@ class _Head:
                 for (row, column, _), total in zip(cells, tile, strict=True):
                     finish(row, column, total)
 
-    def fill(self, target: _Matrix, rows: Span, columns: int, value: Read | float) -> None:
+    def fill(self, target: _Matrix, rows: Range, columns: int, value: Read | float) -> None:
         for row in self.kernel.each(*rows):
             for column, lanes in vectors(self.kernel, 0, columns, columns, self.lanes):
                 if callable(value):
@@ -213,58 +229,62 @@ def output(
     head = _Head(kernel, memories, attention, unit)
     panel, width = head.panel, attention.value_width
     sums = head.stack(panel, width)
-    row_maxima, totals, fading = (head.stack(1, panel) for _ in range(3))
+    row_maxima, totals, corrections = (head.stack(1, panel) for _ in range(3))
 
-    def weigh(scores: _Matrix, keys: Span) -> None:
-        """Turns scores into weights under the highest peak so far, and fades the older sums."""
+    def online_softmax(scores: _Matrix, keys: Range) -> None:
+        """Turns scores into weights relative to the row max so far, and rescales the totals."""
         scores.write(keys[1], 0, kernel.constant(-math.inf, head.dtype, panel))
         old = row_maxima.read(0, 0, panel)
         with kernel.loop(*keys, 2, carry=[_joined(old, old)]) as (key, highest):
             highest.update([_larger(scores.read_pair(key, panel), highest[0])])
-        new = _larger(*_halves(highest[0]))
+        new = _larger(*_split_pair(highest[0]))
         finite, empty = _finite(new), kernel.constant(0, head.dtype, 2 * panel)
         with kernel.loop(*keys, 2, carry=[empty]) as (key, added):
-            weights = decay(scores.read_pair(key, panel) - _joined(finite, finite))
+            weights = exp_nonpositive(scores.read_pair(key, panel) - _joined(finite, finite))
             scores.write_pair(key, head.dropped(weights, key))
             added.update([added[0] + weights])
         row_maxima.write(0, 0, new)
-        fading.write(0, 0, fade := decay(old - finite))
-        totals.write(0, 0, fma(totals.read(0, 0, panel), fade, Value.__add__(*_halves(added[0]))))
+        corrections.write(0, 0, correction := exp_nonpositive(old - finite))
+        totals.write(
+            0, 0, fma(totals.read(0, 0, panel), correction, Value.__add__(*_split_pair(added[0])))
+        )
 
-    def gather(query: Index, column: Index, new: Value) -> None:
+    def accumulate(query: Index, column: Index, new: Value) -> None:
         old = sums.read(query, column, new.lanes)
-        sums.write(query, column, fma(old, fading.read(0, query), new))
+        sums.write(query, column, fma(old, corrections.read(0, query), new))
 
     items = (*spec.shape, head.panels)
-    for item in share(kernel, math.prod(items), head.work(spec, products=2)):
+    for item in share(kernel, math.prod(items), head.work(spec, matmuls=2)):
         *head.batch, number = unravel(item, items)
         head.start_panel(number)
         head.fill(sums, (0, panel), width, 0)
         head.fill(row_maxima, (0, 1), panel, -math.inf)
         head.fill(totals, (0, 1), panel, 0)
         for keys in head.blocks():
-            weigh(weights := head.scores.below(0 - keys[0]), keys)
-            factors = weights.turned, head.matrix(attention.value).read
-            head.multiply(*factors, (0, panel, panel), keys, width, gather)
+            online_softmax(weights := head.scores.below(0 - keys[0]), keys)
+            factors = weights.read_transposed, head.matrix(attention.value).read
+            head.multiply(*factors, (0, panel, panel), keys, width, accumulate)
         # A query that sees no key gives zeros, as in torch.
         totals.write(0, 0, select((total := totals.read(0, 0, panel)).eq(0), 0, 1 / total))
-        result, row_max, portion = (head.matrix(load).below(head.first) for load in main_op.results)
+        result, row_max, reciprocal_sum = (
+            head.matrix(load).below(head.first) for load in main_op.results
+        )
         head.fill(result, head.own, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
         head.fill(row_max, head.own, 1, lambda q, *_: _finite(row_maxima.read(0, q)))
-        head.fill(portion, head.own, 1, lambda q, *_: totals.read(0, q))
+        head.fill(reciprocal_sum, head.own, 1, lambda q, *_: totals.read(0, q))
 
 
 def _joined(first: Value, second: Value) -> Value:
     return first.shuffle(second, range(2 * (first.lanes or 1)))
 
 
-def _halves(pair: Value) -> list[Value]:
+def _split_pair(pair: Value) -> list[Value]:
     half = (pair.lanes or 2) // 2
     return [pair.shuffle(pair, range(start, start + half)) for start in (0, half)]
 
 
 def _larger(a: Value, b: Value) -> Value:
-    """It may miss a NaN, which shows in that score's own weight."""
+    """A maximum that may drop a NaN. That is safe, since the NaN still reaches its own weight."""
     return select(a > b, a, b)
 
 
@@ -281,21 +301,21 @@ def gradients(
     packed, block = head.stack(value_width, panel), head.stack(head.block, panel)
     sums = head.stack(panel, width)
 
-    def differentiate(weights: _Matrix, slopes: _Matrix, keys: Span) -> None:
+    def differentiate(weights: _Matrix, score_gradients: _Matrix, keys: Range) -> None:
         """Turns scores into weights, and the weights' gradients into the scores'."""
         rows = (
             head.at(x, 0, 0, -2, panel)
             for x in (attention.row_max, attention.reciprocal_sum, main_op.delta)
         )
-        row_max, portion, delta = (_joined(row, row) for row in rows)
+        row_max, reciprocal_sum, delta = (_joined(row, row) for row in rows)
         for key in kernel.each(*keys, 2):
-            weight = decay(weights.read_pair(key, panel) - row_max) * portion
-            pull = head.dropped(slopes.read_pair(key, panel), key)
+            weight = exp_nonpositive(weights.read_pair(key, panel) - row_max) * reciprocal_sum
+            weight_gradient = head.dropped(score_gradients.read_pair(key, panel), key)
             weights.write_pair(key, head.dropped(weight, key))
-            slopes.write_pair(key, weight * (pull - delta) * attention.scale)
+            score_gradients.write_pair(key, weight * (weight_gradient - delta) * attention.scale)
 
     parts = spec.shape[-1]
-    for item in share(kernel, spec.size, head.work(spec, products=5) // parts):
+    for item in share(kernel, spec.size, head.work(spec, matmuls=5) // parts):
         head.batch = unravel(item, spec.shape)
         key, value = head.matrix(attention.key), head.matrix(attention.value)
         for_query, for_key, for_value = map(head.matrix, main_op.results)
@@ -303,17 +323,28 @@ def gradients(
         head.fill(for_value, (0, attention.keys), value_width, 0)
         for number in kernel.each(head.batch[-1], head.panels, parts):
             head.start_panel(number)
-            query, pull = (
+            query, output_gradient = (
                 head.matrix(x).below(head.first) for x in (attention.query, main_op.output)
             )
-            head.pack(pull.read, packed, (0, value_width), value_width)
+            head.pack(output_gradient.read, packed, (0, value_width), value_width)
             head.fill(sums, (0, panel), width, 0)
             for keys in head.blocks():
-                weights, slopes = (x.below(0 - keys[0]) for x in (head.scores, block))
+                weights, score_gradients = (x.below(0 - keys[0]) for x in (head.scores, block))
                 rows = (*keys, attention.keys)
-                head.multiply(value.read, packed.read, rows, (0, value_width), panel, slopes.write)
-                differentiate(weights, slopes, keys)
-                head.multiply(weights.read, pull.read, rows, head.own, value_width, for_value.add)
-                head.multiply(slopes.read, query.read, rows, head.own, width, for_key.add)
-                head.multiply(slopes.turned, key.read, (0, panel, panel), keys, width, sums.add)
+                head.multiply(
+                    value.read, packed.read, rows, (0, value_width), panel, score_gradients.write
+                )
+                differentiate(weights, score_gradients, keys)
+                head.multiply(
+                    weights.read, output_gradient.read, rows, head.own, value_width, for_value.add
+                )
+                head.multiply(score_gradients.read, query.read, rows, head.own, width, for_key.add)
+                head.multiply(
+                    score_gradients.read_transposed,
+                    key.read,
+                    (0, panel, panel),
+                    keys,
+                    width,
+                    sums.add,
+                )
             head.fill(for_query.below(head.first), head.own, width, sums.read)

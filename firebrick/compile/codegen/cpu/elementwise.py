@@ -21,7 +21,7 @@ from firebrick.compile.ir.kernel import (
     store_expressions,
 )
 
-# Independent vectors, which hide the latency of a sum's additions or of a polynomial's.
+# How many independent vectors are interleaved, to hide the latency of a sum or a polynomial.
 SIDE_BY_SIDE = 4
 _SERIES = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "gelu", "gelu_slope"}
 
@@ -34,7 +34,7 @@ def elementwise(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUn
 
 
 def in_memory_order(spec: Kernel) -> tuple[Shape, tuple[Store, ...]]:
-    """The fewest axes that walk the first result's memory, and the stores over those."""
+    """Merges and sorts the axes to follow the first store. Returns the new shape and epilogue."""
     order = spec.epilogue[0].target.address.slowest_first()
     axes = Axes.merged(spec.shape, order, addresses(*store_expressions(spec.epilogue)))
     return axes.shape, reindex_stores(spec.epilogue, lambda each: each.select_axes(axes.sources))
@@ -58,7 +58,11 @@ def ordered(
 def in_order(
     kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Scatter | Cumulative
 ) -> tuple[Axes, Callable[[list[Index], int | None], None]]:
-    """The axes that are free to run in any order, and what to run at some lanes of those."""
+    """Splits a scatter or a running total into its parallel and its serial axes.
+
+    Returns the parallel axes, and a function that emits the serial loops at an (index, lanes) of
+    those.
+    """
     roots, address = store_expressions(spec.epilogue), spec.epilogue[0].target.address
     if isinstance(main_op, Cumulative):
         serial = [main_op.axis]
@@ -92,18 +96,19 @@ def in_order(
 
 
 def lanes_for(roots: Sequence[Expression], unit: VectorUnit) -> int:
-    """One register of the narrowest float, since that is where the arithmetic is."""
+    """How many of the expressions' smallest float type fill one register."""
     floats = [node.dtype for node in walk(*roots) if node.dtype.kind == "f"]
     return unit.lanes(min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.int64)))
 
 
 def interleaving(roots: Sequence[Expression], size: int) -> int:
-    """How many vectors to compute side by side."""
+    """How many vectors to compute at once, so that their instructions interleave."""
     has_series = any(isinstance(node, Apply) and node.function in _SERIES for node in walk(*roots))
     return SIDE_BY_SIDE if has_series and size >= 1024 and cost(*roots) < 64 else 1
 
 
 def across_lanes(function: str, vector: Value) -> Value:
+    """Reduces a vector to a scalar with `function`."""
     combine, strays = FUNCTIONS[function], []
     while vector.lanes and (half := vector.lanes // 2):
         strays += [vector.lane(2 * half)] if vector.lanes % 2 else []

@@ -1,4 +1,7 @@
-"""float16 for a CPU that cannot convert it. IREE's own routines take its small values for zero."""
+"""float16 conversions by integer arithmetic, for a CPU that has no instruction for them.
+
+IREE's own fallback flushes float16's denormals to zero.
+"""
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.values import FLOAT_BITS, HALF_BITS, Value, select
@@ -12,7 +15,7 @@ class WithoutFloat16(Builder):
     def to_float16(self, x: Value) -> Value:
         size = abs(x).bitcast(FLOAT_BITS)
         normal = (size - _REBIAS + (size >> 13 & 1) + 0xFFF) >> 13
-        # Beside a half, the last bit of a float32 is worth the least float16.
+        # After adding 0.5, a float32's last bit is worth 2 ** -24, the smallest float16 denormal.
         small = (abs(x) + 0.5).bitcast(FLOAT_BITS) - (126 << 23)
         finite = select(abs(x) < 2.0**-14, small, normal)
         bits = select(

@@ -1,7 +1,8 @@
-"""A whole loop as one kernel, since a turn of a recurrence can take less time than a dispatch.
+"""A whole loop as one kernel, since one iteration can take less time than a dispatch.
 
-Workgroups take rows that never meet, such as a batch's sequences or a linear recurrence's
-channels, and each takes its own through all the turns.
+A stage is a kernel in the loop's body. The work is divided into independent rows, such as a batch's
+sequences or a linear recurrence's channels. Each workgroup takes its own rows through all the
+iterations, so workgroups never synchronise.
 """
 
 import math
@@ -16,19 +17,22 @@ from firebrick.compile.codegen.values import Index
 from firebrick.compile.ir.expressions import INT64, Apply, Buffer, Constant, Expression, Load, loads
 from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Rows, Statement
 
-# Of a workgroup's turn. Beyond it, dispatches that all threads share are faster.
+# The most work for one workgroup in one iteration. Beyond it, a dispatch for each stage is faster.
 MOST_WORK_ALONE = 2 * WORK_PER_GROUP  # for each stage
 MOST_WORK_DIVIDED = 32 * WORK_PER_GROUP
 MOST_GROUPS = 8
-PRODUCT_ROWS = 16  # a block reads the whole right operand, which this many rows repay
-RUN_BYTES = 256  # of a row of memory, so that blocks share few cache lines
+MATMUL_ROWS = 16  # each block reads the whole right operand, which pays from this many rows
+RUN_BYTES = 256  # the least contiguous run in a block, so that blocks share few cache lines
 
 Emit = Callable[[MemRefs, Kernel], None]
 
 
 @dataclass(frozen=True)
 class Division:
-    """Each stage has an axis that runs over the `rows`, of which a workgroup takes `block`."""
+    """Divides a loop's `rows` into a `block` for each workgroup.
+
+    `axes` has, for each stage, the axis that runs over the rows.
+    """
 
     rows: int = 1
     block: int = 1
@@ -40,7 +44,7 @@ class Division:
 
 
 def division_of(loop: Loop) -> Division | None:
-    """None if the loop is better left to a dispatch for each stage."""
+    """How to divide the loop among workgroups, or None if a dispatch for each stage is faster."""
     work = _work(loop) // max(loop.count, 1)
     if work > MOST_GROUPS * MOST_WORK_DIVIDED:
         return None
@@ -49,15 +53,18 @@ def division_of(loop: Loop) -> Division | None:
     return best if work <= best.groups * most else None
 
 
-def turns(kernel: Builder, memories: MemRefs, loop: Loop, division: Division, emit: Emit) -> None:
-    """`emit` writes a stage's code."""
+def emit_loop(
+    kernel: Builder, memories: MemRefs, loop: Loop, division: Division, emit: Emit
+) -> None:
+    """Emits the whole loop into `kernel`. `emit` generates one stage."""
     if division.groups == 1:
         with kernel.alone():
             _repeat(kernel, memories, loop, emit)
         return
     kernel.groups, kernel.shared_work = division.groups, _work(loop)
     if (counter := loop.counter) and counter in memories:
-        (own := kernel.stack(INT64, 1)).store(0, memories[counter].load(0))
+        own = kernel.stack(INT64, 1)  # workgroups advance at their own pace
+        own.store(0, memories[counter].load(0))
         memories = {**memories, counter: own}
     first, rest = kernel.group() * division.block, division.rows % division.block
     is_whole = first + division.block <= division.rows
@@ -74,7 +81,10 @@ def turns(kernel: Builder, memories: MemRefs, loop: Loop, division: Division, em
 
 
 def _narrowed(stage: Kernel, axis: int, size: int) -> Kernel:
-    """A shifted stage's loads have buffers of their own. Those of the last block end soonest."""
+    """Cuts a shifted stage's `axis` to `size`, and shrinks its buffers to match.
+
+    `shifted` gave each load a buffer of its own, so resizing them affects no other stage.
+    """
     for load in loads(*stage.expressions):
         load.buffer.size -= max(load.address.strides[axis], 0) * (stage.shape[axis] - size)
     return replace(stage, shape=(*stage.shape[:axis], size, *stage.shape[axis + 1 :]))
@@ -111,7 +121,7 @@ def _work(statement: Statement) -> int:
 
 
 def _stages(loop: Loop) -> list[Kernel]:
-    """Without the last, if that advances the counter."""
+    """The loop's body, without the statement that advances the counter."""
     return [statement for statement in loop.body if loop.counter not in statement.writes]  # type: ignore[misc]
 
 
@@ -122,21 +132,21 @@ def _divisions(loop: Loop) -> Iterator[Division]:
         for stage in stages
     ):
         return
-    # Rows cannot meet in what one store writes and nothing reads.
+    # A buffer that one store writes and nothing reads cannot carry data between rows.
     targets = [store.target.buffer for stage in stages for store in stage.epilogue]
     shared = {each for each in targets if each in loop.reads or targets.count(each) > 1}
     heaviest, wanted = max(stages, key=_work), min(MOST_GROUPS, _work(loop) // MOST_WORK_ALONE)
     for rows in (heaviest.shape[a] for a in heaviest.epilogue[0].target.address.slowest_first()):
-        ways = [list(_ways(stage, rows, shared, loop.counter)) for stage in stages]
-        if rows > 1 and (axes := _agreeing(ways, {})) is not None:
+        candidates = [list(_row_axes(stage, rows, shared, loop.counter)) for stage in stages]
+        if rows > 1 and (axes := _agreeing(candidates, {})) is not None:
             pairs = list(zip(stages, axes, strict=True))
             least = max(_least_block(stage, axis, rows) for stage, axis in pairs)
             block = math.ceil(rows / max(1, min(wanted, math.ceil(rows / least))))
-            # Whole vectors, if the rows lie side by side.
-            statement = (
+            # Where rows are close together in memory, round the block up to whole vectors.
+            multiple = (
                 16 if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and block > 16 else 1
             )
-            yield Division(rows, min(rows, statement * math.ceil(block / statement)), axes)
+            yield Division(rows, min(rows, multiple * math.ceil(block / multiple)), axes)
 
 
 def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
@@ -146,16 +156,16 @@ def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
 
 def _least_block(stage: Kernel, axis: int, rows: int) -> int:
     if isinstance(main_op := stage.main_op, Matmul) and not main_op.right.address.strides[axis]:
-        return min(PRODUCT_ROWS, max(rows // 2, PRODUCT_ROWS // 4))
+        return min(MATMUL_ROWS, max(rows // 2, MATMUL_ROWS // 4))
     is_one_sum = stage.main_op and stage.size == rows
     return 1 if is_one_sum else math.ceil(RUN_BYTES / max(_row_bytes(stage, axis, rows), 1))
 
 
-Way = tuple[int, dict[Buffer, int]]
-"""An axis of a stage, and how far apart it puts two rows in each buffer."""
+RowAxis = tuple[int, dict[Buffer, int]]
+"""An axis of a stage that could run over the rows, and the row stride it gives each buffer."""
 
 
-def _ways(stage: Kernel, rows: int, shared: set[Buffer], counter: Buffer) -> Iterator[Way]:
+def _row_axes(stage: Kernel, rows: int, shared: set[Buffer], counter: Buffer) -> Iterator[RowAxis]:
     whole = stage.shape + stage.extents
     for axis, size in enumerate(stage.shape):
         if size % rows or (isinstance(stage.main_op, Matmul) and axis == len(stage.shape) - 1):
@@ -170,17 +180,16 @@ def _ways(stage: Kernel, rows: int, shared: set[Buffer], counter: Buffer) -> Ite
 
 
 def _row_stride(load: Load, shape: Sequence[int], axis: int, rows: int, counter: Buffer) -> int:
-    """Such that row r touches only elements with `address // stride % rows == r`; or else 0."""
+    """A stride such that row r touches only addresses with `address // stride % rows == r`.
+
+    It is 0 if that cannot be shown.
+    """
     strides, sizes = load.address.strides, [*shape]
     sizes[axis] //= rows
     if (stride := strides[axis] * sizes[axis]) <= 0:
         return 0
     period = stride * rows
-    ends = [
-        statement * (size - 1)
-        for statement, size in zip(strides, sizes, strict=False)
-        if statement % period
-    ]
+    ends = [step * (size - 1) for step, size in zip(strides, sizes, strict=False) if step % period]
     low, high = (load.address.offset % period + sum(f(end, 0) for end in ends) for f in (min, max))
     is_own = low >= 0 and high < stride and _is_multiple(load.indirect, period, counter)
     return stride if is_own else 0
@@ -193,12 +202,17 @@ def _is_multiple(indirect: Expression | None, period: int, counter: Buffer) -> b
     return indirect is None
 
 
-def _agreeing(ways: Sequence[list[Way]], known: Mapping[Buffer, int]) -> tuple[int, ...] | None:
-    """An axis for each stage. What is known soon leaves one, so the first that fits is taken."""
-    for axis, strides in ways[0] if ways else ():
+def _agreeing(
+    candidates: Sequence[list[RowAxis]], known: Mapping[Buffer, int]
+) -> tuple[int, ...] | None:
+    """Picks an axis for each stage so that all agree on each buffer's row stride, or None.
+
+    Once some strides are known there is rarely a choice, so it backtracks only while none are.
+    """
+    for axis, strides in candidates[0] if candidates else ():
         if all(known.get(buffer, stride) == stride for buffer, stride in strides.items()):
-            if (rest := _agreeing(ways[1:], {**known, **strides})) is not None:
+            if (rest := _agreeing(candidates[1:], {**known, **strides})) is not None:
                 return axis, *rest
             if known:
                 break
-    return None if ways else ()
+    return None if candidates else ()

@@ -6,7 +6,7 @@ from functools import partial
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu import attention, elementwise
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
-from firebrick.compile.codegen.cpu.fused_loop import division_of, turns
+from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
@@ -51,7 +51,7 @@ def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> 
     for binding in bindings:
         views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
         memories.update(zip(binding, views, strict=True))
-    turns(kernel, memories, loop, division, partial(_emit, kernel, unit=unit))
+    emit_loop(kernel, memories, loop, division, partial(_emit, kernel, unit=unit))
     return kernel if kernel.stack_bytes <= unit.stack_bytes else None
 
 

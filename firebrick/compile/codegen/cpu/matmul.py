@@ -1,8 +1,8 @@
-"""Matrix products and convolutions, for any strides and sizes.
+"""Matmuls and convolutions, for any strides and sizes.
 
-A workgroup takes a block of rows and columns. It packs the right operand into panels on its
-stack, one register tile wide, and reads the left one by scalar broadcast. Each strip of finished
-rows goes through the kernel's stores while it is still in cache.
+A workgroup takes a block of rows and columns. It packs the right operand into panels on its stack,
+one register tile wide, and reads the left one by scalar broadcast. The epilogue runs on each strip
+of finished rows while that is still in cache.
 """
 
 import math
@@ -26,7 +26,7 @@ from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
 K_UNROLL = 2
 
 Broadcasts = Callable[[Index], list[Value]]
-"""A tile's elements of the left operand, at some depth within the block."""
+"""Takes a k within the block, and returns the left operand's element for each row of a tile."""
 
 
 def matmul(
@@ -38,6 +38,8 @@ def matmul(
 
 
 class _Matmul:
+    """Emits one matmul. The current block is `first_column:last_column`, and `start:stop` of K."""
+
     def __init__(
         self, kernel: Builder, memories: MemRefs, matrices: Matrices, unit: VectorUnit
     ) -> None:
@@ -58,8 +60,8 @@ class _Matmul:
         self.sums = kernel.stack(self.dtype, strips * self.strip_size)
         size = tiling.block_k * MAX_TILE_ROWS
         self.packed_left = kernel.stack(self.word, size) if tiling.packs_left else None
-        # A convolution's depth runs over taps and channels. A table spares it nested loops.
-        is_uneven = matrices.left.k_size.stride is None
+        # A convolution's K runs over taps and channels. A table of offsets avoids nested loops.
+        is_uneven = matrices.left.k.stride is None
         self.offsets = kernel.stack(INT64, tiling.block_k) if is_uneven else None
 
     def emit(self) -> None:
@@ -74,19 +76,19 @@ class _Matmul:
             self.last_column = least(self.first_column + tiling.block_columns, columns)
             first_tile = row_block * tiling.block_tiles
             last_tile = least(first_tile + tiling.block_tiles, tiling.tiles)
-            for self.start in kernel.each(0, k_size, tiling.block_k):
-                self.stop = least(self.start + tiling.block_k, k_size)
+            for start in kernel.each(0, k_size, tiling.block_k):
+                self.start, self.stop = start, least(start + tiling.block_k, k_size)
                 if self.packed:
                     self._pack(self.packed)
                 if self.offsets:
                     for k in kernel.each(self.start, self.stop):
-                        (along,) = kernel.unify(self.matrices.left.k_size.at(k))
+                        (along,) = kernel.unify(self.matrices.left.k.at(k))
                         self.offsets.store(k - self.start, along)
                 for tile in kernel.each(first_tile, last_tile):
                     self._strip(tile, tile - first_tile)
 
     def _strip(self, tile: Index, number: Index) -> None:
-        """One tile's rows across the block: multiply, and store them once the depth is done."""
+        """Multiplies one tile's rows by the block, and runs the epilogue after K's last block."""
         kernel, tiling = self.kernel, self.tiling
         strip = number * self.strip_size if self.splits_k else 0
         short = tiling.tile_rows - 1
@@ -115,9 +117,9 @@ class _Matmul:
         tiling, ahead, matrix = self.tiling, self.prefetcher, self.matrix
         broadcasts = self._broadcasts(first_row, rows)
         for column in self.kernel.each(0, self.last_column - self.first_column, tiling.panel):
-            turn = (number * tiling.block_columns + column) // tiling.panel
+            tile_number = (number * tiling.block_columns + column) // tiling.panel
             streams = [
-                *ahead.next_block(matrix, self.first_column, self.stop, turn),
+                *ahead.next_block(matrix, self.first_column, self.stop, tile_number),
                 *ahead.next_rows(matrix, first_row, self.start),
                 *ahead.epilogue(matrix, first_row, self.first_column + column, self.stop),
             ]
@@ -132,20 +134,24 @@ class _Matmul:
     def _tile(
         self, broadcasts: Broadcasts, rows: int, column: Index, streams: Sequence[Stream]
     ) -> list[Value]:
-        kernel, tiling, k_size = self.kernel, self.tiling, self.stop - self.start
+        """The microkernel: accumulates one register tile over the block's K."""
+        kernel, tiling, length = self.kernel, self.tiling, self.stop - self.start
         unroll = math.gcd(self.k_size, tiling.block_k, K_UNROLL)
-        stretch = tiling.stretch if streams else tiling.block_k
+        gap = tiling.prefetch_k if streams else tiling.block_k
         panel, down = column * tiling.block_k, tiling.panel
         source = self.packed or self.right
         if not self.packed:
             right = self.matrices.right
             panel = right.at(self.matrix, self.first_column + column, self.start)
-            (down,) = right.k_size.address.strides
+            (down,) = right.k.address.strides
         empty = [kernel.constant(0, self.dtype, tiling.lanes)] * (rows * tiling.vectors)
-        with kernel.loop(0, k_size, stretch, carry=empty) as (first, tile):
+        with kernel.loop(0, length, gap, carry=empty) as (first, tile):
             for stream in streams:
-                stream.ask(first // stretch)
-            with kernel.loop(first, least(first + stretch, k_size), unroll, tile) as (step, sums):
+                stream.prefetch(first // gap)
+            with kernel.loop(first, least(first + gap, length), unroll, tile) as (
+                step,
+                sums,
+            ):
                 for k in (step + more for more in range(unroll)):
                     at, places = panel + k * down, range(0, tiling.panel, tiling.lanes)
                     row = [source.load(at + place, tiling.lanes) for place in places]
@@ -162,8 +168,8 @@ class _Matmul:
             firsts = [left.at(self.matrix, first_row) + row * stride for row in range(rows)]
 
         def along(k: Index) -> Index:
-            distance = self.offsets.load(k) if self.offsets else left.k_size.at(self.start + k)
-            if left.is_turned:
+            distance = self.offsets.load(k) if self.offsets else left.k.at(self.start + k)
+            if left.is_side_contiguous:
                 ahead = firsts[0] + CACHE_LINE // left.buffer.dtype.itemsize + distance
                 for gap in {0, left.pair_gap or 0}:
                     self.left.memory.prefetch(ahead + gap)
@@ -175,19 +181,19 @@ class _Matmul:
 
         if packed is None:
             return in_place
-        if not left.is_turned:
+        if not left.is_side_contiguous:
             return self._copied(packed, firsts)
         for k in self.kernel.each(0, self.stop - self.start):
             packed.store(k * MAX_TILE_ROWS, self.left.load(firsts[0] + along(k), rows))
         return lambda k: [packed.load(k * MAX_TILE_ROWS + row) for row in range(rows)]
 
     def _copied(self, packed: MemRef, firsts: Sequence[Index]) -> Broadcasts:
-        """Rows that run along the depth, copied and converted a vector at a time."""
-        tiling, k_size = self.tiling, self.matrices.left.k_size
+        """Packs rows that are contiguous along K, converting a vector at a time."""
+        tiling, along_k = self.tiling, self.matrices.left.k
         starts = range(0, len(firsts) * tiling.block_k, tiling.block_k)
         for k, lanes in vectors(self.kernel, self.start, self.stop, self.k_size, tiling.lanes):
             for first, start in zip(firsts, starts, strict=True):
-                words = self.left.load(first + k_size.at(k), lanes, *k_size.address.strides)
+                words = self.left.load(first + along_k.at(k), lanes, *along_k.address.strides)
                 packed.store(k - self.start + start, words)
         return lambda k: [packed.load(k + start) for start in starts]
 
@@ -196,14 +202,14 @@ class _Matmul:
         kernel, tiling, right = self.kernel, self.tiling, self.matrices.right
         (stride,), columns, lanes = right.side.address.strides, self.matrices.columns, tiling.lanes
         if padding := -columns % tiling.panel:
-            # Stale bytes past the last column could be slow to multiply.
+            # Zero the padding, since stale bytes past the last column could be slow to multiply.
             for _ in kernel.when(self.last_column >= columns):
                 last_panel = self._packed_at(self.start, columns + padding - tiling.panel)
                 for at in kernel.each(0, tiling.block_k * tiling.panel, lanes):
                     packed.store(last_panel + at, kernel.constant(0, self.word, lanes))
         ends = self.first_column, self.last_column
-        if right.is_straight and stride != 1:
-            (step,) = right.k_size.address.strides
+        if right.is_k_contiguous and stride != 1:
+            (step,) = right.k.address.strides
             for column, width in vectors(kernel, *ends, columns, lanes):
                 for k, height in vectors(kernel, self.start, self.stop, self.k_size, lanes):
                     source, target = right.at(self.matrix, column, k), self._packed_at(k, column)

@@ -1,7 +1,8 @@
-"""Sums and extrema, and so also a matrix times a vector.
+"""Reductions, which include a matrix times a vector.
 
-Vectors run along the reduced axis, or across results if those are what lies side by side. An
-operand beyond the cache is read in several long runs at once, which is what memory is quickest at.
+Vectors run along the reduced axis, or across several results if the kept axis is the contiguous
+one. An operand too large for the cache is read as several long streams at once, which gets the most
+bandwidth from memory.
 """
 
 import math
@@ -30,7 +31,8 @@ from firebrick.compile.ir.expressions import (
 )
 from firebrick.compile.ir.kernel import Kernel, Reduction, Store, reindex_stores, store_expressions
 
-# A float32 sum of more terms than this in one lane would fall behind torch's cascade.
+# Longer sums in one lane accumulate in float64. In float32 they would be less accurate than torch's
+# cascade summation.
 LONGEST_SINGLE_SUM = 128
 STREAM_FROM_BYTES = 1 << 20
 FAR_ROWS = 4
@@ -39,7 +41,7 @@ PREFETCH_BYTES = 2048
 
 
 def leading_load(operand: Expression, shape: tuple[int, ...]) -> Load | None:
-    """The one that covers the most axes, whose order the loops should follow."""
+    """The load that varies along the most axes. The loops follow its memory order."""
 
     def coverage(load: Load) -> int:
         return sum(map(bool, load.address.normalised(shape).strides))
@@ -55,7 +57,7 @@ class Merged(NamedTuple):
     epilogue: tuple[Store, ...]
     operand: Expression
     leading: Affine
-    across: bool  # whether it is results that lie side by side, and not one result's terms
+    across: bool  # whether vectors run across results, and not along one result's terms
 
     @staticmethod
     def of(spec: Kernel, main_op: Reduction) -> "Merged":
@@ -171,7 +173,10 @@ class _Reduction:
         return [reduce(self.combine, scalars[row::count]) for row in range(count)]
 
     def _in_strips(self) -> None:
-        """A wide strip's totals wait on the stack, and take in a few rows at a time."""
+        """Reduces a large operand down its columns, a wide strip at a time.
+
+        The strip's totals stay on the stack, and take in a few rows in each pass.
+        """
         kernel, (*outer, size), (*planes, rows) = self.kernel, self.kept, self.reduced
         wanted = max(size * self.dtype.itemsize / STRIP_BYTES, WANTED_STRIPS / math.prod(outer))
         strip = self.lanes * math.ceil(size / math.ceil(wanted) / self.lanes)
@@ -205,5 +210,6 @@ class _Reduction:
 
 
 def _moving_last(address: Affine, axes: range) -> list[int]:
+    """`axes` from slowest to fastest, with those along which the address is constant first."""
     order = (axis for axis in address.slowest_first() if axis in axes)
     return sorted(order, key=lambda axis: address.strides[axis] != 0)

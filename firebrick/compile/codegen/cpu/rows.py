@@ -1,4 +1,4 @@
-"""Several kernels in one, which takes a row through all of them while it is in cache."""
+"""Runs several fused kernels on one row after another, so that each row stays in cache."""
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -23,7 +23,7 @@ def rows(
     main_op: Rows,
     emit: Callable[[MemRefs, Kernel], None],
 ) -> None:
-    """`emit` writes a stage's code."""
+    """Emits a `Rows` kernel. `emit` generates one stage."""
     local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in main_op.local}
     costs = [stage.elements * cost(*stage.expressions) for stage in main_op.stages]
     slowest = main_op.stages[costs.index(max(costs))]
@@ -38,7 +38,7 @@ def rows(
 
 @dataclass(frozen=True)
 class _Prefetching(MemRef):
-    """Each load also asks for the same place in some other rows."""
+    """A memory whose vector loads also prefetch the same offset in `others`."""
 
     others: tuple[MemRef, ...] = ()
 
@@ -52,7 +52,10 @@ class _Prefetching(MemRef):
 def _looking_ahead(
     memories: MemRefs, views: MemRefs, stage: Kernel, row: Index, count: int
 ) -> MemRefs:
-    """Has the stage fetch the next row of the large buffers, so that arithmetic hides the wait."""
+    """Returns a view that makes the stage prefetch `row` of the large buffers as it loads.
+
+    The stage's arithmetic then hides the memory latency.
+    """
     size = stage.elements * count
     large = (
         m for b, m in memories.items() if b.size == size and b.byte_size >= PREFETCH_FROM_BYTES
@@ -68,7 +71,10 @@ def _looking_ahead(
 def one_row(
     kernel: Builder, memories: MemRefs, local: MemRefs, stage: Kernel, row: Sequence[Index]
 ) -> tuple[dict[Buffer, MemRef], Kernel]:
-    """The stage without the row's axes, over memories that start at the row."""
+    """Restricts a stage to one row.
+
+    Returns memories that start at the row, and the stage without the row's axes.
+    """
     views, stage = shifted(kernel, memories, stage, row, local)
     stage = stage.reindexed(lambda address: Affine(address.offset, address.strides[len(row) :]))
     return {**views, **local}, replace(stage, shape=stage.shape[len(row) :])
@@ -81,7 +87,11 @@ def shifted(
     start: Sequence[Index],
     unmoved: Collection[Buffer] = (),
 ) -> tuple[dict[Buffer, MemRef], Kernel]:
-    """The stage as if its first axes began at `start`, and the memories that it then takes."""
+    """Moves a stage's origin to `start` on its first axes.
+
+    Returns the offset memories, and a stage that reads them. Buffers in `unmoved` keep their
+    addresses.
+    """
     views: dict[Buffer, MemRef] = {}
 
     def within(node: Expression) -> Expression:
@@ -90,9 +100,11 @@ def shifted(
         first = offset(Affine(0, node.address.strides[: len(start)]), start)
         if isinstance(node, Load):
             whole = memories[node.buffer]
-            views[view := replace(node.buffer)] = replace(whole, start=first + whole.start)
+            view = replace(node.buffer)
+            views[view] = replace(whole, start=first + whole.start)
             return replace(node, buffer=view)
-        views[cell := Buffer(INT64, 1)] = kernel.stack(INT64, 1)
+        cell = Buffer(INT64, 1)
+        views[cell] = kernel.stack(INT64, 1)
         views[cell].store(0, kernel.unify(first)[0])
         return apply("add", node, Load(cell, Affine(0, (0,) * len(node.address.strides))))
 

@@ -1,4 +1,4 @@
-"""How a product is cut into register tiles, cache blocks and workgroups."""
+"""Chooses a matmul's register tiles, cache blocks and workgroups."""
 
 import math
 from dataclasses import dataclass
@@ -9,21 +9,25 @@ from firebrick.compile.codegen.matrices import Matrices
 MAX_TILE_ROWS = 8  # each may need a register for its address
 MAX_K = 512
 WIDEST_PANEL = 64  # on any target
-TRANSPOSED_K = 128  # each step reads another line of the left operand, which the next tile shares
+# For a transposed left operand, whose cache lines (one for each k) the next tile reads again.
+TRANSPOSED_K = 128
 # A panel that is packed by plain copying stays in L1. Transposing wants longer runs of memory.
 COPIED_PANEL_BYTES = 32 << 10
 REREAD_BYTES = 256 << 10  # a left operand this small can be read again for every panel
-# Short groups end close together, and a worker that waits over 10 microseconds goes to sleep.
+# Small workgroups finish close together. That matters since a thread that waits over 10
+# microseconds goes to sleep.
 MULTIPLIES_PER_GROUP = 1 << 18
 WANTED_GROUPS, FEWEST_GROUPS = 16, 4  # the thread count is not known until the brick runs
 UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
-COLUMNS_PER_COPY = 64  # a left operand that is copied is copied again for each block
+COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
 ALIASING_BYTES = 4096  # rows that lie a multiple of this apart compete for one set of L1
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """A tile is `tile_rows` by one panel. A block is `block_tiles` by `block_columns`."""
+
     lanes: int
     vectors: int  # across a tile
     tile_rows: int  # of the first `tall_tiles`; the others have one fewer
@@ -32,7 +36,7 @@ class Tiling:
     block_tiles: int
     block_columns: int
     block_k: int
-    stretch: int  # elements in a cache line, and the depth between prefetches
+    prefetch_k: int  # steps of K between prefetches: the elements in a cache line
     packs_left: bool
     packs_right: bool
     groups: int
@@ -51,19 +55,20 @@ def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
     tiles = math.ceil(rows / min(unit.tile_rows * unit.tile_vectors // across, MAX_TILE_ROWS))
     tile_rows = math.ceil(rows / tiles)
 
-    # How many rows of a panel the packed operand may take, and as many the waiting sums.
+    # The rows of a panel that fit in a quarter of the stack. The packed operand and the partial
+    # sums may each take that many.
     room = unit.stack_bytes // 4 // (panel * itemsize)
-    deepest = min(TRANSPOSED_K if left.is_turned else MAX_K, room)
+    most_k = min(TRANSPOSED_K if left.is_side_contiguous else MAX_K, room)
     packs_right = not _reads_in_place(matrices, panel * panels)
     if matrices.right.side.stride == 1 and packs_right:
-        deepest = min(deepest, COPIED_PANEL_BYTES // (panel * itemsize))
-    block_k = lanes * _even_part(math.ceil(k_size / lanes), deepest // lanes)
+        most_k = min(most_k, COPIED_PANEL_BYTES // (panel * itemsize))
+    block_k = lanes * _even_part(math.ceil(k_size / lanes), most_k // lanes)
 
     # Splitting columns is free, while every block of rows packs the same panels again.
     multiplies = batch * rows * columns * k_size
     wanted = math.ceil(max(1, min(WANTED_GROUPS, multiplies // MULTIPLIES_PER_GROUP)) / batch)
     long_blocks = max(1, rows // ROWS_PER_PACKING)
-    if left.is_turned:
+    if left.is_side_contiguous:
         column_blocks = math.ceil(min(wanted, FEWEST_GROUPS) / long_blocks)
     else:
         left_bytes = min(rows * k_size * itemsize, left.buffer.byte_size)
@@ -86,7 +91,7 @@ def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
         block_tiles=block_tiles,
         block_columns=block_panels * panel,
         block_k=block_k,
-        stretch=CACHE_LINE // itemsize,
+        prefetch_k=CACHE_LINE // itemsize,
         packs_left=_packs_left(matrices, block_panels),
         packs_right=packs_right,
         groups=max(WANTED_GROUPS, multiplies // (64 * MULTIPLIES_PER_GROUP)),
@@ -94,23 +99,29 @@ def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
 
 
 def _packs_left(matrices: Matrices, block_panels: int) -> bool:
-    if (left := matrices.left).is_turned:
+    if (left := matrices.left).is_side_contiguous:
         return left.side.stride == 1 and (block_panels > 1 or left.is_converted)
-    return left.is_straight and (left.is_converted or _aliases(matrices))
+    return left.is_k_contiguous and (left.is_converted or _aliases(matrices))
 
 
 def _aliases(matrices: Matrices) -> bool:
     """Whether the left operand's rows evict each other, and are enough to repay a copy."""
     left, (_, rows, _) = matrices.left, matrices.shape
     pitch = left.side.address.strides[-1] * left.buffer.dtype.itemsize
-    return left.is_straight and rows > UNPACKED_ROWS and pitch != 0 and pitch % ALIASING_BYTES == 0
+    return (
+        left.is_k_contiguous and rows > UNPACKED_ROWS and pitch != 0 and pitch % ALIASING_BYTES == 0
+    )
 
 
 def _reads_in_place(matrices: Matrices, width: int) -> bool:
-    """Few rows do not repay packing the right operand, if whole panels lie inside its buffer."""
+    """Whether to read the right operand unpacked.
+
+    Packing does not pay for a few rows, but reading in place needs whole panels to lie inside the
+    buffer.
+    """
     (batch, rows, _), k_size, right = matrices.shape, matrices.k_size, matrices.right
     most_rows = MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
-    if right.side.stride != 1 or (right.k_size.stride or 0) <= 0 or rows > most_rows:
+    if right.side.stride != 1 or (right.k.stride or 0) <= 0 or rows > most_rows:
         return False
     end = right.at(batch - 1, width, k_size - 1) + (right.pair_gap or 0)
     assert isinstance(end, int)

@@ -1,4 +1,4 @@
-"""Elementwise kernels whose operands disagree on the fastest axis, taken a square at a time."""
+"""Elementwise kernels whose loads and stores have different fastest axes, in square tiles."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ FEWEST_ELEMENTS = 1 << 12  # fewer stay in L1, and would not repay the longer co
 
 
 def transpose(rows: Sequence[Value], side: int) -> list[Value]:
-    """The columns of at most `side` rows of at most `side` lanes, filled up with zeros.
+    """Transposes at most `side` vectors of at most `side` lanes. Missing rows count as zeros.
 
     It swaps ever larger blocks between pairs of rows. Each shuffle is about one instruction.
     """
@@ -37,7 +37,10 @@ def transpose(rows: Sequence[Value], side: int) -> list[Value]:
 
 
 def crossing(spec: Kernel) -> Axes | None:
-    """Axes that end with the fastest of some load, and then with that of the stores."""
+    """The loop order for a kernel that transposes, or None if it does not or is too small.
+
+    The last two axes are the fastest of some load, and the fastest of the stores.
+    """
     target = spec.epilogue[0].target
     if spec.size < FEWEST_ELEMENTS:
         return None
@@ -47,31 +50,33 @@ def crossing(spec: Kernel) -> Axes | None:
     if width < SHORTEST_SIDE or target.address.select_axes([across]).strides != (1,):
         return None
     for height, down in others:
-        if height >= SHORTEST_SIDE and _turned(spec.epilogue, down, across):
+        if height >= SHORTEST_SIDE and _transposed_loads(spec.epilogue, down, across):
             others.remove((height, down))
             return Axes(*zip(*others, (height, down), (width, across), strict=True))
     return None
 
 
-def _turned(stores: Sequence[Store], down: int | None, across: int | None) -> list[Load]:
-    def is_turned(load: Load) -> bool:
+def _transposed_loads(stores: Sequence[Store], down: int | None, across: int | None) -> list[Load]:
+    def is_transposed(load: Load) -> bool:
         steps = load.address.select_axes([down, across]).strides
         return steps[0] == 1 and abs(steps[1]) > 1 and load.dtype.kind == "f" and not load.indirect
 
-    return list(filter(is_turned, loads(*(store.value for store in stores))))
+    return list(filter(is_transposed, loads(*(store.value for store in stores))))
 
 
 def transposing(
     kernel: Builder, memories: MemRefs, spec: Kernel, axes: Axes, unit: VectorUnit
 ) -> None:
-    """Such loads are turned into squares on the stack, where the stores find them in order."""
+    """Transposes each tile of the crossing loads onto the stack, where the epilogue reads it."""
     *outer, height, width = axes.shape
-    # The index gains a first axis, which takes a square's corner off the addresses within it.
+    # The index gains a first axis that holds the tile's corner. Stack addresses subtract it.
     stores = reindex_stores(spec.epilogue, lambda a: a.select_axes([None, *axes.sources]))
-    turned = _turned(stores, -2, -1)
-    side = min(unit.lanes(load.dtype) for load in turned)
+    transposed = _transposed_loads(stores, -2, -1)
+    side = min(unit.lanes(load.dtype) for load in transposed)
     within = Affine(0, (-1, *[0] * len(outer), side, 1))
-    squares: dict[Expression, Load] = {x: Load(Buffer(x.dtype, side**2), within) for x in turned}
+    squares: dict[Expression, Load] = {
+        x: Load(Buffer(x.dtype, side**2), within) for x in transposed
+    }
     stack = {x.buffer: kernel.stack(x.dtype, side**2) for x in squares.values()}
     values = rewrite((store.value for store in stores), lambda node: squares.get(node, node))
     stores = tuple(map(Store, (store.target for store in stores), values))
@@ -81,7 +86,7 @@ def transposing(
         first = strip * side
         for top, rows in vectors(kernel, first, least(first + side, height), height, side):
             for left, lanes in vectors(kernel, 0, width, width, side):
-                for load in turned:
+                for load in transposed:
                     corner = offset(load.address, [0, *index, top, left])
                     starts = (corner + i * load.address.strides[-1] for i in range(lanes or 1))
                     columns = [memories[load.buffer].load(start, rows) for start in starts]

@@ -9,7 +9,7 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class VectorUnit:
-    """The register's width, and a tile of accumulators that leaves room for the operands."""
+    """A CPU's vector registers, and the matmul tile that fits in them beside the operands."""
 
     register_bytes: int
     tile_rows: int
@@ -22,7 +22,7 @@ class VectorUnit:
         return self.register_bytes // max(dtype.itemsize, 4)
 
 
-# It has no FMA, so its products need registers.
+# SSE has no FMA, so each multiplication needs a register for its result.
 SSE = VectorUnit(register_bytes=16, tile_rows=4, tile_vectors=2, converts_float16=False)
 AVX2 = VectorUnit(register_bytes=32, tile_rows=6, tile_vectors=2)  # 12 of 16 registers
 AVX512 = VectorUnit(register_bytes=64, tile_rows=6, tile_vectors=4)  # 24 of 32

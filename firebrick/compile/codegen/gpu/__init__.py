@@ -1,1 +1,1 @@
-"""Kernel generators for GPUs, over the same kernel list as the CPUs'."""
+"""Generators of GPU kernels, from the same kernel IR as the CPU's."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from firebrick.compile.codegen.elementary import decay
+from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
@@ -26,7 +26,7 @@ class _Head:
         return replace(memory, start=memory.start + offset(load.address, [*self._batch, number, 0]))
 
     def own(self, width: int, source: MemRef | None = None) -> MemRef:
-        """The thread's copy of a row, or its zeros."""
+        """A thread-local copy of the row `source`, or zeros without one."""
         memory = self._kernel.stack(self.zero.dtype, width)
         for column in self._kernel.each(0, width):
             memory.store(column, source.load(column) if source else self.zero)
@@ -36,9 +36,9 @@ class _Head:
         for column in self._kernel.each(0, own.size):
             self.row(load, number).store(column, own.load(column) * factor)
 
-    def add(self, own: MemRef, row: MemRef, factor: Value, fade: Value | None = None) -> None:
+    def add(self, own: MemRef, row: MemRef, factor: Value, correction: Value | None = None) -> None:
         for column in self._kernel.each(0, own.size):
-            old = own.load(column) if fade is None else own.load(column) * fade
+            old = own.load(column) if correction is None else own.load(column) * correction
             own.store(column, fma(row.load(column), factor, old))
 
     def dot(self, a: MemRef, b: MemRef, width: int) -> Value:
@@ -46,12 +46,12 @@ class _Head:
             total.update([fma(a.load(column), b.load(column), total[0])])
         return total[0]
 
-    def at(self, formula: Expression, query: Index, key: Index = 0) -> Value:
+    def at(self, expression: Expression, query: Index, key: Index = 0) -> Value:
         index = [*self._batch, query, key]
-        return Point(self._kernel, self._memories, index, -1, None).value(formula)
+        return Point(self._kernel, self._memories, index, -1, None).value(expression)
 
     def visible(self, query: Index) -> Index:
-        """How many keys."""
+        """How many keys the query can see."""
         return least(query + 1, self._main_op.keys) if self._main_op.causal else self._main_op.keys
 
     def score(self, query: Index, key: Index, query_row: MemRef, key_row: MemRef) -> Value:
@@ -74,13 +74,16 @@ def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Attentio
         with kernel.loop(0, head.visible(query), carry=start) as (key, state):
             old, total = state
             score = head.score(query, key, own, head.row(attention.key, key))
-            row_max = select(score > old, score, old)  # a NaN shows in its own weight
-            fade, weight = (decay(each - _finite(row_max)) for each in (old, score))
-            head.add(sums, head.row(attention.value, key), head.dropped(weight, query, key), fade)
-            state.update([row_max, fma(total, fade, weight)])
+            row_max = select(score > old, score, old)  # a NaN still reaches its weight
+            correction, weight = (exp_nonpositive(each - _finite(row_max)) for each in (old, score))
+            head.add(
+                sums, head.row(attention.value, key), head.dropped(weight, query, key), correction
+            )
+            state.update([row_max, fma(total, correction, weight)])
         row_max, total = state
         # A query that sees no key gives zeros, as in torch.
-        head.write(main_op.output, query, sums, reciprocal_sum := select(total.eq(0), 0, 1 / total))
+        reciprocal_sum = select(total.eq(0), 0, 1 / total)
+        head.write(main_op.output, query, sums, reciprocal_sum)
         head.row(attention.row_max, query).store(0, _finite(row_max))
         head.row(attention.reciprocal_sum, query).store(0, reciprocal_sum)
 
@@ -88,27 +91,38 @@ def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Attentio
 def gradients(
     kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: AttentionGradients
 ) -> None:
-    """Every score is made twice, so that no two threads add to the same row."""
+    """One thread for each query and one for each key.
+
+    Every score is computed twice, so that no two threads add to the same row.
+    """
     attention, (*heads, parts) = main_op.attention, spec.shape
     width, value_width = attention.width, attention.value_width
 
     def differentiate(head: _Head, query: Index, key: Index, *rows: MemRef) -> tuple[Value, Value]:
-        """The weight, and the score's gradient. The rows are query, pull, key and value."""
+        """Returns the weight and the score's gradient.
+
+        `rows` are the query, the output's gradient, the key and the value.
+        """
         score = head.score(query, key, rows[0], rows[2])
-        weight = decay(score - head.at(attention.row_max, query)) * head.at(
+        weight = exp_nonpositive(score - head.at(attention.row_max, query)) * head.at(
             attention.reciprocal_sum, query
         )
-        pull = head.dropped(head.dot(rows[1], rows[3], value_width), query, key)
-        return head.dropped(weight, query, key), weight * (pull - head.at(main_op.delta, query))
+        weight_gradient = head.dropped(head.dot(rows[1], rows[3], value_width), query, key)
+        return head.dropped(weight, query, key), weight * (
+            weight_gradient - head.at(main_op.delta, query)
+        )
 
     def for_query(item: Index) -> None:
         *batch, query = unravel(item, (*heads, attention.queries))
         head = _Head(kernel, memories, attention, [*batch, 0])
         own = head.own(width, head.row(attention.query, query))
-        pull, sums = head.own(value_width, head.row(main_op.output, query)), head.own(width)
+        output_gradient, sums = (
+            head.own(value_width, head.row(main_op.output, query)),
+            head.own(width),
+        )
         for key in kernel.each(0, head.visible(query)):
             rows = head.row(attention.key, key), head.row(attention.value, key)
-            head.add(sums, rows[0], differentiate(head, query, key, own, pull, *rows)[1])
+            head.add(sums, rows[0], differentiate(head, query, key, own, output_gradient, *rows)[1])
         head.write(main_op.query, query, sums, attention.scale)
 
     def for_key(item: Index) -> None:
@@ -120,8 +134,8 @@ def gradients(
         for query in kernel.each(batch[-1], attention.queries, parts):
             for _ in kernel.when(not attention.causal or key <= query):
                 rows = head.row(attention.query, query), head.row(main_op.output, query)
-                weight, slope = differentiate(head, query, key, *rows, own, value)
-                head.add(key_sums, rows[0], slope)
+                weight, score_gradient = differentiate(head, query, key, *rows, own, value)
+                head.add(key_sums, rows[0], score_gradient)
                 head.add(value_sums, rows[1], weight)
         head.write(main_op.key, key, key_sums, attention.scale)
         head.write(main_op.value, key, value_sums)

@@ -1,4 +1,4 @@
-"""Picks the generator for a kernel, and holds those that give each index a thread."""
+"""Picks the generator for a GPU kernel. The simple ones, with a thread for each index, are here."""
 
 from dataclasses import replace
 from typing import assert_never
@@ -8,7 +8,7 @@ from firebrick.compile.codegen.cpu.rows import one_row
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu import attention
 from firebrick.compile.codegen.gpu.bindings import Launch
-from firebrick.compile.codegen.gpu.matmul import product
+from firebrick.compile.codegen.gpu.matmul import matmul
 from firebrick.compile.codegen.gpu.reduction import reduction
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
@@ -34,7 +34,10 @@ WORKSPACE_BYTES = 16 << 20
 
 
 def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
-    """The code takes the launch's bindings in order, and then the spare if it needs any of that."""
+    """Emits the kernel.
+
+    It takes the launch's bindings in order, then the workspace if it uses one.
+    """
     memories: dict[Buffer, MemRef] = {}
     for binding in launch.bindings:
         views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
@@ -50,7 +53,10 @@ def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
 
 
 def workspace_bytes(spec: Kernel) -> int:
-    """For local rows that are too long for shared memory. The arena has no place for them."""
+    """The workspace for a `Rows` kernel's local buffers, if they do not fit in shared memory.
+
+    The arena has no place for local buffers.
+    """
     row = _row_bytes(spec)
     return row * min(spec.size, WORKSPACE_BYTES // row) if row > SHARED_ROW_BYTES else 0
 
@@ -68,7 +74,7 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
             for item in kernel.spread(free.size):
                 run(unravel(item, free.shape), None)
         case Matmul():
-            product(kernel, memories, spec, main_op)
+            matmul(kernel, memories, spec, main_op)
         case AttentionOutput():
             attention.output(kernel, memories, spec, main_op)
         case AttentionGradients():
@@ -83,7 +89,7 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
 
 
 def _rows(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Rows) -> None:
-    """A workgroup takes a row through the stages."""
+    """Each workgroup runs all the stages on one row, with a barrier after each stage."""
     if size := workspace_bytes(spec):
         kernel.groups = size // _row_bytes(spec)
         local = _in_workspace(kernel, memories, spec, main_op)

@@ -1,4 +1,4 @@
-"""The matrix product. A workgroup makes a tile, from slices of the operands in shared memory."""
+"""The matmul. A workgroup computes a tile, from slices of the operands in shared memory."""
 
 import itertools
 import math
@@ -13,34 +13,35 @@ from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.kernel import Kernel, Matmul
 
 SIDE = math.isqrt(THREADS)
-# A thread's rows and columns. More reuse each load more often, and leave fewer workgroups.
+# The rows and columns of results that one thread computes. Larger cells reuse each load more, but
+# make fewer workgroups.
 CELLS = [(4, 4), (4, 2), (2, 4), (2, 2), (2, 1), (1, 2), (1, 1)]
 WANTED_GROUPS = 128
 SLICE_ELEMENTS = 4 * THREADS
 
 
 class _Slice:
-    """`k_size` steps of one operand, for the `length` rows or columns of a tile."""
+    """`slice_k` steps of K of one operand, for a tile's `length` rows or columns."""
 
-    def __init__(self, kernel: Workgroup, source: Reader, length: int, k_size: int) -> None:
+    def __init__(self, kernel: Workgroup, source: Reader, length: int, slice_k: int) -> None:
         self._operand, self._source = source.operand, source
-        self._length, self._k_size = length, k_size
-        self._stride = length + 1  # so that a column lies in all the banks
-        self._shared = kernel.shared(source.dtype, k_size * self._stride)
+        self._length, self._slice_k = length, slice_k
+        self._stride = length + 1  # padded, to avoid bank conflicts
+        self._shared = kernel.shared(source.dtype, slice_k * self._stride)
 
     def fill(self, thread: Value, matrix: Index, first: Index, start: Index) -> None:
-        """Neighbouring threads read neighbouring memory. Steps beyond the operand are zero."""
+        """Copies the slice into shared memory with coalesced reads, and zeros past K's end."""
         operand = self._operand
-        sides, steps = math.prod(operand.side.shape), math.prod(operand.k_size.shape)
-        for place in (thread + at for at in range(0, self._length * self._k_size, THREADS)):
-            if operand.is_turned:
-                k, side = unravel(place, (self._k_size, self._length))
+        sides, steps = math.prod(operand.side.shape), math.prod(operand.k.shape)
+        for place in (thread + at for at in range(0, self._length * self._slice_k, THREADS)):
+            if operand.is_side_contiguous:
+                k, side = unravel(place, (self._slice_k, self._length))
             else:
-                side, k = unravel(place, (self._length, self._k_size))
+                side, k = unravel(place, (self._length, self._slice_k))
             own = least(first + side, sides - 1) if sides % self._length else first + side
-            step = least(start + k, steps - 1) if steps % self._k_size else start + k
+            step = least(start + k, steps - 1) if steps % self._slice_k else start + k
             value = self._source.load(operand.at(matrix, own, step))
-            if steps % self._k_size:
+            if steps % self._slice_k:
                 value = select(start + k < steps, value, 0)  # type: ignore[arg-type]
             self._shared.store(k * self._stride + side, value)
 
@@ -49,28 +50,28 @@ class _Slice:
         return [self._shared.load(k * self._stride + first + at) for at in places]
 
 
-def product(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) -> None:
+def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) -> None:
     matrices, dtype = Matrices.of(spec, main_op), main_op.left.dtype
     (batch, rows, columns), (down, across) = matrices.shape, _cell(matrices)
     height, width, count = down * SIDE, across * SIDE, down * across
-    k_size = min(SLICE_ELEMENTS // max(height, width), SIDE * math.ceil(matrices.k_size / SIDE))
+    slice_k = min(SLICE_ELEMENTS // max(height, width), SIDE * math.ceil(matrices.k_size / SIDE))
     left, right = (
-        _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, k_size)
+        _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, slice_k)
         for operand, length in ((matrices.left, height), (matrices.right, width))
     )
     totals, zero = kernel.registers(dtype, count), kernel.constant(0, dtype)
 
     def multiply(thread: Value, own: MemRef) -> None:
-        """Each slice has sums of its own, so that rounding errors do not pile up in one."""
+        """Sums each slice apart before adding it to the totals, which limits rounding error."""
         row, column = unravel(thread, (SIDE, SIDE))
-        with kernel.loop(0, k_size, carry=[zero] * count) as (k, sums):
+        with kernel.loop(0, slice_k, carry=[zero] * count) as (k, sums):
             pairs = itertools.product(left.read(k, row), right.read(k, column))
             sums.update(fma(a, b, old) for (a, b), old in zip(pairs, sums, strict=True))
         for place, value in enumerate(sums):
             own.store(place, own.load(place) + value)
 
     def finish(thread: Value, own: MemRef, matrix: Index, top: Index, edge: Index) -> None:
-        # From a copy, since an array that a loop indexes cannot stay in registers.
+        # The loop reads a copy, since indexing `own` dynamically would force it out of registers.
         done, (y, x) = kernel.stack(dtype, count), unravel(thread, (SIDE, SIDE))
         for number in range(count):
             done.store(number, own.load(number))
@@ -87,7 +88,7 @@ def product(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul)
         for thread in kernel.threads():
             for place in range(count):
                 totals(thread).store(place, zero)
-        for start in kernel.each(0, matrices.k_size, k_size):
+        for start in kernel.each(0, matrices.k_size, slice_k):
             for thread in kernel.threads():
                 left.fill(thread, matrix, high * height, start)
                 right.fill(thread, matrix, wide * width, start)
@@ -100,7 +101,7 @@ def product(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul)
 
 
 def _cell(matrices: Matrices) -> tuple[int, int]:
-    """The largest that keeps the GPU busy, and whose tile the result more than half fills."""
+    """The largest of `CELLS` that keeps the GPU busy, with tiles that are over half full."""
     batch, *sizes = matrices.shape
     for cell in CELLS:
         pairs = list(zip(sizes, cell, strict=True))

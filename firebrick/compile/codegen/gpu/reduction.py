@@ -1,4 +1,4 @@
-"""Sums and extrema. A team of threads shares each result, and combines it in shared memory."""
+"""Reductions. A group of threads computes each result, and combines it in shared memory."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,30 +16,30 @@ from firebrick.compile.ir.expressions import FLOAT32, FLOAT64
 from firebrick.compile.ir.kernel import Kernel, Reduction
 
 RADIX = 8  # values that a thread combines between two barriers
-FEWEST_TERMS = 4  # for a thread
+FEWEST_TERMS = 4  # for each thread
 WANTED_THREADS = 1 << 16
 SECTOR = 8  # neighbouring elements that a GPU reads at once
 
 Term = Callable[[Value, Index], Value]
-"""Takes a result's number, and the term's."""
+"""Takes the index of a result and of one of its terms, and returns that term."""
 
 
 def reduction(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Reduction) -> None:
     merged = Merged.of(spec, main_op)
     terms, dtype = math.prod(merged.reduced), main_op.operand.dtype
-    thread_group = min(THREADS, _power_of_two(terms / FEWEST_TERMS))
+    group_size = min(THREADS, _power_of_two(terms / FEWEST_TERMS))
     if merged.across:
         wanted = THREADS if kernel.is_alone else WANTED_THREADS
         widest = THREADS // min(SECTOR, _power_of_two(spec.size))
-        thread_group = min(thread_group, widest, _power_of_two(wanted / spec.size))
-    is_long = main_op.function == "add" and terms > thread_group * LONGEST_SINGLE_SUM
+        group_size = min(group_size, widest, _power_of_two(wanted / spec.size))
+    is_long = main_op.function == "add" and terms > group_size * LONGEST_SINGLE_SUM
     running = FLOAT64 if is_long and dtype == FLOAT32 else dtype
 
     def term(result: Value, number: Index) -> Value:
         index = [*unravel(result, merged.kept), *unravel(number, merged.reduced)]
         return Point(kernel, memories, index, -1, None).value(merged.operand).cast(running)
 
-    thread_groups = ThreadGroups(kernel, thread_group, interleaved=merged.across)
+    thread_groups = ThreadGroups(kernel, group_size, interleaved=merged.across)
     for block in kernel.share(math.ceil(spec.size / thread_groups.count)):
         first = block * thread_groups.count
         for result, total in thread_groups.reduce(
@@ -50,7 +50,10 @@ def reduction(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Reduc
 
 
 class ThreadGroups:
-    """A workgroup in teams of `size`. If `interleaved`, neighbouring threads are in other teams."""
+    """Divides a workgroup into groups of `size` threads, one for each result.
+
+    If `interleaved`, consecutive threads belong to different groups.
+    """
 
     def __init__(self, kernel: Workgroup, size: int, *, interleaved: bool = False) -> None:
         self._kernel, self._size, self.count = kernel, size, THREADS // size
@@ -59,7 +62,10 @@ class ThreadGroups:
     def reduce(
         self, function: str, dtype: np.dtype, first: Index, stop: Index, terms: Index, term: Term
     ) -> Iterator[tuple[Value, Value]]:
-        """Each result's number and total, in one thread. The teams take those from `first` on."""
+        """Reduces `terms` values for each result from `first` on, one result for each group.
+
+        Yields (result, total) in the one thread of the group that ends up with the total.
+        """
         kernel, combine, size = self._kernel, FUNCTIONS[function], self._size
         start = kernel.constant(identity(function, dtype), dtype)
         for thread, result, member in self._members(first, stop, size):
@@ -83,7 +89,7 @@ class ThreadGroups:
             kernel.barrier()  # before the next block's totals take these places
 
     def _members(self, first: Index, stop: Index, count: int) -> Iterator[tuple[Value, ...]]:
-        """(thread, result, member), for the first `count` members of each team that has work."""
+        """Yields (thread, result, member) for the first `count` threads of each busy group."""
         for thread in self._kernel.threads():
             result = first + thread // self._thread_group_gap % self.count
             member = thread // self._member_gap % self._size

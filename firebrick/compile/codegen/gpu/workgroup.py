@@ -16,7 +16,8 @@ from firebrick.compile.ir.expressions import INT64
 from firebrick.runtime.manifest import aligned
 
 THREADS = 256
-# Every GPU has the last. The less a kernel takes, the more of its workgroups run at once.
+# Sizes of the shared memory pool. Every GPU has the largest, and a smaller one lets more workgroups
+# run at once.
 SHARED_SIZES = (4 << 10, 18 << 10, 48 << 10)
 _SPACE = "#gpu.address_space<workgroup>"
 
@@ -29,7 +30,10 @@ class _Shared(MemRef):
 
 
 class Workgroup(Builder):
-    """Code outside `threads` must be the same for all of them, and must not touch shared memory."""
+    """Builds a GPU kernel.
+
+    Code outside `threads` must be uniform across the threads, and must not touch shared memory.
+    """
 
     keeps_denormals = True
     translation = f" workgroup_size = [{THREADS}, 1, 1]"
@@ -52,7 +56,11 @@ class Workgroup(Builder):
         return "\n".join([header, *lines, body])
 
     def globals(self) -> str:
-        """IREE would launch every kernel with the sum of its whole executable's allocations."""
+        """Declares the shared memory as one global pool.
+
+        With an allocation in each kernel, IREE would launch every kernel with the sum of its
+        executable's allocations.
+        """
         return f'memref.global "private" @shared : {self._pool()}' if self._shared else ""
 
     def _pool(self) -> str:
@@ -66,7 +74,10 @@ class Workgroup(Builder):
         return [replace(view, start=start) for view, (*_, start) in zip(whole, arrays, strict=True)]
 
     def threads(self) -> Iterator[Value]:
-        """A phase, as a `for` whose body Python runs once. A `barrier` orders it with the next."""
+        """Runs the body of the `for` in every thread, as one phase.
+
+        Python runs the body once. A `barrier` orders it before the next phase.
+        """
         number = self.pure("gpu.thread_id x", INT64)
         yield self.pure(f"arith.index_cast {number.name} : index to i64", INT64)
 
@@ -80,25 +91,25 @@ class Workgroup(Builder):
         return memory
 
     def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], MemRef]:
-        """Each thread's own array, which lasts from phase to phase. `stack` lasts for one."""
+        """A per-thread array that lasts across phases. One from `stack` lasts for one phase."""
         memory = self.stack(dtype, size)
         return lambda thread: memory
 
     def exchange(self, dtype: np.dtype) -> MemRef:
-        """A shared element for each thread, which the kernel's stages take turns with."""
+        """A shared array with an element for each thread, reused by all the kernel's stages."""
         if dtype not in self._exchanges:
             self._exchanges[dtype] = self.shared(dtype, THREADS)
         return self._exchanges[dtype]
 
     def share(self, items: int) -> Iterator[Index]:
-        """One item for each workgroup, or all of them for one that is alone."""
+        """Gives each workgroup one item. Inside `alone`, this workgroup loops over them all."""
         if self.is_alone:
             return self.each(0, items)
         self.groups = items
         return iter([self.group()])
 
     def spread(self, items: int) -> Iterator[Value]:
-        """One item for each thread."""
+        """Gives each thread one item."""
         for block in self.share(math.ceil(items / THREADS)):
             for thread in self.threads():
                 item = thread + block * THREADS
@@ -111,7 +122,7 @@ class Workgroup(Builder):
     def unary(self, op: str, x: Value) -> Value:
         if op != "math.sqrt":
             return super().unary(op, x)
-        # IREE would only approximate it. A thread's vectors have one lane.
+        # IREE's math.sqrt is approximate on a GPU. A thread's vectors have one lane.
         one = x.lane(0)
         call = f'llvm.call_intrinsic "llvm.sqrt.{one.type}"({one.name})'
         return self.pure(f"{call} : ({one.type}) -> {one.type}", x.dtype).broadcast(x.lanes)
@@ -121,9 +132,9 @@ class EmulatedWorkgroup(Workgroup):
     translation = ""
 
     def threads(self) -> Iterator[Value]:
-        # Out of order, so that a phase which depends on its threads' order goes wrong.
-        for turn in self.each(0, THREADS):
-            yield self.unify((turn * 77 + 13) % THREADS)[0]
+        # Threads run in a shuffled order, so that a race within a phase shows in the results.
+        for iteration in self.each(0, THREADS):
+            yield self.unify((iteration * 77 + 13) % THREADS)[0]
 
     def barrier(self) -> None:
         pass
