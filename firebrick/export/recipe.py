@@ -1,4 +1,4 @@
-"""What users write to say what goes into a brick."""
+"""The classes with which a user says what goes into a brick."""
 
 import json
 import os
@@ -18,7 +18,18 @@ Example = Sequence[Any] | Mapping[str, Any]
 
 
 class Shapes:
-    """Stands in place of an example, and builds a program for each of several."""
+    """Several examples in place of one. The brick gets a program for each.
+
+    A brick takes only the shapes that it was built for, and each call runs the program whose shapes
+    match its arguments. Use it wherever an example goes, as in `Recipe(model, Shapes((short,),
+    (long,)))`.
+
+    Args:
+        *examples: The arguments of one call each: all tuples or lists, or all mappings.
+
+    Raises:
+        BuildError: There is no example.
+    """
 
     def __init__(self, *examples: Example) -> None:
         if not examples:
@@ -28,18 +39,35 @@ class Shapes:
 
 @dataclass(frozen=True)
 class Objective:
-    """Something to minimise. `loss(model, *batch)` returns a loss, or `(loss, aux)`.
+    """A loss to minimise, with its optimizer. It becomes a `Trainer` of the loaded brick.
 
-    `batch_weight(*batch)`, or `batch_weight(model, *batch)`, gives the loss's denominator, such as
-    its number of rows or of targets that count. Accumulated batches are weighed by it. A batch can
-    then also be split to save memory, unless `micro_batches=False` spares the time to build that.
+    Args:
+        loss: `loss(model, *batch)` returns a scalar loss, or `(loss, aux)`. It is traced in train
+            mode for `train_step`, and in eval mode for `evaluate`.
+        batch: An example batch, as a tuple or list of positional arguments or a mapping of keyword
+            arguments, or `Shapes` of several.
+        optimizer: torch's `AdamW`, `Adam`, `SGD` or `RMSprop`, over parameters of the model. The
+            brick starts from its groups, rates and state, and trains only what it lists.
+        clip_norm: The norm to which the gradient is clipped before each update, or None.
+        batch_weight: `batch_weight(*batch)` or `batch_weight(model, *batch)` returns the loss's
+            denominator, such as the number of rows or of labelled tokens. Accumulated batches are
+            weighted by it, and it lets the runtime split a batch to save memory.
+        average_decay: From 0 to 1. Each update then also moves an exponential average of the
+            trained weights, which `Model.averaged()` serves.
+        privacy: Trains by DP-SGD. `loss` is then called on each example as a batch of one.
+        micro_batches: False leaves out the programs for a split batch, which shortens the build. It
+            matters only with `batch_weight`.
+        scheduler: A torch scheduler of `optimizer`. The build steps a copy of it and stores the
+            values. With "manual", you set `model.param_groups[i]["lr"]` as you train. An optimizer
+            that has a scheduler needs one or the other.
+        total_steps: How many updates to store the scheduler's values for. The last values hold
+            after that. A torch scheduler needs it.
+        scheduler_interval: The number of updates for each call of the scheduler's `step()`.
 
-    A `scheduler` of the optimizer is tabulated for the next `total_steps` updates, with one call of
-    its `step()` after every `scheduler_interval` of them. The last values then hold. With
-    `scheduler="manual"`, the program that trains the brick sets the rates.
-
-    With `average_decay`, each step also updates a moving average of the weights that it trains.
-    With `privacy`, the loss is called on each example as a batch of one, for DP-SGD.
+    Raises:
+        BuildError: An argument has the wrong type or is out of range, the scheduler belongs to
+            another optimizer, or `total_steps` or `scheduler_interval` comes without a torch
+            scheduler.
     """
 
     loss: Callable[..., Any]
@@ -82,7 +110,19 @@ class Objective:
 
 @dataclass(frozen=True)
 class Method:
-    """An entry point `fn(model, *inputs)`, run in eval mode, whose buffer writes last."""
+    """An extra entry point, which the loaded brick offers as `model.methods[name](...)`.
+
+    Unlike `predict`, a method keeps what it writes to the model's buffers, so it can hold state
+    such as a KV cache from one call to the next.
+
+    Args:
+        fn: `fn(model, *inputs)` returns the method's result. It is traced in eval mode.
+        inputs: Example arguments, as a tuple or list of positional ones or a mapping of keyword
+            ones, or `Shapes` of several.
+
+    Raises:
+        BuildError: `fn` is not callable, or `inputs` is not such an example.
+    """
 
     fn: Callable[..., Any]
     inputs: Example | Shapes
@@ -94,21 +134,36 @@ class Method:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model, and the calls to compile for it. Building never changes the model.
+    """A model, and the calls to compile for it. `build` turns it into a brick.
 
-    `inputs` is an example for predict. `batch_axis` declares that predict's rows along that axis
-    are independent, so that it can serve any number of them.
+    It needs at least one of `inputs`, `train` and `methods`. Building never changes the model.
 
-    The model may be on the meta device. Its values then come from `weights`: a safetensors file, an
-    index of shards or a folder. Without those they come from `seed`, by the model's own
-    initialisers and then by `init(model)`.
+    An example is a tuple or list of positional arguments or a mapping of keyword arguments, nested
+    freely in tuples, lists, dicts and dataclasses. Its tensors, numpy arrays and Python floats
+    become inputs of that shape and dtype. Its integers, booleans, strings and None are compiled in
+    as constants.
 
-    `metadata` is JSON, with which the loaded model's `metadata` starts.
+    Args:
+        model: Any torch module. It may be on the meta device, and then gets its values from
+            `weights`, or else from `seed` and `init`.
+        inputs: An example for `predict`, which calls the model in eval mode, or `Shapes` of
+            several.
+        train: An `Objective`, or a mapping of several by name.
+        methods: Extra entry points, by name.
+        batch_axis: Declares that `predict`'s rows along this axis are independent, so that it can
+            serve any number of them by splitting and padding.
+        weights: A safetensors file, a `.safetensors.index.json` of shards, or a folder with either.
+            It replaces the model's values, and must match the model's keys.
+        seed: Seeds the model's own initialisers, which fill its tensors on the meta device.
+        init: `init(model)` runs after those initialisers, for meta tensors that they do not set.
+        metadata: JSON data, with which the loaded model's `metadata` starts.
+        precision: "bf16" or "fp16" runs every call as under `torch.autocast`.
+        quantize: "int8" stores the matrices that no objective trains as int8. "qat" also makes the
+            trained ones act as they would in int8, with a straight-through gradient.
 
-    With `precision` "bf16" or "fp16", every call runs as under `torch.autocast`.
-
-    With `quantize="int8"`, the matrices that no objective trains are stored as int8. "qat" also
-    makes the trained ones act as they would in int8, with a straight-through gradient.
+    Raises:
+        BuildError: An argument has the wrong type or value, there is nothing to build, `batch_axis`
+            comes without `inputs`, or `init` without a tensor on the meta device.
     """
 
     model: torch.nn.Module
@@ -158,7 +213,7 @@ class Recipe:
 
     @property
     def objectives(self) -> Mapping[str, Objective]:
-        """A lone objective is named "train"."""
+        """The objectives by name. A single `Objective` is named "train"."""
         return {"train": self.train} if isinstance(self.train, Objective) else self.train or {}
 
 

@@ -13,17 +13,34 @@ __all__ = ["names", "recipe"]
 
 
 def names() -> list[str]:
-    """What `recipe` and the source `zoo:NAME` take."""
+    """Lists the models of the zoo. It does not need torch.
+
+    Returns:
+        The names that `recipe` and the command line's `zoo:NAME` take.
+    """
     return list(MODELS)
 
 
 def recipe(
     name: str, /, preset: str = "tiny", *, seed: int = 0, meta: bool | None = None, **options: Any
 ) -> "Recipe":
-    """A new model with weights drawn from `seed`, and all its calls.
+    """Makes a new, untrained model of the zoo, and returns its recipe.
 
-    `preset` is "tiny" or "paper", and `options` override its settings. With `meta`, the model is
-    on the meta device; by default it is if it has over a billion parameters.
+    Args:
+        name: One of `names()`.
+        preset: "tiny" for a small model, or "paper" for the published size.
+        seed: Seeds the weights and the example batches.
+        meta: Whether to leave the model on the meta device, so that its weights are never all in
+            memory. By default it is left there if it has over a billion parameters.
+        **options: Replace settings of the preset. Every model has `batch_size`, `lr`,
+            `weight_decay` and `clip_norm`. The error for an unknown option lists them all.
+
+    Returns:
+        A recipe with all the model's calls, ready for `build`. Its `model` is the torch module.
+
+    Raises:
+        InputError: The name, the preset or an option is unknown, or a value is invalid.
+        MissingExtraError: torch is not installed.
     """
     if name not in names():
         raise InputError(f"The zoo has no model {name!r}; it has {', '.join(MODELS)}.")

@@ -14,9 +14,19 @@ from firebrick.tools.jit.jitted import Jitted
 
 
 def write_back(model: Model, module: nn.Module | Jitted) -> None:
-    """Copy a loaded brick's weights and buffers into the torch module, in place, all or nothing.
+    """Copies a loaded brick's weights and buffers into a torch module, in place.
 
-    An int8 weight becomes the floats that it stands for.
+    Keys, shapes and dtypes are checked first, so a module that does not fit stays unchanged. An
+    int8 weight is dequantized. The optimizer's state is not copied.
+
+    Args:
+        model: A model from `load`.
+        module: The module that the brick was built from, another with the same `state_dict` layout,
+            or a module that `jit` has wrapped.
+
+    Raises:
+        StateError: A key, shape or dtype differs, the module is on the meta device, or the model is
+            closed.
     """
     trained, current = model.state_dict(), module.state_dict()
     for key in list(trained):
@@ -43,4 +53,5 @@ def write_back(model: Model, module: nn.Module | Jitted) -> None:
         )
     current.update({key: from_numpy(array.copy()) for key, array in trained.items()})
     module.load_state_dict(current)
-    label(module.parameters(), session_of(model).account)  # for a later private build
+    # A later build from this module must know the privacy budget that its weights have spent.
+    label(module.parameters(), session_of(model).account)

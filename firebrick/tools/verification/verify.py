@@ -1,4 +1,4 @@
-"""Everything that verification checks, in order."""
+"""`verify`, and the order of the checks that it shares with `build`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -42,12 +42,34 @@ def verify(
     batches: Iterable[Example] = (),
     reproducer: PathLike | None = None,
 ) -> Report:
-    """Compare a brick with its recipe in eager torch, over at least `steps` batches for each call.
+    """Compares a brick with its recipe running in eager torch, and reports the differences.
 
-    A call gets the recipe's example, those of `batches` that fit it, then batches made from the
-    example with `seed`. On a miss, the report's `finding` says where it comes from, and a script
-    that shows it goes into the folder `reproducer`, or else into a new temporary folder.
-    By default it runs on the CPU, or on a GPU if the brick has nothing for this machine's CPU.
+    Every call is compared at every built shape: its outputs, loss, gradients, buffer writes and
+    updated weights. It gets the recipe's example, then those of `batches` that fit it, then batches
+    made from the example. A brick that has been trained is checked from its own state. The brick
+    and the recipe are left as they were.
+
+    Args:
+        brick: The path of the brick.
+        recipe: The recipe that it was built from.
+        steps: The least number of batches for each call.
+        seed: Seeds the batches that are made from the example.
+        device: Where the brick runs, as in `load`. The default is the CPU, or a GPU if the brick
+            has no code for this machine's CPU.
+        threads: The brick's threads, as in `load`.
+        batches: Real batches, as tuples or dicts. Each goes to every call whose shapes it fits.
+        reproducer: The folder for a script that reproduces a mismatch. The default is a new
+            temporary folder.
+
+    Returns:
+        A `Report`. A mismatch does not raise: `report.ok` is then False, and `report.finding` says
+        where it comes from. `report.doubts` lists any reasons why a fault could have passed.
+
+    Raises:
+        InputError: `recipe` is not a `Recipe`, `steps` is below 1, or a batch fits no call.
+        FileError: The brick cannot be opened.
+        BrickError: It is damaged, or cannot run on this machine.
+        MemoryLimitError: This machine has too little memory for the check.
     """
     if not isinstance(recipe, Recipe):
         raise InputError(f"verify takes a firebrick.Recipe; got a {type(recipe).__name__}.")
@@ -69,8 +91,10 @@ def verify(
 
 
 class Verification:
+    """One run of the checks on a loaded brick. They add to `report`."""
+
     def __init__(self, model: Model, recipe: Recipe, seed: int = 0, *, quick: bool = False) -> None:
-        """A `quick` one has the same verdicts, but finds eager's own errors only if it must."""
+        """With `quick`, eager runs in float64 only where a verdict depends on it."""
         self.report, self._quick = Report(), quick
         self.entry_points: list[EntryPoint] = []
         self.model, self._recipe, self._originals = model, recipe, tensors_of(recipe)
@@ -90,9 +114,10 @@ class Verification:
         self.entry_points += entry_points_of(
             self._recipe, originals, session_of(model).state.manifest
         )
-        given = self._shared_out(batches)
+        given = self._batches_by_entry_point(batches)
         reached: set[str] = set()
-        # Fresh zeros and ones, as in an adapter or in running statistics, hide faults.
+        # Calls that commit nothing also run on this model, which has taken training steps, since
+        # freshly initialised zeros and ones (an adapter, running statistics) hide faults.
         stepped: Model | None = None
         for entry_point in self.entry_points:
             comparison = self._comparison(entry_point)
@@ -110,7 +135,8 @@ class Verification:
             self._record(comparison)
             reached |= comparison.got_gradient
             if entry_point.kind == "train" and not comparison.miss:
-                (stepped := comparison.model.clone()).reset_optimizer()
+                stepped = comparison.model.clone()
+                stepped.reset_optimizer()
                 self._check_recompute(entry_point)
                 report.comparisons += privacy.noise(model, entry_point)
             if entry_point.kind == "predict" and not comparison.miss:
@@ -121,14 +147,13 @@ class Verification:
                 for name, t in originals.by_name.items()
                 if t.requires_grad and name not in reached
             ]
-        if half := next(
-            filter(None, (entry_point.half for entry_point in self.entry_points)), None
-        ):
+        if half := next((each.half for each in self.entry_points if each.half), None):
             report.notes.append(f"The brick rounds to {half}, and the tolerances allow for that.")
 
     def compare_on(self, entry_point: EntryPoint, leaves: Sequence[Any]) -> None:
-        """One more batch, from the brick's first state."""
-        situation = (comparison := self._comparison(entry_point)).situation(leaves)
+        """Compares one more batch, starting from the brick's initial state."""
+        comparison = self._comparison(entry_point)
+        situation = comparison.situation(leaves)
         comparison.step(situation, situation.run())
         self._record(comparison)
 
@@ -150,6 +175,7 @@ class Verification:
         self._miss = self._miss or comparison.miss
 
     def explain(self, reproducer: PathLike | None, *, just_built: bool) -> None:
+        """After a failure, sets the report's `finding` to where the first mismatch comes from."""
         if self.report.ok:
             return
         first = self.report.failures[0]
@@ -174,7 +200,9 @@ class Verification:
             note = f"Only the recompute rung of {label} fits here, so only that is checked."
             self.report.notes.append(note)
 
-    def _shared_out(self, batches: Sequence[Example]) -> dict[EntryPoint, list[list[Any]]]:
+    def _batches_by_entry_point(
+        self, batches: Sequence[Example]
+    ) -> dict[EntryPoint, list[list[Any]]]:
         given: dict[EntryPoint, list[list[Any]]] = {
             entry_point: [] for entry_point in self.entry_points
         }

@@ -36,7 +36,7 @@ from firebrick.runtime.privacy.accountant import Privacy
 
 _IMAGE_SIZE = 224  # for the convolutional models, whose configs give none
 _SAMPLES_PER_FRAME = 320
-# What a config that names no architecture is taken for, if its kind of model has such a head.
+# For a config that names no architecture, the task is the first of these that its model supports.
 _USUAL = (
     "text2text-generation",
     "speech-to-text",
@@ -59,13 +59,39 @@ def from_huggingface(
     lora: int | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Recipe:
-    """A recipe for a Hub repository, a saved folder, or a config file (with random weights).
+    """Loads a transformers checkpoint in float32, and returns a recipe for it.
 
-    `task` defaults to the checkpoint's own. `length` counts tokens, and is also how many a
-    decoder's cache holds. `lora` is the rank of a new adapter, and `adapter` one that peft saved.
+    The brick's calls take keyword arguments under transformers' names, such as `input_ids`,
+    `attention_mask` and `labels`. A text-generation model that can use a KV cache of fixed size
+    also gets the methods `prefill` and `decode`. Code in a repository is never run.
 
-    Raises BuildError, with their names, if the checkpoint or the adapter lacks tensors or has
-    others. Only the head of another `task` starts at random.
+    Args:
+        repo: A Hub repository, a folder from `save_pretrained`, or a config file, which gives
+            seeded random weights.
+        task: "text-generation", "text2text-generation", "fill-mask", "text-classification",
+            "token-classification", "question-answering", "image-classification",
+            "audio-classification", "speech-to-text", "ctc" or "feature-extraction". The default is
+            the adapter's task, or else the checkpoint's. Another task gives the model a new, seeded
+            head.
+        batch_size: The rows in a training batch. `predict` serves any number, this many at a time,
+            except in a model that compares its rows, such as CLIP.
+        length: The tokens in a row, and in a decoder's cache. Raw audio has 320 samples for each.
+        train: Adds a fine-tuning step, with AdamW and clipping at norm 1.
+        lr: The learning rate that training starts with.
+        average_decay: As in `Objective`. It needs `train`.
+        privacy: As in `Objective`. It needs `train`.
+        lora: The rank of a new LoRA adapter.
+        adapter: The folder of an adapter that peft saved, in place of `lora`.
+
+    Returns:
+        A recipe whose `model` is the transformers model. To save trained weights as a checkpoint,
+        call `write_back(model, recipe.model)` and then `recipe.model.save_pretrained(folder)`.
+
+    Raises:
+        BuildError: An argument is invalid, transformers cannot load the checkpoint, it or the
+            adapter lacks tensors or has extra ones, or Firebrick knows no example input or loss for
+            the model.
+        MissingExtraError: transformers is not installed, or an adapter needs peft and that is not.
     """
     if task is not None and task not in HEADS:
         raise BuildError(f"task is {task!r}; it must be one of {', '.join(HEADS)}.")
@@ -125,7 +151,7 @@ def _load(
     except (OSError, ValueError, ImportError) as error:
         raise BuildError(f"transformers cannot load {repo}: {error}") from error
     model.replaced_settings = [(model.config, *pair) for pair in regularisers.items()]
-    # Or predict would return every layer's keys and values beside the logits.
+    # With a cache on, predict would return every layer's keys and values beside the logits.
     for module in model.modules():
         for setting in ("use_cache", "use_mems_eval", "use_mems_train"):
             if getattr(getattr(module, "config", None), setting, False):
@@ -150,7 +176,7 @@ def _class_for(task: str, config: Any) -> Any:
 
 
 def _task_of(config: Any) -> str | None:
-    """None for a head that is none of the tasks', which can still predict."""
+    """The checkpoint's task. None if its head belongs to no task; such a model can only predict."""
     saved = getattr(transformers, (config.architectures or [""])[0], None)
     if saved is None:
         return next((task for task in _USUAL if _class_for(task, config)), "feature-extraction")
@@ -158,7 +184,10 @@ def _task_of(config: Any) -> str | None:
 
 
 def _regularisers(config: Any) -> dict[str, Any]:
-    """Those that choose in Python what to run, which a compiled step cannot follow."""
+    """The LayerDrop and SpecAugment settings that are on, with a warning for each.
+
+    They choose in Python what to run, which a compiled step cannot follow.
+    """
     found = {
         name: value
         for name, value in config.to_dict().items()
@@ -210,7 +239,7 @@ def _inputs(model: Any, rows: int, length: int) -> Batch:
 
 
 def _tokens(config: Any, rows: int, length: int) -> Tensor:
-    """Ordinary ones, ending as a tokenizer would: some heads look for the end token."""
+    """Random token ids. Each row ends with the end token, since some heads look for it."""
     tokens = torch.randint(min(4, config.vocab_size - 1), config.vocab_size, (rows, length))
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and end < config.vocab_size:
