@@ -73,7 +73,7 @@ class Iteration:
                 if self._source(base).op == "get_attr":
                     raise NotImplementedError(
                         f"the body of this scan writes to a tensor from outside it, such as a "
-                        f"buffer, at {node.meta['origin'].brief}. Carry the value through the "
+                        f"buffer, at {node.meta['location'].brief}. Carry the value through the "
                         "loop, and write it afterwards."
                     )
 

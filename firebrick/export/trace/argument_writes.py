@@ -109,7 +109,7 @@ def _memory(node: fx.Node) -> fx.Node:
 def _written(name: str, node: fx.Node) -> UnsupportedError:
     advice = _ADVICE.format(copy=f"{name} = {name}.clone()")
     return UnsupportedError(
-        f"The call changes its argument {name} in place. {advice}\n  at {node.meta['origin']}"
+        f"The call changes its argument {name} in place. {advice}\n  at {node.meta['location']}"
     )
 
 
