@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.dp_sgd.calls import private_calls
 from firebrick.export.pytrees import Arguments, parameter_names
 from firebrick.export.recipe import Example, Recipe, Shapes, examples_of

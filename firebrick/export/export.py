@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
-from firebrick.export.capture.capture import Call, Capture, capture
+from firebrick.export.capture.call import Call
+from firebrick.export.capture.capture import Capture, capture
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dp_sgd.calls import PrivateCall, settings_of
 from firebrick.export.dp_sgd.data_sets import refuse_data_sets

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.program import FlatProgram
 from firebrick.export.pytrees import Arguments
 from firebrick.export.recipe import Objective
+from firebrick.export.torch_compat import BatchNorm
 from firebrick.export.trace.rng import current_draws
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.execution.signatures import batched, built_rows
@@ -60,7 +61,7 @@ def splits_of(
     shapes: Any = [{"shape": list(leaf.shape)} for leaf in call.arguments.tensors()]
     require_splittable(objective, whole, rows := built_rows(shapes, axis) or 0, axis)
     for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+        if isinstance(module, BatchNorm) and module.running_mean is None:
             raise UnsplittableError(f"{name} normalises by batch statistics")
     for name, node in zip(whole.signature.output_names[1:], whole.outputs[1:], strict=True):
         if node.meta["val"].shape[axis : axis + 1] != (rows,):

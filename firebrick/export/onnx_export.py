@@ -17,12 +17,12 @@ import sympy
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.onnx_translations import TRANSLATIONS
 from firebrick.export.pytrees import flatten
 from firebrick.export.replica import ModelTensors, Replica
+from firebrick.export.torch_compat import FakeTensor
 from firebrick.runtime.errors import UnsupportedError
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit

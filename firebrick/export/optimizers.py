@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from firebrick.export.dtypes import to_numpy
 from firebrick.export.replica import ModelTensors
+from firebrick.export.torch_compat import global_step_hooks, step_hooks_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.optimizers import MOMENT_NAMES
 
@@ -87,9 +87,9 @@ def plain(value: Any) -> Any:
 def _require_own_step(optimizer: torch.optim.Optimizer) -> None:
     """A brick takes torch's step, and would leave out whatever has been added to it."""
     name = type(optimizer).__name__
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if step_hooks_of(optimizer):
         raise UnsupportedError("The optimizer has step hooks, which a brick cannot run.")
-    for hook in (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()):
+    for hook in global_step_hooks():
         if not _is_from_torch(hook):
             raise UnsupportedError(
                 f"{getattr(hook, '__name__', hook)} is a global optimizer hook, which a brick "

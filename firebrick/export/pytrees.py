@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from firebrick.export.dtypes import from_numpy, torch_dtype
 from firebrick.export.ops.autocast import is_half
 from firebrick.export.recipe import Example
+from firebrick.export.torch_compat import is_or_wraps_fake
 from firebrick.export.trace.argument_writes import ArgumentWrites
 from firebrick.export.trace.fast_paths import fast_path_results
 from firebrick.export.trace.floats import Number, holds_number, numbers_as_floats
@@ -152,7 +152,7 @@ def refill(tree: Tree, value: Any, supply: Iterator[Any]) -> Any:
 def _as_given(leaf: Any, example: Any) -> Any:
     """A brick takes a tensor in place of a float, and float32 in place of a half."""
     if isinstance(leaf, Tensor) and isinstance(example, float | np.floating):
-        return Number(leaf) if is_fake(leaf) else leaf.item()
+        return Number(leaf) if is_or_wraps_fake(leaf) else leaf.item()
     is_narrow = isinstance(example, np.ndarray) and example.dtype.name in ("float16", "bfloat16")
     if isinstance(leaf, Tensor) and (is_narrow or is_half(example)):
         return leaf.to(torch_dtype(example.dtype) if is_narrow else example.dtype)

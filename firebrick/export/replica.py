@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from firebrick.export.dtypes import to_numpy
 from firebrick.export.exclusion import exclusive
@@ -27,14 +26,22 @@ from firebrick.export.python_state.snapshot import (
 )
 from firebrick.export.tensors.deferred import DeferredTensor, Values
 from firebrick.export.tensors.int8 import dequantized, fake_quantized
+from firebrick.export.torch_compat import (
+    PARAMETER_MARK,
+    RNN_WEIGHT_CACHES,
+    buffers_of,
+    function_modes,
+    no_dispatch,
+    parameters_of,
+    tree_map_only,
+    version_of,
+)
 from firebrick.export.trace.aliasing import Sharing
 from firebrick.export.trace.gradient_hooks import GradientHooks
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 from firebrick.runtime.state.edits import INT8_SUFFIXES
 
-# nn.RNNBase renews these when it meets other weights, such as our stand-ins.
-_BOOKKEEPING = {"_flat_weights", "_flat_weight_refs"}
 MOST_LOADED = 32 << 20
 _UNLISTED = f"{RESERVED_PREFIX}unlisted/"
 
@@ -100,7 +107,7 @@ class ModelTensors:
         return [
             (home, key, name)
             for module in self.model.modules()
-            for home in (module._parameters, module._buffers)
+            for home in (parameters_of(module), buffers_of(module))
             for key, tensor in home.items()
             if tensor is not None and (name := self.name_of(tensor))
         ]
@@ -171,7 +178,7 @@ class Replica:
         # By the id of a stand-in's dict, the attributes that it has for its own workings.
         self._workings = {id(vars(tensor)): set(vars(tensor)) for tensor in tensors.values()}
         for name, original in originals.by_name.items():
-            marks = {"_is_param": True} if isinstance(original, nn.Parameter) else {}
+            marks = {PARAMETER_MARK: True} if isinstance(original, nn.Parameter) else {}
             attributes = vars(tensors[name])
             attributes |= marks | vars(original) | attributes
             if original.requires_grad:
@@ -201,7 +208,7 @@ class Replica:
             Change(place, key)
             for place, keys in self.start.changes().items()
             for key in keys
-            if _BOOKKEEPING.isdisjoint(place.name(key).split("."))
+            if RNN_WEIGHT_CACHES.isdisjoint(place.name(key).split("."))
             if key not in self._workings.get(id(place.mapping), ())
             if id(place.mapping) not in homes
             or id(self.start.contents[place].get(key)) not in stand_ins
@@ -221,7 +228,8 @@ class Replica:
         # An earlier call's function may have reached what this one's does not.
         unreached = {place: place.read() for place in self.carried}
         decoded = self.originals.decoded(self._tensors)
-        versions, seen = [tensor._version for tensor in decoded.values()], self._tensors | decoded
+        versions = [version_of(tensor) for tensor in decoded.values()]
+        seen = self._tensors | decoded
         try:
             for place, contents in self.carried.items():
                 place.write(contents)
@@ -245,7 +253,7 @@ class Replica:
             rebound: dict[str, Any] = {name: new for name, new in bound if new is not seen[name]}
             self.untied = [name for name, new in bound if new is not rebound.get(name, new)]
             for (name, tensor), version in zip(decoded.items(), versions, strict=True):
-                if name in rebound or tensor._version != version:
+                if name in rebound or version_of(tensor) != version:
                     raise UnsupportedError(f"The model writes to {name}, which is quantized.")
             self._tensors |= rebound
         finally:
@@ -256,7 +264,7 @@ class Replica:
 
 def active_tensors() -> Mapping[str, Tensor] | None:
     """Those of the active replica, if any, as they are stored: gradients arrive at these."""
-    modes = reversed(_get_current_function_mode_stack())
+    modes = reversed(function_modes())
     return next((mode.stored for mode in modes if isinstance(mode, _StandIns)), None)
 
 
@@ -294,6 +302,6 @@ class _StandIns(TorchFunctionMode):
             )
         # Another model's parameter, such as a teacher's, must not collect our gradients.
         if type(tensor) is nn.Parameter and tensor.requires_grad:
-            with torch._C._DisableTorchDispatch():
+            with no_dispatch():
                 return tensor.detach()
         return tensor

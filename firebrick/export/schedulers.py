@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from firebrick.export.optimizers import hyperparameters, plain
 from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.torch_compat import has_had_scheduler
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.format.brick import Brick
@@ -152,7 +153,7 @@ def _require_handed_over(name: str, objective: Objective, model: torch.nn.Module
             "brick would leave out. Join the schedulers with ChainedScheduler or SequentialLR, "
             f"delete the one that is not in use, or pass {_MANUAL}."
         )
-    if not given and (others or hasattr(optimizer.step, "_wrapped_by_lr_sched")):
+    if not given and (others or has_had_scheduler(optimizer)):
         raise UnsupportedError(
             f"The optimizer of objective {name} has a scheduler, which the brick would leave out. "
             f"Give the Objective scheduler=... and total_steps=..., or else {_MANUAL}."

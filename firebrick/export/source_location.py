@@ -12,6 +12,13 @@ from types import FrameType
 
 import torch
 
+from firebrick.export.torch_compat import (
+    MODULE_CALL,
+    next_sequence_number,
+    running_autograd_node,
+    sequence_number_of,
+)
+
 _PACKAGE = Path(__file__).parent.parent
 _NOT_THE_MODEL = tuple(
     f"{folder}{os.sep}"
@@ -55,19 +62,19 @@ class SourceLocator:
         self._by_autograd_node: dict[int, SourceLocation] = {}
 
     def __call__(self) -> SourceLocation:
-        if (node := torch._C._current_autograd_node()) is not None:
-            forward = self._by_autograd_node.get(node._sequence_nr(), SourceLocation())
+        if (node := running_autograd_node()) is not None:
+            forward = self._by_autograd_node.get(sequence_number_of(node), SourceLocation())
             location = SourceLocation(forward.file, forward.line, forward.module, backward=True)
         else:
             location = self._from_frames(sys._getframe(1))
         # Autograd numbers an op's node just before the op is dispatched.
-        self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, location)
+        self._by_autograd_node.setdefault(next_sequence_number() - 1, location)
         return location
 
     def _from_frames(self, frame: FrameType | None) -> SourceLocation:
         file, line, module = "", 0, ""
         while frame is not None and id(frame) != self._outermost and not (file and module):
-            if frame.f_code.co_name == "_call_impl" and not module:
+            if frame.f_code.co_name == MODULE_CALL and not module:
                 called = frame.f_locals["self"]
                 module = f"{self._names.get(id(called), '')} ({type(called).__name__})".strip()
             elif not file and is_model_code(frame.f_code.co_filename):

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._device import _device_constructors
 
 from firebrick.export.recipe import Example, Objective, Recipe
+from firebrick.export.torch_compat import factory_functions
 from firebrick.models.options import Options
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.model import Model
@@ -96,7 +96,7 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
             raise InputError(f"seed is {seed!r}; it must be an integer from 0 to 2**63 - 1.")
         options: Any = cls.presets[preset].overridden(name, changes)
         # torch may have listed them while transformers had put a stand-in in linspace's place.
-        _device_constructors.cache_clear()
+        factory_functions.cache_clear()
         with torch.random.fork_rng(devices=[]):
             with torch.device("meta"):
                 model = cls(options)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.runtime.model import Model
 

@@ -3,7 +3,8 @@
 import torch
 
 from firebrick.compile.lowering.graph import is_primitive
-from firebrick.export.capture.capture import Call, Capture, capture
+from firebrick.export.capture.call import Call
+from firebrick.export.capture.capture import Capture, capture
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dp_sgd.vmap import Each, Rows
 from firebrick.export.program import flatten_capture

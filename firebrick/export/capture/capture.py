@@ -1,16 +1,14 @@
 """Traces one call of the model, and its backward pass, into a functional ATen graph."""
 
-import logging
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd.graph import _engine_run_backward
 
+from firebrick.export.capture.call import Call, describe_type
 from firebrick.export.capture.data_dependent import first_line, guarding_values
 from firebrick.export.capture.side_effects import (
     check_outside,
@@ -20,12 +18,13 @@ from firebrick.export.capture.side_effects import (
 )
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
-from firebrick.export.ops.autocast import autocasting
 from firebrick.export.overrides.table import traceable
 from firebrick.export.python_state.outside import Outside
-from firebrick.export.pytrees import Arguments, flatten
+from firebrick.export.pytrees import flatten
 from firebrick.export.replica import Change, ModelTensors, Replica
 from firebrick.export.source_location import SourceLocation, SourceLocator, location_of_error
+from firebrick.export.torch_compat import FakeTensor, fake_tensor_log
+from firebrick.export.torch_versions import warn_of_untested_torch
 from firebrick.export.trace.aliasing import DataAssignments
 from firebrick.export.trace.recorder import Recorder, current_tracer
 from firebrick.export.trace.rng import counter_randomness
@@ -38,57 +37,7 @@ from firebrick.export.trace.tracer import (
     written_arguments,
 )
 from firebrick.runtime.errors import BuildError, FirebrickError
-from firebrick.runtime.manifest import Tree, describe
-
-
-@dataclass(frozen=True)
-class Call:
-    """One way to call the model: `function(model, ...)` on one example."""
-
-    name: str
-    function: Callable[..., Any]
-    arguments: Arguments
-    is_loss: bool = False
-    parameters: Sequence[str] | None = None  # to differentiate by; None means eval mode
-    precision: str | None = None
-
-    @property
-    def training(self) -> bool:
-        return self.parameters is not None
-
-    @property
-    def scales_loss(self) -> bool:
-        """Small gradients would be lost in float16."""
-        return self.training and self.precision == "fp16"
-
-    def run(self, model: torch.nn.Module, leaves: Sequence[Any], scale: Any = 1.0) -> Any:
-        """The result, which for a loss is `(loss, aux)`.
-
-        In training, also runs backward, on `scale` times the loss.
-        """
-        # A loss may differentiate in eval mode too, as a gradient penalty does.
-        with torch.set_grad_enabled(self.is_loss):
-            with autocasting(self.precision):
-                result = self.arguments.call(lambda *a, **k: self.function(model, *a, **k), leaves)
-            if not self.is_loss:
-                return result
-            loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-                raise BuildError(
-                    f"The loss of {self.name} returned {_type_of(loss)}; it must return one float "
-                    "in a tensor, or (loss, aux)."
-                )
-            # Before the backward pass, since recomputation takes it for the end of the forward one.
-            scalar = loss.reshape(())
-            if self.training and loss.requires_grad:
-                # Tensor.backward would suspend our modes, which a checkpoint needs to run again.
-                seeds = (
-                    torch.ones_like(loss) * scale if self.scales_loss else torch.ones_like(loss),
-                )
-                _engine_run_backward(
-                    (loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
-                )
-            return scalar, aux
+from firebrick.runtime.manifest import Tree
 
 
 @dataclass
@@ -117,6 +66,7 @@ class Capture:
 @exclusive()
 def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capture | None:
     """None if tracing had to stop at something that is refused."""
+    warn_of_untested_torch()
     names, inputs = list(tensors.by_name), call.arguments.tensors()
     signature = Signature(call.arguments.trees, list(call.arguments.leaves))
     differentiated: list[str] = []
@@ -157,8 +107,7 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
 
     before = len(diagnostics)
     # torch logs a traceback for an error that it then raises, and that is reported below.
-    fake_log = logging.getLogger("torch._subclasses.fake_tensor")
-    fake_log.addFilter(quiet := lambda record: not record.exc_info)
+    fake_tensor_log.addFilter(quiet := lambda record: not record.exc_info)
     try:
         key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
         try:
@@ -195,7 +144,7 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
                 f"  at {location_of_error(error)}"
             ) from error
     finally:
-        fake_log.removeFilter(quiet)
+        fake_tensor_log.removeFilter(quiet)
     return None
 
 
@@ -227,15 +176,12 @@ def _check_sharing(module: fx.GraphModule, tensors: ModelTensors, diagnostics: D
 
 
 def _check_same_type(name: str, old: Tensor, new: Any) -> None:
-    if _type_of(new) != _type_of(old):
+    if describe_type(new) != describe_type(old):
         raise NotImplementedError(
-            f"the call turns the buffer {name} from {_type_of(old)} into {_type_of(new)}, and a "
-            "brick's state has fixed shapes. If it is set only once, run the model before building."
+            f"the call turns the buffer {name} from {describe_type(old)} into "
+            f"{describe_type(new)}, and a brick's state has fixed shapes. If it is set only once, "
+            "run the model before building."
         )
-
-
-def _type_of(value: Any) -> str:
-    return describe(value.dtype, value.shape) if isinstance(value, Tensor) else type(value).__name__
 
 
 def _check_constants(

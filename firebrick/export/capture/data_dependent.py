@@ -8,21 +8,29 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode, resolve_name
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export.decompositions.table import decompositions_for, is_overridden
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.ops import primitives
 from firebrick.export.overrides.table import caller
 from firebrick.export.source_location import SourceLocation, is_model_code
+from firebrick.export.torch_compat import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    TorchDispatchMode,
+    UnsupportedOperatorException,
+    aten,
+    is_zero_tensor,
+    no_dispatch_modes,
+    no_function_modes,
+    tree_leaves,
+    tree_map_only,
+)
 from firebrick.export.trace.recorder import current_tracer, op_name
 from firebrick.export.trace.scalar_indices import ScalarIndices
 from firebrick.export.trace.tracer import written_arguments
-
-aten = torch.ops.aten
 
 _NEEDS_VALUE = (
     "Python needs a tensor's value here, as for `if`, .item() or int(), and that value is not "
@@ -45,7 +53,7 @@ _NO_KERNEL = (
     "this op cannot be traced. Give it a decomposition into torch's ops with "
     "firebrick.register_decomposition."
 )
-_NO_FAKE = fake_tensor.UnsupportedOperatorException
+_NO_FAKE = UnsupportedOperatorException
 _EXITS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
 _THRESHOLDS = {aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar}
 # torch asks these only in order to raise, so the usual answer plus a run-time check will do.
@@ -89,7 +97,7 @@ class _FunctionGuard(TorchFunctionMode):
                 lambda x: x.clone().apply_(change), (tensor.detach(),), {}, _LEAVES_TORCH
             )
             return tensor.copy_(changed)
-        is_address = function is Tensor.data_ptr and isinstance(args[0], fake_tensor.FakeTensor)
+        is_address = function is Tensor.data_ptr and isinstance(args[0], FakeTensor)
         if is_address and is_model_code(caller().co_filename):
             raise NotImplementedError(_NO_ADDRESS)
         try:
@@ -124,7 +132,7 @@ class _ValueGuard(TorchDispatchMode):
             raise NotImplementedError(_NO_ADDRESS)
         try:
             return op(*args, **kwargs)
-        except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+        except (DynamicOutputShapeException, DataDependentOutputException):
             return self._data_dependent(op, args, kwargs)
         except RuntimeError as error:
             if any(map(_is_sparse, args)) or "sparse" in op_name(op):
@@ -139,7 +147,7 @@ class _ValueGuard(TorchDispatchMode):
 
     def value_of(self, tensor: Tensor) -> Tensor | None:
         """The tensor's values, if no input, weight or random draw can change them."""
-        if not isinstance(tensor, fake_tensor.FakeTensor):
+        if not isinstance(tensor, FakeTensor):
             return tensor
         tracer = current_tracer()
         with _real_tensors():
@@ -189,7 +197,7 @@ class _ValueGuard(TorchDispatchMode):
             elif (mask := self.value_of(index)) is None:
                 return []
             else:
-                with _disable_current_modes():
+                with no_dispatch_modes():
                     found = [axis.clone() for axis in mask.nonzero(as_tuple=True)]
                 positions += map(aten.lift_fresh_copy.default, found)
         return positions
@@ -199,7 +207,7 @@ class _ValueGuard(TorchDispatchMode):
         if node.op == "get_attr":
             value = operator.attrgetter(str(op))(root)
             # A fake one comes from outside the body of a scan.
-            if isinstance(value, Tensor) and not isinstance(value, fake_tensor.FakeTensor):
+            if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
                 known[node] = value.detach().clone()
         elif not callable(op):
             return
@@ -229,7 +237,7 @@ class _ValueGuard(TorchDispatchMode):
 
 @contextmanager
 def _real_tensors() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with no_dispatch_modes(), no_function_modes():
         yield
 
 
@@ -250,7 +258,7 @@ def _is_sparse(value: Any) -> bool:
 
 def _lacks_memory(value: Any) -> bool:
     """As a traced tensor does that has come back through DLPack."""
-    is_plain = type(value) is Tensor and value.is_cpu and not value._is_zerotensor()
+    is_plain = type(value) is Tensor and value.is_cpu and not is_zero_tensor(value)
     return (
         is_plain
         and value.numel() > 0

@@ -12,14 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.dtypes import as_numpy, from_numpy
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import DeferredTensor, Values, put_away, spilled
 from firebrick.export.tensors.lazy import History, LazyTensor, plain_torch
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import TorchDispatchMode, aten, running_autograd_node
 
 SLICE_BYTES = 8 << 20
 # Anything smaller stays in memory.
@@ -118,7 +116,7 @@ class _InSlices(TorchDispatchMode):
                 result += a[:, rows] @ b[rows]
             return result
         result = torch.empty(len(a), b.shape[1], dtype=a.dtype, device="meta")
-        if torch._C._current_autograd_node() is not None and result.nbytes > 2 * SLICE_BYTES:
+        if running_autograd_node() is not None and result.nbytes > 2 * SLICE_BYTES:
             return self._joined(result, lambda rows: a[rows] @ b)
         return None
 

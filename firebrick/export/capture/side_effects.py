@@ -12,12 +12,12 @@ from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from firebrick.export.capture.call import Call
 from firebrick.export.capture.out_of_core import for_eager, stand_in, streaming, values_of
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.python_state.outside import Outside, Use
@@ -28,13 +28,11 @@ from firebrick.export.replica import Change, ModelTensors, Replica
 from firebrick.export.source_location import SourceLocation, is_model_code
 from firebrick.export.tensors.deferred import DeferredTensor, digest_of
 from firebrick.export.tensors.lazy import LazyTensor
+from firebrick.export.torch_compat import tree_leaves
 from firebrick.export.trace.fake_cache import is_fake
 from firebrick.export.trace.recorder import Recorder
 from firebrick.export.trace.rng import counter_randomness
 from firebrick.export.trace.unsafe_ops import CheckedOperands
-
-if TYPE_CHECKING:
-    from firebrick.export.capture.capture import Call
 
 # Seconds between two readings of the clock: enough to change the minute, the weekday and the year.
 _DELAYS = (71.3, 3.6e5 + 0.7, 3.3e8 + 0.1)
@@ -57,7 +55,7 @@ def refuse_taken(use: Use | None, diagnostics: Diagnostics) -> None:
 
 def check_outside(
     tensors: ModelTensors,
-    call: "Call",
+    call: Call,
     outside: Outside,
     seeded: list[int],
     diagnostics: Diagnostics,
@@ -80,7 +78,7 @@ def check_outside(
 
 
 def check_side_effects(
-    tensors: ModelTensors, call: "Call", changes: list[Change], diagnostics: Diagnostics
+    tensors: ModelTensors, call: Call, changes: list[Change], diagnostics: Diagnostics
 ) -> None:
     """Tries `call` after, and before, itself and every call that was captured earlier."""
     pairs = [(writer, call) for writer in tensors.python_writers.values()]
@@ -115,7 +113,7 @@ def _reason(culprits: list[Change]) -> str:
     )
 
 
-def _culprits(tensors: ModelTensors, writer: "Call", reader: "Call") -> list[Change]:
+def _culprits(tensors: ModelTensors, writer: Call, reader: Call) -> list[Change]:
     """What `writer` leaves and `reader` depends on."""
     expected, replica = _run(_fresh(tensors), reader), _fresh(tensors)
     # What a training call keeps of the weights is out of date after the update.
@@ -188,7 +186,7 @@ def _reset(replica: Replica, tensors: ModelTensors, in_place: Container[int]) ->
             tensor.data = own
 
 
-def _differs(expected: list[Any], replica: Replica, call: "Call", **options: Any) -> bool:
+def _differs(expected: list[Any], replica: Replica, call: Call, **options: Any) -> bool:
     try:
         torch.testing.assert_close(_run(replica, call, **options), expected, equal_nan=True)
     except Exception:
@@ -213,7 +211,7 @@ def _fresh(tensors: ModelTensors) -> Replica:
 
 def _run(
     replica: Replica,
-    call: "Call",
+    call: Call,
     *,
     varied: bool = False,
     delay: float = 0.0,
@@ -251,7 +249,7 @@ def _varied(leaf: Tensor) -> Tensor:
     return leaf.flatten().roll(1).reshape(leaf.shape)
 
 
-def _line_of(change: Change, tensors: ModelTensors, call: "Call") -> SourceLocation:
+def _line_of(change: Change, tensors: ModelTensors, call: Call) -> SourceLocation:
     """Steps through the model's code until it has made the change."""
     replica, found = _fresh(tensors), list[SourceLocation]()
     watched: list[Place] = []

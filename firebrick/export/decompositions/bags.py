@@ -8,8 +8,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.selection import listed, runs
 from firebrick.export.decompositions.table import decomposes
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 _SUM, _MEAN, _MAX = range(3)
 

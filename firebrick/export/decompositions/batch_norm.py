@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 
 def _per_channel(x: Tensor, values: Tensor) -> Tensor:

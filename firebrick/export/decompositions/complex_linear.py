@@ -9,8 +9,9 @@ from torch import Tensor
 from firebrick.export.decompositions.complex_table import decomposes_complex, joined, parts
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.ops import primitives
+from firebrick.export.torch_compat import aten, schema_of
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 _LINEAR = """
     alias detach clone lift_fresh lift_fresh_copy reshape _unsafe_view _reshape_alias squeeze
@@ -29,7 +30,7 @@ _FILLS = {"value", "fill_value", "s"}
 
 
 def _on_each_part(op: Any, *args: Any, **kwargs: Any) -> Any:
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema_of(op).arguments]
     split = [_split(name, value) for name, value in zip(names, args, strict=False)]
     named = {name: _split(name, value) for name, value in kwargs.items()}
     real, imaginary = (

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
 from firebrick.export.decompositions.table import _USERS, Function, _registering
 from firebrick.export.ops.primitives import primitive
+from firebrick.export.torch_compat import can_decompose, decomposition_table
 
 _COMPLEX: dict[Any, Callable[..., Any]] = {}
 
@@ -55,4 +55,4 @@ def complex_decompositions_for(op: Any) -> list[Callable[..., Any]]:
     keys = (op, op.overloadpacket)
     found = [table[key] for table in (_USERS, _COMPLEX) for key in keys if key in table]
     found += [decomposition_table[op]] if op in decomposition_table else []
-    return [*found, op.decompose] if op._can_decompose() else found
+    return [*found, op.decompose] if can_decompose(op) else found

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Ints = Sequence[int]
 
 

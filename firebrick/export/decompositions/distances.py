@@ -9,8 +9,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.spreads import norm
 from firebrick.export.decompositions.table import decomposes
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 
 def _differences(a: Tensor, b: Tensor) -> Callable[[], Tensor]:

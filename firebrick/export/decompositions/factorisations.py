@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.loops.scan import scan
+from firebrick.export.torch_compat import aten
 
 
 def lu(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,7 +36,7 @@ def lu(a: Tensor) -> tuple[Tensor, Tensor]:
 def row_order(pivots: Tensor, size: int) -> Tensor:
     """As a column, the row of the original matrix that each row of L @ U is."""
     inside = ((pivots >= 1) & (pivots <= size)).all()
-    torch.ops.aten._assert_async.msg(inside, f"A pivot is not from 1 to {size}")
+    aten._assert_async.msg(inside, f"A pivot is not from 1 to {size}")
     order = torch.arange(size).expand(*pivots.shape[:-1], size).unsqueeze(-1)
     swaps = torch.arange(pivots.shape[-1]), pivots.movedim(-1, 0)[..., None, None].long() - 1
     return scan(lambda order, swap: (_swapped(order, *swap), None), order, swaps)[0]

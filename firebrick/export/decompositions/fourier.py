@@ -10,8 +10,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.complex_arithmetic import bilinear
 from firebrick.export.decompositions.complex_table import decomposes_complex, joined, parts
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 # Up to these lengths, one product with the whole matrix does better than splitting it.
 MAX_DIRECT = 128

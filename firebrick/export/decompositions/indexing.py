@@ -8,8 +8,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.ops import primitives
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 _FUNCTIONS = {
     None: None,

@@ -8,9 +8,8 @@ from torch import Tensor
 from firebrick.export.decompositions import factorisations
 from firebrick.export.decompositions.factorisations import batched_like, identity, substitute
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 from firebrick.export.trace.recorder import EXPANDED_AT_ONCE
-
-aten = torch.ops.aten
 
 
 def _check(info: Tensor, name: str, is_matrix: bool = True) -> None:

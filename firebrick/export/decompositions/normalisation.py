@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 _FLOATS = (torch.float32, torch.float64)
 

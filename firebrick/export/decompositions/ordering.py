@@ -10,8 +10,8 @@ from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.ops import primitives
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from firebrick.export.decompositions.series import wide
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.loops.scan import scan
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 # A loop has a fixed length, so a degree that is known only at run time needs a bound.
 MAX_DEGREE = 256

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 
 def first_position(found: Tensor, dim: int, keepdim: bool = False) -> Tensor:

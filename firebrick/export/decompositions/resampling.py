@@ -12,8 +12,8 @@ from torch import Tensor
 
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Ints = Sequence[int]
 
 

@@ -13,16 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._dispatch.python import no_python_dispatcher
-from torch._prims_common import suggest_memory_format
-from torch.utils._python_dispatch import _disable_current_modes
 
 from firebrick.export.decompositions.resampling import Taps, resample
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import (
+    aten,
+    decomposition_table,
+    no_dispatch_modes,
+    no_function_modes,
+    no_python_dispatcher,
+    suggest_memory_format,
+)
 from firebrick.export.trace.recorder import EXPANDED_AT_ONCE
 
-aten = torch.ops.aten
 Ints = Sequence[int]
 
 NEAREST = [f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"]
@@ -34,7 +37,7 @@ _REACH = 6
 
 @contextmanager
 def _measuring() -> Iterator[None]:
-    with _disable_current_modes(), no_python_dispatcher(), torch._C.DisableTorchFunction():
+    with no_dispatch_modes(), no_python_dispatcher(), no_function_modes():
         yield
 
 

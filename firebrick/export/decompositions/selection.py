@@ -10,8 +10,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.ordering import positions
 from firebrick.export.decompositions.table import decomposes
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 
 @decomposes(aten.take.default)

@@ -14,8 +14,7 @@ from firebrick.export.decompositions.factorisations import batched_like, identit
 from firebrick.export.decompositions.linear_systems import qr
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.loops.scan import scan
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 EPSILON = torch.finfo(torch.float64).eps
 TAYLOR_TERMS = 18  # exact in float64 for a norm of at most 1

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from torch._decomp import decomposition_table
-
+from firebrick.export.torch_compat import (
+    Missing,
+    OpOverload,
+    OpOverloadPacket,
+    as_op,
+    can_decompose,
+    decomposition_table,
+)
 from firebrick.runtime.errors import BuildError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,7 +37,7 @@ def decompositions_for(op: Any) -> list[Callable[..., Any]]:
     found = _registered(op)
     if op in decomposition_table:
         found.append(decomposition_table[op])
-    if op._can_decompose():
+    if can_decompose(op):
         found.append(op.decompose)
     return found
 
@@ -51,9 +56,9 @@ def _registered(op: Any) -> list[Callable[..., Any]]:
 
 
 def _registering(table: dict[Any, Any], ops: tuple[Any, ...]) -> Callable[[Function], Function]:
-    keys = [getattr(op, "_opoverload", op) for op in ops]
+    keys = [as_op(op) for op in ops if not isinstance(op, Missing)]
     for key in keys:
-        if not isinstance(key, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if not isinstance(key, OpOverload | OpOverloadPacket):
             raise BuildError(
                 f"{key!r} is not an op; name one from torch.ops, like torch.ops.aten.erf."
             )

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 from firebrick.export.trace.recorder import EXPANDED_AT_ONCE
-
-aten = torch.ops.aten
 
 
 def _zero_tangent(x: Tensor, primal: Tensor, *, self_num_batch_dims: int = 0) -> Tensor:

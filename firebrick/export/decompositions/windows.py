@@ -11,8 +11,8 @@ from torch import Tensor
 from firebrick.export.decompositions.convolution import per_axis, windows
 from firebrick.export.decompositions.resampling import adaptive_windows
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Ints = Sequence[int]
 
 

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.pytrees import Arguments, flatten, refill
 from firebrick.export.recipe import Objective, examples_of
 from firebrick.export.replica import ModelTensors, active_tensors
 from firebrick.export.source_location import SourceLocator
 from firebrick.export.tensors.lazy import plain_torch
+from firebrick.export.torch_compat import buffers_of
 from firebrick.export.trace.fake_cache import is_fake
 from firebrick.export.trace.rng import current_draws
 from firebrick.runtime.errors import BuildError, UnsupportedError
@@ -116,7 +117,7 @@ def _row(leaves: Sequence[Any], row: int) -> list[Any]:
 
 def _keeping_buffers(model: nn.Module) -> Callable[[], None]:
     """Every example finds them as the step did."""
-    homes = [module._buffers for module in model.modules()]
+    homes = [buffers_of(module) for module in model.modules()]
     kept = [(h, key, t, t.clone()) for h in homes for key, t in h.items() if t is not None]
 
     def restore() -> None:

@@ -19,11 +19,10 @@ from firebrick.export.capture.capture import Capture
 from firebrick.export.dp_sgd.vmap import is_among
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import BUFFERS_KEY, aten
 from firebrick.export.trace import tracer
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import describe
-
-aten = torch.ops.aten
 
 FEWEST_ROWS = 32  # of a data set
 MOST_NUMBERS = 4  # by which an example names its rows, as a triplet does; more are a sequence
@@ -135,7 +134,9 @@ class _Finder:
         # A captured graph holds its constants too, and does not own them.
         kinds = {kind for kind in kinds if not issubclass(kind, fx.GraphModule)}
         modules = [vars(each) for each in objects if type(each) in kinds]
-        held = [x for each in modules for x in (*each.values(), *each.get("_buffers", {}).values())]
+        held = [
+            x for each in modules for x in (*each.values(), *each.get(BUFFERS_KEY, {}).values())
+        ]
         plain = [each for each in held if type(each) is Tensor]
         weights = [each for each in objects if type(each) is nn.Parameter]
         return {_memory(each): each for each in (*plain, *weights) if each.layout == torch.strided}

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.capture.capture import Call, Capture
+from firebrick.export.capture.call import Call
+from firebrick.export.capture.capture import Capture
 from firebrick.export.capture.data_dependent import first_line
 from firebrick.export.dp_sgd.calls import NORM_EPSILON, PrivateCall, as_rows
 from firebrick.export.dp_sgd.clipping import Gradients

@@ -12,16 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export.loops import primitive as loop
 from firebrick.export.loops.body_codec import decode, encode
 from firebrick.export.ops import attention, autocast, primitives
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import aten, no_dispatch_modes, tree_leaves, tree_map_only
 from firebrick.export.trace import tracer
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 RESHAPES = {aten.view.default, aten._unsafe_view, aten.reshape, aten._reshape_alias, aten.alias}
 RESHAPES |= {aten.squeeze, aten.unsqueeze, aten.detach, aten.clone, aten.lift_fresh_copy}
@@ -174,7 +173,7 @@ def _loop(rows: Rows, out: Any, body: str, carry: Any, xs: Any, closed: Any, *op
         values = inner.run(graph, {n: Each(t) if isinstance(v, Each) else t for (n, v), t in pairs})
         return [inner.of(values[node]).contiguous() for node in tracer.outputs(graph)]
 
-    with _disable_current_modes():
+    with no_dispatch_modes():
         examples = [
             rows.of(node.meta["val"]) if isinstance(value, Each) else node.meta["val"]
             for node, value in inputs.items()

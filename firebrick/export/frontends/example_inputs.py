@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from firebrick.export.torch_compat import TorchDispatchMode, tree_leaves
 
 # Most ops take the first of each, as an id, a mask, a length, a divisor or a probability.
 _INTEGERS = (1, 0, 2, 4, 8, 16, 32, 64, 127)

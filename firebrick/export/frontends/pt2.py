@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
-from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from firebrick.export.exclusion import exclusive
 from firebrick.export.frontends.example_inputs import valid_example
 from firebrick.export.pytrees import Fixed
 from firebrick.export.recipe import Recipe
+from firebrick.export.torch_compat import forward_pre_hooks_of, tree_map_only, tree_unflatten
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.system.files import PathLike
 
@@ -34,7 +34,7 @@ def recipe(path: PathLike) -> Recipe:
     # These raise, as the mode was fixed on export. Module's own only set a flag that nothing reads.
     del model.train, model.eval
     # This hook insists on keywords where the export had them; a brick takes either form.
-    model._forward_pre_hooks.clear()
+    forward_pre_hooks_of(model).clear()
     args, kwargs = program.example_inputs or _inputs_from_signature(program, model)
     names = list(inspect.signature(model.forward).parameters)
     inputs = (*args, *(kwargs[name] for name in names[len(args) :]))

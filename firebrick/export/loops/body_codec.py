@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import OpOverload, no_dispatch_modes, no_function_modes
 
 _GETITEM = "getitem"
 
@@ -43,7 +43,7 @@ def encode(
                 return {"$device": str(value)}
             case complex():
                 return {"$complex": [value.real, value.imag]}
-            case torch._ops.OpOverload():
+            case OpOverload():
                 return str(value)
             case _ if value is operator.getitem:
                 return _GETITEM
@@ -79,7 +79,7 @@ def decode(text: str) -> fx.GraphModule:
         return value
 
     inputs, steps, results = json.loads(text)
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with no_dispatch_modes(), no_function_modes():
         for example in rich(inputs):
             nodes.append(graph.placeholder(f"input{len(nodes)}"))
             nodes[-1].meta.update(val=example, location=SourceLocation())

@@ -8,24 +8,32 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from firebrick.export.loops import primitive
 from firebrick.export.loops.body_codec import encode
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import (
+    FakeTensor,
+    active_fake_mode,
+    aten,
+    function_mode_count,
+    has_saved_tensors_hooks,
+    in_forward_mode,
+    in_func_transform,
+    mapping_function_arguments,
+    no_dispatch_modes,
+    no_function_modes,
+    pop_function_mode,
+    push_function_mode,
+    tree_map_only,
+)
 from firebrick.export.trace.recorder import Recorder, current_tracer, is_tracing
 from firebrick.export.trace.tracer import view_base, written_arguments
-
-aten = torch.ops.aten
 
 _CHECKS = {aten._assert_async.default, aten._assert_async.msg}
 
@@ -35,8 +43,8 @@ def is_recording() -> bool:
 
     Nor is it in forward mode, for which a compiled loop has no rule.
     """
-    is_forward = torch.autograd.forward_ad._current_level >= 0
-    return is_tracing() and not (torch._C._are_functorch_transforms_active() or is_forward)
+    is_forward = in_forward_mode()
+    return is_tracing() and not (in_func_transform() or is_forward)
 
 
 class Iteration:
@@ -49,12 +57,12 @@ class Iteration:
         self.y: list[Tensor] = []
         self.closed: dict[int, tuple[Tensor, Tensor]] = dict(parent.closed) if parent else {}
         """By id, the tensors from outside that need gradients, and the leaves that replace them."""
-        self._recorder = Recorder(current_tracer()._find_location)
+        self._recorder = Recorder(current_tracer().find_location)
         self._recorders: list[Recorder] = [*(parent._recorders if parent else []), self._recorder]
         self._copies: dict[int, Tensor] = dict(parent._copies) if parent else {}
 
     def input(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        fake_mode = active_fake_mode()
         with _unrecorded():
             meta = torch.empty(shape, dtype=dtype, device="meta")
             tensor = FakeTensor(fake_mode, meta, torch.device("cpu"))
@@ -64,7 +72,7 @@ class Iteration:
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Checkpointing around a loop must not take what a turn saves: it could not give it back.
-        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        has_hooks = has_saved_tensors_hooks()
         keeping = saved_tensors_hooks(Tensor.detach, lambda x: x) if has_hooks else nullcontext()
         with self._recorder, keeping:
             yield
@@ -80,19 +88,7 @@ class Iteration:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Ends the autograd graph of what runs inside at the turn's own leaves."""
-        thread, inherited = threading.get_ident(), vars(_SingleLevelFunction).get("apply")
-
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread:
-                args = tuple(map(_through_turns, args))
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
-
-        # No mode sees the arguments of a custom autograd Function.
-        replacement: Any = inherited or classmethod(apply)
-        with (
-            mock.patch.object(_SingleLevelFunction, "apply", replacement, create=True),
-            _innermost(_Leaves()),
-        ):
+        with mapping_function_arguments(_through_turns), _innermost(_Leaves()):
             _open.turns.append(self)
             try:
                 yield
@@ -226,7 +222,7 @@ _open = _OpenIterations()
 
 def _through_turns(value: Any) -> Any:
     """Each turn between the one that made a tensor and the innermost gives it a leaf."""
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         if not isinstance(value, FakeTensor) or not value.requires_grad:
             return value
         owners = [number for number, turn in enumerate(_open.turns) if turn.owns(value)]
@@ -248,20 +244,20 @@ def _innermost(mode: TorchFunctionMode) -> Iterator[None]:
     """Below the other modes, one of which swaps the model's tensors for the traced ones."""
 
     def below_others(change: Any) -> None:
-        others = [_pop_mode() for _ in range(count)]
+        others = [pop_function_mode() for _ in range(count)]
         change()
         for other in reversed(others):
-            _push_mode(other)
+            push_function_mode(other)
 
-    count = torch._C._len_torch_function_stack()
-    below_others(lambda: _push_mode(mode))
+    count = function_mode_count()
+    below_others(lambda: push_function_mode(mode))
     try:
         yield
     finally:
-        below_others(_pop_mode)
+        below_others(pop_function_mode)
 
 
 @contextmanager
 def _unrecorded() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with no_function_modes(), no_dispatch_modes():
         yield

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.loops.body_tracer import Iteration
+from firebrick.export.torch_compat import no_function_modes
 
 
 def repeat(
@@ -58,7 +59,7 @@ class _Repeat(torch.autograd.Function):
         carry, xs = inputs[:count], inputs[count : count + len(turn.x)]
         ctx.turn, ctx.length, ctx.reverse = turn, length, reverse
         # A loop around this one would take the turn's tensors for ones from outside.
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             ctx.flow = flow = _Flow(turn, ctx.needs_input_grad[3:])
             results = turn.loop(carry, xs, length, reverse)
         ctx.save_for_backward(*results[len(results) - count :], *xs)

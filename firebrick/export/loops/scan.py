@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from firebrick.export.loops.body_tracer import Iteration, is_recording
 from firebrick.export.loops.gradients import repeat
 from firebrick.export.ops.autocast import is_half
+from firebrick.export.torch_compat import (
+    keystr,
+    outside_func_transforms,
+    tree_flatten_with_path,
+    tree_unflatten,
+)
 from firebrick.export.trace.rng import Draws, current_draws
 from firebrick.runtime.errors import ArgumentError
 
@@ -81,7 +85,7 @@ def _scan(
 
     rows = [x.movedim(dim, 0) for x in slices.tensors]
     if draws:
-        with temporarily_clear_interpreter_stack():  # vmap would take this for the model's draw
+        with outside_func_transforms():  # vmap would take this for the model's draw
             rows.append(draws.turn_keys(length))
     run = _traced_loop if length > 1 and is_recording() else _python_loop
     carry, ys = run(step, start.tensors, rows, length, reverse)

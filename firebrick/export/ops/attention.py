@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.ops.primitives import primitive
+from firebrick.export.torch_compat import is_transformed, safe_softmax
 
 # So few take the plain form: the kernel's vectors run along the queries.
 FEW_QUERIES = 8
@@ -26,7 +27,7 @@ def plain(
     causal: bool,
     scale: float,
 ) -> Tensor:
-    weights = torch._safe_softmax(_scores(query, key, mask, causal, scale), -1)
+    weights = safe_softmax(_scores(query, key, mask, causal, scale), -1)
     return _product(_dropped(weights, kept, dropout), value)
 
 
@@ -62,7 +63,7 @@ def _plain_gradients(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    weights = torch._safe_softmax(_scores(query, key, mask, causal, scale), -1)
+    weights = safe_softmax(_scores(query, key, mask, causal, scale), -1)
     pull = _dropped(gradient @ value.mT, kept, dropout)
     scores = weights * (pull - (weights * pull).sum(-1, keepdim=True)) * scale
     return scores @ key, scores.mT @ query, _dropped(weights, kept, dropout).mT @ gradient
@@ -131,5 +132,4 @@ class Fused(torch.autograd.Function):
 
 
 def _is_batched(x: Tensor) -> bool:
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x)
+    return is_transformed(x)

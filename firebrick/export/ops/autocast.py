@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export.ops.primitives import primitive
+from firebrick.export.torch_compat import aten, tree_leaves, tree_map_only
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FLOATS_16_BIT = tuple(PRECISIONS.values())

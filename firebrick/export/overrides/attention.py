@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.transformer import _detect_is_causal_mask
 
 from firebrick.export.ops import attention
 from firebrick.export.overrides.table import caller, overrides
+from firebrick.export.torch_compat import detect_causal_mask, in_forward_mode, in_func_transform
 
 MAX_WIDTH = 512  # of a head, whose queries the kernel keeps on its stack
 
@@ -69,8 +69,8 @@ def _is_ordinary(
     """Anything else is left to torch's own ops, or to its errors."""
     operands = query, key, value
     if (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        in_func_transform()
+        or in_forward_mode()
         or any(x.dtype != query.dtype or not x.is_floating_point() for x in operands)
         or any(x.ndim < 2 + grouped or not x.numel() or x.shape[-1] > MAX_WIDTH for x in operands)
         or any(isinstance(number, Tensor) for number in (dropout, scale))
@@ -99,4 +99,4 @@ def _expands(shape: Sequence[int], whole: Sequence[int]) -> bool:
 @overrides(Tensor.__bool__)
 def _truth(tensor: Tensor) -> bool:
     """A mask that is not known to be causal is applied as it is, with the same result."""
-    return caller() is not _detect_is_causal_mask.__code__ and bool(tensor)
+    return caller() is not detect_causal_mask.__code__ and bool(tensor)

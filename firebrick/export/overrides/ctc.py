@@ -10,17 +10,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import _reduction
 
 from firebrick.export.loops.scan import scan_without_draws
 from firebrick.export.ops.autocast import in_float32
 from firebrick.export.overrides.table import overrides
+from firebrick.export.torch_compat import aten, reduction_code
 from firebrick.runtime.manifest import describe
 
-aten = torch.ops.aten
 _check = aten._assert_async.msg
 _FUNCTIONS = (F.ctc_loss, torch.ctc_loss, aten.ctc_loss.Tensor, aten.ctc_loss.IntList)
-_NONE, _MEAN = map(_reduction.get_enum, ("none", "mean"))
+_NONE, _MEAN = map(reduction_code, ("none", "mean"))
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -36,7 +35,7 @@ def _ctc_loss(
     reduction: str | int = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    reduction = _reduction.get_enum(reduction) if isinstance(reduction, str) else reduction
+    reduction = reduction_code(reduction) if isinstance(reduction, str) else reduction
     is_batched = log_probs.dim() == 3
     log_probs = log_probs if is_batched else log_probs.unsqueeze(1)
     steps, batch, classes = log_probs.shape

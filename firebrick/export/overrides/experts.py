@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from firebrick.export.overrides.table import overrides
+from firebrick.export.torch_compat import grouped_mm
 
 
-@overrides(torch._grouped_mm)
+@overrides(grouped_mm)
 def _grouped_mm(
     rows: Tensor,
     weights: Tensor,

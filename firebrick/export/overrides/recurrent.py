@@ -13,8 +13,8 @@ from firebrick.export.overrides.rnn.cells import Cell, Tensors
 from firebrick.export.overrides.rnn.layers import Weights, run_layer
 from firebrick.export.overrides.rnn.packing import BatchSizes, Data, packed_dropout, refuse_packed
 from firebrick.export.overrides.table import overrides
+from firebrick.export.torch_compat import aten, pack_padded, pad_packed
 
-aten = torch.ops.aten
 _check = aten._assert_async.msg
 
 
@@ -95,7 +95,7 @@ overrides(torch.lstm_cell)(partial(_one_step, cells.LSTM))
 overrides(torch.gru_cell)(partial(_one_step, cells.GRU))
 
 
-@overrides(torch._pack_padded_sequence)
+@overrides(pack_padded)
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Data, BatchSizes]:
     x = x.transpose(0, 1) if batch_first else x
     if lengths.shape != x.shape[1:2]:
@@ -108,7 +108,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Data, BatchSiz
     return Data(_padded_with(x, valid, 0)), BatchSizes(valid)
 
 
-@overrides(torch._pad_packed_sequence)
+@overrides(pad_packed)
 def _pad(
     data: Any, sizes: Any, batch_first: bool, value: float, total: int
 ) -> tuple[Tensor, Tensor]:

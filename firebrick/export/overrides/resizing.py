@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dispatch.python import no_python_dispatcher
 
 from firebrick.export.decompositions.resizing import FILTERS, NEAREST
 from firebrick.export.overrides.table import overrides
+from firebrick.export.torch_compat import aten, nn_binding, no_python_dispatcher
 
 
 def _as_in_eager(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -16,7 +16,7 @@ def _as_in_eager(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 for _name in NEAREST + FILTERS:
-    _op = getattr(torch.ops.aten, _name)
-    for _function in getattr(torch._C._nn, _name), _op, _op.default, _op.vec:
+    _op = getattr(aten, _name)
+    for _function in nn_binding(_name), _op, _op.default, _op.vec:
         overrides(_function)(partial(_as_in_eager, _function))
 overrides(torch.nn.functional.interpolate)(partial(_as_in_eager, torch.nn.functional.interpolate))

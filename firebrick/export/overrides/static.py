@@ -11,8 +11,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.selection import listed
 from firebrick.export.overrides.table import overrides
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 
 @overrides(F.gaussian_nll_loss)

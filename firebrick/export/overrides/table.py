@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from firebrick.export.torch_compat import BatchNorm, aten, check_batch_norm_input
 from firebrick.export.trace.floats import call_with_numbers, holds_number
 
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
@@ -48,7 +48,7 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     classes = int(tensor.max()) + 1 if num_classes < 0 else num_classes
     inside = ((tensor >= 0) & (tensor < classes)).all()
     problem = f"An index is out of range: it must be from 0 to {classes - 1}"
-    torch.ops.aten._assert_async.msg(inside, problem)
+    aten._assert_async.msg(inside, problem)
     return (tensor.unsqueeze(-1) == torch.arange(classes)).long()
 
 
@@ -57,7 +57,7 @@ def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = Fal
     """A rate that is an argument of the call arrives as a tensor, which torch's own rejects."""
     if not isinstance(p, Tensor):
         return F.dropout(x, p, training, inplace)
-    torch.ops.aten._assert_async.msg((p >= 0) & (p <= 1), "A dropout rate is not from 0 to 1")
+    aten._assert_async.msg((p >= 0) & (p <= 1), "A dropout rate is not from 0 to 1")
     if not training:
         return x
     scale = torch.bernoulli((1 - p).expand(x.shape)) * torch.where(p < 1, 1 / (1 - p), 0)
@@ -66,7 +66,7 @@ def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = Fal
 
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
     """With momentum=None, torch turns the count of batches into a Python float."""
-    norm._check_input_dim(x)
+    check_batch_norm_input(norm, x)
     mean, variance = torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var)
     result = F.batch_norm(x, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
     count = norm.num_batches_tracked.add_(1)
@@ -94,7 +94,7 @@ def traceable(replica: nn.Module) -> Iterator[None]:
     """`replica` is an active one, whose attributes are ours to change."""
     patched = []
     for module in replica.modules():
-        plain = isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward
+        plain = isinstance(module, BatchNorm) and type(module).forward is BatchNorm.forward
         cumulative = plain and module.momentum is None
         if cumulative and module.training and module.track_running_stats:
             module.forward = partial(_cumulative_batch_norm, module)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from firebrick.export.decompositions.complex_table import (
     complex_decompositions_for,
@@ -26,10 +25,16 @@ from firebrick.export.loops import primitive as loop
 from firebrick.export.ops import autocast, strided
 from firebrick.export.passes.decomposition_tracer import Parts, Value, trace_decomposition
 from firebrick.export.source_location import SourceLocation
-from firebrick.export.trace.recorder import Graph
+from firebrick.export.torch_compat import (
+    UncheckedGraph,
+    aten,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+)
 from firebrick.export.trace.tracer import outputs, whole_storage
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 Traces = dict[Hashable, fx.GraphModule | str]
 """Each decomposition's graph for some arguments, or why it has none."""
@@ -50,7 +55,7 @@ class Expansion:
     def __init__(
         self, keep: Callable[[Any], bool], traces: Traces, diagnostics: Diagnostics
     ) -> None:
-        self.graph = Graph()
+        self.graph = UncheckedGraph()
         self.constants: dict[fx.Node, Tensor] = {}
         self.halves: set[torch.dtype] = set()  # that any value had
         self._keep, self._traces, self._diagnostics = keep, traces, diagnostics

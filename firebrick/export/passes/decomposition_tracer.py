@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_unflatten
 
+from firebrick.export.torch_compat import tree_leaves, tree_unflatten
 from firebrick.export.trace.tracer import functional, trace
 
 

@@ -28,6 +28,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.python_state.unknowns import Unknown
 from firebrick.export.source_location import SourceLocation, is_model_code
+from firebrick.export.torch_compat import SCHEDULER_STEP_COUNT
 
 _STREAM_METHODS = {"__next__", "send", "throw", "get", "get_nowait", "qsize", "empty", "full"}
 _STREAM_METHODS |= {"read", "readline", "readlines", "readinto"}
@@ -41,7 +42,7 @@ _CLOCKS = {
 _CALENDARS = {id(each) for each in (time.localtime, time.gmtime, time.ctime, time.strftime)}
 _DATES = (datetime.datetime, datetime.date)
 _ENTROPY = {id(each) for each in (os.urandom, uuid.uuid1, uuid.uuid4)}
-_SOURCES = {*_CLOCKS, *_CALENDARS, *_ENTROPY, *map(id, (*_DATES, torch._C.default_generator))}
+_SOURCES = {*_CLOCKS, *_CALENDARS, *_ENTROPY, *map(id, (*_DATES, torch.default_generator))}
 
 
 class Use(NamedTuple):
@@ -102,7 +103,7 @@ class Outside:
     def _stand_in(self, place: Place, key: Any, value: Any) -> Any:
         """The value itself, unless it is a source or holds one for good."""
         inner = partial(self._stand_in, place, key)
-        if value is torch._C.default_generator:
+        if value is torch.default_generator:
             return torch.default_generator  # the call's own
         if isinstance(value, Optimizer | LRScheduler):
             return _Progress(value, self, place.name(key))
@@ -199,7 +200,7 @@ class _Progress:
             return value
         if name in ("state", "state_dict", "step"):
             return self._outside._from_stream(self._source, f"{self._name}.{name}")
-        if name in ("last_epoch", "_step_count"):
+        if name in ("last_epoch", SCHEDULER_STEP_COUNT):
             note("counter")
             return Unknown()
         if name in ("get_last_lr", "get_lr"):

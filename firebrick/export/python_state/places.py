@@ -22,13 +22,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from firebrick.export.torch_compat import (
+    BUFFERS_KEY,
+    PARAMETERS_KEY,
+    accumulation_hooks_of,
+    gradient_hooks_of,
+    no_dispatch,
+    no_function_modes,
+    script_attributes,
+)
+
 Contents = dict[Any, Any]
 
 MISSING = object()
 SCALARS = (bool, int, float, str, bytes, type(None))
 _BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-HOME = re.compile(r"\b_(parameters|buffers)\.")
+_HOOKS = {"gradient hooks": gradient_hooks_of, "accumulation hooks": accumulation_hooks_of}
+HOME = re.compile(rf"\b({PARAMETERS_KEY}|{BUFFERS_KEY})\.")
 
 
 @dataclass(eq=False)
@@ -108,18 +118,18 @@ def access_to(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | No
         return lambda: bits.state, partial(setattr, bits, "state")
     if isinstance(value, np.random.SeedSequence):
         return lambda: value.state, lambda state: value.__init__(**state)  # type: ignore[misc]
-    if isinstance(value, torch.Generator) and value is not torch._C.default_generator:
+    if isinstance(value, torch.Generator) and value is not torch.default_generator:
         return partial(state_of, value), partial(_put_state, value)
     return None
 
 
 def state_of(generator: torch.Generator) -> bytes:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with no_dispatch(), no_function_modes():
         return generator.get_state().numpy().tobytes()
 
 
 def _put_state(generator: torch.Generator, state: bytes) -> None:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with no_dispatch(), no_function_modes():
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
@@ -208,16 +218,16 @@ def context_place(variable: ContextVar[Any]) -> Place:
 def autograd_place(path: str, tensor: Tensor) -> Place:
     def read() -> Contents:
         contents: Contents = {"requires_grad": tensor.requires_grad}
-        for table in _HOOKS:
-            if hooks := getattr(tensor, table):
+        for table, hooks_of in _HOOKS.items():
+            if hooks := hooks_of(tensor):
                 contents |= {(table, key): hook for key, hook in hooks.items()}
         return contents
 
     def write(contents: Contents) -> None:
         if tensor.is_leaf:
             tensor.requires_grad_(contents["requires_grad"])
-        for table in _HOOKS:
-            if (hooks := getattr(tensor, table)) is not None:
+        for table, hooks_of in _HOOKS.items():
+            if (hooks := hooks_of(tensor)) is not None:
                 hooks.clear()
                 hooks.update({key[1]: hook for key, hook in contents.items() if key[0] == table})
 
@@ -228,7 +238,7 @@ def script_place(path: str, script: Any) -> Place:
     """TorchScript keeps a module's attributes in C++."""
 
     def read() -> Contents:
-        attributes = torch._C._jit_debug_module_iterators(script)["named_attributes"]  # type: ignore[attr-defined]
+        attributes = script_attributes(script)
         return {key: value for key, value in attributes if isinstance(value, (*SCALARS, Tensor))}
 
     def write(contents: Contents) -> None:

@@ -47,6 +47,7 @@ from firebrick.export.python_state.places import (
     watched_place,
 )
 from firebrick.export.source_location import is_model_code, is_user_code
+from firebrick.export.torch_compat import script_object_of
 
 _Names = tuple[set[str], ...]
 _LIBRARIES = {"torch", "firebrick", "numpy", *sys.stdlib_module_names}
@@ -104,7 +105,7 @@ def places_in(path: str, value: Any, *, values: bool) -> Iterator[Place]:
         if slots := _slots_of(kind):
             yield slots_place(path, value, slots)
     if isinstance(value, torch.jit.RecursiveScriptModule):
-        yield script_place(path, value._c)
+        yield script_place(path, script_object_of(value))
 
 
 def parts_of(value: Any) -> list[Any]:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from firebrick.export.python_state.outside import is_outside
 from firebrick.export.python_state.places import SCALARS, Contents, Place, value_place
 from firebrick.export.python_state.reach import parts_of, places_in
+from firebrick.export.torch_compat import global_module_hooks
 
 __all__ = ["Contents", "Place", "Snapshot", "global_hooks", "random_generators"]
 
@@ -118,8 +118,7 @@ def random_generators() -> dict[str, Any]:
 
 def global_hooks() -> dict[str, Any]:
     """Those that torch runs for every module."""
-    kinds = "forward_pre", "forward", "backward_pre", "backward"
-    return {"the global hooks": tuple(getattr(torch_module, f"_global_{k}_hooks") for k in kinds)}
+    return {"the global hooks": global_module_hooks()}
 
 
 def _size(value: Any) -> int:

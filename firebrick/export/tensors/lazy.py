@@ -14,14 +14,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firebrick.export.dtypes import as_numpy, from_numpy, torch_dtype
 from firebrick.export.tensors.deferred import PIECE, DeferredTensor, Values, put_away, ranges, read
+from firebrick.export.torch_compat import (
+    aten,
+    make_wrapper_subclass,
+    no_dispatch_modes,
+    no_function_modes,
+    no_torch_function,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from firebrick.runtime.format.arrays import is_inexact
-
-aten = torch.ops.aten
 
 _CONSTANT_FILLS = {aten.zero_.default, aten.fill_.Scalar}
 _RANDOM_FILLS = {aten.normal_, aten.uniform_, aten.bernoulli_, aten.random_, aten.exponential_}
@@ -121,13 +127,13 @@ class LazyTensor(Tensor):
         with plain_torch():
             if form is None:
                 form = torch.empty(history.shape, dtype=torch_dtype(history.dtype), device="meta")
-            self = Tensor._make_wrapper_subclass(
+            self = make_wrapper_subclass(
                 cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype
             )
         self.history, self._form = history, form
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -145,7 +151,7 @@ class LazyTensor(Tensor):
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
         is_random = op.overloadpacket in _RANDOM_FILLS
         overwrites = is_random or op in _CONSTANT_FILLS
-        is_elementwise = overwrites or (op._schema.is_mutable and torch.Tag.pointwise in op.tags)
+        is_elementwise = overwrites or (schema_of(op).is_mutable and torch.Tag.pointwise in op.tags)
         has_sources = any(
             isinstance(x, Tensor | torch.Generator) for x in tree_leaves((rest, kwargs))
         )
@@ -194,7 +200,7 @@ class LazyTensor(Tensor):
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Out of sight of every mode."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with no_function_modes(), no_dispatch_modes():
         yield
 
 
@@ -209,8 +215,8 @@ def _real(tensor: Tensor) -> Tensor:
 def _run_for_real(op: Any, args: Any, kwargs: Any) -> Any:
     if torch.Tag.inplace_view in op.tags:
         raise NotImplementedError(f"{op} changes the shape of one of the model's tensors")
-    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    named = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False)) | kwargs
+    names = [a.name for a in schema_of(op).arguments if a.alias_info and a.alias_info.is_write]
     written = [x for x in tree_leaves([named.get(n) for n in names]) if isinstance(x, LazyTensor)]
     lazy = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)}
     loaded = {key: tensor._load() for key, tensor in lazy.items()}

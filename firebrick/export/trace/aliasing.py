@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from firebrick.export.torch_compat import identity_of
 from firebrick.export.trace.fake_cache import is_fake
 from firebrick.export.trace.recorder import current_tracer
 
@@ -64,7 +65,7 @@ class Sharing:
         by_memory: dict[int, list[str]] = {}
         for name, tensor in state.items():
             if is_fake(tensor):
-                by_memory.setdefault(tensor.untyped_storage()._cdata, []).append(name)
+                by_memory.setdefault(identity_of(tensor.untyped_storage()), []).append(name)
             else:
                 self.tied.add((name, "a tensor outside the state"))
         for names in by_memory.values():

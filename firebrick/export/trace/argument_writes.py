@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
+from firebrick.export.torch_compat import tree_leaves
 from firebrick.export.trace.floats import Number
 from firebrick.export.trace.recorder import current_tracer
 from firebrick.export.trace.tracer import takes_only_shape, view_base, written_arguments

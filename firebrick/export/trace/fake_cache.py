@@ -3,16 +3,23 @@
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map_only
 
-aten = torch.ops.aten
+from firebrick.export.torch_compat import (
+    FakeFactory,
+    FakeTensor,
+    aten,
+    in_forward_mode,
+    is_alias_of,
+    native_kernels,
+    outside_forward_mode,
+    run_as_meta,
+    schema_of,
+    tree_map_only,
+)
 
 _PLAIN_VIEWS = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
 _PLAIN_VIEWS |= {aten.t.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor}
@@ -30,7 +37,7 @@ class Fakes:
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
         self._examples: dict[Hashable, Tensor] = {}
-        self._attributes: dict[Any, dict[str, Any]] = {}
+        self._factory = FakeFactory()
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         # Fake tensors themselves also know the values of small constants.
@@ -57,14 +64,14 @@ class Fakes:
 
     def _computed(self, op: Any, fake: FakeTensor, args: Any, kwargs: Any) -> Any:
         try:
-            if forward_ad._current_level < 0:
+            if not in_forward_mode():
                 return op(*args, **kwargs)
             # Choosing an overload prints the arguments, which asks for tangents below autograd.
-            with mock.patch.object(forward_ad, "_current_level", -1):
+            with outside_forward_mode():
                 return op(*args, **kwargs)
         except ZeroDivisionError:
             # torch's Python formulas divide by an empty tensor's size, where its kernels do not.
-            with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+            with native_kernels():
                 args, kwargs = tree_map_only(Tensor, _real_zeros, (args, kwargs))
                 return self._fresh(_layouts(op(*args, **kwargs)), fake)
 
@@ -72,39 +79,26 @@ class Fakes:
         if not isinstance(layouts, list):
             return layouts and tuple(self._fresh(layout, like) for layout in layouts)
         shape, strides, dtype = layouts
-        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
-            return self._wrapped(
+        with native_kernels():
+            return self._factory.wrap(
                 torch.empty_strided(shape, strides, dtype=dtype, device="meta"), like
             )
 
     def _viewed(self, op: Any, fake: Any, *args: Any, **kwargs: Any) -> Tensor:
-        with torch._C._DisablePythonDispatcher(), in_kernel_invocation_manager(fake.fake_mode):
-            view = op(fake, *args, **kwargs)
-        return self._wrapped(view, fake)
+        return self._factory.wrap(run_as_meta(op, fake, *args, **kwargs), fake)
 
     def _pointwise(self, op: Any, fake: FakeTensor, args: Any, kwargs: Any) -> Tensor | None:
         if not _is_pointwise(op) or "memory_format" in kwargs:
             return None
         try:
             shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, Tensor)))
-            with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+            with native_kernels():
                 small = op(*map(_miniature, args), **kwargs)
                 order = sorted(range(len(shape)), key=lambda axis: -small.stride(axis))
                 result = torch.empty_permuted(shape, order, dtype=small.dtype, device="meta")
         except (RuntimeError, ValueError):
             return None
-        return self._wrapped(result, fake)
-
-    def _wrapped(self, meta: Tensor, like: FakeTensor) -> Tensor:
-        """FakeTensor's constructor takes several times as long as most ops."""
-        mode, device = like.fake_mode, like.fake_device
-        if (mode, device) not in self._attributes:
-            self._attributes[mode, device] = dict(vars(FakeTensor(mode, meta, device)))
-        fake = Tensor._make_subclass(
-            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device
-        )
-        vars(fake).update(self._attributes[mode, device])
-        return fake
+        return self._factory.wrap(result, fake)
 
 
 def is_fake(value: Any) -> bool:
@@ -113,13 +107,13 @@ def is_fake(value: Any) -> bool:
 
 @cache
 def _is_pure(op: Any) -> bool:
-    returns_new = not any(returned.alias_info for returned in op._schema.returns)
-    return returns_new and not op._schema.is_mutable and _UNREPEATABLE.isdisjoint(op.tags)
+    returns_new = not any(returned.alias_info for returned in schema_of(op).returns)
+    return returns_new and not schema_of(op).is_mutable and _UNREPEATABLE.isdisjoint(op.tags)
 
 
 @cache
 def _is_pointwise(op: Any) -> bool:
-    returns_tensor = [str(returned.type) for returned in op._schema.returns] == ["Tensor"]
+    returns_tensor = [str(returned.type) for returned in schema_of(op).returns] == ["Tensor"]
     is_tagged = op.namespace == "aten" and torch.Tag.pointwise in op.tags
     return is_tagged and _is_pure(op) and returns_tensor
 
@@ -138,7 +132,7 @@ def _is_new(result: Any, args: Any) -> bool:
     """A plain tensor over memory of its own, which some schemas promise untruly."""
     if not is_fake(result) or result.storage_offset() or result.is_conj() or result.is_neg():
         return False
-    shares = any(is_fake(x) and torch._C._is_alias_of(x, result) for x in args)  # type: ignore[attr-defined]
+    shares = any(is_fake(x) and is_alias_of(x, result) for x in args)
     return not shares and result.fake_device.type == "cpu"
 
 

@@ -11,6 +11,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -18,9 +19,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.exclusion import in_this_thread
+from firebrick.export.torch_compat import (
+    TorchDispatchMode,
+    aten,
+    function_mode_count,
+    wrapping_transformer_kernels,
+)
 
 _encoder_forward = nn.TransformerEncoder.forward
 _CHOOSERS = {
@@ -32,17 +38,21 @@ _CHOOSERS = {
 @contextmanager
 def fast_path_results() -> Iterator[None]:
     """Gives what torch would give if no torch function mode were active."""
+    if not function_mode_count():
+        yield
+        return
     patches: list[tuple[Any, str, Any]] = [
         (torch.overrides, "has_torch_function", _has_torch_function),
-        (nn.modules.activation, "_is_make_fx_tracing", lambda: False),
         (nn.TransformerEncoder, "forward", _encoder),
         (nn.MultiheadAttention, "merge_masks", _merged_masks),
-        (torch, "_nested_tensor_from_mask", _nest),
-        (torch, "_transformer_encoder_layer_fwd", _layer),
-        (torch, "_native_multi_head_attention", _attention),
     ]
-    with ExitStack() as stack:
-        for owner, name, replacement in patches if torch._C._len_torch_function_stack() else ():
+    kernels = wrapping_transformer_kernels(
+        nest=partial(in_this_thread, _nest),
+        layer=partial(in_this_thread, _layer),
+        attention=partial(in_this_thread, _attention),
+    )
+    with kernels, ExitStack() as stack:
+        for owner, name, replacement in patches:
             ours = in_this_thread(replacement, getattr(owner, name))
             stack.enter_context(mock.patch.object(owner, name, ours))
         yield
@@ -56,7 +66,7 @@ class OnePath(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten._nested_tensor_from_mask_left_aligned.default:
+        if op is aten._nested_tensor_from_mask_left_aligned.default:
             valid = args[1]
             on_right = (_beyond(valid) != valid).all(1)
             if not on_right.all() and not valid[on_right].all():

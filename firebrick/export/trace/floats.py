@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from firebrick.export.ops.autocast import FLOATS_16_BIT
 from firebrick.export.source_location import is_model_code
+from firebrick.export.torch_compat import aten, tree_leaves, tree_map
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
@@ -124,7 +124,7 @@ def _computed(function: Callable[..., Any], left: Any, right: Any) -> Number:
     least = torch.bool if function in _LOGICAL else least
     dtype = reduce(torch.promote_types, (a.dtype, b.dtype, least))
     result = function(a.to(dtype), b.to(dtype))
-    check = torch.ops.aten._assert_async.msg
+    check = aten._assert_async.msg
     if function in _DIVISIONS and (type(right) is Number or right == 0):
         check(b != 0, "A float is divided by zero")
     if function is operator.pow and dtype.is_floating_point:

@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from firebrick.export.torch_compat import (
+    TorchDispatchMode,
+    accumulation_hooks_of,
+    gradient_hooks_of,
+    identity_of,
+    no_dispatch_modes,
+    schema_of,
+    tree_leaves,
+)
 from firebrick.export.trace.fake_cache import is_fake
 
 Hook = Callable[..., Any]
@@ -23,11 +30,11 @@ class GradientHooks:
     @classmethod
     def of(cls, parameter: Tensor) -> "GradientHooks":
         """Its own, and those on the autograd node that accumulates its gradient."""
-        before = list((parameter._backward_hooks or {}).values())
-        posts = (parameter._post_accumulate_grad_hooks or {}).values()
+        before = list((gradient_hooks_of(parameter) or {}).values())
+        posts = (accumulation_hooks_of(parameter) or {}).values()
         after: list[Hook] = [partial(hook, parameter) for hook in posts]
         if parameter.is_leaf and not parameter.is_inference():
-            with _disable_current_modes(), torch.inference_mode(False):
+            with no_dispatch_modes(), torch.inference_mode(False):
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
             before += [partial(_on_one, hook) for hook in _others(node.register_prehook)]
             after += [partial(_on_node, hook, parameter) for hook in _others(node.register_hook)]
@@ -63,7 +70,7 @@ def _after(hook: Hook, name: str, stand_in: Tensor) -> None:
     gradient = stand_in.grad
     with _Writes() as writes:
         hook()
-    own = {each.untyped_storage()._cdata for each in (stand_in, gradient) if each is not None}
+    own = {identity_of(each.untyped_storage()) for each in (stand_in, gradient) if each is not None}
     if stand_in.grad is not gradient or own & writes.storages:
         raise NotImplementedError(
             f"a hook changes {name} or its gradient after that has been accumulated, which a brick "
@@ -78,9 +85,9 @@ class _Writes(TorchDispatchMode):
         self.storages: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, declared = kwargs or {}, op._schema.arguments
+        kwargs, declared = kwargs or {}, schema_of(op).arguments
         given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
         names = (each.name for each in declared if each.alias_info and each.alias_info.is_write)
         written = filter(is_fake, tree_leaves([given.get(name) for name in names]))
-        self.storages |= {tensor.untyped_storage()._cdata for tensor in written}
+        self.storages |= {identity_of(tensor.untyped_storage()) for tensor in written}
         return op(*args, **kwargs)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import TorchDispatchMode, tree_leaves
 from firebrick.export.trace.recorder import op_name
 
 

@@ -11,14 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import (
+    TracerMode,
+    UncheckedGraph,
+    active_tracer,
+    aten,
+    can_decompose,
+    has_kernel,
+)
 from firebrick.export.trace.fake_cache import Fakes, is_fake
 from firebrick.export.trace.symbolic_zeros import SymbolicZeros
-
-aten = torch.ops.aten
 
 EXPANDED_AT_ONCE: dict[Any, Callable[..., Any]] = {}
 """Ops that cannot wait for expansion: they read eager's strides, or are checks with no result."""
@@ -37,62 +42,17 @@ _VIEWS = {
     aten.unsqueeze_.default: aten.unsqueeze.default,
 }
 
-# The slot for tracers: below every other mode, and above fake tensors.
-_SLOT = torch._C._TorchDispatchModeKey.PROXY
 
-
-class Graph(fx.Graph):
-    """Makes nodes without fx's checks of their names and arguments, which take most of its time."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._made = 0
-
-    def create_node(
-        self,
-        op: str,
-        target: Any,
-        args: Any = None,
-        kwargs: Any = None,
-        name: str | None = None,
-        type_expr: Any = None,
-    ) -> fx.Node:
-        self._made += 1
-        node = fx.Node(self, f"{op}_{self._made}", op, target, args or (), kwargs or {}, type_expr)
-        self._insert(node)
-        self._find_nodes_lookup_table.insert(node)
-        self._len += 1
-        return node
-
-
-class Recorder(TorchDispatchMode):
+class Recorder(TracerMode):
     """Builds `graph`. Tensors that come from outside it become attributes of `root`."""
 
     def __init__(self, find_location: Callable[[], SourceLocation]) -> None:
         super().__init__()
-        self.graph, self.root = Graph(), torch.nn.Module()
-        self._find_location, self._mode_key = find_location, _SLOT
+        self.graph, self.root = UncheckedGraph(), torch.nn.Module()
+        self.find_location = find_location
         # Weak, since autograd copies a gradient that anyone else still holds.
         self._nodes = WeakIdKeyDictionary()
-        self._hidden: list[Any] = []
         self._fakes, self._zeros = Fakes(), SymbolicZeros()
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `trace` turns dynamo off once, not for each op
-
-    def __enter__(self) -> "Recorder":
-        self._hidden.append(torch._C._unset_dispatch_mode(_SLOT))
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if (outer := self._hidden.pop()) is not None:
-            torch._C._set_dispatch_mode(outer)
 
     def node_of(self, tensor: Tensor) -> fx.Node | None:
         return self._nodes.get(tensor)
@@ -130,7 +90,7 @@ class Recorder(TorchDispatchMode):
         named = {key: self._argument(value) for key, value in kwargs.items()}
         target = _VIEWS[op] if op in _VIEWS and is_fake(args[0]) else op
         node = self.graph.create_node("call_function", target, self._argument(args), named)
-        location = self._find_location()
+        location = self.find_location()
         self._bind(node, result, location if location.op else location.of(op_name(op)))
         return result
 
@@ -143,7 +103,7 @@ class Recorder(TorchDispatchMode):
             name = f"constant{len(self.graph.nodes)}"
             object.__setattr__(self.root, name, value)
             node = self.graph.create_node("get_attr", name)
-            node.meta.update(val=value, location=self._find_location())
+            node.meta.update(val=value, location=self.find_location())
             if isinstance(value, Tensor):
                 self._nodes[value] = node
         return node
@@ -163,11 +123,11 @@ class Recorder(TorchDispatchMode):
 
 
 def is_tracing() -> bool:
-    return isinstance(torch._C._get_dispatch_mode(_SLOT), Recorder)
+    return isinstance(active_tracer(), Recorder)
 
 
 def current_tracer() -> Recorder:
-    recorder = torch._C._get_dispatch_mode(_SLOT)
+    recorder = active_tracer()
     assert isinstance(recorder, Recorder)
     return recorder
 
@@ -184,5 +144,4 @@ def _is_query(op: Any) -> bool:
 
 @cache
 def _is_composite(op: Any) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return op.namespace != "prim" and op._can_decompose() and not has_kernel(op.name(), "CPU")
+    return op.namespace != "prim" and can_decompose(op) and not has_kernel(op.name(), "CPU")

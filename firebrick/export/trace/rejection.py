@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from firebrick.export.torch_compat import aten
+
 Source = Callable[[Sequence[int]], Tensor]
 """Draws a tensor of this shape."""
 
@@ -47,7 +49,7 @@ def _transformed(positive: Source, a: Tensor, b: Tensor, centre: Tensor) -> tupl
 
 def poisson(positive: Source, rate: Tensor) -> Tensor:
     """Hörmann, "The transformed rejection method for generating Poisson random variables"."""
-    torch.ops.aten._assert_async.msg((rate >= 0).all(), "A Poisson rate is negative or NaN")
+    aten._assert_async.msg((rate >= 0).all(), "A Poisson rate is negative or NaN")
     mean = rate.double()
     small = _inverted(positive(mean.shape), (-mean).exp(), lambda k: mean / k)
     b = 0.931 + 2.53 * mean.sqrt()

@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
 
 from firebrick.export.ops import primitives
 from firebrick.export.ops.autocast import FLOATS_16_BIT
 from firebrick.export.python_state.places import state_of
+from firebrick.export.torch_compat import (
+    TorchDispatchMode,
+    aten,
+    dispatch_modes,
+    identity_of,
+    no_dispatch_modes,
+)
 from firebrick.export.trace import rejection
 from firebrick.export.trace.seeded import SeededDraws, ValueOf, own_default_generator
 
-aten = torch.ops.aten
 _SITE_SEED = 0x51735
 _DEVICE = torch.ops.prim.device.default
 
@@ -95,7 +96,7 @@ class Draws:
 
     def _place(self, shape: Sequence[int]) -> _Place:
         # Checkpointing rewinds torch's generator to repeat a draw, so a site follows from it.
-        with _disable_current_modes():
+        with no_dispatch_modes():
             ticket = int(torch.randint(2**62, (), generator=self.generator))
         if ticket not in self._places:
             self.shapes.append(tuple(shape))
@@ -283,10 +284,10 @@ class _CounterRandomness(TorchDispatchMode):
         given = kwargs.pop("generator", None)
         if args and isinstance(args[-1], torch.Generator):
             *args, given = args
-        is_default = given is None or given._cdata == torch._C.default_generator._cdata  # type: ignore[attr-defined]
+        is_default = given is None or identity_of(given) == identity_of(torch.default_generator)
         generator: Any = self._draws.generator if is_default else given
         if generator.initial_seed() == _SITE_SEED:
-            if generator._cdata != self._draws.generator._cdata:  # type: ignore[attr-defined]
+            if identity_of(generator) != identity_of(self._draws.generator):
                 raise NotImplementedError("it draws from a copy of torch's default generator")
             return sampler(self._draws, *args, **kwargs)
         self._draws.seeded.append(hash(state_of(generator)))
@@ -307,5 +308,5 @@ def counter_randomness(key: Tensor, value_of: ValueOf | None = None) -> Iterator
 
 
 def current_draws() -> Draws | None:
-    modes = reversed(_get_current_dispatch_mode_stack())
+    modes = reversed(dispatch_modes())
     return next((mode._draws for mode in modes if isinstance(mode, _CounterRandomness)), None)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from firebrick.export.torch_compat import aten, tree_leaves, version_of
 
 _NOT_A_VIEW = (
     "x[i] or narrow with a tensor i is a copy here, but the model relies on its being a view. "
@@ -26,7 +27,7 @@ class _Copy:
     versions: tuple[int, int]  # of both, when they last agreed
 
     def current(self) -> tuple[int, int]:
-        return self.tensor._version, self.source._version
+        return version_of(self.tensor), version_of(self.source)
 
 
 class ScalarIndices(TorchFunctionMode):
@@ -36,14 +37,14 @@ class ScalarIndices(TorchFunctionMode):
         self._copies: dict[int, _Copy] = {}
 
     def finish(self) -> None:
-        if any(copy.tensor._version != copy.versions[0] for copy in self._copies.values()):
+        if any(version_of(copy.tensor) != copy.versions[0] for copy in self._copies.values()):
             raise NotImplementedError(_NOT_A_VIEW)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         for leaf in tree_leaves((args, kwargs)) if self._copies else ():
-            if (copy := self._copies.get(id(leaf))) and copy.source._version != copy.versions[1]:
+            if (copy := self._copies.get(id(leaf))) and version_of(copy.source) != copy.versions[1]:
                 raise NotImplementedError(_NOT_A_VIEW)
         if function is Tensor.__getitem__:
             return self._get(*args)
@@ -63,7 +64,7 @@ class ScalarIndices(TorchFunctionMode):
         dim, chosen, rest = found
         part = x[chosen].squeeze(dim)
         result = self._get(part, rest)
-        self._copies[id(result)] = _Copy(result, x, (result._version, x._version))
+        self._copies[id(result)] = _Copy(result, x, (version_of(result), version_of(x)))
         return result
 
     def _narrow(self, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
@@ -72,9 +73,9 @@ class ScalarIndices(TorchFunctionMode):
         size = input.shape[dim]
         first = torch.where(start < 0, start.long() + size, start)
         problem = f"An index is out of range: narrow takes {length} of {size} elements"
-        torch.ops.aten._assert_async.msg((first >= 0) & (first <= size - length), problem)
+        aten._assert_async.msg((first >= 0) & (first <= size - length), problem)
         result = input.index_select(dim, first + torch.arange(length))
-        self._copies[id(result)] = _Copy(result, input, (result._version, input._version))
+        self._copies[id(result)] = _Copy(result, input, (version_of(result), version_of(input)))
         return result
 
     def _set(self, x: Tensor, index: Any, value: Any) -> None:

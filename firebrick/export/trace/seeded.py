@@ -9,13 +9,16 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from firebrick.export.exclusion import exclusive
-
-aten = torch.ops.aten
+from firebrick.export.torch_compat import (
+    FakeTensor,
+    aten,
+    no_dispatch_modes,
+    no_function_modes,
+    schema_of,
+    tree_map_only,
+)
 
 ValueOf = Callable[[Tensor], Tensor | None]
 """Gives a traced tensor's values, if they are fixed."""
@@ -24,7 +27,7 @@ ValueOf = Callable[[Tensor], Tensor | None]
 @contextmanager
 def own_default_generator(generator: torch.Generator) -> Iterator[None]:
     """Makes it the one that this thread seeds, saves and restores. Other threads keep torch's."""
-    thread, shared = threading.get_ident(), torch._C.default_generator
+    thread, shared = threading.get_ident(), torch.default_generator
     unseeded = generator.initial_seed()
 
     def current(_: Any = None) -> torch.Generator:
@@ -80,13 +83,13 @@ class SeededDraws:
         return self._run(op, args, kwargs)
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        fills = op._schema.is_mutable
+        fills = schema_of(op).is_mutable
         if "rrelu" in op.__name__:
             raise NotImplementedError("rrelu cannot draw from a generator that the call has seeded")
         needs_only_shape = fills or "_like" in op.__name__ or op is aten.bernoulli.p
         blank = args[0] if needs_only_shape else None
         real = [each if each is blank else self._real(op, each) for each in args]
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with no_dispatch_modes(), no_function_modes():
             if blank is not None:
                 real[0] = torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype)
             real, kwargs = tree_map_only((Tensor, torch.dtype), self._narrow, (real, kwargs))

@@ -15,9 +15,8 @@ from torch import Tensor, fx
 
 from firebrick.export.ops import strided
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import OpOverload, aten, schema_of
 from firebrick.runtime.errors import UnsupportedError
-
-aten = torch.ops.aten
 
 _STRIDED_VIEWS = {aten.as_strided.default, aten.unfold.default, aten.expand.default}
 _FILLS = {aten.fill_, aten.zero_}
@@ -85,7 +84,11 @@ class StridedViews(fx.Interpreter):
         if getattr(call.target, "is_view", False):
             return next(iter(node.all_input_nodes), None)  # a number has no node
         written, own = self._writes[call][position : position + 1], node.meta.get("val")
-        if written and isinstance(own, Tensor) and call.target._schema.returns[position].alias_info:  # type: ignore[union-attr]
+        if (
+            written
+            and isinstance(own, Tensor)
+            and schema_of(call.target).returns[position].alias_info
+        ):
             # An op that resizes its tensor gives it new memory.
             return written[0] if _layout(own) == _layout(written[0].meta["val"]) else None
         return None
@@ -131,7 +134,7 @@ class StridedViews(fx.Interpreter):
     def _write_repeatedly(self, node: fx.Node) -> Any:
         """An element that the view shows several times is written that often, in eager's order."""
         view, op = self._writes[node][0], node.target
-        assert isinstance(op, torch._ops.OpOverload)
+        assert isinstance(op, OpOverload)
         places, visits = _visits(view.meta["val"])
         repeats = 1 if op.overloadpacket in _FILLS else visits.max() + 1
         is_elementwise = torch.Tag.pointwise in op.tags or op.overloadpacket in _ELEMENTWISE

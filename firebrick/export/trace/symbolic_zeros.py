@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten, in_forward_mode, no_dispatch_modes, schema_of
 
 # By op, the arguments of which one being zero makes the result zero.
 _FACTORS = {aten.mul.Tensor: 2, aten.linalg_cross.default: 2, aten.div.Tensor: 1}
@@ -28,9 +27,9 @@ class SymbolicZeros:
         """The op's result, if that is a symbolic zero. It calls ops, so the recorder must be on."""
         if op is aten._efficientzerotensor.default:
             # torch reads the memory of a Python number's tangent, and passes it on as a number.
-            with nullcontext() if args[0] else _disable_current_modes():
+            with nullcontext() if args[0] else no_dispatch_modes():
                 return self._remembered(aten.zeros.default(*args, **kwargs))
-        if op._schema.is_mutable and self._is_zero(args[0]):
+        if schema_of(op).is_mutable and self._is_zero(args[0]):
             self._memories.pop(args[0].untyped_storage(), None)
         if not self._gives_zero(op, args):
             return None
@@ -38,9 +37,7 @@ class SymbolicZeros:
         return self._remembered(torch.zeros(shape, dtype=torch.result_type(*args[:2])))
 
     def concerns(self, op: Any) -> bool:
-        return op is aten._efficientzerotensor.default or (
-            torch.autograd.forward_ad._current_level >= 0
-        )
+        return op is aten._efficientzerotensor.default or (in_forward_mode())
 
     def _gives_zero(self, op: Any, args: Any) -> bool:
         if op in (aten.add.Tensor, aten.sub.Tensor):

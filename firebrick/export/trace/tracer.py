@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import disable_autocast_cache
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    aten,
+    enable_python_dispatcher,
+    lazy_graph_module,
+    no_dispatch,
+    schema_of,
+)
 from firebrick.export.trace.recorder import Recorder
 from firebrick.export.trace.strided_views import StridedViews
 
@@ -26,7 +33,7 @@ def trace(
     """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
 
     recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
     fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]
     with (
@@ -39,7 +46,7 @@ def trace(
         for fake in fakes:
             recorder.add_input(fake)
         recorder.add_output(list(function(*fakes)))
-    return _LazyGraphModule(recorder.root, recorder.graph)
+    return lazy_graph_module(recorder.root, recorder.graph)
 
 
 def functional(module: fx.GraphModule) -> fx.GraphModule:
@@ -83,7 +90,7 @@ def written_arguments(node: fx.Node) -> list[fx.Node]:
     if not _mutates(node):
         return []
     written: list[fx.Node] = []
-    for position, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+    for position, argument in enumerate(schema_of(node.target).arguments):
         if argument.alias_info and argument.alias_info.is_write:
             value = (
                 node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
@@ -115,14 +122,13 @@ def whole_storage(node: fx.Node) -> fx.Node | None:
 
 
 def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 class _EagerConjugation(TorchDispatchMode):
     """Undoing a write through a conjugated view would leave its base marked as conjugated."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        aten = torch.ops.aten
         eager = {aten._conj.default: aten.conj_physical, aten._neg_view.default: aten.neg}
         return eager.get(op, op)(*args, **(kwargs or {}))
 

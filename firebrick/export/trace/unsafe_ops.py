@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-aten = torch.ops.aten
+from firebrick.export.torch_compat import TorchDispatchMode, aten, is_zero_tensor, no_dispatch_modes
 
 
 def _labels(log_probs: Tensor, targets: Tensor, steps: Any, lengths: Any, *_: Any) -> None:
@@ -81,7 +80,7 @@ class CheckedOperands(TorchDispatchMode):
         if op is aten._efficientzerotensor.default or any(
             map(_has_no_values, (*args, *kwargs.values()))
         ):
-            with _disable_current_modes():  # the modes below would read the result
+            with no_dispatch_modes():  # the modes below would read the result
                 return op(*args, **kwargs)
         return op(*args, **kwargs)
 
@@ -90,4 +89,4 @@ def _has_no_values(value: Any) -> bool:
     """Autograd's symbolic zeros have no memory, and find their shapes on the meta device."""
     if isinstance(value, torch.device):
         return value.type == "meta"
-    return type(value) is Tensor and (value._is_zerotensor() or value.is_meta)
+    return type(value) is Tensor and (is_zero_tensor(value) or value.is_meta)

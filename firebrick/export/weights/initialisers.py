@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +15,16 @@ from firebrick.export.python_state.snapshot import random_generators
 from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.source_location import location_of_error
 from firebrick.export.tensors.lazy import History, LazyTensor, seed_of
+from firebrick.export.torch_compat import (
+    RESET_METHODS,
+    parameters_of,
+    version_of,
+    wrapping_truncated_normal,
+)
 from firebrick.export.weights.constructors import traceless_writes
 from firebrick.runtime.errors import BuildError, FirebrickError
 from firebrick.runtime.state.edits import some
 
-_RESETS = ("reset_parameters", "_reset_parameters")
 _SCHEMES = ("_init_weights", "init_weights")
 
 
@@ -50,7 +54,7 @@ def initial_values(
         seen: set[int] = set()
         for module, path in modules.items():
             with _without_ties(module, seen):
-                _run(_method(module, _RESETS), f"{seed}/reset/{path}", path)
+                _run(_method(module, RESET_METHODS), f"{seed}/reset/{path}", path)
         for module, path in modules.items():
             _run(_scheme(model, module, path), f"{seed}/scheme/{path}", path)
         counts = {name: histories[name].write_count for name in wanted}
@@ -78,14 +82,14 @@ def _require_repeated(
     advice = "Move that into reset_parameters, or repeat it in the Recipe's init=function."
     # Each write in place raises a tensor's version, even on the meta device.
     if lost := [
-        n for n, each in unchosen.items() if tensors.by_name[n]._version > each.write_count
+        n for n, each in unchosen.items() if version_of(tensors.by_name[n]) > each.write_count
     ]:
         raise BuildError(
             f"The model's constructor wrote to {some(lost)} in ways that cannot be repeated from "
             f"the meta device. {advice}"
         )
     for module in modules:
-        for place, targets in traceless_writes(module, _RESETS + _SCHEMES):
+        for place, targets in traceless_writes(module, RESET_METHODS + _SCHEMES):
             names = [tensors.name_of(each) or "" for each in targets]
             if (lost := [n for n in names if n in unchosen]) and not any(
                 n in chosen for n in names
@@ -151,7 +155,7 @@ def _run(initialiser: Callable[[], Any] | None, key: str, path: str) -> None:
 @contextmanager
 def _without_ties(module: nn.Module, seen: set[int]) -> Iterator[None]:
     """A tied weight keeps what its first module gave it, as after `head.weight = table.weight`."""
-    own: dict[str, Any] = module._parameters
+    own: dict[str, Any] = parameters_of(module)
     ties = {key: tensor for key, tensor in own.items() if id(tensor) in seen}
     seen.update(id(tensor) for tensor in own.values() if tensor is not None)
     for key, tensor in ties.items():
@@ -184,16 +188,15 @@ class _Assignments(TorchFunctionMode):
 @contextmanager
 def _recording_truncated_normals() -> Iterator[None]:
     """They are elementwise, but torch draws them in a loop that looks at the values."""
-    draw = nn.init._no_grad_trunc_normal_
 
-    def record(tensor: Tensor, *bounds: float, generator: Any = None) -> Tensor:
+    def record(draw: Any, tensor: Tensor, *bounds: float, generator: Any = None) -> Tensor:
         if generator is not None or not isinstance(tensor, LazyTensor) or not tensor.is_dense:
-            return draw(tensor, *bounds, generator=generator)  # type: ignore[arg-type,misc]
+            return draw(tensor, *bounds, generator=generator)
 
         def write(part: Tensor, generator: torch.Generator) -> None:
-            draw(part, *bounds, generator=generator)  # type: ignore[arg-type,misc]
+            draw(part, *bounds, generator=generator)
 
         return tensor.record(write, overwrites=True, is_random=True)
 
-    with patch.object(nn.init, "_no_grad_trunc_normal_", record):
+    with wrapping_truncated_normal(lambda draw: partial(record, draw)):
         yield

@@ -10,9 +10,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from firebrick.export.exclusion import exclusive
+from firebrick.export.torch_compat import (
+    dispatch_mode_count,
+    function_mode_count,
+    in_forward_mode,
+    in_func_transform,
+    tree_flatten,
+)
 from firebrick.runtime.errors import InputError
 from firebrick.tools.jit.specialisation import Specialisation
 
@@ -192,10 +198,10 @@ class _Cache:
 
 def _is_transformed() -> bool:
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        dispatch_mode_count()
+        or function_mode_count()
+        or in_func_transform()
+        or in_forward_mode()
         or torch.jit.is_tracing()
         or torch.compiler.is_compiling()
     )

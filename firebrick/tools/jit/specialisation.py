@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
@@ -23,6 +22,7 @@ from firebrick.export.python_state.snapshot import Snapshot, global_hooks
 from firebrick.export.pytrees import flatten
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.export.torch_compat import tree_flatten, version_of
 from firebrick.runtime.errors import UnsupportedError, VerificationError
 from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.manifest import ALIGNMENT
@@ -51,9 +51,9 @@ class _FlatCall(nn.Module):
         leaves = [given.get(i, constant) for i, constant in enumerate(self._constants)]
         args, kwargs = self._structure.unflatten(leaves)
         tensors = [each for each in inputs if isinstance(each, Tensor)]
-        versions = [tensor._version for tensor in tensors]
+        versions = [version_of(tensor) for tensor in tensors]
         result = self.module(*args, **kwargs)
-        if versions != [tensor._version for tensor in tensors]:
+        if versions != [version_of(tensor) for tensor in tensors]:
             raise UnsupportedError("it changes an argument in place.")
         after, structure = tree_flatten((args, kwargs))
         if structure != self._structure or any(map(operator.is_not, after, leaves)):

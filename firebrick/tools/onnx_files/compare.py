@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firebrick.export.replica import ModelTensors
+from firebrick.export.torch_compat import TorchDispatchMode
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.report import Comparison
 from firebrick.runtime.system.detect import default_threads

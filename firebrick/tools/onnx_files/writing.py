@@ -8,7 +8,7 @@ from typing import Any
 
 from firebrick.compile.pipeline import plan_recipe
 from firebrick.export.calls import predict_calls
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.file_inputs import file_inputs
 from firebrick.export.onnx_export import OnnxExporter, require_small, save, with_one_row_apart
 from firebrick.export.recipe import Recipe

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from firebrick.export.tensors.deferred import Values, pieces
+from firebrick.export.torch_compat import TorchDispatchMode, tree_leaves
 from firebrick.export.trace.tracer import takes_only_shape
 from firebrick.runtime.state.edits import some
 from firebrick.tools.verification.entry_points import EntryPoint

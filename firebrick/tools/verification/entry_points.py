@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.format.brick import TOTAL

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.capture.out_of_core import values_of
 from firebrick.export.pytrees import flatten
 from firebrick.export.tensors.deferred import Values, pieces, same_values

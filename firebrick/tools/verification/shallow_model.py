@@ -11,6 +11,12 @@ from typing import Any
 from torch import nn
 
 from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.torch_compat import (
+    children_of,
+    forward_hooks_of,
+    forward_pre_hooks_of,
+    set_children,
+)
 
 # The second shows that a block gives the next what it needs.
 KEPT = 2
@@ -21,7 +27,7 @@ _POSITION = re.compile(r"(^|_)(idx|index|id|number)$")
 def without_repeats(recipe: Recipe) -> Iterator[Recipe | None]:
     """None if no block repeats. The model itself lacks the others until the context ends."""
     whole = {
-        module: module._modules
+        module: children_of(module)
         for module in recipe.model.modules()
         if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     }
@@ -31,13 +37,13 @@ def without_repeats(recipe: Recipe) -> Iterator[Recipe | None]:
         return
     try:
         for module, children in cut.items():
-            module._modules = children
+            set_children(module, children)
         left = set(map(id, recipe.model.parameters()))
         objectives = {name: _only(each, left) for name, each in recipe.objectives.items()}
         yield replace(recipe, train=objectives or None, init=None)
     finally:
         for module, children in whole.items():
-            module._modules = children
+            set_children(module, children)
 
 
 def _distinct(children: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -55,7 +61,7 @@ def _form(block: nn.Module) -> tuple[Any, ...]:
     return (
         tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors),
         tuple(
-            (type(module), len(module._forward_hooks), len(module._forward_pre_hooks))
+            (type(module), len(forward_hooks_of(module)), len(forward_pre_hooks_of(module)))
             for module in block.modules()
         ),
         tuple(

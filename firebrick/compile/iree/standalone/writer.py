@@ -14,7 +14,7 @@ from firebrick.compile.iree.standalone.float64 import WithoutFloat64
 from firebrick.compile.iree.standalone.functions import TensorFunction, Types, global_name
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals, numpy_dtype
 from firebrick.export.export import Exported, export_recipe

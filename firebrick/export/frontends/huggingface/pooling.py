@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from firebrick.export.torch_compat import buffers_of
 from firebrick.export.weights.pretrained import file_of
 from firebrick.runtime.errors import BuildError
 
@@ -79,7 +80,7 @@ class _Dense(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activation(F.linear(x, self.get_buffer("weight"), self._buffers["bias"]))
+        return self.activation(F.linear(x, self.get_buffer("weight"), buffers_of(self)["bias"]))
 
 
 class _Normalize(nn.Module):

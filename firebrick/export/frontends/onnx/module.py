@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from firebrick.export.frontends.onnx.graph import Graph
 from firebrick.export.frontends.onnx.interpreter import Interpreter
 from firebrick.export.frontends.onnx.values import Value
+from firebrick.export.torch_compat import buffers_of, children_of, tree_map_only
 
 
 class _Argument(inspect.Parameter):
@@ -39,8 +39,8 @@ class OnnxModule(nn.Module):
         for name, (*path, last) in self._places.items():
             home: Any = self
             for part in path:
-                home = home._modules[part]
-            given[name] = home._buffers[last]
+                home = children_of(home)[part]
+            given[name] = buffers_of(home)[last]
         scope = {name: Value(tensor, frozenset([name])) for name, tensor in given.items()}
         values = Interpreter().run(self._graph, scope, [scope[name] for name in self._graph.inputs])
         results = tree_map_only(Tensor, torch.clone, [value.traced() for value in values])
@@ -54,12 +54,12 @@ class OnnxModule(nn.Module):
         home: Any = self
         *path, last = name.split(".")
         for at in range(len(path)):
-            while not path[at] or path[at] in vars(home) or path[at] in home._buffers:
+            while not path[at] or path[at] in vars(home) or path[at] in buffers_of(home):
                 path[at] += "_"
-            home = home._modules.setdefault(path[at], nn.Module())
+            home = children_of(home).setdefault(path[at], nn.Module())
         while not last or any(
-            last in taken for taken in (vars(home), home._modules, home._buffers)
+            last in taken for taken in (vars(home), children_of(home), buffers_of(home))
         ):
             last += "_"
-        home._buffers[last] = tensor
+        buffers_of(home)[last] = tensor
         return [*path, last]

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from firebrick.export.frontends.onnx.graph import Graph, Node
 from firebrick.export.frontends.onnx.interpreter import Interpreter, Scope
 from firebrick.export.frontends.onnx.values import NotFixedError, Value
+from firebrick.export.torch_compat import FakeTensorMode
 
 # Stands for whatever follows from a refused node.
 _UNKNOWN = Value(None)

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+
+from firebrick.export.torch_compat import no_dispatch_modes, no_function_modes, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class NotFixedError(Exception):
 @contextmanager
 def on_host() -> Iterator[None]:
     """Runs torch for real, unseen by whatever is tracing."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with no_function_modes(), no_dispatch_modes():
         yield
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from firebrick.export.calls import predict_calls
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.recipe import Recipe
 from firebrick.export.trace.fast_paths import OnePath
 from firebrick.export.trace.rng import current_draws

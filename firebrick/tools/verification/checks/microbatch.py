@@ -11,7 +11,7 @@ import torch
 
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.calls import loss_calls
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.recipe import Recipe
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick

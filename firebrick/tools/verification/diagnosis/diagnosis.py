@@ -10,7 +10,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
@@ -20,6 +19,7 @@ from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.program import flatten_capture
 from firebrick.export.recipe import Recipe
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import OpOverload
 from firebrick.export.trace import tracer
 from firebrick.export.trace.recorder import op_name
 from firebrick.runtime.errors import BuildError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import BaseTorchFunctionMode
 
-from firebrick.export.capture.capture import Call
+from firebrick.export.capture.call import Call
 from firebrick.export.capture.out_of_core import for_eager, streaming, values_of
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocator

@@ -19,6 +19,7 @@ from firebrick.export.dtypes import as_numpy
 from firebrick.export.python_state.snapshot import Contents, Place
 from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.tensors.deferred import DeferredTensor, Values
+from firebrick.export.torch_compat import preserving_versions
 from firebrick.runtime.format.arrays import is_inexact
 from firebrick.tools.verification.reference.precision import widened
 
@@ -96,7 +97,7 @@ class OwnModel:
         values, bound = self._state | decoded, self._bindings()
         lent = {tensor: name for name, tensor in (*self._own.items(), *bound)}
         # The user may have a backward pass still to run, which a new version would forbid.
-        undo.enter_context(torch.autograd._unsafe_preserve_version_counter(tuple(lent)))
+        undo.enter_context(preserving_versions(tuple(lent)))
         for tensor, name in lent.items():
             data = self.past.memory.get(tensor)
             if data is None or self._wide:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_map_only
 
 from firebrick.export.capture.out_of_core import values_of
 from firebrick.export.dtypes import as_numpy
@@ -20,6 +19,7 @@ from firebrick.export.python_state.snapshot import Contents, Place
 from firebrick.export.recipe import Objective
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, pieces, same_values
+from firebrick.export.torch_compat import parts_of_scheduler, tree_map_only
 from firebrick.runtime.format.arrays import is_inexact
 from firebrick.tools.verification.reference.own_model import OwnModel, Past
 from firebrick.tools.verification.tolerance import LEAST_SCALE, Verdict, judge, wide
@@ -109,7 +109,7 @@ def judge_change(before: Values, actual: Values, expected: Values) -> Verdict:
 
 def _with_parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     yield scheduler
-    for part in getattr(scheduler, "_schedulers", ()):
+    for part in parts_of_scheduler(scheduler):
         yield from _with_parts(part)
 
 

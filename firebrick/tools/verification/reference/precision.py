@@ -4,14 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from firebrick.export.ops.autocast import FLOATS_16_BIT, is_half
+from firebrick.export.torch_compat import (
+    TorchDispatchMode,
+    aten,
+    running_autograd_node,
+    schema_of,
+    tree_map_only,
+)
 from firebrick.runtime.goldens import MASKING_SIZE
 from firebrick.tools.verification.tolerance import EPSILONS
-
-aten = torch.ops.aten
 
 # Well above what another order of summation does, so that it tips whatever that could tip.
 JITTER_ROUNDINGS = 32
@@ -41,7 +44,7 @@ def _as_tied(threshold: float, tensors: list[Tensor]) -> float:
 def _is_gradient_cast(op: Any, kwargs: dict[str, Any]) -> bool:
     """Autograd insists on a float32 gradient for a tensor outside the model, such as a teacher."""
     is_cast = op is aten._to_copy.default and kwargs.get("dtype") is torch.float32
-    return is_cast and torch._C._current_autograd_node() is not None
+    return is_cast and running_autograd_node() is not None
 
 
 class WideProducts(TorchDispatchMode):
@@ -65,7 +68,7 @@ class Promotion(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view or _is_gradient_cast(op, kwargs or {}):
             return op(*args, **(kwargs or {}))
-        kept = 1 if op._schema.is_mutable else 0
+        kept = 1 if schema_of(op).is_mutable else 0
         rest, kwargs = widened(args[kept:]), {k: widened(v) for k, v in (kwargs or {}).items()}
         if op.overloadpacket in _THRESHOLDS:
             tensors = [each for each in args if isinstance(each, Tensor)]
@@ -91,7 +94,7 @@ class Jitter(Promotion):
         self._size = (-1) ** number * size
 
     def _finish(self, op: Any, result: Any) -> Any:
-        if torch._C._current_autograd_node() is not None or "empty" in op.__name__:
+        if running_autograd_node() is not None or "empty" in op.__name__:
             return result
         return tree_map_only(Tensor, lambda tensor: self._noisy(op, tensor), result)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from firebrick.export.torch_compat import TorchDispatchMode, running_autograd_node
 
 # Their values and their slopes are continuous. An op that is not listed is taken to jump.
 _SMOOTH = """
@@ -34,7 +34,7 @@ class Smoothness(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if self.holds and not op.is_view and torch._C._current_autograd_node() is None:
+        if self.holds and not op.is_view and running_autograd_node() is None:
             is_harmless = op.overloadpacket.__name__.removesuffix("_") in self._harmless
             rounds = "rounding_mode" in (kwargs or {}) or _is_exact(result)
             if rounds or not is_harmless:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.frontends.onnx.table import Like, Operand, choose, dtype_of, op
+from firebrick.export.torch_compat import aten
 
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -19,7 +20,9 @@ def signed(x: Tensor, *, ordered: bool = True) -> Tensor:
     if x.dtype not in _WIDE_UNSIGNED:
         return x
     if ordered and x.dtype is torch.uint64:
-        torch._assert_async((x.long() >= 0).all(), "A uint64 of 2 ** 63 or more is not supported")
+        aten._assert_async.msg(
+            (x.long() >= 0).all(), "A uint64 of 2 ** 63 or more is not supported"
+        )
     return x.long()
 
 
