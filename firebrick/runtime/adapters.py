@@ -31,7 +31,7 @@ _FREE |= {"megatron_core", "qalora_group_size"}
 _PLAIN_STARTS = (None, True, False, "gaussian")
 
 
-class Base:
+class BaseWeights:
     """The base model's values for the tensors that an adapter brings along, or that calls change.
 
     The next adapter starts from these, as it would in a base that peft has just been given.
@@ -61,8 +61,8 @@ class Base:
             if name not in self._values or _is_equal(state, name, self._values[name]):
                 self._values = self._values | {name: None}
 
-    def put_adapter(self, edit: Edit, folder: PathLike) -> "Base":
-        """Puts the base with this adapter into the edit. Returns the `Base` after its commit."""
+    def put_adapter(self, edit: Edit, folder: PathLike) -> "BaseWeights":
+        """Puts the base with this adapter into the edit. Returns what replaces self on commit."""
         state = edit.state
         config = _matching_config(folder, _adapter(state.manifest))
         arrays, carried = _read_tensors(folder, state.manifest)
@@ -88,7 +88,7 @@ class Base:
             )
         put_state_dict(edit, arrays | changed | restored, strict=False)
         former = {name: state.tensor(name).copy() for name in changed if name not in self._values}
-        after = copy.copy(self)
+        after: BaseWeights = copy.copy(self)
         after._values = {
             name: values
             for name, values in (self._values | former).items()

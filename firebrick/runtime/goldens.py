@@ -1,12 +1,17 @@
-"""Goldens: made-up batches and digests of eager torch's results, to check it without torch."""
+"""Goldens: made-up batches with eager torch's results, for checking a brick without torch.
+
+A result is stored as a digest, a few numbers from which the distance to another tensor can be
+estimated. This file has the digests, then how a brick stores its goldens, and then the check.
+"""
 
 import hashlib
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, Protocol, Self, TypedDict
 
 import numpy as np
 
@@ -16,12 +21,63 @@ from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Memory, OneTensor, Storage, checksums
 from firebrick.runtime.manifest import RESERVED_PREFIX, Slot, Tree
 from firebrick.runtime.report import Comparison, Report
-from firebrick.runtime.training.trainer import gradients_through
-
-if TYPE_CHECKING:
-    from firebrick.runtime.model import Model
+from firebrick.runtime.training.trainer import Trainer, stepper_of
 
 ATTACHMENT = f"{RESERVED_PREFIX}goldens"
+SIGNED_SUMS = 16
+# Larger values are taken for masks, and would drown the rest of their tensor.
+MASKING_SIZE = 1e8
+_BLOCK = 1 << 16
+
+
+def digest(array: np.ndarray) -> np.ndarray:
+    """Sums of the elements under fixed random signs (a count sketch), and then their norm.
+
+    NaNs, infinities and mask values are left out of those. A last number tells where they were.
+    """
+    return digest_pieces([array], array.dtype)
+
+
+def digest_pieces(pieces: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """The digest of a tensor that comes in pieces, each but the last of n * 2**16 elements."""
+    signs, sums, squares, unusual = _signs(), np.zeros(SIGNED_SUMS), 0.0, 0.0
+    for number, block in enumerate(block for piece in pieces for block in _blocks(piece)):
+        if dtype.kind in "fc" and not (usual := np.abs(block) < MASKING_SIZE).all():
+            classes = np.where(np.isnan(block), 0.5, np.sign(block))
+            unusual += float((classes * (2 + signs[: block.size]))[~usual].sum())
+            block = np.where(usual, block, 0)
+        signed = block * signs[: block.size]
+        sums += signs[number % _BLOCK] * signed.reshape(-1, SIGNED_SUMS).sum(0)
+        squares += float(np.square(block).sum())
+    return np.array([*sums, np.sqrt(squares), unusual])
+
+
+def norm_of(digested: np.ndarray) -> float:
+    return float(digested[SIGNED_SUMS])
+
+
+def distance(a: np.ndarray, b: np.ndarray) -> float:
+    """An estimate of the norm of the difference; infinite if NaNs, infinities or masks differ."""
+    if a[-1] != b[-1]:
+        return np.inf
+    return max(
+        float(np.linalg.norm(a[:SIGNED_SUMS] - b[:SIGNED_SUMS])), abs(norm_of(a) - norm_of(b))
+    )
+
+
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = np.ascontiguousarray(array).reshape(-1)
+    flat = flat.view(flat.real.dtype)
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK].astype(np.float64)
+        yield np.concatenate([block, np.zeros(-block.size % SIGNED_SUMS)])
+
+
+@cache
+def _signs() -> np.ndarray:
+    """Part of the brick format, so they come from a hash and not from numpy's generators."""
+    bits = np.frombuffer(hashlib.shake_128(b"firebrick").digest(_BLOCK // 8), np.uint8)
+    return np.unpackbits(bits) * 2.0 - 1
 
 
 class GoldenTensor(TypedDict):
@@ -47,40 +103,10 @@ class GoldenCall(TypedDict):
     tensors: list[GoldenTensor]
 
 
-def check_goldens(model: "Model") -> Report:
-    """Run the brick's made-up batches here, and compare with eager's results. Changes nothing."""
-    with model.clone() as start:
-        if not (stamp := start._manifest.get("goldens")):
-            raise BrickError(
-                "This brick has no goldens: it was built with golden=False, is too large for them, "
-                "takes no made-up batch, or was saved after its state had changed. Check the brick "
-                "as it was built, or use firebrick.verify."
-            )
-        if not _is_fresh(stamp, start._brick().buckets):
-            raise StateError(
-                "The weights or buffers have changed since the goldens were made. "
-                "Load the brick again, and check it before training."
-            )
-        start._session.seed = start._session.counter = 0
-        report = Report()
-        report.doubts += (f"{label} has no golden." for label in stamp.get("missing", ()))
-        for call, inputs in stored_calls(start._attachments):
-            with start.clone() as twin:
-                report.comparisons += _compare(twin, call, inputs)
-            if call["tensors"] and inputs and not any(map(_is_telling, call["tensors"])):
-                report.doubts.append(f"The golden of {call['label']} is zeros, NaN or noise.")
-    return report
-
-
-def _is_telling(golden: GoldenTensor) -> bool:
-    """A digest that is allowed to be off by its own size is met by zeros too."""
-    return norm_of(np.array(golden["digest"])) > golden["allowed"] * golden["scale"]
-
-
 def stored_calls(
     attachments: Mapping[str, Storage],
 ) -> Iterator[tuple[GoldenCall, list[np.ndarray]]]:
-    """Each with its batch's arrays."""
+    """Yields each golden's call, with the arrays of its batch."""
     archive = b"".join(bytes(piece) for _, piece in attachments[ATTACHMENT].pieces())
     with np.load(io.BytesIO(archive)) as stored:
         for call in json.loads(stored["calls"].tobytes()):
@@ -90,9 +116,10 @@ def stored_calls(
 def attach_goldens(
     brick: Brick, calls: Sequence[GoldenCall], examples: Sequence[np.ndarray], missing: list[str]
 ) -> None:
-    """`missing` are the labels of the calls that have none."""
+    """Stores them in the brick, with checksums of its state. `missing` labels calls without one."""
     text = np.frombuffer(json.dumps(calls).encode(), np.uint8)
-    np.savez_compressed(archive := io.BytesIO(), *examples, calls=text)
+    archive = io.BytesIO()
+    np.savez_compressed(archive, *examples, calls=text)
     brick.attachments[ATTACHMENT] = Memory.of(archive.getvalue())
     brick.manifest["goldens"] = {"state": list(_checksums(brick.buckets)), "missing": missing}
 
@@ -110,26 +137,75 @@ def without_goldens(brick: Brick) -> Brick:
     return replace(brick, manifest=manifest, attachments=attachments)
 
 
-def callable_of(model: "Model", kind: str, entry: str) -> Callable[..., Any]:
-    """For training, the call that gives gradients and changes nothing."""
+def _checksums(buckets: Iterable[Storage]) -> Iterator[int]:
+    return (checksums(storage.pieces(), storage.size)[0] for storage in buckets)
+
+
+def _is_fresh(stamp: Mapping[str, Any], buckets: Iterable[Storage]) -> bool:
+    return all(a == b for a, b in zip(_checksums(buckets), stamp["state"], strict=True))
+
+
+class Runnable(Protocol):
+    """What the check needs of a `Model`."""
+
+    methods: dict[str, Callable[..., Any]]
+    objectives: dict[str, Trainer]
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def clone(self) -> Self: ...
+
+    def close(self) -> None: ...
+
+
+def check_goldens(brick: Brick, start: Runnable) -> Report:
+    """Runs each golden's call on a clone of `start`: the brick's model, with seed and counter 0."""
+    if not (stamp := brick.manifest.get("goldens")):
+        raise BrickError(
+            "This brick has no goldens: it was built with golden=False, is too large for them, "
+            "takes no made-up batch, or was saved after its state had changed. Check the brick "
+            "as it was built, or use firebrick.verify."
+        )
+    if not _is_fresh(stamp, brick.buckets):
+        raise StateError(
+            "The weights or buffers have changed since the goldens were made. "
+            "Load the brick again, and check it before training."
+        )
+    report = Report()
+    report.doubts += (f"{label} has no golden." for label in stamp.get("missing", ()))
+    for call, inputs in stored_calls(brick.attachments):
+        with closing(start.clone()) as twin:
+            report.comparisons += _compare(twin, call, inputs)
+        if call["tensors"] and inputs and not any(map(_is_telling, call["tensors"])):
+            report.doubts.append(f"The golden of {call['label']} is zeros, NaN or noise.")
+    return report
+
+
+def _is_telling(golden: GoldenTensor) -> bool:
+    """Whether a wrong result could fail. Zeros pass if the tolerance exceeds the tensor's norm."""
+    return norm_of(np.array(golden["digest"])) > golden["allowed"] * golden["scale"]
+
+
+def callable_of(model: Runnable, kind: str, entry: str) -> Callable[..., Any]:
+    """The model's call of that kind. For training it is `gradients`, which changes nothing."""
     if kind in ("predict", "method"):
         return model.methods[entry] if kind == "method" else model.predict
     trainer = model.objectives[entry]
     return trainer.gradients if kind == "train" else trainer.evaluate
 
 
-def _compare(model: "Model", call: GoldenCall, inputs: list[np.ndarray]) -> Iterator[Comparison]:
+def _compare(model: Runnable, call: GoldenCall, inputs: list[np.ndarray]) -> Iterator[Comparison]:
     label, kind, entry = call["label"], call["kind"], call["entry"]
     arguments = {name: assemble(tree, inputs) for name, tree in call["arguments"].items()}
     try:
         if kind == "train":
             if call["loss_scale"] != model.objectives[entry].loss_scale:
                 model.objectives[entry].loss_scale = call["loss_scale"]
-            result = gradients_through(model.objectives[entry], _stored_digest, **arguments)
+            result = stepper_of(model.objectives[entry]).gradients((), arguments, _stored_digest)
         else:
             result = callable_of(model, kind, entry)(**arguments)
-    except InputError as refusal:
-        yield Comparison(label, 1, "behaviour", "the call", False, remark=str(refusal))
+    except InputError as rejection:
+        yield Comparison(label, 1, "behaviour", "the call", False, remark=str(rejection))
         return
     if kind in ("predict", "method"):
         digests = {("output", path): digest(array) for path, array in _arrays(result, "output")}
@@ -161,62 +237,3 @@ def _arrays(value: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from _arrays(item, f"{path}[{index}]")
-
-
-def _checksums(buckets: Iterable[Storage]) -> Iterator[int]:
-    return (checksums(storage.pieces(), storage.size)[0] for storage in buckets)
-
-
-def _is_fresh(stamp: Mapping[str, Any], buckets: Iterable[Storage]) -> bool:
-    return all(a == b for a, b in zip(_checksums(buckets), stamp["state"], strict=True))
-
-
-BUCKETS = 16
-# Larger values are taken for masks, and would drown the rest of their tensor.
-MASKING_SIZE = 1e8
-_BLOCK = 1 << 16
-
-
-def digest(array: np.ndarray) -> np.ndarray:
-    """Sums of the elements under fixed random signs, their norm, and a sum for those left out."""
-    return digest_pieces([array], array.dtype)
-
-
-def digest_pieces(pieces: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """Of one tensor. All of its pieces but the last hold a multiple of 2**16 elements."""
-    signs, sums, squares, unusual = _signs(), np.zeros(BUCKETS), 0.0, 0.0
-    for number, block in enumerate(block for piece in pieces for block in _blocks(piece)):
-        if dtype.kind in "fc" and not (usual := np.abs(block) < MASKING_SIZE).all():
-            classes = np.where(np.isnan(block), 0.5, np.sign(block))
-            unusual += float((classes * (2 + signs[: block.size]))[~usual].sum())
-            block = np.where(usual, block, 0)
-        signed = block * signs[: block.size]
-        sums += signs[number % _BLOCK] * signed.reshape(-1, BUCKETS).sum(0)
-        squares += float(np.square(block).sum())
-    return np.array([*sums, np.sqrt(squares), unusual])
-
-
-def norm_of(digested: np.ndarray) -> float:
-    return float(digested[BUCKETS])
-
-
-def distance(a: np.ndarray, b: np.ndarray) -> float:
-    """An estimate of the norm of the difference; infinite if NaNs, infinities or masks differ."""
-    if a[-1] != b[-1]:
-        return np.inf
-    return max(float(np.linalg.norm(a[:BUCKETS] - b[:BUCKETS])), abs(norm_of(a) - norm_of(b)))
-
-
-def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    flat = np.ascontiguousarray(array).reshape(-1)
-    flat = flat.view(flat.real.dtype)
-    for start in range(0, flat.size, _BLOCK):
-        block = flat[start : start + _BLOCK].astype(np.float64)
-        yield np.concatenate([block, np.zeros(-block.size % BUCKETS)])
-
-
-@cache
-def _signs() -> np.ndarray:
-    """Part of the brick format, so they come from a hash and not from numpy's generators."""
-    bits = np.frombuffer(hashlib.shake_128(b"firebrick").digest(_BLOCK // 8), np.uint8)
-    return np.unpackbits(bits) * 2.0 - 1

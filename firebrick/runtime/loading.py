@@ -14,12 +14,12 @@ from firebrick.runtime.errors import (
     out_of_memory,
 )
 from firebrick.runtime.format.brick import read_brick
-from firebrick.runtime.model import Model
+from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.system.detect import MAX_THREADS, usable_cores
 from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import IREE_VERSION
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing it starts MPI
     from firebrick.runtime.training.process_group import ProcessGroup
 
 
@@ -74,10 +74,9 @@ def load(
     lossy = None if lossy is None else bool(lossy)
     cores = usable_cores()
     if process_group:
-        cores, lossy = (
-            max(1, cores // process_group.on_these_cores),
-            lossy if rungs is not None else False,
-        )
+        cores = max(1, cores // process_group.on_these_cores)
+        if rungs is None:  # left to the ladder, some ranks might round their moments and some not
+            lossy = False
     threads = min(cores, MAX_THREADS) if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads is {threads!r}; it must be an integer from 1 to {MAX_THREADS}.")
@@ -100,11 +99,10 @@ def load(
         spill_dir=spill_dir,
         optimizer_in_backward=optimizer_in_backward,
         process_group=process_group,
+        state_file=state,
     )
-    if state is not None:
-        model._load_state_file(state)
     if seed is not None:
-        model._session.seed = int(seed)
+        session_of(model).seed = int(seed)
     return model
 
 

@@ -2,18 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.adapters import Base, adapter_account, write_adapter
+from firebrick.runtime.adapters import BaseWeights, adapter_account, write_adapter
 from firebrick.runtime.devices.choice import choose_device
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.signatures import Signatures, predict_rows
-from firebrick.runtime.format.brick import Brick, write_brick
+from firebrick.runtime.format.brick import Brick, MomentKey, write_brick
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
 from firebrick.runtime.manifest import Manifest, Progress
@@ -38,26 +39,16 @@ from firebrick.runtime.state.state import Catalogue, Chunk, Key, State
 from firebrick.runtime.state.state_files import StateFile, write_state
 from firebrick.runtime.system.detect import default_device
 from firebrick.runtime.system.files import PathLike
+from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.accumulation import restage
 from firebrick.runtime.training.averaging import adopt_averages, require_average
-from firebrick.runtime.training.distributed import DistributedTrainer
-from firebrick.runtime.training.dp_sgd import (
-    PrivateTrainer,
-    add_ledgers,
-    joint_epsilon,
-    resume_ledger,
-)
-from firebrick.runtime.training.trainer import (
-    Trainer,
-    attach_schedule,
-    copy_accumulated,
-    discard_accumulated,
-    pending_storages,
-    progress_of,
-    resume,
-)
+from firebrick.runtime.training.distributed import DistributedStepper
+from firebrick.runtime.training.dp_sgd import PrivateStepper
+from firebrick.runtime.training.objective_state import ObjectiveState
+from firebrick.runtime.training.stepper import Stepper, not_private
+from firebrick.runtime.training.trainer import Trainer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing it starts MPI
     from firebrick.runtime.training.process_group import ProcessGroup
 
 _PREDICT = CallMode("predict")
@@ -84,6 +75,7 @@ class Model:
         spill_dir: PathLike | None = None,
         optimizer_in_backward: str | None = None,
         process_group: "ProcessGroup | None" = None,
+        state_file: PathLike | None = None,
     ) -> None:
         """For Firebrick's own tools; others call `load`. With no `device`, any that will do."""
         device = device or default_device(brick.manifest["modules"])
@@ -91,14 +83,17 @@ class Model:
         ladder = Ladder(brick, Choices(lossy, rungs, optimizer_in_backward), threads)
         limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
         storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]
-        catalogue = Catalogue(brick.manifest, spill := chosen.spill(spill_dir), chosen.zeros)
+        spill = chosen.spill(spill_dir)
+        catalogue = Catalogue(brick.manifest, spill, chosen.zeros)
         state = State(catalogue, ((key, chosen.adopted(storage)) for key, storage in storages))
         budget = Budget(ladder, limit, spill, chosen, threads)
-        self._cache, self._base = Cache.of(brick), Base(state)
+        self._cache, self._base = Cache.of(brick), BaseWeights(state)
         self._start(
             Session(state, budget), brick.attachments, brick.manifest["progress"], process_group
         )
         self._session.placement.preview()  # raises if no call at all would fit
+        if state_file is not None:
+            self._load_state_file(state_file)
 
     def _start(
         self,
@@ -117,12 +112,11 @@ class Model:
             )
             for name, spec in described["methods"].items()
         }
-        self.objectives = {
-            name: _trainer_for(session, name, spec, process_group)
-            for name, spec in described["objectives"].items()
+        self._steppers = {
+            name: _stepper_for(ObjectiveState(session, name, attachments), process_group)
+            for name in described["objectives"]
         }
-        for trainer in self.objectives.values():
-            attach_schedule(trainer, attachments)
+        self.objectives = {name: Trainer(stepper) for name, stepper in self._steppers.items()}
         self._resume(progress)
 
     @exclusive
@@ -154,7 +148,8 @@ class Model:
 
     @exclusive
     def zero_grad(self) -> None:
-        discard_accumulated(self.objectives)
+        waiting = [each.objective for each in self._steppers.values() if each.objective.accumulated]
+        run_uninterrupted([call for each in waiting for call in each.discarding()])
 
     @atomic
     def reset_optimizer(self) -> None:
@@ -211,7 +206,9 @@ class Model:
 
     def epsilon(self, delta: float) -> float:
         """The privacy budget that the private objectives have spent, together."""
-        return joint_epsilon(list(self.objectives.values()), delta)
+        if not any(trainer.privacy for trainer in self.objectives.values()):
+            raise not_private()
+        return self._session.account.epsilon(delta)
 
     @property
     def loss_scale(self) -> float:
@@ -228,7 +225,8 @@ class Model:
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Set weights and buffers, all or nothing. Accumulated gradients go; moments stay."""
-        put_state_dict(edit := self._session.edit(), state, strict)
+        edit = self._session.edit()
+        put_state_dict(edit, state, strict)
         self._commit(edit, account_of(state.values()))
 
     @atomic
@@ -256,7 +254,7 @@ class Model:
         """A clone whose weights are their moving average as it is now, with new optimizers."""
         require_average(self._manifest)
         twin = self._clone(with_accumulated=False)
-        adopt_averages(twin._session.state)
+        adopt_averages(session_of(twin).state)
         twin.reset_optimizer()
         return twin
 
@@ -270,7 +268,7 @@ class Model:
     def save_state(self, path: PathLike) -> None:
         """Write only what changes, by name, for `load(brick, state=path)`."""
         progress = self._cache.saved_progress(self._progress())
-        ladder, pending = self._session.budget.ladder, pending_storages(self.objectives)
+        ladder, pending = self._session.budget.ladder, self._pending()
         write_state(path, self._session.state, ladder.written | ladder.trained, pending, progress)
 
     @exclusive
@@ -284,14 +282,17 @@ class Model:
 
         Whatever the last adapter changed in the base model is put back.
         """
-        base = self._base.put_adapter(edit := self._session.edit(), folder)
+        edit = self._session.edit()
+        base = self._base.put_adapter(edit, folder)
         self._commit(edit, adapter_account(folder))
         self._base = base
 
     def check(self) -> Report:
         """Run the brick's examples here, and compare with eager torch's stored results."""
         with self._clone(with_accumulated=False) as twin:
-            return check_goldens(twin)
+            session = session_of(twin)
+            session.seed = session.counter = 0
+            return check_goldens(brick_of(twin), twin)
 
     def close(self) -> None:
         """Give up the model's memory now. Arrays that it returned stay valid."""
@@ -334,34 +335,41 @@ class Model:
 
     @atomic
     def _clone(self, *, with_accumulated: bool) -> "Model":
-        pending = pending_storages(self.objectives) if with_accumulated else {}
-        (state := self._session.state.clone()).replace(pending.items())
-        twin = Model.__new__(Model)
+        pending = self._pending() if with_accumulated else {}
+        state = self._session.state.clone()
+        state.replace(pending.items())
+        twin: Model = Model.__new__(Model)
         twin._cache, twin._base = copy.copy(self._cache), copy.copy(self._base)
         twin._start(Session(state, self._session.budget), self._attachments, self._progress())
-        if with_accumulated:
-            for name, trainer in self.objectives.items():
-                copy_accumulated(trainer, twin.objectives[name])
-        else:
+        if not with_accumulated:
             twin.zero_grad()
+            return twin
+        for name, stepper in self._steppers.items():
+            # A clone also gets what files leave out: the aux, and a private objective's loss.
+            if accumulated := stepper.objective.accumulated:
+                aux = copy.deepcopy(accumulated.aux)
+                twin._steppers[name].objective.accumulated = replace(accumulated, aux=aux)
         return twin
+
+    def _pending(self) -> dict[MomentKey, Storage]:
+        return {key: each for one in self._steppers.values() for key, each in one.pending().items()}
 
     def _brick(self) -> Brick:
         state = self._session.state
         described: Manifest = {**self._manifest, "progress": self._progress()}
         buckets = [state.storages[index] for index in range(len(state.buckets))]
-        moments = state.moments() | pending_storages(self.objectives)
+        moments = state.moments() | self._pending()
         return Brick(described, buckets, moments, self._attachments)
 
     def _progress(self) -> Progress:
         progress: Progress = {
             "seed": self._session.seed,
             "counter": self._session.counter,
-            "trainers": {name: progress_of(trainer) for name, trainer in self.objectives.items()},
+            "trainers": {name: stepper.saved() for name, stepper in self._steppers.items()},
             "metadata": copy.deepcopy(self.metadata),
             "account": self._session.account.saved(),
         }
-        return add_ledgers(self._base.recorded(self._session.state, progress), self.objectives)
+        return self._base.recorded(self._session.state, progress)
 
     def _resume(self, progress: Progress) -> None:
         self._session.seed, self._session.counter = progress["seed"], progress["counter"]
@@ -370,39 +378,35 @@ class Model:
         self._cache.resume(progress)
         self._base.resume(self._session.state, progress)
         restage(self._session.state)
-        for name, trainer in self.objectives.items():
-            resume(trainer, progress["trainers"][name])
-            resume_ledger(trainer, progress["trainers"][name])
+        for name, stepper in self._steppers.items():
+            stepper.resume(progress["trainers"][name])
 
     def _load_state_file(self, path: PathLike) -> None:
-        (file := StateFile(path)).require_same_training(self._progress())
+        file = StateFile(path)
+        file.require_same_training(self._progress())
         self.zero_grad()
         file.load(self._session.edit())
         self._resume(file.progress)
 
 
-def _trainer_for(
-    session: Session, name: str, spec: manifest.Objective, process_group: "ProcessGroup | None"
-) -> Trainer:
-    if "privacy" not in spec:
-        return (
-            DistributedTrainer(session, name, spec, process_group)
-            if process_group
-            else Trainer(session, name, spec)
-        )
-    if process_group:
-        raise InputError(f"The objective {name} has privacy, and cannot train on several ranks.")
-    return PrivateTrainer(session, name, spec)
-
-
 def session_of(model: Model) -> Session:
-    """For Firebrick's own tools."""
-    return model._session
+    """The way past the public interface, for Firebrick's own tools."""
+    return model._session  # noqa: SLF001
 
 
 def brick_of(model: Model) -> Brick:
-    """For Firebrick's own tools. It shares the model's memory."""
-    return model._brick()
+    """What `save` would write, for Firebrick's own tools. It shares the model's memory."""
+    return model._brick()  # noqa: SLF001
+
+
+def _stepper_for(objective: ObjectiveState, process_group: "ProcessGroup | None") -> Stepper:
+    if "privacy" not in objective.spec:
+        return DistributedStepper(objective, process_group) if process_group else Stepper(objective)
+    if process_group:
+        raise InputError(
+            f"The objective {objective.name} has privacy, and cannot train on several ranks."
+        )
+    return PrivateStepper(objective)
 
 
 def _call_method(
@@ -411,7 +415,8 @@ def _call_method(
     def call(workspace: Workspace) -> Any:
         bound_program = session.execute(workspace, program, arrays, session.counter + 1)
         result = bound_program.result()
-        calls = session.commit(bound_program) + cache.commit(program, session.state)
+        calls = [session.counting(), *session.commit(bound_program)]
+        calls += cache.commit(program, session.state)
         if arrays and not cache.empty.keys() >= set(program["writes"]):
             calls.append((setattr, session.account, "is_open", True))  # inputs reach saved state
         session.change(workspace, calls)

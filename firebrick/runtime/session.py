@@ -108,14 +108,15 @@ class Session(Monitor):
         bound_program.run(self.state.storages)
         return bound_program
 
+    def counting(self) -> DeferredCall:
+        """The call that counts a run, so that the next one draws other random numbers."""
+        return setattr, self, "counter", self.counter + 1
+
     def commit(self, bound_program: BoundProgram) -> list[DeferredCall]:
-        """The calls that count a run, and write its new buffer values into the state."""
-        calls: list[DeferredCall] = [(setattr, self, "counter", self.counter + 1)]
-        if writes := bound_program.spec["writes"]:
-            calls += bound_program.commit(
-                {bucket: self.state.writable(bucket) for bucket in writes}
-            )
-        return calls
+        """A new list of the calls that write a run's new buffer values into the state."""
+        if not (writes := bound_program.spec["writes"]):
+            return []
+        return [*bound_program.commit({bucket: self.state.writable(bucket) for bucket in writes})]
 
     def change(self, workspace: Workspace, calls: list[DeferredCall]) -> None:
         """Make all of the calls that change the state. Should one fail, the model is torn."""

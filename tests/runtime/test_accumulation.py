@@ -12,8 +12,8 @@ from torch import nn
 import firebrick
 from firebrick.runtime.errors import SpillError
 from firebrick.runtime.model import session_of
+from firebrick.runtime.training.objective_state import MOST_SKIPPED
 from firebrick.runtime.training.optimizer import Optimizer
-from firebrick.runtime.training.step import MOST_SKIPPED
 from tests.support.cli import refusal, report
 from tests.support.compare import assert_same_weights, batch, compiled, eager_step, everything, mse
 

@@ -15,7 +15,6 @@ import firebrick
 from firebrick.export.dp_sgd import programs
 from firebrick.runtime.model import session_of
 from firebrick.runtime.training import dp_sgd
-from firebrick.runtime.training.dp_sgd import PrivateTrainer
 from tests.support import cases, private_models
 from tests.support.cli import refusal, report
 from tests.support.compare import compiled, everything, scratch_size
@@ -385,9 +384,9 @@ def test_an_ordinary_brick_claims_no_privacy():
 def test_the_command_line_samples_counts_and_saves_nothing_of_the_data(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tuned(firebrick.load(path), noise_multiplier=4, sample_rate=0.25).save("model.brick")
-    sizes, step = [], PrivateTrainer.train_step
+    sizes, step = [], firebrick.Trainer.train_step
     monkeypatch.setattr(
-        PrivateTrainer, "train_step", lambda self, x, y: sizes.append(len(x)) or step(self, x, y)
+        firebrick.Trainer, "train_step", lambda self, x, y: sizes.append(len(x)) or step(self, x, y)
     )
     records = []
     for rows in (ROWS, ROWS, 200):

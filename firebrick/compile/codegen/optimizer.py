@@ -1,11 +1,12 @@
 """Kernels over a chunk of any length: the squared norm, the sum, the optimizers and the average.
 
-The optimizers follow torch.optim. `runtime.optimizers` works out their coefficients.
+An optimizer's arithmetic is in `runtime.optimizers`. This wraps it in loops, loads and stores.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -25,17 +26,17 @@ from firebrick.runtime.optimizers import (
     AVERAGE,
     AVERAGE_COEFFICIENT,
     MAX_COEFFICIENTS,
-    MOMENT_NAMES,
+    OPTIMIZERS,
+    Rule,
     update_function,
 )
 
-Moments = dict[str, Value]
-sqrt = FUNCTIONS["sqrt"]
+_OPS = SimpleNamespace(fma=fma, sqrt=FUNCTIONS["sqrt"], maximum=maximum)
 
 
 @dataclass(frozen=True)
 class ChunkKernel:
-    """Takes its operands, a length and a position, with a workgroup for each block."""
+    """It takes its operands, then the chunk's length and offset. A workgroup runs each block."""
 
     name: str
     operands: list[tuple[Density, str]]  # each is "ro" or "rw"
@@ -48,51 +49,12 @@ class ChunkKernel:
         return summaries.get(self.name.split("_")[0], "update")
 
 
-def _adam(c: Sequence[Value], weight: Value, gradient: Value, moments: Moments) -> Value:
-    scale, l2, decay, rest1, beta2, rest2, correction2, eps, step_size, *_ = c
-    gradient = fma(weight, l2, gradient * scale)
-    moments["exp_avg"] = fma(gradient - moments["exp_avg"], rest1, moments["exp_avg"])
-    square = moments["exp_avg_sq"] = fma(gradient * rest2, gradient, moments["exp_avg_sq"] * beta2)
-    if "max_exp_avg_sq" in moments:
-        square = moments["max_exp_avg_sq"] = maximum(moments["max_exp_avg_sq"], square)
-    return weight * decay - moments["exp_avg"] * step_size / fma(sqrt(square), correction2, eps)
-
-
-def _sgd(c: Sequence[Value], weight: Value, gradient: Value, moments: Moments) -> Value:
-    scale, l2, lr, momentum, undamped, gradient_share, buffer_share, *_ = c
-    gradient = fma(weight, l2, gradient * scale)
-    if "momentum_buffer" in moments:
-        buffer = fma(gradient, undamped, moments["momentum_buffer"] * momentum)
-        moments["momentum_buffer"] = buffer
-        gradient = fma(buffer, buffer_share, gradient * gradient_share)
-    return fma(gradient, -lr, weight)
-
-
-def _rmsprop(c: Sequence[Value], weight: Value, gradient: Value, moments: Moments) -> Value:
-    scale, l2, lr, alpha, rest, eps, momentum, *_ = c
-    gradient = fma(weight, l2, gradient * scale)
-    square = moments["square_avg"] = fma(gradient * rest, gradient, moments["square_avg"] * alpha)
-    if "grad_avg" in moments:
-        mean = moments["grad_avg"] = fma(gradient - moments["grad_avg"], rest, moments["grad_avg"])
-        square = fma(-mean, mean, square)
-    direction = gradient / (sqrt(square) + eps)
-    if "momentum_buffer" in moments:
-        direction = fma(moments["momentum_buffer"], momentum, direction)
-        moments["momentum_buffer"] = direction
-    return fma(direction, -lr, weight)
-
-
-Rule = Callable[[Sequence[Value], Value, Value, Moments], Value]
-# Each rule, and how many of its moments it always has. Hyperparameters turn on the others.
-RULES: dict[str, tuple[Rule, int]] = {
-    "adam": (_adam, 2),
-    "sgd": (_sgd, 0),
-    "rmsprop": (_rmsprop, 1),
-}
-
-
 class Blocks:
-    """How a CPU deals out a chunk. A `run` is a number of elements that have to stay together."""
+    """How a CPU divides a chunk among workgroups.
+
+    A `run` is a number of elements that one workgroup must take together, such as those that share
+    the scale of an int8 moment.
+    """
 
     builder = Builder
 
@@ -103,13 +65,13 @@ class Blocks:
         return self._unit.lanes(dtype)
 
     def size(self, run: int | None) -> int:
-        """Of a workgroup's block."""
+        """The number of elements in a workgroup's block."""
         return BLOCK_ELEMENTS
 
     def runs(
         self, kernel: Builder, length: Value, run: int | None
     ) -> Iterator[tuple[Index, Index]]:
-        """The (start, stop) of each that falls to this workgroup."""
+        """The (start, stop) of each run in this workgroup's block; with no `run`, of the block."""
         stop = least((start := kernel.group() * BLOCK_ELEMENTS) + BLOCK_ELEMENTS, length)
         for first in kernel.each(start, stop, run) if run else [start]:
             yield first, least(first + run, stop) if run else stop
@@ -127,8 +89,7 @@ class Blocks:
 def chunk_kernels(optimizer: str, dtype: np.dtype, blocks: Blocks) -> Iterator[ChunkKernel]:
     yield _squares(dtype, blocks)
     yield _add(dtype, blocks)
-    rule, fixed = RULES[optimizer]
-    always, optional = MOMENT_NAMES[optimizer][:fixed], MOMENT_NAMES[optimizer][fixed:]
+    rule, always, optional = OPTIMIZERS[optimizer]
     for count in range(len(optional) + 1):
         for moments in (always + chosen for chosen in itertools.combinations(optional, count)):
             usable = (encodings.usable(each, moments, dtype) for each in encodings.ENCODINGS)
@@ -138,7 +99,7 @@ def chunk_kernels(optimizer: str, dtype: np.dtype, blocks: Blocks) -> Iterator[C
 
 
 def _squares(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
-    """In float64, where a sum overflows only if a gradient is not finite."""
+    """Sums each block's squares in float64, which overflows only if a gradient is not finite."""
     kernel, (gradient, sums), length, _ = _begin(blocks, dtype, FLOAT64)
     blocks.sum_squares(kernel, gradient, sums, length)
     return ChunkKernel(f"squares_{dtype}", [(density(dtype), "ro"), (SQUARES, "rw")], kernel)
@@ -158,7 +119,7 @@ def average_kernel(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
 def _blend(
     name: str, coefficient: int, rule: Callable[..., Value], dtype: np.dtype, blocks: Blocks
 ) -> ChunkKernel:
-    """total = rule(total, term, the coefficient at that position)"""
+    """A kernel for total = rule(total, term, factor). `coefficient` is the factor's index."""
     kernel, (settings, term, total), length, _ = _begin(blocks, FLOAT64, dtype, dtype)
     factor = settings.load(coefficient).cast(dtype)
     for start, stop in blocks.runs(kernel, length, None):
@@ -175,8 +136,9 @@ def _update(
     kernel, (settings, gradient, weight, *memories), length, position = _begin(
         blocks, FLOAT64, dtype, dtype, *[codec.stored or dtype] * len(moments)
     )
-    *coefficients, salt = (settings.load(i) for i in range(MAX_COEFFICIENTS))
-    coefficients = [each.cast(dtype) for each in coefficients]
+    *loaded, salt = (settings.load(i) for i in range(MAX_COEFFICIENTS))
+    loaded = [each.cast(dtype) for each in loaded]
+    coefficients = rule(**dict(zip(rule._fields, loaded, strict=False)))
     held = {
         moment: codec(memory, moment, lanes, Noise(salt, position, number))
         for number, (moment, memory) in enumerate(zip(moments, memories, strict=True))
@@ -186,7 +148,7 @@ def _update(
             each.begin(first)
         for at in kernel.each(first, last, lanes):
             values = {moment: each.load(at) for moment, each in held.items()}
-            new = rule(coefficients, weight.load(at, lanes), gradient.load(at, lanes), values)
+            new = coefficients.apply(_OPS, weight.load(at, lanes), gradient.load(at, lanes), values)
             weight.store(at, new)
             for moment, each in held.items():
                 each.store(at, values[moment])
@@ -198,7 +160,7 @@ def _update(
 
 
 def _begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[MemRef], Value, Value]:
-    """With the length and the position."""
+    """Starts a chunk kernel. Returns its builder, its memrefs, and its length and offset."""
     kernel = blocks.builder()
     # The length is only known at run time, and nothing reads a memref's size.
     memories = [kernel.binding(dtype, 2**31) for dtype in dtypes]

@@ -1,8 +1,11 @@
-"""A step's calls, kept as they were bound. Finding them takes as long as a small model's step."""
+"""A step's native calls, recorded so that the next step can make them again.
+
+Looking them up anew would take as long as a small model's kernels do.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +13,8 @@ from firebrick.runtime.execution.bound_program import BoundProgram
 from firebrick.runtime.system.iree import DeferredCall
 
 
-class Update(NamedTuple):
-    """One bucket's calls, for these moments. They read the `coefficients`."""
+class BoundUpdate(NamedTuple):
+    """One bucket's update kernels, bound to these moments. They read `coefficients` as they run."""
 
     bucket: int
     moments: tuple[str, ...]
@@ -20,23 +23,26 @@ class Update(NamedTuple):
 
 
 class Replay(NamedTuple):
-    """It holds for one trainer and one generation of its state, which `stamp` names."""
-
-    stamp: Hashable
+    stamp: Hashable  # the objective and the generation of its state for which this is valid
     bound_program: BoundProgram
-    gradient: list[DeferredCall]  # the norm's too
-    squares: list[memoryview]
+    gradient: list[DeferredCall]  # the program's segments, then each bucket's sums of squares
+    squares: list[memoryview]  # where those sums land
     commit: list[DeferredCall]
-    updates: list[Update]
+    updates: list[BoundUpdate]
 
     def differentiate(
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float
-    ) -> float:
-        """Returns the gradient's norm, summed in the order of `update.norm_of`."""
-        self.bound_program.fill(arrays, seed, counter, loss_scale)
+    ) -> tuple[float, Any]:
+        """Returns the loss and its aux."""
+        bound_program = self.bound_program
+        bound_program.fill(arrays, seed, counter, loss_scale)
         for invoke, function, arguments, results in self.gradient:
             invoke(function, arguments, results)
-        self.bound_program.check()
+        bound_program.check()
+        return bound_program.loss_and_aux()
+
+    def norm(self) -> float:
+        """Sums in the order of `training.optimizer.norm_of`, and so gives the same bits."""
         total = 0.0
         for squares in self.squares:
             total += sum(squares)

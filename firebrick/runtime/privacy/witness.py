@@ -7,15 +7,20 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from firebrick.runtime.privacy.accountant import Privacy
-
-_WATCHED_ROWS = 4  # of each sample. Its indices are sorted, so the first ones soon come again.
+# How many of a sample's rows are watched. Its indices are sorted, so the first ones soon recur.
+_WATCHED_ROWS = 4
 _WITNESSES: weakref.WeakValueDictionary[int, "Witness"] = weakref.WeakValueDictionary()
+
+
+class Sampler(Protocol):
+    """What draws the samples: a `Privacy`."""
+
+    @property
+    def sample_rate(self) -> float: ...
 
 
 @dataclass(eq=False)
@@ -27,9 +32,9 @@ class _Draw:
 
 
 class Witness:
-    """Of one objective in one model."""
+    """Matches the batches of one objective, in one model, with the samples that were drawn."""
 
-    def __init__(self, privacy: "Privacy") -> None:
+    def __init__(self, privacy: Sampler) -> None:
         self.privacy = privacy
         self.is_misled = False
         """A batch has contradicted its sample, so those that agreed may have done so by chance."""
@@ -38,9 +43,19 @@ class Witness:
         self._digests: dict[int, int] = {}  # of the row that each watched index last gave
         _WITNESSES[id(self)] = self
 
-    def follow(self, privacy: "Privacy") -> None:
+    def follow(self, privacy: Sampler) -> None:
         """New settings may come with a new data set, whose indices give other rows."""
         self.privacy, self._digests = privacy, {}
+
+    def expect(self, draw: _Draw) -> None:
+        """Queues a sample that was drawn for this objective."""
+        while self._draws and self._draws[0].is_used:
+            self._draws.popleft()
+        self._draws.append(draw)
+
+    def offer(self, draw: _Draw) -> None:
+        """Notes another objective's sample, which this one may use if it has none of its own."""
+        self._offered = draw
 
     def sample_rate_of(self, arrays: Sequence[np.ndarray]) -> float:
         """The chance that an example had to be in this batch: 1, unless it is the next sample."""
@@ -72,18 +87,17 @@ class Witness:
         return False
 
 
-def announce(privacy: "Privacy", indices: np.ndarray) -> None:
-    """To the objective that has these very settings, or else to any that has their rate.
+def announce(privacy: Sampler, indices: np.ndarray) -> None:
+    """Tells the witnesses of a new sample.
 
-    The others, such as a clone's, may take the sample up if they have none of their own.
+    It is meant for the objective that holds this very `privacy`, or else for any with its rate.
+    Others with that rate, such as a clone's, may take it up if they have none of their own.
     """
     living = [each for reference in _WITNESSES.valuerefs() if (each := reference())]
     owners = [each for each in living if each.privacy is privacy]
     alike = [each for each in living if each.privacy.sample_rate == privacy.sample_rate]
     draw = _Draw(privacy.sample_rate, len(indices), indices[:_WATCHED_ROWS].tolist())
     for witness in owners or alike:
-        while witness._draws and witness._draws[0].is_used:
-            witness._draws.popleft()
-        witness._draws.append(draw)
+        witness.expect(draw)
     for witness in alike if owners else ():
-        witness._offered = draw
+        witness.offer(draw)

@@ -11,72 +11,76 @@ from firebrick.runtime.execution.bound_program import Storages
 from firebrick.runtime.format.brick import MomentKey
 from firebrick.runtime.format.storage import Resident, Storage, checksums
 from firebrick.runtime.memory.ladder import ADD, STEP
-from firebrick.runtime.monitor import exclusive
 from firebrick.runtime.results import Step
-from firebrick.runtime.session import Session
+from firebrick.runtime.training.accumulated_step import Reducer, last_batch_step
+from firebrick.runtime.training.objective_state import ObjectiveState
+from firebrick.runtime.training.stepper import Args, Kwargs, Stepper
 from firebrick.runtime.training.sync_points import SyncPoint
-from firebrick.runtime.training.trainer import Trainer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing it starts MPI
     from firebrick.runtime.training.process_group import ProcessGroup
 
 _SEED_STRIDE = 0xD1B54A32D192ED03
 
 
-class DistributedTrainer(Trainer):
+class DistributedStepper(Stepper):
     """A call that fails on any rank raises on all, as they meet just before each change."""
 
-    def __init__(
-        self, session: Session, name: str, spec: manifest.Objective, process_group: "ProcessGroup"
-    ) -> None:
-        super().__init__(session, name, spec)
+    def __init__(self, objective: ObjectiveState, process_group: "ProcessGroup") -> None:
+        super().__init__(objective)
         self._process_group = process_group
-        self._compared_at: int | None = None  # the session's edits
+        self._reducer = AllReducer(objective, process_group)
 
-    @exclusive
-    def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
-        kind = ADD if self._accumulated else STEP
-        return self._weighed_run(kind, self._last_batch, args, kwargs)
+    def train_step(self, args: Args, kwargs: Kwargs) -> Step:
+        """Even a single batch is part of a sum here: that over the ranks."""
+        kind = ADD if self.objective.accumulated else STEP
+        return self._run_weighed(kind, last_batch_step, args, kwargs)
 
-    @exclusive
-    def apply_gradients(self, scale: float = 1.0) -> Step:
+    def apply_gradients(self, scale: float) -> Step:
         with self._process_group.before_meeting():
             return super().apply_gradients(scale)
 
-    def _weighed_run(self, *arguments: Any) -> Any:
+    def pending(self) -> dict[MomentKey, Storage]:
+        if self.objective.accumulated and self._process_group.size > 1:
+            raise StateError(
+                "This rank has only its own share of the accumulated gradients. Call "
+                "apply_gradients or zero_grad on every rank before saving or cloning."
+            )
+        return super().pending()
+
+    def _run_weighed(self, *arguments: Any) -> Any:
         """Each rank draws its own random numbers."""
         session, seed = self._session, self._session.seed
         try:
             session.seed = (seed + self._process_group.rank * _SEED_STRIDE) % 2**63
             with self._process_group.before_meeting():
-                return super()._weighed_run(*arguments)
+                return super()._run_weighed(*arguments)
         finally:
             session.seed = seed
 
-    def _joint_weight(self, weight: float | None) -> tuple[float | None, float]:
+
+class AllReducer(Reducer):
+    def __init__(self, objective: ObjectiveState, process_group: "ProcessGroup") -> None:
+        self._objective, self._session = objective, objective.session
+        self._process_group, self.ranks = process_group, process_group.size
+        self._compared_at: int | None = None  # `Session.edits` when the states were last compared
+
+    def mean_weight(self, weight: float | None) -> tuple[float | None, float]:
         if weight is None:
             return None, 1.0
         (weights,) = self._process_group.meet(SyncPoint.WEIGHING, weight)
         mean = sum(weights) / len(weights)
         return (mean, weight / mean) if min(weights) < max(weights) else (weight, 1.0)
 
-    def _joint_loss(self, loss: float, share: float) -> float:
+    def mean_loss(self, loss: float, share: float) -> float:
         # A batch with no weight has the loss 0 / 0.
         (losses,) = self._process_group.meet(SyncPoint.ACCUMULATING, share and share * loss)
         return sum(losses) / len(losses)
 
-    def _pending(self) -> dict[MomentKey, Storage]:
-        if self._accumulated and self._process_group.size > 1:
-            raise StateError(
-                "This rank has only its own share of the accumulated gradients. Call "
-                "apply_gradients or zero_grad on every rank before saving or cloning."
-            )
-        return super()._pending()
-
     @contextmanager
-    def _pooled(
+    def summed(
         self, totals: Storages, staged: Mapping[int, Resident], scale: float
-    ) -> Iterator[int]:
+    ) -> Iterator[None]:
         process_group, buckets = self._process_group, self._session.state.buckets
         self._require_agreement(scale, sorted(totals), sorted(staged))
         for bucket in sorted(totals):
@@ -84,7 +88,7 @@ class DistributedTrainer(Trainer):
         for bucket in sorted(staged):
             process_group.broadcast(staged[bucket])
         try:
-            yield process_group.size
+            yield
             process_group.meet(SyncPoint.COMMITTING)
         except BaseException:
             # The first rank alone keeps the sum, so that another try adds up to the same.
@@ -94,17 +98,18 @@ class DistributedTrainer(Trainer):
 
     def _require_agreement(self, *terms: Any) -> None:
         """Ranks that differ in any of this would drift apart unnoticed."""
-        session, process_group = self._session, self._process_group
+        objective, session, process_group = self._objective, self._session, self._process_group
         groups = [
-            {key: _plain(value) for key, value in group.items() if key != "params"}
-            for group in self.param_groups
+            {key: _as_floats(value) for key, value in group.items() if key != "params"}
+            for group in objective.param_groups
         ]
-        rungs = session.placement.plan and session.placement.plan.rungs.encoding
-        limits = _plain([self.clip_norm, self.average_decay, self.schedule_step])
+        encoding = session.placement.plan and session.placement.plan.rungs.encoding
+        position = objective.scheduler.step if objective.scheduler else None
+        limits = _as_floats([objective.clip_norm, objective.optimizer.average_decay, position])
         settings, steps, edited = process_group.meet(
             SyncPoint.UPDATING,
-            zlib.crc32(repr((self._name, groups, limits, rungs, terms)).encode()),
-            self.step_count,
+            zlib.crc32(repr((objective.name, groups, limits, encoding, terms)).encode()),
+            objective.step_count,
             session.edits != self._compared_at,
         )
         _require_equal(steps, "step count")
@@ -123,10 +128,10 @@ class DistributedTrainer(Trainer):
         return zlib.crc32(repr([checksums(each.pieces(), each.size) for each in storages]).encode())
 
 
-def _plain(value: Any) -> Any:
-    """Equal for a number in any type."""
+def _as_floats(value: Any) -> Any:
+    """Turns numbers into floats, so that equal ones have the same repr whatever their type."""
     if isinstance(value, tuple | list):
-        return list(map(_plain, value))
+        return list(map(_as_floats, value))
     return float(value) if hasattr(value, "__float__") else value
 
 

@@ -1,4 +1,4 @@
-"""The first half of a step: one batch's gradient, taken whole or in pieces. It changes nothing."""
+"""One batch's gradient, taken whole or in micro-batches. Nothing here changes the state."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +13,16 @@ from firebrick.runtime.errors import InputError
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram, Storages
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.signatures import batched
-from firebrick.runtime.format.storage import Resident
+from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.memory.workspace import Workspace
+from firebrick.runtime.results import Gradients
 from firebrick.runtime.session import Session
 from firebrick.runtime.system.threads import run_uninterrupted
+from firebrick.runtime.training.objective_state import ObjectiveState
+from firebrick.runtime.training.optimizer import norm_of
+
+Take = Callable[[Storage, manifest.Slot], np.ndarray]
+"""Reads one parameter's gradient out of its bucket's storage."""
 
 
 class Differentiated(NamedTuple):
@@ -27,16 +33,16 @@ class Differentiated(NamedTuple):
 
 
 def differentiate(
-    session: Session,
     workspace: Workspace,
+    objective: ObjectiveState,
     spec: manifest.Program,
     arrays: Sequence[np.ndarray],
     into: Storages | None,
-    loss_scale: float,
 ) -> Differentiated:
-    """With nowhere to put them, the gradients are dropped once their norms are known."""
+    """Writes each bucket's gradient `into` its storage. With None, keeps only its squared norm."""
+    session, loss_scale = objective.session, objective.loss_scale
     if into is not None and (split := workspace.rungs.split(spec)):
-        return _in_pieces(session, workspace, spec, split, arrays, into, loss_scale)
+        return _in_micro_batches(session, workspace, spec, split, arrays, into, loss_scale)
     squares: dict[int, float] = {}
 
     def keep(bucket: int, gradient: Resident) -> Callable[[], None] | None:
@@ -49,12 +55,29 @@ def differentiate(
     return Differentiated(bound_program, *bound_program.loss_and_aux(), squares)
 
 
+def named_gradients(
+    workspace: Workspace,
+    objective: ObjectiveState,
+    spec: manifest.Program,
+    arrays: Sequence[np.ndarray],
+    take: Take,
+) -> Gradients:
+    state, buckets = objective.session.state, spec["gradients"]
+    storages = workspace.gradients(buckets)
+    _, loss, aux, squares = differentiate(workspace, objective, spec, arrays, storages)
+    slots = {s["name"]: (bucket, s) for bucket in buckets for s in state.buckets[bucket]["tensors"]}
+    named = {key: slots[key] for key in state.manifest["state_keys"] if key in slots}
+    gradients = {key: take(storages[bucket], slot) for key, (bucket, slot) in named.items()}
+    return Gradients(loss, aux, norm_of(workspace, buckets, storages, squares), gradients)
+
+
 def _storages(session: Session) -> Storages:
+    """The state as the next batch sees it: with the buffers that accumulated batches wrote."""
     state = session.state
     return {**state.storages, **state.staged} if state.staged else state.storages
 
 
-def _in_pieces(
+def _in_micro_batches(
     session: Session,
     workspace: Workspace,
     spec: manifest.Program,
@@ -63,12 +86,12 @@ def _in_pieces(
     into: Storages,
     loss_scale: float,
 ) -> Differentiated:
-    count, axis, pieces = split["count"], split["axis"], _pieces(spec, split, arrays)
+    count, axis, pieces = split["count"], split["axis"], _micro_batches(spec, split, arrays)
     total = sum(weights := _weights(session, workspace, split["weight"], pieces))
     shares = [weight / total if total else 1 / count for weight in weights]
 
     def add(share: float, bucket: int, gradient: Resident) -> None:
-        # A piece with no weight has the loss 0 / 0.
+        # A micro-batch with no weight has the loss 0 / 0.
         if share:
             run_uninterrupted(workspace.kernels.add(bucket, into[bucket], gradient, share))
 
@@ -93,14 +116,15 @@ def batch_weight(
     if "weight" in spec:
         return _weights(session, workspace, spec["weight"], [arrays])[0]
     split = spec["splits"][0]
-    return sum(_weights(session, workspace, split["weight"], _pieces(spec, split, arrays)))
+    return sum(_weights(session, workspace, split["weight"], _micro_batches(spec, split, arrays)))
 
 
-def _pieces(
+def _micro_batches(
     spec: manifest.Program, split: manifest.Split, arrays: Sequence[np.ndarray]
 ) -> list[Sequence[np.ndarray]]:
+    """Each one's arguments: its number, and then its rows of the arrays."""
     count, axis = split["count"], split["axis"]
-    pairs = zip_longest(arrays, batched(spec["inputs"], axis))  # controls have no rows
+    pairs = zip_longest(arrays, batched(spec["inputs"], axis))  # DP-SGD's extras are shared
     columns = [np.split(array, count, axis) if rows else [array] * count for array, rows in pairs]
     return list(zip(map(np.array, range(count)), *columns, strict=True))
 

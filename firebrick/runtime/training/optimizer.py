@@ -1,4 +1,4 @@
-"""The second half of a step: clipping and the optimizer, bucket by bucket."""
+"""The gradient's norm and clipping, and the calls that run the update kernels on a bucket."""
 
 import math
 import struct
@@ -8,7 +8,7 @@ from typing import Any
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.execution.bound_program import Storages
-from firebrick.runtime.execution.replay import Update
+from firebrick.runtime.execution.replay import BoundUpdate
 from firebrick.runtime.format.brick import moment_size
 from firebrick.runtime.format.encodings import EXACT, usable
 from firebrick.runtime.format.storage import Storage
@@ -18,7 +18,7 @@ from firebrick.runtime.optimizers import (
     AVERAGE_COEFFICIENT,
     MAX_COEFFICIENTS,
     MOMENT_NAMES,
-    RULES,
+    OPTIMIZERS,
     update_function,
 )
 from firebrick.runtime.state.state import State
@@ -31,7 +31,7 @@ _UNUSED = (0.0,) * AVERAGE_COEFFICIENT
 
 
 def clipping(limit: float | None, norm: float) -> float:
-    """The factor for gradients of this norm."""
+    """The factor that scales a gradient of this norm down to the limit, or 1 if it is within it."""
     if limit is not None and not limit >= 0:
         raise StateError(f"clip_norm is {limit}; it must be None or at least 0.")
     return 1.0 if limit is None else min(1.0, float(limit) / (norm + _CLIP_EPSILON))
@@ -40,7 +40,10 @@ def clipping(limit: float | None, norm: float) -> float:
 def norm_of(
     workspace: Workspace, buckets: Iterable[int], gradients: Storages, squares: Mapping[int, float]
 ) -> float:
-    """Summed in one order, so that every rung gives the same bits."""
+    """The whole gradient's norm. `squares` has the buckets' squared norms that are known already.
+
+    It always sums in the order of `buckets`, so that every rung gives the same bits.
+    """
     total = 0.0
     for bucket in buckets:
         known = squares.get(bucket)
@@ -55,9 +58,10 @@ class Optimizer:
 
     def __init__(self, state: State, name: str, spec: manifest.Objective) -> None:
         self._state, self._name, self._kind = state, name, spec["optimizer"]
+        self._rule = OPTIMIZERS[self._kind].rule
         self._groups = {updated["span"]: updated["group"] for updated in spec["updated"]}
         self.steps = dict.fromkeys(self._groups, 0)
-        self.latest: dict[int, Update] = {}
+        self.latest: dict[int, BoundUpdate] = {}  # for the next replay
         self.averages = spec.get("averages", False)
         self.average_decay: float | None = None
 
@@ -72,7 +76,7 @@ class Optimizer:
         """Get everything ready that could fail, and return the calls that change the state."""
         state, rungs, step = self._state, workspace.rungs, self.steps[bucket] + 1
         group, coefficients = groups[self._groups[bucket]], workspace.kernels.coefficients(bucket)
-        moments = self._rule(group, bucket, step, scale, coefficients)
+        moments = self._set_coefficients(group, bucket, step, scale, coefficients)
         dtype = workspace.kernels.dtype(bucket)
         encoding = usable(rungs.encoding, moments, dtype)
         is_paged = rungs.paged and bucket not in workspace.written
@@ -83,7 +87,8 @@ class Optimizer:
             if (key := (self._name, moment, bucket)) in state.storages:
                 return state.writable(key, paged=rungs.paged, encoding=encoding)
             size = moment_size(state.buckets[bucket], encoding)
-            (fresh := state.zeros(size, paged=rungs.paged, encoding=encoding)).holders.add(state)
+            fresh = state.zeros(size, paged=rungs.paged, encoding=encoding)
+            fresh.holders.add(state)
             calls.append((state.storages.__setitem__, key, fresh))
             return fresh
 
@@ -94,20 +99,18 @@ class Optimizer:
             function, average = f"{AVERAGE}_{dtype}", writable(AVERAGE, EXACT)
             native = native + workspace.kernels.update(bucket, function, changed[0], [average])
         if not workspace.helpers:
-            self.latest[bucket] = Update(bucket, moments, coefficients, native)
+            self.latest[bucket] = BoundUpdate(bucket, moments, coefficients, native)
         return calls + native
 
-    def repeat(
-        self, updates: Iterable[Update], groups: list[dict[str, Any]], scale: float
+    def replay(
+        self, updates: Iterable[BoundUpdate], groups: list[dict[str, Any]], scale: float
     ) -> list[DeferredCall] | None:
-        """What `update` would give for each, or None if the moments in use have changed."""
+        """The calls of `update`, from recorded ones. None if the moments in use have changed."""
         calls: list[DeferredCall] = []
         for bucket, moments, coefficients, native in updates:
             step = self.steps[bucket] + 1
-            if (
-                self._rule(groups[self._groups[bucket]], bucket, step, scale, coefficients)
-                != moments
-            ):
+            group = groups[self._groups[bucket]]
+            if self._set_coefficients(group, bucket, step, scale, coefficients) != moments:
                 return None
             calls += (self.steps.__setitem__, bucket, step), *native
         return calls
@@ -137,7 +140,7 @@ class Optimizer:
                 )
             self.steps[bucket] = count
 
-    def _rule(
+    def _set_coefficients(
         self, group: Mapping[str, Any], bucket: int, step: int, scale: float, into: memoryview
     ) -> tuple[str, ...]:
         """Writes the kernel's coefficients, and returns the moments in use."""
@@ -147,12 +150,13 @@ class Optimizer:
 
         try:
             scale = -scale if group["maximize"] else scale
-            moments, coefficients = RULES[self._kind](group, step, scale, is_fresh)
+            moments, coefficients = self._rule.from_group(group, step, scale, is_fresh)
             if group["lr"] < 0 or not math.isfinite(sum(coefficients)):
                 raise ValueError("one is negative or not finite")
         except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             settings = {key: value for key, value in group.items() if key != "params"}
             raise StateError(f"The hyperparameters {settings} cannot be used: {error!r}") from error
+        # It seeds the stochastic rounding of moments, and differs for each step and bucket.
         salt = (step * 0x9E3779B1 + bucket * 0x85EBCA77) % 2**31
         share = self.averages and new_share(self.average_decay, is_first=is_fresh(AVERAGE))
         _COEFFICIENTS.pack_into(into, 0, *coefficients, *_UNUSED[len(coefficients) :], share, salt)

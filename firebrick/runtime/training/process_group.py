@@ -36,7 +36,7 @@ class ProcessGroup:
 
     @staticmethod
     def of(communicator: Any) -> "ProcessGroup":
-        """Models share one, since MPI has only so many communicators."""
+        """Models share one group, as each takes a communicator and MPI has only so many."""
         if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
             raise InputError(
                 f"communicator is {communicator!r}; give one of mpi4py's, such as MPI.COMM_WORLD."
@@ -46,10 +46,13 @@ class ProcessGroup:
         return process_group  # type: ignore[return-value]
 
     def meet(self, point: SyncPoint, *values: float) -> list[list[float]]:
-        """For each value, every rank's."""
+        """Waits for all ranks, and returns a list of every rank's for each of `values`.
+
+        Raises RankError if another rank has failed, has exited, or is at a different point.
+        """
         if self not in _working:
             raise RankError("A rank has left this job, so it cannot go on. Start it again.")
-        self._post(point, values).Wait()
+        self.post(point, values).Wait()
         points, *columns = self._reports.T.tolist()
         if SyncPoint.EXITING in points:
             _working.remove(self)
@@ -94,7 +97,8 @@ class ProcessGroup:
             abort_at_exit(1)  # the others wait inside MPI, where no meeting reaches them
             raise
 
-    def _post(self, point: SyncPoint, values: tuple[float, ...] = ()) -> Any:
+    def post(self, point: SyncPoint, values: tuple[float, ...] = ()) -> Any:
+        """Starts a meeting without waiting for it. Returns MPI's request."""
         self._report[: 1 + len(values)] = point, *values
         return self._communicator.Iallgather(self._report, self._reports)
 
@@ -112,4 +116,4 @@ def _leave() -> None:
     if hasattr(sys, "last_value"):  # an exception that nothing caught
         abort_at_exit(1)
     else:
-        MPI.Request.Waitall([process_group._post(SyncPoint.EXITING) for process_group in _working])
+        MPI.Request.Waitall([process_group.post(SyncPoint.EXITING) for process_group in _working])

@@ -16,7 +16,7 @@ from firebrick.runtime.manifest import byte_size, chunk_ranges, describe, entrie
 from firebrick.runtime.privacy.account import account_in
 from firebrick.runtime.system.detect import missing_features
 from firebrick.runtime.training.dp_sgd import privacy_in
-from firebrick.runtime.training.trainer import not_private
+from firebrick.runtime.training.stepper import not_private
 from firebrick.tools.cli import options
 from firebrick.tools.cli.feeds import constants_of
 from firebrick.tools.cli.output import Outcome, count

@@ -6,7 +6,6 @@ from typing import Any
 
 from firebrick.runtime.errors import InputError, needs_build_extra
 from firebrick.runtime.format.brick import read_brick
-from firebrick.runtime.goldens import check_goldens
 from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import Manifest, entries
 from firebrick.runtime.report import Report
@@ -55,7 +54,7 @@ def _against_goldens(arguments: argparse.Namespace) -> Report:
             f"It is marked {manifest['verification']}."
         )
     with load(arguments.brick, **options.given_flags(arguments, "device", "threads")) as model:
-        report = check_goldens(model)
+        report = model.check()
     report.notes += notes_on(manifest)
     return report
 

@@ -21,7 +21,7 @@ from firebrick.runtime.manifest import chunk_ranges
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.optimizers import AVERAGE, MOMENT_NAMES
 from firebrick.runtime.results import Step
-from firebrick.runtime.training.trainer import progress_of
+from firebrick.runtime.training.trainer import stepper_of
 from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Key
 from firebrick.tools.verification.reference.precision import JITTER_ROUNDINGS, widened
@@ -53,7 +53,7 @@ class UpdateCheck:
         trainer = start.objectives[self._name]
         self._clip_norm = trainer.clip_norm if trained else entry_point.objective.clip_norm
         self._decay = trainer.average_decay if trained else entry_point.objective.average_decay
-        self._steps = progress_of(trainer)["steps"]
+        self._steps = stepper_of(trainer).saved()["steps"]
         spec = session_of(start).state.manifest["objectives"][self._name]
         self._moments = MOMENT_NAMES[spec["optimizer"]]
         self._scheduled = spec["scheduler"]["columns"] if "scheduler" in spec else []

@@ -183,16 +183,16 @@ def test_a_fault_that_needs_two_ops_together(missed, monkeypatch):
     assert "show it: aten.exp, aten.cos." in finding.reason
 
 
-@pytest.mark.parametrize("coefficient", [2, 4, 8], ids=["decay", "beta2", "step size"])
+@pytest.mark.parametrize("coefficient", ["shrink", "beta2", "step_size"])
 def test_a_wrong_optimizer_coefficient(missed, monkeypatch, coefficient):
-    rule = optimizers.RULES["adam"]
+    rule = optimizers.Adam.from_group
 
     def faulty(*args):
         moments, values = rule(*args)
-        return moments, [value * (1 - 1e-3 * (i == coefficient)) for i, value in enumerate(values)]
+        return moments, values._replace(**{coefficient: getattr(values, coefficient) * (1 - 1e-3)})
 
     with monkeypatch.context() as patch:
-        patch.setitem(optimizers.RULES, "adam", faulty)
+        patch.setattr(optimizers.Adam, "from_group", staticmethod(faulty))
         report = missed(net())
         assert {each.kind for each in report.failures} == {"weight"}
         assert report.finding.blame == "optimizer"

@@ -16,7 +16,7 @@ from firebrick.export.tensors.deferred import same_values
 from firebrick.runtime.manifest import describe, entries, table_name
 from firebrick.runtime.model import Model, brick_of, session_of
 from firebrick.runtime.report import Comparison, Report
-from firebrick.runtime.training.trainer import progress_of
+from firebrick.runtime.training.trainer import stepper_of
 from firebrick.tools.verification.states import moment_of, stored
 
 Problems = Iterator[tuple[str, str]]
@@ -126,7 +126,7 @@ def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
 
 
 def _moments(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:
-    for parameter, count in progress_of(model.objectives[name])["steps"].items():
+    for parameter, count in stepper_of(model.objectives[name]).saved()["steps"].items():
         if count != (wanted := optimizer.steps[parameter]):
             yield f"step count of {parameter}", f"{count} in place of {wanted}"
         for moment, arrays in optimizer.moments.items():
