@@ -78,7 +78,10 @@ class Iteration:
             yield
         for node in self._recorder.graph.nodes:
             for base in map(view_base, written_arguments(node)):
-                if self._source(base).op == "get_attr":
+                # A direct write has rebound the tensor to its own node, in this iteration's graph.
+                source = self._source(base)
+                is_rebound = base.op == "get_attr" and source.graph is base.graph
+                if source.op == "get_attr" or is_rebound:
                     raise NotImplementedError(
                         f"the body of this scan writes to a tensor from outside it, such as a "
                         f"buffer, at {node.meta['location'].brief}. Carry the value through the "

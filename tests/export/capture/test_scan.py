@@ -304,6 +304,10 @@ def branch(norm, c, x):
     return (c if x.sum() > 0 else x), None
 
 
+def whole_buffer_written(norm, c, x):
+    return c + norm.running_mean.add_(x[0]), None
+
+
 def written_buffer(norm, c, x):
     norm.running_mean[0] += x.sum()
     return c, None
@@ -330,6 +334,7 @@ def rebound_buffer(norm, c, x):
         (unknown_op, r"scan_tests.opaque(.|\n)*return opaque\(c\) \+ x"),
         (branch, r"needs a tensor's value(.|\n)*if x.sum\(\) > 0"),
         (written_buffer, r"writes to a tensor from outside it, such as a buffer, at test_scan.py"),
+        (whole_buffer_written, "writes to a tensor from outside it"),
         (statistics, "writes to a tensor from outside it"),
         (own_backward, "calls backward"),
         (rebound_buffer, "kept from the body of a scan"),
