@@ -1,4 +1,4 @@
-"""Runs models through the invariant suite, times them, and writes the zoo's table from the runs.
+"""Runs models through the invariant suite, times them, and writes the zoo's tables from the runs.
 
 python -m scripts.zoo_runs resnet tft/covariates    # the suite, at `tiny`
 python -m scripts.zoo_runs --sized resnet           # a checked build and the timing, at a real size
@@ -19,7 +19,7 @@ import torch
 import firebrick
 from benchmarks.harness.eager import EagerModel, use_threads
 from benchmarks.harness.zoo_sizes import SIZES, sized_recipe
-from scripts.zoo_page import write_table
+from scripts.zoo_page import write_tables
 from tests.support.zoo import CASES, call
 
 SCRIPTS = Path(__file__).parent
@@ -30,7 +30,7 @@ ROUND_SECONDS = 0.05
 
 
 def step_milliseconds(recipe, brick):
-    """Medians of the CPU time that one step of every objective takes, with the sides in turn."""
+    """Medians of the CPU time that one step of every objective takes, in alternating rounds."""
     batches = {name: recipe.model.example_batch_for(name) for name in recipe.objectives}
     sides = {
         "firebrick": firebrick.load(brick, threads=1, lossy=False),
@@ -122,7 +122,7 @@ def main():
     )
     parser.add_argument("--unrun", action="store_true", help="add the cases that have no row")
     parser.add_argument("--results", type=Path, default=SCRIPTS / "zoo_results.jsonl")
-    parser.add_argument("--page", type=Path, help="rewrite the table there, and drop old rows")
+    parser.add_argument("--page", type=Path, help="rewrite the tables there, and drop old rows")
     options, status = parser.parse_args(), 0
     known = [case for case in CASES if case in SIZES or not options.sized]
     if unknown := [case for case in options.cases if case not in known]:
@@ -143,7 +143,7 @@ def main():
     if options.page:
         rows = read_rows(options.results)
         options.results.write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
-        write_table(options.page, rows)
+        write_tables(options.page, rows)
     return status
 
 

@@ -1,6 +1,7 @@
 """A recipe's own module in eager torch, behind the calls of a loaded brick."""
 
 import copy
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,7 @@ class EagerTrainer:
 
     def __init__(self, module: torch.nn.Module, objective: firebrick.Objective) -> None:
         self.module, self.objective = module, objective
+        self.loss: Callable[..., Any] = objective.loss
         groups = [dict(group) for group in objective.optimizer.param_groups]
         for group in groups:
             if "fused" in group:
@@ -36,7 +38,7 @@ class EagerTrainer:
     def train_step(self, *args: Any, **kwargs: Any) -> SimpleNamespace:
         args, kwargs = tree_map(_tensor, (args, kwargs))
         self.optimizer.zero_grad()
-        loss = self.objective.loss(self.module, *args, **kwargs)
+        loss = self.loss(self.module, *args, **kwargs)
         loss = loss[0] if isinstance(loss, tuple) else loss
         loss.backward(inputs=self.parameters)
         if self.objective.clip_norm is not None:

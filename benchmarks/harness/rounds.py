@@ -1,4 +1,4 @@
-"""Contenders in processes of their own, which take turns in short rounds."""
+"""Contenders in processes of their own, which alternate in short rounds."""
 
 import itertools
 import time
