@@ -1,6 +1,5 @@
 """Pages whose code leans on names that its text describes. This supplies them, and runs it."""
 
-import re
 import shlex
 
 import numpy as np
@@ -10,19 +9,15 @@ import torch
 from torch import nn
 
 import firebrick
-from tests.support.cli import ROOT, report
+from tests.support.cli import report
 from tests.support.compare import batch, mse, regressor
+from tests.support.pages import blocks
 from tests.support.tables import assert_like_people, people
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def blocks(page, language="python"):
-    text = next((ROOT / "docs").rglob(f"{page}.md")).read_text()
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def run(page, only=slice(None), **names):
