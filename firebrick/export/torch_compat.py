@@ -5,11 +5,15 @@ absence stops the import. The others fail when they are used, so that a model wh
 them still builds. Each has a test in tests/export/test_torch_compat.py.
 """
 
+import inspect
 import logging
 import pkgutil
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any, NoReturn, Self
 from unittest import mock
 
@@ -456,16 +460,43 @@ def is_transformed(tensor: Tensor) -> bool:
 
 @contextmanager
 def mapping_function_arguments(change: Callable[[Any], Any]) -> Iterator[None]:
-    """Passes each argument of a custom autograd Function through `change`. No mode sees them."""
-    with _needed_to("trace a custom autograd Function in a scan"):
-        from torch.autograd.function import _SingleLevelFunction
+    """Passes each argument of a custom autograd Function through `change`. No mode sees them.
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return super(_SingleLevelFunction, function).apply(*map(change, args), **kwargs)
+    Since torch 2.14 `apply` is a C function, so an alias such as `gelu = Gelu.apply` runs no Python
+    that could be patched. Those that are globals of a module are rebound, and others are missed.
+    """
+    owner: Any = torch.autograd.Function
+    is_python = isinstance(vars(owner)["apply"], classmethod)
+    if is_python:
+        # It calls its base's `apply`, so a patch there catches every alias.
+        with _needed_to("trace a custom autograd Function in a scan"):
+            owner = torch.autograd.function._SingleLevelFunction
+    original, thread = inspect.getattr_static(owner, "apply"), threading.get_ident()
 
-    replacement: Any = vars(_SingleLevelFunction).get("apply") or classmethod(apply)
-    with mock.patch.object(_SingleLevelFunction, "apply", replacement, create=True):
-        yield
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            args = tuple(map(change, args))
+            kwargs = {name: change(value) for name, value in kwargs.items()}
+        return original.__get__(None, function)(*args, **kwargs)
+
+    aliases = [] if is_python else list(_global_aliases_of_apply())
+    with mock.patch.object(owner, "apply", classmethod(apply)):
+        try:
+            for namespace, name, alias in aliases:
+                namespace[name] = MethodType(apply, alias.__self__)
+            yield
+        finally:
+            for namespace, name, alias in aliases:
+                namespace[name] = alias
+
+
+def _global_aliases_of_apply() -> Iterator[tuple[dict[str, Any], str, Any]]:
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:  # reading the names of a lazy module would load it
+            for name, value in list(vars(module).items()):
+                is_apply = type(value) is BuiltinFunctionType and value.__name__ == "apply"
+                if is_apply and isinstance(value.__self__, type(torch.autograd.Function)):
+                    yield vars(module), name, value
 
 
 # Modules

@@ -339,17 +339,18 @@ def test_batched_gradients_are_noticed():
     assert seen == [True]
 
 
-def test_the_arguments_of_a_custom_function_can_be_replaced():
+def test_the_arguments_of_a_custom_function_can_be_replaced(monkeypatch):
     class Double(torch.autograd.Function):
         forward = staticmethod(lambda context, x: 2 * x)
         backward = staticmethod(lambda context, gradient: 2 * gradient)
 
+    monkeypatch.setitem(globals(), "double", Double.apply)
     given, replacement = (torch.ones((), requires_grad=True) for _ in range(2))
     with compat.mapping_function_arguments(lambda x: replacement):
-        Double.apply(given).backward()
-    assert given.grad is None and replacement.grad == 2
-    Double.apply(given).backward()
-    assert given.grad == 2
+        (Double.apply(given) + globals()["double"](given)).backward()
+    assert given.grad is None and replacement.grad == 4
+    (Double.apply(given) + globals()["double"](given)).backward()
+    assert given.grad == 4
 
 
 def test_a_modules_tables_are_the_ones_that_it_reads():
@@ -384,7 +385,7 @@ def test_the_running_module_shows_on_the_stack():
 
 
 def test_a_script_modules_attributes_can_be_read_and_set():
-    module = torch.jit.script(nn.Dropout())
+    module = torch.jit._script.script(nn.Dropout())  # it has no public name since 2.16
     script_object = compat.script_object_of(module)
     script_object.setattr("training", False)
     assert dict(compat.script_attributes(script_object))["training"] is module.training is False

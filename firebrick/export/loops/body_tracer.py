@@ -124,7 +124,8 @@ class Iteration:
                     if not self.owns(leaf):
                         raise NotImplementedError(
                             "the body of this scan uses a tensor that needs a gradient in a way "
-                            "that Firebrick cannot follow. Pass it in the carry."
+                            "that Firebrick cannot follow. Pass it in the carry. If it goes to a "
+                            "custom autograd Function, call that as MyFunction.apply(...)."
                         )
                     found.add(id(leaf))
         return found

@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.jit._script import script  # neither has a public name since torch 2.16
+from torch.jit._trace import trace
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
@@ -159,8 +161,8 @@ WORKING = {
     "custom_op": lambda: Net(lambda net, x: net.layer(halve(x))),
     "extra_state": lambda: Net(plain, WithExtraState(4, 4)),
     "compiled": lambda: Net(plain, torch.compile(nn.Linear(4, 4), backend="eager")),
-    "scripted": lambda: Net(plain, torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))),
-    "traced": lambda: Net(plain, torch.jit.trace(nn.Linear(4, 4), torch.ones(3, 4))),
+    "scripted": lambda: Net(plain, script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))),
+    "traced": lambda: Net(plain, trace(nn.Linear(4, 4), torch.ones(3, 4))),
 }
 
 
