@@ -1,1 +1,1 @@
-"""Torch model to flat ATen graphs."""
+"""Turns a recipe's torch calls into flat ATen graphs, ready for lowering."""

@@ -29,6 +29,7 @@ def method_calls(recipe: Recipe, name: str) -> list[Call]:
 
 
 def loss_calls(recipe: Recipe, name: str, parameters: Sequence[str] | None) -> list[Call]:
+    """The loss at each built shape: trained over `parameters`, or in eval mode if that is None."""
     objective = recipe.objectives[name]
     calls = _calls(recipe, f"objective {name}", objective.loss, objective.batch)
     calls = [replace(call, is_loss=True, parameters=parameters) for call in calls]

@@ -1,4 +1,4 @@
-"""Collects all that cannot be compiled, so that one build reports all of it."""
+"""Collects a diagnostic for everything that cannot be compiled, so that one build reports all."""
 
 from firebrick.export.source_location import SourceLocation
 from firebrick.runtime.errors import UnsupportedError
@@ -15,7 +15,7 @@ class Diagnostics:
         self._found.append((location, reason))
 
     def report(self) -> str:
-        """Each op and line once, however many layers run it."""
+        """Lists the diagnostics. Each op and line appears once, however many layers run it."""
         distinct: dict[object, str] = {}
         for location, reason in self._found:
             place = (location.file, location.line) if location.file else location.module

@@ -1,4 +1,4 @@
-"""Refuses a write of predict's that a later call would have seen, since predict keeps none.
+"""Rejects a buffer write in predict that a later call would read, since predict keeps no writes.
 
 Two kinds are harmless: a write that no call reads back, such as a log or scratch space, and one
 that every call repeats with the same result, such as masking a weight before it is used.
@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from firebrick.export.capture.capture import Capture
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import from_numpy
+from firebrick.export.graphs import ancestors
 from firebrick.export.program import FlatProgram
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocation
@@ -33,12 +34,12 @@ def check_dropped_writes(
     programs: Sequence[FlatProgram],
     diagnostics: Diagnostics,
 ) -> None:
-    """`programs` are all that the brick will have."""
+    """Adds a diagnostic for each such write. `programs` are all the brick's programs."""
     for flat in predict:
         for name in flat.dropped_writes:
             assert flat.captured
             write = _Write(flat.captured, name, flat.dropped_writes)
-            if any(_reads(each, name) for each in programs) and not write.is_repeated(tensors):
+            if any(_reads(each, name) for each in programs) and not write.is_idempotent(tensors):
                 diagnostics.add(
                     write.location,
                     f"in eval mode the model writes to {tensors.keys_of(name)[0]}, and a later "
@@ -52,21 +53,22 @@ def _reads(flat: FlatProgram, name: str) -> bool:
     """Whether the value that the tensor has before the call reaches any other result."""
     if name not in flat.state:
         return False
-    # Which elements of each value may depend on it. Slices are followed element by element.
-    marks = {flat.state[name]: _all(flat.state[name], True)}
+    # For each value, a mask of the elements that may depend on the tensor. Ops that only move
+    # elements are applied to the masks themselves.
+    masks = {flat.state[name]: _all(flat.state[name], True)}
     for node in flat.graph.nodes:
-        if node.op != "call_function" or marks.keys().isdisjoint(node.all_input_nodes):
+        if node.op != "call_function" or masks.keys().isdisjoint(node.all_input_nodes):
             continue
-        mark = torch.tensor(True)
+        mask = torch.tensor(True)
         if node.target is aten.copy.default:
-            mark = torch.tensor(node.args[1] in marks)
+            mask = torch.tensor(node.args[1] in masks)
         elif getattr(node.target, "overloadpacket", None) in _MOVES:
-            args = fx.map_arg(node.args, lambda each: marks.get(each, _all(each, False)))
-            mark = node.target(*args, **node.kwargs)
-        if mark.any():
-            marks[node] = _all(node, True) if mark.all() else mark
+            args = fx.map_arg(node.args, lambda each: masks.get(each, _all(each, False)))
+            mask = node.target(*args, **node.kwargs)
+        if mask.any():
+            masks[node] = _all(node, True) if mask.all() else mask
     others = (new for written, new in flat.writes.items() if written != name)
-    return not marks.keys().isdisjoint((*flat.outputs, *flat.gradients.values(), *others))
+    return not masks.keys().isdisjoint((*flat.outputs, *flat.gradients.values(), *others))
 
 
 def _all(node: fx.Node, value: bool) -> Tensor:
@@ -74,7 +76,7 @@ def _all(node: fx.Node, value: bool) -> Tensor:
 
 
 class _Write:
-    """A tensor's new value in a captured graph."""
+    """The nodes of a captured graph that compute one state tensor's new value."""
 
     def __init__(self, captured: Capture, name: str, written: Collection[str]) -> None:
         self._module, graph = captured.module, captured.module.graph
@@ -88,20 +90,20 @@ class _Write:
             if _type(source) != _type(self._new):
                 break
             self._new = source
-        self._steps = _ancestors([self._new])
+        self._nodes = ancestors([self._new])
 
     @property
     def location(self) -> SourceLocation:
-        steps = reversed(self._steps)
-        last = next((n for n in steps if not getattr(n.target, "is_view", False)), self._new)
+        nodes = reversed(self._nodes)
+        last = next((n for n in nodes if not getattr(n.target, "is_view", False)), self._new)
         return last.meta["location"].of("")
 
-    def is_repeated(self, tensors: ModelTensors) -> bool:
-        """Whether the call gives the same, and writes the same, when the write has been kept."""
-        sources = [node for node in self._steps if node.op == "placeholder"]
+    def is_idempotent(self, tensors: ModelTensors) -> bool:
+        """Whether the next call would return and write the same, had this write been kept."""
+        sources = [node for node in self._nodes if node.op == "placeholder"]
         if any(node not in self._names for node in sources):
-            is_lookup = any(n.target is aten.embedding_renorm.default for n in self._steps)
-            return is_lookup and _only_shortens_rows(self._old)
+            is_lookup = any(n.target is aten.embedding_renorm.default for n in self._nodes)
+            return is_lookup and _is_only_looked_up(self._old)
         if any(self._names[node] in self._others for node in sources):
             return False
         values = {
@@ -111,7 +113,7 @@ class _Write:
         # Training may leave any value there, not only the present one.
         present = values[self._old]
         other = 4 * torch.randn(present.shape, generator=torch.Generator().manual_seed(0))
-        uses_old = self._old in _ancestors(self._outputs, stop=self._new)
+        uses_old = self._old in ancestors(self._outputs, lambda node: node is not self._new)
         for start in present, other.to(present.dtype):
             once = self._run(values, start)
             again = start if uses_old else self._run(values, once)
@@ -121,7 +123,7 @@ class _Write:
 
     def _run(self, state: Mapping[fx.Node, Tensor], old: Tensor) -> Tensor:
         values: dict[fx.Node, Any] = {**state, self._old: old}
-        for node in self._steps:
+        for node in self._nodes:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(str(node.target))(self._module)
             elif callable(node.target):
@@ -134,23 +136,16 @@ def _type(node: fx.Node) -> tuple[torch.Size, torch.dtype]:
     return node.meta["val"].shape, node.meta["val"].dtype
 
 
-def _only_shortens_rows(table: fx.Node) -> bool:
-    """Under max_norm, every lookup first shortens the rows that it is about to read."""
+def _is_only_looked_up(table: fx.Node) -> bool:
+    """Whether an embedding table's only users are lookups and their renormalisation.
+
+    Under max_norm, every lookup first renormalises the rows that it is about to read.
+    """
     for user in table.users:
         op = getattr(user.target, "overloadpacket", None)
         if op in (aten.embedding_renorm, aten.detach, aten.alias):
-            if not _only_shortens_rows(user):
+            if not _is_only_looked_up(user):
                 return False
         elif op not in _LOOKUPS and user.op != "output":
             return False
     return True
-
-
-def _ancestors(results: Iterable[fx.Node], stop: fx.Node | None = None) -> list[fx.Node]:
-    """The results and all that they are made from, in order, other than through `stop`."""
-    found, waiting = set(), list(results)
-    while waiting:
-        if (node := waiting.pop()) not in found and node is not stop:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return sorted(found)

@@ -23,7 +23,7 @@ def unsupported(dtype: torch.dtype) -> str:
 
 
 def as_reals(shape: Sequence[int], dtype: np.dtype) -> tuple[tuple[int, ...], np.dtype]:
-    """How kernels see a tensor: a complex one has a last axis for its two parts."""
+    """The shape and dtype that kernels see. A complex tensor gains a last axis of size 2."""
     return ((*shape, 2), np.finfo(dtype).dtype) if dtype.kind == "c" else (tuple(shape), dtype)
 
 
@@ -32,13 +32,13 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """Shares a CPU tensor's memory."""
+    """The tensor as an array, which shares a CPU tensor's memory. Its dtype must suit a brick."""
     numpy_dtype(tensor.dtype)
     return as_numpy(tensor)
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """`to_numpy`, also for dtypes that only eager meets."""
+    """Like `to_numpy`, but also for dtypes that a brick cannot hold."""
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(_BFLOAT16)
     return tensor.numpy(force=True)

@@ -1,7 +1,7 @@
-"""Lets one thread at a time trace or check a model, and keeps its patches from the others.
+"""Lets one thread at a time trace or check a model, and hides its patches from other threads.
 
-Tracing changes switches that torch holds for the whole process, and puts stand-ins into the user's
-modules. Two threads that did so at once would each put back what the other had set.
+Tracing changes switches that torch holds for the whole process, and swaps the tensors in the user's
+modules. Two threads that did so at once would each restore what the other had set.
 """
 
 import os
@@ -31,7 +31,7 @@ def in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any]
 
 
 def _renew() -> None:
-    """The thread that held the lock does not exist in a forked child."""
+    """Makes a new lock in a forked child, where the thread that held the old one does not exist."""
     global _lock
     _lock = threading.RLock()
 

@@ -1,4 +1,4 @@
-"""A whole recipe as flat graphs and plain arrays."""
+"""Exports a whole recipe: every call as a flat graph, and every tensor's values."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -95,7 +95,7 @@ class Exported:
 def export_recipe(
     recipe: Recipe, keep: Callable[[Any], bool], diagnostics: Diagnostics
 ) -> Exported:
-    """`keep` says which ops the back end takes; the others are decomposed or refused."""
+    """Exports the recipe. Ops for which `keep` is false are decomposed, or get a diagnostic."""
     exporter = _Exporter(recipe, keep, diagnostics)
     arrays = _arrays(exporter.tensors)
     exported = Exported(
@@ -212,7 +212,7 @@ class _Exporter:
         model, axis, reason = self._recipe.model, self._recipe.batch_axis or 0, ""
         for number, (call, whole) in enumerate(zip(calls, entry.programs, strict=True)):
             try:
-                if isinstance(call, PrivateCall):  # it has come with its pieces
+                if isinstance(call, PrivateCall):  # `_private` has already made its splits
                     require_splittable(objective, whole, call.rows, 0)
                 else:
                     entry.splits[number] = splits_of(objective, model, call, whole, axis, export)
@@ -221,7 +221,7 @@ class _Exporter:
         return reason
 
     def _evaluation(self, name: str) -> ExportedEntry | str:
-        """Training does not need this form of the loss, so its failure does not stop a build."""
+        """The loss in eval mode, or why it cannot be built. Training can do without it."""
         diagnostics = Diagnostics()
         try:
             entry = self.entry(loss_calls(self._recipe, name, None), diagnostics, commits=False)
@@ -250,7 +250,7 @@ def _check_master_weights(tensors: ModelTensors, gradient: ExportedEntry) -> Non
 
 
 def _check_no_overlap(tensors: dict[str, Values], changing: set[str]) -> None:
-    """A brick would give two tensors over the same memory a copy each, and let them drift."""
+    """Rejects two tensors over the same memory if one changes, as a brick would copy each."""
     arrays = {name: each for name, each in tensors.items() if isinstance(each, np.ndarray)}
     by_address = sorted(arrays, key=lambda name: arrays[name].ctypes.data)
     for first, second in itertools.pairwise(name for name in by_address if arrays[name].size):

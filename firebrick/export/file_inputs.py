@@ -8,7 +8,11 @@ from firebrick.export.pytrees import Arguments
 
 
 def file_inputs(model: nn.Module, arguments: Arguments) -> dict[str, Tensor]:
-    """A float is a float32 of rank 0, or a float64 beside weights or arrays of float64."""
+    """The example inputs as tensors.
+
+    A Python float becomes a float32 scalar, or a float64 one if any weight or input array is
+    float64.
+    """
     arrays = {k for k, x in arguments.leaves.items() if isinstance(x, Tensor | np.ndarray)}
     inputs = dict(zip(arguments.leaves, arguments.tensors(), strict=True))
     if any(x.dtype == torch.float64 for x in (*model.parameters(), *(inputs[k] for k in arrays))):

@@ -1,4 +1,4 @@
-"""A training batch's weight, and the batch in equal pieces for the micro-batch rung.
+"""Exports `batch_weight`, and the loss on equal pieces of a batch for the micro-batch rung.
 
 The pieces' gradients are weighted by the objective's `batch_weight`. That is exact if rows do not
 affect each other, which the build goes on to check.
@@ -23,7 +23,8 @@ from firebrick.export.trace.rng import current_draws
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.execution.signatures import batched, built_rows
 
-# Each count costs as much to compile as the whole batch did.
+# A batch is split into at least this many pieces. Each count costs as much to compile as the whole
+# batch, so there are only two.
 LEAST_COUNTS = (4, 32)
 
 Export = Callable[[Call, Diagnostics], FlatProgram | None]
@@ -42,7 +43,7 @@ class UnsplittableError(Exception):
 
 
 def weight_calls(objective: Objective, losses: Sequence[Call]) -> list[Call]:
-    """For each of the loss's calls, one that weighs its whole batch. A private batch has none."""
+    """For each of the loss's calls, a call of `batch_weight` on its batch. None under privacy."""
     if objective.batch_weight is None or objective.privacy:
         return []
     weigh = partial(_weigh, objective.batch_weight)
@@ -57,9 +58,10 @@ def splits_of(
     axis: int,
     export: Export,
 ) -> list[Split]:
-    """`whole` is what `call` exports to."""
+    """The programs for `call`'s batch in pieces. `whole` is the program for the whole batch."""
     shapes: Any = [{"shape": list(leaf.shape)} for leaf in call.arguments.tensors()]
-    require_splittable(objective, whole, rows := built_rows(shapes, axis) or 0, axis)
+    rows = built_rows(shapes, axis) or 0
+    require_splittable(objective, whole, rows, axis)
     for name, module in model.named_modules():
         if isinstance(module, BatchNorm) and module.running_mean is None:
             raise UnsplittableError(f"{name} normalises by batch statistics")

@@ -22,7 +22,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """A query that sees no key gives zeros, where the exporter gives a mean or NaN."""
+    """Gives zeros for a query that sees no key, where the exporter's gives a mean or NaN."""
     result = torchs.aten_scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
@@ -35,7 +35,7 @@ def _attention(
 
 
 def _average_pool(rank: int, pool: Callable[..., Any]) -> Callable[..., Any]:
-    """The exporter ignores divisor_override."""
+    """Supports divisor_override, which the exporter ignores."""
 
     def translation(
         x: Any,
@@ -63,7 +63,7 @@ def _average_pool(rank: int, pool: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _atan2(y: Any, x: Any) -> Any:
-    """The exporter takes the angle of a negative real number for -pi."""
+    """Gives pi as the angle of a negative real number, where the exporter's gives -pi."""
     zero, pi = (op.CastLike(number, x) for number in (0.0, math.pi))
     below, left = (op.Less(op.Add(each, op.Reciprocal(each)), zero) for each in (y, x))
     angle = op.Atan(op.Where(op.Equal(y, zero), zero, op.Div(y, x)))
@@ -71,13 +71,13 @@ def _atan2(y: Any, x: Any) -> Any:
 
 
 def _log_add_exp(a: Any, b: Any) -> Any:
-    """The exporter's exponentials overflow."""
+    """A stable form. The exporter's exponentials overflow."""
     gap = op.Where(op.Equal(a, b), op.CastLike(0.0, a), op.Abs(op.Sub(a, b)))
     return op.Add(op.Max(a, b), op.Log(op.Add(op.Exp(op.Neg(gap)), op.CastLike(1.0, a))))
 
 
 def _log_sigmoid(x: Any) -> Any:
-    """The exporter takes the logarithm of a sigmoid that has underflowed."""
+    """A stable form. The exporter's takes the logarithm of a sigmoid that has underflowed."""
     return op.Neg(_log_add_exp(op.Neg(x), op.CastLike(0.0, x)))
 
 

@@ -1,4 +1,4 @@
-"""A captured call as a graph of primitives, with its inputs and results told apart."""
+"""A captured call, decomposed into primitives, with its inputs and results sorted by role."""
 
 import hashlib
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class FlatProgram:
     gradients: dict[str, fx.Node]
     writes: dict[str, fx.Node]
     dropped_writes: list[str]
-    half: str | None  # the coarsest that any value has
+    half: str | None  # the coarsest 16-bit format that any value is rounded to
     scales_loss: bool
     controls: int = 0  # how many of the last inputs the runtime supplies itself
     captured: Capture | None = None  # kept if it has dropped writes
@@ -44,7 +44,11 @@ def flatten_capture(
     *,
     commits: bool,
 ) -> FlatProgram | None:
-    """Without `commits`, writes to the state hold only within the call."""
+    """Decomposes a capture into the ops that `keep` accepts.
+
+    None if a dtype is not supported. Without `commits`, writes to the state last only within the
+    call.
+    """
     expansion = Expansion(keep, traces, diagnostics)
     sources = [
         expansion.placeholder(n.meta["val"]) for n in tracer.placeholders(captured.module.graph)
@@ -65,7 +69,8 @@ def flatten_capture(
             numpy_dtype(node.meta["val"].dtype)
         for node, tensor in expansion.constants.items():
             if node.users:
-                name = _constant_name(array := np.array(to_numpy(tensor), order="C"))
+                array = np.array(to_numpy(tensor), order="C")
+                name = _constant_name(array)
                 constants[name] = array
                 node.replace_all_uses_with(state.setdefault(name, node))
     except NotImplementedError as error:
@@ -92,6 +97,6 @@ def flatten_capture(
 
 
 def _constant_name(array: np.ndarray) -> str:
-    """By content, so that programs share it."""
+    """A name from the constant's content, so that programs share equal constants."""
     digest = hashlib.sha256(describe(array.dtype, array.shape).encode() + array.tobytes())
     return f"{RESERVED_PREFIX}constant/{digest.hexdigest()[:20]}"

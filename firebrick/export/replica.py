@@ -17,13 +17,8 @@ from firebrick.export.dtypes import to_numpy
 from firebrick.export.exclusion import exclusive
 from firebrick.export.python_state.entropy import noting_entropy
 from firebrick.export.python_state.outside import Outside
-from firebrick.export.python_state.snapshot import (
-    Contents,
-    Place,
-    Snapshot,
-    global_hooks,
-    random_generators,
-)
+from firebrick.export.python_state.places import Contents, Place
+from firebrick.export.python_state.snapshot import Snapshot, global_hooks, random_generators
 from firebrick.export.tensors.deferred import DeferredTensor, Values
 from firebrick.export.tensors.int8 import dequantized, fake_quantized
 from firebrick.export.torch_compat import (

@@ -32,7 +32,7 @@ class Table:
 
 
 def tables_of(recipe: Recipe) -> dict[str, Table]:
-    """By objective. Refuses a scheduler that the brick would leave out."""
+    """Each objective's table, by name. Raises for a scheduler that the brick would leave out."""
     tables, owners = {}, dict[int, str]()
     for name, objective in recipe.objectives.items():
         if objective.scheduler != "manual":
@@ -55,7 +55,7 @@ def attach_tables(brick: Brick, tables: Mapping[str, Table]) -> None:
 
 
 def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:
-    """None if the objective has no scheduler. Neither that nor the optimizer is changed."""
+    """The scheduler's table, or None without one. Scheduler and optimizer stay unchanged."""
     if not isinstance(scheduler := objective.scheduler, LRScheduler):
         return None
     name, interval = type(scheduler).__name__, int(objective.scheduler_interval)
@@ -86,7 +86,7 @@ def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:
 def _columns(
     scheduler: LRScheduler, model: torch.nn.Module, rows: int
 ) -> dict[tuple[int, str], np.ndarray]:
-    """By (group, hyperparameter): the rates, and whatever else the scheduler moves."""
+    """The values of the rates, and of whatever else the scheduler changes, by (group, key)."""
     name, (twin, _) = type(scheduler).__name__, _copied(scheduler, model)
     groups, keys = twin.optimizer.param_groups, hyperparameters(twin.optimizer.defaults)
     places = [(number, key) for number, group in enumerate(groups) for key in keys if key in group]
@@ -115,7 +115,7 @@ def _columns(
 
 
 def _copied(scheduler: LRScheduler, model: torch.nn.Module) -> tuple[LRScheduler, set[int]]:
-    """A copy that has groups of its own, and the ids of the schedulers that it is made of."""
+    """A deep copy of the scheduler, and the ids of all the schedulers that it is made of."""
     optimizer = scheduler.optimizer
     # Weights and moments can be large, and a scheduler has no use for them.
     shared = [model, *model.parameters(), *(p for g in optimizer.param_groups for p in g["params"])]
@@ -161,7 +161,10 @@ def _require_handed_over(name: str, objective: Objective, model: torch.nn.Module
 
 
 def _schedulers_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """An optimizer keeps no list of them, and ReduceLROnPlateau leaves no mark on it at all."""
+    """Finds an optimizer's schedulers through the garbage collector.
+
+    The optimizer keeps no list of them, and ReduceLROnPlateau leaves no mark on it at all.
+    """
     holders = gc.get_referrers(optimizer)
     # An object holds its attributes either itself or through its __dict__.
     if dicts := [each for each in holders if type(each) is dict and "__name__" not in each]:
@@ -170,7 +173,10 @@ def _schedulers_of(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def _is_scheduler(kind: type) -> bool:
-    """timm's, transformers' GreedyLR and many that users write do not derive from torch's."""
+    """Recognises a scheduler class by its name and its `step` method.
+
+    Those of timm, transformers' GreedyLR and many users' own do not derive from torch's.
+    """
     is_named = any(re.search("Schedul|LR$", base.__name__) for base in kind.__mro__)
     return is_named and callable(getattr(kind, "step", None))
 

@@ -1,4 +1,4 @@
-"""Times a recipe's calls in a brick, in eager torch and under torch.compile, in turns."""
+"""Times a recipe's calls in a brick, in eager torch and under torch.compile, in rotation."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ WARM_UP_CALLS = 3
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds. A contender that fails has an `error` instead."""
+    """The first call's time and the quartiles of the rest, in seconds, or else an `error`."""
 
     first: float = 0.0
     quartiles: tuple[float, ...] = ()
@@ -32,7 +32,7 @@ class Timing:
 def bench(
     recipe: Recipe, model: Model, rounds: int, *, with_compile: bool
 ) -> Iterator[tuple[str, dict[str, Timing]]]:
-    """It trains both the recipe's model and `model`."""
+    """Yields each call's label and its timings by contender. Both models get trained."""
     modes = {
         module: module.training or not recipe.model.training for module in recipe.model.modules()
     }
@@ -60,7 +60,7 @@ def bench(
 
 
 def _unlike(objective: Objective | None) -> str:
-    """The work that only the brick does."""
+    """A suffix for the label, naming the work that only the brick does."""
     extras = [n for n in ("privacy", "average_decay") if getattr(objective, n, None) is not None]
     return f" (torch without {' or '.join(extras)})" if extras else ""
 
@@ -74,8 +74,10 @@ def _in_torch(function: Callable[[], Any], objective: Objective | None) -> None:
         with torch.no_grad():
             function()
         return
-    (optimizer := objective.optimizer).zero_grad()
-    loss = result[0] if isinstance(result := function(), tuple) else result
+    optimizer = objective.optimizer
+    optimizer.zero_grad()
+    result = function()
+    loss = result[0] if isinstance(result, tuple) else result
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     loss.backward(inputs=trained)
     if objective.clip_norm is not None:

@@ -5,7 +5,7 @@ import traceback
 
 
 def users_lines(error: BaseException) -> str:
-    """The user's last lines that led to the error, each on a line of its own, or else nothing."""
+    """The traceback's last three lines of user code, formatted for a message. Empty if none."""
     if "torch" not in sys.modules:  # so no recipe has been read
         return ""
     from firebrick.export.source_location import is_user_code

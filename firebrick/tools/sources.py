@@ -23,9 +23,10 @@ FORMS = "file.py:function, package.module:function, zoo:NAME, hf:REPO, model.pt2
 
 
 def load_recipe(source: str, /, **options: Any) -> Recipe:
-    """Random generators are seeded first, so that build and verify see the same weights.
+    """Returns the recipe that `source` names.
 
-    `options` go to the recipe function of a zoo, Hugging Face or ONNX source.
+    Random generators are seeded first, so that build and verify see the same weights. `options` go
+    to the recipe function of a zoo, Hugging Face or ONNX source.
     """
     _seed(1)
     if source.startswith("zoo:"):
@@ -70,8 +71,8 @@ def _function_recipe(source: str) -> Recipe:
             f"{place} has no function {name}; it defines {', '.join(defined) or 'none'}. "
             "Name a function that takes no arguments and returns a firebrick.Recipe."
         )
-    # Again, as a module that was imported before has drawn nothing this time. The seed is another,
-    # or layers made at import and in the function would start out equal.
+    # Seed again, since a module that was already imported has drawn nothing this time. With the
+    # same seed, layers made at import and in the function would start out equal.
     _seed(0)
     with _running(source):
         recipe = function()

@@ -1,4 +1,4 @@
-"""How far a brick's build has checked it."""
+"""The verification statuses that a build records in a brick."""
 
 from firebrick.runtime.manifest import Manifest
 
@@ -14,5 +14,5 @@ _MEANINGS = {
 
 
 def notes_on(manifest: Manifest) -> list[str]:
-    mark = manifest["verification"]
-    return [f"The brick is {mark}: {_MEANINGS[mark]}."] if mark in _MEANINGS else []
+    status = manifest["verification"]
+    return [f"The brick is {status}: {_MEANINGS[status]}."] if status in _MEANINGS else []

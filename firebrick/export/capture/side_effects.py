@@ -21,7 +21,7 @@ from firebrick.export.capture.call import Call
 from firebrick.export.capture.out_of_core import for_eager, stand_in, streaming, values_of
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.python_state.outside import Outside, Use
-from firebrick.export.python_state.snapshot import Place
+from firebrick.export.python_state.places import Place
 from firebrick.export.python_state.unknowns import Lengths, make_unknown
 from firebrick.export.pytrees import flatten
 from firebrick.export.replica import Change, ModelTensors, Replica

@@ -1,8 +1,8 @@
-"""The examples' gradients of one parameter: their norms, and their sum with a weight for each.
+"""Per-example gradients of one parameter: their norms, and their weighted sum.
 
-The gradient of a matrix is mostly a sum of a few outer products. Its norm then follows from the
-factors' inner products (Goodfellow, 2015; Li, Tramèr, Liang and Hashimoto, 2022), and the sum is
-one more product, so no example's gradient is ever formed.
+One example's gradient of a matrix is usually a sum of a few outer products. Its norm then follows
+from the factors' inner products (Goodfellow, 2015; Li, Tramèr, Liang and Hashimoto, 2022), and the
+weighted sum is one more matmul, so no example's gradient is ever formed.
 
 The outer products may be huge and nearly cancel. The rounding errors of both the norm and the sum
 then follow the products' size and not the gradient's, and `Gradients` allows for that.
@@ -87,7 +87,7 @@ class Gradients:
         return total.reshape(self._example.shape)
 
     def _terms_of(self, node: Any) -> list[Outer] | None:
-        """Their sum has the node's elements, in order. None if it is no such sum."""
+        """Outer products whose sum has the node's elements in order, or None if there are none."""
         op, args = node.target, node.args
         if node.op != "call_function":
             return None
@@ -103,12 +103,12 @@ class Gradients:
             return (
                 first + second if first and second and first[0].shape == second[0].shape else None
             )
-        term = self._product(node) or self._lookup(node) or self._convolution(node)
+        term = self._matmul(node) or self._lookup(node) or self._convolution(node)
         return [term] if term else None
 
-    def _product(self, node: Any) -> Outer | None:
-        is_product = node.target in (aten.mm.default, aten.bmm.default)
-        if not is_product or math.prod((shape := _shape(node))[:-2]) != 1:
+    def _matmul(self, node: Any) -> Outer | None:
+        is_matmul = node.target in (aten.mm.default, aten.bmm.default)
+        if not is_matmul or math.prod((shape := _shape(node))[:-2]) != 1:
             return None
         left, right = (self._factor(each).flatten(1, -2) for each in node.args)
         return Outer(left.mT, right, (shape[-2], shape[-1]))
@@ -143,7 +143,10 @@ class Gradients:
         return Outer(outputs.movedim(2, -1).flatten(1, -2), patches, shape)
 
     def _factor(self, node: fx.Node) -> Tensor:
-        """Rounded for good, or the norm and the sum might see different values."""
+        """The node's value for each example.
+
+        An optional rounding is forced, so that the norm and the sum see the same values.
+        """
         rows = self._rows.of(self._values[node]).to(self._example.dtype)
         return autocast.rounded(rows, node.args[1]) if node.target in _ROUNDINGS else rows
 
@@ -157,7 +160,7 @@ def _shape(node: Any) -> Any:
 
 
 def _order(node: Any) -> list[int] | None:
-    """Of the axes, if the node permutes them."""
+    """The permutation of the axes, or None if the node is not one."""
     if is_among(node.target, {aten.permute, prims.transpose}):
         return [dim % len(node.args[1]) for dim in node.args[1]]
     if node.target not in (aten.t.default, aten.transpose.int) or not _shape(node):
@@ -198,7 +201,7 @@ def _wide(factor: Tensor) -> Tensor:
 
 
 def _squared_sizes(term: Outer) -> Tensor:
-    """Of each outer product, as [example, t]. What underflows is counted, not lost."""
+    """Each outer product's squared norm, as [example, t], with an allowance for underflow."""
     first, *others = (
         factor.square().sum(-1) + factor.shape[-1] * torch.finfo(factor.dtype).tiny
         for factor in (term.left, term.right)
@@ -208,14 +211,14 @@ def _squared_sizes(term: Outer) -> Tensor:
 
 
 def _is_smaller(terms: Sequence[Outer]) -> bool:
-    """Than the gradient itself. The inner products then cost less than forming it would."""
-    depth = sum(term.left.shape[1] for term in terms)
+    """Whether the factors and their inner products are smaller than the gradient itself."""
+    count = sum(term.left.shape[1] for term in terms)
     size = sum(factor[0].numel() for term in terms for factor in term[:2])
-    return max(size, depth * depth) < math.prod(terms[0].shape)
+    return max(size, count * count) < math.prod(terms[0].shape)
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
-    """[example, a's t, b's t]"""
+    """The inner products of two factors' vectors, as [example, a's t, b's t]."""
     if not _is_dense(a):
         return _inner(b, a).mT if _is_dense(b) else a.unsqueeze(2) == b.unsqueeze(1)
     if not _is_dense(b):

@@ -1,7 +1,7 @@
-"""Finds a data set that a private loss reaches without its arguments. The brick would hold it.
+"""Finds a data set that a private loss reaches outside its arguments, and the brick would leak.
 
-Only its use tells a data set from a model's own tables. It has many rows, their number is no size
-of any weight, and either the loss picks among them by a number, or no module owns it.
+Only its use tells a data set from a model's own tables. It has many rows, no weight has an axis of
+that size, and either the loss indexes it or no module owns it.
 """
 
 import gc
@@ -25,7 +25,7 @@ from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import describe
 
 FEWEST_ROWS = 32  # of a data set
-MOST_NUMBERS = 4  # by which an example names its rows, as a triplet does; more are a sequence
+MOST_NUMBERS = 4  # indices that one example may hold, as a triplet does; more are a sequence
 _LOOKUPS = {aten.index, aten._unsafe_index, aten.index_select, aten.embedding, aten.gather}
 _LOOKUPS |= {aten.take}
 
@@ -39,7 +39,7 @@ class _Sources(NamedTuple):
 
 
 def refuse_data_sets(captured: Capture, tensors: ModelTensors) -> None:
-    """For each call of a recipe that has a private objective."""
+    """Raises if the call uses a data set. It applies to every call of a private recipe."""
     for name, location in _Finder(captured, tensors).data_sets():
         raise BuildError(
             f"With privacy, a call cannot use {name}: it looks like a data set, and the brick "
@@ -84,7 +84,10 @@ class _Finder:
                     yield self._describe(each), _location(node)
 
     def _loose(self) -> Iterator[tuple[str, SourceLocation]]:
-        """Constants with an axis that nothing explains. Many of one shape are such an axis too."""
+        """Finds constants with a long axis that no input or weight explains.
+
+        Many constants of one shape count as such an axis too.
+        """
         constants = {node: value for node, value in self._values.items() if node.op == "get_attr"}
         alike = Counter({value.data_ptr(): value.shape for value in constants.values()}.values())
         known = {size for node in self._inputs for size in node.meta["val"].shape[1:]}
@@ -108,7 +111,7 @@ class _Finder:
         return _Sources(tables, any(part.numbers for part in parts))
 
     def _is_only_data(self, table: fx.Node) -> bool:
-        """A call that takes only indices gets its examples from its tables, however short."""
+        """Whether the call takes only indices, so that `table` holds its data, however short."""
         value, given = self._values[table], [node for node in self._inputs if node.meta["val"].ndim]
         are_indices = all(_are_numbers(x) and not x.meta["val"].is_floating_point() for x in given)
         is_rows = table.op == "get_attr" and value.squeeze().ndim > 1
@@ -123,12 +126,12 @@ class _Finder:
 
     @cached_property
     def _weight_sizes(self) -> set[int]:
-        """A table as long as one of these has a row for each class, token or feature."""
+        """The weights' axis sizes. A table that long has a row per class, token or feature."""
         return {size for weight in self._tensors.model.parameters() for size in weight.shape}
 
     @cached_property
     def _owners(self) -> dict[int, Tensor]:
-        """The tensors of every module, a teacher's too, by their memory, and every parameter."""
+        """Every parameter, and the tensors of every live module, by storage address."""
         objects = gc.get_objects()
         kinds = {kind for kind in map(type, objects) if issubclass(kind, nn.Module)}
         # A captured graph holds its constants too, and does not own them.
@@ -163,7 +166,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 def _is_curve(value: Tensor) -> bool:
-    """Whether it is one row of floats that seldom turns, as a noise schedule is."""
+    """Whether it is a smooth row of floats, such as a noise schedule."""
     if not value.is_floating_point() or value.is_meta or value.squeeze().ndim != 1:
         return False
     row = value.detach().flatten().double()

@@ -30,13 +30,13 @@ _CLIPPING, _NOISE = (
     SourceLocation(module="the examples' clipping"),
     SourceLocation(module="the privacy noise"),
 )
-_RADIUS_BITS = 31  # so the tails reach 6.6 deviations
+_RADIUS_BITS = 31  # so the noise's tails reach 6.6 standard deviations
 
 
 def private_program(
     call: PrivateCall, export: Export, flatten: Flatten, *, splits: bool
 ) -> tuple[FlatProgram, list[Split]] | None:
-    """None if something was refused."""
+    """The DP-SGD program for a call, and its micro-batch splits. None after a diagnostic."""
     if not (one := export(call.for_one_example())) or not one.gradients:
         return (one, []) if one else None
     if one.scales_loss:
@@ -52,7 +52,7 @@ def private_program(
     found = []
     for count in piece_counts(call.rows) if splits and call.rows > 1 and not whole.writes else ():
         number = Arguments([torch.tensor(0)], ["the piece's number"])
-        # Every piece weighs the same, and takes care of its own mask.
+        # Every piece has the same weight, since each masks its own absent rows.
         weight = export(Call("batch_weight", lambda model, number: torch.ones(()).double(), number))
         gradient = _Batch(one, call.rows // count, count).program(flatten)
         assert weight and gradient
@@ -61,7 +61,10 @@ def private_program(
 
 
 class _Batch:
-    """`rows` examples, as one of that many `pieces`. The runtime averages the pieces' results."""
+    """Turns one example's program into one for `rows` examples.
+
+    That is one of the batch's `pieces`, whose results the runtime averages.
+    """
 
     def __init__(self, one: FlatProgram, rows: int, pieces: int) -> None:
         self._one, self._rows, self._pieces = one, Rows(rows), pieces
@@ -110,7 +113,7 @@ class _Batch:
                     f"With privacy, the loss cannot write {name} from its examples or random "
                     "draws: that value would be saved with no noise."
                 )
-            # Only a sample's last pass writes, or the buffer would tell how many there were.
+            # Only a sample's last pass writes, or the buffer would reveal the number of passes.
             state[name] = torch.where(controls.present > rows.count, state[name], values[node])
         losses, *aux = (rows.of(values[node]) for node in one.outputs)
         loss = torch.where(absent, 0, losses).sum() * (controls.loss_factor * self._pieces)
@@ -124,14 +127,17 @@ class _Batch:
             rows.location = _CLIPPING
             total = gradient.weighted_sum(weights)
             rows.location = _NOISE
-            # Computed later, this scalar would keep the random bits from fusing with their use.
+            # If this scalar were computed later, the random bits could not fuse with their use.
             spread = (deviation * factor).to(total.dtype).expand(total.shape)
             gradients.append(total + spread * normal(stream, secret[3], total.shape, total.dtype))
         return [loss.to(losses.dtype), *map(as_rows, aux), *gradients, *state.values()]
 
 
 def normal(stream: Tensor, secret: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """By Box and Muller. One round of SplitMix64 could be undone, so a second has its own key."""
+    """Gaussian noise, by the Box-Muller transform.
+
+    One round of SplitMix64 could be inverted, so a second round follows with a key of its own.
+    """
     bits = primitives.mix(primitives.bits_of(stream, primitives.numbered(shape, stream)) ^ secret)
     positive = (primitives.top_bits(bits, _RADIUS_BITS).int().to(dtype) + 0.5) / 2**_RADIUS_BITS
     angle = (bits.int().to(dtype) + 0.5) * (math.pi / 2**32)
@@ -139,7 +145,11 @@ def normal(stream: Tensor, secret: Tensor, shape: Sequence[int], dtype: torch.dt
 
 
 def _clipping(gradients: Sequence[Gradients], limit: Tensor, absent: Tensor) -> Tensor:
-    """Skipping the step for one example's NaN would give that example away, so it weighs 0."""
+    """Each example's clipping factor.
+
+    It is 0 for an absent example, and for one whose gradient is not finite, since skipping the step
+    would reveal that example.
+    """
     first, *others = (each.squared_norms() for each in gradients)
     squares = sum(others, first)
     if floors := [floor for each in gradients if (floor := each.squared_floors()) is not None]:

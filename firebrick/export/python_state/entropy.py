@@ -1,7 +1,7 @@
-"""Notices generators of Python's and numpy's that a call seeds from the operating system.
+"""Detects Python and numpy generators that a call seeds from the operating system.
 
 They are made and dropped within the call, so no snapshot holds them. Running the call again would
-not show them either, if they decide something that is rare.
+not show them either, if they only decide something rare.
 """
 
 import gc
@@ -22,7 +22,7 @@ from firebrick.export.source_location import SourceLocation, is_model_code
 
 @contextmanager
 def noting_entropy(outside: Outside) -> Iterator[None]:
-    """Adds a use to `outside` for each generator that has no seed of the model's at the end."""
+    """Adds to `outside` each generator that the block makes and leaves without an explicit seed."""
     # Where each generator was seeded, and whether that seed still holds. The key is its id, or None
     # for one that cannot be found.
     unseeded: dict[int | None, tuple[SourceLocation, Callable[[], bool]]] = {}
@@ -47,12 +47,15 @@ def noting_entropy(outside: Outside) -> Iterator[None]:
         try:
             yield
         finally:
-            origins = [location for location, holds in unseeded.values() if holds()]
-            outside.uses += [Use("entropy", "a generator with no seed", each) for each in origins]
+            locations = [location for location, holds in unseeded.values() if holds()]
+            outside.uses += [Use("entropy", "a generator with no seed", each) for each in locations]
 
 
 def _asking_line() -> SourceLocation | None:
-    """None if a library asks for itself, as it does to copy a generator or while it is imported."""
+    """The model's line that asks for entropy.
+
+    None if a library asks for its own ends, as it does to copy a generator or while it is imported.
+    """
     frame: Any = sys._getframe(3)
     while frame.f_globals.get("__name__") in ("random", "secrets"):
         frame = frame.f_back
@@ -63,9 +66,11 @@ def _asking_line() -> SourceLocation | None:
 
 
 def _unfinished_twister() -> Any:
-    """`RandomState(0)` first seeds its bit generator from the system, and then forgets that seed.
+    """The newest MT19937 that is still being constructed, or None.
 
-    That happens in compiled code, so the bit generator has to be looked up among Python's objects.
+    `RandomState(0)` first seeds its bit generator from the system, and then replaces that seed.
+    That happens in compiled code, so the bit generator has to be found through the garbage
+    collector.
     """
     youngest_first = itertools.chain.from_iterable(map(gc.get_objects, range(3)))
     twisters = (each for each in youngest_first if type(each) is np.random.MT19937)

@@ -1,4 +1,4 @@
-"""What a model can reach from an object: the places in it, and the objects that it holds."""
+"""The steps of a snapshot's walk: the mutable places in an object, and the objects it refers to."""
 
 import dis
 import functools
@@ -51,7 +51,7 @@ from firebrick.export.torch_compat import script_object_of
 
 _Names = tuple[set[str], ...]
 _LIBRARIES = {"torch", "firebrick", "numpy", *sys.stdlib_module_names}
-# The parts of those libraries whose objects hold a model's settings, and not their own workings.
+# The walk enters these parts of those libraries, whose objects hold a model's settings.
 _HOLDERS: tuple[str, ...] = (
     "types",
     "argparse",
@@ -60,7 +60,7 @@ _HOLDERS: tuple[str, ...] = (
     "torch.distributions",
 )
 _HOLDERS += ("multiprocessing.sharedctypes",)
-# Watching changes nothing, so it enters the rest of the standard library too, but for these.
+# With `values` nothing is restored, so the walk enters all the standard library but these.
 _BUSY = {"builtins", "enum", "functools", "io", "_io", "logging", "os", "pathlib", "re", "typing"}
 # What a call takes from outside the model comes through these modules' functions.
 _OUTSIDE = {"time", "timeit", "datetime", "os", "uuid"}
@@ -68,7 +68,10 @@ _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values())
 
 
 def places_in(path: str, value: Any, *, values: bool) -> Iterator[Place]:
-    """With `values`, also those that only code outside a call would change."""
+    """The mutable places in `value`.
+
+    With `values`, also those that only code outside a call would change.
+    """
     kind: Any = type(value)
     if isinstance(value, dict):
         yield dict_place(path, value, container=value)
@@ -109,7 +112,7 @@ def places_in(path: str, value: Any, *, values: bool) -> Iterator[Place]:
 
 
 def parts_of(value: Any) -> list[Any]:
-    """What a value holds for good."""
+    """The objects that `value` refers to through references that cannot be reassigned."""
     kind: Any = type(value)
     if isinstance(value, tuple | frozenset):
         return [*value, *_users_classes(kind)]
@@ -138,7 +141,7 @@ def parts_of(value: Any) -> list[Any]:
         return _users_classes(value)
     if _is_entered(kind, False) or isinstance(value, dict | nn.Module | Tensor | ModuleType):
         return _users_classes(kind)
-    # A library's object is its own business, but for the models and tensors that it wraps.
+    # A library's object is not entered, except for the modules and tensors that it wraps.
     attributes = vars(value).values() if kind.__dictoffset__ else ()
     return [each for each in attributes if isinstance(each, nn.Module | Tensor)]
 
@@ -245,7 +248,7 @@ def _cached_by(function: Any) -> list[Any]:
 
 
 def _function_places(function: FunctionType, values: bool) -> Iterator[Place]:
-    """What it closes over. For the user's own, also its attributes, defaults and globals."""
+    """A function's closure, and for a user's function its attributes, defaults and globals."""
     code = function.__code__
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     if cells and is_model_code(code.co_filename) and not _is_ours(function):

@@ -19,37 +19,42 @@ from firebrick.export.python_state.places import SCALARS, Contents, Place, value
 from firebrick.export.python_state.reach import parts_of, places_in
 from firebrick.export.torch_compat import global_module_hooks
 
-__all__ = ["Contents", "Place", "Snapshot", "global_hooks", "random_generators"]
-
 # Unless values are watched, anything longer is taken for a data set that happens to be in reach.
 _MOST_ITEMS = 100_000
 
 
 class Snapshot:
-    """Of all that can be reached from `roots`, which may be places themselves.
+    """The contents of every place that can be reached from `roots`. A root may itself be a place.
 
-    `values` is for code that outlives the call: it also watches loose tensors' values.
+    With `values`, it also watches the values of loose tensors. That is for compiled code that stays
+    in use while the model changes, as under `jit`.
     """
 
     def __init__(self, roots: Mapping[str, Any], *, values: bool = False) -> None:
         self.contents: dict[Place, Contents] = {}
         self._values, self._seen, self._own = values, dict[int, Any](), set[int]()
-        self.loose: list[Tensor] = []  # those that are neither a root's parameters nor its buffers
-        self.reaches_outside = False  # to something that cannot be put back, such as an iterator
+        self.loose: list[Tensor] = []  # tensors that are not a root's parameters or buffers
+        self.reaches_outside = False  # to state that cannot be restored, such as an iterator
         self._add(roots, [])
 
     def again(self, roots: Mapping[str, Any]) -> "Snapshot":
-        """Of the present, with more roots. Only what has changed is walked."""
+        """A new snapshot of the present state, with more roots. This one stays as it is."""
         new = copy.copy(self)
-        new.contents, new._seen, new.loose = dict(self.contents), dict(self._seen), list(self.loose)
-        new._add(roots, [item for place in self._suspects() for item in new._read(place)])
+        new.update(roots)
         return new
+
+    def update(self, roots: Mapping[str, Any]) -> None:
+        """Records the present state, and adds `roots`. Only what has changed is walked."""
+        # A shallow copy of this snapshot may share the old containers.
+        self.contents, self._seen = dict(self.contents), dict(self._seen)
+        self.loose = list(self.loose)
+        self._add(roots, [item for place in self._suspects() for item in self._read(place)])
 
     def changes(self) -> dict[Place, list[Any]]:
         return {p: keys for p in self._suspects() if (keys := p.changed_keys(self.contents[p]))}
 
     def restore(self) -> dict[Place, Contents]:
-        """Returns what it overwrote."""
+        """Writes the recorded contents back, and returns the contents that it overwrote."""
         overwritten = {place: place.read() for place in self.changes()}
         for place in overwritten:
             place.write(self.contents[place])
@@ -81,7 +86,7 @@ class Snapshot:
         return bool(before or len(now)) and not _identical(now, before)
 
     def _read(self, place: Place) -> list[tuple[str, Any]]:
-        """Returns what it holds that has yet to be entered."""
+        """Records a place's contents, and returns the objects in it that have not been seen."""
         self.contents[place] = contents = place.read()
         return [
             (place.path_of(key), item)
@@ -117,7 +122,7 @@ def random_generators() -> dict[str, Any]:
 
 
 def global_hooks() -> dict[str, Any]:
-    """Those that torch runs for every module."""
+    """The tables of the hooks that torch runs for every module, as a root for a snapshot."""
     return {"the global hooks": global_module_hooks()}
 
 

@@ -1,4 +1,4 @@
-"""Values that stand for all those that later calls would meet, and show whether they matter."""
+"""Symbolic values for Python state that changes between calls, to find out whether it matters."""
 
 import builtins
 import itertools
@@ -21,7 +21,10 @@ _MOST_PATHS = 8
 
 
 class Unknown:
-    """Stands for a value that keeps changing. It can be counted on and stored, but not used."""
+    """Replaces a value that keeps changing.
+
+    It can be incremented and stored, but reading raises.
+    """
 
     def _stays_unknown(self, *_: Any) -> "Unknown":
         return self
@@ -43,7 +46,7 @@ def make_unknown(changes: Iterable[tuple[Place, Any]]) -> None:
         keys.setdefault(place, []).append(key)
     for place, changed in keys.items():
         if place.kind == "items":
-            # Long, for code that waits until it has collected enough.
+            # The history is long, to reach code that waits until it has collected enough.
             with suppress(TypeError):  # a set cannot hold it
                 place.write(dict.fromkeys(range(_LONG_HISTORY), Unknown()))
         elif place.kind == "names":
@@ -53,8 +56,8 @@ def make_unknown(changes: Iterable[tuple[Place, Any]]) -> None:
 class Lengths:
     """Finds the lengths of growing and shrinking containers at which a call takes another path.
 
-    While it watches, `len` gives a number that also holds what the length will be 0, 1, 2 and more
-    items later. Each comparison of that number then tells which of those futures go the same way.
+    Inside `at`, `len` returns an int that also holds every future length, 0, 1, 2 or more items
+    later. Each comparison of that int then tells which of those lengths take the same path.
     """
 
     def __init__(self, growth: Mapping[Place, int]) -> None:
@@ -63,7 +66,10 @@ class Lengths:
         self._alike = np.ones(_MOST_CALLS, bool)
 
     def distances(self) -> Iterator[int]:
-        """How many items later to look, from 0. The call must run under `at` for each."""
+        """Yields how many items ahead to look, once for each distinct path, starting with 0.
+
+        The caller must run the call under `at` for each before it asks for the next.
+        """
         untried = np.ones(_MOST_CALLS, bool)
         for _ in range(_MOST_PATHS):
             if untried.any():
@@ -103,7 +109,7 @@ def _resized(place: Place, change: int) -> Contents:
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    """The method, and the one for a length on the right."""
+    """Returns the method for `operation`, and its reflected form."""
 
     def method(left: Any, right: Any) -> Any:
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
@@ -148,7 +154,7 @@ class _Futures:
         return self != 0
 
     def __hash__(self) -> int:
-        """A lookup compares it with keys that cannot be seen, so the next length is tried too."""
+        """A lookup compares against unseen keys, so every other length may take another path."""
         self.alike &= self.later == self.now
         return hash(self.now)
 

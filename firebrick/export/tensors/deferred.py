@@ -14,7 +14,7 @@ from firebrick.runtime.goldens import digest_pieces
 from firebrick.runtime.state.spill import Spill
 
 PIECE = 1 << 18
-"""So many elements at a time keep every temporary small."""
+"""Tensors are read this many elements at a time, which keeps every temporary small."""
 TEMPORARY = Spill(None)
 """Where a build keeps what it has no room for in memory."""
 _LIBC = ctypes.CDLL(None)
@@ -27,7 +27,7 @@ class DeferredTensor(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Those flat elements in a new array, the same each time."""
+        """The flat elements `start:stop` in a new array. Every read gives the same values."""
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.read(0, self.size).reshape(self.shape), dtype)
@@ -37,7 +37,7 @@ Values = np.ndarray | DeferredTensor
 
 
 def ranges(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Cut at the multiples of `PIECE`."""
+    """Cuts `start:stop` into ranges at the multiples of `PIECE`."""
     for first in range(start - start % PIECE, stop, PIECE):
         yield max(first, start), min(first + PIECE, stop)
 
@@ -60,7 +60,7 @@ def digest_of(values: Values) -> np.ndarray:
 
 
 def same_values(a: Values, b: Values) -> bool:
-    """Bit for bit."""
+    """Whether the shapes and all the bits are equal."""
     if a is b:
         return True
     pairs = zip(pieces(a), pieces(b), strict=True)
@@ -68,7 +68,7 @@ def same_values(a: Values, b: Values) -> bool:
 
 
 class StoredTensor(DeferredTensor):
-    """The bytes of `source` from `offset` on. They are not mapped, so they are never resident."""
+    """A tensor in `source`, from byte `offset` on. It is read, not mapped, so never resident."""
 
     def __init__(
         self, shape: Sequence[int], dtype: np.dtype, source: Storage | TensorFile, offset: int = 0
@@ -85,12 +85,12 @@ class StoredTensor(DeferredTensor):
 
 def spilled(like: Any, parts: Iterable[np.ndarray]) -> StoredTensor:
     """Joins the parts in a temporary file. `like` has the whole's `shape` and `nbytes`."""
-    store, start = TEMPORARY.room(like.nbytes), 0
+    storage, start = TEMPORARY.room(like.nbytes), 0
     for part in parts:
-        store.write(start, np.ravel(part).view(np.uint8))
+        storage.write(start, np.ravel(part).view(np.uint8))
         start += part.nbytes
         _trim_heap(part.size)
-    return StoredTensor(like.shape, part.dtype, store)
+    return StoredTensor(like.shape, part.dtype, storage)
 
 
 def _trim_heap(elements: int) -> None:

@@ -1,7 +1,7 @@
 """A weight as int8, times a scale for each output channel and one for each input channel.
 
-With the first alone, a few large input channels set every row's step: GPT-2 then loses 3% in
-perplexity, and with both under 1%.
+With output scales alone, a few large input channels set every row's step size. GPT-2's perplexity
+is then 3% worse, and with both scales under 1%.
 """
 
 import math
@@ -18,14 +18,18 @@ _LEAST_SCALE = 1e-18  # for a channel of zeros. Its square is still a normal flo
 
 
 def quantized(weight: Tensor, output_axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Whole numbers from -127 to 127, as floats, and the two scales. The channels lie first."""
+    """Returns floats rounded to -127..127, the output scales and the input scales.
+
+    The first two axes are the channels, and `output_axis` says which is the output's.
+    """
 
     def largest(x: Tensor, axis: int) -> Tensor:
         others = [other for other in range(x.ndim) if other != axis]
         return x.abs().amax(others, keepdim=True).clamp_min(_LEAST_SCALE)
 
     input_scale = largest(weight, 1 - output_axis)
-    scale = largest(level := weight / input_scale, output_axis) / 127
+    level = weight / input_scale
+    scale = largest(level, output_axis) / 127
     return (level / scale).round(), scale, input_scale
 
 

@@ -15,13 +15,13 @@ from firebrick.runtime.system.files import PathLike
 
 
 class Checkpoint:
-    """Only the headers are read."""
+    """A checkpoint's tensors by key. Opening it reads only the headers."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self.is_brick = False
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._stored: dict[str, tuple[DeferredTensor, str]] = {}  # and the file that holds each
+        self._stored: dict[str, tuple[DeferredTensor, str]] = {}  # each with the path of its file
         try:
             for shard in _shards(self.path):
                 self._add(shard)
@@ -32,7 +32,10 @@ class Checkpoint:
             raise BuildError(f"weights takes safetensors files, and {error}") from error
 
     def tensor(self, key: str, dtype: np.dtype, *, is_weight: bool = False) -> DeferredTensor:
-        """A float weight is never made from bytes, which mean nothing without their scales."""
+        """The tensor under `key`, cast to `dtype` as it is read.
+
+        With `is_weight`, 8-bit integers are rejected, since they mean nothing without their scales.
+        """
         stored, path = self._stored[key]
         if stored.dtype.kind in "iu" and stored.dtype.itemsize == 1 and is_weight:
             raise BuildError(

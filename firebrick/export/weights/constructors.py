@@ -27,7 +27,10 @@ class _Line(NamedTuple):
 def traceless_writes(
     module: nn.Module, repeated: Collection[str]
 ) -> Iterator[tuple[str, list[Tensor]]]:
-    """Each line's place, and the tensors that it may write. `repeated` methods are left out."""
+    """Yields each such line's location, and the tensors that it may write.
+
+    The methods named in `repeated` are skipped, since the build runs those itself.
+    """
     own = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
     children = dict(module.named_children())
     kind: type = type(module)
@@ -43,7 +46,7 @@ def traceless_writes(
 
 @cache
 def _lines(kind: type, repeated: tuple[str, ...]) -> list[_Line]:
-    """Of the class's constructors, and of the methods and global functions that they name."""
+    """The writing lines of a class's constructors, and of the functions that they name."""
     pending = [vars(each).get("__init__") for each in kind.__mro__]
     seen: set[FunctionType] = set()
     found: list[_Line] = []
@@ -79,7 +82,10 @@ def _writing_lines(code: CodeType) -> Iterator[_Line]:
 
 
 def _writes_data(instructions: Sequence[dis.Instruction], names: Sequence[str]) -> bool:
-    """As in `w.data = x`, `w.data.zero_()`, `w.data[0] = x` or `init.zeros_(w.data)`."""
+    """Whether a line is like `w.data = x`, `w.data.zero_()` or `w.data[0] = x`.
+
+    Passing `w.data` to an in-place function such as `init.zeros_` counts too.
+    """
     stores = any(each.opname in ("STORE_SUBSCR", "STORE_SLICE") for each in instructions)
     for this, following in zip(instructions, [*instructions[1:], None], strict=True):
         if this.argval != "data" or this.opname not in ("LOAD_ATTR", "STORE_ATTR"):

@@ -22,9 +22,9 @@ from firebrick.runtime.errors import BuildError
 
 
 def convert(checkpoint: Checkpoint, model: Any, known: Collection[str]) -> None:
-    """As from_pretrained would, for a model whose tensors are `known` by these keys.
+    """Renames and converts the tensors as from_pretrained would. `known` are the model's keys.
 
-    A tensor that is made from others, such as a stack of experts, waits in a temporary file.
+    A tensor that is made from others, such as a stack of experts, goes to a temporary file.
     """
     transforms = [] if checkpoint.is_brick else get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]

@@ -8,7 +8,7 @@ _NAMES = "_cache_buffers"
 
 
 def register_cache(module: nn.Module, name: str, zeros: Tensor | None) -> None:
-    """It stays out of the state_dict, and so out of the files that a loaded brick saves."""
+    """Registers a cache buffer. It stays out of the state_dict, and so out of saved files."""
     module.register_buffer(name, zeros, persistent=False)
     setattr(module, _NAMES, {name, *getattr(module, _NAMES, ())})
 

@@ -1,4 +1,4 @@
-"""Models that peft has given an adapter: making one, and what a brick needs to save its adapter."""
+"""peft adapters: adding one to a model, and recording what a brick needs to save it."""
 
 import json
 import math
@@ -34,7 +34,10 @@ _TRAINED_HEADS = ("classification", "question-answering", "ctc")
 
 
 def add_lora(model: Any, task: str | None, rank: int) -> None:
-    """In place, to a model of transformers. A classifier's head, or a new one, trains whole."""
+    """Adds a new LoRA adapter to a transformers model, in place.
+
+    A classifier's head, or any newly initialised one, is trained in full.
+    """
     if not isinstance(rank, int) or rank < 1:
         raise BuildError(f"lora is {rank!r}; it must be a positive integer, the rank.")
     with needs_lora_extra("lora"):
@@ -64,7 +67,7 @@ def add_lora(model: Any, task: str | None, rank: int) -> None:
 
 
 def _new_modules(model: Any) -> set[str]:
-    """Those with random tensors: children of the model, or of its base, as a pooler is."""
+    """The newly initialised modules: children of the model, or of its base, such as a pooler."""
     paths = (key.split(".") for key in getattr(model, "new_head_keys", ()))
     return {".".join(path[: 1 + (path[0] == model.base_model_prefix)]) for path in paths}
 
@@ -89,10 +92,11 @@ class SavedAdapter:
         self.task = next((task for task in heads if _TASK_TYPES[task] == config.task_type), None)
 
     def labels_for(self, kind: Any, config: Any) -> int | None:
-        """How many its own head has, if that is another number than the config's."""
+        """The number of labels in the adapter's own head, or None if it is the config's."""
         if not kind.__name__.endswith("Classification"):
             return None
-        (wider := deepcopy(config)).num_labels += 1
+        wider = deepcopy(config)
+        wider.num_labels += 1
         with torch.device("meta"):
             ours, other = (
                 kind._from_config(each).state_dict() for each in (deepcopy(config), wider)
@@ -103,7 +107,7 @@ class SavedAdapter:
         )
 
     def add_to(self, model: Any) -> None:
-        """In place, and trainable. The embeddings take the size of those that it holds."""
+        """Adds the adapter to the model in place, trainable. Embeddings are resized to match it."""
         import peft
 
         with self._loading():
@@ -150,7 +154,10 @@ class SavedAdapter:
 
 
 def adapter_of(tensors: ModelTensors) -> Adapter | str | None:
-    """None for a model without one, or else why it cannot be written in peft's format."""
+    """The adapter's record for the manifest, or None if the model has no adapter.
+
+    A string says why it cannot be written in peft's format.
+    """
     if not (found := adapted_modules(tensors.model)):
         return None
     import peft
@@ -186,7 +193,7 @@ def adapter_of(tensors: ModelTensors) -> Adapter | str | None:
 
 
 def saved_adapter_tensors(tensors: ModelTensors) -> Collection[str]:
-    """Those that a `SavedAdapter` has set, among which may be some of the base's."""
+    """The names of the tensors that a `SavedAdapter` has set, some perhaps the base model's."""
     adapter = adapter_of(tensors) if hasattr(tensors.model, _REPLACED) else None
     return set(adapter["keys"].values()) if isinstance(adapter, dict) else ()
 
@@ -231,7 +238,7 @@ def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """A brick may name a repository of the Hub, but no file of the machine that built it."""
+    """Blanks local paths, which a brick must not reveal. Names of Hub repositories stay."""
     kept = {}
     for key, value in settings.items():
         is_path = key.endswith(("_path", "_file")) and value and not _is_on_the_hub(value)

@@ -25,7 +25,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_key(key: str) -> str:
-    """Without the names that peft's layers put between a module and its tensors."""
+    """The key without the names that peft's layers put between a module and its tensors."""
     return _WRAPPERS.sub("", key)
 
 

@@ -24,19 +24,22 @@ _OBSOLETE = re.compile(
     r"(^|\.)((attn|attention)\.(bias|causal_mask)|masked_bias|position_ids|inv_freq|_float_tensor"
     r"|num_batches_tracked|version)$"
 )
-# Only SpecAugment reads the first, and a brick runs without it. The second is a count from 0.
+# Keys that a checkpoint may lack. Only SpecAugment reads the first, and a brick runs without that.
+# The second is a counter that starts at 0.
 _NEEDLESS = ("masked_spec_embed", "num_batches_tracked")
 
 
 def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any:
-    """In float32. With `new_head`, what the checkpoint lacks of the head is initialised.
+    """Loads the checkpoint in float32, and raises if it does not fit the model exactly.
 
-    The model's `new_head_keys` then lists those tensors.
+    With `new_head`, the head's tensors that it lacks are initialised, and listed in the model's
+    `new_head_keys`.
     """
     if _is_bare_config(Path(repo), config):
         warnings.warn(f"{repo} has no weights, so the model's are random.", stacklevel=4)
         return kind._from_config(config, dtype=torch.float32)
-    # transformers would apply it only if peft is installed, and then report on it alone.
+    # transformers would apply the adapter only if peft is installed, and would then report the
+    # adapter's missing keys in place of the model's.
     if file_of(repo, ADAPTER_CONFIG):
         raise BuildError(
             f"{repo} holds both a model and an adapter. Put them in two folders, and give the "
@@ -79,7 +82,7 @@ def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any
 
 
 def unexplained(model: Any, keys: Iterable[str]) -> list[str]:
-    """Of the keys that the model lacks, those that are not another head's, nor obsolete."""
+    """Those of a checkpoint's unexpected `keys` that are neither obsolete nor another head's."""
     keys = [key for key in keys if not _OBSOLETE.search(key)]
     prefix, saved_as = f"{model.base_model_prefix}.", model.config.architectures or ()
     if type(model).__name__ not in saved_as:
@@ -104,7 +107,11 @@ def file_of(repo: str, name: str) -> Path | None:
 
 
 def _is_bare_config(path: Path, config: Any) -> bool:
-    """A config that was saved beside weights names their architecture."""
+    """Whether `path` is a config that never had weights.
+
+    Raises if it seems to have lost them. A config that was saved beside weights names their
+    architecture.
+    """
     if not path.is_dir():
         return path.is_file()
     if any(_WEIGHT_FILE.search(file.name) for file in path.iterdir()):
@@ -118,7 +125,7 @@ def _is_bare_config(path: Path, config: Any) -> bool:
 
 
 def _bodies(model: Any) -> tuple[str, ...]:
-    """The prefixes of the pretrained models within it."""
+    """The key prefixes of the model's children that are pretrained models themselves."""
     children = model.named_children()
     return tuple(
         f"{n}." for n, child in children if isinstance(child, transformers.PreTrainedModel)
@@ -126,7 +133,7 @@ def _bodies(model: Any) -> tuple[str, ...]:
 
 
 def _head_keys(model: Any) -> set[str]:
-    """A pooler counts, since a classifier reads it and most other tasks leave it out."""
+    """The keys of the model's head. A pooler counts, since mostly only classifiers have one."""
     tensors = model.state_dict(keep_vars=True)
     bodies = _bodies(model) or ("",)
     body = {id(t) for key, t in tensors.items() if key.startswith(bodies) and not _pooler_of(key)}
@@ -138,7 +145,10 @@ def _pooler_of(key: str) -> str | None:
 
 
 def _without_missing_poolers(model: Any, missing: Collection[str]) -> set[str]:
-    """A model with no classifier then returns no pooler_output, rather than a random one."""
+    """Removes a pooler that the checkpoint lacks, and returns the keys that are still missing.
+
+    A model with no classifier then returns no pooler_output, rather than a random one.
+    """
     if type(model).__name__.endswith(
         ("Classification", "MultipleChoice", "Prediction", "Training")
     ):

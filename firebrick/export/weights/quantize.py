@@ -15,7 +15,7 @@ from firebrick.export.weights.peft import adapter_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.state.edits import INT8_SUFFIXES
 
-# Fewer would save little beside their scales.
+# A smaller weight would save little once its scales are counted.
 LEAST_ELEMENTS = 1024
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
 
@@ -49,14 +49,14 @@ def quantize(tensors: ModelTensors, recipe: Recipe, known: Known) -> None:
 def _output_axes(tensors: ModelTensors) -> Iterator[tuple[str, int]]:
     for module in tensors.model.modules():
         # transformers' Conv1D, as in GPT-2, is a linear layer whose weight is transposed.
-        is_turned = (
+        is_transposed = (
             getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D"
         )
         for key, weight in module.named_parameters(recurse=False):
             is_large = weight.ndim > 1 and weight.numel() >= LEAST_ELEMENTS
             is_weight = "weight" in key and weight.is_floating_point() and is_large
             if is_weight and not isinstance(module, _NORMS) and (name := tensors.name_of(weight)):
-                yield name, int(is_turned)
+                yield name, int(is_transposed)
 
 
 def _parts(name: str, values: Values, axis: int) -> Sequence[Values]:
@@ -83,5 +83,5 @@ def _replace(tensors: ModelTensors, name: str, parts: Sequence[Values]) -> None:
             tensor = torch.empty(values.shape, dtype=torch_dtype(values.dtype), device="meta")
         else:
             tensor = from_numpy(values)
-        # Eager streams only parameters.
+        # The integers stay a parameter, since out-of-core eager reads only parameters lazily.
         tensors.put(name + suffix, tensor if suffix else nn.Parameter(tensor, requires_grad=False))

@@ -30,9 +30,10 @@ class _Resolved(Recipe):
 
 
 def resolved(recipe: Recipe) -> Recipe:
-    """The same recipe, whose files are not opened and whose initialisers are not run again.
+    """The recipe with its tensors' sources fixed, so that later stages need not find them again.
 
-    A decoder's cache is empty in it, whatever the model has been given to read.
+    Its files are not opened again, nor its initialisers run again. A decoder's cache starts empty
+    in it, whatever the model's holds.
     """
     tensors = _with_values(recipe)
     for buffer in cache_buffers(recipe.model):
@@ -44,7 +45,7 @@ def resolved(recipe: Recipe) -> Recipe:
 
 
 def tensors_of(recipe: Recipe) -> ModelTensors:
-    """As a brick stores them."""
+    """The recipe's tensors as a brick stores them, with their values and any quantization."""
     tensors = _with_values(recipe)
     if recipe.quantize:
         quantize(tensors, recipe, recipe.known if isinstance(recipe, _Resolved) else {})
@@ -79,7 +80,10 @@ def _with_values(recipe: Recipe) -> ModelTensors:
 
 
 def _stored(tensors: ModelTensors, checkpoint: Checkpoint) -> dict[str, DeferredTensor]:
-    """Every tensor of the checkpoint is used, and the model gets all but its new ones."""
+    """Matches the model's tensors with the checkpoint's.
+
+    Raises if the checkpoint has one left over, or lacks one that is not new.
+    """
     model, in_base = unwrapped(tensors.model), base_keys(tensors.model)
     # A checkpoint of the base lacks the names of peft's wrappers.
     aliases = {
@@ -133,7 +137,10 @@ def _is_of_transformers(model: nn.Module) -> bool:
 
 
 def _new_tensors(tensors: ModelTensors, in_base: Mapping[str, str | None]) -> set[str]:
-    """Those of an adapter, of a head that was asked for, and of a meta model's real modules."""
+    """The tensors that a checkpoint may lack.
+
+    They are those of an adapter, of a new head, and of the real modules in a meta model.
+    """
     model = tensors.model
     head = getattr(unwrapped(model), "new_head_keys", ())
     real = {name for name, tensor in tensors.by_name.items() if not tensor.is_meta}
@@ -149,7 +156,7 @@ def _new_tensors(tensors: ModelTensors, in_base: Mapping[str, str | None]) -> se
 
 
 def _not_ignored(model: nn.Module, keys: list[str]) -> list[str]:
-    """A module may list patterns of the keys below it that it does without, as transformers' do."""
+    """The keys that no module lists in transformers' `_keys_to_ignore_on_load_unexpected`."""
     for path, module in model.named_modules():
         prefix = f"{path}.".lstrip(".")
         for pattern in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ():

@@ -42,14 +42,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(text, flush=True)
     except OSError as error:
         discard(sys.stdout)
-        if not isinstance(error, BrokenPipeError):  # a reader such as head has had enough
+        if not isinstance(error, BrokenPipeError):  # a reader such as head may close the pipe early
             say(f"firebrick {arguments.verb}: The report cannot be written: {error.strerror}.")
             return outcome.status or Status.BAD_INPUT
     return outcome.status
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The command's, and each verb's."""
+    """The command's parser, and each verb's parser by name."""
     parser = argparse.ArgumentParser(
         prog="firebrick",
         description="Compile a PyTorch model into a brick, which trains and serves without torch.",

@@ -17,18 +17,19 @@ Batch = tuple[Feed, np.ndarray]
 def usable_feeds(
     entry: manifest.Entry, axis: int, data: Data, purpose: str
 ) -> tuple[list[Feed], dict[str, str]]:
-    """With the data's fingerprint."""
+    """The feeds that suit the data, and the data's fingerprint."""
     try:
-        return (feeds := feeds_for(entry, data, axis, "")), feeds[0].fingerprint()
+        feeds = feeds_for(entry, data, axis, "")
+        return feeds, feeds[0].fingerprint()
     except InputError as error:
         raise InputError(f"The {purpose} data cannot be used. {error}") from error
 
 
 class Batches:
-    """The largest built batch that fits, over and over; then smaller ones for the rest, if built.
+    """Cuts the data into batches of the largest built size, and the rest into smaller built sizes.
 
-    A batch has a built one's rows for each of the `ranks`. Training leaves out the rows that fill
-    none, as made-up rows would change its step.
+    With several `ranks`, a batch has that many times the built rows. Training leaves out the rows
+    that fill no batch, since padding would change the step.
     """
 
     is_private = False
@@ -90,4 +91,6 @@ class Batches:
     def _cut(self, order: np.ndarray) -> Iterator[Batch]:
         start = 0
         for feed in self._plan:
-            yield feed, order[start : (start := start + self._ranks * feed.batch_size)]
+            stop = start + self._ranks * feed.batch_size
+            yield feed, order[start:stop]
+            start = stop

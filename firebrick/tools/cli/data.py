@@ -18,7 +18,10 @@ _FILE_AND_KEY = re.compile(r"(.+?\.(?:npz|npy|safetensors))(?::(.+))?", re.IGNOR
 
 
 class Data:
-    """Each word is FILE, NAME=FILE, NAME=FILE:KEY or NAME=VALUE. Only what is asked for is read."""
+    """The arrays and values that a command's DATA arguments name, each read on first use.
+
+    An argument is FILE, NAME=FILE, NAME=FILE:KEY or NAME=VALUE.
+    """
 
     def __init__(self, words: Sequence[str]) -> None:
         self.files: list[str] = []
@@ -27,7 +30,7 @@ class Data:
         self._read: dict[str, Any] = {}
         for word in words:
             name, equals, value = word.partition("=")
-            # Folders such as lr=0.1/ are common.
+            # A path may hold an equals sign too, as in lr=0.1/train.npz.
             if not equals or "/" in name or Path(word).exists():
                 self._keyed[word] = self._open(word)
             elif name in self.named:

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
             f"{output} does not end in .{', .'.join(FORMATS)}. Rename it, or pass --format."
         )
     check_output(output, options.source_files(source))
-    if _is_brick(source):
+    if options.is_brick(source):
         if kind != "safetensors":
             raise InputError(
                 f"A brick can be exported as safetensors, not as {kind}. Export its weights, load "
@@ -85,21 +85,15 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 def _export_adapter(arguments: argparse.Namespace) -> Outcome:
     source, output = arguments.source, arguments.output
-    if not _is_brick(source):
+    if not options.is_brick(source):
         raise InputError(f"Only a brick can be exported for peft, and {source} is not one.")
     options.source_options(arguments)
-    places = _places(brick := _with_weights(read_brick(source), average=arguments.average))
+    brick = _with_weights(read_brick(source), average=arguments.average)
+    places = _places(brick)
     write_adapter(output, brick.manifest, lambda name: Storage.whole(*places[name]))
     written = Path(output, WEIGHTS).stat().st_size
     report = {"output": output, "format": "peft", "file_bytes": written}
     return Outcome(f"Wrote {output}: an adapter for peft, {format_size(written)}.", report)
-
-
-def _is_brick(source: str) -> bool:
-    path = Path(source)
-    return path.suffix == ".brick" or (
-        path.is_file() and path.suffix not in options.SOURCE_SUFFIXES
-    )
 
 
 def _with_weights(brick: Brick, *, average: bool) -> Brick:
@@ -114,7 +108,9 @@ def _with_weights(brick: Brick, *, average: bool) -> Brick:
 
 def _places(brick: Brick) -> dict[str, tuple[Storage, Slot]]:
     buckets = zip(brick.buckets, brick.manifest["spans"], strict=True)
-    return {slot["name"]: (store, slot) for store, bucket in buckets for slot in bucket["tensors"]}
+    return {
+        slot["name"]: (storage, slot) for storage, bucket in buckets for slot in bucket["tensors"]
+    }
 
 
 def _write_weights(stored: Brick, output: str) -> None:

@@ -43,7 +43,10 @@ class Feed:
         return function(*values.values()) if self.positional else function(**values)
 
     def fingerprint(self) -> dict[str, str]:
-        """Of each input as the model sees it, however it was saved. Checks that all values fit."""
+        """A digest of each input after its cast, so it does not depend on the file format.
+
+        Raises if a value does not fit the input's dtype.
+        """
         found = {name: repr(value) for name, value in constants_of(self.program).items()}
         for slot, array in zip(self.program["inputs"], self.arrays, strict=True):
             name, array = slot["name"], np.atleast_1d(array)
@@ -90,7 +93,10 @@ def feeds_for(entry: manifest.Entry, data: Data, axis: int | None, advice: str) 
 
 
 def rows_axis(spec: manifest.Manifest, entry: manifest.Entry) -> int:
-    """0, unless the call's first input is shaped like that of a predict with another batch_axis."""
+    """The axis of a call's rows.
+
+    It is predict's `batch_axis` if their first inputs have the same shape, and otherwise 0.
+    """
 
     def first_shapes(entry: manifest.Entry) -> set[tuple[int, ...]]:
         return {tuple(s["shape"]) for program in entry["programs"] for s in program["inputs"][:1]}
@@ -139,7 +145,7 @@ def _feed(
     differing = [slot for slot, array in pairs if list(array.shape) != slot["shape"]]
     cut = axis or 0
     if not differing:
-        # One batch goes as it is, since nothing shows which of its axes are rows.
+        # Data of exactly the built shapes is passed whole, since nothing shows which axes are rows.
         rows = _batch_size(entry, slots, cut) or 1
         return Feed(program, entry["positional"], arrays, cut, [False] * len(slots), rows, rows)
     batch_size = _batch_size(entry, slots, cut)
@@ -164,7 +170,7 @@ def _feed(
 
 
 def _batch_size(entry: manifest.Entry, slots: list[manifest.Tensor], axis: int) -> int:
-    """Unless the recipe declared its rows, the length that most inputs have, or else the first."""
+    """The built number of rows. Without a `batch_axis`, it is the commonest size on `axis`."""
     if entry["batch_axis"] is not None:
         return built_rows(slots, axis) or 0
     return statistics.mode([s["shape"][axis] for s in slots if len(s["shape"]) > axis] or [0])

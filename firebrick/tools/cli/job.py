@@ -18,7 +18,7 @@ class Job:
     communicator: Any = None
 
     def gather(self, value: float) -> list[float]:
-        """Every rank's."""
+        """Every rank's `value`, in order of rank."""
         return [value]
 
 
@@ -45,7 +45,11 @@ class _MpiJob(Job):
 
 @contextmanager
 def joined(*, use_mpi: bool) -> Iterator[Job]:
-    """Only the first rank speaks, but an error on any is reported and ends them all."""
+    """Yields the job.
+
+    Only rank 0 writes to stderr, but an error on any rank ends them all. That error is reported,
+    whichever rank it comes from.
+    """
     launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
     if launched == 1 or not use_mpi:
         yield Job()

@@ -28,8 +28,11 @@ def steps_per_epoch(batches: Batches, accumulate: int) -> int:
 
 
 @dataclass
-class Loop:
-    """A step's batches and rate follow from its number alone, so a run can resume at any step."""
+class TrainingLoop:
+    """Trains for a run's steps, with validation, checkpoints and a progress bar.
+
+    A step's batches and rate follow from its number alone, so a run can resume at any step.
+    """
 
     model: Model
     run: Run
@@ -49,7 +52,7 @@ class Loop:
         self._per_epoch = steps_per_epoch(self.training, self.run.settings.accumulate)
 
     def train(self) -> None:
-        """Go on to the end, or to a signal."""
+        """Trains until the last step, or until a signal arrives."""
         step, steps = self.run.step, self.run.settings.steps
         last = math.ceil(steps / self._per_epoch)
         try:
@@ -68,11 +71,11 @@ class Loop:
             self.stopped_by = self._signal or signal.SIGPIPE
 
     def save(self, path: str) -> None:
-        """With the unscheduled rates, so that later training does not start from a decayed one."""
+        """Saves with the base learning rates, so that later training does not start decayed."""
         self._scale_rates(1.0)
         self.run.step_count = self._trainer.step_count
         record, epoch = self.run, self.run.epoch
-        if self.training.is_private:  # the losses and the samples' sizes have no noise
+        if self.training.is_private:  # losses and sample sizes have no noise, so they would leak
             record = replace(record, epoch=Epoch(epoch.number, epoch.steps))
         self.model.metadata |= record.to_metadata()
         if not self.job.rank:
@@ -135,7 +138,7 @@ class Loop:
             epoch.loss_sum += total.loss
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Step, Total]:
-        """Without the objective's `batch_weight`, a batch weighs as much as its rows."""
+        """Makes one update from `batches`. Each is weighted by `batch_weight`, or by its rows."""
         trainer, job, total, empty_rows = self._trainer, self.job, Total(), 0
         is_alone = len(batches) == 1
         weigh = partial(weight_of, trainer, STEP if is_alone else ACCUMULATE)
@@ -177,7 +180,7 @@ class Loop:
 
 
 def _report(line: str) -> None:
-    """A full log does not stop the run. A reader that has left does, as it would any command."""
+    """Logs a line. A full log does not stop the run, but a closed pipe does, as for any command."""
     try:
         tqdm.write(line, file=sys.stderr)
     except OSError as error:

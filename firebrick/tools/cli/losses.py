@@ -9,7 +9,7 @@ import numpy as np
 from firebrick.runtime.training.trainer import Trainer, weight_of
 from firebrick.tools.cli.feeds import Feed
 
-# Two ways to pad a batch agree within this share of their sums, if its rows are independent.
+# If rows are independent, two paddings of a batch give sums that agree within this fraction.
 _ROUNDING = 1e-4
 _MOST_TRIED = 1024  # rows, in search of one that has a label
 
@@ -34,14 +34,14 @@ class Total(NamedTuple):
 
 
 class Losses:
-    """In eval mode, while the weights stay as they are."""
+    """Evaluates batches. It caches what it finds, so the weights must not change meanwhile."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._labelled_rows: dict[int, int | None] = {}  # by batch size
 
     def of_batch(self, feed: Feed, rows: np.ndarray) -> Total:
-        """Without the objective's `batch_weight`, a batch weighs as much as its rows."""
+        """The batch's total. Its weight is the objective's `batch_weight`, or else its rows."""
         loss = self._loss(feed, rows)
         if (weight := feed.call(partial(weight_of, self._trainer, ""), rows)) is not None:
             return Total.of(loss, weight)
@@ -50,11 +50,11 @@ class Losses:
         return Total.of(loss, len(rows))
 
     def of_last_rows(self, feed: Feed, count: int) -> Total:
-        """Of the data's last `count` rows, which are fewer than the feed's batch.
+        """The total of the data's last `count` rows, which are fewer than the feed's batch.
 
-        They are padded with copies of one row, and a batch of only that row shows what to
-        subtract. Where that depends on the row, the loss is no sum over rows, and only a real
-        batch has one. Then the data's last whole batch stands in for them.
+        They are padded with copies of one row, and a batch of only that row shows what to subtract.
+        If the answer depends on the padding, the loss is not a sum over rows. The data's last whole
+        batch is then used as an estimate.
         """
         size, rows = feed.batch_size, np.arange(feed.rows - count, feed.rows)
 
@@ -73,10 +73,10 @@ class Losses:
         return float(feed.call(self._trainer.evaluate, rows).loss)
 
     def _has_no_labels(self, feed: Feed, rows: np.ndarray) -> bool:
-        """Whether a batch's NaN is a mean over nothing, and does not come from one of its rows.
+        """Whether a batch's NaN is a mean over no labels, and does not come from a bad row.
 
-        Such a row also spoils a batch that has labels. Where a batch has no room for a second
-        row, the gradient tells: torch's losses give it as 0 if every label is ignored.
+        A bad row would also give NaN beside a labelled row. If a batch has no room for a second
+        row, the gradient decides: torch's losses give 0 for it when every label is ignored.
         """
         if (size := feed.batch_size) == 1:
             trainer = self._trainer

@@ -85,7 +85,7 @@ def add_memory_options(parser: argparse.ArgumentParser, *, training: bool) -> No
 
 
 def memory_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """As `load` takes them."""
+    """The device and memory flags that were given, as keyword arguments for `load`."""
     names = ("device", "memory_limit", "rungs", "spill_dir", "lossy", "optimizer_in_backward")
     return given_flags(arguments, *filter(vars(arguments).__contains__, names))
 
@@ -164,7 +164,7 @@ def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def given_flags(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """So that the defaults stay with the function that takes them."""
+    """Those of the flags that were given, so that the function they go to keeps its defaults."""
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 

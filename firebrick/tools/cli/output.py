@@ -35,7 +35,7 @@ class Outcome:
 
 
 def say(message: str) -> None:
-    """A log that is full or closed does not stop the work."""
+    """Writes a line to stderr. A log that is full or closed does not stop the work."""
     try:
         tqdm.write(message, file=sys.stderr)
     except OSError:
@@ -43,7 +43,7 @@ def say(message: str) -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """After a failed write, since Python would flush and fail again at exit."""
+    """Redirects a stream that has failed, since Python would flush it and fail again at exit."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

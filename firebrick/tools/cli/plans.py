@@ -22,7 +22,7 @@ def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict
     plans = partial(
         ladder.plans,
         groups={name: trainer["param_groups"] for name, trainer in trainers.items()},
-        encodings={store.encoding for store in brick.moments.values()},
+        encodings={storage.encoding for storage in brick.moments.values()},
     )
     calls = {}
     for mode in ladder.usual_modes():

@@ -56,7 +56,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     brick, examples = _prepared(arguments)
     calls = list(_calls(brick, examples, arguments.call))
-    profiler = Profiler(brick, threads := arguments.threads or default_threads())
+    threads = arguments.threads or default_threads()
+    profiler = Profiler(brick, threads)
     profiles = {}
     for name, call, program in calls:
         say(f"Timing {name}")
@@ -184,7 +185,8 @@ def _events(profiles: dict[str, "Profile"], peak: "Peak") -> Iterator[dict[str, 
         end = 0.0
         for each in profile.dispatches:
             # Medians need not add up, and events that overlap would be drawn as nested.
-            end = (start := max(each.start, end)) + each.seconds
+            start = max(each.start, end)
+            end = start + each.seconds
             times = {"ts": start * 1e6, "dur": each.seconds * 1e6}
             facts = {"origin": each.origin, **_rates(each, peak)}
             yield {"ph": "X", "name": each.kernel, "args": facts, **times, **place}

@@ -38,7 +38,7 @@ class Epoch:
     number: int = 1
     steps: int = 0
     skipped: int = 0
-    rows: float = 0  # or batch weights, of the steps that were not skipped
+    rows: float = 0  # the rows, or batch weights, of the steps that were not skipped
     loss_sum: float = 0.0
     validation_loss: float | None = None
 
@@ -53,7 +53,7 @@ class Run:
     data: dict[str, str]
     """A fingerprint of each input."""
     step_count: int
-    """The optimizer's, which shows whether anything else has trained the brick since."""
+    """The optimizer's step count, which shows whether anything else has trained the brick since."""
     step: int = 0
     """Steps taken, skipped ones included."""
     skipped: int = 0
@@ -71,7 +71,7 @@ class Run:
         return Run(**saved | nested)
 
     def continued_as(self, new: "Run") -> "Run":
-        """Refuses unless the steps so far are the ones that `new` would have taken."""
+        """This run with `new`'s settings. Raises unless `new` would have taken the same steps."""
         before, now = asdict(self.settings), asdict(new.settings)
         if self.settings.schedule == "constant" and new.settings.steps >= self.step:
             del now["steps"]  # no step's rate depends on the length

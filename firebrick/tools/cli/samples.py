@@ -15,7 +15,7 @@ from firebrick.tools.cli.output import count
 
 @dataclass
 class _Draws(Sequence[Batch]):
-    """A sample is drawn as it is asked for, since one that goes unused costs privacy."""
+    """Draws each sample only when it is used, since an unused one would still cost privacy."""
 
     plan: list[Feed]
     privacy: Privacy
@@ -31,7 +31,7 @@ class _Draws(Sequence[Batch]):
 
 
 class Samples(Batches):
-    """An epoch has as many as take each row once, on average."""
+    """Poisson samples. An epoch has enough of them to take each row once on average."""
 
     is_private = True
 
@@ -41,7 +41,7 @@ class Samples(Batches):
             raise InputError("The training data has 0 rows.")
         self._privacy, self.rows, self.left_out = privacy, feed.rows, 0
         self.batch_size = round(privacy.sample_rate * feed.rows)
-        # It is saved, and a digest of the values would tell whether a given row is among them.
+        # The fingerprint is saved, and a digest of the values would reveal whether a row is there.
         self.fingerprint = {"number of rows": str(feed.rows)}
         feed = replace(feed, split=[array.ndim > 0 for array in feed.arrays], batch_size=feed.rows)
         self._plan, self.smallest = [feed] * round(1 / privacy.sample_rate), feed

@@ -1,4 +1,4 @@
-"""The commands take a series model's windows in their own units, and scale them as `fit` does."""
+"""Scales a series model's raw windows as `fit` does, so that commands work in the data's units."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from firebrick.tools.cli.batches import Batches
 from firebrick.tools.cli.feeds import Feed
 from firebrick.tools.cli.runs import METADATA_KEY as RUN_KEY
 
-MOST_ROWS = 1 << 14  # evenly spread, that give the statistics
+MOST_ROWS = 1 << 14  # the statistics come from this many rows, evenly spread
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _ScaledFeed(Feed):
 
 
 def scaler_of(metadata: Mapping[str, Any], training: Feed | None = None) -> Scaler | None:
-    """None unless the model scales. The first `training` data gives the statistics."""
+    """The model's scaler, or None. Without saved statistics, `training` gives them."""
     if "lookback" not in (task := metadata.get(METADATA_KEY, {})):
         return None
     settings = SeriesSettings(**task)
@@ -65,7 +65,7 @@ def scaler_of(metadata: Mapping[str, Any], training: Feed | None = None) -> Scal
 def scale_batches(
     metadata: Mapping[str, Any], training: Batches, validation: Batches | None
 ) -> dict[str, Any]:
-    """Makes them give scaled windows, if the model scales. Returns what its metadata must gain."""
+    """Makes the batches give scaled windows, if the model scales. Returns metadata to add."""
     # Statistics of private data would be saved with no noise.
     if not (scaler := scaler_of(metadata, None if training.is_private else training.smallest)):
         return {}

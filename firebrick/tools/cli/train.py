@@ -18,7 +18,7 @@ from firebrick.tools.cli.batches import Batches
 from firebrick.tools.cli.data import Data
 from firebrick.tools.cli.feeds import rows_axis
 from firebrick.tools.cli.job import Job, joined
-from firebrick.tools.cli.loop import Loop, steps_per_epoch, summary
+from firebrick.tools.cli.loop import TrainingLoop, steps_per_epoch, summary
 from firebrick.tools.cli.output import Outcome, check_output, count, same_file, say
 from firebrick.tools.cli.runs import Run, Settings
 from firebrick.tools.cli.samples import Samples
@@ -119,13 +119,13 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
 
     given = options.memory_options(arguments) | {"communicator": job.communicator}
     with load(arguments.brick, threads=arguments.threads, seed=settings.seed, **given) as model:
-        if arguments.delta is not None:  # what would fail at the end fails now
+        if arguments.delta is not None:  # fail now if reporting epsilon would fail at the end
             model.objectives[settings.objective].epsilon(arguments.delta)
         _check_own_schedule(model, settings)
         model.metadata |= scaling
         if settings.lr is not None and not saved:
             _set_rates(model, settings.objective, settings.lr)
-        loop = Loop(
+        loop = TrainingLoop(
             model, record, training, validation, checkpoint, arguments.checkpoint_every, job
         )
         with loop.catching_signals():
@@ -155,7 +155,7 @@ def _run_to_resume(arguments: argparse.Namespace, manifest: Manifest) -> Run | N
 
 
 def _settings(arguments: argparse.Namespace, manifest: Manifest, saved: Run | None) -> Settings:
-    """The flags that were given, over the resumed run's or the defaults."""
+    """The flags that were given. The others come from the resumed run, or are the defaults."""
     if not (names := list(manifest["objectives"])):
         raise BrickError("This brick cannot train. Build it with Recipe(train=Objective(...)).")
     defaults = Settings(names[0] if len(names) == 1 else "", manifest["progress"]["seed"])
@@ -213,7 +213,7 @@ def _check_own_schedule(model: Model, settings: Settings) -> None:
         )
 
 
-def _require_progress(loop: Loop, output: str) -> None:
+def _require_progress(loop: TrainingLoop, output: str) -> None:
     steps = loop.run.settings.steps
     if loop.run.skipped == steps:
         raise InputError(
@@ -235,7 +235,7 @@ def _set_rates(model: Model, objective: str, highest: float) -> None:
         group["lr"] = highest * (group["lr"] / former if former else 1.0)
 
 
-def _announce(loop: Loop) -> None:
+def _announce(loop: TrainingLoop) -> None:
     settings = loop.run.settings
     say(loop.training.description(shuffled=settings.shuffle))
     if rest := len(loop.training) % settings.accumulate:
@@ -249,7 +249,7 @@ def _announce(loop: Loop) -> None:
         say(f"Resuming after step {loop.run.step} of {settings.steps}.")
 
 
-def _outcome(arguments: argparse.Namespace, loop: Loop, stopped_by: int | None) -> Outcome:
+def _outcome(arguments: argparse.Namespace, loop: TrainingLoop, stopped_by: int | None) -> Outcome:
     record = loop.run
     report: dict[str, Any] = {
         "output": loop.checkpoint if stopped_by else arguments.output,

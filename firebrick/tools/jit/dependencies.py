@@ -1,4 +1,4 @@
-"""What a call reads from beyond its module, found by watching it run in eager torch."""
+"""Finds what a call reads from outside its module, by watching it run in eager torch."""
 
 import builtins
 import io
@@ -28,9 +28,8 @@ _GET_VARIABLE = type(os.environ).__getitem__.__code__
 class Dependencies:
     def __init__(self) -> None:
         self.files: list[Any] = []  # that the user's code opened or looked for
-        self.modes: dict[
-            str, Callable[[], bool]
-        ] = {}  # of torch's, which the user's code asked for
+        # The getters of the autograd modes that the user's code has asked about.
+        self.modes: dict[str, Callable[[], bool]] = {}
         self._variables: set[str] = set()
         self._code: dict[int, tuple[dict[str, Any], set[CodeType]]] = {}  # by the id of its globals
 

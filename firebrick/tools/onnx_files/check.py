@@ -1,4 +1,4 @@
-"""Takes an ONNX file through a build's batches, through extreme ones, and through other sizes."""
+"""Compares an ONNX file with eager on ordinary batches, extreme ones and other batch sizes."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -26,8 +26,8 @@ MOST_INPUT = 32 << 20
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The inputs that have a free axis, and the sizes of it to try."""
+class DynamicAxis:
+    """The file's batch axis, which inputs have it, and the row counts to try."""
 
     axis: int
     split: Sequence[bool]
@@ -41,8 +41,11 @@ class OnnxCheck:
         self._file, self._originals = OnnxFile(path), originals
         self._generator = torch.Generator().manual_seed(0)
 
-    def run(self, entry_points: Sequence[EntryPoint], rows: Rows | None) -> None:
-        """The subjects differ only in their rows, so the first alone gets every kind of batch."""
+    def run(self, entry_points: Sequence[EntryPoint], rows: DynamicAxis | None) -> None:
+        """Compares each entry point.
+
+        They differ only in their number of rows, so only the first gets every kind of batch.
+        """
         for entry_point in entry_points:
             comparison = OnnxComparison(self._file, self._originals, entry_point, self._generator)
             CallSequence(comparison, self._generator).run(STEPS, (), None)
@@ -51,7 +54,7 @@ class OnnxCheck:
             self.report.comparisons += comparison.comparisons
             self.report.doubts += [] if comparison.miss else comparison.coverage.doubts()
 
-    def _go_further(self, comparison: OnnxComparison, rows: Rows | None) -> None:
+    def _go_further(self, comparison: OnnxComparison, rows: DynamicAxis | None) -> None:
         example = example_leaves(comparison.entry_point.call.arguments)
         made_up = (
             None
@@ -69,7 +72,9 @@ class OnnxCheck:
         if rows:
             self._try_rows(comparison, sources, rows)
 
-    def _try_rows(self, comparison: OnnxComparison, sources: list[list[Any]], rows: Rows) -> None:
+    def _try_rows(
+        self, comparison: OnnxComparison, sources: list[list[Any]], rows: DynamicAxis
+    ) -> None:
         example = sources[0]
         sizes = [(x.nbytes, x.shape[rows.axis]) for x in compress(example, rows.split)]
         built, most = sizes[0][1], MOST_INPUT // max(sum(size // n for size, n in sizes), 1)
@@ -87,11 +92,12 @@ class OnnxCheck:
 
 
 def _step(comparison: OnnxComparison, batch: str, options: Iterable[list[Any]]) -> list[Any] | None:
-    """On the first of the options that eager takes without giving NaN, which it returns."""
+    """Compares on the first of `options` that eager accepts without NaN, and returns it."""
     comparison.batch = batch
     for leaves in options:
         try:
-            eager = (situation := comparison.situation(leaves)).run()
+            situation = comparison.situation(leaves)
+            eager = situation.run()
         except EagerError:
             continue
         if not eager.has_nan():

@@ -27,7 +27,7 @@ from firebrick.tools.verification.reference.eager import (
     Situation,
     initial_state,
 )
-from firebrick.tools.verification.reference.nonsmooth import Outcome, excused
+from firebrick.tools.verification.reference.nonsmooth import Attempt, excused
 from firebrick.tools.verification.reference.own_model import Past
 from firebrick.tools.verification.reference.precision import Promotion
 from firebrick.tools.verification.tolerance import LEAST_SCALE, Verdict, judge, largest, wide
@@ -116,17 +116,17 @@ class OnnxComparison:
         ]
 
     def _verdicts(self, situation: Situation, eager: EagerRun) -> dict[Key, Verdict]:
-        outcome = self._outcome(situation, eager)
+        attempt = self._attempt(situation, eager)
         if self.draws:
-            return outcome.verdicts | self._drawn(situation, outcome)
+            return attempt.verdicts | self._drawn(situation, attempt)
 
-        def retry() -> Outcome:
+        def retry() -> Attempt:
             moved = replace(situation, leaves=nudged_batch(situation.leaves, self._generator)[0])
-            return self._outcome(moved, moved.run())
+            return self._attempt(moved, moved.run())
 
-        return outcome.verdicts | excused(situation, outcome, retry)
+        return attempt.verdicts | excused(situation, attempt, retry)
 
-    def _outcome(self, situation: Situation, eager: EagerRun) -> Outcome:
+    def _attempt(self, situation: Situation, eager: EagerRun) -> Attempt:
         actual = self._run(situation, eager)
         eager.floats_as_in(actual)
         keys = [("output", name) for name in eager.named("output")]
@@ -135,7 +135,7 @@ class OnnxComparison:
             is_float = eager.tensors[key].dtype.kind in "fc"
             self._scales[key] = largest(eager.tensors[key]) if is_float else 0.0
 
-        def judged(exact: Observation) -> Outcome:
+        def judged(exact: Observation) -> Attempt:
             verdicts = {
                 key: judge(
                     *(each.tensors.get(key) for each in (actual, eager, exact)),
@@ -145,17 +145,17 @@ class OnnxComparison:
                 )
                 for key in keys
             }
-            return Outcome(actual, exact, verdicts)
+            return Attempt(actual, exact, verdicts)
 
-        outcome = judged(eager)
-        if self.draws or all(verdict.ok for verdict in outcome.verdicts.values()):
-            return outcome
+        attempt = judged(eager)
+        if self.draws or all(verdict.ok for verdict in attempt.verdicts.values()):
+            return attempt
         try:
             return judged(Observation(eager.tensors | situation.run(Promotion()).tensors))
         except EagerError:  # the model does not run in float64
-            return outcome
+            return attempt
 
-    def _drawn(self, situation: Situation, outcome: Outcome) -> dict[Key, Verdict]:
+    def _drawn(self, situation: Situation, attempt: Attempt) -> dict[Key, Verdict]:
         """ONNX Runtime's draws cannot be replayed, so the means of several runs are compared."""
         theirs = [replace(situation, key=(seed, 0)).run() for seed in range(DRAWN_RUNS)]
         ours = [self._run(situation, each) for each in theirs]

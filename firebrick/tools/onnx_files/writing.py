@@ -1,4 +1,7 @@
-"""A recipe's predict as an ONNX file: refused as by a build, exported, and compared with eager."""
+"""Writes a recipe's predict as an ONNX file, and compares that with eager torch.
+
+What a build would reject is rejected here too.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.report import Report, require_ok
-from firebrick.tools.onnx_files.check import OnnxCheck, Rows
+from firebrick.tools.onnx_files.check import DynamicAxis, OnnxCheck
 from firebrick.tools.verification.checks.batch_axis import inputs_with_rows, with_rows
 from firebrick.tools.verification.entry_points import entry_points_of
 
@@ -43,12 +46,13 @@ def write_onnx(recipe: Recipe, path: Path, *, check: bool) -> None:
         if not built:
             raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
         split = inputs_with_rows(recipe, calls[0])
-        # torch.export takes a size of one to be fixed.
+        # torch.export treats an axis of size one as static.
         model, edges = exporter.free(with_rows([inputs], split, axis, max(built, 2)), split, axis)
-        rows = Rows(axis, split, {1, 2, 3, built + 1, *edges})
+        rows = DynamicAxis(axis, split, {1, 2, 3, built + 1, *edges})
 
     def checked() -> OnnxCheck:
-        (run := OnnxCheck(path, tensors)).run(entry_points, rows)
+        run = OnnxCheck(path, tensors)
+        run.run(entry_points, rows)
         return run
 
     save(model, path)
@@ -70,7 +74,7 @@ def _one_example_error(calls: Sequence[Call]) -> BuildError:
 
 
 def _differ_only_in_rows(recipe: Recipe, calls: Sequence[Call]) -> bool:
-    def form(call: Call) -> Any:
+    def structural_key(call: Call) -> Any:
         shapes = [
             (x.dtype, [n for at, n in enumerate(x.shape) if not (free and at == recipe.batch_axis)])
             for x, free in zip(call.arguments.tensors(), split, strict=False)
@@ -80,7 +84,7 @@ def _differ_only_in_rows(recipe: Recipe, calls: Sequence[Call]) -> bool:
     if recipe.batch_axis is None:
         return False
     split = inputs_with_rows(recipe, calls[0])
-    return all(form(call) == form(calls[0]) for call in calls)
+    return all(structural_key(call) == structural_key(calls[0]) for call in calls)
 
 
 def _conclude(report: Report) -> None:

@@ -15,17 +15,18 @@ from firebrick.runtime.errors import ArgumentError
 from firebrick.runtime.execution.pytrees import collect
 from firebrick.runtime.format.arrays import as_array, cast
 
-NUDGE, SHAKE = 1e-3, 0.1
+NUDGE = 1e-3  # a relative change that moves values off a non-differentiable point
+SHAKE = 0.1  # an absolute change to weights that all hold one value
 
 
 def example_leaves(arguments: Arguments) -> list[Any]:
-    """Tensors, but Python floats stay floats, as the model expects."""
+    """The example's inputs as tensors. Python floats stay floats, as the model expects."""
     pairs = zip(arguments.leaves.values(), arguments.tensors(), strict=True)
     return [float(leaf) if isinstance(leaf, float) else tensor for leaf, tensor in pairs]
 
 
 def fitted(arguments: Arguments, batch: Example) -> list[Any] | None:
-    """A real batch's leaves in the example's dtypes, if it has the example's names and shapes."""
+    """A real batch's leaves in the example's dtypes, or None if its names or shapes differ."""
     trees = arguments.trees
     values = batch if isinstance(batch, Mapping) else dict(zip(trees, batch, strict=False))
     if len(batch) != len(trees) or values.keys() != trees.keys():
@@ -49,26 +50,26 @@ def fitted(arguments: Arguments, batch: Example) -> list[Any] | None:
 
 
 def variants(leaf: Any, step: int, generator: torch.Generator) -> list[Any]:
-    """Values other than the example's that are likely to be valid too, the most telling first."""
+    """Other values for an example input that are probably valid, the most revealing first."""
     if isinstance(leaf, float):
         found = variants(torch.tensor(leaf, dtype=torch.float64), step, generator)
         return [each.item() for each in found]
     if not leaf.numel():
         return []
-    shares = torch.rand(leaf.shape, generator=generator)
+    uniform = torch.rand(leaf.shape, generator=generator)
     is_float = leaf.is_floating_point() or leaf.is_complex()
     found = []
     if is_float and is_constant(leaf) and not leaf.any():
-        found.append(shares.to(leaf.dtype))
+        found.append(uniform.to(leaf.dtype))
     elif is_float and (is_constant(leaf) or not _is_whole(leaf)):
-        # One factor keeps what is sorted sorted, and what is symmetric symmetric.
-        found += [] if _is_sorted(leaf) else [leaf * (1 - shares / 2)]
-        found.append(leaf * (1 - shares.flatten()[0] / 2))
+        # Scaling by one factor keeps a sorted tensor sorted, and a symmetric one symmetric.
+        found += [] if _is_sorted(leaf) else [leaf * (1 - uniform / 2)]
+        found.append(leaf * (1 - uniform.flatten()[0] / 2))
     if is_constant(leaf):
         # Each row keeps its first element, so that no mask hides a whole row.
         changes = torch.ones(leaf.shape, dtype=torch.bool)
         if leaf.ndim and leaf.shape[-1] > 1:
-            changes = shares < 0.5
+            changes = uniform < 0.5
             changes[..., 0], changes.view(-1)[-1] = False, True
         found += [torch.where(changes, other, leaf) for other in _neighbours(leaf)]
     elif is_float and _is_sorted(leaf):
@@ -85,7 +86,10 @@ def variants(leaf: Any, step: int, generator: torch.Generator) -> list[Any]:
 
 
 def nudged(leaf: Any, phase: float) -> Any:
-    """Floats moved a little. Equal values stay equal and in order, and round ones stay put."""
+    """Perturbs floats by up to `NUDGE`, keeping their ties and their order.
+
+    Round values, those that bfloat16 holds exactly, do not move.
+    """
     if isinstance(leaf, float) or not leaf.is_floating_point():
         return leaf
     moved = leaf * (1 + NUDGE * torch.sin(phase + 0.3 / NUDGE * leaf.abs().log()))
@@ -102,7 +106,7 @@ class Nudged(DeferredTensor):
 
 
 class Shaken(DeferredTensor):
-    """Each element moved by up to `SHAKE`, by an amount that follows from its place."""
+    """A tensor with each element moved by up to `SHAKE`, as a function of its position."""
 
     def __init__(self, values: Values) -> None:
         super().__init__(values.shape, values.dtype)
@@ -119,7 +123,10 @@ def holds_one_value(values: Values) -> bool:
 
 
 def nudged_batch(leaves: Sequence[Any], generator: torch.Generator) -> tuple[list[Any], float]:
-    """And the phase to nudge weights by. A dummy of one value has no neighbours but dummies."""
+    """Returns the perturbed batch, and the phase with which to perturb the weights.
+
+    A constant dummy input would stay constant, so it is replaced by a variant.
+    """
     phase = 2 * math.pi * torch.rand((), generator=generator).item()
     return [
         next(iter(variants(leaf, 1, generator)), leaf) if _is_dummy(leaf) else nudged(leaf, phase)

@@ -1,8 +1,9 @@
-"""Makes eager take the brick's side of every kink.
+"""Makes eager take the same branch as the brick at every ReLU, clamp and maximum.
 
-In a deep ReLU network, rounding tips some units over in any float32 run, eager's included. The
-gradients then differ so much that a real fault could hide among them. So a second build, the probe,
-returns what goes into each kink, and eager runs again with those values in place of its own.
+In a deep ReLU network, rounding flips some units in any float32 run, eager's included. The
+gradients then differ so much that a real fault could hide among the differences. So a second build,
+the probe, returns the input of each such op, and eager runs again with those values in place of its
+own.
 """
 
 import itertools
@@ -31,9 +32,9 @@ from firebrick.tools.verification.reference.eager import Situation
 from firebrick.tools.verification.states import in_state_of
 from firebrick.tools.verification.tolerance import largest
 
-# A value is replaced only if it is this near the brick's, as a share of its tensor's largest.
+# A value is replaced only if it is this near the brick's, relative to its tensor's largest.
 NEAR = 1e-4
-_KINKS = re.compile(
+_NONSMOOTH_OPS = re.compile(
     r"((leaky_|p)?relu6?|hard(tanh|swish|sigmoid)|threshold|cl(amp|ip)(_min|_max)?|abs|l1_loss"
     r"|a?(max|min)|(max|min)imum|(adaptive_)?max_pool\dd(_with_indices)?)_?"
 )
@@ -41,14 +42,20 @@ _KINKS = re.compile(
 
 @dataclass
 class Probe:
-    """Unless it is `whole`, it has only the forward pass, which compiles sooner."""
+    """A second build of an objective, which returns the inputs of its non-differentiable ops.
+
+    Unless it is `whole`, it has only the forward pass, which compiles faster.
+    """
 
     recipe: Recipe
     entry_point: EntryPoint
     whole: bool
 
     def run(self, model: Model, situation: Situation) -> tuple[Situation, Observation] | None:
-        """The situation on the brick's sides, and what the probe itself gave."""
+        """Returns the situation with the brick's branches imposed, and the probe's own results.
+
+        None if the probe cannot be built.
+        """
         if not self._brick:
             return None
         probe = in_state_of(model, self._brick, situation.state)
@@ -66,21 +73,18 @@ class Probe:
         arguments = self.entry_point.call.arguments
         batch = arguments.call(lambda *a, **k: k or a, example_leaves(arguments))
         loss = partial(self._loss, self.entry_point.call.function)
-        optimizer, privacy = (
-            self.entry_point.objective.optimizer,
-            self.entry_point.objective.privacy,
-        )
-        privacy = privacy and settings_of(self.entry_point.objective)
+        optimizer = self.entry_point.objective.optimizer
+        privacy = self.entry_point.objective.privacy and settings_of(self.entry_point.objective)
         objective = Objective(loss, batch, optimizer, privacy=privacy, scheduler="manual")
         recipe = replace(self.recipe, inputs=None, train=objective, methods={}, batch_axis=None)
         try:
             return compile_recipe(recipe, ["cpu"])
-        except BuildError:  # it has no kinks, or has them where they cannot be returned
+        except BuildError:  # it has no such ops, or their inputs cannot be returned
             return None
 
     def _loss(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inputs: list[Tensor] = []
-        with _AtKinks(lambda x: inputs.append(x.detach().clone())):
+        with _AtNonsmoothOps(lambda x: inputs.append(x.detach().clone())):
             result = function(*args, **kwargs)
         if not inputs:
             raise BuildError("There are no kinks.")
@@ -94,6 +98,8 @@ class Probe:
 
 @dataclass
 class _Inputs:
+    """The probe's recorded inputs, as one sequence for each call of the loss."""
+
     calls: Iterator[Sequence[np.ndarray]]
 
     def impose(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -106,11 +112,11 @@ class _Inputs:
                     theirs, own = torch.tensor(array, dtype=x.dtype).view(x.shape), x.data
                     own.copy_(theirs.where((own - theirs).abs() <= NEAR * largest(array), own))
 
-        with _AtKinks(visit):
+        with _AtNonsmoothOps(visit):
             return function(*args, **kwargs)
 
 
-class _AtKinks(TorchFunctionMode):
+class _AtNonsmoothOps(TorchFunctionMode):
     def __init__(self, visit: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._visit = visit
@@ -118,7 +124,7 @@ class _AtKinks(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_kink = args and _KINKS.fullmatch(getattr(function, "__name__", ""))
-        if is_kink and isinstance(args[0], Tensor) and args[0].requires_grad:
+        is_nonsmooth = args and _NONSMOOTH_OPS.fullmatch(getattr(function, "__name__", ""))
+        if is_nonsmooth and isinstance(args[0], Tensor) and args[0].requires_grad:
             self._visit(args[0])
         return function(*args, **(kwargs or {}))

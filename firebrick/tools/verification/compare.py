@@ -1,4 +1,4 @@
-"""The steps of one call, made on the brick and on the user's own model, and compared."""
+"""Runs one call on the brick and on the user's own model, step by step, and compares them."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Arrays, Key, Observation
 from firebrick.tools.verification.reference.eager import EagerError, EagerRun, Situation
-from firebrick.tools.verification.reference.nonsmooth import Outcome, excused
+from firebrick.tools.verification.reference.nonsmooth import Attempt, excused
 from firebrick.tools.verification.reference.own_model import Past, can_lend, can_widen
 from firebrick.tools.verification.reference.own_optimizer import (
     OWN_STEP,
@@ -43,7 +43,7 @@ EAGER_REPEATS = ("behaviour", "eager repeats")
 
 @dataclass
 class Miss:
-    """The first step that failed, for the diagnosis to go through again."""
+    """The first step that failed, with all that the diagnosis needs to replay it."""
 
     entry_point: EntryPoint
     situation: Situation
@@ -53,10 +53,11 @@ class Miss:
 
 
 class CallComparison:
-    """Steps a clone, beside the user's model and optimizer, which run on as in the user's loop.
+    """Steps a clone of the brick alongside the user's model and optimizer, as in a training loop.
 
-    Once a value has been found equal, eager takes the brick's rounding of it. Otherwise Adam and
-    the kinks would part two correct runs within a few steps, and no tolerance could be tight.
+    Once a value has passed, eager continues from the brick's rounding of it. Otherwise Adam and the
+    non-differentiable points would drive two correct runs apart within a few steps, and no
+    tolerance could be tight.
     """
 
     def __init__(
@@ -85,16 +86,16 @@ class CallComparison:
         self._optimizer: OwnOptimizer | None = None
         if entry_point.objective:
             self._update = UpdateCheck(entry_point, originals, model, trained=trained, quick=quick)
-            # A trained brick has left the user's optimizer behind.
+            # The user's optimizer does not hold the state of a brick that has been trained.
             self._optimizer = None if trained else OwnOptimizer(entry_point.objective)
 
     def go_on_from(self, model: Model) -> None:
-        """With that model's weights, as if the user had just loaded them."""
+        """Continues with that model's weights, as if the user had just loaded them."""
         self.model, self._past = model.clone(), Past()
         self.coverage.new_weights()
 
     def shake(self) -> None:
-        """Moves the tensors that hold one value, since a new head's zeros hide all else."""
+        """Perturbs each tensor that holds one value, since a new head's zeros hide all faults."""
         shaken = {
             name: batches.Shaken(values)
             for name, values in state_of(self.model, self._originals).items()
@@ -105,7 +106,7 @@ class CallComparison:
             self.go_on_from(self.model)
 
     def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
-        """It holds views of the state, which last until the next step."""
+        """The next step's inputs and state. Its views of the state last until that step runs."""
         session = session_of(model := model or self.model)
         key = self.entry_point.random_key(session.seed, session.counter)
         state = state_of(model, self._originals)
@@ -119,7 +120,7 @@ class CallComparison:
 
     def step(self, situation: Situation, eager: EagerRun) -> None:
         self._steps += 1
-        # Steps copy what a clone shares, so the situation's views stay as they are.
+        # A step copies any memory that a clone shares, so this keeps the situation's views valid.
         start = self.model.clone()
         self.got_gradient.update(eager.named("gradient"))
         self.coverage.add_results(eager)
@@ -140,18 +141,18 @@ class CallComparison:
             self.miss = Miss(self.entry_point, situation, missed, self._update, start)
 
     def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
-        outcome, step = self._attempt(self.model, situation, eager)
-        verdicts = outcome.verdicts
-        if not self._repeats(situation, eager, outcome):
+        attempt, step = self._attempt(self.model, situation, eager)
+        verdicts = attempt.verdicts
+        if not self._repeats(situation, eager, attempt):
             return verdicts | {EAGER_REPEATS: Verdict(False, remark="it does not")}
-        verdicts |= excused(situation, outcome, lambda: self._retry(start, situation))
-        verdicts |= _layout_verdicts(outcome.actual.layout, eager.layout)
+        verdicts |= excused(situation, attempt, lambda: self._retry(start, situation))
+        verdicts |= _layout_verdicts(attempt.actual.layout, eager.layout)
         if eager.untied and self.entry_point.commits:
             verdicts[TIES] = Verdict(False, math.inf, remark=f"eager unties {some(eager.untied)}")
         if step and self._update:
-            gradients, written = outcome.actual.named("gradient"), eager.named("buffer")
-            is_finite = outcome.actual.is_finite("gradient")
-            outcome.exact.tensors.clear()
+            gradients, written = attempt.actual.named("gradient"), eager.named("buffer")
+            is_finite = attempt.actual.is_finite("gradient")
+            attempt.exact.tensors.clear()
             eager.tensors.clear()
             if step.skipped == is_finite:
                 remark = f"skipped is {step.skipped}"
@@ -159,8 +160,7 @@ class CallComparison:
             elif step.skipped:
                 self.notes.append(
                     f"A batch of {self.entry_point.label} has gradients that are not finite, "
-                    "so its "
-                    "step is skipped and shows little."
+                    "so its step is skipped and shows little."
                 )
             else:
                 verdicts |= self._update.compare(start, self.model, gradients, written, step)
@@ -170,7 +170,10 @@ class CallComparison:
         return verdicts
 
     def _own_step(self, situation: Situation, gradients: Arrays, written: Arrays) -> Verdicts:
-        """Listed only where it misses, since `UpdateCheck` has a closer verdict on each weight."""
+        """Compares the new weights with a step of the user's optimizer object.
+
+        It returns only the failures, since `UpdateCheck` has a tighter verdict on each weight.
+        """
         if not self._optimizer or not can_lend(self._originals, situation.state):
             return {}
         before = {**situation.state, **written}
@@ -181,7 +184,8 @@ class CallComparison:
 
     def _attempt(
         self, model: Model, situation: Situation, eager: EagerRun
-    ) -> tuple[Outcome, Step | None]:
+    ) -> tuple[Attempt, Step | None]:
+        """Runs the call on `model`, and judges each of its tensors against eager's."""
         start, actual = model.clone(), self.entry_point.observe(model, situation.leaves)
         step = (
             self.entry_point.train(model, situation.leaves) if self.entry_point.objective else None
@@ -190,7 +194,7 @@ class CallComparison:
         if (loss := ("loss", "loss")) in eager.tensors:
             actual.tensors[loss] = np.asarray(actual.tensors[loss], eager.tensors[loss].dtype)
         commits = self.entry_point.commits and not (step and step.skipped)
-        kept = {}  # what eager must be taken to have left in each buffer that is compared
+        kept = {}  # each compared buffer's old value, for where eager has not written it
         for name, array in state_of(model, self._originals).items():
             key, before = ("buffer", name), situation.state[name]
             if commits and ("gradient", name) in actual.tensors:
@@ -205,18 +209,21 @@ class CallComparison:
         eager.tensors = completed(eager).tensors
         half = self.entry_point.half
         if self.quick and _all_ok(verdicts := compare(actual, eager, eager, keys, half)):
-            return Outcome(actual, completed(eager), verdicts), step
+            return Attempt(actual, completed(eager), verdicts), step
         exact = completed(self._exact(situation, eager))
-        outcome = Outcome(actual, exact, compare(actual, eager, exact, keys, half))
-        if not half:  # which tips too many kinks, by too much, for a probe to find them
-            self._take_sides(start, situation, eager, outcome)
-        return outcome, step
+        attempt = Attempt(actual, exact, compare(actual, eager, exact, keys, half))
+        if not half:  # 16 bits flip too many branches, by too much, for a probe to find
+            self._rejudge_gradients(start, situation, eager, attempt)
+        return attempt, step
 
-    def _take_sides(
-        self, start: Model, situation: Situation, eager: EagerRun, outcome: Outcome
+    def _rejudge_gradients(
+        self, start: Model, situation: Situation, eager: EagerRun, attempt: Attempt
     ) -> None:
-        """Judges again the gradients that fail, or that pass only by a wide tolerance."""
-        actual, verdicts = outcome.actual, outcome.verdicts
+        """Judges doubtful gradients again, with eager on the brick's branches.
+
+        Those are the ones that fail, or that pass only because their tolerance is wide.
+        """
+        actual, verdicts = attempt.actual, attempt.verdicts
         keys = [
             key
             for key, verdict in verdicts.items()
@@ -229,22 +236,24 @@ class CallComparison:
         for probe in self._probes if keys else ():
             if not (found := probe.run(start, situation)):
                 return
-            sided, probed = found
+            imposed, probed = found
             try:
-                exact = self._exact(sided, same_sides := sided.run())
+                same_branches = imposed.run()
+                exact = self._exact(imposed, same_branches)
             except EagerError:
                 return
             again = {
-                key: _sided(verdict, was_ok=verdicts[key].ok)
-                for key, verdict in compare(actual, same_sides, exact, keys).items()
+                key: _on_same_branches(verdict, was_ok=verdicts[key].ok)
+                for key, verdict in compare(actual, same_branches, exact, keys).items()
             }
-            # A miss counts only if the probe is known to take the brick's sides.
+            # A failure counts only if the probe is known to take the same branches as the brick.
             if _all_ok(again) or (probe.whole and _all_ok(compare(probed, actual, actual, keys))):
                 verdicts |= again
-                outcome.exact.tensors |= {k: exact.tensors[k] for k in keys if k in exact.tensors}
+                attempt.exact.tensors |= {k: exact.tensors[k] for k in keys if k in exact.tensors}
                 return
 
     def _exact(self, situation: Situation, eager: EagerRun) -> Observation:
+        """The float64 reference, or eager's own results if the model does not run in float64."""
         try:
             if self._has_float64:
                 self._require_faithful_stand_ins(situation, eager)
@@ -257,16 +266,22 @@ class CallComparison:
         return Observation(dict(eager.tensors))
 
     def _require_faithful_stand_ins(self, situation: Situation, eager: EagerRun) -> None:
-        """Where only float64 runs on them, what they dropped would pass for float32's error."""
+        """Raises unless a replica of the model gives the same results as the model.
+
+        If only the float64 run uses a replica, whatever that drops would pass for float32's error.
+        """
         if can_lend(self._originals, situation.state) and not can_widen(self._originals):
             other = situation.run(stand_ins=True)
             keys = [key for key in other.tensors if key in eager.tensors]
             if not _all_ok(compare(other, eager, eager, keys)):
                 raise EagerError("a copy of it gives other results")
 
-    def _repeats(self, situation: Situation, eager: EagerRun, outcome: Outcome) -> bool:
-        """If two eager runs differ, so do float32 and float64, and anything would be allowed."""
-        doubtful = [key for key, v in outcome.verdicts.items() if v.eager_error > 1e-5 or not v.ok]
+    def _repeats(self, situation: Situation, eager: EagerRun, attempt: Attempt) -> bool:
+        """Whether a second eager run gives the same results where they are in doubt.
+
+        If not, float32 and float64 differ too, and the tolerance would allow anything.
+        """
+        doubtful = [key for key, v in attempt.verdicts.items() if v.eager_error > 1e-5 or not v.ok]
         if not doubtful:
             return True
         try:
@@ -276,8 +291,11 @@ class CallComparison:
         doubtful = [key for key in doubtful if key in again.tensors and key in eager.tensors]
         return _all_ok(compare(again, eager, eager, doubtful))
 
-    def _retry(self, start: Model, situation: Situation) -> Outcome:
-        """Weights move too, since a model that takes only ids has no input to perturb."""
+    def _retry(self, start: Model, situation: Situation) -> Attempt:
+        """Runs the step again with perturbed inputs and weights.
+
+        The weights are needed since a model that takes only ids has no input to perturb.
+        """
         leaves, phase = batches.nudged_batch(situation.leaves, self._generator)
         weights = {
             name: batches.Nudged(array, phase)
@@ -285,7 +303,8 @@ class CallComparison:
             if isinstance(self._originals.by_name[name], torch.nn.Parameter)
             and array.dtype.itemsize > 2
         }
-        put_state(nearby := start.clone(), weights)
+        nearby = start.clone()
+        put_state(nearby, weights)
         state = state_of(nearby, self._originals)
         moved = replace(situation, state=state, leaves=leaves, past=Past())
         return self._attempt(nearby.clone(), moved, moved.run())[0]
@@ -298,6 +317,7 @@ def compare(
     keys: Sequence[Key],
     half: str | None = None,
 ) -> Verdicts:
+    """Judges the brick's tensors `keys`, given eager's results and the `exact` ones in float64."""
     scales = exact.least_scales()
     return {
         key: judge(
@@ -313,7 +333,7 @@ def _all_ok(verdicts: Verdicts) -> bool:
     return all(verdict.ok for verdict in verdicts.values())
 
 
-def _sided(verdict: Verdict, *, was_ok: bool) -> Verdict:
+def _on_same_branches(verdict: Verdict, *, was_ok: bool) -> Verdict:
     allowed = max(verdict.allowed, DOUBTFUL * was_ok)
     remark = verdict.remark or "on the brick's side of each kink"
     return replace(verdict, ok=verdict.error <= allowed, allowed=allowed, remark=remark)

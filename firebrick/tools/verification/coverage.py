@@ -18,7 +18,7 @@ from firebrick.tools.verification.tolerance import (
     DOUBTFUL,
     LEAST_SCALE,
     WIDEST,
-    WIDEST_IN_HALVES,
+    WIDEST_IN_16_BITS,
     Verdict,
     judge,
     largest,
@@ -69,7 +69,7 @@ class Coverage:
         return Observation(kept, dict(eager.layout))
 
     def add_verdicts(self, verdicts: Mapping[Key, Verdict]) -> None:
-        widest, near = (WIDEST_IN_HALVES,) * 2 if self._entry_point.half else (WIDEST, DOUBTFUL)
+        widest, near = (WIDEST_IN_16_BITS,) * 2 if self._entry_point.half else (WIDEST, DOUBTFUL)
         for key, verdict in verdicts.items():
             is_close = verdict.allowed <= widest or verdict.error <= near
             # A statistic that is zero in theory, as a mean after a norm, holds only rounding.

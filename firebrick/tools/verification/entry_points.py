@@ -1,4 +1,4 @@
-"""The calls of a recipe, and where a brick has each."""
+"""Pairs each call of a recipe with the brick's program for it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _ENTRY_NAMES = {
 
 @dataclass(frozen=True, eq=False)
 class EntryPoint:
-    """`entry` names the call's method or objective."""
+    """One call at one built shape. `entry` is the name of its method or objective."""
 
     label: str
     kind: str  # predict, method, evaluate or train
@@ -46,11 +46,11 @@ class EntryPoint:
         return self.kind in ("method", "train")
 
     def random_key(self, seed: int, counter: int) -> tuple[int, int]:
-        """What the call draws from, on a model with this seed and call counter."""
+        """The key of the call's random numbers, in a model with this seed and call counter."""
         return seed, counter + 1 if self.commits else 0
 
     def observe(self, model: Model, leaves: Sequence[Any]) -> Observation:
-        """Outputs and gradients. Only a method changes the model."""
+        """Runs the call, and returns its outputs and gradients. Only a method changes the model."""
         if self.kind == "train" and is_paged(model):
             return self._accumulated(model.clone(), leaves)
         result = self.call.arguments.call(callable_of(model, self.kind, self.entry), leaves)
@@ -61,7 +61,7 @@ class EntryPoint:
         return found
 
     def _accumulated(self, model: Model, leaves: Sequence[Any]) -> Observation:
-        """The gradients stay in the spill file."""
+        """`observe` for a paged model. It accumulates, so the gradients stay in the spill file."""
         result = self.call.arguments.call(model.objectives[self.entry].accumulate, leaves)
         found = Observation.of(self.call, (np.array(result.loss), result.aux))
         totals = {

@@ -33,15 +33,15 @@ from firebrick.tools.verification.states import streams
 from firebrick.tools.verification.tolerance import EPSILONS, HALF_ROUNDINGS, LEAST_SCALE
 
 JITTER_FACTOR = 3
-# Jitter rounds about this many times worse than a real implementation.
+# Scales the brick's own error up to jitter's, which is about this many times larger.
 WITNESS_FACTOR = 8
 FLOOR = 1e-4
-# A lone number, such as a critic's loss, can be near zero by the cancelling of large terms.
+# The least scale of a scalar. One such as a critic's loss can be near zero by cancellation.
 LEAST_SCALAR = 1e-2
 
 Digests = dict[Key, np.ndarray]
 Disagreement = Callable[[EntryPoint, Sequence[Any]], None]
-"""Looks into a batch on which the brick misses the golden, which may be a fault or a kink."""
+"""Examines a batch on which the brick fails its golden, by a fault or by a flipped branch."""
 
 
 def add_goldens(
@@ -50,9 +50,10 @@ def add_goldens(
     model: Model | None = None,
     look_into: Disagreement = lambda entry_point, leaves: None,
 ) -> None:
-    """A call for which eager takes no made-up batch gets none.
+    """Stores in the brick, for each call, a made-up batch and digests of eager's results.
 
-    The brick need not run on this machine. If it does, as `model`, it must meet each golden.
+    A call gets none if eager accepts no made-up batch. The brick need not run on this machine. If
+    it does, pass it as `model`, and it must meet each golden.
     """
     originals = tensors_of(recipe)
     state = initial_state(originals, streams=streams(brick.manifest, originals))
@@ -96,7 +97,7 @@ def add_goldens(
 def _valid_batches(
     entry_point: EntryPoint, originals: ModelTensors, state: Mapping[str, Values]
 ) -> Iterator[tuple[Situation, EagerRun]]:
-    """Those that eager takes. One that gives NaN serves only if none does without."""
+    """Yields the made-up batches that eager accepts. One with NaN results comes last."""
     call, key = entry_point.call, entry_point.random_key(0, 0)
     spoiled = None
     for leaves in made_up_batches(example_leaves(call.arguments)):
@@ -119,7 +120,7 @@ def _has_finite_output(eager: EagerRun) -> bool:
 def _golden_tensors(
     entry_point: EntryPoint, situation: Situation, eager: EagerRun, model: Model | None
 ) -> list[GoldenTensor] | None:
-    """None if the model misses them."""
+    """The digest and tolerance of each result, or None if `model` fails to meet them."""
     try:
         actual = model and _observed(entry_point, situation, model)
     except InputError:
@@ -128,7 +129,8 @@ def _golden_tensors(
         eager.floats_as_in(actual)
     expected, found = _digests(eager), _digests(actual) if actual else {}
     floats = {key: a.size for key, a in eager.tensors.items() if a.dtype.kind in "fc"}
-    # Without a kink to set a third rounding apart, the brick's own stands for the noise.
+    # In a smooth call no branch can flip on another CPU, so the brick's own error is a good
+    # estimate of the rounding noise.
     is_witness = eager.is_smooth and actual is not None
     del actual
     eager.tensors.clear()
@@ -163,7 +165,11 @@ def _allowed(
     half: str | None,
     factor: float = 1,
 ) -> Iterator[GoldenTensor]:
-    """`floats` has the size of each tensor that is rounded, and `others` other roundings."""
+    """Yields each digest with its tolerance.
+
+    `floats` has the size of each floating-point tensor, and `others` are runs that rounded
+    differently.
+    """
     norms = (norm_of(each) for (kind, _), each in expected.items() if kind == "gradient")
     least_gradient = GRADIENT_SCALE * max(norms, default=0)
     floor = HALF_ROUNDINGS * EPSILONS[half] if half else FLOOR

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# An additive mask hides an element by adding at least this much less than zero.
+# An additive mask hides an element with a value at or below minus this.
 _HIDING = 1e4
-# An example that was drawn after manual_seed(0) must not be drawn again.
+# This avoids drawing the user's example again, if that was drawn after manual_seed(0).
 _UNUSUAL_SEED = 0x9E3779B9
 
 
@@ -28,7 +28,7 @@ class _Range(Enum):
 
 
 def made_up_batches(example: Sequence[Any], seed: int = 0) -> Iterator[list[Any]]:
-    """Candidates for a valid batch, of which the first take least from the example."""
+    """Yields candidates for a valid batch. The first ones reveal least about the example."""
     generator = torch.Generator().manual_seed(_UNUSUAL_SEED + seed)
     for extent in (_Range.USUAL, *_Range):
         yield [_like(leaf, extent, generator) for leaf in example]
@@ -56,8 +56,8 @@ def _like(leaf: Any, extent: _Range, generator: torch.Generator) -> Any:
 
 
 def _flags(x: Tensor, generator: torch.Generator) -> Tensor:
-    """A mask's rows begin as most of the example's do, so that none is hidden whole."""
-    # These say nothing of anyone, and another value may be invalid, as a token type or a length.
+    """Random booleans like `x`. A mask's rows start as the example's do, so none is all hidden."""
+    # A constant reveals nothing, and another value may be invalid, as for a token type or a length.
     if not x.any() or (x.all() and x.ndim < 2):
         return x.clone()
     if x.shape[-1] == 1:
@@ -74,7 +74,7 @@ def _flags(x: Tensor, generator: torch.Generator) -> Tensor:
 def _integers(x: Tensor, extent: _Range, generator: torch.Generator) -> Tensor:
     """Ids, labels and lengths stay valid by being no larger than one that the example has."""
     least, most = (int(each) for each in x.clamp(-(2**61), 2**61).aminmax())
-    # One negative value among others marks what is to be ignored.
+    # A single negative value among the others is an ignore index.
     if least < 0 < most and (x[x < 0] == least).all():
         least = 0
     low = min(1, least) if least >= 0 else -_power_below(-least)
@@ -109,12 +109,15 @@ def _floats(x: Tensor, extent: _Range, generator: torch.Generator) -> Tensor:
     elif extent is not _Range.USUAL and (size := max(-least, most)):
         size = 2.0 ** math.floor(math.log2(size))
         low, high = low * size, high * size
-    shares = 0.05 + 0.9 * torch.rand(x.shape, generator=generator, dtype=torch.float64)
-    return low + (high - low) * shares
+    uniform = 0.05 + 0.9 * torch.rand(x.shape, generator=generator, dtype=torch.float64)
+    return low + (high - low) * uniform
 
 
 def _structured(x: Tensor, made: Tensor) -> Tensor:
-    """Probabilities add up to 1, and a symmetric or triangular matrix has an inverse."""
+    """Gives `made` the structure of `x`: probabilities, or a symmetric or triangular matrix.
+
+    The matrices get a strong diagonal, so that they have an inverse.
+    """
     if x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1:
         identity = torch.eye(x.shape[-1], dtype=made.dtype)
         if torch.allclose(x, x.mT):
@@ -129,7 +132,10 @@ def _structured(x: Tensor, made: Tensor) -> Tensor:
 
 
 def _in_order_of(x: Tensor, made: Tensor) -> Tensor:
-    """Times, offsets and lengths may have to be sorted, and offsets to start at 0."""
+    """Sorts `made` if `x` is sorted, as times, offsets and lengths may have to be.
+
+    If `x` rises from 0, as offsets do, so does the result.
+    """
     if not x.ndim or x.shape[-1] < 2:
         return made
     if (x.diff() <= 0).all():

@@ -15,7 +15,8 @@ from firebrick.export.tensors.deferred import Values, pieces, same_values
 from firebrick.runtime.manifest import Tree
 from firebrick.tools.verification.tolerance import largest, wide
 
-# A gradient that is zero in theory is only rounding noise from the larger ones.
+# A gradient's scale is at least this fraction of the largest gradient's, since one that is zero in
+# theory holds only rounding noise from the others.
 GRADIENT_SCALE = 1e-2
 
 Arrays = dict[str, Values]
@@ -43,7 +44,10 @@ class Observation:
         self.tensors |= {(kind, name): array for name, array in arrays.items()}
 
     def floats_as_in(self, brick: "Observation") -> None:
-        """A float argument is an array in a brick, and so is a result that follows from it."""
+        """Turns eager's Python float results into arrays, where the brick returns arrays.
+
+        A brick takes a float argument as an array, so a result computed from it is one too.
+        """
         arrays = brick.named("output")
         for path in self.layout.keys() & arrays.keys():
             with suppress(ValueError):  # it is no number

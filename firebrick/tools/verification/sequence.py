@@ -1,4 +1,4 @@
-"""Takes one call through its batches, and says what they could not show."""
+"""Chooses the sequence of batches on which one call is compared, and notes what they missed."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from firebrick.tools.verification.reference.eager import EagerError, EagerRun, S
 
 
 class Steps(Protocol):
-    """A trial of one call, in a brick or in an exported file."""
+    """The step-by-step comparison of one call with eager, for a brick or an exported file."""
 
     entry_point: EntryPoint
     coverage: Coverage
@@ -30,11 +30,8 @@ class Steps(Protocol):
 
 class CallSequence:
     def __init__(self, comparison: Steps, generator: torch.Generator) -> None:
-        self._comparison, self._generator, self._label = (
-            comparison,
-            generator,
-            comparison.entry_point.label,
-        )
+        self._comparison, self._generator = comparison, generator
+        self._label = comparison.entry_point.label
         self._example = batches.example_leaves(comparison.entry_point.call.arguments)
         self._unvaried = {i for i, x in enumerate(self._example) if torch.as_tensor(x).numel()}
         self._has_nan = False
@@ -42,7 +39,10 @@ class CallSequence:
     def run(
         self, steps: int, given: Sequence[Sequence[Any]], later: Callable[[], None] | None
     ) -> None:
-        """The example, the given batches, then made ones. `later` gives those other weights."""
+        """Compares on the example, on the `given` batches, then on variants of the example.
+
+        `later` is called before the variants, to switch to other weights.
+        """
         comparison = self._comparison
         self._example_step()
         for leaves in given:
@@ -52,23 +52,23 @@ class CallSequence:
             later()
         for number in made:
             if not comparison.miss:
-                self._made_step(number)
+                self._variant_step(number)
         self._try_harder(max(steps, 1 + len(given)))
         if not comparison.miss:
             self._note_gaps(tried_others=steps > 1 or bool(given))
 
     def _try_harder(self, number: int) -> None:
-        """While the results are NaN or constant: other batches, and then other weights too."""
+        """While the results are NaN or constant, tries other batches and then other weights."""
         comparison = self._comparison
         if comparison.coverage.is_blank and not comparison.miss:
             with contextlib.suppress(EagerError):
                 comparison.coverage.contrast(comparison.situation(self._example))
         attempts = (
-            lambda: self._made_step(number),
+            lambda: self._variant_step(number),
             lambda: self._made_up_step(1),
             lambda: self._made_up_step(2),
             comparison.shake,
-            lambda: self._made_step(number),
+            lambda: self._variant_step(number),
             lambda: self._made_up_step(3),
             lambda: self._made_up_step(4),
         )
@@ -83,7 +83,8 @@ class CallSequence:
 
     def _example_step(self) -> None:
         try:
-            eager = (situation := self._comparison.situation(self._example)).run()
+            situation = self._comparison.situation(self._example)
+            eager = situation.run()
         except EagerError as error:
             problem = f"Eager torch fails on the example of {self._label}: {error}"
             raise VerificationError(problem) from error
@@ -92,18 +93,19 @@ class CallSequence:
 
     def _given_step(self, leaves: Sequence[Any]) -> None:
         try:
-            eager = (situation := self._comparison.situation(leaves)).run()
+            situation = self._comparison.situation(leaves)
+            eager = situation.run()
         except EagerError as error:
             problem = f"Eager torch fails on a batch given for {self._label}: {error}"
             raise InputError(problem) from error
         self._step(situation, eager)
 
-    def _made_step(self, number: int) -> None:
+    def _variant_step(self, number: int) -> None:
         options = [batches.variants(leaf, number, self._generator) for leaf in self._example]
         pairs = zip(options, self._example, strict=True)
         found = self._accepted([each[0] if each else leaf for each, leaf in pairs])
         if not found:
-            # Some input has rules of its own, so change one at a time and keep what eager takes.
+            # Some input has constraints, so change one at a time and keep what eager accepts.
             leaves = list(self._example)
             for index, each in enumerate(options):
                 attempts = ([*leaves[:index], option, *leaves[index + 1 :]] for option in each)
@@ -124,7 +126,8 @@ class CallSequence:
 
     def _accepted(self, leaves: Sequence[Any]) -> tuple[Situation, EagerRun] | None:
         try:
-            eager = (situation := self._comparison.situation(leaves)).run()
+            situation = self._comparison.situation(leaves)
+            eager = situation.run()
         except EagerError:
             return None
         return None if eager.has_nan() and not self._has_nan else (situation, eager)

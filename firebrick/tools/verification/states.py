@@ -15,7 +15,8 @@ from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.system.detect import available_memory
 
-# A check in memory holds the weights this many times, as gradients, moments and float64 too.
+# An in-memory check holds this many copies of the weights (gradients, moments, float64) and of the
+# scratch.
 _WEIGHT_COPIES, _SCRATCH_COPIES = 24, 8
 # A paged check recomputes activations beyond this many bytes.
 _MOST_SCRATCH = 64 << 20
@@ -27,11 +28,12 @@ def fits_in_memory(manifest: Manifest) -> bool:
 
 
 def streams(manifest: Manifest, originals: ModelTensors) -> bool:
+    """Whether the check runs out of core, with the brick paged and eager's weights read lazily."""
     return originals.is_large or not fits_in_memory(manifest)
 
 
 def options_for(manifest: Manifest, originals: ModelTensors) -> dict[str, Any]:
-    """Those of `Model` and of `load`."""
+    """The options with which `Model` or `load` should open the brick for a check."""
     rungs = [RECOMPUTE] * (most_scratch(manifest) > _MOST_SCRATCH) + [PAGE]
     return {"lossy": False, "rungs": rungs if streams(manifest, originals) else None}
 
@@ -47,14 +49,16 @@ def is_paged(model: Model) -> bool:
 
 
 def stored(model: Model, name: str) -> Values:
-    """A view, which the model's next call may change."""
-    index, slot = (state := session_of(model).state).places[name]
+    """A view of a state tensor, which the model's next call may change."""
+    state = session_of(model).state
+    index, slot = state.places[name]
     return _values(model, state.storages[index], slot)
 
 
 def moment_of(model: Model, name: str, objective: str, moment: str) -> Values | None:
-    """None if it has not been started."""
-    index, slot = (state := session_of(model).state).places[name]
+    """A view of one of a parameter's optimizer moments, or None before it is first written."""
+    state = session_of(model).state
+    index, slot = state.places[name]
     storage = state.storages.get((objective, moment, index))
     return None if storage is None else _values(model, storage, slot)
 
@@ -82,8 +86,9 @@ def put_state(model: Model, state: Mapping[str, Values]) -> None:
 
 
 def in_state_of(model: Model, brick: Brick, state: Mapping[str, Values]) -> Model:
-    """Another build of the model, with this state and with the model's random numbers."""
-    put_state(other := Model(brick, **options_of(model)), state)
+    """Opens another build of the model, with `state` and with `model`'s random stream."""
+    other = Model(brick, **options_of(model))
+    put_state(other, state)
     ours, theirs = session_of(other), session_of(model)
     ours.seed, ours.counter = theirs.seed, theirs.counter
     return other

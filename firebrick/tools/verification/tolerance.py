@@ -15,14 +15,14 @@ from firebrick.runtime.manifest import describe
 EAGER_FACTOR = 8
 # Eager's error can be zero by luck, so this many roundings of the largest element always pass.
 FLOOR_ROUNDINGS = 100
-# In 16 bits, both sides' errors come from much the same roundings, so they are more alike.
+# In 16 bits, the brick and eager make much the same roundings, so their errors are more alike.
 HALF_FACTOR, HALF_ROUNDINGS = 3, 2
 EPSILONS = {"bf16": 2.0**-7, "fp16": 2.0**-10}
-# A gradient that is further than this from both references is not passed on their word alone.
+# A gradient with a larger error than this is judged again, even if its tolerance allows it.
 DOUBTFUL = 1e-3
-# A pass under a wider tolerance than this shows nothing, unless the error itself is small.
-# In 16 bits, tipped kinks alone put a CNN's gradients a third off in both implementations.
-WIDEST, WIDEST_IN_HALVES = 0.1, 0.5
+# A pass under a wider tolerance than this shows nothing, unless the error itself is small. In 16
+# bits, flipped branches alone put a CNN's gradients a third off in both implementations.
+WIDEST, WIDEST_IN_16_BITS = 0.1, 0.5
 # Errors are measured against at least this size.
 LEAST_SCALE = 1e-30
 # Temporaries of this many elements stay in the cache, whatever the tensor's size.
@@ -47,7 +47,11 @@ def judge(
     roundings: float = FLOOR_ROUNDINGS,
     half: str | None = None,
 ) -> Verdict:
-    """`exact` is the float64 result. Errors are relative to at least `least_scale`."""
+    """Judges the brick's tensor, `actual`, by its distance from the float64 result, `exact`.
+
+    `eager`'s own distance sets the tolerance. Errors are relative to the largest element, or to
+    `least_scale` if that is more.
+    """
     if actual is None or eager is None:
         return Verdict(
             False, math.inf, remark=f"{'the brick' if actual is None else 'eager'} has none"
@@ -87,7 +91,7 @@ def judge(
 
 
 def largest(array: Values) -> float:
-    """The size of the largest element that is finite and no mask."""
+    """The largest finite magnitude, leaving out the huge values that serve as masks."""
     found = 0.0
     for (block,) in _blocks(array):
         size = float((sizes := np.abs(block)).max())
@@ -98,7 +102,7 @@ def largest(array: Values) -> float:
 
 
 def wide(array: np.ndarray) -> np.ndarray:
-    """float32 in place of a half."""
+    """Converts a 16-bit float array to float32, and returns any other as it is."""
     return array.astype(np.float32) if is_inexact(array.dtype) and array.itemsize == 2 else array
 
 

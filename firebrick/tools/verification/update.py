@@ -46,7 +46,7 @@ class UpdateCheck:
         trained: bool,
         quick: bool,
     ) -> None:
-        """A trained brick has its own hyperparameters, which a schedule may have changed."""
+        """A `trained` brick is checked with its own hyperparameters, which may have changed."""
         assert entry_point.objective
         self._quick = quick
         self._name, self._optimizer = entry_point.entry, entry_point.objective.optimizer
@@ -73,7 +73,7 @@ class UpdateCheck:
         step: Step,
     ) -> dict[Key, Verdict]:
         """`written` holds the parameters that forward itself has changed."""
-        # `identity` has compared the brick's table with the scheduler.
+        # The identity check has already compared the brick's schedule with the scheduler.
         for number, key, _ in self._scheduled:
             self._settings[number][key] = before.objectives[self._name].param_groups[number][key]
         norm, exact_norm = norms = _norms(gradients.values())
@@ -108,12 +108,13 @@ class UpdateCheck:
         return _judge_all(old, new, moved, exact)
 
     def _averaged(self, name: str, before: Model, after: Model, decay: float) -> Iterator[Verdict]:
-        """Against torch's AveragedModel, from the brick's new weights."""
+        """Judges the moving average against torch's update, given the brick's new weights."""
         old, new = (moment_of(model, name, self._name, AVERAGE) for model in (before, after))
         for at in chunk_ranges((weights := stored(after, name)).size, _PART) or [(0, 0)]:
             expected = weight = _tensor(weights, *at)
             if old is not None:
-                get_ema_multi_avg_fn(decay)([expected := _tensor(old, *at).clone()], [weight], None)
+                expected = _tensor(old, *at).clone()
+                get_ema_multi_avg_fn(decay)([expected], [weight], None)
             actual, scale = None if new is None else read(new, *at), largest(weight.numpy())
             yield judge(
                 actual, expected.numpy(), None, least_scale=scale, roundings=WEIGHT_ROUNDINGS
@@ -127,7 +128,7 @@ class UpdateCheck:
         return {_WEIGHT: stored(model, name), **{k: v for k, v in found.items() if v is not None}}
 
     def _stepped(self, name: str, old: Arrays, gradient: Tensor, norm: Tensor) -> Arrays:
-        """In the gradient's precision."""
+        """The weight and moments after one step of torch's optimizer, in the gradient's dtype."""
         state = {key: torch.tensor(array, dtype=gradient.dtype) for key, array in old.items()}
         weight = state.pop(_WEIGHT)
         weight.grad = gradient.clone()
@@ -163,17 +164,18 @@ def _tensor(values: Values, start: int, stop: int) -> Tensor:
 
 
 def _norms(gradients: Iterable[Values]) -> tuple[Tensor, Tensor]:
-    """In their own precision, and in float64."""
+    """The gradients' total norm, in their own dtype and in float64."""
     own, wide = [], []
     for gradient in gradients:
         for start, stop in chunk_ranges(gradient.size, _PART) or [(0, 0)]:
-            own.append(torch.linalg.vector_norm(part := _tensor(gradient, start, stop)))
+            part = _tensor(gradient, start, stop)
+            own.append(torch.linalg.vector_norm(part))
             wide.append(torch.linalg.vector_norm(widened(part)))
     return torch.linalg.vector_norm(torch.stack(own)), torch.linalg.vector_norm(torch.stack(wide))
 
 
 def _judge_all(old: Arrays, new: Arrays, eager: Mapping[str, np.ndarray], exact: Arrays) -> Verdict:
-    """The weight's verdict, or else that of the first of its moments to miss."""
+    """The weight's verdict, or else that of the first of its moments that fails."""
     change = largest(exact[_WEIGHT] - old[_WEIGHT])
     scale = max(largest(old[_WEIGHT]), change * FLOOR_ROUNDINGS / WEIGHT_ROUNDINGS)
     weights = (each[_WEIGHT] for each in (new, eager, exact))

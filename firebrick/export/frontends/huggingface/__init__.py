@@ -1,1 +1,1 @@
-"""Recipes for the checkpoints of the transformers library."""
+"""The front end for checkpoints of the transformers library."""

@@ -31,7 +31,7 @@ class _Slots(nn.Module):
 
 
 class _Layer(StaticLayer):
-    """A sliding window needs no layer of its own: the model's mask applies it."""
+    """A cache layer over our buffers. It serves sliding windows too, which the mask applies."""
 
     def __init__(self, slots: Any, position: Tensor, end: Tensor) -> None:
         super().__init__(max_cache_len=slots.keys.shape[2])
@@ -40,14 +40,17 @@ class _Layer(StaticLayer):
         self._end = end
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Later slots read as zeros, since a mask does not hide one that has overflowed."""
+        """Returns zeros for the slots past `end`, since a mask would not hide an inf or NaN."""
         keys, values = super().update(*args, **kwargs)
         is_later = (torch.arange(self.max_cache_len) >= self._end).unsqueeze(1)
         return keys.masked_fill(is_later, 0), values.masked_fill(is_later, 0)
 
 
 def decoding_methods(model: Any, length: int) -> dict[str, Method]:
-    """Gives the model a cache for `length` tokens. Warns and gives none if that would be wrong."""
+    """Gives the model a KV cache for `length` tokens, and returns `prefill` and `decode`.
+
+    If the model cannot use such a cache, it warns and returns no methods.
+    """
     tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PREFILL_TOKENS))
     count = min(_PROBE_TOKENS, length)
     prefill, decode = partial(_prefill, length=length), partial(_decode, length=length)
@@ -61,7 +64,7 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
         diagnostics, (call,) = Diagnostics(), method_calls(Recipe(model, methods=methods), "decode")
         capture(ModelTensors(model), call, diagnostics)
         diagnostics.raise_if_any()
-    except Exception as error:  # each architecture objects to a fixed cache in its own way
+    except Exception as error:  # each architecture rejects a fixed cache with its own error
         model.key_value_cache = None
         warnings.warn(
             f"{type(model).__name__} cannot run over a cache of fixed size, so its brick has no "
@@ -73,7 +76,7 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
 
 
 def _add_cache(model: Any, tokens: Tensor, count: int, length: int) -> None:
-    """Sizes the cache by the model's own, and checks that both give the same logits."""
+    """Adds buffers shaped like the model's own cache, and checks that the logits agree."""
     plain = model(input_ids=tokens[:, :count], use_cache=True)
     layers = _layers_of(plain)
     if count > 1 and "position_ids" in inspect.signature(model.forward).parameters:
@@ -102,7 +105,7 @@ def _layers_of(output: Any) -> list[Any]:
 
 
 def _require_lasting_keys(model: Any, tokens: Tensor, length: int) -> None:
-    """Rotary factors that depend on the last position would change the keys of earlier tokens."""
+    """Raises if earlier tokens' keys depend on the last position, as with some rotary scalings."""
 
     def earlier_keys(last: int) -> Tensor:
         positions = torch.tensor([[*range(tokens.shape[1] - 1), last]])

@@ -14,7 +14,7 @@ from firebrick.runtime.errors import BuildError
 
 Batch = dict[str, Tensor]
 Training = tuple[Callable[..., Tensor], Batch, Callable[..., Tensor] | None]
-"""A loss, its example, and the denominator that it has for a batch."""
+"""A loss, an example batch, and the loss's `batch_weight`."""
 _IGNORED = -100
 _SCORING_LAYERS = {"ctrl": ("classifier",), "modernbert-decoder": ("head", "drop", "classifier")}
 
@@ -42,7 +42,7 @@ def _rows(**batch: Tensor) -> Tensor:
 
 
 def _answered(start_positions: Tensor, input_ids: Tensor, **others: Tensor) -> Tensor:
-    """An answer beyond the last token does not count."""
+    """Counts the rows whose answer starts within the tokens. The loss ignores the others."""
     return (start_positions < input_ids.shape[1]).sum()
 
 
@@ -86,7 +86,7 @@ def _classes(model: Any, inputs: Batch) -> Training:
         labels = torch.rand(rows, count).squeeze(1)
 
     def loss(model: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
-        """The model's own, but that some heads first drop unlabelled rows, which has no shape."""
+        """The model's own loss, without the data-dependent drop of unlabelled rows in some."""
         return criterion(model(**inputs).logits.squeeze(1), labels)
 
     return loss, inputs | {"labels": labels}, _labelled if criterion is F.cross_entropy else _rows
@@ -95,14 +95,14 @@ def _classes(model: Any, inputs: Batch) -> Training:
 def _transcripts(model: Any, inputs: Batch) -> Training:
     rows, samples = inputs["input_values"].shape
     frames, config = int(model._get_feat_extract_output_lengths(samples)), model.config
-    # Half as many as the frames always fit, even with a blank between each two.
+    # Labels of half the frames' length always fit, even with a blank between each two.
     offsets = torch.randint(1, config.vocab_size, (rows, max(frames // 2, 1)))
     batch = inputs | {"labels": (config.pad_token_id + offsets) % config.vocab_size}
     return _ctc_loss, batch, _rows if config.ctc_loss_reduction == "mean" else None
 
 
 def _ctc_loss(model: Any, input_values: Tensor, labels: Tensor) -> Tensor:
-    """The model's own, with labels that stay padded."""
+    """The model's own CTC loss, but on padded labels, so that every shape is static."""
     scores, config = model(input_values).logits.log_softmax(-1).transpose(0, 1), model.config
     return F.ctc_loss(
         scores,
@@ -127,7 +127,7 @@ def _pairs(model: Any, inputs: Batch) -> Training:
 
 
 def _contrastive_loss(model: Any, **batch: Tensor) -> Tensor:
-    """Of CLIP and its kin: each text belongs to the image in its row, and to no other."""
+    """The loss of CLIP-like models: each text matches the image in its row, and no other."""
     return model(**batch, return_loss=True).loss
 
 
@@ -147,7 +147,7 @@ def no_training(model: Any, inputs: Batch) -> Training:
 
 
 def classify_at_last_end_token(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Any:
-    """BART's classifier. Its own selects every end token first, which has no fixed shape."""
+    """Replaces the forward of BART's classifier, which selects end tokens with no static shape."""
     from transformers.modeling_outputs import Seq2SeqSequenceClassifierOutput
 
     is_end = input_ids == model.config.eos_token_id
@@ -159,7 +159,7 @@ def classify_at_last_end_token(model: Any, input_ids: Tensor, attention_mask: Te
 
 
 def scoring_layers(model: Any) -> tuple[str, ...]:
-    """Those that a decoder's classifier applies to its last token. Other models have none."""
+    """The names of the layers that a decoder's classifier applies to its last token, if any."""
     usual = ("score",) if hasattr(model, "score") and not model.config.is_encoder_decoder else ()
     return _SCORING_LAYERS.get(model.config.model_type, usual)
 
@@ -170,7 +170,10 @@ def classify_at_last_token(
     attention_mask: Tensor | None = None,
     labels: Tensor | None = None,
 ) -> Any:
-    """A decoder's classifier. Its own ignores the mask, and knows padding only by its token."""
+    """Replaces the forward of a decoder's classifier, which finds padding only by the pad token.
+
+    This one also uses the attention mask.
+    """
     from transformers.loss.loss_utils import ForSequenceClassificationLoss
     from transformers.modeling_outputs import SequenceClassifierOutput
 

@@ -1,4 +1,4 @@
-"""save_pretrained for a model that Firebrick has added to, so that its folder gives the same."""
+"""`save_pretrained` for a model from `from_huggingface`. It writes a plain checkpoint."""
 
 import os
 from collections import Counter
@@ -30,7 +30,10 @@ def save_pretrained(
 
 
 def _merged(model: Any) -> Any:
-    """A copy. peft's merge_and_unload would also change the weights that a layer is tied to."""
+    """A copy of the model with its adapter merged into the weights.
+
+    peft's merge_and_unload would also change any weight that an adapted layer is tied to.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 

@@ -1,4 +1,4 @@
-"""ONNX's protobuf messages as plain nodes, each matched to its op or to why it has none."""
+"""Reads ONNX's protobuf messages into plain nodes, each with its op or the reason it has none."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from firebrick.export.frontends.onnx import ops  # noqa: F401 (fills the table)
 from firebrick.export.frontends.onnx.table import Op, dtype_of, op_for
 from firebrick.export.frontends.onnx.values import on_host
 
-# Older opsets broadcast by attribute. The table was written against the newest one's ops.
+# Older opsets broadcast by attribute. The table of ops was written against the newest of these.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
@@ -25,7 +25,7 @@ Bindings = Mapping[str, AttributeProto]
 
 
 @dataclass
-class Graph:
+class OnnxGraph:
     inputs: list[str]
     outputs: list[str]
     nodes: "list[Node]"
@@ -44,17 +44,17 @@ class Node:
     def nested(self) -> "Iterator[Node]":
         yield self
         for graph in self.attributes.values():
-            for node in graph.nodes if isinstance(graph, Graph) else ():
+            for node in graph.nodes if isinstance(graph, OnnxGraph) else ():
                 yield from node.nested()
 
 
 class Definition:
-    """An op that ONNX itself defines by other ops, in ways that may depend on its inputs' types."""
+    """An op that ONNX defines as a function of other ops. The body may depend on input types."""
 
     def __init__(self, proto: NodeProto, opsets: Opsets) -> None:
         self._proto, self._opsets = proto, opsets
 
-    def body(self, inputs: Sequence[Any]) -> Graph:
+    def body(self, inputs: Sequence[Any]) -> OnnxGraph:
         schema = _schema(self._proto, self._opsets)
         is_plain = not schema.has_context_dependent_function
         versions = (
@@ -80,7 +80,7 @@ class Definition:
             nodes = [read_node(node, opsets, bindings) for node in function.node]
         for node in (inner for outer in nodes for inner in outer.nested()):
             node.name = f"{self._proto.op_type} {self._proto.name}".strip()
-        return Graph(list(function.input), list(function.output), nodes)
+        return OnnxGraph(list(function.input), list(function.output), nodes)
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> Opsets:
@@ -140,7 +140,7 @@ def _defaults(schema: Any) -> dict[str, AttributeProto]:
 
 
 def _bound(proto: NodeProto, bindings: Bindings) -> NodeProto:
-    """With the attributes that refer to the caller's filled in, or left out."""
+    """The node with its references to the calling function's attributes resolved, or dropped."""
     bound = helper.make_node(proto.op_type, proto.input, proto.output, proto.name)
     bound.domain = _domain(proto.domain)
     for attribute in proto.attribute:
@@ -160,7 +160,7 @@ def _attribute(proto: AttributeProto, opsets: Opsets, bindings: Bindings) -> Any
         case onnx.TensorProto() | onnx.SparseTensorProto():
             return read_tensor(value)
         case onnx.GraphProto():
-            return Graph(
+            return OnnxGraph(
                 [each.name for each in value.input],
                 [each.name for each in value.output],
                 [read_node(node, opsets, bindings) for node in value.node],

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.frontends.onnx.graph import Definition, Graph, Node
+from firebrick.export.frontends.onnx.graph import Definition, Node, OnnxGraph
 from firebrick.export.frontends.onnx.ops.arithmetic import where
 from firebrick.export.frontends.onnx.table import Op, Reading
 from firebrick.export.frontends.onnx.values import Value, compute, sources_of
@@ -17,9 +17,9 @@ Scope = Mapping[str, Value | None]
 
 
 class Interpreter:
-    _taken: Value | None = None  # whether the data takes the subgraph that is running
+    _taken: Value | None = None  # the condition of the subgraph being run, if data decides it
 
-    def run(self, graph: Graph, outer: Scope, inputs: Sequence[Value | None]) -> list[Any]:
+    def run(self, graph: OnnxGraph, outer: Scope, inputs: Sequence[Value | None]) -> list[Any]:
         """`outer` holds the names that the graph may use and does not define."""
         local: dict[str, Value | None] = {name: Value(x) for name, x in graph.constants.items()}
         local |= dict.fromkeys(graph.inputs) | dict(zip(graph.inputs, inputs, strict=False))
@@ -43,9 +43,9 @@ class Interpreter:
         return results
 
     def _run_inner(
-        self, graph: Graph, outer: Scope, inputs: Sequence[Value], taken: Value | None = None
+        self, graph: OnnxGraph, outer: Scope, inputs: Sequence[Value], taken: Value | None = None
     ) -> list[Any]:
-        """It runs even if `taken` turns out false, and must then raise nothing."""
+        """Runs a subgraph. It runs even where `taken` is false, and must then raise nothing."""
         before = self._taken
         if taken:
             self._taken = compute(torch.logical_and, before, taken)[0] if before else taken
@@ -58,7 +58,7 @@ class Interpreter:
         self, op: Op, attributes: Mapping[str, Any], inputs: Sequence[Value | None], scope: Scope
     ) -> Sequence[Value]:
         keywords = {
-            name: partial(self._run_inner, value, scope) if isinstance(value, Graph) else value
+            name: partial(self._run_inner, value, scope) if isinstance(value, OnnxGraph) else value
             for name, value in attributes.items()
         }
         if Reading.VALUE in op.readings:
@@ -70,15 +70,18 @@ class Interpreter:
 
 
 def _disarmed(arguments: Sequence[Any], taken: Value, harmless: int) -> list[Any]:
-    """Only integers make a brick raise, as indices or divisors. Unless `taken`, none can."""
+    """Replaces integer arguments by `harmless` where `taken` is false.
+
+    Only integers can make a brick raise, as indices or divisors, so an untaken branch cannot.
+    """
     sources = sources_of(arguments)
 
     def disarmed(value: Any) -> Any:
         x = value.content if isinstance(value, Value) and sources else None
         if not isinstance(x, Tensor) or x.is_floating_point() or x.dtype is torch.bool:
             return value
-        stand_in = torch.full((), harmless, dtype=x.dtype)
-        return Value(where(taken.traced().reshape(()), value.traced(), stand_in), sources)
+        safe = torch.full((), harmless, dtype=x.dtype)
+        return Value(where(taken.traced().reshape(()), value.traced(), safe), sources)
 
     return list(map(disarmed, arguments))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firebrick.export.frontends.onnx.graph import Graph
+from firebrick.export.frontends.onnx.graph import OnnxGraph
 from firebrick.export.frontends.onnx.interpreter import Interpreter
 from firebrick.export.frontends.onnx.values import Value
 from firebrick.export.torch_compat import buffers_of, children_of, tree_map_only
@@ -26,7 +26,7 @@ class _Argument(inspect.Parameter):
 class OnnxModule(nn.Module):
     """Takes the graph's inputs, and returns its one output or a named tuple of several."""
 
-    def __init__(self, graph: Graph, state: Mapping[str, Tensor]) -> None:
+    def __init__(self, graph: OnnxGraph, state: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._graph, self._places = graph, dict[str, list[str]]()
         forward: Any = functools.partial(OnnxModule._run, self)

@@ -1,4 +1,4 @@
-"""From a file to a recipe: its inputs' shapes, which initializers are state, and the refusals."""
+"""Makes a recipe from an ONNX file, or lists everything in the file that is not supported."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from firebrick.export.exclusion import exclusive
 from firebrick.export.frontends.example_inputs import valid_example
 from firebrick.export.frontends.onnx.graph import (
     OLDEST_OPSET,
-    Graph,
+    OnnxGraph,
     opsets_of,
     read_node,
     read_tensor,
@@ -57,7 +57,7 @@ def model_recipe(model: onnx.ModelProto, shapes: InputShapes) -> Recipe:
     free = [each for each in model.graph.input if each.name not in state.keys() | refused.keys()]
     inputs = _inputs(free, shapes, refused)
     nodes = [read_node(node, opsets, {}) for node in model.graph.node]
-    graph = Graph(list(inputs), [each.name for each in model.graph.output], nodes)
+    graph = OnnxGraph(list(inputs), [each.name for each in model.graph.output], nodes)
     fixed = {name for name, tensor in state.items() if _is_setting(tensor)}
     while True:
         graph.constants |= {name: state.pop(name) for name in fixed}
@@ -85,7 +85,7 @@ def _initializers(graph: onnx.GraphProto, refused: dict[str, str]) -> dict[str, 
 
 
 def _is_setting(tensor: Tensor) -> bool:
-    """Exporters keep exponents, axes and shapes among the weights."""
+    """Whether an initializer looks like an exponent, axes or a shape, and not like a weight."""
     is_short = tensor.ndim == 1 and len(tensor) <= _LONGEST_SHAPE
     return tensor.ndim == 0 or (tensor.dtype is torch.int64 and is_short)
 
@@ -93,7 +93,7 @@ def _is_setting(tensor: Tensor) -> bool:
 def _inputs(
     inputs: Sequence[onnx.ValueInfoProto], shapes: InputShapes, refused: dict[str, str]
 ) -> dict[str, Tensor]:
-    """On the meta device, since a file has no values for them."""
+    """An example for each input. They are on the meta device, since a file has no values."""
     names = [each.name for each in inputs]
     if unknown := sorted(shapes.keys() - set(names)):
         raise BuildError(f"shapes has {unknown}; the model's inputs are {names}.")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from firebrick.export.frontends.onnx.graph import Graph, Node
+from firebrick.export.frontends.onnx.graph import Node, OnnxGraph
 from firebrick.export.frontends.onnx.interpreter import Interpreter, Scope
 from firebrick.export.frontends.onnx.values import NotFixedError, Value
 from firebrick.export.torch_compat import FakeTensorMode
@@ -22,7 +22,7 @@ class _UnknownResultError(Exception):
 class Survey(Interpreter):
     def __init__(
         self,
-        graph: Graph,
+        graph: OnnxGraph,
         state: Mapping[str, Tensor],
         inputs: Mapping[str, Tensor],
         refused: Sequence[str],
@@ -39,7 +39,7 @@ class Survey(Interpreter):
             if result is None or (result.content is None and result is not _UNKNOWN):
                 self.problems[f"the output {name!r} gets no value"] = []
 
-    def run(self, graph: Graph, outer: Scope, inputs: Sequence[Value | None]) -> list[Value]:
+    def run(self, graph: OnnxGraph, outer: Scope, inputs: Sequence[Value | None]) -> list[Value]:
         self._depth += 1
         try:
             results = super().run(graph, outer, inputs)

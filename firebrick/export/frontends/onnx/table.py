@@ -23,11 +23,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Reading(Enum):
     TENSOR = auto()
-    LIST = auto()  # its values, which must be fixed before the model runs
-    NUMBER = auto()  # likewise, of one element
+    LIST = auto()  # a list of its values, which must be known at build time
+    NUMBER = auto()  # its one element, which must be known at build time
     NUMBER_IF_FIXED = auto()
     TYPE = auto()  # only its shape and dtype
-    VALUE = auto()  # the interpreter's own record, for ops that run subgraphs
+    VALUE = auto()  # the interpreter's `Value`, for ops that run subgraphs
 
 
 Ints = Annotated[list[int], Reading.LIST]
@@ -43,7 +43,7 @@ class Op:
     function: Callable[..., Any]
     readings: list[Reading]  # the last one also stands for any further inputs
     keywords: frozenset[str]
-    harmless: int  # what its integer inputs can all be without an error
+    harmless: int  # a value that is valid for all its integer inputs
 
     def reading(self, position: int) -> Reading:
         return self.readings[min(position, len(self.readings) - 1)]
@@ -55,10 +55,10 @@ OPS: dict[str, dict[int, Op]] = defaultdict(dict)
 def op(
     *names: str, since: int = 1, forwarding: Sequence[str] = (), harmless: int = 0
 ) -> Callable[[Function], Function]:
-    """Make a function the meaning of ops from an opset on, until another takes over.
+    """Registers a function as the ops `names`, from opset `since` until a later registration.
 
-    `forwarding` names the attributes that it takes through `**`. An op that raises on integers of
-    zero gives another number as `harmless`.
+    `forwarding` names the attributes that it takes through `**`. An op that raises on an integer 0
+    gives another number as `harmless`.
     """
 
     def register(function: Function) -> Function:

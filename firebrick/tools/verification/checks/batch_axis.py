@@ -1,4 +1,4 @@
-"""Checks what `batch_axis` declares: that a row's result is the same, whatever comes with it."""
+"""Checks what `batch_axis` declares: that a row's result does not depend on the other rows."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -29,17 +29,17 @@ from firebrick.tools.verification.reference.eager import (
 from firebrick.tools.verification.tolerance import judge, largest
 
 ROWS = "rows"
-"""The kind of its comparisons."""
+"""The `kind` of this check's comparisons in a report."""
 _ADVICE = "rows affect each other; drop batch_axis"
-# Of the ways to tell the inputs that have rows from those that do not.
+# How many subsets of the inputs to try, in search of those that have rows.
 _MOST_TRIED = 32
 
 
 def mark_rows(manifest: Manifest, recipe: Recipe) -> None:
-    """Tells the runtime what goes with the rows.
+    """Records in the manifest which of predict's inputs and random draws have rows.
 
-    An input may only by chance be as long as the batch, such as a square attention mask. A draw may
-    be one for all rows, so that none depends on its place.
+    An input may be as long as the batch only by chance, as a square attention mask is. One draw may
+    serve all rows, so that no row depends on its position.
     """
     if (axis := recipe.batch_axis) is None or not manifest["predict"]:
         return
@@ -54,7 +54,10 @@ def mark_rows(manifest: Manifest, recipe: Recipe) -> None:
 
 
 def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) -> bool:
-    """With the number of rows. They are taken to, if eager runs only at the built number."""
+    """Whether the random draws' shapes depend on the number of rows.
+
+    They are assumed to if eager runs only at the built number.
+    """
     shapes: list[list[Sequence[int]]] = []
 
     def recording(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +73,11 @@ def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) ->
 
 
 def inputs_with_rows(recipe: Recipe, call: Call) -> list[bool]:
-    """All that are as long as the batch, unless the model takes other rows only in some of them."""
+    """For each input, whether it has rows along the batch axis.
+
+    That is all those as long as the batch, unless eager accepts another number of rows only in a
+    subset of them.
+    """
     axis, leaves = recipe.batch_axis or 0, example_leaves(call.arguments)
     slots: Any = [{"shape": list(np.shape(leaf))} for leaf in leaves]
     if sum(usual := batched(slots, axis)) < 2:
@@ -91,7 +98,10 @@ def inputs_with_rows(recipe: Recipe, call: Call) -> list[bool]:
 def with_rows(
     sources: Sequence[Sequence[Any]], split: Sequence[bool], axis: int, count: int
 ) -> list[Any]:
-    """`count` rows, from each of the `sources` in turn. The first gives what is shared."""
+    """A batch of `count` rows, taken from each of `sources` in rotation.
+
+    The inputs that are not `split` come from the first.
+    """
 
     def joined(index: int) -> torch.Tensor:
         leaves = itertools.cycle(source[index] for source in sources)
@@ -102,20 +112,17 @@ def with_rows(
 
 
 class RowCheck:
-    """Adds its comparisons to predict's trial."""
+    """Runs predict on other numbers of rows, and adds the results to its `CallComparison`."""
 
     def __init__(self, comparison: CallComparison, axis: int, generator: torch.Generator) -> None:
-        self._comparison, self._axis, inputs = (
-            comparison,
-            axis,
-            comparison.entry_point.program["inputs"],
-        )
+        self._comparison, self._axis = comparison, axis
+        inputs = comparison.entry_point.program["inputs"]
         self._split, self._built = batched(inputs, axis), built_rows(inputs, axis) or 0
         self._example = example_leaves(comparison.entry_point.call.arguments)
         self._variant = [next(iter(variants(x, 1, generator)), x) for x in self._example]
 
     def run(self) -> list[str]:
-        """Returns its doubts."""
+        """Returns the reasons why the check could not have shown a fault, if any."""
         count = max(3, self._built + 1)
         sources, eager = next(self._accepted(count), (None, None))
         if sources is None or eager is None:  # the model is written for the built number alone
@@ -137,7 +144,7 @@ class RowCheck:
         return []
 
     def _accepted(self, count: int) -> Iterator[tuple[list[list[Any]], EagerRun]]:
-        """Sources of rows that eager takes, those that differ most first."""
+        """Yields sources of rows that eager accepts, the most varied first, with eager's run."""
         made_up = itertools.islice(made_up_batches(self._example), 1, 3)
         options = [[self._example, each, self._variant] for each in made_up]
         without_variant = [sources[:2] for sources in options]
@@ -153,14 +160,15 @@ class RowCheck:
         return self._comparison.situation(with_rows(sources, self._split, self._axis, count))
 
     def _check_one_row(self, sources: Sequence[Sequence[Any]]) -> None:
-        """Models often treat one row apart. A `squeeze()` that then drops the axis is harmless."""
+        """Models often special-case one row. A `squeeze()` that drops the axis is harmless."""
         if self._built > 1:
-            eager = _tried(situation := self._situation(sources, 1))
+            situation = self._situation(sources, 1)
+            eager = _tried(situation)
             if eager and _has_rows(eager, self._axis, 1):
                 self._step(situation, eager)
 
     def _step(self, situation: Situation, eager: EagerRun) -> None:
-        """The call has passed at the built size, so a miss comes from the rows."""
+        """The call has passed at the built size, so a mismatch here is blamed on the rows."""
         comparison, known = self._comparison, len(self._comparison.comparisons)
         comparison.step(situation, eager)
         comparison.miss = None
@@ -170,7 +178,10 @@ class RowCheck:
         ]
 
     def _check_last_row_alone(self, leaves: Sequence[Any]) -> None:
-        """The brick pads it with copies of itself, so any effect of the other rows shows."""
+        """Compares the last row's result in the batch with its result alone.
+
+        The brick pads a single row with copies of itself, so any effect of the other rows shows.
+        """
         comparison, pairs = self._comparison, zip(leaves, self._split, strict=True)
         last = [leaf.narrow(self._axis, -1, 1) if split else leaf for leaf, split in pairs]
         whole, alone = (
@@ -181,7 +192,10 @@ class RowCheck:
             self._compare(name, values, whole[name], -1)
 
     def _check_draws(self, sources: list[list[Any]], count: int) -> None:
-        """The brick draws afresh for each piece of a call, so eager is compared with itself."""
+        """Checks in eager that a row's result stays the same when the other rows change.
+
+        The brick cannot be compared here, since it draws afresh for each piece of a call.
+        """
         first = self._situation(sources, count)
         expected = first.run().named("output")
         for row in (0, count - 1):

@@ -30,7 +30,10 @@ def predicting(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
 
 
 def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
-    """Eager has seen one of the two schedules of a gradient, so the other must give its bits."""
+    """Checks that the gradient has the same bits with and without the recompute rung.
+
+    Only one of those two schedules has been compared with eager.
+    """
     objective = session_of(model).state.manifest["objectives"][entry_point.entry]
     if not any(program["recompute"] for program in objective["gradient"]["programs"]):
         return
@@ -44,7 +47,8 @@ def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
             found.add("buffer", {name: stored(target, name) for name in names})
         return found.tensors
 
-    expected = results(twin := model.clone())
+    twin = model.clone()
+    expected = results(twin)
     options = options_of(model)
     options["rungs"] = sorted({RECOMPUTE} ^ set(twin.memory.rungs))
     with Model(brick_of(model), **options) as other:
@@ -53,7 +57,7 @@ def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
 
 
 def saving(model: Model, entry_points: Sequence[EntryPoint]) -> Iterator[Comparison]:
-    """Make every call, save and load, and expect both models to go on alike."""
+    """Makes every call, saves and loads, and checks that both models then behave the same."""
     manifest = session_of(model).state.manifest
     cache = cache_buckets(manifest)
 
@@ -84,8 +88,10 @@ def saving(model: Model, entry_points: Sequence[EntryPoint]) -> Iterator[Compari
         return [*results, {name: stored(target, name) for name in state.places}, moments]
 
     with model.clone() as original, tempfile.TemporaryDirectory() as folder:
-        run_all(original, [each for each in entry_points if not fills_cache(each)])  # none is saved
-        original.save(path := Path(folder) / "saved.brick")
+        # A KV cache is not saved, so the calls that fill one wait until afterwards.
+        run_all(original, [each for each in entry_points if not fills_cache(each)])
+        path = Path(folder) / "saved.brick"
+        original.save(path)
         with load(path, **options_of(model)) as reloaded:
             same = all(map(identical, run_all(original), run_all(reloaded)))
     yield Comparison("state", 2, "behaviour", "save and load change nothing", same)

@@ -1,4 +1,4 @@
-"""Ways in which a brick is not this recipe's at all."""
+"""Checks that a brick comes from this recipe: its calls, weights, optimizer and schedule."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,10 @@ _ABSENT = "the brick has none"
 def check_identity(
     report: Report, model: Model, recipe: Recipe, originals: ModelTensors, *, trained: bool
 ) -> None:
-    """What the brick's own calls can change is not held against a trained one."""
+    """Adds a failure to `report` for each difference.
+
+    In a `trained` brick, whatever its own calls can change may differ.
+    """
     ours = {"predict"} if session_of(model).state.manifest["predict"] else set()
     ours |= _entry_names(model.objectives, model.methods)
     theirs = {"predict"} if recipe.inputs is not None else set()
@@ -111,18 +114,18 @@ def _settings(
 
 def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
     brick, theirs = brick_of(model), tabulate(recipe.objectives[name], recipe.model)
-    ours, entry_point = brick.manifest["objectives"][name].get("scheduler"), f"schedule of {name}"
+    ours, label = brick.manifest["objectives"][name].get("scheduler"), f"schedule of {name}"
     if not ours or not theirs:
         if ours or theirs:
-            yield entry_point, "the recipe has none" if ours else _ABSENT
+            yield label, "the recipe has none" if ours else _ABSENT
     elif json.dumps(ours) != json.dumps(theirs.spec):
-        yield entry_point, f"{ours} in place of {theirs.spec}"
+        yield label, f"{ours} in place of {theirs.spec}"
     elif model.objectives[name].schedule_step != 0:
-        yield entry_point, f"it is at step {model.objectives[name].schedule_step}"
+        yield label, f"it is at step {model.objectives[name].schedule_step}"
     else:
         table = b"".join(bytes(piece) for _, piece in brick.attachments[table_name(name)].pieces())
         if table != theirs.values.tobytes():
-            yield entry_point, "its values are not the scheduler's"
+            yield label, "its values are not the scheduler's"
 
 
 def _moments(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:

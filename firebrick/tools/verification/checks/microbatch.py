@@ -23,14 +23,17 @@ from firebrick.tools.verification.tolerance import EPSILONS
 
 # Summing in another order changes a loss or a norm by a few roundings.
 TOLERANCE = 5e-5
-# Pieces have larger gradients than their whole, and would overflow first.
+# The fp16 loss scale is low here, since a piece has larger gradients and would overflow first.
 MODEST_SCALE = 64.0
 # Beyond this many bytes of weights the comparison pages, so that a build stays small.
 PAGED_FROM = 64 << 20
 
 
 def check_splits(brick: Brick, recipe: Recipe) -> None:
-    """On the example and on another batch. It compares the brick with itself, not with eager."""
+    """Removes the micro-batch programs that disagree with the whole batch's.
+
+    It compares the brick with itself, on the example and on one other batch.
+    """
     runnable = None
     for name, objective in brick.manifest["objectives"].items():
         for number, program in enumerate(objective["gradient"]["programs"]):
@@ -67,7 +70,7 @@ def _observe(
     brick: Brick, name: str, call: Call, leaves: Sequence[Any], rungs: list[str]
 ) -> list[float]:
     rungs += [RECOMPUTE] + [PAGE] * (sum(bucket.size for bucket in brick.buckets) > PAGED_FROM)
-    # Alone, the model would train the brick's own memory.
+    # Train a clone, since the model itself would write to the brick's own memory.
     with Model(brick, default_threads(), rungs=rungs) as model:
         if (trainer := model.clone().objectives[name]).privacy:
             trainer.privacy = replace(trainer.privacy, noise_multiplier=0)

@@ -1,4 +1,4 @@
-"""Noise cannot equal anything, so a private brick is compared without it, and it is tried apart."""
+"""Checks of DP-SGD. A private brick is compared with eager with no noise, which is tested apart."""
 
 import math
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.states import moment_of
 
-# In standard errors. Chance alone fails one such check in 10**11.
+# The most standard errors that a statistic may be off. By chance, one check in 10**11 fails.
 MOST_ERRORS = 7
 FEWEST_DRAWS, MOST_CALLS = 1 << 14, 256
 
 
 def without_noise(model: Model, recipe: Recipe) -> Model:
-    """A clone with the recipe's other settings, or the model itself if it is not private."""
+    """A clone with the recipe's privacy settings but no noise, or `model` if it is not private."""
     private = {name: each for name, each in recipe.objectives.items() if each.privacy}
     model = model.clone() if private else model
     for name, objective in private.items():
@@ -31,7 +31,10 @@ def without_noise(model: Model, recipe: Recipe) -> Model:
 
 
 def noise(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
-    """The gradient of an empty sample is the noise alone."""
+    """Tests the noise's mean and variance, and that it never repeats.
+
+    It uses the gradient of an empty sample, which is the noise alone.
+    """
     if not isinstance(call := entry_point.call, PrivateCall):
         return
     privacy = replace(call.privacy, noise_multiplier=call.privacy.noise_multiplier or 1)
@@ -41,7 +44,8 @@ def noise(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
     firsts: list[bytes] = []
     while len(firsts) < 2 or (len(firsts) < MOST_CALLS and sum(sums.values())[0] < FEWEST_DRAWS):  # type: ignore[index]
         with model.clone() as twin:
-            (trainer := twin.objectives[entry_point.entry]).privacy = privacy
+            trainer = twin.objectives[entry_point.entry]
+            trainer.privacy = privacy
             call.arguments.call(trainer.accumulate, empty)
             first = b""
             for name in call.parameters or ():

@@ -2,16 +2,18 @@
 
 import bisect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from firebrick.export.graphs import ancestors
+
 aten = torch.ops.aten
 Values = Mapping[fx.Node, Any]
-# A piece's inputs are contiguous where the whole graph's values may not have been.
+# A view may fail here, since a piece's inputs are made contiguous and so change their layout.
 _ANY_LAYOUT: dict[Any, Any] = dict.fromkeys(
     [aten.view.default, aten._unsafe_view.default], aten.reshape.default
 )
@@ -19,7 +21,7 @@ _ANY_LAYOUT: dict[Any, Any] = dict.fromkeys(
 
 @dataclass
 class Piece:
-    """Some ops of a graph, with the values that they get when all of it runs in eager."""
+    """A subgraph, with the values that its inputs have when the whole graph runs in eager."""
 
     nodes: list[fx.Node]
     inputs: dict[fx.Node, Tensor]
@@ -27,8 +29,8 @@ class Piece:
 
     @staticmethod
     def cut(nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], sources: Values) -> "Piece":
-        """Of `nodes`, those that `outputs` need. `sources` are the whole graph's inputs."""
-        kept = needed_by(outputs, within=nodes)
+        """The piece of `nodes` that `outputs` need. `sources` are the whole graph's inputs."""
+        kept = ancestors(outputs, set(filter(is_op, nodes)).__contains__)
         inside = set(kept)
         used = [*(source for node in kept for source in node.all_input_nodes), *outputs]
         outside = list(dict.fromkeys(node for node in used if node not in inside))
@@ -57,7 +59,7 @@ def evaluate(
     sources: Values,
     on_value: Callable[[fx.Node, Any], None] = lambda node, value: None,
 ) -> list[Any]:
-    """Run in eager what `wanted` needs, holding each value no longer than it is needed."""
+    """Computes `wanted` in eager torch, and frees each other value after its last use."""
     values = dict(sources)
     for node in _running(wanted, values):
         on_value(node, values[node])
@@ -68,7 +70,7 @@ def each_op(
     wanted: Sequence[fx.Node], sources: Values, chosen: Callable[[fx.Node], bool]
 ) -> Iterator[Piece]:
     """Each chosen op that `wanted` needs, as a piece of its own, from one run of the graph."""
-    values, needed = dict(sources), set(needed_by(wanted))
+    values, needed = dict(sources), set(ancestors(wanted, is_op))
     for node in filter(chosen, _running(wanted, values)):
         parts = [user for user in node.users if user.target is operator.getitem and user in needed]
         inputs = {source: values[source].detach().contiguous() for source in node.all_input_nodes}
@@ -77,7 +79,7 @@ def each_op(
 
 def _running(wanted: Sequence[fx.Node], values: dict[fx.Node, Any]) -> Iterator[fx.Node]:
     """Yields each node once `values` has its value, and still has those of its inputs."""
-    nodes, kept = needed_by(wanted), set(wanted)
+    nodes, kept = ancestors(wanted, is_op), set(wanted)
     last_user = {source: node for node in nodes for source in node.all_input_nodes}
     for node in nodes:
         args, kwargs = _arguments(node, values)
@@ -89,25 +91,19 @@ def _running(wanted: Sequence[fx.Node], values: dict[fx.Node, Any]) -> Iterator[
                 del values[source]
 
 
-def needed_by(wanted: Sequence[fx.Node], within: Iterable[fx.Node] | None = None) -> list[fx.Node]:
-    if within is None:
-        within = wanted[0].graph.nodes if wanted else ()
-    needed, found = set(wanted), []
-    for node in reversed(list(within)):
-        if node in needed and node.op == "call_function":
-            needed.update(node.all_input_nodes)
-            found.append(node)
-    return found[::-1]
+def is_op(node: fx.Node) -> bool:
+    return node.op == "call_function"
 
 
 def narrow(
     last: fx.Node, sources: Values, wrong_outputs: Callable[[Piece], list[fx.Node]]
 ) -> Piece | None:
-    """The first short run of ops, among those that `last` needs, with a wrong output.
+    """Bisects the ops that `last` needs, down to the first short run with a wrong output.
 
-    Each run that is tried starts from eager's values, and keeps whatever fuses within it.
+    Each run that is tried starts from eager's values, and its ops fuse as they would in the whole
+    graph.
     """
-    every = needed_by([last])
+    every = ancestors([last], is_op)
     relevant = set(every)
     groups: dict[Any, list[fx.Node]] = {}
     for node in every:

@@ -32,7 +32,7 @@ from firebrick.tools.verification.compare import EAGER_REPEATS, TIES, CallCompar
 from firebrick.tools.verification.diagnosis import reproducers, stages
 from firebrick.tools.verification.diagnosis.bisect import Piece, each_op, narrow
 from firebrick.tools.verification.diagnosis.divergence import find_divergence
-from firebrick.tools.verification.diagnosis.stages import Stage
+from firebrick.tools.verification.diagnosis.stages import StageGraph
 from firebrick.tools.verification.reference.eager import EagerError
 from firebrick.tools.verification.reference.own_optimizer import OWN_STEP
 from firebrick.tools.verification.reference.precision import Promotion, widened
@@ -136,7 +136,7 @@ class _Diagnosis:
         if piece := self._wrong_decomposition(traced):
             self.finding = Finding("capture", _WRONG_DECOMPOSITION)
             self._place(piece.ops[0].meta["location"])
-            self.reproducer = reproducers.of_decomposition(piece, stages.expansion_of(piece))
+            self.reproducer = reproducers.of_decomposition(piece, stages.decomposed(piece))
             return
         if self._shows_the_miss(traced):
             self.finding = Finding("capture", self._why_tracing_differs(captured))
@@ -148,8 +148,8 @@ class _Diagnosis:
         expanded = stages.flat_stage(flat, situation)
         if self._shows_the_miss(expanded):
             self.finding = Finding("capture", _WRONG_DECOMPOSITION)
-            if piece := self._narrow(traced, stages.run_expanded):
-                self.reproducer = reproducers.of_decomposition(piece, stages.expansion_of(piece))
+            if piece := self._narrow(traced, stages.run_decomposed):
+                self.reproducer = reproducers.of_decomposition(piece, stages.decomposed(piece))
         else:
             self.finding = Finding(
                 "compiler",
@@ -178,7 +178,7 @@ class _Diagnosis:
             comparison.step(situation, situation.run())
         return not comparison.miss
 
-    def _shows_the_miss(self, stage: Stage) -> bool:
+    def _shows_the_miss(self, stage: StageGraph) -> bool:
         """About as large as the brick's, since a stage may also tip a kink of its own."""
         seen = stage.observe(self._situation, self._keys)
         verdicts = compare(seen, self._eager, self._exact, self._keys)
@@ -208,7 +208,7 @@ class _Diagnosis:
         if found.piece and found.expected is not None:
             self.reproducer = reproducers.of_tracing(found.piece, found.expected)
 
-    def _wrong_decomposition(self, traced: Stage) -> Piece | None:
+    def _wrong_decomposition(self, traced: StageGraph) -> Piece | None:
         """The first op, of those that the misses follow from, that is not what it decomposes to."""
 
         tried: set[Hashable] = set()
@@ -226,7 +226,7 @@ class _Diagnosis:
         missed = [traced.results[key] for key in self._keys if key in traced.results]
         for piece in each_op(missed, traced.sources, is_suspect):
             with contextlib.suppress(BuildError):  # it cannot be built on its own
-                if self._wrong_outputs(piece, stages.run_expanded):
+                if self._wrong_outputs(piece, stages.run_decomposed):
                     return piece
         return None
 
@@ -240,7 +240,7 @@ class _Diagnosis:
         pairs = zip(piece.outputs, verdicts, strict=True)
         return [node for node, verdict in pairs if verdict.error > margin * verdict.allowed]
 
-    def _narrow(self, stage: Stage, run: _Run) -> Piece | None:
+    def _narrow(self, stage: StageGraph, run: _Run) -> Piece | None:
         key = next(key for key in self._keys if key in stage.results)
         piece = narrow(stage.results[key], stage.sources, partial(self._wrong_outputs, run=run))
         if not piece:

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.graphs import ancestors
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.op_log import OpLog
 from firebrick.runtime.goldens import digest, distance, norm_of
-from firebrick.tools.verification.diagnosis.bisect import Piece, evaluate, needed_by
-from firebrick.tools.verification.diagnosis.stages import Stage
+from firebrick.tools.verification.diagnosis.bisect import Piece, evaluate, is_op
+from firebrick.tools.verification.diagnosis.stages import StageGraph
 from firebrick.tools.verification.observation import Key
 from firebrick.tools.verification.reference.eager import Situation
 
-# Both run torch's own kernels, mostly the same ones.
+# The eager run and the captured graph both use torch's own kernels, mostly the same ones.
 TOLERANCE = 1e-4
-# Of an op's largest input, for a result that is zero in theory.
+# Extra tolerance, as a fraction of an op's largest input, for a result that is zero in theory.
 CANCELLATION = 1e-6
 
 
@@ -30,8 +31,12 @@ class Divergence:
     expected: np.ndarray | None
 
 
-def find_divergence(stage: Stage, situation: Situation, missed: Key) -> Divergence:
-    """Fused ops and stand-ins trace as other ops, so of those only a line's last result counts."""
+def find_divergence(stage: StageGraph, situation: Situation, missed: Key) -> Divergence:
+    """Matches each op of an eager run with a captured node, and returns the first with no match.
+
+    Fused and overridden ops are traced as other ops, so for those only the last result of the
+    source line counts.
+    """
     nodes = [node for node in next(iter(stage.sources)).graph.nodes if node.op == "call_function"]
     captured: dict[tuple[int, ...], dict[fx.Node, np.ndarray]] = defaultdict(dict)
 
@@ -42,7 +47,8 @@ def find_divergence(stage: Stage, situation: Situation, missed: Key) -> Divergen
     for source, value in stage.sources.items():
         keep(source, value)
     evaluate([node for node in nodes if not _is_check(node)], stage.sources, keep)
-    eager = situation.run(watch=(log := OpLog(_summary)).watch)
+    log = OpLog(_summary)
+    eager = situation.run(watch=log.watch)
     traced = {node.meta["location"] for node in nodes}
     for number, op in enumerate(log.ops):
         shape, wanted, allowed = op.summary
@@ -52,9 +58,8 @@ def find_divergence(stage: Stage, situation: Situation, missed: Key) -> Divergen
         if not any(distance(each, wanted) <= allowed for each in captured[shape].values()):
             line = [node for node in nodes if _line(node.meta["location"]) == _line(op.location)]
             alike = [node for node in line if node in captured[shape]]
-            alike = [node for node in alike if node.meta["location"] == op.location][:1] or alike[
-                -1:
-            ]
+            same_op = [node for node in alike if node.meta["location"] == op.location]
+            alike = same_op[:1] or alike[-1:]
             if alike:
                 piece = Piece.cut(line, alike, stage.sources)
                 return Divergence(op.location, piece, _result_of(number, situation))
@@ -65,7 +70,7 @@ def find_divergence(stage: Stage, situation: Situation, missed: Key) -> Divergen
         first_use = log.first_use.get(missed[1])  # type: ignore[assignment]
     if (last := stage.results.get(missed)) is None:
         return Divergence(first_use, None, None)
-    piece = Piece.cut(needed_by([last]), [last], stage.sources)
+    piece = Piece.cut(ancestors([last], is_op), [last], stage.sources)
     location = first_use or last.meta.get("location")
     expected = eager.tensors.get(missed, situation.state.get(missed[1]))
     return Divergence(location, piece, None if expected is None else np.asarray(expected))

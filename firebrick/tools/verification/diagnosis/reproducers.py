@@ -80,7 +80,10 @@ class Reproducer:
     data: dict[str, Any]
 
     def write(self, folder: PathLike | None) -> Path:
-        """Into a new temporary folder if none is given. Returns the script's path."""
+        """Writes the script and its data, by default into a new temporary folder.
+
+        Returns the script's path.
+        """
         folder = Path(tempfile.mkdtemp(prefix="firebrick-") if folder is None else folder)
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / "data.npz") as temporary, temporary.open("wb") as file:
@@ -94,8 +97,8 @@ def of_compiler(piece: Piece, threads: int) -> Reproducer:
     return _of_pieces({"Ops": piece}, _constants(THREADS=threads) + _COMPILER)
 
 
-def of_decomposition(piece: Piece, expansion: Piece) -> Reproducer:
-    return _of_pieces({"Ops": piece, "Decomposed": expansion}, _DECOMPOSITION)
+def of_decomposition(piece: Piece, decomposed: Piece) -> Reproducer:
+    return _of_pieces({"Ops": piece, "Decomposed": decomposed}, _DECOMPOSITION)
 
 
 def of_tracing(piece: Piece, eager: np.ndarray) -> Reproducer:

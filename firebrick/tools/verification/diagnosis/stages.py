@@ -1,4 +1,4 @@
-"""The forms that a call takes on its way into a brick, each run on its own."""
+"""Runs a call's graph as it stands after each stage of the build: traced, decomposed, compiled."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from firebrick.tools.verification.reference.eager import Situation
 
 
 @dataclass
-class Stage:
+class StageGraph:
     """A graph, the values of its inputs, and the node for each tensor that verify compares."""
 
     sources: dict[fx.Node, Tensor]
@@ -38,7 +38,7 @@ class Stage:
         return Observation(found)
 
 
-def captured_stage(captured: Capture, situation: Situation) -> Stage:
+def captured_stage(captured: Capture, situation: Situation) -> StageGraph:
     graph = captured.module.graph
     state = [torch.tensor(situation.state[name]) for name in captured.state]
     values = [*state, torch.tensor(situation.key), *_inputs(situation)]
@@ -48,27 +48,30 @@ def captured_stage(captured: Capture, situation: Situation) -> Stage:
     keys = _output_keys(captured.signature, situation)
     keys += [("gradient", name) for name in captured.gradients]
     keys += [("buffer", name) for name in captured.state]
-    return Stage(sources, dict(zip(keys, tracer.outputs(graph), strict=True)))
+    return StageGraph(sources, dict(zip(keys, tracer.outputs(graph), strict=True)))
 
 
-def flat_stage(flat: FlatProgram, situation: Situation) -> Stage:
+def flat_stage(flat: FlatProgram, situation: Situation) -> StageGraph:
     results = dict(zip(_output_keys(flat.signature, situation), flat.outputs, strict=True))
     results |= {("gradient", name): node for name, node in flat.gradients.items()}
     results |= {("buffer", name): node for name, node in flat.writes.items()}
-    return Stage(_flat_sources(flat, situation.state, situation.key, _inputs(situation)), results)
+    return StageGraph(
+        _flat_sources(flat, situation.state, situation.key, _inputs(situation)), results
+    )
 
 
-def expansion_of(piece: Piece) -> Piece:
-    """The piece after decompositions."""
-    exported = export_recipe(_recipe(piece), is_primitive, diagnostics := Diagnostics())
+def decomposed(piece: Piece) -> Piece:
+    """The piece after decomposition into primitives."""
+    diagnostics = Diagnostics()
+    exported = export_recipe(_recipe(piece), is_primitive, diagnostics)
     diagnostics.raise_if_any()
     (flat,) = exported.programs()
     sources = _flat_sources(flat, {}, (0, 0), piece.tensors())
     return Piece.cut(list(flat.graph.nodes), flat.outputs, sources)
 
 
-def run_expanded(piece: Piece, threads: int) -> list[np.ndarray]:
-    return run_eager(expansion_of(piece))
+def run_decomposed(piece: Piece, threads: int) -> list[np.ndarray]:
+    return run_eager(decomposed(piece))
 
 
 def run_compiled(piece: Piece, threads: int) -> list[np.ndarray]:

@@ -45,16 +45,16 @@ class EagerError(Exception):
 @dataclass
 class EagerRun(Observation):
     past: Past = field(default_factory=Past)
-    """What it leaves for the next call."""
+    """The Python state and memory that this call leaves for the next."""
     untied: list[str] = field(default_factory=list)
     """Tensors that the model has under several names, which now hold different values."""
     is_smooth: bool = False
-    """It is known to have met no kink and no jump."""
+    """Whether the run is known to have met no non-differentiable or discontinuous op."""
 
 
 @dataclass(frozen=True)
 class Situation:
-    """Everything that decides what a call gives. Running it changes nothing."""
+    """A call with its inputs, state and random key. Running it changes nothing."""
 
     originals: ModelTensors
     call: Call
@@ -66,7 +66,7 @@ class Situation:
     loss_scale: float = 1.0
 
     def without_overflow(self, loss_scale: float) -> "Situation":
-        """At that scale, or else at a lower one with room to spare, if the call scales its loss."""
+        """Sets `loss_scale`, lowered until the gradients are finite even at twice the scale."""
         while self.call.scales_loss and loss_scale > 1:
             if replace(self, loss_scale=2 * loss_scale).run().is_finite("gradient"):
                 break
@@ -81,10 +81,10 @@ class Situation:
         smooth: bool = False,
         stand_ins: bool = False,
     ) -> EagerRun:
-        """Its buffers are the tensors of the state that the call has written.
+        """Runs the call in eager torch. The run's buffers are the state tensors that it wrote.
 
-        With `smooth`, it finds out whether it is. With `stand_ins`, it leaves the model's own
-        tensors alone.
+        With `smooth`, it also works out `is_smooth`. With `stand_ins`, it runs on a replica and
+        leaves the model's own tensors alone. Raises EagerError if the model raises.
         """
         call, smoothness = self.call, Smoothness(slopes=self.call.training) if smooth else None
         own = widened if precision else lambda tensor: tensor
@@ -99,7 +99,7 @@ class Situation:
                 with lender.active(training=call.training, function=call.function) as model:
                     with (
                         streaming(tensors.values()),
-                        precision or (_in_halves() if self.half else nullcontext()),
+                        precision or (_in_16_bits() if self.half else nullcontext()),
                         CheckedOperands(),
                         # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
                         BaseTorchFunctionMode() if sees_ops else nullcontext(),
@@ -148,8 +148,8 @@ def initial_state(originals: ModelTensors, *, streams: bool) -> dict[str, Values
 
 
 @contextmanager
-def _in_halves() -> Iterator[None]:
-    # oneDNN's recurrent layers fail in a half on most CPUs.
+def _in_16_bits() -> Iterator[None]:
+    # oneDNN's recurrent layers fail in 16 bits on most CPUs.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), WideProducts():
         yield
 

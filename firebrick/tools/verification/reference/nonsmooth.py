@@ -1,7 +1,8 @@
-"""Tells a fault from one ReLU, maximum or argmax that rounding has tipped the other way.
+"""Tells a fault from a ReLU, maximum or argmax that rounding has flipped.
 
-Such a kink moves a gradient far beyond rounding. A miss is put down to one only if rounding noise
-moves eager's own result about as far, and the same error does not come back on nearby inputs.
+A flipped branch moves a gradient far more than rounding does. A mismatch is put down to one only if
+rounding noise moves eager's own result about as far, and the same error does not come back on
+nearby inputs.
 """
 
 import math
@@ -20,20 +21,20 @@ from firebrick.tools.verification.tolerance import Verdict, judge, wide
 JITTERED_RUNS = 8
 JITTER_FACTOR = 4
 RETRIES = 12
-# The share of the first error that a retry's error may repeat.
+# A retry's error, projected on the first error, must be under this fraction of it.
 MOST_OVERLAP = 0.3
 
 
 @dataclass
-class Outcome:
-    """The brick and eager in one situation."""
+class Attempt:
+    """The brick's results and the exact ones in one situation, with the verdict on each tensor."""
 
     actual: Observation
     exact: Observation
     verdicts: dict[Key, Verdict]
 
     def residual(self, key: Key) -> Iterator[np.ndarray]:
-        """In pieces."""
+        """The brick's error in one tensor, a piece at a time."""
         pairs = zip(pieces(self.actual.tensors[key]), pieces(self.exact.tensors[key]), strict=True)
         for actual, exact in pairs:
             if not is_inexact(actual.dtype):
@@ -43,20 +44,23 @@ class Outcome:
                 residual = np.nan_to_num(wide(actual) - exact, posinf=0, neginf=0)
             yield residual
 
-    def overlap(self, other: "Outcome", key: Key) -> float:
+    def overlap(self, other: "Attempt", key: Key) -> float:
         return abs(sum(map(np.vdot, self.residual(key), other.residual(key))))
 
 
 def excused(
-    situation: Situation, outcome: Outcome, retry: Callable[[], Outcome]
+    situation: Situation, attempt: Attempt, retry: Callable[[], Attempt]
 ) -> dict[Key, Verdict]:
-    """New verdicts for the misses that are kinks. `retry` tries another nearby situation."""
-    missed = {key: verdict for key, verdict in outcome.verdicts.items() if not verdict.ok}
+    """Passing verdicts for the mismatches that come from flipped branches.
+
+    `retry` runs the step again on nearby inputs.
+    """
+    missed = {key: verdict for key, verdict in attempt.verdicts.items() if not verdict.ok}
     if not missed or not all(math.isfinite(verdict.error) for verdict in missed.values()):
         return {}
-    if not _rounding_explains(situation, outcome.exact, missed):
+    if not _rounding_explains(situation, attempt.exact, missed):
         return {}
-    residuals, passed = {key: outcome.overlap(outcome, key) for key in missed}, {}
+    residuals, passed = {key: attempt.overlap(attempt, key) for key in missed}, {}
     for _ in range(RETRIES):
         try:
             again = retry()
@@ -65,7 +69,7 @@ def excused(
         for key, first in list(residuals.items()):
             if not (verdict := again.verdicts.get(key)) or not verdict.ok:
                 continue
-            if outcome.overlap(again, key) < MOST_OVERLAP * first:
+            if attempt.overlap(again, key) < MOST_OVERLAP * first:
                 remark = f"on perturbed inputs; {missed[key].error:.1e} at a kink"
                 passed[key] = replace(verdict, remark=remark)
                 del residuals[key]

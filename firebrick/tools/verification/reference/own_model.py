@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from firebrick.export.capture.out_of_core import stand_in
 from firebrick.export.dtypes import as_numpy
-from firebrick.export.python_state.snapshot import Contents, Place
+from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.tensors.deferred import DeferredTensor, Values
 from firebrick.export.torch_compat import preserving_versions

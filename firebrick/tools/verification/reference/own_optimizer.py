@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from firebrick.export.capture.out_of_core import values_of
 from firebrick.export.dtypes import as_numpy
-from firebrick.export.python_state.snapshot import Contents, Place
+from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.recipe import Objective
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, pieces, same_values

@@ -12,11 +12,11 @@ from firebrick.export.frontends.onnx.ops.arithmetic import where
 from firebrick.export.frontends.onnx.table import Int, Like, Reading, op
 from firebrick.export.frontends.onnx.values import NotFixedError, Value, compute
 
-MAX_TURNS = 10_000
+MAX_ITERATIONS = 10_000
 
 Input = Annotated[Value, Reading.VALUE]
 Subgraph = Callable[..., list[Value]]
-"""Takes its inputs and, if the data decides it, whether it is taken."""
+"""Takes its inputs and, if it runs under a data-dependent condition, that condition."""
 
 
 @op("If")
@@ -37,10 +37,10 @@ def _selected(condition: Value, first: Sequence[Value], second: Sequence[Value])
     return [compute(select, condition, yes, no)[0] for yes, no in pairs]
 
 
-def _stacked(turns: Sequence[Sequence[Value]], at: int, axis: int = 0, step: int = 1) -> Value:
-    if not turns:
+def _stacked(iterations: Sequence[Sequence[Value]], at: int, axis: int = 0, step: int = 1) -> Value:
+    if not iterations:
         raise NotImplementedError("it runs no turn, so the shape of its result is unknown")
-    return compute(lambda *parts: torch.stack(parts, axis), *(t[at] for t in turns[::step]))[0]
+    return compute(lambda *parts: torch.stack(parts, axis), *(t[at] for t in iterations[::step]))[0]
 
 
 @op("Loop")
@@ -51,25 +51,25 @@ def loop(
     body: Subgraph,
     outputs: int,
 ) -> list[Value]:
-    carried, turns = list(initial), list[list[Value]]()
+    carried, iterations = list(initial), list[list[Value]]()
     going = condition or compute(torch.tensor, True)[0]
     most = limit.numbers()[0] if limit else math.inf
     # The data may end a loop early if that leaves every shape as it is.
-    may_stop = most <= MAX_TURNS and outputs == len(carried)
-    for turn in range(int(most)) if limit else itertools.count():
+    may_stop = most <= MAX_ITERATIONS and outputs == len(carried)
+    for iteration in range(int(most)) if limit else itertools.count():
         if going.sources and may_stop:
-            again, *results = body([*compute(torch.tensor, turn), going, *carried], going)
+            again, *results = body([*compute(torch.tensor, iteration), going, *carried], going)
             carried = _selected(going, results[: len(carried)], carried)
             (going,) = compute(torch.logical_and, going, again)
             continue
         if not going.numbers()[0]:
             break
-        if turn == MAX_TURNS:
-            raise NotImplementedError(f"it runs more than {MAX_TURNS} turns")
-        going, *results = body([*compute(torch.tensor, turn), going, *carried])
+        if iteration == MAX_ITERATIONS:
+            raise NotImplementedError(f"it runs more than {MAX_ITERATIONS} turns")
+        going, *results = body([*compute(torch.tensor, iteration), going, *carried])
         carried = results[: len(carried)]
-        turns.append(results)
-    return carried + [_stacked(turns, at) for at in range(len(carried), outputs)]
+        iterations.append(results)
+    return carried + [_stacked(iterations, at) for at in range(len(carried), outputs)]
 
 
 @op("Scan", since=9)
@@ -83,19 +83,19 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Value]:
-    def course(axes: Sequence[int], directions: Sequence[int], at: int) -> tuple[int, int]:
+    def axis_and_step(axes: Sequence[int], directions: Sequence[int], at: int) -> tuple[int, int]:
         return axes[at] if axes else 0, -1 if directions and directions[at] else 1
 
-    carried, turns, slices = list(inputs[:-num_scan_inputs]), [], []
+    carried, iterations, slices = list(inputs[:-num_scan_inputs]), [], []
     for at, value in enumerate(inputs[-num_scan_inputs:]):
-        axis, step = course(scan_input_axes, scan_input_directions, at)
+        axis, step = axis_and_step(scan_input_axes, scan_input_directions, at)
         slices.append(compute(torch.unbind, value, axis)[::step])
     for elements in zip(*slices, strict=True):
         results = body([*carried, *elements])
-        turns.append(results[len(carried) :])
+        iterations.append(results[len(carried) :])
         carried = results[: len(carried)]
     return carried + [
-        _stacked(turns, at, *course(scan_output_axes, scan_output_directions, at))
+        _stacked(iterations, at, *axis_and_step(scan_output_axes, scan_output_directions, at))
         for at in range(outputs - len(carried))
     ]
 

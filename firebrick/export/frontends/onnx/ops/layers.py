@@ -1,4 +1,4 @@
-"""Products and normalisation."""
+"""Matmuls and normalisation."""
 
 import math
 

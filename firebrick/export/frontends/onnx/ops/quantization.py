@@ -11,7 +11,7 @@ from firebrick.export.frontends.onnx.table import dtype_of, op
 
 
 def _along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zero points, for the whole tensor, for each slice or for each block."""
+    """Broadcasts scales or zero points that are per tensor, per slice or per block."""
     if block_size:
         return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
     if values.numel() == 1:
@@ -24,7 +24,7 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
-    """In float64, where sums of products of small integers do not round."""
+    """Subtracts the zero point in float64, where sums of products of small integers are exact."""
     return x.double() if zero is None else x.double() - zero.double()
 
 

@@ -55,7 +55,7 @@ def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Callable[...,
     ) -> Tensor:
         every = range(x.ndim)
         chosen = sorted({every[axis] for axis in axes or (() if noop_with_empty_axes else every)})
-        # torch takes no axes to mean all, so an extra one of length 1 is always among them.
+        # torch reads an empty list of axes as all of them, so an extra axis of size 1 is added.
         result = function(signed(x).unsqueeze(-1), [*chosen, x.ndim]).to(x.dtype)
         kept = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
         return result.reshape(kept) if keepdims else result

@@ -23,7 +23,7 @@ from firebrick.export.frontends.onnx.values import Value, compute
 
 
 def take(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    """Replaces the axis by those of `positions`."""
+    """Indexes `axis` with `positions`, whose axes take its place."""
     axis = range(x.ndim)[axis]
     taken = x.index_select(axis, torch.tensor(positions.ravel(), dtype=torch.int64))
     return taken.reshape([*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]])

@@ -7,7 +7,10 @@ from firebrick.export.frontends.onnx.table import Int, op
 
 
 def _numbers(x: Tensor) -> Tensor:
-    """In float64: ONNX's tests want the bins that cancel to be far below float32's rounding."""
+    """The input as real or complex numbers, in float64.
+
+    ONNX's tests need the bins that cancel to be far below float32's rounding.
+    """
     x = x.double()
     return x[..., 0] if x.shape[-1] == 1 else torch.complex(x[..., 0], x[..., 1])
 

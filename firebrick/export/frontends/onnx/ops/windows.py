@@ -20,7 +20,7 @@ _POOL_ATTRIBUTES = (*WINDOW_ATTRIBUTES, "ceil_mode")
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """How a window slides along one axis."""
 
     size: int
@@ -54,7 +54,7 @@ def axes_of(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-) -> list[Axis]:
+) -> list[WindowAxis]:
     rank, axes = len(sizes), []
     same = choose("auto_pad", auto_pad, {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 1})
     for at, (size, width) in enumerate(zip(sizes, kernel_shape, strict=True)):
@@ -70,19 +70,19 @@ def axes_of(
         if ceil_mode and auto_pad == "NOTSET":
             count += bool(left)
             count -= (count - 1) * stride >= size + before
-        axes.append(Axis(size, width, stride, dilation, before, after, count))
+        axes.append(WindowAxis(size, width, stride, dilation, before, after, count))
     return axes
 
 
-def windows(x: Tensor, axes: Sequence[Axis], fill: Any) -> Tensor:
-    """The windows' own axes come last."""
+def windows(x: Tensor, axes: Sequence[WindowAxis], fill: Any) -> Tensor:
+    """Pads with `fill` and unfolds into sliding windows, whose own axes come last."""
     x = padded(x, [axis.before for axis in axes], [axis.overhang for axis in axes], fill)
     for at, axis in enumerate(axes, start=x.ndim - len(axes)):
         x = x.unfold(at, axis.span, axis.stride)[..., :: axis.dilation]
     return x
 
 
-def _within(axes: Sequence[Axis]) -> list[int]:
+def _within(axes: Sequence[WindowAxis]) -> list[int]:
     return list(range(-len(axes), 0))
 
 
@@ -151,7 +151,7 @@ def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **window: Any) 
 
 @op("AveragePool", forwarding=_POOL_ATTRIBUTES)
 def average_pool(x: Tensor, *, count_include_pad: int, **window: Any) -> Tensor:
-    def counted(axis: Axis) -> np.ndarray:
+    def counted(axis: WindowAxis) -> np.ndarray:
         before, after = (axis.before, axis.after) if count_include_pad else (0, 0)
         return ((axis.positions() >= -before) & (axis.positions() < axis.size + after)).sum(1)
 
