@@ -7,7 +7,7 @@ KIT_PYTHON ?= 3.12
 GPU_PYTHON := build/gpu-venv/bin/python
 GPU_READY := build/gpu-venv/.installed
 
-.PHONY: demo test test-slow test-arm test-ptx test-gpu gpu-kit lint bench bench-gpu
+.PHONY: demo test test-slow test-arm test-wine test-ptx test-gpu gpu-kit lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/forecast/demo.py
@@ -20,6 +20,9 @@ test-slow: $(VENV)/.peers
 
 test-arm: $(READY) build/aarch64/.installed
 	$(BIN)/python -m pytest -q -m slow tests/compile/test_other_processors.py
+
+test-wine: $(READY) build/windows/.installed
+	$(BIN)/python -m pytest -q -m slow tests/runtime/test_platforms.py
 
 test-ptx: $(READY)
 	$(BIN)/python -m pytest -q --numprocesses 2 -m slow tests/compile/test_cuda.py
@@ -59,6 +62,16 @@ build/aarch64/.installed: | $(READY)
 		bookworm $(@D) http://deb.debian.org/debian
 	$(BIN)/pip install --quiet --target $(@D)/packages --only-binary :all: --python-version 3.11 \
 		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 .
+	touch $@
+
+# conda-forge's Python for Windows, with the runtime's wheels. It needs micromamba and 64-bit Wine.
+build/windows/.installed: | $(READY)
+	rm -rf $(@D) && mkdir -p $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D))/python --platform win-64 \
+		--override-channels --channel conda-forge python=3.11
+	$(BIN)/pip install --quiet --target $(@D)/packages --only-binary :all: --python-version 3.11 \
+		--platform win_amd64 .
+	WINEPREFIX=$(abspath $(@D))/prefix WINEDEBUG=-all wine winecfg -v win10
 	touch $@
 
 # Bricks for cuda, and wheels for the GPU machine's Python. It is built once, and needs no GPU.

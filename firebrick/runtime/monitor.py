@@ -1,6 +1,5 @@
 """One call at a time on each model, whatever interrupts it or forks the process."""
 
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
@@ -9,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from firebrick.runtime.errors import MemoryLimitError, out_of_memory
 from firebrick.runtime.system.interrupts import is_shielded, shielded
+from firebrick.runtime.system.platform import OS
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -61,6 +61,8 @@ class Monitor:
         *,
         even_if_unusable: bool = False,
     ) -> T:
+        if OS.commits_stack_lazily:
+            OS.commit_stack()
         thread = threading.get_ident()
         while self._caller != thread:
             with self._lock:
@@ -138,6 +140,6 @@ def guard_forks() -> None:
     Handlers run before a fork from the newest to the oldest. Those of `logging` and of
     `concurrent.futures` take locks that a call needs, and ours for the spill file freezes it.
     """
-    os.register_at_fork(
+    OS.register_at_fork(
         before=_before_fork, after_in_parent=_forking.release, after_in_child=_after_fork_in_child
     )

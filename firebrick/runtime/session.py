@@ -18,10 +18,12 @@ from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.monitor import Monitor, atomic, exclusive, guard_forks
 from firebrick.runtime.privacy.account import Account
 from firebrick.runtime.state.edits import Edit
-from firebrick.runtime.state.mapping import BeingWrittenError, Mapping
+from firebrick.runtime.state.mapping import Mapping
 from firebrick.runtime.state.state import State
 from firebrick.runtime.system.interrupts import must_finish
-from firebrick.runtime.system.iree import DeferredCall, deferring_to_workers
+from firebrick.runtime.system.iree import DeferredCall
+from firebrick.runtime.system.platform import OS
+from firebrick.runtime.system.platform.base import BeingWrittenError
 from firebrick.runtime.system.threads import run_uninterrupted
 
 T = TypeVar("T")
@@ -145,7 +147,7 @@ class Session(Monitor):
 
     def _guarded(self, workspace: Workspace, function: Callable[..., T], arguments: Any) -> T:
         if workspace.executor.uses_pool:
-            function, arguments = deferring_to_workers, (function, workspace, *arguments)
+            function, arguments = OS.deferring_to_workers, (function, workspace, *arguments)
         else:
             arguments = (workspace, *arguments)
         self._unverified = mapping = self.placement.mapping

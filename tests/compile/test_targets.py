@@ -14,6 +14,7 @@ from firebrick.compile.targets import resolve_targets
 from firebrick.runtime.format.brick import module_name, read_brick, write_brick
 from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.system import detect
+from firebrick.runtime.system.platform import OS
 from tests.support.cli import brick as cli_brick
 from tests.support.cli import labelled, python, refusal, report
 from tests.support.compare import everything
@@ -46,7 +47,7 @@ def test_load_takes_the_best_module_that_runs(lacking, chosen, monkeypatch):
     modules = [t.module for t in resolve_targets(["x86-64-v3", "aarch64", "x86-64-v4", "nehalem"])]
     features = {name: name not in lacking for name in modules[2]["features"]}
     monkeypatch.setattr(detect, "__cpu_features__", features)
-    monkeypatch.setattr(detect.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(OS, "machine", lambda: "x86_64")
     assert detect.best_module(modules)["target"] == chosen
     features["AVX2"] = False
     with pytest.raises(firebrick.BrickError, match=r"x86-64-v3 needs AVX2.*an aarch64 processor"):

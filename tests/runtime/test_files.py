@@ -8,7 +8,7 @@ from torch import nn
 
 import firebrick
 from firebrick.runtime.format import checksums, container
-from firebrick.runtime.system import detect
+from firebrick.runtime.system.platform import OS
 from tests.support.compare import batch, compiled, everything, mse, regressor
 
 
@@ -154,7 +154,7 @@ def test_foreign_and_newer_files_are_named(model, tmp_path, monkeypatch):
 
 
 def test_a_brick_for_a_better_cpu_is_refused_before_it_runs(path, monkeypatch):
-    monkeypatch.setattr(detect.platform, "machine", lambda: "riscv64")
+    monkeypatch.setattr(OS, "machine", lambda: "riscv64")
     with pytest.raises(firebrick.BrickError, match="none of the brick's targets"):
         firebrick.load(path)
 

@@ -12,16 +12,17 @@ import psutil
 import pytest
 
 import firebrick
-from firebrick.runtime.system.detect import available_memory, folder_on_disk, usable_cores
+from firebrick.runtime.system.detect import available_memory, usable_cores
+from firebrick.runtime.system.platform import OS, cgroups
 from tests.support.memory_models import wide_recipe
 
 
-def container(root, cgroup, files):
+def enter_container(root, cgroup, files, monkeypatch):
     for name, text in {"../../../proc/self/cgroup": cgroup, **files}.items():
         path = Path(os.path.normpath(root / "sys/fs/cgroup" / name))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
-    return root
+    monkeypatch.setattr(cgroups, "ROOT", root)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +47,9 @@ def container(root, cgroup, files):
         ),
     ],
 )
-def test_the_default_limit_is_what_the_cgroups_leave(cgroup, files, tmp_path):
-    assert available_memory(container(tmp_path, cgroup, files)) == 4000
+def test_the_default_limit_is_what_the_cgroups_leave(cgroup, files, tmp_path, monkeypatch):
+    enter_container(tmp_path, cgroup, files, monkeypatch)
+    assert available_memory() == 4000
 
 
 def v1_quota(folder, quota):
@@ -68,7 +70,8 @@ def v1_quota(folder, quota):
 )
 def test_the_default_threads_keep_within_the_cpu_quota(cgroup, files, cores, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
-    assert usable_cores(container(tmp_path, cgroup, files)) == cores
+    enter_container(tmp_path, cgroup, files, monkeypatch)
+    assert usable_cores() == cores
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,7 @@ def test_the_spill_file_goes_to_a_disk(in_memory, expected, tmp_path, monkeypatc
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: partitions)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    assert folder_on_disk() == str(tmp_path / expected)
+    assert OS.folder_on_disk() == str(tmp_path / expected)
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ import numpy as np
 from firebrick.runtime.errors import BrickError, StateError, naming_file
 from firebrick.runtime.manifest import aligned, chunk_ranges
 from firebrick.runtime.system.files import PathLike, read_into, replacing
+from firebrick.runtime.system.platform import OS
 
 MAX_HEADER_SIZE = 100_000_000  # the safetensors library's own limit
 MAX_AXES = 64  # numpy's
@@ -103,7 +104,7 @@ class TensorFile:
         self.types: dict[str, Type] = {}
         self.offsets: dict[str, int] = {}
         with naming_file(path):
-            self._file = file = open(path, "rb")  # noqa: SIM115
+            self._file = file = OS.open_to_read(self.path)
         weakref.finalize(self, file.close)
         self.descriptor = file.fileno()
         self._size = os.fstat(file.fileno()).st_size

@@ -1,12 +1,9 @@
 """Runs of bytes, wherever they are kept. Compiled code can use those that are `Resident`."""
 
-import contextlib
-import errno
 import itertools
 import math
 import mmap
 import os
-import sys
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -20,8 +17,8 @@ from firebrick.runtime.format.container import TensorFile
 from firebrick.runtime.format.encodings import EXACT
 from firebrick.runtime.manifest import Slot, byte_size, chunk_ranges
 from firebrick.runtime.system.iree import DeferredCall, fork_safe, import_buffer
+from firebrick.runtime.system.platform import OS
 
-HUGE_PAGE = 2 << 20
 PIECE = 1 << 20
 """Copies move this many bytes at a time. It divides the chunk size."""
 
@@ -135,14 +132,7 @@ class Memory(Resident):
     @staticmethod
     def zeros(size: int) -> "Memory":
         """Page-aligned zeros, which cost nothing until they are written."""
-        is_large = size >= HUGE_PAGE and sys.platform == "linux"
-        pages = map_pages(size + HUGE_PAGE * is_large)
-        if not is_large:
-            return Memory(pages, 0, size)
-        # Matrices are walked with long strides, which miss the TLB on every row of small pages.
-        start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE
-        with contextlib.suppress(OSError):  # a kernel may be built without them
-            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+        pages, start = OS.allocate(size)
         return Memory(pages, start, size)
 
     @staticmethod
@@ -190,7 +180,7 @@ class Memory(Resident):
         return self.data[start : start + byte_size(slot)].view(slot["dtype"]).reshape(slot["shape"])
 
     def release(self) -> None:
-        _hand_back(self._pages, self._start, self.size)
+        OS.release_pages(self._pages, self._start, self.size)
 
 
 class Mapped(Memory):
@@ -249,7 +239,7 @@ class Mapped(Memory):
     def release(self) -> None:
         if self._is_resident:
             if (pages := _maps.get(self.file)) is not None:
-                _hand_back(pages, self._start, self.size)
+                OS.release_pages(pages, self._start, self.size)
             # Calls that are bound to it would bring the pages back unnoticed.
             self._is_resident, self.serial = False, next(_serials)
 
@@ -265,25 +255,10 @@ class OneTensor(Storage):
         self._bucket.read(self._offset + start, out)
 
 
-def _hand_back(pages: mmap.mmap, start: int, size: int) -> None:
-    """A file's pages are read again when needed; other contents are lost."""
-    slack = start % mmap.PAGESIZE
-    pages.madvise(mmap.MADV_DONTNEED, start - slack, size + slack)
-
-
 def stamp_of(file: TensorFile) -> tuple[int, ...]:
     """Any write changes it, even one that sets the time of modification back."""
     status = os.fstat(file.descriptor)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def map_pages(size: int) -> mmap.mmap:
-    try:
-        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        if error.errno != errno.ENOMEM:
-            raise
-        raise MemoryError(f"cannot allocate {size} bytes") from error
 
 
 def is_zero(data: np.ndarray) -> bool:

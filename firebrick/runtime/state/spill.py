@@ -13,8 +13,8 @@ from humanfriendly import format_size
 
 from firebrick.runtime.errors import InputError, SpillError
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.system.detect import folder_on_disk
 from firebrick.runtime.system.files import PathLike, read_into
+from firebrick.runtime.system.platform import OS
 
 _BLOCK = 4096
 _files: "weakref.WeakSet[_File]" = weakref.WeakSet()
@@ -36,7 +36,7 @@ def _freeze() -> None:
         file.is_frozen = True
 
 
-os.register_at_fork(before=_freeze)
+OS.register_at_fork(before=_freeze)
 
 
 class Spilled(Storage):
@@ -58,7 +58,7 @@ class Spilled(Storage):
     def write(self, start: int, data: np.ndarray) -> None:
         with _explained(self._file.folder, "be written"):
             while data.size:
-                count = os.pwrite(self._file.descriptor, data.data, self._start + start)
+                count = OS.write_at(self._file.descriptor, self._start + start, data)
                 start, data = start + count, data[count:]
 
 
@@ -88,7 +88,7 @@ class Spill:
     def _allocate(self, size: int) -> tuple[Spilled, bool]:
         with self._lock:
             file = self._file and self._file()
-            folder = file.folder if file else self._folder or folder_on_disk()
+            folder = file.folder if file else self._folder or OS.folder_on_disk()
             with _explained(folder, f"grow by {format_size(size)}"):
                 if not file or file.is_frozen:
                     self._file = weakref.ref(file := _File(folder))
@@ -100,7 +100,7 @@ class Spill:
 
 def _reserve(file: _File, length: int) -> None:
     try:
-        os.posix_fallocate(file.descriptor, file.end, length)
+        OS.reserve(file.descriptor, file.end, length)
     except OSError:
         os.ftruncate(file.descriptor, file.end)  # it may have taken the last of the disk
         raise

@@ -5,14 +5,14 @@ from functools import cache, partial
 from typing import Any
 
 from firebrick.runtime.errors import BrickError
+from firebrick.runtime.system.platform import OS
 
-LIBRARY = "libcuda.so"  # the only name that IREE tries
 _MAJOR, _MINOR = 75, 76  # among the driver's device attributes
 
 
 @cache
 def _library() -> Any:
-    return ctypes.CDLL(LIBRARY)
+    return ctypes.CDLL(OS.cuda_library)
 
 
 def _call(function: str, *arguments: Any) -> None:

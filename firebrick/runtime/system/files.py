@@ -2,17 +2,18 @@
 
 import contextlib
 import errno
-import fcntl
 import glob
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 
 from firebrick.runtime.errors import file_error, naming_file
+from firebrick.runtime.system.platform import OS
 
 PathLike = str | os.PathLike[str]
 
@@ -35,21 +36,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = check_target(path)
     prefix = f".{target.name[:50]}."
     temporary = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+    aside = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
     for other in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
         _remove_if_abandoned(other)
     try:
-        with naming_file(path, instead_of=temporary), temporary.open("xb") as held:
-            # The lock tells it from the leftover of a killed process. Some file systems have none.
-            with contextlib.suppress(OSError):
-                fcntl.flock(held, fcntl.LOCK_SH)
+        with naming_file(path, instead_of=temporary), _create_locked(temporary):
             if target.exists():
                 os.chmod(temporary, target.stat().st_mode & 0o777 | 0o600)
             yield temporary
+            OS.sync(temporary)
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, temporary)
-            _sync(temporary)
-            temporary.replace(target)
-            _sync(target.parent)
+            OS.replace(temporary, target, aside)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -58,22 +56,19 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def read_into(descriptor: int, offset: int, out: np.ndarray) -> None:
     """Fill an array of bytes. Unlike a map, this leaves none of the file resident."""
     while out.size:
-        if not (count := os.preadv(descriptor, [out.data], offset)):
+        if not (count := OS.read_at(descriptor, offset, out)):
             raise EOFError
         offset, out = offset + count, out[count:]
 
 
+def _create_locked(path: Path) -> BufferedReader:
+    """The lock tells a file that is being written from the leftover of a killed process."""
+    path.touch(exist_ok=False)
+    return OS.lock(path)
+
+
 def _remove_if_abandoned(partial: Path) -> None:
-    """An empty one may have been made a moment ago, and not be locked yet."""
-    with contextlib.suppress(OSError), partial.open("r+b") as file:
-        if os.fstat(file.fileno()).st_size:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            partial.unlink()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with contextlib.suppress(OSError):
+        # An empty one may have been made a moment ago, and not be locked yet.
+        if partial.stat().st_size:
+            OS.remove_unless_locked(partial)

@@ -9,7 +9,6 @@ import _thread
 import contextvars
 import ctypes
 import operator
-import os
 import sys
 import threading
 from collections import deque
@@ -20,7 +19,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from firebrick.runtime.errors import NO_THREADS, MemoryLimitError
-from firebrick.runtime.system.detect import prepare_for_thread
+from firebrick.runtime.system.platform import OS
 
 T = TypeVar("T")
 
@@ -63,7 +62,7 @@ class _Worker:
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         self._working = _allocate_lock()
         try:
-            prepare_for_thread()
+            OS.prepare_for_thread()
             # `threading.Thread.start` is itself not safe from an interrupt.
             _thread.start_new_thread(self._serve, ())
         except (MemoryError, RuntimeError) as error:
@@ -83,6 +82,7 @@ class _Worker:
         return job.result
 
     def _serve(self) -> None:
+        OS.commit_stack()
         while True:
             self._work(self._jobs.get())
 
@@ -102,7 +102,7 @@ class _Worker:
 
 
 _worker = cache(_Worker)
-os.register_at_fork(after_in_child=_worker.cache_clear)
+OS.register_at_fork(after_in_child=_worker.cache_clear)
 
 
 def shielded(function: Callable[..., T], *arguments: Any) -> T:

@@ -7,18 +7,17 @@ import ctypes
 import errno
 import os
 import re
-import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import iree.runtime as iree
 import numpy as np
 from iree.runtime import _binding, version
 
 from firebrick.runtime.errors import NO_THREADS, FileError
-from firebrick.runtime.system.detect import spare_address_space
+from firebrick.runtime.system.platform import OS
 
 # A release keeps the name of the candidate that became it. importlib.metadata is slow to import.
 IREE_VERSION = version.VERSION.partition("rc")[0]
@@ -28,12 +27,10 @@ _NO_DESCRIPTORS = re.compile(rf"Too many open files|\(({errno.EMFILE}|{errno.ENF
 DeferredCall = tuple[Any, ...]
 """A function of IREE's followed by its arguments, ready for `operator.call`."""
 
-T = TypeVar("T")
-
 
 def fork_safe(lock: _thread.LockType) -> _thread.LockType:
     """A fork waits for the lock, or the child could find it held by a thread that it lacks."""
-    os.register_at_fork(
+    OS.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
     return lock
@@ -74,7 +71,7 @@ def _pool(threads: int, process: int | None) -> Any:
 
 def create_device(name: str, index: int | None = None) -> Any:
     _instance()
-    spare_address_space()
+    OS.limit_thread_heaps()
     try:
         driver = _binding.create_hal_driver(name)
         with _outside_mpi():
@@ -109,32 +106,6 @@ def import_buffer(data: np.ndarray) -> Any:
         iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
         iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING,
     )
-
-
-def deferring_to_workers(function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function`, and meanwhile keep this thread from preempting the pool.
-
-    IREE's caller, once woken, spins until the worker that woke it has finished doing so. With no
-    core to spare it takes that worker's, and spins for a whole time slice.
-    """
-    if not _may_set_policy() or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        return function(*arguments)
-    priority = os.sched_param(0)
-    try:
-        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
-        return function(*arguments)
-    finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, priority)
-
-
-@cache
-def _may_set_policy() -> bool:
-    """A sandbox may forbid it."""
-    with contextlib.suppress(OSError):
-        if sys.platform == "linux":
-            os.sched_setscheduler(0, os.sched_getscheduler(0), os.sched_getparam(0))
-            return True
-    return False
 
 
 class Executor:

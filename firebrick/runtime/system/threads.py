@@ -10,8 +10,8 @@ from itertools import starmap
 from typing import Any
 
 from firebrick.runtime.errors import NO_THREADS
-from firebrick.runtime.system.detect import prepare_for_thread
 from firebrick.runtime.system.iree import DeferredCall
+from firebrick.runtime.system.platform import OS
 
 
 def run_uninterrupted(calls: Iterable[DeferredCall]) -> None:
@@ -24,12 +24,12 @@ class Helpers:
 
     def __init__(self, count: int, prepare: Callable[[], None]) -> None:
         self._process = os.getpid()  # threads do not survive a fork
-        self._pool = ThreadPoolExecutor(count, "firebrick", prepare)
+        self._pool = ThreadPoolExecutor(count, "firebrick", _initialise, (prepare,))
         # Starting a thread can fail, which must not happen in the middle of an update.
         everyone = threading.Barrier(count + 1)
         try:
             for _ in range(count):
-                prepare_for_thread()
+                OS.prepare_for_thread()
                 self._pool.submit(everyone.wait)
         except (MemoryError, RuntimeError) as error:
             everyone.abort()
@@ -42,3 +42,8 @@ class Helpers:
 
     def close(self) -> None:
         self._pool.shutdown(wait=self._process == os.getpid())
+
+
+def _initialise(prepare: Callable[[], None]) -> None:
+    OS.commit_stack()
+    prepare()

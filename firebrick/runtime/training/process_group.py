@@ -1,7 +1,6 @@
 """The ranks that train one model. This is the only file of the runtime that talks to MPI."""
 
 import atexit
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from mpi4py.run import set_abort_status
 
 from firebrick.runtime.errors import InputError, RankError
 from firebrick.runtime.format.storage import Storage
+from firebrick.runtime.system.platform import OS
 from firebrick.runtime.training.sync_points import SyncPoint
 
 _REPORT_LENGTH = 4
@@ -28,7 +28,7 @@ class ProcessGroup:
         self.rank, self.size = own.rank, own.size
         self._report, self._reports = np.zeros(_REPORT_LENGTH), np.zeros((own.size, _REPORT_LENGTH))
         machine = own.Split_type(MPI.COMM_TYPE_SHARED)
-        cores = os.sched_getaffinity(0)
+        cores = set(OS.cores())
         self.local_rank, self.on_this_machine = machine.rank, machine.size
         self.on_these_cores = sum(bool(cores & theirs) for theirs in machine.allgather(cores))
         machine.Free()

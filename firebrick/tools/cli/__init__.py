@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         text = json.dumps(plain(report), indent=2) if arguments.json else outcome.text
         if text and outcome.is_printed:
-            print(text, flush=True)
+            print(_encodable(text), flush=True)
     except OSError as error:
         discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):  # a reader such as head may close the pipe early
@@ -71,6 +71,16 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         subparser.add_argument("--json", action="store_true", help="print the report as JSON")
         subparser.set_defaults(verb=name)
     return parser, verbs.choices
+
+
+def _encodable(text: str) -> str:
+    """Windows writes pipes in a code page that lacks most characters, and a path may have any."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        text.encode(encoding, sys.stdout.errors or "strict")
+    except UnicodeEncodeError:
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

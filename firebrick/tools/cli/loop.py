@@ -15,12 +15,15 @@ from firebrick.runtime.errors import InputError
 from firebrick.runtime.memory.ladder import ACCUMULATE, STEP
 from firebrick.runtime.model import Model
 from firebrick.runtime.results import Step
+from firebrick.runtime.system.platform import OS
 from firebrick.runtime.training.trainer import accumulate_as, weight_of
 from firebrick.tools.cli.batches import Batch, Batches
 from firebrick.tools.cli.job import Job
 from firebrick.tools.cli.losses import Losses, Total
 from firebrick.tools.cli.output import count, discard
 from firebrick.tools.cli.runs import Epoch, Run
+
+_SIGPIPE = 13  # for the exit status; Windows does not define it
 
 
 def steps_per_epoch(batches: Batches, accumulate: int) -> int:
@@ -68,7 +71,7 @@ class TrainingLoop:
                     _report(f"epoch {number}/{last}: {summary(self.run.epoch)}")
         except BrokenPipeError:
             # Ctrl-C also ends the tee that reads our output, and must still leave a checkpoint.
-            self.stopped_by = self._signal or signal.SIGPIPE
+            self.stopped_by = self._signal or _SIGPIPE
 
     def save(self, path: str) -> None:
         """Saves with the base learning rates, so that later training does not start decayed."""
@@ -88,7 +91,7 @@ class TrainingLoop:
         def stop(number: int, frame: object) -> None:
             self._signal = number
 
-        former = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        former = {number: signal.signal(number, stop) for number in OS.stop_signals}
         try:
             yield
         finally:

@@ -1,7 +1,6 @@
 """firebrick train"""
 
 import argparse
-import shlex
 import zlib
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.model import Model
+from firebrick.runtime.system.platform import OS
 from firebrick.runtime.training.dp_sgd import privacy_in
 from firebrick.tools.cli import options
 from firebrick.tools.cli.batches import Batches
@@ -271,6 +271,6 @@ def _outcome(arguments: argparse.Namespace, loop: TrainingLoop, stopped_by: int 
     words += [f"--device={arguments.device}"] if arguments.device else []
     words += [f"--delta={arguments.delta}"] if arguments.delta else []
     words += ["--overwrite"] if arguments.overwrite else []
-    report["resume"] = shlex.join([*words, "--resume"])
+    report["resume"] = OS.command_line([*words, "--resume"])
     text = f"Stopped after step {record.step} of {record.settings.steps}. To go on:"
     return Outcome(f"{text}\n  {report['resume']}", report, 128 + stopped_by)
