@@ -22,7 +22,6 @@ from firebrick.runtime.system.platform import cgroups
 from firebrick.runtime.system.platform.base import BeingWrittenError
 from firebrick.runtime.system.platform.posix import Posix
 
-
 T = TypeVar("T")
 
 _HUGE_PAGE = 2 << 20
