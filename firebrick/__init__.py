@@ -29,13 +29,6 @@ from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.report import Report
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.session import MemoryPlan
-from firebrick.runtime.tasks.anomalies import AnomalyDetector
-from firebrick.runtime.tasks.diffusion import Diffuser
-from firebrick.runtime.tasks.forecasting import Forecast, Forecaster
-from firebrick.runtime.tasks.imputation import Imputer
-from firebrick.runtime.tasks.series import Series
-from firebrick.runtime.tasks.tables.cells import columns_of
-from firebrick.runtime.tasks.tables.synthesizer import Synthesizer
 from firebrick.runtime.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -43,6 +36,13 @@ if TYPE_CHECKING:
     from firebrick.export.frontends.huggingface.recipes import from_huggingface
     from firebrick.export.loops.scan import scan
     from firebrick.export.recipe import Method, Objective, Recipe, Shapes
+    from firebrick.runtime.tasks.anomalies import AnomalyDetector
+    from firebrick.runtime.tasks.diffusion import Diffuser
+    from firebrick.runtime.tasks.forecasting import Forecast, Forecaster
+    from firebrick.runtime.tasks.imputation import Imputer
+    from firebrick.runtime.tasks.series import Series
+    from firebrick.runtime.tasks.tables.cells import columns_of
+    from firebrick.runtime.tasks.tables.synthesizer import Synthesizer
     from firebrick.tools.build import build
     from firebrick.tools.interchange import to_mlir, to_onnx
     from firebrick.tools.jit.jitted import jit
@@ -100,7 +100,18 @@ __all__ = [
     "write_back",
 ]
 
-# These import torch or the compiler, so they resolve on first use.
+# Most programs need none of the tasks, so these resolve on first use.
+_TASKS = {
+    "AnomalyDetector": "runtime.tasks.anomalies",
+    "Diffuser": "runtime.tasks.diffusion",
+    "Forecast": "runtime.tasks.forecasting",
+    "Forecaster": "runtime.tasks.forecasting",
+    "Imputer": "runtime.tasks.imputation",
+    "Series": "runtime.tasks.series",
+    "Synthesizer": "runtime.tasks.tables.synthesizer",
+    "columns_of": "runtime.tasks.tables.cells",
+}
+# These import torch or the compiler, so they too resolve on first use.
 _BUILD_SIDE = {
     "Method": "export.recipe",
     "Objective": "export.recipe",
@@ -119,6 +130,8 @@ _BUILD_SIDE = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _TASKS:
+        return getattr(import_module(f"firebrick.{_TASKS[name]}"), name)
     if name not in _BUILD_SIDE:
         raise AttributeError(f"module 'firebrick' has no attribute {name!r}")
     with needs_build_extra(f"firebrick.{name}"):
@@ -127,4 +140,4 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     # help() reads every listed name, so it would fail on those that need an absent torch.
-    return sorted({*globals(), *(_BUILD_SIDE if find_spec("torch") else ())})
+    return sorted({*globals(), *_TASKS, *(_BUILD_SIDE if find_spec("torch") else ())})

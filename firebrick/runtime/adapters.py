@@ -21,7 +21,8 @@ from firebrick.runtime.system.files import PathLike, replacing
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WRAPPED = "base_model.model."
 """peft's files name every tensor as its own wrapper does."""
-# These change nothing that a brick computes from given tensors, or else show in their names.
+# Settings in which an adapter may differ from the built one. These change nothing that the brick
+# computes, or else show in the tensors' names.
 _FREE = {"base_model_name_or_path", "revision", "peft_version", "auto_mapping", "task_type"}
 _FREE |= {"inference_mode", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save"}
 _FREE |= {"layers_to_transform", "layers_pattern", "runtime_config", "fan_in_fan_out"}
@@ -44,7 +45,7 @@ class BaseWeights:
         self.adopt(state, self._written)
 
     def adopt(self, state: State, names: Collection[str]) -> None:
-        """These tensors are the base's as they are now."""
+        """Takes the present values of these tensors to be the base model's."""
         kept = {name: values for name, values in self._values.items() if name not in names}
         self._values = kept | {n: state.tensor(n).copy() for n in self._written if n in names}
 
@@ -53,7 +54,7 @@ class BaseWeights:
         return [name for name, each in self._values.items() if not _is_equal(state, name, each)]
 
     def recorded(self, state: State, progress: Progress) -> Progress:
-        """A file names the displaced tensors, but does not hold the base's values."""
+        """Adds the displaced tensors' names to `progress`. A file does not hold their values."""
         return {**progress, "displaced": self.displaced(state)} if self._values else progress
 
     def resume(self, state: State, progress: Progress) -> None:
@@ -98,7 +99,7 @@ class BaseWeights:
 
 
 def write_adapter(folder: PathLike, manifest: Manifest, read: Callable[[str], np.ndarray]) -> None:
-    """With the tensors of the base that have other values now, which peft loads too."""
+    """Writes peft's folder, with any base tensors that have changed, which peft loads too."""
     adapter, progress = _adapter(manifest), manifest["progress"]
     if trained := _outside_adapter(manifest, "gradients"):
         raise BrickError(
@@ -133,7 +134,7 @@ def adapter_account(folder: PathLike) -> Account:
 def _read_tensors(
     folder: PathLike, manifest: Manifest
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Its own tensors, and those of the base that it carries, by the brick's names."""
+    """The adapter's own tensors, and the base model's that it carries, by the brick's names."""
     adapter, prefix = _adapter(manifest), _prefix(manifest)
     tensors = TensorFile(Path(folder, WEIGHTS)).tensors
     names = {WRAPPED + key.removeprefix(prefix): n for key, n in manifest["state_keys"].items()}
@@ -154,7 +155,7 @@ def _read_tensors(
 
 
 def _matching_config(folder: PathLike, adapter: Adapter) -> dict[str, Any]:
-    """A setting that the folder's config lacks has peft's default."""
+    """Reads the folder's config, and raises unless it equals the brick's where that matters."""
     try:
         written = json.loads(Path(folder, CONFIG).read_text(encoding="utf-8"))
         theirs = _settings(adapter.get("defaults", {}) | written)
@@ -189,7 +190,7 @@ def _adapter(manifest: Manifest) -> Adapter:
 
 
 def _prefix(manifest: Manifest) -> str:
-    """Of the base model's keys in this brick. Format 1 does not record it."""
+    """The prefix of the base model's keys in this brick. Format 1 does not record it."""
     adapter = _adapter(manifest)
     is_wrapped = all(name.startswith(WRAPPED) for name in adapter["keys"].values())
     return adapter.get("prefix", WRAPPED * is_wrapped)
@@ -206,7 +207,7 @@ def _outside_adapter(manifest: Manifest, kind: Literal["gradients", "writes"]) -
 
 
 def _is_equal(state: State, name: str, array: np.ndarray | None) -> bool:
-    """As the brick would store it: in its dtype, or rounded to its integers."""
+    """Whether the tensor equals `array`, once that is cast or quantized as the brick stores it."""
     if array is None:
         return False
     check_shape(name, state.places[name][1], array.dtype, array.shape)

@@ -9,31 +9,53 @@ from typing import Any
 
 
 class FirebrickError(Exception):
-    """The base of all of Firebrick's errors."""
+    """The base of all of Firebrick's errors.
+
+    A call that raises one leaves its model unchanged. If it fails in mid-update, as when a disk is
+    lost, the model refuses every later call instead.
+    """
 
 
 class InputError(FirebrickError, ValueError):
-    """A value that the caller gave cannot be used."""
+    """A value that the caller gave cannot be used. The message says what was expected."""
 
 
 class ArgumentError(InputError, TypeError):
-    """A call does not have the arguments that the brick was built for."""
+    """A call's arguments, their nesting or their constants are not those of the brick's example.
+
+    Only arrays and floats can change between calls. To change anything else, build again.
+    """
 
 
 class ShapeError(InputError):
-    """An array does not have a shape that the brick was built for."""
+    """An array does not have a shape that the brick was built for. The message lists those.
+
+    Add shapes with `firebrick.Shapes`, or serve any number of rows with `Recipe(batch_axis=...)`.
+    """
 
 
 class IndexRangeError(InputError, IndexError):
-    """An index computed from the inputs lies outside its tensor."""
+    """An index computed from the inputs lies outside its tensor, such as a token past the last.
+
+    The message names the line of the model that used it.
+    """
 
 
 class StateError(InputError):
-    """A state does not fit the model, or the model is in no state to take the call."""
+    """A state does not fit the model, or the model is in no state to take the call.
+
+    For example, a state dict has other keys, a hyperparameter is negative, the model is closed, or
+    50 steps in a row have been skipped.
+    """
 
 
 class MemoryLimitError(FirebrickError, MemoryError):
-    """No set of rungs fits. `needed` and `limit` are in bytes."""
+    """No set of rungs fits the memory limit, or the process has run out of memory or threads.
+
+    Attributes:
+        needed: The least limit that would do, in bytes, or 0 if the failure lay outside the plan.
+        limit: The limit in force, in bytes, or 0 likewise.
+    """
 
     needed: int
     limit: int
@@ -58,7 +80,10 @@ def out_of_memory(error: MemoryError) -> MemoryLimitError:
 
 
 class FileError(FirebrickError, OSError):
-    """A file cannot be read or written. It is also the built-in error for its `errno`."""
+    """A file cannot be read or written. It has `errno` and `filename`, as any OSError does.
+
+    Where one fits, it is also a FileNotFoundError, an IsADirectoryError or a PermissionError.
+    """
 
 
 class _NotFoundError(FileError, FileNotFoundError):
@@ -97,34 +122,50 @@ def naming_file(path: Any, instead_of: Any = None) -> Iterator[None]:
 
 
 class SpillError(FileError):
-    """The spill file cannot be made, grown, read or written."""
+    """The page rung's spill file cannot be made, grown, read or written.
+
+    Free some disk space, or load with another `spill_dir`.
+    """
 
 
 class RankError(FirebrickError):
-    """Another rank of an MPI job has failed or left, or the ranks disagree."""
+    """Another rank of an MPI job has failed or left, or the ranks disagree.
+
+    All ranks must make the same training calls, with the same weights and hyperparameters.
+    """
 
 
 class BrickError(FirebrickError):
-    """A file is damaged, is not a brick, or cannot run on this machine."""
+    """A file is damaged, is not a brick, or cannot run on this machine.
+
+    It is also raised for a call that the brick lacks, such as training with no objective built.
+    """
 
 
 class BuildError(FirebrickError):
-    """A recipe cannot be built."""
+    """A recipe cannot be built. The message says what to change in it."""
 
 
 class UnsupportedError(BuildError):
-    """The model does something that Firebrick cannot compile."""
+    """The model does something that Firebrick cannot compile.
+
+    The message lists each such thing with its source line. An op that has no lowering can be given
+    one with `firebrick.register_decomposition`.
+    """
 
 
 class VerificationError(BuildError):
-    """The compiled model disagrees with eager torch."""
+    """The compiled model disagrees with eager torch.
+
+    Attributes:
+        report: The `Report` of the failed check, or None if there is none.
+    """
 
     report: Any = None
-    """The failed build's `Report`."""
 
 
 class MissingExtraError(FirebrickError, ImportError):
-    """A feature was used whose extra is not installed."""
+    """A feature was used whose extra is not installed. The message has the pip command for it."""
 
 
 _BUILD_PACKAGES = {

@@ -48,23 +48,41 @@ def load(
     optimizer_in_backward: str | None = None,
     communicator: Any = None,
 ) -> Model:
-    """Open a brick. It holds native code, so load only bricks that you trust.
+    """Open a brick, to serve or to train. It holds native code, so load only one that you trust.
 
-    `device` is "cpu", "cuda" or one GPU such as "cuda:1"; on a GPU, the memory limit is of its own.
-    `threads` defaults to the cores that this process may use, within its container's CPU quota.
-    `seed` defaults to the saved one. `state` is a file from `Model.save_state`.
+    Each call on the model takes the fastest rungs of the memory ladder that fit `memory_limit`.
 
-    Each call takes the fastest rungs of the memory ladder that fit `memory_limit`, by default what
-    is available now. `rungs` pins a set. Those that round the moments need `lossy=True`, or to be
-    pinned. Moments that were saved rounded stay so, unless `lossy=False`. The page rung keeps its
-    file in `spill_dir`, by default the temporary folder, or /var/tmp if that one is in memory.
+    Args:
+        path: The brick. It is mapped, so replace a loaded one only by renaming another over it.
+        device: "cpu", "cuda", or one GPU such as "cuda:1".
+        threads: By default, the cores that this process may use, within its container's quota.
+        seed: For dropout and the model's other random draws. By default, the saved one.
+        state: A file from `Model.save_state`, to go on from.
+        memory_limit: Bytes, or text such as "2GB". By default, what is available now. On a GPU, it
+            limits the GPU's memory.
+        lossy: True lets the ladder round the moments and split the batch before it pages. Moments
+            that were saved rounded stay so, unless it is False.
+        rungs: Pins exactly these, from "recompute", "micro-batch", "bf16-moments", "int8-moments"
+            and "page". An empty list means none.
+        spill_dir: Where the page rung keeps its file. By default the temporary folder, or another
+            one if that is not on a disk.
+        optimizer_in_backward: Updates the weights during the backward pass, so that all gradients
+            never exist at once. "two-pass" is exact, and computes them twice. "one-pass" clips by
+            the last step's norm, and after a failure in mid-step the model must be loaded again.
+        communicator: One of mpi4py's. All of its ranks load the brick and train it together, each
+            on its own batches. Those on one machine share its cores and memory, and a lossy rung
+            has to be pinned.
 
-    `optimizer_in_backward` updates weights during the backward pass, so that all gradients never
-    exist at once. "two-pass" is exact and computes them twice. "one-pass" clips by the last step's
-    norm and cannot skip or retry: after a failure in mid-step the model must be reloaded.
+    Returns:
+        The model.
 
-    With an mpi4py `communicator`, its ranks all load the brick, and train it together, each on its
-    own batches. Those on one machine share its cores and memory, and lossy rungs must be pinned.
+    Raises:
+        FileError: A file cannot be read.
+        BrickError: A file is damaged or not a brick, or the brick cannot run on this machine.
+        StateError: `state` does not fit the brick.
+        InputError: Another argument cannot be used, or two conflict.
+        MemoryLimitError: None of the brick's calls fits the memory limit.
+        MissingExtraError: `communicator` is given, and the `mpi` extra is not installed.
     """
     process_group = (
         None if communicator is None else _process_group(communicator, optimizer_in_backward)

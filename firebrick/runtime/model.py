@@ -1,4 +1,4 @@
-"""A loaded brick."""
+"""A loaded brick: its public calls, and how it is cloned, saved and resumed."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -55,13 +55,28 @@ _PREDICT = CallMode("predict")
 
 
 class Model:
-    """Serves and trains a brick. It serialises its calls; clones run in parallel."""
+    """A loaded brick, which serves and trains without torch. Get one from `firebrick.load`.
+
+    Calls mirror the examples that the brick was built with. Arrays may be numpy's or anything with
+    DLPack, and are cast to the example's dtype; results are numpy arrays that you own. Any thread
+    may call a model, which takes one call at a time. Clones run in parallel. `with` closes it.
+
+    The training calls and settings here are those of a brick's only objective, and `Trainer` has
+    their details. They raise BrickError if the brick has no objective, and InputError if it has
+    several: then use `objectives[name]`. `zero_grad`, `reset_optimizer` and `epsilon` cover all.
+
+    Attributes:
+        methods: The recipe's methods by name. Call one with arguments like its example's. What it
+            writes to buffers is committed if it succeeds.
+        objectives: A `Trainer` for each objective, by name. A recipe's single one is "train".
+        memory: The `MemoryPlan`: the rungs in use, the planned peak, and the limit.
+        metadata: A dict for any JSON of yours, which is saved and cloned with the model.
+    """
 
     methods: dict[str, Callable[..., Any]]
     objectives: dict[str, Trainer]
     memory: MemoryPlan
     metadata: dict[str, Any]
-    """Any JSON of the caller's, which is saved and cloned with the model."""
 
     def __init__(
         self,
@@ -102,6 +117,7 @@ class Model:
         progress: Progress,
         process_group: "ProcessGroup | None" = None,
     ) -> None:
+        """The part of construction that a clone shares with a model that is loaded."""
         self._session, self._attachments = session, attachments
         self._manifest = described = session.state.manifest
         self._predict = described["predict"] and Signatures("predict", described["predict"])
@@ -121,7 +137,23 @@ class Model:
 
     @exclusive
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's output in eval mode, as arrays that the caller owns. Changes nothing."""
+        """Run the model in eval mode. Changes nothing, and gives the same bits each time.
+
+        Args:
+            *args: Inputs like the recipe's `inputs`. With a `batch_axis`, any number of rows.
+            **kwargs: Inputs by name.
+
+        Returns:
+            The model's output, nested as in torch, with numpy arrays for its tensors. A dataclass
+            comes back as a dict whose keys are attributes too.
+
+        Raises:
+            BrickError: The recipe had no `inputs`.
+            ArgumentError: The arguments, their nesting or their constants are not those built.
+            ShapeError: No program was built for these shapes.
+            IndexRangeError: An index computed from the inputs lies outside its tensor.
+            MemoryLimitError: No rung of the ladder fits the memory limit.
+        """
         if not self._predict:
             raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
         run = partial(self._session.run, _PREDICT, self._outputs)
@@ -131,41 +163,114 @@ class Model:
         return assemble(program["result"], run(program, arrays))
 
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
-        """See `Trainer`, for this and the other calls on a brick's only objective."""
+        """Differentiate the loss on one batch, clip the gradient, and update the weights.
+
+        Batches that were accumulated before join this one. If the gradient is not finite, the step
+        is skipped. See `Trainer.train_step`.
+
+        Args:
+            *args: The batch, nested as the objective's example was.
+            **kwargs: The batch's arguments by name.
+
+        Returns:
+            The loss before the update, its `aux`, the gradient's norm, and whether it was skipped.
+
+        Raises:
+            InputError: The batch does not fit the brick. Nothing has changed.
+            StateError: A hyperparameter cannot be used, or 50 steps in a row were skipped.
+            MemoryLimitError: No rung of the ladder fits the memory limit.
+        """
         return self._trainer().train_step(*args, **kwargs)
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
+        """Add one batch's gradient to the sum that waits for an update. See `Trainer.accumulate`.
+
+        Args:
+            *args: The batch, nested as the objective's example was.
+            **kwargs: The batch's arguments by name.
+
+        Returns:
+            This batch's loss and `aux`.
+
+        Raises:
+            InputError: The batch does not fit the brick.
+        """
         return self._trainer().accumulate(*args, **kwargs)
 
     def apply_gradients(self, scale: float = 1.0) -> Step:
+        """Update the weights with the accumulated gradients. See `Trainer.apply_gradients`.
+
+        Args:
+            scale: Multiplies the sum before it is clipped. After n batches, 1 / n gives their mean.
+
+        Returns:
+            The step. Its loss is `scale` times the summed loss, and its `aux` the last batch's.
+
+        Raises:
+            InputError: `scale` is not a finite, positive number.
+            StateError: Nothing has been accumulated, or for a reason that `train_step` gives.
+        """
         return self._trainer().apply_gradients(scale)
 
     def gradients(self, /, *args: Any, **kwargs: Any) -> Gradients:
+        """Compute a batch's gradients, and change nothing. See `Trainer.gradients`.
+
+        Args:
+            *args: The batch, nested as the objective's example was.
+            **kwargs: The batch's arguments by name.
+
+        Returns:
+            The gradients by parameter name, before `clip_norm`, with their norm, loss and `aux`.
+
+        Raises:
+            InputError: The batch does not fit the brick.
+        """
         return self._trainer().gradients(*args, **kwargs)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
+        """Compute the loss of one batch, with the model in eval mode. Changes nothing.
+
+        Args:
+            *args: The batch, nested as the objective's example was.
+            **kwargs: The batch's arguments by name.
+
+        Returns:
+            The loss and its `aux`.
+
+        Raises:
+            InputError: The batch does not fit the brick.
+            BrickError: The loss could not be built in eval mode. The message says why.
+        """
         return self._trainer().evaluate(*args, **kwargs)
 
     @exclusive
     def zero_grad(self) -> None:
+        """Discard every objective's accumulated gradients, and the buffer writes among them."""
         waiting = [each.objective for each in self._steppers.values() if each.objective.accumulated]
         run_uninterrupted([call for each in waiting for call in each.discarding()])
 
     @atomic
     def reset_optimizer(self) -> None:
+        """Forget every objective's moments, moving average and step counts.
+
+        The hyperparameters stay, and so does the position in a schedule.
+        """
         for trainer in self.objectives.values():
             trainer.reset_optimizer()
 
     @property
     def device(self) -> str:
+        """Where the model runs, such as "cpu" or "cuda:0"."""
         return self._session.budget.device.name
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The optimizer's hyperparameters. Change them in place: `param_groups[0]["lr"] = 1e-4`."""
         return self._trainer().param_groups
 
     @property
     def clip_norm(self) -> float | None:
+        """The norm down to which a larger gradient is scaled, or None. You may set it."""
         return self._trainer().clip_norm
 
     @clip_norm.setter
@@ -174,6 +279,7 @@ class Model:
 
     @property
     def average_decay(self) -> float | None:
+        """The decay of the weights' moving average, or None. See `Trainer.average_decay`."""
         return self._trainer().average_decay
 
     @average_decay.setter
@@ -182,14 +288,17 @@ class Model:
 
     @property
     def step_count(self) -> int:
+        """The number of updates applied so far. Skipped steps do not count."""
         return self._trainer().step_count
 
     @property
     def is_scheduled(self) -> bool:
+        """Whether the brick's schedule will set the hyperparameters after the next update."""
         return self._trainer().is_scheduled
 
     @property
     def schedule_step(self) -> int | None:
+        """The position in the brick's schedule, or None. Set it to move, or to None to end it."""
         return self._trainer().schedule_step
 
     @schedule_step.setter
@@ -198,6 +307,7 @@ class Model:
 
     @property
     def privacy(self) -> Privacy | None:
+        """DP-SGD's settings, or None if training is not private. You may assign new ones."""
         return self._trainer().privacy
 
     @privacy.setter
@@ -205,13 +315,28 @@ class Model:
         self._trainer().privacy = new
 
     def epsilon(self, delta: float) -> float:
-        """The privacy budget that the private objectives have spent, together."""
+        """Work out the privacy budget that all of the private objectives have spent together.
+
+        It covers every step that has reached these weights, also before they were saved or cloned.
+
+        Args:
+            delta: The chance with which the guarantee may fail, between 0 and 1.
+
+        Returns:
+            An upper bound on epsilon. It is infinite if data has reached the model without noise.
+
+        Raises:
+            BrickError: No objective was built with `privacy`.
+            InputError: `delta` is out of range.
+            MissingExtraError: The `privacy` extra is not installed.
+        """
         if not any(trainer.privacy for trainer in self.objectives.values()):
             raise not_private()
         return self._session.account.epsilon(delta)
 
     @property
     def loss_scale(self) -> float:
+        """The factor on a float16 loss; 1 at any other precision. See `Trainer.loss_scale`."""
         return self._trainer().loss_scale
 
     @loss_scale.setter
@@ -220,38 +345,78 @@ class Model:
 
     @exclusive
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Read-only snapshots, under torch's names and in its shapes."""
+        """Copy the weights and buffers. For a model too large to copy, use `state_chunks`.
+
+        Returns:
+            Read-only arrays, under torch's keys and in its shapes. Tied tensors share one array.
+        """
         return labelled(self._session.state.snapshot(), self._session.account)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Set weights and buffers, all or nothing. Accumulated gradients go; moments stay."""
+        """Set weights and buffers, all or nothing. Accumulated gradients go, and moments stay.
+
+        Args:
+            state: Arrays or tensors under torch's keys. One key of a tied tensor is enough.
+            strict: Whether a missing or an unexpected key is an error.
+
+        Raises:
+            StateError: The keys or the shapes do not fit, or tied tensors differ.
+            InputError: `state` is not a mapping, or a value cannot be cast to its tensor's dtype.
+        """
         edit = self._session.edit()
         put_state_dict(edit, state, strict)
         self._commit(edit, account_of(state.values()))
 
     @atomic
     def state_chunks(self) -> Iterator[Chunk]:
-        """(name, flat offset, 1-D array) over the state as it is now, in `state_dict`'s order.
+        """Read the weights and buffers a piece at a time, as they are at this call.
 
-        Each array is a copy of at most 8 MiB. A tied tensor comes once, under its first name.
+        Returns:
+            An iterator of (name, flat offset, 1-D array), in `state_dict`'s order. Each array is a
+            copy of at most 8 MiB. A tied tensor comes once, under its first name.
         """
         snapshot = self._session.state.clone()
         self._session.budget.join(snapshot)
         return labelled_chunks(snapshot.chunks(), self._session.account)
 
     def set_state_chunks(self, chunks: Iterable[Chunk], strict: bool = True) -> None:
-        """`load_state_dict` from chunks of any length and order. Unless `strict`, some will do."""
+        """Set weights and buffers a piece at a time, and otherwise as `load_state_dict` does.
+
+        Args:
+            chunks: Triples as `state_chunks` gives them, of any length and in any order.
+            strict: Whether they must cover every element. If not, the others keep their values.
+
+        Raises:
+            StateError: A chunk has an unknown name, lies outside its tensor or overlaps another;
+                there are no chunks; or `strict` finds elements missing. Nothing has changed.
+        """
         edit, found = self._session.edit(), Account()
         put_chunks(edit, noting_accounts(chunks, found), strict)
         self._commit(edit, found)
 
     def clone(self) -> "Model":
-        """An independent model that shares this one's memory until either writes."""
+        """Make an independent model, with this one's weights, optimizer and accumulated batches.
+
+        The two share their memory until either writes to it, and share one memory limit.
+
+        Returns:
+            The new model. Either may be closed first. Under MPI, it trains alone.
+
+        Raises:
+            StateError: Under MPI, batches have been accumulated and not yet applied.
+        """
         return self._clone(with_accumulated=True)
 
     @atomic
     def averaged(self) -> "Model":
-        """A clone whose weights are their moving average as it is now, with new optimizers."""
+        """Make a clone whose weights are their moving average as it is now.
+
+        Returns:
+            The new model, with its optimizers reset. Before any step, its weights are this one's.
+
+        Raises:
+            BrickError: No objective was built with `average_decay`.
+        """
         require_average(self._manifest)
         twin = self._clone(with_accumulated=False)
         adopt_averages(session_of(twin).state)
@@ -260,27 +425,61 @@ class Model:
 
     @exclusive
     def save(self, path: PathLike) -> None:
-        """Write a whole brick, from which training resumes bit for bit."""
+        """Write a whole brick, from which training resumes bit for bit.
+
+        It keeps its goldens only if the weights and buffers are still those that it was built with.
+
+        Args:
+            path: The file, which is replaced atomically. It may be the one that was loaded.
+
+        Raises:
+            FileError: The file cannot be written. One that was there is unchanged.
+            StateError: Under MPI, batches have been accumulated and not yet applied.
+        """
         brick = without_stale_goldens(self._brick())
         write_brick(path, self._cache.saved_brick(brick))
 
     @exclusive
     def save_state(self, path: PathLike) -> None:
-        """Write only what changes, by name, for `load(brick, state=path)`."""
+        """Write only what has changed or can change, for `load(brick, state=path)`.
+
+        That leaves out the code and the frozen weights, which the brick must supply.
+
+        Args:
+            path: The safetensors file, which is replaced atomically.
+
+        Raises:
+            FileError: The file cannot be written. One that was there is unchanged.
+            StateError: Under MPI, batches have been accumulated and not yet applied.
+        """
         progress = self._cache.saved_progress(self._progress())
         ladder, pending = self._session.budget.ladder, self._pending()
         write_state(path, self._session.state, ladder.written | ladder.trained, pending, progress)
 
     @exclusive
     def save_adapter(self, folder: PathLike) -> None:
-        """Write the adapter of a model that peft had wrapped, as peft's save_pretrained does."""
+        """Write the adapter of a model that peft had wrapped, as peft's `save_pretrained` does.
+
+        Args:
+            folder: Gets adapter_config.json and adapter_model.safetensors. It is made if need be.
+
+        Raises:
+            BrickError: The brick has no adapter, or changes tensors that one would leave out.
+        """
         write_adapter(folder, self._brick().manifest, self._session.state.tensor)
 
     @atomic
     def load_adapter(self, folder: PathLike) -> None:
-        """Swap in the adapter in peft's folder, all or nothing. It needs the built one's settings.
+        """Swap in another adapter, all or nothing. Accumulated gradients go, and moments stay.
 
         Whatever the last adapter changed in the base model is put back.
+
+        Args:
+            folder: One that peft or `save_adapter` wrote, with the built adapter's settings.
+
+        Raises:
+            BrickError: The brick has no adapter.
+            StateError: The folder's config cannot be read, or the adapter does not fit the brick.
         """
         edit = self._session.edit()
         base = self._base.put_adapter(edit, folder)
@@ -288,14 +487,27 @@ class Model:
         self._base = base
 
     def check(self) -> Report:
-        """Run the brick's examples here, and compare with eager torch's stored results."""
+        """Run the brick's goldens on this machine, without torch. Changes nothing.
+
+        Goldens are made-up batches, stored with eager torch's results on them.
+
+        Returns:
+            The comparisons. A mismatch does not raise, so look at the report's `ok`.
+
+        Raises:
+            BrickError: The brick has no goldens.
+            StateError: The weights or buffers have changed since the brick was loaded.
+        """
         with self._clone(with_accumulated=False) as twin:
             session = session_of(twin)
             session.seed = session.counter = 0
             return check_goldens(brick_of(twin), twin)
 
     def close(self) -> None:
-        """Give up the model's memory now. Arrays that it returned stay valid."""
+        """Wait for any running call, and give up the model's memory.
+
+        Later calls raise StateError. Clones, and arrays that the model returned, stay valid.
+        """
         self._session.close()
         self._predict, self._attachments, self._cache.empty = None, {}, {}
 
@@ -326,7 +538,7 @@ class Model:
 
     @atomic
     def _commit(self, edit: Edit, account: Account) -> None:
-        """`account` is what the new values have cost in privacy."""
+        """Swaps in an edit's tensors. `account` is what their values have cost in privacy."""
         edit.commit()
         self._session.account.include(account)
         self._base.adopt(edit.state, edit.names)
@@ -410,7 +622,7 @@ def _stepper_for(objective: ObjectiveState, process_group: "ProcessGroup | None"
 
 
 def _call_method(
-    session: Session, cache: Cache, name: str, entry: Signatures, /, *args: Any, **kwargs: Any
+    session: Session, cache: Cache, name: str, signatures: Signatures, /, *args: Any, **kwargs: Any
 ) -> Any:
     def call(workspace: Workspace) -> Any:
         bound_program = session.execute(workspace, program, arrays, session.counter + 1)
@@ -426,10 +638,10 @@ def _call_method(
         cache.require_current(name, program, arrays, session.state)
         if session.state.staged.keys() & program["writes"]:
             raise StateError(
-                f"{entry.name} writes buffers that accumulated batches have yet to write; "
+                f"{signatures.name} writes buffers that accumulated batches have yet to write; "
                 "call apply_gradients or zero_grad first."
             )
-        return session.run(CallMode(entry.name), call)
+        return session.run(CallMode(signatures.name), call)
 
-    program, arrays = entry.match(args, kwargs)
+    program, arrays = signatures.match(args, kwargs)
     return session.call(run, (), {})

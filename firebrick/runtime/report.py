@@ -25,7 +25,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Finding:
-    """Where the first miss comes from."""
+    """Where the first failure comes from."""
 
     blame: str  # capture, compiler, optimizer, runtime, recipe or unknown
     reason: str
@@ -44,20 +44,34 @@ class Finding:
 
 @dataclass(repr=False)
 class Report:
+    """How a brick compares with eager torch: what `verify` and `Model.check` return.
+
+    It is true if it is `ok`. Printing it gives a row for each tensor, at its worst step.
+
+    Attributes:
+        comparisons: One for each tensor of each call. Each has `call`, `step`, `kind`, `name` and
+            `ok`, and an `error` beside `eager_error` and `allowed`, relative to the tensor's size.
+        without_gradient: Parameters that are not frozen, but that no objective trains.
+        notes: Remarks on how the check was made.
+        finding: Where the first failure comes from, if that was looked for. It has `blame` and
+            `reason`, and where they are known, the `op`, its `place` and a `reproducer`.
+        doubts: Why comparisons that passed could not have shown a fault. Empty if they could.
+    """
+
     comparisons: list[Comparison] = field(default_factory=list)
     without_gradient: list[str] = field(default_factory=list)
-    """Parameters that are not frozen, but that no objective trains."""
     notes: list[str] = field(default_factory=list)
     finding: Finding | None = None
     doubts: list[str] = field(default_factory=list)
-    """Why the comparisons that passed could not have shown a fault. Empty if they could."""
 
     @property
     def failures(self) -> list[Comparison]:
+        """The comparisons that did not pass."""
         return [comparison for comparison in self.comparisons if not comparison.ok]
 
     @property
     def ok(self) -> bool:
+        """Whether every comparison passed. It may be True while there are `doubts`."""
         return not self.failures
 
     def __bool__(self) -> bool:
@@ -75,12 +89,23 @@ class Report:
         return "\n".join([_table(worst[key] for key in order), *self._closing_lines()])
 
     def summary(self, *, most: int = 10) -> str:
-        """The first failures and the verdict."""
+        """Describe the result in a few lines.
+
+        Args:
+            most: How many failures to list.
+
+        Returns:
+            The first failures, the notes and doubts, and a verdict: OK, INCONCLUSIVE or FAILED.
+        """
         table = [_table(self.failures[:most])] if self.failures else []
         return "\n".join([*table, *self._closing_lines()])
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data. An error that is not finite becomes None."""
+        """Convert the report to data that `json.dumps` takes.
+
+        Returns:
+            Its attributes and `ok`. An error that is not finite becomes None.
+        """
 
         def finite(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             return {
@@ -102,7 +127,7 @@ class Report:
 
 
 def require_ok(report: Report, problem: str) -> None:
-    """Otherwise raises VerificationError, with the problem, the summary and the report itself."""
+    """Raises VerificationError if the report is not ok, with `problem` and its summary."""
     if not report.ok:
         error = VerificationError(f"{problem}\n{report.summary()}")
         error.report = report

@@ -32,18 +32,21 @@ guard_forks()
 
 
 class Session(Monitor):
-    """Public methods reach it through `calls.exclusive` or `calls.atomic`."""
+    """Public methods enter it through `monitor.exclusive` or `monitor.atomic`."""
 
     def __init__(self, state: State, budget: Budget) -> None:
         self.state, self.budget = state, budget
-        self.seed = self.counter = self.edits = 0
+        self.seed = self.counter = 0  # together they key a call's random draws
+        self.edits = 0  # how often the state has been set from outside
         self.groups: dict[str, list[dict[str, Any]]] = {}  # each objective's param_groups
         self.account = Account()
         self.placement = Placement(state, budget, self.groups)
-        self.closed = self.is_torn = self._is_stranded = False
+        self.closed = False
+        self.is_torn = False  # an update has begun and not ended
+        self._is_stranded = False  # on a GPU, in a forked child
         self._unverified: Mapping | None = None  # what the current run has read from a file
         super().__init__()
-        # This also starts the shield's thread, for which there may be no memory once it is needed.
+        # This also starts the thread for shielded work, while there is still memory for one.
         self.shielded(budget.join, state)
 
     def require_usable(self) -> None:
@@ -130,7 +133,7 @@ class Session(Monitor):
         )
 
     def edit(self) -> Edit:
-        """Its new stores go to the spill file once they no longer fit beside the old ones."""
+        """Starts setting the state from outside. New values that do not fit are paged."""
         return self.call(self._edit, (), {})
 
     def _edit(self) -> Edit:
@@ -158,7 +161,7 @@ class Session(Monitor):
         return result
 
     def _verify(self) -> None:
-        """Where there was no lease, the file may have changed during the run."""
+        """Raises if the mapped brick was overwritten during a run that held no lease on it."""
         if mapping := self._unverified:
             self._unverified = None
             mapping.verify()
@@ -173,7 +176,11 @@ class Session(Monitor):
 
 
 class MemoryPlan:
-    """`model.memory`. It covers the calls made so far; before the first, all that can fit."""
+    """How a model fits its memory limit. Get it from `model.memory`.
+
+    It covers the kinds of call made so far, so serving does not pay for training. Before the first
+    call, it covers all that can fit.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -181,18 +188,25 @@ class MemoryPlan:
     @property
     @exclusive
     def rungs(self) -> list[str]:
-        """Those in use, cheapest first."""
+        """The rungs of the ladder in use, cheapest first, such as ["recompute", "page"]."""
         return self._session.placement.preview().rungs.names
 
     @property
     @exclusive
     def planned_peak(self) -> int:
-        """In bytes, with what the model's clones hold, and without Python's own."""
+        """The most bytes that a call will need, with what clones hold, and without Python's own."""
         return self._session.placement.preview().peak
 
     @property
     def limit(self) -> int:
-        """In bytes, shared with the clones. Setting it gives memory back at once."""
+        """The memory limit in bytes, which the model shares with its clones.
+
+        Set it to a number or to text such as "500MB". Lowering it gives memory back at once.
+
+        Raises:
+            InputError: It is set to something that is not a positive size.
+            MemoryLimitError: It is set lower than any rung can fit. The former limit stays.
+        """
         return self._session.budget.limit
 
     @limit.setter

@@ -30,7 +30,7 @@ Sink = Callable[[int, Resident], Callable[[], None] | None]
 
 
 class Bindings(dict[Any, list[DeferredCall]]):
-    """The latest few lists of bound calls, by the serials of their memories."""
+    """The latest few lists of bound calls, by the serial numbers of their storages."""
 
     def keep(self, key: Any, calls: list[DeferredCall]) -> list[DeferredCall]:
         if len(self) >= _KEPT_BINDINGS:
@@ -40,7 +40,10 @@ class Bindings(dict[Any, list[DeferredCall]]):
 
 
 class BoundProgram:
-    """It reads the state, and writes only the arena and gradients until it is committed."""
+    """A program whose segments are bound to a workspace's buffers. `fill` it, and then `run` it.
+
+    A run reads the state, and writes only the arena and the gradients. `commit` changes the state.
+    """
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class BoundProgram:
     def fill(
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
     ) -> None:
+        """Copies the inputs and the random key into the arena."""
         for number, view in enumerate(self._inputs):
             if (array := arrays[number]).dtype is not view.dtype:
                 array = cast(array, view.dtype, manifest.all_inputs(self.spec)[number]["name"])
@@ -72,7 +76,7 @@ class BoundProgram:
             _KEY.pack_into(self._key, 0, seed, counter)
 
     def run(self, storages: Storages, gradients: Any = None) -> None:
-        """`gradients` are whole memories by bucket. A streaming route takes a `Sink` instead."""
+        """`gradients` has a storage for each bucket. A `PagedProgram` takes a `Sink` instead."""
         for invoke, function, arguments, results in self.calls(storages, gradients):
             invoke(function, arguments, results)
         self.check()
@@ -87,6 +91,7 @@ class BoundProgram:
         return calls
 
     def check(self) -> None:
+        """Raises for the first of the program's run-time checks that the last run failed."""
         if any(self._flags):
             check = self.spec["checks"][list(self._flags).index(1)]
             raise (IndexRangeError if check["is_index"] else InputError)(check["message"])
@@ -102,7 +107,7 @@ class BoundProgram:
         return self._outputs[0].item(), aux["constant"] if "constant" in aux else self.result()[1]
 
     def commit(self, written: Storages) -> list[DeferredCall]:
-        """The calls that write the last run's new buffer values into these memories."""
+        """The calls that write the last run's new buffer values into these storages."""
         key = tuple([storage.serial for storage in written.values()])
         if (calls := self._commits.get(key)) is None:
             calls = [self._bind(segment, {STATE: written}) for segment in self._schedule["commit"]]
@@ -141,7 +146,7 @@ class BoundProgram:
 
 
 class PagedProgram(BoundProgram):
-    """Paged weights and all gradients pass through the window."""
+    """Paged weights and all gradients pass through a window of memory; see `prefetch`."""
 
     def page_through(
         self,
@@ -150,26 +155,26 @@ class PagedProgram(BoundProgram):
         buckets: Sequence[manifest.Bucket],
         helpers: Helpers,
     ) -> None:
-        self._turns, self._window, self._helpers = plan.transfers, window, helpers
-        paged = {read.bucket for turn in plan.transfers for read in turn.reads}
+        self._transfers, self._window, self._helpers = plan.transfers, window, helpers
+        paged = {read.bucket for moves in plan.transfers for read in moves.reads}
         self._resident = [bucket for bucket in self.spec["reads"] if bucket not in paged]
-        opened = [each for turn in plan.transfers for each in turn.opened]
+        opened = [each for moves in plan.transfers for each in moves.opened]
         self.gradients = {each.bucket: window.part(each.at, each.size) for each in opened}
         self._padding = {bucket: _padding(buckets[bucket]) for bucket in self.gradients}
 
     def run(self, storages: Storages, gradients: Any = None) -> None:
         jobs: dict[int, list[Future[Any]]] = defaultdict(list)
         try:
-            for time, (turn, call) in enumerate(
-                zip(self._turns, self._calls(storages), strict=True)
+            for time, (moves, call) in enumerate(
+                zip(self._transfers, self._calls(storages), strict=True)
             ):
                 stop_if_interrupted()
                 for job in jobs[time]:
                     job.result()
-                for due in sorted({read.due for read in turn.reads}, reverse=True):
-                    read = partial(self._read, storages, [r for r in turn.reads if r.due == due])
+                for due in sorted({read.due for read in moves.reads}, reverse=True):
+                    read = partial(self._read, storages, [r for r in moves.reads if r.due == due])
                     read() if due == time else jobs[due].append(self._helpers.start(read))
-                self._take_turn(turn, call, gradients, jobs)
+                self._run_segment(moves, call, gradients, jobs)
             for job in (job for each in jobs.values() for job in each):
                 job.result()
         finally:
@@ -182,18 +187,18 @@ class PagedProgram(BoundProgram):
             self._window.part(0, size).release()
         return super().outputs()
 
-    def _take_turn(
+    def _run_segment(
         self,
-        turn: SegmentTransfers,
+        moves: SegmentTransfers,
         call: DeferredCall,
         sink: Sink,
         jobs: dict[int, list[Future[Any]]],
     ) -> None:
-        for each in turn.opened:
+        for each in moves.opened:
             self.gradients[each.bucket].clear(only=self._padding[each.bucket])
         invoke, *arguments = call
         invoke(*arguments)
-        for each in turn.finished:
+        for each in moves.finished:
             if job := sink(each.bucket, self.gradients[each.bucket]):
                 jobs[each.due].append(self._helpers.start(job))
 
@@ -205,8 +210,8 @@ class PagedProgram(BoundProgram):
         key = tuple([storages[bucket].serial for bucket in self._resident])
         if (calls := self._bound.get(key)) is None:
             calls = []
-            for segment, turn in zip(self._schedule["segments"], self._turns, strict=True):
-                moved = {number: (self._window, at) for number, at in turn.arguments.items()}
+            for segment, moves in zip(self._schedule["segments"], self._transfers, strict=True):
+                moved = {number: (self._window, at) for number, at in moves.arguments.items()}
                 calls.append(self._bind(segment, {STATE: storages}, moved))
             self._bound.keep(key, calls)
         return calls

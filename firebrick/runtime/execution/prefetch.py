@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
 
 @dataclass
 class SegmentTransfers:
-    """What goes with one segment."""
+    """What enters and leaves the window around one segment."""
 
     arguments: dict[int, int] = field(default_factory=dict)  # their offsets in the window
     reads: list[Transfer] = field(default_factory=list)  # to start before it
@@ -36,6 +36,8 @@ class SegmentTransfers:
 
 @dataclass
 class _Stay:
+    """Some bytes of a bucket, which are in the window from segment `first` to `last`."""
+
     kind: str
     bucket: int
     start: int
@@ -46,9 +48,10 @@ class _Stay:
 
 
 class WindowPlan:
-    """`paged` buckets pass through it, and all gradients.
+    """When and where the `paged` buckets and all gradients lie in the window.
 
-    With `after_weights`, a gradient is finished only once its weights have been read for good.
+    With `after_weights`, a gradient counts as finished only after the last read of its weights, so
+    that an update inside the backward pass cannot change weights that are still needed.
     """
 
     def __init__(
@@ -70,9 +73,8 @@ class WindowPlan:
             if stay.kind == STATE:
                 self.transfers[block.first].reads.append(Transfer(*place, stay.first))
             else:
-                self.transfers[stay.first].opened.append(
-                    transfer := Transfer(*place, block.last + 1)
-                )
+                transfer = Transfer(*place, block.last + 1)
+                self.transfers[stay.first].opened.append(transfer)
                 self.transfers[stay.last].finished.append(transfer)
 
 

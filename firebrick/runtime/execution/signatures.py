@@ -1,4 +1,8 @@
-"""Matching a call to the program that was built for its shapes."""
+"""Matches a call's arguments with the program that was built for their shapes.
+
+`Signatures` finds an exact match. The functions after it serve a call with any number of rows, by
+cutting and padding it to the built batch sizes.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,10 +16,13 @@ from firebrick.runtime.format.arrays import as_array
 from firebrick.runtime.manifest import describe
 
 Match = tuple[manifest.Program, list[np.ndarray]]
+"""A program, and the call's arrays in the order of its inputs."""
+Run = Callable[[manifest.Program, list[np.ndarray], int], list[np.ndarray]]
+"""From a program's inputs, and the call counter that it draws from, to its outputs."""
 
 
 class Signatures:
-    """Something to call, with a program for each built shape."""
+    """One entry point of a brick, such as predict, with a program for each built shape."""
 
     def __init__(self, name: str, spec: manifest.Entry) -> None:
         self.name, self.spec = name, spec
@@ -93,13 +100,10 @@ class Signatures:
 
 
 def signature(program: manifest.Program) -> str:
+    """The program's inputs in words, for messages."""
     return ", ".join(
         f"{slot['name']}: {describe(slot['dtype'], slot['shape'])}" for slot in program["inputs"]
     )
-
-
-Run = Callable[[manifest.Program, list[np.ndarray], int], list[np.ndarray]]
-"""From a program's inputs, and the call counter that it draws from, to its outputs."""
 
 
 def built_rows(inputs: Sequence[manifest.Tensor], axis: int) -> int | None:
@@ -114,24 +118,28 @@ def batched(inputs: Sequence[manifest.Tensor], axis: int) -> list[bool]:
 
 
 def programs_by_rows(
-    entry: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    signatures: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[int, tuple[manifest.Program, list[np.ndarray], int]]:
-    """Those that fit a call but for its rows, each with the call's arrays and number of rows."""
-    candidates = entry.candidates(args, kwargs)
+    """The programs that fit a call but for its number of rows, by their own number.
+
+    Each comes with the call's arrays and the call's number of rows.
+    """
+    candidates = signatures.candidates(args, kwargs)
     fitting = {
         built_rows(program["inputs"], axis) or 0: (program, arrays, rows)
         for program, arrays in candidates
         if (rows := _given_rows(program["inputs"], arrays, axis)) is not None
     }
     if not fitting:
-        raise entry.shape_error(candidates)
+        raise signatures.shape_error(candidates)
     return fitting
 
 
 def predict_rows(
-    run: Run, entry: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    run: Run, signatures: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    fitting = programs_by_rows(entry, axis, args, kwargs)
+    """Runs a call of any number of rows in built batches, and joins their results."""
+    fitting = programs_by_rows(signatures, axis, args, kwargs)
     program, arrays, rows = fitting[max(fitting)]
     before = (slice(None),) * axis
     results = [
@@ -148,7 +156,7 @@ def predict_rows(
         pairs = zip(arrays, batched(program["inputs"], axis), strict=True)
         piece: Any = (*before, chosen)
         inputs = [array[piece] if split else array for array, split in pairs]
-        # Steps and methods count up, so the pieces that draw numbers of their own count down.
+        # Each piece needs its own random draws. Steps use the counters from 1 up, so go down.
         outputs = run(program, inputs, -start % 2**63 if program.get("rows_draw") else 0)
         for result, output in zip(results, outputs, strict=True):
             result[*before, start:stop] = output[*before, : stop - start]

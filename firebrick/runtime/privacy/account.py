@@ -29,7 +29,7 @@ class Account:
         return self.is_open or bool(self.steps)
 
     def include(self, other: "Account") -> None:
-        """For a state that now depends on the other's. Of each run, the later count stands."""
+        """Adds the cost of a state that this one now depends on. A shared past counts once."""
         self.is_open, self.steps = self.is_open or other.is_open, self.steps | other.steps
 
     def spending(self, objective: str | None = None) -> Counter[tuple[float, float]]:
@@ -45,7 +45,7 @@ class Account:
         return math.inf if self.is_open else spent
 
     def saved(self) -> Any:
-        """As a `manifest.Account`."""
+        """Returns it as a `manifest.Account`."""
         steps = [[*charge, count] for charge, count in self.steps.items()]
         return {"is_open": self.is_open, "steps": steps}
 
@@ -56,7 +56,7 @@ class Account:
 
 
 def account_in(progress: Mapping[str, Any]) -> Account:
-    """That of a brick or a state file. A new brick and a file of format 1 have only counts."""
+    """The account in a file's progress. For a new brick or format 1, it is inferred from counts."""
     if "account" in progress:
         return Account.restored(progress["account"])
     trainers, metadata = progress["trainers"], progress["metadata"]
@@ -78,6 +78,7 @@ def account_in(progress: Mapping[str, Any]) -> Account:
 
 
 def without_sampling(steps: Mapping[Charge, int]) -> Counter[Charge]:
+    """The same steps, each charged as if its batch had held every example."""
     found = Counter[Charge]()
     for charge, count in steps.items():
         found[charge._replace(sample_rate=1.0)] += count
@@ -85,7 +86,11 @@ def without_sampling(steps: Mapping[Charge, int]) -> Counter[Charge]:
 
 
 def takes_no_data(described: Mapping[str, Any], objective: str) -> bool:
-    """Only a build with privacy makes sure that no loss closes over a data set."""
+    """Whether the objective cannot see any data, as a GAN's generator beside a private critic.
+
+    It must have no inputs, and the brick a private objective: only such a build checks that no loss
+    closes over a data set.
+    """
     objectives = described["objectives"]
     has_inputs = any(each["inputs"] for each in objectives[objective]["gradient"]["programs"])
     return not has_inputs and any("privacy" in each for each in objectives.values())

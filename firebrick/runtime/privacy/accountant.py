@@ -19,9 +19,19 @@ _MOST_NOISE = 1e4
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
-    """Each example's gradient is clipped to `max_grad_norm`. Their sum gets Gaussian noise of
-    deviation `noise_multiplier * max_grad_norm`, and is divided by `expected_batch_size`, by
-    default the rows of the built batch. `sample_rate` is an example's chance to be in a step.
+    """The settings of DP-SGD, for `Objective(privacy=...)` or to assign to `model.privacy`.
+
+    Each example's gradient is clipped. Their sum gets Gaussian noise, and is divided by the
+    expected batch size. Draw each batch with `sample`, and read the cost with `model.epsilon`.
+
+    Args:
+        noise_multiplier: The noise's standard deviation, as a multiple of `max_grad_norm`.
+        max_grad_norm: The norm to which each example's gradient is clipped, over all parameters.
+        sample_rate: An example's chance to be in a step, up to 1.
+        expected_batch_size: What the noisy sum is divided by. By default, the built batch's rows.
+
+    Raises:
+        InputError: A setting is not a finite, positive number. `noise_multiplier` may be 0.
     """
 
     noise_multiplier: float
@@ -52,7 +62,23 @@ class Privacy:
         sample_rate: float,
         expected_batch_size: float | None = None,
     ) -> "Privacy":
-        """With the least noise, to a thousandth, at which `steps` spend at most `epsilon`."""
+        """Find the least noise, to a thousandth, with which training stays within a budget.
+
+        Args:
+            epsilon: The most that the steps may spend.
+            delta: The chance with which the guarantee may fail, between 0 and 1.
+            steps: How many samples will be trained on.
+            max_grad_norm: The norm to which each example's gradient is clipped.
+            sample_rate: An example's chance to be in a step.
+            expected_batch_size: What the noisy sum is divided by. By default, the built rows.
+
+        Returns:
+            Those settings, with the `noise_multiplier` that was found.
+
+        Raises:
+            InputError: An argument is out of range, or no noise up to 10,000 is enough.
+            MissingExtraError: The `privacy` extra is not installed.
+        """
         if not (isinstance(epsilon, Real) and 0 < float(epsilon) < math.inf):
             raise InputError(f"epsilon is {epsilon!r}; it must be a finite number, positive.")
         enough = cls(
@@ -73,16 +99,37 @@ class Privacy:
         return enough
 
     def epsilon(self, delta: float, steps: int) -> float:
-        """What that many steps would spend, each on a sample from `sample`."""
+        """Work out what training with these settings would spend, on batches from `sample`.
+
+        Args:
+            delta: The chance with which the guarantee may fail, between 0 and 1.
+            steps: How many samples would be trained on.
+
+        Returns:
+            An upper bound on epsilon, between data sets of which one has an example more.
+
+        Raises:
+            InputError: `delta` or `steps` is out of range.
+            MissingExtraError: The `privacy` extra is not installed.
+        """
         return epsilon_of(
             {(self.noise_multiplier, self.sample_rate): _count("steps", steps)}, delta
         )
 
     def sample(self, examples: int) -> np.ndarray:
-        """One step's indices among that many examples: a Poisson sample, from the OS's entropy.
+        """Draw one step's batch: a Poisson sample, from the operating system's entropy.
 
         Give all of its rows, in this order, to one `train_step` or `accumulate`. Epsilon counts
         any other batch as if it held every example.
+
+        Args:
+            examples: How many the data set has.
+
+        Returns:
+            The sorted indices of the chosen ones. Their number varies, and may be 0.
+
+        Raises:
+            InputError: `examples` is not an integer from 0 up.
         """
         generator = np.random.default_rng()
         size = generator.binomial(_count("examples", examples), self.sample_rate)

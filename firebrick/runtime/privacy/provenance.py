@@ -21,13 +21,13 @@ _LABELS: dict[int, Account] = {}  # by the id of a living tensor, or array that 
 
 
 def labelled(state: dict[str, np.ndarray], account: Account) -> dict[str, np.ndarray]:
-    """The same arrays. They and their views now carry the account, as it stands."""
+    """Returns the same arrays. They and their views now carry a copy of the account."""
     label(state.values(), account)
     return state
 
 
 def label(tensors: Iterable[Any], account: Account) -> None:
-    """Of numpy or torch. The account, as it stands, replaces any that they had."""
+    """Attaches a copy of the account to numpy arrays or torch tensors, in place of any other."""
     account = replace(account)
     for owner in map(_owner, tensors):
         if id(owner) in _LABELS:
@@ -58,12 +58,12 @@ def noting_accounts(chunks: Iterable[Any], found: Account) -> Iterator[Any]:
 
 
 def file_metadata(account: Account) -> Mapping[str, str]:
-    """For a safetensors file of weights that is neither a brick nor a state file."""
+    """The metadata that carries the account in a plain safetensors file of weights."""
     return {_METADATA_KEY: json.dumps(account.saved())} if account else {}
 
 
 def account_in_files(path: PathLike) -> Account:
-    """Of a safetensors file, or of those in a folder or beside an index of shards."""
+    """The account of a safetensors file, or of those in a folder or beside an index of shards."""
     path, found = Path(path), Account()
     folder = path.parent if path.suffix == ".json" else path
     for each in sorted(folder.glob("*.safetensors")) if folder.is_dir() else [path]:
@@ -81,7 +81,7 @@ def account_in_files(path: PathLike) -> Account:
 def first_account(
     progress: Mapping[str, Any], weights: PathLike | None, parameters: Iterable[Any] = ()
 ) -> Any:
-    """A new brick's, as it is saved: from its optimizers' past steps, and its weights' origin."""
+    """A new brick's account, as it is saved: its optimizers' past steps, and its weights' cost."""
     account = account_in(progress)
     account.include(account_of(parameters))
     if weights is not None:

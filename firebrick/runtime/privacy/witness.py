@@ -16,7 +16,7 @@ _WATCHED_ROWS = 4
 _WITNESSES: weakref.WeakValueDictionary[int, "Witness"] = weakref.WeakValueDictionary()
 
 
-class Sampler(Protocol):
+class SampleSource(Protocol):
     """What draws the samples: a `Privacy`."""
 
     @property
@@ -34,7 +34,7 @@ class _Draw:
 class Witness:
     """Matches the batches of one objective, in one model, with the samples that were drawn."""
 
-    def __init__(self, privacy: Sampler) -> None:
+    def __init__(self, privacy: SampleSource) -> None:
         self.privacy = privacy
         self.is_misled = False
         """A batch has contradicted its sample, so those that agreed may have done so by chance."""
@@ -43,7 +43,7 @@ class Witness:
         self._digests: dict[int, int] = {}  # of the row that each watched index last gave
         _WITNESSES[id(self)] = self
 
-    def follow(self, privacy: Sampler) -> None:
+    def follow(self, privacy: SampleSource) -> None:
         """New settings may come with a new data set, whose indices give other rows."""
         self.privacy, self._digests = privacy, {}
 
@@ -87,7 +87,7 @@ class Witness:
         return False
 
 
-def announce(privacy: Sampler, indices: np.ndarray) -> None:
+def announce(privacy: SampleSource, indices: np.ndarray) -> None:
     """Tells the witnesses of a new sample.
 
     It is meant for the objective that holds this very `privacy`, or else for any with its rate.

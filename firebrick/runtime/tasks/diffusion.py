@@ -38,7 +38,20 @@ class DiffusionSettings:
 
 
 class Diffuser:
-    """Conditions go by keyword: one for each row, or a single one for all of them."""
+    """Trains a denoising brick on arrays, and draws samples from it.
+
+    Conditions, such as `labels` or `text`, go by keyword: one for each row, or one for all of them.
+
+    Args:
+        model: A loaded brick, built from one of the zoo's denoisers, such as "dit".
+
+    Attributes:
+        model: Holds all that is learned, so saving or cloning it is enough.
+        settings: The `shape` of one sample, the noise `schedule`, and the `conditions` it takes.
+
+    Raises:
+        BrickError: The brick is for another task, or for none.
+    """
 
     def __init__(self, model: Model) -> None:
         saved = {key: value for key, value in saved_settings(model, TASK).items() if key != "task"}
@@ -48,9 +61,22 @@ class Diffuser:
     def fit(
         self, samples: Any, steps: int, *, seed: int = 0, anneal: bool = True, **conditions: Any
     ) -> np.ndarray:
-        """Train on random rows of `samples`, and return each step's loss.
+        """Train on random rows. Steps whose gradient is not finite are skipped, with a warning.
 
-        With `anneal`, the learning rate falls to zero along a cosine, and is then put back.
+        Args:
+            samples: [rows, *settings.shape]. They are not scaled, so keep their deviation near 1.
+            steps: How many batches to train on.
+            seed: With the model's step count, it decides which rows are drawn.
+            anneal: Whether the learning rate falls to zero along a cosine, and is then put back.
+                A brick with its own schedule follows that instead.
+            **conditions: Each of the model's, with a row for each sample or one for all.
+
+        Returns:
+            Each step's loss.
+
+        Raises:
+            InputError: The conditions are not the model's, or an array is misshapen or not finite.
+            StateError: Every step was skipped.
         """
         clean = _rows(samples, "samples", self.settings.shape)
         arrays = {"sample": clean} | self._conditions(conditions, len(clean))
@@ -76,10 +102,29 @@ class Diffuser:
         noise: Any = None,
         **conditions: Any,
     ) -> np.ndarray:
-        """`count` samples; by default one for each row of the conditions, or of `noise`.
+        """Draw samples, by denoising random noise step by step.
 
-        `guidance` scales the step from the prediction without the conditions, or with those in
-        `negative`, to the prediction with them (Ho and Salimans, 2022).
+        Args:
+            count: How many. By default, one for each row of `noise`, or else of the conditions.
+            steps: How often the model is called, up to its number of timesteps.
+            guidance: Scales the step from the prediction without the conditions to the one with
+                them (Ho and Salimans, 2022). Any value but 1 doubles the work.
+            negative: Conditions, by name, that guidance steers away from in place of blank ones.
+            sampler: "ddim" or "euler".
+            spacing: Which timesteps are visited: "trailing", "linspace" or "leading". The default
+                is "trailing", or "linspace" for Euler's method on a DDPM.
+            eta: How much noise is drawn anew in each step, from 0 to 1.
+            clip: Bounds each estimate of the clean sample to between -clip and clip.
+            seed: For the noise.
+            noise: Standard normal noise to start from, [count, *settings.shape].
+            **conditions: Each of the model's, with a row for each sample or one for all.
+
+        Returns:
+            The samples, [count, *settings.shape] in float32.
+
+        Raises:
+            InputError: An option is out of range; the conditions are not the model's; guidance has
+                nothing to steer away from; or the model's prediction is not finite.
         """
         settings = self.settings
         check_integer("seed", seed, 0)
@@ -152,7 +197,7 @@ class Diffuser:
 
 
 def _rows(value: Any, name: str, shape: Any) -> np.ndarray:
-    """An array without an axis of rows is one row."""
+    """Checks an array, and returns it as [rows, *shape]. One of just `shape` is a single row."""
     array = as_array(value, name)
     rows = array[None] if array.shape == tuple(shape) else array
     if rows.shape[1:] != tuple(shape) or not rows.size:

@@ -17,7 +17,7 @@ MOST_WINDOWS = 4096  # that are cut at a time for predict
 
 
 class SeriesTask:
-    """All that it learns is kept in `model`, so saving or cloning that is enough."""
+    """The base of the tasks on series. A subclass names its task in `_task`."""
 
     _task: ClassVar[str]
 
@@ -26,10 +26,25 @@ class SeriesTask:
         self.settings = SeriesSettings(**saved_settings(model, self._task))
 
     def fit(self, series: Any, steps: int, *, seed: int = 0, anneal: bool = True) -> np.ndarray:
-        """Train on random windows of one series or a list of them, and return each step's loss.
+        """Train on random windows of the series.
 
-        With `anneal`, the learning rate falls to zero along a cosine, and is then put back. The
-        first fit also finds the statistics that scale covariates; later ones keep them.
+        The first fit also finds the statistics that scale the covariates, and later ones keep them.
+        Steps whose gradient is not finite are skipped, with a warning.
+
+        Args:
+            series: One series or a list of them. Each is a `Series`, or just its values.
+            steps: How many batches to train on.
+            seed: With the model's step count, it decides which windows are drawn.
+            anneal: Whether the learning rate falls to zero along a cosine, and is then put back.
+                A brick with its own schedule follows that instead.
+
+        Returns:
+            Each step's loss.
+
+        Raises:
+            InputError: A series is shorter than one window, is infinite, has a gap that the model
+                does not take, or has other covariates than the model.
+            StateError: Every step was skipped.
         """
         model, settings = self.model, self.settings
         arrays = checked(series, settings, settings.lookback + settings.horizon)

@@ -14,26 +14,52 @@ from firebrick.runtime.tasks.windows import Windows
 
 @dataclass(frozen=True)
 class Forecast:
-    """Each array is [horizon], after an axis of series or origins if there are several of those.
+    """What a `Forecaster` predicts, in the series' own units.
 
-    A model of several channels adds an axis of them at the end.
+    Each array is [horizon], after an axis of series or origins if there are several of those. A
+    model of several channels adds an axis of them at the end.
+
+    Attributes:
+        point: The forecast. It is the median, if the model gives quantiles.
+        quantiles: An array for each level, such as 0.9, if the model gives them. They never cross.
+        components: "trend" and "seasonality", if the model has them. They add up to `point`.
     """
 
     point: np.ndarray
-    """The median, if the model gives quantiles."""
     quantiles: dict[float, np.ndarray]
-    """By level. They never cross."""
     components: dict[str, np.ndarray]
-    """The trend and the seasonality, if the model tells them apart. They add up to `point`."""
 
 
 class Forecaster(SeriesTask):
-    """Trains a forecasting brick on raw series, and forecasts them."""
+    """Trains a forecasting brick on raw series, and forecasts them in their own units.
+
+    Args:
+        model: A loaded brick, built from one of the zoo's forecasters, such as "nbeats".
+
+    Attributes:
+        model: Holds all that is learned, so saving or cloning it is enough.
+        settings: The brick's `lookback`, `horizon`, `quantiles`, covariates and scaling.
+
+    Raises:
+        BrickError: The brick is for another task, or for none.
+    """
 
     _task = "forecasting"
 
     def forecast(self, series: Any) -> Forecast:
-        """The steps that follow one series, or each of a list."""
+        """Predict the `horizon` steps that follow each series.
+
+        Args:
+            series: One series or a list of them. Each is a `Series`, or just its values.
+                Known covariates must run on through the horizon.
+
+        Returns:
+            The forecast. For a list, its arrays have a first axis of series.
+
+        Raises:
+            InputError: A series is shorter than the lookback, or does not fit the model.
+            StateError: The model scales its inputs by statistics that `fit` has yet to find.
+        """
         settings = self.settings
         arrays = checked(series, settings, settings.lookback, ahead=settings.horizon)
         windows = Windows(arrays, settings)
@@ -41,7 +67,20 @@ class Forecaster(SeriesTask):
         return self._forecast(arrays[0], windows, origins, is_many(series, settings))
 
     def backtest(self, series: Any, origins: Any) -> Forecast:
-        """For each of `origins`, the forecast of one series from its steps before that one."""
+        """Forecast one series from several points in its past, to compare with what followed.
+
+        Args:
+            series: A `Series`, or just its values.
+            origins: The first step of each forecast, from `lookback` up. Each sees only the values
+                before it.
+
+        Returns:
+            The forecast, whose arrays have a first axis of origins.
+
+        Raises:
+            InputError: An origin is out of range, or the series does not fit the model.
+            StateError: The model scales its inputs by statistics that `fit` has yet to find.
+        """
         settings, places = self.settings, as_array(origins, "origins")
         if is_many(series, settings):
             raise InputError("backtest takes one series, and got a list.")

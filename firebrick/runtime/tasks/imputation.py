@@ -15,16 +15,39 @@ SCHEDULE_KEY = "firebrick.schedule"
 
 
 class Imputer(SeriesTask):
-    """Trains a brick on series with or without gaps, and fills the gaps of others."""
+    """Trains a brick on series with or without gaps, and fills the gaps of others.
+
+    Args:
+        model: A loaded brick, built from one of the zoo's imputers, such as "csdi".
+
+    Attributes:
+        model: Holds all that is learned, so saving or cloning it is enough.
+        settings: The brick's `lookback`, which is a window's length, `channels` and scaling.
+
+    Raises:
+        BrickError: The brick is for another task, or for none.
+    """
 
     _task = "imputation"
 
     def impute(
         self, series: Any, samples: int = 20, *, steps: int | None = None, seed: int = 0
     ) -> np.ndarray | list[np.ndarray]:
-        """That many whole series, which agree with the given one where it has values.
+        """Draw plausible values for the gaps, which are NaN or masked.
 
-        `steps` is by default every timestep of the model. A list of series gives a list of arrays.
+        Args:
+            series: One series or a list of them. Each is a `Series`, or just its values.
+            samples: How many times to fill each series.
+            steps: How many denoising steps to take. By default, every timestep of the model.
+            seed: For the noise.
+
+        Returns:
+            [samples, time], with a last axis of channels if there are several, or for a list of
+            series a list of those. They equal the series wherever it has a value.
+
+        Raises:
+            InputError: A series is shorter than the lookback, or does not fit the model.
+            StateError: The model scales its inputs by statistics that `fit` has yet to find.
         """
         check_integer("samples", samples, 1)
         check_integer("seed", seed, 0)
@@ -38,7 +61,7 @@ class Imputer(SeriesTask):
     def _impute(
         self, series: Arrays, samples: int, steps: int | None, generator: np.random.Generator
     ) -> np.ndarray:
-        """The windows lie end to end, but for the last, and each is filled on its own."""
+        """Fills one window at a time. Only the last overlaps another, to end with the series."""
         values, lookback = series["values"], self.settings.lookback
         schedule = NoiseSchedule(**self.model.metadata[SCHEDULE_KEY])
         windows, statistics = Windows([series], self.settings), self._statistics(series)

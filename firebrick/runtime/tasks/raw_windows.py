@@ -30,7 +30,7 @@ def scaled_windows(
 
 
 def window_statistics(arguments: Mapping[str, Any], settings: SeriesSettings) -> Statistics:
-    """Over the windows' steps, each as often as it occurs. The targets are left out."""
+    """The statistics of the windows' steps, each as often as it occurs, without the targets."""
     raw = _with_gaps(arguments, settings)
     steps = {
         _FIELDS[name]: x.reshape(-1, x.shape[-1]) for name, x in raw.items() if name != "future"

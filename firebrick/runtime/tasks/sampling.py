@@ -37,7 +37,7 @@ class Move(NamedTuple):
 
 
 def moves(schedule: NoiseSchedule, timesteps: np.ndarray, eta: float = 0.0) -> list[Move]:
-    """Down through `timesteps` to a clean sample. With eta = 1 they are a DDPM's own steps."""
+    """The steps down through `timesteps` to a clean sample. With eta = 1 they are a DDPM's own."""
     signal, spread = schedule.levels(timesteps)
     next_signal, next_spread = np.append(signal[1:], 1), np.append(spread[1:], 0)
     of_clean, of_noise = schedule.target(signal, spread)

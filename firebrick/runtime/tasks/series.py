@@ -13,11 +13,17 @@ from firebrick.runtime.tasks.settings import SeriesSettings
 
 @dataclass(frozen=True)
 class Series:
-    """Evenly spaced `values`, [time] or [time, channel], with NaN for a gap, and their covariates.
+    """One evenly spaced series with its covariates, for a task such as `Forecaster`.
 
-    `past` is [time, covariate], and is known only as far as the values are. `known` starts at the
-    same step, and to forecast it must run on through the horizon. `static` has numbers that
-    describe the whole series, and `categories` has integers that do.
+    Give exactly the covariates that the model was built with. They can have no gaps.
+
+    Attributes:
+        values: [time] or [time, channel], in any units. NaN or a masked element is a gap.
+        past: [time, covariate], known only as far as the values are.
+        known: [time, covariate] from the same first step. To forecast, it must run on through the
+            horizon.
+        static: Numbers that describe the whole series.
+        categories: Integers from 0 that describe the whole series.
     """
 
     values: Any
@@ -42,7 +48,7 @@ def is_many(series: Any, settings: SeriesSettings) -> bool:
 
 
 def checked(series: Any, settings: SeriesSettings, least: int, ahead: int = 0) -> list[Arrays]:
-    """Each needs `least` steps, and known covariates for `ahead` more than it has."""
+    """Each series' arrays. It needs `least` steps, and known covariates for `ahead` more."""
     if not is_many(series, settings):
         return [_checked(series, "The series", settings, least, ahead)]
     if not series:

@@ -9,7 +9,8 @@ from firebrick.runtime.errors import InputError
 from firebrick.runtime.tasks.series import Arrays
 from firebrick.runtime.tasks.settings import SeriesSettings
 
-# Of the deviation of the series so far. A flat window would otherwise blow up what follows it.
+# A window's scale is at least this share of its series' deviation so far. A flat window would
+# otherwise blow up what follows it.
 LEAST_SCALE = 0.05
 Statistics = dict[str, list[list[float]]]
 """The means and the deviations of each field's columns."""
@@ -24,7 +25,7 @@ class Batch(NamedTuple):
 
 
 def fitted_fields(series: Arrays, settings: SeriesSettings) -> list[str]:
-    """Those that are scaled by their statistics over the training data."""
+    """The fields that are scaled by their statistics over the training data."""
     fields = ["values"] * (settings.scaling == "global") + ["past", "known", "static"]
     return [field for field in fields if field in series]
 
@@ -74,7 +75,7 @@ def _scaling(
 
 
 class Windows:
-    """Series end to end. A window is named by its origin: the place of its first future step."""
+    """Series end to end. A window is named by its origin, the index of its first future step."""
 
     def __init__(self, series: Sequence[Arrays], settings: SeriesSettings) -> None:
         self.settings, self._series = settings, series
@@ -96,7 +97,7 @@ class Windows:
         self._seen = np.append(0, (~(missing.all(1) if settings.gaps else missing.any(1))).cumsum())
 
     def training_origins(self) -> np.ndarray:
-        """Of every whole window. With gaps, those that have a value in each of their parts."""
+        """The origin of every whole window; with gaps, of those with a value on each side of it."""
         lookback, horizon = self.settings.lookback, self.settings.horizon
         pairs = zip(self.starts, self.lengths, strict=True)
         origins = np.concatenate(
@@ -170,12 +171,12 @@ def moments(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _first_usable(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """A constant's deviation is rounding error, so it is scaled by its size, and zeros by 1."""
+    """The deviation as a scale. A constant's is only rounding error, so it gets its size, or 1."""
     return np.where(deviation > 1e-13 * np.abs(mean), deviation, np.where(mean, np.abs(mean), 1))
 
 
 def _running_deviation(values: np.ndarray) -> np.ndarray:
-    """Of all steps up to each one, so that no window's scale knows its future."""
+    """The deviation of all steps up to each one, so that no window's scale sees its future."""
     seen = ~np.isnan(values)
     shifted = np.where(seen, values - values[seen.argmax(0), np.arange(values.shape[1])], 0)
     counts = np.maximum(seen.cumsum(0), 1)

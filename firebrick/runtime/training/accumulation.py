@@ -15,7 +15,7 @@ from firebrick.runtime.state.state import State
 
 @dataclass(slots=True)
 class Accumulated:
-    """What goes with the sum of the gradients.
+    """The record of the batches whose gradients are in the sum.
 
     A batch is added with the factor weight / `unit`, and an update multiplies the sum by
     `correction`. So n batches give n times their weighted mean, and equal ones their exact sum.
@@ -23,13 +23,13 @@ class Accumulated:
 
     loss: float = 0.0  # summed with the same factors
     aux: Any = None  # the latest batch's
-    buckets: frozenset[int] = frozenset()  # that have a gradient
-    batches: int = 0  # that had a weight
+    buckets: frozenset[int] = frozenset()  # those that have a gradient
+    batches: int = 0  # how many had a weight
     unit: float = 0.0  # the first weight that was not 0
-    weight: float = 0.0  # of all of them
+    weight: float = 0.0  # the sum of their weights
 
     def weighed(self, weight: float | None) -> Self:
-        """With one more batch's weight, if the objective has weights."""
+        """A copy that counts one more batch's weight, if the objective has weights."""
         if weight is None:
             return self
         return replace(
@@ -37,11 +37,11 @@ class Accumulated:
         )
 
     def factor(self, weight: float | None) -> float:
-        """For a batch that has been weighed."""
+        """What a batch's gradient is multiplied by. `weighed` must have counted that batch."""
         return 1.0 if weight is None else weight and weight / self.unit
 
     def plus(self, batch: Evaluation, buckets: Iterable[int], weight: float | None) -> Self:
-        """With the results of a batch that has been weighed. With no weight, its loss is 0 / 0."""
+        """A copy with a weighed batch's results. A loss of weight 0 is 0 / 0, and is left out."""
         factor = self.factor(weight)
         loss = self.loss + (factor and factor * batch.loss)
         return replace(self, loss=loss, aux=batch.aux, buckets=self.buckets.union(buckets))
@@ -61,14 +61,14 @@ def total_keys(objective: str, accumulated: Accumulated) -> list[MomentKey]:
 
 
 def multiply(gradient: Storage, dtype: np.dtype, factor: float) -> None:
-    """In place. A factor of 0 also clears NaN."""
+    """Scales a gradient in place. A factor of 0 also clears NaN."""
     for piece in gradient.changing() if factor != 1 else ():
         values = piece.view(dtype)
         values[:] = factor and factor * values
 
 
 def copy_of_latest(state: State, bucket: int) -> Resident:
-    """Of a bucket's buffers, as the accumulated batches have left them."""
+    """Copies a bucket of buffers, as the accumulated batches have left it."""
     latest = state.staged.get(bucket) or state.storages[bucket]
     latest.copy_to(copy := state.catalogue.zeros(latest.size))
     return copy

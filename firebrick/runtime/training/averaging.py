@@ -11,7 +11,7 @@ from firebrick.runtime.state.state import State
 
 
 def new_share(decay: float | None, *, is_first: bool) -> float:
-    """Of the new weights in the average. As in torch's AveragedModel, it starts as their copy."""
+    """The new weights' share in the average, which starts as their copy, as in AveragedModel."""
     if decay is None or not 0 <= decay <= 1:
         raise StateError(f"average_decay is {decay}; it must be a number from 0 to 1.")
     return 1.0 if is_first else 1 - float(decay)
@@ -25,7 +25,7 @@ def require_average(manifest: Manifest) -> None:
 
 
 def averages_among(moments: Mapping[MomentKey, Storage]) -> dict[int, Storage]:
-    """By bucket. Before the first step there are none, and the weights are their own average."""
+    """The averages by bucket. Before the first step there are none, and the weights stand in."""
     return {bucket: storage for (_, name, bucket), storage in moments.items() if name == AVERAGE}
 
 
@@ -33,6 +33,6 @@ def adopt_averages(state: State) -> None:
     """Make each average the weights, and drop all moments."""
     moments = state.moments()
     state.revision += 1
-    # Dropping comes first, as it ends the state's hold on a store under any key.
+    # Dropping comes first, as it ends the state's hold on a storage under any key.
     state.drop(moments)
     state.replace(averages_among(moments).items())

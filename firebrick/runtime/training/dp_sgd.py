@@ -211,6 +211,7 @@ def _joined(parts: Sequence[Part], results: Sequence[Any]) -> Any:
         return results[0]
     columns: list[list[np.ndarray]] = []
     for part, aux in zip(parts, results, strict=True):
-        collect(tree, aux, "aux", leaves := list[np.ndarray]())
+        leaves: list[np.ndarray] = []
+        collect(tree, aux, "aux", leaves)
         columns.append([leaf[: part.rows] for leaf in leaves])
     return assemble(tree, [None, *map(np.concatenate, zip(*columns, strict=True))])

@@ -94,7 +94,7 @@ class ReplayedBatch(OneBatch):
         self.norm = self.replay.norm()
 
     def buffer_writes(self) -> list[DeferredCall]:
-        return [*self.replay.commit]
+        return self.replay.commit
 
     def updates(self, scale: float) -> list[DeferredCall]:
         objective = self.objective

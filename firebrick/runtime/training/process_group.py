@@ -42,7 +42,8 @@ class ProcessGroup:
                 f"communicator is {communicator!r}; give one of mpi4py's, such as MPI.COMM_WORLD."
             )
         if (process_group := communicator.Get_attr(_KEY)) is None:
-            communicator.Set_attr(_KEY, process_group := ProcessGroup(communicator))
+            process_group = ProcessGroup(communicator)
+            communicator.Set_attr(_KEY, process_group)
         return process_group  # type: ignore[return-value]
 
     def meet(self, point: SyncPoint, *values: float) -> list[list[float]]:

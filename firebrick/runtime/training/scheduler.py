@@ -29,7 +29,7 @@ class Scheduler:
         return self.step is not None and self.step < self._spec["steps"]
 
     def resume(self, step: int | None) -> None:
-        """For groups that were saved at this step."""
+        """Goes to a saved step, whose values the saved parameter groups hold already."""
         self.step, self._settings = step, [] if step is None else list(self._settings_at(step))
 
     def moving(self, groups: Groups, step: int) -> list[DeferredCall]:
@@ -57,7 +57,8 @@ class Scheduler:
 
     def _settings_at(self, step: int) -> Iterator[Setting]:
         row = min(step, self._spec["steps"] - 1) // self._spec["interval"]
-        self._table.read(row * self._row_bytes, data := np.empty(self._row_bytes, np.uint8))
+        data = np.empty(self._row_bytes, np.uint8)
+        self._table.read(row * self._row_bytes, data)
         values = data.view(np.float64).tolist()
         for number, key, width in self._spec["columns"]:
             yield number, key, values[0] if width == 1 else tuple(values[:width])

@@ -20,21 +20,21 @@ NO_REDUCTION = nullcontext()
 
 def take_step(source: "GradientSource") -> Step:
     objective, calls = source.objective, []
-    source.differentiate()
-    with source.reduced():
-        source.measure_norm()
+    source.differentiate()  # 1. the gradient
+    with source.reduced():  # 2. its sum over the ranks
+        source.measure_norm()  # 3. its norm
         if math.isfinite(source.norm):
-            calls = source.buffer_writes()
-            scale = source.factor * clipping(objective.clip_norm, source.norm)
-            calls += objective.advancing()
-            calls += source.updates(scale)
-        # Asked again, since an update inside the backward pass is the first to see the true norm.
-        if is_skipped := not math.isfinite(source.norm):
-            calls = objective.skipping(source.loss)
-        else:
+            scale = source.factor * clipping(objective.clip_norm, source.norm)  # 4. clipping
+            calls += source.buffer_writes()  # 5. what the forward pass wrote
+            calls += objective.advancing()  # 6. the counters, the loss scale and the schedule
+            calls += source.updates(scale)  # 7. the optimizer
             calls.append((setattr, objective, "last_norm", source.norm))
+        # Asked again, since an update inside the backward pass is the first to see the true norm.
+        is_skipped = not math.isfinite(source.norm)
+        if is_skipped:
+            calls = objective.skipping(source.loss)  # in place of 4 to 7
     step = Step(source.loss, source.aux, source.norm, is_skipped)
-    objective.session.change(source.workspace, calls + source.consuming())
+    objective.session.change(source.workspace, calls + source.consuming())  # 8. the commit
     return step
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import firebrick
-from firebrick.runtime.tasks.tables.batches import Conditional, Windows
+from firebrick.runtime.tasks.tables.batches import Conditional, Sequences
 from firebrick.runtime.tasks.tables.cells import cells_of
 from firebrick.runtime.tasks.tables.columns import parsed
 from firebrick.runtime.tasks.tables.encoding import decode, encode
@@ -204,11 +204,11 @@ def test_conditions_go_by_the_logarithm_of_their_counts_and_rows_meet_them():
 
 def test_windows_stay_within_one_table():
     rows, _, settings = encoded({"step": np.arange(9)}, batching="windows", length=3)
-    batch = Windows(None, settings, rows, [4, 5], {}, np.random.default_rng(0)).draw(["rows"])
+    batch = Sequences(None, settings, rows, [4, 5], {}, np.random.default_rng(0)).draw(["rows"])
     steps = np.unique(4 * batch["rows"][..., 0] + 4, axis=0)
     np.testing.assert_array_equal(steps, np.arange(3) + np.array([[0], [1], [4], [5], [6]]))
     with pytest.raises(firebrick.InputError, match="has 2 rows; this brick's sequences have 3"):
-        Windows(None, settings, rows, [7, 2], {}, None)
+        Sequences(None, settings, rows, [7, 2], {}, None)
 
 
 def test_samples_are_like_the_table(fitted):

@@ -18,13 +18,13 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass
 class Batches:
-    """Every row is as likely as any other."""
+    """Draws every row with the same chance. Subclasses draw in other ways."""
 
     model: Model
     settings: TableSettings
     table: Encoded
     lengths: Sequence[int]
-    """Of the tables that were joined to make it."""
+    """The rows of each table that was joined into `table`."""
     learned: dict[str, Any]
     """What the model's metadata keeps of its tables."""
     generator: np.random.Generator
@@ -58,7 +58,7 @@ class Batches:
         return {"rows": self.table.rows(places), "observed": self.table.observed.take(places, 0)}
 
 
-class Windows(Batches):
+class Sequences(Batches):
     """Runs of consecutive rows, none of which crosses from one table to the next."""
 
     def prepare(self) -> None:
@@ -102,7 +102,7 @@ class Conditional(Batches):
 
 
 def chances(weights: np.ndarray, settings: TableSettings) -> np.ndarray:
-    """Of each condition, if all columns are as likely, and their labels go by `weights`."""
+    """Each condition's chance, if a column is drawn evenly and then its label by `weights`."""
     sizes = [group.size for group in settings.groups[settings.first_category :]]
     totals = np.add.reduceat(weights, np.cumsum(sizes) - sizes)
     return weights / np.repeat(totals, sizes) / len(sizes)

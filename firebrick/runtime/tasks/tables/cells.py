@@ -33,10 +33,22 @@ Cells = dict[str, np.ndarray]
 
 
 def columns_of(table: Any, categorical: Collection[str] = ()) -> dict[str, Any]:
-    """The option `columns` of the zoo's table generators, as plain data that you may edit.
+    """Describe a table's columns, for the option `columns` of the zoo's table generators.
 
-    Text and booleans are categories, as are the columns named in `categorical`. Any other
-    column raises InputError if it looks like an identifier, or like numbers with some text.
+    Text and booleans are categories, and other columns are numbers. A category's labels are stored
+    in the brick and come back in its samples, so read them before you share it.
+
+    Args:
+        table: A dict of columns, a data frame or a structured array.
+        categorical: Columns to take as categories whatever they hold, identifiers included.
+
+    Returns:
+        Plain data that you may edit. For each column it has "number", {"missing": True} for a
+        number with gaps, or a list of labels, which ends in None if some are missing.
+
+    Raises:
+        InputError: A column is empty or of another type, such as dates. Or it is not named in
+            `categorical`, and looks like an identifier or like numbers with some text.
     """
     arrays, described = _arrays(table), dict[str, Any]()
     categorical = [categorical] if isinstance(categorical, str) else list(categorical)
@@ -70,7 +82,7 @@ def _refuse_identifier(name: str, reason: str | None) -> None:
 
 
 def _refuse_stray_text(name: str, cells: Sequence[Any], rows: np.ndarray) -> None:
-    """One such cell would turn each of a column's numbers into a label."""
+    """Refuses text among numbers, since one such cell would turn every number into a label."""
     counts = Counter(cells)
     numbers = {cell for cell in counts if _reads_as_number(cell)}
     if not numbers or not (texts := counts.keys() - numbers):

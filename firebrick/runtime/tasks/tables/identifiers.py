@@ -44,7 +44,7 @@ def identifying_labels(name: Any, labels: Sequence[Any]) -> str | None:
 
 
 def identifying_numbers(name: Any, numbers: Sequence[Any]) -> str | None:
-    """Only its heading tells a serial number from an amount."""
+    """The same for a numeric column. Only its heading tells a serial number from an amount."""
     if not _is_heading(name) or any(number % 1 for number in numbers):
         return None
     count = len(set(numbers))

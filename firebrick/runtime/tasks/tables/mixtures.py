@@ -53,7 +53,7 @@ def fit_mixture(values: np.ndarray, most_modes: int) -> Mixture:
 
 
 def _clusters(points: np.ndarray, most: int) -> np.ndarray:
-    """By k-means, one-hot."""
+    """Each point's cluster by k-means, one-hot."""
     distinct = np.unique(points)
     count = min(most, len(distinct))
     centres = distinct[(2 * np.arange(count) + 1) * len(distinct) // (2 * count)]

@@ -8,20 +8,20 @@ from firebrick.runtime.tasks.tables.batches import Batches
 
 
 class Phase:
-    """To `take_steps` it is one trainer, whose step counts if none of its updates was skipped."""
+    """Looks like one trainer to `take_steps`. A step counts if no objective skipped its update."""
 
     def __init__(
-        self, turns: Sequence[str], batches: Batches, losses: dict[str, list[float]]
+        self, objectives: Sequence[str], batches: Batches, losses: dict[str, list[float]]
     ) -> None:
-        self.turns, self.batches, self.losses = turns, batches, losses
-        trainers = [batches.model.objectives[name] for name in dict.fromkeys(turns)]
+        self.objectives, self.batches, self.losses = objectives, batches, losses
+        trainers = [batches.model.objectives[name] for name in dict.fromkeys(objectives)]
         unscheduled = [trainer for trainer in trainers if not trainer.is_scheduled]
         self.param_groups = [group for trainer in unscheduled for group in trainer.param_groups]
         self.step_count = 0
 
     def step(self, _: np.random.Generator) -> float:
-        steps = [self.batches.train(name) for name in self.turns]
-        for name, step in zip(self.turns, steps, strict=True):
+        steps = [self.batches.train(name) for name in self.objectives]
+        for name, step in zip(self.objectives, steps, strict=True):
             self.losses[name].append(step.loss)
         self.step_count += not any(step.skipped for step in steps)
         return steps[-1].loss

@@ -1,4 +1,4 @@
-"""A numeric column's way from its own units to a model's, and back."""
+"""Transforms a numeric column from its own units to a model's, and back."""
 
 from dataclasses import dataclass, field
 from statistics import NormalDist
@@ -11,7 +11,7 @@ from firebrick.runtime.tasks.tables.mixtures import Mixture, fit_mixture
 from firebrick.runtime.tasks.tables.settings import TableSettings
 
 MODE_WIDTH = 4  # deviations from a mode's mean, at which a scaled value is 1
-FEWEST_ROWS = 5  # behind any point of a column's quantile function, but for its ends
+FEWEST_ROWS = 5  # that any stored quantile rests on, but for the least and the greatest
 SCORES = np.linspace(-4, 4, 257)
 LEVELS = np.array([NormalDist().cdf(score) for score in SCORES])
 
@@ -89,7 +89,10 @@ class Scale:
 
 
 def _quantiles(values: np.ndarray) -> np.ndarray:
-    """At `LEVELS`. The brick keeps them, so rare values count only by the means of neighbours."""
+    """The quantiles at `LEVELS`.
+
+    The brick stores them, so a rare value enters only through a mean with its neighbours.
+    """
     ordered = np.sort(values)
     counts = np.searchsorted(ordered, ordered, "right") - np.searchsorted(ordered, ordered, "left")
     is_known = counts >= FEWEST_ROWS

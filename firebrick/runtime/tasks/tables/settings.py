@@ -77,7 +77,7 @@ class TableSettings:
 
     @cached_property
     def starts(self) -> list[int]:
-        """Of each group, and then the row's width."""
+        """The first slot of each group, and then the row's width."""
         sizes = [group.size for group in self.groups]
         return list(itertools.accumulate(sizes, initial=len(self.numbers)))
 

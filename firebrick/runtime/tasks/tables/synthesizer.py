@@ -12,7 +12,7 @@ from firebrick.runtime.errors import InputError, StateError
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.tasks.loop import check_integer, take_steps
 from firebrick.runtime.tasks.settings import saved_settings
-from firebrick.runtime.tasks.tables.batches import Batches, Conditional, Windows, one_hot
+from firebrick.runtime.tasks.tables.batches import Batches, Conditional, Sequences, one_hot
 from firebrick.runtime.tasks.tables.cells import cells_of
 from firebrick.runtime.tasks.tables.encoding import decode, encode
 from firebrick.runtime.tasks.tables.phases import Phase
@@ -27,7 +27,20 @@ MOST_BATCHES = 8  # that are sampled at a time
 
 
 class Synthesizer:
-    """All that it learns is kept in `model`, so saving or cloning that is enough."""
+    """Learns a table, and makes up rows like its own.
+
+    Only "dp-ctgan" and "pate-gan" protect the rows. Any other model's weights can give them away.
+
+    Args:
+        model: A loaded brick, built from one of the zoo's table generators, such as "tvae".
+
+    Attributes:
+        model: Holds all that is learned, so saving or cloning it is enough.
+        settings: The brick's `columns`, its training `phases`, and how it encodes rows.
+
+    Raises:
+        BrickError: The brick is for another task, or for none.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -36,9 +49,24 @@ class Synthesizer:
     def fit(
         self, table: Any, steps: int | Sequence[int], *, seed: int = 0
     ) -> dict[str, np.ndarray]:
-        """Train for `steps` in each phase, and return each objective's losses.
+        """Train on a table, in each of the model's phases in turn.
 
-        The first fit also finds the numbers' transforms; later ones keep them.
+        The first fit also finds the numbers' ranges and transforms, and later ones keep them.
+
+        Args:
+            table: A dict of columns, a data frame or a structured array, with the brick's columns.
+                A model of sequences also takes a list of tables.
+            steps: How many steps each phase takes, or a list with a number for each.
+            seed: With the model's step counts, it decides which rows are drawn. A private model
+                draws its rows from the operating system's entropy.
+
+        Returns:
+            Each objective's losses, by its name.
+
+        Raises:
+            InputError: The columns are not the brick's, or a cell is missing, unknown or out of
+                range where the brick does not allow that. The message names the column and the row.
+            StateError: Every step of a phase was skipped, as no gradient was finite.
         """
         phases = self.settings.phases
         counts: Any = steps if isinstance(steps, list | tuple) else [steps] * len(phases)
@@ -52,14 +80,27 @@ class Synthesizer:
         self.model.metadata[LEARNED_KEY] = batches.learned
         losses: dict[str, list[float]] = {name: [] for name in self.model.objectives}
         with batches.training():
-            for turns, count in zip(phases, counts, strict=True):
+            for objectives, count in zip(phases, counts, strict=True):
                 if count:
-                    phase = Phase(turns, batches, losses)
+                    phase = Phase(objectives, batches, losses)
                     take_steps(phase, phase.step, count, seed, self.settings.anneal)
         return {name: np.array(each) for name, each in losses.items()}
 
     def sample(self, rows: int, *, seed: int | None = None) -> dict[str, np.ndarray]:
-        """New rows, or sequences of them, by column. Without a seed they differ every time."""
+        """Make up new rows.
+
+        Args:
+            rows: How many rows, or for a model of sequences, how many of those.
+            seed: The same one gives the same rows. Without it, they differ every time.
+
+        Returns:
+            An array for each column, in the table's own units and labels: [rows], or for sequences
+            [rows, length]. A missing number is NaN, and a missing label None.
+
+        Raises:
+            InputError: `rows` or `seed` is not an integer in range.
+            StateError: The model has not been fitted, or its output is not finite.
+        """
         check_integer("rows", rows, least=1)
         if seed is not None:
             check_integer("seed", seed, least=0)
@@ -78,7 +119,19 @@ class Synthesizer:
         }
 
     def epsilon(self, delta: float) -> float:
-        """The privacy spent so far. Infinite unless the model is private, and trained only so."""
+        """Work out the privacy budget that fitting has spent so far.
+
+        Args:
+            delta: The chance with which the guarantee may fail, between 0 and 1.
+
+        Returns:
+            An upper bound on epsilon. It is infinite if the model is not private, or if data has
+            reached it without noise.
+
+        Raises:
+            InputError: `delta` is out of range.
+            MissingExtraError: The model trains by DP-SGD, and the `privacy` extra is not installed.
+        """
         if not (isinstance(delta, Real) and 0 < float(delta) < 1):
             raise InputError(f"delta is {delta!r}; it must lie between 0 and 1.")
         settings, learned = self.settings, self.model.metadata.get(LEARNED_KEY, {})
@@ -103,7 +156,7 @@ class Synthesizer:
         generator = np.random.default_rng(
             [seed, *(t.step_count for t in model.objectives.values())]
         )
-        kinds = {"windows": Windows, "teachers": Teachers, "poisson": Poisson}
+        kinds = {"windows": Sequences, "teachers": Teachers, "poisson": Poisson}
         kind = kinds.get(settings.batching, Conditional if settings.condition_width else Batches)
         encoded = encode(cells, _scales(learned), settings, generator)
         lengths = [len(part[settings.columns[0].name]) for part in parts]

@@ -52,7 +52,7 @@ class Teachers(Batches):
 
 
 def log_moments(rate: float) -> np.ndarray:
-    """Of the privacy loss of one noisy vote, by order. `rate` is one over the noise's scale.
+    """The log moments of one noisy vote's privacy loss, by order. `rate` is 1 / the noise's scale.
 
     Theorem 2 of Papernot et al., 2017, arXiv:1610.05755. Their tighter bound follows the teachers'
     agreement, so it would itself tell about the data.
