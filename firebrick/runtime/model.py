@@ -94,7 +94,8 @@ class Model:
     ) -> None:
         """For Firebrick's own tools; others call `load`. With no `device`, any that will do."""
         device = device or default_device(brick.manifest["modules"])
-        chosen, sharers = choose_device(brick, device, process_group)
+        ranks = (process_group.local_rank, process_group.on_this_machine) if process_group else ()
+        chosen, sharers = choose_device(brick, device, *ranks)
         ladder = Ladder(brick, Choices(lossy, rungs, optimizer_in_backward), threads)
         limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
         storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]

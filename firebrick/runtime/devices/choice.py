@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +13,9 @@ from firebrick.runtime.manifest import CPU, CUDA, EMULATED
 from firebrick.runtime.system import cuda
 from firebrick.runtime.system.detect import best_module
 
-if TYPE_CHECKING:
-    from firebrick.runtime.training.process_group import ProcessGroup
-
 
 def choose_device(
-    brick: Brick, device: str, process_group: "ProcessGroup | None"
+    brick: Brick, device: str, local_rank: int = 0, local_ranks: int = 1
 ) -> tuple[CpuDevice, int]:
     """With the number of ranks that share its memory. A machine's ranks take its GPUs in turn."""
     if not (match := re.fullmatch(rf"{CPU}|{EMULATED}|{CUDA}(?::([0-9]+))?", str(device))):
@@ -28,10 +24,10 @@ def choose_device(
             f"or {EMULATED!r}."
         )
     kind, gpu, sharers = match[0].partition(":")[0], int(match[1] or 0), 1
-    if process_group:
+    if local_ranks > 1:
         gpus = max(1, cuda.count()) if kind == CUDA else 1
-        gpu = gpu if match[1] else process_group.local_rank % gpus
-        sharers = math.ceil(process_group.on_this_machine / gpus)
+        gpu = gpu if match[1] else local_rank % gpus
+        sharers = math.ceil(local_ranks / gpus)
     module = best_module(brick.manifest["modules"], kind, gpu)
     stored = brick.attachments[module_name(module["target"])]
     stored.read(0, code := np.empty(stored.size, np.uint8))
