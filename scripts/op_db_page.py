@@ -1,7 +1,9 @@
-"""Turns the results of scripts/op_db.py into the page of supported ops."""
+"""Writes the results of scripts/op_db.py as the page of supported ops, and reads them back."""
 
+import re
 import textwrap
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +27,8 @@ _TITLES = {
     "pass": "Pass",
 }
 
+_TABULATED = ("wrong", "crash", "refused")
+
 _METHOD = """\
 A refused op stops the build with an `UnsupportedError` that gives its source line. Supply what is
 missing with `firebrick.register_decomposition`.
@@ -33,6 +37,7 @@ missing with `firebrick.register_decomposition`.
 
     python -m scripts.op_db --page docs/reference/ops.md  # writes this page; --resume goes on
     python -m scripts.op_db 'nn.functional.*pool*' --max-samples 5
+    pytest -m slow tests/export/ops/test_op_db.py -k linalg  # holds each op to this page
 
 Each sample is compiled as a method whose tensors and cotangents are run-time inputs. A result
 passes by the rule of [verify](verification.md): its error against float64 eager is at most 8 times
@@ -81,6 +86,34 @@ def status(record):
     return "partly run" if record["outcome"] == "pass" and is_partial else record["outcome"]
 
 
+class Claim(NamedTuple):
+    """What the page says of one op. It counts the samples only of ops that are in a table."""
+
+    status: str
+    passing: str | None = None
+
+
+def claim_of(record):
+    if (found := status(record)) not in _TABULATED:
+        return Claim(found)
+    counts = record["counts"]
+    return Claim(found, f"{counts.get('pass', 0)} of {sum(counts.values())} run")
+
+
+def claims(text):
+    """Each op's claim in a page that `page` wrote."""
+    sections = dict(section.split("\n", 1) for section in text.split("\n## ")[1:])
+    found = {}
+    for key, title in _TITLES.items():
+        section = sections.get(title, "")
+        if key in _TABULATED:
+            rows = re.findall(r"^\| `(.*?)` \| (.*?) \|", section, re.MULTILINE)
+            found |= {name: Claim(key, passing) for name, passing in rows}
+        else:
+            found |= dict.fromkeys(re.findall(r"`(.*?)`", section), Claim(key))
+    return found
+
+
 def summary(records):
     counts = Counter(map(status, records.values()))
     return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) + "."
@@ -106,7 +139,7 @@ def page(records):
     ]
     for key in filter(groups.__getitem__, _TITLES):
         parts.append(f"## {_TITLES[key]}")
-        if key in ("wrong", "crash", "refused"):
+        if key in _TABULATED:
             rows = [_explained(name, records[name], key) for name in groups[key]]
             parts.append(_table(["op", "samples that pass", "the others"], rows))
         else:
@@ -115,9 +148,8 @@ def page(records):
 
 
 def _explained(name, record, outcome):
-    passed = f"{record['counts'].get('pass', 0)} of {sum(record['counts'].values())} run"
     reason = record["notes"][outcome][0].splitlines()[0].partition(": SampleInput")[0]
-    return [f"`{name}`", passed, reason.partition(". ")[0]]
+    return [f"`{name}`", claim_of(record).passing, reason.partition(". ")[0]]
 
 
 def _rules():

@@ -1,6 +1,7 @@
 """Names, presets, options and the `zoo:` source."""
 
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import firebrick
 from firebrick.export.weights.sources import tensors_of
 from firebrick.models import recipe
 from firebrick.tools.cli.options import _named_value
-from tests.support.cli import python, refusal, report
+from scripts import zoo_page
+from tests.support.cli import ROOT, python, refusal, report
 from tests.support.zoo import CASES, recipe_of
 
 # In millions, as the papers and their checkpoints have them.
@@ -53,17 +55,33 @@ PUBLISHED = {
 
 
 def test_listing_names_and_forecasting_load_no_torch():
-    script = "import sys, firebrick; firebrick.models.names(); assert 'torch' not in sys.modules"
-    assert python("-c", script).returncode == 0
+    script = (
+        "import sys, firebrick; firebrick.models.names(); firebrick.Forecaster;"
+        "assert 'torch' not in sys.modules"
+    )
+    assert (done := python("-c", script)).returncode == 0, done.stderr
+
+
+@cache
+def paper_size(name):
+    return sum(each.numel() for each in recipe(name, "paper", meta=True).model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_paper_preset_has_the_published_size(name):
+    assert paper_size(name) / 1e6 == pytest.approx(PUBLISHED[name], rel=0.01)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", firebrick.models.names())
-def test_the_paper_preset_has_the_published_size(name):
-    model = recipe(name, "paper", meta=True).model
-    millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
-    assert millions == pytest.approx(PUBLISHED.get(name, millions), rel=0.01)
-    assert re.search(r'\b(19|20)\d\d,\s+"|arXiv:|doi:', type(model).__doc__)
+def test_the_manual_gives_each_models_paper_and_size(name):
+    """Half of the papers state no size, so for those only this notices a changed network."""
+    page = (ROOT / "docs/models/zoo.md").read_text().partition(zoo_page.START)[2]
+    row = re.search(rf"^\| `{name}` \| (.*?) \| (.*?) \|", page, re.MULTILINE)
+    assert row, f"Add {name} with `python -m scripts.zoo_runs --page docs/models/zoo.md`."
+    paper = zoo_page.paper_of(type(recipe(name).model))
+    assert (paper, zoo_page.count(paper_size(name))) == row.groups()
 
 
 def test_a_model_of_billions_is_not_put_in_memory():

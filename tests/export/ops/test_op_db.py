@@ -1,12 +1,48 @@
+"""Each op of torch's database does what docs/reference/ops.md says of it.
+
+The whole database takes long. Choose some ops with `-m slow -k "linalg or sort"`.
+"""
+
+import re
+
 import pytest
+
+from scripts import op_db_page
+from tests.support.cli import ROOT
+
+PAGE = (ROOT / "docs/reference/ops.md").read_text()
+CLAIMS = op_db_page.claims(PAGE)
+
+
+@pytest.fixture(scope="module")
+def op_db():
+    from scripts import op_db  # building the database takes seconds
+
+    return op_db
+
+
+@pytest.fixture(scope="module")
+def records(op_db, request):
+    """The results of the selected ops, which run together so that they share compiled modules."""
+    tests = (each for each in request.session.items if each.module is request.module)
+    names = [each.callspec.params["op"] for each in tests if "op" in each.fixturenames]
+    return dict(op_db.run(names, op_db.parse([])))
+
+
+def test_the_headline_counts_the_ops_that_the_page_lists():
+    statuses = [claim.status for claim in CLAIMS.values()]
+    static, passing = len(statuses) - statuses.count("dynamic"), statuses.count("pass")
+    headline = re.search(r"Of the (\d+) ops .*?\*\*(\d+) \((.*?)\)", PAGE, re.DOTALL)
+    assert headline.groups() == (str(static), str(passing), f"{passing / static:.1%}")
+    assert set(statuses) == {"pass", "refused", "dynamic"}
 
 
 @pytest.mark.slow
-def test_nine_in_ten_ops_pass_and_none_is_wrong():
-    from scripts import op_db  # building the database takes seconds
+def test_the_page_lists_every_op_of_the_database(op_db):
+    assert CLAIMS.keys() == op_db.operators().keys()
 
-    records = dict(op_db.run(op_db.operators(), op_db.parse([])))
-    outcomes = [record["outcome"] for record in records.values()]
-    faults = {name: r["notes"] for name, r in records.items() if r["outcome"] in ("wrong", "crash")}
-    assert not faults
-    assert outcomes.count("pass") >= 0.9 * (len(outcomes) - outcomes.count("dynamic"))
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", CLAIMS)
+def test_an_op_does_as_the_page_says(op, records):
+    assert op_db_page.claim_of(records[op]) == CLAIMS[op], records[op]["notes"]

@@ -2,6 +2,8 @@
 
 import dataclasses
 import random
+import re
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -14,6 +16,7 @@ from firebrick.export.frontends import onnx as onnx_import
 from firebrick.export.frontends.onnx.source import model_recipe
 from firebrick.tools.interchange import to_onnx
 from scripts import onnx_nodes
+from tests.support.cli import ROOT
 from tests.support.compare import compiled
 from tests.support.onnx_models import assert_interprets, assert_matches_runtime, model_of, randn
 
@@ -275,9 +278,25 @@ def test_minilm(tmp_path):
     assert_matches_runtime(brick.predict, path, inputs)
 
 
+def documented_passes():
+    """How many node tests the manual says pass as they stand, and how many with fixed shapes."""
+    page = (ROOT / "docs/reference/export.md").read_text()
+    rows = ("pass as they stand", "pass with their shape inputs as initializers")
+    return [int(re.search(rf"{row} \| ([\d,]+)", page)[1].replace(",", "")) for row in rows]
+
+
+def test_the_manuals_pass_rate_is_that_of_its_table():
+    page = " ".join((ROOT / "docs/reference/export.md").read_text().split())
+    found = re.search(r"Of the ([\d,]+) cases in onnx .*? ([\d,]+) pass \((.*?)\)", page)
+    cases, passes = int(found[1].replace(",", "")), sum(documented_passes())
+    assert (found[2], found[3]) == (f"{passes:,}", f"{passes / cases:.1%}")
+
+
 @pytest.mark.slow
-def test_onnx_node_tests_pass_or_are_refused():
+def test_as_many_onnx_node_tests_pass_as_the_manual_says_and_none_is_wrong():
     results = list(onnx_nodes.outcomes(onnx_nodes.node_cases()))
     assert [each for each in results if each[1] in (onnx_nodes.WRONG, onnx_nodes.CRASHED)] == []
-    passed = [each for each in results if each[1] in (onnx_nodes.PASSED, onnx_nodes.PASSED_FIXED)]
-    assert len(passed) >= 0.75 * len(results)
+    counts, claimed = Counter(outcome for _, outcome, _ in results), documented_passes()
+    # A later onnx has more cases, so more may pass.
+    assert counts[onnx_nodes.PASSED] >= claimed[0]
+    assert counts[onnx_nodes.PASSED] + counts[onnx_nodes.PASSED_FIXED] >= sum(claimed)
