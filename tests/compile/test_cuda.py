@@ -1,8 +1,9 @@
 """What can be known about cuda without a GPU: every workload compiles, and its PTX assembles."""
 
 import re
-import shutil
 import subprocess
+import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -27,25 +28,40 @@ def recipe_of(name):
     return firebrick.Recipe(work.model, train=firebrick.Objective(work.loss, work.batch, optimizer))
 
 
+@pytest.fixture(scope="module")
+def ptxas():
+    """NVIDIA's assembler, from the wheel in the dev extra. It needs no GPU and no toolkit."""
+    if sys.platform == "darwin":
+        pytest.skip("NVIDIA has no ptxas for macOS")
+    (file,) = (each for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.stem == "ptxas")
+    return file.locate()
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "target"),
     [
-        "mlp",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in [*WORKLOADS, "kernels"] if n != "mlp"),
+        ("mlp", "sm_80"),
+        pytest.param("kernels", "sm_70", marks=pytest.mark.slow),
+        *(
+            pytest.param(name, "sm_80", marks=pytest.mark.slow)
+            for name in [*WORKLOADS, "kernels"]
+            if name != "mlp"
+        ),
     ],
 )
-def test_it_compiles_for_sm_80_and_assembles(name, tmp_path):
-    module = compile_recipe(recipe_of(name), ["cuda"]).attachments[module_name("sm_80")]
-    images = re.findall(rb"\.version \d+\.\d+\n\.target sm_80\n[^\0]+", module.data.tobytes())
+def test_it_compiles_to_ptx_that_assembles(name, target, ptxas, tmp_path):
+    module = compile_recipe(recipe_of(name), [target]).attachments[module_name(target)]
+    pattern = rf"\.version \d+\.\d+\n\.target {target}\n[^\0]+"
+    images = re.findall(pattern.encode(), module.data.tobytes())
     assert images and all(b".entry" in image for image in images)
-    for image in images if shutil.which("ptxas") else ():
+    for image in images:
         (tmp_path / "kernels.ptx").write_bytes(image)
-        command = ["ptxas", "--gpu-name=sm_80", "--opt-level=0", "kernels.ptx"]
+        command = [ptxas, f"--gpu-name={target}", "--opt-level=0", "kernels.ptx"]
         subprocess.run(command, cwd=tmp_path, check=True)
 
 
 def test_a_launch_asks_for_no_more_shared_memory_than_its_own_kernel_needs(monkeypatch):
-    """Together, these products need more than a GPU has."""
+    """Together, these matmuls need more than a GPU has."""
 
     def lowered(text, target, cache):
         flags = ["--compile-from=stream", "--compile-to=executable-targets", *target.flags]
