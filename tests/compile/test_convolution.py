@@ -1,6 +1,7 @@
 """Convolution's three passes, over seeded odd geometries and every tile."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -103,8 +104,15 @@ def test_each_special_path_agrees_with_eager():
     )
 
 
-def test_winograd_agrees_with_eager(monkeypatch):
+@pytest.fixture
+def by_winograd(monkeypatch):
+    """Makes Winograd's form pay at any size, and records the convolutions that take it."""
     monkeypatch.setattr(winograd, "SAVING", 10**6)
+    monkeypatch.setattr(winograd, "convolve", spy := mock.Mock(wraps=winograd.convolve))
+    return spy
+
+
+def test_winograd_agrees_with_eager(by_winograd):
     torch.manual_seed(0)
     taps, one = [3, 3], [1, 1]
     check(
@@ -115,10 +123,11 @@ def test_winograd_agrees_with_eager(monkeypatch):
             "odd side": case(1, 9, 9, 1, [5, 4], taps, one, one, one),
         }
     )
+    # The result and the input's gradient, of all but the case with an odd side.
+    assert by_winograd.call_count == 2 * 3
 
 
-def test_winograd_in_pieces_agrees_with_eager(monkeypatch):
-    monkeypatch.setattr(winograd, "SAVING", 10**6)
+def test_winograd_in_pieces_agrees_with_eager(by_winograd, monkeypatch):
     monkeypatch.setattr(winograd, "MAX_SCRATCH_ELEMENTS", 6000)
     shapes = {  # the result, the input channels, and the piece
         "images": ((5, 4, 6, 8), 9, (2, 4, 6, 8)),
@@ -133,6 +142,7 @@ def test_winograd_in_pieces_agrees_with_eager(monkeypatch):
         batch, outputs, *sizes = result
         cases[name] = case(batch, inputs, outputs, 1, sizes, taps, one, one, one)
     check(cases)
+    assert by_winograd.call_count == 2 * len(cases)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Cross-entropy over a vocabulary: in pieces of rows, with tied embeddings, against eager."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -63,24 +64,36 @@ LOSSES = {
 FUNCTIONS = Functions(LOSSES)
 
 
+@pytest.fixture(scope="module")
+def in_pieces():
+    """FUNCTIONS compiles once, so whichever test comes first must have small pieces."""
+    with mock.patch.object(chunked_loss, "PIECE_BYTES", 0):
+        return FUNCTIONS.model
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_pieces_give_eagers_loss_and_gradients(name, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "PIECE_BYTES", 0)
+def test_pieces_give_eagers_loss_and_gradients(name, in_pieces):
     FUNCTIONS.check(name, atol=1e-4)
 
 
-def test_with_every_target_ignored_the_loss_is_nan_and_the_gradients_zero():
+def test_logits_this_small_are_in_pieces_only_under_the_lowered_threshold(monkeypatch):
+    function, inputs = FUNCTIONS.cases["prime rows"]
+    methods = {"loss": firebrick.Method(lambda _, *given: function(*given), inputs)}
+    whole = scratch_size(recipe := firebrick.Recipe(nn.Identity(), methods=methods))
+    monkeypatch.setattr(chunked_loss, "PIECE_BYTES", 0)
+    assert scratch_size(recipe) < whole / 2
+
+
+def test_with_every_target_ignored_the_loss_is_nan_and_the_gradients_zero(in_pieces):
     _, x, head, targets, bias = LOSSES["with bias"]
-    loss, *gradients = FUNCTIONS.model.methods["with bias"](x, head, targets * 0 - 100, bias)
-    assert loss != loss and not any(gradient.any() for gradient in gradients)
+    loss, *gradients = in_pieces.methods["with bias"](x, head, targets * 0 - 100, bias)
+    assert loss != loss and [gradient.any() for gradient in gradients] == [False] * 3
 
 
 @pytest.mark.parametrize("target", [-1, WORDS])
-def test_a_target_outside_the_vocabulary_is_an_error(target):
+def test_a_target_outside_the_vocabulary_is_an_error(target, in_pieces):
     with pytest.raises(IndexError, match=f"from 0 to {WORDS - 1}"):
-        FUNCTIONS.model.methods["weighted"](
-            X, HEAD, TARGETS.index_fill(1, torch.tensor(16), target)
-        )
+        in_pieces.methods["weighted"](X, HEAD, TARGETS.index_fill(1, torch.tensor(16), target))
 
 
 @pytest.mark.parametrize("name", [name for name in LOSSES if name not in ("prime rows", "root")])
@@ -119,6 +132,7 @@ def test_a_piece_of_logits_becomes_its_own_gradient():
     (expected := loss(head, x, targets)).backward()
     actual = model.gradients(x, targets)
     assert actual.loss == pytest.approx(expected.item())
+    # Outside the targets' rows, the gradient is about 1e-6.
     torch.testing.assert_close(
-        torch.tensor(actual.gradients["weight"]), head.weight.grad, rtol=1e-4, atol=1e-6
+        torch.tensor(actual.gradients["weight"]), head.weight.grad, rtol=1e-4, atol=1e-10
     )

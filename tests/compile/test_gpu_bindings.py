@@ -20,7 +20,7 @@ DRIVER_LIMIT = 16
 
 
 class Crowd(nn.Module):
-    """Sums many weights, in a product's kernel, in a loop, and in rows too long to be shared."""
+    """Sums many weights, in a matmul's kernel, in a loop, and in rows too long to be shared."""
 
     def __init__(self, width):
         super().__init__()

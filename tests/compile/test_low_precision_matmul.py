@@ -1,4 +1,4 @@
-"""Products whose operands are stored in 16 or 8 bits, and the rounding to those."""
+"""Matmuls whose operands are stored in 16 or 8 bits, and the rounding to those."""
 
 import itertools
 import random
@@ -18,7 +18,7 @@ from firebrick.compile.targets import TARGETS, resolve_targets
 from tests.support.compare import TARGET, TILES, Functions, compiled, use_tile
 
 FLOATS_16_BIT = [torch.bfloat16, torch.float16]
-# They split the depth, the columns and the rows. An odd depth cannot be taken in pairs.
+# They split K, the columns and the rows. An odd K cannot be taken in pairs.
 SIZES = [(67, 1062, 83), (131, 78, 330), (37, 41, 70), (5, 150, 64), (1, 700, 45), (70, 530, 5)]
 
 
@@ -53,7 +53,7 @@ class Weights(nn.Module):
         return (result.mT if turn_result else result).float()
 
 
-def check_products(seed, kinds, target=TARGET):
+def check_matmuls(seed, kinds, target=TARGET):
     module = Weights(seed, kinds)
     methods = {
         name: firebrick.Method(lambda m, x, name=name: m.multiply(name, x), (x,))
@@ -66,22 +66,22 @@ def check_products(seed, kinds, target=TARGET):
         np.testing.assert_allclose(model.methods[name](x), expected, 1e-5, 2e-4, err_msg=str(what))
 
 
-def test_products_on_this_machine():
-    check_products(0, ["bf16", "stored", "int8"])
+def test_matmuls_on_this_machine():
+    check_matmuls(0, ["bf16", "stored", "int8"])
 
 
 @pytest.mark.parametrize("tile", TILES)
-def test_products_on_every_tile(tile, monkeypatch):
+def test_matmuls_on_every_tile(tile, monkeypatch):
     use_tile(tile, monkeypatch)
     number = TILES.index(tile)
-    check_products(1 + number, [["bf16", "int8", "fp16", "stored"][number]])
+    check_matmuls(1 + number, [["bf16", "int8", "fp16", "stored"][number]])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "emulated-gpu"])
 @pytest.mark.parametrize("seed", range(5, 8))
-def test_products_in_other_layouts(seed, target):
-    check_products(seed, ["bf16", "fp16", "stored", "int8"], target)
+def test_matmuls_in_other_layouts(seed, target):
+    check_matmuls(seed, ["bf16", "fp16", "stored", "int8"], target)
 
 
 @pytest.mark.parametrize(("columns", "is_packed"), [(64, False), (60, True)])
@@ -90,9 +90,9 @@ def test_the_last_pair_of_rows_is_not_read_past_its_buffer(columns, is_packed):
     left = LazyValue.over(Buffer(BFLOAT16, 4 * 8), (4, 8)).place(whole, (1, 3))
     right = LazyValue.over(Buffer(BFLOAT16, 8 * columns), (8, columns)).place(whole, (3, 2))
     result = LazyValue.over(Buffer(FLOAT32, 4 * columns), whole[:3])
-    core = Matmul((8,), left.load, right.load)
-    spec = Kernel(result.shape, (Store(result.load, Result(FLOAT32)),), core)
-    assert choose_tiling(Matrices.of(spec, core).in_bf16_pairs(), unit).packs_right == is_packed
+    main_op = Matmul((8,), left.load, right.load)
+    spec = Kernel(result.shape, (Store(result.load, Result(FLOAT32)),), main_op)
+    assert choose_tiling(Matrices.of(spec, main_op).in_bf16_pairs(), unit).packs_right == is_packed
 
 
 def test_rounding_equals_torchs_for_every_half_and_every_tie():

@@ -1,4 +1,4 @@
-"""The generated matrix product, over seeded odd sizes, every transposition and every tile."""
+"""The generated matmul, over seeded odd sizes, every transposition and every tile."""
 
 import itertools
 import random
@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 
 import firebrick
+from firebrick.compile.iree import compiler
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.format.brick import module_name
 from tests.support.compare import TILES, Functions, compiled, use_tile
 
-# Sizes that split the depth, the columns and the rows among workgroups, each with a remainder.
+# Sizes that split K, the columns and the rows among workgroups, each with a remainder.
 LARGE = [(67, 1031, 83), (301, 77, 530), (1100, 601, 5), (2, 2, 2), (1, 700, 45), (45, 700, 1)]
 
 
-def product(flip_a, flip_b, flip_result):
+def matmul(flip_a, flip_b, flip_result):
     def run(a, b):
         result = (a.mT if flip_a else a) @ (b.mT if flip_b else b)
         return result.mT if flip_result else result
@@ -36,7 +37,7 @@ def cases(seed):
     found = {}
     for (m, k, n), flip in zip(small + LARGE, flips + numbers.sample(flips, 6), strict=True):
         a, b = whole(*((k, m) if flip[0] else (m, k))), whole(*((n, k) if flip[1] else (k, n)))
-        found[f"{m}x{k}x{n} {flip}"] = (product(*flip), a, b)
+        found[f"{m}x{k}x{n} {flip}"] = (matmul(*flip), a, b)
     return found | {
         "batched": (lambda a, b: a @ b.mT, whole(5, 13, 21), whole(5, 19, 21)),
         "broadcast": (lambda a, b: a @ b, whole(13, 21), whole(3, 21, 19)),
@@ -56,7 +57,7 @@ def cases(seed):
             whole(5, 8, 1024),
             whole(1024, 19),
         ),
-        "empty depth": (lambda a, b: a @ b, whole(3, 0), whole(0, 4)),
+        "empty K": (lambda a, b: a @ b, whole(3, 0), whole(0, 4)),
     }
 
 
@@ -66,6 +67,16 @@ def test_every_tile_is_exact(tile, monkeypatch):
     functions = Functions(cases(TILES.index(tile)), gradients=False)
     for name in functions:
         functions.check(name, rtol=0, atol=0)
+
+
+def test_each_tile_that_the_tests_choose_reaches_the_kernels(monkeypatch):
+    recipe, texts = firebrick.Recipe(torch.nn.Linear(301, 530), (torch.ones(77, 301),)), set()
+    monkeypatch.setattr(compiler, "compile_module", lambda text, *_, **__: texts.add(text) or b"0")
+    for tile in TILES:
+        with monkeypatch.context() as patch:
+            use_tile(tile, patch)
+            compile_recipe(recipe, ["cpu"])
+    assert len(texts) == len(TILES)
 
 
 def test_every_target_compiles_and_load_picks_one_that_runs():

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import firebrick
 from firebrick.export import replica
-from tests.support.cli import command, report
+from tests.support.cli import refusal, report
 from tests.support.compare import compiled, everything, mse
 
 
@@ -107,6 +107,7 @@ def test_an_int8_brick_serves_as_weights(frozen, tmp_path, monkeypatch):
     recipe = firebrick.Recipe(module, (ids(0),), weights=frozen[1], quantize="int8")
     model, first = (firebrick.load(p) for p in (firebrick.build(recipe, tmp_path / "b"), frozen[1]))
     assert everything(model) == everything(first)
+    assert report("inspect", tmp_path / "b")["verification"] == "verified by streaming"
     wide = compiled(replace(recipe, quantize=None))
     np.testing.assert_allclose(wide.predict(ids(1)), first.predict(ids(1)), atol=2e-5)
 
@@ -185,4 +186,4 @@ def test_the_command_line_quantizes_a_source(tmp_path):
     )
     assert (facts["quantize"], facts["objectives"]) == ("int8", {})
     assert "int8" in [tensor["dtype"] for tensor in facts["state"]["tensors"]]
-    assert "needs the model's source" in command("build", path, *flags, "-o", tmp_path / "b").stderr
+    assert "needs the model's source" in refusal("build", path, *flags, "-o", tmp_path / "b")

@@ -1,4 +1,4 @@
-"""Seeded random chains of views, writes, reductions and products, with their gradients.
+"""Seeded random chains of views, writes, reductions and matmuls, with their gradients.
 
 They exercise what no single op can: lazy views, fusion, and the reuse of scratch memory.
 """

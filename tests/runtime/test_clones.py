@@ -2,7 +2,6 @@
 
 import gc
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -106,12 +105,12 @@ class Family(RuleBasedStateMachine):
 
     @rule(
         number=st.integers(0, 4),
-        bound_program=st.sampled_from(list(WRITES)),
+        kind=st.sampled_from(list(WRITES)),
         seed=st.integers(0, 7),
     )
-    def write(self, number, bound_program, seed):
+    def write(self, number, kind, seed):
         model, plain = self.pick(number)
-        assert WRITES[bound_program](model, seed) == WRITES[bound_program](plain, seed)
+        assert WRITES[kind](model, seed) == WRITES[kind](plain, seed)
 
     @precondition(lambda self: len(self.pairs) > 1)
     @rule(number=st.integers(0, 4), closes=st.booleans())
@@ -173,18 +172,14 @@ def test_clones_train_in_parallel_with_as_many_workspaces_as_fit(workspaces):
     expected = [alone.train_step(*tagged(seed)).loss for seed in range(4)]
     model = tagger(rungs=["page"], memory_limit=workspaces * alone.memory.planned_peak)
     model.evaluate(*tagged(0))
-    losses = []
 
     def train(clone):
-        losses.append([clone.train_step(*tagged(seed)).loss for seed in range(4)])
+        losses = [clone.train_step(*tagged(seed)).loss for seed in range(4)]
         assert session_of(model).budget.held() <= model.memory.limit
+        return losses
 
-    threads = [threading.Thread(target=train, args=[model.clone()]) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert losses == [expected] * 4
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(train, [model.clone() for _ in range(4)])) == [expected] * 4
 
 
 @pytest.mark.parametrize("share", [0.9, 1, 2])

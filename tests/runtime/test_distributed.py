@@ -171,5 +171,6 @@ def test_a_launcher_of_another_mpi_is_not_taken_for_one_rank(folder, monkeypatch
     monkeypatch.chdir(folder)
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "3")
     words = ["-m", "firebrick", "train", "noisy.brick", "data.npz", "-o", "single.brick"]
-    assert "3 processes were started, but MPI has joined 1" in python(*words).stderr
+    done = python(*words)
+    assert done.returncode == 2 and "3 processes were started, but MPI has joined 1" in done.stderr
     assert report(*words[2:], "--no-mpi")["steps"] == 8

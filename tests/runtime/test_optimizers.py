@@ -13,6 +13,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 import firebrick
 from firebrick.compile import pipeline
 from firebrick.compile.planning import layout
+from firebrick.runtime.format.brick import read_brick
 from tests.support.compare import (
     assert_same_weights,
     batch,
@@ -167,6 +168,7 @@ def test_a_tensor_over_the_cap_is_updated_across_chunks(threads, monkeypatch, tm
     optimizer = AdamW(module.parameters(), lr=1e-4, eps=1e-4)
     recipe = firebrick.Recipe(module, train=firebrick.Objective(mse, batch(0), optimizer, 0.5))
     compiled(recipe).save(tmp_path / "model.brick")
+    assert read_brick(tmp_path / "model.brick").manifest["chunk_size"] < module[2].weight.nbytes
     model = firebrick.load(tmp_path / "model.brick", threads=threads)
     assert_tracks(model, module, optimizer, clip_norm=0.5, steps=3)
 

@@ -1,5 +1,6 @@
 """A forked child gets a model of its own, and a program that overwrites the brick does no harm."""
 
+import contextlib
 import fcntl
 import multiprocessing
 import os
@@ -157,13 +158,19 @@ def before_the_kernels(monkeypatch, action):
 def test_a_writer_waits_for_the_call_that_is_under_way(bricks, path, monkeypatch):
     expected = (model := firebrick.load(path)).predict(X)
     writer = threading.Thread(target=shutil.copyfile, args=(bricks[1], path))
-    before_the_kernels(monkeypatch, lambda: (writer.start(), writer.join(0.3)))
-    try:
-        found = model.predict(X)
-    except firebrick.BrickError:  # once the call has let go, the writer can be first
-        found = expected
+    was_waiting = []
+
+    def start_writing():
+        writer.start()
+        writer.join(0.3)
+        was_waiting.append(writer.is_alive())
+
+    before_the_kernels(monkeypatch, start_writing)
+    # Once the call has let go of its lease, the writer can be first.
+    with contextlib.suppress(firebrick.BrickError):
+        assert np.array_equal(model.predict(X), expected)
     writer.join()
-    assert np.array_equal(found, expected)
+    assert was_waiting == [True]
 
 
 def test_without_a_lease_a_write_during_the_call_is_noticed(bricks, path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Mixed precision against torch.autocast and GradScaler, and models that are stored in halves."""
+"""Mixed precision against torch.autocast and GradScaler, and models that are stored in 16 bits."""
 
 import copy
 from dataclasses import replace
@@ -215,7 +215,7 @@ COMPARISONS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
-def test_halves_are_compared_as_eager_has_rounded_them(dtype):
+def test_16_bit_floats_are_compared_as_eager_has_rounded_them(dtype):
     cases = {n: (lambda x, f=f: f(x.to(dtype)), EDGES) for n, f in COMPARISONS.items()}
     cases["draws"] = (lambda x: torch.rand(20_000, dtype=dtype).float(), EDGES)
     cases["fills"] = (lambda x: torch.empty(20_000, dtype=dtype).uniform_().float(), EDGES)
@@ -249,7 +249,7 @@ class Cached(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
-def test_a_model_in_halves_is_stored_and_served_as_it_is(dtype, tmp_path):
+def test_a_model_in_16_bits_is_stored_and_served_as_it_is(dtype, tmp_path):
     module, x = Cached().to(dtype), torch.randn(6, 24).to(dtype)
     add = firebrick.Method(lambda m, x: m.total.add_(m.body(x)).sum(), (x,))
     recipe = firebrick.Recipe(module, (x,), methods={"add": add})

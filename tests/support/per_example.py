@@ -18,9 +18,9 @@ _TRACES = {}
 
 
 def flattened(captured):
-    refusals = Diagnostics()
-    flat = flatten_capture(captured, is_primitive, _TRACES, refusals, commits=False)
-    refusals.raise_if_any()
+    diagnostics = Diagnostics()
+    flat = flatten_capture(captured, is_primitive, _TRACES, diagnostics, commits=False)
+    diagnostics.raise_if_any()
     return flat
 
 

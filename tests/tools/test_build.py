@@ -61,9 +61,9 @@ def test_a_rebuild_takes_its_module_from_the_cache_unless_that_is_damaged(tmp_pa
 
 
 def test_only_a_checked_brick_is_marked_verified(tmp_path):
-    for check, mark in ((True, "verified"), (False, "unverified")):
+    for check, status in ((True, "verified"), (False, "unverified")):
         path = firebrick.build(recipe(), tmp_path / "model.brick", check=check)
-        assert read_brick(path).manifest["verification"] == mark
+        assert read_brick(path).manifest["verification"] == status
 
 
 def test_names_in_the_model_are_never_read_as_code(tmp_path):

@@ -94,7 +94,7 @@ def test_mlir_takes_nested_inputs_and_reports_a_bad_index(tmp_path):
         module.run("main", tree_leaves(call), 2)
 
 
-def test_mlir_runs_attention_recurrence_and_deep_products(tmp_path):
+def test_mlir_runs_attention_recurrence_and_matmuls_with_a_long_k(tmp_path):
     layers = nn.ModuleList(
         [nn.Linear(1100, 16), nn.TransformerEncoderLayer(16, 2, 32), nn.LSTM(16, 8)]
     ).eval()
@@ -151,10 +151,13 @@ def test_mlir_needs_no_float64_to_be_accurate(tmp_path):
 
 
 def test_mlir_holds_no_example_and_no_path(tmp_path):
-    example = nested_example()
-    text = to_mlir(Recipe(Nested(), example), tmp_path / "model.mlir").read_text()
+    def written(tensor):
+        return tensor.detach().numpy().tobytes()[:8].hex()
+
+    model, example = Nested(), nested_example()
+    text = to_mlir(Recipe(model, example), tmp_path / "model.mlir").read_text()
     assert "test_export.py" in text and str(Path(__file__).parent) not in text
-    assert example["batch"]["pair"][0].numpy().tobytes()[:8].hex() not in text
+    assert written(model.linear.bias) in text and written(example["batch"]["pair"][0]) not in text
 
 
 @pytest.mark.parametrize(
@@ -217,7 +220,7 @@ def test_onnx_refuses_what_one_file_cannot_hold(tmp_path, monkeypatch):
         to_onnx(Recipe(model, (x,)), path)
 
 
-def test_safetensors_loads_back_with_tied_and_narrow_tensors(tmp_path):
+def test_safetensors_loads_back_with_tied_and_16_bit_tensors(tmp_path):
     def make():
         model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5), nn.BatchNorm1d(5).bfloat16())
         model[1].weight = model[0].weight

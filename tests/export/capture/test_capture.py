@@ -345,7 +345,7 @@ def test_every_kind_of_refusal_is_listed_at_once():
 def test_a_cached_function_keeps_no_tensor_of_the_trace(cached):
     ramp = cached(lambda size: {"ramp": torch.arange(size) / size})
     model, x = Net(lambda net, x: net.layer(x) * ramp(4)["ramp"]), torch.randn(3, 4)
-    with pytest.raises(firebrick.UnsupportedError):
+    with pytest.raises(firebrick.UnsupportedError, match="depends on the data"):
         compiled(firebrick.Recipe(Net(lambda _, x: (x * ramp(4)["ramp"])[x > 0]), (x,)))
     brick = compiled(recipe_of(model, inputs=(x,)))
     torch.testing.assert_close(torch.from_numpy(brick.predict(x)), model(x))

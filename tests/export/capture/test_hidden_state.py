@@ -64,15 +64,15 @@ def recipe_of(model):
     return firebrick.Recipe(model, train=objective)
 
 
-def refusals_of(model):
+def diagnostics_of(model):
     trained = [name for name, each in model.named_parameters() if each.requires_grad]
     (call,) = loss_calls(recipe_of(model), "train", trained)
-    capture(ModelTensors(model), call, refusals := Diagnostics())
-    return refusals.report()
+    capture(ModelTensors(model), call, diagnostics := Diagnostics())
+    return diagnostics.report()
 
 
 def late(count):
-    """Changes only long after any trial has ended."""
+    """Changes only long after any check has ended."""
     return 0.5 if count > 1000 else 1.0
 
 
@@ -373,7 +373,7 @@ def test_is_refused_and_left_as_it_was(name, settings):
     expected, make = REFUSED[name]
     model = make()
     before = repr(vars(model))
-    assert expected in refusals_of(model)
+    assert expected in diagnostics_of(model)
     assert repr(vars(model)) == before
     assert (STEP.get(), vars(LOCAL), vars(counts_on_itself), settings.count) == (0, {}, {}, 0)
     assert os.environ["HIDDEN_COUNT"] == "0" and not vars(model.layer.weight)
@@ -388,7 +388,7 @@ def test_a_refusal_does_not_advance_the_iterator():
 
 def test_state_behind_a_global_hook_is_refused():
     with nn.modules.module.register_module_forward_hook(counting_hook()):
-        assert "holder.count += 1" in refusals_of(Net(plain))
+        assert "holder.count += 1" in diagnostics_of(Net(plain))
 
 
 def forked(draw):
@@ -496,7 +496,7 @@ SOUND = {
 
 @pytest.mark.parametrize("name", SOUND)
 def test_what_no_result_depends_on_is_accepted(name):
-    assert not refusals_of(SOUND[name]())
+    assert not diagnostics_of(SOUND[name]())
 
 
 FOLLOWED = {
@@ -556,7 +556,7 @@ def test_another_thread_keeps_its_generator_during_a_trace():
 
     expected, following = draw(), torch.rand(2)
     with ThreadPoolExecutor(1) as pool:
-        assert not refusals_of(Net(lambda net, x: net.layer(interrupted(x))))
+        assert not diagnostics_of(Net(lambda net, x: net.layer(interrupted(x))))
     assert torch.equal(torch.rand(2), following)
 
 

@@ -174,8 +174,8 @@ CASES = Functions(
         "recurrence": (recurrence, *RECURRENCE),
         "reverse": (lambda *a: recurrence(*a, reverse=True), *RECURRENCE),
         "dim": (lambda *a: recurrence(*a, dim=-2), randn(2, 5, 3), *RECURRENCE[1:]),
-        "one_turn": (recurrence, randn(1, 2, 3), *RECURRENCE[1:]),
-        "no_turn": (recurrence, randn(0, 2, 3), *RECURRENCE[1:]),
+        "one_iteration": (recurrence, randn(1, 2, 3), *RECURRENCE[1:]),
+        "no_iteration": (recurrence, randn(0, 2, 3), *RECURRENCE[1:]),
         "no_rows": (recurrence, randn(4, 0, 3), randn(0, 3), randn(3, 3)),
         "no_carry": (lambda xs: scan(lambda c, x: (c, x.softmax(0)), None, xs)[1], randn(4, 5)),
         "trees": (trees, randn(5, 3), randn(5)),
@@ -216,7 +216,7 @@ def test_eager_is_the_plain_loop():
     assert (last, ys.shape, ys.dtype) == (3, (0, 2), torch.int64)
 
 
-def test_an_index_out_of_range_in_any_turn_raises():
+def test_an_index_out_of_range_in_any_iteration_raises():
     with pytest.raises(IndexError, match=r"test_scan\.py"):
         CASES.model.methods["lookups"](randn(5, 3), torch.tensor([0, 0, 5, 0, 0]))
 
@@ -241,7 +241,7 @@ class Noisy(nn.Module):
         return h.square().sum() + torch.rand(()), noise
 
 
-def test_modules_train_and_each_turn_draws_afresh(tmp_path):
+def test_modules_train_and_each_iteration_draws_afresh(tmp_path):
     module, xs = Noisy(), randn(6, 3)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1, weight_decay=0.1)
     recipe = firebrick.Recipe(module, train=firebrick.Objective(Noisy.forward, (xs,), optimizer))

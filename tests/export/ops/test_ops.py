@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import tensor
 
-from firebrick.runtime.errors import InputError
+from firebrick.runtime.errors import ArgumentError, InputError, ShapeError
 from tests.support.compare import Functions
 from tests.support.per_example import assert_batches_as_a_loop
 
@@ -119,8 +119,10 @@ def test_op_matches_eager(name):
 def test_bad_values_raise(name):
     (position, value, error), inputs = BAD_VALUES[name], list(OPS.cases[name][1])
     inputs[position] = value
-    with pytest.raises(error):
+    with pytest.raises(error) as caught:
         OPS.model.methods[name](*inputs)
+    # These are InputErrors too, and would mean that the op never saw the value.
+    assert not isinstance(caught.value, ArgumentError | ShapeError)
 
 
 @pytest.mark.slow

@@ -60,8 +60,10 @@ def assert_fine_tunes(brick, recipe):
     write_back(brick, recipe.model)
     with torch.no_grad():
         after = recipe.train.loss(recipe.model, **recipe.train.batch).item()
-    assert brick.evaluate(**recipe.train.batch).loss == pytest.approx(after, rel=1e-3, abs=1e-5)
-    assert after != before
+    found = brick.evaluate(**recipe.train.batch).loss
+    assert found == pytest.approx(after, rel=1e-3, abs=1e-5)
+    # Eager's loss differs from the brick's by rounding even if nothing was trained.
+    assert found != before
 
 
 @pytest.mark.filterwarnings("ignore:.*cache of fixed size")

@@ -69,7 +69,7 @@ GUARDS = """(float[4] x, int64 i, int64 n) => (float[4] y, int64 q, float total)
 }"""
 
 
-def test_a_branch_or_a_turn_that_is_not_taken_raises_nothing():
+def test_a_branch_or_an_iteration_that_is_not_taken_raises_nothing():
     numbers = {"four": 4, "six": 6, "hundred": 100, "one": [1], "step": 1, "zero": np.float32(0)}
     model = model_of(GUARDS, **numbers)
     brick, x = compiled(model_recipe(model, {})), randn(4)

@@ -230,7 +230,7 @@ def test_a_checkpoints_new_head_and_a_saved_adapter_are_part_of_the_recipe(peft,
 
 
 @pytest.mark.parametrize("kind", ["int8", "bf16", "stored in bf16"])
-def test_the_base_may_be_narrow_and_the_adapter_stays_float32(peft, kind, tmp_path):
+def test_the_base_may_have_fewer_bits_and_the_adapter_stays_float32(peft, kind, tmp_path):
     def base():
         torch.manual_seed(0)
         net = torch.nn.Sequential(torch.nn.Linear(5, 256), torch.nn.Tanh(), torch.nn.Linear(256, 3))

@@ -171,7 +171,8 @@ def test_transformers_start_as_they_do_there(kind):
 
 def assert_alike(found, real):
     tensors = dict([*real.named_parameters(), *real.named_buffers()])
-    assert len(found) >= len(tensors) - 1
+    # Tied's shift is the one tensor that is real from the start.
+    assert {name.rpartition("/")[2] for name in found} == tensors.keys() - {"3.shift"}
     for name, ours in found.items():
         theirs = tensors[name.rpartition("/")[2]].detach()
         if "inv_freq" in name or theirs.unique().numel() == 1:

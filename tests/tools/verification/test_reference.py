@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import firebrick
 from firebrick.tools.verification.reference.own_optimizer import OWN_STEP
@@ -88,9 +89,13 @@ def test_a_late_change_in_python_state_is_reached(plain):
 
 @contextmanager
 def unchanged(*owners):
-    before = copy.deepcopy([owner.state_dict() for owner in owners])
+    def states():
+        found = [owner.state_dict() for owner in owners]
+        return copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.tolist, found))
+
+    before = states()
     yield
-    assert repr([owner.state_dict() for owner in owners]) == repr(before)
+    assert states() == before
 
 
 def test_a_checked_build_leaves_the_users_objects_as_they_were(tmp_path):

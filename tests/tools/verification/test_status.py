@@ -19,7 +19,7 @@ class Function(nn.Module):
         return self.function(self.layer, x)
 
 
-def mark_of(recipe, path):
+def status_of(recipe, path):
     return read_brick(firebrick.build(recipe, path)).manifest["verification"]
 
 
@@ -42,17 +42,19 @@ def cancelling(layer, x):
 def test_a_blind_check_is_inconclusive(function, reason, tmp_path):
     recipe, path = firebrick.Recipe(Function(function), batch(0)[:1]), tmp_path / "model.brick"
     with pytest.warns(UserWarning, match=reason):
-        assert mark_of(recipe, path) == "inconclusive"
+        assert status_of(recipe, path) == "inconclusive"
     report = firebrick.verify(path, recipe)
     assert report.doubts and "INCONCLUSIVE" in str(report)
-    assert mark_of(path, tmp_path / "retargeted.brick") == "inconclusive"
+    assert status_of(path, tmp_path / "retargeted.brick") == "inconclusive"
 
 
 def test_gradients_that_are_always_zero_are_inconclusive(tmp_path):
     module = Function(lambda layer, x: layer(x).round())
     objective = firebrick.Objective(mse, batch(0), torch.optim.SGD(module.parameters()))
     with pytest.warns(UserWarning, match="Every gradient of train is zero"):
-        assert mark_of(firebrick.Recipe(module, train=objective), tmp_path / "a") == "inconclusive"
+        assert (
+            status_of(firebrick.Recipe(module, train=objective), tmp_path / "a") == "inconclusive"
+        )
 
 
 def test_a_sampler_and_a_masked_output_are_no_cause_for_doubt(tmp_path):
@@ -67,13 +69,13 @@ def test_a_sampler_and_a_masked_output_are_no_cause_for_doubt(tmp_path):
         "sample": firebrick.Method(sample, (x,)),
         "masked": firebrick.Method(masked, (x, torch.rand(len(x), 3) < 0.7)),
     }
-    assert mark_of(firebrick.Recipe(module, (x,), methods=methods), tmp_path / "a") == "verified"
+    assert status_of(firebrick.Recipe(module, (x,), methods=methods), tmp_path / "a") == "verified"
 
 
 def test_a_statistic_that_is_zero_but_for_rounding_is_no_cause_for_doubt(tmp_path):
     module = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3), nn.BatchNorm1d(3))
     objective = firebrick.Objective(mse, batch(0), torch.optim.SGD(module.parameters()))
-    assert mark_of(firebrick.Recipe(module, train=objective), tmp_path / "a") == "verified"
+    assert status_of(firebrick.Recipe(module, train=objective), tmp_path / "a") == "verified"
 
 
 def example_of_nan():
@@ -88,7 +90,7 @@ def head_of_zeros():
 
 @pytest.mark.parametrize("make", [example_of_nan, head_of_zeros])
 def test_other_batches_and_weights_show_what_the_example_hides(make, tmp_path, monkeypatch):
-    assert mark_of(make(), tmp_path / "right.brick") == "verified"
+    assert status_of(make(), tmp_path / "right.brick") == "verified"
     monkeypatch.setattr(table, "_USERS", {})
     firebrick.register_decomposition(torch.ops.aten.tanh)(lambda x: x.sin())
     with pytest.raises(firebrick.VerificationError, match=r"First bad op: aten\.tanh"):
