@@ -1,19 +1,19 @@
 """A build that is compared with eager torch before it counts."""
 
 import contextlib
-import gc
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from firebrick.compile.pipeline import compile_recipe
+from firebrick.compile.pipeline import build_brick, compile_recipe
 from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Recipe
 from firebrick.export.tensors.deferred import TEMPORARY
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, VerificationError
-from firebrick.runtime.format.brick import Brick, write_brick
+from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import Report, require_ok
 from firebrick.runtime.system.detect import default_threads, missing_features, runnable_devices
@@ -28,11 +28,11 @@ from firebrick.tools.verification.shallow_model import without_repeats
 from firebrick.tools.verification.states import most_scratch, options_for, streams
 from firebrick.tools.verification.verify import Verification
 
-# The second step shows what was frozen at capture but should have changed.
+# Only a second step shows a value that capture froze, but that should have changed.
 LEAST_STEPS = 2
 # With less than this many bytes of weights and scratch, more steps cost next to nothing.
 SMALL, STEPS_IF_SMALL = 1 << 20, 4
-# Streaming more bytes of weights than this through every call takes minutes.
+# An out-of-core check of more bytes of weights than this takes minutes.
 MOST_STREAMED = 1 << 30
 
 
@@ -47,48 +47,76 @@ def build(
     golden: bool = True,
     cache: bool = True,
 ) -> Path:
-    """Compile a recipe into the brick at `path`, which is left alone if anything fails.
+    """Compiles a recipe into a brick, and checks that against eager torch.
 
-    With `check`, a brick that this machine can run must first equal eager torch. Any other is
-    marked unverified, and one whose check could show nothing is marked inconclusive. With
-    `golden`, the brick holds made-up batches and digests of eager's results on them, for
-    `Model.check`. `cache=False` neither reads nor writes the compile cache.
+    The brick is marked unverified if it is not checked, as when this machine can run none of its
+    targets, and inconclusive, with a warning, if the check could have shown no fault. A model with
+    over 1 GiB of weights that cannot be checked in memory is checked by its distinct blocks, and
+    gets no goldens.
 
-    Over 1 GiB of weights that cannot be checked in memory are checked by their distinct blocks,
-    and get no goldens.
+    Args:
+        recipe: What to compile; its model is left unchanged. Or the path of a brick, which is then
+            compiled for `targets` with its state kept.
+        path: The brick to write. It is left as it was if anything fails.
+        targets: The processors to compile for: "cpu" (this machine's), "x86-64-v2", "x86-64-v3",
+            "x86-64-v4", "aarch64", "cuda", or a processor's name such as "znver4".
+        check: Whether the brick must equal eager torch before it is written.
+        golden: Whether the brick holds made-up batches and digests of eager's results on them,
+            which `Model.check` compares with.
+        cache: Whether to read and write the compile cache.
 
-    A brick's path in place of the recipe compiles that brick for `targets`, and keeps its state.
+    Returns:
+        `path`, as a Path.
+
+    Raises:
+        UnsupportedError: The model does what cannot be compiled. It lists each source line.
+        VerificationError: The brick's results differ from eager's. Its `report` says where.
+        BuildError: The recipe or a target is invalid, or the compiler could not run.
+        FileError: `path` cannot be written.
     """
     if isinstance(recipe, str | os.PathLike):
         return retarget(recipe, path, targets, check=check, golden=golden, cache=cache)
     if not isinstance(recipe, Recipe):
         raise BuildError(f"build takes a firebrick.Recipe; got a {type(recipe).__name__}.")
     check_target(path)
-    with _rare_collections():
-        brick = compile_recipe(recipe := resolved(recipe), targets, cache=cache)
+    recipe = resolved(recipe)
+    checking = partial(_check, recipe, path, targets, compare=check, golden=golden, cache=cache)
+    build_brick(recipe, path, targets, checking, cache=cache)
+    return Path(path)
+
+
+def _check(
+    recipe: Recipe,
+    path: PathLike,
+    targets: Sequence[str],
+    brick: Brick,
+    *,
+    compare: bool,
+    golden: bool,
+    cache: bool,
+) -> None:
+    """The check stage. It records its status in the brick, and adds the goldens."""
     mark_rows(brick.manifest, recipe)
     check_splits(brick, recipe)
     is_streamed = streams(brick.manifest, tensors_of(recipe))
     is_huge = is_streamed and sum(bucket.size for bucket in brick.buckets) > MOST_STREAMED
     golden = golden and not is_huge
-    if check and not all(map(missing_features, brick.manifest["modules"])):
+    if compare and not all(map(missing_features, brick.manifest["modules"])):
         report = _checked_blocks(recipe, targets, cache) if is_huge else None
-        mark = BY_BLOCKS if report is not None else STREAMED if is_streamed else VERIFIED
+        status = BY_BLOCKS if report is not None else STREAMED if is_streamed else VERIFIED
         if report is None:
             report = _checked(brick, recipe, 1 if is_huge else _steps(brick), golden=golden)
         problem = f"The compiled model does not equal eager torch, so {path} was not written."
         require_ok(report, problem)
-        brick.manifest["verification"] = INCONCLUSIVE if report.doubts else mark
+        brick.manifest["verification"] = INCONCLUSIVE if report.doubts else status
         if "goldens" in brick.manifest:  # eager was compared with the first device
             require_goldens(brick, runnable_devices(brick.manifest["modules"])[1:], path)
         if report.doubts:
             advice = "Build with an example and weights that give ordinary results."
             reasons = " ".join([*report.doubts, advice])
-            warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=4)
+            warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=6)
     elif golden:
         add_goldens(brick, recipe)
-    write_brick(path, brick)
-    return Path(path)
 
 
 def _steps(brick: Brick) -> int:
@@ -96,24 +124,13 @@ def _steps(brick: Brick) -> int:
     return STEPS_IF_SMALL if is_small else LEAST_STEPS
 
 
-@contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A deep model's graphs are a million objects, which Python would walk again and again."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(200 * young, *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
-
-
 def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Report:
     originals = tensors_of(recipe)
     if originals.is_large:
         # The check reads them many times, and drawing or casting them takes longer than a read.
-        for index, store in enumerate(brick.buckets):
-            store.copy_to(copy := TEMPORARY.zeros(store.size))
-            brick.buckets[index] = copy
+        for index, storage in enumerate(brick.buckets):
+            brick.buckets[index] = TEMPORARY.zeros(storage.size)
+            storage.copy_to(brick.buckets[index])
     with Model(brick, default_threads(), **options_for(brick.manifest, originals)) as model:
         run = Verification(model, recipe, quick=True)
         run.compare(steps)
@@ -124,7 +141,7 @@ def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Repor
 
 
 def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Report | None:
-    """None if no block repeats, or if the model does not run without the repeats."""
+    """Checks the model without its repeated blocks. None if it has none, or needs them to run."""
     with contextlib.suppress(BuildError, VerificationError), without_repeats(recipe) as shallow:
         if shallow:
             brick = compile_recipe(shallow, targets, cache=cache)

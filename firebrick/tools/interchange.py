@@ -20,10 +20,24 @@ from firebrick.tools.exhaustion import explaining_exhaustion
 @explaining_exhaustion()
 @exclusive()
 def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> Path:
-    """One module for iree-compile, weights included, in which `main` is predict.
+    """Writes a recipe as one MLIR module for iree-compile, with its weights.
 
-    It computes float64 in integer instructions, which iree-compile leaves alone. With
-    `native_float64` it uses the CPU's own, and needs --iree-input-demote-f64-to-f32=false.
+    `main` is predict. Methods are `method.NAME`, and each objective has `gradients.NAME`.
+
+    Args:
+        recipe: What to export. Its model is left unchanged.
+        path: The file to write. It is left as it was if anything fails.
+        native_float64: Compute float64 with the CPU's own instructions, for which iree-compile
+            needs --iree-input-demote-f64-to-f32=false. By default integer instructions compute it,
+            which is slower and needs no flag.
+
+    Returns:
+        `path`, as a Path.
+
+    Raises:
+        UnsupportedError: `build` would refuse the recipe, or it has precision, quantize or privacy.
+        BuildError: `recipe` is not a valid Recipe.
+        FileError: `path` cannot be written.
     """
     _require_plain("to_mlir", recipe)
     with replacing(path) as temporary, temporary.open("w") as file:
@@ -34,10 +48,21 @@ def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> 
 @explaining_exhaustion()
 @exclusive()
 def to_onnx(recipe: Recipe, path: PathLike, *, check: bool = True) -> Path:
-    """predict as one ONNX file, whose inputs are named as the model's arguments.
+    """Writes a recipe's predict as one ONNX file, whose inputs are named as the model's arguments.
 
-    It refuses what `build` refuses. With `check`, the file must first equal eager torch in ONNX
-    Runtime, or VerificationError is raised.
+    Args:
+        recipe: What to export. Its model is left unchanged.
+        path: The file to write. It is left as it was if anything fails.
+        check: Whether the file must equal eager torch in ONNX Runtime before it is written.
+
+    Returns:
+        `path`, as a Path.
+
+    Raises:
+        UnsupportedError: `build` would refuse the recipe, or it has precision or quantize.
+        VerificationError: The file's results differ from eager's.
+        BuildError: `recipe` is not a valid Recipe.
+        FileError: `path` cannot be written.
     """
     # ONNX takes a while to import, and the other formats do without it.
     from firebrick.tools.onnx_files.writing import write_onnx

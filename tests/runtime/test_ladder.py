@@ -107,7 +107,7 @@ def test_the_module_does_not_grow_with_identical_blocks():
         return sum(each.size for name, each in brick.attachments.items() if "module/" in name)
 
     # Both have a second schedule, which recomputes, and neither is also compiled whole.
-    with mock.patch("firebrick.compile.program.MOST_JOINED_DISPATCHES", 0):
+    with mock.patch("firebrick.compile.planning.arena.MOST_JOINED_DISPATCHES", 0):
         assert size(64) < 1.25 * size(16)
 
 

@@ -1,15 +1,11 @@
 """The arrays that a kernel loads from and stores to."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from firebrick.compile.codegen.values import HALF_BITS, Index, Value
+from firebrick.compile.codegen.values import HALF_BITS, Emitter, Index, Value
 from firebrick.compile.ir.expressions import BOOL, FLOATS_16_BIT
-
-if TYPE_CHECKING:
-    from firebrick.compile.codegen.builder import Builder
 
 BYTE = np.dtype(np.uint8)  # how a bool is stored
 
@@ -18,7 +14,7 @@ BYTE = np.dtype(np.uint8)  # how a bool is stored
 class MemRef:
     """A flat array, addressed in elements. A vector's lanes lie `stride` apart."""
 
-    kernel: "Builder"
+    kernel: Emitter
     name: str
     dtype: np.dtype
     size: int

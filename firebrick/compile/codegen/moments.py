@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.memory import BYTE, MemRef
 from firebrick.compile.codegen.scalars import FUNCTIONS
@@ -85,6 +86,7 @@ class Int8(Exact):
 
     def begin(self, first: Index) -> None:
         kernel = self._memory.kernel
+        assert isinstance(kernel, Builder)
         self._first, self._start = first, first // GROUP * density(FLOAT32, INT8).size
         self._top, self._power = curve(self._moment)
         self._pending = kernel.stack(FLOAT32, GROUP)

@@ -1,17 +1,35 @@
-"""The scalars and vectors that a kernel computes with."""
+"""Typed scalars and vectors whose operators emit MLIR, so that a generator reads as its kernel."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from firebrick.compile.ir.expressions import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
-if TYPE_CHECKING:
-    from firebrick.compile.codegen.builder import Builder
-
 HALF_BITS, FLOAT_BITS = np.dtype(np.uint16), np.dtype(np.uint32)
+
+# For floats, signed integers and unsigned ones; bools count as unsigned.
+_BINARY = {
+    "add": ("addf", "addi", "addi"),
+    "sub": ("subf", "subi", "subi"),
+    "mul": ("mulf", "muli", "muli"),
+    "div": ("divf", "divsi", "divui"),
+    "rem": ("remf", "remsi", "remui"),
+    "and": (None, "andi", "andi"),
+    "or": (None, "ori", "ori"),
+    "xor": (None, "xori", "xori"),
+    "shl": (None, "shli", "shli"),
+    "shr": (None, "shrsi", "shrui"),
+}
+_PREDICATES = {
+    "eq": ("oeq", "eq", "eq"),
+    "ne": ("une", "ne", "ne"),
+    **{name: (f"o{name}", f"s{name}", f"u{name}") for name in ("lt", "le", "gt", "ge")},
+}
 
 
 def mlir_type(dtype: np.dtype, lanes: int | None = None) -> str:
@@ -30,7 +48,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[["Value", Any],
 class Value:
     """A scalar, or a vector of `lanes`. Operators broadcast, and `//` and `%` truncate."""
 
-    kernel: "Builder"
+    kernel: "Emitter"
     name: str
     dtype: np.dtype
     lanes: int | None = None
@@ -105,7 +123,7 @@ class Value:
 
     def narrowed(self, half: np.dtype) -> "Value":
         """The bits of the nearest value of a 16-bit type, with ties to even."""
-        if (known := self.kernel.origins.get((self.name, half))) is not None:
+        if (known := self.kernel.widened_from.get((self.name, half))) is not None:
             return known
         if half == FLOAT16:
             return self.kernel.to_float16(self)
@@ -119,7 +137,7 @@ class Value:
             wide = self.kernel.from_float16(self)
         else:
             wide = (self.cast(FLOAT_BITS) << 16).bitcast(FLOAT32)
-        self.kernel.origins[wide.name, half] = self
+        self.kernel.widened_from[wide.name, half] = self
         return wide
 
     def rounded(self, half: np.dtype) -> "Value":
@@ -162,3 +180,154 @@ def least(a: Index, b: Index) -> Index:
     if isinstance(a, int) and isinstance(b, int):
         return min(a, b)
     return select(a < b, a, b)  # type: ignore[arg-type]
+
+
+class Carried(list[Value]):
+    """The values that a loop carries between iterations. After the loop, they are its results."""
+
+    def update(self, values: Iterable[Value]) -> None:
+        self[:] = [new.broadcast(old.lanes) for old, new in zip(self, list(values), strict=True)]
+
+
+class Emitter:
+    """Writes the instructions and the control flow of one function body, and names their values."""
+
+    keeps_denormals = False  # on a CPU, IREE flushes them to zero
+
+    def __init__(self) -> None:
+        # The 16 bits that each float32 was widened from, so that narrowing it again costs nothing.
+        self.widened_from: dict[tuple[str, np.dtype], Value] = {}
+        self._lines: list[str] = []
+        self._names = (f"%v{number}" for number in itertools.count())
+        self._scopes: list[dict[str, str]] = [{}]
+
+    def type_of(self, dtype: np.dtype, lanes: int | None = None) -> str:
+        return mlir_type(dtype, lanes)
+
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def define(self, text: str, dtype: np.dtype, lanes: int | None = None) -> Value:
+        self.write(f"{(name := next(self._names))} = {text}")
+        return Value(self, name, dtype, lanes)
+
+    def pure(self, text: str, dtype: np.dtype, lanes: int | None = None) -> Value:
+        """Like `define`, but reuses an equal operation that is in scope."""
+        name = next((scope[text] for scope in self._scopes if text in scope), None)
+        if name is None:
+            name = self._scopes[-1][text] = self.define(text, dtype).name
+        return Value(self, name, dtype, lanes)
+
+    def constant(self, value: Any, dtype: np.dtype, lanes: int | None = None) -> Value:
+        """A number, or a sequence with one for each lane."""
+        if isinstance(value, Sequence):
+            literal = f"[{', '.join(_literal(each, dtype) for each in value)}]"
+        else:
+            literal = _literal(value, dtype)
+        if lanes is not None:
+            literal = f"dense<{literal}>"
+        suffix = "" if dtype == BOOL and lanes is None else f" : {self.type_of(dtype, lanes)}"
+        return self.pure(f"arith.constant {literal}{suffix}", dtype, lanes)
+
+    def index(self, at: Index) -> str:
+        if isinstance(at, int):
+            return self.pure(f"arith.constant {at} : index", INT64).name
+        return self.pure(f"arith.index_cast {at.name} : i64 to index", INT64).name
+
+    def unify(self, *operands: Any, lanes: int | None = None) -> list[Value]:
+        """Give values and Python numbers one type."""
+        values = [each for each in operands if isinstance(each, Value)]
+        if len(dtypes := {value.dtype for value in values} or {INT64}) > 1:
+            raise TypeError(f"operands of different dtypes: {dtypes}")
+        (dtype,) = dtypes
+        lanes = next((value.lanes for value in values if value.lanes), lanes)
+        return [
+            each.broadcast(lanes) if isinstance(each, Value) else self.constant(each, dtype, lanes)
+            for each in operands
+        ]
+
+    def unary(self, op: str, x: Value) -> Value:
+        return self.pure(f"{op} {x.name} : {x.type}", x.dtype, x.lanes)
+
+    def convert(self, op: str, x: Value, dtype: np.dtype) -> Value:
+        """`op` is one of the arith dialect's casts."""
+        if (target := self.type_of(dtype, x.lanes)) == x.type:
+            return Value(self, x.name, dtype, x.lanes)
+        return self.pure(f"arith.{op} {x.name} : {x.type} to {target}", dtype, x.lanes)
+
+    def fused(self, a: Value, b: Value, c: Value) -> Value:
+        if a.lanes is None:
+            return a * b + c
+        return self.pure(f"vector.fma {a.name}, {b.name}, {c.name} : {a.type}", a.dtype, a.lanes)
+
+    def to_float16(self, x: Value) -> Value:
+        return x.cast(FLOAT16).bitcast(HALF_BITS)
+
+    def from_float16(self, bits: Value) -> Value:
+        return bits.bitcast(FLOAT16).cast(FLOAT32)
+
+    def binary(self, name: str, a: Any, b: Any) -> Value:
+        if name in ("add", "mul"):
+            value, other = (a, b) if isinstance(a, Value) else (b, a)
+            if isinstance(other, int) and other == (name == "mul") and not value.is_float:
+                return value
+        a, b = self.unify(a, b)
+        kind = {"f": 0, "i": 1}.get(a.dtype.kind, 2)
+        operands = f"{a.name}, {b.name} : {a.type}"
+        if name in _PREDICATES:
+            op = "arith.cmpf" if a.is_float else "arith.cmpi"
+            return self.pure(f"{op} {_PREDICATES[name][kind]}, {operands}", BOOL, a.lanes)
+        return self.pure(f"arith.{_BINARY[name][kind]} {operands}", a.dtype, a.lanes)
+
+    @contextmanager
+    def loop(
+        self, start: Index, stop: Index, step: int = 1, carry: Sequence[Value] = ()
+    ) -> Iterator[tuple[Index, Carried]]:
+        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
+            yield start, Carried(carry)
+            return
+        first, last, stride = (value.name for value in self.unify(start, stop, step))
+        counter, result = Value(self, next(self._names), INT64), next(self._names)
+        carried = Carried(Value(self, next(self._names), c.dtype, c.lanes) for c in carry)
+        header = f"scf.for {counter.name} = {first} to {last} step {stride}"
+        types = ", ".join(value.type for value in carry)
+        if carry:
+            pairs = ", ".join(f"{a.name} = {b.name}" for a, b in zip(carried, carry, strict=True))
+            header = f"{result}:{len(carry)} = {header} iter_args({pairs}) -> ({types})"
+        with self._region(f"{header} : i64"):
+            yield counter, carried
+            if carry:
+                self.write(f"scf.yield {', '.join(value.name for value in carried)} : {types}")
+        carried[:] = [Value(self, f"{result}#{i}", c.dtype, c.lanes) for i, c in enumerate(carry)]
+
+    def each(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+        """A loop that carries nothing, as a `for` whose body Python runs once, or never."""
+        if not (isinstance(start, int) and isinstance(stop, int) and start >= stop):
+            with self.loop(start, stop, step) as (counter, _):
+                yield counter
+
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        """A branch, as a `for` whose body Python runs once, or never."""
+        if isinstance(condition, Value):
+            with self._region(f"scf.if {condition.name}"):
+                yield
+        elif condition:
+            yield
+
+    @contextmanager
+    def _region(self, header: str) -> Iterator[None]:
+        self.write(f"{header} {{")
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.write("}")
+
+
+def _literal(value: Any, dtype: np.dtype) -> str:
+    if dtype == BOOL:
+        return "true" if value else "false"
+    bits = 8 * dtype.itemsize
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return hex(np.array(value, dtype).view(f"uint{bits}").item())
+    return str((int(value) + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1))

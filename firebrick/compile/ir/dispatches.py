@@ -43,7 +43,7 @@ class Dispatch:
 
 
 class StructuralKeys:
-    """Numbers steps by their structure, which takes far less time than generating their code."""
+    """Numbers statements by their structure, which is far quicker than generating their code."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -62,34 +62,34 @@ class StructuralKeys:
 
 def concurrent_groups(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
     """Runs of neighbours that need not wait for each other. A loop runs alone."""
-    concurrent: list[list[Dispatch]] = []
+    groups: list[list[Dispatch]] = []
     used: set[Buffer] = set()
     written: set[Buffer] = set()
     for each in dispatches:
         is_free = used.isdisjoint(each.writes) and written.isdisjoint(each.buffers)
-        if not (concurrent and is_free) or Loop in (
+        if not (groups and is_free) or Loop in (
             type(each.statement),
-            type(concurrent[-1][0].statement),
+            type(groups[-1][0].statement),
         ):
-            concurrent.append([])
+            groups.append([])
             used, written = set(), set()
-        concurrent[-1].append(each)
+        groups[-1].append(each)
         used.update(each.buffers)
         written.update(each.writes)
-    return concurrent
+    return groups
 
 
 def lifetimes(
-    concurrent: Sequence[Sequence[Dispatch]], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
+    groups: Sequence[Sequence[Dispatch]], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
 ) -> dict[Buffer, Block]:
-    """Of every scratch buffer, counted in waves."""
+    """The lifetime of every scratch buffer, counted in concurrent groups."""
     first = dict.fromkeys(inputs, 0)
     last = dict(first)
-    for time, together in enumerate(concurrent):
-        for buffer in (buffer for each in together for buffer in each.buffers if not buffer.place):
+    for time, group in enumerate(groups):
+        for buffer in (buffer for each in group for buffer in each.buffers if not buffer.place):
             first.setdefault(buffer, time)
             last[buffer] = time
-    last |= dict.fromkeys(outputs, len(concurrent))
+    last |= dict.fromkeys(outputs, len(groups))
     return {buffer: Block(buffer.byte_size, first.get(buffer, 0), last[buffer]) for buffer in last}
 
 
@@ -98,13 +98,13 @@ def shared_lifetimes(
     inputs: Sequence[Buffer],
     outputs: Sequence[Buffer],
 ) -> dict[Buffer, Block]:
-    """Counted in dispatches, and long enough for each of these ways to cut them into segments."""
+    """Lifetimes, counted in dispatches, that hold for each of these ways to cut into segments."""
     blocks: dict[Buffer, Block] = {}
     for segments in ways:
-        concurrent = [together for segment in segments for together in concurrent_groups(segment)]
-        starts = [*itertools.accumulate(map(len, concurrent), initial=0)]
+        groups = [group for segment in segments for group in concurrent_groups(segment)]
+        starts = [*itertools.accumulate(map(len, groups), initial=0)]
         starts.append(starts[-1] + 1)
-        for buffer, (size, first, last) in lifetimes(concurrent, inputs, outputs).items():
+        for buffer, (size, first, last) in lifetimes(groups, inputs, outputs).items():
             own = Block(size, starts[first], starts[last + 1] - 1)
             other = blocks.get(buffer, own)
             blocks[buffer] = Block(size, min(own.first, other.first), max(own.last, other.last))

@@ -67,21 +67,21 @@ class Apply:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """What the kernel's core, such as a matrix product, computed for this index."""
+    """What the kernel's reduction or matmul computed for this index."""
 
     dtype: np.dtype
 
 
 Expression = Constant | Position | Load | Apply | Result
 
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "signbit"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "signbit"}
 
 
 def apply(function: str, *operands: Any) -> Expression:
     """Python numbers take the dtype of the last expression among the operands."""
     dtype = [each.dtype for each in operands if isinstance(each, Expression)][-1]
     typed = [each if isinstance(each, Expression) else Constant(each, dtype) for each in operands]
-    return Apply(function, tuple(typed), BOOL if function in _COMPARISONS else dtype)
+    return Apply(function, tuple(typed), BOOL if function in COMPARISONS else dtype)
 
 
 def cast(expression: Expression, dtype: np.dtype) -> Expression:
@@ -89,7 +89,7 @@ def cast(expression: Expression, dtype: np.dtype) -> Expression:
 
 
 def rounded(expression: Expression, half: np.dtype) -> Expression:
-    """To the nearest value that `half` holds."""
+    """A float32 expression, rounded to the nearest value of the 16-bit type `half`."""
     match expression:
         case Load(buffer=buffer) if buffer.dtype == half:
             return expression
@@ -139,7 +139,7 @@ def rewrite(
 
 
 class NotLinearError(Exception):
-    """A change of index that some address cannot follow."""
+    """After a change of index, some address would not be an affine function."""
 
 
 def reindex(

@@ -1,10 +1,15 @@
-"""A program as a list of kernels, for no target in particular."""
+"""The statements of the kernel IR: kernels, and loops over them.
+
+A kernel visits every index of its shape. At each it runs its main op, such as a matmul, and then
+its epilogue, a list of stores whose values may use the main op's result. Each kind of main op
+declares its operands and results, and dependencies, the printer and the verifier follow from those.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,50 +26,102 @@ class Store:
     value: Expression
 
 
+class Operand(NamedTuple):
+    """What a main op reads or writes. Its index is the kernel's, followed by one over `extents`."""
+
+    name: str
+    expression: Expression
+    extents: Shape
+
+
+class _MainOp:
+    """What every kind of main op declares."""
+
+    @property
+    def operands(self) -> list[Operand]:
+        return []
+
+    @property
+    def results(self) -> list[Operand]:
+        """The loads that it writes itself, rather than through the epilogue."""
+        return []
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in loads(*(each.expression for each in self.operands))]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [load.buffer for load in loads(*(each.expression for each in self.results))]
+
+
 @dataclass(frozen=True)
-class Reduction:
-    """Combines `operand`, whose index is the kernel's followed by one over `extents`."""
+class Reduction(_MainOp):
+    """Combines the values of `operand` over `extents` with `function`."""
 
     function: str
     extents: Shape
     operand: Expression
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand("operand", self.operand, self.extents)]
+
 
 @dataclass(frozen=True)
-class Matmul:
-    """Sums `left` times `right`, whose index is the kernel's followed by one over `extents`.
+class Matmul(_MainOp):
+    """Sums `left` times `right` over `extents`, which are the axes of K.
 
-    The kernel's last axis is that of the columns, along which `left` does not move.
+    The kernel's last axis is N, along which `left` does not move.
     """
 
     extents: Shape
     left: Load
     right: Load  # may be int8
-    rounding: np.dtype | None = None  # a half to which `right` is rounded as it is read
+    rounding: np.dtype | None = None  # a 16-bit type to which `right` is rounded as it is read
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [
+            Operand("left", self.left, self.extents),
+            Operand("right", self.right, self.extents),
+        ]
 
 
 @dataclass(frozen=True)
-class Scatter:
-    """Stores may collide. They happen in index order, and `function` combines old and new."""
+class Scatter(_MainOp):
+    """The stores may collide. They run in index order, and `function` combines old and new."""
 
     function: str | None
 
 
 @dataclass(frozen=True)
-class Cumulative:
-    """Stores the running combination of the values along `axis`."""
+class Cumulative(_MainOp):
+    """The epilogue stores the running combination of its values along `axis`."""
 
     function: str
     axis: int
 
 
 @dataclass(frozen=True)
-class Sort:
+class Sort(_MainOp):
     """Sorts (key, position) pairs in place. Each of the kernel's rows has `length` of them."""
 
     length: int
     keys: Buffer
     positions: Buffer
+
+    @property
+    def operands(self) -> list[Operand]:
+        rows, extents = Affine(0, (self.length, 1)), (self.length,)
+        return [
+            Operand("keys", Load(self.keys, rows), extents),
+            Operand("positions", Load(self.positions, rows), extents),
+        ]
+
+    @property
+    def results(self) -> list[Operand]:
+        return self.operands
 
 
 @dataclass(frozen=True)
@@ -85,60 +142,90 @@ class Attention:
     value: Load
     bias: Expression | None
     dropout: Expression | None
-    # A weight is exp(score - peak) * share. In one logarithm, a huge bias would absorb the share.
+    # A probability is exp(score - row_max) * reciprocal_sum. The two are not kept as one
+    # logsumexp, in which a huge bias would round the sum away.
     row_max: Load
     reciprocal_sum: Load
 
     @property
-    def operands(self) -> list[Expression]:
-        return [self.query, self.key, self.value, *filter(None, (self.bias, self.dropout))]
+    def operands(self) -> list[Operand]:
+        scores = {"bias": self.bias, "dropout": self.dropout}
+        return [
+            Operand("query", self.query, (self.queries, self.width)),
+            Operand("key", self.key, (self.keys, self.width)),
+            Operand("value", self.value, (self.keys, self.value_width)),
+            *(Operand(name, x, (self.queries, self.keys)) for name, x in scores.items() if x),
+        ]
+
+    @property
+    def statistics(self) -> list[Operand]:
+        """What the forward pass keeps of each query's softmax for the backward pass."""
+        return [
+            Operand("row_max", self.row_max, (self.queries, 1)),
+            Operand("reciprocal_sum", self.reciprocal_sum, (self.queries, 1)),
+        ]
 
 
 @dataclass(frozen=True)
-class AttentionOutput:
+class AttentionOutput(_MainOp):
     attention: Attention
     output: Load
 
     @property
-    def operands(self) -> list[Expression]:
+    def operands(self) -> list[Operand]:
         return self.attention.operands
 
     @property
-    def results(self) -> list[Load]:
-        return [self.output, self.attention.row_max, self.attention.reciprocal_sum]
+    def results(self) -> list[Operand]:
+        forward = self.attention
+        output = Operand("output", self.output, (forward.queries, forward.value_width))
+        return [output, *forward.statistics]
 
 
 @dataclass(frozen=True)
-class AttentionGradients:
-    """The kernel's last axis deals out the queries. Each part has its own `key` and `value`."""
+class AttentionGradients(_MainOp):
+    """From the gradient of attention's `output` to those of its `query`, `key` and `value`.
+
+    The kernel's last axis divides the queries into parts. Each has its own `key` and `value`.
+    """
 
     attention: Attention
     output: Load
-    delta: Load  # of each row of the output with its gradient
+    delta: Load  # the dot product of each row of the output with its gradient
     query: Load
     key: Load
     value: Load
 
     @property
-    def operands(self) -> list[Expression]:
+    def operands(self) -> list[Operand]:
         forward = self.attention
-        return [*forward.operands, forward.row_max, forward.reciprocal_sum, self.output, self.delta]
+        return [
+            *forward.operands,
+            *forward.statistics,
+            Operand("output_gradient", self.output, (forward.queries, forward.value_width)),
+            Operand("delta", self.delta, (forward.queries, 1)),
+        ]
 
     @property
-    def results(self) -> list[Load]:
-        return [self.query, self.key, self.value]
+    def results(self) -> list[Operand]:
+        forward = self.attention
+        return [
+            Operand("query_gradient", self.query, (forward.queries, forward.width)),
+            Operand("key_gradient", self.key, (forward.keys, forward.width)),
+            Operand("value_gradient", self.value, (forward.keys, forward.value_width)),
+        ]
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Runs `stages`, whose indices start with the kernel's, in turn for each of its indices."""
+class Rows(_MainOp):
+    """At each index of the kernel, runs `stages` in order. Their indices start with that one."""
 
     stages: "tuple[Kernel, ...]"
     local: tuple[Buffer, ...]  # only the stages use these, so a row of each on the stack will do
 
     @property
     def made(self) -> list[Buffer]:
-        """What a stage writes whole before any reads it."""
+        """The buffers that a stage writes whole before any stage reads them."""
         made: list[Buffer] = []
         touched: set[Buffer] = set()
         for stage in self.stages:
@@ -146,6 +233,15 @@ class Rows:
             made += (b for b in stage.writes if b not in touched and b.size == stage.size)
             touched.update(stage.writes)
         return made
+
+    @property
+    def reads(self) -> list[Buffer]:
+        made = self.made
+        return [buffer for stage in self.stages for buffer in stage.reads if buffer not in made]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [b for stage in self.stages for b in stage.writes if b not in self.local]
 
 
 MainOp = (
@@ -155,42 +251,31 @@ MainOp = (
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """For each index in `shape`, runs the core and then the stores. No core: elementwise."""
+    """For each index in `shape`, runs the main op and then the epilogue.
+
+    A kernel with no main op is elementwise.
+    """
 
     shape: Shape
     epilogue: tuple[Store, ...]
     main_op: MainOp | None = None
-    location: str = field(default="", compare=False)  # in the model, for profiles
+    location: str = field(default="", compare=False)  # the model's source line, for profiles
 
     @cached_property
     def reads(self) -> dict[Buffer, None]:
-        """In order of appearance."""
+        """An ordered set, in order of appearance."""
         roots = [store.value for store in self.epilogue]
         roots += [store.target.indirect for store in self.epilogue if store.target.indirect]
-        match self.main_op:
-            case Reduction(operand=operand):
-                roots.append(operand)
-            case Matmul(left=left, right=right):
-                roots += [left, right]
-            case AttentionOutput(operands=operands) | AttentionGradients(operands=operands):
-                roots += operands
-            case Rows(stages=stages, made=made):
-                return {b: None for stage in stages for b in stage.reads if b not in made}
-            case Scatter() | Sort():
-                return dict.fromkeys(load.buffer for load in loads(*roots)) | self.writes
-        return dict.fromkeys(load.buffer for load in loads(*roots))
+        reads = [load.buffer for load in loads(*roots)]
+        reads += self.main_op.reads if self.main_op else []
+        # A scatter leaves most of its target as it was.
+        reads += self.writes if isinstance(self.main_op, Scatter) else []
+        return dict.fromkeys(reads)
 
     @cached_property
     def writes(self) -> dict[Buffer, None]:
-        if isinstance(self.main_op, Sort):
-            return dict.fromkeys([self.main_op.keys, self.main_op.positions])
-        if isinstance(self.main_op, AttentionOutput | AttentionGradients):
-            return dict.fromkeys(result.buffer for result in self.main_op.results)
-        if isinstance(main_op := self.main_op, Rows):
-            return {
-                b: None for stage in main_op.stages for b in stage.writes if b not in main_op.local
-            }
-        return dict.fromkeys(store.target.buffer for store in self.epilogue)
+        stored = [store.target.buffer for store in self.epilogue]
+        return dict.fromkeys(stored + (self.main_op.writes if self.main_op else []))
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -202,6 +287,7 @@ class Kernel:
 
     @property
     def extents(self) -> Shape:
+        """The axes that a reduction or a matmul sums over."""
         return self.main_op.extents if isinstance(self.main_op, Reduction | Matmul) else ()
 
     @property
@@ -210,8 +296,8 @@ class Kernel:
 
     @property
     def expressions(self) -> list[Expression]:
-        """Those of the stores, and the operands of a reduction or a product."""
-        return [*store_expressions(self.epilogue), *self._operands.values()]
+        """Those that a pass may rewrite: the epilogue's, and a reduction's or matmul's operands."""
+        return [*store_expressions(self.epilogue), *(x.expression for x in self._rewritable)]
 
     def rewritten(self, change: Callable[[Expression], Expression]) -> "Kernel":
         return self._with(rewrite(self.expressions, change))
@@ -220,28 +306,24 @@ class Kernel:
         return self._with(reindex(self.expressions, change))
 
     @property
-    def _operands(self) -> dict[str, Expression]:
-        main_op = self.main_op
-        if isinstance(main_op, Matmul):
-            return {"left": main_op.left, "right": main_op.right}
-        return {"operand": main_op.operand} if isinstance(main_op, Reduction) else {}
+    def _rewritable(self) -> list[Operand]:
+        return self.main_op.operands if isinstance(self.main_op, Reduction | Matmul) else []
 
     def _with(self, expressions: Sequence[Any]) -> "Kernel":
         parts = iter(expressions)
-        stores = tuple(Store(next(parts), next(parts)) for _ in self.epilogue)
-        operands = dict(zip(self._operands, parts, strict=True))
-        return replace(
-            self, epilogue=stores, main_op=self.main_op and replace(self.main_op, **operands)
-        )
+        epilogue = tuple(Store(next(parts), next(parts)) for _ in self.epilogue)
+        operands = dict(zip((each.name for each in self._rewritable), parts, strict=True))
+        main_op = self.main_op and replace(self.main_op, **operands)
+        return replace(self, epilogue=epilogue, main_op=main_op)
 
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs its body `count` times. The body keeps its own counter in a buffer."""
+    """Runs its body `count` times. The body itself counts the iterations, in a buffer."""
 
     count: int
     body: "tuple[Kernel | Loop, ...]"
-    counter: Buffer | None = None  # that buffer, if only the body reads it
+    counter: Buffer | None = None  # that buffer, in a scan, whose last statement advances it
 
     @cached_property
     def reads(self) -> dict[Buffer, None]:
@@ -260,11 +342,13 @@ Statement = Kernel | Loop
 
 
 def kernels(statements: Sequence[Statement]) -> Iterator[Kernel]:
+    """Every kernel, those inside loops included."""
     for statement in statements:
         yield from kernels(statement.body) if isinstance(statement, Loop) else [statement]
 
 
 def store_expressions(stores: Sequence[Store]) -> list[Expression]:
+    """Each store's target and then its value."""
     return [part for store in stores for part in (store.target, store.value)]
 
 

@@ -1,9 +1,10 @@
-"""A GPU's module. Every function takes one more buffer: the spare, in the GPU's own memory."""
+"""A GPU's module. Each function takes one more buffer, the workspace in the GPU's memory."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from firebrick.compile.codegen.bindings import Places
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.gpu.bindings import MAX_BINDINGS, Launch, launch_of
@@ -19,7 +20,6 @@ from firebrick.compile.ir.kernel import Kernel
 from firebrick.compile.iree.module import (
     FunctionWriter,
     IreeModule,
-    Places,
     Written,
     dispatch_text,
     ranges_of,
@@ -29,7 +29,7 @@ from firebrick.runtime.format.encodings import COEFFICIENTS
 from firebrick.runtime.manifest import BLOCK_ELEMENTS
 from firebrick.runtime.optimizers import MAX_COEFFICIENTS
 
-TURNS = 4  # elements for each thread of an update, which has its coefficients to convert first
+PER_THREAD = 4  # elements of an update, to repay converting its coefficients
 
 # Python's binding cannot take part of a buffer.
 _PART = """
@@ -53,7 +53,7 @@ class _Threads(Blocks):
         return 1
 
     def size(self, run: int | None) -> int:
-        return THREADS * (run or TURNS)
+        return THREADS * (run or PER_THREAD)
 
     def runs(
         self, kernel: Builder, length: Value, run: int | None
@@ -74,14 +74,14 @@ class _Threads(Blocks):
             value = gradient.load(block * BLOCK_ELEMENTS + number).cast(FLOAT64)
             return value * value
 
-        team = ThreadGroups(kernel, THREADS)
-        for _, total in team.reduce("add", FLOAT64, block, block + 1, terms, square):
+        thread_group = ThreadGroups(kernel, THREADS)
+        for _, total in thread_group.reduce("add", FLOAT64, block, block + 1, terms, square):
             sums.store(block, total)
 
 
 class GpuModule(IreeModule):
     loop_dispatches = 128  # the host waits after each submission
-    most_apart = MAX_BINDINGS - 1  # the spare may take one
+    most_apart = MAX_BINDINGS - 1  # the workspace may take one
 
     def __init__(
         self, unit: VectorUnit, structural_keys: StructuralKeys, builder: type[Workgroup]
@@ -122,10 +122,10 @@ class GpuModule(IreeModule):
         return generate(self._builder(), dispatch.statement, _launch(dispatch, places))
 
     def _written(
-        self, function: FunctionWriter, concurrent: Sequence[Sequence[Dispatch]], places: Places
+        self, function: FunctionWriter, groups: Sequence[Sequence[Dispatch]], places: Places
     ) -> list[list[Written]]:
-        """One at a time, as a CUDA stream runs them anyway. So they can share the spare."""
-        dispatches = (each for together in concurrent for each in together)
+        """Dispatches run one at a time, as in any CUDA stream, so they can share the workspace."""
+        dispatches = (each for group in groups for each in group)
         return [[(d, text)] for d in dispatches for text in self._launched(function, d, places)]
 
     def _launched(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> list[str]:

@@ -4,40 +4,37 @@ Functions take plain buffers and bind ranges of them, so nothing is copied or al
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from firebrick.compile.codegen.bindings import Binding, Places, by_argument
 from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.cpu.generate import Binding, generate, generate_loop
+from firebrick.compile.codegen.cpu.generate import generate, generate_loop
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
-from firebrick.compile.ir.expressions import FLOAT32, Buffer
+from firebrick.compile.ir.expressions import FLOAT32
 from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop
 from firebrick.compile.iree.executables import Executables
 from firebrick.compile.planning.segments import SegmentFunction
 
 RESOURCE = "!stream.resource<external>"
 _WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
-_BARRIER_WORK = 1 << 14  # and to a dispatch, in instructions on single elements
-
-Places = Mapping[Buffer, tuple[int, int]]
-"""Each buffer's argument, and its byte offset there."""
-
+_BARRIER_WORK = 1 << 14  # what it adds to a dispatch, in instructions on single elements
 
 Written = tuple[Dispatch | ChunkKernel, str]
 """What is dispatched, and the dispatch in MLIR."""
 
 
 class _Generated(NamedTuple):
-    """A loop that takes a dispatch for each stage has no symbol."""
+    """A statement's code. A loop has no symbol if its body runs as separate dispatches."""
 
     symbol: str = ""
     shared_work: int = 0
 
 
 class IreeModule:
-    loop_dispatches = 32  # in a submission
+    loop_dispatches = 32  # how many of a loop's dispatches go into one submission
     most_apart = MAX_BUFFERS  # this many buffers always get a binding each
     workspace = 0  # bytes that the runtime has to lend it
 
@@ -87,42 +84,40 @@ class IreeModule:
     def _function(self, name: str, buffers: int, *integers: str) -> "FunctionWriter":
         return FunctionWriter(name, buffers, *integers)
 
-    def _submit(self, function: "FunctionWriter", concurrent: Sequence[Sequence[Written]]) -> None:
-        function.execute([[text for _, text in together] for together in concurrent])
+    def _submit(self, function: "FunctionWriter", groups: Sequence[Sequence[Written]]) -> None:
+        function.execute([[text for _, text in group] for group in groups])
 
     def _schedule(
         self, function: "FunctionWriter", dispatches: Sequence[Dispatch], places: Places
     ) -> int:
         """Returns the work that threads could share, less the cost of waking them."""
         gain = 0
-        for is_loop, group in itertools.groupby(
+        for is_loop, run in itertools.groupby(
             concurrent_groups(dispatches),
-            lambda together: not self._kernel(together[0], places).symbol,
+            lambda group: not self._kernel(group[0], places).symbol,
         ):
-            concurrent = list(group)
+            groups = list(run)
             if is_loop:
-                gain += sum(self._loop(function, each, places) for (each,) in concurrent)
+                gain += sum(self._loop(function, each, places) for (each,) in groups)
                 continue
-            self._submit(function, self._written(function, concurrent, places))
+            self._submit(function, self._written(function, groups, places))
             gain += sum(
-                self._kernel(each, places).shared_work
-                for together in concurrent
-                for each in together
+                self._kernel(each, places).shared_work for group in groups for each in group
             )
-            gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(concurrent) * _BARRIER_WORK
+            gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(groups) * _BARRIER_WORK
         return gain
 
     def _loop(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> int:
-        """Several turns share a submission, which costs more than a small body does."""
+        """Several iterations share a submission, which costs more than a small body does."""
         loop = dispatch.statement
         assert isinstance(loop, Loop)
         body = self._body(dispatch)
         is_innermost = not any(isinstance(statement, Loop) for statement in loop.body)
-        turns = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
-        count, rest = divmod(loop.count, turns)
+        unrolled = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
+        count, rest = divmod(loop.count, unrolled)
         gain = 0
         for _ in function.repeat(count) if count else ():
-            gain = count * self._schedule(function, body * turns, places)
+            gain = count * self._schedule(function, body * unrolled, places)
         return gain + self._schedule(function, body * rest, places)
 
     def _body(self, loop: Dispatch) -> list[Dispatch]:
@@ -133,16 +128,16 @@ class IreeModule:
         ]
 
     def _written(
-        self, function: "FunctionWriter", concurrent: Sequence[Sequence[Dispatch]], places: Places
+        self, function: "FunctionWriter", groups: Sequence[Sequence[Dispatch]], places: Places
     ) -> list[list[Written]]:
         def written(dispatch: Dispatch) -> Written:
             ranges = ranges_of(function, dispatch, _bindings(dispatch, places), places)
             return dispatch, dispatch_text(self._kernel(dispatch, places).symbol, ranges)
 
-        return [list(map(written, together)) for together in concurrent]
+        return [list(map(written, group)) for group in groups]
 
     def _kernel(self, dispatch: Dispatch, places: Places) -> _Generated:
-        # Code that takes buffers together knows where each of them lies.
+        # Code that takes several buffers in one binding knows where each of them lies.
         is_placed = len(dispatch.buffers) > self.most_apart
         key = dispatch.structural_key, *(places[buffer] for buffer in dispatch.buffers if is_placed)
         if key not in self._kernels:
@@ -172,16 +167,6 @@ def ranges_of(
         access = "ro" if dispatch.statement.writes.keys().isdisjoint(binding) else "rw"
         ranges.append(function.range(access, argument, *map(function.constant, (start, size))))
     return ranges
-
-
-def by_argument(dispatch: Dispatch, places: Places) -> list[Binding]:
-    """One binding for each argument that holds any of the buffers. The first in each is at 0."""
-    placed = sorted(dispatch.bound, key=lambda buffer: places[dispatch.bound[buffer]])
-    bindings: list[Binding] = []
-    for _, buffers in itertools.groupby(placed, lambda buffer: places[dispatch.bound[buffer]][0]):
-        starts = {buffer: places[dispatch.bound[buffer]][1] for buffer in buffers}
-        bindings.append({buffer: at - min(starts.values()) for buffer, at in starts.items()})
-    return bindings
 
 
 def _bindings(dispatch: Dispatch, places: Places) -> list[Binding]:
@@ -234,12 +219,10 @@ class FunctionWriter:
         self._used[argument] = None
         return f"{access} %bound{argument}[{start} for {length}] : {self._type(argument)}"
 
-    def execute(self, concurrent: Sequence[Sequence[str]]) -> None:
-        """Run waves one after another, and wait for the last. A wave's dispatches may overlap."""
+    def execute(self, groups: Sequence[Sequence[str]]) -> None:
+        """Runs the groups in order, and waits for the last. A group's dispatches may overlap."""
         captures = ", ".join(f"%resource{a} as %bound{a}: {self._type(a)}" for a in self._used)
-        regions = (
-            "\n".join(f"stream.cmd.dispatch {each}" for each in together) for together in concurrent
-        )
+        regions = ("\n".join(f"stream.cmd.dispatch {each}" for each in group) for group in groups)
         body = "\n".join(f"stream.cmd.concurrent {{\n{region}\n}}" for region in regions)
         done = self.define(
             f"stream.cmd.execute with({captures}) {{\n{body}\n}} => !stream.timepoint"
@@ -255,12 +238,12 @@ class FunctionWriter:
     def repeat(self, count: int) -> Iterator[None]:
         """A loop around what is added in the body of a `for` over this."""
         test, body, after = (f"^{next(self._names)[1:]}" for _ in range(3))
-        turn = next(self._names)
-        self._lines += [f"cf.br {test}({self.constant(0)} : index)", f"{test}({turn}: index):"]
-        more = self.define(f"arith.cmpi ult, {turn}, {self.constant(count)} : index")
+        counter = next(self._names)
+        self._lines += [f"cf.br {test}({self.constant(0)} : index)", f"{test}({counter}: index):"]
+        more = self.define(f"arith.cmpi ult, {counter}, {self.constant(count)} : index")
         self._lines += [f"cf.cond_br {more}, {body}, {after}", f"{body}:"]
         yield
-        following = self.compute("addi", turn, self.constant(1))
+        following = self.compute("addi", counter, self.constant(1))
         self._lines += [f"cf.br {test}({following} : index)", f"{after}:"]
 
     def _type(self, argument: int) -> str:

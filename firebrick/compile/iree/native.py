@@ -1,11 +1,12 @@
-"""From segments, which name no target, to a brick's native modules."""
+"""The generate and compile stages: from segments, which name no target, to native modules."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from firebrick.compile.codegen.gpu.workgroup import EmulatedWorkgroup, Workgroup
 from firebrick.compile.codegen.optimizer import average_kernel, chunk_kernels
+from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.iree import compiler
 from firebrick.compile.iree.entry_points import predict_function
@@ -24,58 +25,80 @@ from firebrick.runtime.manifest import CPU, CUDA
 AnyModule = TypeVar("AnyModule", bound=IreeModule)
 
 
-def add_modules(
-    brick: Brick,
-    segments: Sequence[SegmentFunction],
-    structural_keys: StructuralKeys,
-    targets: Sequence[Target],
-    cache: bool,
-) -> None:
-    brick.manifest["iree_version"] = compiler.IREE_VERSION
+@dataclass
+class Generated:
+    """One target's MLIR, and what the manifest says of it."""
+
+    target: Target
+    text: str
+    description: manifest.Module
+
+
+def attach_segments(brick: Brick, segments: Sequence[SegmentFunction]) -> None:
+    """Stores the IR in the brick, which can then be compiled for other targets without torch."""
+    brick.attachments[serialize.ATTACHMENT] = Memory.of(serialize.dumps(segments))
+
+
+def needed_targets(brick: Brick, targets: Sequence[Target]) -> list[Target]:
+    """A brick that has no bfloat16 does without those instructions, so more machines run it."""
     entries = manifest.entries(brick.manifest).values()
-    if not any(program["half"] == "bf16" for entry in entries for program in entry["programs"]):
-        targets = list(dict.fromkeys(target.without_bf16 for target in targets))
-    for target in targets:
-        module = _filled(_empty_module(target, structural_keys), brick.manifest, segments)
-        served = predict_function(brick.manifest) if target.device == CPU else ""
-        code = compiler.compile_module(f"{module.text()}\n{served}", target, cache=cache)
-        brick.attachments[module_name(target.name)] = Memory.of(code)
-        described = target.module
-        described["threaded"], described["spare"] = module.threaded, module.workspace
-        brick.manifest["modules"].append(described)
+    if any(program["half"] == "bf16" for entry in entries for program in entry["programs"]):
+        return list(targets)
+    return list(dict.fromkeys(target.without_bf16 for target in targets))
+
+
+def generate_module(
+    brick: Brick, segments: Sequence[SegmentFunction], keys: StructuralKeys, target: Target
+) -> Generated:
+    with stage("generate", target.name) as event:
+        module = _filled(_empty_module(target, keys), brick.manifest, segments)
+        predict = predict_function(brick.manifest) if target.device == CPU else ""
+        event.result = f"{module.text()}\n{predict}"
+    description = target.module
+    description["threaded"], description["spare"] = module.threaded, module.workspace
+    return Generated(target, event.result, description)
+
+
+def compile_into(brick: Brick, module: Generated, *, cache: bool) -> None:
+    with stage("compile", module.target.name):
+        code = compiler.compile_module(module.text, module.target, cache=cache)
+    brick.attachments[module_name(module.target.name)] = Memory.of(code)
+    brick.manifest["modules"].append(module.description)
+    brick.manifest["iree_version"] = compiler.IREE_VERSION
 
 
 def retargeted(old: Brick, targets: Sequence[Target], cache: bool) -> Brick:
     """The same brick and state, with these targets in place of its own."""
-    segments = _segments(old, structural_keys := StructuralKeys())
+    keys = StructuralKeys()
+    segments = _stored_segments(old, keys)
     former = {module_name(module["target"]) for module in old.manifest["modules"]}
     new = replace(
         old,
         manifest={**old.manifest, "modules": [], "verification": "unverified"},
         attachments={name: each for name, each in old.attachments.items() if name not in former},
     )
-    add_modules(new, segments, structural_keys, targets, cache)
+    for target in needed_targets(new, targets):
+        compile_into(new, generate_module(new, segments, keys, target), cache=cache)
     return new
 
 
 def timed_module(brick: Brick, target: Target) -> TimedModule:
-    segments = _segments(brick, structural_keys := StructuralKeys())
-    return _filled(TimedModule(target.unit, structural_keys), brick.manifest, segments)
+    """The brick's kernels in a module that times each of them, for profiles."""
+    keys = StructuralKeys()
+    return _filled(TimedModule(target.unit, keys), brick.manifest, _stored_segments(brick, keys))
 
 
-def _empty_module(target: Target, structural_keys: StructuralKeys) -> IreeModule:
+def _empty_module(target: Target, keys: StructuralKeys) -> IreeModule:
     if target.device == CPU:
-        return IreeModule(target.unit, structural_keys)
-    return GpuModule(
-        target.unit, structural_keys, Workgroup if target.device == CUDA else EmulatedWorkgroup
-    )
+        return IreeModule(target.unit, keys)
+    return GpuModule(target.unit, keys, Workgroup if target.device == CUDA else EmulatedWorkgroup)
 
 
-def _segments(brick: Brick, structural_keys: StructuralKeys) -> Sequence[SegmentFunction]:
+def _stored_segments(brick: Brick, keys: StructuralKeys) -> Sequence[SegmentFunction]:
     if serialize.ATTACHMENT not in brick.attachments:
         raise BrickError("This brick does not hold its kernels. Build it from the model's source.")
     pieces = brick.attachments[serialize.ATTACHMENT].pieces()
-    return serialize.loads(b"".join(bytes(piece) for _, piece in pieces), structural_keys)
+    return serialize.loads(b"".join(bytes(piece) for _, piece in pieces), keys)
 
 
 def _filled(

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from firebrick.compile.codegen.bindings import Places
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.optimizer import ChunkKernel
@@ -14,7 +15,7 @@ from firebrick.compile.codegen.values import fma, least
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import FLOAT32, INT64
 from firebrick.compile.ir.kernel import Statement
-from firebrick.compile.iree.module import FunctionWriter, IreeModule, Places, Written
+from firebrick.compile.iree.module import FunctionWriter, IreeModule, Written
 from firebrick.compile.planning.segments import SegmentFunction
 
 # The log is rows of 64-bit integers: label, length and clock. Its first element counts them.

@@ -1,4 +1,4 @@
-"""The list of kernels that rules add to, and the table of those rules."""
+"""The context that lowering rules add kernels to, and the table of those rules."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +28,7 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.runtime.manifest import Check
 
-# Formulas beyond these go to memory, so that kernels and their lists of buffers stay small.
+# A larger index expression is stored, so that kernels and their lists of buffers stay small.
 MAX_NODES = 120
 MAX_BUFFERS = 8
 # Threads share a reduction's results, so a long one with few of them is taken in parts.
@@ -45,7 +45,7 @@ class Type:
 
 
 Rule = Callable[..., LazyValue | Sequence[LazyValue] | None]
-"""Takes the schedule, the result's Type and the op's own arguments."""
+"""Takes the context, the result's Type and the op's own arguments."""
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
@@ -72,10 +72,10 @@ class LoweringContext:
         self.checks: list[Check] = []
         self.flags = Buffer(BOOL, 0)
         self.ranges: dict[Buffer, Range] = {}
-        self.formulas: dict[Buffer, LazyValue] = {}  # what some buffers hold, in order of address
-        # Of copies with one row replaced, for readers that can do without the copy.
+        self.formulas: dict[Buffer, LazyValue] = {}  # what buffers were stored from
+        # For a copy with one row replaced, a lazy value that lets readers do without the copy.
         self.patched: dict[Buffer, LazyValue] = {}
-        # Zeros to which a scatter has added: where, and what.
+        # For zeros that a scatter has added to, the scatter's indices and values.
         self.sparse: dict[Buffer, tuple[LazyValue, LazyValue]] = {}
         self.location = ""  # the model's source line that is being lowered
 
@@ -104,7 +104,7 @@ class LoweringContext:
         return self.write(self.allocate(array.shape, array.dtype, natural_order(array)), array)
 
     def stored(self, array: LazyValue) -> LazyValue:
-        """Only to be read: it may be the array itself."""
+        """The value in memory. That may be its own buffer, so the result must only be read."""
         return array if array.is_compact else self._remembered(array, natural_order(array))
 
     def _remembered(self, array: LazyValue, order: Sequence[int] | None = None) -> LazyValue:
@@ -121,12 +121,13 @@ class LoweringContext:
         return self._remembered(array)
 
     def reusable(self, array: LazyValue) -> LazyValue:
-        """A form that is cheap to read many times."""
+        """The value itself if it is cheap to compute many times, or else a stored copy."""
         nodes = list(walk(array.element))
         is_cheap = len(nodes) <= 8 and not any(isinstance(node, Load) for node in nodes)
         return array if is_cheap or Weight.of(array.element) else self.stored(array)
 
     def bounded(self, array: LazyValue) -> LazyValue:
+        """The value itself, or a stored copy if its index expression has grown too large."""
         nodes = list(walk(array.element))
         buffers = {node.buffer for node in nodes if isinstance(node, Load)}
         if len(nodes) <= MAX_NODES and len(buffers) <= MAX_BUFFERS:
@@ -158,7 +159,7 @@ class LoweringContext:
         if math.prod(extents) == 1:
             return moved.view(shape, lambda address: address.select_axes(range(len(kept))))
         if not kept and array.size > extents[fastest := natural_order(moved)[-1]] >= LONG_ROW:
-            # Each row on its own, which lets the kernels around this one go by rows too.
+            # Reducing each row first lets reduction fusion join the kernels around this one.
             return self.reduce(
                 function, rows := self.reduce(function, moved, [fastest]), range(rows.rank)
             )

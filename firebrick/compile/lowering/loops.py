@@ -1,17 +1,13 @@
 """The rule for a scan: its body's kernels, once, inside a loop."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from firebrick.compile.codegen.cpu.tiling import WIDEST_PANEL
-from firebrick.compile.ir.expressions import INT64, Buffer, Load, apply, loads, rounded
-from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop, Matmul, Statement, Store
+from firebrick.compile.ir.expressions import INT64, Load, apply, loads
+from firebrick.compile.ir.kernel import MAX_BUFFERS, Loop, Store
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers
 from firebrick.compile.lowering.graph import lower_graph
 from firebrick.compile.lowering.values import LazyValue
-from firebrick.compile.passes.fusion import fuse
-from firebrick.compile.passes.loop_fusion import merge_neighbours
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.loops import primitive
 from firebrick.export.loops.body_codec import decode
@@ -45,25 +41,23 @@ def _scan(
     new = [values[node] for node in outputs(graph)]
     if any(value is None for value in new) or diagnostics:
         context.statements = outside
-        # An op that has no rule was reported when the body was expanded.
+        # An op that has no rule was reported when the body was decomposed.
         report = diagnostics.report().replace("\n", "\n  ") or "see above"
         raise NotImplementedError(f"its body cannot be compiled:\n  {report}")
     for stacked, y in zip(ys, new[len(carry) :], strict=True):
         context.write(_row(stacked, counter), y)
     _advance(context, carry, new[: len(carry)])
-    context.statements = merge_neighbours(fuse(context.statements))
     context.write(counter, apply("add", counter.element, -1 if reverse else 1))
-    turn, context.statements = Loop(length, tuple(context.statements)), outside
-    statements = tuple(_transposed_once(context, statement, turn) for statement in turn.body)
+    iteration, context.statements = tuple(context.statements), outside
     _start(context, counter, length - 1 if reverse else 0, ys)
-    context.statements.append(Loop(length, statements, counter.load.buffer))
+    context.statements.append(Loop(length, iteration, counter.load.buffer))
     return results
 
 
 def _start(
     context: LoweringContext, counter: LazyValue, first: int, ys: Sequence[LazyValue]
 ) -> None:
-    """Touching the ys before the loop tells the planner that they outlive a turn."""
+    """Starts the counter. It also writes to each of `ys`, so that they outlive an iteration."""
     stores = [Store(counter.load, LazyValue.full((), first, INT64).element)]
     for y in (y for y in ys if y.size):
         stores.append(
@@ -73,25 +67,8 @@ def _start(
         context.add((), stores[at : at + MAX_BUFFERS])
 
 
-def _transposed_once(context: LoweringContext, statement: Statement, loop: Loop) -> Statement:
-    """With contiguous rows, and room to read past the last, a right operand needs no packing."""
-    if not isinstance(statement, Kernel) or not isinstance(main_op := statement.main_op, Matmul):
-        return statement
-    *_, column = axes = range(len(statement.shape))
-    strides = main_op.right.address.strides
-    is_ready = strides[column] == 1 and not statement.shape[column] % WIDEST_PANEL
-    if main_op.right.buffer in loop.writes or main_op.right.indirect or is_ready:
-        return statement
-    whole = statement.shape + main_op.extents
-    own = main_op.right.address.distinct(whole)
-    order = [*axes[:-1], *range(len(axes), len(whole)), column]
-    buffer = Buffer(main_op.right.dtype, math.prod(own) + WIDEST_PANEL)
-    values = rounded(main_op.right, main_op.rounding) if main_op.rounding else main_op.right
-    right = context.write(LazyValue.over(buffer, own, order), values)
-    return replace(statement, main_op=replace(main_op, right=right.load, rounding=None))
-
-
 def _row(stacked: LazyValue, counter: LazyValue) -> LazyValue:
+    """stacked[counter]"""
     address = stacked.load.address
     indirect = apply("mul", counter.place(stacked.shape[1:], ()).element, address.strides[0])
     row = replace(address, strides=address.strides[1:])
@@ -101,7 +78,7 @@ def _row(stacked: LazyValue, counter: LazyValue) -> LazyValue:
 def _advance(
     context: LoweringContext, carry: Sequence[LazyValue], new: Sequence[LazyValue]
 ) -> None:
-    """Each new value is taken from the old carry, before any of that is overwritten."""
+    """Writes the new carry. A value that reads the old carry is first copied, so none is lost."""
     buffers = {each.load.buffer for each in carry}
     pairs = [
         pair for pair in zip(carry, new, strict=True) if pair[0].element is not pair[1].element

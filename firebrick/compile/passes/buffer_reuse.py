@@ -1,10 +1,10 @@
 """Lets an elementwise kernel overwrite an input that nothing else will read.
 
-A copy of such an input disappears. So a gradient is built where it belongs, and not beside it.
+A copy of such an input disappears. So a gradient is computed directly in its bucket.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,10 +21,12 @@ from firebrick.compile.ir.kernel import (
     Store,
     store_expressions,
 )
+from firebrick.compile.ir.program import Program, dispatches_of, statements_of
 
 
-def in_place(dispatches: Sequence[Dispatch], pinned: Collection[Buffer]) -> list[Dispatch]:
-    """The runtime knows the `pinned` buffers, so they stay as they are."""
+def reuse_buffers(program: Program) -> Program:
+    """The buffers that the runtime or `commit` uses are never merged into others."""
+    dispatches, pinned = dispatches_of(program.main), {*program.filled, *program.live_out}
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for time, each in enumerate(dispatches):
@@ -45,33 +47,35 @@ def in_place(dispatches: Sequence[Dispatch], pinned: Collection[Buffer]) -> list
                 is_copy = each.statement.epilogue == (store,) and store.value is load  # type: ignore[union-attr]
         if not is_copy:
             kept.append(each.renamed(merged))
-    return kept[::-1]
+    return replace(program, main=kept[::-1])
 
 
-def in_place_in_loops(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
-    """The same within a turn, for buffers that only the loop uses. Scans have `turn_fusion`."""
+def reuse_buffers_in_loops(program: Program) -> Program:
+    """The same within an iteration of a chunked loss. Scans get this from `loop_fusion`."""
+    statements, kept = statements_of(program.main), program.live_out
     uses = Counter(buffer for statement in statements for buffer in statement.buffers)
     own = {each for each, count in uses.items() if count == 1 and not each.place} - set(kept)
-    return [
-        replace(statement, body=_turn_in_place(list(statement.body), own))
+    main = [
+        replace(statement, body=_body_in_place(list(statement.body), own))
         if isinstance(statement, Loop)
         and statement.counter is None
         and all(map(_is_plain, statement.body))
         else statement
         for statement in statements
     ]
+    return replace(program, main=main)
 
 
 def _is_plain(statement: Statement) -> bool:
-    """Whether all its buffers are in its expressions."""
+    """Whether `Kernel.rewritten` reaches all of its buffers."""
     return isinstance(statement, Kernel) and isinstance(
         statement.main_op, Matmul | Reduction | Scatter | None
     )
 
 
-def _turn_in_place(body: list[Any], own: set[Buffer]) -> tuple[Statement, ...]:
+def _body_in_place(body: list[Any], own: set[Buffer]) -> tuple[Statement, ...]:
     def times(buffer: Buffer) -> list[int]:
-        """Empty if the buffer carries a value into the turn."""
+        """The statements that use a buffer, or none if it carries a value into the iteration."""
         found = [time for time, kernel in enumerate(body) if buffer in kernel.buffers]
         return found if buffer in own and buffer not in body[found[0]].reads else []
 
@@ -89,7 +93,7 @@ def _turn_in_place(body: list[Any], own: set[Buffer]) -> tuple[Statement, ...]:
 
 
 def _aligned_inputs(kernel: Statement) -> Iterator[tuple[Store, Load]]:
-    """Each store that fills a buffer, with each like buffer that is read only where it writes."""
+    """Each store that fills a buffer, with each buffer like it that is read only at that index."""
     if not isinstance(kernel, Kernel) or kernel.main_op is not None:
         return
     accesses = loads(*store_expressions(kernel.epilogue))

@@ -1,4 +1,4 @@
-"""Takes a vocabulary's logits a piece of rows at a time, from their product to its gradients.
+"""Takes a vocabulary's logits a piece of rows at a time, from their matmul to its gradients.
 
 The loss and its backward pass run in one loop, so nothing is computed twice. That is possible
 whenever a row's gradient depends on no other row's logits, whatever the loss is made of.
@@ -23,6 +23,7 @@ from firebrick.compile.ir.expressions import (
     apply,
 )
 from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Statement, Store, kernels
+from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.row_groups import Member, by_rows, crossed_buffers, gather, remainder
 
 PIECE_BYTES = 2 << 20
@@ -30,36 +31,36 @@ FEWEST_PIECES = 3
 # Each piece reads the whole weight and its gradient, which this many rows repay. A narrow model
 # takes fewer, or its pieces would outweigh its weights.
 PIECE_ROWS = range(16, 257)
-WIDENING = 4  # a product that widens its rows by more is taken for a vocabulary's
+WIDENING = 4  # a matmul that widens its rows by more is taken for a vocabulary's
 
 
-def stream(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
-    """`statements` are not fused yet."""
-    statements = list(statements)
+def chunk_losses(program: Program) -> Program:
+    """It has to come before fusion, as it takes a matmul or a sum to have one store."""
+    statements, kept = statements_of(program.main), set(program.live_out)
     for statement in list(statements):
         if (
             isinstance(statement, Kernel)
             and (pieces := _pieces(statement))
             and statement in statements
         ):
-            statements = _streamed(statements, statement, pieces, kept) or statements
-    return statements
+            statements = _chunked(statements, statement, pieces, kept) or statements
+    return replace(program, main=statements)
 
 
 def _pieces(kernel: Kernel) -> int:
-    """How many the kernel's result is worth, if it may be logits."""
+    """How many pieces to take the kernel's result in, or 0 if it does not look like logits."""
     if not isinstance(main_op := kernel.main_op, Matmul) or kernel.shape[:-2] != (1,):
         return 0
-    (rows, columns), depth = kernel.shape[1:], math.prod(main_op.extents)
+    (rows, columns), k_size = kernel.shape[1:], math.prod(main_op.extents)
     piece = max(
         PIECE_BYTES // (columns * main_op.left.dtype.itemsize),
-        min(max(depth // WIDENING, PIECE_ROWS[0]), PIECE_ROWS[-1]),
+        min(max(k_size // WIDENING, PIECE_ROWS[0]), PIECE_ROWS[-1]),
     )
-    is_worthwhile = columns > WIDENING * depth and rows >= FEWEST_PIECES * piece
+    is_worthwhile = columns > WIDENING * k_size and rows >= FEWEST_PIECES * piece
     return math.ceil(rows / piece) if is_worthwhile else 0
 
 
-def _streamed(
+def _chunked(
     statements: list[Statement], head: Kernel, pieces: int, kept: Collection[Buffer]
 ) -> list[Statement] | None:
     wide = _wide_buffers(statements, head)
@@ -98,7 +99,7 @@ def _member(statement: Statement, rows: int, wide: set[Buffer]) -> Member | None
     if not isinstance(statement, Kernel):
         return None
     found = by_rows(statement, (rows,))
-    # A product's columns have to remain its last axis.
+    # A matmul's columns have to remain its last axis.
     if found and isinstance(statement.main_op, Matmul):
         found = found if statement.shape[:-2] == (1,) and not statement.shape[1] % rows else None
     if not found or not wide.isdisjoint(found.crossed):
@@ -131,13 +132,16 @@ def _summing(statement: Kernel, rows: int) -> Member | None:
 
 
 class _Sum(Member):
-    """Its rows are the first of its extents."""
+    """A member that sums over the rows, which are the first of its extents."""
 
 
 def _loops(
     members: Sequence[Member], rows: int, pieces: int, known: set[Buffer], wanted: set[Buffer]
 ) -> Iterator[Statement]:
-    """`known` buffers were touched before, and `wanted` ones will be."""
+    """The loop over pieces, and one for the remainder.
+
+    Earlier statements use the `known` buffers and later ones the `wanted`, so those stay whole.
+    """
     written = dict.fromkeys(buffer for each in members for buffer in each.stage.writes)
     whole = known | wanted | {buffer for each in members for buffer in each.crossed}
     private = [buffer for buffer in written if buffer not in whole and not buffer.place]
@@ -148,17 +152,17 @@ def _loops(
         yield Kernel((buffer.size,), (Store(target, Constant(0, target.dtype)),))
     most = math.ceil(rows / pieces)
     height = next((n for n in range(most, most // 2, -1) if not rows % n), most)
-    for turns, size in ((rows // height, height), (1, rows % height)):
+    for count, size in ((rows // height, height), (1, rows % height)):
         if size:
             smaller = {each: Buffer(each.dtype, each.size // rows * size) for each in private}
             body = [k for each in members for k in _piece(each, size, first.buffer, smaller)]
-            yield Loop(turns, (*body, Kernel((), (Store(first, apply("add", first, size)),))))
+            yield Loop(count, (*body, Kernel((), (Store(first, apply("add", first, size)),))))
 
 
 def _piece(
     member: Member, rows: int, first: Buffer, smaller: dict[Buffer, Buffer]
 ) -> Iterator[Kernel]:
-    """The member over `rows` of its rows, from the one that `first` holds."""
+    """The member's kernels for `rows` rows, starting at the row whose number `first` holds."""
     sums = isinstance(member, _Sum)
     axis = len(member.stage.shape) if sums else 0
 
@@ -181,7 +185,7 @@ def _piece(
         main_op = replace(main_op, extents=(rows, *main_op.extents[1:]))
     shape = stage.shape if sums else (rows, *stage.shape[1:])
     if isinstance(main_op, Matmul):
-        # A product's operands cannot move, so their rows are brought to them.
+        # A matmul's operands cannot be indirect, so the piece's rows are copied first.
         for side in (side for side in ("left", "right") if getattr(main_op, side).indirect):
             yield (copy := _fetched(getattr(main_op, side), shape + main_op.extents))
             fetched: dict[str, Any] = {side: copy.epilogue[0].target}

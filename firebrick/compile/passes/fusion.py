@@ -1,4 +1,4 @@
-"""Merges elementwise kernels into their producers, and drops what nobody reads."""
+"""Merges an elementwise kernel into the epilogue of the kernel that produces its input."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,7 +6,6 @@ from dataclasses import replace
 from firebrick.compile.codegen.cpu.transposition import crossing
 from firebrick.compile.ir.affine import Affine, inverse, reordered
 from firebrick.compile.ir.expressions import (
-    Buffer,
     Expression,
     Load,
     NotLinearError,
@@ -24,13 +23,19 @@ from firebrick.compile.ir.kernel import (
     Store,
     reindex_stores,
 )
+from firebrick.compile.ir.program import Program, statements_of
 
 # Moving a kernel further up would keep its result alive for longer than recomputing saves.
 MAX_DISTANCE = 12
 MAX_NODES = 300
 
 
+def fuse_epilogues(program: Program) -> Program:
+    return replace(program, main=fuse(statements_of(program.main)))
+
+
 def fuse(statements: Sequence[Statement]) -> list[Statement]:
+    """Each statement joins the nearest kernel that it depends on, if that is possible."""
     fused: list[Statement] = []
     for statement in statements:
         if isinstance(statement, Loop):
@@ -39,10 +44,12 @@ def fuse(statements: Sequence[Statement]) -> list[Statement]:
         recent = range(len(fused) - 1, max(len(fused) - 1 - MAX_DISTANCE, -1), -1)
         conflicts = [i for i in recent if conflict(fused[i], statement)]
         for at in conflicts:
-            # A producer can wait for the others, such as those that fold a BatchNorm.
+            # A producer can move down past the consumer's other producers, such as the kernels
+            # that fold a BatchNorm's statistics.
             between = fused[at + 1 : conflicts[0] + 1]
             can_wait = not any(conflict(fused[at], other) for other in between)
-            # A sum that waited could tie the loss to its gradient, which keeps their rows apart.
+            # Only a matmul moves. A reduction that moved could merge the loss with its gradient,
+            # and their rows could then not be fused.
             can_wait &= not between or isinstance(getattr(fused[at], "main_op", None), Matmul)
             if can_wait and (merged := _merge(fused[at], statement)):
                 fused[at : conflicts[0] + 1] = [*between, merged]
@@ -52,32 +59,8 @@ def fuse(statements: Sequence[Statement]) -> list[Statement]:
     return fused
 
 
-def prune(statements: Sequence[Statement], needed: set[Buffer]) -> list[Statement]:
-    """`needed` holds the scratch buffers that are read afterwards; it grows by the steps' own."""
-
-    def wanted(buffer: Buffer) -> bool:
-        return buffer.place is not None or buffer in needed
-
-    kept: list[Statement] = []
-    for statement in reversed(statements):
-        if not any(map(wanted, statement.writes)):
-            continue
-        if isinstance(statement, Loop):
-            # A later turn reads what an earlier one wrote.
-            count = -1
-            while count != (count := len(needed)):
-                body = prune(statement.body, needed)
-            statement = replace(statement, body=tuple(body))
-        else:
-            statement = replace(
-                statement, epilogue=tuple(s for s in statement.epilogue if wanted(s.target.buffer))
-            )
-        needed.update(statement.reads)
-        kept.append(statement)
-    return kept[::-1]
-
-
 def conflict(earlier: Statement, later: Statement) -> bool:
+    """Whether the two must keep their order."""
     return any(
         first.keys() & second.keys()
         for first, second in (
@@ -94,7 +77,7 @@ def _merge(producer: Statement, consumer: Kernel) -> Kernel | None:
         or not isinstance(producer.main_op, Reduction | Matmul | None)
         or consumer.main_op is not None
         or consumer.size != producer.size
-        or (crossing(consumer) and not _is_matrix_product(producer))
+        or (crossing(consumer) and not _is_plain_matmul(producer))
         or not consumer.writes.keys().isdisjoint(producer.buffers)
         or len({*producer.buffers, *consumer.buffers}) > MAX_BUFFERS
     ):
@@ -114,8 +97,8 @@ def _merge(producer: Statement, consumer: Kernel) -> Kernel | None:
     return _forward(producer, consumer)
 
 
-def _is_matrix_product(kernel: Kernel) -> bool:
-    """It can turn itself to store in either order, which beats a transposition."""
+def _is_plain_matmul(kernel: Kernel) -> bool:
+    """Such a matmul can swap its operands to store in either order, which beats transposing."""
     return isinstance(kernel.main_op, Matmul) and len(kernel.shape) == 3
 
 
@@ -125,7 +108,7 @@ def _links(producer: Kernel, consumer: Kernel) -> list[Load]:
 
 
 def _reindexed(kernel: Kernel, own: Affine, other: Kernel, theirs: Affine) -> Kernel:
-    """The kernel over the other's shape, such that both walk their addresses in step."""
+    """`kernel` over the shape of `other`, so that the addresses `own` and `theirs` coincide."""
     own_order, their_order = own.slowest_first(), theirs.slowest_first()
     old, new = reordered(kernel.shape, own_order), reordered(other.shape, their_order)
 

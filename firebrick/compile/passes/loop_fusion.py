@@ -1,19 +1,32 @@
-"""Fewer kernels in a loop's turn, where each dispatch is paid for many times and does little.
+"""Optimises the body of each scan, where a dispatch does little and is paid for many times.
 
-Beyond `fusion`, it joins kernels that are independent, and lets one overwrite what it reads.
+Beyond `fusion`, it merges kernels that are independent, lets one overwrite what it reads, and
+packs a matmul's weights once, before the loop.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from firebrick.compile.ir.affine import Shape
-from firebrick.compile.ir.expressions import Expression, Load, NotLinearError, loads, rewrite, walk
+from firebrick.compile.codegen.cpu.tiling import WIDEST_PANEL
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import (
+    Buffer,
+    Expression,
+    Load,
+    NotLinearError,
+    loads,
+    rewrite,
+    rounded,
+    walk,
+)
 from firebrick.compile.ir.kernel import (
     MAX_BUFFERS,
     Kernel,
+    Loop,
     Matmul,
     Reduction,
     Statement,
@@ -21,10 +34,55 @@ from firebrick.compile.ir.kernel import (
     reindex_stores,
     store_expressions,
 )
-from firebrick.compile.passes.fusion import MAX_NODES, conflict
+from firebrick.compile.ir.program import Program, statements_of
+from firebrick.compile.passes.fusion import MAX_NODES, conflict, fuse
 
 
-def merge_neighbours(statements: Sequence[Statement]) -> list[Statement]:
+def fuse_loop_bodies(program: Program) -> Program:
+    return replace(program, main=_with_fused_loops(statements_of(program.main)))
+
+
+def _with_fused_loops(statements: Sequence[Statement]) -> list[Statement]:
+    """Inner loops go first, so that what they hoist is fused and hoisted with the outer body."""
+    result: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Loop) and statement.counter:
+            *body, advance = statement.body
+            body = [*_merge_neighbours(fuse(_with_fused_loops(body))), advance]
+            hoisted: list[Kernel] = []
+            body = [_packed_once(each, statement, hoisted) for each in body]
+            # The kernel that starts the counter also starts the lifetimes of the loop's outputs.
+            start = len(result) - 1
+            while statement.counter not in result[start].writes:
+                start -= 1
+            result[start:start] = hoisted
+            statement = replace(statement, body=tuple(body))
+        result.append(statement)
+    return result
+
+
+def _packed_once(statement: Statement, loop: Loop, hoisted: list[Kernel]) -> Statement:
+    """Gives a matmul a copy of its right operand that needs no packing, if that is loop-invariant.
+
+    The copy has contiguous rows, and room to read past the last. Its kernel is added to `hoisted`.
+    """
+    if not isinstance(statement, Kernel) or not isinstance(statement.main_op, Matmul):
+        return statement
+    matmul, right = statement.main_op, statement.main_op.right
+    *_, column = axes = range(len(statement.shape))
+    is_ready = right.address.strides[column] == 1 and not statement.shape[column] % WIDEST_PANEL
+    if right.buffer in loop.writes or right.indirect or is_ready:
+        return statement
+    whole = statement.shape + matmul.extents
+    own = right.address.distinct(whole)
+    order = [*axes[:-1], *range(len(axes), len(whole)), column]
+    packed = Load(Buffer(right.dtype, math.prod(own) + WIDEST_PANEL), Affine.dense(own, order))
+    values = rounded(right, matmul.rounding) if matmul.rounding else right
+    hoisted.append(Kernel(own, (Store(packed, values),), None, statement.location))
+    return replace(statement, main_op=replace(matmul, right=packed, rounding=None))
+
+
+def _merge_neighbours(statements: Sequence[Statement]) -> list[Statement]:
     merged: list[Statement] = []
     for statement in statements:
         for at in reversed(range(len(merged))):
@@ -41,7 +99,7 @@ def merge_neighbours(statements: Sequence[Statement]) -> list[Statement]:
 
 
 def _joined(first: Statement, second: Statement, depends: bool) -> Kernel | None:
-    """A kernel computes all of its values at an index before it stores any."""
+    """Both as one kernel, if possible. At an index, a kernel loads everything before it stores."""
     if (
         not isinstance(first, Kernel)
         or not isinstance(second, Kernel)

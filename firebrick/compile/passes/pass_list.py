@@ -1,16 +1,97 @@
-"""From the steps that lowering gives to those that run."""
+"""Every pass over the kernel IR, in the order in which they run."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Flag, auto
+from functools import partial
 
-from firebrick.compile.ir.expressions import Buffer
-from firebrick.compile.ir.kernel import Statement
-from firebrick.compile.passes.buffer_reuse import in_place_in_loops
-from firebrick.compile.passes.chunked_loss import stream
-from firebrick.compile.passes.fusion import fuse, prune
-from firebrick.compile.passes.reduction_fusion import fuse_rows
+from firebrick.compile.events import stage
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import Constant, Load
+from firebrick.compile.ir.kernel import Kernel, Store
+from firebrick.compile.ir.program import Program, statements_of
+from firebrick.compile.passes.buffer_reuse import reuse_buffers, reuse_buffers_in_loops
+from firebrick.compile.passes.chunked_loss import chunk_losses
+from firebrick.compile.passes.dce import remove_dead_code
+from firebrick.compile.passes.fusion import fuse_epilogues
+from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
+from firebrick.compile.passes.recompute import recompute_activations
+from firebrick.compile.passes.reduction_fusion import fuse_reductions
 
 
-def optimise(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
-    """`kept` are the scratch buffers that are read afterwards."""
-    statements = stream(prune(statements, set(kept)), kept)
-    return in_place_in_loops(fuse_rows(prune(fuse(statements), set(kept)), kept), kept)
+class Variant(Flag):
+    """What a program is optimised for."""
+
+    FAST = auto()  # a brick's usual schedule
+    RECOMPUTE = auto()  # a brick's schedule for the recompute rung
+    STANDALONE = auto()  # an MLIR file over tensors, whose memory IREE plans
+    BRICK = FAST | RECOMPUTE
+    ALL = BRICK | STANDALONE
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[Program], Program]
+    variants: Variant
+
+
+def clear_flags(program: Program) -> Program:
+    """Adds a first kernel that clears the flags, since checks only ever set them."""
+    flags = program.flags
+    store = Store(Load(flags, Affine.dense((flags.size,))), Constant(False, flags.dtype))
+    clearing = [Kernel((flags.size,), (store,))] if flags.size else []
+    return replace(program, main=[*clearing, *statements_of(program.main)])
+
+
+def bind(program: Program) -> Program:
+    """Turns statements into dispatches, so that later passes can change their buffers cheaply."""
+    commit = program.structural_keys.dispatches(statements_of(program.commit))
+    main = program.structural_keys.dispatches(statements_of(program.main))
+    return replace(program, main=main, commit=commit)
+
+
+PASSES = (
+    Pass("loop-fusion", fuse_loop_bodies, Variant.ALL),
+    Pass("dce", remove_dead_code, Variant.ALL),
+    Pass("chunked-loss", chunk_losses, Variant.BRICK),
+    Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),
+    Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
+    Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
+    Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
+    Pass("clear-flags", clear_flags, Variant.BRICK),
+    Pass("bind", bind, Variant.BRICK),
+    Pass("recompute", recompute_activations, Variant.RECOMPUTE),
+    Pass("buffer-reuse", reuse_buffers, Variant.BRICK),
+)
+
+
+@dataclass(frozen=True)
+class Optimised:
+    """A brick's program. The planner asks for the recomputing one only if it could save enough."""
+
+    fast: Program
+    recomputing: Callable[[], Program]
+
+
+def optimise(program: Program) -> Optimised:
+    """Runs the passes for a brick. Those that its two variants begin with run once."""
+    fork = next(at for at, each in enumerate(PASSES) if Variant.BRICK not in each.variants)
+    shared = _run(PASSES[:fork], program, Variant.BRICK)
+    renamed = replace(shared, name=f"{program.name}.recompute")
+    return Optimised(
+        _run(PASSES[fork:], shared, Variant.FAST),
+        partial(_run, PASSES[fork:], renamed, Variant.RECOMPUTE),
+    )
+
+
+def optimise_standalone(program: Program) -> Program:
+    return _run(PASSES, program, Variant.STANDALONE)
+
+
+def _run(passes: Sequence[Pass], program: Program, variant: Variant) -> Program:
+    for each in passes:
+        if variant in each.variants:
+            with stage(each.name, program.name) as event:
+                event.result = program = each.run(program)
+    return program

@@ -8,59 +8,63 @@ Kernels are pure and random draws are counter-based, so the second run gives the
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from firebrick.compile.ir.dispatches import Dispatch, lifetimes
 from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.program import Program, dispatches_of
 from firebrick.runtime.execution.packing import Block, load_over_time
 
 # A finer cut repeats more work, so it has to save at least this share.
 LEAST_GAIN = 0.03
 
 
-def recomputing(
-    dispatches: Sequence[Dispatch], loss: Buffer, inputs: Sequence[Buffer], kept: Sequence[Buffer]
-) -> list[Dispatch]:
-    """The same results in the least memory. The `kept` buffers are read after the last dispatch."""
+def recompute_activations(program: Program) -> Program:
+    """Tries ever finer cuts, and keeps the one with the lowest peak of live bytes."""
+    dispatches, loss = dispatches_of(program.main), program.outputs[0]
+    inputs, kept = program.filled, program.live_out
 
     def peak(candidate: Sequence[Dispatch]) -> int:
         blocks = lifetimes([[each] for each in candidate], inputs, kept)
         return int(load_over_time(list(blocks.values()), len(candidate)).max())
 
-    passes = _Passes(dispatches, loss, kept)
+    timeline = _Timeline(dispatches, loss, kept)
     best, least, misses, groups = list(dispatches), peak(dispatches), 0, 2.0
     while misses < 3:
-        candidate = passes.replaying(passes.cuts(round(groups)))
+        candidate = timeline.replaying(timeline.cuts(round(groups)))
         misses, groups = misses + 1, groups * 1.4
         if (size := peak(candidate)) < (1 - LEAST_GAIN) * least:
             best, least, misses = candidate, size, 0
-    return best
+    return replace(program, main=best)
 
 
-class _Passes:
-    """The forward pass ends at `turn`, once the loss is written."""
+class _Timeline:
+    """A training program's dispatches. The backward pass starts once the loss is written."""
 
     def __init__(
         self, dispatches: Sequence[Dispatch], loss: Buffer, kept: Sequence[Buffer]
     ) -> None:
         self._dispatches = dispatches
         self._last_write = {b: time for time, each in enumerate(dispatches) for b in each.writes}
-        self._turn = turn = self._last_write[loss] + 1
-        self._forward = lifetimes([[each] for each in dispatches[:turn]], [], [])
+        self._backward = backward = self._last_write[loss] + 1
+        self._forward = lifetimes([[each] for each in dispatches[:backward]], [], [])
         self._first_use_after: dict[Buffer, int] = {}
-        for time in reversed(range(turn, len(dispatches))):
+        for time in reversed(range(backward, len(dispatches))):
             self._first_use_after |= dict.fromkeys(dispatches[time].buffers, time)
         self._kept = set(kept)
         blocks = self._forward.items()
-        saved = [Block(s.size, s.first + 1, turn) for b, s in blocks if b in self._first_use_after]
-        self._saved_before = load_over_time(saved, turn)
-        crossing = [span._replace(first=span.first + 1) for _, span in blocks]
-        self._crossing = load_over_time(crossing, turn)
+        saved = [
+            Block(s.size, s.first + 1, backward) for b, s in blocks if b in self._first_use_after
+        ]
+        self._saved_before = load_over_time(saved, backward)
+        crossing = [life._replace(first=life.first + 1) for _, life in blocks]
+        self._crossing = load_over_time(crossing, backward)
 
     def cuts(self, groups: int) -> list[int]:
-        """Where groups start. From the end, since the last group is never repeated."""
-        saved, cuts = self._saved_before, [self._turn]
+        """Where the groups start. They are cut from the end, as the last is never recomputed."""
+        saved, cuts = self._saved_before, [self._backward]
         budget = saved[-1] / groups
         while saved[stop := cuts[-1]] > budget:
             low, high = np.searchsorted(saved, saved[stop] - np.array([budget, budget / 2]))
@@ -77,8 +81,8 @@ class _Passes:
                 again |= {buffer: Buffer(buffer.dtype, buffer.size) for buffer in forgotten}
                 time = min(self._first_use_after[buffer] for buffer in wanted)
                 replays[time] += self._replay(start, stop, wanted, forgotten, again)
-        result = list(self._dispatches[: self._turn])
-        for time in range(self._turn, len(self._dispatches)):
+        result = list(self._dispatches[: self._backward])
+        for time in range(self._backward, len(self._dispatches)):
             result += [*replays[time], self._dispatches[time].renamed(again)]
         return result
 
@@ -89,8 +93,8 @@ class _Passes:
             buffer
             for _, each in group
             for buffer in each.writes
-            if (span := self._forward.get(buffer)) and buffer not in self._kept
-            if start <= span.first and max(span.last, self._last_write[buffer]) < stop
+            if (life := self._forward.get(buffer)) and buffer not in self._kept
+            if start <= life.first and max(life.last, self._last_write[buffer]) < stop
         }
         count = -1
         while count != (count := len(found)):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -22,20 +22,22 @@ from firebrick.compile.ir.kernel import (
     Store,
     kernels,
 )
+from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.row_groups import Group, Member, by_rows, crossed_buffers, gather
 
-WINDOW = 24  # steps
-# Short rows go several at a time, so that one need not wait for its own sums.
+WINDOW = 24  # how many statements ahead a group may reach
+# Short rows go several at a time, so that the latencies of their reductions overlap.
 BLOCK_ELEMENTS = 1 << 11
 SUMMED_ROWS = 16  # in a block that also sums its columns
 LONGEST_ROW = 1 << 16  # a longer one would leave the cache, and is worth sharing among threads
 STACK_BYTES = 256 << 10
 
 
-def fuse_rows(statements: Sequence[Statement], kept: Collection[Buffer]) -> list[Statement]:
+def fuse_reductions(program: Program) -> Program:
+    statements = statements_of(program.main)
     users = Counter(buffer for kernel in kernels(statements) for buffer in kernel.buffers)
-    users.update(kept)
-    return list(_fused(statements, users))
+    users.update(set(program.live_out))
+    return replace(program, main=list(_fused(statements, users)))
 
 
 def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[Statement]:
@@ -73,7 +75,7 @@ def _is_plain(statement: Statement) -> bool:
 
 
 def _ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
-    """If it reduces contiguous rows: their buffer, with each way to divide them into blocks."""
+    """For a reduction of contiguous rows, yields their buffer with each way to block the rows."""
     if not isinstance(statement, Kernel) or not isinstance(main_op := statement.main_op, Reduction):
         return
     leading = leading_load(main_op.operand, statement.shape + main_op.extents)
@@ -100,7 +102,10 @@ def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member
 def _down_columns(
     statement: Kernel, main_op: Reduction, leading: Load, rows: Shape
 ) -> Member | None:
-    """A sum over rows, such as a norm's gain's gradient: each block's own, then a sum of those."""
+    """Splits a sum over rows, such as the gradient of a norm's gain, in two.
+
+    The sum of each block of rows can join the group, and a later kernel adds up those sums.
+    """
     whole, rank, blocks = statement.shape + main_op.extents, len(statement.shape), math.prod(rows)
     order = [axis for axis in leading.address.slowest_first() if whole[axis] > 1]
     kept, reduced = [a for a in order if a < rank], [a for a in order if a >= rank]

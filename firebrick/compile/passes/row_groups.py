@@ -12,14 +12,14 @@ from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Scatter, Stat
 @dataclass(frozen=True)
 class Member:
     statement: Statement
-    stage: Kernel  # the step, under an index that has the rows as axes
+    stage: Kernel  # the statement, under an index that has the rows as axes
     crossed: set[Buffer]  # where one row may touch another's elements
-    rest: tuple[Kernel, ...] = ()  # what remains of the step once all rows are done
+    rest: tuple[Kernel, ...] = ()  # what remains of the statement once all rows are done
 
 
 @dataclass
 class Group:
-    """`before`, the members and `after`, in that order, do what the steps did."""
+    """`before`, the members and `after`, in that order, do what the statements did."""
 
     before: list[Statement] = field(default_factory=list)
     members: list[Member] = field(default_factory=list)
@@ -27,7 +27,7 @@ class Group:
 
 
 class _Footprint:
-    """All that some steps touch, so that another is checked against them at once."""
+    """All that some statements touch, so that another is checked against them at once."""
 
     def __init__(self) -> None:
         self.touched: set[Buffer] = set()
@@ -48,7 +48,7 @@ def gather(
     wanted: Collection[Buffer],
     member: Callable[[Statement], Member | None],
 ) -> Group:
-    """Takes in the steps that touch a `wanted` buffer or follow from a member, where it can."""
+    """Groups the statements that touch a `wanted` buffer or depend on a member, where possible."""
     group, inside, after = Group(), _Footprint(), _Footprint()
     for statement in statements:
         follows, waits = inside.conflicts(statement), after.conflicts(statement)

@@ -1,13 +1,14 @@
-"""Packs the model's tensors into chunks.
+"""Packs the model's tensors into buckets of at most a chunk's size, or of one larger tensor.
 
-Tensors share a chunk only if every step treats them alike, so that an update, a copy or a
-checksum can take a chunk as a whole.
+Tensors share a bucket only if every step treats them alike, so that an update, a copy or a
+checksum can take a bucket as a whole.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
+from firebrick.export.export import Exported
 from firebrick.export.tensors.deferred import DeferredTensor, Values, ranges, read
 from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.manifest import ALIGNMENT, Bucket, Slot, aligned, byte_size
@@ -17,7 +18,7 @@ CHUNK_SIZE = 8 << 20
 
 class Layout:
     def __init__(self, tensors: Mapping[str, Values], kinds: Mapping[str, Hashable]) -> None:
-        """`tensors` come in order of first use. Only those of one kind share a chunk."""
+        """`tensors` come in order of first use. Only those of one kind share a bucket."""
         self.buckets: list[Bucket] = []
         self.places: dict[str, tuple[int, Slot]] = {}
         filling: dict[Hashable, int] = {}
@@ -46,6 +47,28 @@ class Layout:
         for slot, tensor in zip(bucket["tensors"], own, strict=True):
             memory.view(slot)[...] = tensor
         return memory
+
+
+def layout_of(exported: Exported, *, packed: bool) -> Layout:
+    """Unless `packed`, each tensor has a bucket of its own."""
+    return Layout(exported.tensors, _kinds(exported) if packed else {})
+
+
+def _kinds(exported: Exported) -> dict[str, Hashable]:
+    """Everything that decides what a step does to each tensor."""
+    programs = exported.programs()
+    return {
+        name: (
+            tensor.dtype,
+            tuple((name in flat.gradients, name in flat.writes) for flat in programs),
+            tuple(
+                objective.optimizer.treatment(name)
+                for objective in exported.objectives.values()
+                if name in objective.trained
+            ),
+        )
+        for name, tensor in exported.tensors.items()
+    }
 
 
 class _Deferred(Storage):

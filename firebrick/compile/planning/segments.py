@@ -13,7 +13,8 @@ from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import kernels
 from firebrick.runtime import manifest
 
-# Of weights and gradients in a segment, unless one kernel alone has more. Paging needs that much.
+# The weights and gradients that a segment may use, unless one kernel alone has more. Paging has to
+# keep that much in memory.
 MAX_STATE_BYTES = 4 << 20
 # Segments that repeat have at least this many dispatches, since each call has a cost.
 SHORTEST = 16
@@ -41,7 +42,7 @@ def cut(dispatches: Sequence[Dispatch]) -> list[Sequence[Dispatch]]:
 
 
 def _anchors(structural_keys: Sequence[int]) -> Iterator[int]:
-    """Places chosen by their surroundings alone, so that a repeated block has the same ones."""
+    """Cut points that depend only on nearby kernels, so that a repeated block is cut alike."""
     ranks = [hash(tuple(structural_keys[at : at + _CONTEXT])) for at in range(len(structural_keys))]
     previous = 0
     for at in range(SHORTEST, len(structural_keys) - SHORTEST):
@@ -81,7 +82,7 @@ def _signature(dispatches: Sequence[Dispatch]) -> tuple[Hashable, list[Buffer]]:
 
 @dataclass
 class SegmentFunction:
-    """One of a set of equal segments, and each of their calls."""
+    """The function that a set of equal segments share, and each call of it."""
 
     name: str
     dispatches: Sequence[Dispatch]
@@ -91,7 +92,7 @@ class SegmentFunction:
     places: dict[Buffer, tuple[int, int]] = field(default_factory=dict)  # (argument, offset)
 
     def choose_arguments(self) -> None:
-        """Each costs time in every call, so buffers that always move together share one."""
+        """Each argument costs time, so buffers that keep their distance in all calls share one."""
         _, first = self.calls[0]
         together = defaultdict(list)
         for number, (_, _, start) in enumerate(first):
@@ -116,7 +117,7 @@ class SegmentFunctions:
         self._by_signature: dict[Hashable, SegmentFunction] = {}
 
     def call(self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int]) -> manifest.Segment:
-        """Its arguments are filled in by `finish`."""
+        """The manifest's entry for a call of this segment. `finish` fills in its arguments."""
         signature, buffers = _signature(dispatches)
         new = SegmentFunction(f"segment{len(self._by_signature)}", dispatches, buffers)
         function = self._by_signature.setdefault(signature, new)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-golden", action="store_true", help="leave out the goldens and their made-up batches"
     )
     parser.add_argument("--no-cache", action="store_true", help="do not use the compile cache")
+    parser.add_argument(
+        "--dump-ir",
+        metavar="FOLDER",
+        help="write the IR after each pass, each target's MLIR, and the time of each, into FOLDER",
+    )
     options.add_source_options(parser)
 
 
@@ -47,18 +53,20 @@ def run(arguments: argparse.Namespace) -> Outcome:
     check_output(output, [*options.source_files(source), *filter(None, [arguments.weights])])
     with needs_build_extra("firebrick build"):
         from firebrick.compile.targets import resolve_targets
+        from firebrick.tools.dump_ir import dumping_ir
 
         targets = [target.name for target in resolve_targets(arguments.target or ["cpu"])]
-        build, subject = _builder(arguments)
+        build, built_from = _builder(arguments)
     say(f"Compiling {source} for {', '.join(targets)}")
-    build(
-        subject,
-        output,
-        targets,
-        check=not arguments.no_check,
-        golden=not arguments.no_golden,
-        cache=not arguments.no_cache,
-    )
+    with dumping_ir(arguments.dump_ir) if arguments.dump_ir else nullcontext():
+        build(
+            built_from,
+            output,
+            targets,
+            check=not arguments.no_check,
+            golden=not arguments.no_golden,
+            cache=not arguments.no_cache,
+        )
     facts = facts_of(output)
     text = f"Wrote {output}: {format_size(facts['file_bytes'])}, {facts['verification']}."
     return Outcome(text, facts)

@@ -49,7 +49,7 @@ def test_blocks_that_share_a_segment_keep_their_own_names():
         nn.Sequential(*(nn.Linear(8 + n, 8 + (n + 1) % 20) for n in range(20))) for _ in range(8)
     ]
     x = torch.randn(4, 8)
-    with mock.patch("firebrick.compile.program.MOST_JOINED_DISPATCHES", 0):
+    with mock.patch("firebrick.compile.planning.arena.MOST_JOINED_DISPATCHES", 0):
         built = compile_recipe(firebrick.Recipe(nn.Sequential(*blocks), (x,)), ["cpu"])
     (program,) = built.manifest["predict"]["programs"]
     functions = [segment["function"] for segment in program["schedule"]["segments"]]

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import firebrick
-from firebrick.compile import program
+from firebrick.compile.lowering import program
 from firebrick.compile.lowering.context import RULES
 from firebrick.export.decompositions import table
 from firebrick.export.overrides.table import OVERRIDES

@@ -266,9 +266,8 @@ def output(
             head.multiply(*factors, (0, panel, panel), keys, width, accumulate)
         # A query that sees no key gives zeros, as in torch.
         totals.write(0, 0, select((total := totals.read(0, 0, panel)).eq(0), 0, 1 / total))
-        result, row_max, reciprocal_sum = (
-            head.matrix(load).below(head.first) for load in main_op.results
-        )
+        results = main_op.output, attention.row_max, attention.reciprocal_sum
+        result, row_max, reciprocal_sum = (head.matrix(load).below(head.first) for load in results)
         head.fill(result, head.own, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
         head.fill(row_max, head.own, 1, lambda q, *_: _finite(row_maxima.read(0, q)))
         head.fill(reciprocal_sum, head.own, 1, lambda q, *_: totals.read(0, q))
@@ -318,7 +317,9 @@ def gradients(
     for item in share(kernel, spec.size, head.work(spec, matmuls=5) // parts):
         head.batch = unravel(item, spec.shape)
         key, value = head.matrix(attention.key), head.matrix(attention.value)
-        for_query, for_key, for_value = map(head.matrix, main_op.results)
+        for_query, for_key, for_value = map(
+            head.matrix, (main_op.query, main_op.key, main_op.value)
+        )
         head.fill(for_key, (0, attention.keys), width, 0)
         head.fill(for_value, (0, attention.keys), value_width, 0)
         for number in kernel.each(head.batch[-1], head.panels, parts):

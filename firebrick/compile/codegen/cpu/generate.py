@@ -1,8 +1,9 @@
 """Picks the generator for a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
+from firebrick.compile.codegen.bindings import Binding
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu import attention, elementwise
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
@@ -29,9 +30,6 @@ from firebrick.compile.ir.kernel import (
     Scatter,
     Sort,
 )
-
-Binding = Mapping[Buffer, int]
-"""Buffers that a dispatch takes as one, and their byte offsets in it."""
 
 
 def generate(spec: Kernel, unit: VectorUnit, kernel: Builder | None = None) -> Builder:

@@ -7,10 +7,9 @@ buffers of the smallest are staged: copied into the spare before the launch, and
 from collections import defaultdict
 from dataclasses import dataclass
 
-from firebrick.compile.codegen.cpu.generate import Binding
+from firebrick.compile.codegen.bindings import Binding, Places, by_argument
 from firebrick.compile.ir.dispatches import Dispatch
 from firebrick.compile.ir.expressions import Buffer
-from firebrick.compile.iree.module import Places, by_argument
 from firebrick.runtime.manifest import aligned
 
 # With one more, IREE's CUDA driver fails the whole module at its first call.

@@ -12,12 +12,13 @@ from firebrick.compile.codegen.memory import BYTE
 from firebrick.compile.codegen.values import mlir_type
 from firebrick.compile.ir.expressions import BOOL, Buffer
 from firebrick.compile.ir.kernel import Kernel, Loop, Statement
+from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.iree.standalone.float32 import Float32Context
 from firebrick.compile.iree.standalone.float64 import as_bits
 from firebrick.compile.lowering.context import Type
 from firebrick.compile.lowering.graph import lower_graph, type_of
 from firebrick.compile.lowering.values import LazyValue
-from firebrick.compile.passes.fusion import fuse, prune
+from firebrick.compile.passes.pass_list import optimise_standalone
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.program import FlatProgram
 
@@ -57,7 +58,7 @@ class TensorFunction:
     ) -> None:
         self._flat, self._executable = flat, executable
         self._given, self._stored = types.given, types.stored
-        self._schedule = Float32Context()
+        self._context = Float32Context()
         self._sources: dict[fx.Node, LazyValue] = {}
         self._types: dict[Buffer, str] = {}
         self._values: dict[Buffer, str] = {}
@@ -84,11 +85,11 @@ class TensorFunction:
         outputs = [self._allocate(_type_of(node), self._given) for node in results.values()]
         writes = [self._allocate(_type_of(node), self._stored) for node in flat.writes.values()]
         statements = self._lower(
-            [*results.values(), *flat.writes.values()], outputs + writes, diagnostics
+            name, [*results.values(), *flat.writes.values()], outputs + writes, diagnostics
         )
         if len(diagnostics) > before:
             return ""
-        self._zeros(self._schedule.flags)
+        self._zeros(self._context.flags)
         self._run(statements)
         self._check()
         for key, buffer in zip(flat.writes, writes, strict=True):
@@ -132,9 +133,13 @@ class TensorFunction:
         return buffer
 
     def _lower(
-        self, nodes: Sequence[fx.Node], buffers: Sequence[Buffer], diagnostics: Diagnostics
+        self,
+        name: str,
+        nodes: Sequence[fx.Node],
+        buffers: Sequence[Buffer],
+        diagnostics: Diagnostics,
     ) -> list[Statement]:
-        context, destinations = self._schedule, defaultdict(list)
+        context, destinations = self._context, defaultdict(list)
         for node, buffer in zip(nodes, buffers, strict=True):
             destinations[node].append(buffer)
 
@@ -143,9 +148,13 @@ class TensorFunction:
                 array = context.write(LazyValue.over(buffer, array.shape), array)
             return array
 
+        before = len(diagnostics)
         lower_graph(context, self._flat.graph, self._sources, diagnostics, deliver)
-        needed = {*buffers, context.flags}
-        return prune(fuse(prune(context.statements, set(needed))), needed)
+        if len(diagnostics) > before:
+            return []
+        inputs = list(self._types.keys() - set(buffers))
+        program = Program(name, inputs, buffers, context.flags, context.statements)
+        return statements_of(optimise_standalone(program).main)
 
     def _run(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -167,20 +176,18 @@ class TensorFunction:
         for buffer in loop.reads:
             self._value(buffer)
         initial = list(map(self._value, carried))
-        start, stop, statement = (self._constant(n, "index") for n in (0, loop.count, 1))
+        start, stop, step = (self._constant(n, "index") for n in (0, loop.count, 1))
         self._rename(carried)
         pairs = ", ".join(f"{self._values[b]} = {v}" for b, v in zip(carried, initial, strict=True))
         types, at = ", ".join(map(self._type, carried)), len(self._lines)
         self._run(loop.body)
         self._lines += [f"scf.yield {', '.join(map(self._value, carried))} : {types}", "}"]
-        header = (
-            f"scf.for {next(self._names)} = {start} to {stop} step {statement} iter_args({pairs})"
-        )
+        header = f"scf.for {next(self._names)} = {start} to {stop} step {step} iter_args({pairs})"
         self._lines.insert(at, f"{self._rename(carried)} = {header} -> ({types}) {{")
 
     def _check(self) -> None:
-        flags = self._schedule.flags
-        for number, check in enumerate(self._schedule.checks):
+        flags = self._context.flags
+        for number, check in enumerate(self._context.checks):
             at = self._constant(number, "index")
             flag = self._define(
                 f"flow.tensor.load {self._value(flags)}[{at}] : {self._type(flags)}"

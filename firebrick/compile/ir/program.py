@@ -1,0 +1,55 @@
+"""One call of a model in the kernel IR. Each pass takes a program and returns one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Statement
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`main` computes the outputs and gradients, and changes no state. `commit` then writes it.
+
+    Both are statements until the `bind` pass, and dispatches after it.
+    """
+
+    name: str
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]  # of a training program, the loss comes first
+    flags: Buffer  # one for each check that can fail at run time, such as of an index's range
+    main: Sequence[Statement] | Sequence[Dispatch]
+    commit: Sequence[Statement] | Sequence[Dispatch] = ()
+    key: Buffer | None = None  # the random generator's, if the program draws from it
+    # A brick's programs share these, and so share the code of their equal kernels.
+    structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
+
+    @property
+    def filled(self) -> list[Buffer]:
+        """The scratch buffers that the runtime fills before a call."""
+        return [self.key, *self.inputs] if self.key else [*self.inputs]
+
+    @property
+    def returned(self) -> list[Buffer]:
+        """The scratch buffers that the runtime reads after a call."""
+        return [*self.outputs, self.flags]
+
+    @property
+    def live_out(self) -> list[Buffer]:
+        """The scratch buffers that are read after `main`, by the runtime or by `commit`."""
+        return [*self.returned, *(buffer for each in self.commit for buffer in each.reads)]
+
+
+def statements_of(body: Sequence[Statement] | Sequence[Dispatch]) -> list[Statement]:
+    """A program's `main` or `commit`, for a pass that comes before `bind`."""
+    statements = [each for each in body if not isinstance(each, Dispatch)]
+    assert len(statements) == len(body), "this pass has to come before bind"
+    return statements
+
+
+def dispatches_of(body: Sequence[Statement] | Sequence[Dispatch]) -> list[Dispatch]:
+    """A program's `main` or `commit`, for a pass that comes after `bind`."""
+    dispatches = [each for each in body if isinstance(each, Dispatch)]
+    assert len(dispatches) == len(body), "this pass has to come after bind"
+    return dispatches

@@ -1,0 +1,71 @@
+"""Plans a program's memory: cuts it into segments, and places its scratch buffers in the arena."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from firebrick.compile.ir.costs import operations
+from firebrick.compile.ir.dispatches import Dispatch, shared_lifetimes
+from firebrick.compile.ir.program import Program, dispatches_of
+from firebrick.compile.passes.pass_list import Optimised
+from firebrick.compile.planning.segments import SegmentFunctions, cut
+from firebrick.runtime import manifest
+from firebrick.runtime.execution.packing import pack
+
+# A second schedule lengthens the build, so it has to save this many bytes.
+LEAST_RECOMPUTE_SAVING = 64 << 10
+# Each call wakes the thread pool and is woken by it, so short segments are also compiled as one.
+MOST_JOINED_DISPATCHES, LONG_SEGMENT_OPERATIONS = 512, 10**9
+
+
+@dataclass
+class Plan:
+    """A program's schedules, as the manifest has them."""
+
+    schedule: manifest.Schedule
+    recompute: manifest.Schedule | None
+    reads: list[int]  # the buckets of state that it reads
+
+
+def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> Plan:
+    """Adds the program's segments to `functions`, which the brick's programs share."""
+    fast, lean = _Arena(optimised.fast, joins=True), None
+    if trains and fast.size > LEAST_RECOMPUTE_SAVING:
+        lean = _Arena(optimised.recomputing(), joins=False)
+        lean = lean if lean.size <= fast.size - LEAST_RECOMPUTE_SAVING else None
+    places = (buffer.place for each in optimised.fast.main for buffer in each.reads)
+    reads = sorted({place[1] for place in places if place and place[0] == manifest.STATE})
+    return Plan(fast.schedule(functions), lean.schedule(functions) if lean else None, reads)
+
+
+class _Arena:
+    """With `joins`, the offsets also suit running all of `main` as one segment."""
+
+    def __init__(self, program: Program, *, joins: bool) -> None:
+        self._program, main = program, dispatches_of(program.main)
+        self._main, self._commit = cut(main), cut(dispatches_of(program.commit))
+        self._joined: list[Sequence[Dispatch]] = []
+        if joins and _is_worth_joining(self._main):
+            self._joined = [main]
+        ways = [way + self._commit for way in (self._main, self._joined) if way]
+        blocks = shared_lifetimes(ways or [self._commit], program.filled, program.returned)
+        offsets, self.size = pack(list(blocks.values()))
+        self._offsets = dict(zip(blocks, offsets, strict=True))
+
+    def schedule(self, functions: SegmentFunctions) -> manifest.Schedule:
+        offsets, program = self._offsets, self._program
+        return {
+            "scratch_size": self.size,
+            "inputs": [offsets[buffer] for buffer in program.inputs],
+            "outputs": [offsets[buffer] for buffer in program.outputs],
+            "key": offsets[program.key] if program.key else None,
+            "flags": offsets[program.flags],
+            "segments": [functions.call(segment, offsets) for segment in self._main],
+            "joined": [functions.call(segment, offsets) for segment in self._joined],
+            "commit": [functions.call(segment, offsets) for segment in self._commit],
+        }
+
+
+def _is_worth_joining(segments: Sequence[Sequence[Dispatch]]) -> bool:
+    statements = [each.statement for segment in segments for each in segment]
+    is_few = len(segments) > 1 and len(statements) <= MOST_JOINED_DISPATCHES
+    return is_few and sum(map(operations, statements)) < len(segments) * LONG_SEGMENT_OPERATIONS
