@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from firebrick.compile.events import Event, observing
 from firebrick.compile.ir.printer import program_text
@@ -50,7 +51,7 @@ class _Dump:
             case dict():
                 self._list(f"{event.seconds:.6f}", event.name, "", "")
                 for subject, graph in event.result.items():
-                    self._add(event, subject, "fx", f"{graph}\n")
+                    self._add(event, subject, "fx", "".join(map(_node_text, graph.nodes)))
             case _:
                 self._list(f"{event.seconds:.6f}", event.name, self._name(event.subject), "")
 
@@ -87,3 +88,12 @@ class _Dump:
             for path in list(self._folder.iterdir()):
                 if path.name in listed or path == self._index:
                     path.unlink()
+
+
+def _node_text(node: Any) -> str:
+    """One line for a node of an fx graph. A retargeting build has none, and needs no torch."""
+    value, location = node.meta.get("val"), node.meta.get("location")
+    kind = f": {value.dtype}{list(value.shape)}" if hasattr(value, "shape") else ""
+    arguments = [*map(repr, node.args), *(f"{key}={each!r}" for key, each in node.kwargs.items())]
+    comment = f"  # {location.brief}" if location else ""
+    return f"{node.name}{kind} = {node.target}({', '.join(arguments)}){comment}\n"

@@ -83,7 +83,7 @@ def test_names_in_the_model_are_never_read_as_code(tmp_path):
     [
         (lambda m, x, y: m(x) - y, r"returned torch.float32\[8, 3\]"),
         (lambda m, x, y: mse(m, x, y).detach(), "gives no gradient"),
-        (lambda m, x, y: mse(m, y, x), r"(?s)Tracing objective train failed.*support\.py"),
+        (lambda m, x, y: mse(m, y, x), r"(?s)Tracing objective train failed.*compare\.py"),
     ],
 )
 def test_a_loss_that_cannot_train_is_explained(loss, message, tmp_path):

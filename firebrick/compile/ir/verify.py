@@ -76,10 +76,12 @@ def _statement(
             problems = list(_kernel(each))
             yield from problems
             _SOUND.update([] if problems else [each])
-        for buffer in (bound.get(own, own) for own in each.reads):
-            if buffer.size and buffer not in defined and not _is_state(buffer):
-                yield "a buffer is read before anything has written it"
-        defined.update(bound.get(own, own) for own in each.writes)
+        # A group of stages also counts as reading a buffer that its stages write in parts.
+        for kernel in each.main_op.stages if isinstance(each.main_op, Rows) else [each]:
+            for buffer in (bound.get(own, own) for own in kernel.reads):
+                if buffer.size and buffer not in defined and not _is_state(buffer):
+                    yield "a buffer is read before anything has written it"
+            defined.update(bound.get(own, own) for own in kernel.writes)
 
 
 def _is_state(buffer: Buffer) -> bool:

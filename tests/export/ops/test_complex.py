@@ -113,7 +113,7 @@ def test_long_transforms_are_accurate_and_small(n):
     assert np.abs(spectrum - exact).max() < 1e-6 * np.abs(exact).max()
     assert not spectrum[:, [0, -1]].imag.any()
     np.testing.assert_allclose(signal, x, atol=1e-5)
-    assert sum(span["size"] for span in model._session.state.spans) < 1 << 20
+    assert sum(each["size"] for each in model._session.state.buckets) < 1 << 20
 
 
 class Spectral(nn.Module):
