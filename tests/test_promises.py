@@ -1,6 +1,6 @@
 """What a release has promised: its files keep opening, and its names keep working.
 
-`python tests/test_promises.py` adds new names to the list. With `--files`, it writes the files of
+`python -m tests.test_promises` adds new names to the list. With `--files`, it writes the files of
 a format version that has not been released. Never rewrite those of one that has.
 """
 

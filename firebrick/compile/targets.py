@@ -27,7 +27,7 @@ class Target:
 
     @property
     def without_bf16(self) -> "Target":
-        """For a brick that has no use for those instructions, so that more machines run it."""
+        """This target without its bfloat16 instructions, which more machines can run."""
         return TARGETS["x86-64-v4"] if self.name == _BF16 else self
 
     @property
@@ -43,7 +43,7 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        """For IREE's compiler."""
+        """The flags that select this target in IREE's compiler."""
         if self.device == CUDA:
             return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.architecture}"]
         return [
@@ -92,7 +92,7 @@ ALIASES = {alias: name for name, aliases in _PROCESSORS.items() for alias in ali
 
 
 def resolve_targets(names: Sequence[str]) -> list[Target]:
-    """ "cpu" is the best target that this machine runs."""
+    """The targets that these names stand for. "cpu" is the best that this machine runs."""
     names = [names] if isinstance(names, str) else list(names)
     if not names:
         raise BuildError('targets is empty; ["cpu"] builds for this machine.')

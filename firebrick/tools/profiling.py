@@ -32,7 +32,7 @@ Facts = tuple[str, str, int, int]
 
 @dataclass(frozen=True)
 class Peak:
-    """What these threads reach: float32 operations, and bytes of memory, in a second."""
+    """The float32 operations and the bytes of memory that these threads reach in a second."""
 
     operations: float
     traffic: float
@@ -51,7 +51,7 @@ class Timed:
     count: int = 1
 
     def share_of(self, peak: Peak) -> float:
-        """Of whichever bounds it. Data that is in cache can give more than 1."""
+        """Its share of peak arithmetic or bandwidth, whichever bounds it. Over 1 in cache."""
         least = max(self.operations / peak.operations, self.traffic / peak.traffic)
         return least / self.seconds if self.seconds else 0.0
 
@@ -102,7 +102,7 @@ class _Logging(Executor):
 
 
 class Profiler:
-    """It works on models of its own, so training changes nothing of the brick's."""
+    """Profiles a brick on models of its own, so that training leaves the brick's state alone."""
 
     def __init__(self, brick: Brick, threads: int) -> None:
         (target,) = resolve_targets([best_module(brick.manifest["modules"])["target"]])
@@ -138,7 +138,7 @@ class Profiler:
         return Profile(dispatches, float(np.median(whole)), len(logs))
 
     def _measure_machine(self) -> None:
-        """The peak is the best so far, since a busy host can slow all of one turn's probes."""
+        """The peak is the best so far, since a busy host can slow all of one round's probes."""
         shortest = [
             min(np.ptp(self._probe(name)) for _ in range(PROBES))
             for name in (timing.MULTIPLY, timing.STREAM)
@@ -150,7 +150,7 @@ class Profiler:
         self._spare.release()
 
     def _model(self) -> Model:
-        """At a rate of 0 every step is alike, and none can diverge."""
+        """At a learning rate of 0 every step is alike, and none can diverge."""
         model = Model(self._brick, self._threads, rungs=[])
         model.zero_grad()
         for trainer in model.objectives.values():
@@ -160,7 +160,7 @@ class Profiler:
         return model
 
     def _described(self, log: np.ndarray, program: manifest.Program) -> Iterator[Facts | None]:
-        """What ran between each two rows, if anything did."""
+        """What ran between each two rows of the log, if anything did."""
         schedule = program["schedule"]
         segments = iter(manifest.fastest_segments(schedule) + schedule["commit"])
         origins, facts_of = next(segments)["origins"], cache(_facts)

@@ -39,7 +39,7 @@ def retarget(
 
 
 def require_goldens(brick: Brick, devices: Sequence[str], path: PathLike) -> list[str]:
-    """Returns why they could not have shown a fault, if so."""
+    """Checks the goldens on each device. Returns the reasons why they could show no fault."""
     doubts: list[str] = []
     for device in devices:
         with Model(brick, default_threads(), device=device, lossy=False) as model:

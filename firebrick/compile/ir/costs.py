@@ -44,7 +44,7 @@ def summary(statement: Statement) -> str:
 
 
 def operations(statement: Statement) -> int:
-    """Multiplications and additions of products and attention. Nothing else is bound by them."""
+    """The multiplications and additions of matmuls and attention. Other kernels count as 0."""
     if isinstance(statement, Loop):
         return statement.count * sum(map(operations, statement.body))
     if isinstance(main_op := statement.main_op, AttentionOutput | AttentionGradients):
@@ -58,7 +58,7 @@ def operations(statement: Statement) -> int:
 
 
 def traffic(statement: Statement) -> int:
-    """In bytes, if every element is read once or written once."""
+    """The bytes that a statement moves, if it reads or writes each element only once."""
     touched: dict[Buffer, int] = {}
     for buffer, elements in _accesses(statement):
         touched[buffer] = min(buffer.size, touched.get(buffer, 0) + elements)

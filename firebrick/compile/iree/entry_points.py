@@ -47,7 +47,7 @@ def predict_function(described: Manifest) -> str:
 
 
 def _filled_arena(function: FunctionWriter, program: manifest.Program) -> str:
-    """Zeros, which also make the seed 0, and the inputs."""
+    """Fills the arena with zeros, which also makes the seed 0, and copies the inputs in."""
     schedule, number, define = program["schedule"], function.constant, function.define
     size = number(max(schedule["scratch_size"], 1))
     sized = f"{RESOURCE}{{{size}}}"

@@ -15,10 +15,12 @@ class Executables:
         self._symbols: dict[tuple[str, int | None], str] = {}
         # Each has its globals, and its kernels' exports and code.
         self._executables: list[tuple[str, list[tuple[str, str]]]] = []
-        self._filling: dict[str, int] = {}  # by globals
+        self._filling: dict[
+            str, int
+        ] = {}  # the executable that takes new kernels, by their globals
 
     def symbol(self, code: Builder, groups: int | None) -> str:
-        """With no `groups`, each dispatch gives their number."""
+        """The kernel's name. If `groups` is None, each dispatch gives the number of workgroups."""
         key, declared = (code.function("kernel"), groups), code.globals()
         if key not in self._symbols:
             number = self._filling.get(declared)

@@ -21,7 +21,7 @@ from firebrick.compile.planning.segments import SegmentFunction
 # The log is rows of 64-bit integers: label, length and clock. Its first element counts them.
 LOG_ROWS, LOG_COLUMNS = 1 << 20, 3
 LOG_BYTES = 8 * LOG_ROWS * LOG_COLUMNS
-SEGMENT, SUBMISSION = 0, 1  # the labels that say that one has begun
+SEGMENT, SUBMISSION = 0, 1  # the labels of the rows that mark their starts
 IDLE, MULTIPLY, STREAM = "idle", "multiply", "stream"
 IDLE_STAMPS = 32
 MULTIPLY_GROUPS, MULTIPLY_TURNS = 256, 1 << 14
@@ -29,14 +29,14 @@ STREAM_GROUPS, STREAM_BYTES = 256, 256 << 20
 
 
 class Label(NamedTuple):
-    """What has just run, and which of its segment's steps that is or lies within."""
+    """What has just run, and the number of the segment's statement that it is or belongs to."""
 
     subject: Statement | ChunkKernel | None
     position: int = 0
 
 
 class TimedModule(IreeModule):
-    """Every function takes the log as one more buffer. Three others measure the machine."""
+    """Every function takes the log as one more buffer. Three added ones measure the machine."""
 
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         super().__init__(unit, structural_keys)
@@ -60,7 +60,7 @@ class TimedModule(IreeModule):
 
     def _loop(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> int:
         self._position = self._positions.get(dispatch, self._position)
-        self._submit(function, [])  # or every turn would say that a segment has begun
+        self._submit(function, [])  # or each iteration would log the start of a segment
         return super()._loop(function, dispatch, places)
 
     def _submit(self, function: FunctionWriter, concurrent: Sequence[Sequence[Written]]) -> None:
@@ -92,7 +92,7 @@ class TimedModule(IreeModule):
         self._functions.append(function.text())
 
     def _multiplying(self) -> Builder:
-        """A product's tile of accumulators, with nothing to load."""
+        """Measures peak arithmetic: a matmul's tile of accumulators, with nothing to load."""
         kernel, unit = Builder(), self.unit
         lanes, count = unit.lanes(FLOAT32), unit.tile_rows * unit.tile_vectors
         kernel.groups, memory = MULTIPLY_GROUPS, kernel.binding(FLOAT32, STREAM_BYTES // 4)

@@ -10,7 +10,7 @@ from firebrick.compile.lowering.values import LazyValue
 
 
 def commit_kernels(context: LoweringContext, old: LazyValue, new: LazyValue) -> list[Statement]:
-    """Whatever they need is added to `context`."""
+    """The kernels that write `new` over `old`. Those that they depend on go into `context`."""
 
     def in_scratch(kernel: Kernel, element: Expression) -> Expression:
         array = LazyValue(kernel.shape, element)

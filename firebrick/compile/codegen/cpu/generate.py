@@ -41,7 +41,7 @@ def generate(spec: Kernel, unit: VectorUnit, kernel: Builder | None = None) -> B
 
 
 def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> Builder | None:
-    """None if it should not be one kernel, or cannot."""
+    """A whole loop as one kernel, or None if that is not possible or not worthwhile."""
     if len(bindings) > MAX_BUFFERS or not (division := division_of(loop)):
         return None
     kernel = _builder(unit)

@@ -1,7 +1,8 @@
 """Fits a kernel's buffers into the few bindings that a launch can have.
 
 Buffers in one argument of the function can share a binding. If even the arguments are too many, the
-buffers of the smallest are staged: copied into the spare before the launch, and back if written.
+buffers of the smallest are staged: copied into the workspace before the launch, and back if
+they are written.
 """
 
 from collections import defaultdict
@@ -18,7 +19,7 @@ MAX_BINDINGS = 16
 
 @dataclass(frozen=True)
 class Launch:
-    """`staged` has byte offsets in the spare, which is the last binding if any of it is used."""
+    """`staged` gives byte offsets in the workspace, which is the last binding if it is used."""
 
     bindings: list[Binding]
     staged: Binding
@@ -26,7 +27,7 @@ class Launch:
 
 
 def launch_of(dispatch: Dispatch, places: Places, local_bytes: int) -> Launch:
-    """The kernel's own rows take the first `local_bytes` of the spare."""
+    """The kernel's own rows take the first `local_bytes` of the workspace."""
     room = MAX_BINDINGS - bool(local_bytes)
     if len(dispatch.buffers) <= room:
         return Launch([{buffer: 0} for buffer in dispatch.bound], {}, local_bytes)

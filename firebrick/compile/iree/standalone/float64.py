@@ -15,7 +15,7 @@ from firebrick.compile.iree.standalone import ieee
 from firebrick.compile.iree.standalone.ieee import DOUBLE, UINT64
 
 Routine = Callable[..., Value]
-"""From the bits of its operands to those of its result."""
+"""A float64 operation that takes and gives the bits of its numbers."""
 
 _ARITHMETIC: dict[str, Routine] = {"add": ieee.add, "mul": ieee.multiply, "div": ieee.divide}
 _UNARY: dict[str, Routine] = {"math.trunc": ieee.truncate, "math.sqrt": ieee.square_root}
@@ -34,7 +34,7 @@ def as_bits(dtype: np.dtype) -> np.dtype:
 
 
 class WithoutFloat64(WithoutFloat16):
-    """Arithmetic calls a routine for each lane. In line, a series would be too long to compile."""
+    """Arithmetic calls a routine for each lane. Inlined, a series would be too long to compile."""
 
     _has_calls = False
 

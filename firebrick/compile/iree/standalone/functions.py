@@ -37,7 +37,7 @@ def tensor_type(shape: Sequence[int], dtype: np.dtype) -> str:
 
 
 class Types:
-    """Of the tensors inside a module."""
+    """The MLIR types of the tensors inside a module."""
 
     def __init__(self, *, native_float64: bool) -> None:
         self._native_float64 = native_float64

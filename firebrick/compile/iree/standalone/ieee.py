@@ -39,7 +39,7 @@ SINGLE, DOUBLE = Format(8, 23), Format(11, 52)
 
 
 class _Parts:
-    """A finite number's size is `digits * 2 ** exponent`."""
+    """A finite number's magnitude is `digits * 2 ** exponent`."""
 
     def __init__(self, bits: Value, structural_key: Format = DOUBLE) -> None:
         unit, size = 1 << structural_key.fraction_bits, bits & (structural_key.sign - 1)
@@ -134,7 +134,7 @@ def truncate(x: Value) -> Value:
 
 
 def to_integer(x: Value) -> Value:
-    """Towards zero. An int64 must be able to hold it."""
+    """Truncates towards zero. The result must fit an int64."""
     a = _Parts(x)
     places = select(abs(a.exponent) < 63, abs(a.exponent), 63).cast(UINT64)
     size = select(a.exponent < 0, a.digits >> places, a.digits << places)
