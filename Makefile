@@ -6,8 +6,13 @@ KIT ?= build/gpu-kit
 KIT_PYTHON ?= 3.12
 GPU_PYTHON := build/gpu-venv/bin/python
 GPU_READY := build/gpu-venv/.installed
+# The oldest and the newest that firebrick/export/torch_versions.py names.
+TORCH_VERSIONS ?= 2.11.0 2.16.0
+TORCH_TESTS ?= tests/export/test_torch_compat.py tests/export/capture tests/export/ops \
+	tests/runtime/test_optimizers.py tests/runtime/test_schedules.py \
+	tests/tools/verification/test_verify.py
 
-.PHONY: demo test test-slow test-arm test-wine test-ptx test-gpu gpu-kit lint bench bench-gpu
+.PHONY: demo test test-slow test-arm test-wine test-torch test-ptx test-gpu gpu-kit lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/forecast/demo.py
@@ -23,6 +28,11 @@ test-arm: $(READY) build/aarch64/.installed
 
 test-wine: $(READY) build/windows/.installed
 	$(BIN)/python -m pytest -q -m slow tests/runtime/test_platforms.py
+
+test-torch: $(TORCH_VERSIONS:%=build/torch-%/.installed)
+	set -e; for version in $(TORCH_VERSIONS); do \
+		build/torch-$$version/bin/python -m pytest -q $(TORCH_TESTS); \
+	done
 
 test-ptx: $(READY)
 	$(BIN)/python -m pytest -q --numprocesses 2 -m slow tests/compile/test_cuda.py
@@ -49,6 +59,12 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[build,hf,demo,dev]"
+	touch $@
+
+# PyPI's torch brings CUDA's libraries, so each of these takes several gigabytes.
+build/torch-%/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[build,hf]" torch==$* expecttest hypothesis pytest
 	touch $@
 
 $(VENV)/.peers: $(READY)

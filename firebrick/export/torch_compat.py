@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from types import BuiltinFunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn, Self
 from unittest import mock
 
@@ -82,6 +82,7 @@ __all__ = [
     "is_zero_tensor",
     "keystr",
     "lazy_graph_module",
+    "linear_cross_entropy",
     "make_wrapper_subclass",
     "mapping_function_arguments",
     "native_kernels",
@@ -101,6 +102,7 @@ __all__ = [
     "pop_function_mode",
     "preserving_versions",
     "push_function_mode",
+    "redispatch",
     "reduction_code",
     "run_as_meta",
     "run_backward",
@@ -280,6 +282,7 @@ function_mode_count = _function("torch._C._len_torch_function_stack", "see if a 
 push_function_mode = _function("torch.overrides._push_mode", "trace the body of a scan")
 pop_function_mode = _function("torch.overrides._pop_mode", "trace the body of a scan")
 no_torch_function = _function("torch._C._disabled_torch_function_impl", "define lazy tensors")
+linear_cross_entropy = _function("torch.nn.functional.linear_cross_entropy", "trace it")  # 2.13
 factory_functions = _function("torch.utils._device._device_constructors", "construct a zoo model")
 
 
@@ -288,6 +291,16 @@ def native_kernels() -> Iterator[None]:
     """Ops go straight to their C++ kernels, past modes, subclasses and Python formulas."""
     with no_dispatch(), _DisablePythonDispatcher():
         yield
+
+
+def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the body of one of torch's Python functions, with the function modes still active."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    # Before torch 2.13: a copy of the function whose test for modes fails.
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    body = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    return body(*args, **kwargs)
 
 
 class TracerMode(TorchDispatchMode):

@@ -8,7 +8,7 @@ import torch
 from firebrick.runtime.errors import BuildError
 
 # The Makefile's test-torch runs both, and pyproject.toml requires the first.
-OLDEST = "2.13"
+OLDEST = "2.11"
 NEWEST_TESTED = "2.16"
 
 

@@ -175,6 +175,28 @@ def test_a_tracer_runs_below_other_modes_and_hides_an_outer_tracer():
     assert order == [(inner, [aten.sin.default])]
 
 
+def test_a_redispatched_function_shows_the_mode_what_it_calls():
+    class Inside(Functions):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function not in (F.multi_head_attention_forward, torch.autograd.grad):
+                return super().__torch_function__(function, types, args, kwargs)
+            with self:
+                return compat.redispatch(function, types, args, kwargs)
+
+    x, attention = torch.ones(2, 4, requires_grad=True), nn.MultiheadAttention(4, 1)
+    x.register_hook(torch.sin)
+    with Inside() as mode:
+        torch.autograd.grad(attention(x, x, x)[0].sum(), x)
+    assert F.linear in mode.seen and torch.sin in mode.seen
+
+
+def test_linear_cross_entropy_is_found_if_this_torch_has_it():
+    if torch.__version__ >= "2.13":
+        assert compat.linear_cross_entropy is F.linear_cross_entropy
+    else:
+        assert isinstance(compat.linear_cross_entropy, compat.Missing)
+
+
 def test_factory_functions_are_listed():
     assert {torch.zeros, torch.empty, torch.randn, torch.tensor} <= set(compat.factory_functions())
     assert torch.add not in compat.factory_functions()

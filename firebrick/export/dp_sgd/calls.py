@@ -48,7 +48,7 @@ class PrivateCall(Call):
         assert draws and self.privacy.expected_batch_size
         restore = _keeping_buffers(model)
         tensors = active_tensors() or ModelTensors(model).by_name
-        keys = draws.turn_keys(self.rows)
+        keys = draws.iteration_keys(self.rows)
         # Verification's modes would take longer over the clipping than over the model.
         unwatched = nullcontext if is_fake(keys) else plain_torch
         for row, key in enumerate(keys):

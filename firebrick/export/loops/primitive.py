@@ -10,7 +10,7 @@ from firebrick.export.loops.body_codec import decode, encode
 from firebrick.export.ops.primitives import primitive
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace.tracer import (
-    _LocationKeeper,
+    LocationKeeper,
     functional,
     outputs,
     placeholders,
@@ -89,7 +89,7 @@ def _functional(body: fx.GraphModule) -> fx.GraphModule:
     examples = [node.meta["val"] for node in placeholders(body.graph)]
     if not any(map(written_arguments, body.graph.nodes)):
         return body
-    runner = _LocationKeeper(body)
+    runner = LocationKeeper(body)
 
     def run(*inputs: Tensor) -> Any:
         return runner.run(*map(_laid_out, inputs, examples), enable_io_processing=False)

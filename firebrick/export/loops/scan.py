@@ -86,7 +86,7 @@ def _scan(
     rows = [x.movedim(dim, 0) for x in slices.tensors]
     if draws:
         with outside_func_transforms():  # vmap would take this for the model's draw
-            rows.append(draws.turn_keys(length))
+            rows.append(draws.iteration_keys(length))
     run = _traced_loop if length > 1 and is_recording() else _python_loop
     carry, ys = run(step, start.tensors, rows, length, reverse)
     for name, y in zip(first[0].names, ys, strict=True):

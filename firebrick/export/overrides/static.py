@@ -11,7 +11,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.selection import listed
 from firebrick.export.overrides.table import overrides
-from firebrick.export.torch_compat import aten
+from firebrick.export.torch_compat import aten, linear_cross_entropy
 
 
 @overrides(F.gaussian_nll_loss)
@@ -30,10 +30,10 @@ def _gaussian_nll_loss(
     return reductions[options["reduction"]]()
 
 
-@overrides(F.linear_cross_entropy)
+@overrides(linear_cross_entropy)
 def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
     """The options choose a chunked op for the same values."""
-    return F.linear_cross_entropy(*args, **kwargs)
+    return linear_cross_entropy(*args, **kwargs)
 
 
 @overrides(torch.index_fill, Tensor.index_fill)

@@ -15,15 +15,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
-from firebrick.export.torch_compat import BatchNorm, aten, check_batch_norm_input
+from firebrick.export.torch_compat import (
+    BatchNorm,
+    aten,
+    check_batch_norm_input,
+    linear_cross_entropy,
+    redispatch,
+)
 from firebrick.export.trace.floats import call_with_numbers, holds_number
 
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
 # torch suspends a mode inside the functions that it handles, and these call some with stand-ins.
 # Differentiating does, when it repeats a checkpoint.
-_TRANSPARENT = {F.multi_head_attention_forward, F.linear_cross_entropy, torch.autograd.grad}
+_TRANSPARENT = {F.multi_head_attention_forward, linear_cross_entropy, torch.autograd.grad}
 
 
 def overrides(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -85,7 +91,7 @@ class _Overriding(TorchFunctionMode):
                 return call_with_numbers(function, args, kwargs)
         if function in _TRANSPARENT:
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return redispatch(function, types, args, kwargs)
         return OVERRIDES.get(function, function)(*args, **kwargs)
 
 

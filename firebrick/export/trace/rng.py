@@ -66,7 +66,7 @@ class Draws:
     def integers(self, shape: Sequence[int]) -> Tensor:
         return primitives.top_bits(self._bits(shape), 63)
 
-    def turn_keys(self, length: int) -> Tensor:
+    def iteration_keys(self, length: int) -> Tensor:
         """A key for each turn of a loop."""
         return self._bits([length]).unsqueeze(1).expand(length, 2)
 

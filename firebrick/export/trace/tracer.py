@@ -133,7 +133,7 @@ class _EagerConjugation(TorchDispatchMode):
         return eager.get(op, op)(*args, **(kwargs or {}))
 
 
-class _LocationKeeper(fx.Interpreter):
+class LocationKeeper(fx.Interpreter):
     location = SourceLocation()
 
     def run_node(self, node: fx.Node) -> Any:
