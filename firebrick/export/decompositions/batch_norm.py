@@ -23,7 +23,7 @@ def _folded(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One scale and one shift for each channel, which a convolution applies as it stores."""
+    """One scale and one shift for each channel, which a convolution applies in its epilogue."""
     inverse = torch.rsqrt(variance + eps)
     scale = inverse if weight is None else inverse * weight
     shift = -mean * scale if bias is None else bias - mean * scale

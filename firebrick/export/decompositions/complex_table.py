@@ -1,6 +1,6 @@
 """Where the decomposition of an op on complex values comes from.
 
-Expansion holds a complex tensor as two real ones, and itself knows only `parts` and `joined`.
+The decompose pass holds a complex tensor as two real ones, and knows only `parts` and `joined`.
 Every other op must come down to those two and real arithmetic.
 """
 
@@ -33,7 +33,7 @@ def is_complex(x: Any) -> bool:
 
 
 def parts(x: Any) -> tuple[Any, Any]:
-    """Of a tensor or a number, complex or not."""
+    """The real and imaginary parts of a tensor or a number, complex or not."""
     if not isinstance(x, Tensor):
         return float(x.real), float(x.imag)
     return complex_parts(x) if x.is_complex() else (x, torch.zeros_like(x))

@@ -1,4 +1,4 @@
-"""Convolutions of any rank, and their gradients, as matrix products over copies of windows.
+"""Convolutions of any rank, and their gradients, as matmuls over copies of windows.
 
 The compiler has kernels for floats, which are tested against these.
 """

@@ -1,7 +1,7 @@
 """LU, Cholesky and QR, and the substitutions that use them, over any batch of float64 matrices.
 
-Each is a loop over columns, whose turn updates the whole matrix under a mask. Pivots and signs
-follow LAPACK's conventions, so the factors are eager's.
+Each is a loop over columns, where each iteration updates the whole matrix under a mask. Pivots and
+signs follow LAPACK's conventions, so the factors are eager's.
 """
 
 from typing import Any
@@ -46,16 +46,16 @@ def substitute(a: Tensor, b: Tensor, *, upper: bool, unit: bool = False) -> Tens
     """x with a @ x = b. Only the named triangle of `a` is read."""
     rows, _ = _positions(a)
 
-    def step(b: Tensor, turn: tuple[Tensor, Tensor, Tensor]) -> Any:
-        k, column, diagonal = turn
+    def step(b: Tensor, slices: tuple[Tensor, Tensor, Tensor]) -> Any:
+        k, column, diagonal = slices
         solved = _pick(b, rows == k, -2)
         solved = solved if unit else solved / diagonal[..., None, None]
         waiting = rows < k if upper else rows > k
         others = torch.where(waiting, b - column.unsqueeze(-1) * solved, b)
         return torch.where(rows == k, solved, others), None
 
-    turns = torch.arange(a.shape[-1]), a.movedim(-1, 0), a.diagonal(0, -2, -1).movedim(-1, 0)
-    return scan(step, batched_like(b, a), turns, reverse=upper)[0]
+    columns = torch.arange(a.shape[-1]), a.movedim(-1, 0), a.diagonal(0, -2, -1).movedim(-1, 0)
+    return scan(step, batched_like(b, a), columns, reverse=upper)[0]
 
 
 def cholesky(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,13 +94,13 @@ def reflectors(a: Tensor) -> tuple[Tensor, Tensor]:
 def reflect(vectors: Tensor, scales: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
     """Q @ b, for the Q that `reflectors` describes."""
 
-    def step(b: Tensor, turn: tuple[Tensor, Tensor, Tensor]) -> Any:
-        k, tail, scale = turn
+    def step(b: Tensor, slices: tuple[Tensor, Tensor, Tensor]) -> Any:
+        k, tail, scale = slices
         return _reflected(b, k, tail.unsqueeze(-1), scale[..., None, None]), None
 
     count = scales.shape[-1]
-    turns = torch.arange(count), vectors[..., :count].movedim(-1, 0), scales.movedim(-1, 0)
-    return scan(step, batched_like(b, vectors), turns, reverse=not transposed)[0]
+    columns = torch.arange(count), vectors[..., :count].movedim(-1, 0), scales.movedim(-1, 0)
+    return scan(step, batched_like(b, vectors), columns, reverse=not transposed)[0]
 
 
 def identity(rows: int, columns: int) -> Tensor:

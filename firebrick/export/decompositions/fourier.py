@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms of any length, as products with small constant matrices."""
+"""Discrete Fourier transforms of any length, as matmuls with small constant matrices."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from firebrick.export.decompositions.complex_arithmetic import bilinear
 from firebrick.export.decompositions.complex_table import decomposes_complex, joined, parts
 from firebrick.export.torch_compat import aten
 
-# Up to these lengths, one product with the whole matrix does better than splitting it.
+# Up to these lengths, one matmul with the whole matrix does better than splitting it.
 MAX_DIRECT = 128
 MAX_DIRECT_REAL = 256
 MAX_DIRECT_PRIME = 512
@@ -55,7 +55,7 @@ def _complex_to_real(z: Tensor, dim: Sequence[int], normalization: int, n: int) 
 
 
 def _normalised(x: Tensor, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Tensor:
-    """torch numbers the divisors 1, the root of the length, and the length."""
+    """`normalization` 0, 1 and 2 divide by 1, the root of the length, and the length."""
     length = math.prod(shape[dim] for dim in dims)
     return x * length ** (-normalization / 2) if normalization else x
 

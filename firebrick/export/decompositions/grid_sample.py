@@ -22,7 +22,7 @@ def _padded(at: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
         distance = torch.where(at < low, low - at, at - low)
         rest = distance.fmod(2 * max(span, 1))
         at = torch.where(rest < span, rest, 2 * span - rest) + low
-    # Not a clamp, whose gradient is 1 on the border itself.
+    # The gradient on the border must be 0, and clamp's is 1 there before torch 2.14.
     return torch.where(at >= size - 1, size - 1, torch.where(at > 0, at, 0))
 
 

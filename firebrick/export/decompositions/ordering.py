@@ -94,7 +94,7 @@ def _searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """torch's very bisection, so that NaNs in the sequence lead to the same place."""
+    """The same bisection as torch's, so that NaNs in the sequence lead to the same place."""
     dtype, length = torch.result_type(sequence, x), sequence.shape[-1]
     x = x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype)
     sequence = (sequence if sorter is None else sequence.gather(-1, sorter)).to(dtype)

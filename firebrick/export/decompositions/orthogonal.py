@@ -21,15 +21,15 @@ Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def _evaluate(first: Callable[[Tensor], Tensor], following: Recurrence, x: Any, n: Any) -> Tensor:
-    turns = MAX_DEGREE if isinstance(n, Tensor) else max(int(n), 1)
+    iterations = MAX_DEGREE if isinstance(n, Tensor) else max(int(n), 1)
     x, degree = torch.broadcast_tensors(wide(x), wide(n).trunc())
     problem = f"A polynomial's degree is over {MAX_DEGREE}; give it as a Python number"
-    aten._assert_async.msg((degree <= turns).all(), problem)
+    aten._assert_async.msg((degree <= iterations).all(), problem)
 
     def step(pair: tuple[Tensor, Tensor], k: Tensor) -> Any:
         return (torch.where(k < degree, following(x, k, *pair), pair[0]), pair[0]), None
 
-    (value, _), _ = scan(step, (first(x), torch.ones_like(x)), torch.arange(1, turns).double())
+    (value, _), _ = scan(step, (first(x), torch.ones_like(x)), torch.arange(1, iterations).double())
     return torch.where(degree < 0, 0, torch.where(degree == 0, 1, value))
 
 

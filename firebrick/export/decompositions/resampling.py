@@ -40,9 +40,9 @@ class Taps:
         """`axis` counts from the front."""
         count, size = self.shape
         if (self.weights == 1).all():
-            if self.transposed()._tiles():
+            if self.transposed().tiles():
                 return x.repeat_interleave(count // size, axis)
-            if self._tiles():
+            if self.tiles():
                 return x.unflatten(axis, (count, size // count)).sum(axis + 1)
             if np.array_equal(self.rows, np.arange(count)):
                 return aten.index(
@@ -58,7 +58,7 @@ class Taps:
         taken = aten.index(x, [*[None] * axis, torch.tensor(columns).clamp(0, size - 1)])
         return torch.where(factors != 0, taken * factors, 0).sum(axis + 1)
 
-    def _tiles(self) -> bool:
+    def tiles(self) -> bool:
         """Whether the rows take equal runs of the columns, one after another."""
         count, size = self.shape
         return (

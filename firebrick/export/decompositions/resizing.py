@@ -54,7 +54,7 @@ def _sizes(own: Any, others: Any, axis: int, rank: int) -> list[Any]:
 def _weights(
     op: Any, x: Tensor, counts: Ints, options: Sequence[Any], *, backward: bool
 ) -> Iterator[Taps]:
-    """The matrix by which `op` takes each axis of x to its count, from its response to combs."""
+    """Each axis's resizing matrix, measured by running `op` on evenly spaced impulses."""
     rank, has_flag = len(counts), "nearest" not in op.name()
     scales = (*options[has_flag:], *[None] * rank)
     for axis, (size, count) in enumerate(zip(x.shape[2:], counts, strict=True)):
@@ -109,5 +109,5 @@ def _nearest(op: Any, x: Tensor, size: Ints, *scales: float | None) -> Tensor:
 for _name in NEAREST + FILTERS:
     _forward, _adjoint = getattr(aten, _name).default, getattr(aten, f"{_name}_backward").default
     decomposes(_adjoint)(partial(_backward, _adjoint))
-    # At once, since tracing the graph again would put torch's formula in its place after all.
+    # Decomposed while tracing, since a second trace would replace the op by torch's formula.
     EXPANDED_AT_ONCE[_forward] = partial(_nearest if _name in NEAREST else _filtered, _forward)

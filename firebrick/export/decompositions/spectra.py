@@ -24,13 +24,13 @@ MAX_SQUARINGS = 32
 def _orthogonalised(a: Tensor) -> tuple[Tensor, Tensor]:
     """a @ v with orthogonal columns, and v, by one-sided Jacobi rotations (Hestenes, 1958).
 
-    In turn r, column i meets column r - i, so n turns bring every two columns together once.
+    In iteration r, column i meets column r - i, so n iterations pair every two columns once.
     """
     size, columns = a.shape[-1], torch.arange(a.shape[-1])
 
-    def step(pair: tuple[Tensor, Tensor], turn: Tensor) -> Any:
+    def step(pair: tuple[Tensor, Tensor], iteration: Tensor) -> Any:
         a, v = pair
-        partners = (turn - columns + size) % size
+        partners = (iteration - columns + size) % size
         others = a.index_select(-1, partners)
         squares, products = (a * a).sum(-2, keepdim=True), (a * others).sum(-2, keepdim=True)
         # Both columns must get the very same angle, however their sums were rounded.

@@ -22,14 +22,26 @@ _OURS: dict[Any, Callable[..., Any]] = {}
 def register_decomposition(*ops: Any) -> Callable[[Function], Function]:
     """Say how to compute ops such as `torch.ops.aten.lgamma` or a custom op, with other ones.
 
-    The decorated function takes the op's arguments, and may return NotImplemented to pass. It
-    replaces only the values: autograd still uses the op's own backward.
+    Use it as a decorator. The function takes the op's arguments, and returns its results, or
+    NotImplemented to leave that call to Firebrick's or torch's own decomposition. It replaces only
+    the values: autograd still uses the op's own backward. It holds for all later builds in the
+    process, and replaces an earlier one for the same op.
+
+    Args:
+        *ops: Each is an op with all its overloads (`torch.ops.aten.lgamma`), one overload
+            (`torch.ops.aten.lgamma.default`), or a `torch.library.custom_op`.
+
+    Returns:
+        A decorator that registers the function and returns it unchanged.
+
+    Raises:
+        BuildError: One of `ops` is not an op.
     """
     return _registering(_USERS, ops)
 
 
 def decomposes(*ops: Any) -> Callable[[Function], Function]:
-    """Firebrick's own entries. One for an op that has a lowering passes where that will do."""
+    """Registers one of Firebrick's own. It returns NotImplemented where a lowering will do."""
     return _registering(_OURS, ops)
 
 

@@ -1,7 +1,7 @@
-"""One turn of a loop, run once under a recorder of its own.
+"""One iteration of a loop, run once under a recorder of its own.
 
-The tensors of that run keep their autograd graph. The backward pass is another turn, recorded
-by differentiating that graph, so the user's Python runs once and autograd's own rules apply.
+The tensors of that run keep their autograd graph. The backward loop's body is recorded by
+differentiating that graph, so the user's Python runs once and autograd's own rules apply.
 """
 
 import threading
@@ -39,9 +39,10 @@ _CHECKS = {aten._assert_async.default, aten._assert_async.msg}
 
 
 def is_recording() -> bool:
-    """Under vmap or torch.func.grad it is not: their tensors wrap the ones that are recorded.
+    """Whether a scan can be recorded as one op. Otherwise it is unrolled.
 
-    Nor is it in forward mode, for which a compiled loop has no rule.
+    It cannot under vmap or torch.func.grad, whose tensors wrap the recorded ones, nor in forward
+    mode, for which the op has no rule.
     """
     is_forward = in_forward_mode()
     return is_tracing() and not (in_func_transform() or is_forward)
@@ -58,8 +59,8 @@ class Iteration:
         self.closed: dict[int, tuple[Tensor, Tensor]] = dict(parent.closed) if parent else {}
         """By id, the tensors from outside that need gradients, and the leaves that replace them."""
         self._recorder = Recorder(current_tracer().find_location)
-        self._recorders: list[Recorder] = [*(parent._recorders if parent else []), self._recorder]
-        self._copies: dict[int, Tensor] = dict(parent._copies) if parent else {}
+        self.recorders: list[Recorder] = [*(parent.recorders if parent else []), self._recorder]
+        self.copies: dict[int, Tensor] = dict(parent.copies) if parent else {}
 
     def input(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         fake_mode = active_fake_mode()
@@ -71,7 +72,7 @@ class Iteration:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # Checkpointing around a loop must not take what a turn saves: it could not give it back.
+        # A checkpoint around the loop could not recompute what the body saves, so bypass its hooks.
         has_hooks = has_saved_tensors_hooks()
         keeping = saved_tensors_hooks(Tensor.detach, lambda x: x) if has_hooks else nullcontext()
         with self._recorder, keeping:
@@ -90,13 +91,13 @@ class Iteration:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Ends the autograd graph of what runs inside at the turn's own leaves."""
-        with mapping_function_arguments(_through_turns), _innermost(_Leaves()):
-            _open.turns.append(self)
+        """Ends the autograd graph of what runs inside at the iteration's own leaves."""
+        with mapping_function_arguments(_through_iterations), _innermost(_Leaves()):
+            _open.iterations.append(self)
             try:
                 yield
             finally:
-                _open.turns.pop()
+                _open.iterations.pop()
         with _unrecorded():
             inputs = [*self.carry, *self.x, *(leaf for _, leaf in self.closed.values())]
             if any(leaf.grad is not None for leaf in inputs):
@@ -133,9 +134,9 @@ class Iteration:
     def loop(
         self, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
     ) -> list[Tensor]:
-        """Add the op that repeats this turn to the trace around it."""
+        """Add the op that repeats this iteration to the trace around it."""
         results = [self._node(tensor) for tensor in (*self.new_carry, *self.y)]
-        nodes = [node for recorder in self._recorders for node in recorder.graph.nodes]
+        nodes = [node for recorder in self.recorders for node in recorder.graph.nodes]
         aliases = {node: self._source(node) for node in nodes if node.op == "get_attr"}
         needed = set(results)
         for node in reversed(nodes):
@@ -170,30 +171,30 @@ class Iteration:
         ]
 
     def owns(self, tensor: Tensor) -> bool:
-        nodes = (recorder.node_of(tensor) for recorder in self._recorders)
+        nodes = (recorder.node_of(tensor) for recorder in self.recorders)
         return any(node is not None and node.op != "get_attr" for node in nodes) or any(
             tensor is leaf for _, leaf in self.closed.values()
         )
 
     def _node(self, tensor: Tensor) -> fx.Node:
-        nodes: Iterable[Any] = (recorder.node_of(tensor) for recorder in reversed(self._recorders))
+        nodes: Iterable[Any] = (recorder.node_of(tensor) for recorder in reversed(self.recorders))
         return self._source(next(filter(None, nodes)))
 
     def _source(self, node: fx.Node) -> fx.Node:
-        """A recorder takes the values of the turn's parents for constants."""
+        """Resolves a constant node to the parent iteration's node that computed it, if any."""
         if node.op != "get_attr":
             return node
-        found = (recorder.node_of(node.meta["val"]) for recorder in self._recorders)
+        found = (recorder.node_of(node.meta["val"]) for recorder in self.recorders)
         return next(filter(None, found), node)
 
     def _copy(self, value: Any) -> Tensor:
-        """Backward computes the turn again, from the values that forward saw."""
+        """Copies a closed-over tensor: backward runs the body again, and needs its old values."""
         if not isinstance(value, Tensor):
             raise NotImplementedError(f"the body of a scan cannot use a {type(value).__name__}")
-        if id(value) not in self._copies:
+        if id(value) not in self.copies:
             outside = next((t for t, leaf in self.closed.values() if leaf is value), value)
-            self._copies[id(value)] = outside.clone()
-        return self._copies[id(value)]
+            self.copies[id(value)] = outside.clone()
+        return self.copies[id(value)]
 
 
 def is_differentiable(tensor: Tensor) -> bool:
@@ -218,20 +219,22 @@ def _call(graph: fx.Graph, op: Any, argument: fx.Node, example: Tensor) -> fx.No
 
 class _OpenIterations(threading.local):
     def __init__(self) -> None:
-        self.turns: list[Iteration] = []
+        self.iterations: list[Iteration] = []
 
 
 _open = _OpenIterations()
 
 
-def _through_turns(value: Any) -> Any:
-    """Each turn between the one that made a tensor and the innermost gives it a leaf."""
+def _through_iterations(value: Any) -> Any:
+    """Replaces a tensor from outside by a leaf of each scan that it enters, outermost first."""
     with no_function_modes():
         if not isinstance(value, FakeTensor) or not value.requires_grad:
             return value
-        owners = [number for number, turn in enumerate(_open.turns) if turn.owns(value)]
-    for turn in _open.turns[max(owners, default=-1) + 1 :]:
-        value = turn.leaf_for(value)
+        owners = [
+            number for number, iteration in enumerate(_open.iterations) if iteration.owns(value)
+        ]
+    for iteration in _open.iterations[max(owners, default=-1) + 1 :]:
+        value = iteration.leaf_for(value)
     return value
 
 
@@ -239,13 +242,13 @@ class _Leaves(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(Tensor, _through_turns, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, _through_iterations, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
 @contextmanager
 def _innermost(mode: TorchFunctionMode) -> Iterator[None]:
-    """Below the other modes, one of which swaps the model's tensors for the traced ones."""
+    """Enters `mode` below the others, so that it sees the traced tensors that they swap in."""
 
     def below_others(change: Any) -> None:
         others = [pop_function_mode() for _ in range(count)]

@@ -1,4 +1,4 @@
-"""The op that a traced scan is, and how its body is expanded."""
+"""The op that a traced scan is, and how its body is decomposed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,10 +32,10 @@ def unrolled(
     examples = [node.meta["val"] for node in placeholders(module.graph)]
     closed = list(map(_laid_out, closed, examples[len(carry) + len(xs) :]))
     rows: list[Any] = [None] * length
-    for turn in reversed(range(length)) if reverse else range(length):
-        own = map(_laid_out, [*carry, *(x[turn] for x in xs)], examples)
+    for iteration in reversed(range(length)) if reverse else range(length):
+        own = map(_laid_out, [*carry, *(x[iteration] for x in xs)], examples)
         results = module.forward(*own, *closed)
-        carry, rows[turn] = results[: len(carry)], results[len(carry) :]
+        carry, rows[iteration] = results[: len(carry)], results[len(carry) :]
     final = [each.clone(memory_format=torch.contiguous_format) for each in carry]
     return [*final, *(torch.stack(ys).contiguous() for ys in zip(*rows, strict=True))]
 

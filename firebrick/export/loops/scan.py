@@ -35,11 +35,25 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = body(carry, x)` for each slice x of `xs` along `dim`, starting from `init`.
 
-    Returns the last carry, and the ys stacked along `dim` in the order of `xs`. All of these may
-    be tensors, None, or tuples, lists and dicts of them. With `reverse` the last slice comes
-    first. `length` is needed only if `xs` holds no tensor.
-
     In eager torch this is a Python loop. In a brick the body is compiled once, whatever the length.
+    The carry, `xs` and y may each be a tensor, a number, None, or tuples, lists and dicts of them.
+
+    Args:
+        body: Takes the carry and one slice, and returns `(carry, y)`. The carry must keep its
+            nesting, shapes and dtypes, and so must y. It may read tensors from outside, such as
+            weights, which get their gradients, but a build refuses a body that writes to one.
+        init: The first carry. Under autocast, a 16-bit carry is kept in float32.
+        xs: What to slice. All its tensors have the same size along `dim`.
+        dim: The axis along which `xs` is sliced and the ys are stacked.
+        reverse: Whether the last slice comes first.
+        length: The number of iterations. It is needed only if `xs` holds no tensor.
+
+    Returns:
+        The last carry, and the ys stacked along `dim` in the order of `xs`.
+
+    Raises:
+        ArgumentError: The lengths disagree or none is given, a tensor has no axis `dim`, a leaf has
+            another type, or `body` returns no pair or changes the form of the carry or of y.
     """
     return _scan(body, init, xs, dim, reverse, length, current_draws())
 
@@ -53,7 +67,7 @@ def scan_without_draws(
     reverse: bool = False,
     length: int | None = None,
 ) -> tuple[Any, Any]:
-    """For substitutes. It takes no random site, since the function in the reference takes none."""
+    """For overrides. It uses up no random key, so later draws match those of the eager run."""
     return _scan(body, init, xs, dim, reverse, length, None)
 
 
@@ -101,12 +115,12 @@ def _scan(
 def _traced_loop(
     step: Step, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    turn = Iteration()
-    turn.carry = [turn.input(each.shape, each.dtype) for each in carry]
-    turn.x = [turn.input(each.shape[1:], each.dtype) for each in xs]
-    with turn.recording(), turn.isolated():
-        turn.new_carry, turn.y = step(turn.carry, turn.x)
-    return repeat(turn, carry, xs, length, reverse)
+    iteration = Iteration()
+    iteration.carry = [iteration.input(each.shape, each.dtype) for each in carry]
+    iteration.x = [iteration.input(each.shape[1:], each.dtype) for each in xs]
+    with iteration.recording(), iteration.isolated():
+        iteration.new_carry, iteration.y = step(iteration.carry, iteration.x)
+    return repeat(iteration, carry, xs, length, reverse)
 
 
 def _python_loop(
@@ -118,8 +132,8 @@ def _python_loop(
         return _copies(carry), [each.new_zeros(0, *each.shape) for each in y]
     slices = [x.unbind() for x in xs]
     rows: list[Any] = [None] * length
-    for turn in reversed(range(length)) if reverse else range(length):
-        carry, rows[turn] = step(carry, [x[turn] for x in slices])
+    for iteration in reversed(range(length)) if reverse else range(length):
+        carry, rows[iteration] = step(carry, [x[iteration] for x in slices])
     return carry, [torch.stack(ys) for ys in zip(*rows, strict=True)]
 
 
@@ -140,7 +154,7 @@ class _Tree:
         self.names, self.tensors = list(named), _copies(tensors) if copy else tensors
 
     def widen_under_autocast(self) -> None:
-        """A carry adds up over the turns, and has to keep its dtype."""
+        """A carry accumulates and must keep its dtype, so a 16-bit one becomes float32."""
         if torch.is_autocast_enabled("cpu"):
             self.tensors = [x.float() if is_half(x) else x for x in self.tensors]
 
@@ -165,7 +179,7 @@ def _check_same(before: dict[str, str], after: dict[str, str]) -> None:
     if list(before) != list(after):
         raise ArgumentError(
             f"The body of a scan returned {', '.join(after) or 'no tensor'} in place of "
-            f"{', '.join(before) or 'no tensor'}. Keep the same nesting and order in every turn."
+            f"{', '.join(before) or 'no tensor'}. Keep the same nesting and order throughout."
         )
     for name in before:
         if before[name] != after[name]:
@@ -182,7 +196,7 @@ def _length(xs: _Tree, dim: int, length: int | None) -> int:
             raise ArgumentError(f"scan runs along dim {dim}, but {name} has shape {list(x.shape)}.")
         lengths[name] = x.shape[dim]
     if not lengths:
-        raise ArgumentError("scan got no tensor in xs. Give the number of turns as length.")
+        raise ArgumentError("scan got no tensor in xs. Give the number of iterations as length.")
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{size} from {name}" for name, size in lengths.items())
         raise ArgumentError(f"scan needs one length along dim {dim}, and got {found}.")

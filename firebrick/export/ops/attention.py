@@ -12,7 +12,7 @@ from torch import Tensor
 from firebrick.export.ops.primitives import primitive
 from firebrick.export.torch_compat import is_transformed, safe_softmax
 
-# So few take the plain form: the kernel's vectors run along the queries.
+# The kernel vectorises along the queries, so a call with few of them uses plain ops.
 FEW_QUERIES = 8
 _SETTINGS = "Tensor? mask, Tensor? kept, float dropout, bool causal, float scale"
 
@@ -28,16 +28,16 @@ def plain(
     scale: float,
 ) -> Tensor:
     weights = safe_softmax(_scores(query, key, mask, causal, scale), -1)
-    return _product(_dropped(weights, kept, dropout), value)
+    return _matmul(_dropped(weights, kept, dropout), value)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """Unlike matmul, einsum does not copy the keys that several heads share."""
     return torch.einsum("...ik,...kj->...ij", a, b)
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = _product(query * scale, key.mT)
+    scores = _matmul(query * scale, key.mT)
     if causal:
         queries, keys = (torch.arange(size, device=key.device) for size in scores.shape[-2:])
         return scores.masked_fill(keys > queries.unsqueeze(1), -math.inf)
@@ -80,7 +80,7 @@ def attention(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Also gives each query's peak and share: its weights are exp(score - peak) * share."""
+    """Also returns each query's row max and reciprocal sum, which give its softmax again."""
     scores = _scores(query, key, mask, causal, scale)
     row_max = scores.amax(-1, keepdim=True)
     row_max = row_max.masked_fill(row_max == -math.inf, 0)

@@ -48,7 +48,7 @@ def rounding_after(node: fx.Node) -> Any:
 
 
 def compared_as(node: fx.Node) -> list[torch.dtype]:
-    """For each argument that the op compares as a half, that half.
+    """The 16-bit dtype of each argument that the op compares in one.
 
     A rounding that is left out would change the answer, as in `x == 0.1`.
     """
@@ -61,7 +61,7 @@ def compared_as(node: fx.Node) -> list[torch.dtype]:
 
 
 def needs_bits(node: fx.Node) -> bool:
-    """Whether the op means something else for a half than for its value in float32."""
+    """Whether the op means something else for a 16-bit tensor than for its float32 value."""
     nodes = node, *node.all_input_nodes
     return node.target in _OF_BITS and any(is_half(each.meta["val"]) for each in nodes)
 
@@ -75,8 +75,8 @@ def wide_example(example: Any) -> Any:
 
 
 def wide_arguments(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Those that make the op do in float32 what it did in a half."""
-    if node.target in (rounded, may_round):  # of a graph that has been expanded before
+    """The arguments with which the op does in float32 what it did in 16 bits."""
+    if node.target in (rounded, may_round):  # of a graph that has been decomposed before
         return args, kwargs
     if node.target is aten.nan_to_num.default and is_half(example := node.meta["val"]):
         given = dict(zip(("nan", "posinf", "neginf"), args[1:], strict=False)) | kwargs
@@ -95,7 +95,7 @@ def autocasting(precision: str | None) -> Iterator[None]:
     if precision is None:
         yield
         return
-    # With its cache, the gradients of a weight that is used twice are added up in a half.
+    # With its cache, the gradients of a weight that is used twice are added up in 16 bits.
     with torch.autocast("cpu", PRECISIONS[precision], cache_enabled=False), _Matching():
         yield
 
@@ -124,7 +124,7 @@ def _is_float(value: Any) -> bool:
 
 
 def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a substitute that autocast is to leave alone."""
+    """Decorates an override that autocast is to leave alone."""
 
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Stand-ins for torch functions that trace badly. Every file here registers its own."""
+"""Overrides for torch functions that trace badly. Every file here registers its own."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Attention as one op, and a question that nn.Transformer asks only to choose a faster path."""
+"""Traces attention as one op, and answers nn.Transformer's test for a causal mask."""
 
 import math
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def _is_ordinary(
     causal: bool,
     grouped: bool,
 ) -> bool:
-    """Anything else is left to torch's own ops, or to its errors."""
+    """Whether the fused kernel takes this call. Others go to torch's own ops, or its errors."""
     operands = query, key, value
     if (
         in_func_transform()

@@ -24,7 +24,7 @@ def _cross_entropy(
     shares = counts.to(logits.dtype)
     if weight is not None:
         shares = torch.where(counts, weight.index_select(0, classes.flatten()).view_as(counts), 0)
-    # Taken first, its gradient comes last, and is scattered into the softmax.
+    # Gathering first puts its gradient last, as a scatter into the softmax's gradient.
     chosen = logits.gather(-1, classes).squeeze(-1)
     peak = logits.detach().amax(-1, keepdim=True)
     logarithm = (logits - peak).exp().sum(-1).log()

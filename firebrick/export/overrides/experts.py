@@ -1,4 +1,4 @@
-"""The grouped matrix product of mixture-of-experts layers, which torch traces only in bfloat16."""
+"""The grouped matmul of mixture-of-experts layers, which torch traces only in bfloat16."""
 
 import torch
 from torch import Tensor

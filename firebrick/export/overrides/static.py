@@ -32,7 +32,7 @@ def _gaussian_nll_loss(
 
 @overrides(linear_cross_entropy)
 def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
-    """The options choose a chunked op for the same values."""
+    """Drops `options`, which only choose a chunked op for the same values."""
     return linear_cross_entropy(*args, **kwargs)
 
 
@@ -45,7 +45,7 @@ def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 def _index_put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    """One mask. The gradient of `values` would otherwise select by it."""
+    """Handles indexing by one mask, where torch's gradient would have a data-dependent shape."""
     if len(indices) != 1 or (mask := indices[0]).dtype != torch.bool:
         return torch.index_put(input, tuple(indices), values, accumulate)
     row = input.shape[mask.ndim :]

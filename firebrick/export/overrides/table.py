@@ -1,4 +1,4 @@
-"""Stand-ins for torch functions whose own code cannot be traced, or traces wrongly.
+"""Overrides for torch functions whose own code cannot be traced, or traces wrongly.
 
 They act above autograd, so they must be differentiable. An ATen op that only lacks a lowering
 belongs in `decompositions` instead.
@@ -27,21 +27,21 @@ from firebrick.export.torch_compat import (
 from firebrick.export.trace.floats import call_with_numbers, holds_number
 
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
-# torch suspends a mode inside the functions that it handles, and these call some with stand-ins.
-# Differentiating does, when it repeats a checkpoint.
+# torch suspends a mode inside the function that it handles. These need it on, since they call
+# functions that have overrides: autograd.grad does so when it recomputes a checkpoint.
 _TRANSPARENT = {F.multi_head_attention_forward, linear_cross_entropy, torch.autograd.grad}
 
 
 def overrides(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(stand_in: Callable[..., Any]) -> Callable[..., Any]:
-        OVERRIDES.update(dict.fromkeys(functions, stand_in))
-        return stand_in
+    def register(override: Callable[..., Any]) -> Callable[..., Any]:
+        OVERRIDES.update(dict.fromkeys(functions, override))
+        return override
 
     return register
 
 
 def caller() -> CodeType:
-    """Within a stand-in or a mode, the code that called the torch function."""
+    """Within an override or a mode, the code that called the torch function."""
     frame: Any = sys._getframe(2)
     while frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         frame = frame.f_back
@@ -97,7 +97,7 @@ class _Overriding(TorchFunctionMode):
 
 @contextmanager
 def traceable(replica: nn.Module) -> Iterator[None]:
-    """`replica` is an active one, whose attributes are ours to change."""
+    """Turns the overrides on. `replica` is an active replica, so its attributes may be changed."""
     patched = []
     for module in replica.modules():
         plain = isinstance(module, BatchNorm) and type(module).forward is BatchNorm.forward

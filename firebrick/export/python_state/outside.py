@@ -70,12 +70,12 @@ class Outside:
     def __init__(self, delay: float = 0.0) -> None:
         self.uses: list[Use] = []
         self._delay, self._shift = delay, 0.0
-        self._thread: int | None = None
+        self.thread: int | None = None
 
     def first(self, *kinds: str) -> Use | None:
         return next((use for use in self.uses if use.kind in kinds), None)
 
-    def _note(self, kind: str, name: str) -> None:
+    def note(self, kind: str, name: str) -> None:
         frame: Any = sys._getframe()
         while frame.f_back and not is_model_code(frame.f_code.co_filename):
             frame = frame.f_back
@@ -90,13 +90,13 @@ class Outside:
             for key, old in contents.items():
                 if (new := self._stand_in(place, key, old)) is not old:
                     replaced.setdefault(place, {})[key], originals[id(new)] = new, old
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         try:
             for place, stand_ins in replaced.items():
                 place.write(place.read() | stand_ins)
             yield
         finally:
-            self._thread = None
+            self.thread = None
             for place in replaced:
                 place.write({key: originals.get(id(x), x) for key, x in place.read().items()})
 
@@ -121,30 +121,30 @@ class Outside:
             return tuple.__new__(type(value), new)
         return value
 
-    def _use(self, source: Any, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def use(self, source: Any, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
         function = source if method == "__call__" else getattr(source, method)
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self.thread:
             return function(*args, **kwargs)
         if _is_stream(source.__class__):
-            return self._from_stream(source, name)
+            return self.from_stream(source, name)
         caller: Any = sys._getframe(1)
         caller = caller.f_back if caller.f_code.co_filename == __file__ else caller
         is_constructor = source in _DATES and method == "__call__"
         if is_constructor or not is_model_code(caller.f_code.co_filename):
             return function(*args, **kwargs)
         if id(source) in _ENTROPY:
-            self._note("entropy" if source.__name__ == "urandom" else "clock", name)
+            self.note("entropy" if source.__name__ == "urandom" else "clock", name)
             return function(*args, **kwargs)
-        self._note("clock", name)
+        self.note("clock", name)
         self._shift += self._delay
         return _later(function, self._shift, args, kwargs)
 
-    def _from_stream(self, source: Any, name: str) -> Any:
+    def from_stream(self, source: Any, name: str) -> Any:
         """A counter never ends and gives only numbers, so a call that just logs them is sound."""
         if isinstance(source, itertools.count):
-            self._note("counter", name)
+            self.note("counter", name)
             return Unknown()
-        self._note("stream", name)
+        self.note("stream", name)
         raise NotImplementedError(f"{name} has no value during a build")
 
 
@@ -162,7 +162,7 @@ class _StandIn:
     """Passes on whatever does not take a value from its source."""
 
     def __init__(self, source: Any, outside: Outside, name: str) -> None:
-        self._source, self._use = source, partial(outside._use, source, name)
+        self._source, self._use = source, partial(outside.use, source, name)
 
     def __getattr__(self, name: str) -> Any:
         is_stream = _is_stream(self._source.__class__)
@@ -195,11 +195,11 @@ class _Progress:
         setattr(self._source, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        value, note = getattr(self._source, name), partial(self._outside._note, name=self._name)
-        if threading.get_ident() != self._outside._thread:
+        value, note = getattr(self._source, name), partial(self._outside.note, name=self._name)
+        if threading.get_ident() != self._outside.thread:
             return value
         if name in ("state", "state_dict", "step"):
-            return self._outside._from_stream(self._source, f"{self._name}.{name}")
+            return self._outside.from_stream(self._source, f"{self._name}.{name}")
         if name in ("last_epoch", SCHEDULER_STEP_COUNT):
             note("counter")
             return Unknown()

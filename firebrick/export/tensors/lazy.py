@@ -121,7 +121,7 @@ class LazyTensor(Tensor):
     """A view of a `History`."""
 
     history: History
-    _form: Tensor  # on the meta device, with the same shape, strides and offset
+    meta_view: Tensor  # on the meta device, with the same shape, strides and offset
 
     def __new__(cls, history: History, form: Tensor | None = None) -> "LazyTensor":
         with plain_torch():
@@ -130,7 +130,7 @@ class LazyTensor(Tensor):
             self = make_wrapper_subclass(
                 cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype
             )
-        self.history, self._form = history, form
+        self.history, self.meta_view = history, form
         return self
 
     __torch_function__ = no_torch_function
@@ -141,12 +141,12 @@ class LazyTensor(Tensor):
         if not isinstance(first, LazyTensor):
             return _run_for_real(op, args, kwargs)
         if op.is_view and op not in _REINTERPRETING:
-            views = op(first._form, *rest, **kwargs)
+            views = op(first.meta_view, *rest, **kwargs)
             return tree_map_only(Tensor, partial(LazyTensor, first.history), views)
-        if op is aten.copy_.default and first._form.is_contiguous():
+        if op is aten.copy_.default and first.meta_view.is_contiguous():
             source = _real(rest[0]).to(first.dtype).expand(first.shape)
             is_known = not isinstance(rest[0], LazyTensor) or rest[0].history.is_known
-            first.history.store(first._extent[0], source, is_known=is_known)
+            first.history.store(first.extent[0], source, is_known=is_known)
             return first
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
         is_random = op.overloadpacket in _RANDOM_FILLS
@@ -166,35 +166,35 @@ class LazyTensor(Tensor):
     @property
     def is_dense(self) -> bool:
         """It covers one range of flat elements, in whatever order."""
-        start, stop = self._extent
-        return stop - start == self._form.numel()
+        start, stop = self.extent
+        return stop - start == self.meta_view.numel()
 
     def record(self, write: Callable[..., Any], *, overwrites: bool, is_random: bool) -> Tensor:
         """`write` changes any part of a dense view in place, by a `generator` if it is random."""
         with plain_torch():
             # A bad argument must be heard of now, not when the tensor is read.
             options = {"generator": torch.Generator()} if is_random else {}
-            write(torch.ones(1, dtype=self._form.dtype), **options)
-        self.history.add(_Write(*self._extent, write, overwrites, is_random))
+            write(torch.ones(1, dtype=self.meta_view.dtype), **options)
+        self.history.add(_Write(*self.extent, write, overwrites, is_random))
         return self
 
     def loaded(self) -> Tensor:
         with plain_torch():
-            return self._load()[1]
+            return self.load()[1]
 
     @property
-    def _extent(self) -> tuple[int, int]:
-        form, start = self._form, int(self._form.storage_offset())
+    def extent(self) -> tuple[int, int]:
+        form, start = self.meta_view, int(self.meta_view.storage_offset())
         last = sum((size - 1) * step for size, step in zip(form.shape, form.stride(), strict=True))
         return start, start + last + 1 if form.numel() else start
 
-    def _load(self) -> tuple[Tensor, Tensor]:
+    def load(self) -> tuple[Tensor, Tensor]:
         """The flat elements from its first to its last, and its view of them."""
-        flat = from_numpy(self.history.read(*self._extent))
-        return flat, flat.as_strided(self._form.shape, self._form.stride())
+        flat = from_numpy(self.history.read(*self.extent))
+        return flat, flat.as_strided(self.meta_view.shape, self.meta_view.stride())
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"LazyTensor({list(self._form.shape)})"
+        return f"LazyTensor({list(self.meta_view.shape)})"
 
 
 @contextmanager
@@ -219,11 +219,11 @@ def _run_for_real(op: Any, args: Any, kwargs: Any) -> Any:
     names = [a.name for a in schema_of(op).arguments if a.alias_info and a.alias_info.is_write]
     written = [x for x in tree_leaves([named.get(n) for n in names]) if isinstance(x, LazyTensor)]
     lazy = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)}
-    loaded = {key: tensor._load() for key, tensor in lazy.items()}
+    loaded = {key: tensor.load() for key, tensor in lazy.items()}
     is_known = all(tensor.history.is_known for tensor in lazy.values())
     args, kwargs = tree_map_only(LazyTensor, lambda x: loaded[id(x)][1], (args, kwargs))
     result = op(*args, **kwargs)
     for tensor in written:
-        tensor.history.store(tensor._extent[0], loaded[id(tensor)][0], is_known=is_known)
+        tensor.history.store(tensor.extent[0], loaded[id(tensor)][0], is_known=is_known)
     stand_ins = {id(loaded[id(tensor)][1]): tensor for tensor in written}
     return tree_map_only(Tensor, lambda x: stand_ins.get(id(x), x), result)

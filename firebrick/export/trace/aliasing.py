@@ -44,7 +44,7 @@ class DataAssignments(TorchFunctionMode):
 
 
 def _source(node: fx.Node) -> fx.Node:
-    """Without the detaches, so that a tensor that gets its own data back counts as unchanged."""
+    """Skips detaches, so that a tensor that gets its own data back counts as unchanged."""
     while node.target in _SAME_MEMORY and node.all_input_nodes[0].op != "get_attr":
         node = node.all_input_nodes[0]
     return node
@@ -97,7 +97,7 @@ class Sharing:
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Of two views of one storage. Only their addresses are compared, so none is ever read."""
+    """Whether two views of one storage share an element. It compares addresses, not values."""
     start = np.zeros(1, np.uint8)
 
     def addresses(x: Tensor) -> np.ndarray:

@@ -24,7 +24,7 @@ _SELECTIONS = {"masked_fill_", "clamp_", "clamp_min_", "clamp_max_", "relu_", "f
 
 
 class ArgumentWrites:
-    """Made within a trace, before the call."""
+    """Judges what a call does to its arguments. Make it within the trace, before the call."""
 
     def __init__(self, leaves: Mapping[str, Any]) -> None:
         self._tracer = current_tracer()

@@ -1,4 +1,4 @@
-"""Short ways to the result of an op on fake tensors. A deep model asks the same many times."""
+"""Caches and short cuts for ops on fake tensors, since a deep model repeats the same shapes."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -32,7 +32,7 @@ _SETTINGS += (torch.memory_format,)  # type: ignore[assignment]
 
 
 class Fakes:
-    """For one trace."""
+    """Computes the results of ops on fake tensors, with a cache that lasts for one trace."""
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
@@ -46,7 +46,11 @@ class Fakes:
             return op(*args, **kwargs)
         if op in _PLAIN_VIEWS:
             return self._viewed(op, *args, **kwargs)
-        key = (op, _form(args), _form(list(kwargs.items()))) if _is_pure(op) else None
+        key = (
+            (op, _structural_key(args), _structural_key(list(kwargs.items())))
+            if _is_pure(op)
+            else None
+        )
         if key in self._results:
             return self._fresh(self._results[key], fake)
         result = self._pointwise(op, fake, args, kwargs)
@@ -57,8 +61,8 @@ class Fakes:
         return result
 
     def example(self, fake: Tensor) -> Tensor:
-        """Its type for good: a later op may change its shape, and autograd attaches to it."""
-        if (key := _form(fake)) not in self._examples:
+        """A detached tensor of the same type, for a node: a later op may reshape the original."""
+        if (key := _structural_key(fake)) not in self._examples:
             self._examples[key] = self._viewed(aten.detach.default, fake)
         return self._examples[key]
 
@@ -118,18 +122,18 @@ def _is_pointwise(op: Any) -> bool:
     return is_tagged and _is_pure(op) and returns_tensor
 
 
-def _form(value: Any) -> Hashable:
-    """All of an argument that a result's type can depend on. What is not known equals nothing."""
+def _structural_key(value: Any) -> Hashable:
+    """A key of all that a result's type can depend on. An unknown argument never matches."""
     if is_fake(value):
         flags = value.is_conj(), value.is_neg(), value.fake_device
         return value.shape, value.stride(), value.storage_offset(), value.dtype, flags
     if isinstance(value, list | tuple):
-        return tuple(map(_form, value))
+        return tuple(map(_structural_key, value))
     return (type(value), value) if isinstance(value, _SETTINGS) else object()
 
 
 def _is_new(result: Any, args: Any) -> bool:
-    """A plain tensor over memory of its own, which some schemas promise untruly."""
+    """Whether it is a plain tensor with its own memory. Some schemas promise that untruly."""
     if not is_fake(result) or result.storage_offset() or result.is_conj() or result.is_neg():
         return False
     shares = any(is_fake(x) and is_alias_of(x, result) for x in args)

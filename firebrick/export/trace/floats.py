@@ -159,13 +159,13 @@ def call_with_numbers(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _beside(number: Number, tensors: list[Tensor]) -> Tensor:
-    """In the dtype that torch would convert the Python number to, and in memory of its own."""
+    """A copy of the number in the dtype that torch would give it beside these tensors."""
     sample = number.__class__(1)
     ranked = [x for x in tensors if x.ndim and (x.is_floating_point() or x.is_complex())]
     dtypes = [torch.result_type(x, sample) for x in ranked or tensors]
     dtype = reduce(torch.promote_types, dtypes or [torch.result_type(sample, sample)])
     dtype = dtype if isinstance(sample, complex) else dtype.to_real()
-    # torch multiplies halves by a number that it keeps in float32.
+    # torch multiplies 16-bit tensors by a number that it keeps in float32.
     return number.tensor.to(
         torch.float32 if ranked and dtype in FLOATS_16_BIT else dtype, copy=True
     )

@@ -48,7 +48,7 @@ class GradientHooks:
 
 
 def _others(register: Callable[[Hook], Any]) -> list[Hook]:
-    """A node does not list its hooks, but the handle of one more leads to them all."""
+    """An autograd node's hooks. It does not list them, but a new hook's handle holds the table."""
     handle = register(lambda *_: None)
     handle.remove()
     return list(handle.hooks_dict_ref().values())
@@ -63,7 +63,7 @@ def _on_node(hook: Hook, parameter: Tensor) -> None:
 
 
 def _after(hook: Hook, name: str, stand_in: Tensor) -> None:
-    """In torch the hook sees the sum over all batches so far, and in a brick it would see one."""
+    """Runs a post-accumulate hook, which in a brick sees one batch's gradient, not their sum."""
     if not is_fake(stand_in):
         hook()
         return

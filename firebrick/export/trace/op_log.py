@@ -1,4 +1,4 @@
-"""A record of the ops of an eager run, to hold against a captured graph."""
+"""A record of the ops of an eager run, to compare with a captured graph."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class OpLog(TorchDispatchMode):
         super().__init__()
         self.ops: list[LoggedOp] = []
         self.first_use: dict[str, SourceLocation] = {}
-        """Of each tensor of the state."""
+        """Where each tensor of the state is first used."""
         self._summarise = summarise
 
     def watch(

@@ -1,4 +1,4 @@
-"""Writes down the ATen ops that run on fake tensors.
+"""Records the ATen ops that run on fake tensors.
 
 It does the part of make_fx that static shapes need, in a fraction of the time: no proxies and no
 generated Python.
@@ -26,9 +26,9 @@ from firebrick.export.trace.fake_cache import Fakes, is_fake
 from firebrick.export.trace.symbolic_zeros import SymbolicZeros
 
 EXPANDED_AT_ONCE: dict[Any, Callable[..., Any]] = {}
-"""Ops that cannot wait for expansion: they read eager's strides, or are checks with no result."""
+"""Ops decomposed while tracing: they read eager's strides, or are checks with no result."""
 
-# A graph names every view as one. These hide that they make one, or make it in place.
+# These ops make a view in place or without declaring it. The graph gets the plain view op.
 _VIEWS = {
     aten._unsafe_view.default: aten.view.default,
     aten.unsafe_split.Tensor: aten.split.Tensor,

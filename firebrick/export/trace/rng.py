@@ -33,7 +33,7 @@ _Place = tuple[Tensor, int, tuple[int, ...]]
 
 
 class Draws:
-    """Numbers the places that draw, in order."""
+    """A call's random numbers. Each op that draws is a site, and sites are numbered in order."""
 
     def __init__(self, key: Tensor) -> None:
         self._key, self._sites = key, itertools.count()
@@ -67,7 +67,7 @@ class Draws:
         return primitives.top_bits(self._bits(shape), 63)
 
     def iteration_keys(self, length: int) -> Tensor:
-        """A key for each turn of a loop."""
+        """A key for each iteration of a loop."""
         return self._bits([length]).unsqueeze(1).expand(length, 2)
 
     @contextmanager
@@ -134,7 +134,7 @@ def _integers(draws: Draws, shape: Sequence[int], low: Any, high: Any) -> Tensor
 
 
 def _random(draws: Draws, x: Tensor, *bounds: int | None, **_: Any) -> Tensor:
-    """Without an upper bound, up to the last of the integers that the dtype holds in a row."""
+    """The default upper bound is the end of the range of integers that the dtype holds exactly."""
     low, high = (0, 0, None, *bounds)[-2:] if len(bounds) != 1 else (0, *bounds)
     if high is None and x.is_floating_point():
         high = round(2 / torch.finfo(x.dtype).eps) + 1
@@ -214,7 +214,7 @@ def _fills(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _rand(draws: Draws, shape: Any, dtype: Any = None, **_: Any) -> Tensor:
     values = draws.uniform(shape)
     if (dtype := dtype or torch.get_default_dtype()) in FLOATS_16_BIT:
-        steps = 2 / torch.finfo(dtype).eps  # rounding to the nearest half could give 1
+        steps = 2 / torch.finfo(dtype).eps  # rounding to the nearest 16-bit float could give 1
         values = (values * steps).floor() / steps
     return _real(values, dtype)
 
@@ -271,7 +271,7 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
 class _CounterRandomness(TorchDispatchMode):
     def __init__(self, draws: Draws, value_of: ValueOf | None) -> None:
         super().__init__()
-        self._draws, self._value_of = draws, value_of
+        self.draws, self._value_of = draws, value_of
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE:  # asked several times for each op, and the modes below need not hear it
@@ -285,12 +285,12 @@ class _CounterRandomness(TorchDispatchMode):
         if args and isinstance(args[-1], torch.Generator):
             *args, given = args
         is_default = given is None or identity_of(given) == identity_of(torch.default_generator)
-        generator: Any = self._draws.generator if is_default else given
+        generator: Any = self.draws.generator if is_default else given
         if generator.initial_seed() == _SITE_SEED:
-            if identity_of(generator) != identity_of(self._draws.generator):
+            if identity_of(generator) != identity_of(self.draws.generator):
                 raise NotImplementedError("it draws from a copy of torch's default generator")
-            return sampler(self._draws, *args, **kwargs)
-        self._draws.seeded.append(hash(state_of(generator)))
+            return sampler(self.draws, *args, **kwargs)
+        self.draws.seeded.append(hash(state_of(generator)))
         return SeededDraws(generator, self._value_of).sample(op, args, kwargs)
 
 
@@ -309,4 +309,4 @@ def counter_randomness(key: Tensor, value_of: ValueOf | None = None) -> Iterator
 
 def current_draws() -> Draws | None:
     modes = reversed(dispatch_modes())
-    return next((mode._draws for mode in modes if isinstance(mode, _CounterRandomness)), None)
+    return next((mode.draws for mode in modes if isinstance(mode, _CounterRandomness)), None)

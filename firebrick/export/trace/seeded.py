@@ -26,7 +26,7 @@ ValueOf = Callable[[Tensor], Tensor | None]
 
 @contextmanager
 def own_default_generator(generator: torch.Generator) -> Iterator[None]:
-    """Makes it the one that this thread seeds, saves and restores. Other threads keep torch's."""
+    """Makes `generator` the default for this thread to seed, save and restore, and no other's."""
     thread, shared = threading.get_ident(), torch.default_generator
     unseeded = generator.initial_seed()
 

@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from firebrick.export.torch_compat import aten, in_forward_mode, no_dispatch_modes, schema_of
 
-# By op, the arguments of which one being zero makes the result zero.
+# For each op, how many leading arguments are factors: a zero among them makes the result zero.
 _FACTORS = {aten.mul.Tensor: 2, aten.linalg_cross.default: 2, aten.div.Tensor: 1}
 
 
 class SymbolicZeros:
-    """For one trace."""
+    """Remembers which tensors of one trace are symbolic zeros."""
 
     def __init__(self) -> None:
         self._memories = WeakIdKeyDictionary()

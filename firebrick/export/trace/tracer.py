@@ -1,4 +1,4 @@
-"""Running a function on fake tensors to get its ATen graph, with an origin on every node."""
+"""Runs a function on fake tensors to get its ATen graph, with a source location on each node."""
 
 import operator
 from collections.abc import Callable, Sequence

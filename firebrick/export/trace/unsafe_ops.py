@@ -71,7 +71,7 @@ _CHECKS: dict[Any, Callable[..., None]] = {
 
 
 class CheckedOperands(TorchDispatchMode):
-    """It is no torch function mode, because any of those turns off nn.Transformer's fast paths."""
+    """A dispatch mode, because a function mode would turn off nn.Transformer's fast paths."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -32,7 +32,7 @@ _CONSTANTS = (bool, int, str, type(None))
 
 @dataclass
 class JitStats:
-    """Every call is one of these."""
+    """Counts of calls. Each call is a hit, a miss or a fallback."""
 
     hits: int = 0  # ran compiled code
     misses: int = 0  # compiled it
@@ -52,7 +52,20 @@ class _Eager(Exception):
 def jit(module: nn.Module, *, cache_size: int = 8, threads: int | None = None) -> "Jitted":
     """Stands in for `module`, and runs calls that need no gradients as compiled code.
 
-    It keeps the `cache_size` most recently used shapes. `threads` defaults to torch's.
+    The first call with new shapes runs in eager torch and compiles them. A call that needs
+    gradients, runs under autocast or a tracer, or cannot be compiled, runs in eager torch, and the
+    reason is logged once.
+
+    Args:
+        module: The torch module. Later changes to its weights and attributes are followed.
+        cache_size: How many compiled sets of shapes to keep. The least recently used goes first.
+        threads: How many threads compiled code uses. The default is `torch.get_num_threads()`.
+
+    Returns:
+        A callable with the module's attributes, and also `module`, `warm_up` and `stats`.
+
+    Raises:
+        InputError: `module` is not a torch module, or a count is not a positive integer.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"jit takes a torch.nn.Module; got a {type(module).__name__}.")
@@ -63,7 +76,7 @@ def jit(module: nn.Module, *, cache_size: int = 8, threads: int | None = None) -
 
 
 class Jitted:
-    """Attributes other than its own are the module's."""
+    """What `jit` returns. Call it like the module, whose attributes it reads and sets."""
 
     module: nn.Module
     _cache: "_Cache"
@@ -77,7 +90,15 @@ class Jitted:
     forward = __call__
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> bool:
-        """Make the call now, without gradients. True if such calls will run compiled."""
+        """Makes the call now, without gradients, so that later ones need not compile.
+
+        Args:
+            *args: The module's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            Whether such calls will run compiled.
+        """
         before = self.stats.fallbacks
         with torch.no_grad():
             self(*args, **kwargs)
@@ -85,13 +106,16 @@ class Jitted:
 
     @property
     def stats(self) -> JitStats:
+        """How many calls ran compiled (`hits`), compiled (`misses`) or fell back to eager."""
         return replace(self._cache.stats)
 
     def train(self, mode: bool = True) -> Self:
+        """Sets the module's training mode, and returns this wrapper."""
         self.module.train(mode)
         return self
 
     def eval(self) -> Self:
+        """Puts the module in eval mode, and returns this wrapper."""
         return self.train(False)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""One direction of one layer. Only the product with the hidden state is inside its loop."""
+"""One direction of one layer. Only the matmul with the hidden state is inside its loop."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -56,13 +56,13 @@ def _by_autograd(
     state: Tensors,
     projection: Tensor | None = None,
 ) -> tuple[Tensor, Tensors]:
-    def turn(state: Tensors, row: Any) -> Any:
+    def step(state: Tensors, row: Any) -> Any:
         x, valid = row
         (h, *rest), _ = cell.forward(x, F.linear(state[0], weight, bias), state)
         h = h if projection is None else F.linear(h, projection)
         return _where(valid, [h, *rest], state), *_where(valid, [h])
 
-    last, output = scan_without_draws(turn, list(state), (x, valid), reverse=reverse)
+    last, output = scan_without_draws(step, list(state), (x, valid), reverse=reverse)
     return output, last
 
 
@@ -80,13 +80,13 @@ class _Recurrence(torch.autograd.Function):
         bias: Tensor | None,
         *state: Tensor,
     ) -> tuple[Tensor, ...]:
-        def turn(state: Tensors, row: Any) -> Any:
+        def step(state: Tensors, row: Any) -> Any:
             x, valid = row
             new, saved = cell.forward(x, F.linear(state[0], weight, bias), state)
             return _where(valid, new, state), (*_where(valid, new[:1]), state, saved)
 
         last, (output, states, saved) = scan_without_draws(
-            turn, list(state), (x, valid), reverse=reverse
+            step, list(state), (x, valid), reverse=reverse
         )
         ctx.cell, ctx.reverse, ctx.parts = cell, reverse, len(state)
         ctx.save_for_backward(valid, x, weight, bias, *state, *states, *saved)
@@ -104,7 +104,7 @@ class _Recurrence(torch.autograd.Function):
             inputs = x, weight, bias, *state
             return None, None, None, *_differentiable(ctx, valid, inputs, (d_output, *d_last))
 
-        def turn(gradient: Tensors, row: Any) -> Any:
+        def step(gradient: Tensors, row: Any) -> Any:
             d_output, valid, state, saved = row
             total = [gradient[0] + d_output, *gradient[1:]]
             projections, (direct, *others) = ctx.cell.backward(state, saved, total)
@@ -114,7 +114,7 @@ class _Recurrence(torch.autograd.Function):
             return _where(valid, earlier, gradient), projections
 
         rows = d_output, valid, states, saved
-        d_state, projections = scan_without_draws(turn, list(d_last), rows, reverse=not ctx.reverse)
+        d_state, projections = scan_without_draws(step, list(d_last), rows, reverse=not ctx.reverse)
         dr = projections[-1].flatten(0, 1)
         d_weight = dr.t() @ states[0].flatten(0, 1)
         d_bias = None if bias is None else dr.sum(0)
