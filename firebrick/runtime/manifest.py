@@ -31,7 +31,10 @@ class Slot(Tensor):
 
 
 class Bucket(TypedDict):
-    """Contiguous state: one chunk of small tensors, or the chunks of one tensor over the cap."""
+    """Contiguous state: a chunk of small tensors, or one tensor that is larger than a chunk.
+
+    The stored keys call a bucket a "span".
+    """
 
     size: int
     tensors: list[Slot]
@@ -49,7 +52,7 @@ class Segment(TypedDict):
 
     function: str
     arguments: list[tuple[str, int, int, int]]  # (ARENA, STATE or GRADIENT; bucket; offset; size)
-    origins: list[int]  # of each of its steps, among the manifest's
+    origins: list[int]  # each statement's source location, as an index into the manifest's list
 
 
 class Schedule(TypedDict):
@@ -58,10 +61,10 @@ class Schedule(TypedDict):
     scratch_size: int
     inputs: list[int]
     outputs: list[int]
-    key: int | None  # the seed and the call counter
-    flags: int
+    key: int | None  # where the seed and the call counter go, if it needs them
+    flags: int  # one byte for each check
     segments: list[Segment]  # these write only the arena and gradients
-    joined: list[Segment]  # if there are any, the same in fewer calls, for when nothing is paged
+    joined: list[Segment]  # if not empty, the same work in fewer calls, for unpaged runs
     commit: list[Segment]  # these then write the state
 
 
@@ -79,11 +82,11 @@ class Program(TypedDict):
     checks: list[Check]
     schedule: Schedule
     recompute: Schedule | None
-    splits: list["Split"]  # into ever more pieces
-    weight: NotRequired["Program"]  # of a loss: its denominator, from the same inputs
-    rows_draw: NotRequired[bool]  # under a batch axis: its rows draw numbers of their own
+    splits: list["Split"]  # its micro-batch forms, from the fewest pieces to the most
+    weight: NotRequired["Program"]  # computes a loss's denominator from the same inputs
+    rows_draw: NotRequired[bool]  # under a batch axis, each row draws its own random numbers
     half: str | None  # "bf16" or "fp16", if it rounds values to that
-    scales_loss: bool  # by a float64 that follows the seed and the counter
+    scales_loss: bool  # it multiplies the loss by a float64, stored after the seed and the counter
 
 
 class Split(TypedDict):
@@ -96,7 +99,7 @@ class Split(TypedDict):
 
 
 class Entry(TypedDict):
-    """Something to call, with one program for each built shape."""
+    """An entry point, with one program for each shape that it was built for."""
 
     positional: bool
     batch_axis: int | None
@@ -135,7 +138,7 @@ class Module(TypedDict):
     machine: str
     features: list[str]
     threaded: list[str]  # the segments that repay waking the thread pool
-    spare: int  # bytes of a GPU's memory that its functions take besides their arguments
+    spare: int  # the bytes of workspace that a GPU's functions need besides their arguments
 
 
 class PrivacyProgress(TypedDict):
@@ -144,6 +147,8 @@ class PrivacyProgress(TypedDict):
 
 
 class Account(TypedDict):
+    """The privacy that training has spent on this state."""
+
     is_open: bool  # data has reached the state without noise
     steps: list[tuple[str, str, float, float, int]]  # run, objective, noise, sample rate, count
 
@@ -166,7 +171,7 @@ class TrainerProgress(TypedDict):
     average_decay: NotRequired[float | None]
     privacy: NotRequired[PrivacyProgress]
     loss_scale: NotRequired[tuple[float, int] | None]  # and the steps since it last changed
-    skipped: NotRequired[int]  # steps in a row
+    skipped: NotRequired[int]  # how many steps in a row have been skipped
     schedule_step: NotRequired[int | None]  # None once the user has ended the schedule
     accumulated: NotRequired[Accumulation]
 
@@ -184,12 +189,12 @@ class Progress(TypedDict):
 
 
 class Adapter(TypedDict):
-    """What peft would save."""
+    """What is needed to save the trained tensors in peft's format."""
 
     config: dict[str, Any]
-    keys: dict[str, str]  # its name for each tensor, to the brick's
-    defaults: NotRequired[dict[str, Any]]  # peft's, for the settings that a config leaves out
-    prefix: NotRequired[str]  # of the base model's keys among the brick's
+    keys: dict[str, str]  # from peft's name for each tensor to the brick's
+    defaults: NotRequired[dict[str, Any]]  # peft's values for the settings that a config omits
+    prefix: NotRequired[str]  # what the brick puts before each of the base model's keys
 
 
 class Manifest(TypedDict):
@@ -201,7 +206,7 @@ class Manifest(TypedDict):
     predict: Entry | None
     methods: dict[str, Entry]
     objectives: dict[str, Objective]
-    origins: list[str]  # places in the model's source, for profiles
+    origins: list[str]  # source locations in the model's code, for profiles
     progress: Progress
     verification: str
     precision: NotRequired[str | None]  # as in the recipe
@@ -220,7 +225,7 @@ def all_inputs(program: Program) -> list[Tensor]:
 
 
 def weight_program(program: Program) -> Program | None:
-    """What weighs a batch. Format 1 has it only for the pieces of a split."""
+    """The program that computes a batch's weight. Format 1 has one only in a split."""
     return program.get("weight") or next((split["weight"] for split in program["splits"]), None)
 
 
@@ -246,9 +251,9 @@ def chunk_ranges(size: int, chunk_size: int) -> list[tuple[int, int]]:
     return [(start, min(start + chunk_size, size)) for start in range(0, size, chunk_size)]
 
 
-def element_type(span: Bucket) -> np.dtype:
-    """Of a trained bucket. torch's optimizers take a complex number as two real ones."""
-    return np.finfo(span["tensors"][0]["dtype"]).dtype
+def element_type(bucket: Bucket) -> np.dtype:
+    """The real dtype of a trained bucket. Optimizers take a complex number as two real ones."""
+    return np.finfo(bucket["tensors"][0]["dtype"]).dtype
 
 
 def entries(manifest: Manifest) -> dict[str, Entry]:

@@ -15,13 +15,14 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _monitors: "WeakValueDictionary[int, Monitor]" = WeakValueDictionary()
 _forking = threading.Lock()
-_HANDED_OVER = -1  # no thread's identifier
+_HANDED_OVER = -1  # the caller while work passes to the worker thread; no thread has this id
 
 
 def exclusive(method: Method) -> Method:
-    """Makes a method a call of `self._session`, on the caller's thread.
+    """Make a method run under the lock of `self._session`, on the caller's thread.
 
-    Ctrl-C can end it anywhere, so it changes the model in one statement or one `Session.change`.
+    Ctrl-C can end it anywhere, so it must change the model in one statement or one
+    `Session.change`.
     """
 
     @wraps(method)
@@ -61,6 +62,7 @@ class Monitor:
         *,
         even_if_unusable: bool = False,
     ) -> T:
+        """Call `function` under the lock. While the process forks, new calls wait for that."""
         if OS.commits_stack_lazily:
             OS.commit_stack()
         thread = threading.get_ident()
@@ -85,16 +87,16 @@ class Monitor:
         return function(*args, **kwargs)
 
     def shielded(self, function: Callable[..., T], *arguments: Any) -> T:
-        """`shield.shielded` within a call, which the other thread then makes in our place."""
+        """`interrupts.shielded` inside a call. The worker counts as the caller meanwhile."""
 
-        def stand_in() -> T:
+        def as_caller() -> T:
             self._caller = threading.get_ident()
             return function(*arguments)
 
         caller = self._caller
         try:
             self._caller = _HANDED_OVER
-            return shielded(stand_in)
+            return shielded(as_caller)
         finally:
             self._caller = caller
 
@@ -102,15 +104,25 @@ class Monitor:
         """Raises if the model can take no more calls."""
 
     def after_fork(self) -> None:
-        """In the child, which has only the thread that forked."""
+        """Reset the lock in a child, which has only the thread that forked."""
         self._lock = threading.RLock()
         if self._caller != threading.get_ident():
             self._caller = None
 
+    def is_called_by(self, thread: int) -> bool:
+        return self._caller == thread
+
+    def wait_until_idle(self) -> None:
+        with self._lock:
+            pass
+
     def _is_inside_another(self, thread: int) -> bool:
-        """The fork waits for that call, so this one must not wait for the fork."""
+        """Whether the thread is in another model's call.
+
+        A fork waits for that call to end, so this one would deadlock if it waited for the fork.
+        """
         return is_shielded() or any(
-            each._caller == thread for each in _all_monitors() if each is not self
+            each.is_called_by(thread) for each in _all_monitors() if each is not self
         )
 
 
@@ -124,8 +136,7 @@ def _before_fork() -> None:
     """Holds new calls back and waits for those under way, so that the child gets whole models."""
     _forking.acquire()
     for monitor in _all_monitors():
-        with monitor._lock:
-            pass
+        monitor.wait_until_idle()
 
 
 def _after_fork_in_child() -> None:
@@ -135,10 +146,11 @@ def _after_fork_in_child() -> None:
 
 
 def guard_forks() -> None:
-    """Call it once, after importing all that a call uses.
+    """Register the fork handlers. Call it once, after importing everything that a call uses.
 
-    Handlers run before a fork from the newest to the oldest. Those of `logging` and of
-    `concurrent.futures` take locks that a call needs, and ours for the spill file freezes it.
+    Before a fork, handlers run from the newest to the oldest, and ours must be first: those of
+    `logging` and `concurrent.futures` take locks that a call needs, and the spill file's makes it
+    read-only.
     """
     OS.register_at_fork(
         before=_before_fork, after_in_parent=_forking.release, after_in_child=_after_fork_in_child

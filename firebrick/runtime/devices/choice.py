@@ -1,4 +1,4 @@
-"""From the name of a device to the place where a brick runs, and the module that runs there."""
+"""Turns a device's name into a device, with the module of the brick that runs on it."""
 
 import math
 import re
@@ -17,7 +17,11 @@ from firebrick.runtime.system.detect import best_module
 def choose_device(
     brick: Brick, device: str, local_rank: int = 0, local_ranks: int = 1
 ) -> tuple[CpuDevice, int]:
-    """With the number of ranks that share its memory. A machine's ranks take its GPUs in turn."""
+    """Returns the device, and the number of ranks that share its memory.
+
+    This process is number `local_rank` of the `local_ranks` on its machine. Unless `device` names
+    one GPU, those ranks are dealt out over all of them.
+    """
     if not (match := re.fullmatch(rf"{CPU}|{EMULATED}|{CUDA}(?::([0-9]+))?", str(device))):
         raise InputError(
             f"device is {device!r}; choose {CPU!r}, {CUDA!r}, a GPU such as 'cuda:1', "
@@ -30,7 +34,8 @@ def choose_device(
         sharers = math.ceil(local_ranks / gpus)
     module = best_module(brick.manifest["modules"], kind, gpu)
     stored = brick.attachments[module_name(module["target"])]
-    stored.read(0, code := np.empty(stored.size, np.uint8))
+    code = np.empty(stored.size, np.uint8)
+    stored.read(0, code)
     if kind == CPU:
         return CpuDevice(module, code), sharers
     return CudaDevice(module, code, gpu if kind == CUDA else None), sharers

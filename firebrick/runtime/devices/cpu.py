@@ -1,4 +1,4 @@
-"""Where a model runs. This is the CPU's side of it; `gpu.card` is a GPU's."""
+"""The CPU as the device that runs a model. `gpu.device` overrides this for a GPU."""
 
 import numpy as np
 
@@ -34,14 +34,16 @@ class CpuDevice:
         return Spill(folder)
 
     def adopted(self, storage: Storage) -> Storage:
-        """One of a brick's stores, as part of a model's state."""
+        """The storage that a model's state keeps in place of one of its brick's."""
         return storage
 
     def available(self) -> int:
+        """The bytes of the device's memory that are free now."""
         return detect.available_memory()
 
     def allocatable(self, most: int) -> int:
+        """The largest allocation, up to `most` bytes, that would succeed now."""
         return detect.allocatable(most)
 
     def attach_thread(self) -> None:
-        """Before a thread makes calls that were prepared on another."""
+        """Call it before a thread makes calls that were prepared on another."""

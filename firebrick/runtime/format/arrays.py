@@ -10,7 +10,7 @@ from firebrick.runtime.format.container import widened
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
-    """Take numpy, anything with DLPack, a number or a nested list."""
+    """Convert a numpy array, anything with DLPack, a number or a nested list."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -19,8 +19,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
         if hasattr(value, "resolve_neg"):
             # torch exports neither tensors that need gradients nor lazily negated ones.
             value = value.detach().resolve_conj().resolve_neg()
-            is_narrow = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
-            value = value.float() if is_narrow else value
+            is_low_precision = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
+            value = value.float() if is_low_precision else value
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -36,7 +36,7 @@ def is_inexact(dtype: np.dtype) -> bool:
 
 
 def cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    """Floats may round. Any other change of value is an error."""
+    """Convert to `dtype`. Floats may be rounded; any other change of value raises InputError."""
     if array.dtype == dtype:
         return array
     if array.dtype.kind == "c" and dtype.kind != "c":

@@ -33,6 +33,8 @@ TOTAL, STAGED = "gradient", "staged"
 
 @dataclass
 class Brick:
+    """A brick's contents, whether they are in memory or still in its file."""
+
     manifest: Manifest
     buckets: list[Storage]
     moments: dict[MomentKey, Storage]  # a moment that is absent is still zero
@@ -40,6 +42,7 @@ class Brick:
 
 
 def moment_prefix(objective: str, moment: str, encoding: str = EXACT) -> str:
+    """What goes before a tensor's name to name its moment in a file."""
     folder = "optimizer" if encoding == EXACT else f"optimizer-{encoding}"
     return f"{RESERVED_PREFIX}{folder}/{objective}/{moment}/"
 
@@ -49,6 +52,7 @@ def module_name(target: str) -> str:
 
 
 def possible_moments(manifest: Manifest) -> Iterator[MomentKey]:
+    """The key of every moment that training may create, whether or not it exists yet."""
     for name, objective in manifest["objectives"].items():
         averages = (AVERAGE,) * objective.get("averages", False)
         for updated in objective["updated"]:
@@ -61,6 +65,7 @@ def possible_moments(manifest: Manifest) -> Iterator[MomentKey]:
 
 
 def moment_size(bucket: Bucket, encoding: str) -> int:
+    """The bytes that one of a bucket's moments takes in that encoding."""
     if encoding == EXACT:
         return bucket["size"]
     dtype = element_type(bucket)

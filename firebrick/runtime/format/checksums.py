@@ -27,7 +27,7 @@ class _Checksums(TypedDict):
 
 
 class ChecksummedWriter:
-    """Streams stores into a file. Zeros become holes, which take no room on the disk."""
+    """Writes storages to a file with their checksums. Zeros become holes in a sparse file."""
 
     def __init__(self, chunk_size: int) -> None:
         self.types: dict[str, Type] = {}
@@ -36,10 +36,10 @@ class ChecksummedWriter:
         self._sums: dict[str, list[int] | None] = {}
 
     def add(self, types: Mapping[str, Type], storage: Storage) -> None:
-        """These entries fill the store, in order."""
+        """Add a storage that holds these entries, back to back and in order."""
         self.types |= types
         self._storages[first := next(iter(types))] = storage
-        # The header's room is reserved before the sums are known, so start from the longest.
+        # The header is sized before the sums are known, so these have the most digits possible.
         self._sums[first] = [2**32 - 1] * max(1, len(chunk_ranges(storage.size, self._chunk_size)))
 
     def add_bytes(self, name: str, storage: Storage) -> None:
@@ -66,6 +66,8 @@ class ChecksummedWriter:
 
 
 class ChecksummedFile(TensorFile):
+    """An open brick or state file, as `kind` says, whose manifest has passed its checksum."""
+
     def __init__(self, path: PathLike, kind: str) -> None:
         super().__init__(path)
         if (found := self.metadata.get("firebrick.kind")) != kind:
@@ -91,13 +93,17 @@ class ChecksummedFile(TensorFile):
 
     @contextmanager
     def checking(self) -> Iterator[None]:
+        """Report an error in checking the manifest as damage to this file."""
         try:
             yield
         except (ValueError, RecursionError) as error:
             raise self.damaged(f"in its manifest, {error}") from error
 
     def claim(self, first: str, size: int | None = None) -> Storage:
-        """The store that starts with this entry, and by default ends with it."""
+        """Take from `unclaimed` the storage that starts at the entry `first`.
+
+        It is `size` bytes long, or by default as long as that entry.
+        """
         if first not in self.unclaimed:
             raise self.damaged(f"{first} has no checksum")
         size = self.types[first].nbytes if size is None else size

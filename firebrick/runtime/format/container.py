@@ -1,4 +1,4 @@
-"""The safetensors container. The library cannot align, stream or locate entries."""
+"""Reads and writes safetensors files. Their library cannot align, stream or locate entries."""
 
 import json
 import math
@@ -52,8 +52,8 @@ class Type(NamedTuple):
 
 def widened(array: np.ndarray) -> np.ndarray:
     """bfloat16 and float8 as float32, which holds them exactly. Others stay as they are."""
-    is_narrow = array.dtype.name.startswith(("bfloat16", "float8"))
-    return array.astype(np.float32) if is_narrow else array
+    is_low_precision = array.dtype.name.startswith(("bfloat16", "float8"))
+    return array.astype(np.float32) if is_low_precision else array
 
 
 def write_tensors(
@@ -70,13 +70,15 @@ def write_streamed(
     data: Iterable[np.ndarray | int],
     metadata: Callable[[], Mapping[str, str]],
 ) -> None:
-    """Write the tensors back to back, from an aligned start. An integer is a hole of zeros.
+    """Write the tensors back to back, from an aligned start.
 
-    `metadata` is asked before the data and again after it, when its text may not be longer.
+    `data` yields their bytes in pieces, where an integer stands for that many zeros. `metadata` is
+    called before the data is written and again after it, and its text may not grow in between.
     """
     entries, offset = {}, 0
     for name, kind in types.items():
-        extent = [offset, offset := offset + kind.nbytes]
+        extent = [offset, offset + kind.nbytes]
+        offset += kind.nbytes
         entries[name] = {"dtype": _CODES[kind.dtype], "shape": kind.shape, "data_offsets": extent}
 
     def header() -> bytes:
@@ -88,7 +90,10 @@ def write_streamed(
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.seek(8 + size)
         for piece in data:
-            file.seek(piece, os.SEEK_CUR) if isinstance(piece, int) else file.write(piece.data)
+            if isinstance(piece, int):
+                file.seek(piece, os.SEEK_CUR)
+            else:
+                file.write(piece.data)
         file.truncate()
         file.seek(0)
         text = header().ljust(size)
@@ -114,7 +119,8 @@ class TensorFile:
             raise BrickError(f"{self.path} is {found}. Check the path, or copy the file again.")
         if header_size > MAX_HEADER_SIZE:
             raise self.damaged(f"its header claims {header_size} bytes, and the limit is 100 MB")
-        self.require_size(start := 8 + header_size)
+        start = 8 + header_size
+        self.require_size(start)
         try:
             header = json.loads(file.read(header_size))
             self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
@@ -142,10 +148,11 @@ class TensorFile:
             raise self.damaged("it has become shorter since it was opened") from error
 
     def pieces(self, offset: int, size: int, step: int) -> Iterator[tuple[int, np.ndarray]]:
-        """(start, bytes), each valid until the next."""
+        """Yield (start, bytes) for every `step` bytes. Each piece overwrites the one before."""
         buffer = np.empty(min(step, size), np.uint8)
         for start, stop in chunk_ranges(size, step):
-            self.read(offset + start, piece := buffer[: stop - start])
+            piece = buffer[: stop - start]
+            self.read(offset + start, piece)
             yield start, piece
 
     def damaged(self, cause: str) -> BrickError:

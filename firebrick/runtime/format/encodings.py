@@ -20,7 +20,7 @@ _SIGNED = {"exp_avg", "momentum_buffer"}
 
 
 class Density(NamedTuple):
-    """`size` bytes for every run of that many `elements`, or part of one."""
+    """How densely an array is packed: every run of `elements`, even a partial one, takes `size`."""
 
     elements: int
     size: int
@@ -29,19 +29,20 @@ class Density(NamedTuple):
         return -(-elements // self.elements) * self.size
 
 
+# The flat kernels' other operands: one set of coefficients, and a sum of squares for each block.
 COEFFICIENTS = Density(2**62, 8 * MAX_COEFFICIENTS)
 SQUARES = Density(BLOCK_ELEMENTS, 8)
 
 
 class Curve(NamedTuple):
-    """A value's size is scale * (code / top) ** power."""
+    """How an int8 code is decoded: its value's magnitude is scale * (code / top) ** power."""
 
     top: int
     power: int
 
 
 def curve(moment: str) -> Curve:
-    """A square needs twice the range of what it divides, and has a bit to spare for it."""
+    """A second moment is a square, so it needs twice the range. Having no sign, it gains a bit."""
     return Curve(127, 2) if moment in _SIGNED else Curve(255, 4)
 
 
@@ -52,12 +53,16 @@ def density(dtype: np.dtype, encoding: str = EXACT) -> Density:
 
 
 def usable(encoding: str, moments: Collection[str], dtype: np.dtype) -> str:
-    """Centred RMSprop subtracts one moment from another, which rounding could make negative."""
+    """`encoding` if a bucket's moments can be kept in it, and otherwise EXACT.
+
+    Only float32 is encoded. Centred RMSprop never is: it subtracts one moment from another, and
+    rounding could make the difference negative.
+    """
     return encoding if moments and dtype == np.float32 and "grad_avg" not in moments else EXACT
 
 
 def decode(data: np.ndarray, encoding: str, moment: str) -> np.ndarray:
-    """Bytes to float32. int8 gives whole groups."""
+    """Convert encoded bytes to float32. For int8, the result is whole groups of values."""
     if encoding != INT8:
         return data.view(ml_dtypes.bfloat16 if encoding == BF16 else np.float32).astype(np.float32)
     groups, (top, power) = data.view(_INT8_GROUP), curve(moment)
@@ -66,14 +71,14 @@ def decode(data: np.ndarray, encoding: str, moment: str) -> np.ndarray:
 
 
 def encode(values: np.ndarray, encoding: str, moment: str) -> np.ndarray:
-    """float32 to bytes, by rounding to nearest."""
+    """Convert float32 to encoded bytes, rounding to nearest."""
     if encoding != INT8:
         return values.astype(ml_dtypes.bfloat16 if encoding == BF16 else np.float32).view(np.uint8)
     values = np.nan_to_num(np.pad(values, (0, -values.size % GROUP))).reshape(-1, GROUP)
     groups, (top, power) = np.zeros(len(values), _INT8_GROUP), curve(moment)
     groups["scale"] = scales = np.abs(values).max(axis=1)
     codes = np.rint((np.abs(values) / np.where(scales, scales, 1)[:, None]) ** (1 / power) * top)
-    # A square that became zero would make the next step divide by epsilon.
+    # A second moment that became zero would make the next step divide by epsilon.
     codes = np.copysign(codes, values) if moment in _SIGNED else np.maximum(codes, values > 0)
     groups["codes"] = codes.astype(np.int16).astype(np.uint8)
     return groups.view(np.uint8)

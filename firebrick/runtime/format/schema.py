@@ -1,4 +1,4 @@
-"""Holds JSON to the TypedDicts that describe it."""
+"""Checks JSON against the TypedDicts that describe it."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,7 +9,7 @@ MAX_INTEGER = 2**63 - 1
 
 
 class MisfitError(ValueError):
-    """`path` grows as it is passed up."""
+    """A value does not fit its type. Each enclosing container adds its key to `path`."""
 
     def __init__(self, problem: str, *path: Any) -> None:
         super().__init__()
@@ -20,7 +20,11 @@ class MisfitError(ValueError):
 
 
 def conform(value: Any, kind: Any) -> None:
-    """Integers are counts, from 0 up. Keys that a later release has added are let be."""
+    """Raise MisfitError unless `value` has the type `kind`.
+
+    An integer must be from 0 to 2**63 - 1. Unknown keys are ignored, since a later release may have
+    added them.
+    """
     _checker(kind)(value)
 
 

@@ -28,7 +28,10 @@ _mapping = fork_safe(threading.Lock())  # so that a file never has two maps
 
 
 class Storage:
-    """Zeros, which cost nothing. Subclasses hold other bytes."""
+    """A run of bytes. This base class is all zeros and takes no memory; subclasses hold data.
+
+    `serial` identifies it in caches of bound calls, and changes if those must be bound again.
+    """
 
     encoding = EXACT
     is_writable = False
@@ -48,36 +51,37 @@ class Storage:
         raise NotImplementedError
 
     def verify(self) -> None:
-        """Raise now what a later read would."""
+        """Raise now any BrickError that a later read would, such as for a wrong checksum."""
 
     def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
-        """(start, bytes), each valid until the next."""
+        """Yield (start, bytes) in order. A piece may be overwritten by the next."""
         buffer = np.empty(min(PIECE, self.size), np.uint8)
         for start, stop in chunk_ranges(self.size, PIECE):
-            self.read(start, piece := buffer[: stop - start])
+            piece = buffer[: stop - start]
+            self.read(start, piece)
             yield start, piece
 
     def clear(self, only: np.ndarray | None = None) -> None:
-        """Make it zeros. The bytes that `only` leaves out may stay as they are."""
+        """Set it to zeros. If `only` has byte offsets, other bytes may be left as they are."""
         zeros = np.zeros(min(PIECE, self.size), np.uint8)
         for start, stop in chunk_ranges(self.size, PIECE):
             self.write(start, zeros[: stop - start])
 
     def changing(self) -> Iterator[np.ndarray]:
-        """Pieces to change in place."""
+        """Yield its bytes in pieces, and keep the changes that the caller makes to each."""
         for start, piece in self.pieces():
             yield piece
             self.write(start, piece)
 
     def copy_to(self, zeros: "Storage") -> None:
-        """Zeros are left unwritten, so that they still cost nothing."""
+        """Copy into a storage of zeros. Pieces of zeros are skipped, so they take no memory."""
         zeros.encoding = self.encoding
         for start, piece in () if type(self) is Storage else self.pieces():
             if not is_zero(piece):
                 zeros.write(start, piece)
 
     def elements(self, slot: Slot, start: int, stop: int) -> np.ndarray:
-        """A copy of those flat elements of a tensor."""
+        """A copy of a tensor's elements from `start` to `stop`, counted as if it were flat."""
         array = np.empty(stop - start, slot["dtype"])
         self.read(slot["offset"] + start * array.itemsize, array.view(np.uint8))
         return array
@@ -86,12 +90,12 @@ class Storage:
         return self.elements(slot, 0, math.prod(slot["shape"])).reshape(slot["shape"])
 
     def view(self, slot: Slot) -> np.ndarray:
-        """Live where the bytes are in memory, and otherwise a copy."""
+        """A tensor: a view if the bytes are in the CPU's memory, and otherwise a copy."""
         return self.whole(slot)
 
 
 class Resident(Storage):
-    """In the memory of the processor that runs the model."""
+    """Bytes in the memory of the device that runs the model."""
 
     is_writable = True
 
@@ -100,30 +104,31 @@ class Resident(Storage):
         return self.size
 
     def buffer(self, start: int, size: int) -> Any:
-        """For IREE. The caller keeps this memory alive for as long as it calls with the result."""
+        """A range of it as a kernel's argument. The caller keeps this storage alive meanwhile."""
         raise NotImplementedError
 
     def part(self, start: int, size: int) -> "Resident":
+        """A range of it, as a storage that shares its memory."""
         raise NotImplementedError
 
     def fetch(self, at: int, source: Storage, start: int, size: int) -> None:
-        """Take bytes of another store, to `at` in this one."""
+        """Copy `size` bytes from `start` in `source` to `at` in this storage."""
         raise NotImplementedError
 
     def send(self, at: int, target: Storage, start: int, size: int) -> None:
-        """The reverse of `fetch`."""
+        """Copy `size` bytes from `at` in this storage to `start` in `target`."""
         raise NotImplementedError
 
     def becoming(self, other: Any) -> list[DeferredCall]:
-        """Native calls that overwrite it with another of its kind."""
+        """Native calls that overwrite it with `other`, which has the same class and size."""
         raise NotImplementedError
 
     def release(self) -> None:
-        """Its contents are no longer needed."""
+        """Let the system take its memory back. Its contents are undefined afterwards."""
 
 
 class Memory(Resident):
-    """Aligned host memory."""
+    """Aligned bytes in the CPU's memory."""
 
     def __init__(self, pages: mmap.mmap, start: int, size: int) -> None:
         super().__init__(size)
@@ -184,9 +189,9 @@ class Memory(Resident):
 
 
 class Mapped(Memory):
-    """Part of a file, checked on first use and whenever the file has been written to since.
+    """Part of a file, whose checksums are verified on first use and after any write to the file.
 
-    Only `data` maps it; reading leaves nothing behind.
+    Only `data` maps it. `read` copies from the file, and leaves none of it resident.
     """
 
     is_writable = False
@@ -203,7 +208,7 @@ class Mapped(Memory):
 
     @property
     def data(self) -> np.ndarray:
-        """It keeps the whole file mapped. The address space is given back with the last of them."""
+        """The bytes in place. The whole file stays mapped until the last such array is gone."""
         self.verify()
         if (pages := _maps.get(self.file)) is None:
             with _mapping:
@@ -240,12 +245,12 @@ class Mapped(Memory):
         if self._is_resident:
             if (pages := _maps.get(self.file)) is not None:
                 OS.release_pages(pages, self._start, self.size)
-            # Calls that are bound to it would bring the pages back unnoticed.
+            # A new serial retires its bound calls, which would read the pages back uncounted.
             self._is_resident, self.serial = False, next(_serials)
 
 
 class OneTensor(Storage):
-    """Part of a bucket, to be read."""
+    """A read-only view of one tensor in a bucket."""
 
     def __init__(self, bucket: Storage, slot: Slot) -> None:
         super().__init__(byte_size(slot))
@@ -256,7 +261,10 @@ class OneTensor(Storage):
 
 
 def stamp_of(file: TensorFile) -> tuple[int, ...]:
-    """Any write changes it, even one that sets the time of modification back."""
+    """A value that any write to the file changes, even one that sets its mtime back.
+
+    On Windows such a write would not show, so there `OS.open_to_read` shuts writers out.
+    """
     status = os.fstat(file.descriptor)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -54,7 +54,10 @@ def check_progress(progress: Any) -> None:
 
 
 def require_loadable(progress: manifest.Progress) -> None:
-    """Callers set much of it, and a save must not replace a file by one that is refused."""
+    """Raise StateError if `load` would refuse this progress, much of which the user can set.
+
+    A save must not replace a good file by one that cannot be opened.
+    """
     try:
         check_progress(json.loads(json.dumps(progress)))
     except MisfitError as error:
@@ -64,7 +67,8 @@ def require_loadable(progress: manifest.Progress) -> None:
 
 
 def _bucket(bucket: manifest.Bucket, stored: Mapping[str, Type]) -> Iterable[str]:
-    _require(bool(bucket["tensors"]), "a span", "is empty")
+    """Check a bucket's layout against the file's entries, and yield its tensors' names."""
+    _require(bool(bucket["tensors"]), "a bucket", "is empty")
     end = 0
     for slot in bucket["tensors"]:
         name, found = slot["name"], stored.get(slot["name"])
@@ -73,7 +77,7 @@ def _bucket(bucket: manifest.Bucket, stored: Mapping[str, Type]) -> Iterable[str
         _require(slot["offset"] == end, name, "is out of place")
         end += max(manifest.aligned(byte_size(slot)), ALIGNMENT)
         yield name
-    _require(bucket["size"] == end, f"the span of {name}", "is not the size of its tensors")
+    _require(bucket["size"] == end, f"the bucket of {name}", "is not the size of its tensors")
 
 
 def _program(name: str, program: manifest.Program, described: Manifest) -> None:
@@ -83,7 +87,7 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
         fits = is_known and math.prod(filter(None, tensor["shape"])) <= MAX_BYTES
         _require(fits, f"{tensor['name']} of {name}", "has an impossible dtype or shape")
     used = {STATE: {*program["reads"], *program["writes"]}, GRADIENT: {*program["gradients"]}}
-    _require(all(n < len(buckets) for each in used.values() for n in each), name, "lacks a span")
+    _require(all(n < len(buckets) for each in used.values() for n in each), name, "lacks a bucket")
     _trees(name, list(program["arguments"].values()), len(program["inputs"]))
     _trees(name, [program["result"]], len(program["outputs"]))
     for schedule in filter(None, (program["schedule"], program["recompute"])):
@@ -101,7 +105,7 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
         for segment in schedule["segments"] + schedule["joined"] + schedule["commit"]:
             for kind, bucket, start, length in segment["arguments"]:
                 _require(
-                    kind == ARENA or bucket in used.get(kind, ()), name, "uses an unlisted span"
+                    kind == ARENA or bucket in used.get(kind, ()), name, "uses an unlisted bucket"
                 )
                 room = size if kind == ARENA else buckets[bucket]["size"]
                 _require(start + length <= room, name, "reaches outside its memory")
@@ -119,6 +123,7 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
 
 
 def _trees(name: str, trees: list[Any], arrays: int) -> None:
+    """Check the pytrees of arguments or results, whose leaves index `arrays` arrays."""
     while trees:
         match trees.pop():
             case {"array": int(index), **more} if not more and 0 <= index < arrays:
@@ -144,7 +149,7 @@ def _objective(
     _require(objective["optimizer"] in MOMENT_NAMES, name, "has an unknown optimizer")
     updated = {each["span"] for each in objective["updated"]}
     trained = {bucket for each in objective["gradient"]["programs"] for bucket in each["gradients"]}
-    _require(updated == trained, name, "updates other spans than it differentiates")
+    _require(updated == trained, name, "updates other buckets than it differentiates")
     for each in objective["updated"]:
         _require(each["group"] < len(progress["param_groups"]), name, "lacks a parameter group")
         for slot in buckets[each["span"]]["tensors"]:

@@ -24,7 +24,7 @@ _MARGIN = 64 << 20  # of what can be allocated, left to Python, IREE and thread 
 
 
 def as_limit(limit: Any) -> int:
-    """Bytes, or text such as "2GB" or "512 MiB"."""
+    """A limit in bytes, from a number or from text such as "2GB" or "512 MiB"."""
     with contextlib.suppress(InvalidSize, ValueError, OverflowError):
         is_number = isinstance(limit, int | float | np.number) and not isinstance(limit, bool)
         if (size := parse_size(limit) if isinstance(limit, str) else is_number and int(limit)) > 0:
@@ -33,9 +33,10 @@ def as_limit(limit: Any) -> int:
 
 
 class Budget:
-    """Whoever plans or borrows holds `lock`, also while waiting, so that later calls queue up.
+    """The limit that a model and its clones share. Their states are its `members`.
 
-    A call that has borrowed a workspace never needs `lock` before it ends.
+    Whoever plans or borrows holds `lock`, even while waiting, so that later calls queue up. A call
+    that has borrowed a workspace never needs `lock` before it ends, so this cannot deadlock.
     """
 
     def __init__(
@@ -46,10 +47,10 @@ class Budget:
         self.members: WeakSet[State] = WeakSet()
         # Advances when the limit or a reservation changes, so that every member plans again.
         self.generation = 0
-        self.warned: set[str] = set()  # of these encodings
+        self.warned: set[str] = set()  # the lossy encodings that have been announced
         self.device = device
         self.may_map = True  # kernels may read the brick in place
-        self.executors: list[Executor] = []  # spare ones
+        self.executors: list[Executor] = []  # idle ones, for the next workspace
         self._workspaces: list[Workspace] = []
         self._parents_executors: list[Executor] = []
 
@@ -64,11 +65,11 @@ class Budget:
             self.generation += 1
 
     def after_fork(self) -> None:
-        """The child has none of the threads that the workspaces were made with."""
+        """Drop the workspaces in a child, which has none of their threads."""
         self.lock = threading.RLock()
         self.spill.after_fork()
         self.generation += 1
-        # Destroying one could wait for its pool.
+        # Destroying an executor could wait forever for its pool's threads, so they are kept.
         self._parents_executors += self.executors + [each.executor for each in self._workspaces]
         for workspace in self._workspaces:
             if not workspace.loan.locked():
@@ -87,7 +88,7 @@ class Budget:
                 self.trim()
 
     def others(self, state: State) -> tuple[set[Storage], int]:
-        """The resident stores of the other members, and the bytes that they have reserved."""
+        """The resident storages of the other members, and the bytes that they have reserved."""
         storages: set[Storage] = set()
         reserved = 0
         for member in self.members:
@@ -111,7 +112,7 @@ class Budget:
         return max(0, self.device.allocatable(most + _MARGIN) - _MARGIN)
 
     def lend(self, shape: Hashable, state: State, loan: Loan) -> Workspace | None:
-        """An idle workspace of that shape, if there is one."""
+        """Lend an idle workspace of that shape for as long as `loan` is held, if there is one."""
         for workspace in self._workspaces:
             if workspace.shape == shape and not workspace.loan.locked() and not workspace.is_stale:
                 workspace.loan = state.loan = loan
@@ -119,26 +120,30 @@ class Budget:
         return None
 
     def make_or_await(self, plan: Plan, state: State, loan: Loan) -> Workspace:
-        """A plan counts one workspace. Calls run side by side only while more of them fit."""
+        """Lend a workspace, making one if it fits and otherwise waiting for one.
+
+        A plan counts one workspace, so clones' calls overlap only while the limit has room for
+        more.
+        """
         while not (workspace := self.lend(shape_of(plan), state, loan)):
             busy = [each for each in self._workspaces if each.loan.locked()]
-            spare = self.limit - plan.peak - sum(each.size for each in busy)
-            if spare < 0 and busy:
+            headroom = self.limit - plan.peak - sum(each.size for each in busy)
+            if headroom < 0 and busy:
                 _await_return(busy[0].loan)
                 continue
-            self.trim(spare if len(self.members) > 1 else 0)
+            self.trim(headroom if len(self.members) > 1 else 0)
             executor = (
                 self.executors.pop() if self.executors else self.device.executor(self.threads)
             )
             self._workspaces.append(Workspace(self.ladder, plan, self.device, executor, self.spill))
         return workspace
 
-    def trim(self, spare: int = 0, plan: Plan | None = None) -> None:
-        """Close idle workspaces beyond `spare` bytes, besides one that suits `plan`."""
+    def trim(self, headroom: int = 0, plan: Plan | None = None) -> None:
+        """Close the idle workspaces that do not fit in `headroom`, but keep one for `plan`."""
         idle = [each for each in self._workspaces if not each.loan.locked()]
         suitable = [each for each in idle if plan and each.shape == shape_of(plan)][:1]
         for workspace in [each for each in reversed(idle) if each not in suitable]:
-            if workspace.is_stale or (spare := spare - workspace.size) < 0:
+            if workspace.is_stale or (headroom := headroom - workspace.size) < 0:
                 self._workspaces.remove(workspace)
                 self.executors[:] = [workspace.executor]
                 workspace.close()
@@ -155,7 +160,10 @@ class Budget:
             member.reserved = {}
 
     def page_in(self, member: State, bucket: int) -> None:
-        """To be read. Idle members that share a store which none can write go on sharing it."""
+        """Bring a bucket into memory, to be read.
+
+        Idle members that shared a read-only storage go on to share its copy.
+        """
         old = member.storages[bucket]
         new = member.writable(bucket)
         for holder in () if old.is_writable else member.sharers(old):
@@ -163,12 +171,13 @@ class Budget:
                 holder.exchange(old, new)
 
     def page_out(self, member: State, key: Key) -> None:
-        """For everyone who shares it."""
+        """Take a storage out of memory, for every state that shares it."""
         stop_if_interrupted()
         if isinstance(storage := member.storages.get(key), Mapped):
             storage.release()
         elif isinstance(storage, Resident) and storage.size:
-            storage.copy_to(spilled := self.spill.zeros(storage.size))
+            spilled = self.spill.zeros(storage.size)
+            storage.copy_to(spilled)
             for holder in member.sharers(storage):
                 holder.exchange(storage, spilled)
 

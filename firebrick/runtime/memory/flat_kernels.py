@@ -26,18 +26,21 @@ class _Operand(NamedTuple):
 
 
 class StagingArea(NamedTuple):
-    """What one thread needs to take pieces of paged operands."""
+    """One thread's executor, and the memory that it reads pieces of paged operands into."""
 
     executor: Executor
     operands: list[Resident]
 
     @staticmethod
     def of(device: CpuDevice, size: int) -> "StagingArea":
-        (executor := device.executor(1)).start()
+        executor = device.executor(1)
+        executor.start()
         return StagingArea(executor, [device.zeros(size) for _ in range(STAGED_OPERANDS)])
 
 
 class _Bucket:
+    """The small operands of one bucket's kernels, and its calls that have been bound."""
+
     def __init__(self, manifest: Manifest, index: int, device: CpuDevice) -> None:
         bucket = manifest["spans"][index]
         self.dtype = element_type(bucket)
@@ -52,16 +55,18 @@ class _Bucket:
 
 
 class FlatKernels:
+    """Binds the kernels to one workspace's storages, which may be resident or paged."""
+
     def __init__(
         self,
         manifest: Manifest,
         device: CpuDevice,
         executor: Executor,
-        stages: list[StagingArea],
+        areas: list[StagingArea],
         helpers: Helpers | None,
     ) -> None:
         self._manifest, self._device, self._executor = manifest, device, executor
-        self._stages, self._helpers = stages, helpers
+        self._areas, self._helpers = areas, helpers
         self._buckets: dict[int, _Bucket] = {}
 
     def dtype(self, index: int) -> np.dtype:
@@ -82,13 +87,16 @@ class FlatKernels:
         return calls, bucket.squares_view
 
     def coefficients(self, index: int) -> memoryview:
-        """Where this bucket's kernels read theirs."""
+        """The memory that this bucket's kernels read their coefficients from."""
         return self._bucket(index).coefficients_view
 
     def add(
         self, index: int, total: Storage, term: Storage, factor: float = 1.0
     ) -> list[DeferredCall]:
-        """Calls that hold until this bucket's next are asked for."""
+        """The calls that add `factor * term` to `total`.
+
+        Make them before asking for more of this bucket's calls, which overwrite its coefficients.
+        """
         function = f"add_{self._bucket(index).name}"
         self.coefficients(index).cast("d")[0] = factor
         return self.update(index, function, term, [total])
@@ -96,6 +104,7 @@ class FlatKernels:
     def update(
         self, index: int, function: str, gradient: Storage, changed: Sequence[Storage]
     ) -> list[DeferredCall]:
+        """The calls that run `function` on the gradient, and write the `changed` storages."""
         bucket = self._bucket(index)
         key = (
             bucket.coefficients.serial,
@@ -121,7 +130,7 @@ class FlatKernels:
     def _calls(self, bucket: _Bucket, function: str, given: Sequence[tuple]) -> list[DeferredCall]:
         operands = [_Operand(*each) for each in given]
         if not all(isinstance(each.storage, Resident) for each in operands):
-            return [(self._stream, bucket, function, operands)]
+            return [(self._run_paged, bucket, function, operands)]
         calls = []
         step = self._manifest["chunk_size"] // bucket.dtype.itemsize
         for start, stop in chunk_ranges(bucket.elements, step):
@@ -132,45 +141,48 @@ class FlatKernels:
             )
         return bucket.bound[function].keep(tuple(each.storage.serial for each in operands), calls)
 
-    def _stream(self, bucket: _Bucket, function: str, operands: Sequence[_Operand]) -> None:
-        """Each thread reads, computes and writes its own pieces, so that one waits for none."""
+    def _run_paged(self, bucket: _Bucket, function: str, operands: Sequence[_Operand]) -> None:
+        """Run a kernel on paged operands. Each thread reads, computes and writes whole pieces."""
         assert self._helpers
         pieces = iter(chunk_ranges(bucket.elements, STAGED_ELEMENTS))
-        first, *others = self._stages[: -(-bucket.elements // STAGED_ELEMENTS)]
-        jobs = [self._helpers.start(_take, stage, function, operands, pieces) for stage in others]
+        first, *others = self._areas[: -(-bucket.elements // STAGED_ELEMENTS)]
+        jobs = [
+            self._helpers.start(_run_pieces, area, function, operands, pieces) for area in others
+        ]
         try:
-            _take(first, function, operands, pieces)
+            _run_pieces(first, function, operands, pieces)
         finally:
             wait(jobs)
         for job in jobs:
             job.result()
 
 
-def _take(
-    stage: StagingArea,
+def _run_pieces(
+    area: StagingArea,
     function: str,
     operands: Sequence[_Operand],
     pieces: Iterator[tuple[int, int]],
 ) -> None:
+    """Take pieces from the iterator that the threads share, and run the kernel on each."""
     for start, stop in pieces:
-        buffers, results, free = [], [], iter(stage.operands)
+        buffers, results, free = [], [], iter(area.operands)
         for operand in operands:
             at, size = _extent(operand, start, stop)
             if isinstance(operand.storage, Resident) and at == aligned(at):
                 buffers.append(operand.storage.buffer(at, size))
                 continue
-            (memory := next(free)).fetch(0, operand.storage, at, size)
+            memory = next(free)
+            memory.fetch(0, operand.storage, at, size)
             buffers.append(memory.buffer(0, size))
-            results += [(memory, operand.storage, at, size)] * operand.is_written
-        invoke, *arguments = stage.executor.prepare(
-            function, [*buffers, stop - start, start], False
-        )
+            if operand.is_written:
+                results.append((memory, operand.storage, at, size))
+        invoke, *arguments = area.executor.prepare(function, [*buffers, stop - start, start], False)
         invoke(*arguments)
         for memory, storage, at, size in results:
             memory.send(0, storage, at, size)
 
 
 def _extent(operand: _Operand, start: int, stop: int) -> tuple[int, int]:
-    """The offset and size in bytes."""
+    """The offset and size in bytes of an operand's elements from `start` to `stop`."""
     elements, size = operand.density
     return start // elements * size, operand.density.bytes_for(stop - start)

@@ -36,11 +36,13 @@ ONE_PASS, TWO_PASS = "one-pass", "two-pass"
 STAGED_ELEMENTS = 4 * BLOCK_ELEMENTS
 STAGED_OPERANDS = 5
 MAX_UPDATE_THREADS = 4
-# As measured: an instance of a module for each byte of its code, and a segment's bound call.
+# Measured costs: of an instance of a module, for each byte of its code, and of one bound call.
 INSTANCE_BYTES, CALL_BYTES = 4, 12 << 10
-UNPLANNED_CODE = 4 << 20  # so much counts as Python's own, which leaves small models a small plan
+# This much of those counts as Python's own memory, so that a small model has a small plan.
+UNPLANNED_CODE = 4 << 20
 
-# A batch that is added to accumulated ones needs a place beside them, in case it fails.
+# What a training call does with its gradients. ADD is ACCUMULATE after the first batch: its
+# gradients need memory beside the totals, so that a failure leaves those as they were.
 STEP, GRADIENTS, ACCUMULATE, ADD = KINDS = ("step", "gradients", "accumulate", "add")
 
 
@@ -56,16 +58,16 @@ class CallMode(NamedTuple):
 
 
 class Rungs(NamedTuple):
-    """As tuples, they sort from the fastest."""
+    """A set of rungs. The fields are in order of cost, so tuples sort with the fastest first."""
 
     paged: bool = False
-    loss: int = 0  # the position of the moments' encoding
-    level: int = 0  # of splitting
+    lossiness: int = 0  # the index of the moments' encoding in ENCODINGS
+    level: int = 0  # 0 for whole batches, and then ever smaller micro-batches
     recompute: bool = False
 
     @property
     def encoding(self) -> str:
-        return ENCODINGS[self.loss]
+        return ENCODINGS[self.lossiness]
 
     @property
     def names(self) -> list[str]:
@@ -76,10 +78,11 @@ class Rungs(NamedTuple):
         return (self.recompute and program["recompute"]) or program["schedule"]
 
     def split(self, program: Program) -> Split | None:
+        """The split into micro-batches that these rungs take, or the finest that there is."""
         return (program["splits"][: self.level] or [None])[-1]  # type: ignore[list-item]
 
     def parts(self, program: Program) -> list[Program]:
-        """What runs for it. On any rung, accumulated batches are weighed."""
+        """The programs that run for `program`: itself or its split, and its batch weight's."""
         weighing = [weight] if (weight := weight_program(program)) else []
         split = self.split(program)
         return weighing + ([split["weight"], split["gradient"]] if split else [program])
@@ -95,12 +98,14 @@ class Room(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The memory that some call modes need on a set of rungs."""
+
     rungs: Rungs
     room: Room
-    staging: int  # for each thread of a paged update
-    windows_gradients: bool
+    staging: int  # the bytes of one operand in the staging area of a paged update
+    windows_gradients: bool  # gradients pass through the window, a few at a time
     reads: frozenset[int]  # buckets that are kept in memory
-    reserved: Mapping[Key, int]  # the bytes that are written in memory, and so not shared
+    reserved: Mapping[Key, int]  # the bytes that it writes in memory, which clones cannot share
     parts: Mapping[str, int]  # the bytes that it needs, by what they are for
 
     @cached_property
@@ -108,11 +113,12 @@ class Plan:
         return sum(self.parts.values())
 
     @property
-    def working(self) -> int:
-        """The part of the peak that clones take turns with."""
+    def workspace_size(self) -> int:
+        """The part of the peak that is the workspace, which clones can share."""
         return sum(self.parts[part] for part in ("gradients", "scratch", "window", "outputs"))
 
     def beside(self, **parts: int) -> "Plan":
+        """This plan with more parts, for other things that are in memory."""
         return replace(self, parts={**self.parts, **parts})
 
 
@@ -121,7 +127,7 @@ Plans = Callable[[frozenset[CallMode]], Iterable[Plan]]
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user allows."""
+    """The options of `load` that limit which rungs may be taken."""
 
     lossy: bool | None = None  # None keeps the moments in the encoding that they have
     pinned: Collection[str] | None = None
@@ -129,6 +135,8 @@ class Choices:
 
 
 class Ladder:
+    """Makes the plans for one brick, and chooses among them."""
+
     def __init__(self, brick: Brick, choices: Choices, threads: int) -> None:
         self.manifest = manifest = brick.manifest
         self.choices, self._entries = choices, entries(manifest)
@@ -147,16 +155,21 @@ class Ladder:
         self._check_choices()
 
     def usual_modes(self) -> list[CallMode]:
+        """One mode for each entry point, with a whole training step for an objective."""
         return [CallMode(name, STEP * name.startswith("objective ")) for name in self._entries]
 
     def choose(self, modes: frozenset[CallMode], plans: Plans, limit: int) -> Plan:
-        """The fastest that fits."""
+        """The fastest plan that fits the limit. Raises MemoryLimitError if none does."""
         if plan := next((plan for plan in plans(modes) if plan.peak <= limit), None):
             return plan
-        raise self.refusal(modes, min(plans(modes), key=lambda plan: plan.peak), limit)
+        raise self.limit_error(modes, min(plans(modes), key=lambda plan: plan.peak), limit)
 
     def hardest(self, plans: Plans, limit: int) -> frozenset[CallMode]:
-        """All the usual modes, or else the hardest that fits alone, or else the easiest."""
+        """The modes to report a plan for before any call has been made.
+
+        Those are all the usual ones if they fit together, or else the largest that fits alone, or
+        else the smallest.
+        """
         every = frozenset(self.usual_modes())
         if any(plan.peak <= limit for plan in plans(every)):
             return every
@@ -166,10 +179,13 @@ class Ladder:
         easiest, *others = sorted(needs, key=needs.__getitem__)
         return frozenset([easiest, *(mode for mode in others if needs[mode] <= limit)][-1:])
 
-    def refusal(
+    def limit_error(
         self, modes: Iterable[CallMode], least: Plan, limit: int, *, is_found: bool = False
     ) -> MemoryLimitError:
-        """`is_found` says that the limit showed itself when an allocation failed."""
+        """The error for modes whose smallest plan, `least`, is over the limit.
+
+        `is_found` means that the limit is not the user's, but was found when an allocation failed.
+        """
         parts = ", ".join(f"{name} {format_size(n)}" for name, n in least.parts.items() if n)
         rungs = " + ".join(least.rungs.names) or "no rungs"
         advice = ["Raise the limit, or build for a smaller batch."]
@@ -191,7 +207,11 @@ class Ladder:
     def plans(
         self, modes: frozenset[CallMode], groups: Mapping[str, Any], encodings: Collection[str]
     ) -> Iterator[Plan]:
-        """From the fastest. `groups` are each objective's; `encodings`, those of the moments."""
+        """Yield the allowed plans, the fastest first.
+
+        `groups` has each objective's param_groups, and `encodings` those that the moments are in
+        now.
+        """
         trains = {mode.objective for mode in modes if mode.kind}
         optimizers = {name: self.manifest["objectives"][name]["optimizer"] for name in trains}
         moments = {
@@ -204,7 +224,7 @@ class Ladder:
             yield self._plans[key]
 
     def window(self, program: Program, rungs: Rungs) -> WindowPlan | None:
-        """None if the program runs on whole stores."""
+        """The plan of the program's window, or None if it runs on whole buckets in memory."""
         if not rungs.paged and not (program["gradients"] and self._windows_gradients(rungs)):
             return None
         schedule = rungs.schedule(program)
@@ -216,13 +236,17 @@ class Ladder:
         return self._windows[key]
 
     def is_last_resort(self, rungs: Rungs) -> bool:
-        """Pieces of a batch add up in another order, so unasked they only replace a refusal."""
+        """Whether to take these rungs only if nothing else fits.
+
+        Micro-batches add gradients in another order, which changes their rounding. So unless the
+        user has allowed that, paging comes first.
+        """
         return bool(rungs.level) and not self.choices.lossy and self.choices.pinned is None
 
     def _windows_gradients(self, rungs: Rungs) -> bool:
         return bool(rungs.paged or rungs.level or self.choices.in_backward)
 
-    def _candidates(self, trains: bool, least_loss: int) -> list[Rungs]:
+    def _candidates(self, trains: bool, least_lossiness: int) -> list[Rungs]:
         pinned, no_yes = self.choices.pinned, (False, True)
         levels = range(1 if self.choices.in_backward else self._levels + 1)
         if pinned is not None:
@@ -230,11 +254,11 @@ class Ladder:
             return [r for r in itertools.starmap(Rungs, every) if set(r.names) == set(pinned)]
         if not trains:
             return [Rungs(paged) for paged in no_yes]
-        # What has been rounded away is gone, so going back up would gain nothing.
-        first = 0 if self.choices.lossy is False else least_loss
-        losses = range(first, len(ENCODINGS) if self.choices.lossy else first + 1)
-        resident = itertools.product([False], losses, levels, no_yes)
-        paged = itertools.product([True], losses[:1], levels, no_yes)
+        # Moments that are rounded already stay so, since a wider encoding would restore nothing.
+        first = 0 if self.choices.lossy is False else least_lossiness
+        lossiness = range(first, len(ENCODINGS) if self.choices.lossy else first + 1)
+        resident = itertools.product([False], lossiness, levels, no_yes)
+        paged = itertools.product([True], lossiness[:1], levels, no_yes)
         candidates = itertools.starmap(Rungs, itertools.chain(resident, paged))
         return sorted(candidates, key=self.is_last_resort)
 
@@ -247,7 +271,8 @@ class Ladder:
         staged = sum(reserved.values()) * bool(kinds & {ACCUMULATE, ADD})
         gradients: set[int] = set()
         for mode in (mode for mode in modes if mode.kind and not rungs.paged):
-            for updated in self.manifest["objectives"][name := mode.objective]["updated"]:
+            name = mode.objective
+            for updated in self.manifest["objectives"][name]["updated"]:
                 bucket, size = updated["span"], buckets[updated["span"]]["size"]
                 in_use = moments[name][updated["group"]]
                 encoding = usable(rungs.encoding, in_use, element_type(buckets[bucket]))
@@ -279,13 +304,14 @@ class Ladder:
             "window": room.window + staging * STAGED_OPERANDS * self.update_threads,
             # The window's pages are given up before the outputs are copied.
             "outputs": max(0, room.outputs - room.window),
-            "code": self._code(modes, rungs, stages=self.update_threads if staging else 0),
+            "code": self._code(modes, rungs, areas=self.update_threads if staging else 0),
         }
-        streams = self._windows_gradients(rungs)
-        return Plan(rungs, room, staging, streams, frozenset(reads), reserved, parts)
+        windows = self._windows_gradients(rungs)
+        return Plan(rungs, room, staging, windows, frozenset(reads), reserved, parts)
 
     def _room(self, entry: str, rungs: Rungs) -> Room:
-        if (key := (entry, rungs := rungs._replace(loss=0))) not in self._rooms:
+        rungs = rungs._replace(lossiness=0)
+        if (key := (entry, rungs)) not in self._rooms:
             rooms = []
             for whole in self._entries[entry]["programs"]:
                 outputs = sum(map(byte_size, whole["outputs"]))
@@ -296,17 +322,21 @@ class Ladder:
             self._rooms[key] = Room(*map(max, zip(Room(), *rooms, strict=True)))
         return self._rooms[key]
 
-    def _code(self, modes: Iterable[CallMode], rungs: Rungs, stages: int) -> int:
-        """The module has an instance for the caller, one for the pool, and one for each stage."""
+    def _code(self, modes: Iterable[CallMode], rungs: Rungs, areas: int) -> int:
+        """The bytes of the module's instances and bound calls, beyond UNPLANNED_CODE.
+
+        There is an instance for the caller, one for the pool, and one for each staging area.
+        """
         wholes = (each for mode in modes for each in self._entries[mode.entry]["programs"])
         calls = sum(
             len(rungs.schedule(p)["segments"]) for each in wholes for p in rungs.parts(each)
         )
-        instances = min(self.update_threads, 2) + stages
+        instances = min(self.update_threads, 2) + areas
         size = instances * INSTANCE_BYTES * self._module_size + calls * CALL_BYTES
         return max(0, size - UNPLANNED_CODE)
 
     def _staging(self) -> int:
+        """The bytes of one operand in a staging area."""
         buckets = [self.manifest["spans"][bucket] for bucket in self.trained]
         largest = max(min(s["size"], STAGED_ELEMENTS * element_type(s).itemsize) for s in buckets)
         return aligned(largest + 512)  # a short bucket's int8 moment can be longer than the bucket

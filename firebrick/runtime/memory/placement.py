@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Placement:
-    """It plans for what the model has been called for, so serving never pays for training."""
+    """Plans for the modes that the model has been called in, so serving never pays for training."""
 
     def __init__(self, state: State, budget: Budget, groups: dict[str, Any]) -> None:
         self.modes: frozenset[CallMode] = frozenset()
@@ -34,7 +34,7 @@ class Placement:
         self._state, self._budget, self._groups = state, budget, groups
 
     def preview(self) -> Plan:
-        """What the next call would take, with its clones paged out if it comes to that."""
+        """The plan that the next call would take, with the clones paged out if need be."""
         with self._budget.lock:
             ladder, limit = self._budget.ladder, self._budget.limit
             modes = self.modes or ladder.hardest(self._plans_alone, limit)
@@ -43,7 +43,7 @@ class Placement:
             return ladder.choose(modes, self._plans_alone, limit)
 
     def borrow(self, mode: CallMode, loan: Loan) -> Workspace | None:
-        """None unless the plan still holds, and a workspace for it is idle."""
+        """The fast path: an idle workspace if the plan still holds, and otherwise None."""
         with self._budget.lock:
             return self._budget.lend(self._shape, self._state, loan) if self._holds(mode) else None
 
@@ -55,7 +55,10 @@ class Placement:
             return self._budget.make_or_await(self.plan, self._state, loan)
 
     def settle(self, mode: CallMode | None = None) -> None:
-        """The caller holds the budget's lock."""
+        """Choose a plan that covers `mode` too, and move the state to suit it.
+
+        The caller holds the budget's lock.
+        """
         budget, state = self._budget, self._state
         self._settled_at = self.mapping = None
         modes, plan = self._fit(mode)
@@ -69,9 +72,9 @@ class Placement:
         self._settled_at = budget.generation, state.generation
 
     def lower_limit(self, mode: CallMode, former: int, cause: str) -> None:
-        """After an allocation has failed: to what can be had, and below the plan that failed.
+        """After an allocation has failed, lower the limit to force a smaller plan.
 
-        If no plan is smaller, it raises, and the limit is the `former` again.
+        If there is no smaller plan, restore the `former` limit and raise MemoryLimitError.
         """
         budget = self._budget
         with budget.lock:
@@ -85,14 +88,18 @@ class Placement:
             budget.set_limit(former)
             if cause == NO_THREADS and real >= least.peak:
                 raise MemoryLimitError(cause, least.peak, real)
-            raise budget.ladder.refusal([mode], least, min(real, least.peak - 1), is_found=True)
+            raise budget.ladder.limit_error([mode], least, min(real, least.peak - 1), is_found=True)
 
     def _holds(self, mode: CallMode) -> bool:
         now = self._budget.generation, self._state.generation
         return now == self._settled_at and mode in self.modes
 
     def _fit(self, mode: CallMode | None) -> tuple[frozenset[CallMode], Plan]:
-        """Rather than take a last resort, it pages out its clones, then forgets its other modes."""
+        """Choose the modes to plan for, and their plan.
+
+        Before it takes a last resort, it tries paging out the clones, and then planning for `mode`
+        alone.
+        """
         budget = self._budget
         together = self.modes | {mode} if mode else self.modes
         fewer = dict.fromkeys([together, frozenset([mode]) if mode else together])
@@ -101,22 +108,22 @@ class Placement:
                 try:
                     return modes, budget.ladder.choose(modes, plans, budget.limit)
                 except MemoryLimitError as error:
-                    refusal = error
+                    failure = error
                 alone = min(plan.peak - plan.parts["clones"] for plan in plans(modes))
                 if may_evict and alone <= budget.limit:
                     budget.page_out_others(self._state)
-        raise refusal
+        raise failure
 
     def _preferred_plans(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
         is_last_resort = self._budget.ladder.is_last_resort
         return (plan for plan in self._plans(modes) if not is_last_resort(plan.rungs))
 
     def _plans_alone(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
-        """As they would be with the clones paged out."""
+        """The plans as they would be with the clones paged out."""
         return (plan.beside(clones=0) for plan in self._plans(modes))
 
     def _plans(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
-        """The ladder's, with what else is in memory and has to stay there."""
+        """The ladder's plans, each with what else is in memory and has to stay there."""
         storages = self._state.storages
         theirs, reserved = self._budget.others(self._state)
         encodings = {storage.encoding for storage in self._state.moments().values()}
@@ -132,6 +139,7 @@ class Placement:
             )
 
     def _move(self, plan: Plan) -> None:
+        """Page out what the plan does not keep in memory, then map or copy in what it does."""
         state = self._state
         for key in list(state.storages):
             if plan.rungs.paged and key not in plan.reads:
@@ -156,6 +164,7 @@ class Placement:
                 self._budget.page_in(state, bucket)
 
     def _announce(self, plan: Plan, modes: frozenset[CallMode]) -> None:
+        """Log a change of rungs, and warn the first time that the moments are rounded."""
         budget, encoding = self._budget, plan.rungs.encoding
         if encoding != EXACT and encoding not in budget.warned and any(mode.kind for mode in modes):
             if all(storage.encoding != encoding for storage in self._state.moments().values()):

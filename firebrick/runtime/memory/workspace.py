@@ -1,4 +1,4 @@
-"""The memory that a call works in. Clones take turns with it, so an idle clone has none."""
+"""The memory that a call works in. Clones borrow it for each call, so an idle one has none."""
 
 import threading
 from collections.abc import Hashable, Iterable
@@ -17,33 +17,35 @@ from firebrick.runtime.system.threads import Helpers
 
 
 def shape_of(plan: Plan) -> Hashable:
-    """Equal for plans that can use the same workspace."""
-    return plan.rungs._replace(loss=0), plan.room[:2], plan.staging, plan.parts["gradients"]
+    """A key that is equal for plans that can use the same workspace."""
+    return plan.rungs._replace(lossiness=0), plan.room[:2], plan.staging, plan.parts["gradients"]
 
 
 class Workspace:
+    """The arena, window, gradients and threads of one plan, with the programs bound to them."""
+
     def __init__(
         self, ladder: Ladder, plan: Plan, device: CpuDevice, executor: Executor, spill: Spill
     ) -> None:
         self.executor, self.rungs, self.written = executor, plan.rungs, ladder.written
-        self.shape, self.size = shape_of(plan), plan.working
+        self.shape, self.size = shape_of(plan), plan.workspace_size
         self.device, self._ladder, self._spill = device, ladder, spill
         self._arena, self._window = device.zeros(plan.room.scratch), device.zeros(plan.room.window)
-        self.loan: Loan = threading.Lock()  # the latest call's
+        self.loan: Loan = threading.Lock()  # that of the latest call
         self.replays: dict[int, Replay] = {}  # each program's last step
         self._bound_programs: dict[int, BoundProgram] = {}
         self._gradients: dict[int, Storage] = {}
         threads = ladder.update_threads if plan.staging else 0
-        stages = [StagingArea.of(device, plan.staging) for _ in range(threads)]
-        # The caller takes one of the stages, which leaves two for reading and writing.
+        areas = [StagingArea.of(device, plan.staging) for _ in range(threads)]
+        # The caller works in one staging area, which leaves two helpers to read and write.
         self.helpers = (
             Helpers(threads + 1, device.attach_thread) if plan.windows_gradients else None
         )
-        self.kernels = FlatKernels(ladder.manifest, device, executor, stages, self.helpers)
+        self.kernels = FlatKernels(ladder.manifest, device, executor, areas, self.helpers)
 
     @property
     def is_stale(self) -> bool:
-        """A fork freezes the spill file."""
+        """Whether its gradients are in a spill file that a fork has made read-only."""
         return self.rungs.paged and not all(
             storage.is_writable for storage in self._gradients.values()
         )
@@ -60,7 +62,7 @@ class Workspace:
         return bound_program
 
     def gradients(self, buckets: Iterable[int]) -> dict[int, Storage]:
-        """With a store for each of these buckets, and perhaps for others."""
+        """The gradients' storages by bucket, after allocating those of `buckets` that it lacks."""
         for bucket in buckets:
             if bucket not in self._gradients:
                 zeros = self._spill.zeros if self.rungs.paged else self.device.zeros
@@ -68,7 +70,7 @@ class Workspace:
         return self._gradients
 
     def close(self) -> None:
-        """A traceback may still refer to it, so its memory is given up now."""
+        """Free its memory now, since a traceback may keep the workspace itself alive."""
         if self.helpers:
             self.helpers.close()
         self.replays.clear()

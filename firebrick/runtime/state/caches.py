@@ -34,7 +34,10 @@ _NO_REVISION = -1
 
 @dataclass
 class Cache:
-    """One model's. `filled_at` is the revision of the weights that last wrote it, if any have."""
+    """Tracks one model's cache.
+
+    `filled_at` is the revision of the weights that last wrote it, or None if no call has.
+    """
 
     empty: Mapping[int, Storage]  # what a file holds in place of each of its buckets
     filled_at: int | None = None
@@ -45,8 +48,9 @@ class Cache:
         filled_at = None
         for index in cache_buckets(brick.manifest):
             storage = brick.buckets[index]
-            if storage.is_writable:  # so calls would change it in place
-                storage.copy_to(storage := Memory.zeros(storage.size))
+            if storage.is_writable:  # calls would change it in place, so keep a copy
+                original, storage = storage, Memory.zeros(storage.size)
+                original.copy_to(storage)
             # A brick of format 1 holds the sequence that it was saved with.
             if type(storage) is not Storage and (slots := _decoder_slots(brick.manifest, index)):
                 storage, filled_at = _Zeroed(storage, slots), 0
@@ -59,7 +63,7 @@ class Cache:
     def require_current(
         self, method: str, program: Program, arrays: Sequence[np.ndarray], state: State
     ) -> None:
-        """Refuses to go on with a sequence that was lost, or that other weights have begun."""
+        """Refuse to continue a sequence whose cache was not saved, or came from other weights."""
         if self.filled_at in (None, state.revision) or method not in _DECODING:
             return
         position = program["arguments"].get("position", {}).get("array")
@@ -75,11 +79,12 @@ class Cache:
             )
 
     def commit(self, program: Program, state: State) -> list[DeferredCall]:
-        """The calls that record a run of this method."""
+        """The calls that note the weights' revision, if this program fills the cache."""
         is_filled = self._is_written_by(program)
         return [(setattr, self, "filled_at", state.revision)] if is_filled else []
 
     def saved_brick(self, brick: Brick) -> Brick:
+        """The brick as a file should hold it, with its cache empty."""
         manifest: Manifest = {**brick.manifest}
         manifest["progress"] = self.saved_progress(manifest["progress"])
         buckets = [self.empty.get(index, storage) for index, storage in enumerate(brick.buckets)]
@@ -94,7 +99,10 @@ class Cache:
 
 
 def cache_buckets(manifest: Manifest) -> set[int]:
-    """A method that also writes persistent state has no cache: the two are saved together."""
+    """The buckets that are a cache.
+
+    A method that also writes persistent state has none, since the two must be saved together.
+    """
     programs = {name: entry["programs"] for name, entry in entries(manifest).items()}
     methods = [each for name in manifest["methods"] for each in programs.pop(f"method {name}")]
     used = {i for each in programs.values() for p in each for i in p["reads"] + p["writes"]}
@@ -110,6 +118,7 @@ def cache_buckets(manifest: Manifest) -> set[int]:
 
 
 def _decoder_slots(manifest: Manifest, index: int) -> list[Slot]:
+    """The tensors in a bucket that are known to be a decoder's cache."""
     decode = manifest["methods"].get("decode")
     written = decode["programs"][0]["writes"] if decode else []
     names = [slot["name"] for each in written for slot in manifest["spans"][each]["tensors"]]

@@ -1,4 +1,4 @@
-"""Setting the state from outside. New values go into new stores, which are swapped in together."""
+"""Setting the state from outside. New values go into new storages, swapped in all at once."""
 
 import math
 import operator
@@ -15,11 +15,14 @@ from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, describe
 from firebrick.runtime.state.state import Key, State
 
 INT8_SUFFIXES = ("", "_scale", "_input_scale")
-"""After a quantized weight's name, of the three tensors that stand for it."""
+"""A quantized weight is three tensors, named by the weight's name and one of these."""
 
 
 class Edit:
-    """Nothing changes before `commit`. `allocate(size)` gives zeros where there is room."""
+    """New values for a state, which changes only at `commit`.
+
+    `allocate(size)` returns a storage of zeros, in memory or in the spill file.
+    """
 
     def __init__(self, state: State, allocate: Callable[[int], Storage]) -> None:
         self.state, self.allocate = state, allocate
@@ -28,7 +31,7 @@ class Edit:
         self._given: dict[Key, list[tuple[int, int]]] = defaultdict(list)  # ranges of bytes
 
     def put(self, key: Key, slot: Slot, start: int, values: np.ndarray, label: str) -> None:
-        """Flat elements of one tensor. They are cast a piece at a time."""
+        """Set one tensor's flat elements from `start` on, casting them a piece at a time."""
         if key not in self.storages:
             index = key if isinstance(key, int) else key[2]
             self.storages[key] = self.allocate(self.state.buckets[index]["size"])
@@ -43,12 +46,16 @@ class Edit:
             self.names.add(slot["name"])
 
     def commit(self, dropped: Iterable[Key] = ()) -> None:
-        """What was not given stays as it was."""
+        """Swap the new storages in, and remove the `dropped` keys that were not set.
+
+        The parts of a bucket that were not set keep their values; those of a moment become zeros.
+        """
         for key, given in self._given.items():
             new, end = self.storages[key], 0
             for start, stop in [*sorted(given), (new.size, new.size)]:
                 for at, until in chunk_ranges(start - end if isinstance(key, int) else 0, PIECE):
-                    self.state.storages[key].read(end + at, data := np.empty(until - at, np.uint8))
+                    data = np.empty(until - at, np.uint8)
+                    self.state.storages[key].read(end + at, data)
                     new.write(end + at, data)
                 end = max(end, stop)
         self.state.overwritten |= self.names
@@ -149,6 +156,7 @@ def check_shape(key: str, slot: Slot, dtype: np.dtype, shape: Iterable[int]) -> 
 
 
 def some(names: Iterable[str], most: int = 8) -> str:
+    """The first few names as text, for a message."""
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more if names else "none"

@@ -13,14 +13,14 @@ MAPPED_FROM = 4 << 20
 
 
 class Mapping:
-    """The stores of one file that kernels read in place."""
+    """The storages of one file that kernels read in place."""
 
     def __init__(self, storages: Sequence[Mapped]) -> None:
         self._storages, self._file = storages, storages[0].file
         self._verified_at: Any = None
 
     def verify(self) -> None:
-        """Raises BrickError unless the file still holds the stores' bytes."""
+        """Raise BrickError unless the file still holds the storages' bytes."""
         if (stamp := stamp_of(self._file)) != self._verified_at:
             for storage in self._storages:
                 storage.verify()

@@ -1,4 +1,4 @@
-"""The file that the page rung keeps state in. It has no name, so even a kill leaves nothing."""
+"""The temporary file that the page rung keeps state in. Even a killed process leaves none."""
 
 import os
 import tempfile
@@ -40,7 +40,7 @@ OS.register_at_fork(before=_freeze)
 
 
 class Spilled(Storage):
-    """Its room on the disk is reserved, so a write does not run out of it."""
+    """A range of the spill file. Its disk space is reserved in advance, so writes find room."""
 
     def __init__(self, file: _File, start: int, size: int) -> None:
         super().__init__(size)
@@ -63,7 +63,7 @@ class Spilled(Storage):
 
 
 class Spill:
-    """The file exists for as long as something is kept in it."""
+    """Allocates storages in a spill file, which exists for as long as one of them does."""
 
     def __init__(self, folder: PathLike | None) -> None:
         if folder is not None and not os.path.isdir(folder):
@@ -82,18 +82,21 @@ class Spill:
         return storage
 
     def room(self, size: int) -> Spilled:
-        """With any contents, for a caller who writes all of it."""
+        """A storage with undefined contents, for a caller who writes all of it."""
         return self._allocate(size)[0]
 
     def _allocate(self, size: int) -> tuple[Spilled, bool]:
+        """Returns the storage, and whether it is a reused range that may not be zeros."""
         with self._lock:
             file = self._file and self._file()
             folder = file.folder if file else self._folder or OS.folder_on_disk()
             with _explained(folder, f"grow by {format_size(size)}"):
                 if not file or file.is_frozen:
-                    self._file = weakref.ref(file := _File(folder))
+                    file = _File(folder)
+                    self._file = weakref.ref(file)
                 if not file.free[size]:
-                    _reserve(file, length := max(1, -(-size // _BLOCK)) * _BLOCK)
+                    length = max(1, -(-size // _BLOCK)) * _BLOCK
+                    _reserve(file, length)
                     return Spilled(file, file.end - length, size), False
                 return Spilled(file, file.free[size].pop(), size), True
 
@@ -102,7 +105,7 @@ def _reserve(file: _File, length: int) -> None:
     try:
         OS.reserve(file.descriptor, file.end, length)
     except OSError:
-        os.ftruncate(file.descriptor, file.end)  # it may have taken the last of the disk
+        os.ftruncate(file.descriptor, file.end)  # give back the part that was reserved
         raise
     file.end += length
 

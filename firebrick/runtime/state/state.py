@@ -1,6 +1,5 @@
 """A model's tensors, held in buckets that are shared until someone writes."""
 
-import _thread
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,18 +19,18 @@ Key = int | MomentKey
 Chunk = tuple[str, int, np.ndarray]
 """(tensor name, flat offset, 1-D array)"""
 
-Loan = _thread.LockType
+Loan = threading.Lock
 """A lock that a call holds while it runs. What it borrows is free again once that is released."""
 
 _CONVERTED = 256 * GROUP  # elements at a time, since numpy makes several temporaries
 
 
 class Catalogue:
-    """What is the same for a model and its clones."""
+    """What a model shares with its clones: where each tensor is, and how to allocate storage."""
 
     def __init__(self, manifest: Manifest, spill: Spill, zeros: Callable[[int], Resident]) -> None:
         self.manifest, self.spill, self.zeros = manifest, spill, zeros
-        # Held while stores change hands, which a clone in another thread can bring about.
+        # Held while storages change hands, which a clone in another thread can bring about.
         self.lock = threading.RLock()
         self.places = {
             slot["name"]: (index, slot)
@@ -41,14 +40,14 @@ class Catalogue:
 
 
 class State:
-    """Weights, buffers and moments. A moment that has no store yet is zero."""
+    """Weights, buffers and moments. A moment that has no storage yet is zero."""
 
     def __init__(self, catalogue: Catalogue, storages: Iterable[tuple[Key, Storage]]) -> None:
         self.catalogue, self.manifest = catalogue, catalogue.manifest
         self.buckets, self.places = self.manifest["spans"], catalogue.places
-        self.loan: Loan = threading.Lock()  # the latest call's
+        self.loan: Loan = threading.Lock()  # that of the latest call
         self.storages: dict[Key, Storage] = {}
-        # Advances when a store is replaced or becomes shared, so that plans can be reused.
+        # Advances when a storage is replaced or becomes shared, so that plans can be reused.
         self.generation = 0
         # Advances when the weights change, which makes a decoder's cache stale.
         self.revision = 0
@@ -56,7 +55,7 @@ class State:
         self.staged: dict[int, Resident] = {}
         # Tensors that no longer equal the brick's, even if training cannot change them.
         self.overwritten: set[str] = set()
-        # The bytes that its plan will hold privately under these keys, which clones must leave it.
+        # By key, the bytes that its plan needs for private copies. Clones must leave them free.
         self.reserved: Mapping[Key, int] = {}
         self.replace(storages)
 
@@ -70,7 +69,10 @@ class State:
         return twin
 
     def replace(self, pairs: Iterable[tuple[Key, Storage]]) -> None:
-        """If it is interrupted, a store may count a holder too many, which only costs a copy."""
+        """Put these storages under their keys.
+
+        An interrupt may leave a storage with one holder too many, which only costs a copy later.
+        """
         storages = dict(pairs)
         with self.catalogue.lock:
             former = [self.storages[key] for key in storages if key in self.storages]
@@ -82,7 +84,10 @@ class State:
                 storage.holders.discard(self)
 
     def exchange(self, old: Storage, new: Storage) -> None:
-        """Under whichever keys still hold it. One model's average may be another's weights."""
+        """Replace `old` under every key that holds it.
+
+        The keys can differ between holders: one model's average may be another's weights.
+        """
         with self.catalogue.lock:
             self.replace(
                 [(key, new) for key, storage in self.storages.copy().items() if storage is old]
@@ -104,7 +109,10 @@ class State:
         return storage
 
     def writable(self, key: Key, *, paged: bool = False, encoding: str = EXACT) -> Storage:
-        """The key's store, copied first if it is shared, in the other place or in another form."""
+        """The key's storage, made safe to write.
+
+        It is copied first if it is shared or read-only, or differs from `paged` or `encoding`.
+        """
         storage = self.storages[key]
         is_own = storage.is_writable and len(storage.holders) == 1
         if not is_own or isinstance(storage, Resident) == paged or storage.encoding != encoding:
@@ -112,21 +120,22 @@ class State:
         return self.storages[key]
 
     def copy(self, bucket: int) -> Resident:
-        self.storages[bucket].copy_to(copy := self.catalogue.zeros(self.buckets[bucket]["size"]))
+        copy = self.catalogue.zeros(self.buckets[bucket]["size"])
+        self.storages[bucket].copy_to(copy)
         return copy
 
     def moments(self) -> dict[MomentKey, Storage]:
         return {k: s for k, s in self.storages.items() if isinstance(k, tuple) and k[1] != TOTAL}
 
     def tensor(self, name: str) -> np.ndarray:
-        """A view, which the next step may change. Of a paged tensor, a copy."""
+        """A view of a tensor, which the next step may change. A paged tensor is copied."""
         index, slot = self.places[name]
         return self.storages[index].view(slot)
 
     def read(
         self, name: str, start: int, stop: int, moment: tuple[str, str] | None = None
     ) -> np.ndarray:
-        """A copy of flat elements of a tensor, or of its (objective, moment name)."""
+        """A copy of a tensor's flat elements, or those of its `moment`: (objective, name)."""
         index, slot = self.places[name]
         storage = self.storages.get((*moment, index) if moment else index) or Storage(0)
         if not moment or storage.encoding == EXACT:
@@ -146,6 +155,7 @@ class State:
         }
 
     def snapshot(self) -> dict[str, np.ndarray]:
+        """Read-only copies of the `state_dict` tensors. Tied keys share one array."""
         keys = self.manifest["state_keys"]
         copies = {name: self._whole(self.places[name][1]) for name in set(keys.values())}
         for copy in copies.values():
@@ -165,7 +175,8 @@ class State:
     def _copy(self, key: Key, paged: bool, encoding: str) -> Storage:
         old = self.storages[key]
         if isinstance(key, int) or old.encoding == encoding:
-            old.copy_to(new := self.zeros(old.size, paged=paged))
+            new = self.zeros(old.size, paged=paged)
+            old.copy_to(new)
             return new
         bucket = self.buckets[key[2]]
         new = self.zeros(moment_size(bucket, encoding), paged=paged, encoding=encoding)
@@ -176,7 +187,8 @@ class State:
 
 
 def _decoded(storage: Storage, moment: str, start: int, stop: int) -> np.ndarray:
-    """Elements of a float32 bucket's moment, from the start of a group."""
+    """Decode elements of a float32 bucket's moment. `start` must begin an int8 group."""
     bytes_for = density(np.dtype(np.float32), storage.encoding).bytes_for
-    storage.read(bytes_for(start), data := np.empty(bytes_for(stop - start), np.uint8))
+    data = np.empty(bytes_for(stop - start), np.uint8)
+    storage.read(bytes_for(start), data)
     return decode(data, storage.encoding, moment)[: stop - start]

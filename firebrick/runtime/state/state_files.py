@@ -24,7 +24,7 @@ from firebrick.runtime.system.files import PathLike
 
 WEIGHTS_ONLY = "To take only its weights, give them to load_state_dict(..., strict=False)."
 
-# Of the tensors in stores that cannot change, so that a large base is read only once.
+# Checksums of the tensors in read-only storages, kept so that a large base is read only once.
 _known_checksums: WeakKeyDictionary[Storage, dict[str, int]] = WeakKeyDictionary()
 
 
@@ -35,9 +35,10 @@ def write_state(
     pending: Mapping[MomentKey, Storage],
     progress: Progress,
 ) -> None:
-    """The buckets in `changing`, the tensors that were overwritten, the moments and `pending`.
+    """Write the buckets in `changing`, the overwritten tensors, the moments and `pending`.
 
-    Of the other weights, it records the checksums.
+    The other weights are left out. Their checksums are recorded, so that the file can be loaded
+    only onto the same base.
     """
     writer, layouts = ChecksummedWriter(state.manifest["chunk_size"]), {}
 
@@ -119,7 +120,7 @@ class StateFile(ChecksummedFile):
         self.progress: Progress = self.manifest["progress"]
 
     def require_same_training(self, ours: Progress) -> None:
-        """`ours` is the progress of the model that is to take the file."""
+        """Raise unless the file's optimizers and schedules match those in the model's progress."""
         if (saved := _group_layout(self.progress)) != (own := _group_layout(ours)):
             raise StateError(
                 f"{self.path} was saved with the optimizers {saved}; this brick has {own}. "
@@ -136,7 +137,7 @@ class StateFile(ChecksummedFile):
             raise StateError(f"{self.path} was saved {problem}. {WEIGHTS_ONLY}")
 
     def load(self, edit: Edit) -> None:
-        """Its moments replace all of the model's."""
+        """Apply the file through `edit`. Its moments replace all of the model's."""
         state = edit.state
         for key in possible_moments(state.manifest):
             self._load_moment(edit, key)
@@ -151,7 +152,10 @@ class StateFile(ChecksummedFile):
         edit.commit(dropped=[key for key in state.storages if isinstance(key, tuple)])
 
     def _require_same_base(self, state: State) -> None:
-        """Format 1 does not record the weights that a file leaves out."""
+        """Raise if the weights that the file leaves out differ from the model's.
+
+        Format 1 has no checksums of them, so its files always pass.
+        """
         if (saved := self.manifest.get("frozen")) is None:
             return
         ours = {name: _checksum(state, name) for name in _weights(state) if name not in self.types}

@@ -17,17 +17,20 @@ def _library() -> Any:
 
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_library(), function)(*arguments):
-        _library().cuGetErrorName(status, ctypes.byref(name := ctypes.c_char_p()))
+        name = ctypes.c_char_p()
+        _library().cuGetErrorName(status, ctypes.byref(name))
         raise BrickError(f"NVIDIA's driver answered {function} with {name.value or status!r}.")
 
 
 def _ask(function: str, kind: Any, *arguments: Any) -> Any:
-    _call(function, ctypes.byref(answer := kind()), *arguments)
+    """Call a function that returns its answer, of type `kind`, through its first argument."""
+    answer = kind()
+    _call(function, ctypes.byref(answer), *arguments)
     return answer
 
 
 def count() -> int:
-    """Of the GPUs that this process may use."""
+    """The number of GPUs that this process may use. With no driver, that is 0."""
     try:
         _call("cuInit", 0)
     except (OSError, BrickError):
@@ -36,7 +39,7 @@ def count() -> int:
 
 
 def capability(index: int) -> int:
-    """80 for compute capability 8.0."""
+    """A GPU's compute capability as one number, such as 80 for 8.0."""
     device = _ask("cuDeviceGet", ctypes.c_int, index)
     major, minor = (_ask("cuDeviceGetAttribute", ctypes.c_int, n, device) for n in (_MAJOR, _MINOR))
     return 10 * major.value + minor.value
@@ -48,7 +51,8 @@ class Context:
     def __init__(self, index: int) -> None:
         device = _ask("cuDeviceGet", ctypes.c_int, index)
         handle = _ask("cuDevicePrimaryCtxRetain", ctypes.c_void_p, device)
-        # IREE does so only for the thread that made its device. A failure shows in the next call.
+        # Makes the context current, as IREE does only on the thread that created its device.
+        # If that fails, the thread's next call to the driver says so.
         self.attach_thread = partial(_library().cuCtxSetCurrent, handle)
 
     def free_memory(self) -> int:

@@ -1,4 +1,4 @@
-"""What this machine can run, and how much memory it has to spare."""
+"""The modules that this machine can run, and the memory and cores that it has for them."""
 
 import bisect
 import contextlib
@@ -35,7 +35,10 @@ def _can_allocate(size: int) -> bool:
 
 
 def usable_cores() -> int:
-    """Threads beyond a container's CPU quota would spend it early, and then all be stopped."""
+    """The cores that this process may run on, within its container's CPU quota.
+
+    More threads would spend the quota early in each period, and then all be stopped.
+    """
     return min([len(OS.cores()), *OS.core_quotas()])
 
 
@@ -57,7 +60,10 @@ def missing_features(module: Module, gpu: int = 0) -> list[str]:
 
 
 def best_module(modules: list[Module], device: str = CPU, gpu: int = 0) -> Module:
-    """The device's runnable module that uses the most features. Another could die with SIGILL."""
+    """Of the device's modules that this machine can run, the one that uses the most features.
+
+    Raises BrickError if there is none, since running any other could end the process with SIGILL.
+    """
 
     def lacks(module: Module) -> list[str]:
         is_other = module["device"] != device
@@ -73,7 +79,7 @@ def best_module(modules: list[Module], device: str = CPU, gpu: int = 0) -> Modul
 
 
 def runnable_devices(modules: list[Module]) -> list[str]:
-    """The CPU first."""
+    """The devices that have a module which this machine can run, with the CPU first."""
     return sorted({module["device"] for module in modules if not missing_features(module)})
 
 

@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 
 
 def check_target(path: PathLike) -> Path:
-    """Call this before long work, to fail early."""
+    """Return the resolved path, or raise if it cannot be a file. Call it before long work."""
     target = Path(path).resolve()
     if target.is_dir():
         raise file_error(errno.EISDIR, "it is a folder, so it cannot be written", path)
@@ -54,7 +54,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def read_into(descriptor: int, offset: int, out: np.ndarray) -> None:
-    """Fill an array of bytes. Unlike a map, this leaves none of the file resident."""
+    """Fill an array of bytes from a file, or raise EOFError. Unlike a map, it keeps no pages."""
     while out.size:
         if not (count := OS.read_at(descriptor, offset, out)):
             raise EOFError

@@ -5,7 +5,7 @@ or a call returns. So work is safe on another thread, or as native calls with no
 them. Cleanup is safe if it is a native `__exit__`, or a `finally` that makes one native call.
 """
 
-import _thread
+import _thread  # noqa: PLC2701
 import contextvars
 import ctypes
 import operator
@@ -35,7 +35,7 @@ _release = _c_api("PyThread_release_lock", None, ctypes.c_void_p)
 
 
 class AbandonedError(Exception):
-    """Ends shielded work early. Its caller sees the interrupt instead."""
+    """Ends shielded work early. The thread that waits for it raises the interrupt instead."""
 
 
 class _Job:
@@ -56,7 +56,7 @@ _current = _Current()
 
 
 class _Worker:
-    """The thread that works for the main one."""
+    """The thread that runs shielded work while the main thread waits for it."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
@@ -69,6 +69,7 @@ class _Worker:
             raise MemoryLimitError(NO_THREADS) from error
 
     def run(self, job: _Job) -> Any:
+        # After an interrupt, these wait for the job in native code, out of reach of a second one.
         waiting = starmap(operator.call, [(_acquire, self._working, 1), (_release, self._working)])
         try:
             self._jobs.put(job)
@@ -106,7 +107,7 @@ OS.register_at_fork(after_in_child=_worker.cache_clear)
 
 
 def shielded(function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function` where no interrupt reaches it. One is raised here once it has ended.
+    """Call `function` where no interrupt reaches it, and raise any interrupt once it has ended.
 
     Long work ends early by calling `stop_if_interrupted` wherever it has changed nothing yet.
     """
@@ -121,6 +122,7 @@ def is_shielded() -> bool:
 
 
 def stop_if_interrupted() -> None:
+    """Abandon shielded work if its caller has been interrupted, unless `must_finish` was called."""
     if (job := _current.job) and job.is_interrupted and not job.must_finish:
         raise AbandonedError
 

@@ -1,6 +1,5 @@
-"""IREE's runtime on the CPU. Only this file and `gpu.driver` talk to it."""
+"""IREE's runtime on the CPU. Only this file and `devices.gpu.driver` talk to it."""
 
-import _thread
 import atexit
 import contextlib
 import ctypes
@@ -14,12 +13,13 @@ from typing import Any
 
 import iree.runtime as iree
 import numpy as np
-from iree.runtime import _binding, version
+from iree.runtime import _binding, version  # noqa: PLC2701
 
 from firebrick.runtime.errors import NO_THREADS, FileError
 from firebrick.runtime.system.platform import OS
 
-# A release keeps the name of the candidate that became it. importlib.metadata is slow to import.
+# A release still calls itself by its candidate's name, such as 3.14.0rc1. importlib.metadata has
+# the plain version, but is slow to import.
 IREE_VERSION = version.VERSION.partition("rc")[0]
 WORKER_STACK_SIZE = 1 << 20  # kernels pack their operands on the stack
 _NO_DESCRIPTORS = re.compile(rf"Too many open files|\(({errno.EMFILE}|{errno.ENFILE})\)")
@@ -28,8 +28,8 @@ DeferredCall = tuple[Any, ...]
 """A function of IREE's followed by its arguments, ready for `operator.call`."""
 
 
-def fork_safe(lock: _thread.LockType) -> _thread.LockType:
-    """A fork waits for the lock, or the child could find it held by a thread that it lacks."""
+def fork_safe(lock: threading.Lock) -> threading.Lock:
+    """Make every fork wait for `lock`. A child could otherwise find it held, and never released."""
     OS.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
@@ -48,7 +48,7 @@ def _instance() -> Any:
 
 @contextlib.contextmanager
 def _outside_mpi() -> Iterator[None]:
-    """A device that is made under mpirun would load an MPI library of its own, or fail to."""
+    """Hide mpirun's variables, which make a new IREE device load an MPI library of its own."""
     names = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
@@ -59,7 +59,7 @@ def _outside_mpi() -> Iterator[None]:
 
 @cache
 def _pool(threads: int, process: int | None) -> Any:
-    """One device for each thread count. Workers do not survive a fork, hence `process`."""
+    """One device for each thread count and process, since workers do not survive a fork."""
     if threads > 1:
         # The pool's size can only be set by flag, and the public get_driver keeps its first pool.
         iree.flags.parse_flags(
@@ -70,6 +70,7 @@ def _pool(threads: int, process: int | None) -> Any:
 
 
 def create_device(name: str, index: int | None = None) -> Any:
+    """A device of the IREE driver `name`, which lives until the process ends."""
     _instance()
     OS.limit_thread_heaps()
     try:
@@ -98,7 +99,7 @@ def _device(threads: int) -> Any:
 
 
 def import_buffer(data: np.ndarray) -> Any:
-    """Wrap aligned bytes. The caller keeps them alive for as long as it calls with the result."""
+    """An IREE buffer over aligned bytes. The caller keeps them alive for as long as it is used."""
     # IREE asks for a writable object, which a read-only map is not.
     raw = (ctypes.c_char * max(data.size, 1)).from_address(data.ctypes.data)
     return _device(1).allocator.import_host_allocation(
@@ -117,13 +118,17 @@ class Executor:
         self._loaded: dict[int, tuple[Any, Any]] = {}
 
     def start(self) -> None:
-        """Load now what the first call would."""
+        """Load the module now, so that the first call cannot fail for want of memory or threads."""
         self._load(self._threads)
 
     def prepare(
         self, function: str, arguments: Iterable[Any], threaded: bool = False
     ) -> DeferredCall:
-        """Bind buffers and integers. Waking the pool costs more than small functions take."""
+        """Bind a function to its buffers and integers.
+
+        It runs on the thread pool only if `threaded` or the manifest says so, since waking the pool
+        takes longer than a small function does.
+        """
         context, module = self._load(self._threads if threaded or function in self._threaded else 1)
         bound = iree.VmVariantList(8)
         for argument in arguments:

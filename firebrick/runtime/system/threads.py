@@ -20,12 +20,16 @@ def run_uninterrupted(calls: Iterable[DeferredCall]) -> None:
 
 
 class Helpers:
-    """For shielded work only. Whoever starts a job waits for it, however its own work ends."""
+    """Threads that read, write and update paged bytes in the background.
+
+    Their locks are not safe from an interrupt, so only shielded work may use them. Whoever starts a
+    job waits for it, even if its own work fails. Each thread calls `prepare` as it starts.
+    """
 
     def __init__(self, count: int, prepare: Callable[[], None]) -> None:
         self._process = os.getpid()  # threads do not survive a fork
         self._pool = ThreadPoolExecutor(count, "firebrick", _initialise, (prepare,))
-        # Starting a thread can fail, which must not happen in the middle of an update.
+        # Start them all now: starting one can fail, which must not happen in mid-update.
         everyone = threading.Barrier(count + 1)
         try:
             for _ in range(count):

@@ -1,4 +1,4 @@
-"""A GPU as the place where a model runs. A call moves only its inputs and results."""
+"""A GPU as the device that runs a model. A call copies only its inputs and results."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from firebrick.runtime.system.iree import Executor
 
 
 class _Mirrored(BoundProgram):
-    """Python's side of a call is a pinned copy of those parts of the arena."""
+    """Python cannot reach the arena, so inputs and results go through a copy in pinned memory."""
 
     def __init__(
         self, spec: manifest.Program, schedule: manifest.Schedule, arena: OnGpu, executor: Executor
@@ -58,7 +58,7 @@ class CudaDevice(CpuDevice):
     bound_program, paged_program = _Mirrored, _MirroredPaged
 
     def __init__(self, module: manifest.Module, code: np.ndarray, index: int | None) -> None:
-        """An emulated one has no `index`."""
+        """`index` is the GPU's number, or None for the emulated GPU."""
         super().__init__(module, code)
         self.name = module["device"] + ("" if index is None else f":{index}")
         self._driver, self.survives_fork = driver_of(index), index is None
@@ -67,7 +67,8 @@ class CudaDevice(CpuDevice):
         return GpuExecutor(self._code, self._driver, self._module["spare"])
 
     def zeros(self, size: int) -> OnGpu:
-        (memory := OnGpu(self._driver.allocate(size), 0, size)).clear()
+        memory = OnGpu(self._driver.allocate(size), 0, size)
+        memory.clear()
         return memory
 
     def visible(self, size: int) -> Pinned:

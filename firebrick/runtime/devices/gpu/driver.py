@@ -23,11 +23,11 @@ _creation = threading.Lock()
 
 
 class _Bound(list[Any]):
-    """A call that can be emptied."""
+    """A bound call as a list, so that it can be emptied and weakly referenced."""
 
 
 class Allocation:
-    """Calls that are kept for reuse would keep its memory, so they are emptied when it goes."""
+    """An IREE buffer. Cached calls would keep it allocated, so they are emptied when this dies."""
 
     def __init__(self, driver: "Driver", buffer: Any) -> None:
         self.driver, self.buffer = driver, buffer
@@ -46,12 +46,12 @@ class Range(NamedTuple):
 
 
 class Driver:
-    """With no `index`, the GPU is emulated: it is the CPU's driver, with memory never mapped."""
+    """One GPU. With no `index` it is emulated by IREE's CPU driver, whose memory we never map."""
 
     def __init__(self, index: int | None) -> None:
         self._context = None if index is None else Context(index)
         self.device = create_device("local-sync" if index is None else "cuda", index)
-        self.lock = threading.Lock()  # of the bounce buffer
+        self.lock = threading.Lock()  # guards the bounce buffer
         self.bounce, self.bounce_data = self.pinned(BOUNCE_BYTES)
 
     def attach_thread(self) -> None:
@@ -62,7 +62,7 @@ class Driver:
         return self._context.free_memory() if self._context else available_memory()
 
     def allocate(self, size: int) -> Allocation:
-        """With any contents."""
+        """Memory on the GPU, with undefined contents."""
         return self._allocate(_TYPE.DEVICE_LOCAL, _USAGE.DEFAULT, size)
 
     def pinned(self, size: int) -> tuple[Allocation, np.ndarray]:
@@ -81,7 +81,7 @@ class Driver:
         run_uninterrupted(self.copying(pairs))
 
     def copying(self, pairs: Iterable[tuple[Range, Range]]) -> list[DeferredCall]:
-        """Calls to make once. They copy each source to its target, in one submission."""
+        """Calls that copy each (source, target) pair in one submission. They work only once."""
         if not (pairs := [pair for pair in pairs if pair[0].size]):
             return []
         commands = self._commands()
@@ -118,17 +118,18 @@ def driver_of(index: int | None) -> Driver:
 
 
 class GpuExecutor(Executor):
-    """It takes a `Range` for a buffer, and adds the spare one."""
+    """Takes a `Range` for each buffer, and passes the module's own workspace after them."""
 
-    def __init__(self, code: np.ndarray, driver: Driver, spare: int) -> None:
+    def __init__(self, code: np.ndarray, driver: Driver, workspace_size: int) -> None:
         super().__init__(code, 1, ())
-        self._driver, self._spare = driver, Range(driver.allocate(spare), 0, spare)
+        self._driver = driver
+        self._workspace = Range(driver.allocate(workspace_size), 0, workspace_size)
 
     def prepare(
         self, function: str, arguments: Iterable[Any], threaded: bool = False
     ) -> DeferredCall:
         given = list(arguments)
-        ranges = [*(each for each in given if isinstance(each, Range)), self._spare]
+        ranges = [*(each for each in given if isinstance(each, Range)), self._workspace]
         self._driver.attach_thread()
         call = _Bound(
             super().prepare(function, [*map(self._part, ranges), *given[len(ranges) - 1 :]])

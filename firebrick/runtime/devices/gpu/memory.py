@@ -1,4 +1,4 @@
-"""A GPU model's stores: on the GPU, pinned beside it, or parked in host memory."""
+"""A GPU model's storages: on the GPU, in pinned host memory, or paged out to the host."""
 
 import weakref
 from collections.abc import Iterator
@@ -13,10 +13,12 @@ from firebrick.runtime.system.detect import available_memory
 from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import DeferredCall
 
-HOST_SHARE = 0.75  # of the host's available memory, that is paged to before the disk
+HOST_SHARE = 0.75  # the share of the host's free memory that paging fills before the disk
 
 
 class OnGpu(Resident):
+    """Bytes in the GPU's memory. Copies to and from the host go through a bounce buffer."""
+
     def __init__(self, allocation: Allocation, start: int, size: int) -> None:
         super().__init__(size)
         self.driver, self._allocation, self._start = allocation.driver, allocation, start
@@ -67,6 +69,8 @@ class OnGpu(Resident):
 
 
 class _Array(Storage):
+    """A caller's array, as the source or target of a copy."""
+
     def __init__(self, data: np.ndarray) -> None:
         self._data = data
 
@@ -96,7 +100,7 @@ class Pinned(Memory):
 
 
 class Parked(Storage):
-    """A store of the host's, which takes none of the GPU's memory."""
+    """Wraps a storage on the host, so that it does not count as resident on the GPU."""
 
     def __init__(self, storage: Storage, *, is_writable: bool) -> None:
         super().__init__(storage.size)
@@ -113,6 +117,8 @@ class Parked(Storage):
 
 
 class HostFirst(Spill):
+    """Pages to the host's memory while that has room, and then to the spill file."""
+
     def __init__(self, folder: PathLike | None) -> None:
         super().__init__(folder)
         self._room = int(HOST_SHARE * available_memory())
@@ -121,6 +127,7 @@ class HostFirst(Spill):
     def zeros(self, size: int) -> Storage:
         with self._lock:
             if size + sum(each.size for each in self._parked) <= self._room:
-                self._parked.add(storage := Parked(Memory.zeros(size), is_writable=True))
+                storage = Parked(Memory.zeros(size), is_writable=True)
+                self._parked.add(storage)
                 return storage
         return super().zeros(size)
