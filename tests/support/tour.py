@@ -96,6 +96,7 @@ def overwriting(x, y):
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
             with raises(firebrick.BrickError):
                 model.predict(x)
+    shutil.copyfile("model.brick", path)  # a closed model shuts nobody out
     yield "before a write", before
 
 
