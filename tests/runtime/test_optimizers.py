@@ -11,9 +11,10 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 import firebrick
-from firebrick.compile import pipeline
+from firebrick.compile import assembly
 from firebrick.compile.planning import layout
 from firebrick.runtime.format.brick import read_brick
+from firebrick.runtime.optimizers import OPTIMIZERS
 from tests.support.compare import (
     assert_same_weights,
     batch,
@@ -162,7 +163,7 @@ def test_reset_is_like_a_new_optimizer():
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_tensor_over_the_cap_is_updated_across_chunks(threads, monkeypatch, tmp_path):
-    for source in (layout, pipeline):
+    for source in (layout, assembly):
         monkeypatch.setattr(source, "CHUNK_SIZE", 1 << 20)
     module = nn.Sequential(nn.Linear(5, 601), nn.Tanh(), nn.Linear(601, 997), nn.Linear(997, 3))
     optimizer = AdamW(module.parameters(), lr=1e-4, eps=1e-4)
@@ -209,3 +210,19 @@ def test_other_optimizers_are_refused_by_name():
 def test_an_optimizer_of_another_model_is_refused():
     with pytest.raises(firebrick.BuildError, match="not in the recipe's model"):
         trainable(regressor(), AdamW(regressor().parameters()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("adam", [7, 0.3, 1, 0.4, 0.75, 0.25, 2, 0.01, 0.5]),
+        ("sgd", [7, 0.3, 0.2, 0.9, 0.85, 0, 1]),
+        ("rmsprop", [7, 0.3, 0.2, 0.95, 0.05, 0.01, 0.9]),
+    ],
+)
+def test_coefficients_keep_the_offsets_at_which_released_bricks_read_them(kind, expected):
+    group = {"lr": 0.2, "weight_decay": 0.3, "eps": 0.01, "betas": (0.6, 0.75), "alpha": 0.95}
+    group |= {"momentum": 0.9, "dampening": 0.15}
+    group |= dict.fromkeys(["decoupled_weight_decay", "amsgrad", "nesterov", "centered"], False)
+    _, coefficients = OPTIMIZERS[kind].rule.from_group(group, 1, 7.0, lambda moment: False)
+    assert list(coefficients) == pytest.approx(expected)

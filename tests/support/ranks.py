@@ -109,14 +109,14 @@ def leaving(how):
 
 def signalled(name, *words):
     """The command line, whose second rank gets a signal in its sixth step."""
-    step = loop.Loop._step
+    step = loop.TrainingLoop._step
 
     def interrupted(self, *arguments):
         if RANK and self.run.step == 5:
             os.kill(os.getpid(), signal.Signals[name])
         step(self, *arguments)
 
-    loop.Loop._step = interrupted
+    loop.TrainingLoop._step = interrupted
     sys.exit(main(words))
 
 
