@@ -31,7 +31,7 @@ def reaches(sources):
     """Each use of a private name that another of these modules defines."""
     trees = {name: ast.parse(text) for name, text in sources.items()}
     defined = {name: set(filter(is_private, defined_in(tree))) for name, tree in trees.items()}
-    anywhere = set().union(*defined.values()) - {"_replace"}  # public in any named tuple
+    anywhere = set().union(*defined.values()) - {"_fields", "_replace"}  # public in any named tuple
     for name, tree in trees.items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("firebrick"):
@@ -40,7 +40,7 @@ def reaches(sources):
                 isinstance(node, ast.Attribute)
                 and node.attr in anywhere - defined[name]
                 and not is_own(node)
-                and not ast.unparse(node).startswith(("aten.", "torch."))
+                and not ast.unparse(node).startswith(("aten.", "np.", "torch."))
             ):
                 yield f"{name}: {ast.unparse(node)}"
 

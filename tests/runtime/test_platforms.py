@@ -74,7 +74,7 @@ def folder(inputs, tmp_path):
 def on_linux(inputs, tmp_path_factory):
     folder = shutil.copytree(inputs, tmp_path_factory.mktemp("linux"), dirs_exist_ok=True)
     found = results(folder, linux(folder, TOUR))
-    assert not any(name.endswith(".partial") for name in found["files"])
+    assert not any(name.endswith((".partial", ".old")) for name in found["files"])
     return found
 
 

@@ -103,11 +103,15 @@ def overwriting(x, y):
 def leftovers(x, y):
     """A save removes what a killed one has left, but not the file of one that is under way."""
     (abandoned := FOLDER / ".text.0123abcd.partial").write_text("abandoned")
+    (only_copy := FOLDER / ".text.0123abcd.old").write_text("set aside by a killed save")
+    with raises(ZeroDivisionError), replacing(FOLDER / "text"):
+        raise ZeroDivisionError
+    assert only_copy.exists()
     with replacing(FOLDER / "text") as first:
         first.write_text("1")
         with replacing(FOLDER / "text") as second:
             second.write_text("2")
-    assert not abandoned.exists()
+    assert not abandoned.exists() and not only_copy.exists()
     yield "the last to finish", int((FOLDER / "text").read_text())
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.decompositions.table import _USERS, Function, _registering
+from firebrick.export.decompositions.table import Function, registered, registering
 from firebrick.export.ops.primitives import primitive
 from firebrick.export.torch_compat import can_decompose, decomposition_table
 
@@ -47,12 +47,11 @@ def joined(real: Tensor, imaginary: Tensor) -> Tensor:
 
 def decomposes_complex(*ops: Any) -> Callable[[Function], Function]:
     """Entries that apply when an argument or a result is complex."""
-    return _registering(_COMPLEX, ops)
+    return registering(_COMPLEX, ops)
 
 
 def complex_decompositions_for(op: Any) -> list[Callable[..., Any]]:
     """Firebrick's other entries are left out, since they may take values to be real."""
-    keys = (op, op.overloadpacket)
-    found = [table[key] for table in (_USERS, _COMPLEX) for key in keys if key in table]
+    found = registered(_COMPLEX, op)
     found += [decomposition_table[op]] if op in decomposition_table else []
     return [*found, op.decompose] if can_decompose(op) else found

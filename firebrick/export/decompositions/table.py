@@ -37,16 +37,16 @@ def register_decomposition(*ops: Any) -> Callable[[Function], Function]:
     Raises:
         BuildError: One of `ops` is not an op.
     """
-    return _registering(_USERS, ops)
+    return registering(_USERS, ops)
 
 
 def decomposes(*ops: Any) -> Callable[[Function], Function]:
     """Registers one of Firebrick's own. It returns NotImplemented where a lowering will do."""
-    return _registering(_OURS, ops)
+    return registering(_OURS, ops)
 
 
 def decompositions_for(op: Any) -> list[Callable[..., Any]]:
-    found = _registered(op)
+    found = registered(_OURS, op)
     if op in decomposition_table:
         found.append(decomposition_table[op])
     if can_decompose(op):
@@ -55,19 +55,21 @@ def decompositions_for(op: Any) -> list[Callable[..., Any]]:
 
 
 def is_overridden(op: Any) -> bool:
-    return bool(_registered(op))
+    return bool(registered(_OURS, op))
 
 
 def is_users(op: Any) -> bool:
     return op in _USERS or op.overloadpacket in _USERS
 
 
-def _registered(op: Any) -> list[Callable[..., Any]]:
+def registered(ours: dict[Any, Any], op: Any) -> list[Callable[..., Any]]:
+    """The user's entries for an op, and then those in one of Firebrick's tables."""
     keys = (op, op.overloadpacket)
-    return [table[key] for table in (_USERS, _OURS) for key in keys if key in table]
+    return [table[key] for table in (_USERS, ours) for key in keys if key in table]
 
 
-def _registering(table: dict[Any, Any], ops: tuple[Any, ...]) -> Callable[[Function], Function]:
+def registering(table: dict[Any, Any], ops: tuple[Any, ...]) -> Callable[[Function], Function]:
+    """A decorator that enters a function in `table` for each of the ops that this torch has."""
     keys = [as_op(op) for op in ops if not isinstance(op, Missing)]
     for key in keys:
         if not isinstance(key, OpOverload | OpOverloadPacket):

@@ -36,8 +36,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = check_target(path)
     prefix = f".{target.name[:50]}."
     temporary = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
-    aside = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
-    for other in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
+    leftovers = f"{glob.escape(prefix)}{'[0-9a-f]' * 8}"
+    for other in target.parent.glob(f"{leftovers}.partial"):
         _remove_if_abandoned(other)
     try:
         with naming_file(path, instead_of=temporary), _create_locked(temporary):
@@ -47,7 +47,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
             OS.sync(temporary)
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, temporary)
-            OS.replace(temporary, target, aside)
+            OS.replace(temporary, target, temporary.with_suffix(".old"))
+        # A kill on Windows can leave the only good copy under this name, so it goes only now.
+        for other in target.parent.glob(f"{leftovers}.old"):
+            _remove_if_abandoned(other)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
