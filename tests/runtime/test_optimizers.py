@@ -13,8 +13,8 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 import firebrick
 from firebrick.compile import assembly
 from firebrick.compile.planning import layout
+from firebrick.runtime import optimizers
 from firebrick.runtime.format.brick import read_brick
-from firebrick.runtime.optimizers import OPTIMIZERS
 from tests.support.compare import (
     assert_same_weights,
     batch,
@@ -224,5 +224,7 @@ def test_coefficients_keep_the_offsets_at_which_released_bricks_read_them(kind, 
     group = {"lr": 0.2, "weight_decay": 0.3, "eps": 0.01, "betas": (0.6, 0.75), "alpha": 0.95}
     group |= {"momentum": 0.9, "dampening": 0.15}
     group |= dict.fromkeys(["decoupled_weight_decay", "amsgrad", "nesterov", "centered"], False)
-    _, coefficients = OPTIMIZERS[kind].rule.from_group(group, 1, 7.0, lambda moment: False)
+    _, coefficients = optimizers.OPTIMIZERS[kind].rule.from_group(
+        group, 1, 7.0, lambda moment: False
+    )
     assert list(coefficients) == pytest.approx(expected)
