@@ -9,8 +9,6 @@ from torch.testing import assert_close
 
 import firebrick
 
-pytestmark = pytest.mark.slow
-
 LAYER = {
     r"attention\.(attention|self)\.": "attention.",
     r"attention\.output\.dense|attention\.out_proj": "attention.out",
@@ -200,6 +198,7 @@ def test_ctc_asr_with_rows_of_several_lengths():
     assert_close(model.loss(*batch), expected.loss)
 
 
+@pytest.mark.slow  # its peer is in the peers extra
 def test_ft_transformer():
     from rtdl_revisiting_models import FTTransformer
 

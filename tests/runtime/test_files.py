@@ -8,6 +8,7 @@ from torch import nn
 
 import firebrick
 from firebrick.runtime.format import checksums, container
+from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.system.platform import OS
 from tests.support.compare import batch, compiled, everything, mse, regressor
 
@@ -136,6 +137,19 @@ def test_a_damaged_brick_raises_or_is_unharmed(model, tmp_path):
         except firebrick.BrickError:
             caught += 1
     assert caught > 100
+
+
+def test_damage_is_found_in_every_chunk_of_a_large_tensor(tmp_path):
+    table = nn.Embedding(4200, 1024)
+    compiled(firebrick.Recipe(table, (torch.arange(2),))).save(path := tmp_path / "large.brick")
+    content, weight = path.read_bytes(), table.weight.detach().numpy().tobytes()
+    start, chunk = content.index(weight[:64]), read_brick(path).manifest["chunk_size"]
+    assert len(weight) > 2 * chunk
+    for position in (*range(0, len(weight), chunk), len(weight) - 1):
+        (flipped := bytearray(content))[start + position] ^= 1
+        (damaged := tmp_path / str(position)).write_bytes(flipped)
+        with pytest.raises(firebrick.BrickError, match="has changed"):
+            firebrick.load(damaged).predict([0, 1])
 
 
 def test_foreign_and_newer_files_are_named(model, tmp_path, monkeypatch):

@@ -38,6 +38,12 @@ def swapped(a, b):
     return scan(lambda c, _: ((c[1], c[0] * 0.5 + c[1]), c[0]), (a, b), None, length=7)
 
 
+def delayed(xs, w):
+    """The inputs reach the result only by way of every carry, one iteration for each."""
+    last, _ = scan(lambda c, x: ((*c[1:], x * w), None), tuple(torch.zeros(4, 3)), xs)
+    return last[0]
+
+
 def transposed(a, xs):
     return scan(lambda c, x: (c.T + x, c), a, xs)
 
@@ -180,6 +186,7 @@ CASES = Functions(
         "no_carry": (lambda xs: scan(lambda c, x: (c, x.softmax(0)), None, xs)[1], randn(4, 5)),
         "trees": (trees, randn(5, 3), randn(5)),
         "swapped": (swapped, randn(4), randn(4) + 1),
+        "delayed": (delayed, randn(6, 3), randn(3)),
         "transposed": (transposed, randn(9, 9), randn(3, 9, 9)),
         "dependent_closures": (dependent_closures, randn(5, 3), randn(3)),
         "nested": (nested, randn(4, 5, 3), randn(3)),

@@ -270,6 +270,25 @@ def test_one_wrong_element_fails_even_beside_a_mask(position, fault):
     assert not judge(actual, eager, exact).ok
 
 
+@pytest.mark.parametrize(
+    ("half", "eager_error", "allowed"),
+    [
+        (None, 0, 100 * 2**-23),
+        (None, 1e-3, 8e-3 + 100 * 2**-23),
+        ("bf16", 0, 2 * 2**-7),
+        ("fp16", 1e-2, 3e-2 + 2 * 2**-10),
+    ],
+)
+def test_the_tolerance_is_exactly_its_formula(half, eager_error, allowed):
+    exact = np.array([4.0, 0.0])
+
+    def off_by(share):
+        return np.float32([4, 4 * share])
+
+    assert judge(off_by(0.99 * allowed), off_by(eager_error), exact, half=half).ok
+    assert not judge(off_by(1.01 * allowed), off_by(eager_error), exact, half=half).ok
+
+
 def test_a_fault_in_the_recompute_schedule_alone_is_caught(tmp_path, monkeypatch):
     model = nn.Sequential(*(Block(16) for _ in range(6)), nn.BatchNorm1d(16))
     recipe = replace(supervised(model, mse, *torch.randn(2, 256, 16)), inputs=None)
