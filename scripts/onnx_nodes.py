@@ -14,7 +14,6 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -23,7 +22,7 @@ from onnx.backend.test.case.node import collect_testcases
 from torch.utils._pytree import tree_leaves
 
 import firebrick
-from firebrick.compile.pipeline import compile_recipe
+from firebrick.compile.pipeline import plan_recipe
 from firebrick.export.frontends.onnx.source import model_recipe
 from tests.support.compare import compiled
 
@@ -123,11 +122,10 @@ def run_compiled(items):
 
 
 def lowering_error(item):
-    with mock.patch("firebrick.compile.iree.compiler.compile_module", return_value=b"none"):
-        try:
-            compile_recipe(item.recipe, ["cpu"])
-        except Exception as error:
-            return error
+    try:
+        plan_recipe(item.recipe)
+    except Exception as error:
+        return error
 
 
 def joined(items):

@@ -24,10 +24,10 @@ from platformdirs import user_cache_path
 from torch.testing._internal import common_methods_invocations as database
 
 import firebrick
-from firebrick.compile import pipeline
+from firebrick.compile.pipeline import compile_recipe, plan_recipe
 from firebrick.export import export
 from firebrick.runtime.errors import UnsupportedError
-from firebrick.runtime.model import Model
+from firebrick.runtime.model import Model, session_of
 from scripts.op_db_page import DYNAMIC, OUTCOMES, page, summary
 from scripts.op_db_samples import Sample
 
@@ -47,10 +47,6 @@ def _samples(op, options):
     gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
     return op.sample_inputs("cpu", dtype, requires_grad=gradients and dtype.is_floating_point)
-
-
-class _Lowered(Exception):
-    pass
 
 
 class Batch:
@@ -78,11 +74,7 @@ class Batch:
     def _lower(self, name, index, op, given):
         try:
             sample = Sample(op, given)
-            with (
-                mock.patch.object(pipeline, "add_modules", side_effect=_Lowered),
-                contextlib.suppress(_Lowered),
-            ):
-                _build([sample])
+            plan_recipe(_recipe([sample]))
             self.waiting.append((name, index, sample))
         except UnsupportedError as error:
             reasons = [line[2:] for line in str(error).splitlines() if line.startswith("- ")]
@@ -94,7 +86,7 @@ class Batch:
 
     def _run(self, waiting):
         try:
-            model = Model(_build([sample for *_, sample in waiting]), 1)
+            model = Model(compile_recipe(_recipe([sample for *_, sample in waiting]), ["cpu"]), 1)
         except Exception as error:
             if len(waiting) == 1:
                 return self._crash(*waiting[0][:2], error)
@@ -102,7 +94,7 @@ class Batch:
             return self._run(waiting[len(waiting) // 2 :])
         for number, (name, index, sample) in enumerate(waiting):
             try:
-                counter = model._session.counter + 1
+                counter = session_of(model).counter + 1
                 miss = sample.miss(model.methods[str(number)](*sample.inputs), counter)
                 self._note(name, "wrong" if miss else "pass", f"#{index} {miss}: {sample}")
             except Exception as error:
@@ -120,9 +112,9 @@ class Batch:
             notes += [note] if note not in notes and len(notes) < 3 else []
 
 
-def _build(samples):
+def _recipe(samples):
     methods = {str(i): firebrick.Method(each, each.inputs) for i, each in enumerate(samples)}
-    return pipeline.compile_recipe(firebrick.Recipe(_MODEL, methods=methods), ["cpu"])
+    return firebrick.Recipe(_MODEL, methods=methods)
 
 
 def _work(names, options, alone, pipe):

@@ -3,12 +3,13 @@
 The whole database takes long. Choose some ops with `-m slow -k "linalg or sort"`.
 """
 
+import json
 import re
 
 import pytest
 
 from scripts import op_db_page
-from tests.support.cli import ROOT
+from tests.support.cli import ROOT, python
 
 PAGE = (ROOT / "docs/reference/ops.md").read_text()
 CLAIMS = op_db_page.claims(PAGE)
@@ -35,6 +36,15 @@ def test_the_headline_counts_the_ops_that_the_page_lists():
     headline = re.search(r"Of the (\d+) ops .*?\*\*(\d+) \((.*?)\)", PAGE, re.DOTALL)
     assert headline.groups() == (str(static), str(passing), f"{passing / static:.1%}")
     assert set(statuses) == {"pass", "refused", "dynamic"}
+
+
+def test_the_script_finds_what_the_page_says_of_one_op_of_each_kind(tmp_path):
+    """In a process of its own, since importing the database changes torch's global settings."""
+    ops, results = ["tanh", "to_sparse", "argwhere"], tmp_path / "results.jsonl"
+    done = python("-m", "scripts.op_db", *ops, "--results", results)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = dict(map(json.loads, results.read_text().splitlines()))
+    assert [op_db_page.claim_of(found[op]) for op in ops] == [CLAIMS[op] for op in ops]
 
 
 @pytest.mark.slow
