@@ -12,8 +12,13 @@ OLDEST = "2.11"
 NEWEST_TESTED = "2.16"
 
 
+def has_torch(release: str) -> bool:
+    """Whether the installed torch is this release, such as "2.14", or a later one."""
+    return _release(torch.__version__) >= _release(release)
+
+
 def require_supported_torch() -> None:
-    if _release(torch.__version__) < _release(OLDEST):
+    if not has_torch(OLDEST):
         raise BuildError(
             f"Firebrick builds with torch {OLDEST} or later, and torch {torch.__version__} is "
             f'installed. Upgrade it with pip install "torch>={OLDEST}".'

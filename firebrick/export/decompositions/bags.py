@@ -9,6 +9,7 @@ from torch import Tensor
 from firebrick.export.decompositions.selection import listed, runs
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.torch_compat import aten
+from firebrick.export.torch_versions import has_torch
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -90,8 +91,10 @@ def _embedding_bag_backward(
     totals = aten.embedding_dense_backward(each, index, rows, -1, False)
     if not scale_grad_by_freq:
         return totals
-    # torch's CPU kernel divides the k-th distinct row by the count of the k-th sorted index.
     uses = index.new_zeros(rows).index_add(0, index, torch.ones_like(index))
+    if has_torch("2.14"):
+        return totals / uses.clamp(min=1).unsqueeze(1)
+    # Older kernels divide the k-th distinct row by the count of the k-th sorted index.
     ranks = ((uses > 0).cumsum(0) - 1).clamp(min=0)
     return totals / uses[index.sort().values[ranks]].unsqueeze(1)
 
