@@ -8,12 +8,16 @@ import dataclasses
 import inspect
 import sys
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import firebrick
+from firebrick.compile.ir.expressions import Expression
+from firebrick.compile.ir.kernel import MainOp
+from firebrick.compile.planning import serialize
 from firebrick.runtime.manifest import FORMAT_VERSION
 from firebrick.tools import cli
 from tests.support.cli import report
@@ -48,6 +52,37 @@ def test_a_stored_state_resumes_its_training(stored):
     assert (model.step_count, model.param_groups[0]["lr"]) == (3, 0.02)
     # They depend on the weights, the moments, the step counts and the random stream.
     np.testing.assert_allclose(later_losses(model), model.metadata["later losses"], rtol=1e-4)
+
+
+# What bricks call each class of the IR and its fields. A release may only add to these.
+STORED_IR = {
+    "Affine": "offset strides",
+    "Buffer": "dtype size place",
+    "Constant": "value dtype",
+    "Position": "address dtype",
+    "Load": "buffer address indirect",
+    "Apply": "function operands dtype",
+    "Result": "dtype",
+    "Store": "target value",
+    "Reduction": "function extents operand",
+    "Product": "extents left right rounding",
+    "Scatter": "function",
+    "Cumulative": "function axis",
+    "Sort": "length keys positions",
+    "Attention": "queries keys width value_width scale causal query key value bias dropout "
+    "peak share",
+    "AttentionOutput": "attention output",
+    "AttentionGradients": "attention output overlap query key value",
+    "Rows": "stages local",
+    "Kernel": "shape stores core",
+    "Loop": "count body counter",
+}
+
+
+def test_the_ir_keeps_its_stored_names():
+    found = {name: " ".join(serialize.stored_fields(name)) for name in serialize.CLASSES}
+    assert found == STORED_IR
+    assert {*get_args(MainOp), *get_args(Expression)} <= set(serialize.CLASSES.values())
 
 
 def later_losses(model):

@@ -21,40 +21,44 @@ from firebrick.runtime.manifest import RESERVED_PREFIX
 
 ATTACHMENT = f"{RESERVED_PREFIX}kernels"
 
-# The name that files give each class, and its fields' names there. Stored names never change.
-_STORED: dict[str, tuple[Any, str]] = {
-    "Affine": (affine.Affine, "offset strides"),
-    "Buffer": (expressions.Buffer, "dtype size place"),
-    "Constant": (expressions.Constant, "value dtype"),
-    "Position": (expressions.Position, "address dtype"),
-    "Load": (expressions.Load, "buffer address indirect"),
-    "Apply": (expressions.Apply, "function operands dtype"),
-    "Result": (expressions.Result, "dtype"),
-    "Store": (kernel.Store, "target value"),
-    "Reduction": (kernel.Reduction, "function extents operand"),
-    "Product": (kernel.Matmul, "extents left right rounding"),
-    "Scatter": (kernel.Scatter, "function"),
-    "Cumulative": (kernel.Cumulative, "function axis"),
-    "Sort": (kernel.Sort, "length keys positions"),
-    "Attention": (
-        kernel.Attention,
-        "queries keys width value_width scale causal query key value bias dropout peak share",
-    ),
-    "AttentionOutput": (kernel.AttentionOutput, "attention output"),
-    "AttentionGradients": (kernel.AttentionGradients, "attention output overlap query key value"),
-    "Rows": (kernel.Rows, "stages local"),
-    "Kernel": (kernel.Kernel, "shape stores core"),
-    "Loop": (kernel.Loop, "count body counter"),
+# Each class under its name in files. Stored names never change, whatever the classes are called.
+CLASSES: dict[str, Any] = {
+    "Affine": affine.Affine,
+    "Buffer": expressions.Buffer,
+    "Constant": expressions.Constant,
+    "Position": expressions.Position,
+    "Load": expressions.Load,
+    "Apply": expressions.Apply,
+    "Result": expressions.Result,
+    "Store": kernel.Store,
+    "Reduction": kernel.Reduction,
+    "Product": kernel.Matmul,
+    "Scatter": kernel.Scatter,
+    "Cumulative": kernel.Cumulative,
+    "Sort": kernel.Sort,
+    "Attention": kernel.Attention,
+    "AttentionOutput": kernel.AttentionOutput,
+    "AttentionGradients": kernel.AttentionGradients,
+    "Rows": kernel.Rows,
+    "Kernel": kernel.Kernel,
+    "Loop": kernel.Loop,
 }
-_NAMES = {kind: name for name, (kind, _) in _STORED.items()}
+_NAMES = {kind: name for name, kind in CLASSES.items()}
+# The fields whose names in files are not their own.
+_STORED_AS = {
+    "epilogue": "stores",
+    "main_op": "core",
+    "row_max": "peak",
+    "reciprocal_sum": "share",
+    "delta": "overlap",
+}
 
 
 @cache
-def _fields(name: str) -> dict[str, str]:
-    """From each stored field of a class to the attribute that holds it. They are in one order."""
-    kind, stored = _STORED[name]
-    attributes = [field.name for field in dataclasses.fields(kind) if field.compare]
-    return dict(zip(stored.split(), attributes, strict=True))
+def stored_fields(name: str) -> dict[str, str]:
+    """From each field of a class in files to the attribute that holds it."""
+    fields = (field.name for field in dataclasses.fields(CLASSES[name]) if field.compare)
+    return {_STORED_AS.get(field, field): field for field in fields}
 
 
 def dumps(segments: Sequence[SegmentFunction]) -> bytes:
@@ -71,7 +75,7 @@ def dumps(segments: Sequence[SegmentFunction]) -> bytes:
             return value.item() if isinstance(value, np.generic) else value
         if id(value) not in numbers:
             name = _NAMES[type(value)]
-            fields = {key: encode(getattr(value, own)) for key, own in _fields(name).items()}
+            fields = {key: encode(getattr(value, own)) for key, own in stored_fields(name).items()}
             nodes.append([name, fields])
             numbers[id(value)] = len(nodes) - 1
         return {"node": numbers[id(value)]}
@@ -103,13 +107,13 @@ def loads(data: bytes, structural_keys: StructuralKeys) -> list[SegmentFunction]
         return value
 
     for name, fields in stored["nodes"]:
-        if name not in _STORED or not _fields(name).keys() >= fields.keys():
+        if name not in CLASSES or not stored_fields(name).keys() >= fields.keys():
             raise BrickError(
                 f"This brick's kernels use {name}({', '.join(fields)}), from a later Firebrick. "
                 "Upgrade Firebrick."
             )
-        values = {_fields(name)[key]: decode(value) for key, value in fields.items()}
-        nodes.append(_STORED[name][0](**values))
+        values = {stored_fields(name)[key]: decode(value) for key, value in fields.items()}
+        nodes.append(CLASSES[name](**values))
     segments = []
     for each in stored["segments"]:
         statements, buffers = zip(*decode(each["dispatches"]), strict=True)
