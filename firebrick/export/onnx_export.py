@@ -39,7 +39,7 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *leaves: Tensor) -> tuple[Tensor, ...]:
         call, outputs = self._call, dict[str, Any]()
-        # A float argument computes as a float64, whatever it comes in.
+        # A float argument is computed with as a float64, whatever dtype the file takes it in.
         given = [x.to(dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]
         result = call.arguments.call(lambda *a, **k: call.function(self.model, *a, **k), given)
         flatten(result, "output", outputs)
@@ -56,7 +56,10 @@ class OnnxExporter:
     def free(
         self, inputs: Sequence[Tensor], split: Sequence[bool], axis: int
     ) -> tuple[onnx_ir.Model, set[int]]:
-        """With that axis of some inputs free. Also gives sizes at which the model may branch."""
+        """Exports with a dynamic `axis` in the `split` inputs.
+
+        Also returns the sizes of that axis at which the model may take another branch.
+        """
         program = self._program(inputs, (tuple({axis: "batch"} if x else None for x in split),))
         for value in itertools.compress(program.model.graph.inputs, split):
             if isinstance(list(value.shape or ())[axis], int):
@@ -105,7 +108,7 @@ def require_small(tensors: ModelTensors) -> None:
 
 
 def save(model: onnx_ir.Model, path: Path) -> None:
-    """Without the exporter's notes, which hold the paths and lines of the model's source."""
+    """Writes and validates the model, without the exporter's notes, which hold source paths."""
     passes.ClearMetadataAndDocStringPass()(model)
     onnx.save(onnx_ir.to_proto(model), path, format="protobuf")
     try:
@@ -117,7 +120,7 @@ def save(model: onnx_ir.Model, path: Path) -> None:
 def with_one_row_apart(
     many: onnx_ir.Model, single: onnx_ir.Model, index: int, axis: int
 ) -> onnx_ir.Model:
-    """A model that runs `single` if that input has one row, and otherwise `many`."""
+    """A model that runs `single` if input `index` has one row, and otherwise `many`."""
     inputs, outputs = (
         [onnx_ir.Value(name=each.name, type=each.type, shape=each.shape) for each in values]
         for values in (many.graph.inputs, many.graph.outputs)
@@ -151,7 +154,7 @@ def with_one_row_apart(
 
 
 def _edges(program: torch.export.ExportedProgram) -> set[int]:
-    """For each thing that the trace took to be true of the rows, a size at which it is not."""
+    """For each guard that the export made on the number of rows, a size that violates it."""
     edges = set()
     for bounds in program.range_constraints.values():
         edges |= {int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if edge.is_Integer}
@@ -170,7 +173,7 @@ def _edges(program: torch.export.ExportedProgram) -> set[int]:
 
 
 def _replica(tensors: ModelTensors) -> Replica:
-    """Over copies, because forward may write to its state."""
+    """A replica on copies of the tensors, because forward may write to its state."""
     copies = copy.deepcopy(tensors.by_name)
     for name, values in tensors.deferred.items():
         loaded = torch.from_numpy(np.asarray(values))

@@ -44,7 +44,7 @@ class ImportedOptimizer:
             self.groups.append({"params": names, **hyperparameters(group)})
 
     def treatment(self, name: str) -> Hashable:
-        """Equal for parameters that one update can take together."""
+        """A key that is equal for parameters that one update kernel can take together."""
         started = frozenset(moment for moment, tensors in self.moments.items() if name in tensors)
         return self.group_of[name], self.steps[name], started
 
@@ -85,7 +85,7 @@ def plain(value: Any) -> Any:
 
 
 def _require_own_step(optimizer: torch.optim.Optimizer) -> None:
-    """A brick takes torch's step, and would leave out whatever has been added to it."""
+    """Raises if the optimizer's step is hooked or replaced, since a brick has only torch's."""
     name = type(optimizer).__name__
     if step_hooks_of(optimizer):
         raise UnsupportedError("The optimizer has step hooks, which a brick cannot run.")
@@ -117,6 +117,6 @@ def _require_own_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _is_from_torch(function: Any) -> bool:
-    """By where its code is, since functools.wraps copies the names of what it wraps."""
+    """Whether torch defines the function. It goes by its globals, since wraps copies the names."""
     module = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
     return module.startswith("torch.")

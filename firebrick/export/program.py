@@ -12,7 +12,7 @@ from firebrick.export.capture.capture import Capture, Signature
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.ops.autocast import PRECISIONS
-from firebrick.export.passes.decompose import Expansion, Traces
+from firebrick.export.passes.decompose import Decomposer, Traces
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
 from firebrick.runtime.manifest import RESERVED_PREFIX, describe
@@ -49,11 +49,11 @@ def flatten_capture(
     None if a dtype is not supported. Without `commits`, writes to the state last only within the
     call.
     """
-    expansion = Expansion(keep, traces, diagnostics)
+    decomposer = Decomposer(keep, traces, diagnostics)
     sources = [
-        expansion.placeholder(n.meta["val"]) for n in tracer.placeholders(captured.module.graph)
+        decomposer.placeholder(n.meta["val"]) for n in tracer.placeholders(captured.module.graph)
     ]
-    results = iter(expansion.inline(captured.module, sources))
+    results = iter(decomposer.inline(captured.module, sources))
     outputs = [next(results) for _ in captured.signature.output_names]
     gradients = {name: next(results) for name in captured.gradients}
     state = dict(zip(captured.state, sources, strict=False))
@@ -62,12 +62,12 @@ def flatten_capture(
         name: new for name, new in zip(state, results, strict=True) if new is not state[name]
     }
     writes = changed if commits else {}
-    expansion.finish([*outputs, *gradients.values(), *writes.values()])
+    decomposer.finish([*outputs, *gradients.values(), *writes.values()])
     constants = {}
     try:
         for node in (*inputs, *outputs):
             numpy_dtype(node.meta["val"].dtype)
-        for node, tensor in expansion.constants.items():
+        for node, tensor in decomposer.constants.items():
             if node.users:
                 array = np.array(to_numpy(tensor), order="C")
                 name = _constant_name(array)
@@ -76,11 +76,11 @@ def flatten_capture(
     except NotImplementedError as error:
         diagnostics.add(SourceLocation(), str(error))
         return None
-    final = iter(tracer.outputs(expansion.graph))
+    final = iter(tracer.outputs(decomposer.graph))
     names = {node: name for name, node in state.items()}
-    used = {names[s]: s for n in expansion.graph.nodes for s in n.all_input_nodes if s in names}
+    used = {names[s]: s for n in decomposer.graph.nodes for s in n.all_input_nodes if s in names}
     return FlatProgram(
-        graph=expansion.graph,
+        graph=decomposer.graph,
         signature=captured.signature,
         state=used,
         constants=constants,
@@ -90,7 +90,9 @@ def flatten_capture(
         gradients={name: next(final) for name in gradients},
         writes={name: next(final) for name in writes},
         dropped_writes=[name for name in changed if name not in writes],
-        half=next((name for name, half in PRECISIONS.items() if half in expansion.halves), None),
+        half=next(
+            (name for name, half in PRECISIONS.items() if half in decomposer.dtypes_16_bit), None
+        ),
         scales_loss=len(key.meta["val"]) > 2,
         captured=captured if len(changed) > len(writes) else None,
     )

@@ -44,7 +44,7 @@ class Arguments:
         return list(map(_as_tensor, self.leaves.values()))
 
     def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
-        """Call with the example's own containers around other leaves."""
+        """Calls `function` with `leaves` in place of the example's inputs, nested as those are."""
         given = list(map(_as_given, leaves, self.leaves.values()))
         values, named = self._around(given), dict(zip(self.leaves, given, strict=True))
         writes = ArgumentWrites(named) if is_tracing() else None
@@ -93,7 +93,7 @@ def flatten(value: Any, path: str, leaves: dict[str, Any], *, floats: bool = Fal
 
 
 def _field_names(value: Any) -> Sequence[str]:
-    """Of a named tuple, or of what torch.max and the like return."""
+    """The field names of a named tuple, or of the result of torch.max and the like."""
     return getattr(type(value), "__match_args__", ())
 
 
@@ -117,7 +117,7 @@ def _fields(value: Any, path: str, *, is_input: bool) -> tuple[str, Mapping[Any,
 
 
 def _fields_with_tensors(value: Any, depth: int) -> dict[Any, Any]:
-    """Of an object such as a cache, which a model returns beside its real output."""
+    """The attributes or items that hold tensors, in an object such as a returned KV cache."""
     if isinstance(value, Mapping):
         fields = dict(value)
     else:
@@ -131,6 +131,7 @@ def _fields_with_tensors(value: Any, depth: int) -> dict[Any, Any]:
 
 
 def refill(tree: Tree, value: Any, supply: Iterator[Any]) -> Any:
+    """Rebuilds `value`, whose structure is `tree`, with its arrays taken from `supply`."""
     ((kind, content),) = tree.items()
     if kind in ("array", "constant"):
         return next(supply) if kind == "array" else value
@@ -150,12 +151,12 @@ def refill(tree: Tree, value: Any, supply: Iterator[Any]) -> Any:
 
 
 def _as_given(leaf: Any, example: Any) -> Any:
-    """A brick takes a tensor in place of a float, and float32 in place of a half."""
+    """Converts a brick's input back to the example's type: a Python float or a 16-bit tensor."""
     if isinstance(leaf, Tensor) and isinstance(example, float | np.floating):
         return Number(leaf) if is_or_wraps_fake(leaf) else leaf.item()
-    is_narrow = isinstance(example, np.ndarray) and example.dtype.name in ("float16", "bfloat16")
-    if isinstance(leaf, Tensor) and (is_narrow or is_half(example)):
-        return leaf.to(torch_dtype(example.dtype) if is_narrow else example.dtype)
+    is_16_bit = isinstance(example, np.ndarray) and example.dtype.name in ("float16", "bfloat16")
+    if isinstance(leaf, Tensor) and (is_16_bit or is_half(example)):
+        return leaf.to(torch_dtype(example.dtype) if is_16_bit else example.dtype)
     return leaf
 
 

@@ -1,4 +1,4 @@
-"""Runs the user's model on tensors of ours, and leaves no trace on it.
+"""Runs the user's model with other tensors swapped in, and restores it afterwards.
 
 A deep copy would not do, because a loss often closes over the model's own modules.
 """
@@ -49,8 +49,8 @@ class ModelTensors:
         self.by_name: dict[str, Tensor] = {}
         self.state_keys: dict[str, str] = {}
         self.deferred: dict[str, DeferredTensor] = {}  # values that the model itself does not hold
-        self.quantized: dict[str, torch.dtype] = {}  # stored as int8, and what the model sees
-        self.fake_quantized: dict[str, int] = {}  # and the axis of their output channels
+        self.quantized: dict[str, torch.dtype] = {}  # stored as int8; the dtype that the model sees
+        self.fake_quantized: dict[str, int] = {}  # trained as if int8; the output channels' axis
         self._names: dict[int, str] = {}
         self._keys: dict[int, list[str]] = {}
         # The calls that have been captured, and those of them that change something in Python.
@@ -88,17 +88,17 @@ class ModelTensors:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        """Walking a deep model takes longer than running it, so every call starts from this."""
+        """The model's Python state. Every call starts from this, since walking a model is slow."""
         hooks = tuple(hook for each in self.hooks.values() for hook in (*each.before, *each.after))
         return Snapshot({"": self.model, "a hook": hooks, **global_hooks(), **random_generators()})
 
     @cached_property
     def hooks(self) -> dict[str, GradientHooks]:
-        """Of each tensor that needs a gradient."""
+        """The gradient hooks of each tensor that requires a gradient, by name."""
         return {name: GradientHooks.of(x) for name, x in self.by_name.items() if x.requires_grad}
 
     def homes(self) -> list[tuple[Any, str, str]]:
-        """Where the modules hold their tensors now: the table, the key in it, and the name."""
+        """Where the modules hold their tensors: (a module's dict, the key in it, stored name)."""
         return [
             (home, key, name)
             for module in self.model.modules()
@@ -108,36 +108,40 @@ class ModelTensors:
         ]
 
     def functions_behind(self, call: Any) -> tuple[Any, ...]:
-        """A call that is derived from another, as for a piece of the batch, hides its function."""
+        """The call's function, and that of the first captured call with its name.
+
+        A derived call, such as that for a piece of the batch, wraps the user's function out of a
+        snapshot's sight.
+        """
         first = next((each for each in self.captured if each.name == call.name), call)
         return call.function, first.function
 
     @property
     def is_large(self) -> bool:
-        """Eager torch must then run without ever loading all of it."""
+        """Whether eager torch must run out of core, without ever loading all the weights."""
         return sum(values.nbytes for values in self.deferred.values()) > MOST_LOADED
 
     def values(self, name: str) -> Values:
         return self.deferred[name] if name in self.deferred else to_numpy(self.by_name[name])
 
     def keys_of(self, name: str) -> list[str]:
-        """All that the model calls a tensor, in its state_dict or else as an attribute."""
+        """All the model's names for a tensor: its state_dict keys, or else its attribute paths."""
         return self._keys[id(self.by_name[name])]
 
     def name_of(self, tensor: Tensor) -> str | None:
         return self._names.get(id(tensor))
 
     def put(self, name: str, tensor: Tensor) -> None:
-        """Store this tensor in place of the model's, or else beside those."""
+        """Stores `tensor` under `name`, in place of any tensor that has that name."""
         self._keys[id(tensor)] = self.keys_of(name) if name in self.by_name else [name]
         self.by_name[name] = tensor
 
     def decoded(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The weights that the model sees in another form than they are stored in."""
+        """The quantized weights as the model sees them, computed from their `stored` form."""
         found = {n: fake_quantized(stored[n], axis) for n, axis in self.fake_quantized.items()}
         for name, dtype in self.quantized.items():
             weight = dequantized(*(stored[name + suffix] for suffix in INT8_SUFFIXES))
-            is_wider = weight.dtype == torch.float64  # as in the reference
+            is_wider = weight.dtype == torch.float64  # as in verification's float64 run
             found[name] = weight if is_wider or weight.dtype == dtype else weight.to(dtype)
         return found
 
@@ -164,13 +168,14 @@ class Replica:
     def __init__(self, originals: ModelTensors, tensors: Mapping[str, Tensor]) -> None:
         self.originals, self._tensors = originals, dict(tensors)
         self._first = dict(tensors)
-        self._modes: dict[nn.Module, bool] = {}  # that its training calls have switched
-        self.carried: dict[Place, Contents] = {}  # from one call to the next
-        self.changes: list[Change] = []  # by the last call
-        self.start = Snapshot({})  # as the last call began
+        self._modes: dict[nn.Module, bool] = {}  # modes that its training calls have switched
+        self.carried: dict[Place, Contents] = {}  # Python state that one call leaves for the next
+        self.changes: list[Change] = []  # what the last call changed
+        self.start = Snapshot({})  # the Python state as the last call began
         self.held: set[str] = set()  # tensors that code has used other than through their module
         self.untied: list[str] = []  # those whose names the last call bound to different tensors
-        # By the id of a stand-in's dict, the attributes that it has for its own workings.
+        # Each stand-in's internal attributes, by the id of its dict. They are not the model's
+        # state.
         self._workings = {id(vars(tensor)): set(vars(tensor)) for tensor in tensors.values()}
         for name, original in originals.by_name.items():
             marks = {PARAMETER_MARK: True} if isinstance(original, nn.Parameter) else {}
@@ -181,7 +186,7 @@ class Replica:
         self._homes = originals.homes()
 
     def tensors(self) -> dict[str, Tensor]:
-        """As the last call left them: it may have bound a buffer's name to a new tensor."""
+        """The tensors as the last call left them. It may have rebound a buffer's name."""
         return dict(self._tensors)
 
     def unbind(self) -> None:
@@ -190,7 +195,7 @@ class Replica:
 
     @contextmanager
     def watched(self, outside: Outside) -> Iterator[None]:
-        """Within `active`: notes in `outside` what the call takes from there."""
+        """Records in `outside` what the call reads from there. It must be inside `active`."""
         places = self.start.contents if self.start.reaches_outside else {}
         with noting_entropy(outside), outside.standing_in(places):
             yield
@@ -211,7 +216,10 @@ class Replica:
 
     @contextmanager
     def active(self, *, training: bool, function: Any = None) -> Iterator[nn.Module]:
-        """What `function`, or a tuple of functions, closes over is protected too."""
+        """Yields the model with the replica's tensors and Python state, and then restores it.
+
+        Whatever `function`, or a tuple of functions, closes over is restored too.
+        """
         with exclusive(), self._active(training, function) as model:
             yield model
 
@@ -258,13 +266,13 @@ class Replica:
 
 
 def active_tensors() -> Mapping[str, Tensor] | None:
-    """Those of the active replica, if any, as they are stored: gradients arrive at these."""
+    """The active replica's tensors in their stored form, where gradients arrive, or None."""
     modes = reversed(function_modes())
     return next((mode.stored for mode in modes if isinstance(mode, _StandIns)), None)
 
 
 class _StandIns(TorchFunctionMode):
-    """Catches the parameters that code holds directly, not through their module."""
+    """Swaps in the stand-in for a parameter that code holds directly, not through its module."""
 
     def __init__(
         self,

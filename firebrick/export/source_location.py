@@ -40,7 +40,7 @@ class SourceLocation:
 
     @property
     def brief(self) -> str:
-        """Goes into bricks, so it names no folders."""
+        """A one-line form for storing in a brick, without the file's folders."""
         return self._describe(os.path.basename(self.file))
 
     def __str__(self) -> str:
@@ -53,10 +53,13 @@ class SourceLocation:
 
 
 class SourceLocator:
-    """Reads the Python stack, up to the frame that made the finder."""
+    """When called, finds the model's current line and module from the Python stack.
+
+    It searches only up to the frame that created it.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        # Holding the frame would keep all its tensors alive, in a cycle through this finder.
+        # Holding the frame itself would keep all its tensors alive, in a reference cycle.
         self._outermost = id(sys._getframe(1))
         self._names = {id(module): name for name, module in model.named_modules()}
         self._by_autograd_node: dict[int, SourceLocation] = {}
@@ -91,7 +94,7 @@ def is_model_code(file: str) -> bool:
 
 @cache
 def is_user_code(file: str) -> bool:
-    """Not that of an installed package, whose globals and classes are its own business."""
+    """Whether the file is the user's own code, and not an installed package's or Firebrick's."""
     is_ours = file.startswith(f"{_PACKAGE}{os.sep}")
     return is_model_code(file) and "-packages" not in file and not is_ours
 

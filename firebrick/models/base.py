@@ -48,7 +48,7 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
         return self.example_batch()
 
     def example_inputs(self) -> Example | None:
-        """Fresh inputs for predict. None says that they are the like-placed part of a batch."""
+        """Fresh inputs for predict, or None if they are the matching part of a batch."""
         return None
 
     def example_schedule(self, objectives: Sequence[str]) -> list[str]:
@@ -95,7 +95,7 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise InputError(f"seed is {seed!r}; it must be an integer from 0 to 2**63 - 1.")
         options: Any = cls.presets[preset].overridden(name, changes)
-        # torch may have listed them while transformers had put a stand-in in linspace's place.
+        # torch may have cached its list of factories while transformers had patched linspace.
         factory_functions.cache_clear()
         with torch.random.fork_rng(devices=[]):
             with torch.device("meta"):

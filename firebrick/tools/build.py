@@ -25,7 +25,7 @@ from firebrick.tools.verification.checks.batch_axis import mark_rows
 from firebrick.tools.verification.checks.microbatch import check_splits
 from firebrick.tools.verification.goldens import add_goldens
 from firebrick.tools.verification.shallow_model import without_repeats
-from firebrick.tools.verification.states import most_scratch, options_for, streams
+from firebrick.tools.verification.states import is_out_of_core, most_scratch, options_for
 from firebrick.tools.verification.verify import Verification
 
 # Only a second step shows a value that capture froze, but that should have changed.
@@ -98,7 +98,7 @@ def _check(
     """The check stage. It records its status in the brick, and adds the goldens."""
     mark_rows(brick.manifest, recipe)
     check_splits(brick, recipe)
-    is_streamed = streams(brick.manifest, tensors_of(recipe))
+    is_streamed = is_out_of_core(brick.manifest, tensors_of(recipe))
     is_huge = is_streamed and sum(bucket.size for bucket in brick.buckets) > MOST_STREAMED
     golden = golden and not is_huge
     if compare and not all(map(missing_features, brick.manifest["modules"])):

@@ -6,7 +6,7 @@ from firebrick.compile.lowering.graph import is_primitive
 from firebrick.export.capture.call import Call
 from firebrick.export.capture.capture import Capture, capture
 from firebrick.export.diagnostics import Diagnostics
-from firebrick.export.dp_sgd.vmap import Each, Rows
+from firebrick.export.dp_sgd.vmap import Each, Vmap
 from firebrick.export.program import flatten_capture
 from firebrick.export.pytrees import Arguments
 from firebrick.export.replica import ModelTensors
@@ -47,7 +47,7 @@ def check(function, inputs, *, shares):
     def on_rows(_, keys, *given):
         given = [Each(x) if n < len(varying) else x for n, x in enumerate(given)]
         sources = {one.key: Each(keys)} | dict(zip(one.inputs, given, strict=True)) | constants
-        values = (rows := Rows(ROWS)).run(one.graph, sources)
+        values = (rows := Vmap(ROWS)).run(one.graph, sources)
         return [rows.of(values[node]) for node in one.outputs]
 
     module = tracer.functional(tracer.trace(on_rows, [keys[0], keys, *stacked, *shared]))

@@ -22,7 +22,8 @@ class Call:
     function: Callable[..., Any]
     arguments: Arguments
     is_loss: bool = False
-    parameters: Sequence[str] | None = None  # to differentiate by; None means eval mode
+    # Those to differentiate with respect to; None means eval mode.
+    parameters: Sequence[str] | None = None
     precision: str | None = None
 
     @property
@@ -31,7 +32,7 @@ class Call:
 
     @property
     def scales_loss(self) -> bool:
-        """Small gradients would be lost in float16."""
+        """Whether the loss is scaled, so that small gradients survive float16."""
         return self.training and self.precision == "fp16"
 
     def run(self, model: torch.nn.Module, leaves: Sequence[Any], scale: Any = 1.0) -> Any:

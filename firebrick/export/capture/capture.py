@@ -50,22 +50,29 @@ class Signature:
 
 @dataclass
 class Capture:
-    """The graph takes the state, the random key and the inputs. A loss scale ends the key.
+    """One traced call, as a functional graph.
 
-    It returns the outputs, the gradients, and then the state as the call leaves it.
+    The graph takes the state, the random key and the inputs. If the call scales its loss, the key's
+    third element holds the scale. It returns the outputs, the gradients, and then the state as the
+    call leaves it.
     """
 
     module: fx.GraphModule
     signature: Signature
     state: list[str]
     gradients: list[str]
-    python_changes: list[str] = field(default_factory=list)  # which a brick does not make
-    reads_outside: bool = False  # a clock or a counter, though no result depends on it
+    # The Python state that it changes; a brick does not.
+    python_changes: list[str] = field(default_factory=list)
+    reads_outside: bool = False  # it reads a clock or a counter, but no result depends on that
 
 
 @exclusive()
 def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capture | None:
-    """None if tracing had to stop at something that is refused."""
+    """Traces the call.
+
+    What cannot be compiled goes into `diagnostics`. Returns None if tracing could not continue past
+    it.
+    """
     warn_of_untested_torch()
     names, inputs = list(tensors.by_name), call.arguments.tensors()
     signature = Signature(call.arguments.trees, list(call.arguments.leaves))
@@ -107,7 +114,8 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
 
     before = len(diagnostics)
     # torch logs a traceback for an error that it then raises, and that is reported below.
-    fake_tensor_log.addFilter(quiet := lambda record: not record.exc_info)
+    quiet = lambda record: not record.exc_info  # noqa: E731
+    fake_tensor_log.addFilter(quiet)
     try:
         key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
         try:
@@ -137,7 +145,7 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
             raise
         elif isinstance(error, NotImplementedError):
             diagnostics.add(location_of_error(error), first_line(error))
-        # After a refusal the trace ran on made-up values, so its error says nothing new.
+        # After a diagnostic the trace ran on made-up values, so its error says nothing new.
         elif len(diagnostics) == before:
             raise BuildError(
                 f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
@@ -149,7 +157,7 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
 
 
 def _hoist(unscalings: Sequence[fx.Node]) -> None:
-    """Next to what makes its gradient, each can be fused with that."""
+    """Moves each gradient's unscaling up next to its producer, so that the two can fuse."""
     for node in unscalings:
         max(node.all_input_nodes).append(node)
 
@@ -190,9 +198,10 @@ def _check_constants(
     inputs: Sequence[Tensor],
     diagnostics: Diagnostics,
 ) -> bool:
-    """Tensors from outside the state are frozen into the brick, which is wrong if they vary.
+    """Reports constants that are not constant, such as a view of a weight or of the example.
 
-    False if the graph is of no further use.
+    A tensor from outside the state is frozen into the brick. Returns False if the graph is of no
+    further use.
     """
     advice = "Make it a buffer with register_buffer."
     varying = [

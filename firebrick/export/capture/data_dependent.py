@@ -1,4 +1,4 @@
-"""What happens when traced code needs a tensor's values: a branch, .item() or a mask."""
+"""Handles traced code that needs a tensor's values: a branch, .item() or a boolean mask."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -56,7 +56,8 @@ _NO_KERNEL = (
 _NO_FAKE = UnsupportedOperatorException
 _EXITS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
 _THRESHOLDS = {aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar}
-# torch asks these only in order to raise, so the usual answer plus a run-time check will do.
+# torch calls these only to decide whether to raise, so the trace assumes the usual answer and adds
+# a run-time check.
 _VALIDATIONS = {aten._is_all_true.default: True, aten._is_any_true.default: False}
 
 
@@ -64,7 +65,7 @@ _VALIDATIONS = {aten._is_all_true.default: True, aten._is_any_true.default: Fals
 def guarding_values(
     diagnostics: Diagnostics, find_location: Callable[[], SourceLocation]
 ) -> Iterator[Callable[[Tensor], Tensor | None]]:
-    """Yields a function that gives a tensor's values, if they are fixed."""
+    """Intercepts ops that need values. Yields a function that gives a constant tensor's values."""
     guard = _ValueGuard(diagnostics, find_location)
     indices = ScalarIndices(lambda index: guard.value_of(index) is not None)
     with guard, _FunctionGuard(guard), indices:
@@ -77,7 +78,7 @@ def first_line(error: Exception) -> str:
 
 
 class _FunctionGuard(TorchFunctionMode):
-    """For what is no op: a conversion out of torch, or a stand-in that gives up."""
+    """Handles what the dispatcher never sees: a conversion out of torch, or a failed override."""
 
     def __init__(self, guard: "_ValueGuard") -> None:
         super().__init__()
@@ -108,7 +109,11 @@ class _FunctionGuard(TorchFunctionMode):
 
 
 class _ValueGuard(TorchDispatchMode):
-    """Supplies values that are fixed. Refuses the rest, but goes on, to find other refusals."""
+    """Supplies the values of constant tensors.
+
+    For any other it adds a diagnostic and continues on made-up values, so that one trace finds
+    every problem.
+    """
 
     def __init__(
         self, diagnostics: Diagnostics, find_location: Callable[[], SourceLocation]
@@ -159,24 +164,24 @@ class _ValueGuard(TorchDispatchMode):
         return self._known.get(found) if found else tensor.constant
 
     def from_values(self, op: Any, args: Any, kwargs: Any, reason: str, name: str = "") -> Any:
-        """Runs `op` on real values if they are fixed, and otherwise refuses it for `reason`."""
+        """Runs `op` on real values if they are constant, or else reports it with `reason`."""
         values = {id(tensor): self.value_of(tensor) for tensor in _tensors((args, kwargs))}
         if any(value is None for value in values.values()):
             return self.made_up(op, args, kwargs, reason, name)
         return _run_real(op, args, kwargs, lambda tensor: values[id(tensor)])
 
     def made_up(self, op: Any, args: Any, kwargs: Any, reason: str, name: str) -> Any:
-        """Refuses `op`, and gives a result with which the trace can go on."""
+        """Adds a diagnostic for `op`, and returns a dummy result so that tracing can continue."""
         self._diagnostics.add(replace(self._find_location(), op=name), reason)
         for tensor in _tensors((args, kwargs)):
-            # Or what led up to it would be dead code, and its own refusals would go unseen.
+            # Keep the inputs alive. As dead code, their own diagnostics would go unseen.
             aten._assert_async.msg((tensor == tensor).all(), "unreachable")
         result = _run_real(op, args, kwargs, lambda t: torch.ones(t.shape, dtype=t.dtype))
         self._visited.update(filter(None, map(current_tracer().node_of, _tensors(result))))
         return result
 
     def _stop_at_sparse(self, op: Any) -> NoReturn:
-        """No made-up value could stand for its result."""
+        """Adds a diagnostic and ends the trace, since a sparse result cannot be made up."""
         reason = "this op is not supported for sparse tensors"
         self._diagnostics.add(self._find_location().of(op_name(op)), reason)
         raise RuntimeError(reason)
@@ -257,7 +262,7 @@ def _is_sparse(value: Any) -> bool:
 
 
 def _lacks_memory(value: Any) -> bool:
-    """As a traced tensor does that has come back through DLPack."""
+    """Whether a plain tensor has a null pointer, as a traced one does after passing DLPack."""
     is_plain = type(value) is Tensor and value.is_cpu and not is_zero_tensor(value)
     return (
         is_plain

@@ -25,8 +25,8 @@ LEAST_BYTES = 64 << 10
 
 
 @contextmanager
-def streaming(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """`tensors` are the model's. Without a `LazyTensor` among them, this does nothing."""
+def running_out_of_core(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Runs eager out of core. It does nothing unless the model's `tensors` include a lazy one."""
     if not (lazy := [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]):
         yield
         return
@@ -45,16 +45,19 @@ def streaming(tensors: Iterable[Tensor]) -> Iterator[None]:
             hook.remove()
 
 
-def for_eager(tensors: ModelTensors, name: str, values: Values, *, streams: bool) -> Values:
-    """Deferred where eager is to stream it. Buffers never are, as ops write to some unannounced."""
+def for_eager(tensors: ModelTensors, name: str, values: Values, *, out_of_core: bool) -> Values:
+    """A tensor's values, deferred if eager runs out of core and it is a large parameter.
+
+    Buffers are always loaded, since some ops write to them without declaring it.
+    """
     is_parameter = isinstance(tensors.by_name[name], torch.nn.Parameter)
-    if streams and is_parameter and values.nbytes >= LEAST_BYTES:
+    if out_of_core and is_parameter and values.nbytes >= LEAST_BYTES:
         return values if isinstance(values, DeferredTensor) else History.of(values)
     return np.asarray(values)
 
 
 def stand_in(values: Values, dtype: np.dtype | None = None) -> Tensor:
-    """A tensor of its own: a lazy one for deferred values, and otherwise a copy."""
+    """A new tensor with these values: a lazy one if they are deferred, and otherwise a copy."""
     if isinstance(values, DeferredTensor):
         return LazyTensor(History.of(values, dtype))
     return from_numpy(np.array(values, dtype, order="C"))
@@ -90,6 +93,8 @@ def _unpacked(saved: Any) -> Tensor:
 
 
 class _InSlices(TorchDispatchMode):
+    """Runs the ops on a very large lazy weight a slice of its rows at a time."""
+
     def __init__(self) -> None:
         super().__init__()
         self._rules: dict[Any, Callable[..., Tensor | None]] = {
@@ -124,7 +129,7 @@ class _InSlices(TorchDispatchMode):
         return self._mm(a, b).add_(bias) if _is_large(b) else None  # type: ignore[union-attr]
 
     def _add(self, a: Tensor, b: Any) -> Tensor | None:
-        """Of a tied weight's gradients."""
+        """Sums the two large gradients of a tied weight."""
         if _is_large(a) and _is_large(b) and (a.shape, a.dtype) == (b.shape, b.dtype):
             return self._joined(a, lambda rows: a[rows] + b[rows])
         return None
@@ -159,6 +164,6 @@ def _is_large(value: Any) -> bool:
 
 
 def _slices(tensor: Tensor) -> list[slice]:
-    """Of its rows."""
+    """Slices of the tensor's rows, each of about `SLICE_BYTES`."""
     step = max(1, SLICE_BYTES * len(tensor) // (tensor.numel() * tensor.itemsize))
     return [slice(at, min(at + step, len(tensor))) for at in range(0, len(tensor), step)]

@@ -1,8 +1,8 @@
-"""Refuses calls whose results depend on what an earlier call left in Python.
+"""Rejects calls whose results depend on the Python side effects of an earlier call.
 
-A brick repeats the first call for ever. That is right for a model that only logs or caches, and
-wrong for one that counts its steps, so the calls that leave something are tried in eager torch. So
-are those that read a clock or seed a generator.
+A brick repeats the traced call for ever. That is right for a model that only logs or caches, and
+wrong for one that counts its steps. So calls with side effects are rerun in eager torch to see
+whether those matter, and so are calls that read a clock or seed a generator.
 """
 
 import functools
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.capture.call import Call
-from firebrick.export.capture.out_of_core import for_eager, stand_in, streaming, values_of
+from firebrick.export.capture.out_of_core import for_eager, running_out_of_core, stand_in, values_of
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.python_state.outside import Outside, Use
 from firebrick.export.python_state.places import Place
@@ -39,7 +39,7 @@ _DELAYS = (71.3, 3.6e5 + 0.7, 3.3e8 + 0.1)
 
 
 def refuse_taken(use: Use | None, diagnostics: Diagnostics) -> None:
-    """The call has taken a value that would be another one next time."""
+    """Adds a diagnostic for a `use` of an outside value, which would differ on the next call."""
     if use and use.kind == "entropy":
         reason = f"the call draws from {use.name}, which a brick would do only once."
         diagnostics.add(
@@ -60,13 +60,14 @@ def check_outside(
     seeded: list[int],
     diagnostics: Diagnostics,
 ) -> None:
-    """A call may time itself, and draw from a seed of its own, if its results stay the same.
+    """Checks that a call which reads a clock or seeds a generator always gives the same results.
 
-    `outside` and `seeded` are from its trace.
+    `outside` and `seeded` are what its trace recorded.
     """
     if not (clock := outside.first("clock")) and not seeded:
         return
-    expected = _run(_fresh(tensors), call, seeded=(again := list[int]()))
+    again: list[int] = []
+    expected = _run(_fresh(tensors), call, seeded=again)
     # A trace draws once for a loop's body or for all private examples, and eager for each.
     if not set(again) <= set(seeded):
         reason = "the call draws from a torch.Generator whose state differs from call to call."
@@ -80,9 +81,9 @@ def check_outside(
 def check_side_effects(
     tensors: ModelTensors, call: Call, changes: list[Change], diagnostics: Diagnostics
 ) -> None:
-    """Tries `call` after, and before, itself and every call that was captured earlier."""
+    """Runs `call` before and after itself and each earlier call, and reports any dependence."""
     pairs = [(writer, call) for writer in tensors.python_writers.values()]
-    # Other shapes of one call usually leave the same things.
+    # The other shapes of a call usually have the same side effects, so only the first is tried.
     kind = call.name, call.training, frozenset(change.name for change in changes)
     if changes and kind not in tensors.python_writers:
         tensors.python_writers[kind] = call
@@ -114,9 +115,9 @@ def _reason(culprits: list[Change]) -> str:
 
 
 def _culprits(tensors: ModelTensors, writer: Call, reader: Call) -> list[Change]:
-    """What `writer` leaves and `reader` depends on."""
+    """The side effects of `writer` that `reader`'s results depend on."""
     expected, replica = _run(_fresh(tensors), reader), _fresh(tensors)
-    # What a training call keeps of the weights is out of date after the update.
+    # Imitate an optimizer step, which makes anything that the call cached from the weights stale.
     trained = [replica.tensors()[name] for name in writer.parameters or ()]
     moved = {id(each): each for each in trained if not isinstance(each, LazyTensor)}
 
@@ -137,14 +138,15 @@ def _culprits(tensors: ModelTensors, writer: Call, reader: Call) -> list[Change]
                 tensor.mul_(0.875).add_(0.015625)
         _run(replica, writer, varied=True)
     except Exception:  # the model does not take the varied example
-        _run(replica := _fresh(tensors), writer)
+        replica = _fresh(tensors)
+        _run(replica, writer)
     first = replica.changes
     try:
         _run(replica, writer)
     except Exception:
         return first
     moving, growth = replica.changes, _growth(replica)
-    # No unknown can stand for these.
+    # An `Unknown` cannot replace an array's values, a generator's state or requires_grad.
     if restless := [c for c in moving if c.place.kind == "value" or c.key == "requires_grad"]:
         return restless
     lengths = Lengths(growth)
@@ -173,7 +175,7 @@ def _with_unknown(changes: list[Change]) -> AbstractContextManager[None]:
 
 
 def _reset(replica: Replica, tensors: ModelTensors, in_place: Container[int]) -> None:
-    """Gives its tensors the model's values. Those `in_place`, by id, keep their memory."""
+    """Resets the replica's tensors to the model's values. Those `in_place` keep their memory."""
     replica.unbind()
     for name, tensor in replica.tensors().items():
         tensor.grad, own = None, _own(tensors, name)
@@ -195,14 +197,14 @@ def _differs(expected: list[Any], replica: Replica, call: Call, **options: Any) 
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """Or a digest, of one that is not in memory."""
+    """A copy of the tensor, or a digest if it is not in memory."""
     if isinstance(values := values_of(tensor), DeferredTensor):
         return torch.from_numpy(digest_of(values))
     return torch.tensor(values)
 
 
 def _own(tensors: ModelTensors, name: str) -> Tensor:
-    return stand_in(for_eager(tensors, name, tensors.values(name), streams=tensors.is_large))
+    return stand_in(for_eager(tensors, name, tensors.values(name), out_of_core=tensors.is_large))
 
 
 def _fresh(tensors: ModelTensors) -> Replica:
@@ -218,14 +220,17 @@ def _run(
     context: Callable[[], AbstractContextManager[Any]] = nullcontext,
     seeded: list[int] | None = None,
 ) -> list[Any]:
-    """All that the call yields, as copies. It adds its seeded draws to `seeded`."""
+    """Runs the call in eager, and returns copies of its outputs, state and gradients.
+
+    Its seeded draws are added to `seeded`.
+    """
     leaves = [_varied(leaf) if varied else leaf.clone() for leaf in call.arguments.tensors()]
     with (
         torch.inference_mode(False),
         replica.active(
             training=call.training, function=replica.originals.functions_behind(call)
         ) as model,
-        streaming(replica.tensors().values()),
+        running_out_of_core(replica.tensors().values()),
         CheckedOperands(),
         counter_randomness(torch.tensor([0, int(varied)])) as draws,
         replica.watched(Outside(delay)),
@@ -243,7 +248,7 @@ def _run(
 
 
 def _varied(leaf: Tensor) -> Tensor:
-    """Other values, that stay between 0 and 1 if these do."""
+    """Different values of the same kind. Floats between 0 and 1 stay in that range."""
     if leaf.is_floating_point():
         return leaf * 0.75 + torch.linspace(0.05, 0.2, leaf.numel()).reshape(leaf.shape)
     return leaf.flatten().roll(1).reshape(leaf.shape)
@@ -274,7 +279,7 @@ def _line_of(change: Change, tensors: ModelTensors, call: Call) -> SourceLocatio
 
     tracer = sys.gettrace()
     try:
-        with suppress(Exception):  # the refusal stands without its line
+        with suppress(Exception):  # the diagnostic holds even without its line
             _run(replica, call, context=watch)
     finally:
         sys.settrace(tracer)
@@ -282,11 +287,14 @@ def _line_of(change: Change, tensors: ModelTensors, call: Call) -> SourceLocatio
 
 
 def clear_caches_of(finished: Recorder) -> None:
-    """Or the next trace, and the user's own next call, would be given that tensor."""
-    # The search walks every object in the process, so it needs a reason.
+    """Clears every lru_cache that holds a fake tensor after the `finished` trace.
+
+    Otherwise the next trace, or the user's own next call, would get that tensor.
+    """
+    # The search walks every object in the process, so it runs only if a traced tensor is alive.
     if not any(node.op == "call_function" for node in finished.still_held()):
         return
-    kind = functools._lru_cache_wrapper
+    kind = functools._lru_cache_wrapper  # noqa: SLF001
     for function in (each for each in gc.get_referrers(kind) if type(each) is kind):
         if any(map(is_fake, tree_leaves(gc.get_referents(function)))):
             function.cache_clear()

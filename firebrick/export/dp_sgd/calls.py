@@ -29,7 +29,7 @@ _BATCH_NORMS, _TRAINING_AT = (F.batch_norm, torch.batch_norm), 5
 
 @dataclass(frozen=True, kw_only=True)
 class PrivateCall(Call):
-    """Running it leaves the gradients that a step has before its noise."""
+    """A loss under DP-SGD. Running it leaves the step's gradients, without the noise."""
 
     privacy: Privacy
 
@@ -49,7 +49,8 @@ class PrivateCall(Call):
         restore = _keeping_buffers(model)
         tensors = active_tensors() or ModelTensors(model).by_name
         keys = draws.iteration_keys(self.rows)
-        # Verification's modes would take longer over the clipping than over the model.
+        # In eager, clipping runs outside verification's modes, which would make it the slowest
+        # part.
         unwatched = nullcontext if is_fake(keys) else plain_torch
         for row, key in enumerate(keys):
             restore()
@@ -66,7 +67,7 @@ class PrivateCall(Call):
         return losses.mean(), refill(tree, aux, map(as_rows, columns))
 
     def _clipped(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Takes the gradients that one example has left."""
+        """Yields one example's clipped gradients, and clears them from the tensors."""
         left = ((name, tensors[name].grad) for name in self.parameters or ())
         found = {name: gradient.to_dense() for name, gradient in left if gradient is not None}
         norm = torch.stack([each.square().sum() for each in found.values()]).sum().sqrt()
@@ -81,7 +82,7 @@ def private_calls(calls: Sequence[Call], objective: Objective) -> list[Call]:
 
 
 def settings_of(objective: Objective) -> Privacy:
-    """With the default for the expected batch size filled in."""
+    """The objective's privacy settings, with the expected batch size's default filled in."""
     assert objective.privacy
     first = examples_of(objective.batch)[0]
     rows = rows_of(Arguments(first, [f"batch[{n}]" for n in range(len(first))]))
@@ -91,7 +92,11 @@ def settings_of(objective: Objective) -> Privacy:
 
 
 def rows_of(arguments: Arguments) -> int:
-    """An array that every example saw whole would escape the clipping, so there are none."""
+    """The number of examples in the batch.
+
+    Every array must have a row for each, since one that all examples saw whole would escape the
+    clipping.
+    """
     pairs = zip(arguments.leaves, arguments.tensors(), strict=True)
     lengths = {name: len(tensor) for name, tensor in pairs if tensor.ndim}
     if len(counts := set(lengths.values())) != 1 or 0 in counts:
@@ -116,7 +121,7 @@ def _row(leaves: Sequence[Any], row: int) -> list[Any]:
 
 
 def _keeping_buffers(model: nn.Module) -> Callable[[], None]:
-    """Every example finds them as the step did."""
+    """Returns a function that resets the buffers, so that every example starts from the same."""
     homes = [buffers_of(module) for module in model.modules()]
     kept = [(h, key, t, t.clone()) for h in homes for key, t in h.items() if t is not None]
 

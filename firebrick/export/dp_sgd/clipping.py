@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from firebrick.export.dp_sgd.vmap import RESHAPES, ZEROS, Rows, is_among
+from firebrick.export.dp_sgd.vmap import RESHAPES, ZEROS, Vmap, is_among
 from firebrick.export.ops import autocast, primitives
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -46,7 +46,7 @@ class Outer(NamedTuple):
 
 
 class Gradients:
-    def __init__(self, node: fx.Node, values: Mapping[fx.Node, Any], rows: Rows) -> None:
+    def __init__(self, node: fx.Node, values: Mapping[fx.Node, Any], rows: Vmap) -> None:
         self._values, self._rows, self._example = values, rows, node.meta["val"]
         self._whole = rows.of(values[node])
         terms = self._terms_of(node)

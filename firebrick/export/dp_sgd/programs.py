@@ -13,7 +13,7 @@ from firebrick.export.capture.capture import Capture
 from firebrick.export.capture.data_dependent import first_line
 from firebrick.export.dp_sgd.calls import NORM_EPSILON, PrivateCall, as_rows
 from firebrick.export.dp_sgd.clipping import Gradients
-from firebrick.export.dp_sgd.vmap import Each, Rows
+from firebrick.export.dp_sgd.vmap import Each, Vmap
 from firebrick.export.microbatch import Split, piece_counts
 from firebrick.export.ops import primitives
 from firebrick.export.program import FlatProgram
@@ -67,7 +67,7 @@ class _Batch:
     """
 
     def __init__(self, one: FlatProgram, rows: int, pieces: int) -> None:
-        self._one, self._rows, self._pieces = one, Rows(rows), pieces
+        self._one, self._rows, self._pieces = one, Vmap(rows), pieces
 
     def program(self, flatten: Flatten) -> FlatProgram | None:
         one, names = self._one, list(self._one.signature.input_names)

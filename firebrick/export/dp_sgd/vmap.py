@@ -1,7 +1,7 @@
 """Runs a flat graph that was captured for one example on many, as vmap would.
 
 Each op is batched on its own, so no example can reach another's results. torch.vmap has the rule
-for most. Those here are for ops that it lacks, or makes slow.
+for most ops. The rules here are for those that it lacks, or makes slow.
 """
 
 import operator
@@ -44,13 +44,15 @@ def is_among(op: Any, ops: Any) -> bool:
     return op in ops or getattr(op, "overloadpacket", None) in ops
 
 
-class Rows:
+class Vmap:
+    """Runs graphs on `count` examples at once."""
+
     def __init__(self, count: int) -> None:
         self.count, self.location = count, SourceLocation()
         self.absent: Tensor | None = None  # rows whose checks do not count
 
     def run(self, graph: fx.Graph, sources: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
-        """Every node's value."""
+        """Runs the graph from its placeholders' `sources`, and returns every node's value."""
         values = dict(sources)
         for node in graph.nodes:
             if node.op == "call_function":
@@ -60,6 +62,7 @@ class Rows:
         return values
 
     def of(self, value: Each | Tensor) -> Tensor:
+        """The value with a first axis of examples. A shared one is broadcast."""
         return value.rows if isinstance(value, Each) else value.expand(self.count, *value.shape)
 
     def _applied(self, op: Any, out: Any, args: Any, kwargs: Any) -> Any:
@@ -84,7 +87,7 @@ class Rows:
             result = op(*tree_map_only(Each | Tensor, partial(_spread, self, out), args), **kwargs)
         else:
             result = _mapped(_ALIKE.get(op.overloadpacket, op), *args, **kwargs)
-        # With an axis, a scalar takes part in type promotion as it did not before.
+        # A batched scalar has an axis, which changes type promotion, so restore the dtype.
         result = result.to(out.dtype) if isinstance(out, Tensor) else result
         return tree_map_only(Tensor, Each, result)
 
@@ -99,27 +102,27 @@ def _mapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return torch.vmap(on_one)(*found)
 
 
-def _aligned(rows: Rows, out: Tensor, value: Each | Tensor) -> Tensor:
-    """With as many axes as the batched result."""
+def _aligned(rows: Vmap, out: Tensor, value: Each | Tensor) -> Tensor:
+    """The batched value, with axes inserted so that it broadcasts against the batched result."""
     tensor = rows.of(value)
     return tensor.reshape(rows.count, *[1] * (out.ndim + 1 - tensor.ndim), *tensor.shape[1:])
 
 
-def _spread(rows: Rows, out: Tensor, value: Each | Tensor) -> Tensor:
+def _spread(rows: Vmap, out: Tensor, value: Each | Tensor) -> Tensor:
     return _aligned(rows, out, value).expand(-1, *out.shape)
 
 
-def _product(rows: Rows, out: Tensor, left: Any, right: Any) -> Tensor:
-    """A shared operand is read once, in one large product."""
+def _matmul(rows: Vmap, out: Tensor, left: Any, right: Any) -> Tensor:
+    """If one operand is shared, the examples fold into one large matmul that reads it once."""
     if not isinstance(left, Each):
-        return _product(rows, out, Each(right.rows.mT), left.mT).mT
+        return _matmul(rows, out, Each(right.rows.mT), left.mT).mT
     if isinstance(right, Each):
         return left.rows @ right.rows
     folded = left.rows.movedim(0, -3).flatten(-3, -2) @ right
     return folded.unflatten(-2, (rows.count, -1)).movedim(-3, 0)
 
 
-def _embedding(rows: Rows, out: Tensor, table: Any, index: Any, *options: Any) -> Tensor:
+def _embedding(rows: Vmap, out: Tensor, table: Any, index: Any, *options: Any) -> Tensor:
     if not isinstance(table, Each):
         return aten.embedding(table, index.rows)
     positions = rows.of(index).reshape(rows.count, -1, 1).expand(-1, -1, out.shape[-1])
@@ -127,9 +130,9 @@ def _embedding(rows: Rows, out: Tensor, table: Any, index: Any, *options: Any) -
 
 
 def _convolution_backward(
-    rows: Rows, out: Any, gradient: Any, source: Any, weight: Any, *settings: Any
+    rows: Vmap, out: Any, gradient: Any, source: Any, weight: Any, *settings: Any
 ) -> list[Tensor | None]:
-    """One at a time, since vmap takes no None for a result."""
+    """Maps each wanted gradient on its own, since vmap cannot return None."""
     *settings_, wanted = settings
 
     def part(at: int) -> Tensor:
@@ -141,34 +144,34 @@ def _convolution_backward(
     return [part(at) if is_wanted else None for at, is_wanted in enumerate(wanted)]
 
 
-def _check(rows: Rows, out: None, holds: Each, message: str = "") -> None:
+def _check(rows: Vmap, out: None, holds: Each, message: str = "") -> None:
     every = holds.rows.reshape(rows.count).bool()
     every = every if rows.absent is None else every | rows.absent
     aten._assert_async.msg(every.all(), message)
 
 
-def _scatter(rows: Rows, out: Tensor, old: Any, dim: int, index: Any, new: Any, how: Any) -> Tensor:
+def _scatter(rows: Vmap, out: Tensor, old: Any, dim: int, index: Any, new: Any, how: Any) -> Tensor:
     return primitives.scatter(rows.of(old), dim % out.ndim + 1, rows.of(index), rows.of(new), how)
 
 
 def _slice_scatter(
-    rows: Rows, out: Tensor, old: Any, new: Any, dim: int = 0, *args: Any, **kwargs: Any
+    rows: Vmap, out: Tensor, old: Any, new: Any, dim: int = 0, *args: Any, **kwargs: Any
 ) -> Tensor:
     return aten.slice_scatter(rows.of(old), rows.of(new), dim % out.ndim + 1, *args, **kwargs)
 
 
-def _window(rows: Rows, out: Tensor, flat: Each, size: Any, strides: Any, start: int) -> Tensor:
+def _window(rows: Vmap, out: Tensor, flat: Each, size: Any, strides: Any, start: int) -> Tensor:
     step = flat.rows.shape[1]
     return primitives.window(flat.rows.flatten(), [rows.count, *size], [step, *strides], start)
 
 
-def _loop(rows: Rows, out: Any, body: str, carry: Any, xs: Any, closed: Any, *options: Any) -> Any:
-    """The examples go through each turn together."""
-    graph, inner = decode(body).graph, Rows(rows.count)
+def _loop(rows: Vmap, out: Any, body: str, carry: Any, xs: Any, closed: Any, *options: Any) -> Any:
+    """Batches a scan's body, so that each iteration handles all the examples."""
+    graph, inner = decode(body).graph, Vmap(rows.count)
     given = [*(Each(rows.of(each)) for each in carry), *xs, *closed]
     inputs = dict(zip(tracer.placeholders(graph), given, strict=True))
 
-    def turn(*tensors: Tensor) -> list[Tensor]:
+    def iteration(*tensors: Tensor) -> list[Tensor]:
         pairs = zip(inputs.items(), tensors, strict=True)
         values = inner.run(graph, {n: Each(t) if isinstance(v, Each) else t for (n, v), t in pairs})
         return [inner.of(values[node]).contiguous() for node in tracer.outputs(graph)]
@@ -178,7 +181,7 @@ def _loop(rows: Rows, out: Any, body: str, carry: Any, xs: Any, closed: Any, *op
             rows.of(node.meta["val"]) if isinstance(value, Each) else node.meta["val"]
             for node, value in inputs.items()
         ]
-        new = tracer.trace(turn, examples, lambda: inner.location).graph
+        new = tracer.trace(iteration, examples, lambda: inner.location).graph
     calls = [node for node in new.nodes if node.op == "call_function"]
     results = loop.scan(
         encode(tracer.placeholders(new), calls, tracer.outputs(new)),
@@ -190,7 +193,7 @@ def _loop(rows: Rows, out: Any, body: str, carry: Any, xs: Any, closed: Any, *op
     return [*results[: len(carry)], *(ys.transpose(0, 1) for ys in results[len(carry) :])]
 
 
-def _with_leading_axes(op: Any, rows: Rows, out: Any, *args: Any) -> Any:
+def _with_leading_axes(op: Any, rows: Vmap, out: Any, *args: Any) -> Any:
     return op(*tree_map_only(Each | Tensor, rows.of, args))
 
 
@@ -206,8 +209,8 @@ def _reduction(function: Any, x: Tensor, dims: Sequence[int] | None, **options: 
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
+    aten.mm.default: _matmul,
+    aten.bmm.default: _matmul,
     aten.embedding.default: _embedding,
     aten.convolution_backward.default: _convolution_backward,
     aten.copy.default: lambda rows, out, old, new, *_: _spread(rows, out, new),
@@ -233,7 +236,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
         )
     },
 }
-# The same in ops that vmap knows. Any other op of prims is elementwise.
+# Equivalents in ops that vmap knows. Any other op of prims is elementwise.
 _ALIKE: dict[Any, Callable[..., Any]] = {
     primitives.uniform.overloadpacket: primitives.uniform_from_key,
     aten._unsafe_index: aten.index,

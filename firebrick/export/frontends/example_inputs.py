@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firebrick.export.torch_compat import TorchDispatchMode, tree_leaves
 
-# Most ops take the first of each, as an id, a mask, a length, a divisor or a probability.
+# Values to try. The first of each suits most uses: an id, mask, length, divisor or probability.
 _INTEGERS = (1, 0, 2, 4, 8, 16, 32, 64, 127)
 _FLOAT_RANGES = ((0, 1), (1, 2), (-1, 0), (10, 100))
 _VALID = (math.inf, 0)

@@ -21,7 +21,7 @@ from firebrick.runtime.system.files import PathLike
 
 @exclusive()
 def recipe(path: PathLike) -> Recipe:
-    """Loading may unpickle, and so run code from the file."""
+    """A recipe for the archive's module. Loading may unpickle, and so run code from the file."""
     with open(path, "rb") as file:
         if not zipfile.is_zipfile(file):
             raise BuildError(f"{path} is not an archive written by torch.export.save.")
@@ -31,7 +31,7 @@ def recipe(path: PathLike) -> Recipe:
         except Exception as error:
             raise BuildError(f"torch.export.load cannot read {path}: {error}") from error
     model = program.module()
-    # These raise, as the mode was fixed on export. Module's own only set a flag that nothing reads.
+    # The export's train and eval raise, as its mode is fixed. Module's own are harmless.
     del model.train, model.eval
     # This hook insists on keywords where the export had them; a brick takes either form.
     forward_pre_hooks_of(model).clear()
@@ -63,7 +63,7 @@ def _inputs_from_signature(program: ExportedProgram, model: torch.nn.Module) -> 
 
 
 def _concrete(value: Any) -> Any:
-    """With the sizes that the export saw in place of symbols."""
+    """The value with each symbolic size replaced by the size that the export saw."""
     if isinstance(value, Tensor):
         return torch.empty(list(map(_concrete, value.shape)), dtype=value.dtype, device="meta")
     if not isinstance(value, torch.SymInt):

@@ -68,7 +68,7 @@ def _result_types(
 def expanded_arguments(
     args: Sequence[Any], location: SourceLocation, inner: Any, constant: Callable[[Tensor], fx.Node]
 ) -> tuple[Any, ...]:
-    """A scan's arguments, with its body rewritten by the empty Expansion `inner`.
+    """A scan's arguments, with its body rewritten by the empty Decomposer `inner`.
 
     `constant` makes a node in the graph around the loop.
     """

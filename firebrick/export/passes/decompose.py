@@ -1,8 +1,8 @@
 """Rewrites a graph until it holds only the ops that a back end takes as they are.
 
-Each op is traced through its decomposition once for each set of shapes, and then copied in. The
-result speaks of values alone: no op in it depends on how torch would lay out memory, and none
-computes with complex numbers or halves.
+Each op is traced through its decomposition once for each set of shapes, and then copied in. No op
+in the result depends on how torch would lay out memory. Complex tensors become pairs of real ones,
+and a 16-bit tensor becomes a float32 one with its rounding made explicit.
 """
 
 import operator
@@ -49,17 +49,17 @@ _STRIDED: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-class Expansion:
-    """Builds `graph`. Its constants become placeholders, listed in `constants`."""
+class Decomposer:
+    """Builds the decomposed `graph`. Constants become placeholders, listed in `constants`."""
 
     def __init__(
         self, keep: Callable[[Any], bool], traces: Traces, diagnostics: Diagnostics
     ) -> None:
         self.graph = UncheckedGraph()
         self.constants: dict[fx.Node, Tensor] = {}
-        self.halves: set[torch.dtype] = set()  # that any value had
+        self.dtypes_16_bit: set[torch.dtype] = set()  # those that any value had
         self._keep, self._traces, self._diagnostics = keep, traces, diagnostics
-        self._open: set[Hashable] = set()
+        self._in_progress: set[Hashable] = set()
 
     def placeholder(self, example: Tensor) -> fx.Node:
         node = self.graph.placeholder("input")
@@ -105,11 +105,11 @@ class Expansion:
         return fx.map_arg(outputs(source.graph), values.__getitem__)
 
     def _marked(self, node: fx.Node, value: Any, location: SourceLocation | None) -> Any:
-        """`value` is the node's, in float32 if that was a half."""
+        """Follows `value` with a rounding op if the original `node` was a 16-bit tensor."""
         example: Any = node.meta.get("val")
         if not autocast.is_half(example):
             return value
-        self.halves.add(example.dtype)
+        self.dtypes_16_bit.add(example.dtype)
         op, location = (
             autocast.rounding_after(node),
             location or node.meta.get("location", SourceLocation()),
@@ -117,7 +117,7 @@ class Expansion:
         return self._node(op, (value, example.dtype), {}, value.meta["val"], location)
 
     def _exact(self, value: Any, half: torch.dtype, location: SourceLocation) -> Any:
-        """A node or a number, as the nearest value of that half."""
+        """Rounds a node or a number to the 16-bit type `half`."""
         if not isinstance(value, fx.Node):
             return torch.tensor(float(value), dtype=torch.float64).to(half).item()
         example = torch.empty(value.meta["val"].shape, dtype=torch.float32, device="meta")
@@ -164,10 +164,10 @@ class Expansion:
     def _loop(self, args: Any, example: Any, location: SourceLocation) -> Any:
         if not self._keep(loop.scan):
             return self._decompose(loop.scan, [loop.unrolled], args, {}, example, location)
-        inner = Expansion(self._keep, self._traces, self._diagnostics)
-        inner._open = self._open
+        inner = Decomposer(self._keep, self._traces, self._diagnostics)
+        inner._in_progress = self._in_progress
         args = loop.expanded_arguments(args, location, inner, lambda c: self._constant(c, location))
-        self.halves |= inner.halves
+        self.dtypes_16_bit |= inner.dtypes_16_bit
         return self._node(loop.scan, args, {}, example, location)
 
     def _strided(self, node: fx.Node, values: dict[fx.Node, Any], location: SourceLocation) -> Any:
@@ -201,10 +201,10 @@ class Expansion:
         if results and not any(each.numel() for each in results):
             return tree_map_only(Tensor, lambda each: self._zeros(each, location), example)
         inputs: list[Value] = []
-        form, reason = _fingerprint((args, list(kwargs.items())), inputs), ""
+        structural_key, reason = _fingerprint((args, list(kwargs.items())), inputs), ""
         for candidate in candidates:
-            key = (op, candidate, form)
-            if key in self._open:
+            key = (op, candidate, structural_key)
+            if key in self._in_progress:
                 continue  # it led back to itself
             if key not in self._traces:
                 leaves, structure = tree_flatten((args, kwargs))
@@ -212,9 +212,9 @@ class Expansion:
             if isinstance(traced := self._traces[key], str):
                 reason = reason or traced
                 continue
-            self._open.add(key)
+            self._in_progress.add(key)
             values = iter(self._inline(traced, inputs, location))
-            self._open.remove(key)
+            self._in_progress.remove(key)
             if is_one:
                 return next(values)
             return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
@@ -251,18 +251,19 @@ class Expansion:
             return self._node(
                 aten.full.default, args, {"dtype": value.dtype}, value, location or SourceLocation()
             )
-        self.constants[node := self.placeholder(value)] = value.detach()
+        node = self.placeholder(value)
+        self.constants[node] = value.detach()
         return node
 
     def _zeros(self, example: Tensor, location: SourceLocation) -> Any:
-        """Also stands for a refused value, so that the rest can still be looked at."""
+        """A tensor of zeros. It also replaces an unsupported value, so that the pass can go on."""
         real, meta = _real(example), {"val": example, "location": location}
         args = (list(real.shape), 0)
         node = self._node(aten.full.default, args, {"dtype": real.dtype}, real, location)
         return Parts(node, node, meta) if is_complex(example) else node
 
     def _apart(self, node: fx.Node) -> Value:
-        """A complex tensor enters and leaves the graph as pairs of reals, which is its memory."""
+        """Splits a complex input into `Parts`. In memory it is pairs of reals."""
         if not is_complex(example := node.meta["val"]):
             return node
         meta = {"val": example, "location": node.meta.get("location", SourceLocation())}
@@ -290,7 +291,7 @@ class Expansion:
 
 
 def live_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
-    """Those that an output or a check depends on, last first."""
+    """The nodes that an output or a run-time check depends on, last first."""
     needed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if node in needed or node.op == "output" or node.target in _SIDE_EFFECTS:
@@ -310,7 +311,7 @@ def _real(z: Tensor, *last: int) -> Tensor:
 
 
 def _fingerprint(argument: Any, values: list[Value]) -> Hashable:
-    """Adds its values to `values`, in order."""
+    """A key from the argument's shapes, dtypes and constants. Appends its tensors to `values`."""
     if isinstance(argument, Value):
         values.append(argument)
         return argument.meta["val"].shape, argument.meta["val"].dtype

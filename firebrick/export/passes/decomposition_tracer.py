@@ -27,7 +27,7 @@ Value = fx.Node | Parts
 def trace_decomposition(
     decomposition: Callable[..., Any], leaves: Sequence[Any], structure: Any, expected: Any
 ) -> fx.GraphModule | str:
-    """Its graph, with results like `expected`, or why it has none."""
+    """The decomposition's graph, with results like `expected`, or the reason why it has none."""
 
     def run(*tensors: Tensor) -> list[Any]:
         supply = iter(tensors)

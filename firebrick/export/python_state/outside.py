@@ -1,8 +1,7 @@
-"""What a call takes from sources that no snapshot holds: iterators, queues, clocks
-and the progress of training.
+"""Detects reads of state that no snapshot holds: iterators, queues, clocks and optimizers.
 
-While a call is traced or tried, each of these is replaced, where the model holds it, by a stand-in
-that notes its use. So a build never advances the user's iterator.
+While a call is traced or tried, each of these is replaced, where the model holds it, by a proxy
+that records its use. So a build never advances the user's iterator.
 """
 
 import datetime
@@ -58,14 +57,21 @@ def is_outside(value: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_stream(kind: type) -> bool:
-    """An iterator that is written in Python keeps its position where a snapshot sees it."""
+    """Whether it is an iterator, queue or file whose position a snapshot cannot see.
+
+    A snapshot does see the position of an iterator that is written in Python.
+    """
     is_native = isinstance(getattr(kind, "__next__", None), WrapperDescriptorType)
     is_torchs = hasattr(kind, "__next__") and str(kind.__module__).startswith("torch.")
     return is_native or is_torchs or issubclass(kind, _STREAMS)
 
 
 class Outside:
-    """Each reading of a clock is `delay` seconds later than the one before it would have been."""
+    """Records a call's `uses` of such state.
+
+    Each clock reading is shifted by a further `delay` seconds, to show whether a result depends on
+    the time.
+    """
 
     def __init__(self, delay: float = 0.0) -> None:
         self.uses: list[Use] = []
@@ -83,7 +89,7 @@ class Outside:
 
     @contextmanager
     def standing_in(self, places: Mapping[Place, Contents]) -> Iterator[None]:
-        """`places` are those of a snapshot, with what they hold."""
+        """Swaps in proxies for the sources in `places`, which are a snapshot's contents."""
         replaced: dict[Place, Contents] = {}
         originals: dict[int, Any] = {}
         for place, contents in places.items():
@@ -101,7 +107,7 @@ class Outside:
                 place.write({key: originals.get(id(x), x) for key, x in place.read().items()})
 
     def _stand_in(self, place: Place, key: Any, value: Any) -> Any:
-        """The value itself, unless it is a source or holds one for good."""
+        """A proxy if `value` is a source, or is a method, partial or tuple of one; else `value`."""
         inner = partial(self._stand_in, place, key)
         if value is torch.default_generator:
             return torch.default_generator  # the call's own
@@ -159,7 +165,7 @@ def _later(clock: Callable[..., Any], seconds: float, args: Any, kwargs: Any) ->
 
 
 class _StandIn:
-    """Passes on whatever does not take a value from its source."""
+    """A proxy for a source. It intercepts what reads a value, and forwards everything else."""
 
     def __init__(self, source: Any, outside: Outside, name: str) -> None:
         self._source, self._use = source, partial(outside.use, source, name)

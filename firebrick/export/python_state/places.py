@@ -36,7 +36,7 @@ Contents = dict[Any, Any]
 
 MISSING = object()
 SCALARS = (bool, int, float, str, bytes, type(None))
-_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
+_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)  # noqa: SLF001
 _HOOKS = {"gradient hooks": gradient_hooks_of, "accumulation hooks": accumulation_hooks_of}
 HOME = re.compile(rf"\b({PARAMETERS_KEY}|{BUFFERS_KEY})\.")
 
@@ -65,7 +65,7 @@ class Place:
 
 
 def value_place(path: str, get: Callable[[], Any], put: Callable[[Any], Any] | None) -> Place:
-    """Holds its value as bytes, which both copies it and compares it."""
+    """A place whose value is pickled, since bytes serve both to copy it and to compare it."""
 
     def write(contents: Contents) -> None:
         if put:
@@ -75,7 +75,7 @@ def value_place(path: str, get: Callable[[], Any], put: Callable[[Any], Any] | N
 
 
 def some_of(path: str, scope: Any, names: Iterable[str]) -> Place:
-    """These names in a module's or a class's dict. Modules among them have places of their own."""
+    """A place for these `names` in a module's or class's dict, apart from imported modules."""
     names = [name for name in names if not isinstance(scope.get(name), ModuleType)]
 
     def write(contents: Contents) -> None:
@@ -99,7 +99,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def watched_place(path: str, get: Callable[[], Iterable[Any]]) -> Place:
-    """One that is never put back."""
+    """A place that is watched for changes, but never restored."""
     return Place(path, "items", lambda: dict(enumerate(get())), lambda _: None)
 
 
@@ -164,7 +164,7 @@ def named_place(
     put: Callable[[Any, Any], Any],
     delete: Callable[[Any], Any],
 ) -> Place:
-    """One that is written name by name."""
+    """A place that is restored one changed name at a time, through `put` and `delete`."""
 
     def write(contents: Contents) -> None:
         for key in place.changed_keys(contents):
@@ -199,7 +199,7 @@ def class_place(kind: type) -> Place:
 
 
 def thread_place(path: str, local: threading.local) -> Place:
-    """Its dict is another one in each thread."""
+    """A place for a thread local. It is read by name, as its dict differs in each thread."""
     return named_place(
         path, lambda: dict(vars(local)), partial(setattr, local), partial(delattr, local)
     )
@@ -235,7 +235,7 @@ def autograd_place(path: str, tensor: Tensor) -> Place:
 
 
 def script_place(path: str, script: Any) -> Place:
-    """TorchScript keeps a module's attributes in C++."""
+    """A place for a TorchScript module's attributes, which are kept in C++."""
 
     def read() -> Contents:
         attributes = script_attributes(script)

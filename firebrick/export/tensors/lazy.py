@@ -38,7 +38,7 @@ _REINTERPRETING |= {aten._conj.default, aten._neg_view.default}
 
 @dataclass(frozen=True)
 class _Write:
-    """To the flat elements from `start` to `stop`: a copy of values, or an op on them."""
+    """A write to the flat elements `start:stop`: a copy of values, or an in-place op."""
 
     start: int
     stop: int
@@ -49,7 +49,7 @@ class _Write:
 
 
 class History(DeferredTensor):
-    """A tensor as the writes that were made to it. Its random numbers follow from `key`."""
+    """A tensor stored as the list of writes made to it. `key` seeds its random writes."""
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype, key: str = "") -> None:
         super().__init__(shape, dtype)
@@ -69,7 +69,7 @@ class History(DeferredTensor):
         return not self._unknown
 
     def add(self, write: _Write, unknown: Sequence[tuple[int, int]] = ()) -> None:
-        """`unknown` are the ranges in which what it writes means nothing."""
+        """Records a write. `unknown` are the ranges that it fills from unknown values."""
         self.write_count += 1
         start, stop = write.start, write.stop
         if write.overwrites:
@@ -165,14 +165,17 @@ class LazyTensor(Tensor):
 
     @property
     def is_dense(self) -> bool:
-        """It covers one range of flat elements, in whatever order."""
+        """Whether it covers one gapless range of flat elements, in any order."""
         start, stop = self.extent
         return stop - start == self.meta_view.numel()
 
     def record(self, write: Callable[..., Any], *, overwrites: bool, is_random: bool) -> Tensor:
-        """`write` changes any part of a dense view in place, by a `generator` if it is random."""
+        """Records `write`, which must work in place on any part of this dense view.
+
+        A random one takes a `generator`.
+        """
         with plain_torch():
-            # A bad argument must be heard of now, not when the tensor is read.
+            # Try it now, so that a bad argument raises here and not when the tensor is read.
             options = {"generator": torch.Generator()} if is_random else {}
             write(torch.ones(1, dtype=self.meta_view.dtype), **options)
         self.history.add(_Write(*self.extent, write, overwrites, is_random))
@@ -199,7 +202,7 @@ class LazyTensor(Tensor):
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Out of sight of every mode."""
+    """Runs torch with every function mode and dispatch mode turned off."""
     with no_function_modes(), no_dispatch_modes():
         yield
 

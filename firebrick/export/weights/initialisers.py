@@ -34,7 +34,10 @@ def initial_values(
     seed: int,
     init: Callable[[nn.Module], Any] | None,
 ) -> dict[str, History]:
-    """Of `wanted`, those that the initialisers set in full. The model is not changed."""
+    """The values of those `wanted` tensors that the initialisers set in full.
+
+    The model is not changed.
+    """
     histories = {
         name: History(tensor.shape, numpy_dtype(tensor.dtype), f"{seed}/{name}")
         if name in wanted
@@ -113,7 +116,7 @@ def _children_first(model: nn.Module, wanted: set[int]) -> dict[nn.Module, str]:
 
 
 def _method(module: nn.Module, names: tuple[str, ...], *args: Any) -> Callable[[], Any] | None:
-    """The first that takes exactly these arguments."""
+    """The module's first method among `names` that takes exactly `args`, bound to them."""
     for method in filter(callable, (getattr(module, name, None) for name in names)):
         parameters = inspect.signature(method).parameters.values()
         if sum(each.default is each.empty for each in parameters) == len(args):
@@ -136,7 +139,8 @@ def _scheme(model: nn.Module, module: nn.Module, path: str) -> Callable[[], Any]
 def _run(initialiser: Callable[[], Any] | None, key: str, path: str) -> None:
     if initialiser is None:
         return
-    # For the draws that are made for real. The replica puts Python's generators back.
+    # Seed the draws that are not recorded but run at once. The replica restores Python's
+    # generators.
     for generator in random_generators().values():
         generator.seed(seed_of(key))
     try:
@@ -175,7 +179,7 @@ def _assign(tensor: LazyTensor, value: Any) -> None:
 
 
 class _Assignments(TorchFunctionMode):
-    """Assigning to .data is no op, so a stand-in would not see it."""
+    """Turns `tensor.data = x` into a copy, since the assignment never reaches the dispatcher."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -187,7 +191,7 @@ class _Assignments(TorchFunctionMode):
 
 @contextmanager
 def _recording_truncated_normals() -> Iterator[None]:
-    """They are elementwise, but torch draws them in a loop that looks at the values."""
+    """Records trunc_normal_ as one elementwise write. torch's own loops on the drawn values."""
 
     def record(draw: Any, tensor: Tensor, *bounds: float, generator: Any = None) -> Tensor:
         if generator is not None or not isinstance(tensor, LazyTensor) or not tensor.is_dense:

@@ -98,9 +98,8 @@ class SavedAdapter:
         wider = deepcopy(config)
         wider.num_labels += 1
         with torch.device("meta"):
-            ours, other = (
-                kind._from_config(each).state_dict() for each in (deepcopy(config), wider)
-            )
+            make = kind._from_config  # noqa: SLF001
+            ours, other = (make(each).state_dict() for each in (deepcopy(config), wider))
         keys = (key for key in self._tensors if key in ours and ours[key].shape != other[key].shape)
         return next(
             (n for key in keys if (n := len(self._tensors[key])) != config.num_labels), None

@@ -145,7 +145,8 @@ class _Cache:
 
     def call(self, args: Any, kwargs: Any) -> Any:
         if _is_transformed():
-            # A build holds this lock already, and must not wait for a thread that waits for it.
+            # Avoid the cache's lock: a build that traces this call holds `exclusive`, for which the
+            # thread that has the cache's lock may be waiting.
             with exclusive():
                 self._fall_back("the call is being traced or transformed.")
                 return self._module(*args, **kwargs)
@@ -197,7 +198,7 @@ class _Cache:
             raise _Eager(_NEEDS_GRADIENTS)
 
     def _compile(self, key: Hashable, recompiles: int, leaves: list[Any], structure: Any) -> Any:
-        """Eager answers this call. That also lets the module fill its caches before the trace."""
+        """Runs the call in eager, which also fills the module's caches, and then compiles it."""
         examples = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = structure.unflatten(leaves)
         result = self._module(*args, **kwargs)
@@ -207,7 +208,8 @@ class _Cache:
             compiled = Specialisation(self._module, examples, structure, threads)
             self.stats.misses += 1
         except Exception as error:  # whatever it was, eager can do the call
-            self._fall_back(compiled := str(error) or type(error).__name__)
+            compiled = str(error) or type(error).__name__
+            self._fall_back(compiled)
         self._entries[key] = _Entry(compiled, recompiles)
         if len(self._entries) > self.size:
             self._entries.popitem(last=False)

@@ -35,7 +35,7 @@ from firebrick.tools.verification.verify import Verification
 
 
 class _FlatCall(nn.Module):
-    """Takes a call's tensors and floats in a row, and keeps the module in the mode it is in."""
+    """Takes a call's tensors and floats as flat arguments, and leaves the module's mode alone."""
 
     def __init__(self, module: nn.Module, leaves: list[Any], structure: Any) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _FlatCall(nn.Module):
 
 
 class Specialisation:
-    """Making one raises unless the compiled call is pure and has been shown to equal eager."""
+    """One compiled call. The constructor raises unless the call is pure and equals eager."""
 
     @exclusive()
     def __init__(self, module: nn.Module, leaves: list[Any], structure: Any, threads: int) -> None:
@@ -74,7 +74,8 @@ class Specialisation:
             recipe, tensors = Recipe(flat, inputs), ModelTensors(flat)
             _check_pure(recipe, tensors)
             with torch.no_grad():
-                with (dependencies := Dependencies()).watching():
+                dependencies = Dependencies()
+                with dependencies.watching():
                     example = flat(*inputs)
                 roots = {"": module, "a global": dependencies.places(module), **global_hooks()}
                 settings = Snapshot(roots, values=True)
@@ -97,11 +98,11 @@ class Specialisation:
         return next((weight.name for weight in self._weights if not weight.follow()), None)
 
     def uses_trainable_tensors(self) -> bool:
-        """Other than the module's own, such as those of a module that it closes over."""
+        """Whether a tensor outside the module, as in a closure, requires a gradient."""
         return any(tensor.requires_grad for tensor in self._settings.loose)
 
     def other_mode(self) -> str | None:
-        """A mode of torch's that the module asks for, and that is on. It was off for the trace."""
+        """An autograd mode that the module checks, and that is on now but was off in the trace."""
         return next((name for name, is_on in self._modes.items() if is_on()), None)
 
     def run(self, leaves: list[Any]) -> Any:
@@ -111,7 +112,7 @@ class Specialisation:
 
 
 def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
-    """predict would drop what the call leaves behind, and would draw the same numbers each time."""
+    """Raises if the call has side effects, which predict drops, or draws, which it repeats."""
     if not all(tensor.is_cpu for tensor in tensors.by_name.values()):
         raise UnsupportedError("its weights are not on the CPU.")
     diagnostics = Diagnostics()
@@ -134,10 +135,14 @@ def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
 def _check_repeatable(
     call: Callable[[], Any], dependencies: Dependencies, settings: Snapshot
 ) -> None:
-    """The trace has watched the user's code. `settings` also reaches into installed packages."""
+    """Runs the call again, and raises if it uses a file or changes or reads outside state.
+
+    The trace watched only the user's code, while `settings` also covers installed packages.
+    """
     if dependencies.files:
         raise UnsupportedError(f"it uses the file {dependencies.files[0]}.")
-    with (outside := Outside()).standing_in(settings.contents if settings.reaches_outside else {}):
+    outside = Outside()
+    with outside.standing_in(settings.contents if settings.reaches_outside else {}):
         call()
     if outside.uses:
         raise UnsupportedError(f"it reads {outside.uses[0].name}.")
@@ -146,7 +151,10 @@ def _check_repeatable(
 
 
 class _Weight:
-    """No write to a tensor can be missed if the compiled code reads that very memory."""
+    """Binds the brick to a torch tensor's own memory, so that it sees every write.
+
+    A tensor that is not contiguous and aligned is copied before each call instead.
+    """
 
     def __init__(self, state: State, name: str, tensor: Tensor) -> None:
         self.name = name.removeprefix("module.")
@@ -157,7 +165,7 @@ class _Weight:
         self.follow()
 
     def follow(self) -> bool:
-        """False if the tensor has become another kind of tensor."""
+        """Rebinds or copies the tensor as needed. False if its shape, dtype or device changed."""
         tensor = self._tensor
         if (tensor.shape, tensor.dtype) != self._type or not tensor.is_cpu:
             return False
@@ -181,7 +189,7 @@ class _Weight:
 
 
 class _Result:
-    """Makes results of the module's own types, by copying one around other tensors."""
+    """Builds results of the module's own types, by copying an example around new tensors."""
 
     def __init__(self, example: Any) -> None:
         leaves: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The steps of predict, made on an ONNX file in ONNX Runtime and on the user's own model."""
+"""Runs predict on an ONNX file in ONNX Runtime and on the user's own model, and compares them."""
 
 import math
 from collections.abc import Sequence
@@ -32,15 +32,16 @@ from firebrick.tools.verification.reference.own_model import Past
 from firebrick.tools.verification.reference.precision import Promotion
 from firebrick.tools.verification.tolerance import LEAST_SCALE, Verdict, judge, largest, wide
 
-# ONNX Runtime's activations and norms are rougher than a brick's.
+# ONNX Runtime's activations and norms are less accurate than a brick's.
 ROUNDINGS = 1000
-# With this many runs on each side, chance parts two means by that many errors once in a million.
+# With this many runs of each, two equal means differ by this many standard errors once in a
+# million.
 DRAWN_RUNS, MOST_STANDARD_ERRORS = 16, 8
 _FATAL_ONLY, _PROVIDERS = 4, ["CPUExecutionProvider"]
 
 
 class OnnxFile:
-    """Loaded as a user would, with ONNX Runtime's own rewrites of the graph."""
+    """A session opened as a user would open it, with ONNX Runtime's graph optimisations on."""
 
     def __init__(self, path: Path) -> None:
         options = onnxruntime.SessionOptions()
@@ -58,7 +59,7 @@ class OnnxFile:
             ) from error
 
     def run(self, inputs: dict[str, Any], eager: Observation) -> Observation:
-        """Its results, in the form of eager's."""
+        """Runs the file, and converts its results to the form of `eager`'s."""
         feeds = {x.name: _fed(inputs[x.name], x.type) for x in self._session.get_inputs()}
         names, likes = [each.name for each in self._session.get_outputs()], eager.named("output")
         pairs = zip(names, self._session.run(None, feeds), strict=True)
@@ -66,7 +67,7 @@ class OnnxFile:
 
 
 class OnnxComparison:
-    """Takes a `CallSequence`. Its `batch` describes the next step's, for the report."""
+    """The `Steps` of an ONNX file. `batch` describes the next step's batch, for the report."""
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class OnnxComparison:
         self.notes: list[str] = []
         self.batch, self._steps = "", 0
         self._file, self._originals, self._generator = file, originals, generator
-        self._state = initial_state(originals, streams=originals.is_large)
+        self._state = initial_state(originals, out_of_core=originals.is_large)
         self._call = replace(
             entry_point.call, function=_FirstOfTies().around(entry_point.call.function)
         )
@@ -93,7 +94,7 @@ class OnnxComparison:
         return next((each for each in self.comparisons if not each.ok), None)
 
     def shake(self) -> None:
-        """A file holds its weights, so no others could show a fault that matters."""
+        """Does nothing. A file's weights never change, so only its own can show a real fault."""
 
     def situation(self, leaves: Sequence[Any]) -> Situation:
         half = self.entry_point.half
@@ -131,7 +132,8 @@ class OnnxComparison:
         eager.floats_as_in(actual)
         keys = [("output", name) for name in eager.named("output")]
         for key in eager.tensors.keys() - self._scales.keys():
-            # A saturated sigmoid is right to a rounding of its usual size, not of its own.
+            # The first batch sets the scale, since a saturated sigmoid is accurate only to a
+            # rounding of its usual size.
             is_float = eager.tensors[key].dtype.kind in "fc"
             self._scales[key] = largest(eager.tensors[key]) if is_float else 0.0
 
@@ -188,7 +190,7 @@ class _RunError(Exception):
 
 
 class _FirstOfTies(TorchDispatchMode):
-    """torch's topk may give any of equal elements, and ONNX's gives the first."""
+    """Makes topk return the first of equal elements, as ONNX's does. torch's may return any."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_topk = op is torch.ops.aten.topk.default and args[0].ndim
@@ -214,7 +216,10 @@ def _fed(leaf: Any, kind: str) -> np.ndarray:
 
 
 def _read(result: np.ndarray, like: Any) -> np.ndarray:
-    """A file has complex numbers as pairs, and keeps an axis of one row that `squeeze()` drops."""
+    """Converts a result to eager's form.
+
+    A file has complex numbers as pairs, and keeps an axis of one row that `squeeze()` drops.
+    """
     if like is None:
         return result
     if like.dtype.kind == "c" and result.shape[-1:] == (2,):
@@ -228,7 +233,7 @@ def _is_fixed(runs: np.ndarray) -> bool:
 
 
 def _standard_errors(actual: np.ndarray, eager: np.ndarray, scale: float) -> float:
-    """Between the two means, as a root mean square over the elements that are finite in eager."""
+    """How many standard errors the two means are apart, as an RMS over eager's finite elements."""
     finite = np.isfinite(eager).all(0)
     a, b = (each[:, finite].astype(np.result_type(each, np.float64)) for each in (actual, eager))
     rounding = max(scale, LEAST_SCALE) * ROUNDINGS * 2.0**-23 / MOST_STANDARD_ERRORS

@@ -35,11 +35,11 @@ class Coverage:
         self._varies = not has_inputs and entry_point.kind != "train"
 
     def new_weights(self) -> None:
-        """Results that differ with the weights do not show that the inputs reach them."""
+        """Forgets the last results, since a change from new weights says nothing of the inputs."""
         self._previous = None
 
     def contrast(self, example: Situation) -> None:
-        """Eager alone can show that the last step's results came from its batch.
+        """Compares the last results with eager's on the example, to show that inputs reach them.
 
         A sampler that takes only a shape from its batch is rightly the same on every one.
         """
@@ -62,7 +62,10 @@ class Coverage:
         self._previous = None if self._varies else self._kept(eager)
 
     def _kept(self, eager: Observation) -> Observation:
-        """A method that has no output shows only in what it writes."""
+        """The results that count.
+
+        Buffers do if the call commits, as a method may have no output.
+        """
         kept = {
             k: v for k, v in eager.tensors.items() if self._entry_point.commits or k[0] != "buffer"
         }
@@ -81,7 +84,7 @@ class Coverage:
 
     @property
     def is_blank(self) -> bool:
-        """Other batches or weights might show more."""
+        """Whether the results so far were constant or never finite, so other batches may help."""
         return not self._varies or not all(self._finite.values())
 
     def doubts(self) -> list[str]:
@@ -95,8 +98,7 @@ class Coverage:
         if loose := [name for (_, name), is_close in self._close.items() if not is_close]:
             found.append(
                 f"Eager's {self._entry_point.half or 'float32'} is so far from its float64 "
-                "that almost "
-                f"anything would pass for {some(loose)} of {label}."
+                f"that almost anything would pass for {some(loose)} of {label}."
             )
         return found
 
@@ -109,7 +111,7 @@ def _differ(a: Observation, b: Observation) -> bool:
 
 
 def _values_differ(a: Values, b: Values) -> bool:
-    """By more than the tolerance, where both are finite."""
+    """Whether they differ by more than the tolerance, where both are finite."""
     for ours, theirs in zip(pieces(a), pieces(b), strict=True):
         finite = np.isfinite(ours) & np.isfinite(theirs)
         if not judge(ours[finite], theirs[finite], None).ok:

@@ -29,7 +29,7 @@ from firebrick.tools.verification.reference.eager import (
     initial_state,
 )
 from firebrick.tools.verification.reference.precision import Jitter
-from firebrick.tools.verification.states import streams
+from firebrick.tools.verification.states import is_out_of_core
 from firebrick.tools.verification.tolerance import EPSILONS, HALF_ROUNDINGS, LEAST_SCALE
 
 JITTER_FACTOR = 3
@@ -56,7 +56,7 @@ def add_goldens(
     it does, pass it as `model`, and it must meet each golden.
     """
     originals = tensors_of(recipe)
-    state = initial_state(originals, streams=streams(brick.manifest, originals))
+    state = initial_state(originals, out_of_core=is_out_of_core(brick.manifest, originals))
     calls: list[GoldenCall] = []
     examples: list[np.ndarray] = []
     missing: list[str] = []

@@ -18,14 +18,17 @@ from firebrick.export.torch_compat import (
     set_children,
 )
 
-# The second shows that a block gives the next what it needs.
+# How many of each kind of block are kept. The second shows that a block can feed the next.
 KEPT = 2
 _POSITION = re.compile(r"(^|_)(idx|index|id|number)$")
 
 
 @contextmanager
 def without_repeats(recipe: Recipe) -> Iterator[Recipe | None]:
-    """None if no block repeats. The model itself lacks the others until the context ends."""
+    """Removes the repeated blocks from the model for the time being, and yields its recipe.
+
+    Yields None if no block repeats.
+    """
     whole = {
         module: children_of(module)
         for module in recipe.model.modules()
@@ -50,13 +53,14 @@ def _distinct(children: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     seen: Counter[Hashable] = Counter()
     for name, child in children.items():
         has_weights = child is not None and next(child.parameters(), None) is not None
-        seen[form := _form(child) if has_weights else name] += 1
-        if seen[form] <= KEPT:
+        key = _structural_key(child) if has_weights else name
+        seen[key] += 1
+        if seen[key] <= KEPT:
             yield name, child
 
 
-def _form(block: nn.Module) -> tuple[Any, ...]:
-    """Its classes, tensors and settings, other than its position."""
+def _structural_key(block: nn.Module) -> tuple[Any, ...]:
+    """A key from the block's classes, tensors and settings, leaving out its position."""
     tensors = (*block.parameters(), *block.buffers())
     return (
         tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors),

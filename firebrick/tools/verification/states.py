@@ -27,7 +27,7 @@ def fits_in_memory(manifest: Manifest) -> bool:
     return _WEIGHT_COPIES * weights + _SCRATCH_COPIES * most_scratch(manifest) < available_memory()
 
 
-def streams(manifest: Manifest, originals: ModelTensors) -> bool:
+def is_out_of_core(manifest: Manifest, originals: ModelTensors) -> bool:
     """Whether the check runs out of core, with the brick paged and eager's weights read lazily."""
     return originals.is_large or not fits_in_memory(manifest)
 
@@ -35,7 +35,7 @@ def streams(manifest: Manifest, originals: ModelTensors) -> bool:
 def options_for(manifest: Manifest, originals: ModelTensors) -> dict[str, Any]:
     """The options with which `Model` or `load` should open the brick for a check."""
     rungs = [RECOMPUTE] * (most_scratch(manifest) > _MOST_SCRATCH) + [PAGE]
-    return {"lossy": False, "rungs": rungs if streams(manifest, originals) else None}
+    return {"lossy": False, "rungs": rungs if is_out_of_core(manifest, originals) else None}
 
 
 def options_of(model: Model) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _values(model: Model, storage: Storage, slot: Slot) -> Values:
 
 def state_of(model: Model, originals: ModelTensors) -> dict[str, Values]:
     return {
-        name: for_eager(originals, name, stored(model, name), streams=is_paged(model))
+        name: for_eager(originals, name, stored(model, name), out_of_core=is_paged(model))
         for name in originals.by_name
     }
 

@@ -77,7 +77,8 @@ def test_streamed_eager_equals_eager(precision):
     def run(streams):
         values = {name: originals.values(name) for name in originals.by_name}
         state = {
-            k: out_of_core.for_eager(originals, k, v, streams=streams) for k, v in values.items()
+            k: out_of_core.for_eager(originals, k, v, out_of_core=streams)
+            for k, v in values.items()
         }
         return Situation(originals, call, state, call.arguments.tensors(), (0, 1)).run(precision)
 

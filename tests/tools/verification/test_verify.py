@@ -298,7 +298,7 @@ def test_a_fault_in_the_recompute_schedule_alone_is_caught(tmp_path, monkeypatch
     program["recompute"]["inputs"].reverse()
     write_brick(tmp_path / "faulty.brick", faulty)
     for streams in (False, True):
-        monkeypatch.setattr(states, "streams", lambda *_, streams=streams: streams)
+        monkeypatch.setattr(states, "is_out_of_core", lambda *_, streams=streams: streams)
         assert "recompute changes nothing" in str(good := firebrick.verify(path, recipe, steps=1))
         report = firebrick.verify(tmp_path / "faulty.brick", recipe, steps=1)
         assert good.ok and [each.name for each in report.failures] == ["recompute changes nothing"]

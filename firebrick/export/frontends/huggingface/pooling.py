@@ -1,4 +1,4 @@
-"""A sentence's embedding, as a checkpoint of sentence-transformers says that it is made."""
+"""Pools token states into a sentence embedding, as a sentence-transformers checkpoint specifies."""
 
 import json
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def _token_at(tokens: Tensor, mask: Tensor, count: Tensor | int) -> Tensor:
     return _weighted_sum(tokens, mask * (mask.cumsum(1) == count))
 
 
-# Of tokens [rows, length, width] and their mask [rows, length, 1].
+# Each takes tokens [rows, length, width] and their mask [rows, length, 1].
 _MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda tokens, mask: _token_at(tokens, mask, 1),
     "max": _largest,
@@ -53,9 +53,9 @@ _SWITCHES = {
 
 
 class Pooling(nn.Module):
-    """From the last hidden states and the attention mask to one vector for each row.
+    """Maps the last hidden states and the attention mask to one vector for each row.
 
-    `files` are those of the checkpoint that state it, by their names there.
+    `files` are the checkpoint's files that define the pooling, by their relative paths.
     """
 
     def __init__(self, modes: list[str], layers: list[nn.Module], files: dict[str, Path]) -> None:
@@ -68,7 +68,7 @@ class Pooling(nn.Module):
 
 
 class _Dense(nn.Module):
-    """It is frozen and out of the state_dict, so that the checkpoint's own file still holds."""
+    """A frozen dense layer. It stays out of the state_dict, so its own file remains valid."""
 
     def __init__(self, weights: dict[str, Tensor], activation: nn.Module) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class _Normalize(nn.Module):
 
 
 def pooling_of(repo: str) -> Pooling:
-    """The mean, if the checkpoint states nothing."""
+    """The checkpoint's pooling, or mean pooling if it specifies none."""
     reader = _Reader(repo)
     try:
         return reader.pooling()

@@ -16,7 +16,7 @@ from firebrick.export.torch_compat import buffers_of, children_of, tree_map_only
 
 
 class _Argument(inspect.Parameter):
-    """ONNX's names, such as "input.1", need not be identifiers."""
+    """A parameter with any name, since ONNX's, such as "input.1", need not be identifiers."""
 
     def __init__(self, name: str) -> None:
         super().__init__("argument", self.POSITIONAL_OR_KEYWORD)
@@ -49,7 +49,10 @@ class OnnxModule(nn.Module):
         return namedtuple("Outputs", self._graph.outputs, rename=True)(*results)
 
     def _register(self, name: str, tensor: Tensor) -> list[str]:
-        """Nested at its dots, so that state_dict spells its name. A taken part gains a "_"."""
+        """Registers a buffer in nested modules, so that its state_dict key is its ONNX name.
+
+        A part of the name that is already taken gains a "_". Returns the parts.
+        """
         # torch's own register_buffer also forbids the names of Module's methods.
         home: Any = self
         *path, last = name.split(".")

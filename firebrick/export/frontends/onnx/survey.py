@@ -11,7 +11,7 @@ from firebrick.export.frontends.onnx.interpreter import Interpreter, Scope
 from firebrick.export.frontends.onnx.values import NotFixedError, Value
 from firebrick.export.torch_compat import FakeTensorMode
 
-# Stands for whatever follows from a refused node.
+# The value of anything that depends on an unsupported node.
 _UNKNOWN = Value(None)
 
 

@@ -1,4 +1,4 @@
-"""Values that know what they depend on. One that depends on nothing is computed on the host."""
+"""The interpreter's values, which track the inputs they depend on. Constants are folded at once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class Value:
 
 
 class NotFixedError(Exception):
-    """A shape or the like was needed, and it depends on these inputs or initializers."""
+    """A shape or setting had to be constant, but depends on these inputs or initializers."""
 
     def __init__(self, sources: frozenset[str]) -> None:
         super().__init__(sorted(sources))

@@ -66,7 +66,7 @@ def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) ->
         return result
 
     originals, example = tensors_of(recipe), example_leaves(call.arguments)
-    state = initial_state(originals, streams=originals.is_large)
+    state = initial_state(originals, out_of_core=originals.is_large)
     for leaves in example, with_rows([example], split, recipe.batch_axis or 0, rows + 1):
         _tried(Situation(originals, replace(call, function=recording), state, leaves, (0, 0)))
     return len(shapes) < 2 or shapes[0] != shapes[1]
@@ -85,7 +85,7 @@ def inputs_with_rows(recipe: Recipe, call: Call) -> list[bool]:
     sizes = {size for slot in slots for size in slot["shape"]}
     count = next(number for number in itertools.count(2) if number not in sizes)
     originals, long = tensors_of(recipe), [i for i, is_long in enumerate(usual) if is_long]
-    state = initial_state(originals, streams=originals.is_large)
+    state = initial_state(originals, out_of_core=originals.is_large)
     choices = (c for size in range(len(long), 0, -1) for c in itertools.combinations(long, size))
     for chosen in itertools.islice(choices, _MOST_TRIED):
         split = [index in chosen for index in range(len(leaves))]

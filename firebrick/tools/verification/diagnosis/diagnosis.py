@@ -1,4 +1,4 @@
-"""Says where a miss comes from, by running each stage of the build on the step that missed."""
+"""Finds where a mismatch comes from, by running each stage of the build on the failed step."""
 
 import contextlib
 import logging
@@ -40,7 +40,8 @@ from firebrick.tools.verification.states import fits_in_memory, in_state_of
 from firebrick.tools.verification.tolerance import judge
 
 OTHER_RECIPE = "This brick was built from a different recipe"
-# A part of a graph counts as wrong only this far beyond its tolerance, if the miss was as plain.
+# A piece of a graph counts as wrong only at this multiple of its tolerance, or at less if the
+# mismatch itself was small.
 MARGIN = 10
 _WRONG_DECOMPOSITION = "The decomposition of an op does not equal the op."
 _BY_UPDATE = ("norm", "weight", AVERAGE)
@@ -52,7 +53,7 @@ log = logging.getLogger(__name__)
 
 
 def diagnose(miss: Miss, recipe: Recipe, folder: PathLike | None, *, just_built: bool) -> Finding:
-    """Never raises: whatever goes wrong here, the miss itself must still be reported."""
+    """Returns the finding. It never raises, since the mismatch must be reported regardless."""
     diagnosis = _Diagnosis(miss, recipe)
     try:
         diagnosis.run(just_built=just_built)
@@ -131,8 +132,8 @@ class _Diagnosis:
             unwritten = (key for key in self._keys if key[0] == "buffer" and key not in run.tensors)
             run.tensors |= {key: situation.state[key[1]] for key in unwritten}
         traced = stages.captured_stage(captured, situation)
-        # In a deep network each stage tips kinks of its own, which drown a small fault. One op
-        # on eager's own values has none of that.
+        # In a deep network each stage flips some branches, which drowns a small fault. So first try
+        # single ops on eager's own values.
         if piece := self._wrong_decomposition(traced):
             self.finding = Finding("capture", _WRONG_DECOMPOSITION)
             self._place(piece.ops[0].meta["location"])
@@ -145,8 +146,8 @@ class _Diagnosis:
         commits = self._miss.entry_point.commits
         flat = flatten_capture(captured, is_primitive, {}, Diagnostics(), commits=commits)
         assert flat
-        expanded = stages.flat_stage(flat, situation)
-        if self._shows_the_miss(expanded):
+        decomposed_graph = stages.flat_stage(flat, situation)
+        if self._shows_the_miss(decomposed_graph):
             self.finding = Finding("capture", _WRONG_DECOMPOSITION)
             if piece := self._narrow(traced, stages.run_decomposed):
                 self.reproducer = reproducers.of_decomposition(piece, stages.decomposed(piece))
@@ -156,13 +157,12 @@ class _Diagnosis:
                 "The graph equals eager when torch runs it, but not when it is compiled. "
                 "This is a fault in Firebrick.",
             )
-            if piece := self._narrow(expanded, stages.run_compiled):
+            if piece := self._narrow(decomposed_graph, stages.run_compiled):
                 self.reproducer = reproducers.of_compiler(piece, self._threads)
 
     def _capture(self) -> Capture:
-        captured = capture(
-            self._situation.originals, self._situation.call, diagnostics := Diagnostics()
-        )
+        diagnostics = Diagnostics()
+        captured = capture(self._situation.originals, self._situation.call, diagnostics)
         diagnostics.raise_if_any()
         assert captured
         return captured
@@ -170,7 +170,8 @@ class _Diagnosis:
     def _new_build_passes(self) -> bool:
         situation, brick = self._situation, compile_recipe(self._recipe, ["cpu"])
         with in_state_of(self._miss.start, brick, situation.state) as new:
-            (model := without_noise(new, self._recipe)).reset_optimizer()
+            model = without_noise(new, self._recipe)
+            model.reset_optimizer()
             entry_point, generator = self._miss.entry_point, torch.Generator().manual_seed(0)
             comparison = CallComparison(
                 model, self._recipe, situation.originals, entry_point, generator, trained=False
@@ -179,7 +180,10 @@ class _Diagnosis:
         return not comparison.miss
 
     def _shows_the_miss(self, stage: StageGraph) -> bool:
-        """About as large as the brick's, since a stage may also tip a kink of its own."""
+        """Whether the stage has an error about as large as the brick's in most failed tensors.
+
+        A smaller one may only be a flipped branch.
+        """
         seen = stage.observe(self._situation, self._keys)
         verdicts = compare(seen, self._eager, self._exact, self._keys)
         shown = [
@@ -209,7 +213,7 @@ class _Diagnosis:
             self.reproducer = reproducers.of_tracing(found.piece, found.expected)
 
     def _wrong_decomposition(self, traced: StageGraph) -> Piece | None:
-        """The first op, of those that the misses follow from, that is not what it decomposes to."""
+        """The first op behind the failed tensors that differs from its decomposition."""
 
         tried: set[Hashable] = set()
 
@@ -218,9 +222,12 @@ class _Diagnosis:
             op = node.target
             if not isinstance(op, OpOverload) or (is_primitive(op) and not is_overridden(op)):
                 return False
-            form = op, str(fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"].shape))
-            is_new = form not in tried
-            tried.add(form)
+            structural_key = (
+                op,
+                str(fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"].shape)),
+            )
+            is_new = structural_key not in tried
+            tried.add(structural_key)
             return is_new or is_users(op)
 
         missed = [traced.results[key] for key in self._keys if key in traced.results]
@@ -248,7 +255,8 @@ class _Diagnosis:
             self.finding = replace(self.finding, reason=reason)
             return None
         computing = [node for node in piece.ops if not getattr(node.target, "is_view", False)]
-        self._place((culprit := (computing or piece.ops)[-1]).meta["location"])
+        culprit = (computing or piece.ops)[-1]
+        self._place(culprit.meta["location"])
         names = [op_name(node.target) for node in piece.ops]
         if names != [culprit.meta["location"].op]:
             reason = f"{self.finding.reason} The fewest ops that show it: {', '.join(names[:12])}."

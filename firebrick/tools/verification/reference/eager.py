@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import BaseTorchFunctionMode
 
 from firebrick.export.capture.call import Call
-from firebrick.export.capture.out_of_core import for_eager, streaming, values_of
+from firebrick.export.capture.out_of_core import for_eager, running_out_of_core, values_of
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocator
 from firebrick.export.tensors.deferred import Values, same_values
@@ -28,9 +28,9 @@ from firebrick.tools.verification.reference.own_model import (
     can_widen,
 )
 from firebrick.tools.verification.reference.precision import (
+    Float32Matmuls,
     Jitter,
     Promotion,
-    WideProducts,
     widened,
 )
 from firebrick.tools.verification.reference.smoothness import Smoothness
@@ -98,7 +98,7 @@ class Situation:
             try:
                 with lender.active(training=call.training, function=call.function) as model:
                     with (
-                        streaming(tensors.values()),
+                        running_out_of_core(tensors.values()),
                         precision or (_in_16_bits() if self.half else nullcontext()),
                         CheckedOperands(),
                         # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
@@ -139,10 +139,10 @@ class Situation:
                 run.tensors["buffer", name] = now.copy() if isinstance(now, np.ndarray) else now
 
 
-def initial_state(originals: ModelTensors, *, streams: bool) -> dict[str, Values]:
+def initial_state(originals: ModelTensors, *, out_of_core: bool) -> dict[str, Values]:
     """The values that the recipe starts with."""
     return {
-        name: for_eager(originals, name, originals.values(name), streams=streams)
+        name: for_eager(originals, name, originals.values(name), out_of_core=out_of_core)
         for name in originals.by_name
     }
 
@@ -150,7 +150,7 @@ def initial_state(originals: ModelTensors, *, streams: bool) -> dict[str, Values
 @contextmanager
 def _in_16_bits() -> Iterator[None]:
     # oneDNN's recurrent layers fail in 16 bits on most CPUs.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), WideProducts():
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), Float32Matmuls():
         yield
 
 

@@ -1,7 +1,8 @@
-"""Lends the user's own model to an eager run, and puts it back afterwards.
+"""Runs the user's own model in eager on the brick's state, and restores it afterwards.
 
-Capture runs on a replica, and so would drop from a reference whatever it drops from the brick. Here
-the modules, parameters, buffers and hooks are the user's objects. Only their memory is ours.
+Capture runs on a replica. A reference on a replica too would miss whatever that drops from the
+brick. Here the modules, parameters, buffers and hooks are the user's objects, and only their memory
+is swapped.
 """
 
 from collections.abc import Iterator, Mapping
@@ -34,13 +35,13 @@ class Past:
     changed: tuple[str, ...] = ()
     """The names of the Python attributes among those."""
     memory: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    """Each tensor's data. It is filled in place, so that what a call has aliased stays so."""
+    """Each tensor's data. It is refilled in place, so that aliases made by a call survive."""
     written: Mapping[str, Values] = field(default_factory=dict)
     """The values of the tensors whose writes a brick drops."""
 
 
 class OwnModel:
-    """`past`, `gradients` and `tensors` are the call's once `active` has ended."""
+    """The user's model for one call. After `active` it has the call's `past` and `gradients`."""
 
     def __init__(
         self, originals: ModelTensors, state: Mapping[str, Values], past: Past, *, wide: bool
@@ -109,7 +110,7 @@ class OwnModel:
         return list(lent)
 
     def _decoded(self) -> dict[str, Values]:
-        """A quantized weight as the model sees it. Its gradient passes straight through."""
+        """The quantized weights as the model sees them. Their gradients pass straight through."""
         if not (self._originals.quantized or self._originals.fake_quantized):
             return {}
         stored = _stand_ins(self._state, wide=self._wide)
@@ -153,9 +154,11 @@ def can_lend(originals: ModelTensors, state: Mapping[str, Values]) -> bool:
 
 
 def can_widen(originals: ModelTensors) -> bool:
-    """A new dtype gives a parameter a new accumulator, so a hook on the old one would be lost.
+    """Whether the model's own parameters can become float64 without losing a hook.
 
-    DistributedDataParallel has such hooks. An accumulator lives only while someone holds it.
+    A new dtype gives a parameter a new gradient accumulator, and DistributedDataParallel hooks the
+    old one. An accumulator lives only while someone holds it, so a mark that survives shows that
+    one is held.
     """
     trained = [each for each in originals.model.parameters() if each.requires_grad]
 

@@ -25,8 +25,9 @@ from firebrick.tools.verification.reference.own_model import OwnModel, Past
 from firebrick.tools.verification.tolerance import LEAST_SCALE, Verdict, judge, wide
 
 OWN_STEP = "optimizer"
-"""The kind of its comparisons."""
-# Its moments keep their own rounding, and a rate can cancel the decay in single elements.
+"""The `kind` of this check's comparisons in a report."""
+# The tolerance is loose, since the user's optimizer keeps its own rounding of the moments, and an
+# update can cancel the weight decay in single elements.
 TOLERANCE, ROUNDINGS = 1e-2, 4
 
 
@@ -45,9 +46,10 @@ class OwnOptimizer:
         past: Past,
         gradients: Mapping[str, Values],
     ) -> tuple[list[tuple[str, Values]], Past]:
-        """The tensors that a step with these gradients sets, and all else that it leaves behind.
+        """Steps with these gradients. Returns the tensors that it set, and the new Python state.
 
-        The optimizer is part of that, as a loss may read its rate or its scheduler's position.
+        The optimizer is part of that state, as a loss may read its rate or its scheduler's
+        position.
         """
         objective, self._steps = self._objective, self._steps + 1
         now = {place: past.python.get(place) or place.read() for place in self._places}
@@ -73,7 +75,7 @@ class OwnOptimizer:
         )
 
     def _take_copies(self) -> None:
-        """Of all that a step changes in place."""
+        """Gives the optimizer and schedulers copies of all that a step changes in place."""
         optimizer = self._objective.optimizer
         optimizer.state = defaultdict(dict, {p: _copy(each) for p, each in optimizer.state.items()})
         optimizer.param_groups = [
@@ -93,7 +95,7 @@ class OwnOptimizer:
 
 
 def judge_change(before: Values, actual: Values, expected: Values) -> Verdict:
-    """By norms, with the error as a share of the change. `actual` and `expected` came after."""
+    """Judges an update by the norm of its error, relative to the norm of the expected change."""
     if not is_inexact(expected.dtype):
         return judge(actual, expected, None)
     squares = np.zeros(3)

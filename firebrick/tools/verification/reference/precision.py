@@ -16,14 +16,15 @@ from firebrick.export.torch_compat import (
 from firebrick.runtime.goldens import MASKING_SIZE
 from firebrick.tools.verification.tolerance import EPSILONS
 
-# Well above what another order of summation does, so that it tips whatever that could tip.
+# Jitter's size. It is well above what another order of summation does, so that it flips any branch
+# that such an order could flip.
 JITTER_ROUNDINGS = 32
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128} | dict.fromkeys(
     FLOATS_16_BIT, torch.float64
 )
 _THRESHOLDS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.hardtanh_backward}
 _THRESHOLDS |= {aten.threshold, aten.threshold_, aten.threshold_backward}
-_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+_MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
 
 
 def widened(value: Any) -> Any:
@@ -47,23 +48,23 @@ def _is_gradient_cast(op: Any, kwargs: dict[str, Any]) -> bool:
     return is_cast and running_autograd_node() is not None
 
 
-class WideProducts(TorchDispatchMode):
-    """Multiplies halves in float32 and rounds the result, as torch's kernels for them do.
+class Float32Matmuls(TorchDispatchMode):
+    """Runs 16-bit matmuls in float32 and rounds the result, as torch's 16-bit kernels do.
 
-    On a CPU without the instructions, those kernels are a hundred times slower.
+    On a CPU without 16-bit instructions, those kernels are a hundred times slower.
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = op.overloadpacket in (*_PRODUCTS, aten.convolution_backward)
+        is_matmul = op.overloadpacket in (*_MATMULS, aten.convolution_backward)
         dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
-        if not is_product or len(dtypes) != 1 or not is_half(args[0]):
+        if not is_matmul or len(dtypes) != 1 or not is_half(args[0]):
             return op(*args, **(kwargs or {}))
         result = op(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {}))
         return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].dtype), result)
 
 
 class Promotion(TorchDispatchMode):
-    """Float64 op by op, so that a model's own .float() and constants follow too."""
+    """Runs every op in float64, which also covers a model's own .float() and its constants."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view or _is_gradient_cast(op, kwargs or {}):
@@ -83,8 +84,9 @@ class Promotion(TorchDispatchMode):
 class Jitter(Promotion):
     """Adds noise to every forward result that float32 would have to round.
 
-    Inputs, their copies and zeros stay exact, as they do in any correct implementation. Runs
-    2n and 2n + 1 have opposite noise, so one of them pushes a given value over a nearby kink.
+    Inputs, their copies and zeros stay exact, as they do in any correct implementation. Runs 2n and
+    2n + 1 have opposite noise, so one of them pushes a given value across a nearby
+    non-differentiable point.
     """
 
     def __init__(self, number: int, half: str | None = None) -> None:
@@ -102,7 +104,7 @@ class Jitter(Promotion):
         if exact.dtype != torch.float64 or exact.layout != torch.strided:
             return exact
         rounded = exact.float()
-        moves = exact != (0 if op.overloadpacket in _PRODUCTS else rounded)
+        moves = exact != (0 if op.overloadpacket in _MATMULS else rounded)
         if not moves.any():
             return exact
         sizes = rounded.abs()

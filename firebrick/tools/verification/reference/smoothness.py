@@ -1,4 +1,4 @@
-"""Tells whether rounding can change a call's results by more than rounding."""
+"""Tells whether a call is smooth, so that rounding cannot flip a branch in it."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from firebrick.export.torch_compat import TorchDispatchMode, running_autograd_node
 
-# Their values and their slopes are continuous. An op that is not listed is taken to jump.
+# Ops with continuous values and derivatives. An unlisted op is assumed to be discontinuous.
 _SMOOTH = """
     add sub rsub mul div neg pow sqrt rsqrt reciprocal exp log log1p expm1 sin cos tanh erf sigmoid
     gelu silu softplus glu addcmul lerp mm addmm bmm baddbmm mv dot convolution sum mean var cumsum
@@ -18,19 +18,22 @@ _SMOOTH = """
     fill zero empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
     bernoulli native_dropout
 """
-_BENT = """
+_CONTINUOUS = """
     relu leaky_relu hardtanh hardswish hardsigmoid abs clamp clamp_min clamp_max maximum minimum
     amax amin elu
 """
-SMOOTH, BENT = frozenset(_SMOOTH.split()), frozenset(_BENT.split())
+SMOOTH, CONTINUOUS = frozenset(_SMOOTH.split()), frozenset(_CONTINUOUS.split())
 
 
 class Smoothness(TorchDispatchMode):
-    """Watches the forward pass. Without `slopes`, only its values need be continuous."""
+    """Watches the forward pass, and clears `holds` at the first op that is not smooth.
+
+    Without `slopes`, only the values need be continuous, not the derivatives.
+    """
 
     def __init__(self, *, slopes: bool) -> None:
         super().__init__()
-        self.holds, self._harmless = True, SMOOTH if slopes else SMOOTH | BENT
+        self.holds, self._harmless = True, SMOOTH if slopes else SMOOTH | CONTINUOUS
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

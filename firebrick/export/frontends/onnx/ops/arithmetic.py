@@ -16,7 +16,10 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def signed(x: Tensor, *, ordered: bool = True) -> Tensor:
-    """torch computes little on wide unsigned integers. With `ordered`, a value must not wrap."""
+    """Converts uint16 to uint64 to int64, since torch has few ops for them.
+
+    With `ordered`, a value that would wrap to a negative one fails a run-time check.
+    """
     if x.dtype not in _WIDE_UNSIGNED:
         return x
     if ordered and x.dtype is torch.uint64:
