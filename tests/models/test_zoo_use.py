@@ -48,7 +48,7 @@ def test_graphsage_takes_a_graph_without_edges_and_refuses_unknown_nodes(load):
     recipe = recipe_of("graphsage")
     model, (features, edges, queries, labels) = load(recipe), recipe.train.batch
     assert not model.train_step(features, torch.full_like(edges, -1), queries, labels).skipped
-    with pytest.raises(IndexError):
+    with pytest.raises(firebrick.InputError, match="edges names a node"):
         model.train_step(features, edges.index_fill(0, torch.tensor(5), 32), queries, labels)
     with pytest.raises(IndexError):
         model.predict(features, edges, queries - 32)

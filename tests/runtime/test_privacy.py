@@ -187,6 +187,8 @@ def test_samples_are_poisson():
     taken = np.stack([np.bincount(rows, minlength=50) for rows in drawn])
     assert taken.max() == 1
     np.testing.assert_allclose(taken.mean(0), 0.1, atol=0.035)
+    # Epsilon rests on the rate. This allows it six standard errors.
+    assert taken.mean() == pytest.approx(0.1, abs=0.004)
     assert taken.sum(1).var() == pytest.approx(50 * 0.1 * 0.9, rel=0.16)
 
 
