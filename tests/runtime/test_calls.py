@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import firebrick
-from firebrick.compile import program
+from firebrick.compile.lowering import program
 from tests.support.compare import batch, compiled, everything, regressor
 
 Pair = namedtuple("Pair", "low high")
