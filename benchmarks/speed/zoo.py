@@ -67,6 +67,8 @@ def make_step(
         model = firebrick.load(folder / "model.brick", threads=options.threads, **memory)
     else:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.parent / "inductor")
+        # torch 2.13 reads RWKV-7's views back from this cache with garbage for their shapes.
+        os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
         from benchmarks.harness.eager import EagerModel, use_threads
 
         use_threads(options.threads)
