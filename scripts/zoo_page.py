@@ -94,7 +94,7 @@ def scan_models(rows, with_scans):
     timed = [name for name in with_scans if "compared_ms" in rows.get(name, {})]
     text = table(SCAN_HEADS, [[f"`{n}`", *compared(rows[n]["compared_ms"])] for n in timed])
     others = ", ".join(f"`{name}`" for name in with_scans if name not in timed)
-    return text + (f"\n\nThese have only the figure over a Python loop, above: {others}." if others else "")
+    return f"{text}\n\nNot timed against torch.compile: {others}." if others else text
 
 
 def table(heads, lines):
