@@ -19,9 +19,8 @@ from firebrick.export.graphs import ancestors
 from firebrick.export.program import FlatProgram
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.torch_compat import aten
 from firebrick.export.trace.tracer import outputs, placeholders
-
-aten = torch.ops.aten
 
 _MOVES = {aten.slice, aten.select, aten.slice_scatter, aten.reshape, aten.permute, aten.transpose}
 _MOVES |= {aten.t, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.clone}

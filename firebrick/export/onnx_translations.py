@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir
-import torch
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops import nn as torchs
 
-aten = torch.ops.aten
+from firebrick.export.torch_compat import aten
 
 
 def _attention(

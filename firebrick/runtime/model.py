@@ -604,12 +604,12 @@ class Model:
 
 def session_of(model: Model) -> Session:
     """The way past the public interface, for Firebrick's own tools."""
-    return model._session  # noqa: SLF001
+    return model._session
 
 
 def brick_of(model: Model) -> Brick:
     """What `save` would write, for Firebrick's own tools. It shares the model's memory."""
-    return model._brick()  # noqa: SLF001
+    return model._brick()
 
 
 def _stepper_for(objective: ObjectiveState, process_group: "ProcessGroup | None") -> Stepper:

@@ -9,8 +9,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Load, Result, apply
@@ -20,8 +18,8 @@ from firebrick.compile.lowering.context import LoweringContext, Type, lowers, na
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Ints = Sequence[int]
 
 # Pixels a multiple of this apart fall in so few of L1's sets that they evict each other.

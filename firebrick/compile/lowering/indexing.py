@@ -9,7 +9,6 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import torch
 
 from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.expressions import INT64, Expression, Load, apply, rewrite
@@ -19,8 +18,8 @@ from firebrick.compile.lowering.scattering import scattered
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 LARGE_SOURCE = 1 << 18
 
 Indices = Sequence[LazyValue | None]

@@ -22,8 +22,9 @@ from firebrick.compile.lowering.scattering import add_sparse
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.dtypes import numpy_dtype, torch_dtype
 from firebrick.export.ops import primitives
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 
 def elements(

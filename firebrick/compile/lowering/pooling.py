@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from firebrick.compile.codegen.scalars import identity
 from firebrick.compile.ir.affine import Affine, inverse
 from firebrick.compile.ir.expressions import (
@@ -25,8 +23,8 @@ from firebrick.compile.lowering.indexing import addressed, checked, clamped
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Ints = Sequence[int]
 
 

@@ -31,8 +31,9 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
 from firebrick.export.ops.attention import FEW_QUERIES
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 K_PARTS = 8
 

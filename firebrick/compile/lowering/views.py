@@ -9,8 +9,9 @@ from firebrick.compile.ir.affine import Affine
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import primitives
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten.reshape, aten._reshape_alias, aten.alias)

@@ -294,7 +294,7 @@ def clear_caches_of(finished: Recorder) -> None:
     # The search walks every object in the process, so it runs only if a traced tensor is alive.
     if not any(node.op == "call_function" for node in finished.still_held()):
         return
-    kind = functools._lru_cache_wrapper  # noqa: SLF001
+    kind = functools._lru_cache_wrapper
     for function in (each for each in gc.get_referrers(kind) if type(each) is kind):
         if any(map(is_fake, tree_leaves(gc.get_referents(function)))):
             function.cache_clear()

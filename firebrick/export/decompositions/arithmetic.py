@@ -9,8 +9,9 @@ from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.ops import primitives
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 decomposes(primitives.uniform)(primitives.uniform_from_key)
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from firebrick.export.decompositions.series import fitted, polynomial, tolerance_for, wide
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 # Where each power series ends: that of I cancels nothing, and that of K cancels most.
 END_I, END_J, END_K = 20, 4, 2

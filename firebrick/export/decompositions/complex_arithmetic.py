@@ -16,8 +16,9 @@ from firebrick.export.decompositions.complex_table import (
     parts,
 )
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 
 def bilinear(product: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Tensor:

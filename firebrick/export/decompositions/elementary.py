@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 # Beyond this, adding 1 to a square changes nothing, even in float64.
 _LARGE = 2.0**28

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from firebrick.export.decompositions.series import fitted, polynomial, wide
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 # erfinv(y) / y is smooth in log(1 + depth / KNEE), where depth is -log(1 - y * y).
 KNEE, MAX_DEPTH = 3, 708

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from firebrick.export.decompositions.series import bernoulli, polynomial, wide
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 # From here up, this many terms of the asymptotic series are exact in float64.
 SHIFT = 10

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 _SMALL, _LARGE, _SCALE = 2.0**-30, 2.0**40, 2.0**80
 

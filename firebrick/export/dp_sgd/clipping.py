@@ -19,8 +19,9 @@ from torch import Tensor, fx
 
 from firebrick.export.dp_sgd.vmap import RESHAPES, ZEROS, Vmap, is_among
 from firebrick.export.ops import autocast, primitives
+from firebrick.export.torch_compat import aten
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 _ROUNDINGS = {autocast.rounded, autocast.may_round}
 _CASTS = {aten._to_copy, prims.convert_element_type, *_ROUNDINGS}

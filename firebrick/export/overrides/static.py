@@ -11,7 +11,7 @@ from torch import Tensor
 
 from firebrick.export.decompositions.selection import listed
 from firebrick.export.overrides.table import overrides
-from firebrick.export.torch_compat import aten, linear_cross_entropy
+from firebrick.export.torch_compat import aten
 
 
 @overrides(F.gaussian_nll_loss)
@@ -28,12 +28,6 @@ def _gaussian_nll_loss(
     loss = loss + math.log(2 * math.pi) / 2 if options["full"] else loss
     reductions: dict[str, Any] = {"mean": loss.mean, "sum": loss.sum, "none": loss.clone}
     return reductions[options["reduction"]]()
-
-
-@overrides(linear_cross_entropy)
-def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Tensor:
-    """Drops `options`, which only choose a chunked op for the same values."""
-    return linear_cross_entropy(*args, **kwargs)
 
 
 @overrides(torch.index_fill, Tensor.index_fill)

@@ -26,7 +26,7 @@ def noting_entropy(outside: Outside) -> Iterator[None]:
     # Where each generator was seeded, and whether that seed still holds. The key is its id, or None
     # for one that cannot be found.
     unseeded: dict[int | None, tuple[SourceLocation, Callable[[], bool]]] = {}
-    seed, urandom = random.Random.seed, random._urandom  # type: ignore[attr-defined]  # noqa: SLF001
+    seed, urandom = random.Random.seed, random._urandom  # type: ignore[attr-defined]
 
     def noting_seed(generator: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> None:
         unseeded.pop(id(generator), None)

@@ -36,7 +36,7 @@ Contents = dict[Any, Any]
 
 MISSING = object()
 SCALARS = (bool, int, float, str, bytes, type(None))
-_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)  # noqa: SLF001
+_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
 _HOOKS = {"gradient hooks": gradient_hooks_of, "accumulation hooks": accumulation_hooks_of}
 HOME = re.compile(rf"\b({PARAMETERS_KEY}|{BUFFERS_KEY})\.")
 

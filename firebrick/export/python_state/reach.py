@@ -98,7 +98,7 @@ def places_in(path: str, value: Any, *, values: bool) -> Iterator[Place]:
         return
     elif values and isinstance(value, logging.Logger):
         yield watched_place(path, lambda: [value.getEffectiveLevel()])
-    elif values and isinstance(value, functools._lru_cache_wrapper):  # noqa: SLF001
+    elif values and isinstance(value, functools._lru_cache_wrapper):
         yield watched_place(path, partial(_cached_by, value))
     elif access := access_to(value):
         yield value_place(path, *access)
@@ -130,7 +130,7 @@ def parts_of(value: Any) -> list[Any]:
         return [value.__func__]
     if isinstance(value, FunctionType):
         return [getattr(value, "__wrapped__", None)]
-    if isinstance(value, functools._lru_cache_wrapper):  # noqa: SLF001
+    if isinstance(value, functools._lru_cache_wrapper):
         return [value.__wrapped__, *_cached_by(value)]
     if isinstance(value, weakref.ref):
         return [value()]

@@ -118,7 +118,7 @@ class Snapshot:
 
 
 def random_generators() -> dict[str, Any]:
-    return {"random": random._inst, "numpy.random": np.random.mtrand._rand}  # noqa: SLF001
+    return {"random": random._inst, "numpy.random": np.random.mtrand._rand}
 
 
 def global_hooks() -> dict[str, Any]:

@@ -98,7 +98,7 @@ class SavedAdapter:
         wider = deepcopy(config)
         wider.num_labels += 1
         with torch.device("meta"):
-            make = kind._from_config  # noqa: SLF001
+            make = kind._from_config
             ours, other = (make(each).state_dict() for each in (deepcopy(config), wider))
         keys = (key for key in self._tensors if key in ours and ours[key].shape != other[key].shape)
         return next(

@@ -37,7 +37,7 @@ def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any
     """
     if _is_bare_config(Path(repo), config):
         warnings.warn(f"{repo} has no weights, so the model's are random.", stacklevel=4)
-        return kind._from_config(config, dtype=torch.float32)  # noqa: SLF001
+        return kind._from_config(config, dtype=torch.float32)
     # transformers would apply the adapter only if peft is installed, and would then report the
     # adapter's missing keys in place of the model's.
     if file_of(repo, ADAPTER_CONFIG):
@@ -90,7 +90,7 @@ def unexplained(model: Any, keys: Iterable[str]) -> list[str]:
         keys = [key for key in keys if key.startswith(body)]
     # Published checkpoints keep the pooler and the heads that they were pretrained with.
     for auto in (transformers.AutoModel, transformers.AutoModelForPreTraining):
-        if keys and type(model.config) in auto._model_mapping:  # noqa: SLF001
+        if keys and type(model.config) in auto._model_mapping:
             with torch.device("meta"):
                 relative = auto.from_config(deepcopy(model.config))
             known = {key.removeprefix(prefix) for key in relative.state_dict()}

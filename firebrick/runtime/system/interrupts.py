@@ -5,7 +5,7 @@ or a call returns. So work is safe on another thread, or as native calls with no
 them. Cleanup is safe if it is a native `__exit__`, or a `finally` that makes one native call.
 """
 
-import _thread  # noqa: PLC2701
+import _thread
 import contextvars
 import ctypes
 import operator

@@ -13,7 +13,7 @@ from typing import Any
 
 import iree.runtime as iree
 import numpy as np
-from iree.runtime import _binding, version  # noqa: PLC2701
+from iree.runtime import _binding, version
 
 from firebrick.runtime.errors import NO_THREADS, FileError
 from firebrick.runtime.system.platform import OS

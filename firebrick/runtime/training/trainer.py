@@ -285,7 +285,7 @@ class Trainer:
 
 def stepper_of(trainer: Trainer) -> Stepper:
     """The way past the public interface, for Firebrick's own tools."""
-    return trainer._stepper  # noqa: SLF001
+    return trainer._stepper
 
 
 def weight_of(trainer: Trainer, kind: str, /, *args: Any, **kwargs: Any) -> float | None:

@@ -94,7 +94,7 @@ def _classes(model: Any, inputs: Batch) -> Training:
 
 def _transcripts(model: Any, inputs: Batch) -> Training:
     rows, samples = inputs["input_values"].shape
-    frames, config = int(model._get_feat_extract_output_lengths(samples)), model.config  # noqa: SLF001
+    frames, config = int(model._get_feat_extract_output_lengths(samples)), model.config
     # Labels of half the frames' length always fit, even with a blank between each two.
     offsets = torch.randint(1, config.vocab_size, (rows, max(frames // 2, 1)))
     batch = inputs | {"labels": (config.pad_token_id + offsets) % config.vocab_size}

@@ -169,7 +169,7 @@ def _load(
 
 
 def _class_for(task: str, config: Any) -> Any:
-    found = getattr(transformers, HEADS[task].auto_class)._model_mapping.get(type(config), None)  # noqa: SLF001
+    found = getattr(transformers, HEADS[task].auto_class)._model_mapping.get(type(config), None)
     if not isinstance(found, tuple):
         return found
     return next((kind for kind in found if kind.__name__ in (config.architectures or ())), found[0])

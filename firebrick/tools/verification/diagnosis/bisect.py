@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from firebrick.export.graphs import ancestors
+from firebrick.export.torch_compat import aten
 
-aten = torch.ops.aten
 Values = Mapping[fx.Node, Any]
 # A view may fail here, since a piece's inputs are made contiguous and so change their layout.
 _ANY_LAYOUT: dict[Any, Any] = dict.fromkeys(
