@@ -17,10 +17,24 @@ Tree = dict[str, Any]
 """How values nest; see `runtime.execution.pytrees`."""
 
 
+Formula = Any
+"""A size in terms of a call's free dimensions, as `runtime.sizes.encode` writes it."""
+
+
+class FreeDim(TypedDict):
+    """A size that each call chooses. `example` is the value that the recipe's example gave it."""
+
+    name: str
+    min: int
+    max: int
+    example: int
+
+
 class Tensor(TypedDict):
     name: str
     dtype: str
-    shape: list[int]
+    shape: list[int]  # with each free axis at its bound
+    sizes: NotRequired[list[Formula]]  # the shape in a call, if it has a free axis
     shared: NotRequired[bool]  # an input that has no rows, though it is as long as the batch
 
 
@@ -63,15 +77,19 @@ class Schedule(TypedDict):
     outputs: list[int]
     key: int | None  # where the seed and the call counter go, if it needs them
     flags: int  # one byte for each check
+    sizes: NotRequired[int]  # where the free dimensions' values go, each as an int64
+    # What a call touches of the arena: each length in bytes, and the offsets that have it.
+    extents: NotRequired[list[tuple[Formula, list[int]]]]
     segments: list[Segment]  # these write only the arena and gradients
     joined: list[Segment]  # if not empty, the same work in fewer calls, for unpaged runs
     commit: list[Segment]  # these then write the state
 
 
 class Program(TypedDict):
-    """A call, for one set of input shapes. `reads`, `gradients` and `writes` list buckets."""
+    """A call, for one range of input shapes. `reads`, `gradients` and `writes` list buckets."""
 
     arguments: dict[str, Tree]
+    dims: NotRequired[list[FreeDim]]  # in the order of their slots
     inputs: list[Tensor]
     controls: NotRequired[list[Tensor]]  # further inputs, which the runtime supplies itself
     result: Tree
@@ -138,6 +156,7 @@ class Module(TypedDict):
     machine: str
     features: list[str]
     threaded: list[str]  # the segments that repay waking the thread pool
+    gains: NotRequired[dict[str, Formula]]  # those of them that do so only where this is positive
     spare: int  # the bytes of workspace that a GPU's functions need besides their arguments
 
 

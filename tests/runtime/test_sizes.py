@@ -1,0 +1,59 @@
+import itertools
+import json
+import operator
+import random
+
+import pytest
+
+from firebrick.runtime import sizes
+from firebrick.runtime.sizes import Dim, Size, UndecidedError, always, bound, limits
+
+DIMS = Dim("rows", 1, 6, 0), Dim("length", 2, 23, 1)
+ROWS, LENGTH = map(Size.of, DIMS)
+CALLS = list(itertools.product(*(range(dim.low, dim.high + 1) for dim in DIMS)))
+
+
+def random_size(rng, depth):
+    """A size, and its value in every call by plain arithmetic."""
+    if not depth:
+        if rng.random() < 0.4:
+            return (number := rng.randint(-4, 9)), [number] * len(CALLS)
+        slot = rng.randrange(2)
+        return Size.of(DIMS[slot]), [call[slot] for call in CALLS]
+    a, first = random_size(rng, depth - 1)
+    b, second = random_size(rng, rng.randrange(depth))
+    pairs = [(op, op) for op in (operator.add, operator.sub, operator.mul)]
+    pairs += [(sizes.minimum, min), (sizes.maximum, max)]
+    if min(second) > 0 and (min(first) >= 0 or isinstance(b, int)):
+        pairs += [(op, op) for op in (operator.floordiv, operator.mod)] * 3
+    ours, plain = rng.choice(pairs)
+    return ours(a, b), list(map(plain, first, second))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_arithmetic_agrees_with_integers_in_every_call(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        size, values = random_size(rng, 4)
+        assert [sizes.evaluate(size, call) for call in CALLS] == values, size
+        assert limits(size) == (min(values), max(values)), size
+        assert isinstance(size, int) == (len(set(values)) == 1), size
+        assert sizes.decode(json.loads(json.dumps(sizes.encode(size)))) == size
+        assert not any(value % (sizes.multiple_of(size) or 1) for value in values)
+
+
+def test_sizes_are_equal_if_they_are_in_every_call():
+    assert LENGTH // 2 + (LENGTH + 1) // 2 == LENGTH
+    assert len({sizes.minimum(LENGTH, 3), LENGTH - sizes.maximum(LENGTH - 3, 0)}) == 1
+    assert ROWS * (LENGTH - 1) * 8 // (2 * LENGTH - 2) == 4 * ROWS
+    assert ROWS * 8 % 4 == 0
+    assert LENGTH != ROWS
+
+
+def test_an_order_that_depends_on_the_call_is_not_guessed():
+    assert LENGTH > 1 and LENGTH <= 23 and bound(ROWS * LENGTH) == 138
+    assert not always(ROWS, operator.le, LENGTH)
+    with pytest.raises(UndecidedError, match="compares length with 16"):
+        assert LENGTH > 16
+    with pytest.raises(UndecidedError, match="2\\*length \\+ 1 is free"):
+        range(2 * LENGTH + 1)
