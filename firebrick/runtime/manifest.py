@@ -1,9 +1,12 @@
 """The schema of the JSON that describes a brick. docs/reference/format.md explains it."""
 
 import math
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
+
+from firebrick.runtime import sizes
 
 FORMAT_VERSION = 2
 RESERVED_PREFIX = "__firebrick__/"
@@ -19,6 +22,9 @@ Tree = dict[str, Any]
 
 Formula = Any
 """A size in terms of a call's free dimensions, as `runtime.sizes.encode` writes it."""
+
+Table = tuple[int, ...]
+"""The value of each free dimension in one call, in the order of their slots."""
 
 
 class FreeDim(TypedDict):
@@ -257,8 +263,25 @@ def table_shape(scheduler: Scheduler) -> tuple[int, int]:
     return rows, sum(width for _, _, width in scheduler["columns"])
 
 
-def byte_size(slot: Tensor) -> int:
-    return math.prod(slot["shape"]) * np.dtype(slot["dtype"]).itemsize
+def byte_size(slot: Tensor, table: Sequence[int] | None = None) -> int:
+    """In the call that has this table of sizes, or with none, at the bound."""
+    shape = slot["shape"] if table is None else shape_at(slot, table)
+    return math.prod(shape) * np.dtype(slot["dtype"]).itemsize
+
+
+def sizes_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its shape, with a `sizes.Size` for each free axis."""
+    return tuple(map(sizes.decode, tensor.get("sizes", tensor["shape"])))
+
+
+def shape_at(tensor: Tensor, table: Sequence[int]) -> tuple[int, ...]:
+    """Its shape in the call that has this table of sizes."""
+    return tuple(sizes.evaluate(size, table) for size in sizes_of(tensor))
+
+
+def table_at(program: Program, which: Literal["min", "max", "example"]) -> Table:
+    """The table of the smallest call, of the largest, or of the recipe's example."""
+    return tuple(dim[which] for dim in program.get("dims", []))
 
 
 def aligned(size: int) -> int:

@@ -13,7 +13,8 @@ from firebrick.runtime.adapters import BaseWeights, adapter_account, write_adapt
 from firebrick.runtime.devices.choice import choose_device
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.pytrees import assemble
-from firebrick.runtime.execution.signatures import Signatures, predict_rows
+from firebrick.runtime.execution.rows import Rows, predict_rows
+from firebrick.runtime.execution.signatures import Match, Signatures
 from firebrick.runtime.format.brick import Brick, MomentKey, write_brick
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
@@ -157,11 +158,12 @@ class Model:
         """
         if not self._predict:
             raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
-        run = partial(self._session.run, _PREDICT, self._outputs)
-        if (axis := self._predict.spec["batch_axis"]) is not None:
-            return predict_rows(run, self._predict, axis, args, kwargs)
-        program, arrays = self._predict.match(args, kwargs)
-        return assemble(program["result"], run(program, arrays))
+        signatures, axis = self._predict, self._predict.spec["batch_axis"]
+        match = (signatures.match if axis is None else signatures.find)(args, kwargs)
+        if match:
+            return assemble(match.program["result"], self._predicted(match))
+        assert axis is not None
+        return predict_rows(self._predicted, Rows(signatures, axis, args, kwargs), axis)
 
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
         """Differentiate the loss on one batch, clip the gradient, and update the weights.
@@ -518,6 +520,9 @@ class Model:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _predicted(self, match: Match, counter: int = 0) -> list[np.ndarray]:
+        return self._session.run(_PREDICT, self._outputs, match.program, match.arrays, counter)
+
     def _outputs(
         self,
         workspace: Workspace,
@@ -607,6 +612,17 @@ def session_of(model: Model) -> Session:
     return model._session
 
 
+def poison_arenas(model: Model) -> None:
+    """From now on, fill the arena with NaN before each run of this model and of its clones.
+
+    For Firebrick's own tools: a kernel that reads past a call's sizes then spoils the result.
+    """
+    budget = model._session.budget
+    with budget.lock:
+        budget.poisons = True
+        budget.trim()
+
+
 def brick_of(model: Model) -> Brick:
     """What `save` would write, for Firebrick's own tools. It shares the model's memory."""
     return model._brick()
@@ -644,5 +660,5 @@ def _call_method(
             )
         return session.run(CallMode(signatures.name), call)
 
-    program, arrays = signatures.match(args, kwargs)
+    program, arrays, _ = signatures.match(args, kwargs)
     return session.call(run, (), {})

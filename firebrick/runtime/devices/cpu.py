@@ -21,7 +21,8 @@ class CpuDevice:
         self._module, self._code = module, code
 
     def executor(self, threads: int) -> Executor:
-        return Executor(self._code, threads, frozenset(self._module["threaded"]))
+        module = self._module
+        return Executor(self._code, threads, frozenset(module["threaded"]), module.get("gains"))
 
     def zeros(self, size: int) -> Resident:
         return Memory.zeros(size)

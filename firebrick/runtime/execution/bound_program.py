@@ -1,41 +1,67 @@
 """Running one program in one workspace: inputs in, segments, checks, outputs out."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import IndexRangeError, InputError
+from firebrick.runtime.execution.layout import KEY, SCALED_KEY, Footprints, Layout, Layouts
 from firebrick.runtime.execution.prefetch import SegmentTransfers, Transfer, WindowPlan
 from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.execution.shapes import InputShapes, Recent, Shape
 from firebrick.runtime.format.arrays import cast
-from firebrick.runtime.format.storage import Mapped, Memory, Resident, Storage
-from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Segment, byte_size
+from firebrick.runtime.format.storage import PIECE, Mapped, Memory, Resident, Storage
+from firebrick.runtime.manifest import (
+    ARENA,
+    GRADIENT,
+    STATE,
+    Segment,
+    Table,
+    byte_size,
+    chunk_ranges,
+)
 from firebrick.runtime.system.interrupts import stop_if_interrupted
 from firebrick.runtime.system.iree import DeferredCall, Executor
 from firebrick.runtime.system.threads import Helpers
 
-_KEY = struct.Struct("<QQ")
-_SCALED_KEY = struct.Struct("<QQd")
 _KEPT_BINDINGS = 3
+_POISONED_MARGIN = 64 << 10
 
+T = TypeVar("T")
 Storages = Mapping[Any, Storage]
 Sink = Callable[[int, Resident], Callable[[], None] | None]
 """Takes a bucket's whole gradient in the window. It may return a job to do in the background."""
 
 
-class Bindings(dict[Any, list[DeferredCall]]):
+class Bindings(dict[Any, Any]):
     """The latest few lists of bound calls, by the serial numbers of their storages."""
 
-    def keep(self, key: Any, calls: list[DeferredCall]) -> list[DeferredCall]:
+    def keep(self, key: Any, calls: T) -> T:
         if len(self) >= _KEPT_BINDINGS:
             del self[next(iter(self))]
         self[key] = calls
+        return calls
+
+
+class BoundSegments(dict[frozenset[str], list[DeferredCall]]):
+    """Segments bound to their buffers, by the set of functions that run on the thread pool."""
+
+    def __init__(self, executor: Executor, segments: list[tuple[str, list[Any]]]) -> None:
+        self._executor, self._segments = executor, segments
+        self._calls: dict[tuple[int, bool], DeferredCall] = {}
+
+    def __missing__(self, threaded: frozenset[str]) -> list[DeferredCall]:
+        calls = []
+        for number, (function, buffers) in enumerate(self._segments):
+            if (key := (number, function in threaded)) not in self._calls:
+                self._calls[key] = self._executor.prepare(function, buffers, key[1])
+            calls.append(self._calls[key])
+        self[threaded] = calls
         return calls
 
 
@@ -45,6 +71,12 @@ class BoundProgram:
     A run reads the state, and writes only the arena and the gradients. `commit` changes the state.
     """
 
+    poisons = False
+    """Whether to fill the arena with NaN before each run, so that reading stale bytes shows."""
+    threaded: frozenset[str]
+    """The functions that repay the thread pool at the sizes of the latest `fill`."""
+    _layout: Layout
+
     def __init__(
         self,
         spec: manifest.Program,
@@ -53,96 +85,122 @@ class BoundProgram:
         executor: Executor,
     ) -> None:
         self.spec, self._schedule, self._arena, self._executor = spec, schedule, arena, executor
-        self._inputs = self._views(manifest.all_inputs(spec), schedule["inputs"], is_input=True)
-        self._outputs = self._views(spec["outputs"], schedule["outputs"], is_input=False)
-        self._flags = self._bytes(schedule["flags"], len(spec["checks"]), is_input=False).data
-        key, self._is_scaled = schedule["key"], spec["scales_loss"]
-        size = (_SCALED_KEY if self._is_scaled else _KEY).size
-        self._key = None if key is None else self._bytes(key, size, is_input=True).data
+        self._shapes, self._layouts = InputShapes(spec), Layouts(spec, schedule)
+        segments = schedule["segments"] + schedule["joined"] + schedule["commit"]
+        self._functions = {segment["function"] for segment in segments}
+        self._by_shapes = Recent()
+        self._is_scaled = spec["scales_loss"]
         self._maps: dict[Any, np.ndarray] = {}  # keeps files mapped for as long as the calls last
         self._bound, self._commits = Bindings(), Bindings()
 
     def fill(
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
     ) -> None:
-        """Copies the inputs and the random key into the arena."""
-        for number, view in enumerate(self._inputs):
+        """Copies the inputs, their sizes and the random key into the arena."""
+        shapes = tuple([array.shape for array in arrays])
+        layout, self.threaded = self._by_shapes.get(shapes) or self._resize(shapes)
+        self._layout = layout
+        if self.poisons:
+            self._poison(self._shapes.table(shapes))
+        inputs, _, _, key, sizes, table, _, _ = layout
+        for number, view in enumerate(inputs):
             if (array := arrays[number]).dtype is not view.dtype:
                 array = cast(array, view.dtype, manifest.all_inputs(self.spec)[number]["name"])
             view[...] = array
-        if self._key is not None and self._is_scaled:
-            _SCALED_KEY.pack_into(self._key, 0, seed, counter, loss_scale)
-        elif self._key is not None:
-            _KEY.pack_into(self._key, 0, seed, counter)
+        if sizes is not None:
+            sizes[:] = table
+        if key is not None and self._is_scaled:
+            SCALED_KEY.pack_into(key, 0, seed, counter, loss_scale)
+        elif key is not None:
+            KEY.pack_into(key, 0, seed, counter)
 
     def run(self, storages: Storages, gradients: Any = None) -> None:
         """`gradients` has a storage for each bucket. A `PagedProgram` takes a `Sink` instead."""
-        for invoke, function, arguments, results in self.calls(storages, gradients):
+        for invoke, function, arguments, results in self.segments(storages, gradients)[
+            self.threaded
+        ]:
             invoke(function, arguments, results)
         self.check()
 
-    def calls(self, storages: Storages, gradients: Any) -> list[DeferredCall]:
+    def segments(self, storages: Storages, gradients: Any) -> BoundSegments:
         serials = [storages[bucket].serial for bucket in self.spec["reads"]]
         serials += [gradients[bucket].serial for bucket in self.spec["gradients"]]
         if (calls := self._bound.get(key := tuple(serials))) is None:
             places = {STATE: storages, GRADIENT: gradients}
-            calls = [self._bind(each, places) for each in manifest.fastest_segments(self._schedule)]
-            self._bound.keep(key, calls)
+            calls = self._bound.keep(
+                key, self._bind(manifest.fastest_segments(self._schedule), places)
+            )
         return calls
 
     def check(self) -> None:
         """Raises for the first of the program's run-time checks that the last run failed."""
-        if any(self._flags):
-            check = self.spec["checks"][list(self._flags).index(1)]
+        if any(flags := self._layout.flags):
+            check = self.spec["checks"][list(flags).index(1)]
             raise (IndexRangeError if check["is_index"] else InputError)(check["message"])
 
     def outputs(self) -> list[np.ndarray]:
-        return [output.copy() for output in self._outputs]
+        return [output.copy() for output in self._layout.outputs]
 
     def result(self) -> Any:
         return assemble(self.spec["result"], self.outputs())
 
     def loss_and_aux(self) -> tuple[float, Any]:
         aux = self.spec["result"]["tuple"][1]
-        return self._outputs[0].item(), aux["constant"] if "constant" in aux else self.result()[1]
+        loss = self._layout.outputs[0].item()
+        return loss, aux["constant"] if "constant" in aux else self.result()[1]
 
     def commit(self, written: Storages) -> list[DeferredCall]:
         """The calls that write the last run's new buffer values into these storages."""
+        return self.commits(written)[self.threaded]
+
+    def commits(self, written: Storages) -> BoundSegments:
         key = tuple([storage.serial for storage in written.values()])
         if (calls := self._commits.get(key)) is None:
-            calls = [self._bind(segment, {STATE: written}) for segment in self._schedule["commit"]]
-            self._commits.keep(key, calls)
+            calls = self._commits.keep(key, self._bind(self._schedule["commit"], {STATE: written}))
         return calls
 
-    def _views(
-        self, kinds: list[manifest.Tensor], offsets: list[int], *, is_input: bool
-    ) -> list[np.ndarray]:
-        return [
-            np.ndarray(
-                kind["shape"], kind["dtype"], self._bytes(at, byte_size(kind), is_input=is_input)
-            )
-            for kind, at in zip(kinds, offsets, strict=True)
-        ]
+    def _resize(self, shapes: tuple[Shape, ...]) -> tuple[Layout, frozenset[str]]:
+        table = self._shapes.table(shapes)
+        sized = self._lay_out(table), self._executor.threaded(self._functions, table)
+        self._by_shapes.keep(shapes, sized)
+        return sized
 
-    def _bytes(self, start: int, size: int, *, is_input: bool) -> np.ndarray:
-        """Where Python writes or reads that part of the arena."""
-        assert isinstance(self._arena, Memory)
-        return self._arena.data[start : start + size]
+    def _lay_out(self, table: Table) -> Layout:
+        arena = self._arena
+        assert isinstance(arena, Memory)
+        return self._layouts.at(table, lambda start, size, _: arena.data[start : start + size])
+
+    def _poison(self, table: Table) -> None:
+        """Covers what the call may touch, and a margin in which a kernel might overrun."""
+        ones = np.full(PIECE, 0xFF, np.uint8)
+        for start, stop in Footprints(self._schedule).at(table).tolist():
+            size = min(stop + _POISONED_MARGIN, self._arena.size) - start
+            for first, last in chunk_ranges(size, PIECE):
+                self._arena.write(start + first, ones[: last - first])
 
     def _bind(
-        self, segment: Segment, places: Mapping[str, Any], moved: Mapping[int, Any] | None = None
-    ) -> DeferredCall:
-        """`moved` has the (memory, offset) of arguments that are not where the manifest says."""
-        buffers = []
-        for number, (kind, bucket, start, size) in enumerate(segment["arguments"]):
-            if moved and number in moved:
-                memory, start = moved[number]
-            else:
-                memory = self._arena if kind == ARENA else places[kind][bucket]
-            if isinstance(memory, Mapped):
-                self._maps[memory.file] = memory.data
-            buffers.append(memory.buffer(start, size))
-        return self._executor.prepare(segment["function"], buffers)
+        self,
+        segments: Sequence[Segment],
+        places: Mapping[str, Any],
+        moved: Mapping[tuple[int, int], tuple[Resident, int]] | None = None,
+    ) -> BoundSegments:
+        """`moved` has the (memory, offset) of arguments that are not where the manifest says.
+
+        Its keys are the numbers of a segment and of an argument.
+        """
+        bound = []
+        for time, segment in enumerate(segments):
+            buffers = []
+            for number, (kind, bucket, start, size) in enumerate(segment["arguments"]):
+                if moved and (time, number) in moved:
+                    memory, start = moved[time, number]
+                else:
+                    memory = self._arena if kind == ARENA else places[kind][bucket]
+                if isinstance(memory, Mapped):
+                    self._maps[memory.file] = memory.data
+                buffers.append(memory.buffer(start, size))
+            bound.append((segment["function"], buffers))
+        return BoundSegments(self._executor, bound)
 
 
 class PagedProgram(BoundProgram):
@@ -182,7 +240,7 @@ class PagedProgram(BoundProgram):
         self.check()
 
     def outputs(self) -> list[np.ndarray]:
-        size = min(self._window.size, sum(map(byte_size, self.spec["outputs"])))
+        size = min(self._window.size, sum(output.nbytes for output in self._layout.outputs))
         if size > 1 << 20:
             self._window.part(0, size).release()
         return super().outputs()
@@ -209,12 +267,14 @@ class PagedProgram(BoundProgram):
     def _calls(self, storages: Storages) -> list[DeferredCall]:
         key = tuple([storages[bucket].serial for bucket in self._resident])
         if (calls := self._bound.get(key)) is None:
-            calls = []
-            for segment, moves in zip(self._schedule["segments"], self._transfers, strict=True):
-                moved = {number: (self._window, at) for number, at in moves.arguments.items()}
-                calls.append(self._bind(segment, {STATE: storages}, moved))
+            moved = {
+                (time, number): (self._window, at)
+                for time, moves in enumerate(self._transfers)
+                for number, at in moves.arguments.items()
+            }
+            calls = self._bind(self._schedule["segments"], {STATE: storages}, moved)
             self._bound.keep(key, calls)
-        return calls
+        return calls[self.threaded]
 
 
 def _padding(bucket: manifest.Bucket) -> np.ndarray:

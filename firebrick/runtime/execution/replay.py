@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from firebrick.runtime.execution.bound_program import BoundProgram
+from firebrick.runtime.execution.bound_program import BoundProgram, BoundSegments
 from firebrick.runtime.system.iree import DeferredCall
 
 
@@ -25,9 +25,10 @@ class BoundUpdate(NamedTuple):
 class Replay(NamedTuple):
     stamp: Hashable  # the objective and the generation of its state for which this is valid
     bound_program: BoundProgram
-    gradient: list[DeferredCall]  # the program's segments, then each bucket's sums of squares
+    gradient: BoundSegments
+    squaring: list[DeferredCall]  # each bucket's sums of squares
     squares: list[memoryview]  # where those sums land
-    commit: list[DeferredCall]
+    commit: BoundSegments
     updates: list[BoundUpdate]
 
     def differentiate(
@@ -36,7 +37,9 @@ class Replay(NamedTuple):
         """Returns the loss and its aux."""
         bound_program = self.bound_program
         bound_program.fill(arrays, seed, counter, loss_scale)
-        for invoke, function, arguments, results in self.gradient:
+        for invoke, function, arguments, results in self.gradient[bound_program.threaded]:
+            invoke(function, arguments, results)
+        for invoke, function, arguments, results in self.squaring:
             invoke(function, arguments, results)
         bound_program.check()
         return bound_program.loss_and_aux()

@@ -1,52 +1,90 @@
-"""Matches a call's arguments with the program that was built for their shapes.
+"""Matches a call's arguments with the program that was built for their shapes."""
 
-`Signatures` finds an exact match. The functions after it serve a call with any number of rows, by
-cutting and padding it to the built batch sizes.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import ArgumentError, ShapeError
-from firebrick.runtime.execution.pytrees import assemble, collect
+from firebrick.runtime.execution.pytrees import collect
+from firebrick.runtime.execution.shapes import InputShapes, Recent, Shape
 from firebrick.runtime.format.arrays import as_array
 from firebrick.runtime.manifest import describe
 
-Match = tuple[manifest.Program, list[np.ndarray]]
+Candidate = tuple[manifest.Program, list[np.ndarray]]
 """A program, and the call's arrays in the order of its inputs."""
-Run = Callable[[manifest.Program, list[np.ndarray], int], list[np.ndarray]]
-"""From a program's inputs, and the call counter that it draws from, to its outputs."""
+
+_FREEING = 'Build with dynamic_shapes= to free a size, as in {0: torch.export.Dim("rows", max=64)}'
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class CallSizes:
+    """A program at the sizes of a call. Calls of one shape share it, so it keys caches cheaply."""
+
+    program: manifest.Program
+    table: manifest.Table
+
+
+class Match(NamedTuple):
+    program: manifest.Program
+    arrays: list[np.ndarray]
+    sizes: CallSizes
 
 
 class Signatures:
-    """One entry point of a brick, such as predict, with a program for each built shape."""
+    """One entry point of a brick, such as predict, with a program for each range of shapes."""
 
     def __init__(self, name: str, spec: manifest.Entry) -> None:
         self.name, self.spec = name, spec
-        # The usual call, plain arrays by position, needs no walk through its arguments.
-        self._plain: dict[tuple[Any, ...], manifest.Program] = {
-            tuple((np.dtype(s["dtype"]), tuple(s["shape"])) for s in program["inputs"]): program
-            for program in reversed(spec["programs"])
-            if spec["positional"] and all("array" in t for t in program["arguments"].values())
-        }
+        self._programs = sorted(spec["programs"], key=lambda each: bool(each.get("dims")))
+        self._shapes: dict[int, InputShapes] = {}
+        self._sizes = Recent()
+        self._plain = Recent()  # the usual call, plain arrays by position, needs no walk
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match:
-        types = tuple([type(a) is np.ndarray and (a.dtype, a.shape) for a in args])
-        if not kwargs and (plain := self._plain.get(types)):
-            return plain, list(args)
-        candidates = self.candidates(args, kwargs)
+        """Raises ShapeError if no program takes these shapes. Fixed programs are tried first."""
+        if match := self.find(args, kwargs):
+            return match
+        candidates, reasons = self.candidates(args, kwargs), []
         for program, arrays in candidates:
-            if [list(array.shape) for array in arrays] == [s["shape"] for s in program["inputs"]]:
-                return program, arrays
-        raise self.shape_error(candidates)
+            try:
+                self.sizes(program, tuple(array.shape for array in arrays))
+            except ShapeError as error:
+                reasons.append(str(error))
+        raise self.shape_error(candidates, reasons)
 
-    def candidates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Match]:
+    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Match | None:
+        """As `match`, but None if only the shapes do not fit."""
+        types = tuple([type(a) is np.ndarray and (a.dtype, a.shape) for a in args])
+        if not kwargs and (sizes := self._plain.get(types)):
+            return _new(Match, (sizes.program, list(args), sizes))
+        for program, arrays in self.candidates(args, kwargs):
+            with suppress(ShapeError):
+                sizes = self.sizes(program, tuple([array.shape for array in arrays]))
+                if not kwargs and len(args) == len(arrays) and all(map(_is_plain, args, arrays)):
+                    self._plain.keep(types, sizes)
+                return Match(program, arrays, sizes)
+        return None
+
+    def shapes(self, program: manifest.Program) -> InputShapes:
+        if id(program) not in self._shapes:
+            self._shapes[id(program)] = InputShapes(program)
+        return self._shapes[id(program)]
+
+    def sizes(self, program: manifest.Program, shapes: tuple[Shape, ...]) -> CallSizes:
+        """Raises ShapeError, with the reason alone, if the program does not take these shapes."""
+        if (sizes := self._sizes.get(key := (id(program), shapes))) is None:
+            sizes = CallSizes(program, self.shapes(program).table(shapes))
+            self._sizes.keep(key, sizes)
+        return sizes
+
+    def candidates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Candidate]:
         """The programs whose arguments nest as the call's do, whatever their shapes."""
         found, errors = [], []
-        for program in self.spec["programs"]:
+        for program in self._programs:
             try:
                 found.append((program, self._arrays(program, args, kwargs)))
             except ArgumentError as error:
@@ -55,23 +93,38 @@ class Signatures:
             raise ArgumentError(" Or: ".join(dict.fromkeys(errors)))
         return found
 
-    def shape_error(self, candidates: list[Match]) -> ShapeError:
-        program, arrays = candidates[0]
-        slots = program["inputs"]
+    def shape_error(self, candidates: list[Candidate], reasons: Sequence[str]) -> ShapeError:
+        """`reasons` says why each candidate does not fit."""
+        program, arrays = candidates[-1]
         got = ", ".join(
             f"{slot['name']}: {describe(array.dtype, array.shape)}"
-            for slot, array in zip(slots, arrays, strict=True)
+            for slot, array in zip(program["inputs"], arrays, strict=True)
         )
         built = "; or ".join(signature(other) for other, _ in candidates)
-        only_rows_differ = all(
-            list(array.shape[1:]) == slot["shape"][1:] and array.ndim == len(slot["shape"])
-            for slot, array in zip(slots, arrays, strict=True)
-        )
-        if self.name == "predict" and self.spec["batch_axis"] is None and only_rows_differ:
-            advice = "Build with Recipe(batch_axis=0) to serve any batch size."
-        else:
-            advice = "Build with firebrick.Shapes(...) to add shapes."
-        return ShapeError(f"{self.name} got {got}; this brick has {built}.\n{advice}")
+        # Among several fixed shapes, no one's reason says more than the list does.
+        reason = reasons[-1] if len(candidates) == 1 or program.get("dims") else ""
+        advice = " ".join(filter(None, [reason, self._advice(program, arrays)]))
+        return ShapeError(f"{self.name} got {got}; this brick has {built}.\n{advice}".rstrip())
+
+    def _advice(self, program: manifest.Program, arrays: Sequence[np.ndarray]) -> str:
+        pairs = list(zip(self.shapes(program).axes, arrays, strict=True))
+        if any(len(axes) != array.ndim for axes, array in pairs):
+            return "Build with firebrick.Shapes(...) to add shapes."
+        misfits = [
+            (number, axis, length)
+            for axes, array in pairs
+            for number, (axis, length) in enumerate(zip(axes, array.shape, strict=True))
+            if length not in axis.lengths
+        ]
+        advice = []
+        if any(not axis.dim for _, axis, _ in misfits):
+            advice.append(f"{_FREEING}, or with firebrick.Shapes(...) to add shapes.")
+        elif any(length > axis.lengths[-1] for _, axis, length in misfits):
+            advice.append("Nothing was cut short. For more, build with a larger max.")
+        only_rows = {number for number, _, _ in misfits} == {0}
+        if self.name == "predict" and self.spec["batch_axis"] is None and only_rows:
+            advice.append("Recipe(batch_axis=0) serves any batch size.")
+        return " ".join(advice)
 
     def _arrays(
         self, program: manifest.Program, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -99,79 +152,31 @@ class Signatures:
         return [*args, *(kwargs[name] for name in names[len(args) :])]
 
 
+_new = tuple.__new__  # skips a named tuple's constructor, which is written in Python
+
+
+def _is_plain(given: Any, array: np.ndarray) -> bool:
+    return type(given) is np.ndarray and given is array
+
+
 def signature(program: manifest.Program) -> str:
     """The program's inputs in words, for messages."""
-    return ", ".join(
-        f"{slot['name']}: {describe(slot['dtype'], slot['shape'])}" for slot in program["inputs"]
+    inputs = ", ".join(
+        f"{slot['name']}: {describe(slot['dtype'], manifest.sizes_of(slot))}"
+        for slot in program["inputs"]
     )
+    dims = (f"{dim['name']} from {dim['min']} to {dim['max']}" for dim in program.get("dims", []))
+    return f"{inputs} ({ranges})" if (ranges := ", ".join(dims)) else inputs
 
 
 def built_rows(inputs: Sequence[manifest.Tensor], axis: int) -> int | None:
-    """The batch size: that of the first input which has the axis."""
+    """The batch size, or its bound: that of the first input which has the axis."""
     return next((slot["shape"][axis] for slot in inputs if len(slot["shape"]) > axis), None)
 
 
 def batched(inputs: Sequence[manifest.Tensor], axis: int) -> list[bool]:
     """Which inputs have rows. The others are passed whole to every piece."""
-    rows = built_rows(inputs, axis)
-    return [slot["shape"][axis : axis + 1] == [rows] and not slot.get("shared") for slot in inputs]
-
-
-def programs_by_rows(
-    signatures: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[int, tuple[manifest.Program, list[np.ndarray], int]]:
-    """The programs that fit a call but for its number of rows, by their own number.
-
-    Each comes with the call's arrays and the call's number of rows.
-    """
-    candidates = signatures.candidates(args, kwargs)
-    fitting = {
-        built_rows(program["inputs"], axis) or 0: (program, arrays, rows)
-        for program, arrays in candidates
-        if (rows := _given_rows(program["inputs"], arrays, axis)) is not None
-    }
-    if not fitting:
-        raise signatures.shape_error(candidates)
-    return fitting
-
-
-def predict_rows(
-    run: Run, signatures: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """Runs a call of any number of rows in built batches, and joins their results."""
-    fitting = programs_by_rows(signatures, axis, args, kwargs)
-    program, arrays, rows = fitting[max(fitting)]
-    before = (slice(None),) * axis
-    results = [
-        np.empty([*slot["shape"][:axis], rows, *slot["shape"][axis + 1 :]], slot["dtype"])
-        for slot in program["outputs"]
-    ]
-    start = 0
-    while start < rows:
-        size = min((size for size in fitting if size >= rows - start), default=max(fitting))
-        program, arrays, _ = fitting[size]
-        stop = min(start + size, rows)
-        # Padding repeats a real row, as zeros could be an invalid index.
-        chosen = np.minimum(np.arange(start, start + size), rows - 1)
-        pairs = zip(arrays, batched(program["inputs"], axis), strict=True)
-        piece: Any = (*before, chosen)
-        inputs = [array[piece] if split else array for array, split in pairs]
-        # Each piece needs its own random draws. Steps use the counters from 1 up, so go down.
-        outputs = run(program, inputs, -start % 2**63 if program.get("rows_draw") else 0)
-        for result, output in zip(results, outputs, strict=True):
-            result[*before, start:stop] = output[*before, : stop - start]
-        start = stop
-    return assemble(program["result"], results)
-
-
-def _given_rows(inputs: list[manifest.Tensor], arrays: list[np.ndarray], axis: int) -> int | None:
-    """The call's number of rows, if its shapes are the built ones but for that."""
-    counts = set()
-    for slot, array, split in zip(inputs, arrays, batched(inputs, axis), strict=True):
-        shape = list(array.shape)
-        if split and len(shape) > axis:
-            counts.add(shape[axis])
-            shape[axis] = slot["shape"][axis]
-        if shape != slot["shape"]:
-            return None
-    return counts.pop() if len(counts) == 1 else None
+    lengths = [slot.get("sizes", slot["shape"])[axis : axis + 1] for slot in inputs]
+    rows = next(filter(None, lengths), None)
+    pairs = zip(inputs, lengths, strict=True)
+    return [length == rows and not slot.get("shared") for slot, length in pairs]

@@ -50,6 +50,7 @@ class Budget:
         self.warned: set[str] = set()  # the lossy encodings that have been announced
         self.device = device
         self.may_map = True  # kernels may read the brick in place
+        self.poisons = False  # see `BoundProgram.poisons`
         self.executors: list[Executor] = []  # idle ones, for the next workspace
         self._workspaces: list[Workspace] = []
         self._parents_executors: list[Executor] = []
@@ -136,6 +137,7 @@ class Budget:
                 self.executors.pop() if self.executors else self.device.executor(self.threads)
             )
             self._workspaces.append(Workspace(self.ladder, plan, self.device, executor, self.spill))
+            self._workspaces[-1].poisons = self.poisons
         return workspace
 
     def trim(self, headroom: int = 0, plan: Plan | None = None) -> None:

@@ -31,6 +31,7 @@ class Workspace:
         self.shape, self.size = shape_of(plan), plan.workspace_size
         self.device, self._ladder, self._spill = device, ladder, spill
         self._arena, self._window = device.zeros(plan.room.scratch), device.zeros(plan.room.window)
+        self.poisons = False
         self.loan: Loan = threading.Lock()  # that of the latest call
         self.replays: dict[int, Replay] = {}  # each program's last step
         self._bound_programs: dict[int, BoundProgram] = {}
@@ -55,6 +56,7 @@ class Workspace:
             window = self._ladder.window(spec, self.rungs)
             kind = self.device.paged_program if window else self.device.bound_program
             bound_program = kind(spec, self.rungs.schedule(spec), self._arena, self.executor)
+            bound_program.poisons = self.poisons
             if window and self.helpers and isinstance(bound_program, PagedProgram):
                 buckets = self._ladder.manifest["spans"]
                 bound_program.page_through(window, self._window, buckets, self.helpers)

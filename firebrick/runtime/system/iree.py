@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ import iree.runtime as iree
 import numpy as np
 from iree.runtime import _binding, version
 
+from firebrick.runtime import sizes
 from firebrick.runtime.errors import NO_THREADS, FileError
 from firebrick.runtime.system.platform import OS
 
@@ -112,24 +113,40 @@ def import_buffer(data: np.ndarray) -> Any:
 class Executor:
     """An instance of a compiled module, for one thread at a time."""
 
-    def __init__(self, code: np.ndarray, threads: int, threaded: Collection[str]) -> None:
+    def __init__(
+        self,
+        code: np.ndarray,
+        threads: int,
+        threaded: Collection[str],
+        gains: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`threaded` and `gains` are those of a `manifest.Module`."""
         self.code, self.uses_pool = code, False
         self._threads, self._threaded = threads, threaded
+        self._formulas = gains or {}
+        self._gains: dict[str, int] = {}  # those that have been decoded
         self._loaded: dict[int, tuple[Any, Any]] = {}
 
     def start(self) -> None:
         """Load the module now, so that the first call cannot fail for want of memory or threads."""
         self._load(self._threads)
 
+    def threaded(self, functions: Iterable[str], table: Sequence[int]) -> frozenset[str]:
+        """Those of the functions that should run on the pool, in a call with this table of sizes.
+
+        Waking the pool takes longer than a small function does.
+        """
+        found = {name for name in functions if name in self._threaded and self._threads > 1}
+        for name in found & self._formulas.keys() - self._gains.keys():
+            self._gains[name] = sizes.decode(self._formulas[name])
+        gains = self._gains
+        return frozenset(name for name in found if sizes.evaluate(gains.get(name, 1), table) > 0)
+
     def prepare(
         self, function: str, arguments: Iterable[Any], threaded: bool = False
     ) -> DeferredCall:
-        """Bind a function to its buffers and integers.
-
-        It runs on the thread pool only if `threaded` or the manifest says so, since waking the pool
-        takes longer than a small function does.
-        """
-        context, module = self._load(self._threads if threaded or function in self._threaded else 1)
+        """Bind a function to its buffers and integers. If `threaded`, it runs on the pool."""
+        context, module = self._load(self._threads if threaded else 1)
         bound = iree.VmVariantList(8)
         for argument in arguments:
             if isinstance(argument, int):

@@ -16,7 +16,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError, ShapeError
 from firebrick.runtime.execution.pytrees import assemble, collect
-from firebrick.runtime.execution.signatures import programs_by_rows
+from firebrick.runtime.execution.rows import Rows
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, STEP
 from firebrick.runtime.monitor import atomic, exclusive
@@ -32,9 +32,6 @@ from firebrick.runtime.training.stepper import Args, Kwargs, Stepper
 
 SECRET_WORDS = 4
 """A pass's random key, in int64s. The first seeds the model's own draws, the others the noise."""
-
-Sample = dict[int, tuple[manifest.Program, list[np.ndarray], int]]
-"""The programs that suit a batch, by their rows, each with its arrays and its number of rows."""
 
 
 class Controls(NamedTuple):
@@ -84,7 +81,7 @@ class PrivateStepper(Stepper):
 
     @exclusive
     def gradients(self, args: Args, kwargs: Kwargs, take: Take = Storage.whole) -> Gradients:
-        sample = programs_by_rows(self._gradient, 0, args, kwargs)
+        sample = Rows(self._gradient, 0, args, kwargs)
         parts = _parts(sample, self.privacy, noise_multiplier=0)
         spec, arrays, rows = parts[0]
         if len(parts) > 1:
@@ -115,8 +112,8 @@ class PrivateStepper(Stepper):
 
     def _charged_parts(self, args: Args, kwargs: Kwargs) -> list[Part]:
         """The batch's passes. Its cost falls due when the first of them changes the state."""
-        sample = programs_by_rows(self._gradient, 0, args, kwargs)
-        account, (_, arrays, _) = self._session.account, sample[max(sample)]
+        sample = Rows(self._gradient, 0, args, kwargs)
+        account, arrays = self._session.account, sample.arrays
         noise, rate = self.privacy.noise_multiplier, self._witness.sample_rate_of(arrays)
         charge = Charge(self._run, self.objective.name, noise, rate)
         if self._witness.is_misled:  # then this run's earlier steps lose their credit too
@@ -174,35 +171,22 @@ def privacy_in(described: manifest.Manifest, objective: str) -> Privacy | None:
     return Privacy(**settings) if settings else None
 
 
-def _parts(sample: Sample, privacy: Privacy, noise_multiplier: float) -> list[Part]:
+def _parts(sample: Rows, privacy: Privacy, noise_multiplier: float) -> list[Part]:
     """Cuts a sample into passes. An empty sample has one too, since it still gets noise."""
     parts = []
-    total, start, limit = sample[max(sample)][2], 0, privacy.max_grad_norm
+    total, start, limit = sample.count, 0, privacy.max_grad_norm
     factors = 1 / (privacy.expected_batch_size or 1), 1 / max(total, 1)
     while True:
-        size = min((size for size in sample if size >= total - start), default=max(sample))
-        (program, arrays, _), rows = sample[size], min(size, total - start)
+        (program, arrays, _), rows = sample.piece(start)
         deviation = 0 if start else noise_multiplier * limit
         controls = np.array(Controls(total - start, limit, deviation, *factors), np.float64)
         # A known seed would tie each example's dropout to the presence of those before it.
         entropy = noise_multiplier and os.urandom(8 * SECRET_WORDS)
         secret = np.frombuffer(entropy, np.int64) if entropy else np.full(SECRET_WORDS, start)
-        padded = [_padded(array, start, size) for array in arrays]
-        parts.append(Part(program, [*padded, controls, secret], rows))
+        parts.append(Part(program, [*arrays, controls, secret], rows))
         start += rows
         if start == total:
             return parts
-
-
-def _padded(array: np.ndarray, start: int, size: int) -> np.ndarray:
-    if not array.ndim:
-        return array
-    if len(rows := array[start : start + size]) == size:
-        return rows
-    padded = np.empty((size, *rows.shape[1:]), rows.dtype)
-    # Padding repeats a real row, as zeros could be an invalid index.
-    padded[: len(rows)], padded[len(rows) :] = rows, rows[0] if len(rows) else 0
-    return padded
 
 
 def _joined(parts: Sequence[Part], results: Sequence[Any]) -> Any:

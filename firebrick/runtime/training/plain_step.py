@@ -71,10 +71,10 @@ class OneBatch(GradientSource):
         return Replay(
             stamp=(self.objective.token, state.generation),
             bound_program=program,
-            gradient=program.calls(state.storages, self._gradients)
-            + [call for calls, _ in norms for call in calls],
+            gradient=program.segments(state.storages, self._gradients),
+            squaring=[call for calls, _ in norms for call in calls],
             squares=[squares for _, squares in norms],
-            commit=program.commit({each: state.storages[each] for each in self._spec["writes"]}),
+            commit=program.commits({each: state.storages[each] for each in self._spec["writes"]}),
             updates=[self.objective.optimizer.latest[each] for each in buckets],
         )
 
@@ -94,7 +94,7 @@ class ReplayedBatch(OneBatch):
         self.norm = self.replay.norm()
 
     def buffer_writes(self) -> list[DeferredCall]:
-        return self.replay.commit
+        return self.replay.commit[self.replay.bound_program.threaded]
 
     def updates(self, scale: float) -> list[DeferredCall]:
         objective = self.objective

@@ -62,7 +62,7 @@ class Stepper:
         objective, session = self.objective, self._session
         if objective.accumulated or session.state.staged:
             return self._run_weighed(ADD, last_batch_step, args, kwargs)
-        spec, arrays = self._gradient.match(args, kwargs)
+        spec, arrays, _ = self._gradient.match(args, kwargs)
         return session.run(self._modes[STEP], self._one_batch_step, objective, spec, arrays)
 
     @exclusive
@@ -80,14 +80,14 @@ class Stepper:
     @exclusive
     def gradients(self, args: Args, kwargs: Kwargs, take: Take = Storage.whole) -> Gradients:
         """`take` reads each gradient where it lies, and may return less than all of it."""
-        spec, arrays = self._gradient.match(args, kwargs)
+        spec, arrays, _ = self._gradient.match(args, kwargs)
         mode = self._modes[GRADIENTS]
         return self._session.run(mode, named_gradients, self.objective, spec, arrays, take)
 
     def evaluate(self, args: Args, kwargs: Kwargs) -> Evaluation:
         if isinstance(self._evaluate, str):
             raise BrickError(f"This loss was not built in eval mode: {self._evaluate}")
-        spec, arrays = self._evaluate.match(args, kwargs)
+        spec, arrays, _ = self._evaluate.match(args, kwargs)
 
         def run(workspace: Workspace) -> Evaluation:
             return Evaluation(*self._session.execute(workspace, spec, arrays).loss_and_aux())
@@ -106,7 +106,7 @@ class Stepper:
         signatures = self._gradient if kind else self._evaluate
         assert isinstance(signatures, Signatures)
         mode = self._modes[kind] if kind else self._evaluating
-        return self._weight(mode, *signatures.match(args, kwargs))
+        return self._weight(mode, *signatures.match(args, kwargs)[:2])
 
     def set_privacy(self, new: Privacy) -> None:
         raise not_private()
@@ -138,7 +138,7 @@ class Stepper:
         weight: float | None = None,
     ) -> T:
         """Runs `function` on a batch that joins a sum, and so needs its weight."""
-        mode, (spec, arrays) = self._modes[kind], self._gradient.match(args, kwargs)
+        mode, (spec, arrays, _) = self._modes[kind], self._gradient.match(args, kwargs)
         if (own := self._weight(mode, spec, arrays)) is not None:
             weight = own
         batch = WeighedBatch(spec, arrays, *self._reducer.mean_weight(weight))

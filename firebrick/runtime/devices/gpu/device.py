@@ -6,11 +6,12 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.devices.cpu import CpuDevice
-from firebrick.runtime.devices.gpu.driver import GpuExecutor, Range, driver_of
+from firebrick.runtime.devices.gpu.driver import GpuExecutor, driver_of
 from firebrick.runtime.devices.gpu.memory import HostFirst, OnGpu, Parked, Pinned
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
+from firebrick.runtime.execution.layout import Layout
 from firebrick.runtime.format.storage import Memory, Storage
-from firebrick.runtime.manifest import ALIGNMENT, aligned, byte_size
+from firebrick.runtime.manifest import ALIGNMENT, Table, aligned, byte_size
 from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import Executor
 
@@ -21,33 +22,44 @@ class _Mirrored(BoundProgram):
     def __init__(
         self, spec: manifest.Program, schedule: manifest.Schedule, arena: OnGpu, executor: Executor
     ) -> None:
-        tensors = manifest.all_inputs(spec) + spec["outputs"]
-        sizes = [*map(byte_size, tensors), len(spec["checks"]), ALIGNMENT]
-        self._driver, self._used = arena.driver, 0
-        self._mirror = Pinned.beside(arena.driver, sum(map(aligned, sizes)))
-        self._uploads: list[tuple[Range, Range]] = []
-        self._downloads: list[tuple[Range, Range]] = []
         super().__init__(spec, schedule, arena, executor)
+        self._driver, self._mirror = arena.driver, Pinned.beside(arena.driver, ALIGNMENT)
 
     def fill(
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
     ) -> None:
         super().fill(arrays, seed, counter, loss_scale)
         self._driver.attach_thread()
-        self._driver.copy(self._uploads)
+        self._driver.copy(self._layout.uploads)
 
     def check(self) -> None:
-        self._driver.copy(self._downloads)
+        self._driver.copy(self._layout.downloads)
         super().check()
 
-    def _bytes(self, start: int, size: int, *, is_input: bool) -> np.ndarray:
-        at, self._used = self._used, self._used + aligned(size)
-        here, there = self._mirror.buffer(at, size), self._arena.buffer(start, size)
-        if is_input:
-            self._uploads.append((here, there))
-        else:
-            self._downloads.append((there, here))
-        return self._mirror.data[at : at + size]
+    def _lay_out(self, table: Table) -> Layout:
+        """Pinned memory is scarce, so the mirror grows with the calls and not to their bound."""
+        if (size := self._mirror_size(table)) > self._mirror.size:
+            most = self._mirror_size(manifest.table_at(self.spec, "max"))
+            self._by_shapes.clear()
+            self._mirror = Pinned.beside(self._driver, max(size, min(2 * self._mirror.size, most)))
+        uploads, downloads, used = [], [], 0
+
+        def reach(start: int, size: int, is_input: bool) -> np.ndarray:
+            nonlocal used
+            at, used = used, used + aligned(size)
+            here, there = self._mirror.buffer(at, size), self._arena.buffer(start, size)
+            if is_input:
+                uploads.append((here, there))
+            else:
+                downloads.append((there, here))
+            return self._mirror.data[at : at + size]
+
+        return self._layouts.at(table, reach)._replace(uploads=uploads, downloads=downloads)
+
+    def _mirror_size(self, table: Table) -> int:
+        tensors = manifest.all_inputs(self.spec) + self.spec["outputs"]
+        sizes = [byte_size(tensor, table) for tensor in tensors]
+        return sum(map(aligned, [*sizes, len(self.spec["checks"]), 8 * len(table), ALIGNMENT]))
 
 
 class _MirroredPaged(_Mirrored, PagedProgram):

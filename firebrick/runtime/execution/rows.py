@@ -1,0 +1,113 @@
+"""Serves a call with any number of rows, in pieces that the built programs take."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from firebrick.runtime import manifest
+from firebrick.runtime.errors import ShapeError
+from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.execution.shapes import Axis
+from firebrick.runtime.execution.signatures import Match, Signatures, batched
+
+Run = Callable[[Match, int], list[np.ndarray]]
+"""From a program's inputs, and the call counter that it draws from, to its outputs."""
+
+
+class _Option(NamedTuple):
+    """A program that fits a call but for its number of rows."""
+
+    whole: Match  # with the call's arrays, and the sizes that they would have at the bound of rows
+    rows: Axis
+    has_rows: list[bool]
+
+
+class Rows:
+    """A call's rows along an axis. Raises ShapeError if its other sizes fit no program."""
+
+    def __init__(
+        self, signatures: Signatures, axis: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._signatures, self._axis, self._options = signatures, axis, []
+        candidates, reasons = signatures.candidates(args, kwargs), []
+        for program, arrays in candidates:
+            try:
+                self._options.append(self._option(program, arrays))
+            except ShapeError as error:
+                reasons.append(str(error))
+        if not self._options:
+            raise signatures.shape_error(candidates, reasons)
+        self._largest = largest = max(self._options, key=lambda option: option.rows.lengths[-1])
+        self.program, self.arrays, self.sizes = largest.whole
+        self.count: int = self.arrays[largest.has_rows.index(True)].shape[axis]
+        self.most: int = largest.rows.lengths[-1]
+        self.are_free = largest.rows.dim is not None
+
+    def piece(self, start: int, most: int | None = None) -> tuple[Match, int]:
+        """The next rows from `start`, up to `most` of them if they are free, and how many.
+
+        It pads them only if no program takes that number.
+        """
+        wanted, before = min(self.count - start, most or self.most), (slice(None),) * self._axis
+        option = min(
+            (each for each in self._options if each.rows.lengths[-1] >= wanted),
+            key=lambda each: each.rows.fitting(wanted),
+            default=self._largest,
+        )
+        size = option.rows.fitting(wanted)
+        count = min(size, self.count - start)
+
+        def cut(array: np.ndarray) -> np.ndarray:
+            if count == size:
+                return array[*before, start : start + size]
+            if not count:
+                return np.zeros(_with(array.shape, self._axis, size), array.dtype)
+            # Padding repeats a real row, as zeros could be an invalid index.
+            return array.take(np.minimum(np.arange(size), count - 1) + start, self._axis)
+
+        program, arrays, _ = option.whole
+        arrays = [cut(x) if rows else x for x, rows in zip(arrays, option.has_rows, strict=True)]
+        sizes = self._signatures.sizes(program, tuple(array.shape for array in arrays))
+        return Match(program, arrays, sizes), count
+
+    def _option(self, program: manifest.Program, arrays: list[np.ndarray]) -> _Option:
+        axis, has_rows = self._axis, batched(program["inputs"], self._axis)
+        if not any(has_rows):
+            raise ShapeError(f"No input has the batch axis {axis}.")
+        rows = self._signatures.shapes(program).axes[has_rows.index(True)][axis]
+        shapes, counts = [], {}
+        for slot, array, is_cut in zip(program["inputs"], arrays, has_rows, strict=True):
+            shapes.append(array.shape)
+            if is_cut and array.ndim > axis:
+                counts.setdefault(array.shape[axis], slot["name"])
+                shapes[-1] = _with(array.shape, axis, rows.lengths[-1])
+        sizes = self._signatures.sizes(program, tuple(shapes))
+        if len(counts) > 1:
+            (count, name), (other, other_name), *_ = counts.items()
+            raise ShapeError(
+                f"The size of axis {axis} of {name} is {count}, and that of axis {axis} of "
+                f"{other_name} is {other}. Both are the rows, so they must be equal."
+            )
+        return _Option(Match(program, arrays, sizes), rows, has_rows)
+
+
+def predict_rows(run: Run, rows: Rows, axis: int, most: int | None = None) -> Any:
+    """Runs a call of any number of rows in pieces of up to `most`, and joins their results."""
+    before, start = (slice(None),) * axis, 0
+    results = [
+        np.empty(_with(manifest.shape_at(slot, rows.sizes.table), axis, rows.count), slot["dtype"])
+        for slot in rows.program["outputs"]
+    ]
+    while start < rows.count:
+        piece, count = rows.piece(start, most)
+        # Each piece needs its own random draws. Steps use the counters from 1 up, so go down.
+        outputs = run(piece, -start % 2**63 if piece.program.get("rows_draw") else 0)
+        for result, output in zip(results, outputs, strict=True):
+            result[*before, start : start + count] = output[*before, :count]
+        start += count
+    return assemble(rows.program["result"], results)
+
+
+def _with(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    return *shape[:axis], length, *shape[axis + 1 :]
