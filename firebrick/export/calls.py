@@ -9,7 +9,7 @@ import torch
 from firebrick.export.capture.call import Call
 from firebrick.export.dp_sgd.calls import private_calls
 from firebrick.export.pytrees import Arguments, parameter_names
-from firebrick.export.recipe import Example, Recipe, Shapes, examples_of
+from firebrick.export.recipe import DynamicShapes, Example, Recipe, Shapes, examples_of
 from firebrick.runtime.errors import UnsupportedError
 
 
@@ -20,18 +20,22 @@ def predict_calls(recipe: Recipe) -> list[Call]:
     def forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
-    return _calls(recipe, "predict", forward, recipe.inputs, recipe.model.forward)
+    return _calls(
+        recipe, "predict", forward, recipe.inputs, recipe.dynamic_shapes, recipe.model.forward
+    )
 
 
 def method_calls(recipe: Recipe, name: str) -> list[Call]:
     method = recipe.methods[name]
-    return _calls(recipe, f"method {name}", method.fn, method.inputs)
+    return _calls(recipe, f"method {name}", method.fn, method.inputs, method.dynamic_shapes)
 
 
 def loss_calls(recipe: Recipe, name: str, parameters: Sequence[str] | None) -> list[Call]:
     """The loss at each built shape: trained over `parameters`, or in eval mode if that is None."""
     objective = recipe.objectives[name]
-    calls = _calls(recipe, f"objective {name}", objective.loss, objective.batch)
+    calls = _calls(
+        recipe, f"objective {name}", objective.loss, objective.batch, objective.dynamic_shapes
+    )
     calls = [replace(call, is_loss=True, parameters=parameters) for call in calls]
     return private_calls(calls, objective) if objective.privacy and parameters else calls
 
@@ -41,6 +45,7 @@ def _calls(
     name: str,
     function: Callable[..., Any],
     examples: Example | Shapes,
+    dynamic_shapes: DynamicShapes | None,
     bound: Callable[..., Any] | None = None,
 ) -> list[Call]:
     is_double = any(parameter.dtype == torch.float64 for parameter in recipe.model.parameters())
@@ -51,5 +56,6 @@ def _calls(
     calls = []
     for example in examples_of(examples):
         names = parameter_names(bound or function, len(example), skip=0 if bound else 1)
-        calls.append(Call(name, function, Arguments(example, names), precision=recipe.precision))
+        arguments = Arguments(example, names, dynamic_shapes)
+        calls.append(Call(name, function, arguments, precision=recipe.precision))
     return calls

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from firebrick.export.ops.autocast import PRECISIONS
 from firebrick.export.passes.decompose import Decomposer, Traces
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.trace import tracer
-from firebrick.runtime.manifest import RESERVED_PREFIX, describe
+from firebrick.runtime.manifest import RESERVED_PREFIX, FreeDim, describe
 
 
 @dataclass
@@ -34,6 +34,7 @@ class FlatProgram:
     scales_loss: bool
     controls: int = 0  # how many of the last inputs the runtime supplies itself
     captured: Capture | None = None  # kept if it has dropped writes
+    dims: list[FreeDim] = field(default_factory=list)  # in the order of their slots
 
 
 def flatten_capture(
@@ -93,8 +94,9 @@ def flatten_capture(
         half=next(
             (name for name, half in PRECISIONS.items() if half in decomposer.dtypes_16_bit), None
         ),
-        scales_loss=len(key.meta["val"]) > 2,
+        scales_loss=key.meta["val"].numel() > 2,
         captured=captured if len(changed) > len(writes) else None,
+        dims=captured.signature.dims,
     )
 
 

@@ -13,14 +13,16 @@ from torch import Tensor
 
 from firebrick.export.dtypes import from_numpy, torch_dtype
 from firebrick.export.ops.autocast import is_half
-from firebrick.export.recipe import Example
+from firebrick.export.recipe import DynamicShapes, Example
+from firebrick.export.symbolic import symint
+from firebrick.export.symbolic.dynamic_shapes import Shape, free_shapes, with_dims
 from firebrick.export.torch_compat import is_or_wraps_fake
 from firebrick.export.trace.argument_writes import ArgumentWrites
 from firebrick.export.trace.fast_paths import fast_path_results
 from firebrick.export.trace.floats import Number, holds_number, numbers_as_floats
 from firebrick.export.trace.recorder import is_tracing
 from firebrick.runtime.errors import BuildError
-from firebrick.runtime.manifest import Tree
+from firebrick.runtime.manifest import FreeDim, Tree
 
 
 class Fixed(float):
@@ -28,9 +30,15 @@ class Fixed(float):
 
 
 class Arguments:
-    """One example of a call. Its arrays and floats are inputs; other leaves are constants."""
+    """One example of a call. Its arrays and floats are inputs; other leaves are constants.
 
-    def __init__(self, example: Example, names: Sequence[str]) -> None:
+    `dims` are its free dimensions in the order of their slots, and `shapes` has each input's shape
+    in terms of them.
+    """
+
+    def __init__(
+        self, example: Example, names: Sequence[str], dynamic_shapes: DynamicShapes | None = None
+    ) -> None:
         self.positional = not isinstance(example, Mapping)
         pairs = (
             example.items() if isinstance(example, Mapping) else zip(names, example, strict=False)
@@ -38,6 +46,28 @@ class Arguments:
         self._values = dict(pairs)
         self.leaves: dict[str, Any] = {}
         self.trees = {k: flatten(v, k, self.leaves, floats=True) for k, v in self._values.items()}
+        fixed = {path: tuple(getattr(leaf, "shape", ())) for path, leaf in self.leaves.items()}
+        self.dims, self.shapes = free_shapes(dynamic_shapes, self.trees, fixed)
+
+    def with_sizes(
+        self, dims: Sequence[FreeDim], shapes: Sequence[Shape] | None = None
+    ) -> "Arguments":
+        """The same example with other free dimensions. Without `shapes`, only ranges change."""
+        other = copy.copy(self)
+        other.dims = list(dims)
+        other.shapes = with_dims(self.shapes, dims) if shapes is None else list(shapes)
+        return other
+
+    def fixed(self) -> "Arguments":
+        """The same example with no free dimension."""
+        return self.with_sizes([], [tuple(tensor.shape) for tensor in self.tensors()])
+
+    def traced(self) -> list[Tensor]:
+        """Meta tensors like the inputs, with a SymInt for each free size."""
+        return [
+            torch.empty(list(map(symint, shape)), dtype=tensor.dtype, device="meta")
+            for shape, tensor in zip(self.shapes, self.tensors(), strict=True)
+        ]
 
     def tensors(self) -> list[Tensor]:
         """The inputs as a brick takes them: a float is a float64 of rank 0."""

@@ -15,6 +15,8 @@ from firebrick.runtime.privacy.accountant import Privacy
 
 Example = Sequence[Any] | Mapping[str, Any]
 """A call's arguments: a tuple or list by position, or a mapping by keyword."""
+DynamicShapes = Sequence[Any] | Mapping[str, Any]
+"""An example's free axes, as `torch.export.export` takes them."""
 
 
 class Shapes:
@@ -63,6 +65,7 @@ class Objective:
         total_steps: How many updates to store the scheduler's values for. The last values hold
             after that. A torch scheduler needs it.
         scheduler_interval: The number of updates for each call of the scheduler's `step()`.
+        dynamic_shapes: The axes of `batch` whose sizes each step chooses, as for a `Recipe`.
 
     Raises:
         BuildError: An argument has the wrong type or is out of range, the scheduler belongs to
@@ -82,10 +85,12 @@ class Objective:
     scheduler: LRScheduler | Literal["manual"] | None = None
     total_steps: int | None = None
     scheduler_interval: int = 1
+    dynamic_shapes: DynamicShapes | None = None
 
     def __post_init__(self) -> None:
         _expect("Objective's loss", self.loss, Callable, "a function of the model and the batch")
         _expect_example("Objective's batch", self.batch)
+        _expect_dynamic_shapes("Objective", self.dynamic_shapes)
         _expect("Objective's optimizer", self.optimizer, torch.optim.Optimizer, "a torch optimizer")
         _expect("batch_weight", self.batch_weight, Callable | None, "a function of the batch")
         if self.clip_norm is not None and not self.clip_norm > 0:
@@ -119,17 +124,21 @@ class Method:
         fn: `fn(model, *inputs)` returns the method's result. It is traced in eval mode.
         inputs: Example arguments, as a tuple or list of positional ones or a mapping of keyword
             ones, or `Shapes` of several.
+        dynamic_shapes: The axes of `inputs` whose sizes each call chooses, as for a `Recipe`.
 
     Raises:
-        BuildError: `fn` is not callable, or `inputs` is not such an example.
+        BuildError: `fn` is not callable, or another argument has the wrong type.
     """
 
     fn: Callable[..., Any]
     inputs: Example | Shapes
+    _: KW_ONLY
+    dynamic_shapes: DynamicShapes | None = None
 
     def __post_init__(self) -> None:
         _expect("Method's fn", self.fn, Callable, "a function of the model and the inputs")
         _expect_example("Method's inputs", self.inputs)
+        _expect_dynamic_shapes("Method", self.dynamic_shapes)
 
 
 @dataclass(frozen=True)
@@ -150,6 +159,10 @@ class Recipe:
             several.
         train: An `Objective`, or a mapping of several by name.
         methods: Extra entry points, by name.
+        dynamic_shapes: The axes of `inputs` whose sizes each call chooses, in `torch.export`'s
+            form: an entry for each argument, by position or by name, nested as the example is. A
+            tensor's entry is None, or a `torch.export.Dim` with a `max` for each free axis, as in
+            `({0: rows, 1: length},)`. Axes that share a `Dim` must be equal in every call.
         batch_axis: Declares that `predict`'s rows along this axis are independent, so that it can
             serve any number of them by splitting and padding.
         weights: A safetensors file, a `.safetensors.index.json` of shards, or a folder with either.
@@ -163,7 +176,8 @@ class Recipe:
 
     Raises:
         BuildError: An argument has the wrong type or value, there is nothing to build, `batch_axis`
-            comes without `inputs`, or `init` without a tensor on the meta device.
+            or `dynamic_shapes` comes without `inputs`, or `init` without a tensor on the meta
+            device.
     """
 
     model: torch.nn.Module
@@ -171,6 +185,7 @@ class Recipe:
     train: Objective | Mapping[str, Objective] | None = None
     _: KW_ONLY
     methods: Mapping[str, Method] = field(default_factory=dict)
+    dynamic_shapes: DynamicShapes | None = None
     batch_axis: int | None = None
     weights: str | os.PathLike[str] | None = None
     seed: int = 0
@@ -183,6 +198,12 @@ class Recipe:
         _expect("Recipe's model", self.model, torch.nn.Module, "a torch.nn.Module")
         if self.inputs is not None:
             _expect_example("Recipe's inputs", self.inputs)
+        _expect_dynamic_shapes("Recipe", self.dynamic_shapes)
+        if self.dynamic_shapes is not None and self.inputs is None:
+            raise BuildError(
+                "Recipe's dynamic_shapes describes its inputs, and it has none. An Objective and a "
+                "Method each take their own."
+            )
         _expect("Recipe's train", self.train, Objective | Mapping | None, "an Objective")
         _expect("Recipe's weights", self.weights, str | os.PathLike | None, "a path")
         _expect("Recipe's seed", self.seed, int, "an integer")
@@ -224,6 +245,11 @@ def examples_of(example: Example | Shapes) -> Sequence[Example]:
 def _expect(what: str, value: Any, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind):
         raise BuildError(f"{what} is a {type(value).__name__}; it must be {wanted}.")
+
+
+def _expect_dynamic_shapes(owner: str, value: Any) -> None:
+    wanted = "a tuple or dict with an entry for each argument, as in ({0: rows},)"
+    _expect(f"{owner}'s dynamic_shapes", value, tuple | list | Mapping | None, wanted)
 
 
 def _expect_steps(what: str, value: Any) -> None:

@@ -27,12 +27,15 @@ from firebrick.runtime.errors import BuildError
 
 __all__ = [
     "BUFFERS_KEY",
+    "LAYOUT_SOURCES",
     "MODULE_CALL",
     "PARAMETERS_KEY",
     "PARAMETER_MARK",
     "RESET_METHODS",
     "RNN_WEIGHT_CACHES",
     "SCHEDULER_STEP_COUNT",
+    "SIZE_VALIDATIONS",
+    "SYMBOL_SOURCES",
     "BatchNorm",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
@@ -42,10 +45,12 @@ __all__ = [
     "Missing",
     "OpOverload",
     "OpOverloadPacket",
+    "SymNode",
     "TorchDispatchMode",
     "TracerMode",
     "UncheckedGraph",
     "UnsupportedOperatorException",
+    "ValueRanges",
     "accumulation_hooks_of",
     "active_fake_mode",
     "active_tracer",
@@ -73,6 +78,7 @@ __all__ = [
     "has_had_scheduler",
     "has_kernel",
     "has_saved_tensors_hooks",
+    "has_symbolic_layout",
     "identity_of",
     "in_forward_mode",
     "in_func_transform",
@@ -375,6 +381,26 @@ class FakeFactory:
         )
         vars(fake).update(self._attributes[mode, device])
         return fake
+
+
+# Symbolic sizes
+
+with _needed_to("trace with free sizes"):
+    from torch.fx.experimental import sym_node, symbolic_shapes
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    # These raise where a size is 1, which is too common a size to refuse a build for.
+    SIZE_VALIDATIONS = {
+        nn.functional._verify_batch_size.__code__: "A norm has only 1 value per channel",
+        nn.functional._verify_spatial_size.__code__: "A norm has only 1 spatial element",
+    }
+
+has_symbolic_layout = _attribute("Tensor", "_has_symbolic_sizes_strides", "trace with free sizes")
+# The files whose functions only pass a question on to a symbolic number's node.
+SYMBOL_SOURCES = frozenset(module.__file__ for module in (torch, sym_node, symbolic_shapes))
+# Parts of the paths of the files that compare sizes only to choose a layout or a kernel.
+LAYOUT_SOURCES = ("/_prims_common/", "/_prims/", "/c10/core/", "/native/Convolution.cpp")
 
 
 # Graphs

@@ -37,7 +37,7 @@ from firebrick.export.trace.tracer import (
     written_arguments,
 )
 from firebrick.runtime.errors import BuildError, FirebrickError
-from firebrick.runtime.manifest import Tree
+from firebrick.runtime.manifest import FreeDim, Tree
 
 
 @dataclass
@@ -46,6 +46,7 @@ class Signature:
     input_names: list[str]
     result: Tree = field(default_factory=dict)
     output_names: list[str] = field(default_factory=list)
+    dims: list[FreeDim] = field(default_factory=list)
 
 
 @dataclass
@@ -75,7 +76,9 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
     """
     warn_of_untested_torch()
     names, inputs = list(tensors.by_name), call.arguments.tensors()
-    signature = Signature(call.arguments.trees, list(call.arguments.leaves))
+    signature = Signature(
+        call.arguments.trees, list(call.arguments.leaves), dims=call.arguments.dims
+    )
     differentiated: list[str] = []
     changes: list[Change] = []
     recorders: list[Recorder] = []
@@ -120,7 +123,8 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
         key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
         try:
             with torch.inference_mode(False):
-                module = trace(run, [*tensors.by_name.values(), key, *inputs], find_location)
+                examples = [*tensors.by_name.values(), key, *call.arguments.traced()]
+                module = trace(run, examples, find_location)
         finally:
             for recorder in recorders:
                 clear_caches_of(recorder)

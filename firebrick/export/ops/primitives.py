@@ -25,7 +25,7 @@ def primitive(schema: str) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-@primitive("(Tensor flat, int[] size, int[] strides, int start) -> Tensor")
+@primitive("(Tensor flat, SymInt[] size, SymInt[] strides, SymInt start) -> Tensor")
 def window(flat: Tensor, size: Sequence[int], strides: Sequence[int], start: int) -> Tensor:
     """as_strided over the elements of a 1-D tensor, whatever memory they are in."""
     viewed = flat.clone(memory_format=torch.contiguous_format).as_strided(size, strides, start)
@@ -96,7 +96,7 @@ def uniform_from_key(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
     return as_uniform(random_bits(key, site, numbered(shape, key)))
 
 
-@primitive("(Tensor key, int site, int[] shape) -> Tensor")
+@primitive("(Tensor key, int site, SymInt[] shape) -> Tensor")
 def uniform(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
     """In [0, 1). It is one op so that a branch on it can know that range."""
     return uniform_from_key(key, site, shape)

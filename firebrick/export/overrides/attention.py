@@ -10,7 +10,9 @@ from torch import Tensor
 
 from firebrick.export.ops import attention
 from firebrick.export.overrides.table import caller, overrides
+from firebrick.export.symbolic import size_of
 from firebrick.export.torch_compat import detect_causal_mask, in_forward_mode, in_func_transform
+from firebrick.runtime.sizes import bound
 
 MAX_WIDTH = 512  # of a head, whose queries the kernel keeps on its stack
 
@@ -44,7 +46,7 @@ def _attention(
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     settings = mask, kept, float(dropout_p), is_causal, float(scale)
     learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
-    if learns_mask or query.shape[-2] <= attention.FEW_QUERIES:
+    if learns_mask or bound(size_of(query.shape[-2])) <= attention.FEW_QUERIES:
         return attention.plain(query, key, value, *settings).reshape(shape)
     key, value = (x.expand(*query.shape[:-2], -1, -1) for x in (key, value))
     # The backward pass keeps the result, and the caller may change its own in place.

@@ -25,6 +25,7 @@ from firebrick.export.loops import primitive as loop
 from firebrick.export.ops import autocast, strided
 from firebrick.export.passes.decomposition_tracer import Parts, Value, trace_decomposition
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic import is_symbolic, shape_of, size_of
 from firebrick.export.torch_compat import (
     UncheckedGraph,
     aten,
@@ -198,7 +199,7 @@ class Decomposer:
             for each in ([example] if is_one else tree_leaves(example))
             if isinstance(each, Tensor)
         ]
-        if results and not any(each.numel() for each in results):
+        if results and all(0 in shape_of(each.shape) for each in results):
             return tree_map_only(Tensor, lambda each: self._zeros(each, location), example)
         inputs: list[Value] = []
         structural_key, reason = _fingerprint((args, list(kwargs.items())), inputs), ""
@@ -314,7 +315,7 @@ def _fingerprint(argument: Any, values: list[Value]) -> Hashable:
     """A key from the argument's shapes, dtypes and constants. Appends its tensors to `values`."""
     if isinstance(argument, Value):
         values.append(argument)
-        return argument.meta["val"].shape, argument.meta["val"].dtype
+        return shape_of(argument.meta["val"].shape), argument.meta["val"].dtype
     if isinstance(argument, list | tuple):
         return tuple(_fingerprint(part, values) for part in argument)
-    return repr(argument)
+    return size_of(argument) if is_symbolic(argument) else repr(argument)

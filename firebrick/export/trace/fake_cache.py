@@ -2,16 +2,20 @@
 
 from collections.abc import Hashable
 from functools import cache
+from itertools import zip_longest
 from typing import Any
+from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from firebrick.export.symbolic.nodes import SYMBOLIC, shape_of, size_of, symint
 from firebrick.export.torch_compat import (
     FakeFactory,
     FakeTensor,
+    active_fake_mode,
     aten,
+    has_symbolic_layout,
     in_forward_mode,
     is_alias_of,
     native_kernels,
@@ -20,6 +24,8 @@ from firebrick.export.torch_compat import (
     schema_of,
     tree_map_only,
 )
+from firebrick.export.trace import free_sizes
+from firebrick.runtime.sizes import bounds
 
 _PLAIN_VIEWS = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
 _PLAIN_VIEWS |= {aten.t.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor}
@@ -38,10 +44,13 @@ class Fakes:
         self._results: dict[Hashable, Any] = {}
         self._examples: dict[Hashable, Tensor] = {}
         self._factory = FakeFactory()
+        self._like: Any = None  # any fake tensor of this trace that is on the CPU
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         # Fake tensors themselves also know the values of small constants.
         fake = next((x for x in args if is_fake(x) and x.constant is None), None)
+        if is_free(args) or (kwargs and is_free(tuple(kwargs.values()))):
+            return self._with_free_sizes(op, fake, args, kwargs)
         if fake is None:
             return op(*args, **kwargs)
         if op in _PLAIN_VIEWS:
@@ -66,7 +75,32 @@ class Fakes:
             self._examples[key] = self._viewed(aten.detach.default, fake)
         return self._examples[key]
 
-    def _computed(self, op: Any, fake: FakeTensor, args: Any, kwargs: Any) -> Any:
+    def _with_free_sizes(self, op: Any, fake: FakeTensor | None, args: Any, kwargs: Any) -> Any:
+        """Here even a view takes torch's slow Python formulas, so its layout is cached too."""
+        is_view = op in _PLAIN_VIEWS and fake is args[0]
+        if is_view and op in (aten.detach.default, aten.alias.default):
+            return self._viewed(op, fake)
+        key = (op, _structural_key(args), _structural_key(list(kwargs.items())))
+        if (known := self._results.get(key)) is not None:
+            if is_view:
+                return self._viewed(aten.as_strided.default, fake, *known)
+            return self._fresh(known, self._like)
+        with patch.object(active_fake_mode(), "cache_enabled", False):  # that needs a ShapeEnv
+            result = free_sizes.result_of(op, args, kwargs, self._first_result)
+        parts = result if isinstance(result, tuple) else [result]
+        if is_view:
+            self._results[key] = result.shape, result.stride(), result.storage_offset()
+        elif _is_pure(op) and all(part is None or _is_new(part, args) for part in parts):
+            self._results[key] = _layouts(result)
+            self._like = next((part for part in parts if part is not None), self._like)
+        return result
+
+    def _first_result(self, op: Any, args: Any, kwargs: Any) -> Any:
+        fake = next(filter(is_fake, args), None)
+        result = None if fake is None else self._pointwise(op, fake, args, kwargs)
+        return self._computed(op, fake, args, kwargs) if result is None else result
+
+    def _computed(self, op: Any, fake: Any, args: Any, kwargs: Any) -> Any:
         try:
             if not in_forward_mode():
                 return op(*args, **kwargs)
@@ -74,6 +108,8 @@ class Fakes:
             with outside_forward_mode():
                 return op(*args, **kwargs)
         except ZeroDivisionError:
+            if fake is None:
+                raise
             # torch's Python formulas divide by an empty tensor's size, where its kernels do not.
             with native_kernels():
                 args, kwargs = tree_map_only(Tensor, _real_zeros, (args, kwargs))
@@ -95,11 +131,14 @@ class Fakes:
         if not _is_pointwise(op) or "memory_format" in kwargs:
             return None
         try:
-            shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, Tensor)))
+            shape = _broadcast([shape_of(x.shape) for x in args if isinstance(x, Tensor)])
             with native_kernels():
                 small = op(*map(_miniature, args), **kwargs)
                 order = sorted(range(len(shape)), key=lambda axis: -small.stride(axis))
-                result = torch.empty_permuted(shape, order, dtype=small.dtype, device="meta")
+                strides = _dense_strides(shape, order)
+                result = torch.empty_strided(
+                    list(map(symint, shape)), strides, dtype=small.dtype, device="meta"
+                )
         except (RuntimeError, ValueError):
             return None
         return self._factory.wrap(result, fake)
@@ -107,6 +146,32 @@ class Fakes:
 
 def is_fake(value: Any) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided
+
+
+def is_free(args: Any) -> bool:
+    """Whether there is a symbolic number among an op's arguments, or in their layouts."""
+    for each in args:
+        if isinstance(each, Tensor):
+            if has_symbolic_layout(each):
+                return True
+        elif isinstance(each, SYMBOLIC) or (isinstance(each, tuple | list) and is_free(each)):
+            return True
+    return False
+
+
+def _broadcast(shapes: list[tuple[int, ...]]) -> list[int]:
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        (size,) = set(sizes) - {1} or {1}
+        result.append(size)
+    return result[::-1]
+
+
+def _dense_strides(shape: list[int], order: list[int]) -> list[int]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = symint(step), step * (1 if shape[axis] == 0 else shape[axis])
+    return strides
 
 
 @cache
@@ -126,7 +191,12 @@ def _structural_key(value: Any) -> Hashable:
     """A key of all that a result's type can depend on. An unknown argument never matches."""
     if is_fake(value):
         flags = value.is_conj(), value.is_neg(), value.fake_device
-        return value.shape, value.stride(), value.storage_offset(), value.dtype, flags
+        layout = *value.shape, *value.stride(), value.storage_offset()
+        if has_symbolic_layout(value):
+            layout = tuple(map(_structural_key, layout))
+        return layout, value.dtype, flags
+    if isinstance(value, SYMBOLIC):
+        return value.node  # type: ignore[attr-defined]
     if isinstance(value, list | tuple):
         return tuple(map(_structural_key, value))
     return (type(value), value) if isinstance(value, _SETTINGS) else object()
@@ -134,7 +204,9 @@ def _structural_key(value: Any) -> Hashable:
 
 def _is_new(result: Any, args: Any) -> bool:
     """Whether it is a plain tensor with its own memory. Some schemas promise that untruly."""
-    if not is_fake(result) or result.storage_offset() or result.is_conj() or result.is_neg():
+    if not is_fake(result) or result.is_conj() or result.is_neg():
+        return False
+    if size_of(result.storage_offset()) != 0:
         return False
     shares = any(is_fake(x) and is_alias_of(x, result) for x in args)
     return not shares and result.fake_device.type == "cpu"
@@ -153,8 +225,9 @@ def _real_zeros(fake: Tensor) -> Tensor:
 def _miniature(value: Any) -> Any:
     """A real tensor for which torch picks the same result dtype and order of axes."""
     if not isinstance(value, Tensor):
-        return value
-    steps = sorted(set(value.stride()) - {0})
-    strides = [stride and 1 << steps.index(stride) for stride in value.stride()]
+        return value.node.pytype(1) if isinstance(value, SYMBOLIC) else value  # type: ignore[attr-defined]
+    shape, own = bounds(shape_of(value.shape)), bounds(shape_of(value.stride()))
+    steps = sorted(set(own) - {0})
+    strides = [stride and 1 << steps.index(stride) for stride in own]
     memory = torch.ones(sum(strides) + 1, dtype=value.dtype)
-    return memory.as_strided([min(size, 2) for size in value.shape], strides)
+    return memory.as_strided([min(size, 2) for size in shape], strides)

@@ -1,6 +1,6 @@
 """Records the ATen ops that run on fake tensors.
 
-It does the part of make_fx that static shapes need, in a fraction of the time: no proxies and no
+It does the part of make_fx that Firebrick needs, in a fraction of the time: no proxies and no
 generated Python.
 """
 
@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic import is_symbolic, size_of
 from firebrick.export.torch_compat import (
     TracerMode,
     UncheckedGraph,
@@ -41,6 +42,8 @@ _VIEWS = {
     aten.transpose_.default: aten.transpose.int,
     aten.unsqueeze_.default: aten.unsqueeze.default,
 }
+_LAYOUT_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
+_LAYOUT_QUERIES |= {aten.sym_storage_offset.default}
 
 
 class Recorder(TracerMode):
@@ -75,6 +78,8 @@ class Recorder(TracerMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return args[0].device
+        if op in _LAYOUT_QUERIES:
+            return op(*args, **kwargs)
         # Autograd expands composite ops, but the modes above call them below autograd.
         if expand := op.decompose if _is_composite(op) else EXPANDED_AT_ONCE.get(op):
             with self:
@@ -98,7 +103,7 @@ class Recorder(TracerMode):
         if isinstance(value, tuple | list):
             return (list if isinstance(value, list) else tuple)(map(self._argument, value))
         if not isinstance(value, Tensor | torch.Generator | torch.ScriptObject):
-            return value
+            return value if is_symbolic(value) else size_of(value)
         if not isinstance(value, Tensor) or (node := self._nodes.get(value)) is None:
             name = f"constant{len(self.graph.nodes)}"
             object.__setattr__(self.root, name, value)

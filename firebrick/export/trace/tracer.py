@@ -10,6 +10,9 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import disable_autocast_cache
 
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic import is_symbolic
+from firebrick.export.symbolic.python_functions import taking_free_sizes
+from firebrick.export.symbolic.questions import current_inquiry
 from firebrick.export.torch_compat import (
     FakeTensor,
     FakeTensorMode,
@@ -31,7 +34,7 @@ def trace(
     find_location: Callable[[], SourceLocation] = SourceLocation,
 ) -> fx.GraphModule:
     """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
-
+    is_free = (inquiry := current_inquiry()) and inquiry.dims
     recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
     with no_dispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
@@ -42,6 +45,7 @@ def trace(
         recorder,
         disable_autocast_cache(),  # it would reuse casts from outside the graph
         torch.compiler.set_stance("force_eager"),
+        taking_free_sizes() if is_free or is_symbolic(metas) else nullcontext(),
     ):
         for fake in fakes:
             recorder.add_input(fake)

@@ -1,0 +1,83 @@
+"""Lets `len`, `min`, `max` and the functions of `math` take free sizes.
+
+Python's own would ask for a plain number, or compare. On anything else these are the originals.
+"""
+
+import builtins
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+
+from firebrick.export.symbolic import questions
+from firebrick.export.symbolic.formulas import MATH, formula
+from firebrick.export.symbolic.nodes import SYMBOLIC, size_of, symbolic
+from firebrick.export.torch_compat import FakeTensor
+
+_SYMBOLIC = frozenset(SYMBOLIC)
+_NUMBERS = _SYMBOLIC | {int, float}
+_LEAST = {"sqrt": ("le", 0), "log": ("lt", 0), "log2": ("lt", 0), "log10": ("lt", 0)}
+_LEAST |= {"log1p": ("lt", -1)}
+_plain_len, _plain_pow = len, math.pow
+
+
+def _len(sized: Any, /) -> Any:
+    return sized.shape[0] if type(sized) is FakeTensor and sized.ndim else _plain_len(sized)
+
+
+def _extreme(plain: Callable[..., Any], of_two: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, **options: Any) -> Any:
+        if "key" in options:
+            return plain(*args, **options)
+        if _plain_len(args) == 1:
+            values = tuple(args[0])
+            args = (values,)
+        else:
+            values = args
+        if _SYMBOLIC.isdisjoint(map(type, values)) or not _NUMBERS.issuperset(map(type, values)):
+            return plain(*args, **options)
+        return reduce(of_two, values)
+
+    return extreme
+
+
+def _math(name: str) -> Callable[..., Any]:
+    plain = getattr(math, name)
+
+    def function(x: Any, /, *base: Any) -> Any:
+        if _SYMBOLIC.isdisjoint(map(type, (x, *base))):
+            return plain(x, *base)
+        if base:
+            return function(x) / function(*base)
+        if name in _LEAST and not questions.require(formula(*_LEAST[name], size_of(x))):
+            raise ValueError("math domain error")
+        return symbolic(formula(name, size_of(torch.sym_float(x))), float)
+
+    return function
+
+
+def _pow(x: Any, y: Any, /) -> Any:
+    if _SYMBOLIC.isdisjoint((type(x), type(y))):
+        return _plain_pow(x, y)
+    return torch.sym_float(x) ** torch.sym_float(y)
+
+
+_BUILTINS = {"len": _len, "min": _extreme(min, torch.sym_min), "max": _extreme(max, torch.sym_max)}
+_MATH = {name: _math(name) for name in MATH} | {"pow": _pow}
+_BY_ORIGINAL = {id(getattr(math, name)): function for name, function in _MATH.items()}
+
+
+@contextmanager
+def taking_free_sizes(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[None]:
+    """`namespaces` are the globals of modules that may have done `from math import sqrt`."""
+    with ExitStack() as stack:
+        for names, new in [(vars(builtins), _BUILTINS), (vars(math), _MATH)] + [
+            (each, {k: _BY_ORIGINAL[id(v)] for k, v in each.items() if id(v) in _BY_ORIGINAL})
+            for each in namespaces
+        ]:
+            stack.callback(names.update, {name: names[name] for name in new})
+            names.update(new)
+        yield

@@ -1,0 +1,191 @@
+"""Answers a question about free sizes on which the calls disagree. That depends on who asks it.
+
+An op's own code mostly asks in order to choose a layout or a short cut, and its general path is
+right for every size. The model's code gets the answer of one call, and is then traced for others.
+"""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from types import FrameType
+from typing import Any
+
+from firebrick.export.source_location import SourceLocation, is_model_code
+from firebrick.export.symbolic.formulas import (
+    CACHED,
+    Formula,
+    dims_in,
+    is_exhaustive,
+    negated,
+    only_value,
+    value_at,
+)
+from firebrick.export.symbolic.ranges import FreeSizeError, fixing, needing
+from firebrick.export.torch_compat import LAYOUT_SOURCES, SIZE_VALIDATIONS, SYMBOL_SOURCES
+from firebrick.runtime import sizes
+from firebrick.runtime.manifest import FreeDim
+
+_MOST_BRANCHES = 256  # a loop on a size would go on to ask for ever
+
+
+@dataclass
+class Inquiry:
+    """What one trace has taken for granted. The model's questions are answered as for `call`."""
+
+    dims: Sequence[FreeDim]
+    call: Sequence[int]
+    branches: dict[Formula, SourceLocation] = field(default_factory=dict)  # the model's
+    assumed: list[Formula] = field(default_factory=list)  # by ops
+    checks: list[tuple[Formula, str]] = field(default_factory=list)  # to be made at run time
+    refusal: FreeSizeError | None = None  # kept, since the model might catch it
+
+    def holds_for_example(self, condition: Formula) -> bool:
+        return bool(value_at(condition, [dim["example"] for dim in self.dims]))
+
+
+_inquiry = ContextVar[Inquiry | None]("inquiry", default=None)
+
+
+@contextmanager
+def inquiring(dims: Sequence[FreeDim], call: Sequence[int] | None = None) -> Iterator[Inquiry]:
+    """`call` has a value for each dimension, which is its bound unless given."""
+    inquiry = Inquiry(dims, call or [dim["max"] for dim in dims])
+    token = _inquiry.set(inquiry)
+    try:
+        yield inquiry
+    finally:
+        _inquiry.reset(token)
+
+
+def current_inquiry() -> Inquiry | None:
+    return _inquiry.get()
+
+
+def answer(condition: Formula, source: str = "") -> bool:
+    """The truth of a condition that code branches on. `source` is the file that asks, if C++."""
+    frame = None if source else asker()
+    source = frame.f_code.co_filename if frame else source
+    if frame and is_model_code(source) and (inquiry := current_inquiry()):
+        return _branch(condition, inquiry, frame)
+    general = _general_answer(condition)
+    if general is None and is_about_layout(source):
+        return bool(value_at(condition, {dim.slot: dim.high for dim in condition.dims}))
+    if general is None:
+        if (known := only_value(condition)) is not None:
+            return known
+        as_example = _dims_and_example(condition)[1]
+        raise _refusal("An op takes another path unless", _as_at(condition, as_example))
+    if frame and frame.f_code in SIZE_VALIDATIONS and (inquiry := current_inquiry()):
+        fact = condition if general else negated(condition)
+        inquiry.checks.append((fact, f"{SIZE_VALIDATIONS[frame.f_code]}: it needs {fact}"))
+    return assume(condition, general)
+
+
+def assume(condition: Formula, truth: bool) -> bool:
+    if inquiry := current_inquiry():
+        inquiry.assumed.append(condition if truth else negated(condition))
+    return truth
+
+
+def require(condition: Any) -> bool:
+    """Whether a condition without which an op fails holds. It must be the same in every call."""
+    if (known := only_value(condition) if isinstance(condition, Formula) else condition) is None:
+        raise _refusal("The model fails unless", condition)
+    return known
+
+
+def fixed_value(value: Any) -> Any:
+    """The one value that a size or a float has, for code that needs a plain number."""
+    if (known := only_value(value)) is not None and is_exhaustive(dims_in(value)):
+        return known
+    reason = f"The model needs a fixed number here, and {value} is free"
+    raise _noted(fixing(reason, _location(), dims_in(value), _dims_and_example(value)[0]))
+
+
+def asker() -> FrameType:
+    """The frame whose code has put a question to a symbolic number."""
+    frame: Any = sys._getframe(1)
+    while _passes_on(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+@cache
+def is_about_layout(source: str) -> bool:
+    return any(part in source.replace(os.sep, "/") for part in LAYOUT_SOURCES)
+
+
+@cache
+def _passes_on(file: str) -> bool:
+    return file in SYMBOL_SOURCES or os.path.dirname(file) == os.path.dirname(__file__)
+
+
+def _branch(condition: Formula, inquiry: Inquiry, frame: FrameType) -> bool:
+    if (known := only_value(condition)) is not None and is_exhaustive(condition.dims):
+        return known
+    fact = _as_at(condition, inquiry.call)
+    inquiry.branches.setdefault(fact, SourceLocation(frame.f_code.co_filename, frame.f_lineno))
+    if len(inquiry.branches) > _MOST_BRANCHES:
+        fixed_value(sizes.Size.of(condition.dims[0]))
+    return fact is condition
+
+
+def _as_at(condition: Formula, call: Any) -> Formula:
+    return condition if value_at(condition, call) else negated(condition)
+
+
+@lru_cache(CACHED)
+def _general_answer(condition: Formula) -> bool | None:
+    """The answer where sizes are neither 0 nor 1, nor equal by chance. None if that is open."""
+    function, operands = condition.function, condition.operands
+    if function in ("logical_not", "and_", "or_"):
+        answers = set(map(_general_answer, operands))
+        if function == "logical_not":
+            return None if None in answers else False in answers
+        decisive = function == "or_"
+        return decisive if decisive in answers else None if None in answers else not decisive
+    if function == "eq":
+        return False
+    if not all(isinstance(each, int | sizes.Size) for each in operands):
+        return None
+    a, b = operands
+    low, high = sizes.limits(a - b)
+    if 0 in (low, high):
+        return high == 0
+    if not sizes.is_free(b) and b + (function == "le") <= 2 and sizes.limits(a)[0] >= 0:
+        return False
+    if not sizes.is_free(a) and a + (function == "lt") <= 2 and sizes.limits(b)[0] >= 0:
+        return True
+    return None
+
+
+def _dims_and_example(value: Any) -> tuple[Any, Any]:
+    """Both by slot. Outside an inquiry, the bound serves as the example."""
+    if inquiry := current_inquiry():
+        return inquiry.dims, [dim["example"] for dim in inquiry.dims]
+    known = {dim.slot: dim for dim in dims_in(value)}
+    slots = [known.get(slot, sizes.Dim("", 1, 1, slot)) for slot in range(max(known) + 1)]
+    dims = [FreeDim(name=d.name, min=d.low, max=d.high, example=d.high) for d in slots]
+    return dims, [dim.high for dim in slots]
+
+
+def _refusal(reason: str, condition: Formula) -> FreeSizeError:
+    dims = _dims_and_example(condition)[0]
+    return _noted(needing(f"{reason} {condition}", _location(), condition, dims))
+
+
+def _noted(refusal: FreeSizeError) -> FreeSizeError:
+    if (inquiry := current_inquiry()) and is_model_code(asker().f_code.co_filename):
+        inquiry.refusal = inquiry.refusal or refusal
+    return refusal
+
+
+def _location() -> SourceLocation:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_model_code(frame.f_code.co_filename):
+        frame = frame.f_back
+    return SourceLocation(frame.f_code.co_filename, frame.f_lineno) if frame else SourceLocation()
