@@ -12,9 +12,11 @@ from firebrick.compile.planning.layout import CHUNK_SIZE, Layout
 from firebrick.export.dtypes import numpy_dtype
 from firebrick.export.export import Exported, ExportedEntry, ExportedObjective
 from firebrick.export.recipe import Recipe
+from firebrick.export.symbolic import shape_of
 from firebrick.runtime import manifest
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.privacy.provenance import first_account
+from firebrick.runtime.sizes import bounds, encode, is_free
 
 _Programs = Mapping[int, manifest.Program]
 """By the id of the graph that each was lowered from."""
@@ -106,7 +108,7 @@ def _program(lowered: Lowered, plan: Plan, layout: Layout) -> manifest.Program:
     flat = lowered.flat
     taken = _types(flat.signature.input_names, flat.inputs)
     given = len(taken) - flat.controls
-    return {
+    program: manifest.Program = {
         "arguments": flat.signature.arguments,
         "inputs": taken[:given],
         "controls": taken[given:],
@@ -122,10 +124,16 @@ def _program(lowered: Lowered, plan: Plan, layout: Layout) -> manifest.Program:
         "half": flat.half,
         "scales_loss": flat.scales_loss,
     }
+    if flat.dims:
+        program["dims"] = flat.dims
+    return program
 
 
 def _types(names: Sequence[str], nodes: Sequence[fx.Node]) -> list[manifest.Tensor]:
-    return [
-        {"name": name, "dtype": numpy_dtype(value.dtype).name, "shape": list(value.shape)}
-        for name, value in zip(names, (node.meta["val"] for node in nodes), strict=True)
-    ]
+    tensors: list[manifest.Tensor] = []
+    for name, value in zip(names, (node.meta["val"] for node in nodes), strict=True):
+        shape, dtype = shape_of(value.shape), numpy_dtype(value.dtype).name
+        tensors.append({"name": name, "dtype": dtype, "shape": list(bounds(shape))})
+        if is_free(*shape):
+            tensors[-1]["sizes"] = list(map(encode, shape))
+    return tensors

@@ -286,9 +286,10 @@ def _quotient(a: int, b: int) -> int:
     if (common := math.gcd(multiple_of(a), multiple_of(b))) > 1:
         return a // common // (b // common)
     if isinstance(b, Size):
-        if min(limits(a)[0], limits(b)[0]) < 0:
-            raise UndecidedError(f"it divides {a} by {b}, and one of them can be negative")
-        return _polynomial({(Quotient(a, b),): 1})
+        if limits(b)[0] < 0:
+            raise UndecidedError(f"it divides by {b}, whose sign depends on the call's sizes")
+        shift = max(0, -limits(a)[0])
+        return _polynomial({(Quotient(_positive(a + shift * b), b),): 1}) - shift
     whole = _polynomial({factors: number // b for factors, number in _terms(a)})
     rest = _polynomial({factors: number % b for factors, number in _terms(a)})
     if not isinstance(rest, Size):

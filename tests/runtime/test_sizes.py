@@ -24,7 +24,7 @@ def random_size(rng, depth):
     b, second = random_size(rng, rng.randrange(depth))
     pairs = [(op, op) for op in (operator.add, operator.sub, operator.mul)]
     pairs += [(sizes.minimum, min), (sizes.maximum, max)]
-    if min(second) > 0 and (min(first) >= 0 or isinstance(b, int)):
+    if min(second) > 0:
         pairs += [(op, op) for op in (operator.floordiv, operator.mod)] * 3
     ours, plain = rng.choice(pairs)
     return ours(a, b), list(map(plain, first, second))

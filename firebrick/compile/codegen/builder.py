@@ -1,13 +1,16 @@
 """Builds one kernel as an MLIR function: its bindings, its stack and its workgroups."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import Emitter, Value
+from firebrick.compile.codegen.values import Emitter, Value, greatest
 from firebrick.compile.ir.expressions import INT32, INT64
+from firebrick.runtime.sizes import Dim, Factor, Positive, Size, bound, dims_of, maximum
 
 # Spares IREE its tiling and bufferization, which would find nothing to do.
 _SCHEDULED = "pipeline = #iree_codegen.no_pipeline"
@@ -26,9 +29,13 @@ class Builder(Emitter):
         self.is_alone = False
         self._parameters: list[str] = []
         self._prologue: list[str] = []
+        self._table: MemRef | None = None
+        self._size_lines: list[str] = []
+        self._size_scope: dict[str, str] = {}
+        self._own_sizes: dict[Dim, Value] = {}
 
     def function(self, name: str) -> str:
-        body = "\n".join(self._prologue + self._lines)
+        body = "\n".join(self._prologue + self._size_lines + self._lines)
         info = f"translation_info = #iree_codegen.translation_info<{_SCHEDULED}{self.translation}>"
         header = f"func.func @{name}({', '.join(self._parameters)}) attributes {{{info}}}"
         return f"{header} {{\n{body}\nreturn\n}}"
@@ -46,7 +53,7 @@ class Builder(Emitter):
         self._parameters.append(f"{(binding := next(self._names))}: !stream.binding")
         memories = []
         for dtype, size, start in parts:
-            memories.append(memory := MemRef(self, next(self._names), dtype, size))
+            memories.append(memory := MemRef(self, next(self._names), dtype, bound(size)))
             self.write(
                 f"{memory.name} = stream.binding.subspan {binding}[{self.index(start)}]"
                 f" : !stream.binding -> {memory.type}"
@@ -59,8 +66,8 @@ class Builder(Emitter):
         return Value(self, name, INT32).cast(INT64)
 
     def stack(self, dtype: np.dtype, size: int) -> MemRef:
-        memory = MemRef(self, next(self._names), dtype, size)
-        self.stack_bytes += size * dtype.itemsize + 64
+        memory = MemRef(self, next(self._names), dtype, bound(size))
+        self.stack_bytes += memory.size * dtype.itemsize + 64
         self._prologue.append(f"{memory.name} = memref.alloca() alignment = 64 : {memory.type}")
         return memory
 
@@ -74,3 +81,41 @@ class Builder(Emitter):
         before, self.is_alone = self.is_alone, True
         yield
         self.is_alone = before
+
+    def read_sizes_from(self, table: MemRef) -> None:
+        """Call this after the last binding, and before any other code."""
+        self._table, self._size_scope = table, dict(self._scopes[0])
+        self._size_lines, self._lines = self._lines, []
+
+    @contextmanager
+    def own_size(self, value: Value, most: int) -> Iterator[int]:
+        """A size from 1 to `most` that the kernel has computed, such as the rows of its block."""
+        dim = Dim("own", 1, most, -1 - len(self._own_sizes))
+        self._own_sizes[dim] = value
+        yield Size.of(dim)
+        del self._own_sizes[dim]
+
+    def free_size(self, size: Size) -> Value:
+        """Computed once, at the top of the function, unless it depends on an `own_size`."""
+        if dims_of(size)[0] in self._own_sizes:
+            return self._polynomial(size)
+        outer = self._lines, self._scopes
+        self._lines, self._scopes = self._size_lines, [self._size_scope]
+        value = self._polynomial(size)
+        self._lines, self._scopes = outer
+        return value
+
+    def _polynomial(self, size: Size) -> Value:
+        terms = (math.prod(map(self._factor, factors), start=n) for factors, n in size.terms)
+        return self.unify(sum(terms))[0]
+
+    def _factor(self, factor: Factor) -> Any:
+        if isinstance(factor, Positive):
+            return greatest(self.size(factor.operand), 0)
+        if not isinstance(factor, Dim):
+            return self.size(factor.dividend) // self.size(maximum(factor.divisor, 1))
+        if factor in self._own_sizes:
+            return self._own_sizes[factor]
+        assert self._table, "a kernel with free sizes needs their table"
+        element = f"{self._table.name}[{self.index(factor.slot)}]"
+        return self.pure(f"memref.load {element} : {self._table.type}", INT64)

@@ -18,6 +18,7 @@ from firebrick.compile.ir.expressions import (
     walk,
 )
 from firebrick.compile.ir.kernel import Store
+from firebrick.runtime.sizes import is_free
 
 MemRefs = Mapping[Buffer, MemRef]
 
@@ -66,7 +67,7 @@ class Point:
 
     def store(self, target: Load, value: Value) -> None:
         at, stride = self._locate(target)
-        self._memories[target.buffer].store(at, value.broadcast(self._lanes), stride)
+        self._memories[target.buffer].store(at, value.broadcast(self._lanes), stride, self._lanes)
 
     def run(self, stores: Sequence[Store]) -> None:
         values = [self.value(store.value) for store in stores]
@@ -82,6 +83,8 @@ class Point:
                 (first,) = kernel.unify(offset(address, self._index))
                 if lanes is None or not (stride := address.strides[self._axis]):
                     return first
+                if is_free(stride):
+                    return first + kernel.constant(range(lanes), INT64, lanes) * stride
                 return first + kernel.constant([i * stride for i in range(lanes)], INT64, lanes)
             case Load():
                 at, stride = self._locate(node)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from firebrick.compile.codegen.values import HALF_BITS, Emitter, Index, Value
+from firebrick.compile.codegen.values import HALF_BITS, Emitter, Index, Masked, Value, select
 from firebrick.compile.ir.expressions import BOOL, FLOATS_16_BIT
 
 BYTE = np.dtype(np.uint8)  # how a bool is stored
@@ -39,20 +39,35 @@ class MemRef:
         if self.dtype in FLOATS_16_BIT:
             return self.bits().load(at, lanes, stride).widened(self.dtype)
         if scattered := self._lane_addresses(at, lanes, stride):
+            if isinstance(lanes, Masked):  # lanes past the end read the first one's element
+                pairs = enumerate(scattered)
+                scattered = [select(lanes.active > n, each, scattered[0]) for n, each in pairs]
             parts = ", ".join(self._load_scalar(address).name for address in scattered)
             text = f"vector.from_elements {parts} : {kernel.type_of(stored, len(scattered))}"
             return kernel.pure(text, stored, len(scattered)).cast(self.dtype)
         if lanes is None:
             return self._load_scalar(at).cast(self.dtype)
-        text = f"vector.load {self._element(at)} : {self.type}, {kernel.type_of(stored, lanes)}"
-        return kernel.define(text, stored, lanes).cast(self.dtype)
+        vector = kernel.type_of(stored, lanes)
+        if isinstance(lanes, Masked):
+            mask, zeros = lanes.mask, kernel.constant(0, stored, int(lanes))
+            types = f"{self.type}, {mask.type}, {vector} into {vector}"
+            text = f"vector.maskedload {self._element(at)}, {mask.name}, {zeros.name} : {types}"
+        else:
+            text = f"vector.load {self._element(at)} : {self.type}, {vector}"
+        return kernel.define(text, stored, int(lanes)).cast(self.dtype)
 
-    def store(self, at: Index, value: Value, stride: int = 1) -> None:
+    def store(self, at: Index, value: Value, stride: int = 1, lanes: int | None = None) -> None:
+        """`lanes` matters only if it is `Masked`."""
         is_half = self.dtype in FLOATS_16_BIT
         value = value.narrowed(self.dtype) if is_half else value.cast(self._stored)
         if scattered := self._lane_addresses(at, value.lanes, stride):
             for lane, address in enumerate(scattered):
-                self.bits().store(address, value.lane(lane))
+                for _ in self.kernel.when(not isinstance(lanes, Masked) or lanes.active > lane):
+                    self.bits().store(address, value.lane(lane))
+        elif isinstance(lanes, Masked):
+            operands = f"{self._element(at)}, {lanes.mask.name}, {value.name}"
+            types = f"{self.type}, {lanes.mask.type}, {value.type}"
+            self.kernel.write(f"vector.maskedstore {operands} : {types}")
         elif value.lanes is None:
             self.kernel.write(f"memref.store {value.name}, {self._element(at)} : {self.type}")
         else:

@@ -5,20 +5,20 @@ from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.iteration import share
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.compile.ir.kernel import Kernel, Sort
+from firebrick.runtime.sizes import bound
 
 Pair = tuple[Value, Value]
 
 
 def heapsort(kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Sort) -> None:
-    for number in share(
-        kernel, spec.size, spec.size * main_op.length * main_op.length.bit_length() * 64
-    ):
+    levels = bound(main_op.length).bit_length()
+    for number in share(kernel, spec.size, spec.size * main_op.length * levels * 64):
         sort_row(kernel, memories, main_op, number)
 
 
 def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -> None:
     keys, positions, length = memories[main_op.keys], memories[main_op.positions], main_op.length
-    levels = length.bit_length()
+    levels = bound(length).bit_length()
 
     def read(at: Index) -> Pair:
         return keys.load(at), positions.load(at)

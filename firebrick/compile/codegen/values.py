@@ -9,6 +9,12 @@ from typing import Any
 import numpy as np
 
 from firebrick.compile.ir.expressions import BOOL, FLOAT16, FLOAT32, INT32, INT64
+from firebrick.runtime.sizes import (
+    Size,
+    UndecidedError,
+    maximum,
+    minimum,
+)
 
 HALF_BITS, FLOAT_BITS = np.dtype(np.uint16), np.dtype(np.uint32)
 
@@ -57,7 +63,8 @@ class Value:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
-    __floordiv__, __mod__ = _operator("div"), _operator("rem")
+    __floordiv__, __rfloordiv__ = _operator("div"), _operator("div", reflected=True)
+    __mod__, __rmod__ = _operator("rem"), _operator("rem", reflected=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
@@ -161,6 +168,23 @@ class Value:
 
 
 Index = Value | int
+"""An int may also be a free size, which a kernel computes when it starts."""
+
+
+class Masked(int):
+    """The lanes of a vector at the end of a free axis, where only the first `active` are inside."""
+
+    active: Value
+
+    def __new__(cls, lanes: int, active: Value) -> "Masked":
+        masked = super().__new__(cls, lanes)
+        masked.active = active
+        return masked
+
+    @property
+    def mask(self) -> Value:
+        lanes = self.active.kernel.constant(range(self), INT32, int(self))
+        return lanes < self.active.cast(INT32)
 
 
 def select(condition: Value, yes: Any, no: Any) -> Value:
@@ -177,9 +201,15 @@ def fma(a: Value, b: Any, c: Any) -> Value:
 
 
 def least(a: Index, b: Index) -> Index:
-    if isinstance(a, int) and isinstance(b, int):
-        return min(a, b)
-    return select(a < b, a, b)  # type: ignore[arg-type]
+    if isinstance(a, Value) or isinstance(b, Value):
+        return select(a < b, a, b)  # type: ignore[arg-type]
+    return minimum(a, b)
+
+
+def greatest(a: Index, b: Index) -> Index:
+    if isinstance(a, Value) or isinstance(b, Value):
+        return select(a > b, a, b)  # type: ignore[arg-type]
+    return maximum(a, b)
 
 
 class Carried(list[Value]):
@@ -219,7 +249,9 @@ class Emitter:
         return Value(self, name, dtype, lanes)
 
     def constant(self, value: Any, dtype: np.dtype, lanes: int | None = None) -> Value:
-        """A number, or a sequence with one for each lane."""
+        """A number, a free size, or a sequence with a number for each lane."""
+        if isinstance(value, Size):
+            return self.free_size(value).cast(dtype).broadcast(lanes)
         if isinstance(value, Sequence):
             literal = f"[{', '.join(_literal(each, dtype) for each in value)}]"
         else:
@@ -229,8 +261,15 @@ class Emitter:
         suffix = "" if dtype == BOOL and lanes is None else f" : {self.type_of(dtype, lanes)}"
         return self.pure(f"arith.constant {literal}{suffix}", dtype, lanes)
 
+    def free_size(self, size: Size) -> Value:
+        raise UndecidedError(f"this format has only fixed shapes, and {size} is free")
+
+    def size(self, size: Index) -> Index:
+        """A free size as a value, which can be compared. Anything else stays as it is."""
+        return self.free_size(size) if isinstance(size, Size) else size
+
     def index(self, at: Index) -> str:
-        if isinstance(at, int):
+        if isinstance(at := self.size(at), int):
             return self.pure(f"arith.constant {at} : index", INT64).name
         return self.pure(f"arith.index_cast {at.name} : i64 to index", INT64).name
 

@@ -4,7 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from firebrick.runtime.sizes import bound, maximum, minimum
+
 Shape = tuple[int, ...]
+"""Sizes, strides and offsets may be free; see `runtime.sizes`."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Affine:
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = step if shape[axis] != 1 else 0
-            step *= max(shape[axis], 1)
+            step *= shape[axis] or 1
         return Affine(0, tuple(strides))
 
     def normalised(self, shape: Shape) -> "Affine":
@@ -62,11 +65,20 @@ class Affine:
             if length % size:
                 return None
             strides.append(stride)
-            runs[:1] = [[length // size, stride * size]] if length > size else []
+            runs[:1] = [[length // size, stride * size]] if length != size else []
         return Affine(self.offset, tuple(reversed(strides)))
 
     def slowest_first(self) -> list[int]:
-        return sorted(range(len(self.strides)), key=lambda axis: -abs(self.strides[axis]))
+        return sorted(range(len(self.strides)), key=lambda axis: -bound(abs(self.strides[axis])))
+
+    def reach(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The lowest and the highest address, in a call where `shape` is not empty."""
+        pairs = list(zip(self.strides, shape, strict=True))
+        down, up = (
+            sum(pick(stride, 0) * (size - 1) for stride, size in pairs)
+            for pick in (minimum, maximum)
+        )
+        return self.offset + down, self.offset + up
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -14,6 +14,7 @@ from firebrick.compile.ir.kernel import (
     Rows,
     Statement,
 )
+from firebrick.runtime.sizes import bound, is_free, minimum
 
 _UNREMARKABLE = {"add", "sub", "mul", "cast", "bitcast", "where", "neg", "bfloat16", "float16"}
 
@@ -28,7 +29,8 @@ def summary(statement: Statement) -> str:
             kind = "sum" if main_op.function == "add" else main_op.function
             name = f"{kind} {_sizes(statement.shape)} over {_sizes(main_op.extents)}"
         case Rows():
-            largest = max((stage.shape + stage.extents for stage in main_op.stages), key=math.prod)
+            shapes = (stage.shape + stage.extents for stage in main_op.stages)
+            largest = max(shapes, key=lambda shape: bound(math.prod(shape)))
             name = f"rows {_sizes(largest)}, {len(main_op.stages)} stages"
         case AttentionOutput(attention=each) | AttentionGradients(attention=each):
             kind = "attention" + " gradients" * isinstance(main_op, AttentionGradients)
@@ -50,7 +52,7 @@ def operations(statement: Statement) -> int:
     if isinstance(main_op := statement.main_op, AttentionOutput | AttentionGradients):
         each, is_forward = main_op.attention, isinstance(main_op, AttentionOutput)
         heads = statement.size if is_forward else math.prod(statement.shape[:-1])
-        last = min(each.queries, each.keys) if each.causal else 0
+        last = minimum(each.queries, each.keys) if each.causal else 0
         pairs = each.queries * each.keys - last * (2 * each.keys - last - 1) // 2
         counts = (1, 1) if is_forward else (3, 2)
         return 2 * heads * pairs * (counts[0] * each.width + counts[1] * each.value_width)
@@ -61,7 +63,7 @@ def traffic(statement: Statement) -> int:
     """The bytes that a statement moves, if it reads or writes each element only once."""
     touched: dict[Buffer, int] = {}
     for buffer, elements in _accesses(statement):
-        touched[buffer] = min(buffer.size, touched.get(buffer, 0) + elements)
+        touched[buffer] = minimum(buffer.size, touched.get(buffer, 0) + elements)
     both = [*statement.reads, *statement.writes]
     return sum(touched.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in both)
 
@@ -76,4 +78,5 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, int]]:
 
 
 def _sizes(shape: Shape) -> str:
-    return "x".join(str(size) for size in shape if size != 1) or "1"
+    words = (f"({size})" if is_free(size) else str(size) for size in shape if size != 1)
+    return "x".join(words) or "1"

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from firebrick.compile.ir.affine import Affine
+from firebrick.runtime.sizes import bound
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -26,12 +27,13 @@ class Buffer:
 
     @property
     def byte_size(self) -> int:
-        return self.size * self.dtype.itemsize
+        """The room that it needs in any call."""
+        return bound(self.size) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    value: float | int | bool
+    value: float | int | bool  # or a free size
     dtype: np.dtype
 
 

@@ -18,6 +18,7 @@ from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads, re
 
 # IREE compiles a dispatch with more, and then fails to load it.
 MAX_BUFFERS = 32
+MAX_FUSED_BUFFERS = MAX_BUFFERS - 1  # which leaves room for the table of sizes
 
 
 @dataclass(frozen=True)
@@ -260,6 +261,7 @@ class Kernel:
     epilogue: tuple[Store, ...]
     main_op: MainOp | None = None
     location: str = field(default="", compare=False)  # the model's source line, for profiles
+    sizes: Buffer | None = None  # the table of the call's free dimensions
 
     @cached_property
     def reads(self) -> dict[Buffer, None]:
@@ -270,7 +272,7 @@ class Kernel:
         reads += self.main_op.reads if self.main_op else []
         # A scatter leaves most of its target as it was.
         reads += self.writes if isinstance(self.main_op, Scatter) else []
-        return dict.fromkeys(reads)
+        return dict.fromkeys([*reads, self.sizes] if self.sizes else reads)
 
     @cached_property
     def writes(self) -> dict[Buffer, None]:
@@ -336,6 +338,10 @@ class Loop:
     @property
     def buffers(self) -> list[Buffer]:
         return list(self.reads | self.writes)
+
+    @property
+    def sizes(self) -> Buffer | None:
+        return self.body[0].sizes
 
 
 Statement = Kernel | Loop

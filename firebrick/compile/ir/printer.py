@@ -25,9 +25,10 @@ from firebrick.compile.ir.kernel import (
     store_expressions,
 )
 from firebrick.compile.ir.program import Program
+from firebrick.runtime.sizes import Size, is_free
 
 _INDENT = "  "
-_SETTINGS = str, int, float
+_SETTINGS = str, int, float, Size
 
 
 def program_text(program: Program) -> str:
@@ -110,6 +111,8 @@ class _Scope:
 
     def text(self, node: Expression) -> str:
         match node:
+            case Constant(value=Size()):
+                return f"size({node.value})"
             case Constant():
                 return repr(node.dtype.type(node.value).item())
             case Position():
@@ -135,7 +138,8 @@ class _Scope:
         terms = []
         for axis, stride in enumerate(address.strides):
             index = f"i{axis}" if axis < self._rank else f"k{axis - self._rank}"
-            terms += [index if stride == 1 else f"{stride}*{index}"] if stride else []
+            factor = f"({stride})" if is_free(stride) else stride
+            terms += [index if stride == 1 else f"{factor}*{index}"] if stride else []
         terms += [str(address.offset)] if address.offset or not terms else []
         return " + ".join(terms).replace("+ -", "- ")
 

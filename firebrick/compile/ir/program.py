@@ -22,13 +22,14 @@ class Program:
     main: Sequence[Statement] | Sequence[Dispatch]
     commit: Sequence[Statement] | Sequence[Dispatch] = ()
     key: Buffer | None = None  # the random generator's, if the program draws from it
+    sizes: Buffer | None = None  # the values of its free dimensions, if it has any
     # A brick's programs share these, and so share the code of their equal kernels.
     structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
 
     @property
     def filled(self) -> list[Buffer]:
         """The scratch buffers that the runtime fills before a call."""
-        return [self.key, *self.inputs] if self.key else [*self.inputs]
+        return [*filter(None, (self.key, self.sizes)), *self.inputs]
 
     @property
     def returned(self) -> list[Buffer]:

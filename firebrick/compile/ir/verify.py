@@ -1,9 +1,10 @@
 """Checks the rules that passes and generators rely on. The tests run it after every pass."""
 
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
-from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.dispatches import Dispatch
 from firebrick.compile.ir.expressions import (
     BOOL,
@@ -28,6 +29,10 @@ from firebrick.compile.ir.kernel import (
 from firebrick.compile.ir.printer import Printer
 from firebrick.compile.ir.program import Program
 from firebrick.runtime.manifest import STATE
+from firebrick.runtime.sizes import (
+    dims_of,
+    evaluate,
+)
 
 # Kernels never change, and most go through a pass untouched, so each is checked once.
 _SOUND: weakref.WeakSet[Kernel] = weakref.WeakSet()
@@ -119,8 +124,8 @@ def _expressions(roots: Sequence[Expression], shape: Shape, *, has_result: bool)
             if node.indirect.dtype.kind != "i":
                 yield f"an indirect address is {node.indirect.dtype}"
         elif isinstance(node, Load) and all(shape):
-            first, last = _reach(node.address, shape)
-            if first < 0 or last >= node.buffer.size:
+            first, last = node.address.reach(shape)
+            if any(_leaves(first, last, node.buffer.size, *shape)):
                 yield f"an address reaches elements {first} to {last} of {node.buffer.size}"
         elif isinstance(node, Result) and not has_result:
             yield "a result is used where there is no reduction or matmul to give one"
@@ -128,11 +133,13 @@ def _expressions(roots: Sequence[Expression], shape: Shape, *, has_result: bool)
             yield from _types(node)
 
 
-def _reach(address: Affine, shape: Shape) -> tuple[int, int]:
-    """The lowest and the highest address."""
-    moves = [stride * (size - 1) for stride, size in zip(address.strides, shape, strict=True)]
-    down, up = sum(move for move in moves if move < 0), sum(move for move in moves if move > 0)
-    return address.offset + down, address.offset + up
+def _leaves(*sizes: int) -> Iterator[bool]:
+    """For the first and last address, the buffer's size and the shape: in a few calls each."""
+    dims = dims_of(*sizes)
+    for values in itertools.product(*({d.low, (d.low + d.high) // 2 | 1, d.high} for d in dims)):
+        table = {dim.slot: min(value, dim.high) for dim, value in zip(dims, values, strict=True)}
+        first, last, size, *shape = (evaluate(each, table) for each in sizes)
+        yield all(shape) and (first < 0 or last >= size)
 
 
 def _types(node: Apply) -> Iterator[str]:

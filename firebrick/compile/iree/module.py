@@ -4,8 +4,9 @@ Functions take plain buffers and bind ranges of them, so nothing is copied or al
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 from firebrick.compile.codegen.bindings import Binding, Places, by_argument
 from firebrick.compile.codegen.builder import Builder
@@ -13,10 +14,11 @@ from firebrick.compile.codegen.cpu.generate import generate, generate_loop
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
-from firebrick.compile.ir.expressions import FLOAT32
+from firebrick.compile.ir.expressions import FLOAT32, INT64
 from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop
 from firebrick.compile.iree.executables import Executables
 from firebrick.compile.planning.segments import SegmentFunction
+from firebrick.runtime.sizes import Dim, Factor, Size, encode, is_free, limits
 
 RESOURCE = "!stream.resource<external>"
 _WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
@@ -40,6 +42,7 @@ class IreeModule:
 
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         self.threaded: list[str] = []  # the segments that are worth running on threads
+        self.gains: dict[str, Any] = {}  # for those where that depends on the call's sizes
         self.unit, self._structural_keys, self._executables = unit, structural_keys, Executables()
         self._kernels: dict[Hashable, _Generated] = {}
         self._functions: list[str] = []
@@ -54,8 +57,10 @@ class IreeModule:
         function = self._function(segment.name, len(segment.sizes))
         for argument, size in enumerate(segment.sizes):
             function.import_buffer(argument, function.constant(size))
-        if self._schedule(function, segment.dispatches, segment.places) > 0:
+        least, most = limits(gain := self._schedule(function, segment.dispatches, segment.places))
+        if most > 0:
             self.threaded.append(segment.name)
+            self.gains |= {segment.name: encode(gain)} if least <= 0 else {}
         self._functions.append(function.text())
 
     def add_chunk_function(self, kernel: ChunkKernel) -> None:
@@ -116,9 +121,25 @@ class IreeModule:
         unrolled = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
         count, rest = divmod(loop.count, unrolled)
         gain = 0
-        for _ in function.repeat(count) if count else ():
+        for _ in function.repeat(self._count(function, count, dispatch, places)) if count else ():
             gain = count * self._schedule(function, body * unrolled, places)
-        return gain + self._schedule(function, body * rest, places)
+        if not is_free(rest):
+            return gain + self._schedule(function, body * rest, places)
+        for _ in function.repeat(self._count(function, rest, dispatch, places)):
+            gain += rest * self._schedule(function, body, places)
+        return gain
+
+    def _count(self, function: "FunctionWriter", count: int, loop: Dispatch, places: Places) -> str:
+        """The host reads the dimensions that a free count needs from the kernels' table."""
+
+        def value_of(dim: Dim) -> str:
+            assert loop.statement.sizes
+            argument, start = places[loop.bound[loop.statement.sizes]]
+            at = function.constant(start + dim.slot * INT64.itemsize)
+            value = function.define(f"hal.buffer.load<%buffer{argument} : !hal.buffer>[{at}] : i64")
+            return function.define(f"arith.index_cast {value} : i64 to index")
+
+        return function.size(count, value_of)
 
     def _body(self, loop: Dispatch) -> list[Dispatch]:
         assert isinstance(loop.statement, Loop)
@@ -208,6 +229,25 @@ class FunctionWriter:
     def compute(self, op: str, a: str, b: str) -> str:
         return self.define(f"arith.{op} {a}, {b} : index")
 
+    def size(self, size: int, value_of: Callable[[Dim], str]) -> str:
+        """Computes a size that may be free."""
+        if not isinstance(size, Size):
+            return self.constant(size)
+
+        def factor(each: Factor) -> str:
+            if isinstance(each, Dim):
+                return value_of(each)
+            first, *divisor = (self.size(operand, value_of) for operand in each)
+            if not divisor:
+                return self.compute("maxsi", first, self.constant(0))
+            return self.compute("divsi", first, self.compute("maxsi", *divisor, self.constant(1)))
+
+        terms = (
+            reduce(partial(self.compute, "muli"), map(factor, factors), self.constant(number))
+            for factors, number in size.terms
+        )
+        return reduce(partial(self.compute, "addi"), terms)
+
     def import_buffer(self, argument: int, size: str) -> None:
         self._sizes[argument] = size
         self._lines.append(
@@ -235,12 +275,12 @@ class FunctionWriter:
         self.define(f"util.optimization_barrier {waited} : {RESOURCE}")
         self._used.clear()
 
-    def repeat(self, count: int) -> Iterator[None]:
+    def repeat(self, count: str) -> Iterator[None]:
         """A loop around what is added in the body of a `for` over this."""
         test, body, after = (f"^{next(self._names)[1:]}" for _ in range(3))
         counter = next(self._names)
         self._lines += [f"cf.br {test}({self.constant(0)} : index)", f"{test}({counter}: index):"]
-        more = self.define(f"arith.cmpi ult, {counter}, {self.constant(count)} : index")
+        more = self.define(f"arith.cmpi ult, {counter}, {count} : index")
         self._lines += [f"cf.cond_br {more}, {body}, {after}", f"{body}:"]
         yield
         following = self.compute("addi", counter, self.constant(1))

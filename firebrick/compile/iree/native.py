@@ -56,6 +56,8 @@ def generate_module(
         event.result = f"{module.text()}\n{predict}"
     description = target.module
     description["threaded"], description["spare"] = module.threaded, module.workspace
+    if module.gains:
+        description["gains"] = module.gains
     return Generated(target, event.result, description)
 
 

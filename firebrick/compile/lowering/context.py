@@ -27,6 +27,7 @@ from firebrick.compile.lowering.ranges import Range, range_of
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.runtime.manifest import Check
+from firebrick.runtime.sizes import bound, is_free
 
 # A larger index expression is stored, so that kernels and their lists of buffers stay small.
 MAX_NODES = 120
@@ -138,14 +139,16 @@ class LoweringContext:
         try:
             return array.view(shape, lambda address: address.reshaped(array.shape, shape))
         except NotLinearError:
-            return self.reshape(self.contiguous(array), shape)
+            dense = self.contiguous(array)
+            strides = Affine.dense(shape).strides
+            return dense.view(shape, lambda address: Affine(address.offset, strides))
 
     def broadcast(
         self, array: LazyValue, shape: Shape, axes: Sequence[int] | None = None
     ) -> LazyValue:
         if array.shape == shape:
             return array
-        array = self.reusable(array) if math.prod(shape) > array.size else array
+        array = self.reusable(array) if math.prod(shape) != array.size else array
         return array.place(
             shape, range(len(shape) - array.rank, len(shape)) if axes is None else axes
         )
@@ -158,17 +161,28 @@ class LoweringContext:
             return LazyValue.full(shape, identity(function, array.dtype), array.dtype)
         if math.prod(extents) == 1:
             return moved.view(shape, lambda address: address.select_axes(range(len(kept))))
-        if not kept and array.size > extents[fastest := natural_order(moved)[-1]] >= LONG_ROW:
+        fastest = natural_order(moved)[-1]
+        if not kept and array.size != extents[fastest] and bound(extents[fastest]) >= LONG_ROW:
             # Reducing each row first lets reduction fusion join the kernels around this one.
             return self.reduce(
                 function, rows := self.reduce(function, moved, [fastest]), range(rows.rank)
             )
-        if split := _in_parts(moved, len(kept)):
-            partial = self.reduce(function, split, range(len(kept) + 1, split.rank))
-            return self.reduce(function, partial, [0])
-        order = [axis for axis in natural_order(moved) if axis < len(kept)]
-        main_op = Reduction(function, extents, moved.element)
-        return self.write(self.allocate(shape, array.dtype, order), Result(array.dtype), main_op)
+        if not (divided := _in_parts(moved, len(kept))):
+            return self._reduced(function, moved, len(kept))
+        split, rest = divided
+        partial = self.reduce(function, split, range(len(kept) + 1, split.rank))
+        total = self._reduced(function, partial.permute([*range(1, partial.rank), 0]), len(kept))
+        if not rest.size:
+            return total
+        ends = self._reduced(function, rest, len(kept))
+        return LazyValue(shape, apply(function, total.element, ends.element))
+
+    def _reduced(self, function: str, array: LazyValue, kept: int) -> LazyValue:
+        """One kernel that reduces all but the first `kept` axes."""
+        order = [axis for axis in natural_order(array) if axis < kept]
+        main_op = Reduction(function, array.shape[kept:], array.element)
+        target = self.allocate(array.shape[:kept], array.dtype, order)
+        return self.write(target, Result(array.dtype), main_op)
 
     def refuse_where(self, bad: LazyValue, problem: str, *, is_index: bool = False) -> None:
         """Make the runtime raise, before it commits anything, if any element is true."""
@@ -181,19 +195,26 @@ class LoweringContext:
         self.write(flag, apply("bitwise_or", flag.element, found.element))
 
 
-def _in_parts(array: LazyValue, kept: int) -> LazyValue | None:
-    """With a new first axis over parts of the reduction, if its results are too few to share."""
-    if array.size < SPLIT_FROM or math.prod(array.shape[:kept]) > FEW_RESULTS:
+def _in_parts(array: LazyValue, kept: int) -> tuple[LazyValue, LazyValue] | None:
+    """With a new first axis over parts of the reduction, if its results are too few to share.
+
+    The second value is what is left over, since a free axis does not divide evenly.
+    """
+    if bound(array.size) < SPLIT_FROM or bound(math.prod(array.shape[:kept])) > FEW_RESULTS:
         return None
-    axis = next(axis for axis in natural_order(array) if array.shape[axis] > 1)
-    parts = max(n for n in range(1, MAX_PARTS + 1) if array.shape[axis] % n == 0)
+    axis = next(axis for axis in natural_order(array) if array.shape[axis] != 1)
+    size = array.shape[axis]
+    if not is_free(size):
+        parts = max(n for n in range(1, MAX_PARTS + 1) if size % n == 0)
+    else:
+        parts = size if bound(array.size // size) >= LONG_ROW else MAX_PARTS
     if axis < kept or parts == 1:
         return None
-    part = array.narrow(axis, 0, array.shape[axis] // parts)
-    step = part.shape[axis]
-    return part.view(
+    part = array.narrow(axis, 0, step := size // parts)
+    split = part.view(
         (parts, *part.shape), lambda a: Affine(a.offset, (a.strides[axis] * step, *a.strides))
     )
+    return split, array.narrow(axis, parts * step, size - parts * step)
 
 
 def natural_order(array: LazyValue) -> list[int]:

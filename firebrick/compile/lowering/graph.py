@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from firebrick.compile.lowering.context import LoweringContext, Type, rule_for
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals, numpy_dtype
+from firebrick.export.symbolic import shape_of, size_of
 
 
 def is_primitive(op: Any) -> bool:
@@ -19,7 +21,7 @@ def is_primitive(op: Any) -> bool:
 
 
 def type_of(tensor: torch.Tensor) -> Type:
-    return Type(*as_reals(tensor.shape, numpy_dtype(tensor.dtype)))
+    return Type(*as_reals(shape_of(tensor.shape), numpy_dtype(tensor.dtype)))
 
 
 def lower_graph(
@@ -49,7 +51,7 @@ def _lower_node(
     if any(values[source] is None for source in node.all_input_nodes):
         return None  # it follows from something that was refused
     arguments: Any = (node.args, node.kwargs)
-    args, kwargs = fx.map_arg(arguments, values.__getitem__)
+    args, kwargs = fx.node.map_aggregate(arguments, partial(_argument, values))
     if node.target is operator.getitem:
         return args[0][args[1]]
     if (rule := rule_for(node.target)) is None:
@@ -71,3 +73,9 @@ def _lower_node(
         node.format_node()
     )
     return result
+
+
+def _argument(values: Mapping[fx.Node, Any], given: Any) -> Any:
+    if isinstance(given, fx.Node):
+        return values[given]
+    return size_of(given) if isinstance(given, torch.SymInt) else given

@@ -4,11 +4,11 @@ An index that could be out of range is checked. A bad one is replaced, so that n
 tensor, and makes the runtime raise IndexError.
 """
 
+import itertools
+import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
-
-import numpy as np
 
 from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.expressions import INT64, Expression, Load, apply, rewrite
@@ -19,6 +19,10 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import (
+    always,
+    bound,
+)
 
 LARGE_SOURCE = 1 << 18
 
@@ -62,7 +66,7 @@ def checked(
         raise NotImplementedError("it indexes an axis of size 0")
     index = context.reusable(index).cast(INT64)
     low, high = range_of(index, context.ranges)
-    if low >= 0 and high < size:
+    if always(low, operator.ge, 0) and always(high, operator.lt, size):
         return index
     at, lowest = index.element, -size if wraps else 0
     outside = apply("bitwise_or", apply("lt", at, lowest), apply("ge", at, size))
@@ -78,7 +82,7 @@ def _advanced(
 ) -> LazyValue:
     """source[indices], by numpy's rules."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    block = np.broadcast_shapes(*(index.shape for index in given.values()))
+    block = _broadcast_shape([index.shape for index in given.values()])
     others = [axis for axis in range(source.rank) if axis not in given]
     at = min(given) if max(given) - min(given) < len(given) else 0
     axes = [*others[:at], *[None] * len(block), *others[at:]]
@@ -89,6 +93,11 @@ def _advanced(
         safe = checked(context, index, source.shape[axis], wraps=wraps) if all(block) else index
         elements[axis] = safe.cast(INT64).place(shape, range(end - index.rank, end)).element
     return addressed(source, shape, axes, elements)
+
+
+def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)[::-1]
 
 
 def _at_least_1d(context: LoweringContext, x: LazyValue) -> LazyValue:
@@ -141,7 +150,8 @@ def _gather(
     index = checked(context, _at_least_1d(context, index), source.shape[axis])
     taken = gather_along(source, axis, index)
     # Left lazy, the gather would keep the whole source alive for the sake of a few elements.
-    is_few = source.size >= max(LARGE_SOURCE, 256 * index.size) and not source.load.buffer.place
+    is_few = bound(source.size) >= max(LARGE_SOURCE, 256 * bound(index.size))
+    is_few &= not source.load.buffer.place
     return context.reshape(context.copy(taken) if is_few else taken, out.shape)
 
 

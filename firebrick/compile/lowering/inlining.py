@@ -1,6 +1,7 @@
 """Replaces loads by the expressions that were stored, so that the store may become dead."""
 
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -9,6 +10,11 @@ from firebrick.compile.codegen.iteration import Axes
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses, reindex, rewrite
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.runtime.sizes import (
+    always,
+    bound,
+    limits,
+)
 
 
 def inlined(array: LazyValue, definitions: Mapping[Buffer, LazyValue]) -> LazyValue:
@@ -22,7 +28,7 @@ def inlined(array: LazyValue, definitions: Mapping[Buffer, LazyValue]) -> LazyVa
 
     @cache
     def definition_at(buffer: Buffer, address: Affine) -> Expression:
-        definition = definitions.get(buffer) if buffer.size >= size else None
+        definition = definitions.get(buffer) if bound(buffer.size) >= bound(size) else None
         found = definition and _viewed(definition, address, array.shape)
         return rewrite([found], expand)[0] if found else Load(buffer, address)
 
@@ -41,16 +47,17 @@ def _viewed(definition: LazyValue, address: Affine, shape: Shape) -> Expression 
     """
     axes = Axes.merged(definition.shape, range(definition.rank), addresses(definition.element))
     strides = address.normalised(shape).strides
-    if min(strides, default=0) < 0:
+    if any(limits(stride)[0] < 0 for stride in strides):
         return None
     start, *steps = (_digits(number, axes.shape) for number in (address.offset, *strides))
     for axis, size in enumerate(axes.shape):
-        if start[axis] + sum(s[axis] * (n - 1) for s, n in zip(steps, shape, strict=True)) >= size:
+        last = start[axis] + sum(s[axis] * (n - 1) for s, n in zip(steps, shape, strict=True))
+        if not always(last, operator.lt, size):
             return None
 
     def change(old: Affine) -> Affine:
         own = old.select_axes(axes.sources).strides
-        first, *rest = (sum(map(int.__mul__, digits, own)) for digits in (start, *steps))
+        first, *rest = (sum(map(operator.mul, digits, own)) for digits in (start, *steps))
         return Affine(old.offset + first, tuple(rest))
 
     return reindex([definition.element], change)[0]
@@ -59,6 +66,7 @@ def _viewed(definition: LazyValue, address: Affine, shape: Shape) -> Expression 
 def _digits(number: int, shape: Shape) -> list[int]:
     digits = []
     for size in reversed(shape[1:]):
-        number, digit = divmod(number, size)
+        # Any digits will do if no step carries. Dividing 1 by a free size would not give 0.
+        number, digit = (0, number) if bound(number) < bound(size) else divmod(number, size)
         digits.append(digit)
     return [number, *reversed(digits)]

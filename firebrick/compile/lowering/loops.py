@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from firebrick.compile.ir.expressions import INT64, Load, apply, loads
-from firebrick.compile.ir.kernel import MAX_BUFFERS, Loop, Store
+from firebrick.compile.ir.kernel import MAX_FUSED_BUFFERS, Loop, Store
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers
 from firebrick.compile.lowering.graph import lower_graph
 from firebrick.compile.lowering.values import LazyValue
@@ -63,8 +63,8 @@ def _start(
         stores.append(
             Store(LazyValue.over(y.load.buffer, ()).load, LazyValue.full((), 0, y.dtype).element)
         )
-    for at in range(0, len(stores), MAX_BUFFERS):
-        context.add((), stores[at : at + MAX_BUFFERS])
+    for at in range(0, len(stores), MAX_FUSED_BUFFERS):
+        context.add((), stores[at : at + MAX_FUSED_BUFFERS])
 
 
 def _row(stacked: LazyValue, counter: LazyValue) -> LazyValue:

@@ -23,6 +23,7 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.dtypes import numpy_dtype, torch_dtype
 from firebrick.export.ops import primitives
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import Size, bound, is_free, limits
 
 prims = torch.ops.prims
 
@@ -47,9 +48,9 @@ def _arithmetic(function: str, context: LoweringContext, out: Type, *operands: A
 
 def _comparison(function: str, context: LoweringContext, out: Type, *operands: Any) -> LazyValue:
     probes = [
-        torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="meta")
+        torch.empty([1] * x.rank, dtype=torch_dtype(x.dtype), device="meta")
         if isinstance(x, LazyValue)
-        else x
+        else bound(x)
         for x in operands
     ]
     dtype = numpy_dtype(torch.result_type(probes[0], probes[-1]))
@@ -57,6 +58,8 @@ def _comparison(function: str, context: LoweringContext, out: Type, *operands: A
 
 
 def _division(function: str, context: LoweringContext, out: Type, a: Any, b: Any) -> LazyValue:
+    if out.dtype.kind != "f" and isinstance(b, Size) and limits(b)[0] <= 0:
+        b = LazyValue.full((), b, INT64)
     if out.dtype.kind != "f" and isinstance(b, LazyValue):
         zero = LazyValue(b.shape, apply("eq", cast(b.element, out.dtype), 0))
         context.refuse_where(zero, "An integer is divided by zero")
@@ -117,8 +120,8 @@ def _reversed_difference(
 def _clamp(
     context: LoweringContext, out: Type, x: LazyValue, min: Any = None, max: Any = None
 ) -> LazyValue:
-    for function, bound in (("maximum", min), ("minimum", max)):
-        x = x if bound is None else _arithmetic(function, context, out, x, bound)
+    for function, limit in (("maximum", min), ("minimum", max)):
+        x = x if limit is None else _arithmetic(function, context, out, x, limit)
     return x
 
 
@@ -240,8 +243,9 @@ def _iota(
 @lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(context: LoweringContext, out: Type, *bounds: Any, **options: Any) -> LazyValue:
     start, _, step = (*((0, *bounds) if len(bounds) == 1 else bounds), 1)[:3]
-    if out.dtype.kind != "f" or (isinstance(start, int) and isinstance(step, int)):
-        return _iota(context, out, out.shape[0], int(start), int(step))
+    if out.dtype.kind != "f" or (isinstance(start, int | Size) and isinstance(step, int | Size)):
+        whole = (number if is_free(number) else int(number) for number in (start, step))
+        return _iota(context, out, out.shape[0], *whole)
     position = cast(LazyValue.positions(out.shape, 0).element, FLOAT64)
     return LazyValue(out.shape, apply("add", apply("mul", position, step), start)).cast(out.dtype)
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
-from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.expressions import INT64, Buffer
 from firebrick.compile.ir.program import Program
 from firebrick.compile.lowering.commit import commit_kernels
 from firebrick.compile.lowering.context import LoweringContext
@@ -128,6 +128,7 @@ def _lower(
             main=context.statements,
             commit=commit,
             key=random_key if flat.key.users else None,
+            sizes=Buffer(INT64, len(flat.dims)) if flat.dims else None,
             structural_keys=keys,
         )
     return Lowered(flat, event.result, context.checks)

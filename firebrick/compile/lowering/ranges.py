@@ -1,12 +1,14 @@
 """Bounds on integer expressions, so that an index which is provably in range needs no check."""
 
+import operator
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
 from firebrick.compile.ir.expressions import Apply, Buffer, Constant, Expression, Load, Position
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.runtime.sizes import Size, always, maximum, minimum
 
 Range = tuple[int, int]
 """The lowest and the highest value."""
@@ -21,37 +23,45 @@ def range_of(array: LazyValue, known: Mapping[Buffer, Range]) -> Range:
             return (0, 1) if node.dtype.kind == "b" else (-(2**64), 2**64)
         limits = np.iinfo(node.dtype)
         low, high = unwrapped(node) or (limits.min, limits.max)
-        return (low, high) if limits.min <= low and high <= limits.max else (limits.min, limits.max)
+        fits = always(limits.min, operator.le, low) and always(high, operator.le, limits.max)
+        return (low, high) if fits else (limits.min, limits.max)
 
     def unwrapped(node: Expression) -> Range | None:
         match node:
-            case Constant(value=int(value)):
+            case Constant(value=int() | Size() as value):
                 return value, value
             case Load():
                 return known.get(node.buffer)
             case Position(address=address):
-                ends = [
-                    step * (n - 1) for step, n in zip(address.strides, array.shape, strict=True)
-                ]
-                low, high = (sum(pick(end, 0) for end in ends) for pick in (min, max))
-                return address.offset + low, address.offset + high
+                return address.reach(array.shape)
             case Apply(function="cast", operands=(source,)):
                 return bounds(source)
             case Apply(function="where", operands=(_, yes, no)):
-                return min(bounds(yes) + bounds(no)), max(bounds(yes) + bounds(no))
+                return _hull([bounds(yes)[0], bounds(no)[0]], [bounds(yes)[1], bounds(no)[1]])
             case Apply(function=function, operands=(first, second)) if function in _MONOTONE:
-                corners = [_MONOTONE[function](a, b) for a in bounds(first) for b in bounds(second)]
-                return min(corners), max(corners)
+                return _combined(function, bounds(first), bounds(second))
         return None
 
     return bounds(array.element)
 
 
+def _combined(function: str, first: Range, second: Range) -> Range:
+    if function == "mul":
+        corners = [a * b for a in first for b in second]
+        return _hull(corners, corners)
+    low, high = map(_MONOTONE[function], first, reversed(second) if function == "sub" else second)
+    return low, high
+
+
+def _hull(lows: list[int], highs: list[int]) -> Range:
+    return reduce(minimum, lows), reduce(maximum, highs)
+
+
 # Each of these has its extremes at the corners of its operands' ranges.
 _MONOTONE: dict[str, Callable[[int, int], int]] = {
-    "add": int.__add__,
-    "sub": int.__sub__,
-    "mul": int.__mul__,
-    "minimum": min,
-    "maximum": max,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "minimum": minimum,
+    "maximum": maximum,
 }

@@ -32,6 +32,7 @@ from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
 from firebrick.export.ops.attention import FEW_QUERIES
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import bound, bounds, multiple_of
 
 prims = torch.ops.prims
 
@@ -83,12 +84,12 @@ def _matmul(context: LoweringContext, out: Type, left: LazyValue, right: LazyVal
     left = context.reshape(left, (batch, rows, k_size))
     right = context.reshape(right, (batch, k_size, columns))
     # When decoding, read the old KV cache and the new row in place, rather than an updated copy.
-    reads_cache = rows <= FEW_QUERIES and any(
+    reads_cache = bound(rows) <= FEW_QUERIES and any(
         x.buffer in context.patched for x in loads(right.element)
     )
     if (weight := Weight.of(right.element)) and weight.scales:
         return _scaled_matmul(context, out, left, right.shape, weight)
-    if min(rows, columns, k_size) <= 1 or out.dtype.kind != "f" or reads_cache:
+    if min(bounds([rows, columns, k_size])) <= 1 or out.dtype.kind != "f" or reads_cache:
         # With a vector on either side each element is used once, so packing would not pay.
         whole = (batch, rows, k_size, columns)
         a = context.broadcast(left, whole, (0, 1, 2))
@@ -145,9 +146,10 @@ def _summed(context: LoweringContext, products: LazyValue) -> LazyValue:
     contiguous memory.
     """
     batch, rows, k_size, columns = products.shape
-    parts, axes = math.gcd(k_size, K_PARTS), natural_order(products)
-    slowest = next((axis for axis in axes if products.shape[axis] > 1), None)
-    if slowest != 2 or parts == 1 or products.size * products.dtype.itemsize < STREAM_FROM_BYTES:
+    parts, axes = math.gcd(multiple_of(k_size), K_PARTS), natural_order(products)
+    slowest = next((axis for axis in axes if products.shape[axis] != 1), None)
+    is_small = bound(products.size) * products.dtype.itemsize < STREAM_FROM_BYTES
+    if slowest != 2 or parts == 1 or is_small:
         return context.reduce("add", products, [2])
     split = context.reshape(products, (batch, rows, parts, k_size // parts, columns))
     return context.reduce("add", context.reduce("add", split, [3]), [2])

@@ -8,6 +8,7 @@ from firebrick.compile.ir.expressions import Constant, Position, addresses, appl
 from firebrick.compile.ir.kernel import Scatter
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.runtime.sizes import bound
 
 
 def scattered(
@@ -26,7 +27,7 @@ def scattered(
     """
     context.write(target, new, Scatter(function))
     is_zero = isinstance(old.element, Constant) and old.element.value == 0
-    if function == "add" and is_zero and target.size < old.size:
+    if function == "add" and is_zero and bound(target.size) < bound(old.size):
         context.sparse[copy.load.buffer] = target, new
     if function is None and old.is_stored and (row := _one_row(copy, target, axis)):
         new = context.broadcast(context.reshape(context.stored(new), row.shape), old.shape)

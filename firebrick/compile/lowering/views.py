@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 
-from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import primitives
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import (
+    bound,
+    maximum,
+    minimum,
+)
 
 prims = torch.ops.prims
 
@@ -54,22 +59,28 @@ def _broadcast(
 
 
 def _sliced(
-    x: LazyValue, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    x: LazyValue, shape: Shape, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> LazyValue:
-    chosen = range(x.shape[dim])[start:end:step]
-    return x.narrow(x.axis(dim), chosen.start, len(chosen), step)
+    """The slice of `x` that is known to have `shape`."""
+    first = maximum(_from_start(start or 0, x.shape[dim]), 0)
+    return x.narrow(x.axis(dim), first, shape[dim], step)
+
+
+def _from_start(index: int, size: int) -> int:
+    """A negative index counts from the end. A free one may be negative in some calls only."""
+    return index + size * minimum(maximum(-index, 0), 1)
 
 
 @lowers(aten.slice.Tensor)
 def _slice(
     context: LoweringContext, out: Type, x: LazyValue, *args: Any, **kwargs: Any
 ) -> LazyValue:
-    return _sliced(x, *args, **kwargs)
+    return _sliced(x, out.shape, *args, **kwargs)
 
 
 @lowers(aten.select.int)
 def _select(context: LoweringContext, out: Type, x: LazyValue, dim: int, index: int) -> LazyValue:
-    return context.reshape(x.narrow(x.axis(dim), index % x.shape[dim], 1), out.shape)
+    return context.reshape(x.narrow(x.axis(dim), _from_start(index, x.shape[dim]), 1), out.shape)
 
 
 @lowers(aten.flip, prims.rev)
@@ -92,7 +103,7 @@ def _unfold(
             address.offset, (*address.sliced(axis, 0, step).strides, address.strides[axis])
         )
 
-    return (context.reusable(x) if step < size else x).view(out.shape, windows)
+    return (context.reusable(x) if bound(step) < bound(size) else x).view(out.shape, windows)
 
 
 @lowers(aten.diagonal.default)
@@ -102,7 +113,7 @@ def _diagonal(
     rows, columns = x.axis(dim1), x.axis(dim2)
 
     def along(address: Affine) -> Affine:
-        first = address.sliced(rows, max(-offset, 0)).sliced(columns, max(offset, 0))
+        first = address.sliced(rows, maximum(-offset, 0)).sliced(columns, maximum(offset, 0))
         others = [step for axis, step in enumerate(first.strides) if axis not in (rows, columns)]
         return Affine(first.offset, (*others, first.strides[rows] + first.strides[columns]))
 
@@ -165,14 +176,14 @@ def write_padded(
     """
     inside, margins = padded, []
     for axis, (skip, total) in enumerate(zip(before, padded.shape, strict=True)):
-        first = min(max(skip, 0), total)
-        size = max(0, min(x.shape[axis] + skip, total) - first)
+        first = minimum(maximum(skip, 0), total)
+        size = maximum(minimum(x.shape[axis] + skip, total) - first, 0)
         if first == total - first - size == 1:
             margins.append(inside.narrow(axis, 0, 2, total - 1))
         else:
             margins.append(inside.narrow(axis, 0, first))
             margins.append(inside.narrow(axis, first + size, total - first - size))
-        inside, x = inside.narrow(axis, first, size), x.narrow(axis, max(-skip, 0), size)
+        inside, x = inside.narrow(axis, first, size), x.narrow(axis, maximum(-skip, 0), size)
     context.write(inside, x)
     for margin in margins:
         context.write(margin, LazyValue.full(margin.shape, value, padded.dtype))
@@ -186,5 +197,5 @@ def _slice_scatter(
     if new.shape == out.shape:
         return new.cast(out.dtype)
     result = context.copy(old)
-    context.write(_sliced(result, *args, **kwargs), new.cast(out.dtype))
+    context.write(_sliced(result, new.shape, *args, **kwargs), new.cast(out.dtype))
     return result

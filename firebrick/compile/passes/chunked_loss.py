@@ -25,6 +25,7 @@ from firebrick.compile.ir.expressions import (
 from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Statement, Store, kernels
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.row_groups import Member, by_rows, crossed_buffers, gather, remainder
+from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, maximum, minimum
 
 PIECE_BYTES = 2 << 20
 FEWEST_PIECES = 3
@@ -51,7 +52,7 @@ def _pieces(kernel: Kernel) -> int:
     """How many pieces to take the kernel's result in, or 0 if it does not look like logits."""
     if not isinstance(main_op := kernel.main_op, Matmul) or kernel.shape[:-2] != (1,):
         return 0
-    (rows, columns), k_size = kernel.shape[1:], math.prod(main_op.extents)
+    rows, columns, k_size = bounds([*kernel.shape[1:], math.prod(main_op.extents)])
     piece = max(
         PIECE_BYTES // (columns * main_op.left.dtype.itemsize),
         min(max(k_size // WIDENING, PIECE_ROWS[0]), PIECE_ROWS[-1]),
@@ -73,25 +74,34 @@ def _chunked(
     ]
     start, stop = statements.index(users[0]), statements.index(users[-1]) + 1
     # Logits that are sliced along the tokens, to shift them, still divide by sequence.
-    leading = (max(user.shape[:1], default=1) for user in kernels(users))
-    for rows in dict.fromkeys(n for n in (head.shape[1], *leading) if n >= FEWEST_PIECES):
+    leading = (n for user in kernels(users) for n in user.shape[:1])
+    for rows in dict.fromkeys(n for n in (head.shape[1], *leading) if bound(n) >= FEWEST_PIECES):
         group = gather(statements[start:stop], wide, partial(_member, rows=rows, wide=wide))
         if {each.statement for each in group.members} >= set(users):
             earlier, later = statements[:start] + group.before, group.after + statements[stop:]
             known = {buffer for kernel in kernels(earlier) for buffer in kernel.buffers}
             wanted = {*kept, *(buffer for kernel in kernels(later) for buffer in kernel.buffers)}
-            return [*earlier, *_loops(group.members, rows, pieces, known, wanted), *later]
+            height = _height(rows, head.shape[1], pieces)
+            return [*earlier, *_loops(group.members, rows, height, known, wanted), *later]
     return None
+
+
+def _height(rows: int, tokens: int, pieces: int) -> int:
+    """How many of the `rows` go in a piece. A row is one of the `tokens`, or a sequence of them."""
+    if is_free(rows, tokens):
+        return maximum(ceil_div(bound(tokens), pieces) // (tokens // rows), 1)
+    most = math.ceil(rows / pieces)
+    return next((n for n in range(most, most // 2, -1) if not rows % n), most)
 
 
 def _wide_buffers(statements: Sequence[Statement], head: Kernel) -> set[Buffer]:
     """The logits, and whatever of about their size is made from them or is combined with them."""
     written = {buffer for statement in statements for buffer in statement.writes}
     plain = [k for k in kernels(statements) if not isinstance(k.main_op, Matmul)]
-    wide, count = set(head.writes), 0
+    wide, count, size = set(head.writes), 0, bound(head.size)
     while count != (count := len(wide)):
         for kernel in (kernel for kernel in plain if not wide.isdisjoint(kernel.buffers)):
-            wide.update(b for b in kernel.buffers if b in written and 2 * b.size >= head.size)
+            wide.update(b for b in kernel.buffers if b in written and 2 * bound(b.size) >= size)
     return wide
 
 
@@ -136,7 +146,7 @@ class _Sum(Member):
 
 
 def _loops(
-    members: Sequence[Member], rows: int, pieces: int, known: set[Buffer], wanted: set[Buffer]
+    members: Sequence[Member], rows: int, height: int, known: set[Buffer], wanted: set[Buffer]
 ) -> Iterator[Statement]:
     """The loop over pieces, and one for the remainder.
 
@@ -150,10 +160,8 @@ def _loops(
     for buffer in (each for each in written if each not in private and each not in known):
         target = Load(buffer, Affine.dense((buffer.size,)))
         yield Kernel((buffer.size,), (Store(target, Constant(0, target.dtype)),))
-    most = math.ceil(rows / pieces)
-    height = next((n for n in range(most, most // 2, -1) if not rows % n), most)
-    for count, size in ((rows // height, height), (1, rows % height)):
-        if size:
+    for count, size in ((rows // height, height), (minimum(rest := rows % height, 1), rest)):
+        if count:
             smaller = {each: Buffer(each.dtype, each.size // rows * size) for each in private}
             body = [k for each in members for k in _piece(each, size, first.buffer, smaller)]
             yield Loop(count, (*body, Kernel((), (Store(first, apply("add", first, size)),))))

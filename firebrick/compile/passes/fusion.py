@@ -14,7 +14,7 @@ from firebrick.compile.ir.expressions import (
     walk,
 )
 from firebrick.compile.ir.kernel import (
-    MAX_BUFFERS,
+    MAX_FUSED_BUFFERS,
     Kernel,
     Loop,
     Matmul,
@@ -79,7 +79,7 @@ def _merge(producer: Statement, consumer: Kernel) -> Kernel | None:
         or consumer.size != producer.size
         or (crossing(consumer) and not _is_plain_matmul(producer))
         or not consumer.writes.keys().isdisjoint(producer.buffers)
-        or len({*producer.buffers, *consumer.buffers}) > MAX_BUFFERS
+        or len({*producer.buffers, *consumer.buffers}) > MAX_FUSED_BUFFERS
     ):
         return None
     link = _links(producer, consumer)[0].address

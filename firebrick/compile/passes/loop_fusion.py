@@ -5,6 +5,7 @@ packs a matmul's weights once, before the loop.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from firebrick.compile.ir.expressions import (
     walk,
 )
 from firebrick.compile.ir.kernel import (
-    MAX_BUFFERS,
+    MAX_FUSED_BUFFERS,
     Kernel,
     Loop,
     Matmul,
@@ -36,6 +37,12 @@ from firebrick.compile.ir.kernel import (
 )
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.fusion import MAX_NODES, conflict, fuse
+from firebrick.runtime.sizes import (
+    always,
+    bound,
+    bounds,
+    is_free,
+)
 
 
 def fuse_loop_bodies(program: Program) -> Program:
@@ -109,7 +116,7 @@ def _joined(first: Statement, second: Statement, depends: bool) -> Kernel | None
     may_follow = depends and isinstance(first.main_op, Reduction | Matmul)
     if first.main_op is not None and not may_follow:
         return None
-    if first.size != second.size or len({*first.buffers, *second.buffers}) > MAX_BUFFERS:
+    if first.size != second.size or len({*first.buffers, *second.buffers}) > MAX_FUSED_BUFFERS:
         return None
     try:
         stores = reindex_stores(second.epilogue, lambda a: a.reshaped(second.shape, first.shape))
@@ -152,6 +159,9 @@ def _apart(a: Load, b: Load, shape: Shape) -> bool:
         return True
     if a.indirect is not None or b.indirect is not None:
         return False
-    memory = np.empty(a.buffer.size, np.uint8)
-    views = [as_strided(memory[x.address.offset :], shape, x.address.strides) for x in (a, b)]
+    if any(is_free(x.address.offset, *x.address.strides) for x in (a, b)):
+        (a_first, a_last), (b_first, b_last) = a.address.reach(shape), b.address.reach(shape)
+        return always(a_last, operator.lt, b_first) or always(b_last, operator.lt, a_first)
+    memory, most = np.empty(bound(a.buffer.size), np.uint8), bounds(shape)
+    views = [as_strided(memory[x.address.offset :], most, x.address.strides) for x in (a, b)]
     return not np.shares_memory(views[0], views[1])

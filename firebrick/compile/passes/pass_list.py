@@ -8,7 +8,7 @@ from functools import partial
 from firebrick.compile.events import stage
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Constant, Load
-from firebrick.compile.ir.kernel import Kernel, Store
+from firebrick.compile.ir.kernel import Kernel, Loop, Statement, Store
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.buffer_reuse import reuse_buffers, reuse_buffers_in_loops
 from firebrick.compile.passes.chunked_loss import chunk_losses
@@ -44,6 +44,21 @@ def clear_flags(program: Program) -> Program:
     return replace(program, main=[*clearing, *statements_of(program.main)])
 
 
+def bind_sizes(program: Program) -> Program:
+    """Gives every kernel the table of sizes, so that the passes before need not carry it."""
+
+    if not program.sizes:
+        return program
+
+    def with_table(statement: Statement) -> Statement:
+        if isinstance(statement, Loop):
+            return replace(statement, body=tuple(map(with_table, statement.body)))
+        return replace(statement, sizes=program.sizes)
+
+    main, commit = (list(map(with_table, statements_of(x))) for x in (program.main, program.commit))
+    return replace(program, main=main, commit=commit)
+
+
 def bind(program: Program) -> Program:
     """Turns statements into dispatches, so that later passes can change their buffers cheaply."""
     commit = program.structural_keys.dispatches(statements_of(program.commit))
@@ -60,6 +75,7 @@ PASSES = (
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
     Pass("clear-flags", clear_flags, Variant.BRICK),
+    Pass("bind-sizes", bind_sizes, Variant.BRICK),
     Pass("bind", bind, Variant.BRICK),
     Pass("recompute", recompute_activations, Variant.RECOMPUTE),
     Pass("buffer-reuse", reuse_buffers, Variant.BRICK),

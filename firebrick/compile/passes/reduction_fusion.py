@@ -12,7 +12,7 @@ from firebrick.compile.codegen.cpu.reduction import leading_load
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, reindex
 from firebrick.compile.ir.kernel import (
-    MAX_BUFFERS,
+    MAX_FUSED_BUFFERS,
     Kernel,
     Loop,
     Reduction,
@@ -24,6 +24,7 @@ from firebrick.compile.ir.kernel import (
 )
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.row_groups import Group, Member, by_rows, crossed_buffers, gather
+from firebrick.runtime.sizes import bound, multiple_of
 
 WINDOW = 24  # how many statements ahead a group may reach
 # Short rows go several at a time, so that the latencies of their reductions overlap.
@@ -81,15 +82,15 @@ def _ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
     leading = leading_load(main_op.operand, statement.shape + main_op.extents)
     if leading and 1 in leading.address.strides[len(statement.shape) :]:
         shape = reordered(statement.shape, statement.epilogue[0].target.address.slowest_first())
-        *outer, last = [size for size in shape if size > 1] or [1]
-        short = max(1, BLOCK_ELEMENTS // math.prod(main_op.extents))
+        *outer, last = [size for size in shape if size != 1] or [1]
+        short = max(1, BLOCK_ELEMENTS // bound(math.prod(main_op.extents)))
         for most in (short, 1, max(short, SUMMED_ROWS)):
-            block = next(size for size in range(most, 0, -1) if not last % size)
+            block = next(size for size in range(most, 0, -1) if not multiple_of(last) % size)
             yield leading.buffer, (*outer, last // block)
 
 
 def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
-    if statement.elements > LONGEST_ROW * math.prod(rows):
+    if bound(statement.elements) > LONGEST_ROW * bound(math.prod(rows)):
         return None
     found, main_op = by_rows(statement, rows), statement.main_op
     if isinstance(main_op, Reduction):
@@ -107,14 +108,14 @@ def _down_columns(
     The sum of each block of rows can join the group, and a later kernel adds up those sums.
     """
     whole, rank, blocks = statement.shape + main_op.extents, len(statement.shape), math.prod(rows)
-    order = [axis for axis in leading.address.slowest_first() if whole[axis] > 1]
+    order = [axis for axis in leading.address.slowest_first() if whole[axis] != 1]
     kept, reduced = [a for a in order if a < rank], [a for a in order if a >= rank]
     if not kept or order != [*kept[:-1], *reduced, kept[-1]]:
         return None
     *outer, width = reordered(whole, kept)
     height, parts = statement.elements // width // blocks, blocks // math.prod(outer)
     if (
-        2 * height < SUMMED_ROWS
+        2 * bound(height) < SUMMED_ROWS
         or height * parts != math.prod(main_op.extents)
         or blocks % math.prod(outer)
     ):
@@ -149,17 +150,18 @@ def _is_worthwhile(group: Group, first: Statement) -> bool:
     buffers = {buffer for stage in stages for buffer in stage.buffers}
     reduces = any(isinstance(stage.main_op, Reduction) for stage in stages)
     is_group = len(stages) > 1 and group.members[0].statement is first
-    return is_group and reduces and len(buffers) <= MAX_BUFFERS
+    return is_group and reduces and len(buffers) <= MAX_FUSED_BUFFERS
 
 
 def _joined(members: Sequence[Member], rows: Shape, users: Counter[Buffer]) -> Kernel:
     inside = Counter(buffer for each in members for buffer in each.stage.buffers)
     crossed = {buffer for each in members for buffer in each.crossed}
     main_op = Rows(tuple(each.stage for each in members), ())
-    local, room = [], STACK_BYTES * math.prod(rows)
+    local, room = [], STACK_BYTES
     for buffer in main_op.made:
         is_private = inside[buffer] == users[buffer] and buffer.place is None
-        if is_private and buffer not in crossed and buffer.byte_size <= room:
+        row_bytes = bound(buffer.size // math.prod(rows)) * buffer.dtype.itemsize
+        if is_private and buffer not in crossed and row_bytes <= room:
             local.append(buffer)
-            room -= buffer.byte_size
+            room -= row_bytes
     return Kernel(rows, (), replace(main_op, local=tuple(local)), main_op.stages[-1].location)

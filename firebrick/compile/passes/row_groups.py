@@ -1,12 +1,16 @@
 """Finds kernels that can take the same rows one after another, each row on its own."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Position, loads, walk
 from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Scatter, Statement
+from firebrick.runtime.sizes import (
+    always,
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def by_rows(statement: Statement, rows: Shape) -> Member | None:
     if not isinstance(main_op := statement.main_op, Reduction | Matmul | Scatter | None):
         return None
     target, extents = statement.epilogue[0].target, statement.extents
-    order = [axis for axis in target.address.slowest_first() if statement.shape[axis] > 1]
+    order = [axis for axis in target.address.slowest_first() if statement.shape[axis] != 1]
     old = reordered(statement.shape, order)
     if (rest := remainder(old, math.prod(rows))) is None:
         return None
@@ -105,7 +109,7 @@ def by_rows(statement: Statement, rows: Shape) -> Member | None:
 def remainder(shape: Shape, count: int) -> Shape | None:
     """What is left of a shape when its first axes are divided into `count` rows."""
     for axis, size in enumerate(shape):
-        if size > count and not size % count:
+        if size != count and not size % count:
             return (size // count, *shape[axis + 1 :])
         if count % size:
             return None
@@ -122,11 +126,12 @@ def crossed_buffers(stage: Kernel, row_axes: Sequence[int]) -> set[Buffer]:
         strides = load.address.strides + (0,) * (len(whole) - len(load.address.strides))
         part, uneven = divmod(load.buffer.size, math.prod(rows))
         own = Affine(0, reordered(strides, row_axes)).normalised(rows).strides
-        ends = [strides[axis] * (n - 1) for axis, n in enumerate(whole) if axis not in row_axes]
-        low, high = (load.address.offset + sum(f(end, 0) for end in ends) for f in (min, max))
+        one_row = [1 if axis in row_axes else n for axis, n in enumerate(whole)]
+        low, high = Affine(load.address.offset, strides).reach(one_row)
         # An index from data is safe for the first row and the last, so it cannot leave its row.
         is_computed = load.indirect and any(isinstance(x, Position) for x in walk(load.indirect))
         is_even = not uneven and own == tuple(part * n for n in Affine.dense(rows).strides)
-        return is_even and low >= 0 and high < part and not is_computed
+        is_inside = is_even and always(low, operator.ge, 0) and always(high, operator.lt, part)
+        return is_inside and not is_computed
 
     return {load.buffer for load in loads(*stage.expressions) if not stays(load)}

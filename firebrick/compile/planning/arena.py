@@ -1,5 +1,6 @@
 """Plans a program's memory: cuts it into segments, and places its scratch buffers in the arena."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from firebrick.compile.passes.pass_list import Optimised
 from firebrick.compile.planning.segments import SegmentFunctions, cut
 from firebrick.runtime import manifest
 from firebrick.runtime.execution.packing import pack
+from firebrick.runtime.sizes import encode, limits
 
 # A second schedule lengthens the build, so it has to save this many bytes.
 LEAST_RECOMPUTE_SAVING = 64 << 10
@@ -53,7 +55,7 @@ class _Arena:
 
     def schedule(self, functions: SegmentFunctions) -> manifest.Schedule:
         offsets, program = self._offsets, self._program
-        return {
+        schedule: manifest.Schedule = {
             "scratch_size": self.size,
             "inputs": [offsets[buffer] for buffer in program.inputs],
             "outputs": [offsets[buffer] for buffer in program.outputs],
@@ -63,9 +65,19 @@ class _Arena:
             "joined": [functions.call(segment, offsets) for segment in self._joined],
             "commit": [functions.call(segment, offsets) for segment in self._commit],
         }
+        if program.sizes:
+            schedule["sizes"], schedule["extents"] = offsets[program.sizes], self._extents()
+        return schedule
+
+    def _extents(self) -> list[tuple[manifest.Formula, list[int]]]:
+        starts: dict[int, set[int]] = defaultdict(set)
+        for buffer, offset in self._offsets.items():
+            starts[buffer.size * buffer.dtype.itemsize].add(offset)
+        return [(encode(length), sorted(offsets)) for length, offsets in starts.items()]
 
 
 def _is_worth_joining(segments: Sequence[Sequence[Dispatch]]) -> bool:
     statements = [each.statement for segment in segments for each in segment]
     is_few = len(segments) > 1 and len(statements) <= MOST_JOINED_DISPATCHES
-    return is_few and sum(map(operations, statements)) < len(segments) * LONG_SEGMENT_OPERATIONS
+    least = sum(limits(operations(statement))[0] for statement in statements)
+    return is_few and least < len(segments) * LONG_SEGMENT_OPERATIONS

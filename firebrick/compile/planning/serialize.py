@@ -16,6 +16,7 @@ import numpy as np
 from firebrick.compile.ir import affine, expressions, kernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.planning.segments import SegmentFunction
+from firebrick.runtime import sizes
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
@@ -71,6 +72,8 @@ def dumps(segments: Sequence[SegmentFunction]) -> bytes:
             return [encode(each) for each in value]
         if isinstance(value, np.dtype):
             return {"dtype": value.name}
+        if isinstance(value, sizes.Size):
+            return {"size": sizes.encode(value)}
         if not dataclasses.is_dataclass(value):
             return value.item() if isinstance(value, np.generic) else value
         if id(value) not in numbers:
@@ -102,6 +105,8 @@ def loads(data: bytes, structural_keys: StructuralKeys) -> list[SegmentFunction]
     def decode(value: Any) -> Any:
         if isinstance(value, list):
             return tuple(map(decode, value))
+        if isinstance(value, dict) and "size" in value:
+            return sizes.decode(value["size"])
         if isinstance(value, dict):
             return nodes[value["node"]] if "node" in value else np.dtype(value["dtype"])
         return value

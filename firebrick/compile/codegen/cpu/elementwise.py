@@ -20,6 +20,7 @@ from firebrick.compile.ir.kernel import (
     reindex_stores,
     store_expressions,
 )
+from firebrick.runtime.sizes import bound
 
 # How many independent vectors are interleaved, to hide the latency of a sum or a polynomial.
 SIDE_BY_SIDE = 4
@@ -104,7 +105,7 @@ def lanes_for(roots: Sequence[Expression], unit: VectorUnit) -> int:
 def interleaving(roots: Sequence[Expression], size: int) -> int:
     """How many vectors to compute at once, so that their instructions interleave."""
     has_series = any(isinstance(node, Apply) and node.function in _SERIES for node in walk(*roots))
-    return SIDE_BY_SIDE if has_series and size >= 1024 and cost(*roots) < 64 else 1
+    return SIDE_BY_SIDE if has_series and bound(size) >= 1024 and cost(*roots) < 64 else 1
 
 
 def across_lanes(function: str, vector: Value) -> Value:

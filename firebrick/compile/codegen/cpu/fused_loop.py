@@ -6,6 +6,7 @@ iterations, so workgroups never synchronise.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,18 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.rows import shifted
 from firebrick.compile.codegen.evaluation import MemRefs, cost
 from firebrick.compile.codegen.iteration import WORK_PER_GROUP
-from firebrick.compile.codegen.values import Index
+from firebrick.compile.codegen.values import Index, Value, greatest, least
+from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import INT64, Apply, Buffer, Constant, Expression, Load, loads
 from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Rows, Statement
+from firebrick.runtime.sizes import (
+    always,
+    bound,
+    ceil_div,
+    is_free,
+    limits,
+    maximum,
+)
 
 # The most work for one workgroup in one iteration. Beyond it, a dispatch for each stage is faster.
 MOST_WORK_ALONE = 2 * WORK_PER_GROUP  # for each stage
@@ -37,15 +47,16 @@ class Division:
     rows: int = 1
     block: int = 1
     axes: tuple[int, ...] = ()
+    shortest: int = 1  # with free rows, `block` is for the bound, and a call's may be this short
 
     @property
     def groups(self) -> int:
-        return math.ceil(self.rows / self.block)
+        return math.ceil(bound(self.rows) / self.block)
 
 
 def division_of(loop: Loop) -> Division | None:
     """How to divide the loop among workgroups, or None if a dispatch for each stage is faster."""
-    work = _work(loop) // max(loop.count, 1)
+    work = sum(bound(_work(statement)) for statement in loop.body)
     if work > MOST_GROUPS * MOST_WORK_DIVIDED:
         return None
     best = max(_divisions(loop), key=lambda each: each.groups, default=Division())
@@ -66,18 +77,32 @@ def emit_loop(
         own = kernel.stack(INT64, 1)  # workgroups advance at their own pace
         own.store(0, memories[counter].load(0))
         memories = {**memories, counter: own}
+    for first, height in _block(kernel, division):
+        views, body = dict(memories), list(loop.body)
+        for number, (stage, axis) in enumerate(zip(_stages(loop), division.axes, strict=True)):
+            each = stage.shape[axis] // division.rows
+            start: list[Index] = [*[0] * axis, first * each]
+            more, stage = shifted(kernel, memories, stage, start)
+            views, body[number] = views | more, _narrowed(stage, axis, height * each)
+        with kernel.alone():
+            _repeat(kernel, views, replace(loop, body=tuple(body)), emit)
+
+
+def _block(kernel: Builder, division: Division) -> Iterator[tuple[Value, int]]:
+    """This workgroup's first row and its number of rows, in a branch for each way to know that."""
+    if is_free(division.rows):
+        block = greatest(kernel.size(ceil_div(division.rows, division.groups)), division.shortest)
+        first = kernel.group() * block
+        for _ in kernel.when(first < division.rows):
+            (height,) = kernel.unify(least(block, division.rows - first))
+            with kernel.own_size(height, division.block) as size:
+                yield first, size
+        return
     first, rest = kernel.group() * division.block, division.rows % division.block
     is_whole = first + division.block <= division.rows
-    for height, applies in ((division.block, not rest or is_whole), (rest, rest > 0 and ~is_whole)):
+    for size, applies in ((division.block, not rest or is_whole), (rest, rest > 0 and ~is_whole)):
         for _ in kernel.when(applies):
-            views, body = dict(memories), list(loop.body)
-            for number, (stage, axis) in enumerate(zip(_stages(loop), division.axes, strict=True)):
-                each = stage.shape[axis] // division.rows
-                start: list[Index] = [*[0] * axis, first * each]
-                more, stage = shifted(kernel, memories, stage, start)
-                views, body[number] = views | more, _narrowed(stage, axis, height * each)
-            with kernel.alone():
-                _repeat(kernel, views, replace(loop, body=tuple(body)), emit)
+            yield first, size
 
 
 def _narrowed(stage: Kernel, axis: int, size: int) -> Kernel:
@@ -86,7 +111,7 @@ def _narrowed(stage: Kernel, axis: int, size: int) -> Kernel:
     `shifted` gave each load a buffer of its own, so resizing them affects no other stage.
     """
     for load in loads(*stage.expressions):
-        load.buffer.size -= max(load.address.strides[axis], 0) * (stage.shape[axis] - size)
+        load.buffer.size -= maximum(load.address.strides[axis], 0) * (stage.shape[axis] - size)
     return replace(stage, shape=(*stage.shape[:axis], size, *stage.shape[axis + 1 :]))
 
 
@@ -116,6 +141,7 @@ def _work(statement: Statement) -> int:
                 statement.size,
                 *(buffer.size for buffer in statement.writes if not statement.epilogue),
                 0,
+                key=bound,
             )
             return size * (cost(*statement.expressions) if statement.epilogue else 100)
 
@@ -135,28 +161,31 @@ def _divisions(loop: Loop) -> Iterator[Division]:
     # A buffer that one store writes and nothing reads cannot carry data between rows.
     targets = [store.target.buffer for stage in stages for store in stage.epilogue]
     shared = {each for each in targets if each in loop.reads or targets.count(each) > 1}
-    heaviest, wanted = max(stages, key=_work), min(MOST_GROUPS, _work(loop) // MOST_WORK_ALONE)
+    heaviest = max(stages, key=lambda stage: bound(_work(stage)))
+    wanted = min(MOST_GROUPS, bound(_work(loop)) // MOST_WORK_ALONE)
     for rows in (heaviest.shape[a] for a in heaviest.epilogue[0].target.address.slowest_first()):
         candidates = [list(_row_axes(stage, rows, shared, loop.counter)) for stage in stages]
-        if rows > 1 and (axes := _agreeing(candidates, {})) is not None:
+        if (most := bound(rows)) > 1 and (axes := _agreeing(candidates, {})) is not None:
             pairs = list(zip(stages, axes, strict=True))
-            least = max(_least_block(stage, axis, rows) for stage, axis in pairs)
-            block = math.ceil(rows / max(1, min(wanted, math.ceil(rows / least))))
+            shortest = max(_least_block(stage, axis, rows) for stage, axis in pairs)
+            block = math.ceil(most / max(1, min(wanted, math.ceil(most / shortest))))
             # Where rows are close together in memory, round the block up to whole vectors.
             multiple = (
                 16 if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and block > 16 else 1
             )
-            yield Division(rows, min(rows, multiple * math.ceil(block / multiple)), axes)
+            block = min(most, multiple * math.ceil(block / multiple))
+            yield Division(rows, block, axes, min(shortest, block))
 
 
 def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
     target = stage.epilogue[0].target
-    return abs(target.address.strides[axis]) * (stage.shape[axis] // rows) * target.dtype.itemsize
+    elements = abs(target.address.strides[axis]) * (stage.shape[axis] // rows)
+    return bound(elements) * target.dtype.itemsize
 
 
 def _least_block(stage: Kernel, axis: int, rows: int) -> int:
     if isinstance(main_op := stage.main_op, Matmul) and not main_op.right.address.strides[axis]:
-        return min(MATMUL_ROWS, max(rows // 2, MATMUL_ROWS // 4))
+        return min(MATMUL_ROWS, max(limits(rows)[0] // 2, MATMUL_ROWS // 4))
     is_one_sum = stage.main_op and stage.size == rows
     return 1 if is_one_sum else math.ceil(RUN_BYTES / max(_row_bytes(stage, axis, rows), 1))
 
@@ -186,13 +215,15 @@ def _row_stride(load: Load, shape: Sequence[int], axis: int, rows: int, counter:
     """
     strides, sizes = load.address.strides, [*shape]
     sizes[axis] //= rows
-    if (stride := strides[axis] * sizes[axis]) <= 0:
+    if bound(stride := strides[axis] * sizes[axis]) <= 0:
         return 0
     period = stride * rows
-    ends = [step * (size - 1) for step, size in zip(strides, sizes, strict=False) if step % period]
-    low, high = (load.address.offset % period + sum(f(end, 0) for end in ends) for f in (min, max))
-    is_own = low >= 0 and high < stride and _is_multiple(load.indirect, period, counter)
-    return stride if is_own else 0
+    within = tuple(step if step % period else 0 for step in strides)
+    start = load.address.offset
+    start = start if bound(start) < bound(period) else start % period
+    low, high = Affine(start, within).reach(sizes[: len(within)])
+    is_own = always(low, operator.ge, 0) and always(high, operator.lt, stride)
+    return stride if is_own and _is_multiple(load.indirect, period, counter) else 0
 
 
 def _is_multiple(indirect: Expression | None, period: int, counter: Buffer) -> bool:

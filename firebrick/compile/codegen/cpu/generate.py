@@ -36,6 +36,8 @@ def generate(spec: Kernel, unit: VectorUnit, kernel: Builder | None = None) -> B
     """The code takes `spec.buffers`, in order. It is written into `kernel`, if one is given."""
     kernel = kernel or _builder(unit)
     memories = {buffer: kernel.binding(buffer.dtype, buffer.size) for buffer in spec.buffers}
+    if spec.sizes:
+        kernel.read_sizes_from(memories[spec.sizes])
     _emit(kernel, memories, spec, unit)
     return kernel
 
@@ -49,6 +51,8 @@ def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> 
     for binding in bindings:
         views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
         memories.update(zip(binding, views, strict=True))
+    if loop.sizes:
+        kernel.read_sizes_from(memories[loop.sizes])
     emit_loop(kernel, memories, loop, division, partial(_emit, kernel, unit=unit))
     return kernel if kernel.stack_bytes <= unit.stack_bytes else None
 

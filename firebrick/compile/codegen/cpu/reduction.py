@@ -18,7 +18,7 @@ from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
 from firebrick.compile.codegen.iteration import Axes, fold, parallel, share, unravel, vectors
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
-from firebrick.compile.codegen.values import Index, Value, least
+from firebrick.compile.codegen.values import Index, Masked, Value, least, select
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import (
     FLOAT32,
@@ -30,6 +30,12 @@ from firebrick.compile.ir.expressions import (
     reindex,
 )
 from firebrick.compile.ir.kernel import Kernel, Reduction, Store, reindex_stores, store_expressions
+from firebrick.runtime.sizes import (
+    Size,
+    bound,
+    is_free,
+    limits,
+)
 
 # Longer sums in one lane accumulate in float64. In float32 they would be less accurate than torch's
 # cascade summation.
@@ -72,7 +78,7 @@ class Merged(NamedTuple):
         (operand,) = reindex([main_op.operand], lambda a: a.select_axes(sources))
         leading = leading.select_axes(sources)
         across, along = (abs(leading.strides[axis]) for axis in (len(kept.shape) - 1, -1))
-        is_across = across == 1 or (kept.shape[-1] > reduced.shape[-1] and along != 1)
+        is_across = across == 1 or (bound(kept.shape[-1]) > bound(reduced.shape[-1]) and along != 1)
         return Merged(kept.shape, reduced.shape, stores, operand, leading, is_across)
 
 
@@ -97,12 +103,13 @@ class _Reduction:
         self.itemsize = (source.buffer if source else main_op.operand).dtype.itemsize
         if cost(main_op.operand) < 12 and (across if self.across else along) == 1:
             self.lanes *= SIDE_BY_SIDE
-            is_large = spec.elements * main_op.operand.dtype.itemsize >= STREAM_FROM_BYTES
-            if source and is_large and not source.indirect and self.kept[-1] >= 2 * self.lanes:
+            is_large = bound(spec.elements) * main_op.operand.dtype.itemsize >= STREAM_FROM_BYTES
+            is_wide = not is_free(self.kept[-1]) and self.kept[-1] >= 2 * self.lanes
+            if source and is_large and not source.indirect and is_wide:
                 self.stream = memories[source.buffer]
                 self.lanes //= 1 if self.across else 2
-        self.lanes = min(self.lanes, (self.kept if self.across else self.reduced)[-1])
-        terms = math.prod(self.reduced) // (
+        self.lanes = min(self.lanes, bound((self.kept if self.across else self.reduced)[-1]))
+        terms = bound(math.prod(self.reduced)) // (
             (STRIP_ROWS if self.stream else 1) if self.across else self.lanes
         )
         is_long = self.function == "add" and terms > LONGEST_SINGLE_SUM
@@ -117,12 +124,12 @@ class _Reduction:
             self._in_strips()
         elif self.across:
             for index, width in parallel(kernel, self.kept, self.lanes, self.work):
-                self._finish(index, self._down_columns(index, width))
+                self._finish(index, self._down_columns(index, width), width)
         else:
             *outer, size = self.kept
-            gap = math.ceil(size / (FAR_ROWS if self.stream else 1))
+            gap = math.ceil(size / FAR_ROWS) if self.stream else size
             for (*index, first), _ in parallel(kernel, (*outer, gap), None, self.work):
-                rows = [first + start for start in range(0, size, gap)]
+                rows = [first + start for start in (range(0, size, gap) if self.stream else [0])]
                 totals = self._along_rows(
                     [[*index, least(row, size - 1) if size % gap else row] for row in rows]
                 )
@@ -133,13 +140,13 @@ class _Reduction:
     def _start(self, width: int | None, dtype: np.dtype) -> Value:
         return self.kernel.constant(identity(self.function, dtype), dtype, width)
 
-    def _add(self, total: Value, index: Sequence[Index], axis: int) -> Value:
-        term = Point(self.kernel, self.memories, index, axis, total.lanes).value(self.operand)
+    def _add(self, total: Value, index: Sequence[Index], axis: int, width: int | None) -> Value:
+        term = Point(self.kernel, self.memories, index, axis, width).value(self.operand)
         return self.combine(total, term.cast(total.dtype))
 
-    def _finish(self, index: Sequence[Index], total: Value) -> None:
+    def _finish(self, index: Sequence[Index], total: Value, width: int | None = None) -> None:
         total = total.cast(self.operand.dtype)
-        Point(self.kernel, self.memories, index, -1, total.lanes, total).run(self.epilogue)
+        Point(self.kernel, self.memories, index, -1, width, total).run(self.epilogue)
 
     def _prefetch(self, index: Sequence[Index], ahead: int) -> None:
         if self.stream:
@@ -148,29 +155,43 @@ class _Reduction:
 
     def _down_columns(self, index: list[Index], width: int | None) -> Value:
         def add(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
-            return [self._add(totals[0], index + rest, len(index) - 1)]
+            return [self._add(totals[0], index + rest, len(index) - 1, width)]
 
         return fold(self.kernel, self.reduced, [self._start(width, self.dtype)], add)[0]
 
     def _along_rows(self, rows: Sequence[list[Index]]) -> list[Value]:
         *outer, size = self.reduced
         count, left = len(rows), size % self.lanes
+        tail = Masked(self.lanes, self.kernel.free_size(left)) if isinstance(left, Size) else left
 
         def add(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
             with self.kernel.loop(0, size - left, self.lanes, carry=totals[:count]) as (at, full):
                 indices = [[*row, *rest, at] for row in rows]
                 for index in indices:
                     self._prefetch(index, PREFETCH_BYTES // self.itemsize)
-                full.update(self._add(*pair, -1) for pair in zip(full, indices, strict=True))
-            tails = zip(totals[count:], rows, strict=False)
-            return [*full, *(self._add(x, [*row, *rest, size - left], -1) for x, row in tails)]
+                full.update(self._add(*x, -1, self.lanes) for x in zip(full, indices, strict=True))
+            ends = [[*row, *rest, size - left] for row in rows]
+            if isinstance(tail, Masked):
+                return self._with_masked(full, ends, tail)
+            return [
+                *full,
+                *(self._add(*x, -1, tail) for x in zip(totals[count:], ends, strict=False)),
+            ]
 
-        empty = [
-            self._start(width, self.dtype) for width in (self.lanes, left) if width for _ in rows
-        ]
+        widths = [self.lanes] if isinstance(tail, Masked) or not tail else [self.lanes, tail]
+        empty = [self._start(width, self.dtype) for width in widths for _ in rows]
         totals = fold(self.kernel, tuple(outer), empty, add)
         scalars = [across_lanes(self.function, total) for total in totals]
         return [reduce(self.combine, scalars[row::count]) for row in range(count)]
+
+    def _with_masked(
+        self, totals: Sequence[Value], ends: Sequence[list[Index]], tail: Masked
+    ) -> list[Value]:
+        """Takes in the end of each row, in calls that leave one."""
+        with self.kernel.loop(0, least(tail.active, 1), carry=totals) as (_, new):
+            pairs = zip(new, ends, strict=True)
+            new.update(select(tail.mask, self._add(x, end, -1, tail), x) for x, end in pairs)
+        return new
 
     def _in_strips(self) -> None:
         """Reduces a large operand down its columns, a wide strip at a time.
@@ -178,7 +199,10 @@ class _Reduction:
         The strip's totals stay on the stack, and take in a few rows in each pass.
         """
         kernel, (*outer, size), (*planes, rows) = self.kernel, self.kept, self.reduced
-        wanted = max(size * self.dtype.itemsize / STRIP_BYTES, WANTED_STRIPS / math.prod(outer))
+        wanted = max(
+            size * self.dtype.itemsize / STRIP_BYTES,
+            WANTED_STRIPS / max(limits(math.prod(outer))[0], 1),
+        )
         strip = self.lanes * math.ceil(size / math.ceil(wanted) / self.lanes)
         totals, items = kernel.stack(self.dtype, strip), (*outer, math.ceil(size / strip))
         for item in share(kernel, math.prod(items), self.work):
@@ -196,7 +220,7 @@ class _Reduction:
                             column - first, self.combine(totals.load(column - first, width), part)
                         )
             for column, width in columns():
-                self._finish([*index, column], totals.load(column - first, width))
+                self._finish([*index, column], totals.load(column - first, width), width)
 
     def _few_rows(self, index: list[Index], top: Index, width: int | None) -> Value:
         bottom, empty = (
@@ -205,7 +229,7 @@ class _Reduction:
         )
         with self.kernel.loop(top, bottom, carry=[empty]) as (row, total):
             self._prefetch([*index, row], STRIP_ROWS * self.leading.strides[-1])
-            total.update([self._add(total[0], [*index, row], len(self.kept) - 1)])
+            total.update([self._add(total[0], [*index, row], len(self.kept) - 1, width)])
         return total[0]
 
 

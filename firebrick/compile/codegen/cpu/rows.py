@@ -14,6 +14,7 @@ from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import INT64, Buffer, Expression, Load, Position, apply, loads
 from firebrick.compile.ir.kernel import Kernel, Rows
+from firebrick.runtime.sizes import bound
 
 
 def rows(
@@ -26,7 +27,7 @@ def rows(
     """Emits a `Rows` kernel. `emit` generates one stage."""
     local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in main_op.local}
     costs = [stage.elements * cost(*stage.expressions) for stage in main_op.stages]
-    slowest = main_op.stages[costs.index(max(costs))]
+    slowest = main_op.stages[costs.index(max(costs, key=bound))]
     for number in share(kernel, spec.size, sum(costs)):
         with kernel.alone():
             for stage in main_op.stages:

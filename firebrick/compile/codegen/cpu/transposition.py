@@ -1,16 +1,19 @@
 """Elementwise kernels whose loads and stores have different fastest axes, in square tiles."""
 
-import math
 from collections.abc import Sequence
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
-from firebrick.compile.codegen.iteration import Axes, share, unravel, vectors
+from firebrick.compile.codegen.iteration import Axes, shared_indices, vectors
 from firebrick.compile.codegen.values import Value, least
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses, loads, rewrite
 from firebrick.compile.ir.kernel import Kernel, Store, reindex_stores, store_expressions
+from firebrick.runtime.sizes import (
+    bound,
+    ceil_div,
+)
 
 SHORTEST_SIDE = 8
 FEWEST_ELEMENTS = 1 << 12  # fewer stay in L1, and would not repay the longer code
@@ -42,15 +45,15 @@ def crossing(spec: Kernel) -> Axes | None:
     The last two axes are the fastest of some load, and the fastest of the stores.
     """
     target = spec.epilogue[0].target
-    if spec.size < FEWEST_ELEMENTS:
+    if bound(spec.size) < FEWEST_ELEMENTS:
         return None
     touched = addresses(*store_expressions(spec.epilogue))
     axes = Axes.merged(spec.shape, target.address.slowest_first(), touched)
     *others, (width, across) = zip(axes.shape, axes.sources, strict=True)
-    if width < SHORTEST_SIDE or target.address.select_axes([across]).strides != (1,):
+    if bound(width) < SHORTEST_SIDE or target.address.select_axes([across]).strides != (1,):
         return None
     for height, down in others:
-        if height >= SHORTEST_SIDE and _transposed_loads(spec.epilogue, down, across):
+        if bound(height) >= SHORTEST_SIDE and _transposed_loads(spec.epilogue, down, across):
             others.remove((height, down))
             return Axes(*zip(*others, (height, down), (width, across), strict=True))
     return None
@@ -59,7 +62,12 @@ def crossing(spec: Kernel) -> Axes | None:
 def _transposed_loads(stores: Sequence[Store], down: int | None, across: int | None) -> list[Load]:
     def is_transposed(load: Load) -> bool:
         steps = load.address.select_axes([down, across]).strides
-        return steps[0] == 1 and abs(steps[1]) > 1 and load.dtype.kind == "f" and not load.indirect
+        return (
+            steps[0] == 1
+            and bound(abs(steps[1])) > 1
+            and load.dtype.kind == "f"
+            and not load.indirect
+        )
 
     return list(filter(is_transposed, loads(*(store.value for store in stores))))
 
@@ -80,9 +88,8 @@ def transposing(
     stack = {x.buffer: kernel.stack(x.dtype, side**2) for x in squares.values()}
     values = rewrite((store.value for store in stores), lambda node: squares.get(node, node))
     stores = tuple(map(Store, (store.target for store in stores), values))
-    strips = (*outer, math.ceil(height / side))
-    for item in share(kernel, math.prod(strips), spec.size * (2 + cost(*values))):
-        *index, strip = unravel(item, strips)
+    strips = (*outer, ceil_div(height, side))
+    for *index, strip in shared_indices(kernel, strips, spec.size * (2 + cost(*values))):
         first = strip * side
         for top, rows in vectors(kernel, first, least(first + side, height), height, side):
             for left, lanes in vectors(kernel, 0, width, width, side):
