@@ -74,7 +74,7 @@ STORED_IR = {
     "AttentionOutput": "attention output",
     "AttentionGradients": "attention output overlap query key value",
     "Rows": "stages local",
-    "Kernel": "shape stores core",
+    "Kernel": "shape stores core sizes",
     "Loop": "count body counter",
 }
 

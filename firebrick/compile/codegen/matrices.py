@@ -12,6 +12,7 @@ from firebrick.compile.codegen.values import Index
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store, reindex_stores, store_expressions
+from firebrick.runtime.sizes import bound, bounds
 
 LONG_AXIS = 16  # fills a vector on any target
 # With so few columns and so long a K, vectors may run along an axis of rows instead.
@@ -101,7 +102,7 @@ class Matrices:
         axes, column = range(len(spec.shape)), len(spec.shape) - 1
         steps = spec.epilogue[0].target.address.normalised(spec.shape).strides
         fastest = next((axis for axis in reversed(axes) if abs(steps[axis]) == 1), column)
-        is_long = spec.shape[fastest] >= min(spec.shape[column], LONG_AXIS)
+        is_long = bound(spec.shape[fastest]) >= min(bound(spec.shape[column]), LONG_AXIS)
         if fastest != column and is_long and not right.address.strides[fastest]:
             # (AB)' = B'A', so that vectors run along the result's memory.
             left, right, column = right, left, fastest
@@ -156,11 +157,11 @@ def _longer_side(spec: Kernel, main_op: Matmul) -> int | None:
     The stores then become strided, which costs little beside a long K.
     """
     columns, left, right = (
-        spec.shape[-1],
+        bound(spec.shape[-1]),
         main_op.left.address.strides,
         main_op.right.address.strides,
     )
-    if columns > FEW_COLUMNS or math.prod(main_op.extents) < LONG_K:
+    if columns > FEW_COLUMNS or bound(math.prod(main_op.extents)) < LONG_K:
         return None
-    longer = (a for a, size in enumerate(spec.shape) if size > max(columns, LONG_AXIS))
+    longer = (a for a, size in enumerate(bounds(spec.shape)) if size > max(columns, LONG_AXIS))
     return next((axis for axis in longer if left[axis] == 1 and not right[axis]), None)

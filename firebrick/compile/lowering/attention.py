@@ -11,6 +11,7 @@ from firebrick.compile.lowering.context import LoweringContext, Type, lowers, na
 from firebrick.compile.lowering.inlining import inlined
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import attention
+from firebrick.runtime.sizes import bound
 
 # With fewer heads than this, the backward pass also splits the queries among threads.
 WANTED_GROUPS = 8
@@ -43,7 +44,9 @@ def _gradients(
     gradient, (query, key, value) = _in_rows(context, args[0]), _operands(context, *args[1:4])
     *batch, queries, _ = query.shape
     rank = len(batch)
-    parts = max(1, min(WANTED_GROUPS // math.prod(batch), queries // QUERIES_PER_PART))
+    parts = max(
+        1, min(WANTED_GROUPS // bound(math.prod(batch)), bound(queries) // QUERIES_PER_PART)
+    )
 
     def shared(x: Any) -> Any:
         """Broadcasts an operand over the new axis of parts."""
@@ -115,7 +118,7 @@ def _mask(context: LoweringContext, mask: LazyValue) -> Expression:
 def _operands(
     context: LoweringContext, query: LazyValue, key: LazyValue, value: LazyValue
 ) -> list[LazyValue]:
-    placed = _by_head if query.shape[-2] >= MANY_QUERIES else _in_rows
+    placed = _by_head if bound(query.shape[-2]) >= MANY_QUERIES else _in_rows
     return [_in_rows(context, query), placed(context, key), placed(context, value)]
 
 
@@ -127,7 +130,7 @@ def _by_head(context: LoweringContext, x: LazyValue) -> LazyValue:
     distinct = x
     if x.is_stored:
         pitch = x.load.address.strides[-2]
-        if pitch == x.shape[-1] or abs(pitch) * x.dtype.itemsize < FAR_ROWS_BYTES:
+        if pitch == x.shape[-1] or bound(abs(pitch)) * x.dtype.itemsize < FAR_ROWS_BYTES:
             return _in_rows(context, x)
         distinct = LazyValue((*x.load.address.distinct(x.shape)[:-2], *x.shape[-2:]), x.element)
     copy = context.write(context.allocate(distinct.shape, x.dtype), distinct)

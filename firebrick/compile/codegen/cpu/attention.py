@@ -16,9 +16,15 @@ from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.iteration import share, unravel, vectors
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import Index, Value, fma, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
 from firebrick.compile.ir.expressions import INT32, Expression, Load, loads
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
+from firebrick.runtime.sizes import (
+    bound,
+    bounds,
+    ceil_div,
+    is_free,
+)
 
 PANEL_QUERIES = 32
 BLOCK_KEYS = 64
@@ -76,13 +82,13 @@ class _Head:
         self.kernel, self.memories, self.main_op = kernel, memories, main_op
         self.dtype = main_op.query.dtype
         self.lanes = unit.lanes(self.dtype)
-        is_wide = max(main_op.width, main_op.value_width) > WIDE_HEAD
+        is_wide = max(bounds([main_op.width, main_op.value_width])) > WIDE_HEAD
         accumulators = unit.tile_rows * unit.tile_vectors
         self.tile_rows = min(TILE_ROWS, accumulators // 2)
         self.tile_vectors = accumulators // self.tile_rows
         most = self.lanes * (1 if is_wide else self.tile_vectors)
-        self.panel = min(main_op.queries, PANEL_QUERIES, most)
-        self.panels = math.ceil(main_op.queries / self.panel)
+        self.panel = min(bound(main_op.queries), PANEL_QUERIES, most)
+        self.panels = ceil_div(main_op.queries, self.panel)
         self.block = BLOCK_KEYS + -BLOCK_KEYS % math.lcm(self.tile_rows, SQUARE)
         self.packed = self.stack(main_op.width, self.panel)
         self.scores = self.stack(self.block + 1, self.panel)
@@ -93,7 +99,7 @@ class _Head:
         return spec.size * main_op.queries * main_op.keys * matmuls * (main_op.width + 16) // 4
 
     def stack(self, rows: int, columns: int) -> _Matrix:
-        stride = columns + -columns % self.lanes
+        stride = ceil_div(bound(columns), self.lanes) * self.lanes
         return _Matrix(self.kernel.stack(self.dtype, rows * stride), 0, stride)
 
     def matrix(self, load: Load) -> _Matrix:
@@ -104,11 +110,15 @@ class _Head:
         """Packs panel `number` of the queries, scaled and transposed.
 
         The last panel overlaps the one before it, so `own` is the range of rows that this one must
-        write.
+        write. Free queries may be too few for that, so their last panel is padded instead.
         """
         main_op = self.main_op
-        self.first = least(number * self.panel, main_op.queries - self.panel)
-        self.own: Range = number * self.panel - self.first, self.panel
+        if is_free(main_op.queries):
+            self.first = number * self.panel
+            self.own: Range = 0, least(main_op.queries - self.first, self.panel)
+        else:
+            self.first = least(number * self.panel, main_op.queries - self.panel)
+            self.own = number * self.panel - self.first, self.panel
         query = self.matrix(main_op.query).below(self.first)
         self.pack(
             lambda *at: query.read(*at) * main_op.scale,
@@ -161,6 +171,8 @@ class _Head:
 
     def at(self, expression: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
         index = [*self.batch, self.first + query, key]
+        if axis == -2 and is_free(self.main_op.queries):
+            lanes = Masked(lanes, self.kernel.unify(self.own[1])[0])
         return (
             Point(self.kernel, self.memories, index, axis, lanes).value(expression).broadcast(lanes)
         )
@@ -176,9 +188,15 @@ class _Head:
         kernel, side = self.kernel, min(self.lanes, SQUARE)
         for column, width in vectors(kernel, *columns, size, side):
             for query, height in vectors(kernel, 0, self.panel, self.panel, side):
-                rows = [read(query + i, column, width or 1) for i in range(height or 1)]
+                rows = [
+                    read(self._inside(query + i), column, width or 1) for i in range(height or 1)
+                ]
                 for i, row in enumerate(transpose(rows, side)):
                     target.write(column + i, query, row.shuffle(row, range(height or 1)))
+
+    def _inside(self, query: Index) -> Index:
+        """A panel's padding repeats its last query."""
+        return least(query, self.own[1] - 1) if is_free(self.main_op.queries) else query
 
     def multiply(
         self,
@@ -193,7 +211,7 @@ class _Head:
 
         `rows` is (start, stop, size of the axis). Only the end of the axis may be a partial tile.
         """
-        kernel, count = self.kernel, math.ceil(columns / self.lanes)
+        kernel, count = self.kernel, math.ceil(bound(columns) / self.lanes)
         strip = self.lanes * math.ceil(count / math.ceil(count / self.tile_vectors))
         for first, width in vectors(kernel, 0, columns, columns, strip):
             parts = [

@@ -19,9 +19,16 @@ from firebrick.compile.codegen.iteration import share, unravel, vectors
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
-from firebrick.compile.codegen.values import Index, Value, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
+from firebrick.runtime.sizes import (
+    bound,
+    ceil_div,
+    is_free,
+    maximum,
+    multiple_of,
+)
 
 K_UNROLL = 2
 
@@ -54,7 +61,7 @@ class _Matmul:
         )
         size = tiling.block_k * tiling.block_columns
         self.packed = kernel.stack(self.word, size) if tiling.packs_right else None
-        self.splits_k = self.k_size > tiling.block_k
+        self.splits_k = bound(self.k_size) > tiling.block_k
         strips = tiling.block_tiles if self.splits_k else 1
         self.strip_size = tiling.tile_rows * tiling.block_columns
         self.sums = kernel.stack(self.dtype, strips * self.strip_size)
@@ -67,16 +74,16 @@ class _Matmul:
     def emit(self) -> None:
         kernel, tiling, k_size = self.kernel, self.tiling, self.k_size
         batch, rows, columns = self.matrices.shape
-        row_blocks = math.ceil(tiling.tiles / tiling.block_tiles)
-        blocks = (batch, row_blocks, math.ceil(columns / tiling.block_columns))
+        tiles = ceil_div(rows, tiling.tile_rows) if is_free(rows) else tiling.tiles
+        blocks = batch, ceil_div(tiles, tiling.block_tiles), ceil_div(columns, tiling.block_columns)
         work = batch * rows * columns * k_size // 4
         for block in share(kernel, math.prod(blocks), work, most=tiling.groups):
             self.matrix, row_block, column_block = unravel(block, blocks)
             self.first_column = column_block * tiling.block_columns
             self.last_column = least(self.first_column + tiling.block_columns, columns)
             first_tile = row_block * tiling.block_tiles
-            last_tile = least(first_tile + tiling.block_tiles, tiling.tiles)
-            for start in kernel.each(0, k_size, tiling.block_k):
+            last_tile = least(first_tile + tiling.block_tiles, tiles)
+            for start in kernel.each(0, maximum(k_size, 1) if self.splits_k else 1, tiling.block_k):
                 self.start, self.stop = start, least(start + tiling.block_k, k_size)
                 if self.packed:
                     self._pack(self.packed)
@@ -95,11 +102,14 @@ class _Matmul:
         first_row = tile * short + least(tile, tiling.tall_tiles)
         last_row = (tile + 1) * short + least(tile + 1, tiling.tall_tiles)
         uneven = tiling.tall_tiles < tiling.tiles
+        if is_free(rows := self.matrices.shape[1]):
+            first_row, uneven = tile * tiling.tile_rows, False
+            last_row = least(first_row + tiling.tile_rows, rows)
         for _ in kernel.when(tile < tiling.tall_tiles if uneven else True):
             self._multiply(first_row, tiling.tile_rows, number, strip)
         for _ in kernel.when(tile >= tiling.tall_tiles if uneven else False):
             self._multiply(first_row, short, number, strip)
-        for _ in kernel.when(self.stop >= self.k_size):
+        for _ in kernel.when(self.stop == self.k_size or self.stop >= kernel.size(self.k_size)):
             for row in kernel.each(first_row, last_row):
                 self._store(row, strip + (row - first_row) * tiling.block_columns)
 
@@ -108,7 +118,7 @@ class _Matmul:
         overlaps = interleaving(store_expressions(matrices.epilogue), math.prod(matrices.shape)) > 1
         width = tiling.panel if overlaps else tiling.lanes
         ends = self.first_column, self.last_column
-        for column, lanes in vectors(kernel, *ends, matrices.columns, width):
+        for column, lanes in vectors(kernel, *ends, matrices.columns, width, masks=True):
             total = self.sums.load(sums + (column - self.first_column), lanes)
             index = matrices.index(self.matrix, row, column)
             Point(kernel, self.memories, index, -1, lanes, total).run(matrices.epilogue)
@@ -136,7 +146,7 @@ class _Matmul:
     ) -> list[Value]:
         """The microkernel: accumulates one register tile over the block's K."""
         kernel, tiling, length = self.kernel, self.tiling, self.stop - self.start
-        unroll = math.gcd(self.k_size, tiling.block_k, K_UNROLL)
+        unroll = math.gcd(multiple_of(self.k_size), tiling.block_k, K_UNROLL)
         gap = tiling.prefetch_k if streams else tiling.block_k
         panel, down = column * tiling.block_k, tiling.panel
         source = self.packed or self.right
@@ -162,7 +172,11 @@ class _Matmul:
 
     def _broadcasts(self, first_row: Index, rows: int) -> Broadcasts:
         left, packed = self.matrices.left, self.packed_left
-        if (stride := left.side.stride) is None:
+        lanes, count = rows, self.matrices.shape[1]
+        if is_free(count):  # the last tile repeats its last row
+            firsts = [left.at(self.matrix, least(first_row + n, count - 1)) for n in range(rows)]
+            lanes = Masked(rows, self.kernel.unify(count - first_row)[0])
+        elif (stride := left.side.stride) is None:
             firsts = [left.at(self.matrix, first_row + row) for row in range(rows)]
         else:
             firsts = [left.at(self.matrix, first_row) + row * stride for row in range(rows)]
@@ -184,7 +198,7 @@ class _Matmul:
         if not left.is_side_contiguous:
             return self._copied(packed, firsts)
         for k in self.kernel.each(0, self.stop - self.start):
-            packed.store(k * MAX_TILE_ROWS, self.left.load(firsts[0] + along(k), rows))
+            packed.store(k * MAX_TILE_ROWS, self.left.load(firsts[0] + along(k), lanes))
         return lambda k: [packed.load(k * MAX_TILE_ROWS + row) for row in range(rows)]
 
     def _copied(self, packed: MemRef, firsts: Sequence[Index]) -> Broadcasts:
@@ -203,7 +217,7 @@ class _Matmul:
         (stride,), columns, lanes = right.side.address.strides, self.matrices.columns, tiling.lanes
         if padding := -columns % tiling.panel:
             # Zero the padding, since stale bytes past the last column could be slow to multiply.
-            for _ in kernel.when(self.last_column >= columns):
+            for _ in kernel.when(kernel.size(self.last_column) >= kernel.size(columns)):
                 last_panel = self._packed_at(self.start, columns + padding - tiling.panel)
                 for at in kernel.each(0, tiling.block_k * tiling.panel, lanes):
                     packed.store(last_panel + at, kernel.constant(0, self.word, lanes))

@@ -6,6 +6,7 @@ stall. Their addresses may lie outside the arrays.
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from firebrick.compile.codegen.cpu.tiling import Tiling
@@ -16,6 +17,9 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, select
 from firebrick.compile.ir.expressions import loads
 from firebrick.compile.ir.kernel import store_expressions
+from firebrick.runtime.sizes import (
+    bound,
+)
 
 PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
 
@@ -30,7 +34,7 @@ class Stream:
     memory: MemRef
     first: Index
     step: int
-    offsets: list[int]
+    offsets: Sequence[Index]
     rounds: Index | None = None  # how many to issue, if not all of the block's
 
     def prefetch(self, number: Index) -> None:
@@ -52,7 +56,8 @@ class Prefetcher:
         down, across = right.k.stride, right.side.stride
         line = CACHE_LINE // right.buffer.dtype.itemsize
         is_small = (
-            k_size * self.matrices.columns * right.buffer.dtype.itemsize < PREFETCH_FROM_BYTES
+            bound(k_size * self.matrices.columns) * right.buffer.dtype.itemsize
+            < PREFETCH_FROM_BYTES
         )
         if (
             is_small
@@ -78,7 +83,7 @@ class Prefetcher:
 
         tiles = tiling.block_tiles * tiling.block_columns // tiling.panel
         per_tile = 1 << (math.ceil(length * runs / tiles) - 1).bit_length()
-        offsets = [int(place(number)) for number in range(per_tile)]  # type: ignore[arg-type]
+        offsets = list(map(place, range(per_tile)))
         rounds: Index = math.ceil(tiling.block_k / tiling.prefetch_k)
         if isinstance(tile, Value):
             rounds = select(tile * per_tile < length * runs, rounds, 0)

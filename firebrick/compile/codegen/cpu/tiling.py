@@ -1,10 +1,17 @@
 """Chooses a matmul's register tiles, cache blocks and workgroups."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.matrices import Matrices
+from firebrick.compile.codegen.values import Value
+from firebrick.runtime.sizes import (
+    always,
+    bound,
+    bounds,
+)
 
 MAX_TILE_ROWS = 8  # each may need a register for its address
 MAX_K = 512
@@ -47,7 +54,7 @@ class Tiling:
 
 
 def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
-    (batch, rows, columns), k_size, left = matrices.shape, matrices.k_size, matrices.left
+    (batch, rows, columns, k_size), left = bounds([*matrices.shape, matrices.k_size]), matrices.left
     itemsize, lanes = matrices.dtype.itemsize, unit.lanes(matrices.dtype)
     across = _even_part(math.ceil(columns / lanes), unit.tile_vectors)
     panel, panels = lanes * across, math.ceil(columns / (lanes * across))
@@ -109,7 +116,10 @@ def _aliases(matrices: Matrices) -> bool:
     left, (_, rows, _) = matrices.left, matrices.shape
     pitch = left.side.address.strides[-1] * left.buffer.dtype.itemsize
     return (
-        left.is_k_contiguous and rows > UNPACKED_ROWS and pitch != 0 and pitch % ALIASING_BYTES == 0
+        left.is_k_contiguous
+        and bound(rows) > UNPACKED_ROWS
+        and pitch != 0
+        and pitch % ALIASING_BYTES == 0
     )
 
 
@@ -121,12 +131,13 @@ def _reads_in_place(matrices: Matrices, width: int) -> bool:
     """
     (batch, rows, _), k_size, right = matrices.shape, matrices.k_size, matrices.right
     most_rows = MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
-    if right.side.stride != 1 or (right.k.stride or 0) <= 0 or rows > most_rows:
+    if right.side.stride != 1 or bound(right.k.stride or 0) <= 0 or bound(rows) > most_rows:
         return False
     end = right.at(batch - 1, width, k_size - 1) + (right.pair_gap or 0)
-    assert isinstance(end, int)
-    is_inside = min(right.batch.address.strides) >= 0 and end <= right.buffer.size
-    return is_inside and k_size * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
+    assert not isinstance(end, Value)
+    is_forward = all(always(stride, operator.ge, 0) for stride in right.batch.address.strides)
+    is_inside = is_forward and bound(end) <= bound(right.buffer.size)
+    return is_inside and bound(k_size) * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
 
 
 def _even_part(total: int, most: int) -> int:
