@@ -77,6 +77,12 @@ class Ragged:
     def __iter__(self):
         return iter(self.cases)
 
+    def __len__(self):
+        return len(self.cases)
+
+    def __contains__(self, name):
+        return name in self.cases
+
     @property
     def model(self):
         if self._model is None:

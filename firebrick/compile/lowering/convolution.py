@@ -19,6 +19,7 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import bound, bounds, ceil_div, multiple_of
 
 Ints = Sequence[int]
 
@@ -70,14 +71,14 @@ class SpatialAxis:
     @property
     def x_margins(self) -> tuple[int, int]:
         end = (self.y_size - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-        return self.padding, max(0, end - self.padding - self.x_size)
+        return self.padding, max(0, bound(end - self.padding - self.x_size))
 
     @property
     def y_margins(self) -> tuple[int, int]:
         phases = self.phases()
         before = ((each.taps - 1) * self.source_step - each.first_source for each in phases)
         after = (each.first_source + each.repeats - self.y_size for each in phases)
-        return max([0, *before]), max([0, *after])
+        return max([0, *before]), max([0, *bounds(after)])
 
     @property
     def tap_step(self) -> int:
@@ -93,11 +94,11 @@ class SpatialAxis:
         With a stride, only some taps reach each position. Positions that none reach are left out.
         """
         found: list[Phases] = []
-        for first in range(min(self.stride, self.x_size)):
+        for first in range(min(self.stride, bound(self.x_size))):
             reaches = [first + self.padding - tap * self.dilation for tap in range(self.taps)]
             if not (taps := [t for t, reach in enumerate(reaches) if reach % self.stride == 0]):
                 continue
-            repeats = len(range(first, self.x_size, self.stride))
+            repeats = ceil_div(self.x_size - first, self.stride)
             new = Phases(first, taps[0], reaches[taps[0]] // self.stride, len(taps), repeats)
             n = found[-1].count if found else 0
             if found[-1:] == [replace(new, first=first - n, first_tap=taps[0] - n, count=n)]:
@@ -155,12 +156,11 @@ class Convolution:
             y = _shifted(y, [axis.padding - 2 for axis in self.axes])
             winograd.convolve(self.context, x, y, flipped.permute((1, 0, 2, 3)))
             return x
-        if self.inputs == 1 or x.size // x.shape[1] > REORDER_WEIGHTS_FROM:
+        if self.inputs == 1 or bound(x.size // x.shape[1]) > REORDER_WEIGHTS_FROM:
             weight = self._in_order(weight, [*self.spatial, 0, 1])
         weight = self.context.stored(weight)
         phases = [axis.phases() for axis in self.axes]
-        reached = math.prod(sum(p.count * p.repeats for p in each) for each in phases)
-        if reached < math.prod(x.shape[2:]):
+        if tuple(sum(p.count * p.repeats for p in each) for each in phases) != x.shape[2:]:
             self.context.write(x, LazyValue.full(x.shape, 0, x.dtype))
         (xn, xc, *xs), (yn, yc, *ys), (wo, wc, *ws) = map(_strides, (x, y, weight))
         for chosen in itertools.product(*phases):
@@ -188,15 +188,17 @@ class Convolution:
         for axis, x_step, y_step in zip(self.axes, xs, ys, strict=True):
             summed.append(MatmulAxis(axis.y_size, 0, x_step * axis.stride, y_step))
         size = math.prod(self.weight_shape)
-        terms = y.size // y.shape[1]
-        most = min(MAX_PARTS, terms // SHORTEST_PART, MAX_PARTIAL_SUMS // size)
+        terms = bound(y.size // y.shape[1])
+        most = min(MAX_PARTS, terms // SHORTEST_PART, MAX_PARTIAL_SUMS // bound(size))
         if self.outputs == 1:
-            most = terms // max(DEPTHWISE_PART, size // y.shape[1])
+            most = terms // max(DEPTHWISE_PART, bound(size // y.shape[1]))
         kept, summed = _split(summed, most, size)
         parts = math.prod(axis.size for axis in kept)
         is_pointwise = math.prod(self.weight_shape[2:]) == 1
         order = (
-            None if is_pointwise and self.inputs >= self.outputs else [0, *range(2, x.rank + 1), 1]
+            None
+            if is_pointwise and bound(self.inputs) >= bound(self.outputs)
+            else [0, *range(2, x.rank + 1), 1]
         )
         sums = self.context.allocate((parts, *self.weight_shape), x.dtype, order)
         _, wo, wc, *ws = _strides(sums)
@@ -217,8 +219,8 @@ class Convolution:
         summed: list[MatmulAxis],
     ) -> None:
         """Emits target = the sum over `summed` of left * right. `kept` ends with the columns."""
-        kept = [*sorted(kept[:-1], key=lambda axis: -abs(axis.left)), kept[-1]]
-        axes = kept + sorted(summed, key=lambda axis: -abs(axis.right))
+        kept = [*sorted(kept[:-1], key=lambda axis: -bound(abs(axis.left))), kept[-1]]
+        axes = kept + sorted(summed, key=lambda axis: -bound(abs(axis.right)))
         whole, rank = tuple(axis.size for axis in axes), len(kept)
 
         def view(array: LazyValue, strides: list[int]) -> Load:
@@ -227,7 +229,7 @@ class Convolution:
 
         a, b = view(left, [axis.left for axis in axes]), view(right, [axis.right for axis in axes])
         result = LazyValue(whole[:rank], view(target, [axis.target for axis in kept]))
-        if kept[-1].size > 1:
+        if kept[-1].size != 1:
             self.context.write(result, Result(a.dtype), Matmul(whole[rank:], a, b))
         else:
             # As in a depthwise convolution. A reduction can run its vectors across the groups.
@@ -251,13 +253,13 @@ class Convolution:
         """Stores the array with zeros beyond its edges, and returns the view of its interior."""
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
-        order = self.channels_last if channels >= line // 2 else natural_order(array)
+        order = self.channels_last if bound(channels) >= line // 2 else natural_order(array)
         if (
             array.is_stored
             # Windows are too short to convert as vectors.
             and array.load.buffer.dtype == array.dtype
             and not has_margins
-            and (channels < line // 2 or _strides(array)[1] == 1)
+            and (bound(channels) < line // 2 or _strides(array)[1] == 1)
         ):
             return array
         aliases = order[-1] == 1 and channels * array.dtype.itemsize % ALIASING_BYTES == 0
@@ -284,11 +286,12 @@ def _split(
     """Splits a sum into at most `most` equal parts. Returns the axes across and within parts."""
     across, within = [], []
     for axis in summed:
-        parts = max(n for n in range(1, max(most, 1) + 1) if axis.size % n == 0)
+        parts = max(n for n in range(1, max(most, 1) + 1) if multiple_of(axis.size) % n == 0)
+        parts = axis.size if bound(axis.size) <= most else parts
         size = axis.size // parts
         across.append(MatmulAxis(parts, part_size, axis.left * size, axis.right * size))
         within.append(replace(axis, size=size))
-        most, part_size = most // parts, part_size * parts
+        most, part_size = most // bound(parts), part_size * parts
     return across, within
 
 

@@ -24,6 +24,7 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import bound
 
 Ints = Sequence[int]
 
@@ -51,8 +52,9 @@ def _max_pool(
         size, steps = x.shape[axis], {axis: step, axis + rank: gap}
         at = Position(Affine(-pad, tuple(steps.get(other, 0) for other in range(len(whole)))))
         flat = apply("add", apply("mul", flat, size), at)
-        room[axis] = max(size + pad, (shape[axis] - 1) * step + (width - 1) * gap + 1)
-        if room[axis] > size:
+        end = (shape[axis] - 1) * step + (width - 1) * gap + 1
+        room[axis] = size + max(pad, bound(end - size))
+        if room[axis] != size:
             inside = apply("bitwise_and", inside, apply("eq", at, clamped(at, size)))
     if tuple(room) == x.shape:
         source = context.stored(x)
@@ -73,7 +75,7 @@ def _max_pool(
     values = largest(value)
     # torch takes the last NaN or else the first of equals, so give those the highest scores.
     total = math.prod(x.shape[-rank:])
-    flat = cast(flat, INT32 if total < 2**30 else INT64)
+    flat = cast(flat, INT32 if bound(total) < 2**30 else INT64)
     is_best = apply("eq", value, values.place(whole, range(x.rank)).element)
     score = apply("where", is_best, apply("bitwise_not", flat), -total)
     score = apply("where", apply("isnan", value), flat, score)

@@ -15,6 +15,7 @@ from firebrick.compile.ir.expressions import Buffer, Expression, Load, Result, a
 from firebrick.compile.ir.kernel import Matmul, Store
 from firebrick.compile.lowering.context import LoweringContext, natural_order
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, limits, maximum, minimum
 
 # What the transforms cost in memory traffic, as multiplications per channel and per filter.
 # A brick may run anywhere, so they lie between a Zen 3's (50, 270) and a Skylake's (110, 750).
@@ -29,9 +30,12 @@ _add, _sub = partial(apply, "add"), partial(apply, "sub")
 def pays(result: Shape, inputs: int) -> bool:
     """Whether Winograd's form applies to a result of this shape, and beats a plain matmul."""
     batch, outputs, height, width = result
-    if height % 2 or width % 2 or (piece := _piece(result, inputs)) is None:
+    if is_free(inputs, outputs) or height % 2 or width % 2:
         return False
-    positions, filters = batch * height * width, inputs * outputs
+    if (piece := _piece(result, inputs)) is None:
+        return False
+    # Small calls do not repay the filters' transform, so a free size is judged midway in its range.
+    positions, filters = math.isqrt(math.prod(limits(batch * height * width))), inputs * outputs
     cost = CHANNEL_COST * positions * (inputs + outputs)
     cost += FILTER_COST * filters * _filter_passes(result, piece)
     return cost < SAVING * positions * filters
@@ -53,7 +57,7 @@ def convolve(context: LoweringContext, y: LazyValue, x: LazyValue, weight: LazyV
 
 def _piece(result: Shape, inputs: int) -> Shape | None:
     """The shape of result to compute at a time, so that the transforms fit their scratch."""
-    batch, outputs, height, width = result
+    batch, outputs, height, width = bounds(result)
     fitting = []
     for bands in range(1, MAX_PIECES + 1):
         images = math.ceil(batch / bands)
@@ -75,7 +79,8 @@ def _filter_passes(result: Shape, piece: Shape) -> int:
 
 
 def _ranges(size: int, most: int) -> list[tuple[int, int]]:
-    return [(start, min(most, size - start)) for start in range(0, size, most)]
+    """Each piece's start and length. In a small call the later pieces are empty."""
+    return [(at, maximum(minimum(most, size - at), 0)) for at in range(0, bound(size), most)]
 
 
 def _of_patches(context: LoweringContext, x: LazyValue, result: Shape) -> LazyValue:
@@ -151,7 +156,7 @@ def _planes(like: LazyValue) -> LazyValue:
     They lie an odd number of cache lines apart, so that they use different sets of the cache.
     """
     line = CACHE_LINE // like.dtype.itemsize
-    pitch = (-(-like.size // line) | 1) * line
+    pitch = (ceil_div(like.size, line) // 2 * 2 + 1) * line
     strides = (pitch, *Affine.dense(like.shape, natural_order(like)).strides)
     return LazyValue((16, *like.shape), Load(Buffer(like.dtype, 16 * pitch), Affine(0, strides)))
 

@@ -40,7 +40,7 @@ POINTWISE = Ragged(
 REDUCTIONS = Ragged(
     {
         "rows": (lambda x: (x.mean(1), x.amax(1), x.argmin(1)), floats(R, T)),
-        "columns": (lambda x: (x.mean(0), x.var(0, correction=0)), floats(S, T)),
+        "columns": (lambda x: (x.mean(0), x.amin(0)), floats(S, T)),
         "all": (lambda x: x.square().mean(), floats(MANY, 50)),
         "long_columns": (lambda x: x.tanh().sum(0), floats(MANY, 130)),
         "planes": (lambda x: x.mean((0, 2, 3)), floats(R, 12, T, S)),
