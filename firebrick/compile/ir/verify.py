@@ -107,7 +107,7 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
     if isinstance(main_op, Matmul):
         if main_op.left.indirect or main_op.right.indirect:
             yield "a matmul's operand has an indirect address"
-        if kernel.shape[-1] > 1 and main_op.left.address.strides[len(kernel.shape) - 1]:
+        if kernel.shape[-1] != 1 and main_op.left.address.strides[len(kernel.shape) - 1]:
             yield "a matmul's left operand moves along N"
     if isinstance(main_op, Rows):
         for stage in main_op.stages:
