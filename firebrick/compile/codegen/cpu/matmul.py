@@ -224,10 +224,11 @@ class _Matmul:
         ends = self.first_column, self.last_column
         if right.is_k_contiguous and stride != 1:
             (step,) = right.k.address.strides
-            for column, width in vectors(kernel, *ends, columns, lanes):
+            for column, width in vectors(kernel, *ends, columns, lanes, masks=True):
                 for k, height in vectors(kernel, self.start, self.stop, self.k_size, lanes):
                     source, target = right.at(self.matrix, column, k), self._packed_at(k, column)
-                    starts = (source + i * stride for i in range(width or 1))
+                    last = width.active - 1 if isinstance(width, Masked) else lanes
+                    starts = (source + least(i, last) * stride for i in range(width or 1))
                     runs = [self.right.load(start, height, step) for start in starts]
                     for i, row in enumerate(transpose(runs, lanes)):
                         packed.store(target + i * tiling.panel, row)
