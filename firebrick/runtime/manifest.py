@@ -114,7 +114,11 @@ class Program(TypedDict):
 
 
 class Split(TypedDict):
-    """A batch as `count` equal pieces. Both programs take a piece's number, then its inputs."""
+    """A batch as `count` equal pieces. Both programs take a piece's number, then its inputs.
+
+    Free rows make any number of pieces from `count` up, or fewer if there are too few rows. In
+    place of the number come the piece's first row, the batch's rows and the number of pieces.
+    """
 
     count: int
     axis: int

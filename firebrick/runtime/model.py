@@ -160,10 +160,12 @@ class Model:
             raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
         signatures, axis = self._predict, self._predict.spec["batch_axis"]
         match = (signatures.match if axis is None else signatures.find)(args, kwargs)
-        if match:
+        rank = self._session.placement.rank
+        if match and (axis is None or not rank(_PREDICT, match.sizes)):
             return assemble(match.program["result"], self._predicted(match))
         assert axis is not None
-        return predict_rows(self._predicted, Rows(signatures, axis, args, kwargs), axis)
+        rows = Rows(signatures, axis, args, kwargs)
+        return predict_rows(self._predicted, rows, axis, partial(rank, _PREDICT))
 
     def train_step(self, /, *args: Any, **kwargs: Any) -> Step:
         """Differentiate the loss on one batch, clip the gradient, and update the weights.
@@ -521,7 +523,8 @@ class Model:
         self.close()
 
     def _predicted(self, match: Match, counter: int = 0) -> list[np.ndarray]:
-        return self._session.run(_PREDICT, self._outputs, match.program, match.arrays, counter)
+        program, arrays, sizes = match
+        return self._session.run(_PREDICT, sizes, self._outputs, program, arrays, counter)
 
     def _outputs(
         self,
@@ -658,7 +661,7 @@ def _call_method(
                 f"{signatures.name} writes buffers that accumulated batches have yet to write; "
                 "call apply_gradients or zero_grad first."
             )
-        return session.run(CallMode(signatures.name), call)
+        return session.run(CallMode(signatures.name), sizes, call)
 
-    program, arrays, _ = signatures.match(args, kwargs)
+    program, arrays, sizes = signatures.match(args, kwargs)
     return session.call(run, (), {})

@@ -10,6 +10,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import MemoryLimitError, StateError
 from firebrick.runtime.execution.bound_program import BoundProgram
+from firebrick.runtime.execution.signatures import CallSizes
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.budget import Budget, as_limit
 from firebrick.runtime.memory.ladder import CallMode
@@ -74,18 +75,21 @@ class Session(Monitor):
     def close(self) -> None:
         self.call(self.shielded, (self._close,), {}, even_if_unusable=True)
 
-    def run(self, mode: CallMode, function: Callable[..., T], *arguments: Any) -> T:
+    def run(
+        self, mode: CallMode, sizes: CallSizes | None, function: Callable[..., T], *arguments: Any
+    ) -> T:
         """Call `function(workspace, ...)`, and again further down the ladder if memory runs out.
 
+        `sizes` are those of the program that it runs, if any.
         The workspace is lent for as long as `loan` is held, so no way out can fail to return it.
         """
         placement, former_limit = self.placement, None
         while True:
             try:
                 with (loan := threading.Lock()):
-                    workspace = placement.borrow(mode, loan)
+                    workspace = placement.borrow(mode, sizes, loan)
                     if not workspace:
-                        workspace = self.shielded(placement.settle_and_borrow, mode, loan)
+                        workspace = self.shielded(placement.settle_and_borrow, mode, sizes, loan)
                     if workspace.helpers:  # their locks are not safe from an interrupt
                         return self.shielded(self._guarded, workspace, function, arguments)
                     return self._guarded(workspace, function, arguments)
@@ -188,14 +192,21 @@ class MemoryPlan:
     @property
     @exclusive
     def rungs(self) -> list[str]:
-        """The rungs of the ladder in use, cheapest first, such as ["recompute", "page"]."""
+        """The rungs of the ladder in use, cheapest first, such as ["recompute", "page"].
+
+        With free sizes they are those of the latest call. Before the first they are those of the
+        largest call, or of the smallest if the largest cannot fit.
+        """
         return self._session.placement.preview().rungs.names
 
     @property
     @exclusive
     def planned_peak(self) -> int:
-        """The most bytes that a call will need, with what clones hold, and without Python's own."""
-        return self._session.placement.preview().peak
+        """The most bytes that a call will need, with what clones hold, and without Python's own.
+
+        With free sizes it is that of the largest call on `rungs`, or the limit if that is less.
+        """
+        return self._session.placement.peak()
 
     @property
     def limit(self) -> int:

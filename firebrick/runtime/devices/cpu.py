@@ -14,6 +14,7 @@ from firebrick.runtime.system.iree import Executor
 class CpuDevice:
     name = "cpu"
     survives_fork = True
+    pages_on_demand = True  # memory is taken as it is touched, and not as it is allocated
     bound_program: type[BoundProgram] = BoundProgram
     paged_program: type[PagedProgram] = PagedProgram
 

@@ -9,10 +9,12 @@ from firebrick.runtime import manifest
 from firebrick.runtime.errors import ShapeError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.shapes import Axis
-from firebrick.runtime.execution.signatures import Match, Signatures, batched
+from firebrick.runtime.execution.signatures import CallSizes, Match, Signatures, batched
 
 Run = Callable[[Match, int], list[np.ndarray]]
 """From a program's inputs, and the call counter that it draws from, to its outputs."""
+Rank = Callable[[CallSizes], float]
+"""How far down the memory ladder such a call would run."""
 
 
 class _Option(NamedTuple):
@@ -92,9 +94,9 @@ class Rows:
         return _Option(Match(program, arrays, sizes), rows, has_rows)
 
 
-def predict_rows(run: Run, rows: Rows, axis: int, most: int | None = None) -> Any:
-    """Runs a call of any number of rows in pieces of up to `most`, and joins their results."""
-    before, start = (slice(None),) * axis, 0
+def predict_rows(run: Run, rows: Rows, axis: int, rank: Rank) -> Any:
+    """Runs a call of any number of rows in pieces, and joins their results."""
+    before, start, most = (slice(None),) * axis, 0, _most_rows(rows, rank)
     results = [
         np.empty(_with(manifest.shape_at(slot, rows.sizes.table), axis, rows.count), slot["dtype"])
         for slot in rows.program["outputs"]
@@ -107,6 +109,18 @@ def predict_rows(run: Run, rows: Rows, axis: int, most: int | None = None) -> An
             result[*before, start : start + count] = output[*before, :count]
         start += count
     return assemble(rows.program["result"], results)
+
+
+def _most_rows(rows: Rows, rank: Rank) -> int:
+    """The largest piece among those that run highest on the ladder.
+
+    Random draws follow the pieces, and a memory limit must not change them.
+    """
+    ranks = {(count := min(rows.count, rows.most)): 0.0}
+    while rows.are_free and count and not rows.program.get("rows_draw"):
+        ranks[count] = rank(rows.piece(0, count)[0].sizes)
+        count = -(-count // 2) if ranks[count] and count > 1 else 0
+    return min(ranks, key=ranks.__getitem__)
 
 
 def _with(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:

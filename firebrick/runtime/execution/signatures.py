@@ -25,7 +25,18 @@ class CallSizes:
     """A program at the sizes of a call. Calls of one shape share it, so it keys caches cheaply."""
 
     program: manifest.Program
+    shapes: tuple[Shape, ...]  # of its inputs
     table: manifest.Table
+
+    @staticmethod
+    def smallest(program: manifest.Program) -> "CallSizes":
+        table = manifest.table_at(program, "min")
+        shapes = tuple(manifest.shape_at(slot, table) for slot in program["inputs"])
+        return CallSizes(program, shapes, table)
+
+    def __str__(self) -> str:
+        pairs = zip(self.program.get("dims", []), self.table, strict=True)
+        return ", ".join(f"{dim['name']}={value}" for dim, value in pairs)
 
 
 class Match(NamedTuple):
@@ -77,7 +88,7 @@ class Signatures:
     def sizes(self, program: manifest.Program, shapes: tuple[Shape, ...]) -> CallSizes:
         """Raises ShapeError, with the reason alone, if the program does not take these shapes."""
         if (sizes := self._sizes.get(key := (id(program), shapes))) is None:
-            sizes = CallSizes(program, self.shapes(program).table(shapes))
+            sizes = CallSizes(program, shapes, self.shapes(program).table(shapes))
             self._sizes.keep(key, sizes)
         return sizes
 

@@ -11,6 +11,7 @@ from humanfriendly import InvalidSize, parse_size
 
 from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.errors import InputError
+from firebrick.runtime.execution.signatures import CallSizes
 from firebrick.runtime.format.storage import Mapped, Resident, Storage
 from firebrick.runtime.memory.ladder import Ladder, Plan
 from firebrick.runtime.memory.workspace import Workspace, shape_of
@@ -49,6 +50,10 @@ class Budget:
         self.generation = 0
         self.warned: set[str] = set()  # the lossy encodings that have been announced
         self.device = device
+        # Plans then count what a call touches of the arena, and not all of it.
+        self.plans_by_size = self.may_plan_by_size = (
+            ladder.has_free_sizes and device.pages_on_demand
+        )
         self.may_map = True  # kernels may read the brick in place
         self.poisons = False  # see `BoundProgram.poisons`
         self.executors: list[Executor] = []  # idle ones, for the next workspace
@@ -112,9 +117,16 @@ class Budget:
         """How much more the process can really get, which `ulimit` may put below the limit."""
         return max(0, self.device.allocatable(most + _MARGIN) - _MARGIN)
 
-    def lend(self, shape: Hashable, state: State, loan: Loan) -> Workspace | None:
-        """Lend an idle workspace of that shape for as long as `loan` is held, if there is one."""
+    def lend(
+        self, shape: Hashable, state: State, loan: Loan, sizes: CallSizes | None = None
+    ) -> Workspace | None:
+        """Lend an idle workspace of that shape for as long as `loan` is held, if there is one.
+
+        With `sizes`, it must be one that has admitted such a call.
+        """
         for workspace in self._workspaces:
+            if sizes and sizes not in workspace.admitted:
+                continue
             if workspace.shape == shape and not workspace.loan.locked() and not workspace.is_stale:
                 workspace.loan = state.loan = loan
                 return workspace
@@ -138,7 +150,32 @@ class Budget:
             )
             self._workspaces.append(Workspace(self.ladder, plan, self.device, executor, self.spill))
             self._workspaces[-1].poisons = self.poisons
+        if plan.sizes:
+            self._admit(workspace, plan)
         return workspace
+
+    def make_room(self, plan: Plan) -> None:
+        """Give back what idle workspaces hold beyond the room that a new plan leaves them."""
+        spare = self.limit - plan.peak
+        self.trim(spare if len(self.members) > 1 else 0, plan)
+        is_over = sum(each.size for each in self._workspaces) > plan.workspace_size + spare
+        for workspace in self._workspaces:
+            workspace.admitted.clear()
+            if is_over and not workspace.loan.locked():
+                workspace.release()
+
+    def _admit(self, workspace: Workspace, plan: Plan) -> None:
+        """Let a lent workspace grow for a call, once the other workspaces leave room for it."""
+        while True:
+            others = [each for each in self._workspaces if each is not workspace]
+            busy = [each for each in others if each.loan.locked()]
+            spare = self.limit - plan.peak - sum(each.size for each in others)
+            if spare >= 0 or not others:
+                return workspace.admit(plan, max(spare, 0))
+            if len(busy) == len(others):
+                _await_return(busy[0].loan)
+            else:
+                self.trim(self.limit - plan.peak - sum(each.size for each in busy))
 
     def trim(self, headroom: int = 0, plan: Plan | None = None) -> None:
         """Close the idle workspaces that do not fit in `headroom`, but keep one for `plan`."""

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 from humanfriendly import format_size
 
 from firebrick.runtime.errors import InputError, MemoryLimitError
+from firebrick.runtime.execution.layout import total
+from firebrick.runtime.execution.pieces import splits_of
 from firebrick.runtime.execution.prefetch import WindowPlan
+from firebrick.runtime.execution.shapes import Recent
+from firebrick.runtime.execution.signatures import CallSizes
 from firebrick.runtime.format.brick import TOTAL, Brick, module_name, moment_size
 from firebrick.runtime.format.encodings import BF16, ENCODINGS, EXACT, INT8, usable
 from firebrick.runtime.manifest import (
@@ -23,6 +27,7 @@ from firebrick.runtime.manifest import (
     entries,
     weight_program,
 )
+from firebrick.runtime.memory.arena import Demand, Demands
 from firebrick.runtime.optimizers import AVERAGE, moments_in_use
 from firebrick.runtime.state.state import Key
 
@@ -79,7 +84,7 @@ class Rungs(NamedTuple):
 
     def split(self, program: Program) -> Split | None:
         """The split into micro-batches that these rungs take, or the finest that there is."""
-        return (program["splits"][: self.level] or [None])[-1]  # type: ignore[list-item]
+        return splits_of(program)[: self.level][-1] if self.level and program["splits"] else None
 
     def parts(self, program: Program) -> list[Program]:
         """The programs that run for `program`: itself or its split, and its batch weight's."""
@@ -107,10 +112,18 @@ class Plan:
     reads: frozenset[int]  # buckets that are kept in memory
     reserved: Mapping[Key, int]  # the bytes that it writes in memory, which clones cannot share
     parts: Mapping[str, int]  # the bytes that it needs, by what they are for
+    # With these it counts one call's demand. Without, it covers every call up to the bound.
+    sizes: CallSizes | None = None
+    demand: Demand | None = None
 
     @cached_property
     def peak(self) -> int:
         return sum(self.parts.values())
+
+    @property
+    def peak_at_bound(self) -> int:
+        most = self.room.scratch + max(0, self.room.outputs - self.room.window)
+        return self.peak - self.parts["scratch"] - self.parts["outputs"] + most
 
     @property
     def workspace_size(self) -> int:
@@ -148,7 +161,10 @@ class Ladder:
         self.written = {bucket for program in programs for bucket in program["writes"]}
         self.trained = {bucket for program in programs for bucket in program["gradients"]}
         self._pageable = set(range(len(manifest["spans"]))) - self.written
-        self._levels = max(len(program["splits"]) for program in programs)
+        self._levels = max(len(splits_of(program)) for program in programs)
+        self.has_free_sizes = any(program.get("dims") for program in programs)
+        self._demands, self._recent_demands = Demands(), Recent()
+        self._smallest: dict[str, list[CallSizes]] = {}
         self._windows: dict[tuple[int, bool], WindowPlan] = {}
         self._plans: dict[Any, Plan] = {}
         self._rooms: dict[Any, Room] = {}
@@ -188,7 +204,10 @@ class Ladder:
         """
         parts = ", ".join(f"{name} {format_size(n)}" for name, n in least.parts.items() if n)
         rungs = " + ".join(least.rungs.names) or "no rungs"
-        advice = ["Raise the limit, or build for a smaller batch."]
+        at = f" at {least.sizes}" if least.sizes and least.sizes.table else ""
+        advice = [f"Raise the limit, or {'give' if at else 'build for'} a smaller batch."]
+        if self.has_free_sizes and not least.sizes:
+            advice.append("Here a call takes the memory of the largest, so a lower max helps.")
         if any(mode.kind for mode in modes) and not self._levels:
             advice.append(f"There is no micro-batch rung: {self.why_unsplit()}.")
         if least.parts["window"] > limit / 2:
@@ -196,7 +215,7 @@ class Ladder:
             largest = max(slots, key=byte_size)
             advice.append(f"The window has to hold {largest['name']} at once.")
         return MemoryLimitError(
-            f"{' and '.join(sorted({mode.entry for mode in modes}))} needs at least "
+            f"{' and '.join(sorted({mode.entry for mode in modes}))}{at} needs at least "
             f"{format_size(least.peak)} ({least.peak} bytes: {parts}) with {rungs}, but "
             f"{'the process can get only' if is_found else 'the memory limit is'} "
             f"{format_size(limit)} ({limit} bytes). {' '.join(advice)}",
@@ -222,6 +241,28 @@ class Ladder:
             if (key := (modes, rungs, *moments.values())) not in self._plans:
                 self._plans[key] = self._plan(modes, rungs, moments)
             yield self._plans[key]
+
+    def sized(self, plan: Plan, sizes: CallSizes) -> Plan:
+        """The plan for one call, which holds only the pages of the arena that it touches."""
+        rungs = plan.rungs
+        if (
+            demand := self._recent_demands.get(key := (sizes, rungs.level, rungs.recompute))
+        ) is None:
+            demand = self._demands.of(sizes, rungs.split(sizes.program), recompute=rungs.recompute)
+            self._recent_demands.keep(key, demand)
+        own = {"scratch": total(demand.pages), "outputs": max(0, demand.outputs - plan.room.window)}
+        return replace(plan, parts={**plan.parts, **own}, sizes=sizes, demand=demand)
+
+    def smallest(self, plan: Plan, modes: Iterable[CallMode]) -> Plan:
+        """The plan that fits the smallest call of each of the modes."""
+        least = []
+        for entry in sorted({mode.entry for mode in modes}):
+            if entry not in self._smallest:
+                programs = self._entries[entry]["programs"]
+                self._smallest[entry] = list(map(CallSizes.smallest, programs))
+            plans = (self.sized(plan, sizes) for sizes in self._smallest[entry])
+            least.append(min(plans, key=lambda each: each.peak))
+        return max(least, key=lambda each: each.peak)
 
     def window(self, program: Program, rungs: Rungs) -> WindowPlan | None:
         """The plan of the program's window, or None if it runs on whole buckets in memory."""

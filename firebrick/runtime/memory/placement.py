@@ -1,19 +1,22 @@
 """One model's place on the memory ladder: choosing its rungs, and moving its state to suit."""
 
-import contextlib
 import itertools
 import logging
+import math
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any
 
 from humanfriendly import format_size
 
 from firebrick.runtime.errors import NO_THREADS, MemoryLimitError
+from firebrick.runtime.execution.shapes import Recent
+from firebrick.runtime.execution.signatures import CallSizes
 from firebrick.runtime.format.encodings import EXACT
 from firebrick.runtime.format.storage import Mapped, Resident
 from firebrick.runtime.memory.budget import Budget
-from firebrick.runtime.memory.ladder import LOSSY, CallMode, Plan, Rungs
+from firebrick.runtime.memory.ladder import LOSSY, CallMode, Plan, Plans, Rungs
 from firebrick.runtime.memory.workspace import Workspace, shape_of
 from firebrick.runtime.state.mapping import MAPPED_FROM, Mapping
 from firebrick.runtime.state.state import Loan, State
@@ -21,70 +24,119 @@ from firebrick.runtime.system.interrupts import stop_if_interrupted
 
 log = logging.getLogger(__name__)
 
+Sizing = Callable[[Plan, frozenset[CallMode]], Plan]
+"""From the plan that some modes have at the bound, to the one for the call that is in mind."""
+
 
 class Placement:
-    """Plans for the modes that the model has been called in, so serving never pays for training."""
+    """Plans for the modes that the model has been called in, so serving never pays for training.
+
+    Where the budget plans by size, the rungs are the fastest that fit the latest call.
+    """
 
     def __init__(self, state: State, budget: Budget, groups: dict[str, Any]) -> None:
         self.modes: frozenset[CallMode] = frozenset()
         self.plan: Plan | None = None
         self.mapping: Mapping | None = None
         self._shape: Hashable = None
+        self._faster: list[Plan] = []  # those that did not fit when `plan` was chosen
+        self._taken = {Rungs()}
+        self._ranks = Recent()
         self._settled_at: tuple[int, int] | None = None
         self._state, self._budget, self._groups = state, budget, groups
 
     def preview(self) -> Plan:
-        """The plan that the next call would take, with the clones paged out if need be."""
+        """The plan that the next call would take, with the clones paged out if need be.
+
+        That call is taken to be like the latest, or at first the largest. If it would not fit, it
+        is taken to be the smallest.
+        """
         with self._budget.lock:
             ladder, limit = self._budget.ladder, self._budget.limit
-            modes = self.modes or ladder.hardest(self._plans_alone, limit)
-            with contextlib.suppress(MemoryLimitError):
-                return ladder.choose(modes, self._preferred_plans, limit)
-            return ladder.choose(modes, self._plans_alone, limit)
+            for sizing in self._usual_sizings():
+                plans = partial(self._plans, sizing)
+                modes = self.modes or ladder.hardest(partial(_alone, plans), limit)
+                for choice in (self._preferred, _alone):
+                    try:
+                        return ladder.choose(modes, partial(choice, plans), limit)
+                    except MemoryLimitError as error:
+                        failure = error
+            raise failure
 
-    def borrow(self, mode: CallMode, loan: Loan) -> Workspace | None:
+    def peak(self) -> int:
+        """The most that calls of any size can hold on the rungs of `preview`."""
+        with self._budget.lock:
+            plan = self.preview()
+            return min(max(plan.peak, plan.peak_at_bound), self._budget.limit)
+
+    def rank(self, mode: CallMode, sizes: CallSizes) -> float:
+        """How many plans are too large for such a call: 0 if it runs on the top rung."""
+        budget = self._budget
+        if not budget.plans_by_size:
+            return 0
+        if (rank := self._ranks.get(key := (mode, sizes, self.modes, budget.generation))) is None:
+            with budget.lock:
+                plans = _alone(partial(self._plans, self._at(sizes)), self.modes | {mode})
+                fitting = (n for n, plan in enumerate(plans) if plan.peak <= budget.limit)
+                self._ranks.keep(key, rank := next(fitting, math.inf))
+        return rank
+
+    def borrow(self, mode: CallMode, sizes: CallSizes | None, loan: Loan) -> Workspace | None:
         """The fast path: an idle workspace if the plan still holds, and otherwise None."""
-        with self._budget.lock:
-            return self._budget.lend(self._shape, self._state, loan) if self._holds(mode) else None
-
-    def settle_and_borrow(self, mode: CallMode, loan: Loan) -> Workspace:
-        with self._budget.lock:
+        budget = self._budget
+        with budget.lock:
             if not self._holds(mode):
-                self.settle(mode)
+                return None
+            return budget.lend(
+                self._shape, self._state, loan, sizes if budget.plans_by_size else None
+            )
+
+    def settle_and_borrow(self, mode: CallMode, sizes: CallSizes | None, loan: Loan) -> Workspace:
+        with self._budget.lock:
+            if not self._holds(mode) or not self._resize(sizes):
+                self.settle(mode, sizes)
             assert self.plan
             return self._budget.make_or_await(self.plan, self._state, loan)
 
-    def settle(self, mode: CallMode | None = None) -> None:
+    def settle(self, mode: CallMode | None = None, sizes: CallSizes | None = None) -> None:
         """Choose a plan that covers `mode` too, and move the state to suit it.
 
-        The caller holds the budget's lock.
+        `sizes` are those of the call, if it runs a program. The caller holds the budget's lock.
         """
         budget, state = self._budget, self._state
         self._settled_at = self.mapping = None
-        modes, plan = self._fit(mode)
+        modes, plan = self._fit(mode, sizes)
         self._announce(plan, modes)
         if plan.reserved != state.reserved:
             state.reserved = plan.reserved
             budget.generation += 1
-        budget.trim(budget.limit - plan.peak if len(budget.members) > 1 else 0, plan)
+        budget.make_room(plan)
         self.plan, self.modes, self._shape = plan, modes, shape_of(plan)
         self._move(plan)
+        if plan.sizes:
+            plans = self._plans(_at_bound, modes)
+            self._faster = [*itertools.takewhile(lambda each: each.rungs != plan.rungs, plans)]
         self._settled_at = budget.generation, state.generation
 
     def lower_limit(self, mode: CallMode, former: int, cause: str) -> None:
         """After an allocation has failed, lower the limit to force a smaller plan.
 
-        If there is no smaller plan, restore the `former` limit and raise MemoryLimitError.
+        What has run out is address space, or memory that is promised whether it is touched or not.
+        So plans count the whole arena from now on. If there is no smaller plan, restore the
+        `former` limit and raise MemoryLimitError.
         """
         budget = self._budget
         with budget.lock:
             budget.trim()
-            failed = self.plan.peak if self.plan else budget.limit
+            failed = self.plan.peak_at_bound if self.plan else budget.limit
             real = budget.held() + budget.obtainable(failed)
-            least = min(self._plans_alone(frozenset([mode])), key=lambda plan: plan.peak)
-            if least.peak < failed:
-                budget.set_limit(max(least.peak, min(real, failed - 1)))
+            plans = _alone(partial(self._plans, _at_bound), frozenset([mode]))
+            least = min(plans, key=lambda plan: plan.peak)
+            if least.peak < failed and least.peak <= budget.limit:
+                budget.plans_by_size = False
+                budget.set_limit(max(least.peak, min(real, failed - 1, budget.limit)))
                 return
+            budget.plans_by_size = budget.may_plan_by_size
             budget.set_limit(former)
             if cause == NO_THREADS and real >= least.peak:
                 raise MemoryLimitError(cause, least.peak, real)
@@ -94,7 +146,29 @@ class Placement:
         now = self._budget.generation, self._state.generation
         return now == self._settled_at and mode in self.modes
 
-    def _fit(self, mode: CallMode | None) -> tuple[frozenset[CallMode], Plan]:
+    def _resize(self, sizes: CallSizes | None) -> bool:
+        """Keep the rungs for a call of these sizes, if they are the fastest that fit it."""
+        ladder, limit = self._budget.ladder, self._budget.limit
+        if not (sizes and self.plan and self.plan.sizes):
+            return True
+        plan = ladder.sized(self.plan, sizes)
+        if plan.peak > limit or any(ladder.sized(x, sizes).peak <= limit for x in self._faster):
+            return False
+        self.plan = plan
+        return True
+
+    def _at(self, sizes: CallSizes) -> Sizing:
+        return lambda plan, _: self._budget.ladder.sized(plan, sizes)
+
+    def _usual_sizings(self) -> list[Sizing]:
+        if not self._budget.plans_by_size:
+            return [_at_bound]
+        latest = self.plan and self.plan.sizes
+        return [self._at(latest) if latest else _at_bound, self._budget.ladder.smallest]
+
+    def _fit(
+        self, mode: CallMode | None, sizes: CallSizes | None
+    ) -> tuple[frozenset[CallMode], Plan]:
         """Choose the modes to plan for, and their plan.
 
         Before it takes a last resort, it tries paging out the clones, and then planning for `mode`
@@ -103,7 +177,12 @@ class Placement:
         budget = self._budget
         together = self.modes | {mode} if mode else self.modes
         fewer = dict.fromkeys([together, frozenset([mode]) if mode else together])
-        for plans, modes in itertools.product([self._preferred_plans, self._plans], fewer):
+        sizings = self._usual_sizings()
+        if budget.plans_by_size:
+            sizings = [self._at(sizes)] if sizes else [x for x in sizings if x is not _at_bound]
+        for sizing, is_preferred, modes in itertools.product(sizings, (True, False), fewer):
+            every = partial(self._plans, sizing)
+            plans = partial(self._preferred, every) if is_preferred else every
             for may_evict in (True, False):
                 try:
                     return modes, budget.ladder.choose(modes, plans, budget.limit)
@@ -114,15 +193,11 @@ class Placement:
                     budget.page_out_others(self._state)
         raise failure
 
-    def _preferred_plans(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
+    def _preferred(self, plans: Plans, modes: frozenset[CallMode]) -> Iterator[Plan]:
         is_last_resort = self._budget.ladder.is_last_resort
-        return (plan for plan in self._plans(modes) if not is_last_resort(plan.rungs))
+        return (plan for plan in plans(modes) if not is_last_resort(plan.rungs))
 
-    def _plans_alone(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
-        """The plans as they would be with the clones paged out."""
-        return (plan.beside(clones=0) for plan in self._plans(modes))
-
-    def _plans(self, modes: frozenset[CallMode]) -> Iterator[Plan]:
+    def _plans(self, sizing: Sizing, modes: frozenset[CallMode]) -> Iterator[Plan]:
         """The ladder's plans, each with what else is in memory and has to stay there."""
         storages = self._state.storages
         theirs, reserved = self._budget.others(self._state)
@@ -133,7 +208,7 @@ class Placement:
             )
             shared = {storages[bucket] for bucket in plan.reads - plan.reserved.keys()}
             idle = {storages[key] for key in unplanned} - theirs
-            yield plan.beside(
+            yield sizing(plan, modes).beside(
                 unused=sum(storage.resident_size for storage in idle),
                 clones=reserved + sum(storage.resident_size for storage in theirs - shared),
             )
@@ -175,11 +250,23 @@ class Placement:
                 )
             budget.warned.add(encoding)
         if plan.rungs != (before := self.plan.rungs if self.plan else Rungs()):
+            # Batches of changing size go up and down all the time, which is news only once.
+            is_news = self.plan and not (plan.sizes and plan.rungs in self._taken)
+            self._taken.add(plan.rungs)
             log.log(
-                logging.WARNING if self.plan and plan.rungs > before else logging.INFO,
+                logging.WARNING if is_news and plan.rungs > before else logging.INFO,
                 "Memory: stepping %s to %s, which needs %s of the limit of %s.",
                 "down" if plan.rungs > before else "up",
                 " + ".join(plan.rungs.names) or "no rungs",
                 format_size(plan.peak),
                 format_size(budget.limit),
             )
+
+
+def _at_bound(plan: Plan, modes: frozenset[CallMode]) -> Plan:
+    return plan
+
+
+def _alone(plans: Plans, modes: frozenset[CallMode]) -> Iterator[Plan]:
+    """The plans as they would be with the clones paged out."""
+    return (plan.beside(clones=0) for plan in plans(modes))

@@ -7,7 +7,9 @@ from firebrick.runtime import manifest
 from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
 from firebrick.runtime.execution.replay import Replay
+from firebrick.runtime.execution.shapes import Recent
 from firebrick.runtime.format.storage import Storage
+from firebrick.runtime.memory.arena import SparseArena
 from firebrick.runtime.memory.flat_kernels import FlatKernels, StagingArea
 from firebrick.runtime.memory.ladder import Ladder, Plan
 from firebrick.runtime.state.spill import Spill
@@ -18,7 +20,8 @@ from firebrick.runtime.system.threads import Helpers
 
 def shape_of(plan: Plan) -> Hashable:
     """A key that is equal for plans that can use the same workspace."""
-    return plan.rungs._replace(lossiness=0), plan.room[:2], plan.staging, plan.parts["gradients"]
+    rungs = plan.rungs._replace(lossiness=0)
+    return rungs, plan.room[:2], plan.staging, plan.parts["gradients"], plan.sizes is None
 
 
 class Workspace:
@@ -28,9 +31,15 @@ class Workspace:
         self, ladder: Ladder, plan: Plan, device: CpuDevice, executor: Executor, spill: Spill
     ) -> None:
         self.executor, self.rungs, self.written = executor, plan.rungs, ladder.written
-        self.shape, self.size = shape_of(plan), plan.workspace_size
+        self.shape, self._size = shape_of(plan), plan.workspace_size
         self.device, self._ladder, self._spill = device, ladder, spill
-        self._arena, self._window = device.zeros(plan.room.scratch), device.zeros(plan.room.window)
+        self._sparse = SparseArena(plan.room.scratch) if plan.sizes else None
+        self._arena = self._sparse.memory if self._sparse else device.zeros(plan.room.scratch)
+        self._window = device.zeros(plan.room.window)
+        self.admitted = Recent()  # the sizes of the calls whose memory `size` counts already
+        self._outputs = 0  # the most bytes that one of them returns
+        if self._sparse:
+            self._size -= plan.parts["scratch"] + plan.parts["outputs"]
         self.poisons = False
         self.loan: Loan = threading.Lock()  # that of the latest call
         self.replays: dict[int, Replay] = {}  # each program's last step
@@ -43,6 +52,32 @@ class Workspace:
             Helpers(threads + 1, device.attach_thread) if plan.windows_gradients else None
         )
         self.kernels = FlatKernels(ladder.manifest, device, executor, areas, self.helpers)
+
+    @property
+    def size(self) -> int:
+        """The most bytes that it holds. With a sparse arena, that is for the admitted calls."""
+        return self._size + (self._sparse.held + self._outputs if self._sparse else 0)
+
+    def admit(self, plan: Plan, spare: int) -> None:
+        """Count the memory of the call that `plan` is sized for.
+
+        What earlier calls have touched stays, as long as it takes no more than `spare` bytes.
+        """
+        assert self._sparse and plan.demand
+        outputs, pages = plan.parts["outputs"], plan.demand.pages
+        room = plan.parts["scratch"] + spare
+        if not self._sparse.admit(pages, room - max(0, self._outputs - outputs)):
+            self.release()
+            self._sparse.admit(pages, room)
+        self._outputs = max(self._outputs, outputs)
+        self.admitted.keep(plan.sizes, True)
+
+    def release(self) -> None:
+        """Give back what calls have touched of a sparse arena."""
+        if self._sparse:
+            self.admitted.clear()
+            self._sparse.release()
+            self._outputs = 0
 
     @property
     def is_stale(self) -> bool:
@@ -78,4 +113,5 @@ class Workspace:
         self.replays.clear()
         self._bound_programs.clear()
         self._gradients.clear()
+        self._sparse = None
         del self._arena, self._window, self.kernels

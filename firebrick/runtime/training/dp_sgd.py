@@ -17,6 +17,7 @@ from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError, ShapeError
 from firebrick.runtime.execution.pytrees import assemble, collect
 from firebrick.runtime.execution.rows import Rows
+from firebrick.runtime.execution.signatures import CallSizes
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, STEP
 from firebrick.runtime.monitor import atomic, exclusive
@@ -49,6 +50,7 @@ class Part(NamedTuple):
 
     program: manifest.Program
     arrays: list[np.ndarray]
+    sizes: CallSizes
     rows: int
 
 
@@ -67,8 +69,8 @@ class PrivateStepper(Stepper):
         objective, session, parts = self.objective, self._session, self._charged_parts(args, kwargs)
         if len(parts) > 1 or objective.accumulated or session.state.staged:
             return self._step_in_parts(parts)
-        spec, arrays, _ = parts[0]
-        step = session.run(self._modes[STEP], self._one_batch_step, objective, spec, arrays)
+        spec, arrays, sizes, _ = parts[0]
+        step = session.run(self._modes[STEP], sizes, self._one_batch_step, objective, spec, arrays)
         step.aux = _joined(parts, [step.aux])
         return step
 
@@ -83,14 +85,14 @@ class PrivateStepper(Stepper):
     def gradients(self, args: Args, kwargs: Kwargs, take: Take = Storage.whole) -> Gradients:
         sample = Rows(self._gradient, 0, args, kwargs)
         parts = _parts(sample, self.privacy, noise_multiplier=0)
-        spec, arrays, rows = parts[0]
+        spec, arrays, sizes, rows = parts[0]
         if len(parts) > 1:
             raise ShapeError(
                 f"gradients got {sum(each.rows for each in parts)} rows; it takes at most the "
                 f"{rows} that were built. train_step and accumulate take any number."
             )
         mode = self._modes[GRADIENTS]
-        result = self._session.run(mode, named_gradients, self.objective, spec, arrays, take)
+        result = self._session.run(mode, sizes, named_gradients, self.objective, spec, arrays, take)
         result.aux = _joined(parts, [result.aux])
         return result
 
@@ -131,12 +133,12 @@ class PrivateStepper(Stepper):
     def _add_parts(self, parts: Sequence[Part]) -> Evaluation:
         objective, session, counter = self.objective, self._session, self._session.counter
         results = []
-        for program, arrays, _ in parts:
+        for program, arrays, sizes, _ in parts:
             # The counter is saved, and must not tell how large the samples were.
             session.counter = counter
             mode = self._modes[ADD if objective.accumulated else ACCUMULATE]
             batch = WeighedBatch(program, arrays)
-            results.append(session.run(mode, accumulate, objective, self._reducer, batch))
+            results.append(session.run(mode, sizes, accumulate, objective, self._reducer, batch))
         assert objective.accumulated
         objective.accumulated.aux = _joined(parts, [each.aux for each in results])
         return Evaluation(sum(each.loss for each in results), objective.accumulated.aux)
@@ -177,13 +179,13 @@ def _parts(sample: Rows, privacy: Privacy, noise_multiplier: float) -> list[Part
     total, start, limit = sample.count, 0, privacy.max_grad_norm
     factors = 1 / (privacy.expected_batch_size or 1), 1 / max(total, 1)
     while True:
-        (program, arrays, _), rows = sample.piece(start)
+        (program, arrays, sizes), rows = sample.piece(start)
         deviation = 0 if start else noise_multiplier * limit
         controls = np.array(Controls(total - start, limit, deviation, *factors), np.float64)
         # A known seed would tie each example's dropout to the presence of those before it.
         entropy = noise_multiplier and os.urandom(8 * SECRET_WORDS)
         secret = np.frombuffer(entropy, np.int64) if entropy else np.full(SECRET_WORDS, start)
-        parts.append(Part(program, [*arrays, controls, secret], rows))
+        parts.append(Part(program, [*arrays, controls, secret], sizes, rows))
         start += rows
         if start == total:
             return parts

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +10,9 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram, Storages
+from firebrick.runtime.execution.pieces import Piece, arguments_of, pieces_of
 from firebrick.runtime.execution.pytrees import assemble
-from firebrick.runtime.execution.signatures import batched
+from firebrick.runtime.execution.shapes import table_for
 from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.results import Gradients
@@ -86,9 +86,9 @@ def _in_micro_batches(
     into: Storages,
     loss_scale: float,
 ) -> Differentiated:
-    count, axis, pieces = split["count"], split["axis"], _micro_batches(spec, split, arrays)
-    total = sum(weights := _weights(session, workspace, split["weight"], pieces))
-    shares = [weight / total if total else 1 / count for weight in weights]
+    pieces, arguments = _micro_batches(spec, split, arrays)
+    total = sum(weights := _weights(session, workspace, split["weight"], arguments))
+    shares = [weight / total if total else 1 / len(pieces) for weight in weights]
 
     def add(share: float, bucket: int, gradient: Resident) -> None:
         # A micro-batch with no weight has the loss 0 / 0.
@@ -97,15 +97,16 @@ def _in_micro_batches(
 
     for bucket in spec["gradients"]:
         into[bucket].clear()
-    outputs = [np.empty(kind["shape"], kind["dtype"]) for kind in spec["outputs"]]
+    table = table_for(spec, [array.shape for array in arrays])
+    outputs = [np.empty(manifest.shape_at(kind, table), kind["dtype"]) for kind in spec["outputs"]]
     bound_program, loss = workspace.bound_program(split["gradient"]), 0.0
-    for number, (piece, share) in enumerate(zip(pieces, shares, strict=True)):
-        bound_program.fill(piece, session.seed, session.counter + 1, loss_scale)
+    for piece, given, share in zip(pieces, arguments, shares, strict=True):
+        bound_program.fill(given, session.seed, session.counter + 1, loss_scale)
         bound_program.run(_storages(session), partial(add, share))
         own, *aux = bound_program.outputs()
         loss += share and share * own.item()
         for whole, rows in zip(outputs[1:], aux, strict=True):
-            np.split(whole, count, axis)[number][...] = rows
+            whole[piece.rows] = rows
     return Differentiated(bound_program, loss, assemble(spec["result"], outputs)[1], {})
 
 
@@ -116,17 +117,16 @@ def batch_weight(
     if "weight" in spec:
         return _weights(session, workspace, spec["weight"], [arrays])[0]
     split = spec["splits"][0]
-    return sum(_weights(session, workspace, split["weight"], _micro_batches(spec, split, arrays)))
+    _, arguments = _micro_batches(spec, split, arrays)
+    return sum(_weights(session, workspace, split["weight"], arguments))
 
 
 def _micro_batches(
     spec: manifest.Program, split: manifest.Split, arrays: Sequence[np.ndarray]
-) -> list[Sequence[np.ndarray]]:
-    """Each one's arguments: its number, and then its rows of the arrays."""
-    count, axis = split["count"], split["axis"]
-    pairs = zip_longest(arrays, batched(spec["inputs"], axis))  # DP-SGD's extras are shared
-    columns = [np.split(array, count, axis) if rows else [array] * count for array, rows in pairs]
-    return list(zip(map(np.array, range(count)), *columns, strict=True))
+) -> tuple[list[Piece], list[list[np.ndarray]]]:
+    """The pieces, and each one's arguments."""
+    pieces = pieces_of(spec, split, [array.shape for array in arrays])
+    return pieces, [arguments_of(spec, split["axis"], piece, arrays) for piece in pieces]
 
 
 def _weights(

@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import numpy as np
-
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError, InputError, StateError
-from firebrick.runtime.execution.signatures import Signatures
+from firebrick.runtime.execution.signatures import Match, Signatures
 from firebrick.runtime.format.brick import STAGED, MomentKey
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, KINDS, STEP, CallMode
@@ -62,8 +60,8 @@ class Stepper:
         objective, session = self.objective, self._session
         if objective.accumulated or session.state.staged:
             return self._run_weighed(ADD, last_batch_step, args, kwargs)
-        spec, arrays, _ = self._gradient.match(args, kwargs)
-        return session.run(self._modes[STEP], self._one_batch_step, objective, spec, arrays)
+        spec, arrays, sizes = self._gradient.match(args, kwargs)
+        return session.run(self._modes[STEP], sizes, self._one_batch_step, objective, spec, arrays)
 
     @exclusive
     def accumulate(self, args: Args, kwargs: Kwargs, weight: float | None = None) -> Evaluation:
@@ -75,24 +73,24 @@ class Stepper:
         if not self.objective.accumulated:
             raise StateError("apply_gradients has no gradients; call accumulate first.")
         mode, scale = self._modes[ACCUMULATE], _positive(scale)
-        return self._session.run(mode, accumulated_step, self.objective, self._reducer, scale)
+        return self._session.run(mode, None, accumulated_step, self.objective, self._reducer, scale)
 
     @exclusive
     def gradients(self, args: Args, kwargs: Kwargs, take: Take = Storage.whole) -> Gradients:
         """`take` reads each gradient where it lies, and may return less than all of it."""
-        spec, arrays, _ = self._gradient.match(args, kwargs)
+        spec, arrays, sizes = self._gradient.match(args, kwargs)
         mode = self._modes[GRADIENTS]
-        return self._session.run(mode, named_gradients, self.objective, spec, arrays, take)
+        return self._session.run(mode, sizes, named_gradients, self.objective, spec, arrays, take)
 
     def evaluate(self, args: Args, kwargs: Kwargs) -> Evaluation:
         if isinstance(self._evaluate, str):
             raise BrickError(f"This loss was not built in eval mode: {self._evaluate}")
-        spec, arrays, _ = self._evaluate.match(args, kwargs)
+        spec, arrays, sizes = self._evaluate.match(args, kwargs)
 
         def run(workspace: Workspace) -> Evaluation:
             return Evaluation(*self._session.execute(workspace, spec, arrays).loss_and_aux())
 
-        return self._session.run(self._evaluating, run)
+        return self._session.run(self._evaluating, sizes, run)
 
     @exclusive
     def weight(self, kind: str, args: Args, kwargs: Kwargs) -> float | None:
@@ -106,7 +104,7 @@ class Stepper:
         signatures = self._gradient if kind else self._evaluate
         assert isinstance(signatures, Signatures)
         mode = self._modes[kind] if kind else self._evaluating
-        return self._weight(mode, *signatures.match(args, kwargs)[:2])
+        return self._weight(mode, signatures.match(args, kwargs))
 
     def set_privacy(self, new: Privacy) -> None:
         raise not_private()
@@ -138,17 +136,16 @@ class Stepper:
         weight: float | None = None,
     ) -> T:
         """Runs `function` on a batch that joins a sum, and so needs its weight."""
-        mode, (spec, arrays, _) = self._modes[kind], self._gradient.match(args, kwargs)
-        if (own := self._weight(mode, spec, arrays)) is not None:
+        mode, match = self._modes[kind], self._gradient.match(args, kwargs)
+        if (own := self._weight(mode, match)) is not None:
             weight = own
-        batch = WeighedBatch(spec, arrays, *self._reducer.mean_weight(weight))
-        return self._session.run(mode, function, self.objective, self._reducer, batch)
+        batch = WeighedBatch(match.program, match.arrays, *self._reducer.mean_weight(weight))
+        return self._session.run(mode, match.sizes, function, self.objective, self._reducer, batch)
 
-    def _weight(
-        self, mode: CallMode, spec: manifest.Program, arrays: Sequence[np.ndarray]
-    ) -> float | None:
+    def _weight(self, mode: CallMode, match: Match) -> float | None:
+        spec, arrays, sizes = match
         if self._is_weighted and manifest.weight_program(spec):
-            return self._session.run(mode, batch_weight, self._session, spec, arrays)
+            return self._session.run(mode, sizes, batch_weight, self._session, spec, arrays)
         return None
 
 

@@ -36,6 +36,9 @@ class OperatingSystem(ABC):
     commits_stack_lazily = False
     """Whether a thread has to call `commit_stack` before it runs a kernel."""
 
+    huge_page = 0
+    """The size of the pages that `use_huge_pages` asks for, if the system has them."""
+
     # Processors and threads
 
     @abstractmethod
@@ -83,6 +86,14 @@ class OperatingSystem(ABC):
     def allocate(self, size: int) -> tuple[mmap.mmap, int]:
         """`map_zeros` for kernels. Returns the map, and the offset of the `size` bytes in it."""
         return self.map_zeros(size), 0
+
+    def reserve_addresses(self, size: int) -> tuple[mmap.mmap, int]:
+        """As `allocate`, for a map of which most may stay untouched. Its pages are small ones."""
+        return self.map_zeros(size), 0
+
+    def use_huge_pages(self, pages: mmap.mmap, start: int, size: int, *, wanted: bool) -> None:
+        """Ask for huge pages in part of a map from `reserve_addresses`, or for small ones again."""
+        return
 
     @abstractmethod
     def release_pages(self, pages: mmap.mmap, start: int, size: int) -> None:

@@ -25,12 +25,15 @@ from firebrick.runtime.system.platform.posix import Posix
 T = TypeVar("T")
 
 _HUGE_PAGE = 2 << 20
+_MAP_NORESERVE, _MADV_COLLAPSE = 0x4000, 25  # from sys/mman.h
 _M_ARENA_MAX = -8  # from malloc.h
 _USUAL_STACK, _ROOM_TO_START = 8 << 20, 2 << 20
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 
 
 class Linux(Posix):
+    huge_page = _HUGE_PAGE
+
     def cores(self) -> Collection[int]:
         return os.sched_getaffinity(0)
 
@@ -76,11 +79,23 @@ class Linux(Posix):
         """In huge pages: with small ones, a matmul's long strides miss the TLB on every row."""
         if size < _HUGE_PAGE:
             return self.map_zeros(size), 0
-        pages = self.map_zeros(size + _HUGE_PAGE)
-        start = -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE
+        pages, start = _aligned(self.map_zeros(size + _HUGE_PAGE))
         with contextlib.suppress(OSError):  # Linux may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE, start, size)
         return pages, start
+
+    def reserve_addresses(self, size: int) -> tuple[mmap.mmap, int]:
+        """Without MAP_NORESERVE, Linux refuses a map that is larger than the machine's memory."""
+        pages, start = _aligned(self.map_zeros(size + _HUGE_PAGE, _MAP_NORESERVE))
+        self.use_huge_pages(pages, 0, len(pages), wanted=False)
+        return pages, start
+
+    def use_huge_pages(self, pages: mmap.mmap, start: int, size: int, *, wanted: bool) -> None:
+        """Small pages that are there already are merged at once from Linux 6.1, and else later."""
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE, start, size)
+            if wanted:
+                pages.madvise(_MADV_COLLAPSE, start, size)
 
     def memory_quotas(self) -> Iterable[int]:
         return cgroups.memory_quotas()
@@ -112,6 +127,11 @@ class Linux(Posix):
             except OSError:
                 pass  # only the file's owner gets a lease, and not on every file system
             return function(*arguments)
+
+
+def _aligned(pages: mmap.mmap) -> tuple[mmap.mmap, int]:
+    """The map, and the offset of its first huge page."""
+    return pages, -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE
 
 
 @cache

@@ -26,9 +26,9 @@ class Posix(OperatingSystem):
     def command_line(self, words: Iterable[str]) -> str:
         return shlex.join(words)
 
-    def map_zeros(self, size: int) -> mmap.mmap:
+    def map_zeros(self, size: int, flags: int = 0) -> mmap.mmap:
         try:
-            return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+            return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | flags)
         except OSError as error:
             if error.errno != errno.ENOMEM:
                 raise
