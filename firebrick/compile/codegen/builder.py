@@ -117,5 +117,5 @@ class Builder(Emitter):
         if factor in self._own_sizes:
             return self._own_sizes[factor]
         assert self._table, "a kernel with free sizes needs their table"
-        element = f"{self._table.name}[{self.index(factor.slot)}]"
+        element = f"{self._table.name}[{self.index(self._table.start + factor.slot)}]"
         return self.pure(f"memref.load {element} : {self._table.type}", INT64)

@@ -15,7 +15,7 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.codegen.values import Index, Value, least
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
-from firebrick.compile.ir.expressions import FLOAT64
+from firebrick.compile.ir.expressions import FLOAT64, Buffer
 from firebrick.compile.ir.kernel import Kernel
 from firebrick.compile.iree.module import (
     FunctionWriter,
@@ -28,6 +28,7 @@ from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime.format.encodings import COEFFICIENTS
 from firebrick.runtime.manifest import BLOCK_ELEMENTS
 from firebrick.runtime.optimizers import MAX_COEFFICIENTS
+from firebrick.runtime.sizes import is_free
 
 PER_THREAD = 4  # elements of an update, to repay converting its coefficients
 
@@ -133,20 +134,30 @@ class GpuModule(IreeModule):
         launch = _launch(dispatch, places)
         ranges = ranges_of(function, dispatch, launch.bindings, places)
         ranges += [self._workspace(function, launch.workspace)] if launch.workspace else []
-        before, after = [], []
+        before, after, table = [], [], dispatch.statement.sizes
         for buffer in (buffer for buffer in launch.staged if buffer.size):
-            copy, home = self._copy(buffer.dtype, buffer.size), places[dispatch.bound[buffer]]
+            sizes = table if is_free(buffer.size) else None
+            copy, home = (
+                self._copy(buffer.dtype, buffer.size, sizes),
+                places[dispatch.bound[buffer]],
+            )
             staged = self._argument, launch.staged[buffer]
+            last = ranges_of(function, dispatch, [{sizes: 0}], places) if sizes else []
             # A kernel may write only part of a buffer, so its results are copied in too.
-            before.append(dispatch_text(copy, _ends(function, home, staged, buffer.byte_size)))
+            before.append(dispatch_text(copy, _ends(function, home, staged, buffer) + last))
             if buffer in dispatch.statement.writes:
-                after.append(dispatch_text(copy, _ends(function, staged, home, buffer.byte_size)))
+                after.append(dispatch_text(copy, _ends(function, staged, home, buffer) + last))
         return [*before, dispatch_text(self._kernel(dispatch, places).symbol, ranges), *after]
 
-    def _copy(self, dtype: np.dtype, size: int) -> str:
-        """The symbol of a kernel that copies its first binding to its second."""
+    def _copy(self, dtype: np.dtype, size: int, sizes: Buffer | None = None) -> str:
+        """The symbol of a kernel that copies its first binding to its second.
+
+        If `size` is free, a third binding is the table of `sizes`.
+        """
         kernel = self._builder()
         source, target = (kernel.binding(dtype, size).bits() for _ in range(2))
+        if sizes:
+            kernel.read_sizes_from(kernel.binding(sizes.dtype, sizes.size))
         for place in kernel.spread(size):
             target.store(place, source.load(place))
         return self._executables.symbol(kernel, kernel.groups)
@@ -168,10 +179,10 @@ def _launch(dispatch: Dispatch, places: Places) -> Launch:
 
 
 def _ends(
-    function: FunctionWriter, source: tuple[int, int], target: tuple[int, int], size: int
+    function: FunctionWriter, source: tuple[int, int], target: tuple[int, int], buffer: Buffer
 ) -> list[str]:
     """The ranges of a copy, from each end's argument and byte offset."""
     return [
-        function.range(access, argument, function.constant(start), function.constant(size))
+        function.range(access, argument, *map(function.constant, (start, buffer.byte_size)))
         for access, (argument, start) in (("ro", source), ("rw", target))
     ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
@@ -12,6 +12,13 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.expressions import Expression, Load
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
+
+
+@dataclass(frozen=True)
+class _Own(MemRef):
+    """A thread's row, which has room for the bound of its `width`."""
+
+    width: int = 0
 
 
 class _Head:
@@ -25,19 +32,19 @@ class _Head:
         memory = self._memories[load.buffer]
         return replace(memory, start=memory.start + offset(load.address, [*self._batch, number, 0]))
 
-    def own(self, width: int, source: MemRef | None = None) -> MemRef:
+    def own(self, width: int, source: MemRef | None = None) -> _Own:
         """A thread-local copy of the row `source`, or zeros without one."""
         memory = self._kernel.stack(self.zero.dtype, width)
         for column in self._kernel.each(0, width):
             memory.store(column, source.load(column) if source else self.zero)
-        return memory
+        return _Own(**vars(memory), width=width)
 
-    def write(self, load: Load, number: Index, own: MemRef, factor: Value | float = 1.0) -> None:
-        for column in self._kernel.each(0, own.size):
+    def write(self, load: Load, number: Index, own: _Own, factor: Value | float = 1.0) -> None:
+        for column in self._kernel.each(0, own.width):
             self.row(load, number).store(column, own.load(column) * factor)
 
-    def add(self, own: MemRef, row: MemRef, factor: Value, correction: Value | None = None) -> None:
-        for column in self._kernel.each(0, own.size):
+    def add(self, own: _Own, row: MemRef, factor: Value, correction: Value | None = None) -> None:
+        for column in self._kernel.each(0, own.width):
             old = own.load(column) if correction is None else own.load(column) * correction
             own.store(column, fma(row.load(column), factor, old))
 

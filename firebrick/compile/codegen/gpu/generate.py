@@ -27,6 +27,7 @@ from firebrick.compile.ir.kernel import (
     Sort,
 )
 from firebrick.runtime.manifest import aligned
+from firebrick.runtime.sizes import bound
 
 # Every GPU has 48 KiB of shared memory, and the stages' reductions need some of it.
 SHARED_ROW_BYTES = 32 << 10
@@ -48,6 +49,8 @@ def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
         parts = [(buffer.dtype, size // buffer.dtype.itemsize, 0) for buffer in local]
         parts += [(buffer.dtype, buffer.size, at) for buffer, at in launch.staged.items()]
         memories.update(zip([*local, *launch.staged], kernel.views(parts), strict=True))
+    if spec.sizes:
+        kernel.read_sizes_from(memories[spec.sizes])
     _emit(kernel, memories, spec)
     return kernel
 
@@ -58,7 +61,7 @@ def workspace_bytes(spec: Kernel) -> int:
     The arena has no place for local buffers.
     """
     row = _row_bytes(spec)
-    return row * min(spec.size, WORKSPACE_BYTES // row) if row > SHARED_ROW_BYTES else 0
+    return row * min(bound(spec.size), WORKSPACE_BYTES // row) if row > SHARED_ROW_BYTES else 0
 
 
 def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
@@ -111,10 +114,15 @@ def _in_workspace(
     local, start = {}, kernel.group() * _row_bytes(spec)
     for buffer in main_op.local:
         local[buffer] = replace(memories[buffer], start=start // buffer.dtype.itemsize)
-        start += aligned(buffer.byte_size // spec.size)
+        start += _local_bytes(spec, buffer)
     return local
 
 
 def _row_bytes(spec: Kernel) -> int:
     local = spec.main_op.local if isinstance(spec.main_op, Rows) else ()
-    return sum(aligned(buffer.byte_size // spec.size) for buffer in local)
+    return sum(_local_bytes(spec, buffer) for buffer in local)
+
+
+def _local_bytes(spec: Kernel, buffer: Buffer) -> int:
+    """The room for one row of a local buffer, in any call."""
+    return aligned(bound(buffer.size // spec.size) * buffer.dtype.itemsize)

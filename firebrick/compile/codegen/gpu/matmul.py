@@ -11,6 +11,7 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.kernel import Kernel, Matmul
+from firebrick.runtime.sizes import bound, bounds, ceil_div, multiple_of
 
 SIDE = math.isqrt(THREADS)
 # The rows and columns of results that one thread computes. Larger cells reuse each load more, but
@@ -33,15 +34,17 @@ class _Slice:
         """Copies the slice into shared memory with coalesced reads, and zeros past K's end."""
         operand = self._operand
         sides, steps = math.prod(operand.side.shape), math.prod(operand.k.shape)
+        has_part_tile = multiple_of(sides) % self._length
+        has_part_slice = multiple_of(steps) % self._slice_k
         for place in (thread + at for at in range(0, self._length * self._slice_k, THREADS)):
             if operand.is_side_contiguous:
                 k, side = unravel(place, (self._slice_k, self._length))
             else:
                 side, k = unravel(place, (self._length, self._slice_k))
-            own = least(first + side, sides - 1) if sides % self._length else first + side
-            step = least(start + k, steps - 1) if steps % self._slice_k else start + k
+            own = least(first + side, sides - 1) if has_part_tile else first + side
+            step = least(start + k, steps - 1) if has_part_slice else start + k
             value = self._source.load(operand.at(matrix, own, step))
-            if steps % self._slice_k:
+            if has_part_slice:
                 value = select(start + k < steps, value, 0)  # type: ignore[arg-type]
             self._shared.store(k * self._stride + side, value)
 
@@ -54,7 +57,9 @@ def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) 
     matrices, dtype = Matrices.of(spec, main_op), main_op.left.dtype
     (batch, rows, columns), (down, across) = matrices.shape, _cell(matrices)
     height, width, count = down * SIDE, across * SIDE, down * across
-    slice_k = min(SLICE_ELEMENTS // max(height, width), SIDE * math.ceil(matrices.k_size / SIDE))
+    slice_k = min(
+        SLICE_ELEMENTS // max(height, width), SIDE * ceil_div(bound(matrices.k_size), SIDE)
+    )
     left, right = (
         _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, slice_k)
         for operand, length in ((matrices.left, height), (matrices.right, width))
@@ -82,7 +87,7 @@ def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) 
                 index = matrices.index(matrix, row, column)
                 Point(kernel, memories, index, -1, None, done.load(place)).run(matrices.epilogue)
 
-    tiles = batch, math.ceil(rows / height), math.ceil(columns / width)
+    tiles = batch, ceil_div(rows, height), ceil_div(columns, width)
     for tile in kernel.share(math.prod(tiles)):
         matrix, high, wide = unravel(tile, tiles)
         for thread in kernel.threads():
@@ -102,7 +107,7 @@ def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) 
 
 def _cell(matrices: Matrices) -> tuple[int, int]:
     """The largest of `CELLS` that keeps the GPU busy, with tiles that are over half full."""
-    batch, *sizes = matrices.shape
+    batch, *sizes = bounds(matrices.shape)
     for cell in CELLS:
         pairs = list(zip(sizes, cell, strict=True))
         groups = batch * math.prod(math.ceil(size / (n * SIDE)) for size, n in pairs)

@@ -14,6 +14,7 @@ from firebrick.compile.codegen.scalars import FUNCTIONS, identity
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.expressions import FLOAT32, FLOAT64
 from firebrick.compile.ir.kernel import Kernel, Reduction
+from firebrick.runtime.sizes import bounds, ceil_div
 
 RADIX = 8  # values that a thread combines between two barriers
 FEWEST_TERMS = 4  # for each thread
@@ -27,12 +28,13 @@ Term = Callable[[Value, Index], Value]
 def reduction(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Reduction) -> None:
     merged = Merged.of(spec, main_op)
     terms, dtype = math.prod(merged.reduced), main_op.operand.dtype
-    group_size = min(THREADS, _power_of_two(terms / FEWEST_TERMS))
+    most_results, most_terms = bounds((spec.size, terms))
+    group_size = min(THREADS, _power_of_two(most_terms / FEWEST_TERMS))
     if merged.across:
         wanted = THREADS if kernel.is_alone else WANTED_THREADS
-        widest = THREADS // min(SECTOR, _power_of_two(spec.size))
-        group_size = min(group_size, widest, _power_of_two(wanted / spec.size))
-    is_long = main_op.function == "add" and terms > group_size * LONGEST_SINGLE_SUM
+        widest = THREADS // min(SECTOR, _power_of_two(most_results))
+        group_size = min(group_size, widest, _power_of_two(wanted / most_results))
+    is_long = main_op.function == "add" and most_terms > group_size * LONGEST_SINGLE_SUM
     running = FLOAT64 if is_long and dtype == FLOAT32 else dtype
 
     def term(result: Value, number: Index) -> Value:
@@ -40,7 +42,7 @@ def reduction(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Reduc
         return Point(kernel, memories, index, -1, None).value(merged.operand).cast(running)
 
     thread_groups = ThreadGroups(kernel, group_size, interleaved=merged.across)
-    for block in kernel.share(math.ceil(spec.size / thread_groups.count)):
+    for block in kernel.share(ceil_div(spec.size, thread_groups.count)):
         first = block * thread_groups.count
         for result, total in thread_groups.reduce(
             main_op.function, running, first, spec.size, terms, term

@@ -3,7 +3,6 @@
 An emulated workgroup is the same code for a CPU, with each phase as a loop over the threads.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -14,8 +13,11 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.expressions import INT64
 from firebrick.runtime.manifest import aligned
+from firebrick.runtime.sizes import bound, ceil_div, is_free, multiple_of
 
 THREADS = 256
+# For a free number of items. That fills any GPU twice, and a small call starts few idle ones.
+MAX_GROUPS = 2048
 # Sizes of the shared memory pool. Every GPU has the largest, and a smaller one lets more workgroups
 # run at once.
 SHARED_SIZES = (4 << 10, 18 << 10, 48 << 10)
@@ -85,9 +87,9 @@ class Workgroup(Builder):
         self.write("gpu.barrier")
 
     def shared(self, dtype: np.dtype, size: int) -> MemRef:
-        memory = _Shared(self, next(self._names), dtype, size)
+        memory = _Shared(self, next(self._names), dtype, bound(size))
         self._shared.append((memory, self._shared_bytes))
-        self._shared_bytes += aligned(size * dtype.itemsize)
+        self._shared_bytes += aligned(memory.size * dtype.itemsize)
         return memory
 
     def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], MemRef]:
@@ -102,18 +104,25 @@ class Workgroup(Builder):
         return self._exchanges[dtype]
 
     def share(self, items: int) -> Iterator[Index]:
-        """Gives each workgroup one item. Inside `alone`, this workgroup loops over them all."""
+        """Gives each workgroup one item, or of a free number, none or several.
+
+        Inside `alone`, this workgroup loops over them all. So an item that uses shared memory must
+        end with a barrier.
+        """
         if self.is_alone:
             return self.each(0, items)
+        if is_free(items):
+            self.groups = min(bound(items), MAX_GROUPS)
+            return self.each(self.group(), items, self.groups)
         self.groups = items
         return iter([self.group()])
 
     def spread(self, items: int) -> Iterator[Value]:
         """Gives each thread one item."""
-        for block in self.share(math.ceil(items / THREADS)):
+        for block in self.share(ceil_div(items, THREADS)):
             for thread in self.threads():
                 item = thread + block * THREADS
-                for _ in self.when(not items % THREADS or item < items):
+                for _ in self.when(not multiple_of(items) % THREADS or item < items):
                     yield item
 
     def fused(self, a: Value, b: Value, c: Value) -> Value:
