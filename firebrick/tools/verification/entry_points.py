@@ -12,7 +12,7 @@ from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.goldens import callable_of
-from firebrick.runtime.manifest import Manifest, Program, entries
+from firebrick.runtime.manifest import Manifest, Program, entries, sizes_of
 from firebrick.runtime.model import Model
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.states import is_paged, moment_of
@@ -95,7 +95,7 @@ def entry_points_of(
         built = entries(manifest)[_ENTRY_NAMES[kind].format(name)]
         for number, call in enumerate(calls, 1):
             numbered = f"{label} #{number}" if len(calls) > 1 else label
-            shapes = [list(tensor.shape) for tensor in call.arguments.tensors()]
-            fitting = (p for p in built["programs"] if [s["shape"] for s in p["inputs"]] == shapes)
+            shapes = call.arguments.shapes
+            fitting = (p for p in built["programs"] if list(map(sizes_of, p["inputs"])) == shapes)
             program = next(fitting, built["programs"][0])
             yield EntryPoint(numbered, kind, call, program, name, objective_of)

@@ -1,6 +1,6 @@
 """Opens a brick for checking, and reads its state. One too large to check in memory is paged."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from firebrick.export.capture.out_of_core import for_eager
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import StoredTensor, Values, ranges, read
+from firebrick.runtime.execution.layout import Footprints, total
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.manifest import Manifest, Slot, entries
+from firebrick.runtime.manifest import Manifest, Program, Slot, Table, entries, table_at
 from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
-from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.model import Model, poison_arenas, session_of
 from firebrick.runtime.system.detect import available_memory
 
 # An in-memory check holds this many copies of the weights (gradients, moments, float64) and of the
@@ -87,13 +88,29 @@ def put_state(model: Model, state: Mapping[str, Values]) -> None:
 
 def in_state_of(model: Model, brick: Brick, state: Mapping[str, Values]) -> Model:
     """Opens another build of the model, with `state` and with `model`'s random stream."""
-    other = Model(brick, **options_of(model))
+    other = poisoned(Model(brick, **options_of(model)))
     put_state(other, state)
     ours, theirs = session_of(other), session_of(model)
     ours.seed, ours.counter = theirs.seed, theirs.counter
     return other
 
 
+def poisoned(model: Model) -> Model:
+    """The model, which from now on fills its arena with NaN before each run if a size is free."""
+    if any(program.get("dims") for program in _programs(session_of(model).state.manifest)):
+        poison_arenas(model)
+    return model
+
+
 def most_scratch(manifest: Manifest) -> int:
-    programs = (each for entry in entries(manifest).values() for each in entry["programs"])
-    return max(program["schedule"]["scratch_size"] for program in programs)
+    """The most bytes of the arena that a call touches at its example's sizes."""
+    return max(scratch_at(each, table_at(each, "example")) for each in _programs(manifest))
+
+
+def scratch_at(program: Program, table: Table) -> int:
+    schedule = program["schedule"]
+    return total(Footprints(schedule).at(table)) if table else schedule["scratch_size"]
+
+
+def _programs(manifest: Manifest) -> Iterator[Program]:
+    return (each for entry in entries(manifest).values() for each in entry["programs"])

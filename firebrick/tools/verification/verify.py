@@ -26,7 +26,7 @@ from firebrick.tools.verification.compare import CallComparison, Miss
 from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagnose
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
 from firebrick.tools.verification.sequence import CallSequence
-from firebrick.tools.verification.states import is_paged, options_for
+from firebrick.tools.verification.states import is_paged, options_for, poisoned
 
 
 @explaining_exhaustion()
@@ -97,7 +97,7 @@ class Verification:
         """With `quick`, eager runs in float64 only where a verdict depends on it."""
         self.report, self._quick = Report(), quick
         self.entry_points: list[EntryPoint] = []
-        self.model, self._recipe, self._originals = model, recipe, tensors_of(recipe)
+        self.model, self._recipe, self._originals = poisoned(model), recipe, tensors_of(recipe)
         self._generator = torch.Generator().manual_seed(seed)
         self._miss: Miss | None = None
         self._trained = session_of(model).counter > 0
