@@ -139,6 +139,19 @@ def test_the_command_shards_the_data_as_accumulation_does(folder, monkeypatch):
     assert everything(firebrick.load("shared.brick")) == everything(firebrick.load("alone.brick"))
 
 
+def test_the_command_shares_a_partial_batch_unequally(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    np.savez("odd.npz", **labelled(21))  # on two ranks, 4 + 4 twice and then 3 + 2
+    words = ["train", brick("free_classifier"), "odd.npz", "--epochs", 2, "--validation", "odd.npz"]
+    alone = report(*words, "-o", "alone.brick")
+    done = mpirun(folder, "-m", "firebrick", *words, "-o", "two.brick", "--batch-size=4", "--json")
+    assert done.returncode == 0, done.stderr
+    for ours, theirs in zip(json.loads(done.stdout)["epochs"], alone["epochs"], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    states = (firebrick.load(path).state_dict() for path in ("two.brick", "alone.brick"))
+    torch.testing.assert_close(*({k: torch.tensor(x) for k, x in each.items()} for each in states))
+
+
 def test_a_killed_or_stopped_job_resumes_bit_for_bit(folder):
     def train(launch, source, output, *flags):
         return mpirun(folder, *launch, "train", source, "data.npz", "-o", output, *flags)

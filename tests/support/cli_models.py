@@ -1,5 +1,7 @@
 """Sources for the command line's tests."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -110,3 +112,29 @@ def clamped_classifier():
     recipe = classifier()
     recipe.model.hidden.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(-20, 20))
     return recipe
+
+
+class Pooled(nn.Module):
+    """Padding of either its rows or its steps would change its loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.norm, self.head = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(self.norm(self.hidden(x).tanh().mean(1)))
+
+
+def free_sizes():
+    model, x, y = Pooled(), torch.randn(3, 5, 4), torch.randint(3, (3,))
+    rows = torch.export.Dim("rows", max=ROWS)
+    shapes = {0: rows, 1: torch.export.Dim("length", max=16)}, {0: rows}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    objective = firebrick.Objective(classify, (x, y), optimizer, dynamic_shapes=shapes)
+    return firebrick.Recipe(model, (x,), objective, dynamic_shapes=shapes[:1])
+
+
+def free_classifier():
+    recipe, rows = classifier(), {0: torch.export.Dim("rows", max=ROWS)}
+    objective = replace(recipe.train, dynamic_shapes=(rows, rows))
+    return replace(recipe, train=objective, dynamic_shapes=(rows,))

@@ -2,22 +2,24 @@
 
 import hashlib
 import math
-import statistics
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from firebrick.runtime import manifest
+from firebrick.runtime import manifest, sizes
 from firebrick.runtime.errors import ArgumentError, InputError, ShapeError
 from firebrick.runtime.execution.pytrees import assemble, collect
-from firebrick.runtime.execution.signatures import built_rows, signature
+from firebrick.runtime.execution.shapes import Axis, table_for
+from firebrick.runtime.execution.signatures import signature
 from firebrick.runtime.format.arrays import as_array, cast
 from firebrick.runtime.manifest import describe
 from firebrick.tools.cli.data import Data
 
 _BLOCK_ELEMENTS = 1 << 20
+_ONE_VALUE = "A norm has only 1 value per channel"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,23 @@ class Feed:
     split: list[bool]
     """Which inputs are cut into batches. The others go whole to every call."""
     rows: int
-    batch_size: int
+    batch_sizes: range
+    """The numbers of rows that one call takes."""
+
+    @property
+    def batch_size(self) -> int:
+        """The largest batch that the data fills, or else the smallest."""
+        allowed = self.batch_sizes
+        return allowed[max(bisect_right(allowed, self.rows) - 1, 0)]
+
+    @property
+    def has_fixed_rows(self) -> bool:
+        pairs = zip(self.program["inputs"], self.split, strict=True)
+        return not sizes.is_free(*(manifest.sizes_of(s)[self.axis] for s, cut in pairs if cut))
+
+    def holding(self, rows: int) -> int:
+        """The smallest batch that holds this many rows, or else the largest."""
+        return Axis(0, self.batch_sizes, None).fitting(rows)
 
     def arguments(self, rows: np.ndarray | slice) -> dict[str, Any]:
         index = (*[slice(None)] * self.axis, rows)
@@ -62,8 +80,8 @@ class Feed:
 def feeds_for(entry: manifest.Entry, data: Data, axis: int | None, advice: str) -> list[Feed]:
     """The programs that suit the data, the largest batch first.
 
-    The data may have any number of rows along `axis`. `advice` ends the error if only that number
-    keeps it from fitting.
+    The data may have any number of rows along `axis`. If that is None it must fit one call, and
+    `advice` ends the error if only its number of rows keeps it from fitting.
     """
     # A program that takes fewer of the data's arrays than another would silently leave some out.
     supplied = [
@@ -89,22 +107,31 @@ def feeds_for(entry: manifest.Entry, data: Data, axis: int | None, advice: str) 
                     "Add one of them to the data arguments."
                 )
     feeds = [feed for feed in feeds if _names(feed.program) == _names(feeds[0].program)]
-    return sorted(feeds, key=lambda feed: -feed.batch_size)
+    return sorted(feeds, key=lambda feed: -feed.batch_sizes[-1])
 
 
 def rows_axis(spec: manifest.Manifest, entry: manifest.Entry) -> int:
     """The axis of a call's rows.
 
-    It is predict's `batch_axis` if their first inputs have the same shape, and otherwise 0.
+    It is predict's `batch_axis` if their first inputs have the same fixed sizes, and otherwise 0.
     """
 
-    def first_shapes(entry: manifest.Entry) -> set[tuple[int, ...]]:
-        return {tuple(s["shape"]) for program in entry["programs"] for s in program["inputs"][:1]}
+    def first_shapes(entry: manifest.Entry) -> list[tuple[int, ...]]:
+        return [manifest.sizes_of(s) for each in entry["programs"] for s in each["inputs"][:1]]
+
+    def are_alike(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+        pairs = zip(a, b, strict=False)
+        return len(a) == len(b) and all(m == n or sizes.is_free(m, n) for m, n in pairs)
 
     predict = spec["predict"]
-    if predict and first_shapes(predict) & first_shapes(entry):
+    if predict and any(are_alike(a, b) for a in first_shapes(predict) for b in first_shapes(entry)):
         return predict["batch_axis"] or 0
     return 0
+
+
+def freeing_rows(feed: Feed) -> str:
+    """How to build a brick whose rows are fixed so that they are free."""
+    return _freeing(feed.axis, feed.batch_sizes[-1])
 
 
 def constants_of(program: manifest.Program) -> dict[str, Any]:
@@ -141,39 +168,77 @@ def _feed(
         if name in data:
             collect({"constant": constant}, data[name], name, [])
     arrays = [_array(data[key], slot) for key, slot in zip(keys, slots, strict=True)]
-    pairs = list(zip(slots, arrays, strict=True))
-    differing = [slot for slot, array in pairs if list(array.shape) != slot["shape"]]
-    cut = axis or 0
-    if not differing:
-        # Data of exactly the built shapes is passed whole, since nothing shows which axes are rows.
-        rows = _batch_size(entry, slots, cut) or 1
-        return Feed(program, entry["positional"], arrays, cut, [False] * len(slots), rows, rows)
-    batch_size = _batch_size(entry, slots, cut)
-    split = [s["shape"][cut : cut + 1] == [batch_size] and not s.get("shared") for s in slots]
-    only_rows_differ = all(
-        has_rows and _without(array.shape, cut) == _without(slot["shape"], cut)
-        for (slot, array), has_rows in zip(pairs, split, strict=True)
-        if slot in differing
-    )
-    if axis is None or not only_rows_differ or not batch_size:
-        got = ", ".join(f"{s['name']}: {describe(a.dtype.name, a.shape)}" for s, a in pairs)
+    shapes, cut = [array.shape for array in arrays], axis or 0
+    size = _rows_size(entry, slots, cut)
+    allowed, split = Axis.of(size).lengths, _having(size, slots, cut)
+    misfit = _misfit(program, shapes)
+    if not misfit and (axis is None or not sizes.is_free(size)):
+        # Data that fits as it is goes whole, since nothing shows which of its axes are rows.
+        rows = next((s[cut] for s, on in zip(shapes, split, strict=True) if on), size) or 1
+        whole = [False] * len(slots)
+        return Feed(program, entry["positional"], arrays, cut, whole, rows, range(rows, rows + 1))
+    one_batch = [
+        (*shape[:cut], allowed[-1], *shape[cut + 1 :]) if on and len(shape) > cut else shape
+        for shape, on in zip(shapes, split, strict=True)
+    ]
+    other_misfit = _misfit(program, one_batch) if size else misfit
+    if axis is None or other_misfit:
+        pairs = zip(names, arrays, strict=True)
+        got = ", ".join(f"{name}: {describe(a.dtype.name, a.shape)}" for name, a in pairs)
         built = "; or ".join(map(signature, entry["programs"]))
-        free = "" if axis is None else f"\nOnly the number of rows, on axis {axis}, may differ."
-        ending = f"\n{advice}" if only_rows_differ else free
-        raise ShapeError(f"The data has {got}; this brick has {built}.{ending}")
-    lengths = {s["name"]: a.shape[cut] for (s, a), on in zip(pairs, split, strict=True) if on}
+        if other_misfit:
+            ending = other_misfit + f" The rows lie on axis {axis}." * (axis is not None)
+        elif sizes.is_free(size):
+            ending = f"{misfit} {advice}"
+        else:
+            ending = f"{advice} For fewer rows in one call, {_freeing(cut, size)}."
+        raise ShapeError(f"The data has {got}; this brick has {built}.\n{ending}")
+    lengths = {name: s[cut] for name, s, on in zip(names, shapes, split, strict=True) if on}
     rows, *other_lengths = set(lengths.values())
     if other_lengths:
         found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ShapeError(f"The arrays need the same number of rows, but {found}.")
-    return Feed(program, entry["positional"], arrays, cut, split, rows, batch_size)
+    if allowed[0] == 1 < allowed[-1] and _needs_two_rows(program):
+        allowed = allowed[1:]
+    return Feed(program, entry["positional"], arrays, cut, split, rows, allowed)
 
 
-def _batch_size(entry: manifest.Entry, slots: list[manifest.Tensor], axis: int) -> int:
-    """The built number of rows. Without a `batch_axis`, it is the commonest size on `axis`."""
-    if entry["batch_axis"] is not None:
-        return built_rows(slots, axis) or 0
-    return statistics.mode([s["shape"][axis] for s in slots if len(s["shape"]) > axis] or [0])
+def _misfit(program: manifest.Program, shapes: Sequence[Sequence[int]]) -> str:
+    """Why one call does not take these shapes, or the empty string if it does."""
+    try:
+        table_for(program, shapes)
+    except ShapeError as error:
+        return str(error)
+    return ""
+
+
+def _rows_size(entry: manifest.Entry, slots: list[manifest.Tensor], axis: int) -> int:
+    """The built number of rows, which may be free, or 0 if the inputs have none.
+
+    It is the first input's size on `axis` under a `batch_axis`, or if that size is free. Otherwise
+    it is the commonest. A free size that also decides another axis cannot be cut into batches.
+    """
+    shapes = list(map(manifest.sizes_of, slots))
+    found = [shape[axis] for shape in shapes if len(shape) > axis]
+    if not found or entry["batch_axis"] is not None:
+        return found[0] if found else 0
+    size = found[0] if sizes.is_free(found[0]) else max(found, key=found.count)
+    others = (n for shape in shapes for at, n in enumerate(shape) if (at, n) != (axis, size))
+    return 0 if set(sizes.dims_of(size)) & set(sizes.dims_of(*others)) else size
+
+
+def _having(rows: int, slots: list[manifest.Tensor], axis: int) -> list[bool]:
+    return [manifest.sizes_of(s)[axis : axis + 1] == (rows,) and not s.get("shared") for s in slots]
+
+
+def _needs_two_rows(program: manifest.Program) -> bool:
+    """BatchNorm trains on any number of free rows but one, which it refuses as torch does."""
+    return any(check["message"].startswith(_ONE_VALUE) for check in program["checks"])
+
+
+def _freeing(axis: int, most: int) -> str:
+    rows = f'{{{axis}: torch.export.Dim("rows", max={most})}}'
+    return f"build with dynamic_shapes=, giving {rows} for each input that has rows"
 
 
 def _array(value: Any, slot: manifest.Tensor) -> np.ndarray:
@@ -181,7 +246,3 @@ def _array(value: Any, slot: manifest.Tensor) -> np.ndarray:
     is_mapped = isinstance(value, np.ndarray) and value.dtype.name == "bfloat16"
     array = value if is_mapped else as_array(value, slot["name"])
     return array.reshape(()) if not slot["shape"] and array.size == 1 else array
-
-
-def _without(shape: Any, axis: int) -> tuple[int, list[int]]:
-    return len(shape), [size for index, size in enumerate(shape) if index != axis]

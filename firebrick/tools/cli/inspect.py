@@ -12,8 +12,9 @@ from humanfriendly import format_size
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import needs_build_extra
 from firebrick.runtime.format.brick import Brick, read_brick
-from firebrick.runtime.manifest import byte_size, chunk_ranges, describe, entries
+from firebrick.runtime.manifest import byte_size, chunk_ranges, entries
 from firebrick.runtime.privacy.account import account_in
+from firebrick.runtime.sizes import is_free
 from firebrick.runtime.system.detect import missing_features
 from firebrick.runtime.training.dp_sgd import privacy_in
 from firebrick.runtime.training.stepper import not_private
@@ -97,7 +98,11 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
 
 
 def _array(slot: manifest.Tensor) -> Facts:
-    return {"name": slot["name"], "dtype": slot["dtype"], "shape": slot["shape"]}
+    """`shape` is at the bound. With a free axis, `sizes` has its formula in words."""
+    facts = {"name": slot["name"], "dtype": slot["dtype"], "shape": slot["shape"]}
+    if "sizes" in slot:
+        facts["sizes"] = [str(n) if is_free(n) else n for n in manifest.sizes_of(slot)]
+    return facts
 
 
 def _call(name: str, entry: manifest.Entry) -> Facts:
@@ -111,6 +116,7 @@ def _call(name: str, entry: manifest.Entry) -> Facts:
         {
             "inputs": list(map(_array, program["inputs"])),
             "constants": constants_of(program),
+            "dims": program.get("dims", []),
             "outputs": list(map(output, program["outputs"])),
         }
         for program in entry["programs"]
@@ -173,6 +179,11 @@ def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
             inputs += [f"{key}={value!r}" for key, value in signature["constants"].items()]
             outputs = ", ".join(map(_typed, signature["outputs"]))
             yield name, f"{', '.join(inputs)} -> {outputs}{rows}"
+            if dims := signature["dims"]:
+                yield (
+                    "  free",
+                    ", ".join(f"{d['name']} from {d['min']} to {d['max']}" for d in dims),
+                )
     for name, objective in facts["objectives"].items():
         clip = "" if objective["clip_norm"] is None else f", clip_norm {objective['clip_norm']:g}"
         steps = count(objective["step_count"], "step")
@@ -199,4 +210,5 @@ def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
 
 
 def _typed(array: Facts) -> str:
-    return f"{array['name']}: {describe(array['dtype'], array['shape'])}"
+    shape = ", ".join(map(str, array.get("sizes", array["shape"])))
+    return f"{array['name']}: {array['dtype']}[{shape}]"

@@ -143,21 +143,22 @@ class TrainingLoop:
     def _update(self, batches: Sequence[Batch]) -> tuple[Step, Total]:
         """Makes one update from `batches`. Each is weighted by `batch_weight`, or by its rows."""
         trainer, job, total, empty_rows = self._trainer, self.job, Total(), 0
-        is_alone = len(batches) == 1
+        lengths = {len(share) for batch in batches for share in batch.shares}
+        is_uneven = len(lengths) > 1 and not self.training.is_private
+        is_alone = len(batches) == 1 and not is_uneven
         weigh = partial(weight_of, trainer, STEP if is_alone else ACCUMULATE)
-        is_uneven = len({len(rows) for _, rows in batches}) > 1 and not self.training.is_private
-        for feed, rows in batches:
-            own = rows[job.rank * feed.batch_size :][: feed.batch_size]
+        for batch in batches:
+            feed, own = batch.feed, batch.shares[job.rank]
             function: Callable[..., Any] = trainer.train_step if is_alone else trainer.accumulate
             if is_uneven:
-                function = partial(accumulate_as, trainer, len(rows))
+                function = partial(accumulate_as, trainer, len(own))
             result = feed.call(function, own)
             if (weight := feed.call(weigh, own)) is not None:
                 total = total.plus(Total.of(result.loss, sum(job.gather(weight))))
             elif not math.isnan(result.loss):
-                total = total.plus(Total.of(result.loss, len(rows)))
+                total = total.plus(Total.of(result.loss, batch.size))
             elif job.size == 1 and not self.training.is_private:
-                empty_rows += len(rows)  # unless the step is skipped, it is a mean over no labels
+                empty_rows += batch.size  # unless the step is skipped, it is a mean over no labels
         if is_alone:
             return result, total
         stretch = 1 + empty_rows / total.weight if total.weight else 1
@@ -169,7 +170,7 @@ class TrainingLoop:
         for first in range(0, len(batches), job.size):
             if self._stops():
                 return None
-            for feed, rows in batches[first + job.rank : first + job.rank + 1]:
+            for feed, (rows,) in batches[first + job.rank : first + job.rank + 1]:
                 total = total.plus(losses.of_batch(feed, rows))
         if validation.rest and not job.rank:
             total = total.plus(losses.of_last_rows(validation.smallest, validation.rest))

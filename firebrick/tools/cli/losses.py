@@ -1,4 +1,4 @@
-"""The mean loss of a data set, from the losses of batches that have a fixed number of rows."""
+"""The mean loss of a data set, from the losses of its batches."""
 
 import math
 from functools import partial
@@ -50,13 +50,13 @@ class Losses:
         return Total.of(loss, len(rows))
 
     def of_last_rows(self, feed: Feed, count: int) -> Total:
-        """The total of the data's last `count` rows, which are fewer than the feed's batch.
+        """The total of the data's last `count` rows, which no call takes as they are.
 
         They are padded with copies of one row, and a batch of only that row shows what to subtract.
         If the answer depends on the padding, the loss is not a sum over rows. The data's last whole
         batch is then used as an estimate.
         """
-        size, rows = feed.batch_size, np.arange(feed.rows - count, feed.rows)
+        size, rows = feed.holding(count), np.arange(feed.rows - count, feed.rows)
 
         def unpadded(padding: int) -> tuple[Total, float]:
             padded = self.of_batch(feed, np.append(rows, np.full(size - count, padding)))
@@ -78,7 +78,8 @@ class Losses:
         A bad row would also give NaN beside a labelled row. If a batch has no room for a second
         row, the gradient decides: torch's losses give 0 for it when every label is ignored.
         """
-        if (size := feed.batch_size) == 1:
+        rows = np.resize(rows, size := feed.holding(max(len(rows), 2)))
+        if size == 1:
             trainer = self._trainer
             return not trainer.privacy and math.isfinite(
                 feed.call(trainer.gradients, rows).grad_norm

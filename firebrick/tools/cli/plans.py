@@ -8,6 +8,7 @@ from humanfriendly import format_size
 
 from firebrick.runtime.errors import MemoryLimitError
 from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.manifest import entries
 from firebrick.runtime.memory.budget import as_limit
 from firebrick.runtime.memory.ladder import Choices, Ladder, Plan
 from firebrick.runtime.system.detect import available_memory, default_threads
@@ -31,7 +32,8 @@ def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict
             calls[mode.entry] = _facts(ladder.choose(modes, plans, limit), least, fits=True)
         except MemoryLimitError:
             calls[mode.entry] = _facts(least, least, fits=False)
-    return {"limit": limit, "calls": calls}
+    programs = (each for entry in entries(brick.manifest).values() for each in entry["programs"])
+    return {"limit": limit, "at_bound": any(each.get("dims") for each in programs), "calls": calls}
 
 
 def _facts(plan: Plan, least: Plan, *, fits: bool) -> dict[str, Any]:
@@ -45,7 +47,10 @@ def _facts(plan: Plan, least: Plan, *, fits: bool) -> dict[str, Any]:
 
 
 def plan_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "memory limit", format_size(facts["limit"])
+    yield (
+        "memory limit",
+        format_size(facts["limit"]) + "; plans at the largest sizes" * facts["at_bound"],
+    )
     for name, plan in facts["calls"].items():
         parts = ", ".join(f"{part} {format_size(count)}" for part, count in plan["parts"].items())
         rungs = " + ".join(plan["rungs"]) or "no rungs"

@@ -23,7 +23,7 @@ EXAMPLES = """examples:
   firebrick predict tuned.brick test.npz -o predictions.npz
   firebrick predict tuned.brick x=windows.npy -o predictions.npy"""
 
-_FIXED_ROWS = (
+_ONE_CALL = (
     "Its rows may depend on each other, so the data is neither padded nor split, not even into "
     "whole batches. If they are independent, build with Recipe(batch_axis=0) to serve any number."
 )
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
             model.load_adapter(arguments.adapter)
         if not (entry := session_of(model).state.manifest["predict"]):
             raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
-        feed = feeds_for(entry, data, entry["batch_axis"], _FIXED_ROWS)[0]
+        feed = feeds_for(entry, data, entry["batch_axis"], _ONE_CALL)[0]
         names = [slot["name"] for slot in feed.program["outputs"]]
         if suffix == ".npy" and len(names) != 1:
             raise InputError(
@@ -87,7 +87,7 @@ def _predict(model: Model, feed: Feed) -> Sequence[np.ndarray]:
         return outputs(slice(None))
     axis, before = feed.axis, [slice(None)] * feed.axis
     results: list[np.ndarray] = []
-    # Whole batches, so that only the last piece is padded; enough pieces to show progress.
+    # Whole batches, so that only the last call is short; enough pieces to show progress.
     piece = feed.batch_size * math.ceil(feed.rows / feed.batch_size / 1000)
     with tqdm(total=feed.rows, unit="row", leave=False, delay=1, disable=None) as bar:
         for start in range(0, feed.rows, piece):

@@ -23,6 +23,7 @@ class Settings:
     warmup: int = 0
     schedule: str = "constant"
     ranks: int = 1
+    batch_size: int | None = None
 
     def rate_factor(self, step: int) -> float:
         """What each group's rate is multiplied by, at a step counted from 0."""

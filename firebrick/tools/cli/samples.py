@@ -17,7 +17,7 @@ from firebrick.tools.cli.output import count
 class _Draws(Sequence[Batch]):
     """Draws each sample only when it is used, since an unused one would still cost privacy."""
 
-    plan: list[Feed]
+    plan: list[tuple[Feed, list[int]]]
     privacy: Privacy
 
     def __len__(self) -> int:
@@ -26,8 +26,8 @@ class _Draws(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return list(_Draws(self.plan[index], self.privacy))
-        feed = self.plan[index]
-        return feed, self.privacy.sample(feed.rows)
+        feed, _ = self.plan[index]
+        return Batch(feed, [self.privacy.sample(feed.rows)])
 
 
 class Samples(Batches):
@@ -43,8 +43,8 @@ class Samples(Batches):
         self.batch_size = round(privacy.sample_rate * feed.rows)
         # The fingerprint is saved, and a digest of the values would reveal whether a row is there.
         self.fingerprint = {"number of rows": str(feed.rows)}
-        feed = replace(feed, split=[array.ndim > 0 for array in feed.arrays], batch_size=feed.rows)
-        self._plan, self.smallest = [feed] * round(1 / privacy.sample_rate), feed
+        feed = replace(feed, split=[array.ndim > 0 for array in feed.arrays])
+        self._plan, self.smallest = [(feed, [])] * round(1 / privacy.sample_rate), feed
 
     def in_order(self) -> list[Batch]:
         raise InputError("Private training samples its rows at random; leave out --no-shuffle.")

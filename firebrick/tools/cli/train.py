@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="data whose eval-mode loss is reported after each epoch",
     )
     add("--objective", metavar="NAME", help="which to train, if the brick has several")
+    add("--batch-size", **positive, help="rows in each call (default: the most that BRICK takes)")
     add("--accumulate", **positive, help="average the gradients of N batches in each step")
     add("--seed", type=options.at_least(0), help="of shuffling and dropout (default: the brick's)")
     add("--no-shuffle", dest="shuffle", action="store_false", default=None, help="keep the order")
@@ -97,15 +98,18 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
     axis = rows_axis(manifest, objective["gradient"])
     training: Batches
     if privacy := privacy_in(manifest, settings.objective):
+        if settings.batch_size:
+            raise InputError("A private sample's size follows its rate; leave out --batch-size.")
         training, axis = Samples(objective["gradient"], data, privacy), 0
     else:
-        training = Batches(objective["gradient"], axis, data, "training", job.size)
+        most = settings.batch_size
+        training = Batches(objective["gradient"], axis, data, "training", most, job.size)
     validation = None
     if arguments.validation:
         if isinstance(entry := objective["evaluate"], str):
             raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
         held_out.named |= {k: value for k, value in data.numbers().items() if k not in held_out}
-        validation = Batches(entry, axis, held_out, "validation")
+        validation = Batches(entry, axis, held_out, "validation", settings.batch_size)
     scaling = scale_batches(manifest["progress"]["metadata"], training, validation)
     if arguments.epochs or not settings.steps:
         per_epoch = steps_per_epoch(training, settings.accumulate)
