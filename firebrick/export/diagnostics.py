@@ -14,6 +14,11 @@ class Diagnostics:
     def add(self, location: SourceLocation, reason: str) -> None:
         self._found.append((location, reason))
 
+    def first(self) -> tuple[str, SourceLocation]:
+        """The first reason, as the start of a sentence, and its place."""
+        location, reason = self._found[0]
+        return f"{location.op or 'With free sizes'}: {reason.rstrip('.')}", location
+
     def report(self) -> str:
         """Lists the diagnostics. Each op and line appears once, however many layers run it."""
         distinct: dict[object, str] = {}

@@ -4,6 +4,7 @@ Two kinds are harmless: a write that no call reads back, such as a log or scratc
 that every call repeats with the same result, such as masking a weight before it is used.
 """
 
+import itertools
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from firebrick.export.graphs import ancestors
 from firebrick.export.program import FlatProgram
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic.nodes import at_call, is_symbolic
 from firebrick.export.torch_compat import aten
 from firebrick.export.trace.tracer import outputs, placeholders
 
@@ -38,7 +40,8 @@ def check_dropped_writes(
         for name in flat.dropped_writes:
             assert flat.captured
             write = _Write(flat.captured, name, flat.dropped_writes)
-            if any(_reads(each, name) for each in programs) and not write.is_idempotent(tensors):
+            is_read = any(_reads(each, name, call) for each in programs for call in _calls(each))
+            if is_read and not write.is_idempotent(tensors):
                 diagnostics.add(
                     write.location,
                     f"in eval mode the model writes to {tensors.keys_of(name)[0]}, and a later "
@@ -48,13 +51,19 @@ def check_dropped_writes(
                 )
 
 
-def _reads(flat: FlatProgram, name: str) -> bool:
+def _calls(flat: FlatProgram) -> set[tuple[int, ...]]:
+    """The sizes of the example, and of each corner of the ranges."""
+    corners = itertools.product(*((dim["min"], dim["max"]) for dim in flat.dims))
+    return {*corners, tuple(dim["example"] for dim in flat.dims)}
+
+
+def _reads(flat: FlatProgram, name: str, call: Sequence[int]) -> bool:
     """Whether the value that the tensor has before the call reaches any other result."""
     if name not in flat.state:
         return False
     # For each value, a mask of the elements that may depend on the tensor. Ops that only move
     # elements are applied to the masks themselves.
-    masks = {flat.state[name]: _all(flat.state[name], True)}
+    masks = {flat.state[name]: _all(flat.state[name], True, call)}
     for node in flat.graph.nodes:
         if node.op != "call_function" or masks.keys().isdisjoint(node.all_input_nodes):
             continue
@@ -62,16 +71,16 @@ def _reads(flat: FlatProgram, name: str) -> bool:
         if node.target is aten.copy.default:
             mask = torch.tensor(node.args[1] in masks)
         elif getattr(node.target, "overloadpacket", None) in _MOVES:
-            args = fx.map_arg(node.args, lambda each: masks.get(each, _all(each, False)))
-            mask = node.target(*args, **node.kwargs)
+            args = fx.map_arg(node.args, lambda each: masks.get(each, _all(each, False, call)))
+            mask = node.target(*at_call(args, call), **node.kwargs)
         if mask.any():
-            masks[node] = _all(node, True) if mask.all() else mask
+            masks[node] = _all(node, True, call) if mask.all() else mask
     others = (new for written, new in flat.writes.items() if written != name)
     return not masks.keys().isdisjoint((*flat.outputs, *flat.gradients.values(), *others))
 
 
-def _all(node: fx.Node, value: bool) -> Tensor:
-    return torch.tensor(value).expand(getattr(node.meta["val"], "shape", ()))
+def _all(node: fx.Node, value: bool, call: Sequence[int]) -> Tensor:
+    return torch.tensor(value).expand(at_call(tuple(getattr(node.meta["val"], "shape", ())), call))
 
 
 class _Write:
@@ -104,6 +113,8 @@ class _Write:
             is_lookup = any(n.target is aten.embedding_renorm.default for n in self._nodes)
             return is_lookup and _is_only_looked_up(self._old)
         if any(self._names[node] in self._others for node in sources):
+            return False
+        if any(is_symbolic((*node.args, *node.kwargs.values())) for node in self._nodes):
             return False
         values = {
             node: from_numpy(np.array(tensors.values(self._names[node])))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from firebrick.export.microbatch import (
     splits_of,
     weight_calls,
 )
+from firebrick.export.narrowing import with_working_ranges
 from firebrick.export.ops.autocast import is_half
 from firebrick.export.optimizers import ImportedOptimizer
 from firebrick.export.passes.decompose import Traces
@@ -134,15 +136,18 @@ class _Exporter:
     def entry(
         self, calls: Sequence[Call], diagnostics: Diagnostics, *, commits: bool
     ) -> ExportedEntry:
-        captures = list(filter(None, (capture(self.tensors, call, diagnostics) for call in calls)))
-        if any(objective.privacy for objective in self._recipe.objectives.values()):
-            for captured in captures:
-                refuse_data_sets(captured, self.tensors)
-        flats = [
-            flatten_capture(c, self._keep, self._traces, diagnostics, commits=commits)
-            for c in captures
-        ]
+        export = partial(self._program, commits=commits)
+        flats = [with_working_ranges(export, call, diagnostics) for call in calls]
         return ExportedEntry(list(filter(None, flats)), calls[0].arguments.positional)
+
+    def _program(
+        self, call: Call, diagnostics: Diagnostics, *, commits: bool
+    ) -> FlatProgram | None:
+        if not (captured := capture(self.tensors, call, diagnostics)):
+            return None
+        if any(objective.privacy for objective in self._recipe.objectives.values()):
+            refuse_data_sets(captured, self.tensors)
+        return flatten_capture(captured, self._keep, self._traces, diagnostics, commits=commits)
 
     def predict(self) -> ExportedEntry | None:
         if not (calls := predict_calls(self._recipe)):

@@ -14,6 +14,7 @@ from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.ops.autocast import PRECISIONS
 from firebrick.export.passes.decompose import Decomposer, Traces
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic.questions import inquiring
 from firebrick.export.trace import tracer
 from firebrick.runtime.manifest import RESERVED_PREFIX, FreeDim, describe
 
@@ -54,7 +55,8 @@ def flatten_capture(
     sources = [
         decomposer.placeholder(n.meta["val"]) for n in tracer.placeholders(captured.module.graph)
     ]
-    results = iter(decomposer.inline(captured.module, sources))
+    with inquiring(captured.signature.dims):
+        results = iter(decomposer.inline(captured.module, sources))
     outputs = [next(results) for _ in captured.signature.output_names]
     gradients = {name: next(results) for name in captured.gradients}
     state = dict(zip(captured.state, sources, strict=False))

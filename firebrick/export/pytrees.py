@@ -14,13 +14,15 @@ from torch import Tensor
 from firebrick.export.dtypes import from_numpy, torch_dtype
 from firebrick.export.ops.autocast import is_half
 from firebrick.export.recipe import DynamicShapes, Example
-from firebrick.export.symbolic import symint
+from firebrick.export.symbolic import is_symbolic, size_of, symint
 from firebrick.export.symbolic.dynamic_shapes import Shape, free_shapes, with_dims
+from firebrick.export.symbolic.nodes import SYMBOLIC
 from firebrick.export.torch_compat import is_or_wraps_fake
 from firebrick.export.trace.argument_writes import ArgumentWrites
 from firebrick.export.trace.fast_paths import fast_path_results
 from firebrick.export.trace.floats import Number, holds_number, numbers_as_floats
 from firebrick.export.trace.recorder import is_tracing
+from firebrick.export.trace.size_numbers import tensor_of
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import FreeDim, Tree
 
@@ -101,6 +103,8 @@ def flatten(value: Any, path: str, leaves: dict[str, Any], *, floats: bool = Fal
     """Adds each array to `leaves` under its path."""
     if isinstance(value, Fixed):
         return {"constant": float(value)}
+    if isinstance(value, SYMBOLIC):
+        value = tensor_of(size_of(value)) if is_symbolic(value) else size_of(value)
     value = value.tensor if type(value) is Number else value
     if isinstance(value, Tensor | np.ndarray) or (
         floats and isinstance(value, float | np.floating)

@@ -386,7 +386,8 @@ class FakeFactory:
 # Symbolic sizes
 
 with _needed_to("trace with free sizes"):
-    from torch.fx.experimental import sym_node, symbolic_shapes
+    from torch.fx.experimental import sym_node as _nodes
+    from torch.fx.experimental import symbolic_shapes as _shapes
     from torch.fx.experimental.sym_node import SymNode
     from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -398,7 +399,7 @@ with _needed_to("trace with free sizes"):
 
 has_symbolic_layout = _attribute("Tensor", "_has_symbolic_sizes_strides", "trace with free sizes")
 # The files whose functions only pass a question on to a symbolic number's node.
-SYMBOL_SOURCES = frozenset(module.__file__ for module in (torch, sym_node, symbolic_shapes))
+SYMBOL_SOURCES = frozenset((torch.__file__, _nodes.__file__, _shapes.__file__))
 # Parts of the paths of the files that compare sizes only to choose a layout or a kernel.
 LAYOUT_SOURCES = ("/_prims_common/", "/_prims/", "/c10/core/", "/native/Convolution.cpp")
 

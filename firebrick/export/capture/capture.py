@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.capture.branches import Traced, check_branches, refusal_of_branch
 from firebrick.export.capture.call import Call, describe_type
 from firebrick.export.capture.data_dependent import first_line, guarding_values
 from firebrick.export.capture.side_effects import (
@@ -20,14 +21,18 @@ from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
 from firebrick.export.overrides.table import traceable
 from firebrick.export.python_state.outside import Outside
-from firebrick.export.pytrees import flatten
+from firebrick.export.pytrees import Arguments, flatten
 from firebrick.export.replica import Change, ModelTensors, Replica
 from firebrick.export.source_location import SourceLocation, SourceLocator, location_of_error
+from firebrick.export.symbolic.formulas import negated
+from firebrick.export.symbolic.questions import Inquiry, inquiring
+from firebrick.export.symbolic.ranges import FreeSizeError, needing
 from firebrick.export.torch_compat import FakeTensor, fake_tensor_log
 from firebrick.export.torch_versions import warn_of_untested_torch
 from firebrick.export.trace.aliasing import DataAssignments
 from firebrick.export.trace.recorder import Recorder, current_tracer
 from firebrick.export.trace.rng import counter_randomness
+from firebrick.export.trace.size_numbers import sizes_as_numbers
 from firebrick.export.trace.tracer import (
     functional,
     outputs,
@@ -38,6 +43,8 @@ from firebrick.export.trace.tracer import (
 )
 from firebrick.runtime.errors import BuildError, FirebrickError
 from firebrick.runtime.manifest import FreeDim, Tree
+
+_RECENT = 32  # about as many questions as one op asks
 
 
 @dataclass
@@ -75,78 +82,41 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
     it.
     """
     warn_of_untested_torch()
-    names, inputs = list(tensors.by_name), call.arguments.tensors()
-    signature = Signature(
-        call.arguments.trees, list(call.arguments.leaves), dims=call.arguments.dims
-    )
-    differentiated: list[str] = []
-    changes: list[Change] = []
-    recorders: list[Recorder] = []
-    find_location, outside, seeded = SourceLocator(tensors.model), Outside(), list[int]()
-
-    def run(*fakes: Tensor) -> list[Any]:
-        state = dict(zip(names, fakes, strict=False))
-        key, *leaves = fakes[len(names) :]
-        replica, functions = Replica(tensors, state), tensors.functions_behind(call)
-        recorders.append(current_tracer())
-        with (
-            DataAssignments(leaves),
-            replica.active(training=call.training, function=functions) as model,
-            traceable(model),
-            guarding_values(diagnostics, find_location) as value_of,
-            counter_randomness(key, value_of) as draws,
-            replica.watched(outside),
-        ):
-            scale = key[2].view(torch.float64).float() if call.scales_loss else 1.0
-            inverse = 1 / scale
-            result = call.run(model, leaves, scale)
-        results: dict[str, Any] = {}
-        signature.result = flatten(result, "output", results)
-        signature.output_names = list(results)
-        changes.extend(replica.changes)
-        seeded.extend(draws.seeded)
-        differentiated.extend(n for n in call.parameters or () if state[n].grad is not None)
-        gradients: list[Any] = [state[name].grad for name in differentiated]
-        if call.scales_loss:
-            gradients = [gradient * inverse for gradient in gradients]
-        final = replica.tensors()
-        for name, new in final.items():
-            _check_same_type(tensors.keys_of(name)[0], tensors.by_name[name], new)
-        _note_sharing(tensors, replica, state)
-        return [*map(torch.as_tensor, results.values()), *gradients, *final.values()]
-
-    before = len(diagnostics)
+    before, run = len(diagnostics), _Run(tensors, call, diagnostics)
     # torch logs a traceback for an error that it then raises, and that is reported below.
     quiet = lambda record: not record.exc_info  # noqa: E731
     fake_tensor_log.addFilter(quiet)
     try:
-        key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
-        try:
-            with torch.inference_mode(False):
-                examples = [*tensors.by_name.values(), key, *call.arguments.traced()]
-                module = trace(run, examples, find_location)
-        finally:
-            for recorder in recorders:
-                clear_caches_of(recorder)
-        if not _check_constants(module, tensors, inputs, diagnostics):
+        module, outside = run.trace(), run.outside
+        if not _check_constants(module, tensors, call.arguments.tensors(), diagnostics):
             return None
-        tensors.sharing.trained.update(differentiated)
+        tensors.sharing.trained.update(run.differentiated)
         _check_sharing(module, tensors, diagnostics)
         refuse_taken(outside.first("stream", "entropy"), diagnostics)
         if len(diagnostics) == before:
-            check_side_effects(tensors, call, changes, diagnostics)
+            check_side_effects(tensors, call, run.changes, diagnostics)
         if len(diagnostics) == before:
-            check_outside(tensors, call, outside, seeded, diagnostics)
-        changed = [change.name for change in changes]
-        module = functional(module)
+            check_outside(tensors, call, outside, run.seeded, diagnostics)
+        with inquiring(call.arguments.dims):
+            if len(diagnostics) == before and run.inquiry.branches:
+                check_branches(run.traced(), run.inquiry, call.arguments, tensors, run.again)
+            module = functional(module)
         if call.scales_loss:
-            _hoist(outputs(module.graph)[len(signature.output_names) :][: len(differentiated)])
-        return Capture(module, signature, names, differentiated, changed, bool(outside.uses))
+            first = len(run.signature.output_names)
+            _hoist(outputs(module.graph)[first : first + len(run.differentiated)])
+        names, changed = list(tensors.by_name), [change.name for change in run.changes]
+        return Capture(
+            module, run.signature, names, run.differentiated, changed, bool(outside.uses)
+        )
     except Exception as error:
-        if taken := outside.first("stream") or outside.first("counter"):
+        if taken := run.outside.first("stream") or run.outside.first("counter"):
             refuse_taken(taken, diagnostics)
+        elif isinstance(error, FreeSizeError) and len(diagnostics) > before:
+            pass
         elif isinstance(error, FirebrickError):
             raise
+        elif refusal := run.inquiry.refusal or _blamed(error, run.inquiry):
+            raise refusal from error
         elif isinstance(error, NotImplementedError):
             diagnostics.add(location_of_error(error), first_line(error))
         # After a diagnostic the trace ran on made-up values, so its error says nothing new.
@@ -157,6 +127,93 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
             ) from error
     finally:
         fake_tensor_log.removeFilter(quiet)
+    return None
+
+
+class _Run:
+    """One trace of a call, and what it finds out."""
+
+    def __init__(self, tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> None:
+        self._tensors, self._call, self._diagnostics = tensors, call, diagnostics
+        arguments = call.arguments
+        self.signature = Signature(arguments.trees, list(arguments.leaves), dims=arguments.dims)
+        self.differentiated: list[str] = []
+        self.changes: list[Change] = []
+        self.seeded: list[int] = []
+        self.outside, self.inquiry = Outside(), Inquiry([], [])
+        self._recorders: list[Recorder] = []
+
+    def trace(self, sizes: Sequence[int] | None = None) -> fx.GraphModule:
+        """The model's questions about free sizes are answered as for `sizes`, or the bounds."""
+        tensors, call = self._tensors, self._call
+        self._locate = SourceLocator(tensors.model)
+        key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
+        examples = [*tensors.by_name.values(), key, *call.arguments.traced()]
+        try:
+            with torch.inference_mode(False), inquiring(call.arguments.dims, sizes) as inquiry:
+                self.inquiry, inquiry.locate = inquiry, self._locate
+                self._module = trace(self._run, examples, self._locate)
+        finally:
+            while self._recorders:
+                clear_caches_of(self._recorders.pop())
+        if inquiry.refusal:
+            raise inquiry.refusal
+        return self._module
+
+    def traced(self) -> Traced:
+        return self._module, (self.signature.result, self.differentiated), self.inquiry.branches
+
+    def again(self, arguments: Arguments, sizes: Sequence[int]) -> Traced | None:
+        """Another trace, for other sizes. None if that fails."""
+        run = _Run(self._tensors, replace(self._call, arguments=arguments), found := Diagnostics())
+        try:
+            run.trace(sizes)
+        except Exception:
+            return None
+        return None if found else run.traced()
+
+    def _run(self, *fakes: Tensor) -> list[Any]:
+        tensors, call = self._tensors, self._call
+        state = dict(zip(tensors.by_name, fakes, strict=False))
+        key, *leaves = fakes[len(state) :]
+        replica, functions = Replica(tensors, state), tensors.functions_behind(call)
+        self._recorders.append(current_tracer())
+        with (
+            DataAssignments(leaves),
+            replica.active(training=call.training, function=functions) as model,
+            traceable(model),
+            guarding_values(self._diagnostics, self._locate) as value_of,
+            counter_randomness(key, value_of) as draws,
+            sizes_as_numbers(self.inquiry, [*functions, *model.modules()]),
+            replica.watched(self.outside),
+        ):
+            scale = key[2].view(torch.float64).float() if call.scales_loss else 1.0
+            inverse = 1 / scale
+            result = call.run(model, leaves, scale)
+        results: dict[str, Any] = {}
+        self.signature.result = flatten(result, "output", results)
+        self.signature.output_names = list(results)
+        self.changes, self.seeded = replica.changes, draws.seeded
+        self.differentiated = [n for n in call.parameters or () if state[n].grad is not None]
+        gradients: list[Any] = [state[name].grad for name in self.differentiated]
+        if call.scales_loss:
+            gradients = [gradient * inverse for gradient in gradients]
+        final = replica.tensors()
+        for name, new in final.items():
+            _check_same_type(tensors.keys_of(name)[0], tensors.by_name[name], new)
+        _note_sharing(tensors, replica, state)
+        return [*map(torch.as_tensor, results.values()), *gradients, *final.values()]
+
+
+def _blamed(error: Exception, inquiry: Inquiry) -> FreeSizeError | None:
+    """The last answer that the example would not have got, as the likely cause of an error."""
+    for fact in reversed(inquiry.branches):
+        if not inquiry.holds_for_example(fact):
+            return refusal_of_branch(fact, inquiry)
+    for fact in reversed(inquiry.assumed[-_RECENT:]):
+        if not inquiry.holds_for_example(fact):
+            reason = f"The model fails unless {negated(fact)} ({first_line(error).rstrip('.')})"
+            return needing(reason, location_of_error(error), negated(fact), inquiry.dims)
     return None
 
 

@@ -15,6 +15,7 @@ from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.ops import primitives
 from firebrick.export.overrides.table import caller
 from firebrick.export.source_location import SourceLocation, is_model_code
+from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -216,6 +217,8 @@ class _ValueGuard(TorchDispatchMode):
                 known[node] = value.detach().clone()
         elif not callable(op):
             return
+        elif is_symbolic((*node.args, *node.kwargs.values(), node.meta.get("val"))):
+            pass
         elif op in _THRESHOLDS and self._is_plain_uniform(node.all_input_nodes[0]):
             lowest, highest = op(torch.tensor([0, 1 - 2.0**-primitives.UNIFORM_BITS]), node.args[1])
             if lowest == highest:

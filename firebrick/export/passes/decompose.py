@@ -7,6 +7,7 @@ and a 16-bit tensor becomes a float32 one with its rounding made explicit.
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from firebrick.export.ops import autocast, strided
 from firebrick.export.passes.decomposition_tracer import Parts, Value, trace_decomposition
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.symbolic import is_symbolic, shape_of, size_of
+from firebrick.export.symbolic.ranges import FreeSizeError
 from firebrick.export.torch_compat import (
     UncheckedGraph,
     aten,
@@ -33,11 +35,12 @@ from firebrick.export.torch_compat import (
     tree_leaves,
     tree_map_only,
 )
-from firebrick.export.trace.tracer import outputs, whole_storage
+from firebrick.export.trace.size_numbers import holds_formula, tensor_of, without_formulas
+from firebrick.export.trace.tracer import outputs, trace, whole_storage
 
 prims = torch.ops.prims
 
-Traces = dict[Hashable, fx.GraphModule | str]
+Traces = dict[Hashable, fx.GraphModule | str | FreeSizeError]
 """Each decomposition's graph for some arguments, or why it has none."""
 
 _SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
@@ -119,6 +122,8 @@ class Decomposer:
 
     def _exact(self, value: Any, half: torch.dtype, location: SourceLocation) -> Any:
         """Rounds a node or a number to the 16-bit type `half`."""
+        if is_symbolic(value):
+            (value,) = self._inline(trace(lambda: [tensor_of(size_of(value))], []), [], location)
         if not isinstance(value, fx.Node):
             return torch.tensor(float(value), dtype=torch.float64).to(half).item()
         example = torch.empty(value.meta["val"].shape, dtype=torch.float32, device="meta")
@@ -154,7 +159,9 @@ class Decomposer:
             return [args[0].real, args[0].imaginary]
         if op is loop.scan:
             return self._loop(args, example, location)
-        if _involves_complex(node):
+        if holds_formula(args) or holds_formula(kwargs.values()):
+            candidates = [_with_tensors(op), *decompositions_for(op)]
+        elif _involves_complex(node):
             candidates = complex_decompositions_for(op)
         elif self._keep(op) and not is_overridden(op):
             return self._node(op, args, kwargs, example, location)
@@ -203,6 +210,7 @@ class Decomposer:
             return tree_map_only(Tensor, lambda each: self._zeros(each, location), example)
         inputs: list[Value] = []
         structural_key, reason = _fingerprint((args, list(kwargs.items())), inputs), ""
+        refusal = None
         for candidate in candidates:
             key = (op, candidate, structural_key)
             if key in self._in_progress:
@@ -210,7 +218,12 @@ class Decomposer:
             if key not in self._traces:
                 leaves, structure = tree_flatten((args, kwargs))
                 self._traces[key] = trace_decomposition(candidate, leaves, structure, example)
-            if isinstance(traced := self._traces[key], str):
+            if isinstance(traced := self._traces[key], FreeSizeError):
+                refusal = refusal or FreeSizeError(
+                    f"{location.op}: {traced.reason}", location, traced.ranges, traced.relation
+                )
+                continue
+            if isinstance(traced, str):
                 reason = reason or traced
                 continue
             self._in_progress.add(key)
@@ -219,6 +232,8 @@ class Decomposer:
             if is_one:
                 return next(values)
             return tree_map_only(Tensor | None, lambda _: next(values, None), example)  # noqa: B023
+        if refusal:
+            raise refusal
         needs = "" if location.op == str(op.overloadpacket) else f" (it needs {op.overloadpacket})"
         leaves = tree_leaves((args, kwargs))
         if any(isinstance(each, Parts) or is_complex(each) for each in (*leaves, *results)):
@@ -226,7 +241,7 @@ class Decomposer:
                 location, (reason or "it is not supported for complex values") + needs
             )
             return tree_map_only(Tensor, lambda each: self._zeros(each, location), example)
-        if not self._keep(op):
+        if not self._keep(op) or holds_formula(leaves):
             self._diagnostics.add(location, (reason or "this op is not supported") + needs)
         return self._node(op, args, kwargs, example, location)
 
@@ -298,6 +313,11 @@ def live_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
         if node in needed or node.op == "output" or node.target in _SIDE_EFFECTS:
             needed.update(node.all_input_nodes)
             yield node
+
+
+@cache
+def _with_tensors(op: Any) -> Callable[..., Any]:
+    return partial(without_formulas, op)
 
 
 def _involves_complex(node: fx.Node) -> bool:

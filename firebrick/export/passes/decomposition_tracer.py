@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.symbolic.ranges import FreeSizeError
 from firebrick.export.torch_compat import tree_leaves, tree_unflatten
 from firebrick.export.trace.tracer import functional, trace
 
@@ -26,7 +27,7 @@ Value = fx.Node | Parts
 
 def trace_decomposition(
     decomposition: Callable[..., Any], leaves: Sequence[Any], structure: Any, expected: Any
-) -> fx.GraphModule | str:
+) -> fx.GraphModule | str | FreeSizeError:
     """The decomposition's graph, with results like `expected`, or the reason why it has none."""
 
     def run(*tensors: Tensor) -> list[Any]:
@@ -42,6 +43,8 @@ def trace_decomposition(
         with torch.no_grad():
             examples = [leaf.meta["val"] for leaf in leaves if isinstance(leaf, Value)]
             return functional(trace(run, examples))
+    except FreeSizeError as error:
+        return error.with_traceback(None)
     except NotImplementedError as error:
         return str(error).partition("\n")[0]
     except Exception as error:

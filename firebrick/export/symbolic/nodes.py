@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch import fx
 
 from firebrick.export.symbolic import questions
 from firebrick.export.symbolic.formulas import (
@@ -61,6 +62,17 @@ def is_symbolic(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return is_symbolic((*value.shape, *value.stride(), value.storage_offset()))
     return isinstance(value, SYMBOLIC) and value.node.constant is None  # type: ignore[attr-defined]
+
+
+def at_call(arguments: Any, call: Sequence[int]) -> Any:
+    """Nested arguments, with each symbolic number's value in one call in its place."""
+
+    def value(leaf: Any) -> Any:
+        if not isinstance(leaf, SYMBOLIC):
+            return leaf
+        return leaf.node.pytype(np.asarray(value_at(size_of(leaf), call)).item())  # type: ignore[attr-defined]
+
+    return fx.node.map_aggregate(arguments, value)
 
 
 class _Symbol(sympy.Dummy):

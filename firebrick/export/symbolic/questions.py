@@ -5,8 +5,9 @@ right for every size. The model's code gets the answer of one call, and is then 
 """
 
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from firebrick.export.torch_compat import LAYOUT_SOURCES, SIZE_VALIDATIONS, SYMB
 from firebrick.runtime import sizes
 from firebrick.runtime.manifest import FreeDim
 
+_LOOPS = re.compile(r"\b(for|while|range|unbind)\b")
 _MOST_BRANCHES = 256  # a loop on a size would go on to ask for ever
 
 
@@ -40,11 +42,13 @@ class Inquiry:
     call: Sequence[int]
     branches: dict[Formula, SourceLocation] = field(default_factory=dict)  # the model's
     assumed: list[Formula] = field(default_factory=list)  # by ops
-    checks: list[tuple[Formula, str]] = field(default_factory=list)  # to be made at run time
+    check: Callable[[Formula, str], None] | None = None  # makes a brick raise unless that holds
+    locate: Callable[[], SourceLocation] | None = None
     refusal: FreeSizeError | None = None  # kept, since the model might catch it
 
     def holds_for_example(self, condition: Formula) -> bool:
-        return bool(value_at(condition, [dim["example"] for dim in self.dims]))
+        """A size of 1 is too special to go by, so it counts as 2."""
+        return bool(value_at(condition, [max(dim["example"], 2) for dim in self.dims]))
 
 
 _inquiry = ContextVar[Inquiry | None]("inquiry", default=None)
@@ -69,7 +73,8 @@ def answer(condition: Formula, source: str = "") -> bool:
     """The truth of a condition that code branches on. `source` is the file that asks, if C++."""
     frame = None if source else asker()
     source = frame.f_code.co_filename if frame else source
-    if frame and is_model_code(source) and (inquiry := current_inquiry()):
+    # Only the trace of a whole call explores other answers. A user's decomposition is an op's code.
+    if frame and is_model_code(source) and (inquiry := current_inquiry()) and inquiry.check:
         return _branch(condition, inquiry, frame)
     general = _general_answer(condition)
     if general is None and is_about_layout(source):
@@ -81,8 +86,14 @@ def answer(condition: Formula, source: str = "") -> bool:
         raise _refusal("An op takes another path unless", _as_at(condition, as_example))
     if frame and frame.f_code in SIZE_VALIDATIONS and (inquiry := current_inquiry()):
         fact = condition if general else negated(condition)
-        inquiry.checks.append((fact, f"{SIZE_VALIDATIONS[frame.f_code]}: it needs {fact}"))
+        (inquiry.check or _required)(fact, f"{SIZE_VALIDATIONS[frame.f_code]}: it needs {fact}")
     return assume(condition, general)
+
+
+def take_branch(fact: Any) -> None:
+    """Notes that the trace goes on as if `fact` held, and that eager would not where it fails."""
+    if isinstance(fact, Formula) and (inquiry := current_inquiry()) and inquiry.check:
+        inquiry.branches.setdefault(fact, _location())
 
 
 def assume(condition: Formula, truth: bool) -> bool:
@@ -103,6 +114,8 @@ def fixed_value(value: Any) -> Any:
     if (known := only_value(value)) is not None and is_exhaustive(dims_in(value)):
         return known
     reason = f"The model needs a fixed number here, and {value} is free"
+    if _LOOPS.search(str(_location()).rpartition("\n")[2]):
+        reason += ". For a loop of any length, use firebrick.scan"
     raise _noted(fixing(reason, _location(), dims_in(value), _dims_and_example(value)[0]))
 
 
@@ -132,6 +145,10 @@ def _branch(condition: Formula, inquiry: Inquiry, frame: FrameType) -> bool:
     if len(inquiry.branches) > _MOST_BRANCHES:
         fixed_value(sizes.Size.of(condition.dims[0]))
     return fact is condition
+
+
+def _required(fact: Formula, problem: str) -> None:
+    require(fact)
 
 
 def _as_at(condition: Formula, call: Any) -> Formula:
@@ -185,7 +202,5 @@ def _noted(refusal: FreeSizeError) -> FreeSizeError:
 
 
 def _location() -> SourceLocation:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not is_model_code(frame.f_code.co_filename):
-        frame = frame.f_back
-    return SourceLocation(frame.f_code.co_filename, frame.f_lineno) if frame else SourceLocation()
+    inquiry = current_inquiry()
+    return inquiry.locate() if inquiry and inquiry.locate else SourceLocation()

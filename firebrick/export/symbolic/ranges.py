@@ -30,6 +30,16 @@ class FreeSizeError(UnsupportedError):
     ) -> None:
         super().__init__(reason, location, ranges, relation)
         self.reason, self.location, self.ranges, self.relation = reason, location, ranges, relation
+        self._others: Sequence[FreeSizeError] = ()
+
+    @classmethod
+    def joining(cls, refusals: Sequence["FreeSizeError"], ranges: Ranges) -> "FreeSizeError":
+        """One error for several obstacles, all of which `ranges` avoid."""
+        first, *others = {each.location.brief: each for each in refusals}.values()
+        relation = refusals[-1].relation if len(refusals) == 1 else ""
+        joined = cls(first.reason, first.location, ranges, relation)
+        joined._others = others
+        return joined
 
     def __str__(self) -> str:
         changes = " and ".join(
@@ -39,7 +49,8 @@ class FreeSizeError(UnsupportedError):
             for name, (low, high) in self.ranges.items()
         )
         advice = f"{self.relation}, or with {changes}" if self.relation else changes
-        return f"{self.reason}. It would work with {advice}.\n  at {self.location}"
+        causes = (f"{each.reason}.\n  at {each.location}\n" for each in (self, *self._others))
+        return f"{''.join(causes)}It would work with {advice}."
 
 
 def fixing(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import identity_of
 from firebrick.export.trace.fake_cache import is_fake
 from firebrick.export.trace.recorder import current_tracer
@@ -98,6 +99,8 @@ class Sharing:
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two views of one storage share an element. It compares addresses, not values."""
+    if is_symbolic((first, second)):
+        return True
     start = np.zeros(1, np.uint8)
 
     def addresses(x: Tensor) -> np.ndarray:

@@ -85,8 +85,11 @@ class Fakes:
             if is_view:
                 return self._viewed(aten.as_strided.default, fake, *known)
             return self._fresh(known, self._like)
+        if is_view and (layout := free_sizes.view_layout(op, *args)):
+            self._results[key] = layout
+            return self._viewed(aten.as_strided.default, fake, *layout)
         with patch.object(active_fake_mode(), "cache_enabled", False):  # that needs a ShapeEnv
-            result = free_sizes.result_of(op, args, kwargs, self._first_result)
+            result = free_sizes.checked_result(op, args, kwargs, self._first_result)
         parts = result if isinstance(result, tuple) else [result]
         if is_view:
             self._results[key] = result.shape, result.stride(), result.storage_offset()

@@ -25,7 +25,7 @@ _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _LOGICAL = (operator.and_, operator.or_, operator.xor)
-_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.scalar_tensor, Tensor.new_tensor}
+FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.scalar_tensor, Tensor.new_tensor}
 _FILLS = {torch.full, torch.full_like, Tensor.new_full}
 
 
@@ -148,7 +148,7 @@ def holds_number(value: Any) -> bool:
 
 def call_with_numbers(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a function of torch's with a tensor in place of each Number."""
-    if function in _FROM_DATA or function in _FILLS:
+    if function in FROM_DATA or function in _FILLS:
         return _constructed(function, args, kwargs)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
 

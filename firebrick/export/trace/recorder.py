@@ -23,6 +23,7 @@ from firebrick.export.torch_compat import (
     can_decompose,
     has_kernel,
 )
+from firebrick.export.trace import free_sizes
 from firebrick.export.trace.fake_cache import Fakes, is_fake
 from firebrick.export.trace.symbolic_zeros import SymbolicZeros
 
@@ -89,6 +90,7 @@ class Recorder(TracerMode):
                 if (zeros := self._zeros.instead(op, args, kwargs)) is not None:
                     return zeros
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
+        args = free_sizes.normalised(op, args)
         result = self._fakes.run(op, args, kwargs)
         if _is_query(op):
             return result

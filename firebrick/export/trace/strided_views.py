@@ -15,8 +15,10 @@ from torch import Tensor, fx
 
 from firebrick.export.ops import strided
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic import shape_of
 from firebrick.export.torch_compat import OpOverload, aten, schema_of
 from firebrick.runtime.errors import UnsupportedError
+from firebrick.runtime.sizes import always, bound, bounds
 
 _STRIDED_VIEWS = {aten.as_strided.default, aten.unfold.default, aten.expand.default}
 _FILLS = {aten.fill_, aten.zero_}
@@ -168,9 +170,10 @@ def _layout(x: Tensor) -> tuple[Any, Any, Any]:
 
 def _may_overlap(x: Tensor) -> bool:
     reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return x.numel() > 0
+    shape, strides = shape_of(x.shape), shape_of(x.stride())
+    for stride, size in sorted(zip(strides, shape, strict=True), key=bounds):
+        if bound(size) > 1 and not always(stride, operator.gt, reach):
+            return 0 not in shape
         reach += (size - 1) * stride
     return False
 

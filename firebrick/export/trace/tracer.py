@@ -35,6 +35,8 @@ def trace(
 ) -> fx.GraphModule:
     """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
     is_free = (inquiry := current_inquiry()) and inquiry.dims
+    if inquiry and not inquiry.check:
+        inquiry.locate = find_location
     recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
     with no_dispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]

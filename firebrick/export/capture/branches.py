@@ -1,0 +1,238 @@
+"""Shows that a model which asks about its free sizes computes the same whatever the answer.
+
+Libraries test `length > 1` to save work. So the call is traced for the other answers too. A branch
+is harmless if the graph stays the same. Where it singles out a size of 1, it is enough that the two
+graphs give the same numbers at that size.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from firebrick.export.dtypes import from_numpy
+from firebrick.export.ops.autocast import is_half
+from firebrick.export.pytrees import Arguments
+from firebrick.export.replica import ModelTensors
+from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic.formulas import Formula, grid, negated, value_at
+from firebrick.export.symbolic.nodes import SYMBOLIC, at_call
+from firebrick.export.symbolic.questions import Inquiry
+from firebrick.export.symbolic.ranges import FreeSizeError, needing
+from firebrick.export.torch_compat import aten
+from firebrick.export.trace.tracer import functional, outputs, placeholders
+from firebrick.runtime import sizes
+
+Traced = tuple[fx.GraphModule, Any, Mapping[Formula, SourceLocation]]
+"""A call's graph, all else that describes its results, and the branches that it took."""
+Retrace = Callable[[Arguments, Sequence[int]], Traced | None]
+
+_MOST_PATHS = 16
+_LARGEST_LOADED = 1 << 22  # elements
+_KEPT = 1 << 12  # sums, to which a large result is reduced
+
+
+def check_branches(
+    first: Traced, inquiry: Inquiry, arguments: Arguments, tensors: ModelTensors, retrace: Retrace
+) -> None:
+    """Raises FreeSizeError unless the `first` graph is right for every call."""
+    paths: list[list[Any]] = [list(inquiry.branches)]
+    while call := _uncovered(paths, inquiry):
+        untaken = [fact for fact in inquiry.branches if not value_at(fact, call)]
+        other = retrace(arguments, call) if len(paths) < _MOST_PATHS else None
+        path = [fact if value_at(fact, call) else negated(fact) for fact in inquiry.branches]
+        path += (
+            [fact if value_at(fact, call) else negated(fact) for fact in other[2]] if other else []
+        )
+        if not other or not all(value_at(fact, call) for fact in other[2]) or _differ(first, other):
+            ones = {dim for fact in untaken for dim in fact.dims if call[dim.slot] == 1}
+            path += [Formula("eq", (sizes.Size.of(dim), 1)) for dim in ones]
+            is_tried = ones and len(paths) < _MOST_PATHS
+            if not is_tried or not _agree(
+                first, _smallest(path, call, inquiry), arguments, tensors, retrace
+            ):
+                raise refusal_of_branch(untaken[0], inquiry)
+        paths.append(path)
+
+
+def refusal_of_branch(fact: Formula, inquiry: Inquiry) -> FreeSizeError:
+    taken = fact if inquiry.holds_for_example(fact) else negated(fact)
+    reason = f"What the model does depends on whether {fact}"
+    return needing(reason, inquiry.branches[fact], taken, inquiry.dims)
+
+
+def _uncovered(paths: Sequence[Sequence[Formula]], inquiry: Inquiry) -> list[int] | None:
+    """The largest call that takes none of the paths."""
+    dims = sorted(
+        {dim for path in paths for fact in path for dim in fact.dims}, key=lambda d: d.slot
+    )
+    calls = grid(dims)
+    left = np.ones(np.broadcast_shapes(*(axis.shape for axis in calls.values())), bool)
+    for path in paths:
+        left &= ~np.asarray(math.prod((value_at(fact, calls) for fact in path), start=1), bool)
+    if not left.any():
+        return None
+    place = dict(zip(calls, np.argwhere(left)[-1], strict=True))
+    return [
+        int(calls[slot].flat[place[slot]]) if slot in calls else value
+        for slot, value in enumerate(inquiry.call)
+    ]
+
+
+def _smallest(path: Sequence[Formula], call: Sequence[int], inquiry: Inquiry) -> list[int]:
+    """A call on the same path that is cheap to run, with sizes that are unlike each other."""
+    small = list(call)
+    for slot, dim in enumerate(inquiry.dims):
+        trial = [*small[:slot], min(max(dim["min"], 2 + slot), call[slot]), *small[slot + 1 :]]
+        small = trial if all(value_at(fact, trial) for fact in path) else small
+    return small
+
+
+def _differ(first: Traced, second: Traced) -> bool:
+    return first[1] != second[1] or _listing(first[0]) != _listing(second[0])
+
+
+def _listing(module: fx.GraphModule) -> list[Any]:
+    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+
+    def key(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.dtype, value.shape, _bytes_of(value)
+        if isinstance(value, SYMBOLIC):
+            return value.node  # type: ignore[attr-defined]
+        return numbers[value] if isinstance(value, fx.Node) else repr(value)
+
+    return [
+        key(operator.attrgetter(node.target)(module))
+        if node.op == "get_attr"
+        else (node.target, fx.node.map_aggregate((node.args, node.kwargs), key))
+        for node in module.graph.nodes
+    ]
+
+
+def _bytes_of(constant: Tensor) -> bytes:
+    return (
+        constant.detach().resolve_conj().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    )
+
+
+def _agree(
+    first: Traced, call: list[int], arguments: Arguments, tensors: ModelTensors, retrace: Retrace
+) -> bool:
+    """Whether the graph gives what a trace of this very call gives."""
+    fixed = [
+        dim | {"min": size, "max": size, "example": size}
+        for dim, size in zip(arguments.dims, call, strict=True)
+    ]
+    narrowed = arguments.with_sizes(fixed)  # type: ignore[arg-type]
+    narrowed = narrowed.with_sizes([], narrowed.shapes)
+    if not (other := retrace(narrowed, [])) or other[1] != first[1]:
+        return False
+    modules = [functional(traced[0]) for traced in (first, other)]
+    is_coarse = any(is_half(node.meta.get("val")) for node in modules[0].graph.nodes)
+    given = list(map(_resized, arguments.tensors(), narrowed.shapes))
+    # A mask of ones hides what a branch does with it. Zeros are valid indices and labels too.
+    sparse = [
+        x if x.is_floating_point() else x * _resized(torch.tensor([0, 1, 1]), x.shape).to(x)
+        for x in given
+    ]
+    state, compared = _made_up_state(tensors), False
+    for inputs in given, sparse:
+        found, expected = (_results(module, state, inputs, call) for module in modules)
+        if found is None or expected is None:
+            if found is not expected:
+                return False
+            continue
+        if not _are_close(found, expected, 0.03 if is_coarse else 1e-4):
+            return False
+        compared = True
+    return compared
+
+
+def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut or repeated along each axis."""
+    if x.ndim != len(shape):
+        return _resized(x, [math.prod(shape)]).reshape(tuple(shape))
+    for axis, size in enumerate(shape):
+        x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
+    return x
+
+
+def _made_up_state(tensors: ModelTensors) -> list[Tensor]:
+    """Parameters are random, since zeros hide differences, and all lie in one block of memory."""
+    made_up = {
+        name: x
+        for name, x in tensors.by_name.items()
+        if x.numel() > _LARGEST_LOADED
+        or (x.is_floating_point() and isinstance(x, torch.nn.Parameter))
+    }
+    most = max((x.numel() for x in made_up.values()), default=0) + len(made_up)
+    noise = torch.rand(most, generator=torch.Generator().manual_seed(0), dtype=torch.float32) - 0.5
+    blocks: dict[Any, Tensor] = {}
+    state = []
+    for name, x in tensors.by_name.items():
+        if name not in made_up:
+            state.append(from_numpy(np.array(tensors.values(name))).to(x.dtype))
+            continue
+        scale = 4.0 ** -round(math.log(max(math.prod(x.shape[1:]), 1), 16))
+        kind = x.dtype, scale if x.is_floating_point() else 200
+        if kind not in blocks:
+            blocks[kind] = (noise * (2 * kind[1])).to(x.dtype)
+        start = len(state) % len(made_up)
+        state.append(blocks[kind][start : start + x.numel()].view(x.shape))
+    return state
+
+
+def _results(
+    module: fx.GraphModule, state: Sequence[Tensor], inputs: Sequence[Tensor], call: Sequence[int]
+) -> list[Any] | None:
+    """Each result's shape, dtype and a digest of its values. None if the graph raises."""
+    sources, wanted = placeholders(module.graph), outputs(module.graph)
+    key = torch.tensor([1.0, 2.0, 1.0], dtype=torch.float64).view(torch.int64)
+    given = [*state, key[: sources[len(state)].meta["val"].numel()], *inputs]
+    values: dict[fx.Node, Any] = dict(zip(sources, given, strict=True))
+    digests = dict.fromkeys(wanted)
+    users = {node: sum(user.op != "output" for user in node.users) for node in module.graph.nodes}
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(module)
+        elif node.op == "call_function":
+            args, kwargs = at_call(fx.map_arg((node.args, node.kwargs), values.__getitem__), call)
+            op = aten.reshape.default if node.target is aten.view.default else node.target
+            try:
+                with torch.no_grad():
+                    values[node] = op(*args, **kwargs)
+            except Exception:
+                return None
+        if node in digests:
+            digests[node] = _digest(values[node])
+        for each in (node, *node.all_input_nodes) if node.op != "output" else ():
+            users[each] -= each is not node
+            if not users[each]:
+                del values[each]
+    return [digests[node] for node in wanted]
+
+
+def _digest(x: Tensor) -> tuple[Any, Tensor]:
+    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).detach().flatten()
+    # An odd count of sums keeps apart the elements of one column, whose gradients often cancel.
+    whole = len(flat) // (_KEPT + 3) * (_KEPT + 3)
+    sums = flat[:whole].view(-1, _KEPT + 3).sum(0, dtype=torch.float32)
+    return (x.shape, x.dtype), torch.cat([sums.double(), flat[whole:].double()])
+
+
+def _are_close(found: Sequence[Any], expected: Sequence[Any], tolerance: float) -> bool:
+    pairs = [(a, b) for (_, a), (_, b) in zip(found, expected, strict=True) if len(b)]
+    if [kind for kind, _ in found] != [kind for kind, _ in expected]:
+        return False
+    scales = [float(b.nan_to_num(0, 0, 0).abs().max()) for _, b in pairs]
+    # A gradient that should be zero is rounding noise, so it is judged against the others.
+    least = 0.01 * float(np.median([scale for scale in scales if scale] or [0]))
+    return all(
+        torch.allclose(a, b, rtol=0, atol=tolerance * max(scale, least), equal_nan=True)
+        for (a, b), scale in zip(pairs, scales, strict=True)
+    )
