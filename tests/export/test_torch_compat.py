@@ -532,6 +532,33 @@ def test_a_missing_class_stops_the_import(monkeypatch):
         import_again()
 
 
+def test_symbolic_numbers_ask_their_nodes():
+    asked = []
+
+    class Node(compat.SymNode):
+        def __init__(self):
+            pass
+
+        def bool_(self):
+            asked.append(sys._getframe(1).f_code.co_filename)
+            return True
+
+    assert torch.SymBool(Node())
+    assert set(asked) <= compat.SYMBOL_SOURCES
+    assert not compat.ValueRanges(1, 2).is_singleton()
+    assert not compat.has_symbolic_layout(fake(2))
+    assert any(
+        part in compat.suggest_memory_format.__code__.co_filename for part in compat.LAYOUT_SOURCES
+    )
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(2), nn.InstanceNorm1d(2)])
+def test_norms_validate_their_sizes_in_known_functions(norm):
+    with pytest.raises(ValueError, match="more than 1") as caught:
+        norm(torch.ones(1, 2, 1))
+    assert caught.traceback[-1].frame.code.raw in compat.SIZE_VALIDATIONS
+
+
 # The rules
 
 

@@ -155,6 +155,14 @@ def _quotient(a: int, b: int) -> int:
     return a // b
 
 
+def _dividing(method: Any) -> Any:
+    def divide(a: "_Node", b: "_Node") -> "_Node":
+        questions.check_divisor(formula("eq", b.value, 0))
+        return method(a, b)
+
+    return divide
+
+
 def _bitwise(function: Callable[[int, int], int]) -> Any:
     def apply(a: int, b: int) -> int:
         if function is operator.and_ and isinstance(b, int) and b >= 0 and not b & (b + 1):
@@ -211,8 +219,8 @@ class _Node(SymNode):
     _hint: Any = property(lambda self: self.hint)
 
     add, sub, mul, neg, abs, pos = map(_arithmetic, ("add", "sub", "mul", "neg", "abs", "pos"))
-    mod = _arithmetic("mod", lambda a, b: a - _quotient(a, b) * b)
-    floordiv = int_floordiv = _method(int, _quotient)
+    mod = _dividing(_arithmetic("mod", lambda a, b: a - _quotient(a, b) * b))
+    floordiv = int_floordiv = _dividing(_method(int, _quotient))
     sym_min, _maximum = _arithmetic("minimum", sizes.minimum), _arithmetic("maximum", sizes.maximum)
     pow_by_natural = _method(int, lambda a, b: math.prod([a] * _fixed(b)))
     lshift = _method(int, lambda a, b: a * 2 ** _fixed(b))
@@ -222,8 +230,8 @@ class _Node(SymNode):
     )
 
     sym_float = _method(float, _as_float)
-    truediv = float_truediv = int_truediv = _of(float, "truediv")
-    pow = float_pow = _of(float, "pow")
+    truediv = float_truediv = int_truediv = _dividing(_of(float, "truediv"))
+    _power = _of(float, "pow")
     floor, ceil, trunc, _nearest = map(_rounding, ("floor", "ceil", "trunc", "rint"))
     sym_int = trunc
     is_integer = _method(bool, lambda a: formula("eq", a, formula("floor", a)))
@@ -250,6 +258,11 @@ class _Node(SymNode):
             if is_native or questions.is_about_layout(questions.asker().f_code.co_filename):
                 return self
         return self._maximum(other)
+
+    def float_pow(self, other: Any) -> Any:
+        inverts = formula("lt", other.value, 0)
+        questions.check_divisor(formula("and_", inverts, formula("eq", self.value, 0)))
+        return self._power(other)
 
     def sym_sum(self, args: Any) -> Any:
         return reduce(_Node.add, args)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from firebrick.export.source_location import is_model_code
 from firebrick.export.symbolic import questions
 from firebrick.export.symbolic.formulas import MATH, formula
 from firebrick.export.symbolic.nodes import SYMBOLIC, size_of, symbolic
@@ -65,6 +66,11 @@ def _pow(x: Any, y: Any, /) -> Any:
     return torch.sym_float(x) ** torch.sym_float(y)
 
 
+def _isinstance(value: Any, kinds: Any, /) -> bool:
+    is_symbolic = type(value) in _SYMBOLIC
+    return isinstance(value, kinds) or (is_symbolic and issubclass(value.node.pytype, kinds))
+
+
 _BUILTINS = {"len": _len, "min": _extreme(min, torch.sym_min), "max": _extreme(max, torch.sym_max)}
 _MATH = {name: _math(name) for name in MATH} | {"pow": _pow}
 _BY_ORIGINAL = {id(getattr(math, name)): function for name, function in _MATH.items()}
@@ -72,12 +78,20 @@ _BY_ORIGINAL = {id(getattr(math, name)): function for name, function in _MATH.it
 
 @contextmanager
 def taking_free_sizes(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[None]:
-    """`namespaces` are the globals of modules that may have done `from math import sqrt`."""
+    """`namespaces` are the globals of the model's modules.
+
+    They may have done `from math import sqrt`, and to their `isinstance` a free size is an int.
+    """
+    changes: list[tuple[dict[str, Any], Any]] = [(vars(builtins), _BUILTINS), (vars(math), _MATH)]
+    for names in (each for each in namespaces if is_model_code(each.get("__file__") or "")):
+        aliases = {k: _BY_ORIGINAL[id(v)] for k, v in names.items() if id(v) in _BY_ORIGINAL}
+        changes.append((names, aliases | {"isinstance": names.get("isinstance", _isinstance)}))
     with ExitStack() as stack:
-        for names, new in [(vars(builtins), _BUILTINS), (vars(math), _MATH)] + [
-            (each, {k: _BY_ORIGINAL[id(v)] for k, v in each.items() if id(v) in _BY_ORIGINAL})
-            for each in namespaces
-        ]:
-            stack.callback(names.update, {name: names[name] for name in new})
-            names.update(new)
+        for names, new in changes:
+            for name, function in new.items():
+                if name in names:
+                    stack.callback(names.__setitem__, name, names[name])
+                else:
+                    stack.callback(names.pop, name)
+                names[name] = function
         yield

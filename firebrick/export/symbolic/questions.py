@@ -43,6 +43,7 @@ class Inquiry:
     branches: dict[Formula, SourceLocation] = field(default_factory=dict)  # the model's
     assumed: list[Formula] = field(default_factory=list)  # by ops
     check: Callable[[Formula, str], None] | None = None  # makes a brick raise unless that holds
+    converts: bool = False  # the model calls float() or int() on sizes, which slows its trace
     locate: Callable[[], SourceLocation] | None = None
     refusal: FreeSizeError | None = None  # kept, since the model might catch it
 
@@ -109,6 +110,16 @@ def require(condition: Any) -> bool:
     return known
 
 
+def check_divisor(is_zero: Any) -> None:
+    """Where the model's Python would raise ZeroDivisionError, makes the brick raise too."""
+    inquiry = current_inquiry()
+    if is_zero is not False and inquiry and is_model_code(asker().f_code.co_filename):
+        if is_zero is True:
+            raise ZeroDivisionError("division by zero")
+        if only_value(is_zero) is not False:
+            (inquiry.check or _required)(negated(is_zero), f"A division by zero: {is_zero}")
+
+
 def fixed_value(value: Any) -> Any:
     """The one value that a size or a float has, for code that needs a plain number."""
     if (known := only_value(value)) is not None and is_exhaustive(dims_in(value)):
@@ -116,6 +127,8 @@ def fixed_value(value: Any) -> Any:
     reason = f"The model needs a fixed number here, and {value} is free"
     if _LOOPS.search(str(_location()).rpartition("\n")[2]):
         reason += ". For a loop of any length, use firebrick.scan"
+    if (inquiry := current_inquiry()) and {"float", "int"} & set(asker().f_code.co_names):
+        inquiry.converts = True
     raise _noted(fixing(reason, _location(), dims_in(value), _dims_and_example(value)[0]))
 
 
@@ -196,7 +209,7 @@ def _refusal(reason: str, condition: Formula) -> FreeSizeError:
 
 
 def _noted(refusal: FreeSizeError) -> FreeSizeError:
-    if (inquiry := current_inquiry()) and is_model_code(asker().f_code.co_filename):
+    if (inquiry := current_inquiry()) and inquiry.check:
         inquiry.refusal = inquiry.refusal or refusal
     return refusal
 

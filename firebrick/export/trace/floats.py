@@ -199,11 +199,14 @@ class _Converting(TorchFunctionMode):
 
 @contextmanager
 def numbers_as_floats() -> Iterator[None]:
-    """Inside, torch takes a Number wherever it takes a tensor, and `type(number)` is float."""
+    """Inside, torch takes a Number wherever it takes a tensor, and `type(number)` is float.
+
+    `float` takes a free size too, and `int` a float that is computed from one.
+    """
     previous = sys.gettrace()
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-        if not _calls_of_type(frame.f_code) or "type" in frame.f_globals:
+        if not _calls_of_types(frame.f_code) or not frame.f_globals.keys().isdisjoint(_SHADOWS):
             return previous and previous(frame, event, argument)
         frame.f_trace_opcodes = True
         return _shadow_type
@@ -217,22 +220,38 @@ def numbers_as_floats() -> Iterator[None]:
 
 
 def _shadow_type(frame: FrameType, event: str, argument: Any) -> Any:
-    """No object can change what `type` says of it, so the name is rebound for one instruction."""
-    if frame.f_globals.get("type") is _type:
-        del frame.f_globals["type"]
-    if event == "opcode" and frame.f_lasti in _calls_of_type(frame.f_code):
-        frame.f_globals["type"] = _type
+    """No object can change what these return, so the name is rebound for one instruction."""
+    for name, shadow in _SHADOWS.items():
+        if frame.f_globals.get(name) is shadow:
+            del frame.f_globals[name]
+    if event == "opcode" and (called := _calls_of_types(frame.f_code).get(frame.f_lasti)):
+        frame.f_globals[called] = _SHADOWS[called]
     return _shadow_type
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
+    if isinstance(args[0], torch.SymInt | torch.SymFloat):
+        return args[0].node.pytype  # type: ignore[union-attr]
     return args[0].__class__ if type(args[0]) is Number else type(*args, **kwargs)
 
 
+def _float(*args: Any) -> Any:
+    is_free = args and isinstance(args[0], torch.SymInt | torch.SymFloat)
+    return torch.sym_float(*args) if is_free else float(*args)
+
+
+def _int(*args: Any, **kwargs: Any) -> Any:
+    is_free = args and isinstance(args[0], torch.SymFloat)
+    return torch.sym_int(*args) if is_free else int(*args, **kwargs)
+
+
+_SHADOWS = {"type": _type, "float": _float, "int": _int}
+
+
 @cache
-def _calls_of_type(code: CodeType) -> frozenset[int]:
-    """The offsets at which a model's code loads `type` in order to call it."""
-    if "type" not in code.co_names or not is_model_code(code.co_filename):
-        return frozenset()
+def _calls_of_types(code: CodeType) -> dict[int, str]:
+    """The offsets at which a model's code loads one of those names in order to call it."""
+    if _SHADOWS.keys().isdisjoint(code.co_names) or not is_model_code(code.co_filename):
+        return {}
     loads = (each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    return frozenset(each.offset for each in loads if each.argval == "type" and (each.arg or 0) & 1)
+    return {x.offset: x.argval for x in loads if x.argval in _SHADOWS and (x.arg or 0) & 1}

@@ -27,27 +27,33 @@ _SELECTS = {aten.select.int: 1, aten.select_copy.int: 1, aten.select_scatter.def
 _SQUEEZES = {aten.squeeze, aten.squeeze_, aten.squeeze_copy}
 
 
-def normalised(op: Any, args: Any) -> Any:
-    """The op's arguments, with the indices of a slice or a select counted from 0, and in range."""
+def normalised(op: Any, args: Any) -> tuple[Any, Any]:
+    """The same op in a form that is the same for every size.
+
+    The indices of a slice or a select count from 0 and are in range, and a squeeze names its axes.
+    """
     if (place := _SLICES.get(op)) is not None:
         defaults = 0, None, None, 1
         dim, start, end, step = shape_of((*args[place:], *defaults[len(args) - place :]))
         if args[0].ndim and sizes.is_free(size := size_of(args[0].shape[dim]), start, end):
             start = _clamped(start or 0, size)
             end = size if end is None else sizes.maximum(start, _clamped(end, size))
-            return *args[:place], dim, symint(start), symint(end), symint(step)
+            return op, (*args[:place], dim, symint(start), symint(end), symint(step))
     elif (place := _SELECTS.get(op)) is not None and args[0].ndim:
         dim, index = shape_of(args[place:])
         if sizes.is_free(size := size_of(args[0].shape[dim]), index):
             is_inside = formula("and_", formula("le", -size, index), formula("lt", index, size))
             if not questions.require(is_inside):
                 raise IndexError(f"index {index} is out of range for an axis of size {size}")
-            return *args[:place], dim, symint(_wrapped(index, size))
-    elif getattr(op, "overloadpacket", None) in _SQUEEZES and args[0].ndim:
+            return op, (*args[:place], dim, symint(_wrapped(index, size)))
+    elif getattr(op, "overloadpacket", None) in _SQUEEZES:
         shape = shape_of(args[0].shape)
-        for axis in tree_leaves(args[1]) if args[1:] else range(len(shape)):
-            questions.take_branch(negated(formula("eq", shape[axis], 1)))
-    return args
+        axes = tree_leaves(args[1]) if args[1:] and shape else range(len(shape))
+        if sizes.is_free(*(shape[axis] for axis in axes)):
+            for axis in axes:
+                questions.take_branch(negated(formula("eq", shape[axis], 1)))
+            return op.overloadpacket.dims, (args[0], [axis for axis in axes if shape[axis] == 1])
+    return op, args
 
 
 def _wrapped(index: int, size: int) -> int:
@@ -126,7 +132,7 @@ def checked_result(op: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
     before, given = len(inquiry.assumed), tree_map_only(Tensor, _Type, (args, kwargs))
     result = compute(op, args, kwargs)
     assumed = inquiry.assumed[before:]
-    if not assumed or op.overloadpacket in _SQUEEZES or torch.Tag.pointwise in op.tags:
+    if not assumed or torch.Tag.pointwise in op.tags:
         return result
 
     def works(call: Sequence[int]) -> bool:
@@ -136,6 +142,8 @@ def checked_result(op: Any, args: Any, kwargs: Any, compute: Compute) -> Any:
         try:
             own = tree_map_only(_Type, lambda each: each.tensor(call), at_call(given, call))
             return expected == _shapes(op(*own[0], **own[1]))
+        except ZeroDivisionError:  # torch's formulas divide by sizes where its kernels do not
+            return True
         except Exception:
             return False
 

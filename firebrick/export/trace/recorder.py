@@ -90,7 +90,7 @@ class Recorder(TracerMode):
                 if (zeros := self._zeros.instead(op, args, kwargs)) is not None:
                     return zeros
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
-        args = free_sizes.normalised(op, args)
+        op, args = free_sizes.normalised(op, args)
         result = self._fakes.run(op, args, kwargs)
         if _is_query(op):
             return result

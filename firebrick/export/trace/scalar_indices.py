@@ -1,7 +1,8 @@
 """x[i], x[i] = y and x.narrow(dim, i, n), where i is a run-time integer tensor of rank 0.
 
 torch turns such an index into a Python int. Here it stays a tensor, so x[i] is a copy where eager
-has a view, and code that could tell the two apart is refused.
+has a view, and code that could tell the two apart is refused. torch takes no free size as an
+index either, and that becomes a select.
 """
 
 from collections.abc import Callable
@@ -62,6 +63,8 @@ class ScalarIndices(TorchFunctionMode):
         if (found := self._split(x, index)) is None:
             return x[index]
         dim, chosen, rest = found
+        if isinstance(chosen, torch.SymInt):
+            return self._get(x.select(dim, chosen), rest)
         part = x[chosen].squeeze(dim)
         result = self._get(part, rest)
         self._copies[id(result)] = _Copy(result, x, (version_of(result), version_of(x)))
@@ -83,19 +86,23 @@ class ScalarIndices(TorchFunctionMode):
             x[index] = value
             return
         dim, chosen, rest = found
+        if isinstance(chosen, torch.SymInt):
+            self._set(x.select(dim, chosen), rest, value)
+            return
         part = x[chosen].squeeze(dim)
         self._set(part, rest, value)
         x[chosen] = part.unsqueeze(dim)
 
-    def _split(self, x: Tensor, index: Any) -> tuple[int, tuple[Any, ...], tuple[Any, ...]] | None:
+    def _split(self, x: Tensor, index: Any) -> tuple[int, Any, tuple[Any, ...]] | None:
         """The first such index's axis, an index that takes it alone, and the others."""
         parts = index if isinstance(index, tuple) else (index,)
         for place, part in enumerate(parts):
-            if _is_scalar_index(part) and not self._is_fixed(part):
+            is_size = isinstance(part, torch.SymInt)
+            if is_size or (_is_scalar_index(part) and not self._is_fixed(part)):
                 dim = sum(map(_axes_taken, parts[:place]))
                 if any(earlier is ... for earlier in parts[:place]):
                     dim = x.ndim - sum(map(_axes_taken, parts[place:]))
-                chosen = (*[slice(None)] * dim, part.reshape(1).long())
+                chosen = part if is_size else (*[slice(None)] * dim, part.reshape(1).long())
                 return dim, chosen, parts[:place] + parts[place + 1 :]
         return None
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from firebrick.export.symbolic.nodes import SYMBOLIC
 from firebrick.export.symbolic.python_functions import taking_free_sizes
 from firebrick.export.symbolic.questions import Inquiry
 from firebrick.export.torch_compat import aten, tree_leaves, tree_map_only
-from firebrick.export.trace.floats import FROM_DATA, Number, call_with_numbers
+from firebrick.export.trace.floats import FROM_DATA, Number, call_with_numbers, numbers_as_floats
 
 _FILLS = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0, aten.fill: 1}
+_SUMS = {torch.add, torch.sub, Tensor.add, Tensor.sub, Tensor.add_, Tensor.sub_}
+_POWERS = {torch.pow, Tensor.pow, Tensor.pow_, Tensor.__pow__, Tensor.__rpow__, Tensor.__ipow__}
 
 
 def tensor_of(value: Any) -> Tensor:
@@ -52,14 +54,17 @@ def without_formulas(op: Any, *args: Any, **kwargs: Any) -> Any:
     return call_with_numbers(op.overloadpacket, args, kwargs)
 
 
-class _Constructing(TorchFunctionMode):
-    """torch.tensor and its kin would ask a size for its value."""
+class _Converting(TorchFunctionMode):
+    """torch.tensor and its kin would ask a size for its value, and so would some gradients."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in FROM_DATA:
+        if isinstance(kwargs.get("alpha"), SYMBOLIC) and function in _SUMS and len(args) == 2:
+            others = {name: value for name, value in kwargs.items() if name != "alpha"}
+            return function(args[0], args[1] * kwargs["alpha"], **others)
+        if function in FROM_DATA or function in _POWERS:
             args = [list(each) if type(each) is torch.Size else each for each in args]
             if any(isinstance(x, SYMBOLIC) and is_symbolic(x) for x in tree_leaves((args, kwargs))):
                 return call_with_numbers(
@@ -79,5 +84,9 @@ def sizes_as_numbers(inquiry: Inquiry, code: Iterable[Any]) -> Iterator[None]:
         return
     inquiry.check = lambda condition, problem: aten._assert_async.msg(tensor_of(condition), problem)
     names = {getattr(each, "__module__", None) for each in code} & sys.modules.keys()
-    with _Constructing(), taking_free_sizes(vars(sys.modules[name]) for name in names):
+    with (
+        _Converting(),
+        taking_free_sizes(vars(sys.modules[name]) for name in names),
+        numbers_as_floats() if inquiry.converts else nullcontext(),
+    ):
         yield
