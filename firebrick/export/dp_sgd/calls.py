@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from firebrick.export.capture.call import Call
+from firebrick.export.microbatch import shared_rows
 from firebrick.export.pytrees import Arguments, flatten, refill
 from firebrick.export.recipe import Objective, examples_of
 from firebrick.export.replica import ModelTensors, active_tensors
@@ -35,11 +36,23 @@ class PrivateCall(Call):
 
     @property
     def rows(self) -> int:
-        return rows_of(self.arguments)
+        """The number of examples, which may be free."""
+        rows_of(self.arguments)
+        shapes = self.arguments.shapes
+        rows = next(shape[0] for shape in shapes if shape)
+        if any(shape[0] != rows for shape in shapes if shape):
+            reason = "the arrays' first axes are not one Dim"
+        else:
+            reason = shared_rows(self.arguments, rows, list(map(bool, shapes)), 0)
+        if reason:
+            raise BuildError(f"With privacy, a sample can have any number of rows, but {reason}.")
+        return rows
 
     def for_one_example(self) -> Call:
         example = self.arguments.call(lambda *a, **k: k or a, _row(self.arguments.tensors(), 0))
+        shapes = [shape and (1, *shape[1:]) for shape in self.arguments.shapes]
         arguments = Arguments(example, list(self.arguments.trees))
+        arguments = arguments.with_sizes(self.arguments.dims, shapes)
         function = partial(_without_batch_statistics, self.function)
         return Call(self.name, function, arguments, True, self.parameters, self.precision)
 
@@ -48,7 +61,7 @@ class PrivateCall(Call):
         assert draws and self.privacy.expected_batch_size
         restore = _keeping_buffers(model)
         tensors = active_tensors() or ModelTensors(model).by_name
-        keys = draws.iteration_keys(self.rows)
+        keys = draws.iteration_keys(next(len(leaf) for leaf in leaves if _has_rows(leaf)))
         # In eager, clipping runs outside verification's modes, which would make it the slowest
         # part.
         unwatched = nullcontext if is_fake(keys) else plain_torch
@@ -92,7 +105,7 @@ def settings_of(objective: Objective) -> Privacy:
 
 
 def rows_of(arguments: Arguments) -> int:
-    """The number of examples in the batch.
+    """The number of examples in the recipe's batch.
 
     Every array must have a row for each, since one that all examples saw whole would escape the
     clipping.
@@ -114,10 +127,11 @@ def as_rows(stacked: Tensor) -> Tensor:
 
 
 def _row(leaves: Sequence[Any], row: int) -> list[Any]:
-    return [
-        leaf[row : row + 1].clone() if isinstance(leaf, Tensor) and leaf.ndim else leaf
-        for leaf in leaves
-    ]
+    return [leaf[row : row + 1].clone() if _has_rows(leaf) else leaf for leaf in leaves]
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0
 
 
 def _keeping_buffers(model: nn.Module) -> Callable[[], None]:

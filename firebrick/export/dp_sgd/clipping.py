@@ -19,7 +19,9 @@ from torch import Tensor, fx
 
 from firebrick.export.dp_sgd.vmap import RESHAPES, ZEROS, Vmap, is_among
 from firebrick.export.ops import autocast, primitives
+from firebrick.export.symbolic import size_of
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import bound
 
 prims = torch.ops.prims
 
@@ -52,7 +54,7 @@ class Gradients:
         self._whole = rows.of(values[node])
         terms = self._terms_of(node)
         self._terms = terms if terms and _is_smaller(terms) else []
-        self._may_cancel = sum(term.left.shape[1] for term in self._terms) > 1
+        self._may_cancel = _most_products(self._terms) > 1
 
     def squared_norms(self) -> Tensor:
         if not self._terms:
@@ -172,7 +174,7 @@ def _order(node: Any) -> list[int] | None:
 
 
 def _permuted(terms: list[Outer] | None, shape: Sequence[int], order: list[int]) -> Any:
-    order = [axis for axis in order if shape[axis] > 1]
+    order = [axis for axis in order if bound(size_of(shape[axis])) > 1]
     if not terms or order == sorted(order):
         return terms
     cut = order.index(min(order))
@@ -211,11 +213,15 @@ def _squared_sizes(term: Outer) -> Tensor:
     return math.prod(others, start=first)
 
 
+def _most_products(terms: Sequence[Outer]) -> int:
+    """How many outer products one example can have."""
+    return sum(bound(size_of(term.left.shape[1])) for term in terms)
+
+
 def _is_smaller(terms: Sequence[Outer]) -> bool:
     """Whether the factors and their inner products are smaller than the gradient itself."""
-    count = sum(term.left.shape[1] for term in terms)
-    size = sum(factor[0].numel() for term in terms for factor in term[:2])
-    return max(size, count * count) < math.prod(terms[0].shape)
+    size = sum(bound(size_of(math.prod(x.shape[1:]))) for term in terms for x in term[:2])
+    return max(size, _most_products(terms) ** 2) < math.prod(terms[0].shape)
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:

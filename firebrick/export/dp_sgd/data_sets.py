@@ -19,10 +19,12 @@ from firebrick.export.capture.capture import Capture
 from firebrick.export.dp_sgd.vmap import is_among
 from firebrick.export.replica import ModelTensors
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic import shape_of
 from firebrick.export.torch_compat import BUFFERS_KEY, aten
 from firebrick.export.trace import tracer
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import describe
+from firebrick.runtime.sizes import bounds
 
 FEWEST_ROWS = 32  # of a data set
 MOST_NUMBERS = 4  # indices that one example may hold, as a triplet does; more are a sequence
@@ -75,9 +77,9 @@ class _Finder:
             found = [sources[each] for each in indices]
             if sources[table].others or any(each.others for each in found):
                 continue
-            picked = max((each.meta["val"].numel() for each in indices), default=0)
-            whole, taken = table.meta["val"], max(node.meta["val"].numel(), 1)
-            rows = min(whole.numel() * picked // taken, max(whole.shape, default=0))
+            picked = max((math.prod(_shape(each)) for each in indices), default=0)
+            whole, taken = _shape(table), max(math.prod(_shape(node)), 1)
+            rows = min(math.prod(whole) * picked // taken, max(whole, default=0))
             for each in sorted(sources[table].tables if any(x.numbers for x in found) else ()):
                 is_suspect = self._are_many(rows) or self._is_only_data(each)
                 if is_suspect and self._may_be_data(self._values[each]):
@@ -90,7 +92,7 @@ class _Finder:
         """
         constants = {node: value for node, value in self._values.items() if node.op == "get_attr"}
         alike = Counter({value.data_ptr(): value.shape for value in constants.values()}.values())
-        known = {size for node in self._inputs for size in node.meta["val"].shape[1:]}
+        known = {size for node in self._inputs for size in _shape(node)[1:]}
         for node, value in constants.items():
             sizes = {*value.shape, alike[value.shape] if value.numel() > 1 else 1} - known
             is_long = any(map(self._are_many, sizes))
@@ -154,7 +156,12 @@ class _Finder:
 
 
 def _are_numbers(argument: fx.Node) -> bool:
-    return math.prod(argument.meta["val"].shape[1:]) <= MOST_NUMBERS
+    return math.prod(_shape(argument)[1:]) <= MOST_NUMBERS
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    """A free size counts at its bound."""
+    return bounds(shape_of(node.meta["val"].shape))
 
 
 def _location(node: fx.Node) -> SourceLocation:

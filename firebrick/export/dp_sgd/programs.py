@@ -14,12 +14,15 @@ from firebrick.export.capture.data_dependent import first_line
 from firebrick.export.dp_sgd.calls import NORM_EPSILON, PrivateCall, as_rows
 from firebrick.export.dp_sgd.clipping import Gradients
 from firebrick.export.dp_sgd.vmap import Each, Vmap
-from firebrick.export.microbatch import Split, piece_counts
+from firebrick.export.microbatch import Split, piece_counts, piece_of, place_example
 from firebrick.export.ops import primitives
 from firebrick.export.program import FlatProgram
 from firebrick.export.pytrees import Arguments
 from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic import symint
+from firebrick.export.symbolic.questions import inquiring
 from firebrick.export.trace import tracer
+from firebrick.runtime import sizes
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.training.dp_sgd import SECRET_WORDS, Controls
 
@@ -37,6 +40,7 @@ def private_program(
     call: PrivateCall, export: Export, flatten: Flatten, *, splits: bool
 ) -> tuple[FlatProgram, list[Split]] | None:
     """The DP-SGD program for a call, and its micro-batch splits. None after a diagnostic."""
+    rows = call.rows
     if not (one := export(call.for_one_example())) or not one.gradients:
         return (one, []) if one else None
     if one.scales_loss:
@@ -47,27 +51,30 @@ def private_program(
     for name, node in one.gradients.items():
         if node.meta["val"].is_complex():
             raise UnsupportedError(f"privacy cannot train the complex parameter {name}.")
-    if not (whole := _Batch(one, call.rows, 1).program(flatten)):
+    if not (whole := _Batch(one, rows, 1).program(flatten)):
         return None
     found = []
-    for count in piece_counts(call.rows) if splits and call.rows > 1 and not whole.writes else ():
-        number = Arguments([torch.tensor(0)], ["the piece's number"])
+    for count in (
+        piece_counts(rows) if splits and sizes.bound(rows) > 1 and not whole.writes else ()
+    ):
+        number = Arguments([place_example(rows)], ["the piece's number"])
         # Every piece has the same weight, since each masks its own absent rows.
         weight = export(Call("batch_weight", lambda model, number: torch.ones(()).double(), number))
-        gradient = _Batch(one, call.rows // count, count).program(flatten)
+        gradient = _Batch(one, rows, count).program(flatten)
         assert weight and gradient
         found.append(Split(count, 0, weight, gradient))
     return whole, found
 
 
 class _Batch:
-    """Turns one example's program into one for `rows` examples.
+    """Turns one example's program into one for a batch of `rows` examples, or for a piece of it.
 
-    That is one of the batch's `pieces`, whose results the runtime averages.
+    The runtime averages the results of the batch's `pieces`.
     """
 
     def __init__(self, one: FlatProgram, rows: int, pieces: int) -> None:
-        self._one, self._rows, self._pieces = one, Vmap(rows), pieces
+        self._dims, self._count = piece_of(one.dims, rows, pieces)
+        self._one, self._rows, self._pieces = one, Vmap(symint(self._count)), pieces
 
     def program(self, flatten: Flatten) -> FlatProgram | None:
         one, names = self._one, list(self._one.signature.input_names)
@@ -77,17 +84,18 @@ class _Batch:
         inputs += [torch.zeros(len(Controls._fields)).double(), torch.zeros(SECRET_WORDS).long()]
         names += ["controls", "secret"]
         if self._pieces > 1:
-            inputs, names = [torch.tensor(0), *inputs], ["the piece's number", *names]
+            inputs, names = [place_example(self._count), *inputs], ["the piece's number", *names]
         examples = [*self._state.values(), one.key.meta["val"], *inputs]
         try:
-            traced = tracer.trace(self._run, examples, lambda: self._rows.location)
+            with inquiring(self._dims):
+                traced = tracer.trace(self._run, examples, lambda: self._rows.location)
         except (RuntimeError, NotImplementedError) as error:
             raise UnsupportedError(
                 f"privacy cannot take this op for each example: {first_line(error)}\n"
                 f"  at {self._rows.location}"
             ) from error
         module = tracer.functional(traced)
-        signature = replace(one.signature, input_names=names)
+        signature = replace(one.signature, input_names=names, dims=self._dims)
         flat = flatten(Capture(module, signature, list(self._state), list(one.gradients)))
         constants = one.constants | (flat.constants if flat else {})
         return flat and replace(flat, constants=constants, half=one.half, controls=2)
@@ -98,9 +106,11 @@ class _Batch:
         key, *inputs, numbers, secret = tensors[len(state) :]
         controls = Controls(*numbers.unbind())
         positions, deviation = torch.arange(rows.count), controls.deviation
-        if self._pieces > 1:
-            piece = inputs.pop(0)
-            positions, deviation = positions + piece * rows.count, deviation * (piece == 0)
+        pieces: Any = self._pieces
+        if pieces > 1:
+            place = inputs.pop(0)
+            start, _, pieces = place.unbind() if place.ndim else (place * rows.count, None, pieces)
+            positions, deviation = positions + start, deviation * (start == 0)
         rows.absent = absent = positions >= controls.present
         keys = primitives.random_bits(key ^ secret[0], 0, positions).unsqueeze(1).expand(-1, 2)
         sources: dict[Any, Any] = {node: state[name] for name, node in one.state.items()}
@@ -116,8 +126,8 @@ class _Batch:
             # Only a sample's last pass writes, or the buffer would reveal the number of passes.
             state[name] = torch.where(controls.present > rows.count, state[name], values[node])
         losses, *aux = (rows.of(values[node]) for node in one.outputs)
-        loss = torch.where(absent, 0, losses).sum() * (controls.loss_factor * self._pieces)
-        factor = controls.gradient_factor * self._pieces
+        loss = torch.where(absent, 0, losses).sum() * (controls.loss_factor * pieces)
+        factor = controls.gradient_factor * pieces
         rows.location = _CLIPPING
         each = [Gradients(node, values, rows) for node in one.gradients.values()]
         weights = _clipping(each, controls.limit, absent) * factor

@@ -41,12 +41,17 @@ class Draws:
         self.seeded: list[int] = []  # a hash of the generator's state, for each seeded draw
         self._places: dict[int, _Place] = {}
         self.shapes: list[Sequence[int]] = []  # of the draws so far
-        self._piece: Tensor | None = None
+        self._piece: tuple[Tensor, int, Tensor | int] | None = None
         self._wholes: Iterator[Sequence[int]] = iter(())
 
-    def as_piece(self, number: Tensor, wholes: Sequence[Sequence[int]]) -> None:
-        """Draw this piece's part of what a whole batch draws, whose shapes are `wholes`."""
-        self._piece, self._wholes = number, iter(wholes)
+    def as_piece(
+        self, start: Tensor, length: int, total: Tensor | int, wholes: Sequence[Sequence[int]]
+    ) -> None:
+        """Draw a piece's part of what a batch draws: `length` from `start`, out of `total`.
+
+        `wholes` are the draws' shapes for other rows, and so show which axis of each has rows.
+        """
+        self._piece, self._wholes = (start, length, total), iter(wholes)
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
         key, site, whole = place = self._place(shape)
@@ -91,7 +96,8 @@ class Draws:
             return primitives.numbered(shape, key)
         axis = next(axis for axis, size in enumerate(shape) if size != whole[axis])
         outer = primitives.numbered([*shape[:axis], *[1] * len(shape[axis:])], key)
-        first = outer * math.prod(whole[axis:]) + self._piece * math.prod(shape[axis:])
+        start, length, total = self._piece
+        first = (outer * total + start) * (math.prod(shape[axis:]) // length)
         return first + primitives.numbered(shape[axis:], key)
 
     def _place(self, shape: Sequence[int]) -> _Place:

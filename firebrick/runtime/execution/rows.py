@@ -60,16 +60,17 @@ class Rows:
         size = option.rows.fitting(wanted)
         count = min(size, self.count - start)
 
-        def cut(array: np.ndarray) -> np.ndarray:
+        def cut(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
             if count == size:
                 return array[*before, start : start + size]
             if not count:
-                return np.zeros(_with(array.shape, self._axis, size), array.dtype)
+                return np.zeros(_with(shape, self._axis, size), array.dtype)
             # Padding repeats a real row, as zeros could be an invalid index.
             return array.take(np.minimum(np.arange(size), count - 1) + start, self._axis)
 
-        program, arrays, _ = option.whole
-        arrays = [cut(x) if rows else x for x, rows in zip(arrays, option.has_rows, strict=True)]
+        program, arrays, whole = option.whole
+        triples = zip(arrays, whole.shapes, option.has_rows, strict=True)
+        arrays = [cut(array, shape) if has_rows else array for array, shape, has_rows in triples]
         sizes = self._signatures.sizes(program, tuple(array.shape for array in arrays))
         return Match(program, arrays, sizes), count
 
@@ -77,13 +78,22 @@ class Rows:
         axis, has_rows = self._axis, batched(program["inputs"], self._axis)
         if not any(has_rows):
             raise ShapeError(f"No input has the batch axis {axis}.")
-        rows = self._signatures.shapes(program).axes[has_rows.index(True)][axis]
+        built = self._signatures.shapes(program).axes
+        rows = built[has_rows.index(True)][axis]
         shapes, counts = [], {}
-        for slot, array, is_cut in zip(program["inputs"], arrays, has_rows, strict=True):
-            shapes.append(array.shape)
-            if is_cut and array.ndim > axis:
-                counts.setdefault(array.shape[axis], slot["name"])
-                shapes[-1] = _with(array.shape, axis, rows.lengths[-1])
+        for slot, axes, array, is_cut in zip(
+            program["inputs"], built, arrays, has_rows, strict=True
+        ):
+            shape = array.shape
+            if is_cut and array.ndim == len(axes):
+                counts.setdefault(shape[axis], slot["name"])
+                if not shape[axis]:  # the longest of no rows has the length 0
+                    shape = tuple(
+                        n or (x.lengths[0] if x.dim else 0)
+                        for n, x in zip(shape, axes, strict=True)
+                    )
+                shape = _with(shape, axis, rows.lengths[-1])
+            shapes.append(shape)
         sizes = self._signatures.sizes(program, tuple(shapes))
         if len(counts) > 1:
             (count, name), (other, other_name), *_ = counts.items()

@@ -14,11 +14,16 @@ from firebrick.export.calls import loss_calls
 from firebrick.export.capture.call import Call
 from firebrick.export.recipe import Recipe
 from firebrick.runtime.errors import InputError
+from firebrick.runtime.execution.pieces import pieces_of
+from firebrick.runtime.execution.shapes import InputShapes
+from firebrick.runtime.execution.signatures import batched
 from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.manifest import Program
 from firebrick.runtime.memory.ladder import MICRO_BATCH, PAGE, RECOMPUTE
 from firebrick.runtime.model import Model
 from firebrick.runtime.system.detect import default_threads, missing_features
 from firebrick.tools.verification.batches import example_leaves, variants
+from firebrick.tools.verification.checks.batch_axis import with_rows
 from firebrick.tools.verification.tolerance import EPSILONS
 
 # Summing in another order changes a loss or a norm by a few roundings.
@@ -53,17 +58,30 @@ def _differences(brick: Brick, name: str, number: int, call: Call) -> Iterator[s
     program = manifest["objectives"][name]["gradient"]["programs"][number]
     brick, splits = replace(brick, manifest=manifest), program["splits"]
     tolerance = EPSILONS[program["half"]] if program["half"] else TOLERANCE
-    for leaves in (example, other):
+    for sources in ([example], [other], [example, other]):
+        if not (leaves := _batch(program, splits[0]["axis"], sources)):
+            continue
+        shapes = [np.shape(leaf) for leaf in leaves]
         with contextlib.suppress(InputError):  # the made-up batch may not be a valid one
             whole = _observe(brick, name, call, leaves, [])
             for split in splits:
                 program["splits"] = [split]
                 pieces = _observe(brick, name, call, leaves, [MICRO_BATCH])
                 if not np.allclose(pieces, whole, tolerance, 1e-7, equal_nan=True):
+                    count = len(pieces_of(program, split, shapes))
                     yield (
-                        f"the loss and gradient norm are {whole}, but {pieces} in {split['count']} "
+                        f"the loss and gradient norm are {whole}, but {pieces} in {count} "
                         "pieces, so rows affect each other or batch_weight is not the denominator"
                     )
+
+
+def _batch(program: Program, axis: int, sources: Sequence[list[Any]]) -> list[Any] | None:
+    """Free rows may be few in the example, so they are repeated until they make unequal pieces."""
+    has_rows = batched(program["inputs"], axis)
+    rows = InputShapes(program).axes[has_rows.index(True)][axis]
+    if not rows.dim:
+        return sources[0] if len(sources) == 1 else None
+    return with_rows(sources, has_rows, axis, rows.fitting(4 * rows.lengths[0] + 3))
 
 
 def _observe(
