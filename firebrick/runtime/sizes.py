@@ -114,6 +114,9 @@ class Size(_Number):
             return False
         if self.terms == other.terms:
             return True
+        dims = _dims(self.terms) | _dims(other.terms)
+        if len({dim.slot for dim in dims}) < len(dims):  # they belong to different programs
+            return False
         difference = _difference(self.terms, other.terms)
         return _limits(difference) == (0, 0)
 

@@ -50,6 +50,11 @@ def test_sizes_are_equal_if_they_are_in_every_call():
     assert LENGTH != ROWS
 
 
+def test_dimensions_that_differ_only_in_name_keep_their_names():
+    rows, packs = (sizes.Size.of(sizes.Dim(name, 1, 16, 0)) for name in ("rows", "packs"))
+    assert (str(2 * rows + 1), str(2 * packs + 1)) == ("2*rows + 1", "2*packs + 1")
+
+
 def test_an_order_that_depends_on_the_call_is_not_guessed():
     assert LENGTH > 1 and LENGTH <= 23 and bound(ROWS * LENGTH) == 138
     assert not always(ROWS, operator.le, LENGTH)
