@@ -8,6 +8,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import firebrick
+from firebrick.runtime.model import poison_arenas
 from tests.support.compare import TARGET, compiled, with_gradients
 
 # With `below`, it holds integers from 0 up to that, which may be a Dim too.
@@ -84,11 +85,15 @@ class Ragged:
         return name in self.cases
 
     @property
+    def recipe(self):
+        methods = {name: _method(*case) for name, case in self.cases.items()}
+        return firebrick.Recipe(torch.nn.Identity(), methods=methods, **self._options)
+
+    @property
     def model(self):
         if self._model is None:
-            methods = {name: _method(*case) for name, case in self.cases.items()}
-            recipe = firebrick.Recipe(torch.nn.Identity(), methods=methods, **self._options)
-            self._model = compiled(recipe, targets=self._targets)
+            self._model = compiled(self.recipe, targets=self._targets)
+            poison_arenas(self._model)
         return self._model
 
     def check(self, name, count=8, tolerance=2e-5):

@@ -8,7 +8,7 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.codegen.evaluation import MemRefs, cost, offset
-from firebrick.compile.codegen.iteration import share, unravel
+from firebrick.compile.codegen.iteration import shared_indices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine
@@ -28,10 +28,11 @@ def rows(
     local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in main_op.local}
     costs = [stage.elements * cost(*stage.expressions) for stage in main_op.stages]
     slowest = main_op.stages[costs.index(max(costs, key=bound))]
-    for number in share(kernel, spec.size, sum(costs)):
+    for index in shared_indices(kernel, spec.shape, sum(costs)):
+        number = offset(Affine.dense(spec.shape), index)
         with kernel.alone():
             for stage in main_op.stages:
-                views, alone = one_row(kernel, memories, local, stage, unravel(number, spec.shape))
+                views, alone = one_row(kernel, memories, local, stage, index)
                 if stage is slowest:
                     views |= _looking_ahead(memories, views, alone, number + 1, spec.size)
                 emit(views, alone)
