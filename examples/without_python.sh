@@ -3,8 +3,9 @@
 #
 #     sh examples/without_python.sh own_model.brick --input=@x.npy --output=@scores.npy
 #
-# Inputs have the dtypes and shapes of the recipe's first example. Unlike Firebrick's runtime,
-# this checks neither the file's checksums nor that the processor suits the module.
+# Inputs have the dtypes and shapes of the recipe's first example, with any size in range on a free
+# axis. Unlike Firebrick's runtime, this checks neither the file's checksums nor that the processor
+# suits the module.
 set -eu
 brick=$1
 shift

@@ -167,6 +167,7 @@ class Module(TypedDict):
     features: list[str]
     threaded: list[str]  # the segments that repay waking the thread pool
     gains: NotRequired[dict[str, Formula]]  # those of them that do so only where this is positive
+    counting: NotRequired[list[str]]  # a GPU's segments that also take the table, in host memory
     spare: int  # the bytes of workspace that a GPU's functions need besides their arguments
 
 

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from http.client import HTTPConnection
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from torch import nn
 import firebrick
 from benchmarks.harness.eager import EagerModel
 from tests.support.cli import ENVIRONMENT, ROOT, python
+from tests.support.exported import without_python
 
 
 @pytest.fixture(scope="module")
@@ -62,26 +62,20 @@ def test_the_service_keeps_its_users_apart_and_remembers_them(own_model, tmp_pat
         assert post("/first/predict", x=x)["output"] == tuned.predict(x).tolist()
 
 
-def without_python(brick, x, folder):
-    np.save(folder / "x.npy", x)
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    words = [ROOT / "examples/without_python.sh", brick, "--input=@x.npy", "--output=@y.npy"]
-    done = subprocess.run(["sh", *words], cwd=folder, env=os.environ | path, capture_output=True)
-    return done.stderr.decode() if done.returncode else np.load(folder / "y.npy")
-
-
 def test_irees_own_tool_runs_a_bricks_module(own_model, tmp_path):
     x = np.random.default_rng(0).normal(size=(64, 2)).astype("f")
     expected = firebrick.load(own_model).predict(x)
-    np.testing.assert_array_equal(without_python(own_model, x, tmp_path), expected)
-    assert "shape dimension 0 mismatch" in without_python(own_model, x[:5], tmp_path)
+    np.testing.assert_array_equal(without_python(own_model, [x], 1, tmp_path)[0], expected)
+    with pytest.raises(RuntimeError, match="shape dimension 1 mismatch"):
+        without_python(own_model, [x[:, :1]], 1, tmp_path)
     # Over 8 MiB of weights, so several spans and segments.
     module = nn.Sequential(nn.Embedding(9, 1500), nn.Linear(1500, 1500), nn.Linear(1500, 3))
     ids = np.arange(14).reshape(2, 7) % 9
     firebrick.build(firebrick.Recipe(module, (ids,)), path := tmp_path / "brick", check=False)
     expected = module(torch.from_numpy(ids)).detach()
-    np.testing.assert_allclose(without_python(path, ids, tmp_path), expected, atol=1e-5)
-    assert "index is out of range" in without_python(path, ids + 1, tmp_path)
+    np.testing.assert_allclose(without_python(path, [ids], 1, tmp_path)[0], expected, atol=1e-5)
+    with pytest.raises(RuntimeError, match="index is out of range"):
+        without_python(path, [ids + 1], 1, tmp_path)
 
 
 @pytest.mark.slow

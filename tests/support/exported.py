@@ -1,5 +1,6 @@
 """Runs exported files with the tools that they are for: IREE's own, and ONNX Runtime."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,20 @@ class Iree:
         done = subprocess.run([TOOLS / name, *flags], cwd=self.folder, capture_output=True)
         if done.returncode:
             raise RuntimeError(done.stderr.decode()[:3000])
+
+
+def without_python(brick, inputs, results, folder):
+    """A brick's own `predict`, through the example script and IREE's tool."""
+    words = [Path(__file__).parents[2] / "examples/without_python.sh", brick]
+    for number, x in enumerate(inputs):
+        np.save(folder / f"in{number}.npy", np.asarray(x))
+        words.append(f"--input=@in{number}.npy")
+    words += [f"--output=@out{number}.npy" for number in range(results)]
+    path = {"PATH": f"{TOOLS}:{os.environ['PATH']}"}
+    done = subprocess.run(["sh", *words], cwd=folder, env=os.environ | path, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode())
+    return [np.load(folder / f"out{number}.npy") for number in range(results)]
 
 
 def run_onnx(path, inputs):

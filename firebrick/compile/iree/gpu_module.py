@@ -1,4 +1,8 @@
-"""A GPU's module. Each function takes one more buffer, the workspace in the GPU's memory."""
+"""A GPU's module. Each function takes one more buffer, the workspace in the GPU's memory.
+
+The host cannot read the arena. So a segment with a loop whose count is free also takes, before the
+workspace, a copy of the table of sizes in the host's memory.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +20,7 @@ from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.codegen.values import Index, Value, least
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import FLOAT64, Buffer
-from firebrick.compile.ir.kernel import Kernel
+from firebrick.compile.ir.kernel import Kernel, Loop, Statement
 from firebrick.compile.iree.module import (
     FunctionWriter,
     IreeModule,
@@ -98,14 +102,20 @@ class GpuModule(IreeModule):
         launches = self._launches(segment.dispatches, segment.places)
         self._wanted = max([COEFFICIENTS.size, *(launch.workspace for launch in launches)])
         self.workspace = max(self.workspace, self._wanted)
+        if any(_has_free_count(each.statement) for each in segment.dispatches):
+            self.counting.append(segment.name)
         super().add_segment(segment)
         self._wanted = COEFFICIENTS.size
 
     def _function(self, name: str, buffers: int, *integers: str) -> FunctionWriter:
+        buffers += name in self.counting
         function = super()._function(name, buffers + 1, *integers)
         function.import_buffer(buffers, function.constant(self._wanted))
         self._argument = buffers
         return function
+
+    def _table_on_host(self, loop: Dispatch, places: Places) -> tuple[int, int]:
+        return self._argument - 1, 0
 
     def _workspace(self, function: FunctionWriter, size: int, access: str = "rw") -> str:
         return function.range(access, self._argument, *map(function.constant, (0, size)))
@@ -137,11 +147,8 @@ class GpuModule(IreeModule):
         before, after, table = [], [], dispatch.statement.sizes
         for buffer in (buffer for buffer in launch.staged if buffer.size):
             sizes = table if is_free(buffer.size) else None
-            copy, home = (
-                self._copy(buffer.dtype, buffer.size, sizes),
-                places[dispatch.bound[buffer]],
-            )
-            staged = self._argument, launch.staged[buffer]
+            copy = self._copy(buffer.dtype, buffer.size, sizes)
+            home, staged = places[dispatch.bound[buffer]], (self._argument, launch.staged[buffer])
             last = ranges_of(function, dispatch, [{sizes: 0}], places) if sizes else []
             # A kernel may write only part of a buffer, so its results are copied in too.
             before.append(dispatch_text(copy, _ends(function, home, staged, buffer) + last))
@@ -171,6 +178,12 @@ class GpuModule(IreeModule):
         written, read = (self._workspace(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
         fetch = dispatch_text(self._copy(FLOAT64, MAX_COEFFICIENTS), [ranges[0], written])
         function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])
+
+
+def _has_free_count(statement: Statement) -> bool:
+    if not isinstance(statement, Loop):
+        return False
+    return is_free(statement.count) or any(map(_has_free_count, statement.body))
 
 
 def _launch(dispatch: Dispatch, places: Places) -> Launch:

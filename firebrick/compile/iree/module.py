@@ -4,8 +4,8 @@ Functions take plain buffers and bind ranges of them, so nothing is copied or al
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial, reduce
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from firebrick.compile.codegen.bindings import Binding, Places, by_argument
@@ -17,8 +17,9 @@ from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent
 from firebrick.compile.ir.expressions import FLOAT32, INT64
 from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop
 from firebrick.compile.iree.executables import Executables
+from firebrick.compile.iree.host import HostWriter
 from firebrick.compile.planning.segments import SegmentFunction
-from firebrick.runtime.sizes import Dim, Factor, Size, encode, is_free, limits
+from firebrick.runtime.sizes import Dim, encode, is_free, limits
 
 RESOURCE = "!stream.resource<external>"
 _WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
@@ -43,6 +44,7 @@ class IreeModule:
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         self.threaded: list[str] = []  # the segments that are worth running on threads
         self.gains: dict[str, Any] = {}  # for those where that depends on the call's sizes
+        self.counting: list[str] = []  # those that take the host's own copy of the table of sizes
         self.unit, self._structural_keys, self._executables = unit, structural_keys, Executables()
         self._kernels: dict[Hashable, _Generated] = {}
         self._functions: list[str] = []
@@ -125,21 +127,28 @@ class IreeModule:
             gain = count * self._schedule(function, body * unrolled, places)
         if not is_free(rest):
             return gain + self._schedule(function, body * rest, places)
-        for _ in function.repeat(self._count(function, rest, dispatch, places)):
-            gain += rest * self._schedule(function, body, places)
+        # A free remainder is not left to single iterations, which would be all of a short call.
+        for turns in dict.fromkeys([math.isqrt(unrolled), 1]):
+            count, rest = divmod(rest, turns)
+            for _ in (
+                function.repeat(self._count(function, count, dispatch, places)) if count else ()
+            ):
+                gain += count * self._schedule(function, body * turns, places)
         return gain
 
     def _count(self, function: "FunctionWriter", count: int, loop: Dispatch, places: Places) -> str:
-        """The host reads the dimensions that a free count needs from the kernels' table."""
-
         def value_of(dim: Dim) -> str:
-            assert loop.statement.sizes
-            argument, start = places[loop.bound[loop.statement.sizes]]
+            argument, start = self._table_on_host(loop, places)
             at = function.constant(start + dim.slot * INT64.itemsize)
             value = function.define(f"hal.buffer.load<%buffer{argument} : !hal.buffer>[{at}] : i64")
             return function.define(f"arith.index_cast {value} : i64 to index")
 
         return function.size(count, value_of)
+
+    def _table_on_host(self, loop: Dispatch, places: Places) -> tuple[int, int]:
+        """The argument and the byte offset at which the host can read the table of sizes."""
+        assert loop.statement.sizes
+        return places[loop.bound[loop.statement.sizes]]
 
     def _body(self, loop: Dispatch) -> list[Dispatch]:
         assert isinstance(loop.statement, Loop)
@@ -196,13 +205,11 @@ def _bindings(dispatch: Dispatch, places: Places) -> list[Binding]:
     return by_argument(dispatch, places)
 
 
-class FunctionWriter:
+class FunctionWriter(HostWriter):
     def __init__(self, name: str, buffers: int, *integers: str) -> None:
+        super().__init__()
         parameters = [*(f"%buffer{number}: !hal.buffer" for number in range(buffers)), *integers]
         self._header = f"util.func public @{name}({', '.join(parameters)})"
-        self._constants: dict[int, str] = {}
-        self._lines: list[str] = []
-        self._names = (f"%v{number}" for number in itertools.count())
         self._sizes: dict[int, str] = {}
         self._used: dict[int, None] = {}
 
@@ -212,41 +219,8 @@ class FunctionWriter:
         returned = f" {', '.join(views)} : {types}" if views else ""
         # Segments are called by `predict` too, which would otherwise compile each of them again.
         attributes = "attributes {iree.abi.stub, inlining_policy = #util.inline.never}"
-        constants = [f"{name} = arith.constant {n} : index" for n, name in self._constants.items()]
-        body = "\n".join(constants + self._lines)
+        body = "\n".join(self.body())
         return f"{self._header} -> ({types}) {attributes} {{\n{body}\nutil.return{returned}\n}}"
-
-    def constant(self, value: int) -> str:
-        return self._constants.setdefault(value, f"%c{value}")
-
-    def write(self, line: str) -> None:
-        self._lines.append(line)
-
-    def define(self, text: str) -> str:
-        self._lines.append(f"{(name := next(self._names))} = {text}")
-        return name
-
-    def compute(self, op: str, a: str, b: str) -> str:
-        return self.define(f"arith.{op} {a}, {b} : index")
-
-    def size(self, size: int, value_of: Callable[[Dim], str]) -> str:
-        """Computes a size that may be free."""
-        if not isinstance(size, Size):
-            return self.constant(size)
-
-        def factor(each: Factor) -> str:
-            if isinstance(each, Dim):
-                return value_of(each)
-            first, *divisor = (self.size(operand, value_of) for operand in each)
-            if not divisor:
-                return self.compute("maxsi", first, self.constant(0))
-            return self.compute("divsi", first, self.compute("maxsi", *divisor, self.constant(1)))
-
-        terms = (
-            reduce(partial(self.compute, "muli"), map(factor, factors), self.constant(number))
-            for factors, number in size.terms
-        )
-        return reduce(partial(self.compute, "addi"), terms)
 
     def import_buffer(self, argument: int, size: str) -> None:
         self._sizes[argument] = size

@@ -58,6 +58,8 @@ def generate_module(
     description["threaded"], description["spare"] = module.threaded, module.workspace
     if module.gains:
         description["gains"] = module.gains
+    if module.counting:
+        description["counting"] = module.counting
     return Generated(target, event.result, description)
 
 

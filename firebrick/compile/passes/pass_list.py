@@ -75,7 +75,7 @@ PASSES = (
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
     Pass("clear-flags", clear_flags, Variant.BRICK),
-    Pass("bind-sizes", bind_sizes, Variant.BRICK),
+    Pass("bind-sizes", bind_sizes, Variant.ALL),
     Pass("bind", bind, Variant.BRICK),
     Pass("recompute", recompute_activations, Variant.RECOMPUTE),
     Pass("buffer-reuse", reuse_buffers, Variant.BRICK),

@@ -199,8 +199,12 @@ class BoundProgram:
                 if isinstance(memory, Mapped):
                     self._maps[memory.file] = memory.data
                 buffers.append(memory.buffer(start, size))
-            bound.append((segment["function"], buffers))
+            bound.append((segment["function"], buffers + self._further(segment["function"])))
         return BoundSegments(self._executor, bound)
+
+    def _further(self, function: str) -> list[Any]:
+        """The buffers that a function takes on this device, after those that the manifest lists."""
+        return []
 
 
 class PagedProgram(BoundProgram):

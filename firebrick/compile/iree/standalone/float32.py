@@ -27,6 +27,7 @@ from firebrick.compile.ir.kernel import MainOp, Reduction
 from firebrick.compile.iree.standalone.ieee import UINT64
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.runtime.sizes import bound
 
 # 2 / pi in words of 64 bits, from its whole part on.
 _TWO_OVER_PI = (0, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0 - 2**64, 0xDB6295993C439041 - 2**64)
@@ -44,7 +45,7 @@ class Float32Context(LoweringContext):
     def reduce(self, function: str, array: LazyValue, axes: Sequence[int]) -> LazyValue:
         """A long sum is a sum of short sums, which keeps its rounding error small."""
         terms = math.prod(array.shape[axis] for axis in axes)
-        if function != "add" or array.dtype != FLOAT32 or terms <= LONGEST_SINGLE_SUM:
+        if function != "add" or array.dtype != FLOAT32 or bound(terms) <= LONGEST_SINGLE_SUM:
             return super().reduce(function, array, axes)
         kept = [axis for axis in range(array.rank) if axis not in axes]
         shape, last = tuple(array.shape[axis] for axis in kept), len(kept)

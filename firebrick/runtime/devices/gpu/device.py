@@ -6,7 +6,7 @@ import numpy as np
 
 from firebrick.runtime import manifest
 from firebrick.runtime.devices.cpu import CpuDevice
-from firebrick.runtime.devices.gpu.driver import GpuExecutor, driver_of
+from firebrick.runtime.devices.gpu.driver import GpuExecutor, Range, driver_of
 from firebrick.runtime.devices.gpu.memory import HostFirst, OnGpu, Parked, Pinned
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
 from firebrick.runtime.execution.layout import Layout
@@ -24,17 +24,28 @@ class _Mirrored(BoundProgram):
     ) -> None:
         super().__init__(spec, schedule, arena, executor)
         self._driver, self._mirror = arena.driver, Pinned.beside(arena.driver, ALIGNMENT)
+        assert isinstance(executor, GpuExecutor)
+        self._counting = executor.counting & self._functions
+        # Bound calls hold this copy, so it cannot move as the mirror does.
+        size = 8 * len(spec.get("dims", ()))
+        self._table = Pinned.beside(arena.driver, size) if self._counting else None
 
     def fill(
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
     ) -> None:
         super().fill(arrays, seed, counter, loss_scale)
+        if self._table:
+            self._table.data.data[:] = self._layout.table
         self._driver.attach_thread()
         self._driver.copy(self._layout.uploads)
 
     def check(self) -> None:
         self._driver.copy(self._layout.downloads)
         super().check()
+
+    def _further(self, function: str) -> list[Range]:
+        table = self._table
+        return [table.buffer(0, table.size)] if table and function in self._counting else []
 
     def _lay_out(self, table: Table) -> Layout:
         """Pinned memory is scarce, so the mirror grows with the calls and not to their bound."""
@@ -77,7 +88,7 @@ class CudaDevice(CpuDevice):
         self._driver, self.survives_fork = driver_of(index), index is None
 
     def executor(self, threads: int) -> Executor:
-        return GpuExecutor(self._code, self._driver, self._module["spare"])
+        return GpuExecutor(self._code, self._driver, self._module)
 
     def zeros(self, size: int) -> OnGpu:
         memory = OnGpu(self._driver.allocate(size), 0, size)

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import iree.runtime as iree
 import numpy as np
 
+from firebrick.runtime.manifest import Module
 from firebrick.runtime.system.cuda import Context
 from firebrick.runtime.system.detect import available_memory
 from firebrick.runtime.system.iree import DeferredCall, Executor, create_device
@@ -120,10 +121,10 @@ def driver_of(index: int | None) -> Driver:
 class GpuExecutor(Executor):
     """Takes a `Range` for each buffer, and passes the module's own workspace after them."""
 
-    def __init__(self, code: np.ndarray, driver: Driver, workspace_size: int) -> None:
+    def __init__(self, code: np.ndarray, driver: Driver, module: Module) -> None:
         super().__init__(code, 1, ())
-        self._driver = driver
-        self._workspace = Range(driver.allocate(workspace_size), 0, workspace_size)
+        self._driver, self.counting = driver, frozenset(module.get("counting", ()))
+        self._workspace = Range(driver.allocate(module["spare"]), 0, module["spare"])
 
     def prepare(
         self, function: str, arguments: Iterable[Any], threaded: bool = False
