@@ -134,7 +134,8 @@ def main() -> None:
             own, *peers = (np.median(records[engine].seconds) for engine in ENGINES)
             speeds.append(min(peers) / own)
     if speeds:
-        print(f"\ngeometric mean {statistics.geometric_mean(speeds):.2f}x, least {min(speeds):.2f}x")
+        mean = statistics.geometric_mean(speeds)
+        print(f"\ngeometric mean {mean:.2f}x, least {min(speeds):.2f}x")
 
 
 if __name__ == "__main__":

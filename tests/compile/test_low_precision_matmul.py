@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import firebrick
-from firebrick.compile.codegen.cpu.tiling import choose_tiling
+from firebrick.compile.codegen.cpu.tiling import Form, choose_tilings
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, Buffer, Result
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store
@@ -92,7 +92,8 @@ def test_the_last_pair_of_rows_is_not_read_past_its_buffer(columns, is_packed):
     result = LazyValue.over(Buffer(FLOAT32, 4 * columns), whole[:3])
     main_op = Matmul((8,), left.load, right.load)
     spec = Kernel(result.shape, (Store(result.load, Result(FLOAT32)),), main_op)
-    assert choose_tiling(Matrices.of(spec, main_op).in_bf16_pairs(), unit).packs_right == is_packed
+    (tiling,) = choose_tilings(Matrices.of(spec, main_op).in_bf16_pairs(), unit)
+    assert (tiling.form is Form.PACKED) == is_packed
 
 
 def test_rounding_equals_torchs_for_every_half_and_every_tie():

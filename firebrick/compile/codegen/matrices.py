@@ -32,6 +32,10 @@ class Walk:
         return Walk(merged.shape, Affine(0, load.address.select_axes(merged.sources).strides))
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def stride(self) -> int | None:
         """The distance between consecutive indices, or None if it varies."""
         return self.address.strides[0] if len(self.shape) == 1 else None
@@ -138,11 +142,12 @@ class Matrices:
     def in_bf16_pairs(self) -> "Matrices | None":
         """The same matmul with K in pairs, as bfloat16 dot instructions take it.
 
-        None unless both operands are exact in bfloat16, and K is even and evenly strided.
+        None unless both operands are exact in bfloat16, and K is evenly strided. The last step of
+        an odd K is left out.
         """
         operands = self.left, self.right
         kinds = {each.rounding or each.buffer.dtype for each in operands} - {np.dtype(np.int8)}
-        if kinds != {BFLOAT16} or self.k_size % 2 or not all(x.k.stride for x in operands):
+        if kinds != {BFLOAT16} or not all(x.k.stride for x in operands):
             return None
         left, right = (each.in_pairs() for each in operands)
         return replace(self, k_size=self.k_size // 2, left=left, right=right)

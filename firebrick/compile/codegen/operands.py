@@ -6,7 +6,7 @@ import numpy as np
 
 from firebrick.compile.codegen.matrices import Operand
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import HALF_BITS, Index, Value, fma
+from firebrick.compile.codegen.values import HALF_BITS, Index, Masked, Value, fma
 from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, INT32
 
 _BF16 = "llvm.x86.avx512bf16"
@@ -27,7 +27,7 @@ class Reader:
             return value.rounded(rounding) if rounding else value.cast(self.dtype)
         count = lanes or 1
         if self.operand.pair_gap == 1 and (stride == 2 or count == 1):
-            pairs = self._as_bf16(self._raw(at, 2 * count, 1))
+            pairs = self._as_bf16(self._raw(at, _doubled(count), 1))
         else:
             first, second = (self._raw(at + k, count, stride) for k in (0, self.operand.pair_gap))
             both = self._as_bf16(first.shuffle(second, range(2 * count)))
@@ -51,6 +51,10 @@ class Reader:
         result = kernel.pure(f"{call} : ({low.type}, {low.type}) -> {pairs}", BFLOAT16)
         text = f"arith.bitcast {result.name} : {pairs} to vector<{values.lanes}xi16>"
         return kernel.pure(text, HALF_BITS, values.lanes)
+
+
+def _doubled(lanes: int) -> int:
+    return Masked(2 * lanes, 2 * lanes.active) if isinstance(lanes, Masked) else 2 * lanes
 
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:

@@ -1,34 +1,43 @@
 """Matmuls and convolutions, for any strides and sizes.
 
 A workgroup takes a block of rows and columns. It packs the right operand into panels on its stack,
-one register tile wide, and reads the left one by scalar broadcast. The epilogue runs on each strip
-of finished rows while that is still in cache.
+one register tile wide, and reads the left one by scalar broadcast. Few rows do not repay packing,
+and have a variant that reads both in place. The epilogue runs on each strip of finished rows while
+that is still in cache.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.dots import dot_products
 from firebrick.compile.codegen.cpu.elementwise import interleaving
+from firebrick.compile.codegen.cpu.packing import Packer
 from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Stream
-from firebrick.compile.codegen.cpu.tiling import MAX_TILE_ROWS, choose_tiling
-from firebrick.compile.codegen.cpu.transposition import transpose
+from firebrick.compile.codegen.cpu.tiling import (
+    MAX_TILE_ROWS,
+    Form,
+    Tiling,
+    ceiling,
+    choose_blocks,
+    choose_tilings,
+    most_groups,
+    packs_left,
+    wanted_groups,
+)
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point
-from firebrick.compile.codegen.iteration import share, unravel, vectors
+from firebrick.compile.codegen.iteration import WORK_PER_GROUP, share, spread, unravel, vectors
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
-from firebrick.compile.codegen.values import Index, Masked, Value, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
-from firebrick.runtime.sizes import (
-    bound,
-    ceil_div,
-    is_free,
-    maximum,
-    multiple_of,
-)
+from firebrick.runtime.sizes import bound, is_free, maximum, multiple_of
 
 K_UNROLL = 2
 
@@ -39,54 +48,84 @@ Broadcasts = Callable[[Index], list[Value]]
 def matmul(
     kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Matmul, unit: VectorUnit
 ) -> None:
-    matrices = Matrices.of(spec, main_op)
-    paired = matrices.in_bf16_pairs() if unit.multiplies_bf16 else None
-    _Matmul(kernel, memories, paired or matrices, unit).emit()
+    plain = Matrices.of(spec, main_op)
+    matrices = (plain.in_bf16_pairs() if unit.multiplies_bf16 else None) or plain
+    tilings, rows = choose_tilings(matrices, unit), kernel.size(matrices.shape[1])
+    applies = [True] if len(tilings) == 1 else [few := rows <= tilings[0].most_rows, ~few]
+    for tiling, condition in zip(tilings, applies, strict=True):
+        for _ in kernel.when(condition):
+            _Matmul(kernel, memories, matrices, plain, tiling).emit()
 
 
 class _Matmul:
-    """Emits one matmul. The current block is `first_column:last_column`, and `start:stop` of K."""
+    """Emits one variant. The current block is `first_column:last_column`, and `start:stop` of K.
+
+    `plain` is `matrices` before its K was taken in pairs.
+    """
 
     def __init__(
-        self, kernel: Builder, memories: MemRefs, matrices: Matrices, unit: VectorUnit
+        self,
+        kernel: Builder,
+        memories: MemRefs,
+        matrices: Matrices,
+        plain: Matrices,
+        tiling: Tiling,
     ) -> None:
-        self.kernel, self.memories, self.matrices = kernel, memories, matrices
+        self.kernel, self.memories, self.tiling = kernel, memories, tiling
+        self.matrices, self.plain = matrices, plain
         self.dtype, self.k_size = matrices.dtype, matrices.k_size
-        self.word = self.dtype if matrices.left.pair_gap is None else INT32
-        self.tiling = tiling = choose_tiling(matrices, unit)
-        self.prefetcher = Prefetcher(memories, matrices, tiling)
-        self.left, self.right = (
-            Reader(memories[each.buffer], each, self.dtype)
-            for each in (matrices.left, matrices.right)
-        )
-        size = tiling.block_k * tiling.block_columns
-        self.packed = kernel.stack(self.word, size) if tiling.packs_right else None
-        self.splits_k = bound(self.k_size) > tiling.block_k
-        strips = tiling.block_tiles if self.splits_k else 1
-        self.strip_size = tiling.tile_rows * tiling.block_columns
-        self.sums = kernel.stack(self.dtype, strips * self.strip_size)
-        size = tiling.block_k * MAX_TILE_ROWS
-        self.packed_left = kernel.stack(self.word, size) if tiling.packs_left else None
-        # A convolution's K runs over taps and channels. A table of offsets avoids nested loops.
-        is_uneven = matrices.left.k.stride is None
-        self.offsets = kernel.stack(INT64, tiling.block_k) if is_uneven else None
+        self.left, self.right = self._readers(matrices)
+        batch, self.rows, columns = matrices.shape
+        sizes = batch, self.rows, columns, self.k_size
+        most = bound(batch), tiling.most_rows, bound(columns), bound(self.k_size)
+        self.blocks = largest = choose_blocks(matrices, tiling, most)
+        tiles, panels, block_k = largest.tiles, largest.panels, largest.k
+        self.splits_k = most[3] > tiling.most_k
+        # Within a fused loop there are no threads to divide blocks among, and stack is scarce.
+        if is_free(*sizes) and not kernel.is_alone:
+            self.blocks = choose_blocks(matrices, tiling, list(map(kernel.size, sizes)))
+            tiles, panels = ceiling(most[1], tiling.tile_rows), ceiling(most[2], tiling.panel)
+            block_k = tiling.most_k
+        self.block_columns = self.blocks.panels * tiling.panel
+        self.prefetcher = Prefetcher(memories, matrices, tiling, self.blocks)
+
+        def stack(dtype: np.dtype, *factors: Any, each: int = 1) -> MemRef:
+            return kernel.stack(dtype, min(math.prod(factors), tiling.room) * each)
+
+        word = self.dtype if matrices.left.pair_gap is None else INT32
+        strips = tiles if self.splits_k else 1
+        self.sums = stack(self.dtype, strips, tiling.tile_rows, panels, each=tiling.panel)
+        self.packed = self.packed_left = self.offsets = None
+        if tiling.form is Form.PACKED:
+            self.packed = stack(word, block_k, panels, each=tiling.panel)
+        if packs_left(matrices, tiling, largest.panels):
+            self.packed_left = stack(word, tiling.most_k, each=MAX_TILE_ROWS)
+        if matrices.left.k.stride is None:
+            # A convolution's K runs over taps and channels. A table of offsets avoids nested loops.
+            self.offsets = stack(INT64, tiling.most_k)
+
+    def _readers(self, matrices: Matrices) -> list[Reader]:
+        operands = matrices.left, matrices.right
+        return [Reader(self.memories[each.buffer], each, self.dtype) for each in operands]
 
     def emit(self) -> None:
-        kernel, tiling, k_size = self.kernel, self.tiling, self.k_size
-        batch, rows, columns = self.matrices.shape
-        tiles = ceil_div(rows, tiling.tile_rows) if is_free(rows) else tiling.tiles
-        blocks = batch, ceil_div(tiles, tiling.block_tiles), ceil_div(columns, tiling.block_columns)
-        work = batch * rows * columns * k_size // 4
-        for block in share(kernel, math.prod(blocks), work, most=tiling.groups):
-            self.matrix, row_block, column_block = unravel(block, blocks)
-            self.first_column = column_block * tiling.block_columns
-            self.last_column = least(self.first_column + tiling.block_columns, columns)
-            first_tile = row_block * tiling.block_tiles
-            last_tile = least(first_tile + tiling.block_tiles, tiles)
-            for start in kernel.each(0, maximum(k_size, 1) if self.splits_k else 1, tiling.block_k):
-                self.start, self.stop = start, least(start + tiling.block_k, k_size)
+        kernel, blocks, k_size = self.kernel, self.blocks, self.k_size
+        batch, rows, columns = map(kernel.size, self.matrices.shape)
+        self.tiles, self.tall_tiles = self.tiling.tiles(rows)
+        counts = batch, ceiling(self.tiles, blocks.tiles), ceiling(columns, self.block_columns)
+        for block in self._own_blocks(math.prod(counts)):
+            self.matrix, row_block, column_block = unravel(block, counts)
+            self.first_column = column_block * self.block_columns
+            self.last_column = least(self.first_column + self.block_columns, columns)
+            first_tile = row_block * blocks.tiles
+            last_tile = least(first_tile + blocks.tiles, self.tiles)
+            for start in kernel.each(0, maximum(k_size, 1), blocks.k) if self.splits_k else [0]:
+                self.start = start
+                self.stop = least(start + blocks.k, k_size) if self.splits_k else k_size
                 if self.packed:
-                    self._pack(self.packed)
+                    packer = Packer(kernel, self.right, self.packed, self.tiling, blocks.k)
+                    ends = self.first_column, self.last_column
+                    packer.pack(self.matrix, ends, (self.start, self.stop))
                 if self.offsets:
                     for k in kernel.each(self.start, self.stop):
                         (along,) = kernel.unify(self.matrices.left.k.at(k))
@@ -94,40 +133,98 @@ class _Matmul:
                 for tile in kernel.each(first_tile, last_tile):
                     self._strip(tile, tile - first_tile)
 
+    def _own_blocks(self, count: Any) -> Iterator[Index]:
+        kernel, multiplies = self.kernel, math.prod(self.matrices.shape) * self.k_size
+        work, groups = multiplies // 4, most_groups(self.matrices)
+        if not is_free(multiplies):
+            return share(kernel, count, work, groups)
+        if kernel.is_alone or (groups := min(groups, bound(work) // WORK_PER_GROUP)) <= 1:
+            return kernel.each(0, count)
+        kernel.groups, kernel.shared_work = groups, work
+        busy = least(wanted_groups(kernel.size(multiplies)), count)
+        return kernel.each(*spread(kernel, count, least(busy * WORK_PER_GROUP, work)))
+
     def _strip(self, tile: Index, number: Index) -> None:
         """Multiplies one tile's rows by the block, and runs the epilogue after K's last block."""
-        kernel, tiling = self.kernel, self.tiling
-        strip = number * self.strip_size if self.splits_k else 0
-        short = tiling.tile_rows - 1
-        first_row = tile * short + least(tile, tiling.tall_tiles)
-        last_row = (tile + 1) * short + least(tile + 1, tiling.tall_tiles)
-        uneven = tiling.tall_tiles < tiling.tiles
-        if is_free(rows := self.matrices.shape[1]):
-            first_row, uneven = tile * tiling.tile_rows, False
-            last_row = least(first_row + tiling.tile_rows, rows)
-        for _ in kernel.when(tile < tiling.tall_tiles if uneven else True):
-            self._multiply(first_row, tiling.tile_rows, number, strip)
-        for _ in kernel.when(tile >= tiling.tall_tiles if uneven else False):
-            self._multiply(first_row, short, number, strip)
-        for _ in kernel.when(self.stop == self.k_size or self.stop >= kernel.size(self.k_size)):
-            for row in kernel.each(first_row, last_row):
-                self._store(row, strip + (row - first_row) * tiling.block_columns)
+        kernel, tiling, tall = self.kernel, self.tiling, self.tall_tiles
+        strip = number * (tiling.tile_rows * self.block_columns) if self.splits_k else 0
+        if self.splits_k and is_free(self.k_size):
+            strip = select(kernel.size(self.k_size) > self.blocks.k, strip, 0)
+        first_row, last_row = (
+            n * tiling.short_rows + least(n, tall) * (tiling.tile_rows - tiling.short_rows)
+            for n in (tile, tile + 1)
+        )
+        multiply = self._dots if tiling.form is Form.DOTS else self._multiply
+        uneven = tall != self.tiles
+        for _ in kernel.when(tile < tall if uneven else True):
+            multiply(first_row, tiling.tile_rows, number, strip)
+        for _ in kernel.when(tile >= tall if uneven else False):
+            multiply(first_row, tiling.short_rows, number, strip)
+        rows = first_row, least(last_row, self.rows) if is_free(self.rows) else last_row
+        for _ in kernel.when(not self.splits_k or self.stop >= kernel.size(self.k_size)):
+            if self.matrices is not self.plain:
+                for _ in kernel.when(kernel.size(self.plain.k_size % 2) > 0):
+                    self._add_odd_step(rows, strip)
+            for row in kernel.each(*rows):
+                self._store(row, strip + (row - first_row) * self.block_columns)
+
+    def _columns(self, lanes: int) -> Iterator[tuple[Index, int | None]]:
+        ends = self.first_column, self.last_column
+        return vectors(self.kernel, *ends, self.matrices.columns, lanes, masks=True)
+
+    def _add_odd_step(self, rows: tuple[Index, Index], strip: Index) -> None:
+        """Adds the last step of a K that does not divide into pairs."""
+        (left, right), k = self._readers(self.plain), self.plain.k_size - 1
+        (stride,) = right.operand.side.address.strides
+        for column, lanes in self._columns(self.tiling.lanes):
+            b = right.load(right.operand.at(self.matrix, column, k), lanes, stride)
+            for row in self.kernel.each(*rows):
+                at = strip + (row - rows[0]) * self.block_columns + (column - self.first_column)
+                a = left.load(left.operand.at(self.matrix, row, k))
+                self.sums.store(at, fma(a, b, self.sums.load(at, lanes)))
 
     def _store(self, row: Index, sums: Index) -> None:
         kernel, tiling, matrices = self.kernel, self.tiling, self.matrices
         overlaps = interleaving(store_expressions(matrices.epilogue), math.prod(matrices.shape)) > 1
-        width = tiling.panel if overlaps else tiling.lanes
-        ends = self.first_column, self.last_column
-        for column, lanes in vectors(kernel, *ends, matrices.columns, width, masks=True):
+        *outer, _ = matrices.index(self.matrix, row, 0)
+        for column, lanes in self._columns(tiling.panel if overlaps else tiling.lanes):
             total = self.sums.load(sums + (column - self.first_column), lanes)
-            index = matrices.index(self.matrix, row, column)
-            Point(kernel, self.memories, index, -1, lanes, total).run(matrices.epilogue)
+            Point(kernel, self.memories, [*outer, column], -1, lanes, total).run(matrices.epilogue)
+
+    def _keep(self, at: Index, total: Value) -> None:
+        """Adds a block's sums to those of the blocks before it along K."""
+        if isinstance(self.start, Value):
+            total = select(self.start > 0, total + self.sums.load(at, total.lanes), total)
+        self.sums.store(at, total)
+
+    def _row_addresses(self, first_row: Index, rows: int) -> list[Index]:
+        left = self.matrices.left
+        if is_free(self.rows):  # the last tile may have to repeat its last row
+            return [left.at(self.matrix, least(first_row + n, self.rows - 1)) for n in range(rows)]
+        if (stride := left.side.stride) is None:
+            return [left.at(self.matrix, first_row + row) for row in range(rows)]
+        return [left.at(self.matrix, first_row) + row * stride for row in range(rows)]
+
+    def _dots(self, first_row: Index, rows: int, number: Index, strip: Index) -> None:
+        tiling, right, count = self.tiling, self.matrices.right, self.matrices.columns
+        firsts, k_range = self._row_addresses(first_row, rows), (self.start, self.stop)
+        for column in self.kernel.each(self.first_column, self.last_column, tiling.vectors):
+            columns = [column + n for n in range(tiling.vectors)]
+            if count % tiling.vectors:
+                columns = [least(each, count - 1) for each in columns]
+            weights = [right.at(self.matrix, each) for each in columns]
+            ahead = self.prefetcher.next_columns(self.matrix, column, self.stop, number)
+            totals = dot_products(
+                self.left, self.right, firsts, weights, k_range, tiling.lanes, ahead
+            )
+            for row, total in enumerate(totals):
+                self._keep(strip + (column - self.first_column) + row * self.block_columns, total)
 
     def _multiply(self, first_row: Index, rows: int, number: Index, strip: Index) -> None:
         tiling, ahead, matrix = self.tiling, self.prefetcher, self.matrix
         broadcasts = self._broadcasts(first_row, rows)
         for column in self.kernel.each(0, self.last_column - self.first_column, tiling.panel):
-            tile_number = (number * tiling.block_columns + column) // tiling.panel
+            tile_number = number * self.blocks.panels + column // tiling.panel
             streams = [
                 *ahead.next_block(matrix, self.first_column, self.stop, tile_number),
                 *ahead.next_rows(matrix, first_row, self.start),
@@ -136,19 +233,16 @@ class _Matmul:
             tile = self._tile(broadcasts, rows, column, streams)
             for place, total in enumerate(tile):
                 row, v = divmod(place, tiling.vectors)
-                at = strip + column + (row * tiling.block_columns + v * tiling.lanes)
-                if isinstance(self.start, Value):
-                    total = select(self.start > 0, total + self.sums.load(at, tiling.lanes), total)
-                self.sums.store(at, total)
+                self._keep(strip + column + row * self.block_columns + v * tiling.lanes, total)
 
     def _tile(
         self, broadcasts: Broadcasts, rows: int, column: Index, streams: Sequence[Stream]
     ) -> list[Value]:
         """The microkernel: accumulates one register tile over the block's K."""
         kernel, tiling, length = self.kernel, self.tiling, self.stop - self.start
-        unroll = math.gcd(multiple_of(self.k_size), tiling.block_k, K_UNROLL)
-        gap = tiling.prefetch_k if streams else tiling.block_k
-        panel, down = column * tiling.block_k, tiling.panel
+        unroll = math.gcd(multiple_of(self.k_size), tiling.lanes, K_UNROLL)
+        gap = tiling.prefetch_k if streams else tiling.most_k
+        panel, down = column * self.blocks.k, tiling.panel
         source = self.packed or self.right
         if not self.packed:
             right = self.matrices.right
@@ -172,14 +266,9 @@ class _Matmul:
 
     def _broadcasts(self, first_row: Index, rows: int) -> Broadcasts:
         left, packed = self.matrices.left, self.packed_left
-        lanes, count = rows, self.matrices.shape[1]
-        if is_free(count):  # the last tile repeats its last row
-            firsts = [left.at(self.matrix, least(first_row + n, count - 1)) for n in range(rows)]
-            lanes = Masked(rows, self.kernel.unify(count - first_row)[0])
-        elif (stride := left.side.stride) is None:
-            firsts = [left.at(self.matrix, first_row + row) for row in range(rows)]
-        else:
-            firsts = [left.at(self.matrix, first_row) + row * stride for row in range(rows)]
+        firsts, lanes = self._row_addresses(first_row, rows), rows
+        if is_free(self.rows):
+            lanes = Masked(rows, self.kernel.unify(self.rows - first_row)[0])
 
         def along(k: Index) -> Index:
             distance = self.offsets.load(k) if self.offsets else left.k.at(self.start + k)
@@ -204,41 +293,10 @@ class _Matmul:
     def _copied(self, packed: MemRef, firsts: Sequence[Index]) -> Broadcasts:
         """Packs rows that are contiguous along K, converting a vector at a time."""
         tiling, along_k = self.tiling, self.matrices.left.k
-        starts = range(0, len(firsts) * tiling.block_k, tiling.block_k)
-        for k, lanes in vectors(self.kernel, self.start, self.stop, self.k_size, tiling.lanes):
+        starts = range(0, len(firsts) * tiling.most_k, tiling.most_k)
+        k_range = self.start, self.stop, self.k_size
+        for k, lanes in vectors(self.kernel, *k_range, tiling.lanes, masks=True):
             for first, start in zip(firsts, starts, strict=True):
                 words = self.left.load(first + along_k.at(k), lanes, *along_k.address.strides)
                 packed.store(k - self.start + start, words)
         return lambda k: [packed.load(k + start) for start in starts]
-
-    def _pack(self, packed: MemRef) -> None:
-        """packed[panel][k][column] = right[start + k][first_column + panel's first + column]"""
-        kernel, tiling, right = self.kernel, self.tiling, self.matrices.right
-        (stride,), columns, lanes = right.side.address.strides, self.matrices.columns, tiling.lanes
-        if padding := -columns % tiling.panel:
-            # Zero the padding, since stale bytes past the last column could be slow to multiply.
-            for _ in kernel.when(kernel.size(self.last_column) >= kernel.size(columns)):
-                last_panel = self._packed_at(self.start, columns + padding - tiling.panel)
-                for at in kernel.each(0, tiling.block_k * tiling.panel, lanes):
-                    packed.store(last_panel + at, kernel.constant(0, self.word, lanes))
-        ends = self.first_column, self.last_column
-        if right.is_k_contiguous and stride != 1:
-            (step,) = right.k.address.strides
-            for column, width in vectors(kernel, *ends, columns, lanes, masks=True):
-                for k, height in vectors(kernel, self.start, self.stop, self.k_size, lanes):
-                    source, target = right.at(self.matrix, column, k), self._packed_at(k, column)
-                    last = width.active - 1 if isinstance(width, Masked) else lanes
-                    starts = (source + least(i, last) * stride for i in range(width or 1))
-                    runs = [self.right.load(start, height, step) for start in starts]
-                    for i, row in enumerate(transpose(runs, lanes)):
-                        packed.store(target + i * tiling.panel, row)
-        else:
-            for k in kernel.each(self.start, self.stop):
-                for column, width in vectors(kernel, *ends, columns, lanes):
-                    row = self.right.load(right.at(self.matrix, column, k), width, stride)
-                    packed.store(self._packed_at(k, column), row)
-
-    def _packed_at(self, k: Index, column: Index) -> Index:
-        panel, inside = self.tiling.panel, column - self.first_column
-        first = inside // panel * (panel * self.tiling.block_k)
-        return first + inside % panel + (k - self.start) * panel

@@ -1,17 +1,20 @@
-"""Chooses a matmul's register tiles, cache blocks and workgroups."""
+"""Chooses a matmul's register tiles, cache blocks and workgroups.
+
+A tile is compiled in. Blocks are computed from the sizes, so where those are free the kernel itself
+runs the rules in `choose_blocks`, and a call gets the blocks that a fixed shape would have got.
+"""
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.matrices import Matrices
-from firebrick.compile.codegen.values import Value
-from firebrick.runtime.sizes import (
-    always,
-    bound,
-    bounds,
-)
+from firebrick.compile.codegen.values import Index, Value, greatest, least, select
+from firebrick.runtime.sizes import always, bound, is_free, limits
 
 MAX_TILE_ROWS = 8  # each may need a register for its address
 MAX_K = 512
@@ -25,121 +28,191 @@ REREAD_BYTES = 256 << 10  # a left operand this small can be read again for ever
 # microseconds goes to sleep.
 MULTIPLIES_PER_GROUP = 1 << 18
 WANTED_GROUPS, FEWEST_GROUPS = 16, 4  # the thread count is not known until the brick runs
+MOST_FREE_GROUPS = 64  # a small call pays for those that it leaves idle
 UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
 COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
 ALIASING_BYTES = 4096  # rows that lie a multiple of this apart compete for one set of L1
+DOT_ROWS, DOT_COLUMNS, DOT_K = 64, 16, 768
+DOT_VECTORS = 8  # the shortest K, in vectors, that repays the sums across lanes
+
+
+class Form(Enum):
+    """How a tile reads the right operand."""
+
+    PACKED = auto()  # from panels on the stack
+    IN_PLACE = auto()  # where it is, in vectors of columns
+    DOTS = auto()  # where it is, in vectors along K
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile is `tile_rows` by one panel. A block is `block_tiles` by `block_columns`."""
+    """One variant of a matmul, for calls with `fewest_rows` to `most_rows`."""
 
+    form: Form
+    fewest_rows: int
+    most_rows: int
     lanes: int
     vectors: int  # across a tile
-    tile_rows: int  # of the first `tall_tiles`; the others have one fewer
-    tall_tiles: int
-    tiles: int
-    block_tiles: int
-    block_columns: int
-    block_k: int
+    tile_rows: int
+    short_rows: int  # the last few tiles have this many instead
+    most_k: int  # in a block
+    room: int  # the rows of a panel that the packed operand may take, and so may the partial sums
     prefetch_k: int  # steps of K between prefetches: the elements in a cache line
-    packs_left: bool
-    packs_right: bool
-    groups: int
 
     @property
     def panel(self) -> int:
-        return self.lanes * self.vectors
+        return DOT_COLUMNS if self.form is Form.DOTS else self.lanes * self.vectors
+
+    def tiles(self, rows: Index) -> tuple[Index, Index]:
+        """How many tiles cover the rows, and how many of them are tall."""
+        tiles = ceiling(rows, self.tile_rows)
+        spare = (tiles * self.tile_rows - rows) // (self.tile_rows - self.short_rows)
+        return tiles, greatest(tiles - spare, 0) if self.short_rows else tiles
 
 
-def choose_tiling(matrices: Matrices, unit: VectorUnit) -> Tiling:
-    (batch, rows, columns, k_size), left = bounds([*matrices.shape, matrices.k_size]), matrices.left
+@dataclass(frozen=True)
+class Blocks:
+    """A block is `tiles` by `panels`, and is multiplied `k` steps at a time."""
+
+    tiles: Index
+    panels: Index
+    k: Index
+
+
+def choose_tilings(matrices: Matrices, unit: VectorUnit) -> list[Tiling]:
+    """A variant for few rows, which do not repay packing, and one for more, as far as needed."""
+    fewest, most = limits(matrices.shape[1])
+    form, few = _unpacked_form(matrices, unit)
+    ranges = (form, fewest, min(few, most)), (Form.PACKED, max(few + 1, fewest), most)
+    return [_tiling(matrices, unit, *each) for each in ranges if 0 < each[2] >= each[1]]
+
+
+def _tiling(matrices: Matrices, unit: VectorUnit, form: Form, fewest: int, most: int) -> Tiling:
     itemsize, lanes = matrices.dtype.itemsize, unit.lanes(matrices.dtype)
-    across = _even_part(math.ceil(columns / lanes), unit.tile_vectors)
-    panel, panels = lanes * across, math.ceil(columns / (lanes * across))
-    # Tiles of nearly equal height: a short last one would wait on its own latency.
-    tiles = math.ceil(rows / min(unit.tile_rows * unit.tile_vectors // across, MAX_TILE_ROWS))
-    tile_rows = math.ceil(rows / tiles)
+    across = unit.tile_vectors if form is Form.DOTS else _vectors_across(matrices, unit)
+    tallest = min(unit.tile_rows * unit.tile_vectors // across, MAX_TILE_ROWS)
+    # Tiles of nearly equal height: a short last one would wait on its own latency. Two heights
+    # that differ by two cover any number of rows but the fewest with at most one to spare.
+    tile_rows = min(tallest, most) if fewest < most else _even_part(most, tallest)
+    short_rows = max(tile_rows - (2 if fewest < most else 1), 0)
 
-    # The rows of a panel that fit in a quarter of the stack. The packed operand and the partial
-    # sums may each take that many.
-    room = unit.stack_bytes // 4 // (panel * itemsize)
-    most_k = min(TRANSPOSED_K if left.is_side_contiguous else MAX_K, room)
-    packs_right = not _reads_in_place(matrices, panel * panels)
-    if matrices.right.side.stride == 1 and packs_right:
-        most_k = min(most_k, COPIED_PANEL_BYTES // (panel * itemsize))
-    block_k = lanes * _even_part(math.ceil(k_size / lanes), most_k // lanes)
-
-    # Splitting columns is free, while every block of rows packs the same panels again.
-    multiplies = batch * rows * columns * k_size
-    wanted = math.ceil(max(1, min(WANTED_GROUPS, multiplies // MULTIPLIES_PER_GROUP)) / batch)
-    long_blocks = max(1, rows // ROWS_PER_PACKING)
-    if left.is_side_contiguous:
-        column_blocks = math.ceil(min(wanted, FEWEST_GROUPS) / long_blocks)
-    else:
-        left_bytes = min(rows * k_size * itemsize, left.buffer.byte_size)
-        column_blocks = panels if left_bytes <= REREAD_BYTES else wanted
-        if left.is_converted or _aliases(matrices):
-            column_blocks = min(column_blocks, math.ceil(panels * panel / COLUMNS_PER_COPY))
-    widest = min(room // max(block_k, tile_rows), math.ceil(panels / column_blocks))
-    block_panels = _even_part(panels, widest)
-    column_blocks = math.ceil(panels / block_panels)
-    row_blocks = max(long_blocks, math.ceil(FEWEST_GROUPS / (batch * column_blocks)))
-    block_tiles = math.ceil(tiles / min(row_blocks, math.ceil(wanted / column_blocks)))
-    if k_size > block_k:
-        block_tiles = _even_part(tiles, min(block_tiles, room // (tile_rows * block_panels)))
+    panel_bytes = lanes * across * itemsize
+    room = unit.stack_bytes // 4 // panel_bytes
+    most_k = min(TRANSPOSED_K if matrices.left.is_side_contiguous else MAX_K, room)
+    if form is Form.DOTS:
+        most_k = DOT_K
+    elif form is Form.PACKED and matrices.right.side.stride == 1:
+        most_k = min(most_k, COPIED_PANEL_BYTES // panel_bytes)
+    most_k = min(most_k // lanes, math.ceil(bound(matrices.k_size) / lanes)) * lanes
+    prefetch_k = CACHE_LINE // itemsize
     return Tiling(
-        lanes=lanes,
-        vectors=across,
-        tile_rows=tile_rows,
-        tall_tiles=rows - tiles * (tile_rows - 1),
-        tiles=tiles,
-        block_tiles=block_tiles,
-        block_columns=block_panels * panel,
-        block_k=block_k,
-        prefetch_k=CACHE_LINE // itemsize,
-        packs_left=_packs_left(matrices, block_panels),
-        packs_right=packs_right,
-        groups=max(WANTED_GROUPS, multiplies // (64 * MULTIPLIES_PER_GROUP)),
+        form, fewest, most, lanes, across, tile_rows, short_rows, most_k, room, prefetch_k
     )
 
 
-def _packs_left(matrices: Matrices, block_panels: int) -> bool:
+def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) -> Blocks:
+    """`sizes` are the batch, the rows, the columns and K."""
+    batch, rows, columns, k_size = (greatest(size, 1) for size in sizes)
+    left, lanes, room = matrices.left, tiling.lanes, tiling.room
+    tiles, panels = ceiling(rows, tiling.tile_rows), ceiling(columns, tiling.panel)
+    block_k = lanes * _even_part(ceiling(k_size, lanes), tiling.most_k // lanes)
+    if tiling.form is Form.DOTS:
+        return Blocks(tiles, 1, block_k)
+
+    # Splitting columns is free, while every block of rows packs the same panels again.
+    worth = batch * rows * columns * k_size // MULTIPLIES_PER_GROUP
+    wanted = ceiling(greatest(least(worth, WANTED_GROUPS), 1), batch)
+    long_blocks = greatest(rows // ROWS_PER_PACKING, 1)
+    if left.is_side_contiguous:
+        column_blocks = ceiling(least(wanted, FEWEST_GROUPS), long_blocks)
+    else:
+        left_bytes = least(rows * k_size * matrices.dtype.itemsize, left.buffer.byte_size)
+        column_blocks = _either(left_bytes <= REREAD_BYTES, panels, wanted)
+        if left.is_converted or _aliases(matrices, tiling):
+            column_blocks = least(column_blocks, ceiling(panels * tiling.panel, COLUMNS_PER_COPY))
+    widest = least(room // greatest(block_k, tiling.tile_rows), ceiling(panels, column_blocks))
+    block_panels = _even_part(panels, widest)
+    column_blocks = ceiling(panels, block_panels)
+    row_blocks = greatest(long_blocks, ceiling(FEWEST_GROUPS, batch * column_blocks))
+    block_tiles = ceiling(tiles, least(row_blocks, ceiling(wanted, column_blocks)))
+    if bound(matrices.k_size) > tiling.most_k:
+        fitting = _even_part(tiles, least(block_tiles, room // (tiling.tile_rows * block_panels)))
+        block_tiles = _either(k_size > block_k, fitting, block_tiles)
+    return Blocks(block_tiles, block_panels, block_k)
+
+
+def wanted_groups(multiplies: Index) -> Index:
+    return greatest(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
+
+
+def most_groups(matrices: Matrices) -> int:
+    multiplies = math.prod(matrices.shape) * matrices.k_size
+    groups = wanted_groups(bound(multiplies))
+    assert isinstance(groups, int)
+    return min(groups, MOST_FREE_GROUPS) if is_free(multiplies) else groups
+
+
+def packs_left(matrices: Matrices, tiling: Tiling, block_panels: int) -> bool:
+    if tiling.form is Form.DOTS:
+        return False
     if (left := matrices.left).is_side_contiguous:
         return left.side.stride == 1 and (block_panels > 1 or left.is_converted)
-    return left.is_k_contiguous and (left.is_converted or _aliases(matrices))
+    return left.is_k_contiguous and (left.is_converted or _aliases(matrices, tiling))
 
 
-def _aliases(matrices: Matrices) -> bool:
+def _aliases(matrices: Matrices, tiling: Tiling) -> bool:
     """Whether the left operand's rows evict each other, and are enough to repay a copy."""
-    left, (_, rows, _) = matrices.left, matrices.shape
+    left = matrices.left
     pitch = left.side.address.strides[-1] * left.buffer.dtype.itemsize
     return (
         left.is_k_contiguous
-        and bound(rows) > UNPACKED_ROWS
+        and tiling.most_rows > UNPACKED_ROWS
         and pitch != 0
         and pitch % ALIASING_BYTES == 0
     )
 
 
-def _reads_in_place(matrices: Matrices, width: int) -> bool:
-    """Whether to read the right operand unpacked.
+def _vectors_across(matrices: Matrices, unit: VectorUnit) -> int:
+    vectors = math.ceil(bound(matrices.columns) / unit.lanes(matrices.dtype))
+    return _even_part(vectors, unit.tile_vectors)
 
-    Packing does not pay for a few rows, but reading in place needs whole panels to lie inside the
-    buffer.
-    """
-    (batch, rows, _), k_size, right = matrices.shape, matrices.k_size, matrices.right
-    most_rows = MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
-    if right.side.stride != 1 or bound(right.k.stride or 0) <= 0 or bound(rows) > most_rows:
+
+def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
+    """How to read the right operand where it is, and up to how many rows that is faster."""
+    left, right, lanes = matrices.left, matrices.right, unit.lanes(matrices.dtype)
+    is_long = always(matrices.k_size, operator.ge, DOT_VECTORS * lanes)
+    if left.is_k_contiguous and right.is_k_contiguous and is_long:
+        # Each tile converts its operands again.
+        converts = left.is_converted or right.is_converted
+        return Form.DOTS, 2 * unit.tile_rows if converts else DOT_ROWS
+    if _fits_in_place(matrices, lanes * _vectors_across(matrices, unit)):
+        return Form.IN_PLACE, MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
+    return Form.PACKED, -1
+
+
+def _fits_in_place(matrices: Matrices, panel: int) -> bool:
+    """Whether whole panels of the right operand lie inside its buffer, and are few enough."""
+    (batch, _, columns), k_size, right = matrices.shape, matrices.k_size, matrices.right
+    if right.side.stride != 1 or bound(right.k.stride or 0) <= 0:
         return False
+    width = panel * math.ceil(bound(columns) / panel)
     end = right.at(batch - 1, width, k_size - 1) + (right.pair_gap or 0)
     assert not isinstance(end, Value)
-    is_forward = all(always(stride, operator.ge, 0) for stride in right.batch.address.strides)
+    strides = *right.batch.address.strides, *right.k.address.strides
+    is_forward = all(always(stride, operator.ge, 0) for stride in strides)
     is_inside = is_forward and bound(end) <= bound(right.buffer.size)
     return is_inside and bound(k_size) * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
 
 
-def _even_part(total: int, most: int) -> int:
+def ceiling(total: Index, each: Index) -> Index:
+    return (total + (each - 1)) // each
+
+
+def _even_part(total: Any, most: Any) -> Any:
     """The size of the fewest nearly equal parts that are at most `most`."""
-    return math.ceil(total / math.ceil(total / most))
+    return ceiling(total, ceiling(total, most))
+
+
+def _either(condition: Value | bool, yes: Index, no: Index) -> Index:
+    return select(condition, yes, no) if isinstance(condition, Value) else yes if condition else no
