@@ -33,7 +33,7 @@ UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
 COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
 ALIASING_BYTES = 4096  # rows that lie a multiple of this apart compete for one set of L1
-DOT_ROWS, DOT_COLUMNS, DOT_K = 64, 16, 768
+DOT_COLUMNS, DOT_K = 16, 768
 DOT_VECTORS = 8  # the shortest K, in vectors, that repays the sums across lanes
 
 
@@ -185,7 +185,7 @@ def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
     if left.is_k_contiguous and right.is_k_contiguous and is_long:
         # Each tile converts its operands again.
         converts = left.is_converted or right.is_converted
-        return Form.DOTS, 2 * unit.tile_rows if converts else DOT_ROWS
+        return Form.DOTS, 2 * unit.tile_rows if converts else UNPACKED_ROWS
     if _fits_in_place(matrices, lanes * _vectors_across(matrices, unit)):
         return Form.IN_PLACE, MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
     return Form.PACKED, -1
