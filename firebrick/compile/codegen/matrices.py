@@ -8,15 +8,16 @@ import numpy as np
 
 from firebrick.compile.codegen.evaluation import offset
 from firebrick.compile.codegen.iteration import Axes, unravel
-from firebrick.compile.codegen.values import Index
+from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store, reindex_stores, store_expressions
-from firebrick.runtime.sizes import bound, bounds
+from firebrick.runtime.sizes import bound, bounds, is_free
 
 LONG_AXIS = 16  # fills a vector on any target
 # With so few columns and so long a K, vectors may run along an axis of rows instead.
 FEW_COLUMNS, LONG_K = 64, 512
+_SPARE_BITS = 2  # for the indices past the end that a prefetch or a padded tile computes
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Walk:
         return self.address.strides[0] if len(self.shape) == 1 else None
 
     def at(self, flat: Index) -> Index:
-        return offset(self.address, unravel(flat, self.shape))
+        return offset(self.address, _unravelled(flat, self.shape))
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,25 @@ class Matrices:
         return replace(self, k_size=self.k_size // 2, left=left, right=right)
 
     def index(self, matrix: Index, row: Index, column: Index) -> list[Index]:
-        return [*unravel(matrix, self.batch), *unravel(row, self.rows), column]
+        return [*_unravelled(matrix, self.batch), *_unravelled(row, self.rows), column]
+
+
+def _unravelled(flat: Index, shape: Shape) -> list[Index]:
+    """As `unravel`, but it multiplies by reciprocals, which a kernel computes only once.
+
+    With m = 2^s // d + 1, x * m >> s equals x // d while x * d < 2^s.
+    """
+    bits = bound(math.prod(shape)).bit_length() + _SPARE_BITS
+    shift, divisors = 62 - bits, shape[1:]
+    is_exact = all(bits + bound(size).bit_length() <= shift for size in divisors)
+    if not (isinstance(flat, Value) and is_free(*divisors) and is_exact):
+        return unravel(flat, shape)
+    index: list[Index] = []
+    for size in reversed(divisors):
+        quotient: Value = flat * ((1 << shift) // size + 1) >> shift
+        index.append(flat - quotient * size)
+        flat = quotient
+    return [flat, *reversed(index)]
 
 
 def _longer_side(spec: Kernel, main_op: Matmul) -> int | None:

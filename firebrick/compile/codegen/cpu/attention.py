@@ -19,12 +19,7 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
 from firebrick.compile.ir.expressions import INT32, Expression, Load, loads
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
-from firebrick.runtime.sizes import (
-    bound,
-    bounds,
-    ceil_div,
-    is_free,
-)
+from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free
 
 PANEL_QUERIES = 32
 BLOCK_KEYS = 64
@@ -149,7 +144,8 @@ class _Head:
             for key in kernel.each(*keys):
                 scores.write(key, 0, self.at(bias, 0, key, -2, self.panel))
         else:
-            self.pack(lambda q, k, n: self.at(bias, q, k, -1, n), scores, keys, self.main_op.keys)
+            size = self.main_op.keys
+            self.pack(lambda q, k, n: self.at(bias, q, k, -1, n), scores, keys, size, masks=True)
         with kernel.loop(*keys, carry=[kernel.constant(0, INT32, self.panel)]) as (key, seen):
             seen.update([select(scores.read(key, 0, self.panel).ne(-math.inf), 1, seen[0])])
         return across_lanes("bitwise_or", seen[0]) > 0
@@ -183,10 +179,15 @@ class _Head:
         both = key, least(key + 1, self.main_op.keys - 1)
         return pair * _joined(*(self.at(factor, 0, each, -2, self.panel) for each in both))
 
-    def pack(self, read: Read, target: _Matrix, columns: Range, size: int) -> None:
-        """target[column, query] = read(query, column), for the whole panel."""
+    def pack(
+        self, read: Read, target: _Matrix, columns: Range, size: int, *, masks: bool = False
+    ) -> None:
+        """target[column, query] = read(query, column), for the whole panel.
+
+        With `masks`, the target must have room for a whole square after the last column.
+        """
         kernel, side = self.kernel, min(self.lanes, SQUARE)
-        for column, width in vectors(kernel, *columns, size, side):
+        for column, width in vectors(kernel, *columns, size, side, masks=masks):
             for query, height in vectors(kernel, 0, self.panel, self.panel, side):
                 rows = [
                     read(self._inside(query + i), column, width or 1) for i in range(height or 1)
@@ -210,26 +211,38 @@ class _Head:
         """Multiplies left(row, k) by right(k, column), and hands each result to `finish`.
 
         `rows` is (start, stop, size of the axis). Only the end of the axis may be a partial tile.
+        That of a free axis is a whole one that repeats its last row.
         """
+        (start, stop, size), is_ragged = rows, is_free(rows[2])
         kernel, count = self.kernel, math.ceil(bound(columns) / self.lanes)
         strip = self.lanes * math.ceil(count / math.ceil(count / self.tile_vectors))
+        whole = size * self.tile_rows if is_ragged else size
         for first, width in vectors(kernel, 0, columns, columns, strip):
             parts = [
                 (first + at, min(self.lanes, (width or 1) - at))
                 for at in range(0, width or 1, self.lanes)
             ]
-            for top, height in vectors(kernel, *rows, self.tile_rows):
-                cells = [(top + i, *part) for i in range(height or 1) for part in parts]
-                empty = [kernel.constant(0, self.dtype, lanes) for _, _, lanes in cells]
+            for top, height in vectors(kernel, start, stop, whole, self.tile_rows):
+                tops = [top + i for i in range(height or 1)]
+                sources = [least(row, stop - 1) if is_ragged else row for row in tops]
+                empty = [kernel.constant(0, self.dtype, n) for _ in tops for _, n in parts]
                 with kernel.loop(*k_range, carry=empty) as (k, tile):
-                    b = [right(k, *part) for part in parts]
-                    sums: list[Value] = []
-                    for i in range(height or 1):
-                        a = left(top + i, k)
-                        sums += [fma(a, x, tile[len(sums) + v]) for v, x in enumerate(b)]
-                    tile.update(sums)
-                for (row, column, _), total in zip(cells, tile, strict=True):
-                    finish(row, column, total)
+                    b, old = [right(k, *part) for part in parts], iter(tile)
+                    factors = (left(row, k) for row in sources)
+                    tile.update(fma(a, x, next(old)) for a in factors for x in b)
+                for i, row in enumerate(tops):
+                    for _ in kernel.when(not is_ragged or not i or row < kernel.size(stop)):
+                        for v, (column, _) in enumerate(parts):
+                            finish(row, column, tile[i * len(parts) + v])
+
+    @property
+    def query_rows(self) -> tuple[Index, Index, int]:
+        """The panel's rows for `multiply`, without the tiles that hold only padding."""
+        if not is_free(self.main_op.queries):
+            return 0, self.panel, self.panel
+        (own,) = self.kernel.unify(self.own[1])
+        whole = self.panel - self.panel % self.tile_rows
+        return 0, select(own > whole, self.panel, own), self.panel
 
     def fill(self, target: _Matrix, rows: Range, columns: int, value: Read | float) -> None:
         for row in self.kernel.each(*rows):
@@ -281,7 +294,7 @@ def output(
         for keys in head.blocks():
             online_softmax(weights := head.scores.below(0 - keys[0]), keys)
             factors = weights.read_transposed, head.matrix(attention.value).read
-            head.multiply(*factors, (0, panel, panel), keys, width, accumulate)
+            head.multiply(*factors, head.query_rows, keys, width, accumulate)
         # A query that sees no key gives zeros, as in torch.
         totals.write(0, 0, select((total := totals.read(0, 0, panel)).eq(0), 0, 1 / total))
         results = main_op.output, attention.row_max, attention.reciprocal_sum
@@ -358,12 +371,6 @@ def gradients(
                     weights.read, output_gradient.read, rows, head.own, value_width, for_value.add
                 )
                 head.multiply(score_gradients.read, query.read, rows, head.own, width, for_key.add)
-                head.multiply(
-                    score_gradients.read_transposed,
-                    key.read,
-                    (0, panel, panel),
-                    keys,
-                    width,
-                    sums.add,
-                )
+                factors = score_gradients.read_transposed, key.read
+                head.multiply(*factors, head.query_rows, keys, width, sums.add)
             head.fill(for_query.below(head.first), head.own, width, sums.read)
