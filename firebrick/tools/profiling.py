@@ -20,7 +20,9 @@ from firebrick.runtime import manifest
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Memory
+from firebrick.runtime.manifest import Table
 from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.sizes import evaluate
 from firebrick.runtime.system.detect import best_module
 from firebrick.runtime.system.iree import DeferredCall, Executor
 
@@ -79,8 +81,8 @@ def total_of(parts: Sequence[Timed]) -> Timed:
 
 
 class _Logging(Executor):
-    def __init__(self, code: np.ndarray, threads: int, threaded: Iterable[str]) -> None:
-        super().__init__(code, threads, frozenset(threaded))
+    def __init__(self, code: np.ndarray, threads: int, module: timing.TimedModule) -> None:
+        super().__init__(code, threads, frozenset(module.threaded), module.gains)
         self._memory = Memory.zeros(timing.LOG_BYTES)
         self.log = self._memory.data.view(np.int64).reshape(-1, timing.LOG_COLUMNS)
 
@@ -109,7 +111,7 @@ class Profiler:
         module = timed_module(brick, target)
         self._brick, self._threads, self._labels = brick, threads, module.labels
         code = np.frombuffer(compile_module(module.text(), target), np.uint8)
-        self._executor = _Logging(code, threads, module.threaded)
+        self._executor = _Logging(code, threads, module)
         self._work = module.multiply_operations, 2 * timing.STREAM_BYTES
         self._spare = Memory.zeros(timing.STREAM_BYTES)
         self._start = time.perf_counter(), self._probe(timing.IDLE)[0]
@@ -118,8 +120,13 @@ class Profiler:
         self._stamp_ticks = np.median(np.diff(self._probe(timing.IDLE, threaded=False)))
 
     def profile(
-        self, call: Callable[[Model], Any], program: manifest.Program, seconds: float
+        self,
+        call: Callable[[Model], Any],
+        program: manifest.Program,
+        seconds: float,
+        table: Table = (),
     ) -> Profile:
+        """`table` has the free dimensions of the inputs that `call` gives to `program`."""
         with self._model() as plain:
             whole = [each for each, _ in _repeated(lambda: call(plain), seconds / 2)]
         with self._model() as timed:
@@ -132,7 +139,7 @@ class Profiler:
         starts = np.median(clocks[:, :-1], axis=0) * self._tick
         lengths = (np.median(np.diff(clocks), axis=0) - self._stamp_ticks).clip(0) * self._tick
         triples = zip(
-            self._described(logs[0], program), starts.tolist(), lengths.tolist(), strict=True
+            self._described(logs[0], program, table), starts.tolist(), lengths.tolist(), strict=True
         )
         dispatches = [Timed(*facts, start, length) for facts, start, length in triples if facts]
         return Profile(dispatches, float(np.median(whole)), len(logs))
@@ -159,7 +166,9 @@ class Profiler:
                 group["lr"] = 0.0
         return model
 
-    def _described(self, log: np.ndarray, program: manifest.Program) -> Iterator[Facts | None]:
+    def _described(
+        self, log: np.ndarray, program: manifest.Program, table: Table
+    ) -> Iterator[Facts | None]:
         """What ran between each two rows of the log, if anything did."""
         schedule = program["schedule"]
         segments = iter(manifest.fastest_segments(schedule) + schedule["commit"])
@@ -174,7 +183,7 @@ class Profiler:
                 )
                 yield subject.summary, "the optimizer", 0, sum(sizes)
             elif subject:
-                name, operations, traffic = facts_of(subject)
+                name, operations, traffic = facts_of(subject, table)
                 yield name, self._brick.manifest["origins"][origins[position]], operations, traffic
             else:
                 yield None
@@ -184,8 +193,11 @@ class Profiler:
         return self._executor.record(*self._executor.prepare(name, [buffer], threaded))[:, -1]
 
 
-def _facts(step: Statement) -> tuple[str, int, int]:
-    return costs.summary(step), costs.operations(step), costs.traffic(step)
+def _facts(step: Statement, table: Table) -> tuple[str, int, int]:
+    operations, traffic = (
+        evaluate(cost(step), table) for cost in (costs.operations, costs.traffic)
+    )
+    return costs.summary(step, table), operations, traffic
 
 
 def _repeated(function: Callable[[], Any], seconds: float) -> list[tuple[float, Any]]:

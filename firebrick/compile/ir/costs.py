@@ -1,7 +1,7 @@
 """What a kernel is, in a few words, and how much it has to compute and to move."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.expressions import Apply, Buffer, loads, walk
@@ -14,30 +14,35 @@ from firebrick.compile.ir.kernel import (
     Rows,
     Statement,
 )
-from firebrick.runtime.sizes import bound, is_free, minimum
+from firebrick.runtime.sizes import evaluate, minimum
 
 _UNREMARKABLE = {"add", "sub", "mul", "cast", "bitcast", "where", "neg", "bfloat16", "float16"}
 
 
-def summary(statement: Statement) -> str:
+def summary(statement: Statement, table: Sequence[int]) -> str:
+    """With the sizes that it has in the call of this `table`."""
+
+    def text(shape: Shape) -> str:
+        return "x".join(str(evaluate(size, table)) for size in shape if size != 1) or "1"
+
     if isinstance(statement, Loop):
-        return f"loop of {statement.count} turns, {len(statement.body)} stages"
+        return f"loop of {text((statement.count,))} turns, {len(statement.body)} stages"
     match main_op := statement.main_op:
         case Matmul():
-            name = f"product {_sizes(statement.shape)} over {_sizes(main_op.extents)}"
+            name = f"product {text(statement.shape)} over {text(main_op.extents)}"
         case Reduction():
             kind = "sum" if main_op.function == "add" else main_op.function
-            name = f"{kind} {_sizes(statement.shape)} over {_sizes(main_op.extents)}"
+            name = f"{kind} {text(statement.shape)} over {text(main_op.extents)}"
         case Rows():
             shapes = (stage.shape + stage.extents for stage in main_op.stages)
-            largest = max(shapes, key=lambda shape: bound(math.prod(shape)))
-            name = f"rows {_sizes(largest)}, {len(main_op.stages)} stages"
+            largest = max(shapes, key=lambda shape: evaluate(math.prod(shape), table))
+            name = f"rows {text(largest)}, {len(main_op.stages)} stages"
         case AttentionOutput(attention=each) | AttentionGradients(attention=each):
             kind = "attention" + " gradients" * isinstance(main_op, AttentionGradients)
-            name = f"{kind} {_sizes((*statement.shape, each.queries, each.keys, each.width))}"
+            name = f"{kind} {text((*statement.shape, each.queries, each.keys, each.width))}"
         case _:
             kind = type(main_op).__name__.lower() if main_op else "elementwise"
-            name = f"{kind} {_sizes(statement.shape)}"
+            name = f"{kind} {text(statement.shape)}"
     stages = main_op.stages if isinstance(main_op, Rows) else (statement,)
     nodes = walk(*(root for stage in stages for root in stage.expressions))
     used = dict.fromkeys(x.function for x in nodes if isinstance(x, Apply) and x.dtype.kind == "f")
@@ -75,8 +80,3 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, int]]:
     for load in loads(*statement.expressions):
         pairs = zip(statement.shape + statement.extents, load.address.strides, strict=False)
         yield load.buffer, statement.size if load.indirect else math.prod(n for n, s in pairs if s)
-
-
-def _sizes(shape: Shape) -> str:
-    words = (f"({size})" if is_free(size) else str(size) for size in shape if size != 1)
-    return "x".join(words) or "1"

@@ -2,16 +2,20 @@
 
 import argparse
 import json
+import math
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from firebrick.runtime import manifest
-from firebrick.runtime.errors import InputError, needs_build_extra
+from firebrick.runtime.errors import InputError, ShapeError, needs_build_extra
 from firebrick.runtime.execution.pytrees import assemble
+from firebrick.runtime.execution.shapes import table_for
 from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.goldens import stored_calls
 from firebrick.runtime.model import Model
@@ -22,12 +26,13 @@ from firebrick.tools.cli import options
 from firebrick.tools.cli.output import Outcome, check_output, count, say
 
 if TYPE_CHECKING:
-    from firebrick.tools.profiling import Peak, Profile, Timed
+    from firebrick.tools.profiling import Peak, Profile, Profiler, Timed
 
 SUMMARY = "time every kernel of a model, against this machine's measured peak"
 EXAMPLES = """examples:
   firebrick profile model.brick
   firebrick profile model.py:recipe --call predict --by origin
+  firebrick profile encoder.brick --size rows=1 --size length=32
   firebrick profile model.brick --trace trace.json   # for ui.perfetto.dev"""
 
 Examples = list[tuple[str, list[np.ndarray]]]
@@ -36,10 +41,37 @@ Examples = list[tuple[str, list[np.ndarray]]]
 GROUPINGS = {"both": ("kernel", "origin"), "kernel": ("kernel",), "origin": ("origin",)}
 
 
+class _Call(NamedTuple):
+    """One program of an entry point, at the sizes in `table`."""
+
+    label: str
+    name: str  # of the entry point
+    is_positional: bool
+    program: manifest.Program
+    table: manifest.Table
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        names = (dim["name"] for dim in self.program.get("dims", []))
+        return dict(zip(names, self.table, strict=True))
+
+    def run(self, arrays: list[np.ndarray]) -> Callable[[Model], Any]:
+        given = {key: assemble(tree, arrays) for key, tree in self.program["arguments"].items()}
+        args, kwargs = (tuple(given.values()), {}) if self.is_positional else ((), given)
+        return partial(_call, self.name, args, kwargs)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help=f"a brick; {options.SOURCE_HELP}")
     add("--call", action="append", help="predict, or a method's or objective's name (default: all)")
+    add(
+        "--size",
+        action="append",
+        type=_named_size,
+        metavar="NAME=N",
+        help="a free dimension's value (default: the example's); can be repeated",
+    )
     add("--by", choices=GROUPINGS, default="both", help="what a row sums over (default: both)")
     add("--top", type=options.at_least(1), default=20, metavar="N", help="rows (default: 20)")
     add("--seconds", type=options.at_least(0, float), default=2.0, help="for a call (default: 2)")
@@ -55,18 +87,18 @@ def run(arguments: argparse.Namespace) -> Outcome:
         from firebrick.tools.profiling import Profiler
 
     brick, examples = _prepared(arguments)
-    calls = list(_calls(brick, examples, arguments.call))
+    calls = _calls(brick, arguments.call, dict(arguments.size or ()))
     threads = arguments.threads or default_threads()
     profiler = Profiler(brick, threads)
-    profiles = {}
-    for name, call, program in calls:
-        say(f"Timing {name}")
-        profiles[name] = profiler.profile(call, program, arguments.seconds)
+    profiles = {call.label: _profile(profiler, call, examples, arguments.seconds) for call in calls}
     peak = profiler.peak
     if arguments.trace:
         with replacing(arguments.trace) as temporary:
             temporary.write_text(json.dumps({"traceEvents": list(_events(profiles, peak))}))
-    facts = {name: _report(each, peak, arguments.by) for name, each in profiles.items()}
+    facts = {
+        call.label: {"sizes": call.sizes} | _report(profiles[call.label], peak, arguments.by)
+        for call in calls
+    }
     rates = {"gflops": peak.operations / 1e9, "gb_per_second": peak.traffic / 1e9}
     head = "Measured peak on {}: {gflops:.0f} GFLOP/s, {gb_per_second:.1f} GB/s of memory."
     texts = [_text(name, each, arguments.top) for name, each in facts.items()]
@@ -96,26 +128,68 @@ def _prepared(arguments: argparse.Namespace) -> tuple[Brick, Examples]:
     return compile_recipe(recipe, ["cpu"]), examples
 
 
-def _calls(
-    brick: Brick, examples: Examples, wanted: list[str] | None
-) -> Iterator[tuple[str, Callable[[Model], Any], manifest.Program]]:
+def _calls(brick: Brick, wanted: list[str] | None, sizes: dict[str, int]) -> list[_Call]:
     entries = {n: e for n, e in manifest.entries(brick.manifest).items() if n[:9] != "evaluate "}
     known = [name.split(" ", 1)[-1] for name in entries]
     if unknown := [name for name in wanted or () if name not in known]:
         raise InputError(f"There is no call named {unknown[0]!r}; choose from {known}.")
+    calls = []
     for (name, entry), short in zip(entries.items(), known, strict=True):
-        for number, program in enumerate(
-            entry["programs"] if short in (wanted or known) else (), 1
-        ):
-            shapes = [slot["shape"] for slot in program["inputs"]]
-            fitting = (a for n, a in examples if n == name and [list(x.shape) for x in a] == shapes)
-            if (arrays := next(fitting, None)) is None:
-                say(f"The brick has no example for {name}, so it gets zeros.")
-                arrays = [np.zeros(slot["shape"], slot["dtype"]) for slot in program["inputs"]]
-            given = {key: assemble(tree, arrays) for key, tree in program["arguments"].items()}
-            args, kwargs = (tuple(given.values()), {}) if entry["positional"] else ((), given)
-            label = name + f" #{number}" * (len(entry["programs"]) > 1)
-            yield label, partial(_call, name, args, kwargs), program
+        programs = entry["programs"] if short in (wanted or known) else []
+        for number, program in enumerate(programs, 1):
+            label = name + f" #{number}" * (len(programs) > 1)
+            table = tuple(_value(label, dim, sizes) for dim in program.get("dims", []))
+            calls.append(_Call(label, name, entry["positional"], program, table))
+    free = list({name: None for call in calls for name in call.sizes})
+    for name in (name for name in sizes if name not in free):
+        advice = f"choose from {free}" if free else "all their shapes are fixed"
+        raise InputError(f"These calls have no free dimension named {name!r}; {advice}.")
+    return calls
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(.+)=(\d+)", text)):
+        raise argparse.ArgumentTypeError(f"got {text}; write it as in length=32")
+    return match[1], int(match[2])
+
+
+def _value(label: str, dim: manifest.FreeDim, sizes: dict[str, int]) -> int:
+    value = sizes.get(name := dim["name"], dim["example"])
+    if not dim["min"] <= value <= dim["max"]:
+        raise ShapeError(f"In {label}, {name} is from {dim['min']} to {dim['max']}; got {value}.")
+    return value
+
+
+def _profile(profiler: "Profiler", call: _Call, examples: Examples, seconds: float) -> "Profile":
+    """On the example nearest in size, which is cut or repeated along its free axes."""
+    say(f"Timing {call.label}")
+    program, table, fitting = call.program, call.table, {}
+    shapes = [manifest.shape_at(slot, table) for slot in program["inputs"]]
+    for arrays in (a for name, a in examples if name == call.name and len(a) == len(shapes)):
+        with suppress(ShapeError):
+            fitting.setdefault(table_for(program, [x.shape for x in arrays]), arrays)
+    if table in fitting:
+        return profiler.profile(call.run(fitting[table]), program, seconds, table)
+    if fitting:
+        nearest = fitting[min(fitting, key=lambda other: math.dist(other, table))]
+        with suppress(InputError):  # as when an index points past an axis that has been cut
+            resized = list(map(_resized, nearest, shapes))
+            return profiler.profile(call.run(resized), program, seconds, table)
+    say(f"The brick has no example for {call.name}{_at(call.sizes)}, so it gets zeros.")
+    zeros = [np.zeros(s, slot["dtype"]) for s, slot in zip(shapes, program["inputs"], strict=True)]
+    return profiler.profile(call.run(zeros), program, seconds, table)
+
+
+def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if not array.size:
+        return np.zeros(shape, array.dtype)
+    for axis, length in enumerate(shape):
+        array = array.take(range(length), axis, mode="wrap")
+    return array
+
+
+def _at(sizes: dict[str, int]) -> str:
+    return " at " + ", ".join(f"{name}={n}" for name, n in sizes.items()) if sizes else ""
 
 
 def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], model: Model) -> Any:
@@ -167,8 +241,9 @@ def _text(name: str, facts: dict[str, Any], top: int) -> str:
             ]
         )
     lines = [
-        f"{name}: {facts['seconds'] * 1e3:.3f} ms a call, at {facts['share_of_peak']:.0%} of the "
-        f"peak in GFLOP/s. Its kernels add up to {total * 1e3:.3f} ms.",
+        f"{name}{_at(facts['sizes'])}: {facts['seconds'] * 1e3:.3f} ms a call, at "
+        f"{facts['share_of_peak']:.0%} of the peak in GFLOP/s. "
+        f"Its kernels add up to {total * 1e3:.3f} ms.",
         in_columns(cells),
     ]
     if rest := rows[top:]:

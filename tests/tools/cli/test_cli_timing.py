@@ -36,6 +36,21 @@ def test_a_brick_s_profile_names_its_layers_and_counts_its_work(tmp_path):
     )
 
 
+def test_free_sizes_are_profiled_at_the_example_or_as_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = brick("free_classifier")
+    for rows, flags in (8, []), (3, ["--size=rows=3"]):
+        found = report("profile", path, "--seconds", 0, *flags)
+        predict = found["calls"]["predict"]
+        assert predict["sizes"] == {"rows": rows} and "zeros" not in found["said"]
+        operations = predict["gflops"] * predict["seconds"] * 1e9
+        assert operations == pytest.approx(2 * rows * (4 * 6 + 6 * 3))
+        assert f"product {rows}x3 over 6" in [row["kernel"] for row in predict["kernels"]]
+    assert "rows is from 1 to 8; got 9" in refusal("profile", path, "--size=rows=9")
+    assert "choose from ['rows']" in refusal("profile", path, "--size=length=2")
+    assert "are fixed" in refusal("profile", brick("classifier"), "--size=rows=2")
+
+
 def test_a_source_is_profiled_and_an_unknown_call_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = command("profile", source("classifier"), "--seconds", 0, "--call", "train", "--top", 2)
