@@ -9,8 +9,8 @@ import torch
 from firebrick.export.capture.call import Call
 from firebrick.export.dp_sgd.calls import private_calls
 from firebrick.export.pytrees import Arguments, parameter_names
-from firebrick.export.recipe import DynamicShapes, Example, Recipe, Shapes, examples_of
-from firebrick.runtime.errors import UnsupportedError
+from firebrick.export.recipe import DynamicShapes, Example, Recipe, Shapes, examples_of, is_flexible
+from firebrick.runtime.errors import BuildError, UnsupportedError
 
 
 def predict_calls(recipe: Recipe) -> list[Call]:
@@ -56,6 +56,11 @@ def _calls(
     calls = []
     for example in examples_of(examples):
         names = parameter_names(bound or function, len(example), skip=0 if bound else 1)
-        arguments = Arguments(example, names, dynamic_shapes)
+        try:
+            arguments = Arguments(example, names, dynamic_shapes)
+        except BuildError:
+            if not is_flexible(dynamic_shapes):
+                raise
+            arguments = Arguments(example, names)  # the user has replaced a source's example
         calls.append(Call(name, function, arguments, precision=recipe.precision))
     return calls

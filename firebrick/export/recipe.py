@@ -8,8 +8,10 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 import torch
+from torch.export import Dim
 from torch.optim.lr_scheduler import LRScheduler
 
+from firebrick.export.torch_compat import tree_leaves
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.privacy.accountant import Privacy
 
@@ -17,6 +19,20 @@ Example = Sequence[Any] | Mapping[str, Any]
 """A call's arguments: a tuple or list by position, or a mapping by keyword."""
 DynamicShapes = Sequence[Any] | Mapping[str, Any]
 """An example's free axes, as `torch.export.export` takes them."""
+
+
+class FlexibleDim(Dim):
+    """A Dim that Firebrick chose, and may narrow. `usual` is the size that always stays."""
+
+    def __init__(self, name: str, low: int, high: int, usual: int) -> None:
+        super().__init__(name, min=low, max=high)
+        self.usual = usual
+
+
+def is_flexible(dynamic_shapes: DynamicShapes | None) -> bool:
+    """Whether the user has declared none of its axes free."""
+    roots = (getattr(dim, "root", dim) for dim in tree_leaves(dynamic_shapes))
+    return all(isinstance(root, FlexibleDim | None) for root in roots)
 
 
 class Shapes:
@@ -199,7 +215,7 @@ class Recipe:
         if self.inputs is not None:
             _expect_example("Recipe's inputs", self.inputs)
         _expect_dynamic_shapes("Recipe", self.dynamic_shapes)
-        if self.dynamic_shapes is not None and self.inputs is None:
+        if self.inputs is None and not is_flexible(self.dynamic_shapes):
             raise BuildError(
                 "Recipe's dynamic_shapes describes its inputs, and it has none. An Objective and a "
                 "Method each take their own."

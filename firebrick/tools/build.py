@@ -19,6 +19,7 @@ from firebrick.runtime.report import Report, require_ok
 from firebrick.runtime.system.detect import default_threads, missing_features, runnable_devices
 from firebrick.runtime.system.files import PathLike, check_target
 from firebrick.tools.exhaustion import explaining_exhaustion
+from firebrick.tools.narrowing import narrowing
 from firebrick.tools.retargeting import require_goldens, retarget
 from firebrick.tools.status import BY_BLOCKS, INCONCLUSIVE, STREAMED, VERIFIED
 from firebrick.tools.verification.checks.batch_axis import mark_rows
@@ -79,9 +80,12 @@ def build(
     if not isinstance(recipe, Recipe):
         raise BuildError(f"build takes a firebrick.Recipe; got a {type(recipe).__name__}.")
     check_target(path)
-    recipe = resolved(recipe)
-    checking = partial(_check, recipe, path, targets, compare=check, golden=golden, cache=cache)
-    build_brick(recipe, path, targets, checking, cache=cache)
+
+    def attempt(recipe: Recipe) -> None:
+        checking = partial(_check, recipe, path, targets, compare=check, golden=golden, cache=cache)
+        build_brick(recipe, path, targets, checking, cache=cache)
+
+    narrowing(attempt, resolved(recipe))
     return Path(path)
 
 
@@ -114,7 +118,7 @@ def _check(
         if report.doubts:
             advice = "Build with an example and weights that give ordinary results."
             reasons = " ".join([*report.doubts, advice])
-            warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=6)
+            warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=8)
     elif golden:
         add_goldens(brick, recipe)
 

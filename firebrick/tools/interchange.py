@@ -9,6 +9,7 @@ import torch
 from firebrick.compile.iree.standalone.writer import write_mlir
 from firebrick.export.dtypes import as_numpy
 from firebrick.export.exclusion import exclusive
+from firebrick.export.frontends.flexible import at_usual_sizes
 from firebrick.export.recipe import Recipe
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
@@ -40,8 +41,9 @@ def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> 
         FileError: `path` cannot be written.
     """
     _require_plain("to_mlir", recipe)
+    fixed = at_usual_sizes(resolved(recipe), fixed=True)
     with replacing(path) as temporary, temporary.open("w") as file:
-        write_mlir(resolved(recipe), file, native_float64=native_float64)
+        write_mlir(fixed, file, native_float64=native_float64)
     return Path(path)
 
 

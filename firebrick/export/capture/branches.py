@@ -141,7 +141,11 @@ def _agree(
         for x in given
     ]
     state, compared = _made_up_state(tensors), False
-    for inputs in given, sparse:
+    # An input may be a count, which must not exceed the size of 1.
+    small = [x if x.is_floating_point() or x.ndim else x.clamp(max=1).to(x) for x in given]
+    for inputs in given, sparse, small:
+        if compared and inputs is small:
+            break
         found, expected = (_results(module, state, inputs, call) for module in modules)
         if found is None or expected is None:
             if found is not expected:

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         from firebrick.tools.bench import bench
         from firebrick.tools.build import build
 
-    recipe, threads = options.recipe_of(arguments), arguments.threads or default_threads()
+    recipe, threads = options.recipe_to_time(arguments), arguments.threads or default_threads()
     if any(each.is_meta for each in chain(recipe.model.parameters(), recipe.model.buffers())):
         raise InputError("The model is on the meta device, where torch cannot run it.")
     calls = {}

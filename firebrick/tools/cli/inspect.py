@@ -59,7 +59,8 @@ def _brick(arguments: argparse.Namespace) -> Brick:
         return read_brick(name)
     with needs_build_extra("Inspecting a source"):
         from firebrick.compile.pipeline import plan_recipe
-    return plan_recipe(options.recipe_of(arguments))
+        from firebrick.tools.narrowing import narrowing
+    return narrowing(plan_recipe, options.recipe_of(arguments))
 
 
 def facts_of(path: str, delta: float | None = None) -> Facts:

@@ -111,8 +111,13 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("hf: sources").add_argument
     add("--task", help="such as text-classification (default: the checkpoint's own)")
-    add("--batch-size", type=at_least(1), metavar="N", help="default: 1")
-    add("--length", type=at_least(1), metavar="N", help="in tokens (default: 128)")
+    add("--batch-size", type=at_least(1), metavar="N", help="the most rows at once (default: 1)")
+    add(
+        "--length",
+        type=at_least(1),
+        metavar="N",
+        help="the most tokens in a row (default: the model's own limit, up to 512)",
+    )
     add("--train", action="store_true", default=None, help="include a fine-tuning step")
     add("--lr", type=at_least(0, float), help="that step's learning rate (default: 5e-5)")
     add(
@@ -191,6 +196,15 @@ def recipe_of(arguments: argparse.Namespace) -> "Recipe":
     if changes.pop("inference_only", False):
         changes["train"] = None
     return replace(recipe, **changes)
+
+
+def recipe_to_time(arguments: argparse.Namespace) -> "Recipe":
+    """The recipe as it will be built, with examples of the sizes that the flags ask for."""
+    recipe = recipe_of(arguments)
+    from firebrick.export.frontends.flexible import at_usual_sizes
+    from firebrick.tools.narrowing import narrowed
+
+    return at_usual_sizes(narrowed(recipe), fixed=False)
 
 
 def _named_value(text: str) -> tuple[str, Any]:

@@ -119,7 +119,7 @@ def _prepared(arguments: argparse.Namespace) -> tuple[Brick, Examples]:
     from firebrick.compile.pipeline import compile_recipe
     from firebrick.export.calls import loss_calls, method_calls, predict_calls
 
-    recipe = options.recipe_of(arguments)
+    recipe = options.recipe_to_time(arguments)
     say(f"Compiling {arguments.source}")
     calls = predict_calls(recipe)
     calls += (call for name in recipe.methods for call in method_calls(recipe, name))

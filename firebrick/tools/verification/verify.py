@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from firebrick.export.exclusion import exclusive
+from firebrick.export.frontends.flexible import as_built
 from firebrick.export.recipe import Example, Recipe
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import InputError
@@ -75,7 +76,8 @@ def verify(
         raise InputError(f"verify takes a firebrick.Recipe; got a {type(recipe).__name__}.")
     if not isinstance(steps, int) or steps < 1:
         raise InputError(f"steps is {steps!r}; it must be an integer, at least 1.")
-    manifest, recipe = read_brick(brick).manifest, resolved(recipe)
+    manifest = read_brick(brick).manifest
+    recipe = as_built(resolved(recipe), manifest)
     options = options_for(manifest, tensors_of(recipe))
     device = device or default_device(manifest["modules"])
     with load(brick, device=device, threads=threads, **options) as model:

@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from firebrick.export.calls import method_calls
 from firebrick.export.capture.capture import capture
 from firebrick.export.diagnostics import Diagnostics
+from firebrick.export.frontends.flexible import flexible
 from firebrick.export.recipe import Method, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.weights.decoder_caches import cache_buffers, register_cache
@@ -54,8 +55,10 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
     tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PREFILL_TOKENS))
     count = min(_PROBE_TOKENS, length)
     prefill, decode = partial(_prefill, length=length), partial(_decode, length=length)
+    piece = {1: flexible("prefill_length", 1, PREFILL_TOKENS, PREFILL_TOKENS)}
+    example = tokens, torch.tensor(0), torch.tensor(count)
     methods = {
-        "prefill": Method(prefill, (tokens, torch.tensor(0), torch.tensor(count))),
+        "prefill": Method(prefill, example, dynamic_shapes=(piece, None, None)),
         "decode": Method(decode, (tokens[:, :1], torch.tensor(0))),
     }
     try:
@@ -134,7 +137,9 @@ def _prefill(
     tokens = input_ids.shape[1]
     fits = (position >= 0) & (count >= 1) & (count <= tokens) & (position + count <= length)
     torch.ops.aten._assert_async.msg(
-        fits, f"An index is out of range: the cache holds {length} tokens, and a call 1 to {tokens}"
+        fits,
+        f"An index is out of range: the cache holds {length} tokens, and count is from 1 to the "
+        "number given",
     )
     filled = model.key_value_cache.filled
     torch.ops.aten._assert_async.msg(

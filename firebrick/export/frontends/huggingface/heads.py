@@ -23,6 +23,7 @@ _SCORING_LAYERS = {"ctrl": ("classifier",), "modernbert-decoder": ("head", "drop
 class Head:
     auto_class: str
     training: Callable[[Any, Batch], Training]  # from the model and predict's example
+    label_axis: str | None = None  # the free dimension along the labels' last axis
 
 
 def _own_loss(model: Any, **batch: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def _labelled_after_the_first(labels: Tensor, **inputs: Tensor) -> Tensor:
 
 
 def _rows(**batch: Tensor) -> Tensor:
-    return torch.tensor(len(next(iter(batch.values()))))
+    return torch.full((), next(iter(batch.values())).shape[0])
 
 
 def _answered(start_positions: Tensor, input_ids: Tensor, **others: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ def _transcripts(model: Any, inputs: Batch) -> Training:
 
 
 def _ctc_loss(model: Any, input_values: Tensor, labels: Tensor) -> Tensor:
-    """The model's own CTC loss, but on padded labels, so that every shape is static."""
+    """The model's own CTC loss, but on padded labels, so that no shape depends on the data."""
     scores, config = model(input_values).logits.log_softmax(-1).transpose(0, 1), model.config
     return F.ctc_loss(
         scores,
@@ -192,15 +193,15 @@ def classify_at_last_token(
 
 
 HEADS = {
-    "text2text-generation": Head("AutoModelForSeq2SeqLM", _target_tokens),
-    "speech-to-text": Head("AutoModelForSpeechSeq2Seq", _target_tokens),
-    "fill-mask": Head("AutoModelForMaskedLM", _same_tokens),
-    "text-generation": Head("AutoModelForCausalLM", _next_tokens),
+    "text2text-generation": Head("AutoModelForSeq2SeqLM", _target_tokens, "target_length"),
+    "speech-to-text": Head("AutoModelForSpeechSeq2Seq", _target_tokens, "target_length"),
+    "fill-mask": Head("AutoModelForMaskedLM", _same_tokens, "length"),
+    "text-generation": Head("AutoModelForCausalLM", _next_tokens, "length"),
     "text-classification": Head("AutoModelForSequenceClassification", _classes),
-    "token-classification": Head("AutoModelForTokenClassification", _token_classes),
+    "token-classification": Head("AutoModelForTokenClassification", _token_classes, "length"),
     "question-answering": Head("AutoModelForQuestionAnswering", _spans),
     "image-classification": Head("AutoModelForImageClassification", _classes),
     "audio-classification": Head("AutoModelForAudioClassification", _classes),
-    "ctc": Head("AutoModelForCTC", _transcripts),
+    "ctc": Head("AutoModelForCTC", _transcripts, "transcript_length"),
     "feature-extraction": Head("AutoModel", _pairs),
 }

@@ -1,13 +1,11 @@
 """Recipes for the checkpoints of the transformers library."""
 
-import inspect
 import os
 import warnings
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from firebrick.runtime.errors import BuildError, MissingExtraError
 
@@ -20,9 +18,9 @@ except ModuleNotFoundError as error:
     ) from error
 
 from firebrick.export.frontends.huggingface.decoding import decoding_methods
+from firebrick.export.frontends.huggingface.examples import Examples
 from firebrick.export.frontends.huggingface.heads import (
     HEADS,
-    Batch,
     classify_at_last_end_token,
     classify_at_last_token,
     no_training,
@@ -34,8 +32,6 @@ from firebrick.export.weights.peft import SavedAdapter, add_lora
 from firebrick.export.weights.pretrained import load_pretrained
 from firebrick.runtime.privacy.accountant import Privacy
 
-_IMAGE_SIZE = 224  # for the convolutional models, whose configs give none
-_SAMPLES_PER_FRAME = 320
 # For a config that names no architecture, the task is the first of these that its model supports.
 _USUAL = (
     "text2text-generation",
@@ -51,7 +47,7 @@ def from_huggingface(
     *,
     task: str | None = None,
     batch_size: int = 1,
-    length: int = 128,
+    length: int | None = None,
     train: bool = False,
     lr: float = 5e-5,
     average_decay: float | None = None,
@@ -62,8 +58,10 @@ def from_huggingface(
     """Loads a transformers checkpoint in float32, and returns a recipe for it.
 
     The brick's calls take keyword arguments under transformers' names, such as `input_ids`,
-    `attention_mask` and `labels`. A text-generation model that can use a KV cache of fixed size
-    also gets the methods `prefill` and `decode`. Code in a repository is never run.
+    `attention_mask` and `labels`. Each call chooses its rows and its length, up to the bounds. If
+    the architecture takes only some lengths, the build narrows them, and warns. A text-generation
+    model that can use a KV cache of fixed size also gets the methods `prefill` and `decode`. Code
+    in a repository is never run.
 
     Args:
         repo: A Hub repository, a folder from `save_pretrained`, or a config file, which gives
@@ -73,9 +71,10 @@ def from_huggingface(
             "audio-classification", "speech-to-text", "ctc" or "feature-extraction". The default is
             the adapter's task, or else the checkpoint's. Another task gives the model a new, seeded
             head.
-        batch_size: The rows in a training batch. `predict` serves any number, this many at a time,
-            except in a model that compares its rows, such as CLIP.
-        length: The tokens in a row, and in a decoder's cache. Raw audio has 320 samples for each.
+        batch_size: The most rows in a training batch. `predict` serves any number, this many at a
+            time, except in a model that compares its rows, such as CLIP.
+        length: The most tokens in a row, and in a decoder's cache. Raw audio has 320 samples for
+            each. The default is the model's own limit, up to 512.
         train: Adds a fine-tuning step, with AdamW and clipping at norm 1.
         lr: The learning rate that training starts with.
         average_decay: As in `Objective`. It needs `train`.
@@ -95,7 +94,8 @@ def from_huggingface(
     """
     if task is not None and task not in HEADS:
         raise BuildError(f"task is {task!r}; it must be one of {', '.join(HEADS)}.")
-    for name, count in {"batch_size": batch_size, "length": length}.items():
+    counts = {"batch_size": batch_size} | ({} if length is None else {"length": length})
+    for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise BuildError(f"{name} is {count!r}; it must be a positive integer.")
     if not lr >= 0:
@@ -115,19 +115,24 @@ def from_huggingface(
             add_lora(model, task, lora)
         if saved:
             saved.add_to(model)
-        inputs = _inputs(model, batch_size, length)
-        objective = None
+        # A private step divides by the example's rows, unless it is told what to expect.
+        examples = Examples(model, batch_size, length, all_rows=privacy is not None)
+        inputs, objective = examples.inputs, None
         if train:
             loss, batch, weight = (HEADS[task].training if task else no_training)(model, inputs)
+            extras["dynamic_shapes"] = examples.dynamic_shapes(batch, HEADS[task or ""].label_axis)
             optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
             objective = Objective(
                 loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
             )
         model.save_pretrained = partial(save_pretrained, model)
-        methods = decoding_methods(model, length) if task == "text-generation" else {}
+        methods = decoding_methods(model, examples.length) if task == "text-generation" else {}
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
-    return Recipe(model, inputs, objective, methods=methods, batch_axis=batch_axis)
+    shapes = examples.dynamic_shapes(inputs)
+    return Recipe(
+        model, inputs, objective, methods=methods, dynamic_shapes=shapes, batch_axis=batch_axis
+    )
 
 
 def _load(
@@ -196,52 +201,3 @@ def _regularisers(config: Any) -> dict[str, Any]:
     for name, value in found.items():
         warnings.warn(f"The checkpoint has {name}={value}; it trains without.", stacklevel=4)
     return found
-
-
-def _inputs(model: Any, rows: int, length: int) -> Batch:
-    config, accepted = model.config, inspect.signature(model.forward).parameters
-    text = config.get_text_config()
-    vision = getattr(config, "vision_config", getattr(config, "encoder", config))
-    main = model.main_input_name
-    inputs: Batch = {}
-    if main == "input_ids":
-        limit = getattr(text, "max_position_embeddings", None) or length
-        if 0 < limit < length:
-            raise BuildError(f"length is {length}, but this model takes at most {limit} tokens.")
-        inputs["input_ids"] = _tokens(text, rows, length)
-        if "attention_mask" in accepted:
-            # With padding, so that verification sees the mask at work.
-            kept = torch.randint(length // 2, length, (rows, 1)).clamp(min=2)
-            inputs["attention_mask"] = (torch.arange(length) < kept).long()
-        if "token_type_ids" in accepted and getattr(text, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = (torch.arange(length) >= length // 2).long().repeat(rows, 1)
-    if main == "pixel_values" or (vision is not config and "pixel_values" in accepted):
-        size = getattr(vision, "image_size", _IMAGE_SIZE)
-        sides = (size, size) if isinstance(size, int) else size
-        inputs["pixel_values"] = torch.randn(rows, getattr(vision, "num_channels", 3), *sides)
-    if main == "input_values":
-        inputs[main] = torch.randn(rows, length * _SAMPLES_PER_FRAME)
-    if main == "input_features" and hasattr(config, "num_mel_bins"):
-        inputs[main] = torch.randn(rows, config.num_mel_bins, 2 * config.max_source_positions)
-    if not inputs:
-        raise BuildError(
-            f"{type(model).__name__} takes {main}, for which Firebrick cannot make an example. "
-            "Load the model and write a Recipe for it."
-        )
-    # A classifier over an encoder and a decoder makes the decoder's input itself.
-    if (
-        config.is_encoder_decoder
-        and (model.can_generate() or model.base_model is model)
-        and "decoder_input_ids" in accepted
-    ):
-        inputs["decoder_input_ids"] = _tokens(text, rows, length)
-    return inputs
-
-
-def _tokens(config: Any, rows: int, length: int) -> Tensor:
-    """Random token ids. Each row ends with the end token, since some heads look for it."""
-    tokens = torch.randint(min(4, config.vocab_size - 1), config.vocab_size, (rows, length))
-    end = getattr(config, "eos_token_id", None)
-    if isinstance(end, int) and end < config.vocab_size:
-        tokens[:, -1] = end
-    return tokens
