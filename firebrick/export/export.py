@@ -31,6 +31,7 @@ from firebrick.export.program import FlatProgram, flatten_capture
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values
+from firebrick.export.trace.fake_cache import sharing_results
 from firebrick.export.weights.peft import adapter_of
 from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
@@ -94,6 +95,7 @@ class Exported:
         return [flat for entry in entries if entry for flat in entry.programs] + pieces
 
 
+@sharing_results()
 def export_recipe(
     recipe: Recipe, keep: Callable[[Any], bool], diagnostics: Diagnostics
 ) -> Exported:

@@ -8,7 +8,7 @@ graphs give the same numbers at that size.
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +24,18 @@ from firebrick.export.symbolic.nodes import SYMBOLIC, at_call
 from firebrick.export.symbolic.questions import Inquiry
 from firebrick.export.symbolic.ranges import FreeSizeError, needing
 from firebrick.export.torch_compat import aten
-from firebrick.export.trace.tracer import functional, outputs, placeholders
+from firebrick.export.trace.tracer import outputs, placeholders, view_base, written_arguments
 from firebrick.runtime import sizes
+from firebrick.runtime.manifest import Tree
 
-Traced = tuple[fx.GraphModule, Any, Mapping[Formula, SourceLocation]]
-"""A call's graph, all else that describes its results, and the branches that it took."""
+
+class Traced(NamedTuple):
+    module: fx.GraphModule
+    result: Tree
+    differentiated: list[str]
+    branches: Mapping[Formula, SourceLocation]
+
+
 Retrace = Callable[[Arguments, Sequence[int]], Traced | None]
 
 _MOST_PATHS = 16
@@ -40,21 +47,19 @@ def check_branches(
     first: Traced, inquiry: Inquiry, arguments: Arguments, tensors: ModelTensors, retrace: Retrace
 ) -> None:
     """Raises FreeSizeError unless the `first` graph is right for every call."""
-    paths: list[list[Any]] = [list(inquiry.branches)]
+    paths = [list(first.branches)]
     while call := _uncovered(paths, inquiry):
-        untaken = [fact for fact in inquiry.branches if not value_at(fact, call)]
-        other = retrace(arguments, call) if len(paths) < _MOST_PATHS else None
-        path = [fact if value_at(fact, call) else negated(fact) for fact in inquiry.branches]
-        path += (
-            [fact if value_at(fact, call) else negated(fact) for fact in other[2]] if other else []
-        )
-        if not other or not all(value_at(fact, call) for fact in other[2]) or _differ(first, other):
+        untaken = [fact for fact in first.branches if not value_at(fact, call)]
+        if len(paths) > _MOST_PATHS:
+            raise refusal_of_branch(untaken[0], inquiry)
+        other = retrace(arguments, call)
+        facts = [*first.branches, *(other.branches if other else ())]
+        path = [fact if value_at(fact, call) else negated(fact) for fact in facts]
+        if not other or not set(other.branches) <= set(path) or _differ(first, other):
             ones = {dim for fact in untaken for dim in fact.dims if call[dim.slot] == 1}
             path += [Formula("eq", (sizes.Size.of(dim), 1)) for dim in ones]
-            is_tried = ones and len(paths) < _MOST_PATHS
-            if not is_tried or not _agree(
-                first, _smallest(path, call, inquiry), arguments, tensors, retrace
-            ):
+            small = _smallest(path, call, inquiry)
+            if not ones or not _agree(first, small, arguments, tensors, retrace):
                 raise refusal_of_branch(untaken[0], inquiry)
         paths.append(path)
 
@@ -93,7 +98,7 @@ def _smallest(path: Sequence[Formula], call: Sequence[int], inquiry: Inquiry) ->
 
 
 def _differ(first: Traced, second: Traced) -> bool:
-    return first[1] != second[1] or _listing(first[0]) != _listing(second[0])
+    return first[1:3] != second[1:3] or _listing(first.module) != _listing(second.module)
 
 
 def _listing(module: fx.GraphModule) -> list[Any]:
@@ -130,10 +135,9 @@ def _agree(
     ]
     narrowed = arguments.with_sizes(fixed)  # type: ignore[arg-type]
     narrowed = narrowed.with_sizes([], narrowed.shapes)
-    if not (other := retrace(narrowed, [])) or other[1] != first[1]:
+    if not (other := retrace(narrowed, [])) or other[1:3] != first[1:3]:
         return False
-    modules = [functional(traced[0]) for traced in (first, other)]
-    is_coarse = any(is_half(node.meta.get("val")) for node in modules[0].graph.nodes)
+    is_coarse = any(is_half(node.meta.get("val")) for node in first.module.graph.nodes)
     given = list(map(_resized, arguments.tensors(), narrowed.shapes))
     # A mask of ones hides what a branch does with it. Zeros are valid indices and labels too.
     sparse = [
@@ -146,7 +150,7 @@ def _agree(
     for inputs in given, sparse, small:
         if compared and inputs is small:
             break
-        found, expected = (_results(module, state, inputs, call) for module in modules)
+        found, expected = (_results(each, state, inputs, call) for each in (first, other))
         if found is None or expected is None:
             if found is not expected:
                 return False
@@ -192,33 +196,41 @@ def _made_up_state(tensors: ModelTensors) -> list[Tensor]:
 
 
 def _results(
-    module: fx.GraphModule, state: Sequence[Tensor], inputs: Sequence[Tensor], call: Sequence[int]
+    traced: Traced, state: Sequence[Tensor], inputs: Sequence[Tensor], call: Sequence[int]
 ) -> list[Any] | None:
     """Each result's shape, dtype and a digest of its values. None if the graph raises."""
-    sources, wanted = placeholders(module.graph), outputs(module.graph)
+    nodes, wanted = traced.module.graph.nodes, outputs(traced.module.graph)
+    sources = placeholders(traced.module.graph)
     key = torch.tensor([1.0, 2.0, 1.0], dtype=torch.float64).view(torch.int64)
     given = [*state, key[: sources[len(state)].meta["val"].numel()], *inputs]
+    written = {view_base(each) for node in nodes for each in written_arguments(node)}
     values: dict[fx.Node, Any] = dict(zip(sources, given, strict=True))
-    digests = dict.fromkeys(wanted)
-    users = {node: sum(user.op != "output" for user in node.users) for node in module.graph.nodes}
-    for node in module.graph.nodes:
+    # Gradients are as large as the model, so each gives way to its digest at once.
+    gradients = set(wanted[: len(wanted) - len(state)][::-1][: len(traced.differentiated)])
+    digests: dict[fx.Node, Any] = {}
+    users = {node: len(node.users) - (node in gradients) for node in nodes}
+    for node in (node for node in nodes if node.op != "output"):
         if node.op == "get_attr":
-            values[node] = operator.attrgetter(node.target)(module)
-        elif node.op == "call_function":
+            values[node] = operator.attrgetter(node.target)(traced.module)
+        if node.op == "call_function":
             args, kwargs = at_call(fx.map_arg((node.args, node.kwargs), values.__getitem__), call)
             op = aten.reshape.default if node.target is aten.view.default else node.target
             try:
-                with torch.no_grad():
-                    values[node] = op(*args, **kwargs)
+                values[node] = op(*args, **kwargs)
             except Exception:
                 return None
-        if node in digests:
+        elif node in written:
+            values[node] = values[node].detach().clone()
+        if node in gradients:
             digests[node] = _digest(values[node])
-        for each in (node, *node.all_input_nodes) if node.op != "output" else ():
+        for each in node, *node.all_input_nodes:
             users[each] -= each is not node
             if not users[each]:
                 del values[each]
-    return [digests[node] for node in wanted]
+    finals = zip(wanted[len(wanted) - len(state) :], sources, strict=False)
+    unchanged = (old for new, old in finals if new is old and old not in written)
+    digests |= {node: (sources.index(node), torch.empty(0)) for node in unchanged}
+    return [digests.get(node) or _digest(values[node]) for node in wanted]
 
 
 def _digest(x: Tensor) -> tuple[Any, Tensor]:

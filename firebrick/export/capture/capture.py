@@ -166,7 +166,9 @@ class _Run:
         return self._module
 
     def traced(self) -> Traced:
-        return self._module, (self.signature.result, self.differentiated), self.inquiry.branches
+        return Traced(
+            self._module, self.signature.result, self.differentiated, self.inquiry.branches
+        )
 
     def again(self, arguments: Arguments, sizes: Sequence[int]) -> Traced | None:
         """Another trace, for other sizes. None if that fails."""

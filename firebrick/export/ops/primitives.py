@@ -100,3 +100,8 @@ def uniform_from_key(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
 def uniform(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
     """In [0, 1). It is one op so that a branch on it can know that range."""
     return uniform_from_key(key, site, shape)
+
+
+@torch.library.register_fake(uniform)
+def _uniform_type(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
+    return key.new_empty(shape, dtype=torch.float32)

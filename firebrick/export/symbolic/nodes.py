@@ -127,6 +127,24 @@ def _of(kind: type, name: str) -> Any:
     return _method(kind, lambda *values: formula(name, *values))
 
 
+def _comparison(condition: Callable[[Any, Any], Any]) -> Any:
+    """The model gets a plain bool at once, since it may pass that on where torch takes no other."""
+    method = _method(bool, condition)
+
+    def compare(a: "_Node", b: "_Node") -> "_Node":
+        result = method(a, b)
+        if result.constant is None and not _is_called_natively() and questions.model_asks():
+            return _node(result.bool_(), bool)
+        return result
+
+    return compare
+
+
+def _is_called_natively() -> bool:
+    """Whether the caller, a method of a node, was called by C++."""
+    return sys._getframe(2).f_code.co_filename not in SYMBOL_SOURCES
+
+
 def _rounding(name: str) -> Any:
     def apply(value: Any) -> int:
         if isinstance(value, int | Size):
@@ -236,10 +254,12 @@ class _Node(SymNode):
     sym_int = trunc
     is_integer = _method(bool, lambda a: formula("eq", a, formula("floor", a)))
 
-    eq, lt, le = _of(bool, "eq"), _of(bool, "lt"), _of(bool, "le")
-    ne = _method(bool, lambda a, b: negated(formula("eq", a, b)))
-    gt = _method(bool, lambda a, b: formula("lt", b, a))
-    ge = _method(bool, lambda a, b: formula("le", b, a))
+    eq = _comparison(lambda a, b: formula("eq", a, b))
+    ne = _comparison(lambda a, b: negated(formula("eq", a, b)))
+    lt = _comparison(lambda a, b: formula("lt", a, b))
+    le = _comparison(lambda a, b: formula("le", a, b))
+    gt = _comparison(lambda a, b: formula("lt", b, a))
+    ge = _comparison(lambda a, b: formula("le", b, a))
     and_ = sym_and = _of(bool, "and_")
     or_ = sym_or = _of(bool, "or_")
     sym_not = _method(bool, negated)
@@ -253,10 +273,11 @@ class _Node(SymNode):
 
     def sym_max(self, other: Any) -> Any:
         # torch keeps the strides of an empty tensor above 0, which would hide that it is dense.
-        if other.constant == 1 and self.is_int() and sizes.limits(self.value)[0] == 0:
-            is_native = sys._getframe(1).f_code.co_filename not in SYMBOL_SOURCES
-            if is_native or questions.is_about_layout(questions.asker().f_code.co_filename):
-                return self
+        may_be_empty = other.constant == 1 and self.is_int() and sizes.limits(self.value)[0] == 0
+        if may_be_empty and (
+            _is_called_natively() or questions.is_about_layout(questions.asker().f_code.co_filename)
+        ):
+            return self
         return self._maximum(other)
 
     def float_pow(self, other: Any) -> Any:

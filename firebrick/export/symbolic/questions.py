@@ -74,8 +74,7 @@ def answer(condition: Formula, source: str = "") -> bool:
     """The truth of a condition that code branches on. `source` is the file that asks, if C++."""
     frame = None if source else asker()
     source = frame.f_code.co_filename if frame else source
-    # Only the trace of a whole call explores other answers. A user's decomposition is an op's code.
-    if frame and is_model_code(source) and (inquiry := current_inquiry()) and inquiry.check:
+    if frame and model_asks() and (inquiry := current_inquiry()):
         return _branch(condition, inquiry, frame)
     general = _general_answer(condition)
     if general is None and is_about_layout(source):
@@ -112,8 +111,7 @@ def require(condition: Any) -> bool:
 
 def check_divisor(is_zero: Any) -> None:
     """Where the model's Python would raise ZeroDivisionError, makes the brick raise too."""
-    inquiry = current_inquiry()
-    if is_zero is not False and inquiry and is_model_code(asker().f_code.co_filename):
+    if is_zero is not False and model_asks() and (inquiry := current_inquiry()):
         if is_zero is True:
             raise ZeroDivisionError("division by zero")
         if only_value(is_zero) is not False:
@@ -130,6 +128,12 @@ def fixed_value(value: Any) -> Any:
     if (inquiry := current_inquiry()) and {"float", "int"} & set(asker().f_code.co_names):
         inquiry.converts = True
     raise _noted(fixing(reason, _location(), dims_in(value), _dims_and_example(value)[0]))
+
+
+def model_asks() -> bool:
+    """Only the trace of a whole call explores other answers. A user's decomposition is op code."""
+    inquiry = current_inquiry()
+    return bool(inquiry and inquiry.check) and is_model_code(asker().f_code.co_filename)
 
 
 def asker() -> FrameType:

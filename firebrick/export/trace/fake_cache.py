@@ -1,7 +1,9 @@
 """Caches and short cuts for ops on fake tensors, since a deep model repeats the same shapes."""
 
-from collections.abc import Hashable
-from functools import cache
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, cached_property
 from itertools import zip_longest
 from typing import Any
 from unittest.mock import patch
@@ -35,16 +37,29 @@ _UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 _UNREPEATABLE |= {torch.Tag.nondeterministic_seeded}
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout)
 _SETTINGS += (torch.memory_format,)  # type: ignore[assignment]
+_shared = ContextVar[dict[Hashable, Any]]("results")
+
+
+@contextmanager
+def sharing_results() -> Iterator[None]:
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 class Fakes:
-    """Computes the results of ops on fake tensors, with a cache that lasts for one trace."""
+    """Computes the results of ops on fake tensors, with a cache that lasts for one trace.
+
+    Those with free sizes take far longer, and are kept for all the traces in `sharing_results`.
+    """
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
+        self._free_results = _shared.get({})
         self._examples: dict[Hashable, Tensor] = {}
         self._factory = FakeFactory()
-        self._like: Any = None  # any fake tensor of this trace that is on the CPU
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         # Fake tensors themselves also know the values of small constants.
@@ -80,23 +95,29 @@ class Fakes:
         is_view = op in _PLAIN_VIEWS and fake is args[0]
         if is_view and op in (aten.detach.default, aten.alias.default):
             return self._viewed(op, fake)
-        key = (op, _structural_key(args), _structural_key(list(kwargs.items())))
-        if (known := self._results.get(key)) is not None:
+        key = op, _structural_key((args, list(kwargs.items()), torch.get_default_dtype()))
+        if (known := self._free_results.get(key)) is not None:
             if is_view:
                 return self._viewed(aten.as_strided.default, fake, *known)
-            return self._fresh(known, self._like)
+            return self._fresh(known, self._on_cpu)
         if is_view and (layout := free_sizes.view_layout(op, *args)):
-            self._results[key] = layout
+            self._free_results[key] = layout
             return self._viewed(aten.as_strided.default, fake, *layout)
         with patch.object(active_fake_mode(), "cache_enabled", False):  # that needs a ShapeEnv
             result = free_sizes.checked_result(op, args, kwargs, self._first_result)
         parts = result if isinstance(result, tuple) else [result]
         if is_view:
-            self._results[key] = result.shape, result.stride(), result.storage_offset()
+            self._free_results[key] = result.shape, result.stride(), result.storage_offset()
         elif _is_pure(op) and all(part is None or _is_new(part, args) for part in parts):
-            self._results[key] = _layouts(result)
-            self._like = next((part for part in parts if part is not None), self._like)
+            self._free_results[key] = _layouts(result)
         return result
+
+    @cached_property
+    def _on_cpu(self) -> FakeTensor:
+        with native_kernels():
+            return FakeTensor(
+                active_fake_mode(), torch.empty((), device="meta"), torch.device("cpu")
+            )
 
     def _first_result(self, op: Any, args: Any, kwargs: Any) -> Any:
         fake = next(filter(is_fake, args), None)
@@ -196,7 +217,7 @@ def _structural_key(value: Any) -> Hashable:
         flags = value.is_conj(), value.is_neg(), value.fake_device
         layout = *value.shape, *value.stride(), value.storage_offset()
         if has_symbolic_layout(value):
-            layout = tuple(map(_structural_key, layout))
+            layout = tuple([size if type(size) is int else size.node for size in layout])
         return layout, value.dtype, flags
     if isinstance(value, SYMBOLIC):
         return value.node  # type: ignore[attr-defined]

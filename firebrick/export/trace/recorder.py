@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from firebrick.export.source_location import SourceLocation
-from firebrick.export.symbolic import is_symbolic, size_of
+from firebrick.export.symbolic.nodes import SYMBOLIC, is_symbolic, size_of
 from firebrick.export.torch_compat import (
     TracerMode,
     UncheckedGraph,
@@ -104,8 +104,10 @@ class Recorder(TracerMode):
     def _argument(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
             return (list if isinstance(value, list) else tuple)(map(self._argument, value))
-        if not isinstance(value, Tensor | torch.Generator | torch.ScriptObject):
+        if type(value) in SYMBOLIC:
             return value if is_symbolic(value) else size_of(value)
+        if not isinstance(value, Tensor | torch.Generator | torch.ScriptObject):
+            return value
         if not isinstance(value, Tensor) or (node := self._nodes.get(value)) is None:
             name = f"constant{len(self.graph.nodes)}"
             object.__setattr__(self.root, name, value)

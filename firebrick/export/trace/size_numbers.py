@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from firebrick.export.symbolic import is_symbolic, size_of, symint
-from firebrick.export.symbolic.formulas import Formula, function_named, negated
+from firebrick.export.symbolic.formulas import Formula, function_named
 from firebrick.export.symbolic.nodes import SYMBOLIC
 from firebrick.export.symbolic.python_functions import taking_free_sizes
-from firebrick.export.symbolic.questions import Inquiry, current_inquiry
+from firebrick.export.symbolic.questions import Inquiry
 from firebrick.export.torch_compat import aten, tree_leaves, tree_map_only
 from firebrick.export.trace.floats import FROM_DATA, Number, call_with_numbers, numbers_as_floats
 
@@ -54,23 +54,13 @@ def without_formulas(op: Any, *args: Any, **kwargs: Any) -> Any:
     return call_with_numbers(op.overloadpacket, args, kwargs)
 
 
-def _as_answered(value: Any) -> Any:
-    """`length > 1 and causal` gives the SymBool itself where the model was told that it is false."""
-    if type(value) is torch.SymBool and (inquiry := current_inquiry()):
-        for truth, fact in (True, size_of(value)), (False, negated(size_of(value))):
-            if fact in inquiry.branches:
-                return truth
-    return value
-
-
 class _Converting(TorchFunctionMode):
     """torch.tensor and its kin would ask a size for its value, and so would some gradients."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args = tuple(map(_as_answered, args))
-        kwargs = {name: _as_answered(value) for name, value in (kwargs or {}).items()}
+        kwargs = kwargs or {}
         if isinstance(kwargs.get("alpha"), SYMBOLIC) and function in _SUMS and len(args) == 2:
             others = {name: value for name, value in kwargs.items() if name != "alpha"}
             return function(args[0], args[1] * kwargs["alpha"], **others)
