@@ -9,14 +9,14 @@ call gives the same answer, and raise `UndecidedError` otherwise: a heuristic sh
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 # Up to this many combinations of dimensions are tried to find a size's exact range.
-_MOST_COMBINATIONS = 1 << 22
+_MOST_COMBINATIONS = 1 << 20
 _CACHED = 1 << 14
 
 
@@ -33,17 +33,24 @@ class Dim(NamedTuple):
     slot: int
 
 
+def _is_written_alike(a: Any, b: Any) -> bool:
+    """Equal values would not do for factors, as finding those compares factors in turn."""
+    return type(a) is type(b) and list(map(_terms, a)) == list(map(_terms, b))
+
+
 class Quotient(NamedTuple):
     """`dividend // divisor`. Neither is negative, and a divisor of 0 counts as 1."""
 
     dividend: int
     divisor: int
+    __eq__, __ne__, __hash__ = _is_written_alike, object.__ne__, tuple.__hash__  # type: ignore
 
 
 class Positive(NamedTuple):
     """`max(operand, 0)`, from which every minimum and maximum is made."""
 
     operand: int
+    __eq__, __ne__, __hash__ = _is_written_alike, object.__ne__, tuple.__hash__  # type: ignore
 
 
 Factor = Dim | Quotient | Positive
@@ -151,6 +158,14 @@ def bound(size: int) -> int:
 
 def bounds(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(map(bound, shape))
+
+
+def typical(size: int) -> int:
+    """Its value with each dimension midway in its range, on a scale of ratios.
+
+    It is for a choice that a small call and a large one would make differently.
+    """
+    return evaluate(size, {dim.slot: math.isqrt(dim.low * dim.high) for dim in dims_of(size)})
 
 
 def always(a: int, holds: Callable[[int, int], bool], b: int) -> bool:
@@ -273,17 +288,23 @@ def _sum(a: int, b: int) -> int:
 
 @lru_cache(_CACHED)
 def _product(a: int, b: int) -> int:
+    return _polynomial(dict(_multiplied(_terms(a), _terms(b))))
+
+
+def _multiplied(a: Terms, b: Terms) -> Terms:
     total = Counter[tuple[Factor, ...]]()
-    for first, m in _terms(a):
-        for second, n in _terms(b):
+    for first, m in a:
+        for second, n in b:
             total[tuple(sorted(first + second, key=_rank))] += m * n
-    return _polynomial(total)
+    return _ordered(total)
 
 
 @lru_cache(_CACHED)
 def _quotient(a: int, b: int) -> int:
-    if (exact := _exact_quotient(a, b)) is not None:
-        return exact
+    if not b:
+        raise ZeroDivisionError(f"{a} is divided by zero")
+    if (exact := _divided(_terms(a), _terms(b))) is not None:
+        return _polynomial(dict(exact))
     if bound(b) <= 0:
         return -a // -b
     if (common := math.gcd(multiple_of(a), multiple_of(b))) > 1:
@@ -309,11 +330,9 @@ def _quotient(a: int, b: int) -> int:
     return whole + _polynomial({(Quotient(rest, b),): 1})
 
 
-def _exact_quotient(a: int, b: int) -> int | None:
+def _divided(a: Terms, b: Terms) -> Terms | None:
     """By long division. None if something is left over."""
-    if not b:
-        raise ZeroDivisionError(f"{a} is divided by zero")
-    (leading, step), left, quotient = _terms(b)[0], _terms(a), {}
+    (leading, step), left, quotient = b[0], a, {}
     while left:
         factors, number = left[0]
         rest = Counter(factors)
@@ -322,9 +341,8 @@ def _exact_quotient(a: int, b: int) -> int | None:
             return None
         own = tuple(sorted(rest.elements(), key=_rank))
         quotient[own] = number // step
-        taken = ((tuple(sorted(own + f, key=_rank)), n * quotient[own]) for f, n in _terms(b))
-        left = _difference(left, tuple(taken))
-    return _polynomial(quotient)
+        left = _difference(left, _multiplied(((own, quotient[own]),), b))
+    return _ordered(quotient)
 
 
 @lru_cache(_CACHED)
@@ -387,7 +405,7 @@ def _limits(terms: Terms) -> tuple[int, int]:
     wide = sum(low for low, _ in ends), sum(high for _, high in ends)
     dims = sorted(_dims(terms), key=_rank)
     corners = {_value(terms, {d.slot: d[end] for d in dims}) for end in (1, 2)}
-    if corners == set(wide) or max(map(abs, wide)) >= 2**62:
+    if corners == set(wide):
         return wide
     # Where a size is linear in a dimension, its extremes lie at that dimension's ends.
     curved = {
@@ -398,9 +416,50 @@ def _limits(terms: Terms) -> tuple[int, int]:
         for dim in _dims((((factor,), 1),))
     }
     counts = [dim.high - dim.low + 1 if dim in curved else 2 for dim in dims]
-    if math.prod(counts) > _MOST_COMBINATIONS:
-        return wide
+    if math.prod(counts) > _MOST_COMBINATIONS or max(map(abs, wide)) >= 2**62:
+        lows, highs = zip(wide, *_relaxed(terms), strict=True)
+        return max(lows), min(highs)
     axes = (np.arange(d.low, d.high + 1) if d in curved else np.array(d[1:3]) for d in dims)
     grid = dict(zip((dim.slot for dim in dims), np.ix_(*axes), strict=True))
     values = _value(terms, grid)
     return int(values.min()), int(values.max())
+
+
+def _relaxed(terms: Terms) -> Iterator[tuple[int, int]]:
+    """Ranges that each hold the size, found by putting simpler sizes in place of one factor."""
+    used = [factor for factors, _ in terms for factor in factors if not isinstance(factor, Dim)]
+    # The deepest goes first, so that each step leaves only shallower ones in its place.
+    factor = max(used, key=_depth, default=None)
+    if factor is None or any(factors.count(factor) > 1 for factors, _ in terms):
+        return
+    rest = tuple(term for term in terms if factor not in term[0])
+    slope = _ordered({tuple(x for x in f if x != factor): n for f, n in terms if factor in f})
+
+    # This keeps to terms. Making a size would ask for its limits, and so come back here.
+    def limits_with(value: Terms, scale: int = 1) -> tuple[int, int]:
+        return _limits(_difference(_multiplied(slope, value), _multiplied(rest, _terms(-scale))))
+
+    ends = [limits_with(_terms(end)) for end in _factor_limits(factor)]
+    yield min(low for low, _ in ends), max(high for _, high in ends)
+    if isinstance(factor, Positive):
+        least, most = _limits(slope)
+        if least >= 0 or most <= 0:
+            pick = max if least >= 0 else min
+            low, high = map(pick, _limits(rest), limits_with(_terms(factor.operand)))
+            yield low, high
+    elif not isinstance(divisor := factor.divisor, Size):
+        # The quotient times the divisor lies between the dividend and divisor - 1 below it.
+        multiples = (_difference(_terms(factor.dividend), _terms(n)) for n in (0, divisor - 1))
+        ends = [limits_with(each, divisor) for each in multiples]
+        yield ceil_div(min(low for low, _ in ends), divisor), max(x for _, x in ends) // divisor
+    elif limits(divisor)[0] > 0 and (count := _divided(slope, divisor.terms)) is not None:
+        slope, dividend = count, _terms(factor.dividend)
+        lowest = _difference(dividend, _difference(divisor.terms, _terms(1)))
+        ends = [limits_with(each) for each in (dividend, lowest)]
+        yield min(low for low, _ in ends), max(high for _, high in ends)
+
+
+def _depth(factor: Factor) -> int:
+    if isinstance(factor, Dim):
+        return 0
+    return 1 + max((_depth(x) for size in factor for f, _ in _terms(size) for x in f), default=0)

@@ -13,15 +13,15 @@ ROWS, LENGTH = map(Size.of, DIMS)
 CALLS = list(itertools.product(*(range(dim.low, dim.high + 1) for dim in DIMS)))
 
 
-def random_size(rng, depth):
+def random_size(rng, depth, dims=DIMS):
     """A size, and its value in every call by plain arithmetic."""
     if not depth:
         if rng.random() < 0.4:
             return (number := rng.randint(-4, 9)), [number] * len(CALLS)
         slot = rng.randrange(2)
-        return Size.of(DIMS[slot]), [call[slot] for call in CALLS]
-    a, first = random_size(rng, depth - 1)
-    b, second = random_size(rng, rng.randrange(depth))
+        return Size.of(dims[slot]), [call[slot] for call in CALLS]
+    a, first = random_size(rng, depth - 1, dims)
+    b, second = random_size(rng, rng.randrange(depth), dims)
     pairs = [(op, op) for op in (operator.add, operator.sub, operator.mul)]
     pairs += [(sizes.minimum, min), (sizes.maximum, max)]
     if min(second) > 0:
@@ -62,3 +62,21 @@ def test_an_order_that_depends_on_the_call_is_not_guessed():
         assert LENGTH > 16
     with pytest.raises(UndecidedError, match="2\\*length \\+ 1 is free"):
         range(2 * LENGTH + 1)
+
+
+def test_ranges_too_large_to_search_are_still_bounded_closely():
+    rows, length = Size.of(Dim("rows", 1, 4096, 0)), Size.of(Dim("length", 1, 10**7, 1))
+    assert limits(rows * length % 1024) == (0, 1023)
+    assert limits(sizes.minimum(length, 3) * rows) == (1, 3 * 4096)
+    assert limits(length % rows)[0] == 0
+    assert limits(length - (length + 1) // 2 * 2) == (-1, 0)
+
+
+def test_a_range_that_is_not_searched_holds_every_value(monkeypatch):
+    monkeypatch.setattr(sizes, "_MOST_COMBINATIONS", 4)
+    dims = [dim._replace(name=f"unsearched {dim.name}") for dim in DIMS]
+    rng = random.Random(0)
+    for _ in range(200):
+        size, values = random_size(rng, 3, dims)
+        assert [sizes.evaluate(size, call) for call in CALLS] == values, size
+        assert limits(size)[0] <= min(values) and max(values) <= bound(size), size

@@ -15,7 +15,7 @@ from firebrick.compile.ir.expressions import Buffer, Expression, Load, Result, a
 from firebrick.compile.ir.kernel import Matmul, Store
 from firebrick.compile.lowering.context import LoweringContext, natural_order
 from firebrick.compile.lowering.values import LazyValue
-from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, limits, maximum, minimum
+from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, maximum, minimum, typical
 
 # What the transforms cost in memory traffic, as multiplications per channel and per filter.
 # A brick may run anywhere, so they lie between a Zen 3's (50, 270) and a Skylake's (110, 750).
@@ -34,8 +34,7 @@ def pays(result: Shape, inputs: int) -> bool:
         return False
     if (piece := _piece(result, inputs)) is None:
         return False
-    # Small calls do not repay the filters' transform, so a free size is judged midway in its range.
-    positions, filters = math.isqrt(math.prod(limits(batch * height * width))), inputs * outputs
+    positions, filters = typical(batch * height * width), inputs * outputs
     cost = CHANNEL_COST * positions * (inputs + outputs)
     cost += FILTER_COST * filters * _filter_passes(result, piece)
     return cost < SAVING * positions * filters

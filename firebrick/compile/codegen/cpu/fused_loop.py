@@ -9,12 +9,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.rows import shifted
 from firebrick.compile.codegen.evaluation import MemRefs, cost
 from firebrick.compile.codegen.iteration import WORK_PER_GROUP
-from firebrick.compile.codegen.values import Index, Value, greatest, least
+from firebrick.compile.codegen.values import Index, Value, least
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import INT64, Apply, Buffer, Constant, Expression, Load, loads
 from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Rows, Statement
@@ -23,8 +24,9 @@ from firebrick.runtime.sizes import (
     bound,
     ceil_div,
     is_free,
-    limits,
     maximum,
+    minimum,
+    typical,
 )
 
 # The most work for one workgroup in one iteration. Beyond it, a dispatch for each stage is faster.
@@ -47,16 +49,15 @@ class Division:
     rows: int = 1
     block: int = 1
     axes: tuple[int, ...] = ()
-    shortest: int = 1  # with free rows, `block` is for the bound, and a call's may be this short
 
     @property
     def groups(self) -> int:
-        return math.ceil(bound(self.rows) / self.block)
+        return bound(ceil_div(self.rows, self.block))
 
 
 def division_of(loop: Loop) -> Division | None:
     """How to divide the loop among workgroups, or None if a dispatch for each stage is faster."""
-    work = sum(bound(_work(statement)) for statement in loop.body)
+    work = sum(typical(_work(statement)) for statement in loop.body)
     if work > MOST_GROUPS * MOST_WORK_DIVIDED:
         return None
     best = max(_divisions(loop), key=lambda each: each.groups, default=Division())
@@ -90,15 +91,14 @@ def emit_loop(
 
 def _block(kernel: Builder, division: Division) -> Iterator[tuple[Value, int]]:
     """This workgroup's first row and its number of rows, in a branch for each way to know that."""
-    if is_free(division.rows):
-        block = greatest(kernel.size(ceil_div(division.rows, division.groups)), division.shortest)
-        first = kernel.group() * block
+    first = kernel.group() * division.block
+    if is_free(division.rows, division.block):
         for _ in kernel.when(first < division.rows):
-            (height,) = kernel.unify(least(block, division.rows - first))
-            with kernel.own_size(height, division.block) as size:
+            (height,) = kernel.unify(least(division.block, division.rows - first))
+            with kernel.own_size(height, bound(division.block)) as size:
                 yield first, size
         return
-    first, rest = kernel.group() * division.block, division.rows % division.block
+    rest = division.rows % division.block
     is_whole = first + division.block <= division.rows
     for size, applies in ((division.block, not rest or is_whole), (rest, rest > 0 and ~is_whole)):
         for _ in kernel.when(applies):
@@ -165,16 +165,14 @@ def _divisions(loop: Loop) -> Iterator[Division]:
     wanted = min(MOST_GROUPS, bound(_work(loop)) // MOST_WORK_ALONE)
     for rows in (heaviest.shape[a] for a in heaviest.epilogue[0].target.address.slowest_first()):
         candidates = [list(_row_axes(stage, rows, shared, loop.counter)) for stage in stages]
-        if (most := bound(rows)) > 1 and (axes := _agreeing(candidates, {})) is not None:
+        if bound(rows) > 1 and (axes := _agreeing(candidates, {})) is not None:
             pairs = list(zip(stages, axes, strict=True))
-            shortest = max(_least_block(stage, axis, rows) for stage, axis in pairs)
-            block = math.ceil(most / max(1, min(wanted, math.ceil(most / shortest))))
+            shortest = reduce(maximum, (_least_block(stage, axis, rows) for stage, axis in pairs))
+            block = ceil_div(rows, maximum(minimum(wanted, ceil_div(rows, shortest)), 1))
             # Where rows are close together in memory, round the block up to whole vectors.
-            multiple = (
-                16 if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and block > 16 else 1
-            )
-            block = min(most, multiple * math.ceil(block / multiple))
-            yield Division(rows, block, axes, min(shortest, block))
+            if any(_row_bytes(*pair, rows) < 64 for pair in pairs) and typical(block) > 16:
+                block = ceil_div(block, 16) * 16
+            yield Division(rows, maximum(minimum(rows, block), 1), axes)
 
 
 def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
@@ -185,7 +183,7 @@ def _row_bytes(stage: Kernel, axis: int, rows: int) -> int:
 
 def _least_block(stage: Kernel, axis: int, rows: int) -> int:
     if isinstance(main_op := stage.main_op, Matmul) and not main_op.right.address.strides[axis]:
-        return min(MATMUL_ROWS, max(limits(rows)[0] // 2, MATMUL_ROWS // 4))
+        return minimum(MATMUL_ROWS, maximum(rows // 2, MATMUL_ROWS // 4))
     is_one_sum = stage.main_op and stage.size == rows
     return 1 if is_one_sum else math.ceil(RUN_BYTES / max(_row_bytes(stage, axis, rows), 1))
 
