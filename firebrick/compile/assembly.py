@@ -125,7 +125,7 @@ def _program(lowered: Lowered, plan: Plan, layout: Layout) -> manifest.Program:
         "scales_loss": flat.scales_loss,
     }
     if flat.dims:
-        program["dims"] = flat.dims
+        program["dims"], program["operations"] = flat.dims, encode(plan.operations)
     return program
 
 

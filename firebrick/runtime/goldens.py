@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from typing import Any, Protocol, Self, TypedDict
+from typing import Any, NotRequired, Protocol, Self, TypedDict
 
 import numpy as np
 
@@ -101,6 +101,7 @@ class GoldenCall(TypedDict):
     inputs: list[int]  # positions among the examples
     loss_scale: float  # one at which the example does not overflow
     tensors: list[GoldenTensor]
+    sizes: NotRequired[dict[str, int]]  # the values of its free dimensions
 
 
 def stored_calls(
@@ -173,11 +174,20 @@ def check_goldens(brick: Brick, start: Runnable) -> Report:
         )
     report = Report()
     report.doubts += (f"{label} has no golden." for label in stamp.get("missing", ()))
+    telling: dict[str, list[bool]] = {}
     for call, inputs in stored_calls(brick.attachments):
+        tensors, earlier = call["tensors"], telling.setdefault(call["label"], [])
+        earlier.append(not (tensors and inputs) or any(map(_is_telling, tensors)))
         with closing(start.clone()) as twin:
-            report.comparisons += _compare(twin, call, inputs)
-        if call["tensors"] and inputs and not any(map(_is_telling, call["tensors"])):
-            report.doubts.append(f"The golden of {call['label']} is zeros, NaN or noise.")
+            report.comparisons += (
+                replace(each, step=len(earlier), sizes=call.get("sizes", {}))
+                for each in _compare(twin, call, inputs)
+            )
+    report.doubts += (
+        f"The golden of {label} is zeros, NaN or noise."
+        for label, goldens in telling.items()
+        if not any(goldens)
+    )
     return report
 
 

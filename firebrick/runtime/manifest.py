@@ -96,6 +96,7 @@ class Program(TypedDict):
 
     arguments: dict[str, Tree]
     dims: NotRequired[list[FreeDim]]  # in the order of their slots
+    operations: NotRequired[Formula]  # with `dims`: those of its matmuls and attention in a call
     inputs: list[Tensor]
     controls: NotRequired[list[Tensor]]  # further inputs, which the runtime supplies itself
     result: Tree

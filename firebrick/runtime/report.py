@@ -1,7 +1,7 @@
 """What a verification, or a check against goldens, found."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ class Comparison:
     eager_error: float = 0.0
     allowed: float = 0.0
     remark: str = ""
+    sizes: dict[str, int] = field(default_factory=dict, hash=False)  # of the call's free dimensions
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Report:
     Attributes:
         comparisons: One for each tensor of each call. Each has `call`, `step`, `kind`, `name` and
             `ok`, and an `error` beside `eager_error` and `allowed`, relative to the tensor's size.
+            Its `sizes` has the value of each free dimension at that step.
         without_gradient: Parameters that are not frozen, but that no objective trains.
         notes: Remarks on how the check was made.
         finding: Where the first failure comes from, if that was looked for. It has `blame` and
@@ -73,6 +75,15 @@ class Report:
     def ok(self) -> bool:
         """Whether every comparison passed. It may be True while there are `doubts`."""
         return not self.failures
+
+    @property
+    def sizes(self) -> dict[str, list[dict[str, int]]]:
+        """For each call with free dimensions, the values at which it was compared, in order."""
+        found: dict[str, list[dict[str, int]]] = {}
+        for each in self.comparisons:
+            if each.sizes and each.sizes not in found.setdefault(each.call, []):
+                found[each.call].append(each.sizes)
+        return found
 
     def __bool__(self) -> bool:
         return self.ok
@@ -104,7 +115,7 @@ class Report:
         """Convert the report to data that `json.dumps` takes.
 
         Returns:
-            Its attributes and `ok`. An error that is not finite becomes None.
+            Its attributes, `ok` and `sizes`. An error that is not finite becomes None.
         """
 
         def finite(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -112,10 +123,14 @@ class Report:
                 k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs
             }
 
-        return {"ok": self.ok, **asdict(self, dict_factory=finite)}
+        return {"ok": self.ok, "sizes": self.sizes, **asdict(self, dict_factory=finite)}
 
     def _closing_lines(self) -> list[str]:
-        lines = [*self.notes, *self.doubts]
+        lines = [
+            f"Sizes of {call}: {'; '.join(map(sizes_in_words, compared))}"
+            for call, compared in self.sizes.items()
+        ]
+        lines += [*self.notes, *self.doubts]
         if self.without_gradient:
             lines.append(f"No gradient reaches: {', '.join(self.without_gradient)}")
         if self.finding:
@@ -134,14 +149,20 @@ def require_ok(report: Report, problem: str) -> None:
         raise error
 
 
+def sizes_in_words(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+
+
 def _table(comparisons: Iterable[Comparison]) -> str:
-    rows = [["call", "step", "kind", "tensor", "error", "eager's", "allowed", ""]]
+    rows = [["call", "step", "sizes", "kind", "tensor", "error", "eager's", "allowed", ""]]
     for each in comparisons:
         numbers = [f"{number:.1e}" for number in (each.error, each.eager_error, each.allowed)]
         numbers = [""] * 3 if each.remark and not each.allowed else numbers
         verdict = f"{'ok' if each.ok else 'FAIL'} {each.remark}"
-        rows.append([each.call, str(each.step), each.kind, each.name, *numbers, verdict])
-    return in_columns(rows)
+        step = [str(each.step), sizes_in_words(each.sizes)]
+        rows.append([each.call, *step, each.kind, each.name, *numbers, verdict])
+    has_sizes = any(row[2] for row in rows[1:])
+    return in_columns(rows if has_sizes else [row[:2] + row[3:] for row in rows])
 
 
 def in_columns(rows: Sequence[Sequence[str]]) -> str:

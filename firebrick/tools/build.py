@@ -27,12 +27,11 @@ from firebrick.tools.verification.checks.microbatch import check_splits
 from firebrick.tools.verification.goldens import add_goldens
 from firebrick.tools.verification.shallow_model import without_repeats
 from firebrick.tools.verification.states import is_out_of_core, most_scratch, options_for
-from firebrick.tools.verification.verify import Verification
+from firebrick.tools.verification.verify import SMALL, Verification
 
 # Only a second step shows a value that capture froze, but that should have changed.
 LEAST_STEPS = 2
-# With less than this many bytes of weights and scratch, more steps cost next to nothing.
-SMALL, STEPS_IF_SMALL = 1 << 20, 4
+STEPS_IF_SMALL = 4
 # An out-of-core check of more bytes of weights than this takes minutes.
 MOST_STREAMED = 1 << 30
 

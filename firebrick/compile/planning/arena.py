@@ -26,6 +26,7 @@ class Plan:
     schedule: manifest.Schedule
     recompute: manifest.Schedule | None
     reads: list[int]  # the buckets of state that it reads
+    operations: int
 
 
 def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> Plan:
@@ -36,7 +37,9 @@ def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> 
         lean = lean if lean.size <= fast.size - LEAST_RECOMPUTE_SAVING else None
     places = (buffer.place for each in optimised.fast.main for buffer in each.reads)
     reads = sorted({place[1] for place in places if place and place[0] == manifest.STATE})
-    return Plan(fast.schedule(functions), lean.schedule(functions) if lean else None, reads)
+    schedules = fast.schedule(functions), lean.schedule(functions) if lean else None
+    work = sum(operations(each.statement) for each in optimised.fast.main)
+    return Plan(*schedules, reads, work)
 
 
 class _Arena:

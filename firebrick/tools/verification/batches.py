@@ -11,9 +11,12 @@ from torch import Tensor
 from firebrick.export.pytrees import Arguments
 from firebrick.export.recipe import Example
 from firebrick.export.tensors.deferred import DeferredTensor, Values, pieces, read
-from firebrick.runtime.errors import ArgumentError
+from firebrick.runtime.errors import ArgumentError, ShapeError
 from firebrick.runtime.execution.pytrees import collect
+from firebrick.runtime.execution.shapes import table_for
 from firebrick.runtime.format.arrays import as_array, cast
+from firebrick.runtime.manifest import Table
+from firebrick.runtime.sizes import encode
 
 NUDGE = 1e-3  # a relative change that moves values off a non-differentiable point
 SHAKE = 0.1  # an absolute change to weights that all hold one value
@@ -26,7 +29,7 @@ def example_leaves(arguments: Arguments) -> list[Any]:
 
 
 def fitted(arguments: Arguments, batch: Example) -> list[Any] | None:
-    """A real batch's leaves in the example's dtypes, or None if its names or shapes differ."""
+    """A real batch's leaves in the example's dtypes, or None if it does not fit the call."""
     trees = arguments.trees
     values = batch if isinstance(batch, Mapping) else dict(zip(trees, batch, strict=False))
     if len(batch) != len(trees) or values.keys() != trees.keys():
@@ -39,7 +42,7 @@ def fitted(arguments: Arguments, batch: Example) -> list[Any] | None:
         return None
     arrays = list(map(as_array, given, arguments.leaves))
     likes = [tensor.numpy(force=True) for tensor in arguments.tensors()]
-    if [array.shape for array in arrays] != [like.shape for like in likes]:
+    if table_of(arguments, arrays) is None:
         return None
     return [
         float(array)
@@ -47,6 +50,17 @@ def fitted(arguments: Arguments, batch: Example) -> list[Any] | None:
         else torch.from_numpy(cast(array, like.dtype, name).copy())
         for (name, leaf), array, like in zip(arguments.leaves.items(), arrays, likes, strict=True)
     ]
+
+
+def table_of(arguments: Arguments, leaves: Sequence[Any]) -> Table | None:
+    """The free dimensions' values in a batch, or None if its shapes do not fit the call."""
+    pairs = zip(arguments.leaves, arguments.shapes, strict=True)
+    inputs = [{"name": name, "shape": [], "sizes": list(map(encode, each))} for name, each in pairs]
+    program: Any = {"inputs": inputs, "dims": arguments.dims}
+    try:
+        return table_for(program, [np.shape(leaf) for leaf in leaves])
+    except ShapeError:
+        return None
 
 
 def variants(leaf: Any, step: int, generator: torch.Generator) -> list[Any]:
@@ -61,7 +75,7 @@ def variants(leaf: Any, step: int, generator: torch.Generator) -> list[Any]:
     found = []
     if is_float and is_constant(leaf) and not leaf.any():
         found.append(uniform.to(leaf.dtype))
-    elif is_float and (is_constant(leaf) or not _is_whole(leaf)):
+    elif is_float and (is_constant(leaf) or not is_whole(leaf)):
         # Scaling by one factor keeps a sorted tensor sorted, and a symmetric one symmetric.
         found += [] if _is_sorted(leaf) else [leaf * (1 - uniform / 2)]
         found.append(leaf * (1 - uniform.flatten()[0] / 2))
@@ -78,11 +92,15 @@ def variants(leaf: Any, step: int, generator: torch.Generator) -> list[Any]:
         axes = list(range(leaf.ndim))
         for chosen in (axes, axes[:1], axes[-1:]):
             found += [leaf.roll([shift] * len(chosen), chosen) for shift in {step, 1}][::-1]
-    distinct: list[Tensor] = [leaf]
-    for each in found:
-        if not any(torch.equal(each, known) for known in distinct):
-            distinct.append(each)
-    return distinct[1:]
+    return distinct([leaf, *found])[1:]
+
+
+def distinct(tensors: Sequence[Tensor]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for each in tensors:
+        if not any(torch.equal(each, known) for known in found):
+            found.append(each)
+    return found
 
 
 def nudged(leaf: Any, phase: float) -> Any:
@@ -154,8 +172,10 @@ def _neighbours(leaf: Tensor) -> list[Tensor]:
     return [torch.tensor(option, dtype=leaf.dtype) for option in options if option <= limit]
 
 
-def _is_whole(leaf: Tensor) -> bool:
-    return not leaf.is_complex() and bool((leaf == leaf.round()).all())
+def is_whole(leaf: Tensor) -> bool:
+    if not leaf.is_floating_point():
+        return not leaf.is_complex()
+    return bool((leaf == leaf.round()).all())
 
 
 def _is_sorted(leaf: Tensor) -> bool:

@@ -8,7 +8,7 @@ own.
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -75,8 +75,14 @@ class Probe:
         loss = partial(self._loss, self.entry_point.call.function)
         optimizer = self.entry_point.objective.optimizer
         privacy = self.entry_point.objective.privacy and settings_of(self.entry_point.objective)
-        objective = Objective(loss, batch, optimizer, privacy=privacy, scheduler="manual")
-        recipe = replace(self.recipe, inputs=None, train=objective, methods={}, batch_axis=None)
+        free = self.entry_point.objective.dynamic_shapes
+        if isinstance(free, Mapping) and arguments.positional:  # this loss has other names
+            free = [free.get(name) for name in arguments.trees]
+        objective = Objective(
+            loss, batch, optimizer, privacy=privacy, scheduler="manual", dynamic_shapes=free
+        )
+        unused: dict[str, Any] = dict.fromkeys(["inputs", "dynamic_shapes", "batch_axis"])
+        recipe = replace(self.recipe, train=objective, methods={}, **unused)
         try:
             return compile_recipe(recipe, ["cpu"])
         except BuildError:  # it has no such ops, or their inputs cannot be returned

@@ -39,6 +39,7 @@ Verdicts = dict[Key, Verdict]
 THE_CALL = ("behaviour", "the call")
 TIES = ("behaviour", "tied tensors")
 EAGER_REPEATS = ("behaviour", "eager repeats")
+REFUSAL = ("behaviour", "refuses as eager does")
 
 
 @dataclass
@@ -79,6 +80,7 @@ class CallComparison:
         self.notes: list[str] = []
         self.got_gradient: set[str] = set()
         self.miss: Miss | None = None
+        self.began_with_nan = False
         self._past = Past()
         self._steps = 0
         self._generator, self._has_float64 = generator, True
@@ -105,21 +107,25 @@ class CallComparison:
         if not self.entry_point.objective:
             self.go_on_from(self.model)
 
-    def situation(self, leaves: Sequence[Any], model: Model | None = None) -> Situation:
-        """The next step's inputs and state. Its views of the state last until that step runs."""
-        session = session_of(model := model or self.model)
+    def situation(self, leaves: Sequence[Any], *, scaled: bool = True) -> Situation:
+        """The next step's inputs and state. Its views of the state last until that step runs.
+
+        If `scaled`, eager runs to find a loss scale, where the call needs one.
+        """
+        session = session_of(model := self.model)
         key = self.entry_point.random_key(session.seed, session.counter)
         state = state_of(model, self._originals)
         call, half = self.entry_point.call, self.entry_point.half
         situation = Situation(self._originals, call, state, leaves, key, self._past, half)
-        if call.scales_loss:
+        if call.scales_loss and scaled:
             trainer = model.objectives[self.entry_point.entry]
             situation = situation.without_overflow(trainer.loss_scale)
             trainer.loss_scale = situation.loss_scale
         return situation
 
     def step(self, situation: Situation, eager: EagerRun) -> None:
-        self._steps += 1
+        if not self._steps and self.entry_point.call.arguments.dims:
+            self.began_with_nan = eager.has_nan()
         # A step copies any memory that a clone shares, so this keeps the situation's views valid.
         start = self.model.clone()
         self.got_gradient.update(eager.named("gradient"))
@@ -132,12 +138,33 @@ class CallComparison:
             verdicts = self._verdicts(start, situation, eager)
         except InputError as error:
             verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
+        self.coverage.add_verdicts(verdicts)
+        self.add(situation, verdicts, start)
+
+    def compare_nans(self, leaves: Sequence[Any]) -> None:
+        """Compares only where the results are NaN, and takes no step, which would spread them."""
+        situation = self.situation(leaves, scaled=False)
+        eager = situation.run()
+        try:
+            actual = self.entry_point.observe(self.model.clone(), leaves)
+        except InputError:
+            return
+        _match_types(actual, eager)
+        keys = [key for key in eager.tensors if key[0] in ("loss", "output")]
+        verdicts = compare(actual, eager, eager, keys)
+        if missed := {key: v for key, v in verdicts.items() if v.error == math.inf}:
+            self.add(situation, missed)
+
+    def add(self, situation: Situation, verdicts: Verdicts, start: Model | None = None) -> None:
+        """Records a step's verdicts. `start` is the model before it, if the step has changed it."""
+        self._steps += 1
+        label, sizes = self.entry_point.label, self.entry_point.sizes_in(situation.leaves)
         self.comparisons += [
-            Comparison(self.entry_point.label, self._steps, *key, **asdict(verdict))
+            Comparison(label, self._steps, *key, **asdict(verdict), sizes=sizes)
             for key, verdict in verdicts.items()
         ]
-        self.coverage.add_verdicts(verdicts)
         if (missed := {key: v for key, v in verdicts.items() if not v.ok}) and not self.miss:
+            start = start or self.model.clone()
             self.miss = Miss(self.entry_point, situation, missed, self._update, start)
 
     def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
@@ -190,9 +217,7 @@ class CallComparison:
         step = (
             self.entry_point.train(model, situation.leaves) if self.entry_point.objective else None
         )
-        eager.floats_as_in(actual)
-        if (loss := ("loss", "loss")) in eager.tensors:
-            actual.tensors[loss] = np.asarray(actual.tensors[loss], eager.tensors[loss].dtype)
+        _match_types(actual, eager)
         commits = self.entry_point.commits and not (step and step.skipped)
         kept = {}  # each compared buffer's old value, for where eager has not written it
         for name, array in state_of(model, self._originals).items():
@@ -327,6 +352,13 @@ def compare(
         )
         for key in dict.fromkeys(keys)
     }
+
+
+def _match_types(actual: Observation, eager: Observation) -> None:
+    """Gives both the same types where one of them has a Python float."""
+    eager.floats_as_in(actual)
+    if (loss := ("loss", "loss")) in eager.tensors:
+        actual.tensors[loss] = np.asarray(actual.tensors[loss], eager.tensors[loss].dtype)
 
 
 def _all_ok(verdicts: Verdicts) -> bool:

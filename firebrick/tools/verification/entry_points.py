@@ -12,8 +12,9 @@ from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.goldens import callable_of
-from firebrick.runtime.manifest import Manifest, Program, entries, sizes_of
+from firebrick.runtime.manifest import Manifest, Program, Table, entries, sizes_of
 from firebrick.runtime.model import Model
+from firebrick.tools.verification.batches import table_of
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.states import is_paged, moment_of
 
@@ -27,7 +28,7 @@ _ENTRY_NAMES = {
 
 @dataclass(frozen=True, eq=False)
 class EntryPoint:
-    """One call at one built shape. `entry` is the name of its method or objective."""
+    """One call at one range of shapes. `entry` is the name of its method or objective."""
 
     label: str
     kind: str  # predict, method, evaluate or train
@@ -44,6 +45,15 @@ class EntryPoint:
     @property
     def commits(self) -> bool:
         return self.kind in ("method", "train")
+
+    def named(self, table: Table) -> dict[str, int]:
+        dims = self.call.arguments.dims
+        return {dim["name"]: value for dim, value in zip(dims, table, strict=True)}
+
+    def sizes_in(self, leaves: Sequence[Any]) -> dict[str, int]:
+        """The free dimensions' values in a batch, by name. Empty if it has more rows than fit."""
+        table = table_of(self.call.arguments, leaves) if self.call.arguments.dims else None
+        return self.named(table) if table else {}
 
     def random_key(self, seed: int, counter: int) -> tuple[int, int]:
         """The key of the call's random numbers, in a model with this seed and call counter."""

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens, distance, norm_of
+from firebrick.runtime.manifest import Table
 from firebrick.runtime.model import Model
 from firebrick.runtime.training.loss_scale import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
@@ -29,6 +30,8 @@ from firebrick.tools.verification.reference.eager import (
     initial_state,
 )
 from firebrick.tools.verification.reference.precision import Jitter
+from firebrick.tools.verification.resizing import resized_batches
+from firebrick.tools.verification.size_plan import SizePlan
 from firebrick.tools.verification.states import is_out_of_core
 from firebrick.tools.verification.tolerance import EPSILONS, HALF_ROUNDINGS, LEAST_SCALE
 
@@ -69,18 +72,17 @@ def add_goldens(
         return len(examples) - 1
 
     for entry_point in entry_points_of(recipe, originals, brick.manifest):
-        for situation, eager in _valid_batches(entry_point, originals, state):
-            if (tensors := _golden_tensors(entry_point, situation, eager, model)) is not None:
-                break
-            look_into(entry_point, situation.leaves)
-        else:
-            missing.append(entry_point.label)
-            continue
-        arguments = entry_point.call.arguments
-        pairs = zip(situation.leaves, arguments.tensors(), strict=True)
-        inputs = (torch.as_tensor(leaf, dtype=like.dtype).numpy() for leaf, like in pairs)
-        calls.append(
-            {
+        known, arguments = len(calls), entry_point.call.arguments
+        for batches in _batches_by_golden(entry_point):
+            for situation, eager in _valid_batches(entry_point, originals, state, batches):
+                if (tensors := _golden_tensors(entry_point, situation, eager, model)) is not None:
+                    break
+                look_into(entry_point, situation.leaves)
+            else:
+                continue
+            pairs = zip(situation.leaves, arguments.tensors(), strict=True)
+            inputs = (torch.as_tensor(leaf, dtype=like.dtype).numpy() for leaf, like in pairs)
+            call: GoldenCall = {
                 "label": entry_point.label,
                 "kind": entry_point.kind,
                 "entry": entry_point.entry,
@@ -89,18 +91,44 @@ def add_goldens(
                 "loss_scale": situation.loss_scale,
                 "tensors": tensors,
             }
-        )
+            if arguments.dims:
+                call["sizes"] = entry_point.sizes_in(situation.leaves)
+            calls.append(call)
+        if len(calls) == known:
+            missing.append(entry_point.label)
     if calls:
         attach_goldens(brick, calls, examples, missing)
 
 
+def _batches_by_golden(entry_point: EntryPoint) -> list[Iterator[list[Any]]]:
+    """The candidates for each of a call's goldens. Free sizes have a small and an odd one."""
+    arguments = entry_point.call.arguments
+    example = example_leaves(arguments)
+    if not arguments.dims:
+        return [made_up_batches(example)]
+    plan, generator = SizePlan(entry_point), torch.Generator().manual_seed(0)
+
+    def at(*tables: Table) -> Iterator[list[Any]]:
+        for made_up in made_up_batches(example):
+            for table in dict.fromkeys(tables):
+                yield from resized_batches(arguments, made_up, table, generator, most=2)
+
+    # At a size of 1, many models raise or give zeros, and others have only rounding to show.
+    small = tuple(max(low, 2) for low in plan.smallest)
+    odd = plan.small_odd()
+    return [at(small, *plan.neighbours(small)[-1:]), at(odd, plan.example)][small == odd :]
+
+
 def _valid_batches(
-    entry_point: EntryPoint, originals: ModelTensors, state: Mapping[str, Values]
+    entry_point: EntryPoint,
+    originals: ModelTensors,
+    state: Mapping[str, Values],
+    batches: Iterable[Sequence[Any]],
 ) -> Iterator[tuple[Situation, EagerRun]]:
-    """Yields the made-up batches that eager accepts. One with NaN results comes last."""
+    """Yields the batches that eager accepts. One with NaN results comes last."""
     call, key = entry_point.call, entry_point.random_key(0, 0)
     spoiled = None
-    for leaves in made_up_batches(example_leaves(call.arguments)):
+    for leaves in batches:
         with contextlib.suppress(EagerError):
             situation = Situation(originals, call, state, leaves, key, half=entry_point.half)
             situation = situation.without_overflow(FIRST_SCALE if call.scales_loss else 1.0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # An additive mask hides an element with a value at or below minus this.
-_HIDING = 1e4
+HIDING = 1e4
 # This avoids drawing the user's example again, if that was drawn after manual_seed(0).
 _UNUSUAL_SEED = 0x9E3779B9
 
@@ -46,7 +46,7 @@ def _like(leaf: Any, extent: _Range, generator: torch.Generator) -> Any:
         made = _floats(x, _Range.SMALL, generator)
     elif ((x == 0) | (x == 1)).all():
         made = _flags(x.bool(), generator)
-    elif is_float and ((x == 0) | (x <= -_HIDING)).all():
+    elif is_float and ((x == 0) | (x <= -HIDING)).all():
         made = torch.where(_flags(x < 0, generator), leaf.min(), 0)
     elif (x == x.round()).all() and x.isfinite().all():
         made = _in_order_of(x, _integers(x, extent, generator))

@@ -28,6 +28,11 @@ def fits_in_memory(manifest: Manifest) -> bool:
     return _WEIGHT_COPIES * weights + _SCRATCH_COPIES * most_scratch(manifest) < available_memory()
 
 
+def has_room_for(scratch: int) -> bool:
+    """Whether the memory that is left holds the check of a call with this many bytes of scratch."""
+    return _SCRATCH_COPIES * scratch < available_memory()
+
+
 def is_out_of_core(manifest: Manifest, originals: ModelTensors) -> bool:
     """Whether the check runs out of core, with the brick paged and eager's weights read lazily."""
     return originals.is_large or not fits_in_memory(manifest)

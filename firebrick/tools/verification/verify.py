@@ -11,23 +11,32 @@ from firebrick.export.frontends.flexible import as_built
 from firebrick.export.recipe import Example, Recipe
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import InputError
+from firebrick.runtime.execution.signatures import signature
 from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.loading import load
+from firebrick.runtime.manifest import FreeDim
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.report import Finding, Report
 from firebrick.runtime.system.detect import default_device
 from firebrick.runtime.system.files import PathLike
 from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.status import notes_on
-from firebrick.tools.verification.batches import fitted
+from firebrick.tools.verification.batches import example_leaves, fitted
 from firebrick.tools.verification.checks import behaviour, privacy
 from firebrick.tools.verification.checks.batch_axis import ROWS, RowCheck
+from firebrick.tools.verification.checks.free_sizes import SizeCheck
 from firebrick.tools.verification.checks.identity import check_identity
 from firebrick.tools.verification.compare import CallComparison, Miss
 from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagnose
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
 from firebrick.tools.verification.sequence import CallSequence
+from firebrick.tools.verification.size_plan import SizePlan
 from firebrick.tools.verification.states import is_paged, options_for, poisoned
+
+# With less than this many bytes of weights and scratch, more steps cost next to nothing.
+SMALL = 1 << 20
+# `verify` spends this many times as much as a build on a call's largest sizes.
+VERIFY_ALLOWANCE = 16
 
 
 @explaining_exhaustion()
@@ -47,8 +56,9 @@ def verify(
 
     Every call is compared at every built shape: its outputs, loss, gradients, buffer writes and
     updated weights. It gets the recipe's example, then those of `batches` that fit it, then batches
-    made from the example. A brick that has been trained is checked from its own state. The brick
-    and the recipe are left as they were.
+    made from the example. A call with free sizes also gets odd sizes, the smallest and the largest,
+    which `report.sizes` lists. A brick that has been trained is checked from its own state. The
+    brick and the recipe are left as they were.
 
     Args:
         brick: The path of the brick.
@@ -58,7 +68,8 @@ def verify(
         device: Where the brick runs, as in `load`. The default is the CPU, or a GPU if the brick
             has no code for this machine's CPU.
         threads: The brick's threads, as in `load`.
-        batches: Real batches, as tuples or dicts. Each goes to every call whose shapes it fits.
+        batches: Real batches, as tuples or dicts. Each goes to every call whose shapes it fits, at
+            any free sizes within their ranges.
         reproducer: The folder for a script that reproduces a mismatch. The default is a new
             temporary folder.
 
@@ -128,7 +139,12 @@ class Verification:
                 if stepped and not entry_point.commits
                 else None
             )
-            CallSequence(comparison, self._generator).run(steps, given[entry_point], later)
+            repeats = self._repeats(entry_point, steps)
+            CallSequence(comparison, self._generator).run(repeats, given[entry_point], later)
+            if entry_point.kind == "train" and not comparison.miss:
+                stepped = comparison.model.clone()
+                stepped.reset_optimizer()
+            leaves = self._other_sizes(comparison) or example_leaves(entry_point.call.arguments)
             if not comparison.miss:
                 report.doubts += comparison.coverage.doubts()
             axis = self._recipe.batch_axis
@@ -137,12 +153,10 @@ class Verification:
             self._record(comparison)
             reached |= comparison.got_gradient
             if entry_point.kind == "train" and not comparison.miss:
-                stepped = comparison.model.clone()
-                stepped.reset_optimizer()
-                self._check_recompute(entry_point)
+                self._check_recompute(entry_point, leaves)
                 report.comparisons += privacy.noise(model, entry_point)
             if entry_point.kind == "predict" and not comparison.miss:
-                report.comparisons += behaviour.predicting(model, entry_point)
+                report.comparisons += behaviour.predicting(model, entry_point, leaves)
         if self._recipe.objectives:
             report.without_gradient = [
                 name
@@ -158,6 +172,35 @@ class Verification:
         situation = comparison.situation(leaves)
         comparison.step(situation, situation.run())
         self._record(comparison)
+
+    def _repeats(self, entry_point: EntryPoint, steps: int) -> int:
+        """The number of batches at the example's sizes. Steps at other sizes replace some."""
+        if not (self._quick and entry_point.call.arguments.dims):
+            return steps
+        # Only two results of one shape show that the inputs reach them, but a gradient shows it.
+        return min(steps, 1 if entry_point.kind == "train" else 2)
+
+    def _other_sizes(self, comparison: CallComparison) -> Sequence[Any] | None:
+        """Compares a call at other sizes. Returns a batch of odd sizes, if it had one."""
+        entry_point = comparison.entry_point
+        dims, built = entry_point.call.arguments.dims, entry_point.program.get("dims", [])
+        if [*map(_range, dims)] != [*map(_range, built)]:
+            comparison.notes.append(
+                f"{entry_point.label} is checked at the recipe's sizes, {_signature(entry_point)}; "
+                f"the brick has {signature(entry_point.program)}."
+            )
+        if not dims or comparison.miss:
+            return None
+        weights = sum(bucket["size"] for bucket in session_of(self.model).state.buckets)
+        check = SizeCheck(
+            comparison,
+            SizePlan(entry_point, 1 if self._quick else VERIFY_ALLOWANCE),
+            self.model,
+            self._generator,
+            thorough=not self._quick or weights < SMALL,
+        )
+        self.report.doubts += check.run()
+        return check.odd_batch
 
     def _comparison(self, entry_point: EntryPoint) -> CallComparison:
         return CallComparison(
@@ -194,9 +237,9 @@ class Verification:
             finding = Finding("runtime", "The brick disagrees with itself: a fault in Firebrick.")
         self.report.finding = finding
 
-    def _check_recompute(self, entry_point: EntryPoint) -> None:
+    def _check_recompute(self, entry_point: EntryPoint, leaves: Sequence[Any]) -> None:
         try:
-            self.report.comparisons += behaviour.recomputing(self.model, entry_point)
+            self.report.comparisons += behaviour.recomputing(self.model, entry_point, leaves)
         except MemoryError:
             label = entry_point.label
             note = f"Only the recompute rung of {label} fits here, so only that is checked."
@@ -227,7 +270,12 @@ class Verification:
 
 
 def _signature(entry_point: EntryPoint) -> str:
-    pairs = zip(
-        entry_point.call.arguments.leaves, entry_point.call.arguments.tensors(), strict=True
-    )
-    return ", ".join(f"{name}{list(tensor.shape)}" for name, tensor in pairs)
+    arguments = entry_point.call.arguments
+    pairs = zip(arguments.leaves, arguments.shapes, strict=True)
+    inputs = ", ".join(f"{name}{list(shape)}" for name, shape in pairs)
+    ranges = ", ".join(f"{dim['name']} from {dim['min']} to {dim['max']}" for dim in arguments.dims)
+    return f"{inputs} ({ranges})" if ranges else inputs
+
+
+def _range(dim: FreeDim) -> tuple[int, int]:
+    return dim["min"], dim["max"]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,16 @@ from firebrick.export.recipe import Recipe
 from firebrick.export.trace.fast_paths import OnePath
 from firebrick.export.trace.rng import current_draws
 from firebrick.export.weights.sources import tensors_of
-from firebrick.runtime.execution.signatures import batched, built_rows
+from firebrick.runtime.execution.signatures import batched
 from firebrick.runtime.manifest import Manifest
+from firebrick.runtime.model import Model
 from firebrick.runtime.report import Comparison
+from firebrick.runtime.sizes import is_free
 from firebrick.tools.verification.batches import example_leaves, variants
 from firebrick.tools.verification.compare import CallComparison
+from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.made_up import made_up_batches
+from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.reference.eager import (
     EagerError,
     EagerRun,
@@ -49,11 +53,10 @@ def mark_rows(manifest: Manifest, recipe: Recipe) -> None:
             if is_long and not has_rows:
                 slot["shared"] = True
         if program["schedule"]["key"] is not None:
-            rows = built_rows(program["inputs"], axis) or 0
-            program["rows_draw"] = _draws_grow(recipe, call, found, rows)
+            program["rows_draw"] = _draws_grow(recipe, call, found)
 
 
-def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) -> bool:
+def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool]) -> bool:
     """Whether the random draws' shapes depend on the number of rows.
 
     They are assumed to if eager runs only at the built number.
@@ -67,22 +70,31 @@ def _draws_grow(recipe: Recipe, call: Call, split: Sequence[bool], rows: int) ->
 
     originals, example = tensors_of(recipe), example_leaves(call.arguments)
     state = initial_state(originals, out_of_core=originals.is_large)
-    for leaves in example, with_rows([example], split, recipe.batch_axis or 0, rows + 1):
+    axis = recipe.batch_axis or 0
+    for leaves in example, with_rows([example], split, axis, _rows_of(example, split, axis) + 1):
         _tried(Situation(originals, replace(call, function=recording), state, leaves, (0, 0)))
     return len(shapes) < 2 or shapes[0] != shapes[1]
+
+
+def _rows_of(leaves: Sequence[Any], split: Sequence[bool], axis: int) -> int:
+    return next((leaf.shape[axis] for leaf in itertools.compress(leaves, split)), 0)
+
+
+def _has_free_rows(call: Call, split: Sequence[bool], axis: int) -> bool:
+    return is_free(*(shape[axis] for shape in itertools.compress(call.arguments.shapes, split)))
 
 
 def inputs_with_rows(recipe: Recipe, call: Call) -> list[bool]:
     """For each input, whether it has rows along the batch axis.
 
     That is all those as long as the batch, unless eager accepts another number of rows only in a
-    subset of them.
+    subset of them. Where the rows are free, it is all those that share their dimension.
     """
     axis, leaves = recipe.batch_axis or 0, example_leaves(call.arguments)
-    slots: Any = [{"shape": list(np.shape(leaf))} for leaf in leaves]
-    if sum(usual := batched(slots, axis)) < 2:
+    slots: Any = [{"shape": list(shape)} for shape in call.arguments.shapes]
+    if sum(usual := batched(slots, axis)) < 2 or _has_free_rows(call, usual, axis):
         return usual
-    sizes = {size for slot in slots for size in slot["shape"]}
+    sizes = {size for leaf in leaves for size in np.shape(leaf)}
     count = next(number for number in itertools.count(2) if number not in sizes)
     originals, long = tensors_of(recipe), [i for i, is_long in enumerate(usual) if is_long]
     state = initial_state(originals, out_of_core=originals.is_large)
@@ -111,14 +123,35 @@ def with_rows(
     return [joined(index) if split[index] else leaf for index, leaf in enumerate(sources[0])]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _InPieces(EntryPoint):
+    """A predict that gives the brick the last row apart from the others, and joins the results."""
+
+    axis: int
+    split: Sequence[bool]
+
+    def observe(self, model: Model, leaves: Sequence[Any]) -> Observation:
+        pieces = (
+            leaf.tensor_split([leaf.shape[self.axis] - 1], self.axis) if has_rows else (leaf, leaf)
+            for leaf, has_rows in zip(leaves, self.split, strict=True)
+        )
+        first, last = (EntryPoint.observe(self, model, each) for each in zip(*pieces, strict=True))
+        for key, values in last.tensors.items():
+            both = np.asarray(first.tensors[key]), np.asarray(values)
+            first.tensors[key] = np.concatenate(both, self.axis)
+        return first
+
+
 class RowCheck:
     """Runs predict on other numbers of rows, and adds the results to its `CallComparison`."""
 
     def __init__(self, comparison: CallComparison, axis: int, generator: torch.Generator) -> None:
         self._comparison, self._axis = comparison, axis
         inputs = comparison.entry_point.program["inputs"]
-        self._split, self._built = batched(inputs, axis), built_rows(inputs, axis) or 0
+        self._split = batched(inputs, axis)
         self._example = example_leaves(comparison.entry_point.call.arguments)
+        self._built = _rows_of(self._example, self._split, axis)
+        self._are_free = _has_free_rows(comparison.entry_point.call, self._split, axis)
         self._variant = [next(iter(variants(x, 1, generator)), x) for x in self._example]
 
     def run(self) -> list[str]:
@@ -132,6 +165,8 @@ class RowCheck:
             return []
         if self._comparison.entry_point.program.get("rows_draw"):
             self._check_draws(sources, count)
+        elif eager and self._are_free:
+            self._step_in_pieces(self._situation(sources, count), eager)
         elif eager:
             self._step(self._situation(sources, count), eager)
             self._check_one_row(sources)
@@ -173,9 +208,18 @@ class RowCheck:
         comparison.step(situation, eager)
         comparison.miss = None
         comparison.comparisons[known:] = [
-            replace(each, step=1, kind=ROWS, remark=each.remark if each.ok else _ADVICE)
+            replace(each, step=1, kind=ROWS, sizes={}, remark=each.remark if each.ok else _ADVICE)
             for each in comparison.comparisons[known:]
         ]
+
+    def _step_in_pieces(self, situation: Situation, eager: EagerRun) -> None:
+        """Free rows are split only past their bound, which may cost far more than the example."""
+        whole = self._comparison.entry_point
+        self._comparison.entry_point = _InPieces(**vars(whole), axis=self._axis, split=self._split)
+        try:
+            self._step(situation, eager)
+        finally:
+            self._comparison.entry_point = whole
 
     def _check_last_row_alone(self, leaves: Sequence[Any]) -> None:
         """Compares the last row's result in the batch with its result alone.

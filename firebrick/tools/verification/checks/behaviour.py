@@ -18,18 +18,19 @@ from firebrick.runtime.state.caches import cache_buckets
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Arrays, identical
-from firebrick.tools.verification.states import moment_of, options_of, stored
+from firebrick.tools.verification.states import moment_of, options_of, poisoned, stored
 
 
-def predicting(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
-    leaves = example_leaves(entry_point.call.arguments)
+def predicting(
+    model: Model, entry_point: EntryPoint, leaves: Sequence[Any]
+) -> Iterator[Comparison]:
     first, second = (_outputs(model, entry_point, leaves) for _ in range(2))
-    yield Comparison(
-        entry_point.label, 1, "behaviour", "repeats bit for bit", identical(first, second)
-    )
+    yield _comparison(entry_point, leaves, "repeats bit for bit", identical(first, second))
 
 
-def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
+def recomputing(
+    model: Model, entry_point: EntryPoint, leaves: Sequence[Any]
+) -> Iterator[Comparison]:
     """Checks that the gradient has the same bits with and without the recompute rung.
 
     Only one of those two schedules has been compared with eager.
@@ -37,7 +38,6 @@ def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
     objective = session_of(model).state.manifest["objectives"][entry_point.entry]
     if not any(program["recompute"] for program in objective["gradient"]["programs"]):
         return
-    leaves = example_leaves(entry_point.call.arguments)
 
     def results(target: Model) -> Mapping[Any, Values]:
         found = entry_point.observe(target, leaves)
@@ -51,9 +51,9 @@ def recomputing(model: Model, entry_point: EntryPoint) -> Iterator[Comparison]:
     expected = results(twin)
     options = options_of(model)
     options["rungs"] = sorted({RECOMPUTE} ^ set(twin.memory.rungs))
-    with Model(brick_of(model), **options) as other:
+    with poisoned(Model(brick_of(model), **options)) as other:
         same = identical(results(other), expected)
-    yield Comparison(entry_point.label, 1, "behaviour", "recompute changes nothing", same)
+    yield _comparison(entry_point, leaves, "recompute changes nothing", same)
 
 
 def saving(model: Model, entry_points: Sequence[EntryPoint]) -> Iterator[Comparison]:
@@ -95,6 +95,11 @@ def saving(model: Model, entry_points: Sequence[EntryPoint]) -> Iterator[Compari
         with load(path, **options_of(model)) as reloaded:
             same = all(map(identical, run_all(original), run_all(reloaded)))
     yield Comparison("state", 2, "behaviour", "save and load change nothing", same)
+
+
+def _comparison(entry_point: EntryPoint, leaves: Sequence[Any], name: str, ok: bool) -> Comparison:
+    sizes = entry_point.sizes_in(leaves)
+    return Comparison(entry_point.label, 1, "behaviour", name, ok, sizes=sizes)
 
 
 def _outputs(model: Model, entry_point: EntryPoint, leaves: Sequence[Any]) -> Arrays:

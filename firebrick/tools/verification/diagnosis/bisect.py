@@ -4,15 +4,22 @@ import bisect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from firebrick.export.graphs import ancestors
+from firebrick.export.symbolic.formulas import dims_in, value_at
+from firebrick.export.symbolic.nodes import SYMBOLIC, size_of
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import Dim
+from firebrick.tools.verification.diagnosis.free_pieces import FreeInputs, computed
 
-Values = Mapping[fx.Node, Any]
+Values = Mapping[Any, Any]
+"""The values of nodes, and those of the call's free dimensions."""
 # A view may fail here, since a piece's inputs are made contiguous and so change their layout.
 _ANY_LAYOUT: dict[Any, Any] = dict.fromkeys(
     [aten.view.default, aten._unsafe_view.default], aten.reshape.default
@@ -26,6 +33,9 @@ class Piece:
     nodes: list[fx.Node]
     inputs: dict[fx.Node, Tensor]
     outputs: list[fx.Node]
+    table: dict[Dim, int]
+    is_free: bool = False
+    """Whether its module has the graph's free sizes. If not, they are fixed at those of `table`."""
 
     @staticmethod
     def cut(nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], sources: Values) -> "Piece":
@@ -35,19 +45,36 @@ class Piece:
         used = [*(source for node in kept for source in node.all_input_nodes), *outputs]
         outside = list(dict.fromkeys(node for node in used if node not in inside))
         values = (value.detach().contiguous() for value in evaluate(outside, sources))
-        return Piece(kept, dict(zip(outside, values, strict=True)), list(outputs))
+        return Piece(kept, dict(zip(outside, values, strict=True)), list(outputs), _table(sources))
 
     def module(self) -> fx.GraphModule:
         graph = fx.Graph()
-        copies = {node: graph.placeholder(f"x{i}") for i, node in enumerate(self.inputs)}
+        copies: dict[Any, Any]
+        if free := self.free_inputs:
+            copies = free.unpack(graph)
+        else:
+            copies = {node: graph.placeholder(f"x{i}") for i, node in enumerate(self.inputs)}
+
+        def argument(value: Any) -> Any:
+            if isinstance(value, fx.Node):
+                return copies[value]
+            if free and isinstance(value, torch.SymInt):
+                return computed(size_of(value), graph, copies)
+            return _argument(self.table, value)
+
         for node in self.nodes:
-            args, kwargs = _arguments(node, copies)
+            args, kwargs = _mapped(node, argument)
             copies[node] = graph.call_function(_target(node), args, kwargs)
         graph.output([copies[node] for node in self.outputs])
         return fx.GraphModule(nn.Module(), graph)
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(tensor.clone() for tensor in self.inputs.values())
+        free = self.free_inputs
+        return free.tensors() if free else tuple(each.clone() for each in self.inputs.values())
+
+    @property
+    def free_inputs(self) -> FreeInputs | None:
+        return FreeInputs(self.inputs, self.table) if self.is_free else None
 
     @property
     def ops(self) -> list[fx.Node]:
@@ -74,15 +101,15 @@ def each_op(
     for node in filter(chosen, _running(wanted, values)):
         parts = [user for user in node.users if user.target is operator.getitem and user in needed]
         inputs = {source: values[source].detach().contiguous() for source in node.all_input_nodes}
-        yield Piece([node, *parts], inputs, parts or [node])
+        yield Piece([node, *parts], inputs, parts or [node], _table(sources))
 
 
-def _running(wanted: Sequence[fx.Node], values: dict[fx.Node, Any]) -> Iterator[fx.Node]:
+def _running(wanted: Sequence[fx.Node], values: dict[Any, Any]) -> Iterator[fx.Node]:
     """Yields each node once `values` has its value, and still has those of its inputs."""
     nodes, kept = ancestors(wanted, is_op), set(wanted)
     last_user = {source: node for node in nodes for source in node.all_input_nodes}
     for node in nodes:
-        args, kwargs = _arguments(node, values)
+        args, kwargs = _mapped(node, partial(_argument, values))
         with torch.no_grad():
             values[node] = _target(node)(*args, **kwargs)
         yield node
@@ -142,5 +169,19 @@ def _target(node: fx.Node) -> Any:
     return _ANY_LAYOUT.get(node.target, node.target)
 
 
-def _arguments(node: fx.Node, values: Values) -> Any:
-    return fx.map_arg((node.args, node.kwargs), values.__getitem__)
+def _mapped(node: fx.Node, function: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate((node.args, node.kwargs), function)
+
+
+def _argument(values: Values, value: Any) -> Any:
+    """The value of a node, or of a number that is computed from free sizes."""
+    if isinstance(value, fx.Node):
+        return values[value]
+    if not isinstance(value, SYMBOLIC):
+        return value
+    table = {dim.slot: values[dim] for dim in dims_in(size_of(value))}
+    return np.asarray(value_at(size_of(value), table)).item()
+
+
+def _table(sources: Values) -> dict[Dim, int]:
+    return {key: value for key, value in sources.items() if isinstance(key, Dim)}

@@ -25,10 +25,17 @@ from firebrick.export.trace.recorder import op_name
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.model import session_of
 from firebrick.runtime.optimizers import AVERAGE
-from firebrick.runtime.report import Finding
+from firebrick.runtime.report import Finding, sizes_in_words
 from firebrick.runtime.system.files import PathLike
 from firebrick.tools.verification.checks.privacy import without_noise
-from firebrick.tools.verification.compare import EAGER_REPEATS, TIES, CallComparison, Miss, compare
+from firebrick.tools.verification.compare import (
+    EAGER_REPEATS,
+    REFUSAL,
+    TIES,
+    CallComparison,
+    Miss,
+    compare,
+)
 from firebrick.tools.verification.diagnosis import reproducers, stages
 from firebrick.tools.verification.diagnosis.bisect import Piece, each_op, narrow
 from firebrick.tools.verification.diagnosis.divergence import find_divergence
@@ -54,7 +61,13 @@ log = logging.getLogger(__name__)
 
 def diagnose(miss: Miss, recipe: Recipe, folder: PathLike | None, *, just_built: bool) -> Finding:
     """Returns the finding. It never raises, since the mismatch must be reported regardless."""
-    diagnosis = _Diagnosis(miss, recipe)
+    finding = _finding(_Diagnosis(miss, recipe), folder, just_built=just_built)
+    if sizes := miss.entry_point.sizes_in(miss.situation.leaves):
+        return replace(finding, reason=f"{finding.reason} It shows at {sizes_in_words(sizes)}.")
+    return finding
+
+
+def _finding(diagnosis: "_Diagnosis", folder: PathLike | None, *, just_built: bool) -> Finding:
     try:
         diagnosis.run(just_built=just_built)
         if diagnosis.reproducer:
@@ -78,6 +91,13 @@ class _Diagnosis:
         self._threads = session_of(miss.start).budget.threads
 
     def run(self, *, just_built: bool) -> None:
+        if REFUSAL in self._miss.verdicts:
+            reason = (
+                "Eager torch raises at some sizes whatever the values, and the brick does not. "
+                "Give the Dims ranges that leave those sizes out."
+            )
+            self.finding = Finding("capture", reason)
+            return
         if not fits_in_memory(session_of(self._miss.start).state.manifest):
             reason = "Locating the fault needs the model in memory; build one with fewer blocks."
             self.finding = Finding("unknown", reason)
@@ -249,7 +269,14 @@ class _Diagnosis:
 
     def _narrow(self, stage: StageGraph, run: _Run) -> Piece | None:
         key = next(key for key in self._keys if key in stage.results)
-        piece = narrow(stage.results[key], stage.sources, partial(self._wrong_outputs, run=run))
+        last, wrong_outputs = stage.results[key], partial(self._wrong_outputs, run=run)
+        piece = narrow(last, stage.sources, wrong_outputs)
+        if not piece and self._situation.call.arguments.dims:
+            piece = narrow(last, stage.sources, lambda x: wrong_outputs(replace(x, is_free=True)))
+            if piece:
+                piece = replace(piece, is_free=True)
+                reason = f"{self.finding.reason} Fixed sizes do not have it."
+                self.finding = replace(self.finding, reason=reason)
         if not piece:
             reason = f"{self.finding.reason} No part of the graph shows it on its own."
             self.finding = replace(self.finding, reason=reason)

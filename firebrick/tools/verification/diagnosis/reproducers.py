@@ -22,9 +22,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import device
+from torch.export import Dim
 
 import firebrick
 import firebrick.tools.build  # defines torch.ops.firebrick
+from firebrick.tools.verification.states import poisoned
 from firebrick.tools.verification.tolerance import judge
 
 data = np.load(Path(__file__).with_name("data.npz"))
@@ -42,9 +44,9 @@ sys.exit(0 if verdict.ok else 1)
 _COMPILER = """
 (expected,) = Ops()(*tensors("Ops"))
 with tempfile.TemporaryDirectory() as folder:
-    recipe = firebrick.Recipe(Ops(), tensors("Ops"))
+    recipe = firebrick.Recipe(Ops(), tensors("Ops"), dynamic_shapes=DYNAMIC_SHAPES)
     brick = firebrick.build(recipe, f"{folder}/ops.brick", check=False, golden=False)
-    (actual,) = firebrick.load(brick, threads=THREADS).predict(*tensors("Ops"))
+    (actual,) = poisoned(firebrick.load(brick, threads=THREADS)).predict(*tensors("Ops"))
 """
 _DECOMPOSITION = """
 (expected,) = Ops()(*tensors("Ops"))
@@ -87,14 +89,16 @@ class Reproducer:
         folder = Path(tempfile.mkdtemp(prefix="firebrick-") if folder is None else folder)
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / "data.npz") as temporary, temporary.open("wb") as file:
-            np.savez(file, **self.data)
+            np.savez_compressed(file, **self.data)
         with replacing(script := folder / "reproduce.py") as temporary:
             temporary.write_text(self.script, encoding="utf-8")
         return script
 
 
 def of_compiler(piece: Piece, threads: int) -> Reproducer:
-    return _of_pieces({"Ops": piece}, _constants(THREADS=threads) + _COMPILER)
+    free = piece.free_inputs
+    shapes = f"DYNAMIC_SHAPES = {free and free.source()}\n"
+    return _of_pieces({"Ops": piece}, _constants(THREADS=threads) + shapes + _COMPILER)
 
 
 def of_decomposition(piece: Piece, decomposed: Piece) -> Reproducer:

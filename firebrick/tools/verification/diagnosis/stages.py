@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,17 +18,21 @@ from firebrick.export.program import FlatProgram
 from firebrick.export.recipe import Recipe
 from firebrick.export.tensors.deferred import Values
 from firebrick.export.trace import tracer
+from firebrick.runtime.manifest import FreeDim
 from firebrick.runtime.model import Model
+from firebrick.runtime.sizes import Dim
+from firebrick.tools.verification.batches import table_of
 from firebrick.tools.verification.diagnosis.bisect import Piece, evaluate
 from firebrick.tools.verification.observation import Key, Observation
 from firebrick.tools.verification.reference.eager import Situation
+from firebrick.tools.verification.states import poisoned
 
 
 @dataclass
 class StageGraph:
     """A graph, the values of its inputs, and the node for each tensor that verify compares."""
 
-    sources: dict[fx.Node, Tensor]
+    sources: dict[Any, Any]  # by node, and then by free dimension
     results: dict[Key, fx.Node]
 
     def observe(self, situation: Situation, keys: Sequence[Key]) -> Observation:
@@ -42,7 +47,8 @@ def captured_stage(captured: Capture, situation: Situation) -> StageGraph:
     graph = captured.module.graph
     state = [torch.tensor(situation.state[name]) for name in captured.state]
     values = [*state, torch.tensor(situation.key), *_inputs(situation)]
-    sources = dict(zip(tracer.placeholders(graph), values, strict=True))
+    sources: dict[Any, Any] = dict(zip(tracer.placeholders(graph), values, strict=True))
+    sources |= _table(situation)
     for node in graph.find_nodes(op="get_attr"):
         sources[node] = operator.attrgetter(node.target)(captured.module)
     keys = _output_keys(captured.signature, situation)
@@ -55,9 +61,8 @@ def flat_stage(flat: FlatProgram, situation: Situation) -> StageGraph:
     results = dict(zip(_output_keys(flat.signature, situation), flat.outputs, strict=True))
     results |= {("gradient", name): node for name, node in flat.gradients.items()}
     results |= {("buffer", name): node for name, node in flat.writes.items()}
-    return StageGraph(
-        _flat_sources(flat, situation.state, situation.key, _inputs(situation)), results
-    )
+    sources = _flat_sources(flat, situation.state, situation.key, _inputs(situation))
+    return StageGraph(sources | _table(situation), results)
 
 
 def decomposed(piece: Piece) -> Piece:
@@ -67,6 +72,7 @@ def decomposed(piece: Piece) -> Piece:
     diagnostics.raise_if_any()
     (flat,) = exported.programs()
     sources = _flat_sources(flat, {}, (0, 0), piece.tensors())
+    sources |= _by_dim(flat.dims, [dim["example"] for dim in flat.dims])
     return Piece.cut(list(flat.graph.nodes), flat.outputs, sources)
 
 
@@ -76,7 +82,7 @@ def run_decomposed(piece: Piece, threads: int) -> list[np.ndarray]:
 
 def run_compiled(piece: Piece, threads: int) -> list[np.ndarray]:
     with Model(compile_recipe(_recipe(piece), ["cpu"], cache=False), threads) as model:
-        return model.predict(*piece.tensors())
+        return poisoned(model).predict(*piece.tensors())
 
 
 def run_eager(piece: Piece) -> list[np.ndarray]:
@@ -84,7 +90,18 @@ def run_eager(piece: Piece) -> list[np.ndarray]:
 
 
 def _recipe(piece: Piece) -> Recipe:
-    return Recipe(piece.module(), piece.tensors())
+    free = piece.free_inputs
+    return Recipe(piece.module(), piece.tensors(), dynamic_shapes=free and free.dynamic_shapes())
+
+
+def _table(situation: Situation) -> dict[Dim, int]:
+    arguments = situation.call.arguments
+    return _by_dim(arguments.dims, table_of(arguments, situation.leaves) or ())
+
+
+def _by_dim(dims: Sequence[FreeDim], table: Sequence[int]) -> dict[Dim, int]:
+    keys = (Dim(dim["name"], dim["min"], dim["max"], slot) for slot, dim in enumerate(dims))
+    return dict(zip(keys, table, strict=True))
 
 
 def _flat_sources(
@@ -92,7 +109,7 @@ def _flat_sources(
     state: Mapping[str, Values],
     key: tuple[int, int],
     inputs: Sequence[Tensor],
-) -> dict[fx.Node, Tensor]:
+) -> dict[Any, Any]:
     arrays = {**state, **flat.constants}
     sources = {node: torch.tensor(np.asarray(arrays[name])) for name, node in flat.state.items()}
     return sources | {flat.key: torch.tensor(key)} | dict(zip(flat.inputs, inputs, strict=True))
