@@ -2,6 +2,7 @@
 
     python -m scripts.op_db 'linalg.*' sort --max-samples 3
     python -m scripts.op_db --resume --page docs/reference/ops.md
+    python -m scripts.op_db --free all --max-samples 2 --interpret
 
 Results are kept for each op, so a run can be stopped and resumed.
 """
@@ -16,6 +17,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -26,10 +28,12 @@ from torch.testing._internal import common_methods_invocations as database
 import firebrick
 from firebrick.compile.pipeline import compile_recipe, plan_recipe
 from firebrick.export import export
+from firebrick.export.symbolic.ranges import FreeSizeError
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.model import Model, session_of
 from scripts.op_db_page import DYNAMIC, OUTCOMES, page, summary
 from scripts.op_db_samples import Sample
+from scripts.op_db_sizes import AXES, FreeSample, interpreted
 
 # Each run of the compiler has a fixed cost, so a module holds at least this many samples.
 SAMPLES_PER_MODULE = 120
@@ -52,8 +56,9 @@ def _samples(op, options):
 class Batch:
     """Ops whose samples share one module. Each is lowered alone first, to see if it can be."""
 
-    def __init__(self, options):
-        self._options, self.records, self.waiting = options, {}, []
+    def __init__(self, options, entries):
+        """`entries` gets each sample's exported entry as it is lowered."""
+        self._options, self._entries, self.records, self.waiting = options, entries, {}, []
 
     def add(self, name, op):
         samples = list(_samples(op, self._options))
@@ -64,8 +69,8 @@ class Batch:
             self._lower(name, index, op, samples[index])
 
     def finish(self):
-        step = 2 * SAMPLES_PER_MODULE
-        for start in range(0, 0 if self._options.no_compile else len(self.waiting), step):
+        step, compiles = 2 * SAMPLES_PER_MODULE, not self._options.no_compile
+        for start in range(0, len(self.waiting) if compiles else 0, step):
             self._run(self.waiting[start : start + step])
         for record in self.records.values():
             record["outcome"] = next((o for o in OUTCOMES if record["counts"][o]), "not run")
@@ -73,9 +78,16 @@ class Batch:
 
     def _lower(self, name, index, op, given):
         try:
-            sample = Sample(op, given)
+            axes = self._options.free
+            sample = FreeSample(op, given, axes) if axes else Sample(op, given)
+            if axes and not sample.ranges:
+                return
             plan_recipe(_recipe([sample]))
             self.waiting.append((name, index, sample))
+        except FreeSizeError as error:
+            if self._options.verbose:
+                traceback.print_exception(error)
+            self._note(name, "refused", f"{error.reason}: {sample}")
         except UnsupportedError as error:
             reasons = [line[2:] for line in str(error).splitlines() if line.startswith("- ")]
             self._note(
@@ -85,6 +97,10 @@ class Batch:
             self._crash(name, index, error)
 
     def _run(self, waiting):
+        if self._options.interpret:
+            for name, index, sample in waiting:
+                self._compare(name, index, sample, partial(self._interpreted, sample))
+            return None
         try:
             model = Model(compile_recipe(_recipe([sample for *_, sample in waiting]), ["cpu"]), 1)
         except Exception as error:
@@ -93,12 +109,21 @@ class Batch:
             self._run(waiting[: len(waiting) // 2])
             return self._run(waiting[len(waiting) // 2 :])
         for number, (name, index, sample) in enumerate(waiting):
-            try:
-                counter = session_of(model).counter + 1
-                miss = sample.miss(model.methods[str(number)](*sample.inputs), counter)
-                self._note(name, "wrong" if miss else "pass", f"#{index} {miss}: {sample}")
-            except Exception as error:
-                self._crash(name, index, error)
+            self._compare(name, index, sample, partial(_called, model, str(number)))
+
+    def _interpreted(self, sample, call):
+        (program,) = self._entries[sample].programs
+        results, count = interpreted(program, call.inputs, 0), len(call.eager(0)[0])
+        return (results[:count], results[count:]), 0
+
+    def _compare(self, name, index, sample, run):
+        """`run` gives a call's results, and the counter that its random draws had."""
+        try:
+            misses = ((call.miss(*run(call)), call) for call in sample.calls())
+            miss, call = next((pair for pair in misses if pair[0]), (None, sample))
+            self._note(name, "wrong" if miss else "pass", f"#{index} {miss}: {call}")
+        except Exception as error:
+            self._crash(name, index, error)
 
     def _crash(self, name, index, error):
         if self._options.verbose:
@@ -112,8 +137,15 @@ class Batch:
             notes += [note] if note not in notes and len(notes) < 3 else []
 
 
+def _called(model, method, call):
+    return model.methods[method](*call.inputs), session_of(model).counter
+
+
 def _recipe(samples):
-    methods = {str(i): firebrick.Method(each, each.inputs) for i, each in enumerate(samples)}
+    methods = {
+        str(number): firebrick.Method(each, each.inputs, dynamic_shapes=each.dynamic_shapes)
+        for number, each in enumerate(samples)
+    }
     return firebrick.Recipe(_MODEL, methods=methods)
 
 
@@ -134,13 +166,13 @@ def _work(names, options, alone, pipe):
         mock.patch.object(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)),
         warnings.catch_warnings(action="ignore"),
     ):
-        batch = Batch(options)
+        batch = Batch(options, entries)
         for name in names:
             pipe.send(name)
             batch.add(name, ops[name])
             if len(batch.waiting) >= SAMPLES_PER_MODULE or name == names[-1] or name in alone:
                 pipe.send(batch.finish())
-                batch = Batch(options)
+                batch = Batch(options, entries)
                 entries.clear()
                 if len(traces) > 5000:
                     traces.clear()
@@ -180,6 +212,8 @@ def parse(arguments):
     parser.add_argument("--max-samples", type=int, help="this many of each op's, evenly spread")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--no-compile", action="store_true", help="only find what is refused")
+    parser.add_argument("--free", choices=AXES, help="free these axes, and try several sizes")
+    parser.add_argument("--interpret", action="store_true", help="run the graphs in eager torch")
     parser.add_argument("--resume", action="store_true", help="skip ops that were run as fully")
     parser.add_argument("--retry", nargs="+", default=[], choices=OUTCOMES, help="with --resume")
     parser.add_argument("--results", type=Path, help="a JSON-lines file; the default is cached")
@@ -190,7 +224,9 @@ def parse(arguments):
 
 def main(arguments):
     options = parse(arguments)
-    path = options.results or user_cache_path("firebrick") / f"op_db_{options.dtype}.jsonl"
+    kind = [options.dtype, options.free, options.interpret and "interpreted"]
+    file_name = f"op_db_{'_'.join(filter(None, kind))}.jsonl"
+    path = options.results or user_cache_path("firebrick") / file_name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     records = dict(map(json.loads, path.read_text().splitlines()))

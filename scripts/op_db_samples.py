@@ -24,6 +24,8 @@ def _tensors(value):
 class Sample:
     """Every tensor is a run-time input, and so are the cotangents of the results."""
 
+    dynamic_shapes = None
+
     def __init__(self, op, sample):
         self._op, self._sample = op, sample
         self._leaves, self._structure = tree_flatten(
@@ -55,9 +57,13 @@ class Sample:
         leaves, results = self._forward(inputs[: self._count])
         wanted, gradients = [leaf for leaf in leaves if leaf.requires_grad], []
         if wanted and (outputs := self._differentiable(results)):
-            cotangents = inputs[self._count :]
+            cotangents = self._cotangents(outputs, inputs[self._count :])
             gradients = torch.autograd.grad(outputs, wanted, cotangents, materialize_grads=True)
         return [_real(x).detach() for x in _tensors(results)], list(gradients)
+
+    def calls(self):
+        """The samples on which the one compiled method is tried."""
+        return [self]
 
     def miss(self, actual, counter):
         """How the brick's answer is wrong, if it is. Eager gets the same random draws."""
@@ -83,6 +89,9 @@ class Sample:
         with counter_randomness(torch.tensor([0, counter])):
             parts = promoted(None, *(x.clone() for x in inputs))
         return [[x.numpy(force=True) for x in part] for part in parts]
+
+    def _cotangents(self, outputs, given):
+        return given
 
     def _forward(self, inputs):
         pairs = list(zip(inputs, self._tensors, strict=True))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.expressions import INT64, Load, apply, loads
 from firebrick.compile.ir.kernel import MAX_FUSED_BUFFERS, Loop, Store
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers
@@ -12,6 +13,7 @@ from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.loops import primitive
 from firebrick.export.loops.body_codec import decode
 from firebrick.export.trace.tracer import outputs, placeholders
+from firebrick.runtime.sizes import minimum
 
 
 @lowers(primitive.scan)
@@ -24,8 +26,9 @@ def _scan(
     closed: Sequence[LazyValue],
     length: int,
     reverse: bool,
+    dims: Sequence[int],
 ) -> list[LazyValue]:
-    graph, diagnostics = decode(body).graph, Diagnostics()
+    graph, diagnostics = decode(body, dims).graph, Diagnostics()
     results = [context.allocate(each.shape, each.dtype) for each in out]
     carry, ys = results[: len(init)], results[len(init) :]
     for target, value in zip(carry, init, strict=True):
@@ -58,13 +61,19 @@ def _start(
     context: LoweringContext, counter: LazyValue, first: int, ys: Sequence[LazyValue]
 ) -> None:
     """Starts the counter. It also writes to each of `ys`, so that they outlive an iteration."""
-    stores = [Store(counter.load, LazyValue.full((), first, INT64).element)]
+    by_shape: dict[Shape, list[Store]] = {
+        (): [Store(counter.load, LazyValue.full((), first, INT64).element)]
+    }
     for y in (y for y in ys if y.size):
-        stores.append(
-            Store(LazyValue.over(y.load.buffer, ()).load, LazyValue.full((), 0, y.dtype).element)
+        # One that is empty in some calls gets no write in those.
+        shape = () if (count := minimum(y.size, 1)) == 1 else (count,)
+        zero = LazyValue.full(shape, 0, y.dtype).element
+        by_shape.setdefault(shape, []).append(
+            Store(LazyValue.over(y.load.buffer, shape).load, zero)
         )
-    for at in range(0, len(stores), MAX_FUSED_BUFFERS):
-        context.add((), stores[at : at + MAX_FUSED_BUFFERS])
+    for shape, stores in by_shape.items():
+        for at in range(0, len(stores), MAX_FUSED_BUFFERS):
+            context.add(shape, stores[at : at + MAX_FUSED_BUFFERS])
 
 
 def _row(stacked: LazyValue, counter: LazyValue) -> LazyValue:

@@ -19,7 +19,7 @@ Ints = Sequence[int]
 
 
 def per_axis(values: Ints | int, rank: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
+    values = [values] if isinstance(values, int | torch.SymInt) else list(values)
     return values * rank if len(values) == 1 else values
 
 

@@ -1,6 +1,7 @@
 """grid_sample in two and three dimensions, as one gather of all the corners."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,6 +68,19 @@ def _sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: boo
     weights = torch.where(inside, weights, 0) if len(sizes) == 3 else weights
     terms = torch.where(inside.unsqueeze(-1), values, 0) * weights.unsqueeze(-1)
     return terms.sum(2).mT.reshape(batch, channels, *grid.shape[1:-1])
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+    """Where each pixel of an image of `size` lands under its row's matrix."""
+    sides, terms = size[2:], []
+    for axis, side in enumerate(sides):
+        span = max(side - 1, 1) if align_corners else side
+        places = (2 * torch.arange(side) - (side - 1)).to(theta.dtype) / span
+        terms.append(places.view(-1, *[1] * (len(sides) - axis)))
+    *columns, grid = theta[(slice(None), *[None] * len(sides))].unbind(-1)
+    for places, column in zip(reversed(terms), columns, strict=True):
+        grid = grid + places * column
+    return grid
 
 
 @decomposes(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)

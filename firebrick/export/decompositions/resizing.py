@@ -1,7 +1,8 @@
 """Every mode of `interpolate`, with weights that are measured from torch's own kernels.
 
-No formula would do. The kernels take short cuts where a side stays or doubles, choose those by
-the image's size and layout, and do not take the same ones backward as forward.
+The kernels take short cuts where a side stays or doubles, choose those by the image's size and
+layout, and do not take the same ones backward as forward. A free side cannot be measured, and
+gets the formulas of `source_pixels`.
 """
 
 import math
@@ -14,11 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from firebrick.export.decompositions.resampling import Taps, resample
+from firebrick.export.decompositions.source_pixels import resamplers
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.decompositions.taps import Taps, resample
+from firebrick.export.symbolic import is_symbolic, size_of
+from firebrick.export.symbolic.questions import require
 from firebrick.export.torch_compat import (
     aten,
     decomposition_table,
+    enable_python_dispatcher,
     no_dispatch_modes,
     no_function_modes,
     no_python_dispatcher,
@@ -84,17 +89,32 @@ def _filtered(op: Any, x: Tensor, size: Ints, *options: Any) -> Tensor:
             raise NotImplementedError(f"it rounds {x.dtype} in fixed point; convert it to float32")
         return decomposition_table[op](x, size, *options)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    result = resample(wide, list(_weights(op, wide, size, options, backward=False)))
+    if is_symbolic([x.shape[2:], size]):
+        axes = resamplers(op.name(), wide, x.shape[2:], size, options, backward=False)
+    else:
+        axes = list(_weights(op, wide, size, options, backward=False))
+    result = resample(wide, axes)
     return result.to(x.dtype, memory_format=suggest_memory_format(x), copy=True)
 
 
 def _backward(op: Any, gradient: Tensor, new: Ints, old: Ints, *options: Any) -> Tensor:
+    if is_symbolic([old[2:], new]):
+        axes = resamplers(op.name(), gradient, old[2:], new, options, backward=True)
+        return resample(gradient, [each.transposed() for each in axes])
     return resample(gradient, list(_weights(op, gradient, old[2:], options, backward=True)))
 
 
 def _nearest(op: Any, x: Tensor, size: Ints, *scales: float | None) -> Tensor:
+    if is_symbolic([x.shape[1:], size]):
+        axes = resamplers(op.name(), x, x.shape[2:], size, scales, backward=False)
+    else:
+        axes = list(_sources(op, x, size, scales))
+    return resample(x, axes).clone(memory_format=suggest_memory_format(x))
+
+
+def _sources(op: Any, x: Tensor, size: Ints, scales: Sequence[Any]) -> Iterator[Taps]:
     """Measured at the image's own size and layout. Kernels tell apart up to four channels."""
-    layout, axes = suggest_memory_format(x), []
+    layout = suggest_memory_format(x)
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     shape, rank = (1, min(x.shape[1], 4), *x.shape[2:]), x.ndim - 2
     for axis, (old, count) in enumerate(zip(shape[2:], size, strict=True)):
@@ -102,12 +122,23 @@ def _nearest(op: Any, x: Tensor, size: Ints, *scales: float | None) -> Tensor:
             ramp = torch.arange(old, dtype=dtype).reshape(_sizes(old, 1, axis, rank))
             image = torch.empty(shape, dtype=dtype, memory_format=layout).copy_(ramp)
             sources = _line(op(image, size, *scales), axis)[0].astype(np.int64)
-        axes.append(Taps((count, old), np.arange(count), sources, np.ones(count)))
-    return resample(x, axes).clone(memory_format=layout)
+        yield Taps((count, old), np.arange(count), sources, np.ones(count))
+
+
+def _expanded(resize: Any, op: Any, x: Tensor, size: Ints, *options: Any) -> Tensor:
+    """The override has turned off torch's Python formulas, without which no size can be free."""
+    if not is_symbolic([x, size]):
+        return resize(op, x, size, *options)
+    if not all(require(size_of(side > 0)) for side in (*x.shape[2:], *size)):
+        raise RuntimeError(f"Sides of {list(x.shape[2:])} cannot be resized to {list(size)}")
+    with enable_python_dispatcher():
+        return resize(op, x, size, *options)
 
 
 for _name in NEAREST + FILTERS:
     _forward, _adjoint = getattr(aten, _name).default, getattr(aten, f"{_name}_backward").default
     decomposes(_adjoint)(partial(_backward, _adjoint))
     # Decomposed while tracing, since a second trace would replace the op by torch's formula.
-    EXPANDED_AT_ONCE[_forward] = partial(_nearest if _name in NEAREST else _filtered, _forward)
+    EXPANDED_AT_ONCE[_forward] = partial(
+        _expanded, _nearest if _name in NEAREST else _filtered, _forward
+    )

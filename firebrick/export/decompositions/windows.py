@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from firebrick.export.decompositions.average_pools import adaptive_windows
 from firebrick.export.decompositions.convolution import per_axis, windows
-from firebrick.export.decompositions.resampling import adaptive_windows
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.torch_compat import aten
 
 Ints = Sequence[int]
 
 
-def _largest(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def largest(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """`places` has each spatial axis's [..., window, tap]. Ties go first, but NaNs go last."""
     rank, sizes = len(places), x.shape[-len(places) :]
     flat: Tensor = torch.zeros((), dtype=torch.int64)
@@ -27,22 +27,19 @@ def _largest(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     shape, total = [*x.shape[:-rank], *flat.shape[-2 * rank : -rank]], math.prod(sizes)
     flat = flat.flatten(-rank).clamp(0, total - 1).expand(*shape, -1)
     values = x.flatten(-rank).gather(-1, flat.flatten(-rank - 1)).reshape(flat.shape)
-    largest = values.amax(-1)
-    first = torch.where(values == largest.unsqueeze(-1), flat, total).amin(-1)
-    return largest, torch.where(largest.isnan(), (flat * values.isnan()).amax(-1), first)
+    best = values.amax(-1)
+    first = torch.where(values == best.unsqueeze(-1), flat, total).amin(-1)
+    return best, torch.where(best.isnan(), (flat * values.isnan()).amax(-1), first)
 
 
 @decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def _adaptive_max_pool(x: Tensor, counts: Ints) -> tuple[Tensor, Tensor]:
+def adaptive_max_pool(x: Tensor, counts: Ints) -> tuple[Tensor, Tensor]:
     places = []
     for size, count in zip(x.shape[-len(counts) :], counts, strict=True):
-        starts, stops = adaptive_windows(size, count)
-        taps = torch.arange(int((stops - starts).max(initial=1)))
-        # A short window repeats its last element.
-        places.append(
-            (torch.tensor(starts[:, None]) + taps).minimum(torch.tensor(stops[:, None] - 1))
-        )
-    return _largest(x, places)
+        starts, stops, width = adaptive_windows(size, count)
+        first, last = (torch.as_tensor(each[:, None]) for each in (starts, stops - 1))
+        places.append((first + torch.arange(width)).minimum(last))  # a short one repeats its last
+    return largest(x, places)
 
 
 @decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
@@ -58,7 +55,7 @@ def _fractional_max_pool(
         starts = ((number + shift) * step).long() - (shift * step).long()
         starts = torch.where(number == count - 1, size - width, starts)
         places.append(starts.unsqueeze(-1) + torch.arange(width))
-    return _largest(x, places)
+    return largest(x, places)
 
 
 def _unpool(rank: int, x: Tensor, indices: Tensor, size: Ints, *geometry: Ints) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from firebrick.export.loops import primitive as loop
-from firebrick.export.loops.body_codec import decode, encode
+from firebrick.export.loops.body_codec import decode, dims_in, encode
 from firebrick.export.ops import attention, autocast, primitives
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.torch_compat import aten, no_dispatch_modes, tree_leaves, tree_map_only
@@ -167,7 +167,8 @@ def _window(rows: Vmap, out: Tensor, flat: Each, size: Any, strides: Any, start:
 
 def _loop(rows: Vmap, out: Any, body: str, carry: Any, xs: Any, closed: Any, *options: Any) -> Any:
     """Batches a scan's body, so that each iteration handles all the examples."""
-    graph, inner = decode(body).graph, Vmap(rows.count)
+    length, reverse, dims = options
+    graph, inner = decode(body, dims).graph, Vmap(rows.count)
     given = [*(Each(rows.of(each)) for each in carry), *xs, *closed]
     inputs = dict(zip(tracer.placeholders(graph), given, strict=True))
 
@@ -183,12 +184,15 @@ def _loop(rows: Vmap, out: Any, body: str, carry: Any, xs: Any, closed: Any, *op
         ]
         new = tracer.trace(iteration, examples, lambda: inner.location).graph
     calls = [node for node in new.nodes if node.op == "call_function"]
+    body = encode(tracer.placeholders(new), calls, tracer.outputs(new))
     results = loop.scan(
-        encode(tracer.placeholders(new), calls, tracer.outputs(new)),
+        body,
         list(map(rows.of, carry)),
         [x.rows.transpose(0, 1) if isinstance(x, Each) else x for x in xs],
         [each.rows if isinstance(each, Each) else each for each in closed],
-        *options,
+        length,
+        reverse,
+        dims_in(body),
     )
     return [*results[: len(carry)], *(ys.transpose(0, 1) for ys in results[len(carry) :])]
 

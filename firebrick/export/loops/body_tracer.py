@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from firebrick.export.loops import primitive
-from firebrick.export.loops.body_codec import encode
+from firebrick.export.loops.body_codec import dims_in, encode
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.torch_compat import (
     FakeTensor,
@@ -108,7 +109,9 @@ class Iteration:
 
     def leaf_for(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.closed:
-            with _unrecorded():
+            # The fake mode's cache cannot hold a free size.
+            fake_mode = active_fake_mode()
+            with _unrecorded(), patch.object(fake_mode, "cache_enabled", False):
                 self.closed[id(tensor)] = tensor, tensor.detach().requires_grad_()
         return self.closed[id(tensor)][1]
 
@@ -164,7 +167,8 @@ class Iteration:
                     pairs, aten.view_as_real.default, node, _pairs_like(example)
                 )
                 calls.append(results[number])
-        found = primitive.scan(encode(inputs, calls, results, aliases), *arguments, length, reverse)
+        body = encode(inputs, calls, results, aliases)
+        found = primitive.scan(body, *arguments, length, reverse, dims_in(body))
         return [
             torch.view_as_complex(result).clone() if own.is_complex() else result
             for result, own in zip(found, (*self.new_carry, *self.y), strict=True)

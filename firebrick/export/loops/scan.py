@@ -10,6 +10,8 @@ from torch import Tensor
 from firebrick.export.loops.body_tracer import Iteration, is_recording
 from firebrick.export.loops.gradients import repeat
 from firebrick.export.ops.autocast import is_half
+from firebrick.export.symbolic import shape_of, size_of
+from firebrick.export.symbolic.questions import require
 from firebrick.export.torch_compat import (
     keystr,
     outside_func_transforms,
@@ -18,10 +20,12 @@ from firebrick.export.torch_compat import (
 )
 from firebrick.export.trace.rng import Draws, current_draws
 from firebrick.runtime.errors import ArgumentError
+from firebrick.runtime.sizes import is_free
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 Step = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
 """A body on flat lists of tensors."""
+_Type = tuple[torch.dtype, tuple[int, ...]]
 
 
 def scan(
@@ -101,7 +105,8 @@ def _scan(
     if draws:
         with outside_func_transforms():  # vmap would take this for the model's draw
             rows.append(draws.iteration_keys(length))
-    run = _traced_loop if length > 1 and is_recording() else _python_loop
+    is_long = is_free(size_of(length)) or length > 1
+    run = _traced_loop if is_long and is_recording() else _python_loop
     carry, ys = run(step, start.tensors, rows, length, reverse)
     for name, y in zip(first[0].names, ys, strict=True):
         if not -y.dim() <= dim < y.dim():
@@ -145,12 +150,12 @@ class _Tree:
         self._present = [leaf is not None for _, leaf in leaves]
         named = {name + keystr(path): leaf for path, leaf in leaves if leaf is not None}
         for path, leaf in named.items():
-            if not isinstance(leaf, Tensor | bool | int | float):
+            if not isinstance(leaf, Tensor | bool | int | float | torch.SymInt | torch.SymFloat):
                 raise ArgumentError(
                     f"scan got a {type(leaf).__name__} as {path}; it takes tensors, numbers and "
                     "None, in tuples, lists and dicts."
                 )
-        tensors = [x if isinstance(x, Tensor) else torch.tensor(x) for x in named.values()]
+        tensors = [x if isinstance(x, Tensor) else torch.full((), x) for x in named.values()]
         self.names, self.tensors = list(named), _copies(tensors) if copy else tensors
 
     def widen_under_autocast(self) -> None:
@@ -163,10 +168,10 @@ class _Tree:
         leaves = [next(supply) if present else None for present in self._present]
         return tree_unflatten(leaves, self._structure)
 
-    def types(self) -> dict[str, str]:
+    def types(self) -> dict[str, _Type]:
         """The names are in the order of `tensors`."""
         return {
-            name: f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+            name: (x.dtype, shape_of(x.shape))
             for name, x in zip(self.names, self.tensors, strict=True)
         }
 
@@ -175,7 +180,7 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
-def _check_same(before: dict[str, str], after: dict[str, str]) -> None:
+def _check_same(before: dict[str, _Type], after: dict[str, _Type]) -> None:
     if list(before) != list(after):
         raise ArgumentError(
             f"The body of a scan returned {', '.join(after) or 'no tensor'} in place of "
@@ -183,8 +188,12 @@ def _check_same(before: dict[str, str], after: dict[str, str]) -> None:
         )
     for name in before:
         if before[name] != after[name]:
+            old, new = (
+                f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+                for dtype, shape in (before[name], after[name])
+            )
             raise ArgumentError(
-                f"The body of a scan turns {name} from {before[name]} into {after[name]}. It must "
+                f"The body of a scan turns {name} from {old} into {new}. It must "
                 "keep its shape and dtype: start from a value like the one that the body returns."
             )
 
@@ -197,9 +206,10 @@ def _length(xs: _Tree, dim: int, length: int | None) -> int:
         lengths[name] = x.shape[dim]
     if not lengths:
         raise ArgumentError("scan got no tensor in xs. Give the number of iterations as length.")
-    if len(set(lengths.values())) > 1:
+    if len(set(shape_of(lengths.values()))) > 1:
         found = ", ".join(f"{size} from {name}" for name, size in lengths.items())
         raise ArgumentError(f"scan needs one length along dim {dim}, and got {found}.")
-    if not isinstance(length := next(iter(lengths.values())), int) or length < 0:
+    length = next(iter(lengths.values()))
+    if not isinstance(length, int | torch.SymInt) or not require(size_of(length >= 0)):
         raise ArgumentError(f"scan got length {length!r}; it must be an int, and at least 0.")
     return length

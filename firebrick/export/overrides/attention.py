@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firebrick.export.ops import attention
 from firebrick.export.overrides.table import caller, overrides
-from firebrick.export.symbolic import size_of
+from firebrick.export.symbolic import is_symbolic, size_of
 from firebrick.export.torch_compat import detect_causal_mask, in_forward_mode, in_func_transform
 from firebrick.runtime.sizes import bound
 
@@ -44,9 +44,12 @@ def _attention(
         mask, kept = (x if x is None else x.unflatten(-3, groups) for x in (mask, kept))
         key, value = key.unsqueeze(-3), value.unsqueeze(-3)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if is_symbolic(scale):
+        query, scale = query * scale, 1.0
     settings = mask, kept, float(dropout_p), is_causal, float(scale)
     learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
-    if learns_mask or bound(size_of(query.shape[-2])) <= attention.FEW_QUERIES:
+    has_free_width = is_symbolic([query.shape[-1], value.shape[-1]])
+    if learns_mask or has_free_width or bound(size_of(query.shape[-2])) <= attention.FEW_QUERIES:
         return attention.plain(query, key, value, *settings).reshape(shape)
     key, value = (x.expand(*query.shape[:-2], -1, -1) for x in (key, value))
     # The backward pass keeps the result, and the caller may change its own in place.
@@ -74,7 +77,8 @@ def _is_ordinary(
         in_func_transform()
         or in_forward_mode()
         or any(x.dtype != query.dtype or not x.is_floating_point() for x in operands)
-        or any(x.ndim < 2 + grouped or not x.numel() or x.shape[-1] > MAX_WIDTH for x in operands)
+        or any(x.ndim < 2 + grouped or not x.numel() for x in operands)
+        or any(bound(size_of(x.shape[-1])) > MAX_WIDTH for x in operands)
         or any(isinstance(number, Tensor) for number in (dropout, scale))
         or not 0 <= dropout < 1
         or (key.shape[:-1], key.shape[-1]) != (value.shape[:-1], query.shape[-1])

@@ -7,10 +7,17 @@ import torch
 
 from firebrick.export.decompositions.resizing import FILTERS, NEAREST
 from firebrick.export.overrides.table import overrides
+from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import aten, nn_binding, no_python_dispatcher
 
 
-def _as_in_eager(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _as_in_eager(op: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_symbolic(args) and (args[-1] is None or isinstance(args[-1], list | tuple)):
+        # The overload that takes a list of factors works out the sides from plain numbers.
+        x, size, *flags, factors = (*args, None) if len(args) == 2 else args
+        if size is None:
+            size = [torch.sym_int(n * k) for n, k in zip(x.shape[2:], factors, strict=True)]
+        function, args = op.default, (x, size, *flags, *(factors or ()))
     with no_python_dispatcher():
         return function(*args, **kwargs)
 
@@ -18,5 +25,4 @@ def _as_in_eager(function: Any, *args: Any, **kwargs: Any) -> Any:
 for _name in NEAREST + FILTERS:
     _op = getattr(aten, _name)
     for _function in nn_binding(_name), _op, _op.default, _op.vec:
-        overrides(_function)(partial(_as_in_eager, _function))
-overrides(torch.nn.functional.interpolate)(partial(_as_in_eager, torch.nn.functional.interpolate))
+        overrides(_function)(partial(_as_in_eager, _op, _function))

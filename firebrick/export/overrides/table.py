@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from firebrick.export.overrides.rnn.packing import taking_free_rows
+from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import (
     BatchNorm,
     aten,
@@ -30,6 +32,7 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {}
 # torch suspends a mode inside the function that it handles. These need it on, since they call
 # functions that have overrides: autograd.grad does so when it recomputes a checkpoint.
 _TRANSPARENT = {F.multi_head_attention_forward, linear_cross_entropy, torch.autograd.grad}
+_TRANSPARENT |= {F.interpolate, F.lp_pool1d, F.lp_pool2d, F.lp_pool3d, F.affine_grid}
 
 
 def overrides(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -38,6 +41,22 @@ def overrides(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
         return override
 
     return register
+
+
+def overrides_if_free(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For calls with a free size. The override returns NotImplemented to leave one to torch."""
+
+    def register(override: Callable[..., Any]) -> Callable[..., Any]:
+        OVERRIDES.update({each: partial(_if_free, override, each) for each in functions})
+        return override
+
+    return register
+
+
+def _if_free(override: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    is_free = is_symbolic([args, *kwargs.values()])
+    result = override(*args, **kwargs) if is_free else NotImplemented
+    return function(*args, **kwargs) if result is NotImplemented else result
 
 
 def caller() -> CodeType:
@@ -110,6 +129,7 @@ def traceable(replica: nn.Module) -> Iterator[None]:
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         sdpa_kernel(SDPBackend.MATH),
         torch.jit.optimized_execution(False),
+        taking_free_rows(),
         _Overriding(),
     ):
         yield

@@ -27,6 +27,7 @@ from firebrick.export.torch_compat import (
     tree_map_only,
 )
 from firebrick.export.trace import free_sizes
+from firebrick.export.trace.probing import probed_result
 from firebrick.runtime.sizes import bounds
 
 _PLAIN_VIEWS = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
@@ -122,7 +123,12 @@ class Fakes:
     def _first_result(self, op: Any, args: Any, kwargs: Any) -> Any:
         fake = next(filter(is_fake, args), None)
         result = None if fake is None else self._pointwise(op, fake, args, kwargs)
-        return self._computed(op, fake, args, kwargs) if result is None else result
+        try:
+            return self._computed(op, fake, args, kwargs) if result is None else result
+        except Exception:
+            if not _is_pure(op) or (result := probed_result(op, args, kwargs)) is None:
+                raise
+            return result
 
     def _computed(self, op: Any, fake: Any, args: Any, kwargs: Any) -> Any:
         try:

@@ -5,12 +5,16 @@ pad_packed_sequence can take it.
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial, partialmethod
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_packed_sequence
 
 
@@ -70,6 +74,23 @@ class BatchSizes(_Opaque):
         """Only pad_packed_sequence may ask. From a 0 it shows whether total_length was given."""
         is_padding = sys._getframe(1).f_code is pad_packed_sequence.__code__
         return 0 if is_padding else refuse_packed()
+
+
+@contextmanager
+def taking_free_rows() -> Iterator[None]:
+    """To check a state's shape, torch's layers would turn a packed batch's rows into an int."""
+
+    def expected(original: Any, layer: Any, x: Any, batch_sizes: Any) -> Any:
+        if not isinstance(x, Data):
+            return original(layer, x, batch_sizes)
+        return original(layer, x.padded.transpose(0, 1) if layer.batch_first else x.padded, None)
+
+    methods = {nn.RNNBase: "get_expected_hidden_size", nn.LSTM: "get_expected_cell_size"}
+    with ExitStack() as stack:
+        for owner, name in methods.items():
+            method = partialmethod(partial(expected, getattr(owner, name)))
+            stack.enter_context(mock.patch.object(owner, name, method))
+        yield
 
 
 def packed_dropout(x: Tensor, valid: Tensor, p: float) -> Tensor:
