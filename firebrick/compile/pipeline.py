@@ -13,6 +13,7 @@ write      the file                                              firebrick.runti
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from firebrick.compile.assembly import add_state, assemble
 from firebrick.compile.events import stage
@@ -27,10 +28,12 @@ from firebrick.compile.planning.segments import SegmentFunctions
 from firebrick.compile.targets import Target, resolve_targets
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
-from firebrick.export.export import export_recipe
+from firebrick.export.export import Exported, export_recipe
 from firebrick.export.recipe import Recipe
 from firebrick.export.schedulers import attach_tables, tables_of
+from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.format.brick import Brick, write_brick
+from firebrick.runtime.sizes import UndecidedError
 from firebrick.runtime.system.files import PathLike
 
 
@@ -67,14 +70,35 @@ def plan_recipe(recipe: Recipe) -> Brick:
 
 
 @exclusive()
-def _compiled(recipe: Recipe, targets: Sequence[Target], cache: bool, packed: bool) -> Brick:
-    diagnostics, keys, functions = Diagnostics(), StructuralKeys(), SegmentFunctions()
+def _compiled(
+    recipe: Recipe, targets: Sequence[Target], cache: bool, packed: bool, free_rows: bool = True
+) -> Brick:
+    diagnostics = Diagnostics()
 
     with stage("trace") as event:
         tables = tables_of(recipe)
-        exported = export_recipe(recipe, is_primitive, diagnostics)
+        exported = export_recipe(recipe, is_primitive, diagnostics, free_rows=free_rows)
         event.result = named_graphs(exported)
 
+    try:
+        return _from_graphs(recipe, exported, tables, diagnostics, targets, cache, packed)
+    except (UnsupportedError, UndecidedError):
+        if not (exported.predict and exported.predict.has_freed_rows):
+            raise
+    # An op may need a fixed number of rows. The runtime then pads them.
+    return _compiled(recipe, targets, cache, packed, free_rows=False)
+
+
+def _from_graphs(
+    recipe: Recipe,
+    exported: Exported,
+    tables: Any,
+    diagnostics: Diagnostics,
+    targets: Sequence[Target],
+    cache: bool,
+    packed: bool,
+) -> Brick:
+    keys, functions = StructuralKeys(), SegmentFunctions()
     layout = layout_of(exported, packed=packed)
     lowered = lower_recipe(exported, layout.places, keys, diagnostics)
 

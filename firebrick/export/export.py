@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from firebrick.export.batch_axis import check_rows, with_free_rows
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture.call import Call
 from firebrick.export.capture.capture import Capture, capture
@@ -45,6 +47,7 @@ class ExportedEntry:
     programs: list[FlatProgram]
     positional: bool
     batch_axis: int | None = None
+    has_freed_rows: bool = False  # for `batch_axis`, and not because the recipe says so
     splits: dict[int, list[Split]] = field(default_factory=dict)  # by the program's position
     weights: list[FlatProgram] = field(default_factory=list)  # each program's batch_weight
 
@@ -97,16 +100,23 @@ class Exported:
 
 @sharing_results()
 def export_recipe(
-    recipe: Recipe, keep: Callable[[Any], bool], diagnostics: Diagnostics
+    recipe: Recipe,
+    keep: Callable[[Any], bool],
+    diagnostics: Diagnostics,
+    *,
+    free_rows: bool = False,
 ) -> Exported:
-    """Exports the recipe. Ops for which `keep` is false are decomposed, or get a diagnostic."""
+    """Exports the recipe. Ops for which `keep` is false are decomposed, or get a diagnostic.
+
+    With `free_rows`, predict's rows along the batch axis are free, if the model allows that.
+    """
     exporter = _Exporter(recipe, keep, diagnostics)
     arrays = _arrays(exporter.tensors)
     exported = Exported(
         tensors={},
         state_keys=exporter.tensors.state_keys,
         objectives={name: exporter.objective(name) for name in recipe.objectives},
-        predict=exporter.predict(),
+        predict=exporter.predict(free_rows=free_rows),
         adapter=adapter_of(exporter.tensors),
         methods={
             name: exporter.entry(method_calls(recipe, name), diagnostics, commits=True)
@@ -151,15 +161,31 @@ class _Exporter:
             refuse_data_sets(captured, self.tensors)
         return flatten_capture(captured, self._keep, self._traces, diagnostics, commits=commits)
 
-    def predict(self) -> ExportedEntry | None:
+    def predict(self, *, free_rows: bool) -> ExportedEntry | None:
         if not (calls := predict_calls(self._recipe)):
             return None
-        entry = self.entry(calls, self._diagnostics, commits=False)
-        entry.batch_axis = self._recipe.batch_axis
-        for flat in entry.programs:
-            if entry.batch_axis is not None:
-                _check_rows(flat, entry.batch_axis)
+        axis = self._recipe.batch_axis
+        entry = ExportedEntry([], calls[0].arguments.positional, axis)
+        for call in calls:
+            if free_rows and axis is not None and (flat := self._with_free_rows(call, axis)):
+                entry.programs.append(flat)
+                entry.has_freed_rows = True
+            else:
+                entry.programs += self.entry([call], self._diagnostics, commits=False).programs
+        if axis is not None:
+            for flat in entry.programs:
+                check_rows(flat, axis)
         return entry
+
+    def _with_free_rows(self, call: Call, axis: int) -> FlatProgram | None:
+        """None if the model fixes its rows. The runtime then pads them."""
+        for guess in with_free_rows(call, axis):
+            with suppress(BuildError):
+                flat = self._program(guess, found := Diagnostics(), commits=False)
+                if flat and not found and not flat.dropped_writes:
+                    check_rows(flat, axis)
+                    return flat
+        return None
 
     def objective(self, name: str) -> ExportedObjective:
         objective, before = self._recipe.objectives[name], len(self._diagnostics)
@@ -289,17 +315,4 @@ def _check_one_average(objectives: dict[str, ExportedObjective]) -> None:
             raise UnsupportedError(
                 f"The objectives {first} and {second} would each keep an average of {min(both)}. "
                 "Give average_decay to one of them."
-            )
-
-
-def _check_rows(flat: FlatProgram, axis: int) -> None:
-    shapes = [node.meta["val"].shape for node in flat.inputs]
-    rows = next((shape[axis] for shape in shapes if len(shape) > axis), 0)
-    if not rows:
-        raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
-    for name, node in zip(flat.signature.output_names, flat.outputs, strict=True):
-        if (shape := list(node.meta["val"].shape))[axis : axis + 1] != [rows]:
-            raise BuildError(
-                f"batch_axis is {axis} and the example has {rows} rows, but {name} has shape "
-                f"{shape}. Every output needs one row for each row of the input."
             )

@@ -38,9 +38,8 @@ def is_flexible(dynamic_shapes: DynamicShapes | None) -> bool:
 class Shapes:
     """Several examples in place of one. The brick gets a program for each.
 
-    A brick takes only the shapes that it was built for, and each call runs the program whose shapes
-    match its arguments. Use it wherever an example goes, as in `Recipe(model, Shapes((short,),
-    (long,)))`.
+    Each call runs the program whose shapes match its arguments. Use it wherever an example goes, as
+    in `Recipe(model, Shapes((short,), (long,)))`. For sizes that vary freely, use `dynamic_shapes`.
 
     Args:
         *examples: The arguments of one call each: all tuples or lists, or all mappings.
@@ -180,7 +179,8 @@ class Recipe:
             tensor's entry is None, or a `torch.export.Dim` with a `max` for each free axis, as in
             `({0: rows, 1: length},)`. Axes that share a `Dim` must be equal in every call.
         batch_axis: Declares that `predict`'s rows along this axis are independent, so that it can
-            serve any number of them by splitting and padding.
+            serve any number of them, in pieces of up to the example's. It pads a piece only if the
+            model fixes its number of rows.
         weights: A safetensors file, a `.safetensors.index.json` of shards, or a folder with either.
             It replaces the model's values, and must match the model's keys.
         seed: Seeds the model's own initialisers, which fill its tensors on the meta device.
