@@ -13,7 +13,6 @@ write      the file                                              firebrick.runti
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from firebrick.compile.assembly import add_state, assemble
 from firebrick.compile.events import stage
@@ -30,7 +29,7 @@ from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
 from firebrick.export.export import Exported, export_recipe
 from firebrick.export.recipe import Recipe
-from firebrick.export.schedulers import attach_tables, tables_of
+from firebrick.export.schedulers import Table, attach_tables, tables_of
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.format.brick import Brick, write_brick
 from firebrick.runtime.sizes import UndecidedError
@@ -92,7 +91,7 @@ def _compiled(
 def _from_graphs(
     recipe: Recipe,
     exported: Exported,
-    tables: Any,
+    tables: dict[str, Table],
     diagnostics: Diagnostics,
     targets: Sequence[Target],
     cache: bool,

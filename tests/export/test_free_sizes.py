@@ -43,8 +43,8 @@ def loss_of(model, *inputs):
     return sum(x.sin().sum() for x in floats), results
 
 
-def exported(recipe):
-    found = export_recipe(recipe, is_primitive, diagnostics := Diagnostics())
+def exported(recipe, **options):
+    found = export_recipe(recipe, is_primitive, diagnostics := Diagnostics(), **options)
     diagnostics.raise_if_any()
     return found
 
@@ -312,6 +312,20 @@ def test_a_buffer_cannot_take_a_free_shape():
     with pytest.raises(FreeSizeError, match="buffer last") as caught:
         exported(firebrick.Recipe(model, methods={"remember": method}))
     assert caught.value.ranges == {"rows": (3, 3)}
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, square: x * square[:, None], "[batch, 4, 4] [batch, 4]"),
+        (lambda x, square: x + square, "[batch, 4, 4] [4, 4]"),
+        (lambda x, square: x.view(4, 16), "[4, 4, 4] [4, 4]"),
+    ],
+)
+def test_batch_axis_frees_the_rows_that_the_model_leaves_free(function, shapes):
+    recipe = firebrick.Recipe(Scaled(function), (*text(4, 4), TABLE[:4]), batch_axis=0)
+    (flat,) = exported(recipe, free_rows=True).predict.programs
+    assert " ".join(str(list(node.meta["val"].shape)) for node in flat.inputs) == shapes
 
 
 def test_each_example_of_shapes_has_its_own_dims():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from firebrick.export.batch_axis import with_free_rows
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture.call import Call
 from firebrick.export.recipe import Objective, Recipe
@@ -105,7 +106,12 @@ def entry_points_of(
         built = entries(manifest)[_ENTRY_NAMES[kind].format(name)]
         for number, call in enumerate(calls, 1):
             numbered = f"{label} #{number}" if len(calls) > 1 else label
-            shapes = call.arguments.shapes
-            fitting = (p for p in built["programs"] if list(map(sizes_of, p["inputs"])) == shapes)
-            program = next(fitting, built["programs"][0])
-            yield EntryPoint(numbered, kind, call, program, name, objective_of)
+            axis = built["batch_axis"]
+            fitting = (
+                (form, program)
+                for form in (call, *(() if axis is None else with_free_rows(call, axis)))
+                for program in built["programs"]
+                if list(map(sizes_of, program["inputs"])) == form.arguments.shapes
+            )
+            form, program = next(fitting, (call, built["programs"][0]))
+            yield EntryPoint(numbered, kind, form, program, name, objective_of)
