@@ -95,6 +95,12 @@ def test_the_quoted_messages_are_in_the_source():
     assert [gist for gist in gists if not has_in_order(text, gist)] == []
 
 
+def test_sizes():
+    names = follow("sizes")
+    assert names["accuracy"] > 0.95 and names["reader"].step_count == 10
+    assert (names["features"].shape, names["cleaned"].shape) == ((1, 16), (1, 3, 90, 250))
+
+
 def test_memory_limit():
     names = follow("memory-limit")
     free, tight, rounded = names["free"], names["tight"], names["rounded"]
