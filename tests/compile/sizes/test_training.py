@@ -1,7 +1,5 @@
 """Models in which padding would change the result, over steps of changing size."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +8,13 @@ from torch.export import Dim
 
 import firebrick
 from firebrick.compile.passes import chunked_loss
-from tests.support.compare import assert_same_weights, compiled, eager_step, scratch_size
+from tests.support.compare import (
+    assert_same_weights,
+    compiled,
+    eager_step,
+    everything,
+    scratch_size,
+)
 from tests.support.ragged import Ragged, floats, integers
 
 R, T = Dim("rows", max=12), Dim("length", max=40)
@@ -45,10 +49,10 @@ def test_losses_weights_and_buffers_equal_eagers():
         loss, _ = eager_step(module, optimizer, given, loss=classify)
         assert model.train_step(*given).loss == pytest.approx(loss, rel=1e-4), sizes
     assert_same_weights(model, module)
-    before = copy.deepcopy(model.state_dict())
+    before = everything(model)
     with pytest.raises(firebrick.InputError):  # as in eager, one value has no variance
         model.train_step(*batch(1, 1))
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert everything(model) == before
 
 
 def flat(x, head, targets):
