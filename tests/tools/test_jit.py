@@ -207,10 +207,10 @@ def test_a_recurrent_layer_is_compiled():
     assert fast.stats == JitStats(hits=1, misses=1)
 
 
-def test_keeps_the_most_recently_used_shapes():
+def test_keeps_the_most_recently_used_programs():
     fast = jit(nn.Tanh(), cache_size=2)
-    for rows in (1, 2, 1, 3, 1, 2):
-        agrees(fast, torch.randn(rows))
+    for rank in (1, 2, 1, 3, 1, 2):
+        agrees(fast, torch.randn([2] * rank))
     assert fast.stats == JitStats(hits=2, misses=4)
 
 
@@ -269,6 +269,11 @@ def test_falls_back_with_the_effects_of_eager_and_says_why_once(reason, caplog):
     assert fast.stats == JitStats(fallbacks=3)
     (record,) = (record for record in caplog.records if record.name.startswith("firebrick"))
     assert record.levelno == logging.WARNING and reason in record.getMessage()
+
+
+def test_a_float_that_is_returned_follows_its_argument():
+    fast = jit(Function(lambda x, scale: (x * scale, scale + 1)))
+    assert [fast(torch.ones(2), scale)[1] for scale in (1.0, 2.0)] == [2, 3]
 
 
 def test_training_goes_through_eager():

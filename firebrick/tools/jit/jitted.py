@@ -4,14 +4,17 @@ import copy
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from firebrick.export.exclusion import exclusive
+from firebrick.export.pytrees import parameter_names
+from firebrick.export.symbolic.ranges import FreeSizeError
 from firebrick.export.torch_compat import (
     dispatch_mode_count,
     function_mode_count,
@@ -20,29 +23,52 @@ from firebrick.export.torch_compat import (
     tree_flatten,
 )
 from firebrick.runtime.errors import InputError
+from firebrick.tools.jit.forms import Form, History, Lengths
 from firebrick.tools.jit.specialisation import Specialisation
 
 _log = logging.getLogger(__name__)
 
 # A module that is changed this often would spend longer compiling than it could gain.
 MOST_RECOMPILES = 8
+_MOST_NARROWINGS = 4
 _NEEDS_GRADIENTS = "gradients are needed. For inference, call it under torch.no_grad()."
 _CONSTANTS = (bool, int, str, type(None))
 
 
 @dataclass
 class JitStats:
-    """Counts of calls. Each call is a hit, a miss or a fallback."""
+    """Counts of calls. Each call is a hit, a miss or a fallback.
+
+    `free` has an entry for each kept program with free sizes: the least and the greatest length of
+    each free axis, under a name such as "x.shape[0]". Axes that must be equal share one name.
+    """
 
     hits: int = 0  # ran compiled code
     misses: int = 0  # compiled it
     fallbacks: int = 0  # ran eager torch
+    free: list[dict[str, tuple[int, int]]] = field(default_factory=list, compare=False)
+
+
+@dataclass(eq=False)
+class _Entry:
+    kind: Hashable
+    form: Form
+    compiled: Specialisation | str  # or why not
+    recompiles: int
+    free: dict[str, tuple[int, int]]
 
 
 @dataclass
-class _Entry:
-    compiled: Specialisation | str  # or why not
-    recompiles: int = 0
+class _Kind:
+    """The calls that differ only in their sizes."""
+
+    history: History
+    fixed: dict[Lengths, _Entry] = field(default_factory=dict)
+    free: list[_Entry] = field(default_factory=list)
+
+    def find(self, lengths: Lengths) -> _Entry | None:
+        taking = (entry for entry in reversed(self.free) if entry.form.takes(lengths))
+        return self.fixed.get(lengths) or next(taking, None)
 
 
 class _Eager(Exception):
@@ -52,13 +78,14 @@ class _Eager(Exception):
 def jit(module: nn.Module, *, cache_size: int = 8, threads: int | None = None) -> "Jitted":
     """Stands in for `module`, and runs calls that need no gradients as compiled code.
 
-    The first call with new shapes runs in eager torch and compiles them. A call that needs
-    gradients, runs under autocast or a tracer, or cannot be compiled, runs in eager torch, and the
-    reason is logged once.
+    A call that no compiled program takes runs in eager torch, and compiles one. Once a size has
+    been seen to change it is compiled free, up to a bound, so that other lengths need no new
+    program. A call that needs gradients, runs under autocast or a tracer, or cannot be compiled,
+    runs in eager torch, and the reason is logged once.
 
     Args:
         module: The torch module. Later changes to its weights and attributes are followed.
-        cache_size: How many compiled sets of shapes to keep. The least recently used goes first.
+        cache_size: How many compiled programs to keep. The least recently used goes first.
         threads: How many threads compiled code uses. The default is `torch.get_num_threads()`.
 
     Returns:
@@ -106,8 +133,11 @@ class Jitted:
 
     @property
     def stats(self) -> JitStats:
-        """How many calls ran compiled (`hits`), compiled (`misses`) or fell back to eager."""
-        return replace(self._cache.stats)
+        """How many calls ran compiled (`hits`), compiled (`misses`) or fell back to eager.
+
+        Its `free` says which sizes the compiled programs leave free.
+        """
+        return replace(self._cache.stats, free=self._cache.free_sizes())
 
     def train(self, mode: bool = True) -> Self:
         """Sets the module's training mode, and returns this wrapper."""
@@ -140,8 +170,12 @@ class _Cache:
     def __init__(self, module: nn.Module, size: int, threads: int | None) -> None:
         self.size, self.threads, self.stats = size, threads, JitStats()
         self._module, self._lock = module, threading.RLock()
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._entries: OrderedDict[_Entry, None] = OrderedDict()  # the least recently used first
         self._logged: set[str] = set()
+
+    def free_sizes(self) -> list[dict[str, tuple[int, int]]]:
+        return [dict(entry.free) for entry in list(self._entries) if entry.free]
 
     def call(self, args: Any, kwargs: Any) -> Any:
         if _is_transformed():
@@ -167,14 +201,15 @@ class _Cache:
             torch.get_default_dtype(),
             *map(_signature, leaves),
         )
-        if (entry := self._entries.get(key)) is None:
-            return self._compile(key, 0, leaves, structure)
-        self._entries.move_to_end(key)
+        kind = self._kinds.get(key)
+        if (entry := kind and kind.find(_lengths(leaves))) is None:
+            return self._compile(key, None, leaves, structure)
+        self._entries.move_to_end(entry)
         if isinstance(entry.compiled, str):
             raise _Eager(entry.compiled)
         if change := entry.compiled.outdated_by():
             if entry.recompiles < MOST_RECOMPILES:
-                return self._compile(key, entry.recompiles + 1, leaves, structure)
+                return self._compile(key, entry, leaves, structure)
             entry.compiled = f"{change} keeps changing; make it a buffer or an argument."
             raise _Eager(entry.compiled)
         if torch.is_grad_enabled() and entry.compiled.uses_trainable_tensors():
@@ -197,29 +232,105 @@ class _Cache:
         ):
             raise _Eager(_NEEDS_GRADIENTS)
 
-    def _compile(self, key: Hashable, recompiles: int, leaves: list[Any], structure: Any) -> Any:
+    def _compile(
+        self, key: Hashable, outdated: _Entry | None, leaves: list[Any], structure: Any
+    ) -> Any:
         """Runs the call in eager, which also fills the module's caches, and then compiles it."""
         examples = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = structure.unflatten(leaves)
         result = self._module(*args, **kwargs)
+        lengths = _lengths(examples)
+        kind = self._kinds.get(key) or _Kind(History(lengths))
+        kind.history.add(lengths)
+        threads = self.threads or torch.get_num_threads()
+        build = partial(Specialisation, self._module, examples, structure, threads)
         compiled: Specialisation | str
         try:
-            threads = self.threads or torch.get_num_threads()
-            compiled = Specialisation(self._module, examples, structure, threads)
+            form, compiled = _widest(build, kind.history, lengths)
             self.stats.misses += 1
         except Exception as error:  # whatever it was, eager can do the call
-            compiled = str(error) or type(error).__name__
+            form, compiled = Form.fixed(lengths), str(error) or type(error).__name__
             self._fall_back(compiled)
-        self._entries[key] = _Entry(compiled, recompiles)
-        if len(self._entries) > self.size:
-            self._entries.popitem(last=False)
+        free = _named(form, self._module, *structure.unflatten(examples))
+        recompiles = outdated.recompiles + 1 if outdated else 0
+        self._keep(kind, _Entry(key, form, compiled, recompiles, free), outdated)
         return result
+
+    def _keep(self, kind: _Kind, new: _Entry, outdated: _Entry | None) -> None:
+        """Adds the entry, and drops the programs that it replaces or that no longer fit."""
+        for old in (*kind.fixed.values(), *kind.free):
+            is_covered = new.form.covers(old.form) and not isinstance(old.compiled, str)
+            if old is outdated or is_covered:
+                self._drop(old)
+        self._kinds[new.kind], self._entries[new] = kind, None
+        if new.free:
+            kind.free.append(new)
+        else:
+            kind.fixed[tuple(span.low for span in new.form)] = new
+        if len(self._entries) > self.size:
+            self._drop(next(iter(self._entries)))
+
+    def _drop(self, entry: _Entry) -> None:
+        kind = self._kinds[entry.kind]
+        del self._entries[entry]
+        kind.fixed = {lengths: each for lengths, each in kind.fixed.items() if each is not entry}
+        kind.free = [each for each in kind.free if each is not entry]
+        if not kind.fixed and not kind.free:
+            del self._kinds[entry.kind]
 
     def _fall_back(self, reason: str) -> None:
         self.stats.fallbacks += 1
         if reason not in self._logged:
             self._logged.add(reason)
             _log.warning("%s runs in eager torch: %s", type(self._module).__name__, reason)
+
+
+def _widest(
+    build: Callable[[Form], Specialisation], history: History, lengths: Lengths
+) -> tuple[Form, Specialisation]:
+    """Compiles with as many free sizes as the model allows. Raises if fixed ones fail too."""
+    form, tight = history.form(lengths), history.form(lengths, tight=True)
+    for _ in range(_MOST_NARROWINGS):
+        if not form.free:
+            break
+        try:
+            return form, build(form)
+        except Exception as error:
+            _log.info("These free sizes are not compiled: %s", error)
+            if isinstance(error, FreeSizeError):
+                history.note_refusal(error.ranges, form)
+                form = form.narrowed(error.ranges, lengths)
+            elif isinstance(error, MemoryError) and not tight.covers(form):
+                form = tight
+            else:
+                break
+    history.stays_fixed |= bool(form.free)
+    return Form.fixed(lengths), build(Form.fixed(lengths))
+
+
+def _named(form: Form, module: nn.Module, args: Any, kwargs: Any) -> dict[str, tuple[int, int]]:
+    """The ranges of the form's free axes, by their names in the call."""
+    if not form.free:
+        return {}
+    try:
+        names = parameter_names(module.forward, len(args))
+    except (TypeError, ValueError):  # a builtin has no signature
+        names = [f"arg{number}" for number in range(len(args))]
+    axes = []
+    for name, value in (*zip(names, args, strict=True), *kwargs.items()):
+        tensors = [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+        for number, tensor in enumerate(tensors):
+            label = name if tensor is value else f"{name}[{number}]"
+            axes += [f"{label}.shape[{axis}]" for axis in range(tensor.ndim)]
+    free = form.free
+    return {
+        " = ".join(axes[other] for other in free if free[other] == span): (span.low, span.high)
+        for span in free.values()
+    }
+
+
+def _lengths(leaves: list[Any]) -> Lengths:
+    return tuple([length for leaf in leaves if isinstance(leaf, Tensor) for length in leaf.shape])
 
 
 def _is_transformed() -> bool:
@@ -237,7 +348,8 @@ def _signature(leaf: Any) -> object:
     if type(leaf) in (Tensor, nn.Parameter):
         if not leaf.is_cpu or leaf.layout != torch.strided or leaf.is_nested:
             raise _Eager("an argument is not a dense tensor on the CPU.")
-        return leaf.shape, leaf.dtype
+        # A free size is at least 1, so calls with an empty axis are a kind of their own.
+        return leaf.dtype, *map(bool, leaf.shape)
     if type(leaf) in _CONSTANTS:
         return type(leaf), leaf
     if type(leaf) is not float:

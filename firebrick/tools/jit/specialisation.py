@@ -2,9 +2,12 @@
 
 import copy
 import ctypes
+import gc
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any, Self
 
 import torch
@@ -13,25 +16,33 @@ from torch import Tensor, nn
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.calls import predict_calls
+from firebrick.export.capture.call import Call
 from firebrick.export.capture.capture import capture
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
+from firebrick.export.narrowing import with_working_ranges
 from firebrick.export.program import flatten_capture
 from firebrick.export.python_state.outside import Outside
 from firebrick.export.python_state.snapshot import Snapshot, global_hooks
-from firebrick.export.pytrees import flatten
+from firebrick.export.pytrees import Arguments, flatten
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.export.symbolic.nodes import SYMBOLIC, is_symbolic
 from firebrick.export.torch_compat import tree_flatten, version_of
 from firebrick.runtime.errors import UnsupportedError, VerificationError
 from firebrick.runtime.format.storage import Memory
-from firebrick.runtime.manifest import ALIGNMENT
+from firebrick.runtime.manifest import ALIGNMENT, entries
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.state.state import State
 from firebrick.runtime.system.detect import MAX_THREADS
 from firebrick.tools.build import LEAST_STEPS
 from firebrick.tools.jit.dependencies import Dependencies
+from firebrick.tools.jit.forms import Form
+from firebrick.tools.verification.batches import example_leaves
+from firebrick.tools.verification.resizing import resized_batches
 from firebrick.tools.verification.verify import Verification
+
+_OPAQUE = (Tensor, ModuleType, *SYMBOLIC)
 
 
 class _FlatCall(nn.Module):
@@ -58,35 +69,61 @@ class _FlatCall(nn.Module):
         after, structure = tree_flatten((args, kwargs))
         if structure != self._structure or any(map(operator.is_not, after, leaves)):
             raise UnsupportedError("it changes a list or dict among its arguments.")
+        if is_symbolic(tensors) and _holds_a_size(result):
+            raise UnsupportedError("it returns a size as a Python number.")
         return result
+
+
+def _holds_a_size(result: Any) -> bool:
+    """Whether a free size is anywhere in it. A hit copies such numbers from the example's."""
+    seen, waiting = {}, [result]
+    while waiting:
+        if isinstance(value := waiting.pop(), SYMBOLIC) and is_symbolic(value):
+            return True
+        if id(value) not in seen and not isinstance(value, _OPAQUE) and not callable(value):
+            seen[id(value)] = value
+            waiting += gc.get_referents(value)
+    return False
 
 
 class Specialisation:
     """One compiled call. The constructor raises unless the call is pure and equals eager."""
 
     @exclusive()
-    def __init__(self, module: nn.Module, leaves: list[Any], structure: Any, threads: int) -> None:
+    def __init__(
+        self, module: nn.Module, leaves: list[Any], structure: Any, threads: int, form: Form
+    ) -> None:
         with torch.inference_mode(False):
             flat = _FlatCall(module, leaves, structure)
             self._varying = flat.varying
             examples = [leaves[i] for i in flat.varying]
             inputs = tuple(x.clone() if isinstance(x, Tensor) else x for x in examples)
-            recipe, tensors = Recipe(flat, inputs), ModelTensors(flat)
-            _check_pure(recipe, tensors)
+            free = form.dynamic_shapes([getattr(x, "ndim", 0) for x in inputs])
+            recipe, tensors = Recipe(flat, inputs, dynamic_shapes=free), ModelTensors(flat)
+            (call,), diagnostics = predict_calls(recipe), Diagnostics()
+            with_working_ranges(partial(_check_pure, module, tensors), call, diagnostics)
+            diagnostics.raise_if_any()
             with torch.no_grad():
                 dependencies = Dependencies()
                 with dependencies.watching():
                     example = flat(*inputs)
+                    _run_past_ones(flat, call.arguments)
                 roots = {"": module, "a global": dependencies.places(module), **global_hooks()}
                 settings = Snapshot(roots, values=True)
                 _check_repeatable(partial(flat, *inputs), dependencies, settings)
-            self._result = _Result(example)
             brick = compile_recipe(recipe, ["cpu"], packed=False)
+            (program,) = entries(brick.manifest)["predict"]["programs"]
+            self._result = _Result(example, len(program["outputs"]))
             self._model = Model(brick, min(threads, MAX_THREADS))
             check = Verification(self._model, recipe, quick=True)
             check.compare(LEAST_STEPS)
+            if free:  # the check has made that model fill its arena before each run
+                self._model.close()
+                self._model = Model(brick, min(threads, MAX_THREADS))
         if not (report := check.report).ok:
             raise VerificationError(f"the compiled code does not equal eager.\n{report.summary()}")
+        if free and len(report.sizes["predict"]) < 2:
+            raise VerificationError("eager takes no batch that was made at other sizes.")
         state = session_of(self._model).state
         self._weights = [_Weight(state, name, tensor) for name, tensor in tensors.by_name.items()]
         self._settings, self._modes = settings.again({}), dependencies.modes
@@ -111,16 +148,18 @@ class Specialisation:
         return self._result.like(self._model.predict(*arrays))
 
 
-def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
+def _check_pure(
+    module: nn.Module, tensors: ModelTensors, call: Call, diagnostics: Diagnostics
+) -> None:
     """Raises if the call has side effects, which predict drops, or draws, which it repeats."""
     if not all(tensor.is_cpu for tensor in tensors.by_name.values()):
         raise UnsupportedError("its weights are not on the CPU.")
-    diagnostics = Diagnostics()
-    captured = capture(tensors, predict_calls(recipe)[0], diagnostics)
+    captured = capture(tensors, call, diagnostics)
     flat = captured and flatten_capture(captured, is_primitive, {}, diagnostics, commits=True)
-    diagnostics.raise_if_any()
+    if diagnostics:
+        return
     assert captured and flat
-    is_training = any(module.training for module in recipe.model.module.modules())  # type: ignore[union-attr]
+    is_training = any(each.training for each in module.modules())
     advice = " For inference, call .eval() first." * is_training
     if changed := [*flat.writes, *captured.python_changes]:
         raise UnsupportedError(f"it changes {changed[0].removeprefix('module.')}.{advice}")
@@ -130,6 +169,17 @@ def _check_pure(recipe: Recipe, tensors: ModelTensors) -> None:
         raise UnsupportedError(f"it computes in {flat.half}.")
     if flat.key.users:
         raise UnsupportedError(f"it draws random numbers.{advice}")
+
+
+def _run_past_ones(flat: _FlatCall, arguments: Arguments) -> None:
+    """Runs the call with no free size at 1, where models skip code that the program holds."""
+    table = tuple(max(dim["example"], 2) for dim in arguments.dims)
+    if any(dim["example"] == 1 for dim in arguments.dims):
+        generator = torch.Generator().manual_seed(0)
+        for leaves in resized_batches(arguments, example_leaves(arguments), table, generator):
+            with suppress(Exception):  # the batch may not be a valid one
+                flat(*leaves)
+                return
 
 
 def _check_repeatable(
@@ -191,10 +241,13 @@ class _Weight:
 class _Result:
     """Builds results of the module's own types, by copying an example around new tensors."""
 
-    def __init__(self, example: Any) -> None:
+    def __init__(self, example: Any, count: int) -> None:
+        """`count` is the number of arrays that the compiled code returns."""
         leaves: dict[str, Any] = {}
         flatten(example, "output", leaves)
         self._example, self._tensors = example, list(leaves.values())
+        if count != len(leaves):
+            raise UnsupportedError("it returns a Python number that differs between calls.")
         memo: dict[int, Any] = {id(tensor): tensor for tensor in self._tensors}
         copy.deepcopy(example, memo)
         found = {id(each) for each in memo.values() if isinstance(each, Tensor)}

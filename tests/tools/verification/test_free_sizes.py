@@ -108,9 +108,8 @@ def test_a_build_catches_a_faulty_kernel(name, plant, tmp_path, monkeypatch):
     assert not (tmp_path / "faulty.brick").exists()
 
 
-@pytest.mark.parametrize(
-    "name", ["at odd sizes", pytest.param("reads padding", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["at odd sizes", "reads padding"])
 def test_the_diagnosis_works_at_the_sizes_of_the_miss(name, plant, tmp_path, monkeypatch):
     def exit_status():
         with pytest.raises(SystemExit) as stopped:

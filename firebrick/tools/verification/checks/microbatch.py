@@ -24,6 +24,7 @@ from firebrick.runtime.model import Model
 from firebrick.runtime.system.detect import default_threads, missing_features
 from firebrick.tools.verification.batches import example_leaves, variants
 from firebrick.tools.verification.checks.batch_axis import with_rows
+from firebrick.tools.verification.states import poisoned
 from firebrick.tools.verification.tolerance import EPSILONS
 
 # Summing in another order changes a loss or a norm by a few roundings.
@@ -89,7 +90,7 @@ def _observe(
 ) -> list[float]:
     rungs += [RECOMPUTE] + [PAGE] * (sum(bucket.size for bucket in brick.buckets) > PAGED_FROM)
     # Train a clone, since the model itself would write to the brick's own memory.
-    with Model(brick, default_threads(), rungs=rungs) as model:
+    with poisoned(Model(brick, default_threads(), rungs=rungs)) as model:
         if (trainer := model.clone().objectives[name]).privacy:
             trainer.privacy = replace(trainer.privacy, noise_multiplier=0)
         if call.precision == "fp16":

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from firebrick.export.graphs import ancestors
-from firebrick.export.symbolic.formulas import dims_in, value_at
-from firebrick.export.symbolic.nodes import SYMBOLIC, size_of
+from firebrick.export.symbolic.nodes import SYMBOLIC, at_call, size_of
 from firebrick.export.torch_compat import aten
 from firebrick.runtime.sizes import Dim
 from firebrick.tools.verification.diagnosis.free_pieces import FreeInputs, computed
@@ -175,12 +173,9 @@ def _mapped(node: fx.Node, function: Callable[[Any], Any]) -> Any:
 
 def _argument(values: Values, value: Any) -> Any:
     """The value of a node, or of a number that is computed from free sizes."""
-    if isinstance(value, fx.Node):
-        return values[value]
-    if not isinstance(value, SYMBOLIC):
-        return value
-    table = {dim.slot: values[dim] for dim in dims_in(size_of(value))}
-    return np.asarray(value_at(size_of(value), table)).item()
+    if isinstance(value, SYMBOLIC):
+        return at_call(value, list(_table(values).values()))
+    return values[value] if isinstance(value, fx.Node) else value
 
 
 def _table(sources: Values) -> dict[Dim, int]:
