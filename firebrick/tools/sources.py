@@ -26,7 +26,7 @@ def load_recipe(source: str, /, **options: Any) -> Recipe:
     """Returns the recipe that `source` names.
 
     Random generators are seeded first, so that build and verify see the same weights. `options` go
-    to the recipe function of a zoo, Hugging Face or ONNX source.
+    to the recipe function of any source but a Python function.
     """
     _seed(1)
     if source.startswith("zoo:"):
@@ -43,7 +43,7 @@ def load_recipe(source: str, /, **options: Any) -> Recipe:
     if source.endswith(".pt2"):
         from firebrick.export.frontends import pt2
 
-        return pt2.recipe(source)
+        return pt2.recipe(source, **options)
     return _function_recipe(source)
 
 

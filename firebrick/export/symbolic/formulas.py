@@ -144,7 +144,7 @@ def _ratio(value: Any) -> tuple[int, int] | None:
     if not isinstance(value, Formula):
         return value, 1
     match value.function, *map(_ratio, value.operands):
-        case "float", ratio:
+        case "float" | "float32", ratio:
             return ratio
         case "add" | "sub", (a, b), (c, d):
             return function_named(value.function, np)(a * d, c * b), b * d

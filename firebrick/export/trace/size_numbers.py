@@ -32,6 +32,8 @@ def tensor_of(value: Any) -> Tensor:
         operands = [operand.double() for operand in operands]
     if value.function == "float":
         return operands[0]
+    if value.function == "float32":
+        return operands[0].float().double()
     return function_named({"rint": "round"}.get(value.function, value.function), torch)(*operands)
 
 

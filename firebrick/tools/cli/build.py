@@ -21,7 +21,7 @@ EXAMPLES = """examples:
   firebrick build zoo:nhits -o nhits.brick --preset paper --option horizon=48
   firebrick build hf:distilbert/distilgpt2 -o gpt2.brick --train --batch-size 4 --length 64
   firebrick build hf:distilbert/distilgpt2 -o small.brick --quantize int8
-  firebrick build model.onnx -o model.brick --shape pixels=1,3,224,224"""
+  firebrick build model.onnx -o model.brick --shape pixels=1..8,3,224,224"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -132,12 +132,13 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add("--noise-multiplier", **number, help="train privately, with this and the next two")
     add("--max-grad-norm", **number, help="of each example's gradient")
     add("--sample-rate", **number, help="an example's chance to be in a step")
-    parser.add_argument_group(".onnx sources").add_argument(
+    parser.add_argument_group(".onnx and .pt2 sources").add_argument(
         "--shape",
         action="append",
         type=_named_shape,
         metavar="NAME=SIZES",
-        help="fix an input's dynamic axes, as in pixels=1,3,224,224; repeat it for each input",
+        help="an input's shape, with a size or a range for each dynamic axis, as in "
+        "pixels=1..8,3,224,224; 32..512:16 goes in steps of 16; repeat it for each input",
     )
 
 
@@ -159,8 +160,8 @@ def source_options(arguments: argparse.Namespace) -> dict[str, Any]:
         if len(private) < len(_PRIVACY):
             raise InputError("Privacy needs --noise-multiplier, --max-grad-norm and --sample-rate.")
         given["privacy"] = Privacy(**private)
-    if arguments.shape and (given or not source.endswith(".onnx")):
-        raise InputError(f"Only .onnx sources take --shape, and {source!r} is not one.")
+    if arguments.shape and (given or not source.endswith((".onnx", ".pt2"))):
+        raise InputError(f"Only .onnx and .pt2 sources take --shape, and {source!r} is not one.")
     if source.startswith("zoo:"):
         return given_flags(arguments, "preset") | dict(arguments.option or ())
     if given_flags(arguments, "preset", "option"):
@@ -217,7 +218,19 @@ def _named_value(text: str) -> tuple[str, Any]:
     return match[1], match[2]
 
 
-def _named_shape(text: str) -> tuple[str, list[int]]:
-    if not (match := re.fullmatch(r"(.+)=(\d+(?:[,x]\d+)*)", text)):
-        raise argparse.ArgumentTypeError(f"got {text}; write it as in pixels=1,3,224,224")
-    return match[1], [int(size) for size in re.split("[,x]", match[2])]
+def _named_shape(text: str) -> tuple[str, list[int | range]]:
+    name, _, shape = text.rpartition("=")
+    axes = [
+        re.fullmatch(r"(\d+)(?:\.\.(\d+)(?::([1-9]\d*))?)?", x) for x in re.split("[,x]", shape)
+    ]
+    sizes: list[int | range] = [
+        range(int(each[1]), int(each[2]) + 1, int(each[3] or 1)) if each[2] else int(each[1])
+        for each in axes
+        if each
+    ]
+    if not name or len(sizes) < len(axes) or range(0) in sizes:
+        raise argparse.ArgumentTypeError(
+            f"got {text}; write it as in pixels=1,3,224,224, or with ranges that rise, as in "
+            "pixels=1..8,3,32..512,32..512"
+        )
+    return name, sizes

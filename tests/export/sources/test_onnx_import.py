@@ -60,8 +60,6 @@ def test_a_file_builds_with_its_names_shapes_and_external_weights(tmp_path):
         **weights,
     )
     path = saved(model, tmp_path, save_as_external_data=True, location="weights")
-    with pytest.raises(firebrick.BuildError, match=r"input\.1 \['N', 3, 4\]"):
-        onnx_import.recipe(path)
     with pytest.raises(firebrick.BuildError, match=r"is \[2, 4, 4\]; it must be \['N', 3, 4\]"):
         onnx_import.recipe(path, {"input.1": [2, 4, 4]})
     with pytest.raises(firebrick.BuildError, match=r"\['x'\].*\['input\.1'\]"):

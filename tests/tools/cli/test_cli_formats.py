@@ -56,10 +56,10 @@ def test_an_onnx_source_with_a_dynamic_axis():
     graph = "g (float[rows, 4] x) => (float[rows, 4] y) { y = Tanh(x) }"
     onnx.save(onnx.parser.parse_model(header + graph), "model.onnx")
     build = ["build", "model.onnx", "-o", "model.brick"]
-    assert "dynamic axes" in refusal(*build)
+    assert "ranges that rise" in refusal(*build, "--shape=x=8..2,4")
     assert "pixels=1,3,224,224" in refusal(*build, "--shape=x=-1,4")
     assert "is an input" in refusal("export", "model.onnx", "-o", "model.onnx", "--shape=x=8,4")
-    report(*build, "--shape", "x=8,4")
+    report(*build, "--shape", "x=2..12:2,4")
     report("predict", "model.brick", "x.npy", "-o", "out.npy")
     np.testing.assert_allclose(np.load("out.npy"), np.tanh(X), atol=1e-6)
 

@@ -1,5 +1,6 @@
 """Reads ONNX's protobuf messages into plain nodes, each with its op or the reason it has none."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,14 @@ class OnnxGraph:
     nodes: "list[Node]"
     constants: dict[str, Tensor] = field(default_factory=dict)
 
+    def last_uses(self) -> dict[int, list[str]]:
+        """By each node's position, the values that no later node or output needs."""
+        last = {name: at for at, node in enumerate(self.nodes) for name in node.names()}
+        ending = defaultdict(list)
+        for name in last.keys() - self.outputs:
+            ending[last[name]].append(name)
+        return ending
+
 
 @dataclass
 class Node:
@@ -40,6 +49,13 @@ class Node:
     outputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
     meaning: "Op | Definition | str" = ""  # a string says why it has none
+
+    def names(self) -> Iterator[str]:
+        """Every name that it or its subgraphs read or write."""
+        for node in self.nested():
+            yield from (*node.inputs, *node.outputs)
+            for graph in node.attributes.values():
+                yield from graph.outputs if isinstance(graph, OnnxGraph) else ()
 
     def nested(self) -> "Iterator[Node]":
         yield self

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from firebrick.export.frontends.onnx.graph import Definition, Node, OnnxGraph
 from firebrick.export.frontends.onnx.ops.arithmetic import where
+from firebrick.export.frontends.onnx.shape_arithmetic import followed
 from firebrick.export.frontends.onnx.table import Op, Reading
 from firebrick.export.frontends.onnx.values import Value, compute, sources_of
+from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic.ranges import FreeSizeError
 
 Scope = Mapping[str, Value | None]
 
@@ -24,8 +27,17 @@ class Interpreter:
         local: dict[str, Value | None] = {name: Value(x) for name, x in graph.constants.items()}
         local |= dict.fromkeys(graph.inputs) | dict(zip(graph.inputs, inputs, strict=False))
         scope = ChainMap(local, outer)  # type: ignore[arg-type]
-        for node in graph.nodes:
-            local.update(zip(node.outputs, self.evaluate(node, scope), strict=False))
+        last_uses = graph.last_uses()
+        for at, node in enumerate(graph.nodes):
+            try:
+                local.update(zip(node.outputs, self.evaluate(node, scope), strict=False))
+            except FreeSizeError as error:
+                if not error.location.module.startswith("node "):
+                    name = node.name or ", ".join(node.outputs)
+                    error.location = SourceLocation(module=f"node {name!r} ({node.kind})")
+                raise
+            for name in last_uses.get(at, ()):
+                local.pop(name, None)
         return [scope.get(name) for name in graph.outputs]
 
     def evaluate(self, node: Node, scope: Scope) -> Sequence[Value]:
@@ -37,7 +49,8 @@ class Interpreter:
         if isinstance(node.meaning, Definition):
             body = node.meaning.body([value and value.content for value in inputs])
             return self.run(body, {}, inputs)
-        results = self._apply(node.meaning, node.attributes, inputs, scope)
+        results: Sequence[Value] | None = followed(node.kind, node.meaning, node.attributes, inputs)
+        results = results or self._apply(node.meaning, node.attributes, inputs, scope)
         if len(results) < len(node.outputs):
             raise NotImplementedError(f"its output {node.outputs[-1]!r} is not supported")
         return results

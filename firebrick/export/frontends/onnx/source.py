@@ -1,7 +1,7 @@
 """Makes a recipe from an ONNX file, or lists everything in the file that is not supported."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 import onnx.inliner
@@ -11,6 +11,13 @@ from torch import Tensor
 
 from firebrick.export.exclusion import exclusive
 from firebrick.export.frontends.example_inputs import valid_example
+from firebrick.export.frontends.input_shapes import Choice, GivenShapes, InputShapes
+from firebrick.export.frontends.onnx.dynamic_axes import (
+    declared_axes,
+    examples_to_try,
+    stated_ranges,
+    tie_equal_axes,
+)
 from firebrick.export.frontends.onnx.graph import (
     OLDEST_OPSET,
     OnnxGraph,
@@ -25,12 +32,11 @@ from firebrick.export.recipe import Recipe
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.system.files import PathLike
 
-InputShapes = Mapping[str, Sequence[int]]
 _LONGEST_SHAPE = 16
 
 
-def recipe(path: PathLike, shapes: InputShapes | None = None) -> Recipe:
-    """A recipe for inference. `shapes` gives the shape of each input that has a dynamic axis."""
+def recipe(path: PathLike, shapes: GivenShapes | None = None) -> Recipe:
+    """A recipe for inference. `shapes` fixes an input's dynamic axes, or gives their ranges."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
@@ -44,7 +50,7 @@ def recipe(path: PathLike, shapes: InputShapes | None = None) -> Recipe:
 
 
 @exclusive()
-def model_recipe(model: onnx.ModelProto, shapes: InputShapes) -> Recipe:
+def model_recipe(model: onnx.ModelProto, shapes: GivenShapes) -> Recipe:
     opsets, newest = opsets_of(model), onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
         raise UnsupportedError(
@@ -55,20 +61,41 @@ def model_recipe(model: onnx.ModelProto, shapes: InputShapes) -> Recipe:
     state = _initializers(model.graph, refused)
     # Old models list their initializers among the inputs.
     free = [each for each in model.graph.input if each.name not in state.keys() | refused.keys()]
-    inputs = _inputs(free, shapes, refused)
+    dtypes = _dtypes(free, refused)
+    sizing = _input_shapes(model, free, dtypes.keys(), shapes)
     nodes = [read_node(node, opsets, {}) for node in model.graph.node]
-    graph = OnnxGraph(list(inputs), [each.name for each in model.graph.output], nodes)
-    fixed = {name for name, tensor in state.items() if _is_setting(tensor)}
-    while True:
-        graph.constants |= {name: state.pop(name) for name in fixed}
-        survey = Survey(graph, state, inputs, list(refused))
-        if not (fixed := survey.fixed_state):
-            break
-    problems = [*refused.values(), *(_located(*each) for each in survey.problems.items())]
-    if problems:
-        raise UnsupportedError("\n- ".join(["Firebrick cannot import these:", *problems]))
-    module = OnnxModule(graph, state).eval()
-    return Recipe(module, inputs=tuple(valid_example(module, list(inputs.values()))))
+    graph = OnnxGraph(list(dtypes), [each.name for each in model.graph.output], nodes)
+    graph.constants |= {name: state.pop(name) for name in list(state) if _is_setting(state[name])}
+
+    def inputs_at(choice: Choice) -> dict[str, Tensor]:
+        """They are on the meta device, since a file has no values."""
+        sized = sizing.shapes(choice).items()
+        return {
+            name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in sized
+        }
+
+    def problems_at(choice: Choice) -> list[str]:
+        while (survey := Survey(graph, state, inputs_at(choice), list(refused))).fixed_state:
+            graph.constants |= {name: state.pop(name) for name in survey.fixed_state}
+        return [*refused.values(), *(_located(*each) for each in survey.problems.items())]
+
+    choices = examples_to_try(sizing)
+    example = next((choice for choice in choices if not problems_at(choice)), None)
+    if example is None:
+        message = "\n- ".join(["Firebrick cannot import these:", *problems_at(choices[0])])
+        if sizing.values and " it fails with " in message:
+            message += (
+                f"\nThat was for the shapes {sizing.shapes(choices[0])}. If the model needs "
+                f"others, change {sizing.flags()}."
+            )
+        raise UnsupportedError(message)
+    tie_equal_axes(sizing, example, lambda choice: not problems_at(choice))
+    module, entries = OnnxModule(graph, state).eval(), sizing.dynamic_shapes(example)
+    return Recipe(
+        module,
+        inputs=tuple(valid_example(module, list(inputs_at(example).values()))),
+        dynamic_shapes=tuple(entries.values()) if any(entries.values()) else None,
+    )
 
 
 def _initializers(graph: onnx.GraphProto, refused: dict[str, str]) -> dict[str, Tensor]:
@@ -90,57 +117,38 @@ def _is_setting(tensor: Tensor) -> bool:
     return tensor.ndim == 0 or (tensor.dtype is torch.int64 and is_short)
 
 
-def _inputs(
-    inputs: Sequence[onnx.ValueInfoProto], shapes: InputShapes, refused: dict[str, str]
-) -> dict[str, Tensor]:
-    """An example for each input. They are on the meta device, since a file has no values."""
-    names = [each.name for each in inputs]
-    if unknown := sorted(shapes.keys() - set(names)):
-        raise BuildError(f"shapes has {unknown}; the model's inputs are {names}.")
-    examples, unsized = {}, []
+def _dtypes(
+    inputs: Sequence[onnx.ValueInfoProto], refused: dict[str, str]
+) -> dict[str, torch.dtype]:
+    dtypes = {}
     for each in inputs:
         try:
             if (kind := each.type.WhichOneof("value")) != "tensor_type":
                 raise NotImplementedError(f"only tensors are supported, and it has {kind}")
-            dtype = dtype_of(each.type.tensor_type.elem_type)
+            dtypes[each.name] = dtype_of(each.type.tensor_type.elem_type)
         except NotImplementedError as error:
             refused[each.name] = f"input {each.name!r}: {error}"
-            continue
-        if (shape := _shape(each, shapes.get(each.name))) is None:
-            unsized.append(f"{each.name} {_declared(each) or '(of unknown rank)'}")
-        else:
-            examples[each.name] = torch.empty(shape, dtype=dtype, device="meta")
-    if unsized:
-        raise BuildError(
-            f"These inputs have dynamic axes: {', '.join(unsized)}. A brick is built for fixed "
-            "shapes, so give a shape for each. On the command line, use --shape NAME=1,128."
-        )
-    return examples
+    return dtypes
 
 
-def _declared(value: onnx.ValueInfoProto) -> list[int | str] | None:
-    if not value.type.tensor_type.HasField("shape"):
-        return None
-    return [
-        axis.dim_value
-        if axis.HasField("dim_value") and axis.dim_value >= 0
-        else axis.dim_param or "?"
-        for axis in value.type.tensor_type.shape.dim
-    ]
-
-
-def _shape(value: onnx.ValueInfoProto, given: Sequence[int] | None) -> list[int] | None:
-    declared = _declared(value)
-    if given is None:
-        sizes = [size for size in declared or () if isinstance(size, int)]
-        return sizes if sizes == declared else None
-    wanted = ["?"] * len(given) if declared is None else declared
-    if len(wanted) != len(given) or not all(
-        size >= 0 if isinstance(axis, str) else size == axis
-        for axis, size in zip(wanted, given, strict=True)
-    ):
-        raise BuildError(f"The shape given for {value.name} is {list(given)}; it must be {wanted}.")
-    return list(given)
+def _input_shapes(
+    model: onnx.ModelProto,
+    inputs: Sequence[onnx.ValueInfoProto],
+    supported: Collection[str],
+    shapes: GivenShapes,
+) -> InputShapes:
+    names, ranges, declared = [each.name for each in inputs], stated_ranges(model), {}
+    if unknown := sorted(shapes.keys() - set(names)):
+        raise BuildError(f"shapes has {unknown}; the model's inputs are {names}.")
+    for each in (each for each in inputs if each.name in supported):
+        rank = len(shapes[each.name]) if each.name in shapes else None
+        if (axes := declared_axes(each, ranges, rank)) is None:
+            raise BuildError(
+                f"The file does not say how many axes the input {each.name} has. Give its shape, "
+                f"as in --shape {each.name}=1..32,128."
+            )
+        declared[each.name] = axes
+    return InputShapes(declared, {name: shapes[name] for name in declared if name in shapes})
 
 
 def _located(problem: str, nodes: Sequence[str]) -> str:

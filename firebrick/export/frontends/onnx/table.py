@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.dtypes import numpy_dtype
+from firebrick.export.frontends.onnx.values import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,6 +37,7 @@ Int = Annotated[int, Reading.NUMBER]
 Number = Annotated[float, Reading.NUMBER]
 Operand = Annotated[Tensor | float, Reading.NUMBER_IF_FIXED]
 Like = Annotated[Tensor, Reading.TYPE]
+Input = Annotated[Value, Reading.VALUE]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
-"""RNN, GRU and LSTM, unrolled. Each is a cell, which `_run` takes through time and directions."""
+"""RNN, GRU and LSTM. Each is a cell, which `_run` takes through time and directions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from firebrick.export.frontends.onnx.table import choose, op
+from firebrick.export.loops.scan import scan_without_draws
+from firebrick.export.symbolic import is_symbolic
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]
@@ -46,20 +49,41 @@ def _run(
         input_bias, hidden_bias = bias[way].chunk(2)
         projected, zero = x @ w[way].T + input_bias, x.new_zeros(x.shape[1], r.shape[2])
         states = [zero if state is None else state.select(layout, way) for state in initial]
-        outputs = [zero] * len(x)
-        for time in range(len(x))[:: -1 if backwards else 1]:
-            new = cell(way, functions, projected[time], r[way], hidden_bias, *states)
-            outputs[time] = new[0]
-            if lengths is not None:
-                is_running = (time < lengths)[:, None]
-                outputs[time] = torch.where(is_running, new[0], 0)
-                new = [torch.where(is_running, *pair) for pair in zip(new, states, strict=True)]
-            states = new
-        sequences.append(torch.stack(outputs))
+        step = partial(_step, partial(cell, way, functions), r[way], hidden_bias, lengths)
+        states, outputs = _through_time(step, states, projected, backwards)
+        sequences.append(outputs)
         finals.append(states)
     y = torch.stack(sequences, 1)
     last = [torch.stack(parts, layout) for parts in zip(*finals, strict=True)]
     return y.permute(2, 0, 1, 3) if layout else y, *last
+
+
+def _step(
+    cell: Cell,
+    r: Tensor,
+    bias: Tensor,
+    lengths: Tensor | None,
+    states: list[Tensor],
+    timed: tuple[Any, Tensor],
+) -> tuple[list[Tensor], Tensor]:
+    time, projected = timed
+    new = cell(projected, r, bias, *states)
+    if lengths is None:
+        return new, new[0]
+    is_running = (time < lengths)[:, None]
+    kept = [torch.where(is_running, *pair) for pair in zip(new, states, strict=True)]
+    return kept, torch.where(is_running, new[0], 0)
+
+
+def _through_time(
+    step: Callable[..., Any], states: list[Tensor], x: Tensor, backwards: bool
+) -> tuple[list[Tensor], Tensor]:
+    if is_symbolic(x.shape[0]):
+        return scan_without_draws(step, states, (torch.arange(len(x)), x), reverse=backwards)
+    outputs = {}
+    for time in range(len(x))[:: -1 if backwards else 1]:
+        states, outputs[time] = step(states, (time, x[time]))
+    return states, torch.stack([outputs[time] for time in range(len(x))])
 
 
 def _activation(name: str, clip: float | None) -> Activation:

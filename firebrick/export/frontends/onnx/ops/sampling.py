@@ -4,20 +4,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from firebrick.export.frontends.onnx.ops.shapes import take
+from firebrick.export.frontends.onnx.shape_arithmetic import in_float32
 from firebrick.export.frontends.onnx.table import Floats, Ints, choose, op
+from firebrick.export.frontends.onnx.values import on_host, on_host_unless_free
+from firebrick.export.symbolic import is_symbolic, shape_of, size_of
+from firebrick.export.symbolic.formulas import formula
+from firebrick.export.symbolic.nodes import symbolic
+from firebrick.export.trace.size_numbers import tensor_of
 from firebrick.runtime.manifest import describe
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+    "round_prefer_floor": lambda at: torch.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: torch.floor(at + 0.5),
 }
 
 
@@ -31,42 +35,60 @@ class _Stretch:
     start: float = 0
     end: float = 1
 
-    def coordinates(self, mode: str) -> np.ndarray:
+    def is_identity(self, mode: str) -> bool:
+        """Whether each element stays where it is, in every call."""
+        if is_symbolic((self.size, self.scale, self.count)):
+            is_same = shape_of((self.count, self.scale)) == (size_of(self.size), 1)
+            return is_same and not mode.startswith("tf_")
+        with on_host():
+            return self.coordinates(mode).float().equal(torch.arange(self.size).float())
+
+    def coordinates(self, mode: str) -> Tensor:
         """Where each element of the result lies in the input."""
-        at, length, last = np.arange(self.count), self.size * self.scale, self.size - 1
-        centred = (at + 0.5) / self.scale - 0.5
-        spread = at / (self.count - 1) if self.count > 1 else None
-        crop = self.start + (self.end - self.start) * (at * 0 + 0.5 if spread is None else spread)
+        size, scale, count = (
+            tensor_of(size_of(each)).double() for each in (self.size, self.scale, self.count)
+        )
+        at = torch.arange(self.count).double()
+        centred, spread = (at + 0.5) / scale - 0.5, at / (count - 1).clamp(min=1)
+        crop = self.start + (self.end - self.start) * torch.where(count > 1, spread, 0.5)
         modes = {
             "half_pixel": centred,
-            "half_pixel_symmetric": centred + self.size / 2 * (1 - self.count / length),
-            "pytorch_half_pixel": centred if self.count > 1 else at * 0.0,
-            "align_corners": at * 0.0 if spread is None else spread * last,
-            "asymmetric": at / self.scale,
+            "half_pixel_symmetric": centred + size / 2 * (1 - count / (size * scale)),
+            "pytorch_half_pixel": torch.where(count > 1, centred, 0),
+            "align_corners": spread * (size - 1),
+            "asymmetric": at / scale,
             "tf_half_pixel_for_nn": centred + 0.5,
-            "tf_crop_and_resize": crop * last,
+            "tf_crop_and_resize": crop * (size - 1),
         }
         return choose("coordinate_transformation_mode", mode, modes)
 
 
-def _weights(distance: np.ndarray, mode: str, a: float) -> np.ndarray:
+def _weights(distance: Tensor, mode: str, a: float) -> Tensor:
     if mode == "linear":
-        return np.maximum(1 - distance, 0)
+        return (1 - distance).clamp(min=0)
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+    return torch.where(distance <= 1, near, torch.where(distance < 2, far, 0))
+
+
+def _scaled(size: int, scale: float) -> int:
+    """As ONNX computes it, in float32."""
+    product = formula("mul", formula("float", size_of(size)), size_of(scale))
+    return math.trunc(symbolic(in_float32(product), float))
 
 
 def _stretches(
     old: list[int], roi: list[float], scales: list[float], sizes: list[int], policy: str
 ) -> list[_Stretch]:
     if not sizes:
-        sizes = [int(np.float32(n) * np.float32(s)) for n, s in zip(old, scales, strict=True)]
+        sizes = [_scaled(n, scale) for n, scale in zip(old, scales, strict=True)]
     else:
-        scales = [new / n for new, n in zip(sizes, old, strict=True)]
-        common = {"stretch": None, "not_larger": min(scales), "not_smaller": max(scales)}
-        if scale := choose("keep_aspect_ratio_policy", policy, common):
-            scales, sizes = [scale] * len(old), [int(scale * n + 0.5) for n in old]
+        pairs = zip(sizes, old, strict=True)
+        scales = [1.0 if size_of(new) == size_of(n) else new / n for new, n in pairs]
+        common = {"stretch": None, "not_larger": min, "not_smaller": max}
+        if extreme := choose("keep_aspect_ratio_policy", policy, common):
+            scale = extreme(scales)
+            scales, sizes = [scale] * len(old), [math.trunc(scale * n + 0.5) for n in old]
     rank = len(old)
     return [_Stretch(old[at], scales[at], sizes[at], *roi[at::rank]) for at in range(rank)]
 
@@ -92,30 +114,34 @@ def resize(
     if radius and not x.is_floating_point():
         raise NotImplementedError(f"mode={mode!r} is not supported for integers")
     axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
-    old, outside = [x.shape[axis] for axis in axes], np.zeros([1] * x.ndim, bool)
+    old, outside = [x.shape[axis] for axis in axes], []
     stretches = _stretches(old, roi or [], scales or [], sizes or [], keep_aspect_ratio_policy)
     for axis, stretch in zip(axes, stretches, strict=True):
-        at, last = stretch.coordinates(coordinate_transformation_mode), stretch.size - 1
-        # Scales come as float32, so a tie is one only to that precision.
-        rounded, trailing = at.astype(np.float32), [1] * (x.ndim - axis - 1)
-        if np.array_equal(rounded, np.arange(stretch.size)):
+        if stretch.is_identity(coordinate_transformation_mode):
             continue
-        if coordinate_transformation_mode == "tf_crop_and_resize":
-            outside = outside | ((rounded < 0) | (rounded > last)).reshape(-1, *trailing)
-        if not radius:
-            x = take(
-                x, axis, choose("nearest_mode", nearest_mode, _ROUNDINGS)(rounded).clip(0, last)
-            )
-            continue
-        sharpness = min(stretch.scale, 1) if antialias else 1
-        reach = math.ceil(radius / sharpness)
-        taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
-        weights = _weights(abs(taps - at) * sharpness, mode, cubic_coeff_a)
-        if exclude_outside:
-            weights *= (taps >= 0) & (taps <= last)
-        weights = (weights / weights.sum(0)).reshape(*taps.shape, *trailing)
-        x = (take(x, axis, taps.clip(0, last)) * torch.tensor(weights, dtype=x.dtype)).sum(axis)
-    return x.masked_fill(torch.tensor(outside), extrapolation_value) if outside.any() else x
+        last, trailing, dtype = stretch.size - 1, [1] * (x.ndim - axis - 1), x.dtype
+        with on_host_unless_free(stretch.size, stretch.scale, stretch.count):
+            at = stretch.coordinates(coordinate_transformation_mode)
+            rounded = at.float()  # scales come as float32, so a tie is one only to that precision
+            if coordinate_transformation_mode == "tf_crop_and_resize":
+                outside.append(((rounded < 0) | (rounded > last)).reshape(-1, *trailing))
+            if radius:
+                sharpness = min(stretch.scale, 1) if antialias else 1
+                reach = math.ceil(radius / sharpness)
+                taps = at.floor() + torch.arange(1 - reach, reach + 1)[:, None]
+                weights = _weights((taps - at).abs() * sharpness, mode, cubic_coeff_a)
+                if exclude_outside:
+                    weights = weights * ((taps >= 0) & (taps <= last))
+                weights = (weights / weights.sum(0)).reshape(*taps.shape, *trailing).to(dtype)
+            else:
+                taps = choose("nearest_mode", nearest_mode, _ROUNDINGS)(rounded)
+            positions = taps.long().clamp(0, last).flatten()
+        x = x.index_select(axis, positions)
+        if radius:
+            x = (x.unflatten(axis, taps.shape) * weights).sum(axis)
+    for mask in outside:
+        x = x.masked_fill(mask, extrapolation_value)
+    return x
 
 
 @op("Resize", "Upsample")

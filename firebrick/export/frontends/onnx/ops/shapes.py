@@ -1,7 +1,7 @@
 """Ops that make tensors, or move elements by fixed rules."""
 
 import math
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,24 +9,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.frontends.onnx.ops.arithmetic import where
+from firebrick.export.frontends.onnx.shape_arithmetic import is_less
 from firebrick.export.frontends.onnx.table import (
+    Input,
     Int,
     Ints,
-    Like,
     Operand,
-    Reading,
     choose,
     dtype_of,
     op,
 )
-from firebrick.export.frontends.onnx.values import Value, compute
-
-
-def take(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    """Indexes `axis` with `positions`, whose axes take its place."""
-    axis = range(x.ndim)[axis]
-    taken = x.index_select(axis, torch.tensor(positions.ravel(), dtype=torch.int64))
-    return taken.reshape([*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]])
+from firebrick.export.frontends.onnx.values import (
+    Value,
+    compute,
+    on_host_unless_free,
+    sources_of,
+    value_of,
+)
+from firebrick.export.symbolic import shape_of, size_of, symint
+from firebrick.export.symbolic.questions import require
+from firebrick.runtime import sizes
 
 
 def padded(x: Tensor, before: list[int], after: list[int], value: Any = 0) -> Tensor:
@@ -65,27 +67,43 @@ def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
 
 
 @op("Range")
-def arange(*bounds: Annotated[Value, Reading.VALUE]) -> list[Value]:
+def arange(*bounds: Input) -> list[Value]:
     (start,), (limit,), (delta,) = (bound.numbers() for bound in bounds)
     dtype = bounds[0].content.dtype
-    return compute(lambda: torch.from_numpy(np.arange(start, limit, delta)).to(dtype))
+    if not sources_of(bounds):
+        return compute(lambda: torch.from_numpy(np.arange(start, limit, delta)).to(dtype))
+    count = (
+        math.ceil((limit - start) / delta)
+        if dtype.is_floating_point
+        else -((start - limit) // delta)
+    )
+
+    def counted(count: int, start: Tensor, delta: Tensor) -> Tensor:
+        return (start.reshape(()) + torch.arange(count) * delta.reshape(())).to(dtype)
+
+    if (size_of(start), size_of(delta)) == (0, 1):
+        return compute(lambda count: torch.arange(count).to(dtype), max(count, 0))
+    return compute(counted, max(count, 0), bounds[0], bounds[2])
 
 
 @op("EyeLike")
-def eye_like(x: Like, *, k: int, dtype: int | None = None) -> Tensor:
-    rows, columns = x.shape
-    is_diagonal = torch.arange(rows)[:, None] + k == torch.arange(columns)
-    return is_diagonal.to(x.dtype if dtype is None else dtype_of(dtype))
+def eye_like(x: Input, *, k: int, dtype: int | None = None) -> list[Value]:
+    def eye(rows: int, columns: int) -> Tensor:
+        is_diagonal = torch.arange(rows)[:, None] + k == torch.arange(columns)
+        return is_diagonal.to(x.content.dtype if dtype is None else dtype_of(dtype))
+
+    return compute(eye, *x.content.shape)
 
 
 @op("Shape")
-def shape_of(x: Like, *, start: int = 0, end: int | None = None) -> Tensor:
-    return torch.tensor(x.shape[start:end], dtype=torch.int64)
+def shape_vector(x: Input, *, start: int = 0, end: int | None = None) -> list[Value]:
+    return [value_of(np.fromiter(shape_of(x.content.shape)[start:end], object), torch.int64)]
 
 
 @op("Size")
-def size_of(x: Like) -> Tensor:
-    return torch.tensor(x.numel())
+def element_count(x: Input) -> list[Value]:
+    count = math.prod(shape_of(x.content.shape))
+    return [value_of(np.fromiter([count], object).reshape(()), torch.int64)]
 
 
 @op("Reshape")
@@ -100,8 +118,9 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 @op("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    ones = {at for at, size in enumerate(x.shape) if size == 1}
-    dropped = ones if axes is None else {range(x.ndim)[axis] for axis in axes}
+    asked = set(range(x.ndim)) if axes is None else {range(x.ndim)[axis] for axis in axes}
+    ones = {at for at in asked if require(size_of(x.shape[at] == 1))}
+    dropped = ones if axes is None else asked
     if dropped - ones:
         raise ValueError(f"it cannot squeeze axes {axes} of shape {list(x.shape)}")
     return x.reshape([size for at, size in enumerate(x.shape) if at not in dropped])
@@ -151,13 +170,25 @@ def slice_of(
 ) -> Tensor:
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.shape[axis]
-        start, end = (bound + size if bound < 0 else bound for bound in (start, end))
+        size, start, end = shape_of((x.shape[axis], start, end))
+        start, end = (bound + size * is_less(bound, 0) for bound in (start, end))
         if step < 0:
-            x, start, end, step = x.flip(axis), size - 1 - max(start, 0), size - 1 - end, -step
-        start, end = (min(max(bound, 0), size) for bound in (start, end))
-        x = torch.ops.aten.slice(x, axis, start, end, min(step, max(size, 1)))
+            x, start, end, step = (
+                x.flip(axis),
+                size - 1 - sizes.maximum(start, 0),
+                size - 1 - end,
+                -step,
+            )
+        start, end = (symint(_clamped(bound, size)) for bound in (start, end))
+        x = torch.ops.aten.slice(x, axis, start, end, min(step, max(sizes.bound(size), 1)))
     return x
+
+
+def _clamped(position: int, size: int) -> int:
+    """Into 0 to `size`. An open end is written as the largest int64, which no formula can hold."""
+    if not sizes.is_free(position):
+        position = min(max(position, 0), sizes.bound(size))
+    return sizes.minimum(sizes.maximum(position, 0), size)
 
 
 @op("Pad")
@@ -169,14 +200,24 @@ def pad(
         before[axis], after[axis] = pads[at], pads[at + len(pads) // 2]
     if choose("mode", mode, {"constant": False, "edge": True, "reflect": True, "wrap": True}):
         for axis, (first, last) in enumerate(zip(before, after, strict=True)):
-            kept = np.arange(max(-first, 0), x.shape[axis] + min(last, 0))
             if first or last:
-                x = take(x, axis, np.pad(kept, (max(first, 0), max(last, 0)), mode))
+                x = x.index_select(axis, _padded_positions(x.shape[axis], first, last, mode))
         return x
     if not isinstance(value, Tensor):
         return padded(x, before, after, value or 0)
     is_inside = padded(torch.ones(x.shape, dtype=torch.bool), before, after)
     return where(is_inside, padded(x, before, after), value.reshape(()))
+
+
+def _padded_positions(size: int, before: int, after: int, mode: str) -> Tensor:
+    """For each element of a padded axis, the one that it repeats. A negative amount crops."""
+    start = max(-before, 0)
+    kept = size + min(after, 0) - start
+    with on_host_unless_free(size, before, after):
+        at = torch.arange(size + before + after) - max(before, 0)
+        if mode == "reflect":
+            return start + kept - 1 - (at % max(2 * kept - 2, 1) - (kept - 1)).abs()
+        return start + (at % kept if mode == "wrap" else at.clamp(0, kept - 1))
 
 
 @op("Trilu")
@@ -203,6 +244,6 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("OneHot")
 def one_hot(indices: Tensor, depth: Int, values: Tensor, *, axis: int) -> Tensor:
-    at, classes = indices.long().unsqueeze(-1), torch.arange(int(depth))
-    is_hot = (at == classes) | (at + int(depth) == classes)
+    at, classes = indices.long().unsqueeze(-1), torch.arange(torch.sym_int(depth))
+    is_hot = (at == classes) | (at + len(classes) == classes)
     return where(is_hot.movedim(-1, axis), values[1], values[0])

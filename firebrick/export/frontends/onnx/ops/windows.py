@@ -2,18 +2,22 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from firebrick.export.frontends.onnx.ops.layers import per_channel
 from firebrick.export.frontends.onnx.ops.reductions import extreme
 from firebrick.export.frontends.onnx.ops.shapes import padded
+from firebrick.export.frontends.onnx.shape_arithmetic import is_less
 from firebrick.export.frontends.onnx.table import Ints, choose, op
+from firebrick.export.frontends.onnx.values import on_host_unless_free
+from firebrick.export.symbolic import shape_of, symint
+from firebrick.runtime import sizes
 
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad")
 _POOL_ATTRIBUTES = (*WINDOW_ATTRIBUTES, "ceil_mode")
@@ -21,7 +25,7 @@ _POOL_ATTRIBUTES = (*WINDOW_ATTRIBUTES, "ceil_mode")
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """How a window slides along one axis."""
+    """How a window slides along one axis. A free size here is a `Size`."""
 
     size: int
     width: int
@@ -40,14 +44,14 @@ class WindowAxis:
         """How far the last window reaches beyond the input."""
         return (self.count - 1) * self.stride + self.span - self.before - self.size
 
-    def positions(self) -> np.ndarray:
+    def positions(self) -> Tensor:
         """For each window and each place in it, the position in the input."""
-        starts = np.arange(self.count) * self.stride - self.before
-        return starts[:, None] + np.arange(self.width) * self.dilation
+        starts = torch.arange(symint(self.count)) * self.stride - symint(self.before)
+        return starts[:, None] + torch.arange(self.width) * self.dilation
 
 
 def axes_of(
-    sizes: Sequence[int],
+    sides: Sequence[int],
     kernel_shape: Sequence[int],
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
@@ -55,30 +59,32 @@ def axes_of(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> list[WindowAxis]:
-    rank, axes = len(sizes), []
+    rank, axes = len(sides), []
     same = choose("auto_pad", auto_pad, {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 1})
-    for at, (size, width) in enumerate(zip(sizes, kernel_shape, strict=True)):
+    for at, (size, width) in enumerate(zip(shape_of(sides), kernel_shape, strict=True)):
         stride, dilation = strides[at] if strides else 1, dilations[at] if dilations else 1
         span = (width - 1) * dilation + 1
         before, after = (pads[at], pads[at + rank]) if pads and auto_pad == "NOTSET" else (0, 0)
         if same:
-            total = max((-(-size // stride) - 1) * stride + span - size, 0)
+            total = sizes.maximum((sizes.ceil_div(size, stride) - 1) * stride + span - size, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before
         count, left = divmod(size + before + after - span + stride, stride)
         # A last, partial window counts only if it starts inside the input.
         if ceil_mode and auto_pad == "NOTSET":
-            count += bool(left)
-            count -= (count - 1) * stride >= size + before
+            count += sizes.minimum(left, 1)
+            count -= 1 - is_less((count - 1) * stride, size + before)
         axes.append(WindowAxis(size, width, stride, dilation, before, after, count))
     return axes
 
 
 def windows(x: Tensor, axes: Sequence[WindowAxis], fill: Any) -> Tensor:
     """Pads with `fill` and unfolds into sliding windows, whose own axes come last."""
-    x = padded(x, [axis.before for axis in axes], [axis.overhang for axis in axes], fill)
+    after = [sizes.bound(axis.overhang) for axis in axes]
+    x = padded(x, [symint(axis.before) for axis in axes], after, fill)
     for at, axis in enumerate(axes, start=x.ndim - len(axes)):
         x = x.unfold(at, axis.span, axis.stride)[..., :: axis.dilation]
+        x = x.narrow(at, 0, symint(axis.count)) if sizes.is_free(axis.count) else x
     return x
 
 
@@ -95,9 +101,9 @@ def _convolution(x: Tensor, transposed: bool) -> Callable[..., Tensor]:
 @op("Conv", forwarding=WINDOW_ATTRIBUTES)
 def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int, **window: Any) -> Tensor:
     axes = axes_of(x.shape[2:], **{"kernel_shape": w.shape[2:], **window})
-    even = [min(axis.before, axis.after) for axis in axes]
-    before = [axis.before - n for axis, n in zip(axes, even, strict=True)]
-    after = [axis.after - n for axis, n in zip(axes, even, strict=True)]
+    even = [sizes.limits(sizes.minimum(axis.before, axis.after))[0] for axis in axes]
+    before = [symint(axis.before - n) for axis, n in zip(axes, even, strict=True)]
+    after = [symint(axis.after - n) for axis, n in zip(axes, even, strict=True)]
     strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
     return _convolution(x, False)(
         padded(x, before, after), w, bias, strides, even, dilations, group
@@ -120,15 +126,15 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
 ) -> Tensor:
     rank = x.ndim - 2
-    strides, extra = strides or [1] * rank, np.array(output_padding or [0] * rank)
+    strides, extra = strides or [1] * rank, output_padding or [0] * rank
     y = _convolution(x, True)(x, w, None, strides, 0, 0, group, dilations or 1)
-    before, after = np.reshape(pads or [0] * 2 * rank, (2, rank))
+    before, after = (pads[:rank], pads[rank:]) if pads else ([0] * rank, [0] * rank)
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = output_shape[-rank:] or np.multiply(x.shape[2:], strides)
-        total = np.array(y.shape[2:]) + extra - wanted
-        before = np.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
-        after = total - before
-    y = padded(y, (-before).tolist(), (extra - after).tolist())
+        wanted = output_shape[-rank:] or list(map(operator.mul, x.shape[2:], strides))
+        totals = [n + more - size for n, more, size in zip(y.shape[2:], extra, wanted, strict=True)]
+        before = [max(n // 2 if auto_pad == "SAME_UPPER" else n - n // 2, 0) for n in totals]
+        after = list(map(operator.sub, totals, before))
+    y = padded(y, [-n for n in before], list(map(operator.sub, extra, after)))
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -144,25 +150,28 @@ def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **window: Any) 
     places = windows(torch.arange(plane).reshape(x.shape[2:]), axes, plane)
     found = torch.where((values == largest) | values.isnan(), places, plane).amin(_within(axes))
     if storage_order:
-        found = torch.tensor(np.arange(plane).reshape(x.shape[2:], order="F").ravel())[found]
+        backwards = list(range(len(axes)))[::-1]
+        found = torch.arange(plane).reshape(x.shape[:1:-1]).permute(backwards).flatten()[found]
     planes = torch.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(axes))
     return result, found + planes * plane
 
 
 @op("AveragePool", forwarding=_POOL_ATTRIBUTES)
 def average_pool(x: Tensor, *, count_include_pad: int, **window: Any) -> Tensor:
-    def counted(axis: WindowAxis) -> np.ndarray:
+    def counted(axis: WindowAxis) -> Tensor:
         before, after = (axis.before, axis.after) if count_include_pad else (0, 0)
-        return ((axis.positions() >= -before) & (axis.positions() < axis.size + after)).sum(1)
+        at = axis.positions()
+        return ((at >= symint(-before)) & (at < symint(axis.size + after))).sum(1)
 
     axes = axes_of(x.shape[2:], **window)
-    if count_include_pad and any(axis.overhang > axis.after for axis in axes):
+    if count_include_pad and any(sizes.bound(axis.overhang - axis.after) > 0 for axis in axes):
         raise NotImplementedError(
             "with count_include_pad and ceil_mode, ONNX's reference and ONNX Runtime divide a "
             "window that overhangs the padding by different counts"
         )
-    counts = functools.reduce(np.multiply.outer, map(counted, axes))
-    return windows(x, axes, 0).sum(_within(axes)) / torch.tensor(counts, dtype=x.dtype)
+    with on_host_unless_free(*x.shape[2:]):
+        counts = functools.reduce(lambda a, b: a[..., None] * b, map(counted, axes)).to(x.dtype)
+    return windows(x, axes, 0).sum(_within(axes)) / counts
 
 
 @op("LpPool", forwarding=_POOL_ATTRIBUTES)
@@ -201,11 +210,11 @@ def columns_to_image(x: Tensor, image: Ints, block: Ints, **window: Any) -> Tens
 def max_unpool(
     x: Tensor, indices: Tensor, output_shape: Ints | None = None, **window: Any
 ) -> Tensor:
-    sizes = [
-        (axis.size - 1) * axis.stride + axis.width - axis.before - axis.after
+    sides = [
+        symint((axis.size - 1) * axis.stride + axis.width - axis.before - axis.after)
         for axis in axes_of(x.shape[2:], **window)
     ]
-    shape = [*x.shape[:2], *sizes]
+    shape = [*x.shape[:2], *sides]
     if output_shape and output_shape != shape:
         raise NotImplementedError("an output_shape of its own leaves unclear what indices count")
     flat = x.new_zeros(math.prod(shape)).scatter(0, indices.flatten(), x.flatten())
