@@ -27,7 +27,7 @@ from firebrick.compile.lowering.ranges import Range, range_of
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.runtime.manifest import Check
-from firebrick.runtime.sizes import bound, is_free
+from firebrick.runtime.sizes import UndecidedError, bound, is_free
 
 # A larger index expression is stored, so that kernels and their lists of buffers stay small.
 MAX_NODES = 120
@@ -91,6 +91,8 @@ class LoweringContext:
     def write(
         self, target: LazyValue, value: LazyValue | Expression, main_op: MainOp | None = None
     ) -> LazyValue:
+        if isinstance(value, LazyValue) and value.shape != target.shape:
+            raise UndecidedError(f"it needs the shapes {value.shape} and {target.shape} to match")
         if target.size:
             element = value.element if isinstance(value, LazyValue) else value
             if (stored := target.load.buffer.dtype) in FLOATS_16_BIT:

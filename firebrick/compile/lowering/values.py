@@ -9,6 +9,7 @@ import numpy as np
 from firebrick.compile.ir import expressions
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Constant, Expression, Load, Position
+from firebrick.runtime.sizes import UndecidedError
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,12 @@ class LazyValue:
     def place(self, shape: Shape, axes: Sequence[int]) -> "LazyValue":
         """Broadcasts to `shape`. `axes` says where each of this value's axes goes."""
         own = {new: old for old, new in enumerate(axes) if self.shape[old] != 1}
+        for new, old in own.items():
+            # Some of torch's formulas for shapes leave this to the kernel.
+            if self.shape[old] != shape[new]:
+                raise UndecidedError(
+                    f"it needs the sizes {self.shape[old]} and {shape[new]} to match"
+                )
         sources = [own.get(axis) for axis in range(len(shape))]
         return self.view(shape, lambda address: address.select_axes(sources))
 

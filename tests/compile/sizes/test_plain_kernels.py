@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
+import firebrick
 from tests.support.ragged import Ragged, floats, integers
 
 R, T, S = Dim("rows", max=9), Dim("length", max=70), Dim("other", max=21)
@@ -97,3 +98,10 @@ def test_gathers_and_scatters(name):
 def test_an_index_is_checked_against_the_size_of_the_call():
     with pytest.raises(IndexError, match="from 0 to length - 1"):
         INDEXING.model.methods["gather"](torch.zeros(2, 5), torch.full((2, 3), 5))
+
+
+def test_free_rows_cannot_be_put_at_a_fixed_number_of_places():
+    put = lambda x, index, rows: x.index_put([index], rows)  # noqa: E731
+    case = Ragged({"put": (put, floats(5, 2), integers(5, below=5), floats(R, 2))}, gradients=False)
+    with pytest.raises(firebrick.UnsupportedError, match="rows"):
+        case.check("put")
