@@ -85,6 +85,7 @@ class CallComparison:
         self._steps = 0
         self._generator, self._has_float64 = generator, True
         self._update: UpdateCheck | None = None
+        self._compares_updates = True
         self._optimizer: OwnOptimizer | None = None
         if entry_point.objective:
             self._update = UpdateCheck(entry_point, originals, model, trained=trained, quick=quick)
@@ -95,6 +96,10 @@ class CallComparison:
         """Continues with that model's weights, as if the user had just loaded them."""
         self.model, self._past = model.clone(), Past()
         self.coverage.new_weights()
+
+    def trust_updates(self) -> None:
+        """Stops comparing the optimizer's update, which is slow and does not depend on sizes."""
+        self._compares_updates = False
 
     def shake(self) -> None:
         """Perturbs each tensor that holds one value, since a new head's zeros hide all faults."""
@@ -189,6 +194,8 @@ class CallComparison:
                     f"A batch of {self.entry_point.label} has gradients that are not finite, "
                     "so its step is skipped and shows little."
                 )
+            elif not self._compares_updates:
+                self._past = eager.past
             else:
                 verdicts |= self._update.compare(start, self.model, gradients, written, step)
                 self._past = eager.past

@@ -90,6 +90,8 @@ class SizeCheck:
                     continue
                 comparison.step(situation, eager)
                 self.odd_batch = self.odd_batch or leaves
+                if not self._thorough:
+                    comparison.trust_updates()
                 return True
         where = f"{self._entry_point.label} at {sizes_in_words(self._entry_point.named(table))}"
         if spoiled:
