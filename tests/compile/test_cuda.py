@@ -17,12 +17,12 @@ from firebrick.compile.targets import resolve_targets
 from firebrick.runtime.format.brick import module_name, read_brick
 from firebrick.runtime.system import detect
 from tests.support.compare import batch, regressor
-from tests.support.target_models import kernels
+from tests.support.target_models import RECIPES
 
 
 def recipe_of(name):
-    if name == "kernels":
-        return kernels()
+    if name in RECIPES:
+        return RECIPES[name]()
     work = WORKLOADS[name]()
     optimizer = torch.optim.AdamW(work.model.parameters())
     return firebrick.Recipe(work.model, train=firebrick.Objective(work.loss, work.batch, optimizer))
@@ -44,7 +44,7 @@ def ptxas():
         pytest.param("kernels", "sm_70", marks=pytest.mark.slow),
         *(
             pytest.param(name, "sm_80", marks=pytest.mark.slow)
-            for name in [*WORKLOADS, "kernels"]
+            for name in [*WORKLOADS, "kernels", "free_kernels", "free_medley"]
             if name != "mlp"
         ),
     ],

@@ -15,9 +15,11 @@ import numpy as np
 import pytest
 
 import firebrick
+from firebrick.runtime import manifest
 from firebrick.runtime.devices.gpu import memory
 from firebrick.runtime.devices.gpu.driver import Allocation, Driver
-from firebrick.runtime.model import session_of
+from firebrick.runtime.format.brick import read_brick
+from firebrick.runtime.model import poison_arenas, session_of
 from firebrick.runtime.state.spill import Spilled
 from firebrick.tools.cli import main
 
@@ -88,6 +90,38 @@ def test_training_equals_the_cpus_and_repeats(load):
     first = trained(load("medley"), tokens)
     assert_close(first, trained(load("medley", device="cpu"), tokens))
     np.testing.assert_equal(trained(load("medley"), tokens), first)
+
+
+def test_kernels_with_free_sizes_equal_the_cpus(brick, load):
+    models, rng = (
+        [load("free_kernels", device=d) for d in (DEVICE, "cpu")],
+        np.random.default_rng(0),
+    )
+    poison_arenas(models[0])
+    for name, method in read_brick(brick("free_kernels")).manifest["methods"].items():
+        (program,) = method["programs"]
+        least, most = (manifest.table_at(program, end) for end in ("min", "max"))
+        between = (np.geomspace(least, most, 9).round().astype(int)[n].tolist() for n in (3, 6, 7))
+        for table in most, least, *between:
+            shapes = ((manifest.shape_at(x, table), x["dtype"]) for x in program["inputs"])
+            inputs = [
+                rng.integers(9, size=shape)
+                if dtype == "int64"
+                else rng.standard_normal(shape, dtype)
+                for shape, dtype in shapes
+            ]
+            for found, expected in zip(*(m.methods[name](*inputs) for m in models), strict=True):
+                atol = 2e-5 * np.abs(expected).max(initial=1)
+                np.testing.assert_allclose(found, expected, 0, atol, err_msg=f"{name} at {table}")
+
+
+def test_training_at_changing_sizes_equals_the_cpus(load):
+    def ragged(number):
+        shape = [(3, 7), (6, 41), (1, 2), (2, 300), (5, 1), (3, 7)][number]
+        return (np.random.default_rng(number).integers(11, size=shape),)
+
+    poison_arenas(model := load("free_medley"))
+    assert_close(trained(model, ragged, 6), trained(load("free_medley", device="cpu"), ragged, 6))
 
 
 def test_accumulation_equals_the_cpus(load):

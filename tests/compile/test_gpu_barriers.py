@@ -7,11 +7,13 @@ import itertools
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import pytest
+
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.iree import compiler, native
 from firebrick.compile.pipeline import compile_recipe
-from tests.support.target_models import kernels
+from tests.support.target_models import free_kernels, kernels
 
 
 class Access(NamedTuple):
@@ -60,7 +62,8 @@ class RecordingWorkgroup(Workgroup):
         ]
 
 
-def test_a_barrier_separates_the_phases_that_share_an_array(monkeypatch):
+@pytest.mark.parametrize("recipe", [kernels, free_kernels])
+def test_a_barrier_separates_the_phases_that_share_an_array(recipe, monkeypatch):
     users = set()
 
     def recording(access, *, writes):
@@ -76,6 +79,6 @@ def test_a_barrier_separates_the_phases_that_share_an_array(monkeypatch):
     monkeypatch.setattr(MemRef, "load", recording(MemRef.load, writes=False))
     monkeypatch.setattr(MemRef, "store", recording(MemRef.store, writes=True))
     monkeypatch.setattr(compiler, "compile_module", lambda *_, **__: b"unused")
-    compile_recipe(kernels(), ["cuda"])
+    compile_recipe(recipe(), ["cuda"])
     assert len(users) > 10
     assert [race for kernel in users for race in kernel.races()] == []

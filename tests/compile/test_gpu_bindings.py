@@ -12,7 +12,7 @@ from firebrick.compile.iree import compiler
 from firebrick.compile.iree.native import retargeted
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.targets import resolve_targets
-from firebrick.runtime.model import Model
+from firebrick.runtime.model import Model, poison_arenas
 from tests.support.compare import TARGET
 
 GPU = "emulated-gpu" if TARGET == "cpu" else TARGET
@@ -80,3 +80,19 @@ def test_weights_and_gradients_that_share_no_memory_are_staged(width, bindings):
     np.testing.assert_allclose(found.loss, expected.item(), rtol=1e-5)
     for name, weight in module.named_parameters():
         np.testing.assert_allclose(found.gradients[name], weight.grad, rtol=1e-3, atol=1e-5)
+
+
+def test_staged_buffers_have_the_size_of_the_call(bindings):
+    """The weights are larger than the arena, so that is what is staged, with its table of sizes."""
+
+    def mixed(model, x):
+        return sum(x * weight[: x.shape[0]] for weight in model).tanh()
+
+    module = nn.ParameterList(torch.randn(2000) / 9 for _ in range(22))
+    rows = {0: torch.export.Dim("rows", max=300)}
+    methods = {"mixed": firebrick.Method(mixed, (torch.randn(3),), dynamic_shapes=(rows,))}
+    brick = compile_recipe(firebrick.Recipe(module, methods=methods), [GPU], packed=False)
+    poison_arenas(model := Model(brick, 1, device=GPU))
+    for x in map(torch.randn, [300, 1, 37]):
+        np.testing.assert_allclose(model.methods["mixed"](x), mixed(module, x).detach(), atol=1e-5)
+    assert max(bindings) == DRIVER_LIMIT and 3 in bindings  # a copy that takes the table

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 import firebrick
 from tests.support.compare import with_gradients
 from tests.support.memory_models import tagger_recipe
+from tests.support.ragged import Ragged, floats, integers
 
 
 class Medley(nn.Module):
@@ -38,12 +40,15 @@ def tokens(number):
     return torch.randint(11, (3, 7), generator=torch.Generator().manual_seed(number))
 
 
-def medley(dropout=0.0):
+def medley(dropout=0.0, free=False):
     torch.manual_seed(0)
     module = Medley(dropout)
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-2, eps=1e-4)
-    objective = firebrick.Objective(next_token, (tokens(0),), optimizer, clip_norm=0.5)
-    return firebrick.Recipe(module, (tokens(0),), objective)
+    shapes = ({0: Dim("rows", max=6), 1: Dim("length", max=300)},) if free else None
+    objective = firebrick.Objective(
+        next_token, (tokens(0),), optimizer, clip_norm=0.5, dynamic_shapes=shapes
+    )
+    return firebrick.Recipe(module, (tokens(0),), objective, dynamic_shapes=shapes)
 
 
 def kernel_cases():
@@ -101,17 +106,41 @@ def kernels():
     return firebrick.Recipe(nn.Identity(), methods=methods)
 
 
+def free_kernels():
+    """What the medley lacks: large tiles, long sums, rows in the workspace, grids that stride."""
+    rows, length, many = Dim("rows", max=5), Dim("length", max=70), Dim("many", max=9000)
+    cases = {
+        "products": (torch.bmm, floats(rows, many, 3), floats(rows, 3, length)),
+        "empty products": (lambda x, w: x[:, 1:] @ w, floats(rows, length, 20), floats(20, 24)),
+        "sums": (lambda x: (x.sum(), x.mean(0), x.amax(1)), floats(many, length)),
+        "long rows": (lambda x: x.exp().softmax(-1).square().sum(-1), floats(rows, many)),
+        "many rows": (lambda x: x.log_softmax(-1), floats(many, length)),
+        "scatter": (
+            lambda x, i, y: x.scatter_add(0, i % len(x), y).sort(1).values,
+            *(floats(rows, length), integers(3, length, below=9), floats(3, length)),
+        ),
+        "masked attention": (
+            lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask > 2),
+            *(floats(2, rows, 5), floats(2, length, 5), integers(rows, length, below=9)),
+        ),
+    }
+    return Ragged(cases).recipe
+
+
 RECIPES = {
     "medley": partial(medley, dropout=0.1),
     "tagger": partial(tagger_recipe, width=12, depth=2),
     "kernels": kernels,
+    "free_medley": partial(medley, dropout=0.1, free=True),
+    "free_kernels": free_kernels,
 }
 
 
 def build(name, folder, device):
     """With the CPU's module beside the GPU's, to compare with."""
     targets = [device] if name == "kernels" else ["cpu", device]
-    return firebrick.build(RECIPES[name](), Path(folder, f"{name}.brick"), targets, check=False)
+    path, golden = Path(folder, f"{name}.brick"), not name.startswith("free")
+    return firebrick.build(RECIPES[name](), path, targets, check=False, golden=golden)
 
 
 if __name__ == "__main__":

@@ -11,14 +11,18 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.kernel import Kernel, Matmul
-from firebrick.runtime.sizes import bound, bounds, ceil_div, multiple_of
+from firebrick.runtime.sizes import bound, bounds, ceil_div, limits, multiple_of
 
 SIDE = math.isqrt(THREADS)
 # The rows and columns of results that one thread computes. Larger cells reuse each load more, but
 # make fewer workgroups.
 CELLS = [(4, 4), (4, 2), (2, 4), (2, 2), (2, 1), (1, 2), (1, 1)]
 WANTED_GROUPS = 128
+# A call that has fewer of the bound's tiles takes the smallest cell, which loads 4 times as much.
+FEWEST_GROUPS = WANTED_GROUPS // 4
 SLICE_ELEMENTS = 4 * THREADS
+
+Cell = tuple[int, int]
 
 
 class _Slice:
@@ -54,8 +58,18 @@ class _Slice:
 
 
 def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) -> None:
-    matrices, dtype = Matrices.of(spec, main_op), main_op.left.dtype
-    (batch, rows, columns), (down, across) = matrices.shape, _cell(matrices)
+    matrices = Matrices.of(spec, main_op)
+    groups = math.prod(_tiles(matrices, cell := _cell(matrices)))
+    if cell == CELLS[-1] or limits(groups)[0] >= FEWEST_GROUPS:
+        return _multiply(kernel, memories, matrices, cell)
+    (count,) = kernel.unify(groups)
+    for is_chosen, own in (count >= FEWEST_GROUPS, cell), (count < FEWEST_GROUPS, CELLS[-1]):
+        for _ in kernel.when(is_chosen):
+            _multiply(kernel, memories, matrices, own)
+
+
+def _multiply(kernel: Workgroup, memories: MemRefs, matrices: Matrices, cell: Cell) -> None:
+    (_, rows, columns), (down, across), dtype = matrices.shape, cell, matrices.dtype
     height, width, count = down * SIDE, across * SIDE, down * across
     slice_k = min(
         SLICE_ELEMENTS // max(height, width), SIDE * ceil_div(bound(matrices.k_size), SIDE)
@@ -87,7 +101,7 @@ def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) 
                 index = matrices.index(matrix, row, column)
                 Point(kernel, memories, index, -1, None, done.load(place)).run(matrices.epilogue)
 
-    tiles = batch, ceil_div(rows, height), ceil_div(columns, width)
+    tiles = _tiles(matrices, cell)
     for tile in kernel.share(math.prod(tiles)):
         matrix, high, wide = unravel(tile, tiles)
         for thread in kernel.threads():
@@ -105,12 +119,16 @@ def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) 
             finish(thread, totals(thread), matrix, high * height, wide * width)
 
 
-def _cell(matrices: Matrices) -> tuple[int, int]:
+def _tiles(matrices: Matrices, cell: Cell) -> tuple[int, ...]:
+    batch, *sizes = matrices.shape
+    return batch, *(ceil_div(size, n * SIDE) for size, n in zip(sizes, cell, strict=True))
+
+
+def _cell(matrices: Matrices) -> Cell:
     """The largest of `CELLS` that keeps the GPU busy, with tiles that are over half full."""
-    batch, *sizes = bounds(matrices.shape)
     for cell in CELLS:
-        pairs = list(zip(sizes, cell, strict=True))
-        groups = batch * math.prod(math.ceil(size / (n * SIDE)) for size, n in pairs)
+        pairs = zip(bounds(matrices.shape[1:]), cell, strict=True)
+        groups = math.prod(bounds(_tiles(matrices, cell)))
         if groups >= WANTED_GROUPS and all(n == 1 or 2 * size > n * SIDE for size, n in pairs):
             return cell
     return CELLS[-1]

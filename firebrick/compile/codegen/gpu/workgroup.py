@@ -112,7 +112,8 @@ class Workgroup(Builder):
         if self.is_alone:
             return self.each(0, items)
         if is_free(items):
-            self.groups = min(bound(items), MAX_GROUPS)
+            if self.groups == 1:  # a kernel's other variants stride over the first one's grid
+                self.groups = min(bound(items), MAX_GROUPS)
             return self.each(self.group(), items, self.groups)
         self.groups = items
         return iter([self.group()])
