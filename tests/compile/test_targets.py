@@ -9,6 +9,9 @@ import pytest
 
 import firebrick
 from firebrick.compile.codegen.scalars import FUNCTIONS
+from firebrick.compile.iree import compiler
+from firebrick.compile.iree.native import retargeted
+from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.planning import serialize
 from firebrick.compile.targets import resolve_targets
 from firebrick.runtime.format.brick import module_name, read_brick, write_brick
@@ -18,7 +21,7 @@ from firebrick.runtime.system.platform import OS
 from tests.support.cli import brick as cli_brick
 from tests.support.cli import labelled, python, refusal, report
 from tests.support.compare import everything
-from tests.support.target_models import medley, tokens
+from tests.support.target_models import RECIPES, medley, tokens
 
 (HOST,) = (target.without_bf16.name for target in resolve_targets(["cpu"]))
 FOREIGN = "x86-64-v3" if HOST == "aarch64" else "aarch64"
@@ -94,6 +97,35 @@ def test_a_checkpoint_travels_by_way_of_another_processor(tmp_path, monkeypatch)
     assert everything(firebrick.load("end.brick")) == everything(firebrick.load("whole.brick"))
     assert "is an input" in refusal("build", "back.brick", "-o", "back.brick")
     assert "missing.brick" in refusal("build", "missing.brick", "-o", "new.brick")
+
+
+def test_free_sizes_are_retargeted_without_torch(tmp_path):
+    source, path = cli_brick("free_classifier"), tmp_path / "new.brick"
+    lowest = "aarch64" if HOST == "aarch64" else "x86-64-v2"
+    script = (
+        "import sys; sys.modules['torch'] = None; from firebrick.tools.cli import main;"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    words = ["build", source, "-o", path, "--target", lowest, "--target", "emulated-gpu"]
+    assert (done := python("-c", script, *words)).returncode == 0, done.stderr
+    assert read_brick(path).manifest["verification"] == "verified by goldens"
+    for device in "cpu", "emulated-gpu":
+        old, new = firebrick.load(source), firebrick.load(path, device=device)
+        for data in map(labelled, (8, 1, 5)):
+            assert new.train_step(**data).loss == pytest.approx(old.train_step(**data).loss, 1e-5)
+            np.testing.assert_allclose(new.predict(data["x"]), old.predict(data["x"]), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["free_kernels", "free_medley"])
+def test_stored_kernels_with_free_sizes_give_every_targets_module(name, monkeypatch):
+    monkeypatch.setattr(compiler, "compile_module", lambda text, *_, **__: text.encode())
+    targets = [FOREIGN, "x86-64-v4", "emulated-gpu", "cuda"]
+    direct = compile_recipe(RECIPES[name](), targets)
+    again = retargeted(compile_recipe(RECIPES[name](), ["cpu"]), resolve_targets(targets), False)
+    assert again.manifest["modules"] == direct.manifest["modules"]
+    for key in (module_name(module["target"]) for module in direct.manifest["modules"]):
+        assert np.array_equal(again.attachments[key].data, direct.attachments[key].data), key
 
 
 def test_modules_that_miss_the_goldens_are_not_written(tmp_path, monkeypatch):

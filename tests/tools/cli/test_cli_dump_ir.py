@@ -13,7 +13,7 @@ from firebrick.compile.pipeline import plan_recipe
 from firebrick.compile.targets import resolve_targets
 from firebrick.runtime.format.brick import module_name, read_brick
 from firebrick.tools.dump_ir import dumping_ir
-from tests.support.cli import brick, refusal, report, source
+from tests.support.cli import brick, recipe, refusal, report, source
 from tests.support.compare import batch, regressor
 
 
@@ -53,6 +53,13 @@ def test_each_pass_leaves_its_ir_and_its_time_and_the_brick_is_the_same():
     (target,) = resolve_targets([module.name.partition(".")[0]])
     code = read_brick("model.brick").attachments[module_name(target.name)]
     assert compile_module(module.read_text(), target) == b"".join(x for _, x in code.pieces())
+
+
+def test_free_sizes_are_printed_by_name():
+    with dumping_ir("ir"):
+        plan_recipe(recipe("free_classifier"))
+    assert "torch.float32[rows, 4]" in Path("ir/predict.00-trace.fx").read_text()
+    assert "float32[4*rows]" in Path("ir/predict.01-lower.ir").read_text()
 
 
 def test_a_dump_replaces_an_earlier_one_and_nothing_else():
