@@ -9,13 +9,13 @@ import torch
 from firebrick.compile.iree.standalone.writer import write_mlir
 from firebrick.export.dtypes import as_numpy
 from firebrick.export.exclusion import exclusive
-from firebrick.export.frontends.flexible import at_usual_sizes
 from firebrick.export.recipe import Recipe
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.format.container import write_tensors
 from firebrick.runtime.system.files import PathLike, replacing
 from firebrick.tools.exhaustion import explaining_exhaustion
+from firebrick.tools.narrowing import narrowing
 
 
 @explaining_exhaustion()
@@ -24,6 +24,7 @@ def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> 
     """Writes a recipe as one MLIR module for iree-compile, with its weights.
 
     `main` is predict. Methods are `method.NAME`, and each objective has `gradients.NAME`.
+    Free axes are dynamic.
 
     Args:
         recipe: What to export. Its model is left unchanged.
@@ -41,9 +42,12 @@ def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> 
         FileError: `path` cannot be written.
     """
     _require_plain("to_mlir", recipe)
-    fixed = at_usual_sizes(resolved(recipe), fixed=True)
-    with replacing(path) as temporary, temporary.open("w") as file:
-        write_mlir(fixed, file, native_float64=native_float64)
+
+    def attempt(recipe: Recipe) -> None:
+        with replacing(path) as temporary, temporary.open("w") as file:
+            write_mlir(recipe, file, native_float64=native_float64)
+
+    narrowing(attempt, resolved(recipe))
     return Path(path)
 
 

@@ -25,7 +25,7 @@ from firebrick.compile.ir.kernel import (
     store_expressions,
 )
 from firebrick.compile.ir.program import Program
-from firebrick.runtime.sizes import Size, is_free
+from firebrick.runtime.sizes import Size, dims_of, is_free
 
 _INDENT = "  "
 _SETTINGS = str, int, float, Size
@@ -36,6 +36,8 @@ def program_text(program: Program) -> str:
     printer = Printer()
     ends = {"inputs": program.filled, "outputs": program.outputs, "flags": [program.flags]}
     header = [f"{label}: {', '.join(map(printer.name, each))}" for label, each in ends.items()]
+    dims = dims_of(*(buffer.size for buffer in program.inputs))
+    header += [f"size {dim.name}: from {dim.low} to {dim.high}" for dim in dims]
     body = ["main:", *_indented(printer.lines(program.main))]
     body += ["commit:", *_indented(printer.lines(program.commit))] if program.commit else []
     buffers = ["buffers:", *_indented(printer.declarations())]

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+import firebrick
 from firebrick import Method, Objective, Recipe
 from firebrick.compile.pipeline import compile_recipe
+from firebrick.export.frontends.flexible import flexible
 from firebrick.runtime.format.brick import write_brick
-from tests.support.exported import Iree, assert_close, without_python
+from tests.support.exported import Iree, Lambda, assert_close, without_python
 
 R, N = Dim("rows", max=6), Dim("half", min=2, max=20)
 SHAPES = {0: R, 1: 2 * N + 1}, {0: R, 1: N}
@@ -24,6 +26,8 @@ class Pooled(nn.Module):
 
     def forward(self, ids, keep):
         x = self.embedding(ids)
+        x = firebrick.scan(lambda h, row: ((h + row).tanh(),) * 2, x[:, 0], x.transpose(0, 1))[1]
+        x = x.transpose(0, 1)
         x = F.scaled_dot_product_attention(x, x, x)[:, 1::2] * keep[..., None]
         return self.head(x.mean(1)), x[..., 0] > 0, x[:, 2:]
 
@@ -113,3 +117,13 @@ def test_sizes_that_do_not_fit_are_refused(predict, exported, ids, keep, own, na
         predict(*inputs)
     with pytest.raises(ValueError, match=named):
         exported("main", *inputs)
+
+
+def test_an_export_narrows_the_axes_that_firebrick_freed(tmp_path):
+    shapes = ({0: flexible("rows", 1, 9, 2), 1: flexible("length", 1, 9, 4)},)
+    recipe = Recipe(
+        Lambda(lambda x: x * torch.arange(4)), (torch.ones(2, 4),), dynamic_shapes=shapes
+    )
+    with pytest.warns(UserWarning, match="length fixed at 4"):
+        module = Iree(recipe, tmp_path).compile()
+    assert_close(module.run("main", [x := torch.randn(7, 4)], 1), recipe.model(x))

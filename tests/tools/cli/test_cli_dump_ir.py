@@ -59,7 +59,8 @@ def test_free_sizes_are_printed_by_name():
     with dumping_ir("ir"):
         plan_recipe(recipe("free_classifier"))
     assert "torch.float32[rows, 4]" in Path("ir/predict.00-trace.fx").read_text()
-    assert "float32[4*rows]" in Path("ir/predict.01-lower.ir").read_text()
+    lowered = Path("ir/predict.01-lower.ir").read_text()
+    assert "size rows: from 1 to 8" in lowered and "float32[4*rows]" in lowered
 
 
 def test_a_dump_replaces_an_earlier_one_and_nothing_else():
