@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from firebrick.export.dp_sgd.vmap import RESHAPES, ZEROS, Vmap, is_among
+from firebrick.export.dp_sgd.window_rules import patches
 from firebrick.export.ops import autocast, primitives
 from firebrick.export.symbolic import size_of
 from firebrick.export.torch_compat import aten
@@ -141,9 +141,9 @@ class Gradients:
             return None
         gradient, x = (x, gradient) if transposed else (gradient, x)
         outputs, (channels, *window) = self._factor(gradient), _shape(node)[1:]
-        patches = _patches(self._factor(x), outputs.shape[3:], window, stride, padding, dilation)
+        right = patches(self._factor(x), outputs.shape[3:], window, stride, padding, dilation)
         shape = _shape(node)[0], channels * math.prod(window)
-        return Outer(outputs.movedim(2, -1).flatten(1, -2), patches, shape)
+        return Outer(outputs.movedim(2, -1).flatten(1, -2), right, shape)
 
     def _factor(self, node: fx.Node) -> Tensor:
         """The node's value for each example.
@@ -182,17 +182,6 @@ def _permuted(terms: list[Outer] | None, shape: Sequence[int], order: list[int])
     if is_swap and math.prod(shape[axis] for axis in order[cut:]) == terms[0].shape[0]:
         return [term.transposed() for term in terms]
     return None
-
-
-def _patches(x: Tensor, places: Sequence[int], window: Sequence[int], *settings: Any) -> Tensor:
-    """From [example, batch, channel, *space] to [example, batch * places, channel * window]."""
-    rank = len(window)
-    stride, padding, dilation = (list(each) * (rank // len(each)) for each in settings)
-    x = F.pad(x, [size for size in reversed(padding) for _ in range(2)])
-    for axis in range(rank):
-        x = x.unfold(3 + axis, dilation[axis] * (window[axis] - 1) + 1, stride[axis])
-        x = x.narrow(3 + axis, 0, places[axis])[..., :: dilation[axis]]
-    return x.movedim(2, 2 + rank).flatten(2 + rank).flatten(1, -2)
 
 
 def _is_dense(factor: Tensor) -> bool:

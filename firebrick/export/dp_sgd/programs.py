@@ -13,7 +13,8 @@ from firebrick.export.capture.capture import Capture
 from firebrick.export.capture.data_dependent import first_line
 from firebrick.export.dp_sgd.calls import NORM_EPSILON, PrivateCall, as_rows
 from firebrick.export.dp_sgd.clipping import Gradients
-from firebrick.export.dp_sgd.vmap import Each, Vmap
+from firebrick.export.dp_sgd.examples import Each
+from firebrick.export.dp_sgd.vmap import Vmap
 from firebrick.export.microbatch import Split, piece_counts, piece_of, place_example
 from firebrick.export.ops import primitives
 from firebrick.export.program import FlatProgram

@@ -1,18 +1,20 @@
 """Runs a flat graph that was captured for one example on many, as vmap would.
 
-Each op is batched on its own, so no example can reach another's results. torch.vmap has the rule
-for most ops. The rules here are for those that it lacks, or makes slow.
+Each op is batched on its own, so no example can reach another's results. The rules are here, in
+`axis_rules` and in `window_rules`. Any other op is left to torch.vmap.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.dp_sgd.axis_rules import AXIS_RULES, spread
+from firebrick.export.dp_sgd.examples import Each, Examples
+from firebrick.export.dp_sgd.window_rules import WINDOW_RULES
 from firebrick.export.loops import primitive as loop
 from firebrick.export.loops.body_codec import decode, dims_in, encode
 from firebrick.export.ops import attention, autocast, primitives
@@ -33,22 +35,16 @@ _FILLS |= {aten.new_ones, aten.empty_like, aten.new_empty, aten.new_empty_stride
 _UNTAGGED = {aten.floor_divide, aten.rsub, aten.masked_fill, aten.where, aten._to_copy}
 
 
-@dataclass(frozen=True)
-class Each:
-    """A value that differs by example, along a new first axis. A plain tensor is shared."""
-
-    rows: Tensor
-
-
 def is_among(op: Any, ops: Any) -> bool:
     return op in ops or getattr(op, "overloadpacket", None) in ops
 
 
-class Vmap:
+class Vmap(Examples):
     """Runs graphs on `count` examples at once."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.location = count, SourceLocation()
+        super().__init__(count)
+        self.location = SourceLocation()
         self.absent: Tensor | None = None  # rows whose checks do not count
 
     def run(self, graph: fx.Graph, sources: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
@@ -60,10 +56,6 @@ class Vmap:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self._applied(node.target, node.meta["val"], args, dict(kwargs))
         return values
-
-    def of(self, value: Each | Tensor) -> Tensor:
-        """The value with a first axis of examples. A shared one is broadcast."""
-        return value.rows if isinstance(value, Each) else value.expand(self.count, *value.shape)
 
     def _applied(self, op: Any, out: Any, args: Any, kwargs: Any) -> Any:
         if op is operator.getitem:
@@ -81,12 +73,12 @@ class Vmap:
         elif op.namespace == "aten" and (torch.Tag.pointwise in op.tags or is_among(op, _UNTAGGED)):
             # vmap would cast a Python number as if it were a tensor.
             kind = Each if out.ndim else Each | Tensor
-            args, kwargs = tree_map_only(kind, partial(_aligned, self, out), (args, kwargs))
+            args, kwargs = tree_map_only(kind, partial(self.aligned, rank=out.ndim), (args, kwargs))
             result = _ALIKE.get(op.overloadpacket, op)(*args, **kwargs)
-        elif op.namespace == "prims" and op.overloadpacket not in _ALIKE:
-            result = op(*tree_map_only(Each | Tensor, partial(_spread, self, out), args), **kwargs)
+        elif op.namespace == "prims":
+            result = op(*tree_map_only(Each | Tensor, partial(spread, self, out), args), **kwargs)
         else:
-            result = _mapped(_ALIKE.get(op.overloadpacket, op), *args, **kwargs)
+            result = _mapped(op, *args, **kwargs)
         # A batched scalar has an axis, which changes type promotion, so restore the dtype.
         result = result.to(out.dtype) if isinstance(out, Tensor) else result
         return tree_map_only(Tensor, Each, result)
@@ -100,16 +92,6 @@ def _mapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     found = [leaf.rows for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Each)]
     return torch.vmap(on_one)(*found)
-
-
-def _aligned(rows: Vmap, out: Tensor, value: Each | Tensor) -> Tensor:
-    """The batched value, with axes inserted so that it broadcasts against the batched result."""
-    tensor = rows.of(value)
-    return tensor.reshape(rows.count, *[1] * (out.ndim + 1 - tensor.ndim), *tensor.shape[1:])
-
-
-def _spread(rows: Vmap, out: Tensor, value: Each | Tensor) -> Tensor:
-    return _aligned(rows, out, value).expand(-1, *out.shape)
 
 
 def _matmul(rows: Vmap, out: Tensor, left: Any, right: Any) -> Tensor:
@@ -127,21 +109,6 @@ def _embedding(rows: Vmap, out: Tensor, table: Any, index: Any, *options: Any) -
         return aten.embedding(table, index.rows)
     positions = rows.of(index).reshape(rows.count, -1, 1).expand(-1, -1, out.shape[-1])
     return table.rows.gather(1, positions.long()).reshape(rows.count, *out.shape)
-
-
-def _convolution_backward(
-    rows: Vmap, out: Any, gradient: Any, source: Any, weight: Any, *settings: Any
-) -> list[Tensor | None]:
-    """Maps each wanted gradient on its own, since vmap cannot return None."""
-    *settings_, wanted = settings
-
-    def part(at: int) -> Tensor:
-        def of_one(*operands: Tensor) -> Tensor:
-            return aten.convolution_backward(*operands, *settings_, [n == at for n in range(3)])[at]
-
-        return _mapped(of_one, Each(rows.of(gradient)), Each(rows.of(source)), weight)
-
-    return [part(at) if is_wanted else None for at, is_wanted in enumerate(wanted)]
 
 
 def _check(rows: Vmap, out: None, holds: Each, message: str = "") -> None:
@@ -201,23 +168,13 @@ def _with_leading_axes(op: Any, rows: Vmap, out: Any, *args: Any) -> Any:
     return op(*tree_map_only(Each | Tensor, rows.of, args))
 
 
-def _broadcast(x: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
-    sizes = dict(zip(axes, x.shape, strict=True))
-    return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]).expand(shape)
-
-
-def _reduction(function: Any, x: Tensor, dims: Sequence[int] | None, **options: Any) -> Tensor:
-    for dim in sorted(range(x.ndim) if dims is None else dims, reverse=True):
-        x = function(x, dim)
-    return x
-
-
 _RULES: dict[Any, Callable[..., Any]] = {
+    **AXIS_RULES,
+    **WINDOW_RULES,
     aten.mm.default: _matmul,
     aten.bmm.default: _matmul,
     aten.embedding.default: _embedding,
-    aten.convolution_backward.default: _convolution_backward,
-    aten.copy.default: lambda rows, out, old, new, *_: _spread(rows, out, new),
+    aten.copy.default: lambda rows, out, old, new, *_: spread(rows, out, new),
     aten.view.dtype: lambda rows, out, x, dtype: x.rows.view(dtype),
     aten.slice_scatter: _slice_scatter,
     aten._assert_async: _check,
@@ -240,18 +197,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
         )
     },
 }
-# Equivalents in ops that vmap knows. Any other op of prims is elementwise.
+# Elementwise ops that cannot take every operand by example, and their equivalents.
 _ALIKE: dict[Any, Callable[..., Any]] = {
-    primitives.uniform.overloadpacket: primitives.uniform_from_key,
-    aten._unsafe_index: aten.index,
-    aten._unsafe_index_put: aten.index_put,
     aten.masked_fill: lambda x, mask, value: torch.where(mask, value, x),
-    prims.broadcast_in_dim: _broadcast,
-    prims.transpose: torch.permute,
-    prims.rev: torch.flip,
-    prims.cat: torch.cat,
-    prims.sum: partial(_reduction, torch.sum),
-    prims.prod: partial(_reduction, torch.prod),
-    prims.amax: partial(_reduction, torch.amax),
-    prims.amin: partial(_reduction, torch.amin),
 }

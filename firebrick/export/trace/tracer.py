@@ -40,6 +40,8 @@ def trace(
     recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
     with no_dispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
+    if is_free:  # even a view of fixed shape can have a free storage, which the cache cannot key
+        mode.cache_enabled = False
     fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]
     with (
         mode,
