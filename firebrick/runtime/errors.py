@@ -30,7 +30,9 @@ class ArgumentError(InputError, TypeError):
 class ShapeError(InputError):
     """An array does not have a shape that the brick was built for. The message lists those.
 
-    Add shapes with `firebrick.Shapes`, or serve any number of rows with `Recipe(batch_axis=...)`.
+    It also gives both values where a size is outside its range, or two that must be equal are not.
+    Free a size with `dynamic_shapes=`, add shapes with `firebrick.Shapes`, or serve any number of
+    rows with `Recipe(batch_axis=...)`.
     """
 
 

@@ -1,5 +1,7 @@
 """Calls whose sizes are free: how they are matched, and what a misfit is told."""
 
+import copy
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -13,6 +15,7 @@ import firebrick
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.execution import shapes
 from firebrick.runtime.execution.bound_program import BoundProgram
+from firebrick.runtime.format.brick import write_brick
 from firebrick.runtime.model import poison_arenas
 from tests.support.compare import everything
 from tests.support.free_models import LONGEST, MOST_ROWS, free_recipe, free_tagger, ragged
@@ -121,3 +124,24 @@ def test_only_a_large_call_wakes_the_pool_and_the_bits_are_the_same():
         assert bool(check.call_args.args[0].threaded) == is_pooled
         assert steps[0].loss == steps[1].loss
     assert everything(alone) == everything(pooled)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (("dims", 0, "max"), 10, "uses a size that it does not have"),
+        (("dims", 0, "min"), 0, "has an empty range"),
+        (("inputs", 1, "sizes"), [[[2, ["dim", "n", 2, 9, 0]]]], "has two shapes"),
+        (("inputs", 1, "sizes"), [[[-1, ["dim", "n", 2, 9, 0]], [11]]], "which gives no Dim"),
+        (("inputs", 1, "sizes"), ["n"], "has a size that is no formula"),
+        (("schedule", "sizes"), 1 << 30, "has an extent outside its scratch"),
+    ],
+)
+def test_a_file_whose_sizes_do_not_fit_is_refused(place, value, message, tmp_path):
+    part = described = copy.deepcopy(odd_brick().manifest)
+    for key in ("methods", "odd", "programs", 0, *place[:-1]):
+        part = part[key]
+    part[place[-1]] = value
+    write_brick(tmp_path / "a.brick", replace(odd_brick(), manifest=described))
+    with pytest.raises(firebrick.BrickError, match=message):
+        firebrick.load(tmp_path / "a.brick")

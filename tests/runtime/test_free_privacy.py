@@ -7,13 +7,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 import firebrick
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.execution.bound_program import BoundProgram
 from firebrick.runtime.model import poison_arenas
+from tests.support.compare import Functions
 from tests.support.memory_models import fresh
+from tests.support.per_example import assert_batches_as_a_loop
 from tests.support.private_models import MODELS, ROWS, clipped_mean, labelled, norms, recipe
 
 MOST = 12
@@ -101,3 +104,45 @@ def test_an_example_cannot_depend_on_the_number_of_rows():
     made = recipe("text", dynamic_shapes=({0: rows, 1: rows - 1}, {0: rows}))
     with pytest.raises(firebrick.BuildError, match="also sets another axis of x"):
         compile_recipe(made, ["cpu"])
+
+
+def put(x, *, at, values):
+    x = x.clone()
+    x[at] = values
+    return x
+
+
+def whole(x):
+    """Indices from 0 to 2, which differ by example."""
+    return (x * 50).long() % 3
+
+
+X, Y, Z = torch.rand(3, 4, 3, 5), torch.rand(2, 2), torch.rand(2)
+IMAGE, KERNEL = torch.rand(2, 4, 6, 5), torch.rand(4, 2, 3, 2)
+BATCHED = Functions(
+    {
+        "adjacent": (lambda x, y, z: x[:, whole(y), whole(z)], X, Y, Z),
+        "apart": (lambda x, y, z: x[:, whole(y), :, whole(z)], X, Y, Z),
+        "shared table": (lambda y, x: (x[:, whole(y)], x[:, whole(y), :, whole(y)]), Y, X),
+        "put": (lambda x, y, z: put(x, at=np.s_[:, :, whole(y[0, :1])], values=z[0]), X, Y, Z),
+        "select": (lambda y, x: x.index_select(2, whole(y[0])).gather(0, whole(x[:, :, :2])), Y, X),
+        "scalars": (lambda z: (z[0].cumsum(0), z[1].sum(0), z[0].flip(0), z[1].sort()[0]), Z),
+        "grouped": (
+            lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], 2, (1, 0), (1, 2), 2),
+            IMAGE,
+            KERNEL,
+        ),
+        "transposed": (
+            lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), (3, 0), (1, 2), 2, (1, 2)),
+            IMAGE,
+            KERNEL,
+        ),
+        "pools": (lambda x: (F.max_pool2d(x[0], 2), F.adaptive_max_pool2d(x, (4, 3))), IMAGE),
+    }
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BATCHED)
+def test_indices_and_weights_that_differ_by_example_batch_as_a_loop(name):
+    assert_batches_as_a_loop(BATCHED, name)

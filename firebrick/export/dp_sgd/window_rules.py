@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.dp_sgd.examples import Each, Examples
+from firebrick.export.ops import primitives
 from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import aten, tree_map_only
 
@@ -53,6 +54,13 @@ def _by_group(matrix: Tensor, groups: int) -> Tensor:
 def _pool(op: Any, rows: Examples, out: Any, *args: Any) -> Any:
     results = op(*tree_map_only(Each | Tensor, partial(_in_batch, rows), args))
     return tree_map_only(Tensor, lambda x: x.unflatten(0, (rows.count, -1)), results)
+
+
+def _unpool(rank: int, rows: Examples, out: Tensor, gradient: Value, *others: Any) -> Tensor:
+    """Adds each gradient where its maximum was. The last argument has those places."""
+    new, places = (rows.of(each).flatten(-rank) for each in (gradient, others[-1]))
+    zeros = new.new_zeros(rows.count, *out.shape).flatten(-rank)
+    return rows.like(primitives.scatter(zeros, zeros.ndim - 1, places, new, "add"), out)
 
 
 def _convolution(
@@ -152,10 +160,12 @@ def _only(at: int) -> list[bool]:
 
 _POOLS = [aten.max_pool2d_with_indices, aten.max_pool2d_with_indices_backward]
 _POOLS += [aten.max_pool3d_with_indices, aten.max_pool3d_with_indices_backward]
-_POOLS += [aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward]
-_POOLS += [aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward]
 WINDOW_RULES: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     **{op: partial(_pool, op) for op in _POOLS},
+    aten.adaptive_max_pool2d_backward: partial(_unpool, 2),
+    aten.adaptive_max_pool3d_backward: partial(_unpool, 3),
+    aten.fractional_max_pool2d_backward: partial(_unpool, 2),
+    aten.fractional_max_pool3d_backward: partial(_unpool, 3),
 }

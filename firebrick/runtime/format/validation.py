@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from firebrick.runtime import manifest
+from firebrick.runtime import manifest, sizes
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.format.container import DTYPE_NAMES, MAX_AXES, Type
 from firebrick.runtime.format.schema import MisfitError, conform
@@ -25,6 +25,8 @@ def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
         is_gpu, features = module["device"] == manifest.CUDA, module["features"]
         has_capability = len(features) == 1 and features[0].removeprefix("sm_").isdecimal()
         _require(not is_gpu or has_capability, "a GPU's module", "has no compute capability")
+        for gain in module.get("gains", {}).values():
+            _size("a module", gain)
     for name, entry in manifest.entries(described).items():
         _require(bool(entry["programs"]), name, "has no program")
         for program in entry["programs"]:
@@ -90,6 +92,7 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
     _require(all(n < len(buckets) for each in used.values() for n in each), name, "lacks a bucket")
     _trees(name, list(program["arguments"].values()), len(program["inputs"]))
     _trees(name, [program["result"]], len(program["outputs"]))
+    _free_sizes(name, program)
     for schedule in filter(None, (program["schedule"], program["recompute"])):
         size, key = schedule["scratch_size"], schedule["key"]
         _require(size <= MAX_BYTES, name, f"needs {size} bytes of scratch, beyond 2**44")
@@ -120,6 +123,44 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
         _require(split["count"] > 0, name, "is split into no pieces")
         _program(name, split["weight"], described)
         _program(name, split["gradient"], described)
+
+
+def _free_sizes(name: str, program: manifest.Program) -> None:
+    """Kernels trust the table of sizes, so a shape that a call may have must fit its place."""
+    described = program.get("dims", [])
+    _require(all(0 < dim["min"] <= dim["max"] for dim in described), name, "has an empty range")
+    dims = {sizes.Dim(dim["name"], dim["min"], dim["max"], n) for n, dim in enumerate(described)}
+    largest = manifest.table_at(program, "max")
+
+    def own(formula: manifest.Formula) -> int:
+        size = _size(name, formula)
+        _require(dims.issuperset(sizes.dims_of(size)), name, "uses a size that it does not have")
+        return size
+
+    for tensor in manifest.all_inputs(program) + program["outputs"]:
+        shape = sizes.bounds(map(own, tensor.get("sizes", tensor["shape"])))
+        _require(list(shape) == tensor["shape"], f"{tensor['name']} of {name}", "has two shapes")
+    for size in (size for tensor in program["inputs"] for size in manifest.sizes_of(tensor)):
+        match sizes.encode(size):
+            case int():
+                pass
+            case [[step, ["dim", *_]]] | [[step, ["dim", *_]], [_]] if step > 0:
+                pass
+            case _:
+                raise MisfitError(f"has an input of the size {size}, which gives no Dim", name)
+    for schedule in filter(None, (program["schedule"], program["recompute"])):
+        _require(("sizes" in schedule) == bool(dims), name, "lacks a table of sizes")
+        ends = [schedule.get("sizes", 0) + 8 * len(dims)]
+        for length, offsets in schedule.get("extents", []):
+            ends.append(max(offsets, default=0) + sizes.evaluate(own(length), largest))
+        _require(max(ends) <= schedule["scratch_size"], name, "has an extent outside its scratch")
+
+
+def _size(name: str, formula: manifest.Formula) -> int:
+    try:
+        return sizes.decode(formula)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise MisfitError("has a size that is no formula", name) from error
 
 
 def _trees(name: str, trees: list[Any], arrays: int) -> None:
