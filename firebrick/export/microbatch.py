@@ -31,6 +31,8 @@ from firebrick.runtime.manifest import FreeDim
 # batch, so there are only two. With free rows, the first one's programs serve every higher count.
 LEAST_COUNTS = (4, 32)
 
+_PLAIN_LEN = len
+
 Export = Callable[[Call, Diagnostics], FlatProgram | None]
 
 
@@ -215,6 +217,8 @@ class _Pieces:
 def _weigh(
     batch_weight: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Tensor:
+    if batch_weight is _PLAIN_LEN:
+        batch_weight = len  # in a trace this name has a function that takes free sizes
     try:
         inspect.signature(batch_weight).bind(*args, **kwargs)
     except TypeError:

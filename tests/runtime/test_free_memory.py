@@ -32,6 +32,17 @@ for size in eval(sys.argv[3]):
     step(*size)
 print(status("VmHWM:") - before, model.memory.planned_peak)
 """
+CRAMPED = """
+import resource, sys, numpy as np, psutil, firebrick
+model = firebrick.load(sys.argv[1], threads=1)
+most = psutil.Process().memory_info().data + int(float(sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+try:
+    model.train_step(*np.ones((2, 3, 5), int))
+    print(bool(model.memory.rungs), model.step_count)
+except MemoryError as error:
+    print(type(error).__name__, model.step_count)
+"""
 
 
 def held(model):
@@ -134,7 +145,19 @@ def test_the_resident_size_follows_the_calls(limit, sizes, most, tmp_path):
     assert real < most and planned > 0.9 * real
 
 
+@pytest.mark.parametrize("spare", [120e6, 10e6])
+def test_an_arena_that_cannot_be_reserved_counts_whole(spare, tmp_path):
+    free_tagger().save(path := tmp_path / "a.brick")
+    run = subprocess.run([sys.executable, "-c", CRAMPED, path, str(spare)], capture_output=True)
+    expected = b"True 1\n" if spare > 30e6 else b"MemoryLimitError 0\n"
+    assert run.stdout == expected, run.stderr
+
+
 @pytest.mark.slow
+@pytest.mark.skipif(
+    any(resource.getrlimit(kind)[0] >= 0 for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)),
+    reason="the process's address space is limited",
+)
 def test_a_bound_beyond_the_machine_costs_only_addresses():
     model = compiled(free_recipe(Dim("rows", max=4096), Dim("length", max=16384)))
     steps = [each.train_step(*ragged(3, 5)) for each in (model, free_tagger())]

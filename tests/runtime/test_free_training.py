@@ -1,5 +1,6 @@
 """Steps of changing size, on every rung, against eager torch."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ import firebrick
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.trace.rng import counter_randomness
 from firebrick.runtime.model import poison_arenas
+from tests.runtime.test_distributed import RANKS, mpirun
 from tests.support.compare import assert_same_weights, compiled, eager_step, everything
 from tests.support.free_models import free_recipe, free_tagger, ragged
 from tests.support.memory_models import fresh, tagging_loss, tagging_weight
@@ -108,6 +110,29 @@ def test_clones_and_saved_models_go_on_bit_for_bit(tmp_path):
     for size in SIZES[:3]:
         assert len({each.train_step(*ragged(*size)).grad_norm for each in models}) == 1
     assert everything(models[0]) == everything(models[1]) == everything(models[2])
+
+
+@pytest.mark.slow
+def test_ranks_with_unequal_batches_take_the_step_of_the_joined_batch(tmp_path):
+    recipe = free_recipe(dropout=0.0)
+    firebrick.build(recipe, tmp_path / "free.brick", check=False, golden=False)
+    steps = [[(1, 3), (40, 60)], [(64, 100), (5, 2)], [(2, 7), (3, 7)]]
+    steps = [[ragged(*size) for size in step] for step in steps]
+    for rank in range(2):
+        np.savez(tmp_path / f"free{rank}.npz", *(x for step in steps for x in step[rank]))
+    done = mpirun(tmp_path, RANKS, "ragged")
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads((tmp_path / f"ragged{n}.json").read_text()) for n in range(2))
+    for step, here, there in zip(steps, first, second, strict=False):
+        # The tagger sees each token alone, so ragged batches join as one long row.
+        joined = [torch.cat([x.flatten() for x in pair])[None] for pair in zip(*step, strict=True)]
+        expected = eager_step(
+            recipe.model, recipe.train.optimizer, joined, 0.5, lambda *x: tagging_loss(*x)[0]
+        )
+        assert here[:2] == there[:2] == pytest.approx(expected, 1e-4)
+    assert first[0][2] == second[1][2] == [] and second[0][2] and "micro-batch" in first[1][2]
+    assert first[3].startswith("RankError") and second[3].startswith("ShapeError")
+    assert first[4] is second[4] is None
 
 
 @pytest.mark.slow

@@ -99,6 +99,19 @@ def everything():
     Path(f"found{RANK}.json").write_text(json.dumps(found))
 
 
+def ragged():
+    """The ranks' batches differ in size, and so do the rungs that their limit leaves them."""
+    model, found = load("free", memory_limit="6MB"), []
+    batches = list(np.load(f"free{RANK}.npz").values())
+    for tokens, tags in zip(batches[::2], batches[1::2], strict=True):
+        step = model.train_step(tokens, tags)
+        found.append([step.loss, step.grad_norm, model.memory.rungs])
+    too_many = np.ones((2, 65 if RANK else 3, 2), int)
+    found.append(error_of(model.train_step, *too_many))
+    found.append(error_of(model.train_step, *too_many[:, :3]))
+    Path(f"ragged{RANK}.json").write_text(json.dumps(found))
+
+
 def leaving(how):
     model = load("noisy")
     for number in range(3):
