@@ -11,7 +11,7 @@ from firebrick.compile.lowering.context import LoweringContext, Type, lowers, na
 from firebrick.compile.lowering.inlining import inlined
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import attention
-from firebrick.runtime.sizes import bound
+from firebrick.runtime.sizes import bound, limits
 
 # With fewer heads than this, the backward pass also splits the queries among threads.
 WANTED_GROUPS = 8
@@ -19,6 +19,7 @@ QUERIES_PER_PART = 128
 MASK_LOADS, MASK_COST = 4, 24
 # Rows this far apart use few of a cache's sets. From this many queries on, a compact copy pays.
 FAR_ROWS_BYTES, MANY_QUERIES = 1024, 256
+USUAL_SHARE = 8  # every call would pay for the copy, and most are far shorter than the bound
 
 
 @lowers(attention.attention)
@@ -118,7 +119,8 @@ def _mask(context: LoweringContext, mask: LazyValue) -> Expression:
 def _operands(
     context: LoweringContext, query: LazyValue, key: LazyValue, value: LazyValue
 ) -> list[LazyValue]:
-    placed = _by_head if bound(query.shape[-2]) >= MANY_QUERIES else _in_rows
+    fewest, most = limits(query.shape[-2])
+    placed = _by_head if max(fewest, most // USUAL_SHARE) >= MANY_QUERIES else _in_rows
     return [_in_rows(context, query), placed(context, key), placed(context, value)]
 
 

@@ -19,6 +19,7 @@ from firebrick.runtime.sizes import always, bound, is_free, limits
 MAX_TILE_ROWS = 8  # each may need a register for its address
 MAX_K = 512
 WIDEST_PANEL = 64  # on any target
+FREE_PANEL = 32  # for free columns, of which a call may have far fewer than the widest
 # For a transposed left operand, whose cache lines (one for each k) the next tile reads again.
 TRANSPOSED_K = 128
 # A panel that is packed by plain copying stays in L1. Transposing wants longer runs of memory.
@@ -174,8 +175,9 @@ def _aliases(matrices: Matrices, tiling: Tiling) -> bool:
 
 
 def _vectors_across(matrices: Matrices, unit: VectorUnit) -> int:
-    vectors = math.ceil(bound(matrices.columns) / unit.lanes(matrices.dtype))
-    return _even_part(vectors, unit.tile_vectors)
+    columns, lanes = matrices.columns, unit.lanes(matrices.dtype)
+    most = min(unit.tile_vectors, FREE_PANEL // lanes) if is_free(columns) else unit.tile_vectors
+    return _even_part(math.ceil(bound(columns) / lanes), most)
 
 
 def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
