@@ -24,23 +24,31 @@ from firebrick.compile.codegen.cpu.tiling import (
     ceiling,
     choose_blocks,
     choose_tilings,
-    most_groups,
     packs_left,
     wanted_groups,
 )
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point
-from firebrick.compile.codegen.iteration import WORK_PER_GROUP, share, spread, unravel, vectors
+from firebrick.compile.codegen.iteration import (
+    MAX_GROUPS,
+    WORK_PER_GROUP,
+    portion,
+    spread,
+    unravel,
+    vectors,
+)
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
-from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
 from firebrick.runtime.sizes import bound, is_free, maximum, multiple_of
 
 K_UNROLL = 2
 
+Share = Callable[[Any], tuple[Index, Index]]
+"""Takes the number of blocks, and returns this workgroup's range of them."""
 Broadcasts = Callable[[Index], list[Value]]
 """Takes a k within the block, and returns the left operand's element for each row of a tile."""
 
@@ -52,9 +60,29 @@ def matmul(
     matrices = (plain.in_bf16_pairs() if unit.multiplies_bf16 else None) or plain
     tilings, rows = choose_tilings(matrices, unit), kernel.size(matrices.shape[1])
     applies = [True] if len(tilings) == 1 else [few := rows <= tilings[0].most_rows, ~few]
-    for tiling, condition in zip(tilings, applies, strict=True):
-        for _ in kernel.when(condition):
-            _Matmul(kernel, memories, matrices, plain, tiling).emit()
+    for own in _workgroup(kernel, matrices):
+        for tiling, condition in zip(tilings, applies, strict=True):
+            for _ in kernel.when(condition):
+                _Matmul(kernel, memories, matrices, plain, tiling).emit(own)
+
+
+def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
+    """A branch for the workgroups that have work, so that the others choose no blocks."""
+    multiplies = math.prod(matrices.shape) * matrices.k_size
+    work, groups = multiplies // 4, wanted_groups(bound(multiplies))
+    if not is_free(multiplies):
+        yield lambda count: portion(kernel, count, work, groups)
+        return
+    groups = min(groups, MAX_GROUPS, bound(work) // WORK_PER_GROUP)
+    if kernel.is_alone or groups <= 1:
+        yield lambda count: (0, count)
+        return
+    kernel.groups, kernel.shared_work = groups, work
+    wanted = least(wanted_groups(kernel.size(multiplies)), groups)
+    busy = greatest(least(wanted, kernel.size(work) // WORK_PER_GROUP), 1)
+    first, last = spread(kernel, busy, busy * WORK_PER_GROUP)
+    for _ in kernel.when(first < last):
+        yield lambda count: (first * count // busy, last * count // busy)
 
 
 class _Matmul:
@@ -108,12 +136,12 @@ class _Matmul:
         operands = matrices.left, matrices.right
         return [Reader(self.memories[each.buffer], each, self.dtype) for each in operands]
 
-    def emit(self) -> None:
+    def emit(self, own: Share) -> None:
         kernel, blocks, k_size = self.kernel, self.blocks, self.k_size
         batch, rows, columns = map(kernel.size, self.matrices.shape)
         self.tiles, self.tall_tiles = self.tiling.tiles(rows)
         counts = batch, ceiling(self.tiles, blocks.tiles), ceiling(columns, self.block_columns)
-        for block in self._own_blocks(math.prod(counts)):
+        for block in kernel.each(*own(math.prod(counts))):
             self.matrix, row_block, column_block = unravel(block, counts)
             self.first_column = column_block * self.block_columns
             self.last_column = least(self.first_column + self.block_columns, columns)
@@ -132,17 +160,6 @@ class _Matmul:
                         self.offsets.store(k - self.start, along)
                 for tile in kernel.each(first_tile, last_tile):
                     self._strip(tile, tile - first_tile)
-
-    def _own_blocks(self, count: Any) -> Iterator[Index]:
-        kernel, multiplies = self.kernel, math.prod(self.matrices.shape) * self.k_size
-        work, groups = multiplies // 4, most_groups(self.matrices)
-        if not is_free(multiplies):
-            return share(kernel, count, work, groups)
-        if kernel.is_alone or (groups := min(groups, bound(work) // WORK_PER_GROUP)) <= 1:
-            return kernel.each(0, count)
-        kernel.groups, kernel.shared_work = groups, work
-        busy = least(wanted_groups(kernel.size(multiplies)), count)
-        return kernel.each(*spread(kernel, count, least(busy * WORK_PER_GROUP, work)))
 
     def _strip(self, tile: Index, number: Index) -> None:
         """Multiplies one tile's rows by the block, and runs the epilogue after K's last block."""
@@ -241,6 +258,8 @@ class _Matmul:
         """The microkernel: accumulates one register tile over the block's K."""
         kernel, tiling, length = self.kernel, self.tiling, self.stop - self.start
         unroll = math.gcd(multiple_of(self.k_size), tiling.lanes, K_UNROLL)
+        if is_free(self.rows) and rows < tiling.tile_rows:
+            unroll = 1  # a call has two short tiles at most, which would not repay the longer code
         gap = tiling.prefetch_k if streams else tiling.most_k
         panel, down = column * self.blocks.k, tiling.panel
         source = self.packed or self.right

@@ -29,7 +29,6 @@ REREAD_BYTES = 256 << 10  # a left operand this small can be read again for ever
 # microseconds goes to sleep.
 MULTIPLIES_PER_GROUP = 1 << 18
 WANTED_GROUPS, FEWEST_GROUPS = 16, 4  # the thread count is not known until the brick runs
-MOST_FREE_GROUPS = 64  # a small call pays for those that it leaves idle
 UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
 COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
@@ -143,15 +142,8 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
     return Blocks(block_tiles, block_panels, block_k)
 
 
-def wanted_groups(multiplies: Index) -> Index:
+def wanted_groups(multiplies: Any) -> Any:
     return greatest(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
-
-
-def most_groups(matrices: Matrices) -> int:
-    multiplies = math.prod(matrices.shape) * matrices.k_size
-    groups = wanted_groups(bound(multiplies))
-    assert isinstance(groups, int)
-    return min(groups, MOST_FREE_GROUPS) if is_free(multiplies) else groups
 
 
 def packs_left(matrices: Matrices, tiling: Tiling, block_panels: int) -> bool:
