@@ -49,6 +49,7 @@ def cases(seed):
             whole(37),
         ),
         "float64": (lambda a, b: a @ b.mT, whole(15, 523).double(), whole(27, 523).double()),
+        "dot products": (lambda a, b: a[:, 1:] @ b.mT, whole(29, 1604), whole(53, 1603)),
         "read in place": (lambda a, b: a @ b[:-1, 3:78], whole(29, 530), whole(531, 80)),
         "deep and narrow": (lambda a, b: a.mT @ b, whole(777, 83), whole(777, 7)),
         "aliasing rows": (lambda a, b: a[:, 3:1020] @ b.mT, whole(41, 1024), whole(75, 1017)),

@@ -320,9 +320,9 @@ class Emitter:
 
     @contextmanager
     def loop(
-        self, start: Index, stop: Index, step: int = 1, carry: Sequence[Value] = ()
+        self, start: Index, stop: Index, step: Index = 1, carry: Sequence[Value] = ()
     ) -> Iterator[tuple[Index, Carried]]:
-        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
+        if all(isinstance(x, int) for x in (start, stop, step)) and start < stop <= start + step:
             yield start, Carried(carry)
             return
         first, last, stride = (value.name for value in self.unify(start, stop, step))
@@ -339,7 +339,7 @@ class Emitter:
                 self.write(f"scf.yield {', '.join(value.name for value in carried)} : {types}")
         carried[:] = [Value(self, f"{result}#{i}", c.dtype, c.lanes) for i, c in enumerate(carry)]
 
-    def each(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+    def each(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
         """A loop that carries nothing, as a `for` whose body Python runs once, or never."""
         if not (isinstance(start, int) and isinstance(stop, int) and start >= stop):
             with self.loop(start, stop, step) as (counter, _):

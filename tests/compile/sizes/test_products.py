@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import firebrick
 from firebrick.compile.pipeline import compile_recipe
-from tests.support.compare import TILES, use_tile
+from tests.support.compare import TILES, compiled, use_tile
 from tests.support.ragged import Ragged, floats, integers, tensors
 
 R, T, S = Dim("rows", max=5), Dim("length", max=150), Dim("other", max=80)
@@ -39,7 +39,7 @@ MORE_ATTENTIONS = {
     ),
     "far_rows_in_parts": (
         lambda *x: attend(*(each[..., :8] for each in x)),
-        *[floats(1, 1, LONG, 256)] * 3,
+        *[floats(1, 1, Dim("long", min=256, max=400), 256)] * 3,
     ),
     "fixed_queries": (attend, floats(R, 1, 37, 8), *[floats(R, 1, T, 8)] * 2),
     "fixed_keys": (attend, floats(R, 1, S, 8), *[floats(R, 1, 37, 8)] * 2),
@@ -118,6 +118,37 @@ def test_every_form_is_exact_on_every_tile(tile, monkeypatch):
     if tile != "cpu":
         use_tile(tile, monkeypatch)
     check_exactly(FORMS | MORE_FORMS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("half", [torch.float32, torch.bfloat16, torch.float16])
+def test_int8_weights(half):
+    module = torch.nn.Module()
+    module.register_buffer("values", torch.randint(-1, 2, (70, 301), dtype=torch.int8))
+    module.register_buffer("scales", 2.0 ** torch.randint(-2, 3, (70, 1)))
+
+    def multiply(module, x):
+        return F.linear(x.to(half), (module.values * module.scales).to(half)).float()
+
+    method = firebrick.Method(multiply, (torch.ones(9, 301),), dynamic_shapes=({0: T},))
+    model = compiled(firebrick.Recipe(module, methods={"multiply": method}))
+    for rows in *range(1, 20), 150:
+        x = torch.randint(-1, 2, (rows, 301)).float()
+        np.testing.assert_array_equal(model.methods["multiply"](x), multiply(module, x))
+
+
+@pytest.mark.slow
+def test_matmuls_inside_a_fused_loop():
+    def recurrence(x, w, u):
+        def step(h, row):
+            h = (h @ w + F.linear(row, u)).tanh()
+            return h, h
+
+        return firebrick.scan(step, torch.zeros_like(x[0]), x)[1]
+
+    inputs = floats(SHORT, Dim("rows", max=300), 128), floats(128, 128), floats(128, 128)
+    ragged = Ragged({"loop": (lambda x, w, u: recurrence(x, w / 16, u / 16), *inputs)})
+    ragged.check("loop", count=30)
 
 
 @pytest.mark.slow

@@ -3,8 +3,9 @@
 Vectors run along K, so a weight in torch's layout is read where it is, with no transposition.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from firebrick.compile.codegen.cpu.prefetching import Stream
 from firebrick.compile.codegen.operands import Reader, multiply_add
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.compile.ir.expressions import INT32
@@ -19,12 +20,11 @@ def dot_products(
     columns: Sequence[Index],
     k_range: tuple[Index, Index],
     lanes: int,
-    prefetch: Callable[[Index], None],
+    streams: Sequence[Stream],
 ) -> list[Value]:
     """Returns a vector for each row, with a lane for each column.
 
-    `rows` and `columns` are the addresses of their first elements. `prefetch` is called for each
-    vector of K, with its number.
+    `rows` and `columns` are the addresses of their first elements.
     """
     kernel, (start, stop), (size,) = left.memory.kernel, k_range, left.operand.k.shape
 
@@ -41,7 +41,8 @@ def dot_products(
     rest, empty = size % lanes, kernel.constant(0, left.dtype, lanes)
     whole = (least(stop, size - rest) - start) // lanes
     with kernel.loop(0, whole, carry=[empty] * (len(rows) * len(columns))) as (number, sums):
-        prefetch(number)
+        for stream in streams:
+            stream.prefetch(number)
         sums.update(added(sums, start + number * lanes))
     if rest:
         # The last vector overlaps the one before, and counts only in K's last block.

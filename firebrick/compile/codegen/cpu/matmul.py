@@ -43,7 +43,7 @@ from firebrick.compile.codegen.operands import Reader, multiply_add
 from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
-from firebrick.runtime.sizes import bound, is_free, maximum, multiple_of
+from firebrick.runtime.sizes import bound, is_free, maximum
 
 K_UNROLL = 2
 
@@ -215,12 +215,14 @@ class _Matmul:
         self.sums.store(at, total)
 
     def _row_addresses(self, first_row: Index, rows: int) -> list[Index]:
-        left = self.matrices.left
-        if is_free(self.rows):  # the last tile may have to repeat its last row
-            return [left.at(self.matrix, least(first_row + n, self.rows - 1)) for n in range(rows)]
+        """The last tile may have more rows than are left, and then repeats the last."""
+        left, inside = self.matrices.left, rows - self.tiling.spare_rows(rows)
         if (stride := left.side.stride) is None:
-            return [left.at(self.matrix, first_row + row) for row in range(rows)]
-        return [left.at(self.matrix, first_row) + row * stride for row in range(rows)]
+            firsts = [left.at(self.matrix, first_row + row) for row in range(inside)]
+        else:
+            firsts = [left.at(self.matrix, first_row) + row * stride for row in range(inside)]
+        others = (least(first_row + row, self.rows - 1) for row in range(inside, rows))
+        return firsts + [left.at(self.matrix, row) for row in others]
 
     def _dots(self, first_row: Index, rows: int, number: Index, strip: Index) -> None:
         tiling, right, count = self.tiling, self.matrices.right, self.matrices.columns
@@ -257,31 +259,37 @@ class _Matmul:
     ) -> list[Value]:
         """The microkernel: accumulates one register tile over the block's K."""
         kernel, tiling, length = self.kernel, self.tiling, self.stop - self.start
-        unroll = math.gcd(multiple_of(self.k_size), tiling.lanes, K_UNROLL)
-        if is_free(self.rows) and rows < tiling.tile_rows:
-            unroll = 1  # a call has two short tiles at most, which would not repay the longer code
-        gap = tiling.prefetch_k if streams else tiling.most_k
+        # With free rows a call has two short tiles at most, which would not repay longer code.
+        is_rare = is_free(self.rows) and rows < tiling.tile_rows
+        unroll = K_UNROLL if is_free(self.k_size) or not self.k_size % K_UNROLL else 1
+        unroll = 1 if is_rare else unroll
+        gap: Index = tiling.prefetch_k if streams else tiling.most_k
+        if streams and all(isinstance(stream.rounds, Value) for stream in streams):
+            gap = select(sum(stream.rounds for stream in streams) > 0, gap, tiling.most_k)
         panel, down = column * self.blocks.k, tiling.panel
         source = self.packed or self.right
         if not self.packed:
             right = self.matrices.right
             panel = right.at(self.matrix, self.first_column + column, self.start)
             (down,) = right.k.address.strides
-        empty = [kernel.constant(0, self.dtype, tiling.lanes)] * (rows * tiling.vectors)
-        with kernel.loop(0, length, gap, carry=empty) as (first, tile):
-            for stream in streams:
-                stream.prefetch(first // gap)
-            with kernel.loop(first, least(first + gap, length), unroll, tile) as (
-                step,
-                sums,
-            ):
-                for k in (step + more for more in range(unroll)):
+
+        def steps(first: Index, last: Index, count: int, tile: Sequence[Value]) -> list[Value]:
+            with kernel.loop(first, last, count, tile) as (step, sums):
+                for k in (step + more for more in range(count)):
                     at, places = panel + k * down, range(0, tiling.panel, tiling.lanes)
                     row = [source.load(at + place, tiling.lanes) for place in places]
                     old = iter(sums)
                     sums.update(multiply_add(a, b, next(old)) for a in broadcasts(k) for b in row)
-            tile.update(sums)
-        return tile
+            return sums
+
+        empty = [kernel.constant(0, self.dtype, tiling.lanes)] * (rows * tiling.vectors)
+        has_rest = bool(self.k_size % unroll)
+        whole = length - length % unroll if has_rest else length
+        with kernel.loop(0, whole, gap, carry=empty) as (first, tile):
+            for stream in streams:
+                stream.prefetch(first // tiling.prefetch_k)
+            tile.update(steps(first, least(first + gap, whole), unroll, tile))
+        return steps(whole, length, 1, tile) if has_rest else tile
 
     def _broadcasts(self, first_row: Index, rows: int) -> Broadcasts:
         left, packed = self.matrices.left, self.packed_left

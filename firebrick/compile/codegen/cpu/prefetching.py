@@ -6,20 +6,22 @@ stall. Their addresses may lie outside the arrays.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from firebrick.compile.codegen.cpu.tiling import Blocks, Form, Tiling, ceiling
+from firebrick.compile.codegen.cpu.tiling import Blocks, Form, Tiling, ceiling, either
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.codegen.evaluation import MemRefs, offset
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, least, select
-from firebrick.compile.ir.expressions import loads
+from firebrick.compile.ir.expressions import Buffer, loads
 from firebrick.compile.ir.kernel import store_expressions
-from firebrick.runtime.sizes import bound
+from firebrick.runtime.sizes import always, bound
 
 PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
+ALL_ROUNDS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -33,99 +35,88 @@ class Stream:
     first: Index
     step: Index
     offsets: Callable[[], Iterable[Index]]
-    rounds: Index | None = None  # how many to issue, if not all of the block's
+    rounds: Index = ALL_ROUNDS  # how many to issue
 
     def prefetch(self, number: Index) -> None:
-        for _ in self.memory.kernel.when(self.rounds is None or number < self.rounds):
+        for _ in self.memory.kernel.when(self.rounds == ALL_ROUNDS or number < self.rounds):
             at = self.first + number * self.step
             for distance in self.offsets():
                 self.memory.prefetch(at + distance)
 
 
-@dataclass(frozen=True)
 class Prefetcher:
-    memories: MemRefs
-    matrices: Matrices
-    tiling: Tiling
-    blocks: Blocks
+    """Makes a matmul's streams. Whatever needs a division is computed here, outside the loops."""
 
-    def next_columns(
-        self, matrix: Index, column: Index, stop: Index, tile: Index
-    ) -> Callable[[Index], None]:
-        """For dot products: takes a vector's number, and prefetches for the next block.
+    def __init__(
+        self, memories: MemRefs, matrices: Matrices, tiling: Tiling, blocks: Blocks
+    ) -> None:
+        self.memories, self.matrices, self.tiling, self.blocks = memories, matrices, tiling, blocks
+        right, columns = matrices.right, blocks.panels * tiling.panel
+        down, across = right.k.address.strides[-1], right.side.address.strides[-1]
+        self._right_bytes = matrices.k_size * matrices.columns * right.buffer.dtype.itemsize
+        if tiling.form is Form.DOTS:
+            # The block's tiles take turns along K, so that memory is busy during all of them.
+            self._step = ceiling(tiling.lanes * down, blocks.tiles)
+            return
+        # One round's cache lines form runs, each of `_length` lines that lie `_gap` apart.
+        line = CACHE_LINE // right.buffer.dtype.itemsize
+        steps, self._step = (
+            tiling.prefetch_k * (2 if right.pair_gap else 1),
+            tiling.prefetch_k * down,
+        )
+        if right.is_k_contiguous:
+            self._length, self._gap, self._run_gap = math.ceil(steps / line), line, across
+        else:
+            self._length, self._gap, self._run_gap = steps, right.pair_gap or down, line
+        self._lines = self._length * (columns if right.is_k_contiguous else ceiling(columns, line))
+        self._per_tile = ceiling(self._lines, blocks.tiles * blocks.panels)
 
-        The block's tiles take turns along K, so that memory is busy during all of them.
-        """
-        tiling, right, memory = self.tiling, self.matrices.right, self._right_memory
-        (down,), (across,) = right.k.address.strides, right.side.address.strides
-        if memory is None:
-            return lambda _: None
-        step = ceiling(tiling.lanes * down, self.blocks.tiles)
-        first = self._following(matrix, column, stop)
-        first = first + tile * (self.blocks.k * down) // self.blocks.tiles
-        offsets = [number * across for number in range(tiling.vectors)]
-        return Stream(memory, first, step, offsets.copy).prefetch
-
-    @property
-    def _right_memory(self) -> MemRef | None:
-        """None if it is too small to be worth prefetching."""
-        buffer, size = self.matrices.right.buffer, self.matrices.k_size * self.matrices.columns
-        is_small = bound(size) * buffer.dtype.itemsize < PREFETCH_FROM_BYTES
-        return None if is_small else self.memories[buffer]
-
-    def _following(self, matrix: Index, column: Index, stop: Index) -> Index:
-        """The address that has the place of `column` in the right operand's next block."""
-        right = self.matrices.right
-        first = right.at(matrix, column + self.blocks.panels * self.tiling.panel)
-        if isinstance(stop, Value):
-            first = select(stop < self.matrices.k_size, right.at(matrix, column, stop), first)
-        return first
+    def next_columns(self, matrix: Index, column: Index, stop: Index, tile: Index) -> list[Stream]:
+        """For dot products: prefetches the next block's columns, in a round for each vector."""
+        tiling, right = self.tiling, self.matrices.right
+        if bound(self._right_bytes) < PREFETCH_FROM_BYTES:
+            return []
+        turn = self.blocks.k // tiling.lanes * self._step
+        first = self._following(matrix, column, stop) + tile * turn
+        offsets = [number * right.side.address.strides[0] for number in range(tiling.vectors)]
+        return [Stream(self.memories[right.buffer], first, self._step, offsets.copy)]
 
     def next_block(self, matrix: Index, column: Index, stop: Index, tile: Index) -> list[Stream]:
         """Prefetches the right operand's next block. Each `tile` of this block takes a part."""
-        tiling, blocks, right = self.tiling, self.blocks, self.matrices.right
-        down, across, memory = right.k.stride, right.side.stride, self._right_memory
-        line, columns = CACHE_LINE // right.buffer.dtype.itemsize, blocks.panels * tiling.panel
+        right, per_tile = self.matrices.right, self._per_tile
         if (
-            memory is None
-            or tiling.form is not Form.PACKED
-            or down is None
-            or across is None
-            or not (right.is_k_contiguous or across == 1)
+            bound(self._right_bytes) < PREFETCH_FROM_BYTES
+            or self.tiling.form is not Form.PACKED
+            or right.k.stride is None
+            or not (right.is_k_contiguous or right.side.stride == 1)
         ):
             return []
-        first, step = self._following(matrix, column, stop), tiling.prefetch_k * down
-
-        # One round's cache lines form `runs`, each of `length` lines that lie `gap` apart.
-        gap, steps = right.pair_gap or down, tiling.prefetch_k * (2 if right.pair_gap else 1)
-        if right.is_k_contiguous:
-            length, gap, runs, run_gap = math.ceil(steps / line), line, columns, across
-        else:
-            length, runs, run_gap = steps, ceiling(columns, line), line
+        memory, first = self.memories[right.buffer], self._following(matrix, column, stop)
+        rounds = self._if_large(memory, self._right_bytes, ALL_ROUNDS)
 
         def place(number: Index) -> Index:
-            return number % length * gap + number // length * run_gap
+            return number % self._length * self._gap + number // self._length * self._run_gap
 
-        lines = length * runs
-        per_tile = ceiling(lines, blocks.tiles * blocks.panels)
         if isinstance(per_tile, Value):
-            own = tile * per_tile, least((tile + 1) * per_tile, lines)
-            return [Stream(memory, first, step, lambda: map(place, memory.kernel.each(*own)))]
+            own = tile * per_tile, least((tile + 1) * per_tile, self._lines)
+            rounds = either(own[0] < own[1], rounds, 0)
+            each = memory.kernel.each
+            return [Stream(memory, first, self._step, lambda: map(place, each(*own)), rounds)]
         per_tile = 1 << (per_tile - 1).bit_length()
-        offsets, rounds = list(map(place, range(per_tile))), ceiling(blocks.k, tiling.prefetch_k)
-        if isinstance(tile, Value):
-            rounds = select(tile * per_tile < lines, rounds, 0)
-        return [Stream(memory, first + place(tile * per_tile), step, offsets.copy, rounds)]
+        offsets = list(map(place, range(per_tile)))
+        rounds = either(tile * per_tile < self._lines, rounds, 0)
+        return [Stream(memory, first + place(tile * per_tile), self._step, offsets.copy, rounds)]
 
     def next_rows(self, matrix: Index, row: Index, start: Index) -> list[Stream]:
         """Prefetches the left operand's rows for the next tile."""
         left, rows = self.matrices.left, self.tiling.tile_rows
         if left.buffer.byte_size < PREFETCH_FROM_BYTES or not left.is_k_contiguous:
             return []
-        first = left.at(matrix, row + rows, start)
+        memory, first = self.memories[left.buffer], left.at(matrix, row + rows, start)
         offsets = [number * left.side.address.strides[-1] for number in range(rows)]
         step = self.tiling.prefetch_k * left.k.address.strides[0]
-        return [Stream(self.memories[left.buffer], first, step, offsets.copy)]
+        rounds = self._if_large(memory, _bytes(left.buffer), ALL_ROUNDS)
+        return [Stream(memory, first, step, offsets.copy, rounds)]
 
     def epilogue(self, matrix: Index, row: Index, column: Index, stop: Index) -> list[Stream]:
         """Prefetches what the epilogue will read and write, if this block of K is the last."""
@@ -143,5 +134,25 @@ class Prefetcher:
                 lines = range(0, tiling.panel, CACHE_LINE // load.buffer.dtype.itemsize)
                 offsets = [r * down + at for r, at in itertools.product(range(rows), lines)]
                 memory, first = self.memories[load.buffer], offset(load.address, corner)
-                streams.append(Stream(memory, first, rows * down, offsets.copy, rounds))
+                issued = self._if_large(memory, _bytes(load.buffer), rounds)
+                streams.append(Stream(memory, first, rows * down, offsets.copy, issued))
         return streams
+
+    @staticmethod
+    def _if_large(memory: MemRef, size: int, rounds: Index) -> Index:
+        """No rounds in a call in which an operand has too few bytes."""
+        if always(size, operator.ge, PREFETCH_FROM_BYTES):
+            return rounds
+        return either(memory.kernel.size(size) >= PREFETCH_FROM_BYTES, rounds, 0)
+
+    def _following(self, matrix: Index, column: Index, stop: Index) -> Index:
+        """The address that has the place of `column` in the right operand's next block."""
+        right = self.matrices.right
+        first = right.at(matrix, column + self.blocks.panels * self.tiling.panel)
+        if isinstance(stop, Value):
+            first = select(stop < self.matrices.k_size, right.at(matrix, column, stop), first)
+        return first
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize

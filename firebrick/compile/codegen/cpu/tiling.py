@@ -64,11 +64,20 @@ class Tiling:
     def panel(self) -> int:
         return DOT_COLUMNS if self.form is Form.DOTS else self.lanes * self.vectors
 
-    def tiles(self, rows: Index) -> tuple[Index, Index]:
+    def tiles(self, rows: Any) -> tuple[Any, Any]:
         """How many tiles cover the rows, and how many of them are tall."""
         tiles = ceiling(rows, self.tile_rows)
         spare = (tiles * self.tile_rows - rows) // (self.tile_rows - self.short_rows)
         return tiles, greatest(tiles - spare, 0) if self.short_rows else tiles
+
+    def spare_rows(self, height: int) -> int:
+        """How many rows of a tile of this height may lie past the last, in any call."""
+        most = 0
+        for rows in range(self.fewest_rows, self.most_rows + 1)[: self.tile_rows**2]:
+            tiles, tall = self.tiles(rows)
+            if height == (self.tile_rows if tall == tiles else self.short_rows):
+                most = max(most, tall * self.tile_rows + (tiles - tall) * self.short_rows - rows)
+        return most
 
 
 @dataclass(frozen=True)
@@ -128,7 +137,7 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
         column_blocks = ceiling(least(wanted, FEWEST_GROUPS), long_blocks)
     else:
         left_bytes = least(rows * k_size * matrices.dtype.itemsize, left.buffer.byte_size)
-        column_blocks = _either(left_bytes <= REREAD_BYTES, panels, wanted)
+        column_blocks = either(left_bytes <= REREAD_BYTES, panels, wanted)
         if left.is_converted or _aliases(matrices, tiling):
             column_blocks = least(column_blocks, ceiling(panels * tiling.panel, COLUMNS_PER_COPY))
     widest = least(room // greatest(block_k, tiling.tile_rows), ceiling(panels, column_blocks))
@@ -138,7 +147,7 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
     block_tiles = ceiling(tiles, least(row_blocks, ceiling(wanted, column_blocks)))
     if bound(matrices.k_size) > tiling.most_k:
         fitting = _even_part(tiles, least(block_tiles, room // (tiling.tile_rows * block_panels)))
-        block_tiles = _either(k_size > block_k, fitting, block_tiles)
+        block_tiles = either(k_size > block_k, fitting, block_tiles)
     return Blocks(block_tiles, block_panels, block_k)
 
 
@@ -208,5 +217,5 @@ def _even_part(total: Any, most: Any) -> Any:
     return ceiling(total, ceiling(total, most))
 
 
-def _either(condition: Value | bool, yes: Index, no: Index) -> Index:
+def either(condition: Value | bool, yes: Index, no: Index) -> Index:
     return select(condition, yes, no) if isinstance(condition, Value) else yes if condition else no
