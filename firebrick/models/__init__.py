@@ -33,7 +33,9 @@ def recipe(
         meta: Whether to leave the model on the meta device, so that its weights are never all in
             memory. By default it is left there if it has over a billion parameters.
         **options: Replace settings of the preset. Every model has `batch_size`, `lr`,
-            `weight_decay` and `clip_norm`. The error for an unknown option lists them all.
+            `weight_decay`, `clip_norm` and `free_sizes`. `batch_size` is the most rows in a call,
+            or with `free_sizes=False` their exact number, and likewise for a free length. The
+            error for an unknown option lists them all.
 
     Returns:
         A recipe with all the model's calls, ready for `build`. Its `model` is the torch module.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from firebrick.export.recipe import Example, Objective, Recipe
 from firebrick.export.torch_compat import factory_functions
 from firebrick.models.options import Options
+from firebrick.models.sizes import Axes, free, with_free_sizes
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.model import Model
 
@@ -31,6 +32,8 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
 
     presets: ClassVar[Mapping[str, Options]]
     example_rounds: ClassVar[int] = 60
+    least_rows: ClassVar[int] = 1
+    """In a batch for a loss. Statistics or contrasts between rows need two."""
 
     def __init__(self, options: OptionsT) -> None:
         super().__init__()
@@ -42,6 +45,17 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
 
     @abstractmethod
     def recipe(self) -> Recipe: ...
+
+    def free_axes(self) -> dict[str, Axes]:
+        """By the name of an argument of any call, its free axes besides the rows on axis 0."""
+        return {}
+
+    def loss_rows(self, most: int) -> Any:
+        return free("rows", most, self.least_rows)
+
+    def axes_of(self, name: str, example: Tensor, is_loss: bool) -> Axes:
+        rows = self.loss_rows(len(example)) if is_loss else free("rows", len(example))
+        return {0: rows} | self.free_axes().get(name, {})
 
     def example_batch_for(self, objective: str) -> Example:
         """For a model whose objectives take different batches."""
@@ -104,4 +118,6 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
                 meta = sum(p.numel() for p in model.parameters()) > MOST_PARAMETERS_IN_MEMORY
             with torch.device("cpu"):
                 torch.default_generator.manual_seed(seed)
-                return replace((model if meta else cls(options)).recipe(), seed=seed)
+                model = model if meta else cls(options)
+                recipe = replace(model.recipe(), seed=seed)
+        return with_free_sizes(recipe, model.axes_of) if options.free_sizes else recipe

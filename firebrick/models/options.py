@@ -23,6 +23,7 @@ class Options:
     lr: float = 1e-3
     weight_decay: float = 0.01
     clip_norm: float | None = 1.0
+    free_sizes: bool = True  # False builds for exactly the sizes that are otherwise bounds
 
     def overridden(self, model: str, changes: Mapping[str, Any]) -> Self:
         kinds = {field.name: field.type for field in dataclasses.fields(self)}

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from firebrick.export.recipe import Recipe
+from firebrick.export.symbolic import size_of
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.encoder import post_norm_layers
 from firebrick.models.blocks.layers import relu_layers
 from firebrick.models.blocks.swin import PatchMerging, swin_stage
 from firebrick.models.options import Options, Share, require
+from firebrick.models.sizes import Axes, free
 from firebrick.models.vision.classifier import stripes
 
 PADDING = 1  # RoBERTa's
@@ -69,7 +71,7 @@ class AudioEncoder(nn.Module):
 
     def forward(self, spectrograms: Tensor) -> Tensor:
         x = self.mel_norm(spectrograms.mT).unsqueeze(1)
-        if x.shape[3] < self.frames:
+        if size_of(x.shape[3]) != self.frames:  # a free length may reach it, and is then copied
             x = F.interpolate(x, (x.shape[2], self.frames), mode="bicubic", align_corners=True)
         square = x.unflatten(3, (-1, self.size)).transpose(2, 3).flatten(2, 3)
         x = self.patch_norm(self.patches(square).permute(0, 2, 3, 1))
@@ -94,7 +96,7 @@ class TextEncoder(nn.Module):
         nn.init.normal_(self.positions, std=0.02)
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        x = self.drop(self.norm(self.words(input_ids) + self.positions))
+        x = self.drop(self.norm(self.words(input_ids) + self.positions[: input_ids.shape[1]]))
         for layer in self.layers:
             x = layer(x, input_ids != PADDING)
         return self.pool(x[:, 0]).tanh()
@@ -105,6 +107,7 @@ class CLAP(ZooModel[CLAPOptions]):
     Keyword-to-Caption Augmentation", arXiv:2211.06687.
     """
 
+    least_rows = 2
     presets = {
         "paper": CLAPOptions(
             frames=1001,
@@ -171,6 +174,10 @@ class CLAP(ZooModel[CLAPOptions]):
         logits = audio @ text.T * self.log_scale.exp().clamp(max=LARGEST_SCALE)
         own = torch.arange(len(logits), device=logits.device)
         return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+
+    def free_axes(self) -> dict[str, Axes]:
+        frames, length = free("frames", self.options.frames), free("length", self.options.length)
+        return {"spectrograms": {1: frames}, "input_ids": {1: length}}
 
     def example_batch(self) -> tuple[Tensor, Tensor]:
         """Each kind of sound has its own stripes, and a caption that repeats its own word."""

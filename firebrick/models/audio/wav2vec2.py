@@ -12,6 +12,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.encoder import post_norm_layers
 from firebrick.models.options import Options, Share, require, split_evenly
+from firebrick.models.sizes import Axes, free
 
 Length = TypeVar("Length", int, Tensor)
 
@@ -154,6 +155,13 @@ class Wav2Vec2CTC(ZooModel[Wav2Vec2Options]):
     ) -> Tensor:
         logits, frames = self(waveforms, lengths).values()
         return F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), targets, frames, target_lengths)
+
+    def free_axes(self) -> dict[str, Axes]:
+        options, least = self.options, 1  # the samples that make one frame
+        for size, stride in zip(options.kernels[::-1], options.strides[::-1], strict=True):
+            least = (least - 1) * stride + size
+        samples, length = free("samples", options.samples, least), free("length", options.length)
+        return {"waveforms": {1: samples}, "targets": {1: length}}
 
     def example_batch(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each label sounds as a tone of its own pitch. Some rows end one label early."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from firebrick.models.blocks.carried import Carried, Pass
 from firebrick.models.blocks.layers import linear
 from firebrick.models.options import require, split_evenly
+from firebrick.models.sizes import largest
 
 ROTARY_BASE = 10_000
 
@@ -73,7 +74,7 @@ class CausalAttention(nn.Module):
             mask = torch.arange(self.span, device=key.device) <= positions.unsqueeze(1)
             # The mask alone would not hide a slot that overflowed in an earlier sequence.
             key, value = key.where(mask.T, 0), value.where(mask.T, 0)
-        elif self.sliding and len(positions) > self.span:
+        elif self.sliding and largest(len(positions)) > self.span:
             ages = positions.unsqueeze(1) - positions
             mask = (ages >= 0) & (ages < self.span)
         mixed = F.scaled_dot_product_attention(

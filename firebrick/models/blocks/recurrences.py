@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from firebrick.models.blocks.carried import LOWEST, Carried, Pass
+from firebrick.models.sizes import largest
 
 
 class RunningPeak(Carried):
@@ -62,7 +63,7 @@ class LinearAttention(nn.Module):
         before: bool = False,
     ) -> Tensor:
         length = value.shape[1]
-        size = min(self.chunk, length)
+        size = min(self.chunk, largest(length))
         # Padding neither decays the state nor adds to it. Axes: [rows, chunk, head, step, :].
         query, key, value, log_decay = (
             F.pad(x, (0, 0, 0, 0, 0, -length % size)).unflatten(1, (-1, size)).transpose(2, 3)

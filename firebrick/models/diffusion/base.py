@@ -12,6 +12,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.noising import NoiseOptions, by_row, noised
 from firebrick.models.options import Options, Share, require
+from firebrick.models.sizes import Axes, free
 from firebrick.runtime.tasks.diffusion import Condition, DiffusionSettings
 
 TINY: dict[str, Any] = {"batch_size": 8, "channels": 2, "image_size": 4, "lr": 1e-2}
@@ -44,6 +45,16 @@ class ImageOptions(Options):
         )
         return sides[0] // cell, sides[1] // cell
 
+    def sample_axes(self, cell: int, scale: int | None = None) -> Axes:
+        """A sample's frames, and its sides as any multiples of `cell`.
+
+        With `scale`, those of a tensor that has that many values along each side of a cell.
+        """
+        step, names = scale or cell, ("height", "width") if cell == 1 else ("down", "across")
+        sides = zip((-2, -1), names, self.grid(cell), strict=True)
+        frames = {2: free("frames", self.sample_shape[1])} if len(self.sample_shape) == 4 else {}
+        return frames | {axis: free(name, n * step, step=step) for axis, name, n in sides}
+
     def waves(self) -> Tensor:
         """A batch that is easy to learn: one wave across each sample, of any phase."""
         phases = 2 * math.pi * torch.rand(self.batch_size, *[1] * len(self.sample_shape))
@@ -72,6 +83,16 @@ class Denoiser(ZooModel[OptionsT]):
         if width := given.get("pooled_width"):
             found["pooled"] = Condition(shape=[width], blank=0)
         return found
+
+    def cell(self) -> int | None:
+        """The number of which a sample's sides may be any multiple, or None if they are fixed."""
+        return None
+
+    def free_axes(self) -> dict[str, Axes]:
+        axes = {"sample": self.options.sample_axes(cell)} if (cell := self.cell()) else {}
+        if text := self.conditions().get("text"):
+            axes["text"] = {1: free("length", text["shape"][0])}
+        return axes
 
     def loss(self, sample: Tensor, **conditions: Tensor) -> Tensor:
         noisy, timestep, target = noised(sample, self.options)

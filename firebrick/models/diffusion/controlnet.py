@@ -12,6 +12,7 @@ from firebrick.models.diffusion.layers import zero
 from firebrick.models.diffusion.stages import Context, across_space
 from firebrick.models.diffusion.unet import PAPER, SMALLEST, Descent, UNet, UNetOptions
 from firebrick.models.options import require
+from firebrick.models.sizes import Axes
 from firebrick.runtime.tasks.diffusion import Condition
 
 
@@ -92,6 +93,13 @@ class ControlNet(Denoiser[ControlNetOptions]):
         sides = [side << len(options.hint_widths) - 1 for side in options.grid()]
         hint = Condition(shape=[options.hint_channels, *sides], blank=None)
         return super().conditions() | {"hint": hint}
+
+    def cell(self) -> int:
+        return self.unet.cell()
+
+    def free_axes(self) -> dict[str, Axes]:
+        cell, halvings = self.cell(), len(self.options.hint_widths) - 1
+        return super().free_axes() | {"hint": self.options.sample_axes(cell, cell << halvings)}
 
     def example_batch(self) -> dict[str, Tensor]:
         """The hint shows the sample's first channel."""

@@ -120,7 +120,7 @@ class Flux(Denoiser[FluxOptions]):
     ) -> Tensor:
         conditions = self.time_text_embed(timestep, pooled, distilled_guidance)
         x, text = self.x_embedder(patches(sample, self.options.patch)), self.context_embedder(text)
-        rotate = Rotation(self.angles, sample)
+        rotate = Rotation(self.angles, sample, x.shape[1] + text.shape[1])
         for block in self.transformer_blocks:
             x, text = block(x, text, conditions, rotate)
         x = torch.cat([text, x], 1)

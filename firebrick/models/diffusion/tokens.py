@@ -57,10 +57,14 @@ def grid_positions(width: int, down: int, across: int, spacing: float = 1.0) -> 
 
 
 class Rotation:
-    """Rotary embedding of [rows, head, token, channel], with neighbouring channels paired."""
+    """Rotary embedding of [rows, head, token, channel], with neighbouring channels paired.
 
-    def __init__(self, angles: np.ndarray, like: Tensor) -> None:
-        self.cos, self.sin = like.new_tensor(np.cos(angles)), like.new_tensor(np.sin(angles))
+    With `tokens`, it takes only that many of the last angles.
+    """
+
+    def __init__(self, angles: np.ndarray, like: Tensor, tokens: int | None = None) -> None:
+        first = 0 if tokens is None else len(angles) - tokens
+        self.cos, self.sin = (like.new_tensor(wave(angles))[first:] for wave in (np.cos, np.sin))
 
     def __call__(self, x: Tensor) -> Tensor:
         even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)

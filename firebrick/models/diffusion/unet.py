@@ -164,6 +164,9 @@ class UNet(Denoiser[OptionsT], Descent):
         self.conv_norm_out = group_norm(options.groups, arriving, 1e-5)
         self.conv_out = across_space(arriving, options.channels)
 
+    def cell(self) -> int:
+        return 2 ** (len(self.options.widths) - 1)
+
     def ascend(self, results: list[Tensor], context: Context) -> Tensor:
         *skips, x = results
         for level in self.up_blocks:

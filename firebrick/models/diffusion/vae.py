@@ -14,6 +14,7 @@ from firebrick.models.diffusion.base import TINY, ImageOptions
 from firebrick.models.diffusion.layers import Attention
 from firebrick.models.diffusion.stages import Context, Residual, Stage, across_space, group_norm
 from firebrick.models.options import require
+from firebrick.models.sizes import Axes
 
 PAPER: dict[str, Any] = {
     "batch_size": 1,
@@ -125,6 +126,10 @@ class VAE(ZooModel[OptionsT]):
         codes, divergence = self.draw(sample)
         penalty = self.options.kl_weight * divergence.sum() / sample.numel()
         return F.l1_loss(self.rebuild(codes), sample) + penalty
+
+    def free_axes(self) -> dict[str, Axes]:
+        cell, axes = 2 ** (len(self.options.widths) - 1), self.options.sample_axes
+        return {"sample": axes(cell), "latents": axes(cell, scale=1)}
 
     def example_batch(self) -> tuple[Tensor]:
         return (self.options.waves(),)

@@ -11,6 +11,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.layers import linear, relu_layers
 from firebrick.models.options import Options, require
+from firebrick.models.sizes import Axes, free
 from firebrick.models.vision.classifier import stripes
 
 
@@ -144,6 +145,12 @@ class GraphSAGE(ZooModel[GraphSAGEOptions]):
         if self.options.task == "link":
             return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
         return F.cross_entropy(logits, labels)
+
+    def free_axes(self) -> dict[str, Axes]:
+        """The number of graphs is fixed, since no input of predict has it as a size."""
+        nodes, edges = {0: free("nodes", self.options.nodes)}, free("edges", self.options.edges)
+        by_graph = {"queries": nodes, "labels": {0: None}} if self.options.task == "graph" else {}
+        return {"features": nodes, "edges": {0: edges}} | by_graph
 
     def example_batch(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Edges stay within groups, whose class shows faintly in each node's features."""

@@ -15,6 +15,7 @@ from firebrick.models.base import ZooModel
 from firebrick.models.blocks.carried import Carried, Pass
 from firebrick.models.blocks.layers import linear, soft_cap
 from firebrick.models.options import Count, Options
+from firebrick.models.sizes import Axes, free
 from firebrick.runtime.errors import ShapeError
 
 IGNORED = -100
@@ -105,12 +106,17 @@ class LanguageModel(ZooModel[OptionsT]):
         tokens = (start + stride * torch.arange(self.options.length + 1)) % vocabulary
         return tokens[:, :-1].clone(), tokens[:, 1:].clone()
 
+    def free_axes(self) -> dict[str, Axes]:
+        tokens = {1: free("length", self.options.length)}
+        return {"input_ids": tokens, "targets": tokens}
+
     def recipe(self) -> Recipe:
         options, methods = self.options, {}
         train = self.objective(type(self).loss, _targets, micro_batches=options.micro_batches)
         if options.decode_rows:
             tokens = torch.randint(options.vocabulary, (options.decode_rows, 1))
-            methods["decode"] = Method(type(self).decode, (tokens, torch.tensor(0)))
+            inputs = tokens, torch.tensor(0)  # nothing is free, as the caches fix the rows
+            methods["decode"] = Method(type(self).decode, inputs, dynamic_shapes={})
         return Recipe(self, self.example_batch()[:1], train, methods=methods, batch_axis=0)
 
 

@@ -11,6 +11,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.layers import relu_layers
 from firebrick.models.options import Options
+from firebrick.models.sizes import Axes, free
 
 EXAMPLE_WAVES = 3
 
@@ -54,6 +55,10 @@ class DeepONet(ZooModel[DeepONetOptions]):
 
     def loss(self, functions: Tensor, points: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(self(functions, points), targets)
+
+    def free_axes(self) -> dict[str, Axes]:
+        points = {1: free("points", self.options.points)}
+        return {"points": points, "targets": points}
 
     def example_batch(self) -> tuple[Tensor, Tensor, Tensor]:
         """Sums of cosines, and their integrals from 0 to each point's first coordinate."""

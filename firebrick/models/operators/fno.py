@@ -11,6 +11,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.models.base import ZooModel
 from firebrick.models.blocks.layers import linear, relu_layers
 from firebrick.models.options import Options, require
+from firebrick.models.sizes import Axes, free
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,11 @@ class FourierNeuralOperator(ZooModel[FNOOptions]):
         """The mean of each row's relative L2 error."""
         errors = (self(fields) - targets).flatten(1).norm(dim=1)
         return (errors / targets.flatten(1).norm(dim=1)).mean()
+
+    def free_axes(self) -> dict[str, Axes]:
+        least, sides = 2 * self.options.modes, enumerate(self.options.grid, 1)
+        grid = {axis: free(f"side{axis}", most, least) for axis, most in sides}
+        return {"fields": grid, "targets": grid}
 
     def example_batch(self) -> tuple[Tensor, Tensor]:
         """Advection: a wave along the first axis, and the same a quarter of a turn later."""

@@ -56,6 +56,7 @@ class TableModel(ZooModel[OptionsT]):
     batching: ClassVar[Batching] = "even"
     anneal: ClassVar[bool] = False
     example_rounds = 200
+    least_rows = 2
 
     def __init__(self, options: OptionsT) -> None:
         super().__init__(options)
@@ -96,8 +97,12 @@ class TableModel(ZooModel[OptionsT]):
             for name, shape in self.draws().items()
         }
 
-    def fake_rows(self) -> Tensor:
-        return self(**self.fresh_draws(self.options.batch_size, next(self.parameters())))["rows"]
+    def rows_beside(self, given: Tensor | None) -> int:
+        """How many fake rows a loss makes: as many as it was given, or else a whole batch."""
+        return self.options.batch_size if given is None else len(given)
+
+    def fake_rows(self, beside: Tensor | None = None) -> Tensor:
+        return self(**self.fresh_draws(self.rows_beside(beside), next(self.parameters())))["rows"]
 
     def example_rows(self, *shape: int) -> Tensor:
         """All of a row's fields follow one cause, and none is centred."""

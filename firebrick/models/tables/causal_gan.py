@@ -83,7 +83,8 @@ class CausalGAN(TableModel[CausalGANOptions]):
         return {"rows": torch.cat([next(fields[name]) for name in self.field_names], 1)}
 
     def critic_loss(self, rows: Tensor) -> Tensor:
-        return critic_loss(self.critic, rows, self.fake_rows().detach(), self.options.penalty)
+        fake = self.fake_rows(beside=rows).detach()
+        return critic_loss(self.critic, rows, fake, self.options.penalty)
 
     def generator_loss(self) -> Tensor:
         return -self.critic(self.fake_rows()).mean()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from firebrick.models.blocks.adversarial import critic_loss
 from firebrick.models.options import Share, split_evenly
+from firebrick.models.sizes import free
 from firebrick.models.tables.base import Results, TableModel, TableOptions, Update
 from firebrick.models.tables.layers import leaky, mlp, normalised
 from firebrick.models.tables.slots import Slots
@@ -98,6 +99,9 @@ class ConditionalGAN(TableModel[OptionsT]):
     def draws(self) -> dict[str, list[int]]:
         return {"noise": [self.options.latent], "gumbel": [self.slots.width]}
 
+    def loss_rows(self, most: int) -> Any:
+        return free("packs" if self.pack > 1 else "rows", most, self.least_rows, self.pack)
+
     def example_batch(self) -> dict[str, Tensor]:
         batch = super().example_batch()
         if width := self.settings.condition_width:
@@ -119,7 +123,7 @@ class ConditionalGAN(TableModel[OptionsT]):
         return critic_loss(self.critic, self.packs(real), self.packs(fake), self.options.penalty)
 
     def generator_loss(self, condition: Tensor | None = None) -> Tensor:
-        draws = self.fresh_draws(self.options.batch_size, next(self.parameters()))
+        draws = self.fresh_draws(self.rows_beside(condition), next(self.parameters()))
         raw = self.generator(_beside(draws["noise"], condition))
         fake = _beside(self.slots.activated(raw, draws["gumbel"]), condition)
         loss = -self.critic(self.packs(fake)).mean()

@@ -65,7 +65,8 @@ class MedGAN(TableModel[MedGANOptions]):
         return self.slots.reconstruction_loss(torch.cat([numbers.tanh(), logits], 1), rows)
 
     def discriminator_loss(self, rows: Tensor) -> Tensor:
-        return called_real(self.judge(rows)) + called_fake(self.judge(self.fake_rows().detach()))
+        fake = self.fake_rows(beside=rows).detach()
+        return called_real(self.judge(rows)) + called_fake(self.judge(fake))
 
     def generator_loss(self) -> Tensor:
         return called_real(self.judge(self.fake_rows()))

@@ -78,7 +78,7 @@ class MisGAN(TableModel[MisGANOptions]):
 
     def critics_loss(self, rows: Tensor, observed: Tensor) -> Tensor:
         with torch.no_grad():
-            masks = self.fake_masks(fake := self.fake_rows())
+            masks = self.fake_masks(fake := self.fake_rows(beside=rows))
         real, fake, penalty = (
             self.masked(rows, observed),
             self.masked(fake, masks),

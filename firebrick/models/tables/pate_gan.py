@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from firebrick.export.recipe import Objective
 from firebrick.models.blocks.adversarial import called_fake, called_real
 from firebrick.models.options import Share, require
+from firebrick.models.sizes import Axes, free
 from firebrick.models.tables.base import Results, TableModel, TableOptions, Update
 from firebrick.models.tables.layers import mlp
 
@@ -118,6 +119,9 @@ class PATEGAN(TableModel[PATEGANOptions]):
     def draws(self) -> dict[str, list[int]]:
         return {"noise": [self.options.latent], "gumbel": [self.slots.width]}
 
+    def free_axes(self) -> dict[str, Axes]:
+        return {"shares": {0: None, 1: free("rows", self.options.teacher_rows)}}
+
     def example_batch(self) -> dict[str, Tensor]:
         options = self.options
         laplace = torch.distributions.Laplace(0.0, options.vote_noise)
@@ -135,7 +139,7 @@ class PATEGAN(TableModel[PATEGANOptions]):
 
     def student_loss(self, vote_noise: Tensor) -> Tensor:
         with torch.no_grad():
-            fake = self._blurred(self.fake_rows())
+            fake = self._blurred(self.fake_rows(beside=vote_noise))
             margins = 2 * (self.teachers(fake) > 0).sum(0) - self.options.teachers
         is_real = (margins + vote_noise > 0).to(fake.dtype)
         return F.binary_cross_entropy_with_logits(self.student(fake)[:, 0], is_real)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from firebrick.models.blocks.adversarial import called_fake, called_real
 from firebrick.models.options import require
+from firebrick.models.sizes import Axes, free
 from firebrick.models.tables.base import Results, TableModel, TableOptions, Update
 
 GOOD_ENOUGH = 0.15  # a discriminator with a lower loss gets no gradient
@@ -70,6 +71,10 @@ class TimeGAN(TableModel[TimeGANOptions]):
 
     def draws(self) -> dict[str, list[int]]:
         return {"noise": [self.options.length, self.slots.width]}
+
+    def free_axes(self) -> dict[str, Axes]:
+        steps = {1: free("length", self.options.length, least=2)}
+        return {"rows": steps, "noise": steps}
 
     def example_batch(self) -> dict[str, Tensor]:
         """Sequences that stay as they start."""

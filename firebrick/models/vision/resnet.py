@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from firebrick.models.options import require
+from firebrick.models.sizes import Axes, free
 from firebrick.models.vision.classifier import ConvolutionalClassifier, ConvolutionalOptions
 
 
@@ -74,6 +75,11 @@ class ResNet(ConvolutionalClassifier[ResNetOptions]):
                 channels = block.outputs
         self.head = nn.Linear(channels, options.classes)
         self.reset_parameters()
+
+    def free_axes(self) -> dict[str, Axes]:
+        """A side above the total stride leaves BatchNorm several values, even in one row."""
+        most, least = self.options.image_size, (2 << len(self.options.depths)) + 1
+        return {"images": {2: free("height", most, least), 3: free("width", most, least)}}
 
     def forward(self, images: Tensor) -> Tensor:
         x = F.max_pool2d(F.relu(self.stem(images)), 3, 2, 1)

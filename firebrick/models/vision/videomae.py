@@ -12,6 +12,7 @@ from firebrick.models.base import ZooModel
 from firebrick.models.blocks.encoder import Attention, PreNormLayer, sinusoids
 from firebrick.models.blocks.layers import linear
 from firebrick.models.options import Options, Share, require
+from firebrick.models.sizes import Axes, free
 from firebrick.models.vision.classifier import stripes
 
 EPS = 1e-6
@@ -135,7 +136,7 @@ class VideoMAE(ZooModel[VideoMAEOptions]):
     def tubes(self, videos: Tensor) -> tuple[Tensor, Tensor]:
         """Visible and hidden tokens. A place is hidden in all frames, so none gives it away."""
         order = torch.rand(len(videos), 1, self.places, device=videos.device).argsort(stable=True)
-        times = torch.arange(self.options.frames // self.options.tubelet, device=videos.device)
+        times = torch.arange(videos.shape[1] // self.options.tubelet, device=videos.device)
         tokens, count = order + self.places * times.unsqueeze(1), self.hidden_places
         return tokens[..., count:].flatten(1), tokens[..., :count].flatten(1)
 
@@ -155,6 +156,10 @@ class VideoMAE(ZooModel[VideoMAEOptions]):
 
     def classification_loss(self, videos: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self(videos), labels)
+
+    def free_axes(self) -> dict[str, Axes]:
+        """The sides are fixed, since a token's position would change with them."""
+        return {"videos": {1: free("tubelets", self.options.frames, step=self.options.tubelet)}}
 
     def example_batch(self) -> tuple[Tensor, ...]:
         """Stripes. Without classes, every patch of a video has them in the same random phase."""

@@ -39,6 +39,7 @@ class WGANGP(ZooModel[WGANOptions]):
     """
 
     example_rounds = 100
+    least_rows = 2
     presets = {
         "paper": WGANOptions(image_size=32, width=128, layers=3, noise=128, batch_size=64),
         "tiny": WGANOptions(
@@ -71,16 +72,16 @@ class WGANGP(ZooModel[WGANOptions]):
         """From standard normal [rows, noise] to images between -1 and 1."""
         return self.generator(noise)
 
-    def fakes(self) -> Tensor:
-        return self(torch.randn(self.options.batch_size, self.options.noise))
+    def fakes(self, rows: int) -> Tensor:
+        return self(torch.randn(rows, self.options.noise))
 
     def critic_loss(self, images: Tensor) -> Tensor:
         with torch.no_grad():
-            fakes = self.fakes()
+            fakes = self.fakes(len(images))
         return critic_loss(self.critic, images, fakes, self.options.penalty)
 
     def generator_loss(self) -> Tensor:
-        return -self.critic(self.fakes()).mean()
+        return -self.critic(self.fakes(self.options.batch_size)).mean()
 
     def example_batch(self) -> tuple[Tensor]:
         """Stripes of any contrast."""

@@ -215,14 +215,14 @@ def _misfit(program: manifest.Program, shapes: Sequence[Sequence[int]]) -> str:
 def _rows_size(entry: manifest.Entry, slots: list[manifest.Tensor], axis: int) -> int:
     """The built number of rows, which may be free, or 0 if the inputs have none.
 
-    It is the first input's size on `axis` under a `batch_axis`, or if that size is free. Otherwise
-    it is the commonest. A free size that also decides another axis cannot be cut into batches.
+    Under a `batch_axis` it is the first input's size on `axis`. Otherwise it is the commonest, of
+    the free ones if the first is free. One that also decides another axis cannot be cut.
     """
     shapes = list(map(manifest.sizes_of, slots))
     found = [shape[axis] for shape in shapes if len(shape) > axis]
     if not found or entry["batch_axis"] is not None:
         return found[0] if found else 0
-    size = found[0] if sizes.is_free(found[0]) else max(found, key=found.count)
+    size = max(filter(sizes.is_free, found) if sizes.is_free(found[0]) else found, key=found.count)
     others = (n for shape in shapes for at, n in enumerate(shape) if (at, n) != (axis, size))
     return 0 if set(sizes.dims_of(size)) & set(sizes.dims_of(*others)) else size
 
