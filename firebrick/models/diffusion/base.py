@@ -124,6 +124,13 @@ class Denoiser(ZooModel[OptionsT]):
             schedule=self.options.schedule(),
             conditions=self.conditions(),
             condition_dropout=self.options.condition_dropout,
+            free_axes=self._free_in_a_row() if self.options.free_sizes else {},
         )
         inputs, train = self.example_inputs(), self.objective(type(self).loss)
         return Recipe(self, inputs, train, batch_axis=0, metadata=settings.metadata())
+
+    def _free_in_a_row(self) -> dict[str, list[int]]:
+        return {
+            name: [axis - (axis > 0) for axis, dim in axes.items() if dim is not None]
+            for name, axes in self.free_axes().items()
+        }

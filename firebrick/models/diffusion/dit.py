@@ -12,6 +12,7 @@ from firebrick.models.diffusion.tokens import (
     TIME_FEATURES,
     Modulation,
     PatchOptions,
+    corner,
     grid_positions,
     images,
     modulated,
@@ -70,11 +71,15 @@ class DiT(Denoiser[DiTOptions]):
         if self.labels:
             nn.init.normal_(self.labels.weight, std=0.02)
 
+    def cell(self) -> int:
+        return self.options.patch
+
     def forward(self, sample: Tensor, timestep: Tensor, labels: Tensor | None = None) -> Tensor:
         conditions = self.time(time_features(timestep, TIME_FEATURES, spare=1))
         if self.labels:
             conditions = conditions + self.labels(labels)
-        x = self.patches(patches(sample, self.options.patch)) + sample.new_tensor(self.positions)
+        patch, positions = self.options.patch, sample.new_tensor(self.positions)
+        x = self.patches(patches(sample, patch)) + corner(positions, sample, self.options)
         for layer in self.layers:
             x = layer(x, conditions)
-        return images(self.head(modulated(x, *self.modulation(conditions))), self.options)
+        return images(self.head(modulated(x, *self.modulation(conditions))), sample, patch)

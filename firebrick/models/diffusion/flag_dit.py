@@ -22,6 +22,7 @@ from firebrick.models.diffusion.tokens import (
     PatchOptions,
     Rotation,
     angles,
+    grid_of,
     images,
     modulated,
     patches,
@@ -110,7 +111,7 @@ class FlagDiT(Denoiser[FlagDiTOptions]):
     def __init__(self, options: FlagDiTOptions) -> None:
         super().__init__(options)
         width, narrow = options.width, min(options.width, WIDEST_CONDITIONS)
-        self.grid = down, across = options.grid(options.patch)
+        down, across = options.grid(options.patch)
         self.angles = angles(np.arange(down * (across + 1)), split_evenly(width, options.heads))
         self.patches = nn.Linear(options.patch_values, width)
         self.next_line = nn.Parameter(torch.empty(width))
@@ -126,12 +127,17 @@ class FlagDiT(Denoiser[FlagDiTOptions]):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.next_line, std=0.02)
 
+    def cell(self) -> int:
+        return self.options.patch
+
     def forward(self, sample: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
         conditions = self.time(time_features(timestep, TIME_FEATURES)) + self.summary(text.mean(1))
-        lines = self.patches(patches(sample, self.options.patch)).unflatten(1, self.grid)
+        patch = self.options.patch
+        lines = self.patches(patches(sample, patch)).unflatten(1, grid_of(sample, patch))
         lines = torch.cat([lines, self.next_line.expand_as(lines[:, :, :1])], 2)
-        x, rotate = lines.flatten(1, 2), Rotation(self.angles, sample)
+        x = lines.flatten(1, 2)
+        rotate = Rotation(self.angles, sample, lambda table: table[: x.shape[1]])
         for layer in self.layers:
             x = layer(x, text, conditions, rotate)
         x = x.view(lines.shape)[:, :, :-1].flatten(1, 2)
-        return images(self.head(modulated(x, *self.modulation(conditions))), self.options)
+        return images(self.head(modulated(x, *self.modulation(conditions))), sample, patch)

@@ -17,6 +17,7 @@ from firebrick.models.diffusion.tokens import (
     Modulation,
     Rotation,
     angles,
+    corner,
     images,
     modulated,
     patches,
@@ -106,6 +107,9 @@ class Flux(Denoiser[FluxOptions]):
         self.norm_out = Modulation(width, width, 2, zeroed=False)
         self.proj_out = nn.Linear(width, options.patch_values)
 
+    def cell(self) -> int:
+        return self.options.patch
+
     def conditions(self) -> dict[str, Condition]:
         guidance = {"distilled_guidance": Condition(shape=[], blank=None)}
         return super().conditions() | (guidance if self.options.distilled else {})
@@ -120,12 +124,18 @@ class Flux(Denoiser[FluxOptions]):
     ) -> Tensor:
         conditions = self.time_text_embed(timestep, pooled, distilled_guidance)
         x, text = self.x_embedder(patches(sample, self.options.patch)), self.context_embedder(text)
-        rotate = Rotation(self.angles, sample, x.shape[1] + text.shape[1])
+        options, length = self.options, text.shape[1]
+
+        def pick(table: Tensor) -> Tensor:
+            of_image = corner(table[options.text_length :], sample, options)
+            return torch.cat([table[:length], of_image])
+
+        rotate = Rotation(self.angles, sample, pick)
         for block in self.transformer_blocks:
             x, text = block(x, text, conditions, rotate)
         x = torch.cat([text, x], 1)
         for block in self.single_transformer_blocks:
             x = block(x, conditions, rotate)
         scale, shift = self.norm_out(conditions)
-        x = self.proj_out(modulated(x[:, text.shape[1] :], shift, scale))
-        return images(x, self.options, channels_first=True)
+        x = self.proj_out(modulated(x[:, length:], shift, scale))
+        return images(x, sample, options.patch, channels_first=True)

@@ -11,6 +11,7 @@ from firebrick.models.diffusion.tokens import (
     RECTIFIED_FLOW,
     SMALLEST,
     Modulation,
+    grid_of,
     grid_positions,
     images,
     modulated,
@@ -44,7 +45,8 @@ class PatchEmbedding(nn.Module):
             self.pos_embed.copy_(torch.from_numpy(table).float().unsqueeze(0))
 
     def forward(self, sample: Tensor) -> Tensor:
-        lines, columns = (slice((self.side - n) // 2, (self.side + n) // 2) for n in self.grid)
+        grid = grid_of(sample, self.proj.stride[0])
+        lines, columns = (slice((self.side - n) // 2, (self.side - n) // 2 + n) for n in grid)
         positions = self.pos_embed.view(self.side, self.side, -1)[lines, columns]
         return self.proj(sample).flatten(2).mT + positions.flatten(0, 1)
 
@@ -85,10 +87,13 @@ class MMDiT(Denoiser[MMDiTOptions]):
         self.norm_out = Modulation(width, width, 2, zeroed=False)
         self.proj_out = nn.Linear(width, options.patch_values)
 
+    def cell(self) -> int:
+        return self.options.patch
+
     def forward(self, sample: Tensor, timestep: Tensor, text: Tensor, pooled: Tensor) -> Tensor:
         conditions = self.time_text_embed(timestep, pooled)
         x, text = self.pos_embed(sample), self.context_embedder(text)
         for block in self.transformer_blocks:
             x, text = block(x, text, conditions)
         scale, shift = self.norm_out(conditions)
-        return images(self.proj_out(modulated(x, shift, scale)), self.options)
+        return images(self.proj_out(modulated(x, shift, scale)), sample, self.options.patch)

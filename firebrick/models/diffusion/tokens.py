@@ -1,5 +1,6 @@
 """What the diffusion transformers share: patches, their positions, and adaptive norms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,11 +36,21 @@ def patches(images: Tensor, patch: int) -> Tensor:
     return F.pixel_unshuffle(images, patch).flatten(2).mT
 
 
-def images(tokens: Tensor, options: PatchOptions, channels_first: bool = False) -> Tensor:
+def grid_of(images: Tensor, patch: int) -> tuple[int, int]:
+    return images.shape[-2] // patch, images.shape[-1] // patch
+
+
+def images(tokens: Tensor, like: Tensor, patch: int, channels_first: bool = False) -> Tensor:
     """The reverse of `patches`. Most models give a patch with its channels last."""
     if not channels_first:
-        tokens = tokens.unflatten(2, (-1, options.channels)).mT.flatten(2)
-    return F.pixel_shuffle(tokens.mT.unflatten(2, options.grid(options.patch)), options.patch)
+        tokens = tokens.unflatten(2, (-1, like.shape[1])).mT.flatten(2)
+    return F.pixel_shuffle(tokens.mT.unflatten(2, grid_of(like, patch)), patch)
+
+
+def corner(table: Tensor, sample: Tensor, options: PatchOptions) -> Tensor:
+    """The rows for the sample's patches, from a table that has one for each of the largest's."""
+    down, across = grid_of(sample, options.patch)
+    return table.unflatten(0, options.grid(options.patch))[:down, :across].flatten(0, 1)
 
 
 def angles(positions: np.ndarray, channels: int) -> np.ndarray:
@@ -59,12 +70,11 @@ def grid_positions(width: int, down: int, across: int, spacing: float = 1.0) -> 
 class Rotation:
     """Rotary embedding of [rows, head, token, channel], with neighbouring channels paired.
 
-    With `tokens`, it takes only that many of the last angles.
+    `angles` are those of the most tokens. From a table of those, `pick` takes this call's.
     """
 
-    def __init__(self, angles: np.ndarray, like: Tensor, tokens: int | None = None) -> None:
-        first = 0 if tokens is None else len(angles) - tokens
-        self.cos, self.sin = (like.new_tensor(wave(angles))[first:] for wave in (np.cos, np.sin))
+    def __init__(self, angles: np.ndarray, like: Tensor, pick: Callable[[Tensor], Tensor]) -> None:
+        self.cos, self.sin = (pick(like.new_tensor(wave(angles))) for wave in (np.cos, np.sin))
 
     def __call__(self, x: Tensor) -> Tensor:
         even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)

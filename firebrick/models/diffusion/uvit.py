@@ -11,6 +11,7 @@ from firebrick.models.diffusion.layers import Attention, time_features
 from firebrick.models.diffusion.stages import across_space
 from firebrick.models.diffusion.tokens import SMALLEST, PatchOptions, images, patches
 from firebrick.models.options import Count, require
+from firebrick.models.sizes import Axes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,10 @@ class UViT(Denoiser[UViTOptions]):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.positions, std=0.02)
 
+    def free_axes(self) -> dict[str, Axes]:
+        """Each token of the text and of the image has a learned position."""
+        return {}
+
     def forward(
         self,
         sample: Tensor,
@@ -86,4 +91,5 @@ class UViT(Denoiser[UViTOptions]):
             x = layer(x)
             if number < middle:
                 skips.append(x)
-        return self.last(images(self.head(self.norm(x[:, self.extras :])), self.options))
+        x = self.head(self.norm(x[:, self.extras :]))
+        return self.last(images(x, sample, self.options.patch))

@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
 import numpy as np
@@ -32,6 +32,8 @@ class DiffusionSettings:
     schedule: NoiseSchedule
     conditions: dict[str, Condition]
     condition_dropout: float
+    free_axes: dict[str, list[int]] = field(default_factory=dict)
+    """Of one row of "sample" or of a condition. Along these, its shape is the largest."""
 
     def metadata(self) -> dict[str, Any]:
         return {METADATA_KEY: asdict(self) | {"task": TASK, "shape": list(self.shape)}}
@@ -48,6 +50,7 @@ class Diffuser:
     Attributes:
         model: Holds all that is learned, so saving or cloning it is enough.
         settings: The `shape` of one sample, the noise `schedule`, and the `conditions` it takes.
+            Along its `free_axes`, such as an image's sides or a text's length, they may be smaller.
 
     Raises:
         BrickError: The brick is for another task, or for none.
@@ -78,7 +81,7 @@ class Diffuser:
             InputError: The conditions are not the model's, or an array is misshapen or not finite.
             StateError: Every step was skipped.
         """
-        clean = _rows(samples, "samples", self.settings.shape)
+        clean = self._samples(samples, "samples")
         arrays = {"sample": clean} | self._conditions(conditions, len(clean))
 
         def step(generator: np.random.Generator) -> float:
@@ -100,6 +103,7 @@ class Diffuser:
         clip: float | None = None,
         seed: int = 0,
         noise: Any = None,
+        shape: Sequence[int] | None = None,
         **conditions: Any,
     ) -> np.ndarray:
         """Draw samples, by denoising random noise step by step.
@@ -116,11 +120,12 @@ class Diffuser:
             eta: How much noise is drawn anew in each step, from 0 to 1.
             clip: Bounds each estimate of the clean sample to between -clip and clip.
             seed: For the noise.
-            noise: Standard normal noise to start from, [count, *settings.shape].
+            noise: Standard normal noise to start from, [count, *shape].
+            shape: Of one sample. By default that of `noise`, or else `settings.shape`.
             **conditions: Each of the model's, with a row for each sample or one for all.
 
         Returns:
-            The samples, [count, *settings.shape] in float32.
+            The samples, [count, *shape] in float32.
 
         Raises:
             InputError: An option is out of range; the conditions are not the model's; guidance has
@@ -129,19 +134,26 @@ class Diffuser:
         settings = self.settings
         check_integer("seed", seed, 0)
         generator = np.random.default_rng(seed)
-        noise = None if noise is None else _rows(noise, "noise", settings.shape)
+        noise = None if noise is None else self._samples(noise, "noise")
         if count is None:
             count = len(noise) if noise is not None else self._count(conditions)
         check_integer("count", count, 1)
         if noise is None:
-            noise = generator.standard_normal((count, *settings.shape), np.float32)
+            noise = generator.standard_normal((count, *self._shape(shape)), np.float32)
+        elif shape is not None and self._shape(shape) != noise.shape[1:]:
+            raise ShapeError(f"shape is {list(shape)}, but noise has {list(noise.shape[1:])}.")
         elif len(noise) != count:
             raise ShapeError(f"count is {count}, but noise has {len(noise)} rows.")
         if not (isinstance(guidance, numbers.Real) and math.isfinite(guidance)):
             raise InputError(f"guidance is {guidance!r}; it must be a finite number.")
         given = self._conditions(conditions, count)
         if guidance != 1:
-            other = self._conditions(conditions | self._opposite(negative or {}), count)
+            other = self._conditions(conditions | self._opposite(given, negative or {}), count)
+            for name in (name for name in given if other[name].shape != given[name].shape):
+                raise ShapeError(
+                    f"A row of {name} has shape {list(given[name].shape[1:])}, and its negative "
+                    f"has {list(other[name].shape[1:])}; they must be equal."
+                )
             given = {name: np.concatenate([other[name], given[name]]) for name in given}
         elif negative:
             raise InputError("negative has no effect with a guidance of 1; raise that.")
@@ -155,10 +167,26 @@ class Diffuser:
         options: Any = {"sampler": sampler, "spacing": spacing, "eta": eta, "clip": clip}
         return denoise(predict, noise, settings.schedule, generator, steps=steps, **options)
 
-    def _opposite(self, negative: Mapping[str, Any]) -> dict[str, Any]:
+    def _samples(self, value: Any, name: str) -> np.ndarray:
+        return _rows(value, name, self.settings.shape, self._free("sample"))
+
+    def _shape(self, shape: Sequence[int] | None) -> tuple[int, ...]:
+        if shape is None:
+            return self.settings.shape
+        if not isinstance(shape, tuple | list):
+            raise InputError(f"shape is {shape!r}; give a tuple, such as {self.settings.shape}.")
+        for size in shape:
+            check_integer("A size in shape", size, 1)
+        _check_row(f"shape is {list(shape)}", shape, self.settings.shape, self._free("sample"))
+        return tuple(shape)
+
+    def _free(self, name: str) -> list[int]:
+        return self.settings.free_axes.get(name, [])
+
+    def _opposite(self, given: Arrays, negative: Mapping[str, Any]) -> dict[str, Any]:
         """What guidance steers away from."""
         blanks = {
-            name: np.full(condition["shape"], condition["blank"])
+            name: np.full(given[name].shape[1:], condition["blank"])
             for name, condition in self.settings.conditions.items()
             if condition["blank"] is not None
         }
@@ -185,7 +213,10 @@ class Diffuser:
             raise ArgumentError(
                 f"This model takes the conditions {list(expected)}; got {list(conditions)}."
             )
-        arrays = {name: _rows(x, name, expected[name]["shape"]) for name, x in conditions.items()}
+        arrays = {
+            name: _rows(x, name, expected[name]["shape"], self._free(name))
+            for name, x in conditions.items()
+        }
         if "labels" in arrays:
             labels = arrays["labels"] = cast(arrays["labels"], np.dtype(np.int64), "labels")
             none = expected["labels"]["blank"] or 0
@@ -196,13 +227,23 @@ class Diffuser:
         return arrays
 
 
-def _rows(value: Any, name: str, shape: Any) -> np.ndarray:
-    """Checks an array, and returns it as [rows, *shape]. One of just `shape` is a single row."""
+def _check_row(what: str, found: Sequence[int], shape: Sequence[int], free: Sequence[int]) -> None:
+    """The brick has the last word on a free size, which may have to be a multiple."""
+    loose = {axis % len(shape) for axis in free}
+    if len(found) != len(shape) or not all(
+        0 < size <= most if axis in loose else size == most
+        for axis, (size, most) in enumerate(zip(found, shape, strict=True))
+    ):
+        sizes = (f"{'up to ' * (axis in loose)}{most}" for axis, most in enumerate(shape))
+        raise ShapeError(f"{what}; the model takes [{', '.join(['rows', *sizes])}].")
+
+
+def _rows(value: Any, name: str, shape: Sequence[int], free: Sequence[int]) -> np.ndarray:
+    """Checks an array, and returns it as [rows, *shape]. One without that first axis is one row."""
     array = as_array(value, name)
-    rows = array[None] if array.shape == tuple(shape) else array
-    if rows.shape[1:] != tuple(shape) or not rows.size:
-        wanted = ", ".join(map(str, ["rows", *shape]))
-        raise ShapeError(f"{name} has shape {list(array.shape)}; the model takes [{wanted}].")
+    rows = array[None] if array.ndim == len(shape) else array
+    found = rows.shape[1:] if rows.size else rows.shape  # an empty array fits nothing
+    _check_row(f"{name} has shape {list(array.shape)}", found, shape, free)
     if not np.isfinite(rows).all():
         place = np.argwhere(~np.isfinite(rows))[0]
         raise InputError(f"{name}{place.tolist()} is {rows[*place]}; it must be finite.")

@@ -56,7 +56,10 @@ def test_guidance_keeps_the_hint():
         ({"labels": [0, 1], "count": 3}, "2 rows; give 3"),
         ({"text": 0}, r"takes the conditions \['labels'\]"),
         ({"count": 0}, "count is 0"),
-        ({"noise": np.ones((2, 4))}, r"takes \[rows, 2, 4, 4\]"),
+        ({"noise": np.ones((2, 4))}, r"takes \[rows, 2, up to 4, up to 4\]"),
+        ({"shape": (2, 6, 4)}, r"shape is \[2, 6, 4\]; the model takes"),
+        ({"shape": 4}, "shape is 4; give a tuple"),
+        ({"shape": (2, 2, 4), "noise": np.ones(SHAPE)}, r"but noise has \[2, 4, 4\]"),
         ({"noise": np.ones(SHAPE), "count": 2}, "noise has 1 rows"),
         ({"noise": np.full(SHAPE, np.nan)}, r"noise\[0, 0, 0, 0\] is nan"),
         ({"guidance": np.inf}, "guidance is inf"),
@@ -66,6 +69,16 @@ def test_guidance_keeps_the_hint():
 def test_bad_requests_are_named(options, message):
     with pytest.raises(InputError, match=message):
         Diffuser(stand_in("dit")).sample(**{"labels": 0} | options)
+
+
+def test_samples_and_texts_may_be_smaller_only_along_free_axes():
+    model, text = stand_in("unet", lambda sample, **_: sample), np.ones((2, 8))
+    drawn = Diffuser(model).sample(text=text, shape=(2, 2, 4), guidance=2, steps=1)
+    assert (drawn.shape, model.batches[0]["text"].shape) == ((1, 2, 2, 4), (2, 2, 8))
+    with pytest.raises(InputError, match=r"its negative has \[3, 8\]"):
+        Diffuser(model).sample(text=text, guidance=2, negative={"text": np.ones((3, 8))})
+    with pytest.raises(InputError, match=r"takes \[rows, 3, 8\]"):
+        Diffuser(stand_in("unet", free_sizes=False)).sample(text=text)
 
 
 def test_guidance_needs_an_unconditional_model():
