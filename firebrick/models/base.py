@@ -51,7 +51,7 @@ class ZooModel(nn.Module, ABC, Generic[OptionsT]):
         return {}
 
     def loss_rows(self, most: int) -> Any:
-        return free("rows", most, self.least_rows)
+        return free("rows" if self.least_rows == 1 else "batch", most, self.least_rows)
 
     def axes_of(self, name: str, example: Tensor, is_loss: bool) -> Axes:
         rows = self.loss_rows(len(example)) if is_loss else free("rows", len(example))

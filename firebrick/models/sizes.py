@@ -5,24 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.export import Dim
 
+from firebrick.export.frontends.flexible import flexible
 from firebrick.export.pytrees import parameter_names
 from firebrick.export.recipe import Recipe
 from firebrick.export.symbolic import size_of
-from firebrick.runtime.sizes import bound
+from firebrick.runtime.sizes import bound, ceil_div
 
 Axes = dict[int, Any]
 """A `Dim` for each free axis of a tensor, as `dynamic_shapes` takes them. None is a fixed axis."""
 
 
 def free(name: str, most: int, least: int = 1, step: int = 1) -> Any:
-    """A `Dim` of the multiples of `step` from `least` to `most`, or None if there is only one."""
-    low, high = -(-least // step), most // step
-    if low >= high:
-        return None
-    dim = Dim(name, min=low, max=high)
-    return dim if step == 1 else step * dim
+    """A `Dim` of the multiples of `step` from `least` to `most`, or None if there is only one.
+
+    A name has one range in all of a recipe's calls. An export of fixed shapes takes `most`.
+    """
+    dim = flexible(name, ceil_div(least, step), most // step, usual=most // step)
+    return dim if dim is None or step == 1 else step * dim
 
 
 def largest(size: int) -> int:
@@ -37,7 +37,7 @@ def with_free_sizes(recipe: Recipe, axes_of: Callable[[str, Tensor, bool], Axes]
     """
 
     def freed(call: Any, function: Any, example: Any, skip: int, is_loss: bool = False) -> Any:
-        if call.dynamic_shapes is not None:
+        if call.dynamic_shapes is not None or not example:
             return call
         if not isinstance(example, Mapping):
             names = parameter_names(function, len(example), skip)

@@ -100,7 +100,7 @@ class ConditionalGAN(TableModel[OptionsT]):
         return {"noise": [self.options.latent], "gumbel": [self.slots.width]}
 
     def loss_rows(self, most: int) -> Any:
-        return free("packs" if self.pack > 1 else "rows", most, self.least_rows, self.pack)
+        return free("packs" if self.pack > 1 else "batch", most, self.least_rows, self.pack)
 
     def example_batch(self) -> dict[str, Tensor]:
         batch = super().example_batch()

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
 from firebrick.export.recipe import Objective
 from firebrick.models.options import require
+from firebrick.models.sizes import free
 from firebrick.models.tables.base import Update
 from firebrick.models.tables.ctgan import TINY, ConditionalGAN, ConditionalOptions
 from firebrick.runtime.privacy.accountant import Privacy
@@ -32,6 +34,10 @@ class DPCTGAN(ConditionalGAN[DPCTGANOptions]):
     def __init__(self, options: DPCTGANOptions) -> None:
         require(options.count_epsilon > 0, "count_epsilon is 0; it must be above that.")
         super().__init__(options)
+
+    def loss_rows(self, most: int) -> Any:
+        """The critic's batch is a Poisson sample, which may be larger than `batch_size`."""
+        return free("sample", most) if most > self.options.batch_size else super().loss_rows(most)
 
     def objective_of(self, update: Update, batch: dict[str, Tensor]) -> Objective:
         if update.name != "critic":

@@ -120,7 +120,7 @@ class PATEGAN(TableModel[PATEGANOptions]):
         return {"noise": [self.options.latent], "gumbel": [self.slots.width]}
 
     def free_axes(self) -> dict[str, Axes]:
-        return {"shares": {0: None, 1: free("rows", self.options.teacher_rows)}}
+        return {"shares": {0: None, 1: free("teacher_rows", self.options.teacher_rows)}}
 
     def example_batch(self) -> dict[str, Tensor]:
         options = self.options
