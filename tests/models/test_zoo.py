@@ -15,6 +15,7 @@ from tests.support.compare import everything
 from tests.support.zoo import CASES, call, recipe_of
 
 SPREAD = {"nbeats/interpretable", "hawk", "wgan-gp"}
+pytestmark = pytest.mark.filterwarnings("error:The model is built with")  # a narrowed size
 
 
 @pytest.fixture(
@@ -120,6 +121,7 @@ def test_decoding_matches_the_whole_pass(built):
         tokens = new_inputs(built.recipe)[0][:rows]
         steps = [model.methods["decode"](token, n) for n, token in enumerate(tokens.split(1, 1))]
         np.testing.assert_allclose(np.stack(steps, 1), model.predict(tokens), 1e-4, 1e-4)
+    np.testing.assert_allclose(np.stack(steps[:5], 1), model.predict(tokens[:, :5]), 1e-4, 1e-4)
     with pytest.raises(firebrick.InputError, match="one more than in the last call"):
         model.methods["decode"](tokens[:, :1], 3)
     if hasattr(built.recipe.model.options, "context"):
