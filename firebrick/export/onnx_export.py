@@ -4,9 +4,12 @@ import contextlib
 import copy
 import io
 import itertools
+import json
 import logging
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +20,27 @@ import sympy
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
+from torch.export import Dim
 
 from firebrick.export.capture.call import Call
+from firebrick.export.frontends.flexible import resized
+from firebrick.export.frontends.onnx.dynamic_axes import RANGES_KEY
 from firebrick.export.onnx_translations import TRANSLATIONS
-from firebrick.export.pytrees import flatten
+from firebrick.export.pytrees import Arguments, flatten
 from firebrick.export.replica import ModelTensors, Replica
+from firebrick.export.source_location import SourceLocation
+from firebrick.export.symbolic.python_functions import symbolic_len
+from firebrick.export.symbolic.ranges import fixing
 from firebrick.export.torch_compat import FakeTensor
+from firebrick.runtime import sizes
 from firebrick.runtime.errors import UnsupportedError
+from firebrick.runtime.manifest import FreeDim, Table
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
-_SEARCHED_ROWS = 130
+_SEARCHED_SIZES = 130
+
+FreeAxes = Sequence[Mapping[int, int]]
+"""For each input, the sizes of its free axes."""
 
 
 class _Flat(torch.nn.Module):
@@ -41,7 +55,8 @@ class _Flat(torch.nn.Module):
         call, outputs = self._call, dict[str, Any]()
         # A float argument is computed with as a float64, whatever dtype the file takes it in.
         given = [x.to(dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]
-        result = call.arguments.call(lambda *a, **k: call.function(self.model, *a, **k), given)
+        with symbolic_len() if call.arguments.dims else contextlib.nullcontext():
+            result = call.arguments.call(partial(call.function, self.model), given)
         flatten(result, "output", outputs)
         return tuple(map(torch.as_tensor, outputs.values()))
 
@@ -50,25 +65,33 @@ class OnnxExporter:
     def __init__(self, tensors: ModelTensors, call: Call, output_names: list[str]) -> None:
         self._tensors, self._call, self._output_names = tensors, call, output_names
 
-    def fixed(self, inputs: Sequence[Tensor]) -> onnx_ir.Model:
-        return self._program(inputs, None).model
+    def export(
+        self, inputs: Sequence[Tensor], arguments: Arguments
+    ) -> tuple[onnx_ir.Model, set[Table]]:
+        """Exports with a dynamic axis for each free size in `arguments`, which `inputs` are like.
 
-    def free(
-        self, inputs: Sequence[Tensor], split: Sequence[bool], axis: int
-    ) -> tuple[onnx_ir.Model, set[int]]:
-        """Exports with a dynamic `axis` in the `split` inputs.
-
-        Also returns the sizes of that axis at which the model may take another branch.
+        Also returns sizes at which the model may take another branch. Raises FreeSizeError if
+        torch's exporter fixes an axis.
         """
-        program = self._program(inputs, (tuple({axis: "batch"} if x else None for x in split),))
-        for value in itertools.compress(program.model.graph.inputs, split):
-            if isinstance(list(value.shape or ())[axis], int):
-                raise UnsupportedError(
-                    f"batch_axis is {axis}, but the model fixes that axis of {value.name}, "
-                    "as len(x) and int(x.shape[0]) do. Use x.shape[0], or leave batch_axis out."
-                )
+        # torch.export treats an axis of size 0 or 1 as static.
+        table = [dim["example"] for dim in arguments.dims]
+        for size in (size for shape in arguments.shapes for size in shape):
+            for dim in sizes.dims_of(size):
+                while sizes.evaluate(size, table) < 2:
+                    table[dim.slot] += 1
+        inputs = [
+            resized(x, [sizes.evaluate(size, table) for size in shape])
+            for x, shape in zip(inputs, arguments.shapes, strict=True)
+        ]
+        free = [{at: n for at, n in enumerate(x) if sizes.is_free(n)} for x in arguments.shapes]
+        axes = tuple(dict.fromkeys(each, Dim.AUTO) or None for each in free)
+        program = self._program(inputs, (axes,) if any(axes) else None)
+        if not any(axes):
+            return program.model, set()
+        _require_free(program.model, free, arguments.dims)
+        _name_axes(program.model, free)
         assert program.exported_program is not None
-        return program.model, _edges(program.exported_program)
+        return program.model, _edges(program.exported_program, free, table)
 
     def _program(self, inputs: Sequence[Tensor], shapes: Any) -> torch.onnx.ONNXProgram:
         try:
@@ -92,7 +115,7 @@ class OnnxExporter:
             while cause.__cause__:
                 cause = cause.__cause__
             reason = "\n".join(str(cause).strip().splitlines()[:2])
-            free = " with a free batch axis" if shapes else ""
+            free = " with a free batch axis or other free sizes" if shapes else ""
             problem = f"torch cannot export this model to ONNX{free}: {reason}"
             raise UnsupportedError(problem) from error
         assert program is not None
@@ -107,9 +130,15 @@ def require_small(tensors: ModelTensors) -> None:
         )
 
 
-def save(model: onnx_ir.Model, path: Path) -> None:
-    """Writes and validates the model, without the exporter's notes, which hold source paths."""
+def save(model: onnx_ir.Model, path: Path, dims: Sequence[FreeDim]) -> None:
+    """Writes and validates the model, without the exporter's notes, which hold source paths.
+
+    ONNX has no bounds for its dynamic axes, so those of `dims` go into the metadata.
+    """
     passes.ClearMetadataAndDocStringPass()(model)
+    if dims:
+        ranges = {dim["name"]: [dim["min"], dim["max"]] for dim in dims}
+        model.metadata_props[RANGES_KEY] = json.dumps(ranges)
     onnx.save(onnx_ir.to_proto(model), path, format="protobuf")
     try:
         onnx.checker.check_model(path, full_check=True)
@@ -117,10 +146,10 @@ def save(model: onnx_ir.Model, path: Path) -> None:
         raise UnsupportedError(f"torch's exporter made an invalid ONNX model: {error}") from error
 
 
-def with_one_row_apart(
+def with_one_apart(
     many: onnx_ir.Model, single: onnx_ir.Model, index: int, axis: int
 ) -> onnx_ir.Model:
-    """A model that runs `single` if input `index` has one row, and otherwise `many`."""
+    """A model that runs `single` if input `index` has size 1 along `axis`, and otherwise `many`."""
     inputs, outputs = (
         [onnx_ir.Value(name=each.name, type=each.type, shape=each.shape) for each in values]
         for values in (many.graph.inputs, many.graph.outputs)
@@ -146,30 +175,85 @@ def with_one_row_apart(
         nodes=[size, one, is_one, choice],
         initializers=weights,
         opset_imports=single.opset_imports | many.opset_imports,
-        name="by_rows",
+        name="by_size",
     )
     functions = (single.functions | many.functions).values()
     model = onnx_ir.Model(graph, ir_version=many.ir_version, functions=list(functions))
     return passes.DeduplicateHashedInitializersPass(size_limit=LARGEST_FILE)(model).model
 
 
-def _edges(program: torch.export.ExportedProgram) -> set[int]:
-    """For each guard that the export made on the number of rows, a size that violates it."""
-    edges = set()
-    for bounds in program.range_constraints.values():
-        edges |= {int(edge) for edge in (bounds.lower - 1, bounds.upper + 1) if edge.is_Integer}
-    values = (node.meta["val"] for node in program.graph.find_nodes(op="placeholder"))
-    shapes = next(x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor))
+def _require_free(model: onnx_ir.Model, free: FreeAxes, dims: Sequence[FreeDim]) -> None:
+    fixed = {
+        f"axis {axis} of {value.name}": size
+        for value, axes in zip(model.graph.inputs, free, strict=True)
+        for axis, size in axes.items()
+        if isinstance(list(value.shape or ())[axis], int)
+    }
+    if fixed:
+        reason = (
+            f"torch's ONNX exporter fixes {next(iter(fixed))}, as it does for a scan along it or "
+            "for int() or math.sqrt() of its size"
+        )
+        raise fixing(reason, SourceLocation(), sizes.dims_of(*fixed.values()), dims)
+
+
+def _name_axes(model: onnx_ir.Model, free: FreeAxes) -> None:
+    """Writes every shape in terms of the free dimensions, in place of torch's symbols."""
+    names = {
+        str(list(value.shape or ())[axis]): str(size)
+        for value, axes in zip(model.graph.inputs, free, strict=True)
+        for axis, size in axes.items()
+    }
+
+    def factor(match: re.Match[str]) -> str:
+        name = names.get(match[0], match[0])
+        return name if name.isidentifier() else f"({name})"
+
+    def renamed(size: Any) -> Any:
+        if isinstance(size, int) or size.value is None:
+            return size
+        return names.get(size.value) or re.sub(r"\w+", factor, size.value)
+
+    results = (value for node in model.graph.all_nodes() for value in node.outputs)
+    for value in (*model.graph.inputs, *results):
+        if value.shape is not None:
+            value.shape = onnx_ir.Shape(map(renamed, value.shape))
+
+
+def _edges(
+    program: torch.export.ExportedProgram, free: FreeAxes, example: Sequence[int]
+) -> set[Table]:
+    """For each guard that the export made and each dimension in it, sizes that violate it."""
+    inputs = program.graph_signature.user_inputs
+    fakes = [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in inputs]
+    symbols = {
+        expression: size
+        for fake, axes in zip(fakes, free, strict=True)
+        for axis, size in axes.items()
+        if (expression := fake.shape[axis].node.expr).is_Symbol
+    }
+    shapes = next(x.fake_mode.shape_env for x in fakes if isinstance(x, FakeTensor))
     assert shapes is not None
     claims = [each.expr for each in shapes.guards]
     claims += [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
-    for claim in claims:
+    for symbol, bounds in program.range_constraints.items():
+        claims += [sympy.Ge(symbol, bounds.lower)] if bounds.lower.is_Integer else []
+        claims += [sympy.Le(symbol, bounds.upper)] if bounds.upper.is_Integer else []
+
+    def violates(claim: Any, table: Table) -> bool:
+        values = {key: sympy.Integer(sizes.evaluate(n, table)) for key, n in symbols.items()}
+        with contextlib.suppress(ZeroDivisionError):
+            return claim.xreplace(values) == sympy.false
+        return False
+
+    edges = set[Table]()
+    for claim in {shapes.replace(each) for each in claims}:
         near = {int(n) + step for n in claim.atoms(sympy.Integer) for step in (-1, 0, 1)}
-        sizes = sorted(size for size in {*range(1, _SEARCHED_ROWS), *near} if size > 0)
-        symbols = claim.free_symbols
-        broken = (n for n in sizes if claim.subs(dict.fromkeys(symbols, n)) is sympy.false)
-        edges |= set(itertools.islice(broken, 1))
-    return {edge for edge in edges if edge > 0}
+        for dim in sizes.dims_of(*map(symbols.get, claim.free_symbols)):
+            own = sorted(n for n in {*range(_SEARCHED_SIZES), *near} if dim.low <= n <= dim.high)
+            tables = ((*example[: dim.slot], n, *example[dim.slot + 1 :]) for n in own)
+            edges |= set(itertools.islice(filter(partial(violates, claim), tables), 1))
+    return edges
 
 
 def _replica(tensors: ModelTensors) -> Replica:

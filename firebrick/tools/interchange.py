@@ -56,6 +56,8 @@ def to_mlir(recipe: Recipe, path: PathLike, *, native_float64: bool = False) -> 
 def to_onnx(recipe: Recipe, path: PathLike, *, check: bool = True) -> Path:
     """Writes a recipe's predict as one ONNX file, whose inputs are named as the model's arguments.
 
+    Its free sizes, and its `batch_axis`, become named dynamic axes.
+
     Args:
         recipe: What to export. Its model is left unchanged.
         path: The file to write. It is left as it was if anything fails.
@@ -65,7 +67,8 @@ def to_onnx(recipe: Recipe, path: PathLike, *, check: bool = True) -> Path:
         `path`, as a Path.
 
     Raises:
-        UnsupportedError: `build` would refuse the recipe, or it has precision or quantize.
+        UnsupportedError: `build` would refuse the recipe, it has precision or quantize, or torch's
+            exporter fixes a size that it declares free.
         VerificationError: The file's results differ from eager's.
         BuildError: `recipe` is not a valid Recipe.
         FileError: `path` cannot be written.

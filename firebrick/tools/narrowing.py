@@ -37,12 +37,21 @@ def narrowed(recipe: Recipe) -> Recipe:
         return recipe
     plan_recipe(at_usual_sizes(recipe, fixed=True))  # raises what no narrowing would mend
     ranges = _working_ranges(usual, first)
+    warn_of_narrowing(ranges, first)
+    return with_ranges(recipe, ranges)
+
+
+def warn_of_narrowing(ranges: Ranges, refusal: BuildError) -> None:
     changes = " and ".join(
         f"{name} fixed at {low}" if low == high else f"{name} only from {low} to {high}"
         for name, (low, high) in ranges.items()
     )
-    warnings.warn(f"The model is built with {changes}. {_in_one_line(first)}", stacklevel=4)
-    return with_ranges(recipe, ranges)
+    cause = (
+        f"{refusal.reason}, at {refusal.location.brief}."
+        if isinstance(refusal, FreeSizeError)
+        else " ".join(str(refusal).splitlines()[:3])
+    )
+    warnings.warn(f"The model is built with {changes}. {' '.join(cause.split())}", stacklevel=2)
 
 
 def _working_ranges(recipe: Recipe, refusal: BuildError | None) -> Ranges:
@@ -76,9 +85,3 @@ def _refusal(recipe: Recipe) -> BuildError | None:
     except BuildError as error:
         return error
     return None
-
-
-def _in_one_line(refusal: BuildError) -> str:
-    if isinstance(refusal, FreeSizeError):
-        return f"{refusal.reason}, at {refusal.location.brief}."
-    return " ".join(line.strip() for line in str(refusal).splitlines()[:3])

@@ -1,6 +1,7 @@
 """An ONNX file equals the user's model in ONNX Runtime, or is not written."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,16 @@ import torch
 import torch.nn.functional as F
 from onnxscript import opset18 as op
 from torch import nn
+from torch.export import Dim
 
 import firebrick
 from firebrick import Recipe, Shapes
+from firebrick.export.frontends import onnx as onnx_import
+from firebrick.export.frontends.flexible import flexible
 from firebrick.export.onnx_translations import TRANSLATIONS
 from firebrick.tools.cli import main
+from tests.support.architectures import config_of
+from tests.support.compare import compiled
 from tests.support.exported import assert_close, run_onnx
 
 pytestmark = pytest.mark.filterwarnings("error:The check of the ONNX file")
@@ -203,3 +209,63 @@ def test_the_command_can_write_what_onnx_runtime_cannot_run(path, capsys):
     assert "--no-check" in capsys.readouterr().err
     assert main([*command, "--no-check"]) == 0
     assert "Sinh" in [node.op_type for node in onnx.load(path).graph.node]
+
+
+def pairs(rows, n):
+    return torch.randn(rows, n), torch.randn(rows, 2 * n + 1)
+
+
+def test_free_sizes_become_named_axes_and_come_back_with_their_ranges(path):
+    def forward(_, x, longer):
+        return (longer[:, 1:].reshape(len(x), -1, 2).sum(2) + x).cumsum(1) / x.shape[1]
+
+    rows, n = Dim("rows", max=5), Dim("n", max=20)
+    free = {0: rows, 1: n}, {0: rows, 1: 2 * n + 1}
+    firebrick.to_onnx(Recipe(Net(forward), pairs(1, 3), dynamic_shapes=free), path)
+    graph = onnx.load(path).graph
+    names = [[axis.dim_param for axis in x.type.tensor_type.shape.dim] for x in graph.input]
+    assert names == [["rows", "n"], ["rows", "2*n + 1"]]
+    brick = compiled(onnx_import.recipe(path))
+    for batch in pairs(1, 1), pairs(5, 20), pairs(2, 7):
+        assert_close(run(path, *batch), forward(None, *batch))
+        assert_close([brick.predict(*batch)], forward(None, *batch))
+    with pytest.raises(firebrick.ShapeError, match="at most 20"):
+        brick.predict(*pairs(1, 21))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_wrong", "size"), [(op.Less, 4), (op.Greater, 39)])
+def test_the_check_tries_both_ends_of_a_range(is_wrong, size, path, monkeypatch):
+    def translation(x):
+        return op.Where(is_wrong(op.Size(x), size), x, op.Tanh(x))
+
+    monkeypatch.setitem(TRANSLATIONS, aten.tanh.default, translation)
+    free = ({0: Dim("n", min=3, max=40)},)
+    recipe = Recipe(Net(lambda _, x: x.tanh()), (torch.randn(8),), dynamic_shapes=free)
+    assert f"with n={3 if size == 4 else 40}" in refusal(recipe, path)
+
+
+@pytest.mark.slow
+def test_an_axis_that_torchs_exporter_fixes_is_refused_unless_firebrick_freed_it(path):
+    net, rows = Net(lambda _, x: x / math.sqrt(x.shape[1])), Dim("rows", max=4)
+    declared, chosen = Dim("n", max=9), flexible("n", 1, 9, usual=6)
+    recipe = Recipe(net, (torch.randn(2, 3),), dynamic_shapes=({0: rows, 1: declared},))
+    assert "fixes axis 1 of x0" in refusal(recipe, path, firebrick.UnsupportedError)
+    with pytest.warns(UserWarning, match="n fixed at 6"):
+        firebrick.to_onnx(replace(recipe, dynamic_shapes=({0: rows, 1: chosen},)), path)
+    assert_close(run(path, x := torch.randn(3, 6)), net(x))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*has no weights", "error:The model is built with")
+@pytest.mark.parametrize(("name", "batch_size"), [("bert", 1), ("llama", 3)])
+def test_a_hugging_face_model_takes_any_rows_and_length(name, batch_size, path):
+    config_of(name).save_pretrained(path.parent)
+    recipe = firebrick.from_huggingface(path.parent, batch_size=batch_size, length=40)
+    firebrick.to_onnx(recipe, path)
+    brick = compiled(onnx_import.recipe(path, {"input_ids": [range(1, 8), range(1, 41)]}))
+    for shape in (1, 1), (7, 40), (2, 9):
+        inputs = {key: torch.ones(shape, dtype=torch.int64) for key in recipe.inputs}
+        inputs["input_ids"] = torch.randint(50, shape)
+        assert_close(run_onnx(path, inputs), recipe.model(**inputs).logits)
+        assert_close([brick.predict(**inputs)], recipe.model(**inputs).logits)

@@ -77,6 +77,15 @@ _BY_ORIGINAL = {id(getattr(math, name)): function for name, function in _MATH.it
 
 
 @contextmanager
+def symbolic_len() -> Iterator[None]:
+    """Only `len`, which also suits the sizes of torch's own exporter."""
+    with ExitStack() as stack:
+        stack.callback(setattr, builtins, "len", builtins.len)
+        builtins.len = _len
+        yield
+
+
+@contextmanager
 def taking_free_sizes(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[None]:
     """`namespaces` are the globals of the model's modules.
 
