@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from firebrick.export.capture.call import Call
+from firebrick.export.capture.data_dependent import first_line
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.source_location import location_of_error
 from firebrick.export.symbolic.ranges import FreeSizeError, Ranges
@@ -35,8 +36,9 @@ def with_working_ranges(
         except FreeSizeError as error:
             return error
         except BuildError as error:
-            reason = str(error).partition("\n  at ")[0].rstrip(".")
-            refusal = FreeSizeError(reason, location_of_error(error.__cause__ or error), {})
+            cause = error.__cause__ or error
+            reason = f"This needs fixed sizes ({first_line(cause).rstrip('.')})"
+            refusal = FreeSizeError(reason, location_of_error(cause), {})
             refusal.__cause__ = error
             return refusal
         return FreeSizeError(*found.first(), {}) if found else None

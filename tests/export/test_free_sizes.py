@@ -6,6 +6,7 @@ import math
 import warnings
 from math import sqrt
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,19 +123,22 @@ def asking(x):
     rows, length, _ = x.shape
     assert length <= 512 and rows > 0, f"{length} is too long"
     if length > 16:
-        f"a length of {length} is long"
+        f"a length of {length:d} is long"
     return x.cumsum(1) if length > 1 else x
 
 
 def floats(x):
     n = x.shape[1]
     scales = n**-0.5, math.sqrt(n), sqrt(n), math.log(n), math.log(n, 2), 1.0 / n, n / 3, 0.9**n
-    return [x * scale for scale in (*scales, math.pow(n, 0.3), math.exp(-n), min(n / 8, 1.0))]
+    return [
+        x * scale
+        for scale in (*scales, np.sqrt(n), math.pow(n, 0.3), math.exp(-n), min(n / 8, 1.0))
+    ]
 
 
 def integers(x):
     n = x.shape[1]
-    counts = min(n, 8), max(n, 3), max([n, 2, len(x)]), n % 4, n // 3, x.numel(), n**2, abs(n - 5)
+    counts = min(n, 8), max(n, 3), max([n, 2, len(x)]), *divmod(n, 3), x.numel(), n**2, abs(n - 5)
     return [x * count for count in (*counts, math.ceil(n / 2), math.floor(n * 0.3), round(n / 2))]
 
 
@@ -159,6 +163,8 @@ WORKING = {
         x.sum(2, keepdim=True).squeeze(-1),
     ),
     "writes": written,
+    "padding": lambda x: torch.cat([x, x[:, :1].repeat(1, -x.shape[1] % 4, 1)], 1).view(-1, 16),
+    "autocast": lambda x: x * (x.bfloat16() > len(x) / 8),
     "floats": floats,
     "integers": integers,
     "float": lambda x: x[:, : int(x.shape[1] * 0.75)] / float(x.shape[1]),
@@ -246,6 +252,9 @@ REFUSED = {
     "assert": (asserting, {"length": (1, 12)}),
     "squeeze": (lambda x: x.squeeze(), {"rows": (2, 6), "length": (2, 20)}),
     "empty maximum": (lambda x: x[:, 2:].amax(1), {"length": (3, 20)}),
+    "empty tensor": (lambda x: x[:, 1:].max(), {"length": (2, 20)}),
+    "chunks": (lambda x: x.chunk(2, 1), {"length": (2, 20)}),
+    "uneven parts": (lambda x: x.tensor_split(2, 1), {"length": (8, 8)}),
     "kernels": (halving, {"length": (7, 20)}),
 }
 

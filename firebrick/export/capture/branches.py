@@ -2,7 +2,8 @@
 
 Libraries test `length > 1` to save work. So the call is traced for the other answers too. A branch
 is harmless if the graph stays the same. Where it singles out a size of 1, it is enough that the two
-graphs give the same numbers at that size.
+graphs give the same numbers at that size. The same test shows whether an op's general path is right
+where a remainder is 0.
 """
 
 import math
@@ -39,6 +40,7 @@ class Traced(NamedTuple):
 Retrace = Callable[[Arguments, Sequence[int]], Traced | None]
 
 _MOST_PATHS = 16
+_MOST_TRIED = 256  # values of a dimension, in search of a small call
 _LARGEST_LOADED = 1 << 22  # elements
 _KEPT = 1 << 12  # sums, to which a large result is reduced
 
@@ -62,12 +64,25 @@ def check_branches(
             if not ones or not _agree(first, small, arguments, tensors, retrace):
                 raise refusal_of_branch(untaken[0], inquiry)
         paths.append(path)
+    doubts = dict(inquiry.doubts)
+    while doubts:
+        fact, location = doubts.popitem()
+        call = _smallest([negated(fact)], _uncovered([[fact]], inquiry) or inquiry.call, inquiry)
+        if not _agree(first, call, arguments, tensors, retrace):
+            raise _refusal(f"An op takes another path unless {fact}", location, fact, inquiry)
+        doubts = {other: place for other, place in doubts.items() if value_at(other, call)}
 
 
 def refusal_of_branch(fact: Formula, inquiry: Inquiry) -> FreeSizeError:
-    taken = fact if inquiry.holds_for_example(fact) else negated(fact)
     reason = f"What the model does depends on whether {fact}"
-    return needing(reason, inquiry.branches[fact], taken, inquiry.dims)
+    return _refusal(reason, inquiry.branches[fact], fact, inquiry)
+
+
+def _refusal(
+    reason: str, location: SourceLocation, fact: Formula, inquiry: Inquiry
+) -> FreeSizeError:
+    taken = fact if inquiry.holds_for_example(fact) else negated(fact)
+    return needing(reason, location, taken, inquiry.dims)
 
 
 def _uncovered(paths: Sequence[Sequence[Formula]], inquiry: Inquiry) -> list[int] | None:
@@ -92,8 +107,9 @@ def _smallest(path: Sequence[Formula], call: Sequence[int], inquiry: Inquiry) ->
     """A call on the same path that is cheap to run, with sizes that are unlike each other."""
     small = list(call)
     for slot, dim in enumerate(inquiry.dims):
-        trial = [*small[:slot], min(max(dim["min"], 2 + slot), call[slot]), *small[slot + 1 :]]
-        small = trial if all(value_at(fact, trial) for fact in path) else small
+        values = range(max(dim["min"], 2 + slot), call[slot])[:_MOST_TRIED]
+        trials = ([*small[:slot], value, *small[slot + 1 :]] for value in values)
+        small = next((t for t in trials if all(value_at(fact, t) for fact in path)), small)
     return small
 
 

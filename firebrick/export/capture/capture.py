@@ -27,7 +27,7 @@ from firebrick.export.source_location import SourceLocation, SourceLocator, loca
 from firebrick.export.symbolic.formulas import negated
 from firebrick.export.symbolic.questions import Inquiry, inquiring
 from firebrick.export.symbolic.ranges import FreeSizeError, needing
-from firebrick.export.torch_compat import FakeTensor, fake_tensor_log
+from firebrick.export.torch_compat import FakeTensor
 from firebrick.export.torch_versions import warn_of_untested_torch
 from firebrick.export.trace.aliasing import DataAssignments
 from firebrick.export.trace.recorder import Recorder, current_tracer
@@ -83,9 +83,6 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
     """
     warn_of_untested_torch()
     before, run = len(diagnostics), _Run(tensors, call, diagnostics)
-    # torch logs a traceback for an error that it then raises, and that is reported below.
-    quiet = lambda record: not record.exc_info  # noqa: E731
-    fake_tensor_log.addFilter(quiet)
     try:
         module, outside = run.trace(), run.outside
         if not _check_constants(module, tensors, call.arguments.tensors(), diagnostics):
@@ -98,7 +95,7 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
         if len(diagnostics) == before:
             check_outside(tensors, call, outside, run.seeded, diagnostics)
         with inquiring(call.arguments.dims):
-            if len(diagnostics) == before and run.inquiry.branches:
+            if len(diagnostics) == before and (run.inquiry.branches or run.inquiry.doubts):
                 check_branches(run.traced(), run.inquiry, call.arguments, tensors, run.again)
             module = functional(module)
         if call.scales_loss:
@@ -125,8 +122,6 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
                 f"Tracing {call.name} failed with {type(error).__name__}: {error}\n"
                 f"  at {location_of_error(error)}"
             ) from error
-    finally:
-        fake_tensor_log.removeFilter(quiet)
     return None
 
 

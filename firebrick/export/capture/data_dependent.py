@@ -74,7 +74,7 @@ def guarding_values(
     indices.finish()
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0] or "this is not implemented"
 
 

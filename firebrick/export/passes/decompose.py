@@ -149,6 +149,8 @@ class Decomposer:
         compared = [
             self._exact(*x, location) for x in zip(args, autocast.compared_as(node), strict=False)
         ]
+        if compared and is_symbolic(args[1:2]) and op is getattr(op.overloadpacket, "Scalar", None):
+            op = op.overloadpacket.Tensor
         args = *compared, *args[len(compared) :]
         args, kwargs = autocast.wide_arguments(node, args, kwargs)
         if op is aten.view.default or op is aten._unsafe_view.default:

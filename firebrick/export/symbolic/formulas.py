@@ -122,6 +122,13 @@ def only_value(value: Any) -> Any:
 
 
 @lru_cache(CACHED)
+def is_periodic(condition: Formula) -> bool:
+    """Whether it comes and goes as a size grows, as a test of a remainder does."""
+    holds = np.asarray(value_at(condition, grid(condition.dims, 1 << 14)))
+    return any(np.diff(holds, axis=axis).sum(axis).max() > 2 for axis in range(holds.ndim))
+
+
+@lru_cache(CACHED)
 def rounded(function: str, value: Formula) -> int | None:
     """The size that equals a float's "floor", "ceil", "trunc" or "rint", if there is one."""
     whole = Formula(function, (value,))

@@ -1,4 +1,4 @@
-"""Lets `len`, `min`, `max` and the functions of `math` take free sizes.
+"""Lets `len`, `min`, `max`, `divmod`, `format` and the functions of `math` take free sizes.
 
 Python's own would ask for a plain number, or compare. On anything else these are the originals.
 """
@@ -73,6 +73,12 @@ def _isinstance(value: Any, kinds: Any, /) -> bool:
 
 _BUILTINS = {"len": _len, "min": _extreme(min, torch.sym_min), "max": _extreme(max, torch.sym_max)}
 _MATH = {name: _math(name) for name in MATH} | {"pow": _pow}
+# numpy's functions call these methods of an object.
+_METHODS = {name: _MATH[name] for name in MATH} | {
+    "__format__": lambda self, specification: repr(self),
+    "__divmod__": lambda a, b: (a // b, a % b),
+    "__rdivmod__": lambda b, a: (a // b, a % b),
+}
 _BY_ORIGINAL = {id(getattr(math, name)): function for name, function in _MATH.items()}
 
 
@@ -96,6 +102,10 @@ def taking_free_sizes(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[Non
         aliases = {k: _BY_ORIGINAL[id(v)] for k, v in names.items() if id(v) in _BY_ORIGINAL}
         changes.append((names, aliases | {"isinstance": names.get("isinstance", _isinstance)}))
     with ExitStack() as stack:
+        for kind in () if hasattr(torch.SymInt, "sqrt") else (torch.SymInt, torch.SymFloat):
+            for name in _METHODS.keys() - vars(kind).keys():
+                setattr(kind, name, _METHODS[name])
+                stack.callback(delattr, kind, name)
         for names, new in changes:
             for name, function in new.items():
                 if name in names:

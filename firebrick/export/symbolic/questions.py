@@ -15,17 +15,20 @@ from functools import cache, lru_cache
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from firebrick.export.source_location import SourceLocation, is_model_code
 from firebrick.export.symbolic.formulas import (
     CACHED,
     Formula,
     dims_in,
     is_exhaustive,
+    is_periodic,
     negated,
     only_value,
     value_at,
 )
-from firebrick.export.symbolic.ranges import FreeSizeError, fixing, needing
+from firebrick.export.symbolic.ranges import FreeSizeError, needing
 from firebrick.export.torch_compat import LAYOUT_SOURCES, SIZE_VALIDATIONS, SYMBOL_SOURCES
 from firebrick.runtime import sizes
 from firebrick.runtime.manifest import FreeDim
@@ -41,6 +44,7 @@ class Inquiry:
     dims: Sequence[FreeDim]
     call: Sequence[int]
     branches: dict[Formula, SourceLocation] = field(default_factory=dict)  # the model's
+    doubts: dict[Formula, SourceLocation] = field(default_factory=dict)  # ops', that fail often
     assumed: list[Formula] = field(default_factory=list)  # by ops
     check: Callable[[Formula, str], None] | None = None  # makes a brick raise unless that holds
     converts: bool = False  # the model calls float() or int() on sizes, which slows its trace
@@ -87,6 +91,10 @@ def answer(condition: Formula, source: str = "") -> bool:
     if frame and frame.f_code in SIZE_VALIDATIONS and (inquiry := current_inquiry()):
         fact = condition if general else negated(condition)
         (inquiry.check or _required)(fact, f"{SIZE_VALIDATIONS[frame.f_code]}: it needs {fact}")
+    if (inquiry := current_inquiry()) and inquiry.check and not is_about_layout(source):
+        fact = condition if general else negated(condition)
+        if fact not in inquiry.doubts and is_periodic(fact):
+            inquiry.doubts[fact] = _location()
     return assume(condition, general)
 
 
@@ -127,7 +135,9 @@ def fixed_value(value: Any) -> Any:
         reason += ". For a loop of any length, use firebrick.scan"
     if (inquiry := current_inquiry()) and {"float", "int"} & set(asker().f_code.co_names):
         inquiry.converts = True
-    raise _noted(fixing(reason, _location(), dims_in(value), _dims_and_example(value)[0]))
+    dims, example = _dims_and_example(value)
+    is_same = Formula("eq", (value, np.asarray(value_at(value, example)).item()))
+    raise _noted(needing(reason, _location(), is_same, dims))
 
 
 def model_asks() -> bool:

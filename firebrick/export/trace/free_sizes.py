@@ -46,6 +46,8 @@ def normalised(op: Any, args: Any) -> tuple[Any, Any]:
             if not questions.require(is_inside):
                 raise IndexError(f"index {index} is out of range for an axis of size {size}")
             return op, (*args[:place], dim, symint(_wrapped(index, size)))
+    elif op in (aten.max.default, aten.min.default):  # only their kernels reject an empty tensor
+        questions.require(formula("lt", 0, size_of(args[0].numel())))
     elif getattr(op, "overloadpacket", None) in _SQUEEZES:
         shape = shape_of(args[0].shape)
         axes = tree_leaves(args[1]) if args[1:] and shape else range(len(shape))

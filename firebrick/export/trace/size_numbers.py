@@ -19,7 +19,8 @@ from firebrick.export.trace.floats import FROM_DATA, Number, call_with_numbers, 
 
 _FILLS = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0, aten.fill: 1}
 _SUMS = {torch.add, torch.sub, Tensor.add, Tensor.sub, Tensor.add_, Tensor.sub_}
-_POWERS = {torch.pow, Tensor.pow, Tensor.pow_, Tensor.__pow__, Tensor.__rpow__, Tensor.__ipow__}
+_TAKING_TENSORS = {torch.pow, Tensor.pow, Tensor.pow_, torch.lerp, Tensor.lerp, Tensor.lerp_}
+_TAKING_TENSORS |= {Tensor.__pow__, Tensor.__rpow__, Tensor.__ipow__}
 
 
 def tensor_of(value: Any) -> Tensor:
@@ -66,7 +67,7 @@ class _Converting(TorchFunctionMode):
         if isinstance(kwargs.get("alpha"), SYMBOLIC) and function in _SUMS and len(args) == 2:
             others = {name: value for name, value in kwargs.items() if name != "alpha"}
             return function(args[0], args[1] * kwargs["alpha"], **others)
-        if function in FROM_DATA or function in _POWERS:
+        if function in FROM_DATA or function in _TAKING_TENSORS:
             args = tuple(list(each) if type(each) is torch.Size else each for each in args)
             if any(isinstance(x, SYMBOLIC) and is_symbolic(x) for x in tree_leaves((args, kwargs))):
                 return call_with_numbers(

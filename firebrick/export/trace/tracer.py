@@ -1,8 +1,8 @@
 """Runs a function on fake tensors to get its ATen graph, with a source location on each node."""
 
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from firebrick.export.torch_compat import (
     TorchDispatchMode,
     aten,
     enable_python_dispatcher,
+    fake_tensor_log,
     lazy_graph_module,
     no_dispatch,
     schema_of,
@@ -44,6 +45,7 @@ def trace(
         mode.cache_enabled = False
     fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]
     with (
+        _no_logged_errors(),
         mode,
         enable_python_dispatcher(),
         recorder,
@@ -55,6 +57,17 @@ def trace(
             recorder.add_input(fake)
         recorder.add_output(list(function(*fakes)))
     return lazy_graph_module(recorder.root, recorder.graph)
+
+
+@contextmanager
+def _no_logged_errors() -> Iterator[None]:
+    """torch logs a traceback for an error that it then raises, and that a build reports itself."""
+    quiet = lambda record: not record.exc_info  # noqa: E731
+    fake_tensor_log.addFilter(quiet)
+    try:
+        yield
+    finally:
+        fake_tensor_log.removeFilter(quiet)
 
 
 def functional(module: fx.GraphModule) -> fx.GraphModule:
