@@ -152,6 +152,8 @@ def _recipe(samples):
 def _work(names, options, alone, pipe):
     """Announces each op before it starts, so that a crash of the process has an address."""
     ops, entries, traces = operators(getattr(torch, options.dtype)), {}, {}
+    if options.free:
+        torch.set_num_threads(1)  # a resized sample repeats its indices, on which threads race
     export_entry = export._Exporter.entry
 
     def export_once(exporter, calls, diagnostics, **settings):

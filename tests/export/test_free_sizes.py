@@ -254,7 +254,6 @@ REFUSED = {
     "empty maximum": (lambda x: x[:, 2:].amax(1), {"length": (3, 20)}),
     "empty tensor": (lambda x: x[:, 1:].max(), {"length": (2, 20)}),
     "chunks": (lambda x: x.chunk(2, 1), {"length": (2, 20)}),
-    "uneven parts": (lambda x: x.tensor_split(2, 1), {"length": (8, 8)}),
     "kernels": (halving, {"length": (7, 20)}),
 }
 

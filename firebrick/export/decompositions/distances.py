@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from firebrick.export.decompositions.selection import runs
 from firebrick.export.decompositions.spreads import norm
 from firebrick.export.decompositions.table import decomposes
+from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import aten
 
 
@@ -41,9 +43,19 @@ def _cdist_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distances:
     return each if gaps().numel() else torch.zeros_like(a)  # eager then broadcasts nothing
 
 
+def _pairs(count: int) -> list[Tensor]:
+    """The rows and the columns above a square's diagonal."""
+    if not is_symbolic(count):
+        return list(torch.triu_indices(count, count, 1))
+    total, every = count * (count - 1) // 2, torch.arange(count)
+    starts = every * count - every * (every + 1) // 2
+    rows = (runs(starts, total) - 1).clamp(0, count - 1)
+    return [rows, torch.arange(total) - starts[rows] + rows + 1]
+
+
 @decomposes(aten._pdist_forward.default)
 def _pdist(x: Tensor, p: float = 2) -> Tensor:
-    rows, columns = torch.triu_indices(len(x), len(x), 1)
+    rows, columns = _pairs(len(x))
     return _cdist(x, x, p)[rows, columns]
 
 
@@ -51,7 +63,7 @@ def _pdist(x: Tensor, p: float = 2) -> Tensor:
 def _pdist_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
     def square(values: Tensor) -> Tensor:
         upper = x.new_zeros(len(x), len(x))
-        upper = upper.index_put(list(torch.triu_indices(len(x), len(x), 1)), values)
+        upper = upper.index_put(_pairs(len(x)), values)
         return upper + upper.T
 
     return _cdist_backward(square(gradient), x, x, p, square(distances))

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.ops import primitives
+from firebrick.export.symbolic import size_of
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import bound
 
 Pair = tuple[Tensor, Tensor]
 
@@ -79,7 +81,8 @@ decomposes(aten.cummin.default)(partial(_running_extreme, False))
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     """Each round doubles the number of terms that every element holds."""
     length = x.shape[dim] if x.ndim else 1
-    for reach in (2**power for power in range(max(length - 1, 0).bit_length())):
+    for power in range(max(bound(size_of(length)) - 1, 0).bit_length()):
+        reach = min(2**power, length)
         sums = x.narrow(dim, reach, length - reach).logaddexp(x.narrow(dim, 0, length - reach))
         x = torch.cat([x.narrow(dim, 0, reach), sums], dim)
     return x.clone()
@@ -100,7 +103,7 @@ def _searchsorted(
     sequence = (sequence if sorter is None else sequence.gather(-1, sorter)).to(dtype)
     sought = x.flatten() if sequence.ndim == 1 else x
     low, high = torch.zeros(sought.shape, dtype=torch.int64), torch.full(sought.shape, length)
-    for _ in range(length.bit_length()):
+    for _ in range(bound(size_of(length)).bit_length()):
         middle = (low + high) >> 1
         found = sequence.gather(-1, middle.clamp(0, length - 1))
         stays = (found > sought if right or side == "right" else found >= sought) | (low == high)

@@ -95,7 +95,7 @@ def _diagonal_scatter(
 ) -> Tensor:
     if not new.numel():
         return old.clone()
-    skipped = max(offset, 0)
+    skipped = min(max(offset, 0), old.shape[dim2])
     by_column = F.pad(new.to(old.dtype), [skipped, old.shape[dim2] - skipped - new.shape[-1]])
     placed = by_column.unsqueeze(-2).movedim((-2, -1), (dim1, dim2))
     return torch.where(positions(old, dim2) - positions(old, dim1) == offset, placed, old)

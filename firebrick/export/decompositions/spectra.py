@@ -14,7 +14,9 @@ from firebrick.export.decompositions.factorisations import batched_like, identit
 from firebrick.export.decompositions.linear_systems import qr
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.loops.scan import scan
+from firebrick.export.symbolic import size_of
 from firebrick.export.torch_compat import aten
+from firebrick.runtime.sizes import bound
 
 EPSILON = torch.finfo(torch.float64).eps
 TAYLOR_TERMS = 18  # exact in float64 for a norm of at most 1
@@ -46,7 +48,7 @@ def _orthogonalised(a: Tensor) -> tuple[Tensor, Tensor]:
         return (a * cosine, v * cosine), None
 
     scale = a.abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(torch.float64).tiny)
-    sweeps = 6 + 2 * math.ceil(math.log2(size))
+    sweeps = 6 + 2 * math.ceil(math.log2(bound(size_of(size))))
     start = a / scale, batched_like(identity(size, size), a)
     (a, v), _ = scan(step, start, torch.arange(sweeps * size))
     # A loop cannot run until it converges, so make sure that it did.

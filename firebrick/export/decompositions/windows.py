@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from firebrick.export.decompositions.average_pools import adaptive_windows
 from firebrick.export.decompositions.convolution import per_axis, windows
+from firebrick.export.decompositions.resampling.average_pools import adaptive_windows
 from firebrick.export.decompositions.table import decomposes
 from firebrick.export.torch_compat import aten
 

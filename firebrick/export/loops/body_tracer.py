@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
@@ -109,9 +108,7 @@ class Iteration:
 
     def leaf_for(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.closed:
-            # The fake mode's cache cannot hold a free size.
-            fake_mode = active_fake_mode()
-            with _unrecorded(), patch.object(fake_mode, "cache_enabled", False):
+            with _unrecorded():
                 self.closed[id(tensor)] = tensor, tensor.detach().requires_grad_()
         return self.closed[id(tensor)][1]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from firebrick.export.ops.autocast import in_float32
 from firebrick.export.overrides.table import overrides
+from firebrick.export.symbolic import is_symbolic
 
 
 @overrides(F.cross_entropy)
@@ -16,6 +17,8 @@ def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> Tensor:
     """torch passes the options by name."""
+    if target.is_floating_point() and weight is not None and is_symbolic(input):
+        return _weighted_probabilities(input, target, weight, **options)
     if not _is_ordinary(input, target, weight, **options):
         return F.cross_entropy(input, target, weight, **options)
     logits, smoothing = input.movedim(1, -1), options["label_smoothing"]
@@ -37,6 +40,16 @@ def _cross_entropy(
     if options["reduction"] == "none":
         return losses
     return losses.sum() / shares.sum() if options["reduction"] == "mean" else losses.sum()
+
+
+def _weighted_probabilities(
+    logits: Tensor, target: Tensor, weight: Tensor, label_smoothing: float, **options: Any
+) -> Tensor:
+    """torch reads plain sizes to apply the weights, so here they go into the targets."""
+    axis = min(logits.ndim - 1, 1)
+    smoothed = target * (1 - label_smoothing) + label_smoothing / logits.shape[axis]
+    weighted = smoothed * weight.view(-1, *[1] * (logits.ndim - 1 - axis))
+    return F.cross_entropy(logits, weighted, **options)
 
 
 def _is_ordinary(

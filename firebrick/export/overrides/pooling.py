@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from firebrick.export.decompositions.average_pools import average_pool, window_count
 from firebrick.export.decompositions.convolution import per_axis
+from firebrick.export.decompositions.resampling.average_pools import average_pool, window_count
 from firebrick.export.decompositions.windows import adaptive_max_pool, largest
 from firebrick.export.overrides.table import overrides_if_free
 from firebrick.export.symbolic import is_symbolic, size_of

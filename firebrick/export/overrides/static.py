@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from firebrick.export.decompositions.selection import listed
-from firebrick.export.overrides.table import overrides
+from firebrick.export.overrides.table import overrides, overrides_if_free
+from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import aten
 
 
@@ -95,8 +96,10 @@ def _cov(
     aweights: Tensor | None = None,
 ) -> Tensor:
     given = [each for each in (fweights, aweights) if each is not None]
-    if not given:
+    if not given and not is_symbolic(input):
         return torch.cov(input, correction=correction)
+    input = input if input.is_floating_point() or input.is_complex() else input.float()
+    given = given or [torch.ones(input.shape[-1])]
     x, weights = torch.atleast_2d(input), given[0] * given[1] if len(given) == 2 else given[0]
     total = weights.sum()
     if weights.numel():
@@ -106,3 +109,13 @@ def _cov(
     centred = x - (x * weights).sum(1, keepdim=True) / total
     freedom = (total - correction * lost).clamp(min=0)
     return (centred @ (centred * weights).T.conj() / freedom).squeeze()
+
+
+@overrides_if_free(torch.corrcoef, Tensor.corrcoef)
+def _corrcoef(input: Tensor) -> Tensor:
+    if input.is_complex():
+        return NotImplemented
+    if not (covariance := _cov(input)).ndim:
+        return covariance / covariance
+    spreads = covariance.diagonal().sqrt()
+    return (covariance / spreads.unsqueeze(1) / spreads).clamp(-1, 1)

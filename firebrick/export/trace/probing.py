@@ -65,6 +65,7 @@ def _formulas(free: Sequence[int], shapes: Sequence[Sequence[int]]) -> Iterator[
     yield from (math.prod(shape) for shape in shapes)
     yield from (sizes.minimum(*shape[-2:]) for shape in shapes if len(shape) > 1)  # a rank
     yield from (size + step for size in free for step in (-1, 1))
+    yield from (size // 2 + 1 for size in free)  # the bins of a real signal's spectrum
 
 
 def _at(arguments: Any, call: Any) -> Any:

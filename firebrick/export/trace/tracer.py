@@ -41,6 +41,7 @@ def trace(
     recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
     with no_dispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
+    is_free = is_free or is_symbolic(metas)
     if is_free:  # even a view of fixed shape can have a free storage, which the cache cannot key
         mode.cache_enabled = False
     fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]
@@ -51,7 +52,7 @@ def trace(
         recorder,
         disable_autocast_cache(),  # it would reuse casts from outside the graph
         torch.compiler.set_stance("force_eager"),
-        taking_free_sizes() if is_free or is_symbolic(metas) else nullcontext(),
+        taking_free_sizes() if is_free else nullcontext(),
     ):
         for fake in fakes:
             recorder.add_input(fake)

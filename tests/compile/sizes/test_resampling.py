@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from firebrick.export.decompositions.source_pixels import resamplers
-from firebrick.export.decompositions.taps import resample
+from firebrick.export.decompositions.resampling.source_pixels import resamplers
+from firebrick.export.decompositions.resampling.taps import resample
 from tests.support.ragged import Ragged, floats
 
 R, H, W = Dim("rows", max=3), Dim("height", min=3, max=21), Dim("width", min=3, max=14)

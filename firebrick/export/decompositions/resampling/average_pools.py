@@ -9,8 +9,14 @@ import torch
 from torch import Tensor
 
 from firebrick.export.decompositions.convolution import per_axis
+from firebrick.export.decompositions.resampling.taps import (
+    Blocks,
+    Gathered,
+    Resampler,
+    Taps,
+    resample,
+)
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.decompositions.taps import Blocks, Gathered, Resampler, Taps, resample
 from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import aten
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firebrick.export.decompositions.taps import Blocks, Gathered, Resampler
+from firebrick.export.decompositions.resampling.taps import Blocks, Gathered, Resampler
 
 Ints = Sequence[int]
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from firebrick.export.decompositions.source_pixels import resamplers
+from firebrick.export.decompositions.resampling.source_pixels import resamplers
+from firebrick.export.decompositions.resampling.taps import Taps, resample
 from firebrick.export.decompositions.table import decomposes
-from firebrick.export.decompositions.taps import Taps, resample
 from firebrick.export.symbolic import is_symbolic, size_of
 from firebrick.export.symbolic.questions import require
 from firebrick.export.torch_compat import (

@@ -1,0 +1,1 @@
+"""Pools and resizes, as weighted sums of pixels."""
