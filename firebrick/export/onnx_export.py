@@ -55,7 +55,7 @@ class _Flat(torch.nn.Module):
         call, outputs = self._call, dict[str, Any]()
         # A float argument is computed with as a float64, whatever dtype the file takes it in.
         given = [x.to(dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]
-        with symbolic_len() if call.arguments.dims else contextlib.nullcontext():
+        with symbolic_len():
             result = call.arguments.call(partial(call.function, self.model), given)
         flatten(result, "output", outputs)
         return tuple(map(torch.as_tensor, outputs.values()))
@@ -88,9 +88,9 @@ class OnnxExporter:
         program = self._program(inputs, (axes,) if any(axes) else None)
         if not any(axes):
             return program.model, set()
-        _require_free(program.model, free, arguments.dims)
-        _name_axes(program.model, free)
         assert program.exported_program is not None
+        _require_free(program, free, arguments.dims)
+        _name_axes(program.model, free)
         return program.model, _edges(program.exported_program, free, table)
 
     def _program(self, inputs: Sequence[Tensor], shapes: Any) -> torch.onnx.ONNXProgram:
@@ -182,12 +182,15 @@ def with_one_apart(
     return passes.DeduplicateHashedInitializersPass(size_limit=LARGEST_FILE)(model).model
 
 
-def _require_free(model: onnx_ir.Model, free: FreeAxes, dims: Sequence[FreeDim]) -> None:
+def _require_free(program: Any, free: FreeAxes, dims: Sequence[FreeDim]) -> None:
+    fakes = _traced_inputs(program.exported_program)
+    ranges = program.exported_program.range_constraints
+    pinned = {symbol for symbol, ends in ranges.items() if ends.lower == ends.upper}
     fixed = {
         f"axis {axis} of {value.name}": size
-        for value, axes in zip(model.graph.inputs, free, strict=True)
+        for value, fake, axes in zip(program.model.graph.inputs, fakes, free, strict=True)
         for axis, size in axes.items()
-        if isinstance(list(value.shape or ())[axis], int)
+        if isinstance(traced := fake.shape[axis], int) or traced.node.expr in pinned
     }
     if fixed:
         reason = (
@@ -195,6 +198,24 @@ def _require_free(model: onnx_ir.Model, free: FreeAxes, dims: Sequence[FreeDim])
             "for int() or math.sqrt() of its size"
         )
         raise fixing(reason, SourceLocation(), sizes.dims_of(*fixed.values()), dims)
+
+
+def _traced_inputs(program: torch.export.ExportedProgram) -> list[Any]:
+    inputs = program.graph_signature.user_inputs
+    return [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in inputs]
+
+
+def _claims(program: torch.export.ExportedProgram) -> set[Any]:
+    """What the export took for granted about the sizes."""
+    fakes = _traced_inputs(program)
+    shapes = next(x.fake_mode.shape_env for x in fakes if isinstance(x, FakeTensor))
+    assert shapes is not None
+    claims = [each.expr for each in shapes.guards]
+    claims += [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
+    for symbol, bounds in program.range_constraints.items():
+        claims += [sympy.Ge(symbol, bounds.lower)] if bounds.lower.is_Integer else []
+        claims += [sympy.Le(symbol, bounds.upper)] if bounds.upper.is_Integer else []
+    return {shapes.replace(each) for each in claims}
 
 
 def _name_axes(model: onnx_ir.Model, free: FreeAxes) -> None:
@@ -224,21 +245,13 @@ def _edges(
     program: torch.export.ExportedProgram, free: FreeAxes, example: Sequence[int]
 ) -> set[Table]:
     """For each guard that the export made and each dimension in it, sizes that violate it."""
-    inputs = program.graph_signature.user_inputs
-    fakes = [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in inputs]
+    fakes = _traced_inputs(program)
     symbols = {
         expression: size
         for fake, axes in zip(fakes, free, strict=True)
         for axis, size in axes.items()
         if (expression := fake.shape[axis].node.expr).is_Symbol
     }
-    shapes = next(x.fake_mode.shape_env for x in fakes if isinstance(x, FakeTensor))
-    assert shapes is not None
-    claims = [each.expr for each in shapes.guards]
-    claims += [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
-    for symbol, bounds in program.range_constraints.items():
-        claims += [sympy.Ge(symbol, bounds.lower)] if bounds.lower.is_Integer else []
-        claims += [sympy.Le(symbol, bounds.upper)] if bounds.upper.is_Integer else []
 
     def violates(claim: Any, table: Table) -> bool:
         values = {key: sympy.Integer(sizes.evaluate(n, table)) for key, n in symbols.items()}
@@ -247,7 +260,7 @@ def _edges(
         return False
 
     edges = set[Table]()
-    for claim in {shapes.replace(each) for each in claims}:
+    for claim in _claims(program):
         near = {int(n) + step for n in claim.atoms(sympy.Integer) for step in (-1, 0, 1)}
         for dim in sizes.dims_of(*map(symbols.get, claim.free_symbols)):
             own = sorted(n for n in {*range(_SEARCHED_SIZES), *near} if dim.low <= n <= dim.high)

@@ -393,8 +393,8 @@ with _needed_to("trace with free sizes"):
 
     # These raise where a size is 1, which is too common a size to refuse a build for.
     SIZE_VALIDATIONS = {
-        nn.functional._verify_batch_size.__code__: "A norm has only 1 value per channel",
-        nn.functional._verify_spatial_size.__code__: "A norm has only 1 spatial element",
+        vars(nn.functional)["_verify_batch_size"].__code__: "A norm has only 1 value per channel",
+        vars(nn.functional)["_verify_spatial_size"].__code__: "A norm has only 1 spatial element",
     }
 
 has_symbolic_layout = _attribute("Tensor", "_has_symbolic_sizes_strides", "trace with free sizes")

@@ -150,5 +150,5 @@ def test_wgans_penalty_is_on_the_slope_of_each_image():
     model.critic = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 1, bias=False))
     (images,), slope = model.example_batch(), model.critic[1].weight
     with torch.random.fork_rng():
-        distance = ((images - model.fakes()).flatten(1) @ slope.T).mean()
+        distance = ((images - model.fakes(len(images))).flatten(1) @ slope.T).mean()
     assert_close(model.critic_loss(images), 10 * (slope.norm() - 1) ** 2 - distance)

@@ -214,7 +214,7 @@ def test_onnx_refuses_what_one_file_cannot_hold(tmp_path, monkeypatch):
     with pytest.raises(firebrick.BuildError, match="this recipe has 2"):
         to_onnx(Recipe(model, Shapes((x,), (x[:1],))), path)
     with pytest.raises(firebrick.UnsupportedError, match="batch"):
-        to_onnx(Recipe(Lambda(lambda x: x.reshape(len(x), 2, 2)), (x,), batch_axis=0), path)
+        to_onnx(Recipe(Lambda(lambda x: x.view(int(x.shape[0]), 2, 2)), (x,), batch_axis=0), path)
     monkeypatch.setattr(onnx_export, "LARGEST_FILE", 79)
     with pytest.raises(firebrick.UnsupportedError, match="take 80 bytes"):
         to_onnx(Recipe(model, (x,)), path)

@@ -50,7 +50,7 @@ class Axes:
         return math.prod(self.shape)
 
 
-def unravel(flat: Index, shape: Shape) -> list[Index]:
+def unravel(flat: Index, shape: Sequence[Index]) -> list[Index]:
     index: list[Index] = []
     for size in reversed(shape[1:]):
         index.append(flat % size if size != 1 else 0)

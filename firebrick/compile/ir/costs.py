@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from firebrick.compile.ir.affine import Shape
+from firebrick.compile.ir.dispatches import Dispatch
 from firebrick.compile.ir.expressions import Apply, Buffer, loads, walk
 from firebrick.compile.ir.kernel import (
     AttentionGradients,
@@ -50,8 +51,10 @@ def summary(statement: Statement, table: Sequence[int]) -> str:
     return name + (f" ({', '.join(remarkable)})" if remarkable else "")
 
 
-def operations(statement: Statement) -> int:
+def operations(statement: Statement | Dispatch) -> int:
     """The multiplications and additions of matmuls and attention. Other kernels count as 0."""
+    if isinstance(statement, Dispatch):
+        return operations(statement.statement)
     if isinstance(statement, Loop):
         return statement.count * sum(map(operations, statement.body))
     if isinstance(main_op := statement.main_op, AttentionOutput | AttentionGradients):

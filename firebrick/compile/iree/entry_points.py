@@ -32,8 +32,8 @@ def predict_function(described: Manifest) -> str:
     )
     arena = _filled_arena(function, program)
     for slot, value in enumerate(table):
-        at = number(schedule["sizes"] + 8 * slot)
-        function.write(f"hal.buffer.store<{arena} : !hal.buffer>[{at}] value({value} : i64)")
+        place = number(schedule["sizes"] + 8 * slot)
+        function.write(f"hal.buffer.store<{arena} : !hal.buffer>[{place}] value({value} : i64)")
     starts = [0, *itertools.accumulate(bucket["size"] for bucket in described["spans"])]
     for segment in manifest.fastest_segments(schedule):
         parts = []

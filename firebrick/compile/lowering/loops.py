@@ -66,7 +66,7 @@ def _start(
     }
     for y in (y for y in ys if y.size):
         # One that is empty in some calls gets no write in those.
-        shape = () if (count := minimum(y.size, 1)) == 1 else (count,)
+        shape: Shape = () if (count := minimum(y.size, 1)) == 1 else (count,)
         zero = LazyValue.full(shape, 0, y.dtype).element
         by_shape.setdefault(shape, []).append(
             Store(LazyValue.over(y.load.buffer, shape).load, zero)

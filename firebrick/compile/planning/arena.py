@@ -38,7 +38,7 @@ def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> 
     places = (buffer.place for each in optimised.fast.main for buffer in each.reads)
     reads = sorted({place[1] for place in places if place and place[0] == manifest.STATE})
     schedules = fast.schedule(functions), lean.schedule(functions) if lean else None
-    work = sum(operations(each.statement) for each in optimised.fast.main)
+    work = sum(map(operations, optimised.fast.main))
     return Plan(*schedules, reads, work)
 
 

@@ -124,7 +124,7 @@ def _listing(module: fx.GraphModule) -> list[Any]:
         if isinstance(value, Tensor):
             return value.dtype, value.shape, _bytes_of(value)
         if isinstance(value, SYMBOLIC):
-            return value.node  # type: ignore[attr-defined]
+            return value.node
         return numbers[value] if isinstance(value, fx.Node) else repr(value)
 
     return [
@@ -149,7 +149,7 @@ def _agree(
         dim | {"min": size, "max": size, "example": size}
         for dim, size in zip(arguments.dims, call, strict=True)
     ]
-    narrowed = arguments.with_sizes(fixed)  # type: ignore[arg-type]
+    narrowed = arguments.with_sizes(fixed)
     narrowed = narrowed.with_sizes([], narrowed.shapes)
     if not (other := retrace(narrowed, [])) or other[1:3] != first[1:3]:
         return False

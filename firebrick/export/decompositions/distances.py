@@ -63,7 +63,7 @@ def _pdist(x: Tensor, p: float = 2) -> Tensor:
 def _pdist_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
     def square(values: Tensor) -> Tensor:
         upper = x.new_zeros(len(x), len(x))
-        upper = upper.index_put(_pairs(len(x)), values)
+        upper = upper.index_put(tuple(_pairs(len(x))), values)
         return upper + upper.T
 
     return _cdist_backward(square(gradient), x, x, p, square(distances))

@@ -90,6 +90,8 @@ def _by_convolution(x: Tensor, sign: int) -> Tensor:
     """Bluestein's method (1970), for a long prime length."""
     n = x.shape[-1]
     size = 1 << (2 * _longest(n) - 2).bit_length()
+    chirp: Any
+    kernel: Any
     if is_symbolic(n):
         places = torch.arange(size)
         places = places.minimum(size - places)

@@ -25,7 +25,7 @@ def flexible(name: str, low: int, high: int, usual: int) -> FlexibleDim | None:
 
 def flexible_dims(recipe: Recipe) -> dict[str, FlexibleDim]:
     """By name, in order of first use."""
-    owners = (recipe, *recipe.objectives.values(), *recipe.methods.values())
+    owners: tuple[Any, ...] = (recipe, *recipe.objectives.values(), *recipe.methods.values())
     found = (getattr(x, "root", x) for each in owners for x in tree_leaves(each.dynamic_shapes))
     return {dim.__name__: dim for dim in found if isinstance(dim, FlexibleDim)}
 

@@ -63,6 +63,10 @@ def _raised_cosine(at: Tensor, alpha: float = 0.54, beta: float = 0.46) -> Tenso
     return alpha - beta * (2 * math.pi * at).cos()
 
 
+def _kaiser(at: Tensor, beta: float = 12.0) -> Tensor:
+    return (beta * (1 - (2 * at - 1) ** 2).sqrt()).i0() / _wide(beta).i0()
+
+
 for _window, _profile in {
     torch.hann_window: lambda at: _raised_cosine(at, 0.5, 0.5),
     torch.hamming_window: _raised_cosine,
@@ -70,9 +74,7 @@ for _window, _profile in {
         _raised_cosine(at, 0.42, 0.5) + 0.08 * (4 * math.pi * at).cos()
     ),
     torch.bartlett_window: lambda at: 1 - (2 * at - 1).abs(),
-    torch.kaiser_window: lambda at, beta=12.0: (
-        (beta * (1 - (2 * at - 1) ** 2).sqrt()).i0() / _wide(beta).i0()
-    ),
+    torch.kaiser_window: _kaiser,
 }.items():
     overrides_if_free(_window)(partial(_taper, _profile))
 

@@ -104,7 +104,7 @@ def _with_indices(pool: Any, *args: Any, **kwargs: Any) -> Any:
 
 @overrides_if_free(F.adaptive_avg_pool1d)
 def _adaptive_average_pool(input: Tensor, output_size: Any) -> Tensor:
-    return F.adaptive_avg_pool2d(input.unsqueeze(-2), [1, *per_axis(output_size, 1)]).squeeze(-2)
+    return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, per_axis(output_size, 1)[0])).squeeze(-2)
 
 
 for _rank in 1, 2, 3:

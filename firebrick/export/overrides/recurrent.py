@@ -15,6 +15,12 @@ from firebrick.export.overrides.rnn.packing import BatchSizes, Data, packed_drop
 from firebrick.export.overrides.table import overrides
 from firebrick.export.torch_compat import aten, pack_padded, pad_packed
 
+NONE_IS_FULL = (
+    "No sequence has the full length of the input, so pad_packed_sequence would change its shape. "
+    "Give it total_length"
+)
+"""A brick raises this on batches that eager takes."""
+
 _check = aten._assert_async.msg
 
 
@@ -117,11 +123,7 @@ def _pad(
     x, lengths = data.padded, sizes.valid.sum(0)
     if not total:
         total = len(x)
-        _check(
-            lengths[0] == total,
-            f"No sequence has the full length of {total}, so pad_packed_sequence would change its "
-            "shape. Give it total_length",
-        )
+        _check(lengths[0] == total, NONE_IS_FULL)
     _check(lengths[0] <= total, f"A sequence is longer than the total_length of {total}")
     x = torch.cat([x[:total], x.new_zeros(max(total - len(x), 0), *x.shape[1:])])
     x = _padded_with(x, torch.arange(total)[:, None] < lengths, value)

@@ -149,8 +149,9 @@ class Decomposer:
         compared = [
             self._exact(*x, location) for x in zip(args, autocast.compared_as(node), strict=False)
         ]
-        if compared and is_symbolic(args[1:2]) and op is getattr(op.overloadpacket, "Scalar", None):
-            op = op.overloadpacket.Tensor
+        if compared and is_symbolic(args[1:2]):
+            overloads = op.overloadpacket
+            op = overloads.Tensor if op is getattr(overloads, "Scalar", None) else op
         args = *compared, *args[len(compared) :]
         args, kwargs = autocast.wide_arguments(node, args, kwargs)
         if op is aten.view.default or op is aten._unsafe_view.default:

@@ -47,7 +47,7 @@ def _leaves(given: Any, tree: Tree, path: str) -> Iterator[tuple[int, Any]]:
         if not _is_static(given):
             raise BuildError(f"{what} must be None, as that is a constant and not a tensor.")
         return
-    children = dict(enumerate(content) if kind in ("tuple", "list") else content)
+    children: dict[Any, Any] = dict(enumerate(content) if kind in ("tuple", "list") else content)
     if kind == "record" and not isinstance(given, Mapping | tuple | list):
         given = {key: getattr(given, key) for key in children if hasattr(given, key)} or given
     if isinstance(given, tuple | list):

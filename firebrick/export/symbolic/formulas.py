@@ -103,7 +103,7 @@ def grid(dims: Sequence[Dim], most: int = _MOST_CALLS) -> dict[int, np.ndarray]:
             ends = np.arange(max(share // 3, 2))
             between = np.linspace(dim.low, dim.high, len(ends)).astype(np.int64)
             axes[dim] = np.unique([dim.low + ends, between, dim.high - ends])
-    return dict(zip((dim.slot for dim in dims), np.ix_(*map(axes.get, dims)), strict=True))  # type: ignore[arg-type]
+    return dict(zip((dim.slot for dim in dims), np.ix_(*map(axes.get, dims)), strict=True))
 
 
 def is_exhaustive(dims: Sequence[Dim]) -> bool:
@@ -151,8 +151,8 @@ def _ratio(value: Any) -> tuple[int, int] | None:
     if not isinstance(value, Formula):
         return value, 1
     match value.function, *map(_ratio, value.operands):
-        case "float" | "float32", ratio:
-            return ratio
+        case "float" | "float32", (a, b):
+            return a, b
         case "add" | "sub", (a, b), (c, d):
             return function_named(value.function, np)(a * d, c * b), b * d
         case "mul", (a, b), (c, d):

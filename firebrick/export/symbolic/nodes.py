@@ -61,7 +61,7 @@ def is_symbolic(value: Any) -> bool:
         return any(map(is_symbolic, value))
     if isinstance(value, torch.Tensor):
         return is_symbolic((*value.shape, *value.stride(), value.storage_offset()))
-    return isinstance(value, SYMBOLIC) and value.node.constant is None  # type: ignore[attr-defined]
+    return isinstance(value, SYMBOLIC) and value.node.constant is None
 
 
 def at_call(arguments: Any, call: Sequence[int]) -> Any:
@@ -70,7 +70,7 @@ def at_call(arguments: Any, call: Sequence[int]) -> Any:
     def value(leaf: Any) -> Any:
         if not isinstance(leaf, SYMBOLIC):
             return leaf
-        return leaf.node.pytype(np.asarray(value_at(size_of(leaf), call)).item())  # type: ignore[attr-defined]
+        return leaf.node.pytype(np.asarray(value_at(size_of(leaf), call)).item())
 
     return fx.node.map_aggregate(arguments, value)
 
@@ -221,7 +221,7 @@ class _Node(SymNode):
         self.constant = None if isinstance(value, Size | Formula) else value
 
     @cached_property
-    def expr(self) -> Any:  # type: ignore[override]
+    def expr(self) -> Any:
         if self.constant is not None:
             return sympy.sympify(self.constant)
         symbol = _Symbol("s")
@@ -229,7 +229,7 @@ class _Node(SymNode):
         return symbol
 
     @cached_property
-    def hint(self) -> Any:  # type: ignore[override]
+    def hint(self) -> Any:
         at_bound = {dim.slot: dim.high for dim in dims_in(self.value)}
         return self.pytype(np.asarray(value_at(self.value, at_bound)).item())
 

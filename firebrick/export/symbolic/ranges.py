@@ -118,10 +118,9 @@ def _relations(condition: Formula, example: Sequence[int]) -> Iterator[str]:
     for dim in condition.dims:
         own, others = example[dim.slot], grid([d for d in condition.dims if d != dim], 1 << 8)
         for period in range(2, min(dim.high - dim.low, _LONGEST_PERIOD) + 1):
-            least = 0 if dim.low <= own % period else 1
             values = np.arange(own % period + period, dim.high + 1, period)[:_LONGEST_PERIOD]
             table = others | {dim.slot: values.reshape(-1, *[1] * len(others))}
-            if len(values) > least and np.all(value_at(condition, table)):
+            if len(values) > 1 and np.all(value_at(condition, table)):
                 rest = f" + {own % period}" if own % period else ""
-                root = f'Dim("n", max={(dim.high - own % period) // period})'
-                yield f"{period} * {root}{rest} in place of {dim.name}"
+                new = f'Dim("n", max={(dim.high - own % period) // period})'
+                yield f"{period} * {new}{rest} in place of {dim.name}"

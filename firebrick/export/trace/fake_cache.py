@@ -226,7 +226,7 @@ def _structural_key(value: Any) -> Hashable:
             layout = tuple([size if type(size) is int else size.node for size in layout])
         return layout, value.dtype, flags
     if isinstance(value, SYMBOLIC):
-        return value.node  # type: ignore[attr-defined]
+        return value.node
     if isinstance(value, list | tuple):
         return tuple(map(_structural_key, value))
     return (type(value), value) if isinstance(value, _SETTINGS) else object()
@@ -255,7 +255,7 @@ def _real_zeros(fake: Tensor) -> Tensor:
 def _miniature(value: Any) -> Any:
     """A real tensor for which torch picks the same result dtype and order of axes."""
     if not isinstance(value, Tensor):
-        return value.node.pytype(1) if isinstance(value, SYMBOLIC) else value  # type: ignore[attr-defined]
+        return value.node.pytype(1) if isinstance(value, SYMBOLIC) else value
     shape, own = bounds(shape_of(value.shape)), bounds(shape_of(value.stride()))
     steps = sorted(set(own) - {0})
     strides = [stride and 1 << steps.index(stride) for stride in own]

@@ -231,7 +231,7 @@ def _shadow_type(frame: FrameType, event: str, argument: Any) -> Any:
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     if isinstance(args[0], torch.SymInt | torch.SymFloat):
-        return args[0].node.pytype  # type: ignore[union-attr]
+        return args[0].node.pytype
     return args[0].__class__ if type(args[0]) is Number else type(*args, **kwargs)
 
 

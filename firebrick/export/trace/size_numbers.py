@@ -86,7 +86,7 @@ def sizes_as_numbers(inquiry: Inquiry, code: Iterable[Any]) -> Iterator[None]:
         yield
         return
     inquiry.check = lambda condition, problem: aten._assert_async.msg(tensor_of(condition), problem)
-    names = {getattr(each, "__module__", None) for each in code} & sys.modules.keys()
+    names = {getattr(each, "__module__", "") for each in code} & sys.modules.keys()
     with (
         _Converting(),
         taking_free_sizes(vars(sys.modules[name]) for name in names),

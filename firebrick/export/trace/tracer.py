@@ -35,13 +35,13 @@ def trace(
     find_location: Callable[[], SourceLocation] = SourceLocation,
 ) -> fx.GraphModule:
     """Only the examples' shapes and dtypes count; the function gets contiguous tensors."""
-    is_free = (inquiry := current_inquiry()) and inquiry.dims
+    inquiry = current_inquiry()
     if inquiry and not inquiry.check:
         inquiry.locate = find_location
     recorder, mode = Recorder(find_location), FakeTensorMode(allow_non_fake_inputs=True)
     with no_dispatch():
         metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in examples]
-    is_free = is_free or is_symbolic(metas)
+    is_free = bool(inquiry and inquiry.dims) or is_symbolic(metas)
     if is_free:  # even a view of fixed shape can have a free storage, which the cache cannot key
         mode.cache_enabled = False
     fakes = [FakeTensor(mode, meta, torch.device("cpu")) for meta in metas]

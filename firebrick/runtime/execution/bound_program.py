@@ -54,6 +54,10 @@ class BoundSegments(dict[frozenset[str], list[DeferredCall]]):
     def __init__(self, executor: Executor, segments: list[tuple[str, list[Any]]]) -> None:
         self._executor, self._segments = executor, segments
         self._calls: dict[tuple[int, bool], DeferredCall] = {}
+        if executor.threads == 1:
+            # Nothing is left to choose, and a GPU's ranges would keep its memory allocated.
+            self.__missing__(frozenset())
+            self._segments = []
 
     def __missing__(self, threaded: frozenset[str]) -> list[DeferredCall]:
         calls = []

@@ -13,7 +13,7 @@ from firebrick.runtime.execution.signatures import batched
 class Piece(NamedTuple):
     place: np.ndarray  # the first argument of the split's programs; see `manifest.Split`
     rows: tuple[slice, ...]  # the index of its part of an array that has rows
-    count: int
+    row_count: int
 
 
 def splits_of(program: manifest.Program) -> list[manifest.Split]:

@@ -80,7 +80,7 @@ class Rows:
             raise ShapeError(f"No input has the batch axis {axis}.")
         built = self._signatures.shapes(program).axes
         rows = built[has_rows.index(True)][axis]
-        shapes, counts = [], {}
+        shapes, counts = [], dict[int, str]()
         for slot, axes, array, is_cut in zip(
             program["inputs"], built, arrays, has_rows, strict=True
         ):

@@ -36,7 +36,8 @@ class Demands:
         runs = [(whole["weight"], shapes)] if "weight" in whole else []
         if split:
             arrays = [np.broadcast_to(False, shape) for shape in shapes]
-            for piece in {each.count: each for each in pieces_of(whole, split, shapes)}.values():
+            by_rows = {each.row_count: each for each in pieces_of(whole, split, shapes)}
+            for piece in by_rows.values():
                 own = tuple(x.shape for x in arguments_of(whole, split["axis"], piece, arrays))
                 runs += [(split["weight"], own), (split["gradient"], own)]
         else:

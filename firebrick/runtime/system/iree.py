@@ -122,21 +122,21 @@ class Executor:
     ) -> None:
         """`threaded` and `gains` are those of a `manifest.Module`."""
         self.code, self.uses_pool = code, False
-        self._threads, self._threaded = threads, threaded
+        self.threads, self._threaded = threads, threaded
         self._formulas = gains or {}
         self._gains: dict[str, int] = {}  # those that have been decoded
         self._loaded: dict[int, tuple[Any, Any]] = {}
 
     def start(self) -> None:
         """Load the module now, so that the first call cannot fail for want of memory or threads."""
-        self._load(self._threads)
+        self._load(self.threads)
 
     def threaded(self, functions: Iterable[str], table: Sequence[int]) -> frozenset[str]:
         """Those of the functions that should run on the pool, in a call with this table of sizes.
 
         Waking the pool takes longer than a small function does.
         """
-        found = {name for name in functions if name in self._threaded and self._threads > 1}
+        found = {name for name in functions if name in self._threaded and self.threads > 1}
         for name in found & self._formulas.keys() - self._gains.keys():
             self._gains[name] = sizes.decode(self._formulas[name])
         gains = self._gains
@@ -146,7 +146,7 @@ class Executor:
         self, function: str, arguments: Iterable[Any], threaded: bool = False
     ) -> DeferredCall:
         """Bind a function to its buffers and integers. If `threaded`, it runs on the pool."""
-        context, module = self._load(self._threads if threaded else 1)
+        context, module = self._load(self.threads if threaded else 1)
         bound = iree.VmVariantList(8)
         for argument in arguments:
             if isinstance(argument, int):

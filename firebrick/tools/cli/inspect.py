@@ -211,5 +211,5 @@ def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
 
 
 def _typed(array: Facts) -> str:
-    shape = ", ".join(map(str, array.get("sizes", array["shape"])))
+    shape = ", ".join(map(str, array.get("sizes") or array["shape"]))
     return f"{array['name']}: {array['dtype']}[{shape}]"

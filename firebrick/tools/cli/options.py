@@ -111,7 +111,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("hf: sources").add_argument
     add("--task", help="such as text-classification (default: the checkpoint's own)")
-    add("--batch-size", type=at_least(1), metavar="N", help="the most rows at once (default: 1)")
+    add("--batch-size", type=at_least(1), metavar="N", help="the most rows (default: 1 to train)")
     add(
         "--length",
         type=at_least(1),

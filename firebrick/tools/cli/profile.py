@@ -163,7 +163,7 @@ def _value(label: str, dim: manifest.FreeDim, sizes: dict[str, int]) -> int:
 def _profile(profiler: "Profiler", call: _Call, examples: Examples, seconds: float) -> "Profile":
     """On the example nearest in size, which is cut or repeated along its free axes."""
     say(f"Timing {call.label}")
-    program, table, fitting = call.program, call.table, {}
+    program, table, fitting = call.program, call.table, dict[manifest.Table, Any]()
     shapes = [manifest.shape_at(slot, table) for slot in program["inputs"]]
     for arrays in (a for name, a in examples if name == call.name and len(a) == len(shapes)):
         with suppress(ShapeError):

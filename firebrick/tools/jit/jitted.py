@@ -202,7 +202,7 @@ class _Cache:
             *map(_signature, leaves),
         )
         kind = self._kinds.get(key)
-        if (entry := kind and kind.find(_lengths(leaves))) is None:
+        if kind is None or (entry := kind.find(_lengths(leaves))) is None:
             return self._compile(key, None, leaves, structure)
         self._entries.move_to_end(entry)
         if isinstance(entry.compiled, str):

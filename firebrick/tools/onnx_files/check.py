@@ -75,7 +75,7 @@ class OnnxCheck:
                 for change, leaves in extreme_batches(source):
                     if not comparison.miss:
                         _step(comparison, change.format(*names), [leaves])
-        if axes.arguments.dims and not comparison.miss:
+        if axes.arguments.dims:
             self._try_sizes(comparison, sources, axes)
 
     def _try_sizes(

@@ -71,8 +71,8 @@ def _write(recipe: Recipe, manifest: Manifest, path: Path, *, check: bool) -> No
         if rows != len(own.dims) or arguments.dims[rows]["name"] not in error.ranges:
             raise
         raise UnsupportedError(
-            f"batch_axis is {recipe.batch_axis}, but the model fixes that axis, as len(x) and "
-            "int(x.shape[0]) do. Use x.shape[0], or leave batch_axis out."
+            f"batch_axis is {recipe.batch_axis}, but the model fixes that axis, as "
+            "int(x.shape[0]) does. Use x.shape[0], or leave batch_axis out."
         ) from error
 
     def checked() -> OnnxCheck:
@@ -91,7 +91,7 @@ def _write(recipe: Recipe, manifest: Manifest, path: Path, *, check: bool) -> No
             dim | {"min": 1, "max": 1, "example": 1} if at == slot else dim
             for at, dim in enumerate(arguments.dims)
         ]
-        single, _ = exporter.export(inputs, arguments.with_sizes(dims))  # type: ignore[arg-type]
+        single, _ = exporter.export(inputs, arguments.with_sizes(dims))
         save(with_one_apart(model, single, index, axis), path, own.dims)
         result = checked()
     _conclude(result.report)
@@ -107,7 +107,7 @@ def _with_any_rows(recipe: Recipe, call: Call) -> tuple[Arguments, int | None]:
         raise BuildError(f"batch_axis is {axis}, but no input has rows along that axis.")
     dims = list(arguments.dims)
     for dim in sizes.dims_of(built):
-        dims[dim.slot] = dims[dim.slot] | {"max": _ANY_ROWS}  # type: ignore[call-overload]
+        dims[dim.slot] = dims[dim.slot] | {"max": _ANY_ROWS}
         return arguments.with_sizes(dims), dim.slot
     name = "batch"
     while name in (dim["name"] for dim in dims):

@@ -9,8 +9,10 @@ import numpy as np
 from firebrick.export.batch_axis import with_free_rows
 from firebrick.export.calls import loss_calls, method_calls, predict_calls
 from firebrick.export.capture.call import Call
+from firebrick.export.overrides.recurrent import NONE_IS_FULL
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
+from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.goldens import callable_of
 from firebrick.runtime.manifest import Manifest, Program, Table, entries, sizes_of
@@ -70,6 +72,15 @@ class EntryPoint:
         found = Observation.of(self.call, (np.array(result.loss), result.aux))
         found.add("gradient", getattr(result, "gradients", {}))
         return found
+
+    def is_past_limit(self, model: Model, leaves: Sequence[Any]) -> bool:
+        """Whether the brick refuses the batch by design, so that it is useless for a comparison."""
+        try:
+            if any(NONE_IS_FULL in check["message"] for check in self.program["checks"]):
+                self.observe(model.clone(), leaves)
+        except InputError as error:
+            return NONE_IS_FULL in str(error)
+        return False
 
     def _accumulated(self, model: Model, leaves: Sequence[Any]) -> Observation:
         """`observe` for a paged model. It accumulates, so the gradients stay in the spill file."""

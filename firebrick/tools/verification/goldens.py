@@ -75,6 +75,8 @@ def add_goldens(
         known, arguments = len(calls), entry_point.call.arguments
         for batches in _batches_by_golden(entry_point):
             for situation, eager in _valid_batches(entry_point, originals, state, batches):
+                if model and entry_point.is_past_limit(model, situation.leaves):
+                    continue
                 if (tensors := _golden_tensors(entry_point, situation, eager, model)) is not None:
                     break
                 look_into(entry_point, situation.leaves)

@@ -77,7 +77,8 @@ def _options(
         return distinct([leaf.new_ones(shape), leaf.new_zeros(shape)])
     plain = _stretched(leaf, own)
     if _is_mask(leaf):
-        found = [_none_hidden(plain, leaf, own, _visible(leaf, own))]
+        visible = _visible(leaf, own)
+        found = [_one_unpadded(_none_hidden(plain, leaf, own, visible), leaf, own, visible)]
     elif is_whole(leaf) and leaf.double().abs().max() < 2**31:
         found = list(_integers(name, leaf, plain, own, axes, generator))
     else:
@@ -124,6 +125,15 @@ def _none_hidden(made: Tensor, leaf: Tensor, own: dict[int, _Axis], counts: Tens
     return made
 
 
+def _one_unpadded(made: Tensor, mask: Tensor, own: dict[int, _Axis], visible: Tensor) -> Tensor:
+    """A batch that was padded only to its longest row keeps one row without padding."""
+    if mask.ndim != 2 or 0 not in own or not visible.all(1).any():
+        return made
+    if not _stretched(visible, own).all(1).any():
+        made = torch.cat([mask[visible][0].expand(1, made.shape[1]), made[1:]])
+    return made
+
+
 def _rows(tensor: Tensor, axis: int) -> Tensor:
     return tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
 
@@ -149,7 +159,7 @@ def _integers(
     found = list(_positions(name, values, plain, own, generator))
     for axis in holding[:1]:
         if (most == axis.old and axis not in own.values()) or "len" in name:
-            found += [_as_lengths(each, axis) for each in (mixed, plain)]
+            found += [_as_lengths(each, axis, fills=most == axis.old) for each in (mixed, plain)]
         elif most == axis.old - 1:
             found.append(_as_indices(mixed, axis))
         elif least > 0 and most > axis.new:
@@ -197,8 +207,10 @@ def _positions(
             yield torch.rand(plain.shape, generator=generator).argsort(number)
 
 
-def _as_lengths(values: Tensor, axis: _Axis) -> Tensor:
-    scaled = (values * axis.new // axis.old).clamp(min=min(axis.new, 1))
+def _as_lengths(values: Tensor, axis: _Axis, *, fills: bool = False) -> Tensor:
+    """With `fills`, the longest is the whole axis, even if the row that had that length is gone."""
+    whole = max(int(values.max()), 1) if fills else axis.old
+    scaled = (values * axis.new // whole).clamp(min=min(axis.new, 1))
     return torch.where(values > 0, scaled, values)
 
 

@@ -85,7 +85,7 @@ def test_build_side_verbs_name_the_missing_extra(verb):
 def test_verify_passes_the_right_source_and_fails_another():
     passed = report("verify", brick("classifier"), "--steps=2", source("classifier"))
     assert passed["ok"]
-    assert max(each["step"] for each in passed["comparisons"]) == 2
+    assert max(each["step"] for each in passed["comparisons"] if each["call"] == "train") == 2
     assert "a source may print" in passed["said"]
     failed = command("verify", brick("classifier"), source("other_classifier"), "--reproducer=miss")
     assert failed.returncode == 1
@@ -98,7 +98,7 @@ def test_verify_on_real_data_finds_what_the_example_hides():
     verify = ["verify", brick("classifier"), source("clamped_classifier"), "--reproducer=miss"]
     assert "objective train gets 2 batches" in report(*verify, "--data", "small.npz")["said"]
     assert not report(*verify, "--data", "large.npz", status=1)["ok"]
-    np.savez("few.npz", **labelled(3))
+    np.savez("few.npz", **labelled(3) | {"x": labelled(3)["x"][:, :3]})
     assert "fits none" in refusal(*verify, "--data", "few.npz")
 
 
@@ -130,7 +130,7 @@ def test_inspect():
     assert facts["state"]["bytes"] == sum(t.nbytes for t in model.state_dict().values())
     assert facts["objectives"]["train"]["optimizer"] == "adamw"
     text = command("inspect", brick("awkward"), "--tensors").stdout
-    assert "x: float32[8, 4], gain: float64[], mode='raw' -> output.scores: float32[8, 3]" in text
+    assert "x: float32[batch, 4], gain: float64[], mode='raw' -> output.scores: float32[b" in text
     assert "second.bias: float32[3], trained" in text
     assert "sgd, 0 steps trained" in text
 

@@ -48,7 +48,7 @@ def test_free_sizes_are_profiled_at_the_example_or_as_given(tmp_path, monkeypatc
         assert f"product {rows}x3 over 6" in [row["kernel"] for row in predict["kernels"]]
     assert "rows is from 1 to 8; got 9" in refusal("profile", path, "--size=rows=9")
     assert "choose from ['rows']" in refusal("profile", path, "--size=length=2")
-    assert "are fixed" in refusal("profile", brick("classifier"), "--size=rows=2")
+    assert "are fixed" in refusal("profile", brick("classifier"), "--call=train", "--size=rows=2")
 
 
 def test_a_source_is_profiled_and_an_unknown_call_is_refused(tmp_path, monkeypatch):

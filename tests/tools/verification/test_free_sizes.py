@@ -215,3 +215,36 @@ def test_free_rows_that_affect_each_other_have_no_batch_axis(tmp_path):
     recipe = recipe_of(lambda x: x - x.mean(0), batch_axis=0)
     with pytest.raises(firebrick.VerificationError, match="rows affect each other"):
         firebrick.build(recipe, tmp_path / "mixed.brick")
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.GRU(3, 4, batch_first=True)
+
+    def forward(self, x, lengths):
+        lengths = lengths.sum(1) if lengths.ndim > 1 else lengths
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.recurrent(packed)[0], True)[0]
+
+
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_other_sizes_keep_a_sequence_that_fills_the_input(as_mask, tmp_path):
+    lengths = torch.tensor([3, 7, 2, 4])
+    given, axes = (torch.arange(7) < lengths[:, None], BOTH) if as_mask else (lengths, {0: ROWS})
+    recipe = firebrick.Recipe(Packed(), (torch.randn(4, 7, 3), given), dynamic_shapes=(BOTH, axes))
+    report = firebrick.verify(firebrick.build(recipe, tmp_path / "packed.brick"), recipe)
+    assert report.ok and not any("no batch" in note for note in report.notes)
+
+
+def test_gradients_that_vanish_at_one_size_raise_no_alarm(tmp_path):
+    """With one key, attention ignores its query."""
+
+    def loss(model, x):
+        return nn.functional.scaled_dot_product_attention(model(x), x, x).square().mean()
+
+    net, batch = nn.Linear(8, 8), (torch.randn(3, 5, 8),)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    objective = firebrick.Objective(loss, batch, optimizer, dynamic_shapes=(BOTH,))
+    path = firebrick.build(firebrick.Recipe(net, train=objective), tmp_path / "query.brick")
+    assert read_brick(path).manifest["verification"] == "verified"

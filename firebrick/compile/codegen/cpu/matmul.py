@@ -24,6 +24,7 @@ from firebrick.compile.codegen.cpu.tiling import (
     ceiling,
     choose_blocks,
     choose_tilings,
+    either,
     packs_left,
     wanted_groups,
 )
@@ -59,7 +60,9 @@ def matmul(
     plain = Matrices.of(spec, main_op)
     matrices = (plain.in_bf16_pairs() if unit.multiplies_bf16 else None) or plain
     tilings, rows = choose_tilings(matrices, unit), kernel.size(matrices.shape[1])
-    applies = [True] if len(tilings) == 1 else [few := rows <= tilings[0].most_rows, ~few]
+    applies: list[Any] = [True]
+    if len(tilings) > 1:
+        applies = [few := rows <= tilings[0].most_rows, ~few]
     for own in _workgroup(kernel, matrices):
         for tiling, condition in zip(tilings, applies, strict=True):
             for _ in kernel.when(condition):
@@ -166,7 +169,7 @@ class _Matmul:
         kernel, tiling, tall = self.kernel, self.tiling, self.tall_tiles
         strip = number * (tiling.tile_rows * self.block_columns) if self.splits_k else 0
         if self.splits_k and is_free(self.k_size):
-            strip = select(kernel.size(self.k_size) > self.blocks.k, strip, 0)
+            strip = either(kernel.size(self.k_size) > self.blocks.k, strip, 0)
         first_row, last_row = (
             n * tiling.short_rows + least(n, tall) * (tiling.tile_rows - tiling.short_rows)
             for n in (tile, tile + 1)
@@ -265,7 +268,7 @@ class _Matmul:
         unroll = 1 if is_rare else unroll
         gap: Index = tiling.prefetch_k if streams else tiling.most_k
         if streams and all(isinstance(stream.rounds, Value) for stream in streams):
-            gap = select(sum(stream.rounds for stream in streams) > 0, gap, tiling.most_k)
+            gap = either(sum(stream.rounds for stream in streams) > 0, gap, tiling.most_k)
         panel, down = column * self.blocks.k, tiling.panel
         source = self.packed or self.right
         if not self.packed:

@@ -1,6 +1,7 @@
 """Copies a block of a matmul's right operand into panels, which a tile then reads in order."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.tiling import Tiling
@@ -37,8 +38,9 @@ class Packer:
         start, stop = k_range
         if padding := -count % panel:
             # Zero the padding, since stale bytes past the last column could be slow to multiply.
-            is_last = kernel.size(columns[1]) >= kernel.size(count)
-            is_padded = (kernel.size(padding) > 0) & is_last if is_free(count) else is_last
+            is_padded: Any = kernel.size(columns[1]) >= kernel.size(count)
+            if is_free(count):
+                is_padded = (kernel.size(padding) > 0) & is_padded
             for _ in kernel.when(is_padded):
                 last_panel = place(start, count + padding - panel)
                 for at in kernel.each(0, (stop - start) * panel, lanes):

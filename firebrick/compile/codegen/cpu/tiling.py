@@ -155,7 +155,7 @@ def wanted_groups(multiplies: Any) -> Any:
     return greatest(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
 
 
-def packs_left(matrices: Matrices, tiling: Tiling, block_panels: int) -> bool:
+def packs_left(matrices: Matrices, tiling: Tiling, block_panels: Any) -> bool:
     if tiling.form is Form.DOTS:
         return False
     if (left := matrices.left).is_side_contiguous:

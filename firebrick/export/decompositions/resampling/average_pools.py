@@ -84,7 +84,7 @@ def _pooling(
 ) -> list[Side]:
     geometry = (per_axis(each, rank) for each in (kernel, stride or kernel, padding))
     axes = zip(x.shape[-rank:], *geometry, strict=True)
-    sides = [_sliding(*axis, ceil_mode, count_include_pad) for axis in axes]
+    sides = [_sliding(n, k, step, pad, ceil_mode, count_include_pad) for n, k, step, pad in axes]
     if not divisor_override:
         return sides
     return [(sums, 1 if axis else divisor_override) for axis, (sums, _) in enumerate(sides)]

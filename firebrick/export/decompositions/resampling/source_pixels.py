@@ -55,7 +55,8 @@ def resamplers(
     name: str, image: Tensor, old: Ints, new: Ints, options: Sequence[Any], *, backward: bool
 ) -> list[Resampler]:
     """One for each side, from `old` to `new`. `name` and `options` are those of the ATen op."""
-    align_corners, *factors = *[False] * ("nearest" in name), *options, *[None] * len(old)
+    given: list[Any] = [False] * ("nearest" in name) + [*options] + [None] * len(old)
+    align_corners, *factors = given
     dtype = torch.promote_types(image.dtype, torch.float32)
     sides = [_Side(*each, align_corners, dtype) for each in zip(old, new, factors, strict=False)]
     if "nearest" in name:

@@ -17,6 +17,7 @@ _SAMPLES_PER_FRAME = 320
 # Unless a length is given: the bound, and the length of a model that takes only one.
 _LONGEST, _USUAL_LENGTH = 512, 128
 _EXAMPLE_ROWS, _EXAMPLE_LENGTH = 4, 32
+_SERVED_ROWS = 32  # one at a time, short rows would each read all the weights
 _POSITION_SETTINGS = {
     False: ("max_encoder_position_embeddings", "max_position_embeddings", "max_seq_len"),
     True: ("max_decoder_position_embeddings", "max_target_positions", "max_position_embeddings"),
@@ -33,8 +34,12 @@ _LAST_AXES = {
 class Examples:
     """`inputs` is predict's example, and `length` the most tokens in a row of `input_ids`."""
 
-    def __init__(self, model: Any, rows: int, length: int | None, *, all_rows: bool) -> None:
+    def __init__(self, model: Any, rows: int | None, length: int | None, *, all_rows: bool) -> None:
         self._model, self._asked = model, length
+        # Logits over a vocabulary take so much memory that a GPU could not hold many rows' worth.
+        served = rows or (1 if model.get_output_embeddings() is not None else _SERVED_ROWS)
+        rows = rows or 1
+        self._served = flexible("rows", 1, served, rows)
         own = _most_tokens(model, target=False) if model.main_input_name == "input_ids" else None
         if own and length and own < length:
             raise BuildError(f"length is {length}, but this model takes at most {own} tokens.")
@@ -51,11 +56,13 @@ class Examples:
         self._dims = {name: flexible(name, *each) for name, each in self._ranges.items()}
         self.inputs = self._inputs(rows if all_rows else min(rows, _EXAMPLE_ROWS))
 
-    def dynamic_shapes(self, batch: Batch, labels: str | None = None) -> dict[str, Any]:
-        """`labels` names the dimension along the labels' last axis, if that is free."""
+    def dynamic_shapes(
+        self, batch: Batch, labels: str | None = None, *, serves: bool = False
+    ) -> dict[str, Any]:
+        """`labels` names the dimension of the labels' last axis. `serves` is for predict."""
         shapes: dict[str, dict[int, FlexibleDim | None]] = {}
         for name, x in batch.items():
-            shapes[name] = {0: self._dims["rows"]}
+            shapes[name] = {0: self._served if serves else self._dims["rows"]}
             if last := labels if name == "labels" else _LAST_AXES.get(name):
                 shapes[name][x.ndim - 1] = self._dims[last]
         return shapes

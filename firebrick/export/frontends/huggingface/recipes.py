@@ -46,7 +46,7 @@ def from_huggingface(
     repo: str | os.PathLike[str],
     *,
     task: str | None = None,
-    batch_size: int = 1,
+    batch_size: int | None = None,
     length: int | None = None,
     train: bool = False,
     lr: float = 5e-5,
@@ -71,8 +71,9 @@ def from_huggingface(
             "audio-classification", "speech-to-text", "ctc" or "feature-extraction". The default is
             the adapter's task, or else the checkpoint's. Another task gives the model a new, seeded
             head.
-        batch_size: The most rows in a training batch. `predict` serves any number, this many at a
-            time, except in a model that compares its rows, such as CLIP.
+        batch_size: The most rows in a call. `predict` serves any number, this many at a time,
+            except in a model that compares its rows, such as CLIP. The default is 1 for training,
+            and 32 for `predict` unless the model has logits over a vocabulary.
         length: The most tokens in a row, and in a decoder's cache. Raw audio has 320 samples for
             each. The default is the model's own limit, up to 512.
         train: Adds a fine-tuning step, with AdamW and clipping at norm 1.
@@ -94,9 +95,8 @@ def from_huggingface(
     """
     if task is not None and task not in HEADS:
         raise BuildError(f"task is {task!r}; it must be one of {', '.join(HEADS)}.")
-    counts = {"batch_size": batch_size} | ({} if length is None else {"length": length})
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
+    for name, count in {"batch_size": batch_size, "length": length}.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
             raise BuildError(f"{name} is {count!r}; it must be a positive integer.")
     if not lr >= 0:
         raise BuildError(f"lr is {lr}; it must be at least 0.")
@@ -129,7 +129,7 @@ def from_huggingface(
         methods = decoding_methods(model, examples.length) if task == "text-generation" else {}
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
-    shapes = examples.dynamic_shapes(inputs)
+    shapes = examples.dynamic_shapes(inputs, serves=True)
     return Recipe(
         model, inputs, objective, methods=methods, dynamic_shapes=shapes, batch_axis=batch_axis
     )

@@ -49,7 +49,7 @@ def declared_axes(
 
 def examples_to_try(shapes: InputShapes) -> list[Choice]:
     """Small sizes come first. Some graphs need large images, and some take only one row."""
-    small, found = shapes.example(), []
+    small, found = shapes.example(), list[Choice]()
     for fewest_rows in False, True:
         for longest in False, True:
             choice = {

@@ -85,6 +85,9 @@ class SizeCheck:
                 except EagerError as error:
                     problem = str(error).partition("\n")[0]
                     continue
+                if self._entry_point.is_past_limit(comparison.model, leaves):
+                    problem = "no sequence is as long as the input"
+                    continue
                 if eager.has_nan() and not comparison.began_with_nan:
                     spoiled = spoiled or leaves
                     continue

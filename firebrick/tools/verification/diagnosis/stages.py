@@ -91,7 +91,8 @@ def run_eager(piece: Piece) -> list[np.ndarray]:
 
 def _recipe(piece: Piece) -> Recipe:
     free = piece.free_inputs
-    return Recipe(piece.module(), piece.tensors(), dynamic_shapes=free and free.dynamic_shapes())
+    shapes = free.dynamic_shapes() if free else None
+    return Recipe(piece.module(), piece.tensors(), dynamic_shapes=shapes)
 
 
 def _table(situation: Situation) -> dict[Dim, int]:

@@ -95,7 +95,7 @@ def loop(
 ) -> list[Value]:
     carried, iterations = list(initial), list[list[Value]]()
     going = condition or compute(torch.tensor, True)[0]
-    most = limit.numbers()[0] if limit else math.inf
+    most: Any = limit.numbers()[0] if limit else math.inf
     if is_symbolic(most):
         return _counted_loop(most, going, initial, body, outputs)
     # The data may end a loop early if that leaves every shape as it is.
