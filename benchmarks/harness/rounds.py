@@ -45,9 +45,9 @@ def race(
             each: process.call(_start, make_step, each, *arguments)
             for each, process in processes.items()
         }
-        expected = records["eager"].first_results
         for each, record in records.items():
             if atol is not None:
+                expected = records["eager"].first_results
                 np.testing.assert_allclose(record.first_results, expected, 1e-3, atol, err_msg=each)
         for _, each in itertools.product(range(rounds), contenders):
             time.sleep(PAUSE_SECONDS)

@@ -24,30 +24,23 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # Exports in the form that ONNX Runtime's attention fusion looks for.
 PUBLISHED_GRAPHS = {MINILM: "Xenova/all-MiniLM-L6-v2"}
 SIZES = ("1x5", "1x32", "1x128", "1x384", "8x24", "32x64")
-MOST_ROWS, MOST_TOKENS = 64, 512
 ENGINES = ("firebrick", "onnxruntime", "onnxruntime-fused", "eager")
 
 
-def _recipe(repo: str) -> Any:
+def _recipe(repo: str, rows: int | None = None) -> Any:
     import transformers
 
     from firebrick.export.frontends.huggingface.recipes import from_huggingface
 
     transformers.logging.disable_progress_bar()
-    return from_huggingface(repo, task="feature-extraction", batch_size=2, length=16)
+    return from_huggingface(repo, task="feature-extraction", batch_size=rows)
 
 
 def build(repo: str, folder: Path) -> None:
-    from torch.export import Dim
-
     import firebrick
 
-    loaded = _recipe(repo)
-    axes = {0: Dim("rows", max=MOST_ROWS), 1: Dim("length", max=MOST_TOKENS)}
-    shapes = dict.fromkeys(loaded.inputs, axes)
-    recipe = firebrick.Recipe(loaded.model, loaded.inputs, dynamic_shapes=shapes)
     # The race compares the results.
-    firebrick.build(recipe, folder / "model.brick", check=False, golden=False)
+    firebrick.build(_recipe(repo), folder / "model.brick", check=False, golden=False)
 
 
 def export(repo: str, folder: Path) -> None:
@@ -55,7 +48,8 @@ def export(repo: str, folder: Path) -> None:
     from huggingface_hub import hf_hub_download
     from onnxruntime.transformers.optimizer import optimize_model
 
-    recipe, graph = _recipe(repo), folder / "onnxruntime.onnx"
+    # torch's exporter would fix an axis of size 1.
+    recipe, graph = _recipe(repo, rows=2), folder / "onnxruntime.onnx"
     names, config = list(recipe.inputs), recipe.model.config
     (folder / "inputs.txt").write_text(" ".join(names))
     if repo in PUBLISHED_GRAPHS:

@@ -23,7 +23,6 @@ from benchmarks.harness.watching import Watched, in_own_process
 from firebrick.runtime.system.detect import usable_cores
 
 REPO = "distilbert/distilbert-base-uncased"
-MOST_TOKENS = 512
 CONTENDERS = ("firebrick", "eager")
 _SENTENCE = re.compile(r"(?<=[.:] )[A-Z][a-z]* [\w ,’“”()-]+\.(?= )")  # noqa: RUF001
 
@@ -47,28 +46,19 @@ def batches(count: int, rows: int) -> list[Batch]:
 
 
 def _recipe(rows: int, dropout: bool) -> Any:
-    import dataclasses
-
     import torch
     import transformers
-    from torch.export import Dim
 
     import firebrick
     from firebrick.export.frontends.huggingface.recipes import from_huggingface
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    recipe = from_huggingface(
-        REPO, task="text-classification", batch_size=rows, length=32, train=True
-    )
-    axes = {0: Dim("rows", max=rows), 1: Dim("length", max=MOST_TOKENS)}
-    shapes = {"input_ids": axes, "attention_mask": axes, "labels": {0: axes[0]}}
+    recipe = from_huggingface(REPO, task="text-classification", batch_size=rows, train=True)
     for module in () if dropout else recipe.model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    return firebrick.Recipe(
-        recipe.model.train(), train=dataclasses.replace(recipe.train, dynamic_shapes=shapes)
-    )
+    return firebrick.Recipe(recipe.model.train(), train=recipe.train)
 
 
 def build(rows: int, dropout: bool, path: Path) -> None:

@@ -18,6 +18,7 @@ from firebrick.compile.codegen.cpu.elementwise import interleaving
 from firebrick.compile.codegen.cpu.packing import Packer
 from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Stream
 from firebrick.compile.codegen.cpu.tiling import (
+    FREE_GROUPS,
     MAX_TILE_ROWS,
     Form,
     Tiling,
@@ -31,17 +32,15 @@ from firebrick.compile.codegen.cpu.tiling import (
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.iteration import (
-    MAX_GROUPS,
     WORK_PER_GROUP,
     portion,
-    spread,
     unravel,
     vectors,
 )
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
-from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
 from firebrick.runtime.sizes import bound, is_free, maximum
@@ -72,20 +71,24 @@ def matmul(
 def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
     """A branch for the workgroups that have work, so that the others choose no blocks."""
     multiplies = math.prod(matrices.shape) * matrices.k_size
-    work, groups = multiplies // 4, wanted_groups(bound(multiplies))
+    work = multiplies // 4
     if not is_free(multiplies):
-        yield lambda count: portion(kernel, count, work, groups)
+        yield lambda count: portion(kernel, count, work, wanted_groups(multiplies))
         return
-    groups = min(groups, MAX_GROUPS, bound(work) // WORK_PER_GROUP)
+    groups = min(FREE_GROUPS, bound(work) // WORK_PER_GROUP)
     if kernel.is_alone or groups <= 1:
         yield lambda count: (0, count)
         return
     kernel.groups, kernel.shared_work = groups, work
-    wanted = least(wanted_groups(kernel.size(multiplies)), groups)
-    busy = greatest(least(wanted, kernel.size(work) // WORK_PER_GROUP), 1)
-    first, last = spread(kernel, busy, busy * WORK_PER_GROUP)
-    for _ in kernel.when(first < last):
-        yield lambda count: (first * count // busy, last * count // busy)
+    group, is_small = kernel.group(), kernel.size(work) < 2 * WORK_PER_GROUP
+
+    def edge(number: Index, count: Index) -> Index:
+        """Shares shrink evenly, so that threads take long runs first and finish close together."""
+        left, whole = groups - number, groups * groups
+        return (count * (whole - left * left) + whole // 2) // whole
+
+    for _ in kernel.when(either(is_small, group, 0) < 1):
+        yield lambda count: (edge(group, count), either(is_small, count, edge(group + 1, count)))
 
 
 class _Matmul:

@@ -29,6 +29,9 @@ REREAD_BYTES = 256 << 10  # a left operand this small can be read again for ever
 # microseconds goes to sleep.
 MULTIPLIES_PER_GROUP = 1 << 18
 WANTED_GROUPS, FEWEST_GROUPS = 16, 4  # the thread count is not known until the brick runs
+# An IREE thread claims eight workgroups at once if every thread can have eight. With this many,
+# two threads read long runs of the weights, and four or more take the workgroups one by one.
+FREE_GROUPS = 31
 UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
 COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
@@ -151,8 +154,8 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
     return Blocks(block_tiles, block_panels, block_k)
 
 
-def wanted_groups(multiplies: Any) -> Any:
-    return greatest(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
+def wanted_groups(multiplies: int) -> int:
+    return max(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
 
 
 def packs_left(matrices: Matrices, tiling: Tiling, block_panels: Any) -> bool:
