@@ -17,8 +17,9 @@ TORCH_TESTS ?= tests/export/test_torch_compat.py tests/export/capture tests/expo
 demo: $(READY)
 	$(BIN)/python examples/forecast/demo.py
 
+# Two workers fill two cores, and torch's own threads would spin while they wait for one.
 test: $(READY)
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.peers
 	$(BIN)/python -m pytest -q -m slow

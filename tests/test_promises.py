@@ -13,6 +13,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import firebrick
 from firebrick.compile.ir.expressions import Expression
@@ -44,6 +45,17 @@ def test_a_stored_brick_opens_whole(stored):
     assert state.keys() == medley().model.state_dict().keys()
     for key, array in state.items():
         np.testing.assert_array_equal(array, tensors[key], strict=True)
+
+
+def test_a_stored_brick_keeps_its_free_sizes(stored):
+    old, _, new = stored
+    ids = np.arange(5 * 23).reshape(5, 23) % 11
+    if old.name == "format-1.brick":
+        with pytest.raises(firebrick.ShapeError):
+            firebrick.load(new).predict(ids)
+    else:
+        expected = medley().model.eval()(torch.from_numpy(ids)).detach()
+        np.testing.assert_allclose(firebrick.load(new).predict(ids), expected, atol=1e-5)
 
 
 def test_a_stored_state_resumes_its_training(stored):
@@ -142,7 +154,7 @@ def test_dir_lists_the_public_names():
 
 
 def write_files():
-    path, recipe = FIXTURES / f"format-{FORMAT_VERSION}.brick", medley(dropout=0.2)
+    path, recipe = FIXTURES / f"format-{FORMAT_VERSION}.brick", medley(dropout=0.2, free=True)
     recipe = dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, average_decay=0.5))
     firebrick.build(recipe, path, ["x86-64-v2"])
     model = firebrick.load(path, seed=7)
