@@ -134,6 +134,11 @@ class Size(_Number):
         raise UndecidedError(f"it needs a fixed size, and {self} is free")
 
     def __repr__(self) -> str:
+        match self.terms[0]:
+            case (Positive(Size(terms=[one, ((), limit)])),), -1 if self.terms[1:] == (one,):
+                return f"min({_polynomial(dict([one]))}, {-limit})"
+            case (Quotient(Size() as a, int(b)),), n if n == -b and self.terms[1:] == a.terms:
+                return f"({_operand(a)} % {b})"
         words = []
         for factors, coefficient in self.terms:
             number = [str(abs(coefficient))] if abs(coefficient) != 1 or not factors else []
@@ -233,8 +238,11 @@ def _text(factor: Factor) -> str:
         return factor.name
     if isinstance(factor, Positive):
         return f"max({factor.operand}, 0)"
-    a, b = (f"({each})" if " " in str(each) or "*" in str(each) else each for each in factor)
-    return f"({a} // {b})"
+    return f"({_operand(factor.dividend)} // {_operand(factor.divisor)})"
+
+
+def _operand(size: int) -> str:
+    return f"({size})" if " " in str(size) or "*" in str(size) else str(size)
 
 
 def _terms(size: int) -> Terms:

@@ -80,3 +80,7 @@ def test_a_range_that_is_not_searched_holds_every_value(monkeypatch):
         size, values = random_size(rng, 3, dims)
         assert [sizes.evaluate(size, call) for call in CALLS] == values, size
         assert limits(size)[0] <= min(values) and max(values) <= bound(size), size
+
+
+def test_a_minimum_and_a_remainder_are_written_as_a_model_would():
+    assert [str(sizes.minimum(LENGTH, 10)), str(LENGTH % 4)] == ["min(length, 10)", "(length % 4)"]
