@@ -133,6 +133,11 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     return product if bias is None else product + bias
 
 
+@overrides_if_free(torch.trace, Tensor.trace)
+def _trace(input: Tensor) -> Tensor:
+    return input.diagonal().sum() if input.ndim == 2 else NotImplemented
+
+
 @overrides_if_free(torch.sgn, Tensor.sgn)
 def _sgn(input: Tensor) -> Tensor:
     return NotImplemented if input.is_complex() else input.sign()

@@ -64,18 +64,29 @@ def _istft(
     length: int | None = None,
     return_complex: bool = False,
 ) -> Tensor:
-    """When traced, torch's own leaves out its check of the window, and divides by zero."""
-    options = center, normalized, onesided, length, return_complex
-    result = torch.istft(input, n_fft, hop_length, win_length, window, *options)
-    hop, frames = hop_length or n_fft // 4, input.shape[-1]
-    squares = torch.ones(win_length or n_fft) if window is None else window.detach() ** 2
-    left = (n_fft - len(squares)) // 2
-    squares = F.pad(squares, (left, n_fft - len(squares) - left)).expand(frames, n_fft)
-    overlaps = aten.unfold_backward(squares, [n_fft + hop * (frames - 1)], 0, n_fft, hop)
-    used = overlaps[n_fft // 2 * center :][: result.shape[-1]]
+    """When traced, torch's own divides by zero for a bad window, and needs a fixed `length`."""
+    options = center, normalized, onesided, None, return_complex
+    # This only checks the arguments.
+    torch.istft(
+        input.new_zeros(input.shape[-2], 2), n_fft, hop_length, win_length, window, *options
+    )
+    hop, edge = hop_length or n_fft // 4, n_fft // 2 * center
+    total, norm = n_fft + hop * (input.shape[-1] - 1), "ortho" if normalized else None
+    window = torch.ones(win_length or n_fft, dtype=input.real.dtype) if window is None else window
+    left = (n_fft - len(window)) // 2
+    window = F.pad(window, (left, n_fft - len(window) - left))
+
+    def overlap_add(frames: Tensor) -> Tensor:
+        axis = frames.ndim - 2
+        added = aten.unfold_backward(frames, [*frames.shape[:axis], total], axis, n_fft, hop)
+        return added[..., edge : total - edge if length is None else edge + length]
+
+    inverse = torch.fft.ifft if return_complex else torch.fft.irfft
+    overlaps = overlap_add((window**2).expand(input.shape[-1], n_fft))
     problem = "The windows of istft add up to zero at some sample, so it has no inverse"
-    aten._assert_async.msg(~(used.abs() < 1e-11).any(), problem)
-    return result
+    aten._assert_async.msg(~(overlaps.abs() < 1e-11).any(), problem)
+    result = overlap_add(inverse(input.mT, n_fft, norm=norm) * window) / overlaps
+    return result if length is None else F.pad(result, (0, length - result.shape[-1]))
 
 
 @overrides(torch.combinations)
