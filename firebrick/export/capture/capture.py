@@ -144,17 +144,18 @@ class _Run:
         self._locate = SourceLocator(tensors.model)
         key = torch.zeros(2 + call.scales_loss, dtype=torch.int64)
         examples = [*tensors.by_name.values(), key, *call.arguments.traced()]
-        converts = self.inquiry.converts
+        detours = self.inquiry.converts, self.inquiry.in_plain_ops
         try:
             with torch.inference_mode(False), inquiring(call.arguments.dims, sizes) as inquiry:
-                self.inquiry, inquiry.locate, inquiry.converts = inquiry, self._locate, converts
+                self.inquiry, inquiry.locate = inquiry, self._locate
+                inquiry.converts, inquiry.in_plain_ops = detours
                 self._module = trace(self._run, examples, self._locate)
         except FreeSizeError as error:
             inquiry.refusal = inquiry.refusal or error
         finally:
             while self._recorders:
                 clear_caches_of(self._recorders.pop())
-        if inquiry.refusal and inquiry.converts and not converts:
+        if inquiry.refusal and (inquiry.converts, inquiry.in_plain_ops) != detours:
             return self.trace(sizes)
         if inquiry.refusal:
             raise inquiry.refusal

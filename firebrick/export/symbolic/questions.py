@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class Inquiry:
     assumed: list[Formula] = field(default_factory=list)  # by ops
     check: Callable[[Formula, str], None] | None = None  # makes a brick raise unless that holds
     converts: bool = False  # the model calls float() or int() on sizes, which slows its trace
+    in_plain_ops: bool = False  # see `overrides.second_derivatives`
     locate: Callable[[], SourceLocation] | None = None
     refusal: FreeSizeError | None = None  # kept, since the model might catch it
 
@@ -138,6 +139,14 @@ def fixed_value(value: Any) -> Any:
     dims, example = _dims_and_example(value)
     is_same = Formula("eq", (value, np.asarray(value_at(value, example)).item()))
     raise _noted(needing(reason, _location(), is_same, dims))
+
+
+def refuse_shape() -> NoReturn:
+    """For C++ code that reads a tensor's shape as plain numbers."""
+    if inquiry := current_inquiry():
+        inquiry.in_plain_ops = True
+    reason = "torch's code for this op, or for a derivative of it, needs fixed sizes"
+    raise _noted(FreeSizeError(reason, _location(), {}))
 
 
 def model_asks() -> bool:

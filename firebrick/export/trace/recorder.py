@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.symbolic.nodes import SYMBOLIC, is_symbolic, size_of
+from firebrick.export.symbolic.questions import refuse_shape
 from firebrick.export.torch_compat import (
     TracerMode,
     UncheckedGraph,
@@ -81,6 +82,8 @@ class Recorder(TracerMode):
             return args[0].device
         if op in _LAYOUT_QUERIES:
             return op(*args, **kwargs)
+        if op is aten.size.default:
+            refuse_shape()
         # Autograd expands composite ops, but the modes above call them below autograd.
         if expand := op.decompose if _is_composite(op) else EXPANDED_AT_ONCE.get(op):
             with self:
