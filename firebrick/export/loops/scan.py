@@ -139,7 +139,19 @@ def _python_loop(
     rows: list[Any] = [None] * length
     for iteration in reversed(range(length)) if reverse else range(length):
         carry, rows[iteration] = step(carry, [x[iteration] for x in slices])
-    return carry, [torch.stack(ys) for ys in zip(*rows, strict=True)]
+    stacks = [torch.stack(ys) for ys in zip(*rows, strict=True)]
+    return carry, [_reaching(y, carry) for y in stacks] if length == 1 else stacks
+
+
+def _reaching(y: Tensor, carry: Sequence[Tensor]) -> Tensor:
+    """Gives what is behind the carry a gradient of zero, where it would have none.
+
+    An optimizer skips a weight that has none, which a loop compiled for any length cannot follow.
+    """
+    for each in carry if y.is_floating_point() else ():
+        if each.requires_grad:
+            y = torch.where(torch.ones((), dtype=torch.bool), y, each.sum().real.to(y.dtype))
+    return y
 
 
 class _Tree:
