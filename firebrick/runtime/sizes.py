@@ -121,11 +121,10 @@ class Size(_Number):
             return False
         if self.terms == other.terms:
             return True
-        dims = _dims(self.terms) | _dims(other.terms)
-        if len({dim.slot for dim in dims}) < len(dims):  # they belong to different programs
+        # Caches outlive a program, and must never hand it a size with another's dimensions.
+        if _dims(self.terms) != _dims(other.terms):
             return False
-        difference = _difference(self.terms, other.terms)
-        return _limits(difference) == (0, 0)
+        return _limits(_difference(self.terms, other.terms)) == (0, 0)
 
     def __hash__(self) -> int:
         return hash(self._samples)
@@ -266,9 +265,24 @@ def _polynomial(coefficients: Mapping[tuple[Factor, ...], int]) -> int:
     samples = tuple(_evaluated(terms, lambda f: _samples(f)[n]) for n in range(4))  # noqa: B023
     if len(set(samples)) == 1 and len(set(_limits(terms))) == 1:
         return samples[0]
+    if (simpler := _without_idle_dim(terms)) is not None:
+        return simpler
     size = object.__new__(Size)
     size.terms, size._samples = terms, samples
     return size
+
+
+def _without_idle_dim(terms: Terms) -> int | None:
+    """The same size without a dimension that never affects it, as n in (n*a) // (n*b)."""
+    if all(isinstance(factor, Dim) for factors, _ in terms for factor in factors):
+        return None
+    dims = sorted(_dims(terms))
+    at_bound = _value(terms, highs := {dim.slot: dim.high for dim in dims})
+    for idle in (dim for dim in dims if _value(terms, highs | {dim.slot: dim.low}) == at_bound):
+        simpler = _value(terms, {dim.slot: Size.of(dim) for dim in dims} | {idle.slot: idle.low})
+        if _limits(_difference(terms, _terms(simpler))) == (0, 0):
+            return simpler
+    return None
 
 
 @lru_cache(_CACHED)

@@ -84,3 +84,13 @@ def test_a_range_that_is_not_searched_holds_every_value(monkeypatch):
 
 def test_a_minimum_and_a_remainder_are_written_as_a_model_would():
     assert [str(sizes.minimum(LENGTH, 10)), str(LENGTH % 4)] == ["min(length, 10)", "(length % 4)"]
+
+
+def test_a_size_names_only_the_dimensions_that_affect_it():
+    """Otherwise an equal size from one program could bring its dimensions into another."""
+    size = ROWS * LENGTH // (4 * ROWS)
+    assert size == LENGTH // 4 and sizes.dims_of(size) == [DIMS[1]]
+    side = Size.of(Dim("side", 1, 5000, 2))
+    assert sizes.dims_of(side * LENGTH // (side * LENGTH * ROWS) + 1 // ROWS, 1 // ROWS) == [
+        DIMS[0]
+    ]
