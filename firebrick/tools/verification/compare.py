@@ -82,7 +82,7 @@ class CallComparison:
         self.miss: Miss | None = None
         self.began_with_nan = False
         self._past = Past()
-        self._steps, self._usual_gradient = 0, 0.0
+        self._steps = 0
         self._generator, self._has_float64 = generator, True
         self._update: UpdateCheck | None = None
         self._compares_updates = True
@@ -135,8 +135,6 @@ class CallComparison:
         start = self.model.clone()
         self.got_gradient.update(eager.named("gradient"))
         self.coverage.add_results(eager)
-        if self.entry_point.call.arguments.dims:
-            self._usual_gradient = self._usual_gradient or eager.largest_gradient()
         if self.entry_point.kind == "method":
             self._past = eager.past
         elif self.entry_point.kind == "predict":  # evaluate promises to drop what it writes
@@ -245,7 +243,6 @@ class CallComparison:
         if self.quick and _all_ok(verdicts := compare(actual, eager, eager, keys, half)):
             return Attempt(actual, completed(eager), verdicts), step
         exact = completed(self._exact(situation, eager))
-        exact.usual_gradient = self._usual_gradient
         attempt = Attempt(actual, exact, compare(actual, eager, exact, keys, half))
         if not half:  # 16 bits flip too many branches, by too much, for a probe to find
             self._rejudge_gradients(start, situation, eager, attempt)

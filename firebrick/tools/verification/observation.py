@@ -18,8 +18,6 @@ from firebrick.tools.verification.tolerance import largest, wide
 # A gradient's scale is at least this fraction of the largest gradient's, since one that is zero in
 # theory holds only rounding noise from the others.
 GRADIENT_SCALE = 1e-2
-# Gradients that are this much smaller than on an earlier batch are float64's rounding of zero.
-VANISHED = 1e-12
 
 Arrays = dict[str, Values]
 Key = tuple[str, str]
@@ -31,8 +29,6 @@ class Observation:
     tensors: dict[Key, Values] = field(default_factory=dict)
     layout: dict[str, str] = field(default_factory=dict)
     """The result's containers and Python constants, in words, by path."""
-    usual_gradient: float = field(default=0.0, kw_only=True)
-    """The largest element of the call's gradients on an earlier batch."""
 
     @staticmethod
     def of(call: Call, result: Any) -> "Observation":
@@ -71,16 +67,9 @@ class Observation:
             np.isnan(piece).any() for each in self.tensors.values() for piece in pieces(each)
         )
 
-    def largest_gradient(self) -> float:
-        return max(map(largest, self.named("gradient").values()), default=0.0)
-
     def least_scales(self) -> dict[str, float]:
-        """At some sizes all gradients are zero in theory, as a query's is with only one key."""
-        own = self.largest_gradient()
-        if own < VANISHED * self.usual_gradient:
-            # The terms that cancel are not seen, and may be far larger than the usual gradient.
-            return {"gradient": self.usual_gradient / GRADIENT_SCALE}
-        return {"gradient": GRADIENT_SCALE * own}
+        sizes = map(largest, self.named("gradient").values())
+        return {"gradient": GRADIENT_SCALE * max(sizes, default=0.0)}
 
 
 def identical(a: Mapping[Any, Values], b: Mapping[Any, Values]) -> bool:

@@ -248,3 +248,16 @@ def test_gradients_that_vanish_at_one_size_raise_no_alarm(tmp_path):
     objective = firebrick.Objective(loss, batch, optimizer, dynamic_shapes=(BOTH,))
     path = firebrick.build(firebrick.Recipe(net, train=objective), tmp_path / "query.brick")
     assert read_brick(path).manifest["verification"] == "verified"
+
+
+def test_a_range_whose_other_sizes_both_refuse_leaves_no_doubt(tmp_path):
+    net, batch = (
+        nn.Sequential(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3)),
+        (torch.randn(2, 3),) * 2,
+    )
+    free = ({0: Dim("rows", max=2)},) * 2
+    objective = firebrick.Objective(
+        mse, batch, torch.optim.SGD(net.parameters(), 0.01), dynamic_shapes=free
+    )
+    path = firebrick.build(firebrick.Recipe(net, train=objective), tmp_path / "pair.brick")
+    assert read_brick(path).manifest["verification"] == "verified"

@@ -338,11 +338,15 @@ def gradients(
             for x in (attention.row_max, attention.reciprocal_sum, main_op.delta)
         )
         row_max, reciprocal_sum, delta = (_joined(row, row) for row in rows)
+        # Where one key has all the weight, the difference below would be nothing but rounding.
+        scale = select(
+            reciprocal_sum.eq(1), 0, kernel.constant(attention.scale, head.dtype, 2 * panel)
+        )
         for key in kernel.each(*keys, 2):
             weight = exp_nonpositive(weights.read_pair(key, panel) - row_max) * reciprocal_sum
             weight_gradient = head.dropped(score_gradients.read_pair(key, panel), key)
             weights.write_pair(key, head.dropped(weight, key))
-            score_gradients.write_pair(key, weight * (weight_gradient - delta) * attention.scale)
+            score_gradients.write_pair(key, weight * (weight_gradient - delta) * scale)
 
     parts = spec.shape[-1]
     for item in share(kernel, spec.size, head.work(spec, matmuls=5) // parts):

@@ -111,13 +111,12 @@ def gradients(
         `rows` are the query, the output's gradient, the key and the value.
         """
         score = head.score(query, key, rows[0], rows[2])
-        weight = exp_nonpositive(score - head.at(attention.row_max, query)) * head.at(
-            attention.reciprocal_sum, query
-        )
+        reciprocal_sum = head.at(attention.reciprocal_sum, query)
+        weight = exp_nonpositive(score - head.at(attention.row_max, query)) * reciprocal_sum
         weight_gradient = head.dropped(head.dot(rows[1], rows[3], value_width), query, key)
-        return head.dropped(weight, query, key), weight * (
-            weight_gradient - head.at(main_op.delta, query)
-        )
+        # Where one key has all the weight, this difference is nothing but rounding.
+        excess = weight_gradient - head.at(main_op.delta, query)
+        return head.dropped(weight, query, key), select(reciprocal_sum.eq(1), 0, weight) * excess
 
     def for_query(item: Index) -> None:
         *batch, query = unravel(item, (*heads, attention.queries))

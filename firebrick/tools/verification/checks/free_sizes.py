@@ -42,6 +42,7 @@ class SizeCheck:
         self._arguments = comparison.entry_point.call.arguments
         self._example = example_leaves(self._arguments)
         self._was_compared = {plan.example: True}
+        self._has_untried = False  # sizes that the model might take with other values
         self.odd_batch: Sequence[Any] | None = None
         """The first batch that was compared, which has odd sizes if eager takes those."""
 
@@ -56,7 +57,7 @@ class SizeCheck:
         if self._comparison.miss:
             return []
         self._note_costs(largest)
-        if self.odd_batch is None:
+        if self.odd_batch is None and self._has_untried:
             return [
                 f"Eager takes no batch that was made for {label} at other sizes, so only the "
                 "sizes that were given are checked."
@@ -100,6 +101,7 @@ class SizeCheck:
         if spoiled:
             comparison.notes.append(f"Eager gives NaN for {where}, so only that is compared there.")
             comparison.compare_nans(spoiled)
+            self._has_untried = True
         else:
             self._refused(table, batches[-1], where, problem)
         return False
@@ -107,16 +109,19 @@ class SizeCheck:
     def _refused(self, table: Table, leaves: Sequence[Any], where: str, problem: str) -> None:
         """Eager has raised on every batch. If the sizes are to blame, the brick must raise too."""
         comparison = self._comparison
+        situation = comparison.situation(leaves, scaled=False)
         try:
             self._entry_point.observe(comparison.model.clone(), leaves)
         except InputError:
             comparison.notes.append(f"Eager and the brick both refuse {where} ({problem}).")
+            if self.odd_batch is None and not self._has_untried:
+                self._has_untried = not _fails_without_values(situation, table)
             return
-        situation = comparison.situation(leaves, scaled=False)
         if _fails_without_values(situation, table):
             remark = f"the brick returns numbers where eager raises {problem}"
             comparison.add(situation, {REFUSAL: Verdict(False, remark=remark)})
         else:
+            self._has_untried = True
             comparison.notes.append(f"Eager takes no batch that was made for {where} ({problem}).")
 
     def _note_costs(self, largest: Sequence[Table]) -> None:
