@@ -9,6 +9,7 @@ GPU_READY := build/gpu-venv/.installed
 # The oldest and the newest that firebrick/export/torch_versions.py names.
 TORCH_VERSIONS ?= 2.11.0 2.16.0
 TORCH_TESTS ?= tests/export/test_torch_compat.py tests/export/capture tests/export/ops \
+	tests/export/test_free_sizes.py tests/compile/sizes \
 	tests/runtime/test_optimizers.py tests/runtime/test_schedules.py \
 	tests/tools/verification/test_verify.py
 

@@ -61,6 +61,22 @@ _LIMITS = """\
 - Where torch leaves the order of ties open, as in `sort`, `topk`, `kthvalue` and `mode`, a brick
   takes that of a stable sort.
 
+## Free sizes
+
+Almost every op takes [free sizes](../guide/sizes.md) on any axis. With `--free all`, the script
+above frees the axes of each sample, and compares at several sizes. These need a fixed one:
+
+| op | what must be fixed |
+| --- | --- |
+| `unbind`, `split`, `chunk`, iterating over a tensor | the number of results |
+| `combinations`, `ormqr`, `linalg.multi_dot`, a matrix norm of order 2 | their own axes |
+| a transposed convolution | its weight's shape |
+| `linalg.lu`, `linalg.lstsq` and their kin | which side of the matrix is the longer |
+
+torch's second derivatives of BatchNorm, InstanceNorm, GLU and a strided convolution need fixed
+sizes. A loss that takes one, as a gradient penalty does, is traced again in plain ops. A
+convolution over free sides then computes every position and keeps some, at several times the cost.
+
 ## Writes in place
 
 A call may write through any view, `unfold`, `expand` and `as_strided` included. An elementwise
