@@ -174,9 +174,11 @@ def _matching_config(folder: PathLike, adapter: Adapter) -> dict[str, Any]:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    # peft keeps these names in a set, so their order is chance.
+    targets = {"target_parameters": sorted(config.get("target_parameters") or ())}
     return {
         key: value
-        for key, value in config.items()
+        for key, value in (config | targets).items()
         if key not in _FREE and not (key.startswith("init_") and value in _PLAIN_STARTS)
     }
 

@@ -20,6 +20,7 @@ from tests.support.tables import (
 )
 
 NAMES = [name for name, place in MODELS.items() if place.startswith("tables.")]
+NAMES.remove("ft-transformer")  # it classifies rows, and makes none
 
 
 def module(name, **options):
