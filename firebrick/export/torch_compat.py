@@ -304,7 +304,8 @@ def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, args, kwargs)
     # Before torch 2.13: a copy of the function whose test for modes fails.
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    tests = (f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic"))
+    names = function.__globals__ | dict.fromkeys(tests, lambda *_: False)
     body = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     return body(*args, **kwargs)
 
