@@ -215,7 +215,7 @@ def encode(size: int) -> Any:
 def decode(data: Any) -> int:
     if isinstance(data, int):
         return data
-    return sum(math.prod(map(_decoded, factors), start=number) for number, *factors in data)
+    return _polynomial({tuple(sorted(map(_decoded, own), key=_rank)): n for n, *own in data})
 
 
 def _encoded(factor: Factor) -> list[Any]:
@@ -224,12 +224,11 @@ def _encoded(factor: Factor) -> list[Any]:
     return ["quotient" if isinstance(factor, Quotient) else "positive", *map(encode, factor)]
 
 
-def _decoded(data: Sequence[Any]) -> int:
+def _decoded(data: Sequence[Any]) -> Factor:
     kind, *parts = data
     if kind == "dim":
-        return Size.of(Dim(*parts))
-    operands = list(map(decode, parts))
-    return operands[0] // operands[1] if kind == "quotient" else _positive(*operands)
+        return Dim(*parts)
+    return (Quotient if kind == "quotient" else Positive)(*map(decode, parts))
 
 
 def _text(factor: Factor) -> str:
