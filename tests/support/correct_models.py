@@ -7,6 +7,15 @@ from torch import nn
 from firebrick import Objective, Recipe
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
 def mse(model, x, y):
     return F.mse_loss(model(x), y)
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import firebrick
 from firebrick.runtime.model import poison_arenas
-from tests.support.compare import TARGET, compiled, with_gradients
+from tests.support.compare import TARGET, Functions, compiled
 
 # With `below`, it holds integers from 0 up to that, which may be a Dim too.
 Input = namedtuple("Input", "shape below")
@@ -67,22 +67,12 @@ def calls(ranges, seed, count):
         }
 
 
-class Ragged:
-    """`cases` maps a name to (function, *inputs). All are compiled together, on first use."""
+class Ragged(Functions):
+    """Its inputs are `Input`s, which may have free sizes."""
 
     def __init__(self, cases, *, gradients=True, targets=(TARGET,), **options):
-        wrap = with_gradients if gradients else lambda function: function
-        self.cases = {name: (wrap(function), inputs) for name, (function, *inputs) in cases.items()}
-        self._targets, self._options, self._model = targets, options, None
-
-    def __iter__(self):
-        return iter(self.cases)
-
-    def __len__(self):
-        return len(self.cases)
-
-    def __contains__(self, name):
-        return name in self.cases
+        super().__init__(cases, gradients=gradients, targets=targets)
+        self._options = options
 
     @property
     def recipe(self):

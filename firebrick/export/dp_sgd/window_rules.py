@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.dp_sgd.examples import Each, Examples
 from firebrick.export.ops import primitives
 from firebrick.export.symbolic import is_symbolic
@@ -26,16 +27,12 @@ def patches(x: Tensor, places: Sequence[int], window: Sequence[int], *settings: 
     `settings` are the stride, the padding and the dilation.
     """
     rank = len(window)
-    stride, padding, dilation = (_for_each_axis(each, rank) for each in settings)
+    stride, padding, dilation = (per_axis(each, rank) for each in settings)
     x = F.pad(x, [size for size in reversed(padding) for _ in range(2)])
     for axis in range(rank):
         x = x.unfold(3 + axis, dilation[axis] * (window[axis] - 1) + 1, stride[axis])
         x = x.narrow(3 + axis, 0, places[axis])[..., :: dilation[axis]]
     return x.movedim(2, 2 + rank).flatten(2 + rank).flatten(1, -2)
-
-
-def _for_each_axis(setting: Sequence[int], rank: int) -> list[int]:
-    return list(setting) * (rank // len(setting))
 
 
 def _in_batch(rows: Examples, value: Value) -> Tensor:
@@ -97,7 +94,7 @@ def _on_patches(x: Tensor, weight: Tensor, out: Tensor, *settings: Any) -> Tenso
 
 def _spaced(x: Tensor, places: Sequence[int], window: Sequence[int], *settings: Any) -> Tensor:
     """A transposed convolution's input, with the zeros that make it a plain convolution's."""
-    stride, padding, dilation = (_for_each_axis(each, len(window)) for each in settings)
+    stride, padding, dilation = (per_axis(each, len(window)) for each in settings)
     for axis in range(len(window)):
         x = F.pad(x.movedim(3 + axis, -1).unsqueeze(-1), [0, stride[axis] - 1]).flatten(-2)
         reach = dilation[axis] * (window[axis] - 1)

@@ -27,7 +27,7 @@ from firebrick.export.torch_compat import (
     tree_map_only,
 )
 from firebrick.export.trace import free_sizes
-from firebrick.export.trace.probing import probed_result
+from firebrick.export.trace.probing import dense_strides, probed_result
 from firebrick.runtime.sizes import bounds
 
 _PLAIN_VIEWS = {aten.detach.default, aten.alias.default, aten.view.default, aten.expand.default}
@@ -165,7 +165,7 @@ class Fakes:
             with native_kernels():
                 small = op(*map(_miniature, args), **kwargs)
                 order = sorted(range(len(shape)), key=lambda axis: -small.stride(axis))
-                strides = _dense_strides(shape, order)
+                strides = dense_strides(shape, order)
                 result = torch.empty_strided(
                     list(map(symint, shape)), strides, dtype=small.dtype, device="meta"
                 )
@@ -195,13 +195,6 @@ def _broadcast(shapes: list[tuple[int, ...]]) -> list[int]:
         (size,) = set(sizes) - {1} or {1}
         result.append(size)
     return result[::-1]
-
-
-def _dense_strides(shape: list[int], order: list[int]) -> list[int]:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = symint(step), step * (1 if shape[axis] == 0 else shape[axis])
-    return strides
 
 
 @cache

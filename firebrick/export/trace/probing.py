@@ -78,7 +78,15 @@ def _at(arguments: Any, call: Any) -> Any:
 
 def _like(largest: Tensor, shape: Sequence[Any]) -> Tensor:
     """Dense, with its axes in the same order in memory."""
-    strides, step = [1] * len(shape), 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (largest.stride(axis), -axis)):
-        strides[axis], step = symint(step), step * (1 if shape[axis] == 0 else shape[axis])
+    steps = largest.stride()
+    order = sorted(range(len(shape)), key=lambda axis: -steps[axis])
+    strides = dense_strides(shape, order)
     return torch.empty_strided(list(map(symint, shape)), strides, dtype=largest.dtype)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """`order` has the axes as they lie in memory, the outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = symint(step), step * (1 if shape[axis] == 0 else shape[axis])
+    return strides

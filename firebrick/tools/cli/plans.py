@@ -8,7 +8,6 @@ from humanfriendly import format_size
 
 from firebrick.runtime.errors import MemoryLimitError
 from firebrick.runtime.format.brick import Brick
-from firebrick.runtime.manifest import entries
 from firebrick.runtime.memory.budget import as_limit
 from firebrick.runtime.memory.ladder import Choices, Ladder, Plan
 from firebrick.runtime.system.detect import available_memory, default_threads
@@ -32,8 +31,7 @@ def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict
             calls[mode.entry] = _facts(ladder.choose(modes, plans, limit), least, fits=True)
         except MemoryLimitError:
             calls[mode.entry] = _facts(least, least, fits=False)
-    programs = (each for entry in entries(brick.manifest).values() for each in entry["programs"])
-    return {"limit": limit, "at_bound": any(each.get("dims") for each in programs), "calls": calls}
+    return {"limit": limit, "at_bound": ladder.has_free_sizes, "calls": calls}
 
 
 def _facts(plan: Plan, least: Plan, *, fits: bool) -> dict[str, Any]:

@@ -3,18 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import firebrick
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from tests.support.correct_models import Function
 
 
 def built(function, example, folder):

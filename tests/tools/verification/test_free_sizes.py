@@ -20,20 +20,11 @@ from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.goldens import stored_calls
 from firebrick.runtime.sizes import is_free
 from firebrick.tools.verification import size_plan, verify
-from tests.support.correct_models import mse
+from tests.support.correct_models import Function, mse
 
 aten = torch.ops.aten
 ROWS, LENGTH = Dim("rows", max=8), Dim("length", max=48)
 BOTH = {0: ROWS, 1: LENGTH}
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 def waves(x):
