@@ -27,7 +27,7 @@ from firebrick.export.microbatch import (
 )
 from firebrick.export.narrowing import with_working_ranges
 from firebrick.export.ops.autocast import is_half
-from firebrick.export.optimizers import ImportedOptimizer
+from firebrick.export.optimizers.imported import ImportedOptimizer
 from firebrick.export.passes.decompose import Traces
 from firebrick.export.program import FlatProgram, flatten_capture
 from firebrick.export.recipe import Objective, Recipe

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from firebrick.export.optimizers import hyperparameters, plain
+from firebrick.export.optimizers.imported import hyperparameters, plain
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.torch_compat import has_had_scheduler
 from firebrick.runtime import manifest

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from firebrick.export.optimizers import hyperparameters
+from firebrick.export.optimizers.imported import hyperparameters
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, read
 from firebrick.runtime.manifest import chunk_ranges

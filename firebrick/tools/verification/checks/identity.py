@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from firebrick.export.dp_sgd.calls import settings_of
-from firebrick.export.optimizers import ImportedOptimizer
+from firebrick.export.optimizers.imported import ImportedOptimizer
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.schedulers import tabulate

@@ -1,0 +1,1 @@
+"""The user's optimizer: its groups, its state, and its step as a traced program."""
