@@ -56,6 +56,7 @@ _LIMITS = """\
 - Random ops draw from Firebrick's own generator, so they follow torch's distributions and not its
   numbers. A uniform draw has 24 random bits, in float64 too.
 - An index out of range raises `IndexError`, also where eager raises `RuntimeError`.
+- A `_foreach` op runs as the ordinary op on each tensor of its lists, and has that op's gradient.
 - The gradient of a Gamma, Beta or Dirichlet sample by its concentration is refused.
 - [bfloat16 and float16](precision.md) are computed in float32, and returned as that.
 - Where torch leaves the order of ties open, as in `sort`, `topk`, `kthvalue` and `mode`, a brick

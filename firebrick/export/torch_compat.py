@@ -67,6 +67,7 @@ __all__ = [
     "enable_python_dispatcher",
     "factory_functions",
     "fake_tensor_log",
+    "foreach_ops",
     "forward_hooks_of",
     "forward_pre_hooks_of",
     "function_mode_count",
@@ -254,6 +255,17 @@ def as_op(op: Any) -> Any:
     if isinstance(op, torch.library.CustomOpDef):
         return _attribute("CustomOpDef", "_opoverload", "decompose a custom op")(op)
     return op
+
+
+def foreach_ops() -> dict[str, tuple[Any, Any]]:
+    """Each foreach op's function, or None, and its ATen op, by a name such as `add_`."""
+    prefix = "_foreach_"
+    names = {name for name in dir(torch) if name.startswith(prefix)}
+    names |= {name.removesuffix("_") for name in names}  # `copy` and `zero` are only ATen ops
+    return {
+        name.removeprefix(prefix): (getattr(torch, name, None), getattr(aten, name))
+        for name in sorted(names)
+    }
 
 
 def nn_binding(name: str) -> Any:

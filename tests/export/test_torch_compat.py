@@ -122,6 +122,10 @@ def test_the_binding_of_a_resize_takes_sizes_and_scales():
     assert torch.equal(resized, F.interpolate(image, size=4))
 
 
+def test_foreach_ops_are_found_by_name():
+    assert compat.foreach_ops()["add_"] == (torch._foreach_add_, aten._foreach_add_)
+
+
 def test_a_dispatch_mode_sees_ops_unless_it_is_turned_off():
     x = torch.ones(2)
     with Ops() as mode:

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from firebrick.export.ops.autocast import FLOATS_16_BIT
 from firebrick.export.source_location import is_model_code
 from firebrick.export.torch_compat import aten, tree_leaves, tree_map
+from firebrick.export.trace.foreach import UNROLLED
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
@@ -150,6 +151,8 @@ def call_with_numbers(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a function of torch's with a tensor in place of each Number."""
     if function in FROM_DATA or function in _FILLS:
         return _constructed(function, args, kwargs)
+    if function in UNROLLED:  # each tensor of a list gives the number its own dtype
+        return UNROLLED[function](*args, **kwargs)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
 
     def weak(leaf: Any) -> Any:
