@@ -14,6 +14,8 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
 
+from torch import nn
+
 from firebrick.compile.assembly import add_state, assemble
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
@@ -27,9 +29,11 @@ from firebrick.compile.planning.segments import SegmentFunctions
 from firebrick.compile.targets import Target, resolve_targets
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
-from firebrick.export.export import Exported, export_recipe
+from firebrick.export.export import Exported, ExportedEntry, export_recipe
+from firebrick.export.program import FlatProgram
 from firebrick.export.recipe import Recipe
 from firebrick.export.schedulers import Table, attach_tables, tables_of
+from firebrick.export.tensors.deferred import Zeros
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.format.brick import Brick, write_brick
 from firebrick.runtime.sizes import UndecidedError
@@ -69,6 +73,22 @@ def plan_recipe(recipe: Recipe) -> Brick:
 
 
 @exclusive()
+def compile_program(flat: FlatProgram) -> Brick:
+    """The stages from lower to compile, for a graph whose state its caller keeps.
+
+    The graph becomes the method "call". Each tensor has a bucket of its own, in which only the
+    constants have their values.
+    """
+    tensors = {name: Zeros.like(node.meta["val"]) for name, node in flat.writes.items()}
+    tensors |= {name: Zeros.like(node.meta["val"]) for name, node in flat.state.items()}
+    methods = {"call": ExportedEntry([flat], positional=True)}
+    exported = Exported({**tensors, **flat.constants}, {}, None, methods, {}, None)
+    recipe, targets = Recipe(nn.Module(), ()), resolve_targets(["cpu"])
+    with _rare_collections():
+        return _from_graphs(recipe, exported, {}, Diagnostics(), targets, cache=True, packed=False)
+
+
+@exclusive()
 def _compiled(
     recipe: Recipe, targets: Sequence[Target], cache: bool, packed: bool, free_rows: bool = True
 ) -> Brick:
@@ -104,7 +124,7 @@ def _from_graphs(
     optimised = {each: optimise(each.program) for each in lowered}
 
     with stage("plan"):
-        plans = {x: plan(optimised[x], functions, trains=bool(x.flat.gradients)) for x in lowered}
+        plans = {x: plan(optimised[x], functions, trains=x.flat.trains) for x in lowered}
         segments = functions.finish()
         brick = assemble(recipe, exported, layout, plans, functions.locations)
         native.attach_segments(brick, segments)

@@ -36,6 +36,11 @@ class FlatProgram:
     controls: int = 0  # how many of the last inputs the runtime supplies itself
     captured: Capture | None = None  # kept if it has dropped writes
     dims: list[FreeDim] = field(default_factory=list)  # in the order of their slots
+    holds_backward: bool = False  # it has no `gradients`, but differentiates its first output
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.gradients) or self.holds_backward
 
 
 def flatten_capture(

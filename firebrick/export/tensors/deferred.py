@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from firebrick.export.dtypes import numpy_dtype
 from firebrick.runtime.format.container import TensorFile
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import digest_pieces
@@ -31,6 +32,15 @@ class DeferredTensor(ABC):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.read(0, self.size).reshape(self.shape), dtype)
+
+
+class Zeros(DeferredTensor):
+    @staticmethod
+    def like(tensor: Any) -> "Zeros":
+        return Zeros(tensor.shape, numpy_dtype(tensor.dtype))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.zeros(stop - start, self.dtype)
 
 
 Values = np.ndarray | DeferredTensor
