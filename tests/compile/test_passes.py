@@ -85,6 +85,7 @@ BROKEN = {
     "never written": program_of(storing(each_of(X), OTHER)),
     "only commit may": program_of(COPY, storing(each_of(X), WEIGHT)),
     "commit reads state": program_of(COPY, commit=[storing(each_of(BIAS), WEIGHT)]),
+    "an index other than": program_of(COPY, commit=[storing(each_of(WEIGHT, 5, -1), WEIGHT)]),
 }
 
 
@@ -135,7 +136,7 @@ def test_a_build_goes_through_its_stages_in_order(tmp_path):
     own = [each for each in events if each.subject.startswith("gradient") or not each.subject]
     names = [each.name for each in own if each.within != "check"]
     fast = [each.name for each in PASSES if Variant.FAST in each.variants]
-    recomputing = ["recompute", "buffer-reuse"]
+    recomputing = ["recompute", "buffer-reuse", "hoisting"]
     assert names == ["trace", "lower", *fast, *recomputing, "plan", "check", "write"]
     outermost = [each.name for each in events if not each.within]
     assert outermost[-5:] == ["plan", "generate", "compile", "check", "write"]

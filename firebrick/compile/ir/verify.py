@@ -15,6 +15,7 @@ from firebrick.compile.ir.expressions import (
     Load,
     Position,
     Result,
+    loads,
     walk,
 )
 from firebrick.compile.ir.kernel import (
@@ -61,6 +62,8 @@ def _problems(program: Program) -> Iterator[tuple[str, Statement | Dispatch | No
         yield from ((problem, each) for problem in _statement(each, defined, {}))
         if any(buffer.place for buffer in set(each.reads).difference(each.writes)):
             yield "commit reads state that another of its kernels may have written", each
+        if _reads_elsewhere(each.statement if isinstance(each, Dispatch) else each):
+            yield "commit reads state at an index other than the one that it writes", each
     if any(buffer.size and buffer not in defined for buffer in program.outputs):
         yield "an output is never written", None
 
@@ -87,6 +90,18 @@ def _statement(
                 if buffer.size and buffer not in defined and not _is_state(buffer):
                     yield "a buffer is read before anything has written it"
             defined.update(bound.get(own, own) for own in kernel.writes)
+
+
+def _reads_elsewhere(statement: Statement) -> bool:
+    if isinstance(statement, Loop):
+        return any(map(_reads_elsewhere, statement.body))
+    shape, stores = statement.shape, statement.epilogue
+    own = {(each.target.buffer, each.target.address.normalised(shape)) for each in stores}
+    return any(
+        load.indirect or (load.buffer, load.address.normalised(shape)) not in own
+        for load in loads(*(store.value for store in stores))
+        if _is_state(load.buffer)
+    )
 
 
 def _is_state(buffer: Buffer) -> bool:

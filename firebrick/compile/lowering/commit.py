@@ -1,6 +1,7 @@
 """Kernels that write a call's new buffer values into the state, once the call has succeeded.
 
-They read only scratch, so one buffer's commit cannot disturb another's.
+They read only scratch, so one buffer's commit cannot disturb another's. `in_place` then gives them
+the arithmetic that they can safely do themselves.
 """
 
 from firebrick.compile.ir.expressions import Buffer, Expression, Load

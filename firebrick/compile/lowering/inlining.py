@@ -29,7 +29,7 @@ def inlined(array: LazyValue, definitions: Mapping[Buffer, LazyValue]) -> LazyVa
     @cache
     def definition_at(buffer: Buffer, address: Affine) -> Expression:
         definition = definitions.get(buffer) if bound(buffer.size) >= bound(size) else None
-        found = definition and _viewed(definition, address, array.shape)
+        found = definition and viewed(definition, address, array.shape)
         return rewrite([found], expand)[0] if found else Load(buffer, address)
 
     def expand(node: Expression) -> Expression:
@@ -39,7 +39,7 @@ def inlined(array: LazyValue, definitions: Mapping[Buffer, LazyValue]) -> LazyVa
     return replace(array, element=rewrite([array.element], expand)[0])
 
 
-def _viewed(definition: LazyValue, address: Affine, shape: Shape) -> Expression | None:
+def viewed(definition: LazyValue, address: Affine, shape: Shape) -> Expression | None:
     """The definition, evaluated at the flat positions that `address` gives.
 
     None if that is not affine, as when a step would carry from one of the definition's axes into

@@ -15,6 +15,7 @@ from firebrick.compile.ir.program import Program
 from firebrick.compile.lowering.commit import commit_kernels
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.graph import lower_graph, type_of
+from firebrick.compile.lowering.in_place import commit_in_place
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals
@@ -120,7 +121,7 @@ def _lower(
             for kernel in commit_kernels(context, state[key], values[node])
         ]
         random_key, *given = _buffers(inputs.values())
-        event.result = Program(
+        program = Program(
             name,
             inputs=given,
             outputs=_buffers(outputs),
@@ -131,6 +132,7 @@ def _lower(
             sizes=Buffer(INT64, len(flat.dims)) if flat.dims else None,
             structural_keys=keys,
         )
+        event.result = commit_in_place(program)
     return Lowered(flat, event.result, context.checks)
 
 

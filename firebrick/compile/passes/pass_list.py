@@ -17,6 +17,7 @@ from firebrick.compile.passes.fusion import fuse_epilogues
 from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
 from firebrick.compile.passes.recompute import recompute_activations
 from firebrick.compile.passes.reduction_fusion import fuse_reductions
+from firebrick.compile.passes.small_kernels import hoist_small_results, merge_scalar_kernels
 
 
 class Variant(Flag):
@@ -74,11 +75,13 @@ PASSES = (
     Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
+    Pass("scalar-merging", merge_scalar_kernels, Variant.BRICK),
     Pass("clear-flags", clear_flags, Variant.BRICK),
     Pass("bind-sizes", bind_sizes, Variant.ALL),
     Pass("bind", bind, Variant.BRICK),
     Pass("recompute", recompute_activations, Variant.RECOMPUTE),
     Pass("buffer-reuse", reuse_buffers, Variant.BRICK),
+    Pass("hoisting", hoist_small_results, Variant.BRICK),
 )
 
 

@@ -17,6 +17,7 @@ from firebrick.runtime.sizes import encode, limits
 LEAST_RECOMPUTE_SAVING = 64 << 10
 # Each call wakes the thread pool and is woken by it, so short segments are also compiled as one.
 MOST_JOINED_DISPATCHES, LONG_SEGMENT_OPERATIONS = 512, 10**9
+MOST_COMMIT_DISPATCHES = 512
 
 
 @dataclass
@@ -47,7 +48,10 @@ class _Arena:
 
     def __init__(self, program: Program, *, joins: bool) -> None:
         self._program, main = program, dispatches_of(program.main)
-        self._main, self._commit = cut(main), cut(dispatches_of(program.commit))
+        # State that is written is never paged, so a commit is cut only to bound a function's size.
+        commit, most = dispatches_of(program.commit), MOST_COMMIT_DISPATCHES
+        self._main = cut(main)
+        self._commit = [commit[at : at + most] for at in range(0, len(commit), most)]
         self._joined: list[Sequence[Dispatch]] = []
         if joins and _is_worth_joining(self._main):
             self._joined = [main]

@@ -68,5 +68,11 @@ def _vector_norm(
     if (x.dtype, dtype or x.dtype) != (torch.float32, torch.float32) or not 1 < ord < math.inf:
         return NotImplemented
     dims = list(dim or range(x.ndim))
-    result = norm(lambda: x, ord, dims)
+    result = _length(x) if ord == 2 and len(dims) == x.ndim else norm(lambda: x, ord, dims)
     return result if keepdim else result.squeeze(dims)
+
+
+def _length(x: Tensor) -> Tensor:
+    """A whole tensor's 2-norm, in one pass: float64 needs no scale. It overflows as eager's."""
+    total = x.double().square().sum(list(range(x.ndim)), keepdim=True)
+    return torch.where(total > torch.finfo(x.dtype).max, math.inf, total.sqrt()).to(x.dtype)
