@@ -5,7 +5,7 @@ float64. The tensor half takes those, and gives the new weight and moments. Both
 graphs, in which the step's branches have become `where`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -26,7 +26,9 @@ class Number:
     key: str
     kind: type[bool] | type[int] | type[float]  # the type in which a written value goes back
     width: int | None = None  # None unless it is a tuple
-    first: Any = None  # if the step writes it, as a counter: its value in a new optimizer
+    # If the step writes it, as a counter: its value in a new optimizer. That is NaN for one that
+    # the step makes on first use, and the scalar half takes NaN while it does not exist.
+    first: Any = None
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,4 @@ class Rule:
     moments: dict[str, Moment]
     scalar_graph: fx.GraphModule
     variants: list[Variant]  # exactly one applies to any settings
+    scalar_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of those that are tensors

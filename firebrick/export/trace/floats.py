@@ -206,30 +206,35 @@ def numbers_as_floats() -> Iterator[None]:
 
     `float` takes a free size too, and `int` a float that is computed from one.
     """
+    with calling_instead(_SHADOWS), _Converting():
+        yield
+
+
+@contextmanager
+def calling_instead(shadows: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, the user's code calls these in place of `type`, `float` and `int`."""
     previous = sys.gettrace()
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-        if not _calls_of_types(frame.f_code) or not frame.f_globals.keys().isdisjoint(_SHADOWS):
+        if not _calls_of_types(frame.f_code) or not frame.f_globals.keys().isdisjoint(shadows):
             return previous and previous(frame, event, argument)
         frame.f_trace_opcodes = True
-        return _shadow_type
+        return shadow_type
+
+    def shadow_type(frame: FrameType, event: str, argument: Any) -> Any:
+        """No object can change what these return, so the name is rebound for one instruction."""
+        for name, shadow in shadows.items():
+            if frame.f_globals.get(name) is shadow:
+                del frame.f_globals[name]
+        if event == "opcode" and (called := _calls_of_types(frame.f_code).get(frame.f_lasti)):
+            frame.f_globals[called] = shadows[called]
+        return shadow_type
 
     sys.settrace(on_call)
     try:
-        with _Converting():
-            yield
+        yield
     finally:
         sys.settrace(previous)
-
-
-def _shadow_type(frame: FrameType, event: str, argument: Any) -> Any:
-    """No object can change what these return, so the name is rebound for one instruction."""
-    for name, shadow in _SHADOWS.items():
-        if frame.f_globals.get(name) is shadow:
-            del frame.f_globals[name]
-    if event == "opcode" and (called := _calls_of_types(frame.f_code).get(frame.f_lasti)):
-        frame.f_globals[called] = _SHADOWS[called]
-    return _shadow_type
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,90 @@
+"""Reads and writes a real optimizer's state in the terms of a Rule."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from firebrick.export.optimizers.combined import Combined
+from firebrick.export.optimizers.rule import Number, Rule
+
+
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    return optimizer.members if isinstance(optimizer, Combined) else [optimizer]
+
+
+def scalars_of(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> dict[str, float]:
+    """The numbers in the parameter's state. One that does not exist yet is NaN."""
+    state = optimizer.state.get(parameter, {})
+    return {key: _number(state.get(key)) for key in rule.scalars}
+
+
+def moments_of(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> dict[str, Tensor]:
+    """The parameter's moments that exist. They are the optimizer's own tensors, not copies."""
+    state, found = optimizer.state.get(parameter, {}), {}
+    for key, moment in rule.moments.items():
+        if (value := state.get(key)) is not None:
+            shape = parameter.shape if moment.shape is None else moment.shape
+            dtype = moment.dtype or parameter.dtype
+            is_whole = isinstance(value, Tensor) and (value.shape, value.dtype) == (shape, dtype)
+            # A step may leave a plain number where at other times it leaves a tensor.
+            found[key] = value if is_whole else torch.zeros(shape, dtype=dtype).add_(value)
+    return found
+
+
+def attributes_of(optimizer: Optimizer, rule: Rule) -> dict[str, float]:
+    """The optimizer's own counters. One that does not exist yet is NaN."""
+    return {each.key: _number(getattr(optimizer, each.key, None)) for each in rule.attributes}
+
+
+def put_state(
+    optimizer: Optimizer,
+    parameter: Tensor,
+    rule: Rule,
+    scalars: Mapping[str, float],
+    moments: Mapping[str, Tensor],
+) -> None:
+    """The inverse of `scalars_of` and `moments_of`. Keys that are not given stay as they are.
+
+    The optimizer takes the moments themselves. A scalar that is a tensor is changed in place.
+    """
+    state = optimizer.state[parameter]
+    for key, value in scalars.items():
+        if math.isnan(value):
+            state.pop(key, None)
+        elif rule.scalars[key] is not Tensor:
+            state[key] = rule.scalars[key](value)
+        elif isinstance(state.get(key), Tensor):
+            state[key].fill_(value)
+        else:
+            state[key] = torch.tensor(value, dtype=rule.scalar_dtypes[key])
+    state.update(moments)
+
+
+def put_attributes(optimizer: Optimizer, rule: Rule, attributes: Mapping[str, float]) -> None:
+    """The inverse of `attributes_of`."""
+    for each in rule.attributes:
+        if not math.isnan(value := attributes[each.key]):
+            setattr(optimizer, each.key, as_written(each, value))
+
+
+def as_written(number: Number, value: Any) -> Any:
+    """A number that the scalar half returned, or a sequence of them, in the step's own type."""
+    return number.kind(value) if number.width is None else tuple(map(number.kind, value))
+
+
+def plain(value: Any) -> Any:
+    """A setting as JSON can hold it."""
+    if isinstance(value, str | int | float | None) and not isinstance(value, np.generic):
+        return value
+    if isinstance(value, torch.Tensor | np.generic | np.ndarray):
+        return value.item() if value.reshape(-1).shape[0] == 1 else plain(value.tolist())
+    return tuple(map(plain, value)) if isinstance(value, tuple | list) else repr(value)
+
+
+def _number(value: Any) -> float:
+    return math.nan if value is None else float(value)
