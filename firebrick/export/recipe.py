@@ -11,6 +11,7 @@ import torch
 from torch.export import Dim
 from torch.optim.lr_scheduler import LRScheduler
 
+from firebrick.export.optimizers.combined import as_one, members_of
 from firebrick.export.torch_compat import tree_leaves
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.privacy.accountant import Privacy
@@ -63,8 +64,9 @@ class Objective:
             mode for `train_step`, and in eval mode for `evaluate`.
         batch: An example batch, as a tuple or list of positional arguments or a mapping of keyword
             arguments, or `Shapes` of several.
-        optimizer: torch's `AdamW`, `Adam`, `SGD` or `RMSprop`, over parameters of the model. The
-            brick starts from its groups, rates and state, and trains only what it lists.
+        optimizer: Any torch optimizer whose step needs no closure, over parameters of the model, or
+            a list of them over different parameters. The brick starts from its groups, rates and
+            state, and trains only what it lists. A list acts as one optimizer with all the groups.
         clip_norm: The norm to which the gradient is clipped before each update, or None.
         batch_weight: `batch_weight(*batch)` or `batch_weight(model, *batch)` returns the loss's
             denominator, such as the number of rows or of labelled tokens. Accumulated batches are
@@ -74,9 +76,10 @@ class Objective:
         privacy: Trains by DP-SGD. `loss` is then called on each example as a batch of one.
         micro_batches: False leaves out the programs for a split batch, which shortens the build. It
             matters only with `batch_weight`.
-        scheduler: A torch scheduler of `optimizer`. The build steps a copy of it and stores the
-            values. With "manual", you set `model.param_groups[i]["lr"]` as you train. An optimizer
-            that has a scheduler needs one or the other.
+        scheduler: A torch scheduler of `optimizer`, or a list with at most one for each optimizer.
+            The build steps a copy of it and stores the values. With "manual", you set
+            `model.param_groups[i]["lr"]` as you train. An optimizer that has a scheduler needs one
+            or the other.
         total_steps: How many updates to store the scheduler's values for. The last values hold
             after that. A torch scheduler needs it.
         scheduler_interval: The number of updates for each call of the scheduler's `step()`.
@@ -84,20 +87,20 @@ class Objective:
 
     Raises:
         BuildError: An argument has the wrong type or is out of range, the scheduler belongs to
-            another optimizer, or `total_steps` or `scheduler_interval` comes without a torch
-            scheduler.
+            another optimizer, two optimizers share a parameter, or `total_steps` or
+            `scheduler_interval` comes without a torch scheduler.
     """
 
     loss: Callable[..., Any]
     batch: Example | Shapes
-    optimizer: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer | Any  # a list becomes one optimizer
     clip_norm: float | None = None
     _: KW_ONLY
     batch_weight: Callable[..., Any] | None = None
     average_decay: float | None = None
     privacy: Privacy | None = None
     micro_batches: bool = True
-    scheduler: LRScheduler | Literal["manual"] | None = None
+    scheduler: LRScheduler | Sequence[LRScheduler] | Literal["manual"] | None = None
     total_steps: int | None = None
     scheduler_interval: int = 1
     dynamic_shapes: DynamicShapes | None = None
@@ -106,7 +109,7 @@ class Objective:
         _expect("Objective's loss", self.loss, Callable, "a function of the model and the batch")
         _expect_example("Objective's batch", self.batch)
         _expect_dynamic_shapes("Objective", self.dynamic_shapes)
-        _expect("Objective's optimizer", self.optimizer, torch.optim.Optimizer, "a torch optimizer")
+        object.__setattr__(self, "optimizer", as_one(self.optimizer))
         _expect("batch_weight", self.batch_weight, Callable | None, "a function of the batch")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise BuildError(f"clip_norm is {self.clip_norm}; it must be positive, or None.")
@@ -114,18 +117,32 @@ class Objective:
         _expect("average_decay", self.average_decay, Real | None, "a number")
         if self.average_decay is not None and not 0 <= self.average_decay <= 1:
             raise BuildError(f"average_decay is {self.average_decay}; it must be from 0 to 1.")
-        if isinstance(self.scheduler, LRScheduler):
-            if self.scheduler.optimizer is not self.optimizer:
+        if self.schedulers:
+            owners = [each.optimizer for each in self.schedulers]
+            if not set(owners) <= set(members_of(self.optimizer)):
                 raise BuildError("The scheduler belongs to another optimizer than the objective's.")
+            if len(set(owners)) < len(owners):
+                raise BuildError(
+                    "Two of the schedulers have the same optimizer. Join them with "
+                    "ChainedScheduler or SequentialLR."
+                )
         elif self.scheduler not in (None, "manual"):
             raise BuildError(
-                f'scheduler is {self.scheduler!r}; it must be a torch LRScheduler or "manual".'
+                f'scheduler is {self.scheduler!r}; it must be a torch LRScheduler or "manual", '
+                "or a list of schedulers."
             )
         elif (self.total_steps, self.scheduler_interval) != (None, 1):
             raise BuildError("total_steps and scheduler_interval need a torch scheduler.")
         if self.total_steps is not None:
             _expect_steps("total_steps", self.total_steps)
         _expect_steps("scheduler_interval", self.scheduler_interval)
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        """The torch schedulers that were given, as a list."""
+        given = self.scheduler if isinstance(self.scheduler, list | tuple) else [self.scheduler]
+        found = [each for each in given if isinstance(each, LRScheduler)]
+        return found if len(found) == len(given) else []
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from firebrick.export.optimizers.combined import members_of
 from firebrick.export.optimizers.imported import hyperparameters, plain
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.torch_compat import has_had_scheduler
@@ -35,11 +36,13 @@ def tables_of(recipe: Recipe) -> dict[str, Table]:
     """Each objective's table, by name. Raises for a scheduler that the brick would leave out."""
     tables, owners = {}, dict[int, str]()
     for name, objective in recipe.objectives.items():
-        if objective.scheduler != "manual":
-            _require_handed_over(name, objective, recipe.model)
+        by_optimizer = {each.optimizer: each for each in objective.schedulers}
+        for member in members_of(objective.optimizer) if objective.scheduler != "manual" else ():
+            _require_handed_over(name, member, by_optimizer.get(member), recipe.model)
         if table := tabulate(objective, recipe.model):
             tables[name] = table
-            if (first := owners.setdefault(id(objective.scheduler), name)) != name:
+        for scheduler in objective.schedulers:
+            if (first := owners.setdefault(id(scheduler), name)) != name:
                 raise UnsupportedError(
                     f"The objectives {first} and {name} share a scheduler, but each would count "
                     f"its own steps. Give each its own optimizer and scheduler, or pass {_MANUAL}."
@@ -55,9 +58,30 @@ def attach_tables(brick: Brick, tables: Mapping[str, Table]) -> None:
 
 
 def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:
-    """The scheduler's table, or None without one. Scheduler and optimizer stay unchanged."""
-    if not isinstance(scheduler := objective.scheduler, LRScheduler):
+    """The schedulers' table, or None without any. Schedulers and optimizer stay unchanged."""
+    by_optimizer = {each.optimizer: each for each in objective.schedulers}
+    columns: dict[tuple[int, str], np.ndarray] = {}
+    first = steps = 0
+    for member in members_of(objective.optimizer):
+        if member in by_optimizer:
+            own_steps, own = _schedule(by_optimizer[member], objective, model)
+            columns |= {(first + number, key): values for (number, key), values in own.items()}
+            steps = max(steps, own_steps)
+        first += len(member.param_groups)
+    if not columns:
         return None
+    described = [(*place, values.shape[1]) for place, values in columns.items()]
+    interval = int(objective.scheduler_interval)
+    # A schedule that ends before the others holds its last values.
+    rows = np.arange(-(-steps // interval))
+    table = np.hstack([values.take(rows, axis=0, mode="clip") for values in columns.values()])
+    return Table(manifest.Scheduler(steps=steps, interval=interval, columns=described), table)
+
+
+def _schedule(
+    scheduler: LRScheduler, objective: Objective, model: torch.nn.Module
+) -> tuple[int, dict[tuple[int, str], np.ndarray]]:
+    """The number of updates that one scheduler covers, and its columns."""
     name, interval = type(scheduler).__name__, int(objective.scheduler_interval)
     if objective.total_steps is None:
         raise BuildError(f"The scheduler {name} needs total_steps, the number of updates to come.")
@@ -78,9 +102,7 @@ def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:
             f"{name} gives other values each time that it is run, so it cannot be tabulated. "
             f"Make it a function of the step alone, or pass {_MANUAL}."
         )
-    described = [(*place, values.shape[1]) for place, values in columns.items()]
-    spec = manifest.Scheduler(steps=steps, interval=interval, columns=described)
-    return Table(spec, np.hstack(list(columns.values())))
+    return steps, columns
 
 
 def _columns(
@@ -133,8 +155,12 @@ def _copied(scheduler: LRScheduler, model: torch.nn.Module) -> tuple[LRScheduler
     return twin, set(parts)
 
 
-def _require_handed_over(name: str, objective: Objective, model: torch.nn.Module) -> None:
-    optimizer, scheduler = objective.optimizer, objective.scheduler
+def _require_handed_over(
+    name: str,
+    optimizer: torch.optim.Optimizer,
+    scheduler: LRScheduler | None,
+    model: torch.nn.Module,
+) -> None:
     given = _copied(scheduler, model)[1] if isinstance(scheduler, LRScheduler) else set()
     if any(id(each) not in given for each in _schedulers_of(optimizer)):
         gc.collect()  # one that was dropped may linger in a cycle

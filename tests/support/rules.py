@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from firebrick.export.optimizers.branches import TESTS
+from firebrick.export.optimizers.expressions import TESTS
 from firebrick.export.optimizers.state import (
     as_written,
     attributes_of,

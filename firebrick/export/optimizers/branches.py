@@ -1,21 +1,20 @@
 """One run of a step follows one path. Each question that Python asks of a value is a branch."""
 
-import operator
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
+from types import FrameType
+from typing import Any
 
 from firebrick.export.optimizers import expressions as ex
-from firebrick.export.optimizers.expressions import Expression
+from firebrick.export.optimizers.expressions import TESTS, Expression
 from firebrick.export.optimizers.rule import Condition
 
 _MOST_BRANCHES = 200
 _SYMBOLS = {op: symbol for symbol, op in ex.COMPARISONS.items()}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "!=": "!="}
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "!=": "==", "==": "!="}
-TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-TESTS |= {"!=": operator.ne, "==": operator.eq}
 ANY_SHAPE, ONE_RANK, ONE_SHAPE = range(3)
 
 
@@ -34,9 +33,11 @@ class NeedsValue(BaseException):
 @dataclass
 class Run:
     choose: Callable[[Expression], bool]  # asked about a branch that the earlier ones leave open
+    results: dict[Any, Any]  # of ops, which the runs of one step share since they mostly repeat
     decisions: dict[Expression, bool] = field(default_factory=dict)
     fails: Expression = ex.FALSE  # where Python's arithmetic would raise
     holds_for: int = ANY_SHAPE
+    outermost: FrameType | None = None  # the frame that calls the step, while that runs
 
     def decide(self, condition: Expression) -> bool:
         if condition.op is ex.CONSTANT:
@@ -76,7 +77,7 @@ def as_condition(x: Expression, answer: bool) -> Condition | None:
     if a.op is not ex.INPUT or b.op is not ex.CONSTANT:
         return None
     source = a.args[0]
-    if source.place != "group" or source.owner or a is b:
+    if source.place != "group" or source.owner:
         return None
     condition: Condition = (source.key, source.position, symbol, b.args[0])  # type: ignore[assignment]
     return condition if answer else opposite(condition)

@@ -70,6 +70,21 @@ class Combined(Optimizer):
             member.load_state_dict(saved)
 
 
+def as_one(given: Any, what: str = "Objective's optimizer") -> Optimizer:
+    """An optimizer, or a list of them, as one optimizer."""
+    members = list(given) if isinstance(given, list | tuple) and given else [given]
+    for each in members:
+        if not isinstance(each, Optimizer):
+            found = f"{'is' if each is given else 'holds'} a {type(each).__name__}"
+            raise BuildError(f"{what} {found}; it must be a torch optimizer, or a list of them.")
+    members = [member for each in members for member in members_of(each)]
+    return members[0] if len(members) == 1 else Combined(members)
+
+
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    return optimizer.members if isinstance(optimizer, Combined) else [optimizer]
+
+
 class _States(MutableMapping[Tensor, dict[str, Any]]):
     def __init__(self, members: list[torch.optim.Optimizer]) -> None:
         self._members = members

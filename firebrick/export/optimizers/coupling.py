@@ -26,21 +26,22 @@ def company_of(subject: Subject, has_idle: bool) -> Company:
 def require_independence(subject: Subject, paths: list[Path], company: Company) -> None:
     for path in paths:
         try:
-            for is_contrary in (False, True) if path.outcome else ():
-                _compare(subject, path, company, is_contrary)
+            if path.outcome and _compare(subject, path, company, is_contrary=False):
+                _compare(subject, path, company, is_contrary=True)
         except Untraceable:
             avoid(subject, path.run)
             raise
 
 
-def _compare(subject: Subject, path: Path, company: Company, is_contrary: bool) -> None:
+def _compare(subject: Subject, path: Path, company: Company, is_contrary: bool) -> bool:
+    """Raises if the company makes a difference. Returns whether it has branches of its own."""
     assert path.outcome is not None
-    run = Run(partial(_answer, path.run.decisions, is_contrary))
+    run = Run(partial(_answer, path.run.decisions, is_contrary), subject.results)
     try:
         outcome = StandIn(subject, path.layout, company).step(run)
     except (Exception, NeedsValue) as error:
         if is_contrary:
-            return  # the others were led into a branch that raises
+            return True  # the others were led into a branch that raises
         raise Untraceable(f"fails on several parameters, with {explain(error)}") from error
     if outcome.touches_idle:
         raise Untraceable(f"changes parameters that have no gradient. {_ADVICE}")
@@ -55,6 +56,7 @@ def _compare(subject: Subject, path: Path, company: Company, is_contrary: bool) 
             "couples the parameters: a weight's update depends on the others, as with a global "
             f"norm. {_ADVICE}"
         )
+    return run.decisions.keys() != path.run.decisions.keys()
 
 
 def _shared_first(slot: tuple[str, str]) -> tuple[bool, str]:

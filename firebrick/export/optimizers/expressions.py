@@ -4,6 +4,7 @@ An expression is in the scalar half if it comes only from settings and counters.
 float64 or a bool of rank 0, and a COEFFICIENT carries it into the tensor half.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ COMPARISONS = {
     ">": aten.gt.Tensor,
     ">=": aten.ge.Tensor,
 }
+TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+TESTS |= {"!=": operator.ne, "==": operator.eq}
 Shape = tuple[int, ...]
 
 
@@ -52,11 +55,11 @@ class Expression:
 _MADE: WeakValueDictionary[Any, Expression] = WeakValueDictionary()
 
 
-def key_of(value: Any) -> Any:
+def _key(value: Any) -> Any:
     """Hashable, and different for values that Python takes as equal, such as 1 and 1.0."""
-    if type(value) is Expression:
+    if type(value) is Expression or type(value) is Source:
         return value
-    return tuple(map(key_of, value)) if type(value) in (tuple, list) else repr(value)
+    return tuple(map(_key, value)) if type(value) in (tuple, list) else repr(value)
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
@@ -69,8 +72,12 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, value)
+    found = []
+    for each in value.values() if type(value) is dict else value:
+        if type(each) in (tuple, list, dict):
+            found += leaves(each)
+        else:
+            found.append(each)
     return found
 
 
@@ -83,7 +90,7 @@ def make(
     kwargs: dict[str, Any] | None = None,
 ) -> Expression:
     args, kwargs = tuple(args), kwargs or {}
-    key = (op, key_of(args), (kwargs and key_of(list(kwargs.items()))) or None, shape, dtype)
+    key = (op, _key(args), _key(list(kwargs.items())), shape, dtype)
     if (made := _MADE.get((key, is_scalar))) is None:
         operands = tuple(each for each in leaves((args, kwargs)) if type(each) is Expression)
         depth = 1 + max([each.depth for each in operands], default=0)
@@ -159,6 +166,8 @@ def shape_of(operands: Iterable[Expression]) -> Shape:
 def compare(comparison: str, a: Expression, b: Expression) -> Expression:
     if comparison == "==":
         return negation(compare("!=", a, b))
+    if a.op is CONSTANT and b.op is CONSTANT:
+        return constant(TESTS[comparison](a.args[0], b.args[0]))
     return pointwise(COMPARISONS[comparison], a, b, dtype=torch.bool)
 
 

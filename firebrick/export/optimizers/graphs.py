@@ -13,8 +13,16 @@ from firebrick.export.optimizers.expressions import Expression, Source
 from firebrick.export.optimizers.numbers import kind_of
 from firebrick.export.optimizers.operations import ITEM, is_pointwise
 from firebrick.export.optimizers.paths import is_made_by_step
-from firebrick.export.optimizers.rule import Condition, Moment, Number, Rounding, Rule, Variant
-from firebrick.export.optimizers.stand_in import IMPLEMENTATIONS, Subject
+from firebrick.export.optimizers.rule import (
+    MOMENT,
+    Condition,
+    Moment,
+    Number,
+    Rounding,
+    Rule,
+    Variant,
+)
+from firebrick.export.optimizers.stand_in import IMPLEMENTATIONS, Kind, Subject
 from firebrick.export.optimizers.state import plain
 from firebrick.export.optimizers.variants import Merged, Step
 from firebrick.export.torch_compat import UncheckedGraph, aten, lazy_graph_module
@@ -45,6 +53,9 @@ def rule_of(subject: Subject, step: Step) -> Rule:
     scalars = {
         slot[1]: kinds[slot] for slot in kinds if slot[0] == "state" and slot in step.written
     }
+    scalars |= {key: Kind(int) for _, key in step.late.values()}
+    flags = {slot[1]: entry for slot in kinds if (entry := subject.constants.get(slot))}
+    flags |= {flag[1]: (slot[1], MOMENT) for slot, flag in step.late.items()}
     inputs = [Source("group", x.key, i) for x in hyperparameters for i in range(x.width or 1)]
     inputs += [Source("attribute", each.key) for each in attributes]
     inputs += [Source("state", key) for key in scalars]
@@ -72,6 +83,7 @@ def rule_of(subject: Subject, step: Step) -> Rule:
         scalar_graph=_graph(inputs, outputs + values),
         variants=[_variant(each, list(coefficients), is_elementwise) for each in step.variants],
         scalar_dtypes={key: kind.dtype for key, kind in scalars.items() if kind.dtype},
+        flags=flags,
     )
 
 
@@ -195,7 +207,8 @@ def _graph(
             nodes[x] = emit(x)
     outputs = [nodes[x] for x in results]
     for i, x in enumerate(results if is_elementwise else ()):
-        if not x.shape:  # it was traced on a parameter of rank 0
+        # Traced on a parameter of rank 0, a result may be one number for all the elements.
+        if not x.shape and all(y.is_scalar or y.op is not ex.INPUT for y in ex.in_order([x])):
             outputs[i] = expanded(outputs[i], ())
     graph.output(tuple(outputs))
     return lazy_graph_module(torch.nn.Module(), graph)

@@ -5,10 +5,14 @@ runs once for each of its paths.
 """
 
 import builtins
+import dis
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import cache, reduce
+from itertools import pairwise
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -17,6 +21,7 @@ import torch
 from firebrick.export.optimizers import expressions as ex
 from firebrick.export.optimizers.branches import RUN, NeedsValue
 from firebrick.export.optimizers.expressions import Expression
+from firebrick.export.source_location import is_model_code
 from firebrick.export.torch_compat import aten
 
 _PLAIN = (bool, int, float, np.integer, np.floating, np.bool_)
@@ -39,16 +44,31 @@ def _wide(number: Any) -> Expression:
     return ex.cast(expression_of(number), torch.float64)
 
 
-def _fails_if(condition: Expression) -> None:
-    if condition.is_scalar:
-        run = RUN.get()
+def _fails_if(condition: Expression, error: type[Exception] = ValueError) -> None:
+    """Python's arithmetic would raise. That is a branch only if the step may catch it."""
+    run, frame = RUN.get(), sys._getframe(1)
+    while frame.f_back and frame is not run.outermost and not _catches(frame.f_code):
+        frame = frame.f_back
+    if frame is not run.outermost:
+        if run.decide(condition):
+            raise error
+    elif condition.is_scalar:
         run.fails = ex.either(run.fails, condition)
+
+
+@cache
+def _catches(code: CodeType) -> bool:
+    """Whether it is a function of the user's with a `try`."""
+    if not is_model_code(code.co_filename):
+        return False
+    names = (each.opname for each in dis.get_instructions(code))
+    return any(a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in pairwise(names))
 
 
 def _arithmetic(op: Any, left: Any, right: Any) -> "Symbol":
     a, b = _wide(left), _wide(right)
     if op in (ex.DIV, _FLOOR_DIVIDE, _REMAINDER) and (b.op is not ex.CONSTANT or b is ex.ZERO):
-        _fails_if(ex.compare("==", b, ex.ZERO))
+        _fails_if(ex.compare("==", b, ex.ZERO), ZeroDivisionError)
     is_float = op is ex.DIV or float in (kind_of(left), kind_of(right))
     is_float |= op is _POWER and not (b.op is ex.CONSTANT and b.args[0] >= 0)
     if op is _POWER and b is ex.constant(0.5):

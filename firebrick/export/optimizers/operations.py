@@ -13,7 +13,7 @@ import torch
 
 from firebrick.export.ops.autocast import FLOATS_16_BIT
 from firebrick.export.optimizers import expressions as ex
-from firebrick.export.optimizers.branches import NeedsValue, Untraceable
+from firebrick.export.optimizers.branches import RUN, NeedsValue, Untraceable
 from firebrick.export.optimizers.expressions import Expression, pointwise
 from firebrick.export.optimizers.numbers import Symbol, expression_of, kind_of
 from firebrick.export.torch_compat import aten, schema_of
@@ -125,6 +125,21 @@ _POINTWISE = {ex.CAST, aten.floor_divide.default, aten.isfinite.default}
 
 def apply(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a functional op on Values, Symbols and constants. Returns a Value, or several."""
+    key = (op, *kwargs, *map(_identity, (*args, *kwargs.values())))
+    if key not in (results := RUN.get().results):
+        results[key] = _applied(op, args, kwargs)
+    return results[key]
+
+
+def _identity(operand: Any) -> Any:
+    if type(operand) is Value:
+        return operand.expression, operand.dtype
+    if type(operand) is Symbol:
+        return operand.value, operand.kind
+    return tuple(map(_identity, operand)) if isinstance(operand, tuple | list) else repr(operand)
+
+
+def _applied(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, defaults = signature_of(op)
     named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     if torch.Tag.nondeterministic_seeded in op.tags:

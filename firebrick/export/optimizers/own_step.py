@@ -10,17 +10,25 @@ import torch
 from firebrick.export.torch_compat import global_step_hooks, step_hooks_of
 from firebrick.runtime.errors import UnsupportedError
 
+_UNUSED_BY_STEPS = {"__init__", "__repr__", "__setstate__", "state_dict", "load_state_dict"}
+
 
 def step_of(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     return _unwrapped(type(optimizer).step)
 
 
-def is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether all of its step's code is torch's."""
-    methods = (each for each in vars(type(optimizer)).values() if isinstance(each, FunctionType))
-    is_torchs_class = type(optimizer).__module__.startswith("torch.optim")
-    is_patched = any(map(callable, (v for k, v in vars(optimizer).items() if k != "step")))
-    return is_torchs_class and not is_patched and all(map(is_from_torch, map(_unwrapped, methods)))
+def users_methods(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Those of its methods that torch does not define, apart from those that no step calls."""
+    kinds = (each for each in type(optimizer).__mro__[::-1] if each is not torch.optim.Optimizer)
+    members = {key: value for kind in kinds for key, value in vars(kind).items()}
+    members |= {key: value for key, value in vars(optimizer).items() if key != "step"}
+    methods = (
+        getattr(value, "__func__", value)
+        for key, value in members.items()
+        if key not in _UNUSED_BY_STEPS
+    )
+    functions = (_unwrapped(each) for each in methods if isinstance(each, FunctionType))
+    return [each for each in functions if not is_from_torch(each)]
 
 
 def require_own_step(optimizer: torch.optim.Optimizer) -> None:

@@ -7,6 +7,7 @@ counter, may make the earlier runs wrong, and then the exploration starts again.
 import dis
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch import Tensor
 from firebrick.export.optimizers import expressions as ex
 from firebrick.export.optimizers.branches import (
     ANY_SHAPE,
-    TESTS,
     NeedsValue,
     Run,
     Untraceable,
@@ -83,8 +83,12 @@ def is_made_by_step(subject: Subject, slot: Slot) -> bool:
 
 
 def _layout_of(subject: Subject, state: dict[str, Any]) -> Layout:
-    for key, value in state.items():
-        if isinstance(value, Tensor):
+    slots = {subject.slot_of(key, value): value for key, value in state.items()}
+    for slot, value in slots.items():
+        key = slot[1]
+        if slot in subject.constants:
+            kind = Kind(int)
+        elif isinstance(value, Tensor):
             is_scalar = value.ndim == 0 and (subject.shape != () or key == "step")
             kind = Kind(Tensor, value.dtype, None if is_scalar else tuple(value.shape))
         elif is_number(value):
@@ -92,8 +96,8 @@ def _layout_of(subject: Subject, state: dict[str, Any]) -> Layout:
         else:
             found = type(value).__name__
             raise Untraceable(f"keeps a {found} in state[{key!r}], and not a number or a tensor")
-        subject.kinds.setdefault(("state", key), kind)
-    return frozenset(("state", key) for key in state)
+        subject.kinds.setdefault(slot, kind)
+    return frozenset(slots)
 
 
 def _paths_from(subject: Subject, layout: Layout, is_probe: bool, most: int) -> list[Path]:
@@ -103,7 +107,7 @@ def _paths_from(subject: Subject, layout: Layout, is_probe: bool, most: int) -> 
         if len(paths) >= most:
             _pin_switches(subject)
         forced = pending.pop()
-        run = Run(lambda x, forced=forced: forced.get(x, _present_answer(subject, x)))  # type: ignore[misc]
+        run = Run(partial(_answer, subject, forced), subject.results)
         try:
             paths.append(_follow(subject, layout, run, is_probe))
         except Untraceable:
@@ -171,7 +175,12 @@ def note(subject: Subject, slot: Slot, kind: Kind) -> None:
         raise Untraceable(f"changes the shape or dtype of {describe(slot)}")
     widest = max((known or kind, kind), key=_width)
     subject.kinds[slot] = widest
-    if widest != known and (known is not None or slot[0] != "state"):
+    # A bool is a constant only until it turns out to be computed.
+    switches = [k for k, v in subject.constants.items() if v[0] == slot[1] and type(v[1]) is bool]
+    for each in switches:
+        del subject.constants[each]
+        subject.kinds.pop(each, None)
+    if switches or (widest != known and (known is not None or slot[0] != "state")):
         raise Again
 
 
@@ -181,13 +190,17 @@ def _width(kind: Kind) -> tuple[int, ...]:
     return rank, _WIDTHS.index(kind.type), is_float
 
 
+def _answer(subject: Subject, forced: dict[Expression, bool], x: Expression) -> bool:
+    return forced[x] if x in forced else _present_answer(subject, x)
+
+
 def _present_answer(subject: Subject, x: Expression) -> bool:
     """The first path follows the group's present settings."""
     condition = as_condition(x, True)
     numbers = condition and subject.numbers(condition[0])
     if not condition or not numbers:
         return False
-    return TESTS[condition[2]](float(numbers[condition[1]]), condition[3])
+    return ex.TESTS[condition[2]](float(numbers[condition[1]]), condition[3])
 
 
 def avoid(subject: Subject, run: Run) -> None:
@@ -201,6 +214,9 @@ def avoid(subject: Subject, run: Run) -> None:
 
 
 def _pin(subject: Subject, need: NeedsValue) -> None:
+    if not subject.converts:
+        subject.converts = True
+        return
     sources = ex.sources_of(need.values)
     if not sources or any(x.place != "group" or x[:2] in subject.kinds for x in sources):
         where = location_of_error(need)

@@ -15,6 +15,8 @@ Comparison = Literal["==", "!=", "<", "<=", ">", ">="]
 Condition = tuple[str, int, Comparison, float]
 """(hyperparameter, index among its numbers, comparison, constant)"""
 
+MOMENT = ...
+
 Rounding = Literal["signed", "positive", "never"]
 """How a moment may be rounded. A positive one is never negative, and may be a divisor."""
 
@@ -78,3 +80,6 @@ class Rule:
     scalar_graph: fx.GraphModule
     variants: list[Variant]  # exactly one applies to any settings
     scalar_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of those that are tensors
+    # Scalars that stand for no number, and are 1 or NaN. Each says whether the state has this (key,
+    # constant), or with MOMENT as the constant, a moment that the step makes only on some steps.
+    flags: dict[str, tuple[str, Any]] = field(default_factory=dict)

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import defaultdict
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from firebrick.export.optimizers.expressions import Expression, Shape, Source
 from firebrick.export.optimizers.numbers import Symbol, expression_of, kind_of
 from firebrick.export.optimizers.operations import Value
 from firebrick.export.optimizers.own_step import step_of
+from firebrick.export.optimizers.state import twin_of
 from firebrick.export.optimizers.surroundings import Watched, contents, isolated
 from firebrick.export.optimizers.tensors import Traced, traced, tracing_tensors, value_of
 from firebrick.export.source_location import is_model_code
@@ -51,7 +51,19 @@ class Subject:
     pinned: set[str] = field(default_factory=set)  # numeric settings that are constants
     read: set[str] = field(default_factory=set)
     read_defaults: set[str] = field(default_factory=set)
+    constants: dict[Slot, tuple[str, Any]] = field(default_factory=dict)  # as in Rule.flags
+    results: dict[Any, Any] = field(default_factory=dict)  # as in a Run
+    converts: bool = False  # whether float(), int() and type() take Symbols, which is slow
     constructs: bool = False  # whether a new state comes from the constructor
+
+    def slot_of(self, key: str, value: Any) -> Slot:
+        """The slot of an entry of the state. A constant, such as None, has one for each value."""
+        is_switch = type(value) is bool and ("state", key) not in self.kinds
+        if not is_switch and not is_constant(value):
+            return "state", key
+        slot = "state", f"{key} is {value!r}"
+        self.constants[slot] = key, value
+        return slot
 
     def numbers(self, key: str) -> tuple[Any, ...] | None:
         """The present numbers of a setting that is a run-time value."""
@@ -65,6 +77,12 @@ def is_number(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_complex()
     return isinstance(value, int | float | np.integer | np.floating | np.bool_)
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(type(each) is int or is_constant(each) for each in value)
+    return isinstance(value, str | torch.dtype | None)
 
 
 def settings_of(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +109,9 @@ class _State(dict[str, Any]):
         super().__init__()
         self._subject, self._owner = subject, owner
         for slot, kind in subject.kinds.items():
-            if slot[0] == "state" and slot in layout:
+            if slot in layout and slot in subject.constants:
+                super().__setitem__(*subject.constants[slot])
+            elif slot in layout and slot[0] == "state":
                 super().__setitem__(slot[1], _symbolic(slot, kind, owner))
         self._used = set(self)
 
@@ -112,6 +132,16 @@ class _State(dict[str, Any]):
             raise KeyError(key)
         self[key] = _symbolic(("state", key), kind, self._owner)
         return self[key]
+
+
+class _States(dict[Any, Any]):
+    def __init__(self, subject: Subject, owners: dict[Any, int]) -> None:
+        super().__init__()
+        self._subject, self._owners = subject, owners
+
+    def __missing__(self, parameter: Any) -> _State:
+        self[parameter] = _State(self._subject, frozenset(), self._owners.get(parameter, -1))
+        return self[parameter]
 
 
 def _symbolic(slot: Slot, kind: Kind, owner: int) -> Any:
@@ -135,25 +165,27 @@ class StandIn:
     ) -> None:
         self._subject, real = subject, subject.optimizer
         self._ids = {id(p) for group in real.param_groups for p in group["params"]}
-        self._optimizer = optimizer = object.__new__(type(real))
+        self._optimizer = optimizer = twin_of(real, [])
         self._parameters = {owner: self._parameter(owner) for each in company for owner in each}
         groups = [self._group(owners, layout) for owners in company]
         self._group_0 = next(g for g, owners in zip(groups, company, strict=True) if 0 in owners)
         attributes = vars(optimizer)
-        for name, value in vars(real).items():
-            if isinstance(value, MethodType) and value.__self__ is real:
-                attributes[name] = MethodType(value.__func__, optimizer)
-            elif name not in _STRUCTURE and ("attribute", name) not in subject.kinds:
+        for name, value in list(attributes.items()):
+            is_method = isinstance(value, MethodType) and value.__self__ is optimizer
+            if ("attribute", name) in subject.kinds:
+                del attributes[name]
+            elif name not in _STRUCTURE and not is_method:
                 attributes[name] = isolated(value, f"self.{name}", self._ids)
         for slot in layout:
             if slot[0] == "attribute":
                 attributes[slot[1]] = _symbolic(slot, subject.kinds[slot], 0)
         self._defaults = settings_of(real, real.defaults)
         optimizer.defaults = Watched(self._defaults, subject.read_defaults)
-        optimizer.param_groups, optimizer.state = groups, defaultdict(dict)  # type: ignore[assignment]
-        for owner, parameter in self._parameters.items():
-            optimizer.state[parameter] = _State(subject, layout, owner)
+        self._owners = {parameter: owner for owner, parameter in self._parameters.items()}
+        attributes.update(param_groups=groups, state=_States(subject, self._owners))
         self._is_new = not any(place == "state" for place, _ in layout)
+        for parameter, owner in () if self._is_new else self._owners.items():
+            optimizer.state[parameter] = _State(subject, layout, owner)
         self._before = {slot: (value, contents(value)) for slot, value in self._shared().items()}
 
     def _parameter(self, owner: int) -> Traced:
@@ -193,7 +225,7 @@ class StandIn:
         return shared | {("default", k): v for k, v in dict.items(self._optimizer.defaults)}
 
     def step(self, run: Run) -> Outcome:
-        token = RUN.set(run)
+        token, run.outermost = RUN.set(run), sys._getframe()
         try:
             with tracing_tensors():
                 if self._subject.constructs and self._is_new:
@@ -202,22 +234,27 @@ class StandIn:
             return self._outcome()
         finally:
             RUN.reset(token)
+            run.outermost = None
 
     def _construct_state(self) -> None:
         kind = type(self._optimizer)
         accepted = inspect.signature(kind).parameters
         options = {key: value for key, value in self._defaults.items() if key in accepted}
         self._subject.read_defaults.update(options)
-        new = kind(list(self._parameters.values()), **options)
+        try:
+            new = kind(list(self._parameters.values()), **options)
+        except Exception:
+            return  # then only a state that the real constructor has made can be stepped
         for parameter in self._parameters.values():
             for key, value in new.state[parameter].items():
                 self._optimizer.state[parameter][key] = value
 
     def _outcome(self) -> Outcome:
         parameter, state = self._parameters[0], self._optimizer.state
-        if len(state) > len(self._parameters):
+        if state.keys() - self._owners.keys():
             raise Untraceable("keeps something in self.state that belongs to no one parameter")
-        values = {("state", key): value for key, value in state[parameter].items()}
+        own = {self._subject.slot_of(*entry): entry[1] for entry in state[parameter].items()}
+        values = {k: 1 if k in self._subject.constants else v for k, v in own.items()}
         tensors = [parameter, *(each for each in values.values() if type(each) is Traced)]
         if len({id(each.memory) for each in tensors}) < len(tensors):
             raise Untraceable("keeps a tensor that shares memory with the weight or other state")
@@ -236,7 +273,7 @@ class StandIn:
 
 
 def _is_traced(value: Any) -> bool:
-    return any(type(each) in (Symbol, Traced) for each in ex.leaves(value))
+    return any(type(each) in (Symbol, Traced) for each in ex.leaves([value]))
 
 
 def describe(slot: Slot) -> str:

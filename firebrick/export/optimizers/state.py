@@ -1,7 +1,10 @@
 """Reads and writes a real optimizer's state in the terms of a Rule."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from numbers import Real
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -9,25 +12,43 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firebrick.export.optimizers.combined import Combined
-from firebrick.export.optimizers.rule import Number, Rule
+from firebrick.export.optimizers.rule import MOMENT, Number, Rule
 
 
-def members_of(optimizer: Optimizer) -> list[Optimizer]:
-    return optimizer.members if isinstance(optimizer, Combined) else [optimizer]
+def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    """An optimizer of the same class and attributes, over these groups, and with no state.
+
+    A copy would lose the attributes of a user's class.
+    """
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        is_own = isinstance(value, MethodType) and value.__self__ is optimizer
+        vars(twin)[name] = MethodType(value.__func__, twin) if is_own else value
+    vars(twin).pop("step", None)  # a scheduler's wrapper, which steps the original
+    vars(twin).update(param_groups=groups, state=defaultdict(dict))
+    return twin
 
 
 def scalars_of(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> dict[str, float]:
     """The numbers in the parameter's state. One that does not exist yet is NaN."""
     state = optimizer.state.get(parameter, {})
-    return {key: _number(state.get(key)) for key in rule.scalars}
+    scalars = {key: _number(state.get(key)) for key in rule.scalars}
+    for flag, (key, constant) in rule.flags.items():
+        scalars[flag] = 1.0 if key in state and _is(state[key], constant) else math.nan
+    return scalars
+
+
+def _is(value: Any, constant: Any) -> bool:
+    if constant is MOMENT:
+        return isinstance(value, Tensor | int | float)
+    return type(value) is type(constant) and value == constant
 
 
 def moments_of(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> dict[str, Tensor]:
     """The parameter's moments that exist. They are the optimizer's own tensors, not copies."""
     state, found = optimizer.state.get(parameter, {}), {}
     for key, moment in rule.moments.items():
-        if (value := state.get(key)) is not None:
+        if key in state and _is(value := state[key], MOMENT):
             shape = parameter.shape if moment.shape is None else moment.shape
             dtype = moment.dtype or parameter.dtype
             is_whole = isinstance(value, Tensor) and (value.shape, value.dtype) == (shape, dtype)
@@ -53,16 +74,22 @@ def put_state(
     The optimizer takes the moments themselves. A scalar that is a tensor is changed in place.
     """
     state = optimizer.state[parameter]
-    for key, value in scalars.items():
+    state.update(moments)
+    for name, value in sorted(scalars.items(), key=lambda each: not math.isnan(each[1])):
+        key, constant = rule.flags.get(name, (name, MOMENT))
         if math.isnan(value):
-            state.pop(key, None)
+            if key in state and _is(state[key], constant):
+                del state[key]
+        elif name in rule.flags:
+            state.update({} if constant is MOMENT else {key: constant})
         elif rule.scalars[key] is not Tensor:
             state[key] = rule.scalars[key](value)
         elif isinstance(state.get(key), Tensor):
             state[key].fill_(value)
         else:
             state[key] = torch.tensor(value, dtype=rule.scalar_dtypes[key])
-    state.update(moments)
+    if not state:
+        del optimizer.state[parameter]  # a step may ask whether the parameter is in it
 
 
 def put_attributes(optimizer: Optimizer, rule: Rule, attributes: Mapping[str, float]) -> None:
@@ -87,4 +114,4 @@ def plain(value: Any) -> Any:
 
 
 def _number(value: Any) -> float:
-    return math.nan if value is None else float(value)
+    return float(value) if isinstance(value, Tensor | Real | np.bool_) else math.nan

@@ -3,6 +3,7 @@
 import copy
 import enum
 import functools
+import gc
 import logging
 from collections import deque
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -53,6 +54,8 @@ def isolated(value: Any, name: str, parameter_ids: set[int]) -> Any:
     def copied(value: Any, depth: int) -> Any:
         if type(value) is int and value in parameter_ids:
             raise _OutOfReach
+        if any(isinstance(each, torch.optim.Optimizer) for each in _bound_to(value)):
+            raise _OutOfReach  # it would read the real counters
         if isinstance(value, _ATOMS + _FUNCTIONS):
             return value
         if depth > _DEEPEST or isinstance(value, torch.Tensor | torch.optim.Optimizer):
@@ -80,6 +83,13 @@ def isolated(value: Any, name: str, parameter_ids: set[int]) -> Any:
         return Barred(name)
 
 
+def _bound_to(function: Any) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [getattr(function.func, "__self__", None), *function.args]
+    cells = function.__closure__ if isinstance(function, FunctionType) else None
+    return [held for cell in cells or () for held in gc.get_referents(cell)]
+
+
 def contents(value: Any, depth: int = 0) -> Any:
     """Equal before and after a step unless the step has changed the value."""
     if type(value) is Barred or depth > _DEEPEST + 1 or isinstance(value, torch.Tensor):
@@ -87,7 +97,8 @@ def contents(value: Any, depth: int = 0) -> Any:
     if isinstance(value, _ATOMS + _FUNCTIONS):
         return repr(value)
     if isinstance(value, MethodType):
-        return contents(value.__self__, depth + 1)
+        is_own = isinstance(value.__self__, torch.optim.Optimizer)
+        return id(value.__func__) if is_own else contents(value.__self__, depth + 1)
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, dict):

@@ -149,7 +149,9 @@ class _Ops(TorchDispatchMode):
         if name in _ALIASES:
             return _alias(args[0])
         if name == "_local_scalar_dense":
-            raise NeedsValue([operands[0].expression])
+            if not args[0].is_floating_point():
+                raise NeedsValue([operands[0].expression])
+            return self.marked(_item(args[0]))  # as for a tensor that is given as `alpha`
         if op.is_view or name == "_unsafe_view":
             RUN.get().holds_for = ONE_SHAPE
             return _view(op, args[0], args[1:])
@@ -167,6 +169,13 @@ class _Ops(TorchDispatchMode):
             args[0].write(result)
         return args[0] if is_in_place else traced(result)
 
+    def marked(self, value: Any) -> Any:
+        if type(value) is not Symbol:
+            return value
+        marker = 0.7310585786300049 + len(self.markers) * 2**-30  # no step has such a constant
+        self.markers[marker] = value
+        return marker
+
     def _operand(self, value: Any) -> Any:
         if type(value) is float and value in self.markers:
             self.arrived.add(value)
@@ -181,12 +190,7 @@ def value_of(tensor: Tensor) -> Value:
 
 
 def _from_numbers(data: Any, like: Tensor) -> Traced:
-    parts = [
-        Value(ex.cast(_item(x).value if isinstance(x, Tensor) else expression_of(x), like.dtype))
-        for x in ex.leaves(data)
-    ]
-    for part in parts:
-        part.dtype = like.dtype
+    parts = [Value(ex.cast(expression_of(x), like.dtype), like.dtype) for x in ex.leaves([data])]
     if not like.ndim:
         return traced(parts[0])
     stacked = apply(aten.stack.default, (parts,), {})
@@ -241,29 +245,25 @@ class _Functions(TorchFunctionMode):
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         symbols = [each for each in ex.leaves((args, kwargs)) if type(each) is Symbol]
-        if not symbols:
-            return function(*args, **kwargs)
-        if function in FROM_DATA:
+        if function in FROM_DATA and type(args[0]) in (list, tuple):
+            args = (ex.mapped(lambda x: _item(x) if type(x) is Traced else x, args[0]), *args[1:])
+            symbols = [each for each in ex.leaves(args) if type(each) is Symbol]
+        if symbols and function in FROM_DATA:
             samples, options = ex.mapped(_sample, (args, kwargs))
             data = kwargs.get("data", args[-1] if function is Tensor.new_tensor else args[0])
             return _from_numbers(data, function(*samples, **options))
-        markers = self._ops.markers = {}
-        self._ops.arrived.clear()
-
-        def marked(each: Any) -> Any:
-            if type(each) is not Symbol:
-                return each
-            marker = 0.7310585786300049 + len(markers) * 2**-30  # no step has such a constant
-            markers[marker] = each
-            return marker
-
-        args, kwargs = ex.mapped(marked, (args, kwargs))
+        ops = self._ops
+        ops.markers, ops.arrived = {}, set()
+        if symbols:
+            args, kwargs = ex.mapped(ops.marked, (args, kwargs))
         try:
             result = function(*args, **kwargs)
         except (TypeError, IndexError):
+            if not symbols:
+                raise
             raise NeedsValue(each.value for each in symbols) from None
-        if lost := markers.keys() - self._ops.arrived:
-            raise NeedsValue(markers[each].value for each in lost)
+        if lost := ops.markers.keys() - ops.arrived:
+            raise NeedsValue(ops.markers[each].value for each in lost)
         return result
 
     def _for_each(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

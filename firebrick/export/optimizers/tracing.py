@@ -1,9 +1,10 @@
 """Traces an optimizer's own `step` into a Rule for each parameter."""
 
+import inspect
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -12,19 +13,20 @@ import torch
 from torch import Tensor, fx
 
 from firebrick.export.optimizers.branches import ANY_SHAPE, ONE_RANK, ONE_SHAPE, Untraceable
+from firebrick.export.optimizers.combined import members_of
 from firebrick.export.optimizers.coupling import company_of, require_independence
 from firebrick.export.optimizers.graphs import rule_of
 from firebrick.export.optimizers.numbers import CONVERSIONS, kind_of, taking_symbols
 from firebrick.export.optimizers.own_step import (
     is_from_torch,
-    is_torchs_own,
     require_own_step,
     step_of,
+    users_methods,
 )
-from firebrick.export.optimizers.paths import ALONE, Again, NeedsShape, explain, explore
+from firebrick.export.optimizers.paths import ALONE, Again, Company, NeedsShape, explain, explore
 from firebrick.export.optimizers.rule import Rule
-from firebrick.export.optimizers.stand_in import Subject, is_number, settings_of
-from firebrick.export.optimizers.state import members_of, plain
+from firebrick.export.optimizers.stand_in import Subject, is_constant, is_number, settings_of
+from firebrick.export.optimizers.state import plain
 from firebrick.export.optimizers.surroundings import contents
 from firebrick.export.optimizers.variants import Step
 from firebrick.export.source_location import is_model_code, location_of_error
@@ -94,7 +96,7 @@ def rules_of(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> 
 
 
 def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int, Rule]:
-    is_torchs = is_torchs_own(optimizer)
+    is_torchs = is_from_torch(step_of(optimizer)) and not users_methods(optimizer)
     known, distinct = (_TORCHS_OWN, _TORCHS_RULES) if is_torchs else ({}, {})
     every = [p for group in optimizer.param_groups for p in group["params"]]
     has_idle = any(id(p) not in wanted for p in every)
@@ -106,12 +108,19 @@ def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int
             state = {} if is_torchs else optimizer.state.get(p, {})
             marks = {} if is_torchs else _marks(p)
             subject = Subject(optimizer, settings, tuple(p.shape), p.dtype.to_real(), marks)
-            key = (type(optimizer), subject.dtype, outline, contents(marks), *state)
+            constants = [
+                (k, v) if type(v) is bool or is_constant(v) else k for k, v in state.items()
+            ]
+            key = (type(optimizer), subject.dtype, outline, contents(marks), *constants)
             entries = known.setdefault((key, torch.get_default_dtype()), [])
             entry = next((each for each in entries if each.suits(subject)), None)
             if entry is None:
+                # One shape of each rank is enough to show how the step treats other parameters.
+                is_known = is_torchs or any(len(each.shape) == p.ndim for each in entries)
+                company = ALONE if is_known else company_of(subject, has_idle)
+                subject.converts = not is_torchs and _asks_for_types(optimizer)
                 with _apart(optimizer, is_torchs):
-                    entry = _trace(subject, state, is_torchs, has_idle, may_probe=not entries)
+                    entry = _trace(subject, state, company, may_probe=not entries)
                 entry.rule = distinct.setdefault(_text(entry.rule), entry.rule)
                 entries.append(entry)
             if p.is_complex() and (entry.rule.shape or not is_from_torch(step_of(optimizer))):
@@ -120,17 +129,16 @@ def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int
     return rules
 
 
-def _trace(
-    subject: Subject, state: dict[str, Any], is_torchs: bool, has_idle: bool, may_probe: bool
-) -> _Traced:
+def _trace(subject: Subject, state: dict[str, Any], company: Company, may_probe: bool) -> _Traced:
     shape = subject.shape
     shapes = {tuple(x.shape) for x in state.values() if isinstance(x, Tensor)}
-    is_probe = may_probe and shape != () and shapes <= {(), shape}
+    is_probe = may_probe and (shapes <= {(), shape} if shape else not shapes)
     while True:
         subject.shape = _PROBE if is_probe else shape
         seen = {k: _resized(v, shape, subject.shape) for k, v in state.items()}
         try:
-            paths = explore(subject, [seen], is_probe)
+            with _converting(subject):
+                paths = explore(subject, [seen], is_probe)
             new = [p for p in paths if not any(place == "state" for place, _ in p.layout)]
             if all(isinstance(path.error, KeyError) for path in new) and not subject.constructs:
                 subject.constructs = True
@@ -138,8 +146,9 @@ def _trace(
             if not any(path.outcome for path in paths):
                 assert paths[0].error is not None
                 raise Untraceable(f"raises {explain(paths[0].error)}")
-            if not is_torchs and (company := company_of(subject, has_idle)) != ALONE:
-                require_independence(subject, paths, company)
+            if company != ALONE:
+                with _converting(subject):
+                    require_independence(subject, paths, company)
             rule = rule_of(subject, Step(subject, paths))
             if is_probe and rule.shape is not None:
                 raise NeedsShape
@@ -147,7 +156,7 @@ def _trace(
         except Again:
             continue
         except NeedsShape:
-            subject, is_probe = replace(subject, kinds={}), False
+            subject, is_probe = replace(subject, kinds={}, constants={}), False
     holds_for = max(path.run.holds_for for path in paths)
     if not is_probe and (rule.shape is not None or holds_for == ANY_SHAPE or 1 in shape):
         holds_for = ONE_SHAPE
@@ -160,6 +169,15 @@ def _trace(
         {key: _summary(subject.settings[key]) for key in fixed},
         {key: _summary(defaults.get(key)) for key in subject.read_defaults},
     )
+
+
+def _converting(subject: Subject) -> AbstractContextManager[None]:
+    return calling_instead(CONVERSIONS) if subject.converts else nullcontext()
+
+
+def _asks_for_types(optimizer: torch.optim.Optimizer) -> bool:
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in users_methods(optimizer))
+    return any(code and "type" in code.co_names for code in codes)
 
 
 def _resized(value: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
@@ -207,7 +225,6 @@ def _apart(optimizer: torch.optim.Optimizer, is_torchs: bool) -> Iterator[None]:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(taking_symbols(namespaces))
         if not is_torchs:
-            stack.enter_context(calling_instead(CONVERSIONS))
             stack.enter_context(_refusing_draws())
         yield
 

@@ -1,7 +1,7 @@
 """Sorts a step's paths by the moments that they use, and merges each sort into one expression."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +27,32 @@ class Step:
     """All the paths of a step, as expressions."""
 
     def __init__(self, subject: Subject, paths: list[Path]) -> None:
+        # The order in which things were found depends on the settings, and the rule must not.
+        subject.kinds = dict(sorted(subject.kinds.items()))
+        paths = sorted(paths, key=lambda path: (len(path.layout), sorted(path.layout)))
         self._subject, self._paths, self._merge = subject, paths, Merger()
         self._good = [path for path in paths if path.outcome]
         self.moments = [slot for slot, kind in subject.kinds.items() if kind.shape is not None]
+        sorts = self._sorts()
+        # Whoever runs a variant takes all of its moments to exist afterwards. One that may not has
+        # a scalar that says so.
+        self.late = {
+            slot: ("state", f"{slot[1]} exists")
+            for moments, _, own in sorts
+            for slot in moments
+            if any(path.outcome and slot not in path.outcome.slots for path in own)
+        }
         self.written = {slot: self._written(slot) for slot in subject.kinds.keys() - self.moments}
+        self.written |= {flag: self._exists_after(slot) for slot, flag in self.late.items()}
         self.fails = self._fails()
-        self.variants = self._variants()
+        self.variants = [
+            Merged(
+                tuple(key for _, key in moments),
+                when,
+                self._merged(own, partial(self._tensors, moments=moments)),
+            )
+            for moments, when, own in sorts
+        ]
 
     def _merged(self, paths: list[Path], results: Callable[[Path], Results]) -> Results:
         """The results of whichever path is taken. If it is none of these, any of them."""
@@ -58,10 +78,12 @@ class Step:
     def _has_layout(self, layout: Layout) -> Expression:
         tests = []
         for slot in self._subject.kinds:
-            if slot in self.moments:
+            if slot in self.moments and slot not in self.late:
                 exists = ex.compare("!=", ex.scalar_input(Source("exists", slot[1])), ex.ZERO)
             else:
-                exists = ex.compare("==", *[ex.scalar_input(Source(*slot))] * 2)
+                exists = ex.compare(
+                    "==", *[ex.scalar_input(Source(*self.late.get(slot, slot)))] * 2
+                )
             tests.append(exists if slot in layout else ex.negation(exists))
         return reduce(ex.both, tests, ex.TRUE)
 
@@ -73,7 +95,17 @@ class Step:
 
         merged = self._merged(self._good, results)
         if not all(each.is_scalar for each in merged):
+            if slot in self._subject.constants:
+                raise Untraceable(f"sets {describe(slot)} only for some values of a tensor")
             note(self._subject, slot, Kind(float, torch.float64, ()))
+        return merged
+
+    def _exists_after(self, slot: Slot) -> Results:
+        def results(path: Path) -> Results:
+            return [ex.ONE if path.outcome and slot in path.outcome.slots else ex.NAN]
+
+        if not (merged := self._merged(self._good, results))[0].is_scalar:
+            raise Untraceable(f"makes {describe(slot)} only for some values of a tensor")
         return merged
 
     def _fails(self) -> Expression:
@@ -93,6 +125,8 @@ class Step:
         return [path.outcome.weight] + [
             final_value(subject, slot, slots[slot][0][0])
             if slot in slots
+            else final_value(subject, slot, ex.ZERO)
+            if slot in path.layout
             else input_of(slot, subject.kinds[slot])
             for slot in moments
         ]
@@ -110,7 +144,9 @@ class Step:
         sources = ex.sources_of([weight, *changed.values(), *path.run.decisions])
         return frozenset(changed) | ({source[:2] for source in sources} & set(self.moments))
 
-    def _variants(self) -> list[Merged]:
+    def _sorts(self) -> list[tuple[list[Slot], list[list[Condition]], list[Path]]]:
+        """Each set of moments in use, the settings under which it is, and its paths."""
+
         def settled(path: Path) -> list[Condition]:
             found = conditions_of(path.run.decisions)
             return [each for each in found if ("group", each[0]) not in self._subject.kinds]
@@ -121,16 +157,12 @@ class Step:
         whens: dict[frozenset[Slot], list[list[Condition]]] = {}
         for when, used in _flattened(_sorted_by_moments(list(cases), questions, [])):
             whens.setdefault(used, []).append(when)
-        variants = []
+        sorts = []
         for used, options in sorted(whens.items(), key=lambda x: (len(x[0]), sorted(x[0]))):
             moments = [slot for slot in self.moments if slot in used]
             paths = [p for p in self._good if any(can_hold(conditions[p] + x) for x in options)]
-            for path in paths:
-                for slot in used - path.outcome.slots.keys():  # type: ignore[union-attr]
-                    raise Untraceable(f"makes {describe(slot)} only on some steps")
-            results = self._merged(paths, lambda p, moments=moments: self._tensors(p, moments))  # type: ignore[misc]
-            variants.append(Merged(tuple(key for _, key in moments), options, results))
-        return variants
+            sorts.append((moments, options, paths))
+        return sorts
 
 
 def _sorted_by_moments(cases: list[Any], questions: list[Condition], known: list[Condition]) -> Any:

@@ -1,6 +1,5 @@
 """A deep model cut down to its distinct blocks, which is far quicker to check."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -10,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from firebrick.export.optimizers.combined import members_of
+from firebrick.export.optimizers.state import twin_of
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.torch_compat import (
     children_of,
@@ -79,11 +80,14 @@ def _structural_key(block: nn.Module) -> tuple[Any, ...]:
 
 
 def _only(objective: Objective, parameters: set[int]) -> Objective:
-    optimizer = copy.copy(objective.optimizer)
-    optimizer.param_groups = [
-        {**group, "params": [each for each in group["params"] if id(each) in parameters]}
-        for group in optimizer.param_groups
-    ]
+    optimizer = []
+    for member in members_of(objective.optimizer):
+        groups = [
+            {**group, "params": [each for each in group["params"] if id(each) in parameters]}
+            for group in member.param_groups
+        ]
+        optimizer.append(twin_of(member, groups))
+        optimizer[-1].state.update(member.state)
     return replace(
         objective, optimizer=optimizer, scheduler="manual", total_steps=None, scheduler_interval=1
     )

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from firebrick.export.capture.out_of_core import values_of
 from firebrick.export.dtypes import as_numpy
+from firebrick.export.optimizers.combined import members_of
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.recipe import Objective
 from firebrick.export.replica import ModelTensors
@@ -34,10 +35,9 @@ TOLERANCE, ROUNDINGS = 1e-2, 4
 class OwnOptimizer:
     def __init__(self, objective: Objective) -> None:
         self._objective, self._steps = objective, 0
-        scheduler = objective.scheduler
-        self._scheduler = scheduler if isinstance(scheduler, LRScheduler) else None
-        self._schedulers = list(_with_parts(self._scheduler)) if self._scheduler else []
-        self._places = [_attributes(each) for each in (objective.optimizer, *self._schedulers)]
+        self._optimizers = members_of(objective.optimizer)
+        self._schedulers = [part for each in objective.schedulers for part in _with_parts(each)]
+        self._places = [_attributes(each) for each in (*self._optimizers, *self._schedulers)]
 
     def step(
         self,
@@ -76,22 +76,23 @@ class OwnOptimizer:
 
     def _take_copies(self) -> None:
         """Gives the optimizer and schedulers copies of all that a step changes in place."""
-        optimizer = self._objective.optimizer
-        optimizer.state = defaultdict(dict, {p: _copy(each) for p, each in optimizer.state.items()})
-        optimizer.param_groups = [
-            {key: value if key == "params" else _copy(value) for key, value in group.items()}
-            for group in optimizer.param_groups
-        ]
+        for optimizer in self._optimizers:
+            optimizer.state = defaultdict(dict, {p: _copy(x) for p, x in optimizer.state.items()})
+            optimizer.param_groups = [
+                {key: value if key == "params" else _copy(value) for key, value in group.items()}
+                for group in optimizer.param_groups
+            ]
         for scheduler in self._schedulers:
             vars(scheduler).update(_copy(vars(scheduler)))
 
     def _step_scheduler(self) -> None:
         objective = self._objective
         is_due = self._steps % objective.scheduler_interval == 0
-        if self._scheduler and is_due and self._steps < (objective.total_steps or math.inf):
-            end = getattr(self._scheduler, "total_steps", math.inf)  # OneCycleLR has its own
-            if self._scheduler.last_epoch + 1 < end:
-                self._scheduler.step()
+        if is_due and self._steps < (objective.total_steps or math.inf):
+            for scheduler in objective.schedulers:
+                end = getattr(scheduler, "total_steps", math.inf)  # OneCycleLR has its own
+                if scheduler.last_epoch + 1 < end:
+                    scheduler.step()
 
 
 def judge_change(before: Values, actual: Values, expected: Values) -> Verdict:
