@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from firebrick.runtime.tasks.series import Series
     from firebrick.runtime.tasks.tables.cells import columns_of
     from firebrick.runtime.tasks.tables.synthesizer import Synthesizer
+    from firebrick.tools.backend.stats import backend_stats
     from firebrick.tools.build import build
     from firebrick.tools.interchange import to_mlir, to_onnx
     from firebrick.tools.jit.jitted import jit
@@ -86,6 +87,7 @@ __all__ = [
     "Trainer",
     "UnsupportedError",
     "VerificationError",
+    "backend_stats",
     "build",
     "columns_of",
     "from_huggingface",
@@ -117,6 +119,7 @@ _BUILD_SIDE = {
     "Objective": "export.recipe",
     "Recipe": "export.recipe",
     "Shapes": "export.recipe",
+    "backend_stats": "tools.backend.stats",
     "build": "tools.build",
     "from_huggingface": "export.frontends.huggingface.recipes",
     "register_decomposition": "export.decompositions.table",

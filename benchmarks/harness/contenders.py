@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 BATCHES = 8
+COMPILE_BACKENDS = {"torch.compile": "inductor", "backend": "firebrick"}
 Step = Callable[[int], float]
 """Trains on the batch with that number, and returns the loss."""
 
@@ -28,6 +29,11 @@ def _optimizer(model: Any) -> Any:
     return torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, fused=True)
 
 
+def write_batches(name: str, sizes: dict[str, int], folder: Path) -> None:
+    for number in range(BATCHES):
+        np.savez(folder / f"{number}.npz", *workload(name, sizes, number).batch)
+
+
 def read_batches(folder: Path) -> list[list[np.ndarray]]:
     return [list(np.load(folder / f"{number}.npz").values()) for number in range(BATCHES)]
 
@@ -36,8 +42,7 @@ def recipe_with_batches(name: str, sizes: dict[str, int], folder: Path) -> Any:
     """The batches are written to the folder."""
     import firebrick
 
-    for number in range(BATCHES):
-        np.savez(folder / f"{number}.npz", *workload(name, sizes, number).batch)
+    write_batches(name, sizes, folder)
     work = workload(name, sizes)
     objective = firebrick.Objective(work.loss, work.batch, _optimizer(work.model), clip_norm=1.0)
     return firebrick.Recipe(work.model, train=objective)
@@ -67,12 +72,14 @@ def make_step(contender: str, name: str, sizes: dict[str, int], folder: Path, th
         return lambda number: model.train_step(*arrays[number % BATCHES]).loss
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["XDG_CACHE_HOME"] = str(folder / contender)
     import torch
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # as Firebrick does; they would only slow torch down
     work = workload(name, sizes)
-    loss_of = torch.compile(work.loss) if contender == "torch.compile" else work.loss
+    backend = COMPILE_BACKENDS.get(contender)
+    loss_of = torch.compile(work.loss, backend=backend) if backend else work.loss
     step = torch_step(work.model, loss_of)
     batches = [list(map(torch.from_numpy, batch)) for batch in read_batches(folder)]
     return lambda number: step(batches[number % BATCHES])

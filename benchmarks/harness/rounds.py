@@ -14,6 +14,7 @@ from benchmarks.harness.watching import Watched
 ROUND_SECONDS = 0.4
 PAUSE_SECONDS = 0.25  # lets the last contender's spinning threads go to sleep
 WARM_UP_STEPS = 4
+OURS = ("firebrick", "backend")
 HEADS = ["contender", "median ms", "quartiles", "speed", "peak MB"]
 
 _step: Callable[[int], Any]
@@ -59,7 +60,7 @@ def race(
 
 def figures(records: dict[str, Record]) -> list[list[str]]:
     """Under HEADS. Speed is against the fastest of Firebrick's peers."""
-    peer = min(np.median(each.seconds) for name, each in records.items() if name != "firebrick")
+    peer = min(np.median(each.seconds) for name, each in records.items() if name not in OURS)
     rows = []
     for name, record in records.items():
         low, median, high = np.percentile(record.seconds, [25, 50, 75]) * 1e3

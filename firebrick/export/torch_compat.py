@@ -7,6 +7,7 @@ them still builds. Each has a test in tests/export/test_torch_compat.py.
 
 import inspect
 import logging
+import math
 import pkgutil
 import sys
 import threading
@@ -56,6 +57,8 @@ __all__ = [
     "active_tracer",
     "as_op",
     "aten",
+    "backward_keeps_graph",
+    "base_of",
     "buffers_of",
     "can_decompose",
     "check_batch_norm_input",
@@ -122,12 +125,14 @@ __all__ = [
     "set_children",
     "step_hooks_of",
     "suggest_memory_format",
+    "trace_recurrent_layers_for",
     "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
     "tree_unflatten",
+    "upper_bound_of",
     "version_of",
     "wrapping_transformer_kernels",
     "wrapping_truncated_normal",
@@ -620,6 +625,43 @@ def wrapping_transformer_kernels(
 
 def _ignoring_our_tracer(is_tracing: Callable[[], bool]) -> Callable[[], bool]:
     return in_this_thread(lambda: False, is_tracing)
+
+
+# torch.compile
+
+base_of = _attribute("Tensor", "_base", "see which outputs of a graph are views")
+backward_keeps_graph = _function(
+    "torch._C._autograd._get_current_graph_task_keep_graph", "free a compiled graph's inputs"
+)
+
+
+def upper_bound_of(number: torch.SymInt) -> float:
+    """The most that dynamo's guards allow one of its symbolic integers to be, or infinity."""
+    most = number.node.shape_env.bound_sympy(number.node.expr).upper
+    return int(most) if most < sys.maxsize - 1 else math.inf
+
+
+class _OnlyFor(int):
+    """A setting of dynamo's that is on only while it traces for one backend. Its logs see a 0."""
+
+    backend: Any
+
+    def __bool__(self) -> bool:
+        try:
+            translator = pkgutil.resolve_name(
+                "torch._dynamo.symbolic_convert.InstructionTranslator"
+            )
+            return translator.current_tx().output.compiler_fn.compiler_fn is self.backend
+        except (ImportError, AttributeError):  # dynamo is not tracing
+            return False
+
+
+def trace_recurrent_layers_for(backend: Callable[..., Any]) -> None:
+    """Keeps nn.LSTM and its kin in this backend's graphs. Other backends would unroll them."""
+    config = pkgutil.resolve_name("torch._dynamo.config")
+    if getattr(config, "allow_rnn", None) is False:
+        config.allow_rnn = setting = _OnlyFor()
+        setting.backend = backend
 
 
 # Optimizers

@@ -563,6 +563,42 @@ def test_norms_validate_their_sizes_in_known_functions(norm):
     assert caught.traceback[-1].frame.code.raw in compat.SIZE_VALIDATIONS
 
 
+def test_a_view_knows_its_base():
+    x = torch.ones(4)
+    assert compat.base_of(x[1:]) is x and compat.base_of(x) is None
+
+
+def test_a_backward_pass_knows_whether_it_keeps_its_graph():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(compat.backward_keeps_graph()))
+    (x * 2).backward(retain_graph=True)
+    (x * 2).backward()
+    assert seen == [True, False]
+
+
+def test_dynamo_bounds_its_symbolic_integers():
+    x, found = torch.ones(3, 4), []
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=9)
+
+    def backend(module, examples):
+        found.extend(compat.upper_bound_of(n) for n in examples if isinstance(n, torch.SymInt))
+        return module
+
+    torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(x)
+    assert found == [9, float("inf")]
+
+
+def test_recurrent_layers_are_traced_for_one_backend_only():
+    layer, graphs = nn.GRU(2, 2), {"ours": [], "other": []}
+    backends = {k: lambda module, _, k=k: graphs[k].append(module) or module for k in graphs}
+    with torch._dynamo.config.patch(allow_rnn=False):
+        compat.trace_recurrent_layers_for(backends["ours"])
+        for backend in backends.values():
+            torch._dynamo.reset()
+            torch.compile(lambda x: layer(x)[0], backend=backend)(torch.ones(3, 2))
+    assert (len(graphs["ours"]), len(graphs["other"])) == (1, 0)
+
+
 # The rules
 
 

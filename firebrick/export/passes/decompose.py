@@ -43,7 +43,7 @@ prims = torch.ops.prims
 Traces = dict[Hashable, fx.GraphModule | str | FreeSizeError]
 """Each decomposition's graph for some arguments, or why it has none."""
 
-_SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
+SIDE_EFFECTS = {aten._assert_async.default, aten._assert_async.msg}
 _STRIDED: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided.default: strided.read,
     aten.as_strided_copy.default: strided.read,
@@ -313,7 +313,7 @@ def live_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
     """The nodes that an output or a run-time check depends on, last first."""
     needed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if node in needed or node.op == "output" or node.target in _SIDE_EFFECTS:
+        if node in needed or node.op == "output" or node.target in SIDE_EFFECTS:
             needed.update(node.all_input_nodes)
             yield node
 

@@ -1,0 +1,176 @@
+"""The numbers that differ between calls of a graph: dynamo's symbolic integers, and its floats."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from firebrick.export.torch_compat import upper_bound_of
+from firebrick.runtime import sizes
+from firebrick.runtime.errors import UnsupportedError
+from firebrick.runtime.manifest import FreeDim
+
+Values = Sequence[Any]
+"""A value for each of a graph's variables."""
+Formula = Callable[[Values], Any]
+"""It works on integers and on free sizes."""
+
+# A bound is this many times the largest value so far, rounded up to a power of two. The plan
+# grows with the product of the bounds, so many variables get less room each.
+_HEADROOM, _HEADROOM_OF_MANY, _FEW = 4, 2, 2
+_LEAST_BOUND = 16
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": lambda base, exponent: math.prod([base] * exponent),
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": sizes.maximum,
+    "Min": sizes.minimum,
+}
+
+
+def example_of(node: fx.Node) -> Any:
+    """The fake tensor or symbolic number that dynamo has found for a node."""
+    return node.meta.get("example_value")
+
+
+def expression_of(number: Any) -> Any:
+    """An int, or a SymInt's sympy expression. Comparing a SymInt itself would add a guard."""
+    found = number.node.expr if isinstance(number, torch.SymInt) else number
+    return found if getattr(found, "free_symbols", None) else int(found)
+
+
+class Variable(NamedTuple):
+    argument: int
+    axis: int | None  # None if the argument is the number itself
+    is_float: bool = False
+    most: float = math.inf  # in the calls that dynamo's guards let through
+    is_used: bool = True  # dynamo also passes strides, which compiled code never needs
+
+    def read(self, args: Sequence[Any]) -> Any:
+        value = args[self.argument]
+        if self.axis is not None:
+            return value.shape[self.axis]
+        return value.item() if self.is_float else value
+
+
+class Variables(list[Variable]):
+    """All that a graph's sizes and numbers are computed from."""
+
+    def __init__(self, inputs: Sequence[fx.Node]) -> None:
+        self._numbers: dict[Any, int] = {}
+        lengths, others = list[tuple[Any, Variable]](), list[tuple[Any, Variable]]()
+        for argument, node in enumerate(inputs):
+            if _is_float(node):
+                self.append(Variable(argument, None, is_float=True))
+            elif isinstance(value := example_of(node), Tensor):
+                lengths += [(n, Variable(argument, axis)) for axis, n in enumerate(value.shape)]
+            elif isinstance(value, torch.SymInt):
+                others.append((value, Variable(argument, None, is_used=bool(node.users))))
+        found = [(expression_of(number), number, place) for number, place in lengths + others]
+        found = [each for each in found if not isinstance(each[0], int)]
+        # A size such as 2 * n is a variable only if n is not one.
+        for expression, number, place in sorted(found, key=lambda each: not each[0].is_Symbol):
+            if not self._is_known(expression):
+                self._numbers[expression] = len(self)
+                self.append(place._replace(most=upper_bound_of(number)))
+
+    def formula(self, number: Any) -> Formula:
+        """How an int or a SymInt of dynamo's follows from the variables."""
+        return self._formula(expression_of(number))
+
+    def _formula(self, expression: Any) -> Formula:
+        if isinstance(expression, int) or expression.is_Integer:
+            return partial(_constant, int(expression))
+        if expression in self._numbers:
+            return operator.itemgetter(self._numbers[expression])
+        if not (operation := _OPERATIONS.get(type(expression).__name__)):
+            raise UnsupportedError(f"the size {expression} does not follow from its inputs.")
+        parts = list(map(self._formula, expression.args))
+        return lambda values: reduce(operation, [part(values) for part in parts])
+
+    def _is_known(self, expression: Any) -> bool:
+        try:
+            self._formula(expression)
+        except UnsupportedError:
+            return False
+        return True
+
+
+def _constant(value: int, _: Values) -> int:
+    return value
+
+
+def _is_float(node: fx.Node) -> bool:
+    """Dynamo passes a float that may change as a tensor, whose item the graph then takes."""
+    value = example_of(node)
+    is_double = isinstance(value, Tensor) and value.dtype == torch.float64 and not value.ndim
+    return is_double and any(user.target == "item" for user in node.users)
+
+
+class Ranges(tuple[tuple[Any, Any], ...]):
+    """The least and greatest value of each variable, in the calls that one program takes."""
+
+    def takes(self, values: Values) -> bool:
+        pairs = zip(self, values, strict=True)
+        return all(low <= value <= high or low == -math.inf for (low, high), value in pairs)
+
+    def covers(self, other: "Ranges") -> bool:
+        return all(map(self.takes, zip(*other, strict=True)))
+
+    @property
+    def slots(self) -> list[int]:
+        """The variables that are free dimensions, in the order of the table of sizes."""
+        return [number for number, (low, high) in enumerate(self) if -math.inf < low < high]
+
+    def dims(self, values: Values) -> list[FreeDim]:
+        return [
+            FreeDim(name=f"size{n}", min=self[n][0], max=self[n][1], example=values[n])
+            for n in self.slots
+        ]
+
+    def narrowed(self, advice: dict[str, tuple[int, int]], values: Values) -> "Ranges":
+        """With a refusal's ranges. A variable whose range leaves out its value is fixed at that."""
+        spans = (advice.get(f"size{number}", own) for number, own in enumerate(self))
+        pairs = zip(spans, values, strict=True)
+        return Ranges((n, n) if n < low or n > high else (low, high) for (low, high), n in pairs)
+
+
+class History:
+    """Chooses ranges from the values that the variables have had."""
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+        self._first: Values = ()
+        self._most: Values = ()
+        self._varied: set[int] = set()
+
+    def add(self, values: Values) -> None:
+        self._first = self._first or values
+        self._most = list(map(max, self._most or values, values))
+        self._varied |= {n for n, value in enumerate(values) if value != self._first[n]}
+
+    def ranges(self, values: Values, *, sizes: bool, numbers: bool) -> Ranges:
+        """With `sizes`, lengths are free. With `numbers`, so are other numbers that have varied."""
+        lengths = {n for n, each in enumerate(self._variables) if each.axis is not None}
+        free = (lengths if sizes else set()) | (self._varied - lengths if numbers else set())
+        headroom = _HEADROOM if len(lengths) <= _FEW else _HEADROOM_OF_MANY
+
+        def span(number: int, variable: Variable) -> tuple[Any, Any]:
+            if not variable.is_used or (variable.is_float and number in free):
+                return -math.inf, math.inf
+            # Dynamo compiles another graph for a length of 0 or 1.
+            value, least = values[number], 1 if variable.axis is None else 2
+            if number not in free or value < least:
+                return value, value
+            room = max(headroom * self._most[number], _LEAST_BOUND)
+            return least, max(min(1 << (room - 1).bit_length(), variable.most), value)
+
+        return Ranges(span(*each) for each in enumerate(self._variables))
