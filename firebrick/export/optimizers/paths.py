@@ -214,9 +214,6 @@ def avoid(subject: Subject, run: Run) -> None:
 
 
 def _pin(subject: Subject, need: NeedsValue) -> None:
-    if not subject.converts:
-        subject.converts = True
-        return
     sources = ex.sources_of(need.values)
     if not sources or any(x.place != "group" or x[:2] in subject.kinds for x in sources):
         where = location_of_error(need)

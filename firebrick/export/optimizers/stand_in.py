@@ -53,7 +53,6 @@ class Subject:
     read_defaults: set[str] = field(default_factory=set)
     constants: dict[Slot, tuple[str, Any]] = field(default_factory=dict)  # as in Rule.flags
     results: dict[Any, Any] = field(default_factory=dict)  # as in a Run
-    converts: bool = False  # whether float(), int() and type() take Symbols, which is slow
     constructs: bool = False  # whether a new state comes from the constructor
 
     def slot_of(self, key: str, value: Any) -> Slot:

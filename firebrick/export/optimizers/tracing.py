@@ -1,10 +1,9 @@
 """Traces an optimizer's own `step` into a Rule for each parameter."""
 
-import inspect
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -118,7 +117,6 @@ def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int
                 # One shape of each rank is enough to show how the step treats other parameters.
                 is_known = is_torchs or any(len(each.shape) == p.ndim for each in entries)
                 company = ALONE if is_known else company_of(subject, has_idle)
-                subject.converts = not is_torchs and _asks_for_types(optimizer)
                 with _apart(optimizer, is_torchs):
                     entry = _trace(subject, state, company, may_probe=not entries)
                 entry.rule = distinct.setdefault(_text(entry.rule), entry.rule)
@@ -137,8 +135,7 @@ def _trace(subject: Subject, state: dict[str, Any], company: Company, may_probe:
         subject.shape = _PROBE if is_probe else shape
         seen = {k: _resized(v, shape, subject.shape) for k, v in state.items()}
         try:
-            with _converting(subject):
-                paths = explore(subject, [seen], is_probe)
+            paths = explore(subject, [seen], is_probe)
             new = [p for p in paths if not any(place == "state" for place, _ in p.layout)]
             if all(isinstance(path.error, KeyError) for path in new) and not subject.constructs:
                 subject.constructs = True
@@ -147,8 +144,7 @@ def _trace(subject: Subject, state: dict[str, Any], company: Company, may_probe:
                 assert paths[0].error is not None
                 raise Untraceable(f"raises {explain(paths[0].error)}")
             if company != ALONE:
-                with _converting(subject):
-                    require_independence(subject, paths, company)
+                require_independence(subject, paths, company)
             rule = rule_of(subject, Step(subject, paths))
             if is_probe and rule.shape is not None:
                 raise NeedsShape
@@ -169,15 +165,6 @@ def _trace(subject: Subject, state: dict[str, Any], company: Company, may_probe:
         {key: _summary(subject.settings[key]) for key in fixed},
         {key: _summary(defaults.get(key)) for key in subject.read_defaults},
     )
-
-
-def _converting(subject: Subject) -> AbstractContextManager[None]:
-    return calling_instead(CONVERSIONS) if subject.converts else nullcontext()
-
-
-def _asks_for_types(optimizer: torch.optim.Optimizer) -> bool:
-    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in users_methods(optimizer))
-    return any(code and "type" in code.co_names for code in codes)
 
 
 def _resized(value: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
@@ -225,6 +212,8 @@ def _apart(optimizer: torch.optim.Optimizer, is_torchs: bool) -> Iterator[None]:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(taking_symbols(namespaces))
         if not is_torchs:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(calling_instead(CONVERSIONS))
             stack.enter_context(_refusing_draws())
         yield
 
