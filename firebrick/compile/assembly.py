@@ -6,17 +6,25 @@ from dataclasses import asdict
 from torch import fx
 
 from firebrick.compile.iree.compiler import IREE_VERSION
+from firebrick.compile.lowering.optimizers import LoweredRule
 from firebrick.compile.lowering.program import Lowered
 from firebrick.compile.planning.arena import Plan
-from firebrick.compile.planning.layout import CHUNK_SIZE, Layout
+from firebrick.compile.planning.layout import CHUNK_SIZE, Layout, filled_bucket
+from firebrick.compile.rule_assembly import describe_rule
 from firebrick.export.dtypes import numpy_dtype
 from firebrick.export.export import Exported, ExportedEntry, ExportedObjective
+from firebrick.export.optimizers.rule import Rule
 from firebrick.export.recipe import Recipe
 from firebrick.export.symbolic import shape_of
 from firebrick.runtime import manifest
-from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.brick import Brick, possible_moments
+from firebrick.runtime.optimizers import variants_in_use
 from firebrick.runtime.privacy.provenance import first_account
 from firebrick.runtime.sizes import bounds, encode, is_free
+from firebrick.runtime.training.whole_step import step_arguments
+
+# IREE passes arguments on its stack. Beside a step with this many, a few more calls cost nothing.
+MOST_STEP_ARGUMENTS = 512
 
 _Programs = Mapping[int, manifest.Program]
 """By the id of the graph that each was lowered from."""
@@ -27,11 +35,16 @@ def assemble(
     exported: Exported,
     layout: Layout,
     plans: Mapping[Lowered, Plan],
+    rules: Mapping[Rule, LoweredRule],
     locations: Iterable[str],
 ) -> Brick:
     """`locations` are the model's source lines, in the order in which segments number them."""
-    programs = {id(each.flat): _program(each, plan, layout) for each, plan in plans.items()}
+    updates = {program for rule in rules.values() for program in rule.programs}
+    programs = {id(x.flat): _program(x, plans[x], layout) for x in plans if x not in updates}
     objectives = exported.objectives.items()
+    described = {
+        rule: describe_rule(rule, each, n, plans) for n, (rule, each) in enumerate(rules.items())
+    }
     progress: manifest.Progress = {
         "seed": 0,
         "counter": 0,
@@ -47,7 +60,10 @@ def assemble(
         "state_keys": exported.state_keys,
         "predict": _entry(exported.predict, programs) if exported.predict else None,
         "methods": {name: _entry(each, programs) for name, each in exported.methods.items()},
-        "objectives": {name: _objective(each, programs, layout) for name, each in objectives},
+        "objectives": {
+            name: _objective(each, n, programs, described, layout)
+            for n, (name, each) in enumerate(objectives)
+        },
         "adapter": exported.adapter,
         "origins": list(locations),
         "progress": progress,
@@ -60,9 +76,10 @@ def assemble(
 
 def add_state(brick: Brick, exported: Exported, layout: Layout) -> None:
     """Copies in the model's tensors, and the moments that its optimizers have so far."""
-    brick.buckets = [layout.pack(index, exported.tensors) for index in range(len(layout.buckets))]
+    brick.buckets = [filled_bucket(bucket, exported.tensors) for bucket in layout.buckets]
+    kinds = possible_moments(brick.manifest)
     brick.moments = {
-        (name, moment, index): layout.pack(index, tensors)
+        (name, moment, index): filled_bucket(kinds[name, moment, index].layout, tensors)
         for name, objective in exported.objectives.items()
         for moment, tensors in objective.optimizer.moments.items()
         for index in {layout.places[p][0] for p in objective.trained if p in tensors}
@@ -70,20 +87,38 @@ def add_state(brick: Brick, exported: Exported, layout: Layout) -> None:
 
 
 def _objective(
-    objective: ExportedObjective, programs: _Programs, layout: Layout
+    objective: ExportedObjective,
+    number: int,
+    programs: _Programs,
+    rules: Mapping[Rule, manifest.Rule],
+    layout: Layout,
 ) -> manifest.Objective:
-    groups = {layout.places[p][0]: objective.optimizer.group_of[p] for p in objective.trained}
-    evaluate = objective.evaluate
+    members = {layout.places[name][0]: name for name in objective.trained}  # one of each bucket
+    optimizer, evaluate = objective.optimizer, objective.evaluate
     described: manifest.Objective = {
         "gradient": _entry(objective.gradient, programs),
         "evaluate": evaluate if isinstance(evaluate, str) else _entry(evaluate, programs),
         "unsplit": objective.unsplit,
-        "optimizer": objective.optimizer.kind,
-        "updated": [{"span": bucket, "group": groups[bucket]} for bucket in sorted(groups)],
+        "optimizer": "+".join(dict.fromkeys(rule.optimizer.lower() for rule in objective.rules)),
+        "rules": [rules[rule] for rule in objective.rules],
+        "decide": f"decide_{number}",
+        "updated": [
+            {
+                "span": bucket,
+                "group": optimizer.group_of[name],
+                "rule": objective.rules.index(optimizer.rules[name]),
+            }
+            for bucket, name in sorted(members.items())
+        ],
         "averages": objective.average_decay is not None,
     }
     if objective.privacy:
         described["privacy"] = asdict(objective.privacy)
+    variants = list(variants_in_use(described, optimizer.groups))
+    for shape, program in enumerate(described["gradient"]["programs"]):
+        program["step"] = {"function": f"step_{number}_{shape}", "variants": variants}
+        if len(step_arguments(described, program)) > MOST_STEP_ARGUMENTS:
+            del program["step"]
     return described
 
 

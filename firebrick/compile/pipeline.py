@@ -21,6 +21,7 @@ from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.iree import native
 from firebrick.compile.lowering.graph import is_primitive
+from firebrick.compile.lowering.optimizers import lower_rules
 from firebrick.compile.lowering.program import lower_recipe, named_graphs
 from firebrick.compile.passes.pass_list import optimise
 from firebrick.compile.planning.arena import plan
@@ -120,14 +121,19 @@ def _from_graphs(
     keys, functions = StructuralKeys(), SegmentFunctions()
     layout = layout_of(exported, packed=packed)
     lowered = lower_recipe(exported, layout.places, keys, diagnostics)
+    rules = lower_rules(exported, keys)
+    lowered += [program for rule in rules.values() for program in rule.programs]
 
     optimised = {each: optimise(each.program) for each in lowered}
 
     with stage("plan"):
         plans = {x: plan(optimised[x], functions, trains=x.flat.trains) for x in lowered}
         segments = functions.finish()
-        brick = assemble(recipe, exported, layout, plans, functions.locations)
-        native.attach_segments(brick, segments)
+        brick = assemble(recipe, exported, layout, plans, rules, functions.locations)
+        objectives = exported.objectives.items()
+        native.attach_ir(
+            brick, segments, {n: [rules[x].code for x in o.rules] for n, o in objectives}
+        )
         attach_tables(brick, tables)
 
     for target in native.needed_targets(brick, targets):

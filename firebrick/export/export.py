@@ -38,7 +38,7 @@ from firebrick.export.weights.peft import adapter_of
 from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import Adapter, TrainerProgress
-from firebrick.runtime.optimizers import moments_in_use
+from firebrick.runtime.optimizers import variant_for
 from firebrick.runtime.privacy.accountant import Privacy
 
 
@@ -64,6 +64,8 @@ class ExportedObjective:
 
     def __post_init__(self) -> None:
         self.trained = {name: None for flat in self.gradient.programs for name in flat.gradients}
+        self.optimizer.trace(self.trained)
+        self.rules = list(dict.fromkeys(self.optimizer.rules.values()))
 
     def progress(self) -> TrainerProgress:
         steps = {name: self.optimizer.steps[name] for name in self.trained}
@@ -73,6 +75,8 @@ class ExportedObjective:
             "step_count": max(steps.values(), default=0),
             "last_norm": None,
             "steps": steps,
+            "scalars": dict(self.optimizer.scalars),
+            "attributes": self.optimizer.attributes,
             "average_decay": None if self.average_decay is None else float(self.average_decay),
         }
 
@@ -300,7 +304,10 @@ def _check_own_moments(recipe: Recipe, objectives: dict[str, ExportedObjective])
             continue
         optimizer = objectives[first].optimizer
         for name in sorted(objectives[first].trained.keys() & objectives[second].trained.keys()):
-            if moments_in_use(optimizer.kind, optimizer.groups[optimizer.group_of[name]]):
+            rule, group = optimizer.rules[name], optimizer.groups[optimizer.group_of[name]]
+            variant = rule.variants[variant_for([each.when for each in rule.variants], group)]
+            counts = any(each.first is not None for each in rule.hyperparameters)
+            if variant.moments or rule.scalars or rule.attributes or counts:
                 raise UnsupportedError(
                     f"The objectives {first} and {second} share an optimizer, but each would keep "
                     f"its own moments of {name}. Give each its own optimizer, or make them one "

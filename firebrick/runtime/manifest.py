@@ -14,7 +14,11 @@ ALIGNMENT = 64
 # A chunk's update and norm run in blocks of this many elements, one to a workgroup.
 BLOCK_ELEMENTS = 1 << 15
 ARENA, STATE, GRADIENT = "arena", "state", "gradient"
+OPERANDS = COEFFICIENTS_OPERAND, GRADIENT_OPERAND, WEIGHT_OPERAND = range(3)
+"""What a tensor-wise update has for buckets of state. Its moments follow these."""
 CPU, CUDA, EMULATED = "cpu", "cuda", "emulated-gpu"
+KINDS = {"bool": bool, "int": int, "float": float}
+"""The types that a `Setting` can have."""
 
 Tree = dict[str, Any]
 """How values nest; see `runtime.execution.pytrees`."""
@@ -109,9 +113,17 @@ class Program(TypedDict):
     recompute: Schedule | None
     splits: list["Split"]  # its micro-batch forms, from the fewest pieces to the most
     weight: NotRequired["Program"]  # computes a loss's denominator from the same inputs
+    step: NotRequired["WholeStep"]
     rows_draw: NotRequired[bool]  # under a batch axis, each row draws its own random numbers
     half: str | None  # "bf16" or "fp16", if it rounds values to that
     scales_loss: bool  # it multiplies the loss by a float64, stored after the seed and the counter
+
+
+class WholeStep(TypedDict):
+    """One function for a gradient program and all that follows it in a step."""
+
+    function: str
+    variants: list[int]  # the one that it runs on each of the objective's updated buckets
 
 
 class Split(TypedDict):
@@ -140,6 +152,48 @@ class Updated(TypedDict):
 
     span: int
     group: int
+    rule: NotRequired[int]
+
+
+class Setting(TypedDict):
+    """A number that an optimizer's step reads at run time, or a tuple of `width` numbers."""
+
+    key: str
+    kind: str  # one of KINDS
+    width: int | None
+    written: bool  # the step changes it
+    first: NotRequired[Any]  # then its value in a new optimizer
+
+
+class TensorUpdate(TypedDict):
+    """The calls that update one tensor. Their buckets of state are the `OPERANDS`."""
+
+    scratch_size: int
+    segments: list[Segment]
+
+
+class Variant(TypedDict):
+    """An update, for the settings under which a certain set of moments is in use."""
+
+    moments: dict[str, str]  # how each may be rounded: "signed", "positive" or "never"
+    # It applies if all of one list hold. Each is a key, an index, a comparison and a constant.
+    when: list[list[tuple[str, int, str, float]]]
+    function: NotRequired[str]  # if it is elementwise, how its kernels' names start
+    program: NotRequired[TensorUpdate]  # if it is not
+
+
+class Rule(TypedDict):
+    """What an optimizer's step does to one kind of parameter; see `export.optimizers.rule`."""
+
+    optimizer: str
+    elementwise: bool
+    hyperparameters: list[Setting]
+    fixed: dict[str, Any]  # settings that cannot change
+    attributes: list[Setting]  # of the optimizer itself
+    scalars: list[str]  # numbers in each parameter's state
+    moments: dict[str, Tensor | None]  # None if it is like its parameter
+    coefficients: int
+    variants: list[Variant]
 
 
 class Scheduler(TypedDict):
@@ -155,6 +209,8 @@ class Objective(TypedDict):
     evaluate: Entry | str  # or the reason why the loss has no eval-mode form
     unsplit: str  # why a program of `gradient` has no splits, if one has none
     optimizer: str
+    rules: NotRequired[list[Rule]]  # format 1 has only the optimizer's kind
+    decide: NotRequired[str]  # with `rules`, the function of `runtime.training.control.decide`
     updated: list[Updated]
     averages: NotRequired[bool]  # it keeps a moving average of what it updates
     privacy: NotRequired[dict[str, float]]  # the settings that it was built with
@@ -199,6 +255,9 @@ class TrainerProgress(TypedDict):
     step_count: int
     last_norm: float | None
     steps: dict[str, int]  # by parameter, as torch counts them
+    optimizers: NotRequired[list[str]]  # each group's, or "" if it trains nothing
+    scalars: NotRequired[dict[str, dict[str, float]]]  # each by parameter, where it exists
+    attributes: NotRequired[dict[str, float]]
     average_decay: NotRequired[float | None]
     privacy: NotRequired[PrivacyProgress]
     loss_scale: NotRequired[tuple[float, int] | None]  # and the steps since it last changed

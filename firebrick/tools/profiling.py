@@ -27,6 +27,7 @@ from firebrick.runtime.system.detect import best_module
 from firebrick.runtime.system.iree import DeferredCall, Executor
 
 WARM_UP_CALLS, FEWEST_CALLS, PROBES = 2, 3, 5
+_OPTIMIZER = "the optimizer"
 
 Facts = tuple[str, str, int, int]
 """The first fields of `Timed`."""
@@ -81,6 +82,8 @@ def total_of(parts: Sequence[Timed]) -> Timed:
 
 
 class _Logging(Executor):
+    has_whole_steps = False
+
     def __init__(self, code: np.ndarray, threads: int, module: timing.TimedModule) -> None:
         super().__init__(code, threads, frozenset(module.threaded), module.gains)
         self._memory = Memory.zeros(timing.LOG_BYTES)
@@ -176,15 +179,21 @@ class Profiler:
         for label, length, _ in log[1:].tolist():
             subject, position = self._labels[label]
             if label == timing.SEGMENT:
-                origins = next(segments)["origins"]
+                origins = next(segments, {"origins": []})["origins"]  # none in an optimizer's
             if isinstance(subject, ChunkKernel):
                 sizes = (
                     each.bytes_for(length) * (1 + (how == "rw")) for each, how in subject.operands
                 )
-                yield subject.summary, "the optimizer", 0, sum(sizes)
+                yield subject.summary, _OPTIMIZER, 0, sum(sizes)
             elif subject:
                 name, operations, traffic = facts_of(subject, table)
-                yield name, self._brick.manifest["origins"][origins[position]], operations, traffic
+                places = self._brick.manifest["origins"]
+                yield (
+                    name,
+                    places[origins[position]] if origins else _OPTIMIZER,
+                    operations,
+                    traffic,
+                )
             else:
                 yield None
 

@@ -12,7 +12,7 @@ from torch import nn
 import firebrick
 from firebrick.runtime.errors import SpillError
 from firebrick.runtime.model import session_of
-from firebrick.runtime.training.objective_state import MOST_SKIPPED
+from firebrick.runtime.training.control import MOST_SKIPPED
 from firebrick.runtime.training.optimizer import Optimizer
 from tests.support.cli import refusal, report
 from tests.support.compare import assert_same_weights, batch, compiled, eager_step, everything, mse

@@ -11,7 +11,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import firebrick
 from firebrick.runtime.model import session_of
-from firebrick.runtime.training import optimizer as update
+from firebrick.runtime.training.control import AVERAGE_DECAY
+from firebrick.runtime.training.objective_state import ObjectiveState
 from tests.support.cli import refusal, report
 from tests.support.compare import (
     assert_same_weights,
@@ -137,7 +138,13 @@ def test_verify_finds_a_wrong_average_and_another_decay(path, monkeypatch):
     assert "average" in {each.kind for each in firebrick.verify(path, recipe()).comparisons}
     (failure,) = firebrick.verify(path, recipe(0.9)).failures
     assert failure.name == "average_decay of train"
-    monkeypatch.setattr(update, "new_share", lambda decay, is_first: 1 if is_first else 0.21)
+    push = ObjectiveState.push
+
+    def push_another_decay(objective):
+        push(objective)
+        objective.block[AVERAGE_DECAY] = 0.79
+
+    monkeypatch.setattr(ObjectiveState, "push", push_another_decay)
     found = firebrick.verify(path, recipe())
     assert {each.kind for each in found.failures} == {"average"}
     assert found.finding.blame == "optimizer"

@@ -198,13 +198,13 @@ def test_rounded_moments_still_decay(rung):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "moment"), list(itertools.product([BF16, INT8], ["exp_avg", "sq"]))
+    ("encoding", "moment"), list(itertools.product([BF16, INT8], ["signed", "positive"]))
 )
 def test_converting_keeps_zeros_signs_and_tiny_squares(encoding, moment):
-    values = np.float32([0, 1, 0.25, 1e-30, 0.5 if moment == "sq" else -0.5] * 64)
+    values = np.float32([0, 1, 0.25, 1e-30, 0.5 if moment == "positive" else -0.5] * 64)
     restored = decode(encode(values, encoding, moment), encoding, moment)[: values.size]
     np.testing.assert_allclose(restored, values, rtol=0.02, atol=1e-9)
-    assert not restored[0] and (restored[3] > 0 or moment == "exp_avg")
+    assert not restored[0] and (restored[3] > 0 or moment == "signed")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 import firebrick
 from firebrick.compile import assembly
 from firebrick.compile.planning import layout
-from firebrick.runtime import optimizers
+from firebrick.runtime import format1
 from firebrick.runtime.format.brick import read_brick
 from tests.support.compare import (
     assert_same_weights,
@@ -197,14 +197,10 @@ def test_an_unusable_rate_changes_nothing(rate):
     assert everything(model) == before and model.step_count == 0
 
 
-def test_other_optimizers_are_refused_by_name():
-    class Lookahead(AdamW):
-        pass
-
+def test_an_optimizer_that_needs_a_closure_is_refused_by_name():
     module = regressor()
-    for kind in (torch.optim.Adagrad, Lookahead):
-        with pytest.raises(firebrick.UnsupportedError, match=kind.__name__):
-            trainable(module, kind(module.parameters()))
+    with pytest.raises(firebrick.UnsupportedError, match="LBFGS"):
+        trainable(module, torch.optim.LBFGS(module.parameters()))
 
 
 def test_an_optimizer_of_another_model_is_refused():
@@ -224,7 +220,5 @@ def test_coefficients_keep_the_offsets_at_which_released_bricks_read_them(kind, 
     group = {"lr": 0.2, "weight_decay": 0.3, "eps": 0.01, "betas": (0.6, 0.75), "alpha": 0.95}
     group |= {"momentum": 0.9, "dampening": 0.15}
     group |= dict.fromkeys(["decoupled_weight_decay", "amsgrad", "nesterov", "centered"], False)
-    _, coefficients = optimizers.OPTIMIZERS[kind].rule.from_group(
-        group, 1, 7.0, lambda moment: False
-    )
+    coefficients = format1.KINDS[kind].rule.from_group(group, 1, 7.0, False)
     assert list(coefficients) == pytest.approx(expected)

@@ -1,6 +1,6 @@
 """Emits the instructions for an expression, at one index or at a vector of indices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.memory import MemRef
@@ -101,3 +101,14 @@ class Point:
         if load.indirect is not None:
             at = at + self.value(load.indirect)
         return at, load.address.strides[self._axis] if self._lanes else 0
+
+
+class Formulas(Point):
+    """Evaluates expressions that have no index. `read` gives the value of each load."""
+
+    def __init__(self, kernel: Builder, read: Callable[[Load], Value]) -> None:
+        super().__init__(kernel, {}, (), 0, None)
+        self._read = read
+
+    def _compute(self, node: Expression) -> Value:
+        return self._read(node) if isinstance(node, Load) else super()._compute(node)

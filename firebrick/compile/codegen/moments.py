@@ -50,8 +50,8 @@ class Exact:
     stored: np.dtype | None = None
     group: int | None = None  # the elements in a group, if the encoding fixes that
 
-    def __init__(self, memory: MemRef, moment: str, lanes: int, noise: Noise) -> None:
-        self._memory, self._moment, self._lanes, self._noise = memory, moment, lanes, noise
+    def __init__(self, memory: MemRef, rounding: str, lanes: int, noise: Noise) -> None:
+        self._memory, self._rounding, self._lanes, self._noise = memory, rounding, lanes, noise
 
     def begin(self, first: Index) -> None:
         pass
@@ -88,7 +88,7 @@ class Int8(Exact):
         kernel = self._memory.kernel
         assert isinstance(kernel, Builder)
         self._first, self._start = first, first // GROUP * density(FLOAT32, INT8).size
-        self._top, self._power = curve(self._moment)
+        self._top, self._power = curve(self._rounding)
         self._pending = kernel.stack(FLOAT32, GROUP)
         self._shifts = kernel.constant(_BYTE_SHIFTS, UINT32, len(_BYTE_SHIFTS))
         parts = self._memory.load(self._start + GROUP, len(_BYTE_SHIFTS)).cast(UINT32)

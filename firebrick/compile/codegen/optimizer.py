@@ -1,11 +1,11 @@
 """Kernels over a chunk of any length: the squared norm, the sum, the optimizers and the average.
 
-An optimizer's arithmetic is in `runtime.optimizers`. This wraps it in loops, loads and stores.
+An optimizer's arithmetic is traced from its step. This wraps it in loops, loads and stores.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,22 +14,37 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.cpu.reduction import PREFETCH_BYTES
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.evaluation import Formulas
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.moments import CODECS, Noise
 from firebrick.compile.codegen.scalars import FUNCTIONS, maximum
 from firebrick.compile.codegen.values import Index, Value, fma, least
-from firebrick.compile.ir.expressions import FLOAT64
+from firebrick.compile.ir.expressions import FLOAT64, Expression, Load, loads, walk
+from firebrick.compile.ir.rule import RuleCode, operand_of
+from firebrick.runtime import format1
 from firebrick.runtime.format import encodings
-from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density
-from firebrick.runtime.manifest import ALIGNMENT, BLOCK_ELEMENTS
+from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density, whole
+from firebrick.runtime.manifest import (
+    ALIGNMENT,
+    BLOCK_ELEMENTS,
+    COEFFICIENTS_OPERAND,
+    GRADIENT_OPERAND,
+    Objective,
+    Rule,
+    Variant,
+)
 from firebrick.runtime.optimizers import (
     AVERAGE,
-    AVERAGE_COEFFICIENT,
-    MAX_COEFFICIENTS,
-    OPTIMIZERS,
-    Rule,
+    AVERAGE_SHARE,
+    FIRST_COEFFICIENT,
+    SALT,
+    SCALE,
+    coefficient_bytes,
     update_function,
 )
+
+Arithmetic = Callable[..., list[Value]]
+"""From a vector of the gradient, of the weight and of each moment, to the new values of those."""
 
 _OPS = SimpleNamespace(fma=fma, sqrt=FUNCTIONS["sqrt"], maximum=maximum)
 
@@ -45,7 +60,12 @@ class ChunkKernel:
 
     @property
     def summary(self) -> str:
-        summaries = {"squares": "gradient norm", "add": "sum", AVERAGE: "moving average"}
+        summaries = {
+            "squares": "gradient norm",
+            "add": "sum",
+            AVERAGE: "moving average",
+            "decide": "coefficients",
+        }
         return summaries.get(self.name.split("_")[0], "update")
 
 
@@ -68,6 +88,10 @@ class Blocks:
         """The number of elements in a workgroup's block."""
         return BLOCK_ELEMENTS
 
+    def once(self, kernel: Builder) -> Iterable[object]:
+        """Runs the body of the `for` in one thread, of a kernel that has one workgroup."""
+        return [None]
+
     def runs(
         self, kernel: Builder, length: Value, run: int | None
     ) -> Iterator[tuple[Index, Index]]:
@@ -86,41 +110,53 @@ class Blocks:
         sums.store(kernel.group(), across_lanes("add", total[0]))
 
 
-def chunk_kernels(optimizer: str, dtype: np.dtype, blocks: Blocks) -> Iterator[ChunkKernel]:
-    yield _squares(dtype, blocks)
-    yield _add(dtype, blocks)
-    rule, always, optional = OPTIMIZERS[optimizer]
-    for count in range(len(optional) + 1):
-        for moments in (always + chosen for chosen in itertools.combinations(optional, count)):
-            usable = (encodings.usable(each, moments, dtype) for each in encodings.ENCODINGS)
-            for encoding in dict.fromkeys(usable):
-                name = update_function(optimizer, moments, dtype, encoding)
-                yield _update(name, rule, moments, dtype, encoding, blocks)
+def bucket_kernels(dtype: np.dtype, blocks: Blocks, averages: bool) -> list[ChunkKernel]:
+    """Those that every optimizer needs."""
+    return [
+        _squares(dtype, blocks),
+        _add(dtype, blocks),
+        *([_average(dtype, blocks)] if averages else []),
+    ]
+
+
+def update_kernels(
+    objective: Objective, rule: Rule, code: RuleCode | None, dtype: np.dtype, blocks: Blocks
+) -> Iterator[ChunkKernel]:
+    """One for each variant and each encoding that it can have. Format 1 has no `code`."""
+    for number, variant in enumerate(rule["variants"] if rule["elementwise"] else []):
+        arithmetic = (
+            partial(_traced, code.updates[number])
+            if code
+            else partial(_written, objective["optimizer"], list(variant["moments"]))
+        )
+        usable = (encodings.usable(each, variant, dtype) for each in encodings.ENCODINGS)
+        for each in {encodings.coarsest(x.values()): x for x in usable}.values():
+            yield _update(arithmetic, rule, variant, dtype, each, blocks)
 
 
 def _squares(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
     """Sums each block's squares in float64, which overflows only if a gradient is not finite."""
-    kernel, (gradient, sums), length, _ = _begin(blocks, dtype, FLOAT64)
+    kernel, (gradient, sums), length, _ = begin(blocks, dtype, FLOAT64)
     blocks.sum_squares(kernel, gradient, sums, length)
     return ChunkKernel(f"squares_{dtype}", [(density(dtype), "ro"), (SQUARES, "rw")], kernel)
 
 
 def _add(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
-    return _blend("add", 0, lambda total, term, factor: fma(term, factor, total), dtype, blocks)
+    return _blend("add", SCALE, lambda total, term, factor: fma(term, factor, total), dtype, blocks)
 
 
-def average_kernel(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
+def _average(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
     def towards(average: Value, weight: Value, share: Value) -> Value:
         return fma(weight - average, share, average)
 
-    return _blend(AVERAGE, AVERAGE_COEFFICIENT, towards, dtype, blocks)
+    return _blend(AVERAGE, AVERAGE_SHARE, towards, dtype, blocks)
 
 
 def _blend(
     name: str, coefficient: int, rule: Callable[..., Value], dtype: np.dtype, blocks: Blocks
 ) -> ChunkKernel:
     """A kernel for total = rule(total, term, factor). `coefficient` is the factor's index."""
-    kernel, (settings, term, total), length, _ = _begin(blocks, FLOAT64, dtype, dtype)
+    kernel, (settings, term, total), length, _ = begin(blocks, FLOAT64, dtype, dtype)
     factor = settings.load(coefficient).cast(dtype)
     for start, stop in blocks.runs(kernel, length, None):
         for at in kernel.each(start, stop, lanes := blocks.lanes(dtype)):
@@ -129,37 +165,80 @@ def _blend(
     return ChunkKernel(f"{name}_{dtype}", operands, kernel, blocks.size(None))
 
 
+def _traced(results: Sequence[Expression], settings: MemRef, dtype: np.dtype) -> Arithmetic:
+    scale, operands = settings.load(SCALE).cast(dtype), list[Value]()
+
+    def read(load: Load) -> Value:
+        if (number := operand_of(load)) == COEFFICIENTS_OPERAND:
+            return settings.load(FIRST_COEFFICIENT + load.address.offset)
+        return operands[number - GRADIENT_OPERAND]
+
+    assert isinstance(settings.kernel, Builder)
+    formulas = Formulas(settings.kernel, read)
+    for node in walk(*results):
+        if all(operand_of(load) == COEFFICIENTS_OPERAND for load in loads(node)):
+            formulas.value(node)  # before the loop, which then finds it computed
+
+    def arithmetic(gradient: Value, *others: Value) -> list[Value]:
+        operands[:] = gradient * scale, *others
+        return [formulas.value(each).broadcast(gradient.lanes) for each in results]
+
+    return arithmetic
+
+
+def _written(kind: str, moments: Sequence[str], settings: MemRef, dtype: np.dtype) -> Arithmetic:
+    rule = format1.KINDS[kind].rule
+    coefficients = rule(*(settings.load(at).cast(dtype) for at in range(len(rule._fields))))
+
+    def arithmetic(gradient: Value, weight: Value, *old: Value) -> list[Value]:
+        values = dict(zip(moments, old, strict=True))
+        return [coefficients.apply(_OPS, weight, gradient, values), *values.values()]
+
+    return arithmetic
+
+
 def _update(
-    name: str, rule: Rule, moments: Sequence[str], dtype: np.dtype, encoding: str, blocks: Blocks
+    prepare: Callable[[MemRef, np.dtype], Arithmetic],
+    rule: Rule,
+    variant: Variant,
+    dtype: np.dtype,
+    kept_as: Mapping[str, str],
+    blocks: Blocks,
 ) -> ChunkKernel:
-    codec, lanes = CODECS[encoding], blocks.lanes(dtype)
-    kernel, (settings, gradient, weight, *memories), length, position = _begin(
-        blocks, FLOAT64, dtype, dtype, *[codec.stored or dtype] * len(moments)
+    """`kept_as` has each moment's encoding."""
+    encoding, lanes = encodings.coarsest(kept_as.values()), blocks.lanes(dtype)
+    codecs, run = [CODECS[each] for each in kept_as.values()], CODECS[encoding].group
+    kernel, (settings, gradient, weight, *memories), length, position = begin(
+        blocks, FLOAT64, dtype, dtype, *(codec.stored or dtype for codec in codecs)
     )
-    *loaded, salt = (settings.load(i) for i in range(MAX_COEFFICIENTS))
-    loaded = [each.cast(dtype) for each in loaded]
-    coefficients = rule(**dict(zip(rule._fields, loaded, strict=False)))
-    held = {
-        moment: codec(memory, moment, lanes, Noise(salt, position, number))
-        for number, (moment, memory) in enumerate(zip(moments, memories, strict=True))
-    }
-    for first, last in blocks.runs(kernel, length, codec.group):
-        for each in held.values():
+    arithmetic, salt = prepare(settings, dtype), settings.load(SALT)
+    held = [
+        codecs[n](memories[n], rounding, lanes, Noise(salt, position, n))
+        for n, rounding in enumerate(variant["moments"].values())
+    ]
+    for first, last in blocks.runs(kernel, length, run):
+        for each in held:
             each.begin(first)
         for at in kernel.each(first, last, lanes):
-            values = {moment: each.load(at) for moment, each in held.items()}
-            new = coefficients.apply(_OPS, weight.load(at, lanes), gradient.load(at, lanes), values)
+            old = gradient.load(at, lanes), weight.load(at, lanes), *(x.load(at) for x in held)
+            new, *moments = arithmetic(*old)
             weight.store(at, new)
-            for moment, each in held.items():
-                each.store(at, values[moment])
-        for each in held.values():
+            for each, value in zip(held, moments, strict=True):
+                each.store(at, value)
+        for each in held:
             each.end(last)
-    operands = [(COEFFICIENTS, "ro"), (density(dtype), "ro"), (density(dtype), "rw")]
-    operands += [(density(dtype, encoding), "rw")] * len(moments)
-    return ChunkKernel(name, operands, kernel, blocks.size(codec.group))
+    operands = [
+        (whole(coefficient_bytes(rule)), "ro"),
+        (density(dtype), "ro"),
+        (density(dtype), "rw"),
+    ]
+    operands += [(density(dtype, each), "rw") for each in kept_as.values()]
+    return ChunkKernel(
+        update_function(variant, dtype, encoding), operands, kernel, blocks.size(run)
+    )
 
 
-def _begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[MemRef], Value, Value]:
+def begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[MemRef], Value, Value]:
     """Starts a chunk kernel. Returns its builder, its memrefs, and its length and offset."""
     kernel = blocks.builder()
     # The length is only known at run time, and nothing reads a memref's size.

@@ -39,10 +39,8 @@ def predict_function(described: Manifest) -> str:
         parts = []
         for kind, bucket, start, size in segment["arguments"]:
             whole, at = (arena, start) if kind == ARENA else ("%buffer0", starts[bucket] + start)
-            part = f"<{whole} : !hal.buffer>[{number(at)}, {number(size)}]"
-            parts.append(define(f"hal.buffer.subspan{part} : !hal.buffer"))
-        types = ", ".join(["!hal.buffer"] * len(parts))
-        function.write(f"util.call @{segment['function']}({', '.join(parts)}) : ({types}) -> ()")
+            parts.append(function.part(whole, number(at), size))
+        function.call(segment["function"], parts)
     for at in range(schedule["flags"], schedule["flags"] + len(program["checks"])):
         flag = define(f"hal.buffer.load<{arena} : !hal.buffer>[{number(at)}] : i8")
         function.fail_if(flag, "i8", OUT_OF_RANGE, "an input or an index is out of range")

@@ -4,7 +4,7 @@ The host cannot read the arena. So a segment with a loop whose count is free als
 workspace, a copy of the table of sizes in the host's memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from firebrick.compile.iree.module import (
 from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime.format.encodings import COEFFICIENTS
 from firebrick.runtime.manifest import BLOCK_ELEMENTS
-from firebrick.runtime.optimizers import MAX_COEFFICIENTS
+from firebrick.runtime.optimizers import FIRST_COEFFICIENT
 from firebrick.runtime.sizes import is_free
 
 PER_THREAD = 4  # elements of an update, to repay converting its coefficients
@@ -59,6 +59,10 @@ class _Threads(Blocks):
 
     def size(self, run: int | None) -> int:
         return THREADS * (run or PER_THREAD)
+
+    def once(self, kernel: Builder) -> Iterable[object]:
+        assert isinstance(kernel, Workgroup)
+        return kernel.spread(1)
 
     def runs(
         self, kernel: Builder, length: Value, run: int | None
@@ -106,6 +110,15 @@ class GpuModule(IreeModule):
             self.counting.append(segment.name)
         super().add_segment(segment)
         self._wanted = COEFFICIENTS.size
+
+    def caller(self, name: str, buffers: int, callees: Sequence[str]) -> FunctionWriter:
+        if set(callees) & set(self.counting):
+            self.counting.append(name)
+        return super().caller(name, buffers, callees)
+
+    def call(self, function: FunctionWriter, callee: str, buffers: Sequence[str]) -> None:
+        further = [self._argument - 1] * (callee in self.counting) + [self._argument]
+        super().call(function, callee, [*buffers, *(f"%buffer{n}" for n in further)])
 
     def _function(self, name: str, buffers: int, *integers: str) -> FunctionWriter:
         buffers += name in self.counting
@@ -172,11 +185,11 @@ class GpuModule(IreeModule):
     def _submit_chunk(
         self, function: FunctionWriter, kernel: ChunkKernel, call: str, ranges: list[str]
     ) -> None:
-        """The coefficients come in host memory, which is too far for every thread to read."""
+        """A sum's factor comes in host memory, which is too far for every thread to read."""
         if kernel.operands[0][0] != COEFFICIENTS:
             return super()._submit_chunk(function, kernel, call, ranges)
         written, read = (self._workspace(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
-        fetch = dispatch_text(self._copy(FLOAT64, MAX_COEFFICIENTS), [ranges[0], written])
+        fetch = dispatch_text(self._copy(FLOAT64, FIRST_COEFFICIENT), [ranges[0], written])
         function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])
 
 

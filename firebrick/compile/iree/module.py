@@ -22,7 +22,7 @@ from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime.sizes import Dim, encode, is_free, limits
 
 RESOURCE = "!stream.resource<external>"
-_WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
+WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
 _BARRIER_WORK = 1 << 14  # what it adds to a dispatch, in instructions on single elements
 
 Written = tuple[Dispatch | ChunkKernel, str]
@@ -48,6 +48,7 @@ class IreeModule:
         self.unit, self._structural_keys, self._executables = unit, structural_keys, Executables()
         self._kernels: dict[Hashable, _Generated] = {}
         self._functions: list[str] = []
+        self.all_gains: dict[str, int] = {}  # of every function
         self.blocks = Blocks(unit)
 
     def text(self) -> str:
@@ -59,11 +60,28 @@ class IreeModule:
         function = self._function(segment.name, len(segment.sizes))
         for argument, size in enumerate(segment.sizes):
             function.import_buffer(argument, function.constant(size))
-        least, most = limits(gain := self._schedule(function, segment.dispatches, segment.places))
+        self.add_function(function, self._schedule(function, segment.dispatches, segment.places))
+
+    def add_function(self, function: "FunctionWriter", gain: int) -> None:
+        """`gain` is the work that threads could share, less the cost of waking them."""
+        least, most = limits(gain)
         if most > 0:
-            self.threaded.append(segment.name)
-            self.gains |= {segment.name: encode(gain)} if least <= 0 else {}
+            self.threaded.append(function.name)
+            self.gains |= {function.name: encode(gain)} if least <= 0 else {}
+        self.all_gains[function.name] = gain
         self._functions.append(function.text())
+
+    def caller(self, name: str, buffers: int, callees: Sequence[str]) -> "FunctionWriter":
+        """Starts a function that will `call` others, these segments among them."""
+        return self._function(name, buffers)
+
+    def call(self, function: "FunctionWriter", callee: str, buffers: Sequence[str]) -> None:
+        function.call(callee, buffers)
+
+    def chunk_call(self, kernel: ChunkKernel, blocks: str, length: str, position: str) -> str:
+        """A chunk kernel's dispatch, without its ranges."""
+        symbol = self._executables.symbol(kernel.code, None)
+        return f"{symbol}[{blocks}]({length}, {position} : i32, i32)"
 
     def add_chunk_function(self, kernel: ChunkKernel) -> None:
         """A function of the kernel's operands, their length, and their position in the bucket."""
@@ -78,9 +96,8 @@ class IreeModule:
             function.import_buffer(argument, size := compute("muli", groups, number(density.size)))
             ranges.append(function.range(access, argument, number(0), size))
         a, b = (function.define(f"arith.trunci %{n} : i64 to i32") for n in ("length", "position"))
-        symbol = self._executables.symbol(kernel.code, None)
         blocks = compute("ceildivui", length, number(kernel.block))
-        self._submit_chunk(function, kernel, f"{symbol}[{blocks}]({a}, {b} : i32, i32)", ranges)
+        self._submit_chunk(function, kernel, self.chunk_call(kernel, blocks, a, b), ranges)
         self._functions.append(function.text())
 
     def _submit_chunk(
@@ -111,7 +128,7 @@ class IreeModule:
             gain += sum(
                 self._kernel(each, places).shared_work for group in groups for each in group
             )
-            gain -= _WAKING_WORK * self.unit.lanes(FLOAT32) + len(groups) * _BARRIER_WORK
+            gain -= WAKING_WORK * self.unit.lanes(FLOAT32) + len(groups) * _BARRIER_WORK
         return gain
 
     def _loop(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> int:
@@ -139,8 +156,7 @@ class IreeModule:
     def _count(self, function: "FunctionWriter", count: int, loop: Dispatch, places: Places) -> str:
         def value_of(dim: Dim) -> str:
             argument, start = self._table_on_host(loop, places)
-            at = function.constant(start + dim.slot * INT64.itemsize)
-            value = function.define(f"hal.buffer.load<%buffer{argument} : !hal.buffer>[{at}] : i64")
+            value = function.load_word(argument, start + dim.slot * INT64.itemsize)
             return function.define(f"arith.index_cast {value} : i64 to index")
 
         return function.size(count, value_of)
@@ -209,7 +225,7 @@ class FunctionWriter(HostWriter):
     def __init__(self, name: str, buffers: int, *integers: str) -> None:
         super().__init__()
         parameters = [*(f"%buffer{number}: !hal.buffer" for number in range(buffers)), *integers]
-        self._header = f"util.func public @{name}({', '.join(parameters)})"
+        self.name, self._header = name, f"util.func public @{name}({', '.join(parameters)})"
         self._sizes: dict[int, str] = {}
         self._used: dict[int, None] = {}
 
@@ -249,14 +265,35 @@ class FunctionWriter(HostWriter):
         self.define(f"util.optimization_barrier {waited} : {RESOURCE}")
         self._used.clear()
 
-    def repeat(self, count: str) -> Iterator[None]:
+    def part(self, buffer: str, start: str, size: int) -> str:
+        extent = f"[{start}, {self.constant(size)}]"
+        return self.define(f"hal.buffer.subspan<{buffer} : !hal.buffer>{extent} : !hal.buffer")
+
+    def call(self, callee: str, buffers: Sequence[str]) -> None:
+        types = ", ".join(["!hal.buffer"] * len(buffers))
+        self.write(f"util.call @{callee}({', '.join(buffers)}) : ({types}) -> ()")
+
+    def when_equal(self, a: str, b: str, kind: str) -> Iterator[None]:
+        """A branch around what is added in the body of a `for` over this."""
+        body, after = (f"^{next(self._names)[1:]}" for _ in range(2))
+        is_equal = self.define(f"arith.cmpi eq, {a}, {b} : {kind}")
+        self._lines += [f"cf.cond_br {is_equal}, {body}, {after}", f"{body}:"]
+        yield
+        self._lines += [f"cf.br {after}", f"{after}:"]
+
+    def load_word(self, argument: int, at: int) -> str:
+        return self.define(
+            f"hal.buffer.load<%buffer{argument} : !hal.buffer>[{self.constant(at)}] : i64"
+        )
+
+    def repeat(self, count: str) -> Iterator[str]:
         """A loop around what is added in the body of a `for` over this."""
         test, body, after = (f"^{next(self._names)[1:]}" for _ in range(3))
         counter = next(self._names)
         self._lines += [f"cf.br {test}({self.constant(0)} : index)", f"{test}({counter}: index):"]
         more = self.define(f"arith.cmpi ult, {counter}, {count} : index")
         self._lines += [f"cf.cond_br {more}, {body}, {after}", f"{body}:"]
-        yield
+        yield counter
         following = self.compute("addi", counter, self.constant(1))
         self._lines += [f"cf.br {test}({following} : index)", f"{after}:"]
 

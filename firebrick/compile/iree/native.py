@@ -1,17 +1,18 @@
 """The generate and compile stages: from segments, which name no target, to native modules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from firebrick.compile.codegen.gpu.workgroup import EmulatedWorkgroup, Workgroup
-from firebrick.compile.codegen.optimizer import average_kernel, chunk_kernels
+from firebrick.compile.codegen.optimizer import ChunkKernel
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
+from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.iree import compiler
 from firebrick.compile.iree.entry_points import predict_function
 from firebrick.compile.iree.gpu_module import GpuModule
 from firebrick.compile.iree.module import IreeModule
+from firebrick.compile.iree.step import add_objectives, add_whole_steps
 from firebrick.compile.iree.timing import TimedModule
 from firebrick.compile.planning import serialize
 from firebrick.compile.planning.segments import SegmentFunction
@@ -21,8 +22,6 @@ from firebrick.runtime.errors import BrickError
 from firebrick.runtime.format.brick import Brick, module_name
 from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.manifest import CPU, CUDA
-
-AnyModule = TypeVar("AnyModule", bound=IreeModule)
 
 
 @dataclass
@@ -34,9 +33,13 @@ class Generated:
     description: manifest.Module
 
 
-def attach_segments(brick: Brick, segments: Sequence[SegmentFunction]) -> None:
+def attach_ir(
+    brick: Brick, segments: Sequence[SegmentFunction], rules: Mapping[str, Sequence[RuleCode]]
+) -> None:
     """Stores the IR in the brick, which can then be compiled for other targets without torch."""
     brick.attachments[serialize.ATTACHMENT] = Memory.of(serialize.dumps(segments))
+    if rules:
+        brick.attachments[serialize.RULES] = Memory.of(serialize.dump_rules(rules))
 
 
 def needed_targets(brick: Brick, targets: Sequence[Target]) -> list[Target]:
@@ -51,7 +54,8 @@ def generate_module(
     brick: Brick, segments: Sequence[SegmentFunction], keys: StructuralKeys, target: Target
 ) -> Generated:
     with stage("generate", target.name) as event:
-        module = _filled(_empty_module(target, keys), brick.manifest, segments)
+        module = _empty_module(target, keys)
+        add_whole_steps(module, brick.manifest, _fill(module, brick, segments))
         predict = predict_function(brick.manifest) if target.device == CPU else ""
         event.result = f"{module.text()}\n{predict}"
     description = target.module
@@ -89,7 +93,9 @@ def retargeted(old: Brick, targets: Sequence[Target], cache: bool) -> Brick:
 def timed_module(brick: Brick, target: Target) -> TimedModule:
     """The brick's kernels in a module that times each of them, for profiles."""
     keys = StructuralKeys()
-    return _filled(TimedModule(target.unit, keys), brick.manifest, _stored_segments(brick, keys))
+    module = TimedModule(target.unit, keys)
+    _fill(module, brick, _stored_segments(brick, keys))
+    return module
 
 
 def _empty_module(target: Target, keys: StructuralKeys) -> IreeModule:
@@ -101,32 +107,19 @@ def _empty_module(target: Target, keys: StructuralKeys) -> IreeModule:
 def _stored_segments(brick: Brick, keys: StructuralKeys) -> Sequence[SegmentFunction]:
     if serialize.ATTACHMENT not in brick.attachments:
         raise BrickError("This brick does not hold its kernels. Build it from the model's source.")
-    pieces = brick.attachments[serialize.ATTACHMENT].pieces()
-    return serialize.loads(b"".join(bytes(piece) for _, piece in pieces), keys)
+    return serialize.loads(_stored(brick, serialize.ATTACHMENT), keys)
 
 
-def _filled(
-    module: AnyModule, description: manifest.Manifest, segments: Sequence[SegmentFunction]
-) -> AnyModule:
+def _stored(brick: Brick, name: str) -> bytes:
+    return b"".join(bytes(piece) for _, piece in brick.attachments[name].pieces())
+
+
+def _fill(
+    module: IreeModule, brick: Brick, segments: Sequence[SegmentFunction]
+) -> dict[str, ChunkKernel]:
+    """Adds the segments and the pieces of each step. Returns the kernels of those pieces."""
     for segment in segments:
         module.add_segment(segment)
-    updates = {
-        (
-            objective["optimizer"],
-            manifest.element_type(description["spans"][updated["span"]]),
-            objective.get("averages", False),
-        )
-        for objective in description["objectives"].values()
-        for updated in objective["updated"]
-    }
-    kernels = {
-        kernel.name: kernel
-        for optimizer, dtype, averages in sorted(updates)
-        for kernel in (
-            *chunk_kernels(optimizer, dtype, module.blocks),
-            *([average_kernel(dtype, module.blocks)] if averages else []),
-        )
-    }
-    for kernel in kernels.values():
-        module.add_chunk_function(kernel)
-    return module
+    has_rules = serialize.RULES in brick.attachments
+    codes = serialize.load_rules(_stored(brick, serialize.RULES)) if has_rules else {}
+    return add_objectives(module, brick.manifest, codes)

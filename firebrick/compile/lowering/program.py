@@ -46,7 +46,9 @@ def lower_recipe(
     for name, entry, optional in _entries(exported):
         found, new = Diagnostics() if optional else diagnostics, {}
         for label, flat in _programs(name, entry):
-            if id(flat) not in lowered and (each := _lower(label, flat, places, keys, found)):
+            if id(flat) not in lowered and (
+                each := lower_program(label, flat, places, keys, found)
+            ):
                 new[id(flat)] = each
         if optional and found:
             optional.evaluate = found.report()
@@ -86,7 +88,7 @@ def _programs(name: str, entry: ExportedEntry) -> Iterator[tuple[str, FlatProgra
             yield f"{own}.weight", weight
 
 
-def _lower(
+def lower_program(
     name: str,
     flat: FlatProgram,
     places: TensorPlaces,

@@ -35,18 +35,18 @@ class Layout:
             bucket["size"] += size
             self.places[name] = index, slot
 
-    def pack(self, index: int, tensors: Mapping[str, Values]) -> Storage:
-        """Arrays are copied now, since their owner may change them. Others are read when needed."""
-        bucket = self.buckets[index]
-        own = [tensors[slot["name"]] for slot in bucket["tensors"]]
-        if any(isinstance(tensor, DeferredTensor) for tensor in own):
-            return _Deferred(
-                bucket, [np.ravel(t).copy() if isinstance(t, np.ndarray) else t for t in own]
-            )
-        memory = Memory.zeros(bucket["size"])
-        for slot, tensor in zip(bucket["tensors"], own, strict=True):
-            memory.view(slot)[...] = tensor
-        return memory
+
+def filled_bucket(bucket: Bucket, tensors: Mapping[str, Values]) -> Storage:
+    """Arrays are copied now, since their owner may change them. Others are read when needed."""
+    own = [tensors[slot["name"]] for slot in bucket["tensors"]]
+    if any(isinstance(tensor, DeferredTensor) for tensor in own):
+        return _Deferred(
+            bucket, [np.ravel(t).copy() if isinstance(t, np.ndarray) else t for t in own]
+        )
+    memory = Memory.zeros(bucket["size"])
+    for slot, tensor in zip(bucket["tensors"], own, strict=True):
+        memory.view(slot)[...] = tensor
+    return memory
 
 
 def layout_of(exported: Exported, *, packed: bool) -> Layout:

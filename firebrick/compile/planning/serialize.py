@@ -1,4 +1,4 @@
-"""A brick's segments and their kernels as data, from which any target can be compiled later.
+"""A brick's segments and its optimizers' rules as data, to be compiled for any target later.
 
 It is compressed JSON. `nodes` lists each object once, after its parts, as its class's name and its
 fields by name. A later release may add a class, or a field with a default.
@@ -7,7 +7,7 @@ fields by name. A later release may add a class, or a field with a default.
 import dataclasses
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,12 +15,13 @@ import numpy as np
 
 from firebrick.compile.ir import affine, expressions, kernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
+from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime import sizes
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
-ATTACHMENT = f"{RESERVED_PREFIX}kernels"
+ATTACHMENT, RULES = f"{RESERVED_PREFIX}kernels", f"{RESERVED_PREFIX}rules"
 
 # Each class under its name in files. Stored names never change, whatever the classes are called.
 CLASSES: dict[str, Any] = {
@@ -43,6 +44,7 @@ CLASSES: dict[str, Any] = {
     "Rows": kernel.Rows,
     "Kernel": kernel.Kernel,
     "Loop": kernel.Loop,
+    "Rule": RuleCode,
 }
 _NAMES = {kind: name for name, kind in CLASSES.items()}
 # The fields whose names in files are not their own.
@@ -62,27 +64,68 @@ def stored_fields(name: str) -> dict[str, str]:
     return {_STORED_AS.get(field, field): field for field in fields}
 
 
-def dumps(segments: Sequence[SegmentFunction]) -> bytes:
-    nodes: list[Any] = []
-    numbers: dict[int, int] = {}
-    statements: dict[int, kernel.Statement] = {}  # one of each form
+class _Encoder:
+    def __init__(self) -> None:
+        self._nodes: list[Any] = []
+        self._numbers: dict[int, int] = {}
 
-    def encode(value: Any) -> Any:
+    def __call__(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
-            return [encode(each) for each in value]
+            return [self(each) for each in value]
         if isinstance(value, np.dtype):
             return {"dtype": value.name}
         if isinstance(value, sizes.Size):
             return {"size": sizes.encode(value)}
         if not dataclasses.is_dataclass(value):
             return value.item() if isinstance(value, np.generic) else value
-        if id(value) not in numbers:
+        if id(value) not in self._numbers:
             name = _NAMES[type(value)]
-            fields = {key: encode(getattr(value, own)) for key, own in stored_fields(name).items()}
-            nodes.append([name, fields])
-            numbers[id(value)] = len(nodes) - 1
-        return {"node": numbers[id(value)]}
+            fields = {key: self(getattr(value, own)) for key, own in stored_fields(name).items()}
+            self._nodes.append([name, fields])
+            self._numbers[id(value)] = len(self._nodes) - 1
+        return {"node": self._numbers[id(value)]}
 
+    def compressed(self, **contents: Any) -> bytes:
+        return zlib.compress(json.dumps({"nodes": self._nodes, **contents}).encode())
+
+
+class _Decoder:
+    def __init__(self, data: bytes) -> None:
+        self.contents = json.loads(zlib.decompress(data))
+        self._nodes: list[Any] = []
+        for name, fields in self.contents["nodes"]:
+            if name not in CLASSES or not stored_fields(name).keys() >= fields.keys():
+                raise BrickError(
+                    f"This brick's kernels use {name}({', '.join(fields)}), from a later "
+                    "Firebrick. Upgrade Firebrick."
+                )
+            values = {stored_fields(name)[key]: self(value) for key, value in fields.items()}
+            self._nodes.append(CLASSES[name](**values))
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(self, value))
+        if isinstance(value, dict) and "size" in value:
+            return sizes.decode(value["size"])
+        if isinstance(value, dict):
+            return self._nodes[value["node"]] if "node" in value else np.dtype(value["dtype"])
+        return value
+
+
+def dump_rules(rules: Mapping[str, Sequence[RuleCode]]) -> bytes:
+    """`rules` has each objective's, in the order of its manifest."""
+    encode = _Encoder()
+    return encode.compressed(rules={name: encode(each) for name, each in rules.items()})
+
+
+def load_rules(data: bytes) -> dict[str, Sequence[RuleCode]]:
+    decode = _Decoder(data)
+    return {name: decode(each) for name, each in decode.contents["rules"].items()}
+
+
+def dumps(segments: Sequence[SegmentFunction]) -> bytes:
+    encode = _Encoder()
+    statements: dict[int, kernel.Statement] = {}  # one of each form
     described = [
         {
             "name": segment.name,
@@ -95,32 +138,12 @@ def dumps(segments: Sequence[SegmentFunction]) -> bytes:
         }
         for segment in segments
     ]
-    return zlib.compress(json.dumps({"nodes": nodes, "segments": described}).encode())
+    return encode.compressed(segments=described)
 
 
 def loads(data: bytes, structural_keys: StructuralKeys) -> list[SegmentFunction]:
-    stored = json.loads(zlib.decompress(data))
-    nodes: list[Any] = []
-
-    def decode(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(decode, value))
-        if isinstance(value, dict) and "size" in value:
-            return sizes.decode(value["size"])
-        if isinstance(value, dict):
-            return nodes[value["node"]] if "node" in value else np.dtype(value["dtype"])
-        return value
-
-    for name, fields in stored["nodes"]:
-        if name not in CLASSES or not stored_fields(name).keys() >= fields.keys():
-            raise BrickError(
-                f"This brick's kernels use {name}({', '.join(fields)}), from a later Firebrick. "
-                "Upgrade Firebrick."
-            )
-        values = {stored_fields(name)[key]: decode(value) for key, value in fields.items()}
-        nodes.append(CLASSES[name](**values))
-    segments = []
-    for each in stored["segments"]:
+    decode, segments = _Decoder(data), []
+    for each in decode.contents["segments"]:
         statements, buffers = zip(*decode(each["dispatches"]), strict=True)
         pairs = zip(structural_keys.dispatches(statements), buffers, strict=True)
         dispatches = [Dispatch(own.statement, own.structural_key, given) for own, given in pairs]

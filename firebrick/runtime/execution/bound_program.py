@@ -88,10 +88,11 @@ class BoundProgram:
         arena: Resident,
         executor: Executor,
     ) -> None:
-        self.spec, self._schedule, self._arena, self._executor = spec, schedule, arena, executor
+        self.spec, self._schedule, self.arena, self._executor = spec, schedule, arena, executor
         self._shapes, self._layouts = InputShapes(spec), Layouts(spec, schedule)
         segments = schedule["segments"] + schedule["joined"] + schedule["commit"]
         self._functions = {segment["function"] for segment in segments}
+        self._functions |= {spec["step"]["function"]} if "step" in spec else set()
         self._by_shapes = Recent()
         self._is_scaled = spec["scales_loss"]
         self._maps: dict[Any, np.ndarray] = {}  # keeps files mapped for as long as the calls last
@@ -163,6 +164,12 @@ class BoundProgram:
             calls = self._commits.keep(key, self._bind(self._schedule["commit"], {STATE: written}))
         return calls
 
+    def bind_step(self, memories: Sequence[Resident]) -> BoundSegments:
+        """The call of the program's `step`, on the whole of each of these."""
+        function = self.spec["step"]["function"]
+        buffers = [self._buffer(each, 0, each.size) for each in memories]
+        return BoundSegments(self._executor, [(function, buffers + self._further(function))])
+
     def _resize(self, shapes: tuple[Shape, ...]) -> tuple[Layout, frozenset[str]]:
         table = self._shapes.table(shapes)
         sized = self._lay_out(table), self._executor.threaded(self._functions, table)
@@ -170,7 +177,7 @@ class BoundProgram:
         return sized
 
     def _lay_out(self, table: Table) -> Layout:
-        arena = self._arena
+        arena = self.arena
         assert isinstance(arena, Memory)
         return self._layouts.at(table, lambda start, size, _: arena.data[start : start + size])
 
@@ -178,9 +185,9 @@ class BoundProgram:
         """Covers what the call may touch, and a margin in which a kernel might overrun."""
         ones = np.full(PIECE, 0xFF, np.uint8)
         for start, stop in Footprints(self._schedule).at(table).tolist():
-            size = min(stop + _POISONED_MARGIN, self._arena.size) - start
+            size = min(stop + _POISONED_MARGIN, self.arena.size) - start
             for first, last in chunk_ranges(size, PIECE):
-                self._arena.write(start + first, ones[: last - first])
+                self.arena.write(start + first, ones[: last - first])
 
     def _bind(
         self,
@@ -199,12 +206,15 @@ class BoundProgram:
                 if moved and (time, number) in moved:
                     memory, start = moved[time, number]
                 else:
-                    memory = self._arena if kind == ARENA else places[kind][bucket]
-                if isinstance(memory, Mapped):
-                    self._maps[memory.file] = memory.data
-                buffers.append(memory.buffer(start, size))
+                    memory = self.arena if kind == ARENA else places[kind][bucket]
+                buffers.append(self._buffer(memory, start, size))
             bound.append((segment["function"], buffers + self._further(segment["function"])))
         return BoundSegments(self._executor, bound)
+
+    def _buffer(self, memory: Resident, start: int, size: int) -> Any:
+        if isinstance(memory, Mapped):
+            self._maps[memory.file] = memory.data
+        return memory.buffer(start, size)
 
     def _further(self, function: str) -> list[Any]:
         """The buffers that a function takes on this device, after those that the manifest lists."""

@@ -1,7 +1,7 @@
 """Reading and writing bricks. docs/reference/format.md is the specification."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from firebrick.runtime.manifest import (
     byte_size,
     element_type,
 )
-from firebrick.runtime.optimizers import AVERAGE, MOMENT_NAMES
+from firebrick.runtime.optimizers import AVERAGE, NEVER, ROUNDINGS, moment_layout, updates_of
 from firebrick.runtime.system.files import PathLike
 
 BYTE = np.dtype(np.uint8)
@@ -51,17 +51,26 @@ def module_name(target: str) -> str:
     return f"{RESERVED_PREFIX}module/{target}"
 
 
-def possible_moments(manifest: Manifest) -> Iterator[MomentKey]:
-    """The key of every moment that training may create, whether or not it exists yet."""
+class MomentKind(NamedTuple):
+    layout: Bucket  # while it is exact
+    rounding: str = NEVER
+
+
+def possible_moments(manifest: Manifest) -> dict[MomentKey, MomentKind]:
+    """Every moment that training may create, whether or not it exists yet."""
+    buckets, found = manifest["spans"], {}
     for name, objective in manifest["objectives"].items():
-        averages = (AVERAGE,) * objective.get("averages", False)
-        for updated in objective["updated"]:
-            for moment in (*MOMENT_NAMES[objective["optimizer"]], *averages, TOTAL):
-                yield name, moment, updated["span"]
-        written = {
-            bucket for each in objective["gradient"]["programs"] for bucket in each["writes"]
-        }
-        yield from ((name, STAGED, bucket) for bucket in sorted(written))
+        for _, bucket, _, rule, _ in updates_of(objective):
+            for moment, kind in rule["moments"].items():
+                ways = (each["moments"].get(moment, NEVER) for each in rule["variants"])
+                rounding = min(ways, key=ROUNDINGS.index)
+                layout = moment_layout(buckets[bucket], kind)
+                found[name, moment, bucket] = MomentKind(layout, rounding)
+            for moment in (AVERAGE, TOTAL) if objective.get("averages") else (TOTAL,):
+                found[name, moment, bucket] = MomentKind(buckets[bucket])
+        for program in objective["gradient"]["programs"]:
+            found |= {(name, STAGED, each): MomentKind(buckets[each]) for each in program["writes"]}
+    return found
 
 
 def moment_size(bucket: Bucket, encoding: str) -> int:
@@ -90,8 +99,9 @@ def write_brick(path: PathLike, brick: Brick) -> None:
 
     for bucket, storage in zip(buckets, brick.buckets, strict=True):
         add("", bucket, storage)
-    for (objective, moment, index), storage in sorted(brick.moments.items()):
-        add(moment_prefix(objective, moment, storage.encoding), buckets[index], storage)
+    kinds = possible_moments(brick.manifest)
+    for key, storage in sorted(brick.moments.items()):
+        add(moment_prefix(*key[:2], storage.encoding), kinds[key].layout, storage)
     for name, storage in brick.attachments.items():
         writer.add_bytes(name, storage)
     writer.write(path, "brick", brick.manifest)
@@ -114,8 +124,7 @@ def read_brick(path: PathLike) -> Brick:
         bucket_storage(bucket["tensors"][0]["name"], bucket["size"]) for bucket in manifest["spans"]
     ]
     moments = {}
-    for objective, moment, index in possible_moments(manifest):
-        bucket = manifest["spans"][index]
+    for (objective, moment, index), (bucket, _) in possible_moments(manifest).items():
         for encoding in ENCODINGS:
             first = moment_prefix(objective, moment, encoding) + bucket["tensors"][0]["name"]
             if first in file.unclaimed:

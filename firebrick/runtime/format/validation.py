@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from firebrick.runtime import manifest, sizes
+from firebrick.runtime import format1, manifest, optimizers, sizes
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.format.container import DTYPE_NAMES, MAX_AXES, Type
 from firebrick.runtime.format.schema import MisfitError, conform
 from firebrick.runtime.manifest import ALIGNMENT, ARENA, GRADIENT, STATE, Manifest, byte_size
-from firebrick.runtime.optimizers import MOMENT_NAMES
 
 MAX_BYTES = 1 << 44  # of a program's scratch, or of any one array
+_MOST_NUMBERS = 1 << 16  # in one hyperparameter, or among a rule's coefficients
 _TRAINABLE = ("float32", "float64", "complex64")
 
 
@@ -85,9 +85,7 @@ def _bucket(bucket: manifest.Bucket, stored: Mapping[str, Type]) -> Iterable[str
 def _program(name: str, program: manifest.Program, described: Manifest) -> None:
     buckets, inputs = described["spans"], manifest.all_inputs(program)
     for tensor in inputs + program["outputs"]:
-        is_known = tensor["dtype"] in DTYPE_NAMES and len(tensor["shape"]) <= MAX_AXES
-        fits = is_known and math.prod(filter(None, tensor["shape"])) <= MAX_BYTES
-        _require(fits, f"{tensor['name']} of {name}", "has an impossible dtype or shape")
+        _array(name, tensor)
     used = {STATE: {*program["reads"], *program["writes"]}, GRADIENT: {*program["gradients"]}}
     _require(all(n < len(buckets) for each in used.values() for n in each), name, "lacks a bucket")
     _trees(name, list(program["arguments"].values()), len(program["inputs"]))
@@ -187,15 +185,58 @@ def _objective(
     progress: manifest.TrainerProgress,
     buckets: list[manifest.Bucket],
 ) -> None:
-    _require(objective["optimizer"] in MOMENT_NAMES, name, "has an unknown optimizer")
+    is_known = (
+        "decide" in objective if "rules" in objective else objective["optimizer"] in format1.KINDS
+    )
+    _require(is_known, name, "has an unknown optimizer")
+    rules = optimizers.rules_of(objective)
     updated = {each["span"] for each in objective["updated"]}
     trained = {bucket for each in objective["gradient"]["programs"] for bucket in each["gradients"]}
-    _require(updated == trained, name, "updates other buckets than it differentiates")
+    is_same = updated == trained and len(updated) == len(objective["updated"])
+    _require(is_same, name, "updates other buckets than it differentiates")
     for each in objective["updated"]:
         _require(each["group"] < len(progress["param_groups"]), name, "lacks a parameter group")
         for slot in buckets[each["span"]]["tensors"]:
             is_trained = slot["dtype"] in _TRAINABLE and slot["name"] in progress["steps"]
             _require(is_trained, name, f"cannot train {slot['name']}")
+        _require(each.get("rule", 0) < len(rules), name, "lacks a rule")
+        _rule(f"a rule of {name}", rules[each.get("rule", 0)], buckets[each["span"]])
+
+
+def _rule(name: str, rule: manifest.Rule, bucket: manifest.Bucket) -> None:
+    settings = rule["hyperparameters"] + rule["attributes"]
+    counts = [rule["coefficients"], *(each["width"] or 0 for each in settings)]
+    _require(max(counts) <= _MOST_NUMBERS, name, "has too many numbers")
+    _require(all(each["kind"] in manifest.KINDS for each in settings), name, "has an odd setting")
+    _require(bool(rule["variants"]), name, "has no variant")
+    for kind in filter(None, rule["moments"].values()):
+        _array(name, kind)
+        _require(not rule["elementwise"], name, "has a moment of another shape")
+    for variant in rule["variants"]:
+        is_known = rule["moments"].keys() >= variant["moments"].keys()
+        is_known &= set(optimizers.ROUNDINGS).issuperset(variant["moments"].values())
+        is_known &= all(x[2] in optimizers.COMPARISONS for each in variant["when"] for x in each)
+        is_known &= variant.keys() & {"function", "program"} == {
+            "function" if rule["elementwise"] else "program"
+        }
+        _require(is_known, name, "has an odd variant")
+        if program := variant.get("program"):
+            layouts = optimizers.operand_layouts(bucket, rule, variant)
+            rooms = [optimizers.coefficient_bytes(rule)]
+            rooms += [min(max(byte_size(x), 1) for x in each["tensors"]) for each in layouts]
+            known = {(STATE, number): room for number, room in enumerate(rooms)}
+            known[ARENA, 0] = program["scratch_size"]
+            _require(program["scratch_size"] <= MAX_BYTES, name, "needs too much scratch")
+            for segment in program["segments"]:
+                for place, operand, start, size in segment["arguments"]:
+                    is_inside = start + size <= known.get((place, operand), -1)
+                    _require(is_inside, name, "reaches outside its memory")
+
+
+def _array(name: str, tensor: manifest.Tensor) -> None:
+    is_known = tensor["dtype"] in DTYPE_NAMES and len(tensor["shape"]) <= MAX_AXES
+    fits = is_known and math.prod(filter(None, tensor["shape"])) <= MAX_BYTES
+    _require(fits, f"{tensor['name']} of {name}", "has an impossible dtype or shape")
 
 
 def _scheduler(

@@ -3,16 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import Bindings
-from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density
-from firebrick.runtime.format.storage import Resident, Storage
-from firebrick.runtime.manifest import BLOCK_ELEMENTS, Manifest, aligned, chunk_ranges, element_type
-from firebrick.runtime.memory.ladder import STAGED_ELEMENTS, STAGED_OPERANDS
+from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density, whole
+from firebrick.runtime.format.storage import Memory, Resident, Storage
+from firebrick.runtime.manifest import (
+    BLOCK_ELEMENTS,
+    Bucket,
+    Manifest,
+    aligned,
+    chunk_ranges,
+    element_type,
+)
+from firebrick.runtime.memory.ladder import STAGED_ELEMENTS
+from firebrick.runtime.optimizers import SCALE
 from firebrick.runtime.system.iree import DeferredCall, Executor
 from firebrick.runtime.system.threads import Helpers, run_uninterrupted
 
@@ -32,26 +41,31 @@ class StagingArea(NamedTuple):
     operands: list[Resident]
 
     @staticmethod
-    def of(device: CpuDevice, size: int) -> "StagingArea":
+    def of(device: CpuDevice, size: int, operands: int) -> "StagingArea":
         executor = device.executor(1)
         executor.start()
-        return StagingArea(executor, [device.zeros(size) for _ in range(STAGED_OPERANDS)])
+        return StagingArea(executor, [device.zeros(size) for _ in range(operands)])
 
 
 class _Bucket:
-    """The small operands of one bucket's kernels, and its calls that have been bound."""
+    """One bucket's part of the sums of squares, and its calls that have been bound."""
 
-    def __init__(self, manifest: Manifest, index: int, device: CpuDevice) -> None:
-        bucket = manifest["spans"][index]
-        self.dtype = element_type(bucket)
-        self.name, self.elements = self.dtype.name, bucket["size"] // self.dtype.itemsize
-        size = SQUARES.bytes_for(self.elements)
-        memory = device.visible(COEFFICIENTS.size + aligned(size))
-        self.coefficients = memory.part(0, COEFFICIENTS.size)
-        self.squares = memory.part(COEFFICIENTS.size, size)
-        self.squares_view = self.squares.data.view(np.float64).data
-        self.coefficients_view = self.coefficients.data.data
+    def __init__(self, bucket: Bucket, squares: Resident) -> None:
+        self.dtype, self.squares = element_type(bucket), squares
+        self.elements = bucket["size"] // self.dtype.itemsize
+        self.factor: Memory | None = None  # of a sum
         self.bound: dict[str, Bindings] = defaultdict(Bindings)
+
+
+def squares_layout(manifest: Manifest) -> tuple[dict[int, tuple[int, int]], int]:
+    """The (offset, size) in bytes of each trained bucket's sums of squares, and the total size."""
+    trained = {x["span"] for each in manifest["objectives"].values() for x in each["updated"]}
+    places, end = {}, 0
+    for index in sorted(trained):
+        bucket = manifest["spans"][index]
+        size = SQUARES.bytes_for(bucket["size"] // element_type(bucket).itemsize)
+        places[index], end = (end, size), end + aligned(size)
+    return places, end
 
 
 class FlatKernels:
@@ -68,53 +82,49 @@ class FlatKernels:
         self._manifest, self._device, self._executor = manifest, device, executor
         self._areas, self._helpers = areas, helpers
         self._buckets: dict[int, _Bucket] = {}
+        self._places, self._squares_size = squares_layout(manifest)
+
+    @cached_property
+    def squares(self) -> Resident:
+        """For each block of each trained bucket, the sum of its gradient's squares."""
+        return self._device.zeros(self._squares_size)
 
     def dtype(self, index: int) -> np.dtype:
         return self._bucket(index).dtype
 
-    def squared_norm(self, index: int, gradient: Storage) -> float:
-        calls, squares = self.squaring(index, gradient)
-        run_uninterrupted(calls)
-        return sum(squares)
-
-    def squaring(self, index: int, gradient: Storage) -> tuple[list[DeferredCall], memoryview]:
-        """The calls that sum each block's squares, and where they put those sums."""
+    def square(self, index: int, gradient: Storage) -> None:
+        """Fills in this bucket's part of `squares`."""
         bucket = self._bucket(index)
-        function = f"squares_{bucket.name}"
-        if (calls := bucket.bound[function].get((gradient.serial, bucket.squares.serial))) is None:
-            operands = [(gradient, density(bucket.dtype), False), (bucket.squares, SQUARES, True)]
-            calls = self._calls(bucket, function, operands)
-        return calls, bucket.squares_view
+        operands = [(gradient, density(bucket.dtype), False), (bucket.squares, SQUARES, True)]
+        run_uninterrupted(self._calls(bucket, f"squares_{bucket.dtype}", operands))
 
-    def coefficients(self, index: int) -> memoryview:
-        """The memory that this bucket's kernels read their coefficients from."""
-        return self._bucket(index).coefficients_view
+    def squared_norm(self, index: int) -> float:
+        """That of the gradient which `square` last had, summed in the order that a step takes."""
+        squares = self._bucket(index).squares
+        squares.read(0, data := np.empty(squares.size, np.uint8))
+        return float(data.view(np.float64).cumsum()[-1])
 
     def add(
         self, index: int, total: Storage, term: Storage, factor: float = 1.0
     ) -> list[DeferredCall]:
-        """The calls that add `factor * term` to `total`.
-
-        Make them before asking for more of this bucket's calls, which overwrite its coefficients.
-        """
-        function = f"add_{self._bucket(index).name}"
-        self.coefficients(index).cast("d")[0] = factor
-        return self.update(index, function, term, [total])
+        """The calls that add `factor * term` to `total`. Make them before this bucket's next."""
+        bucket = self._bucket(index)
+        bucket.factor = bucket.factor or self._device.visible(COEFFICIENTS.size)
+        bucket.factor.data.view(np.float64)[SCALE] = factor
+        return self.update(index, f"add_{bucket.dtype}", bucket.factor, term, [total])
 
     def update(
-        self, index: int, function: str, gradient: Storage, changed: Sequence[Storage]
+        self,
+        index: int,
+        function: str,
+        coefficients: Resident,
+        gradient: Storage,
+        changed: Sequence[Storage],
     ) -> list[DeferredCall]:
         """The calls that run `function` on the gradient, and write the `changed` storages."""
         bucket = self._bucket(index)
-        key = (
-            bucket.coefficients.serial,
-            gradient.serial,
-            *[storage.serial for storage in changed],
-        )
-        if (calls := bucket.bound[function].get(key)) is not None:
-            return calls
         operands = [
-            (bucket.coefficients, COEFFICIENTS, False),
+            (coefficients, whole(coefficients.size), False),
             (gradient, density(bucket.dtype), False),
         ]
         operands += [
@@ -124,22 +134,26 @@ class FlatKernels:
 
     def _bucket(self, index: int) -> _Bucket:
         if index not in self._buckets:
-            self._buckets[index] = _Bucket(self._manifest, index, self._device)
+            squares = self.squares.part(*self._places[index])
+            self._buckets[index] = _Bucket(self._manifest["spans"][index], squares)
         return self._buckets[index]
 
     def _calls(self, bucket: _Bucket, function: str, given: Sequence[tuple]) -> list[DeferredCall]:
+        key = tuple([storage.serial for storage, _, _ in given])
+        if (bound := bucket.bound[function].get(key)) is not None:
+            return bound
         operands = [_Operand(*each) for each in given]
         if not all(isinstance(each.storage, Resident) for each in operands):
             return [(self._run_paged, bucket, function, operands)]
         calls = []
         step = self._manifest["chunk_size"] // bucket.dtype.itemsize
         for start, stop in chunk_ranges(bucket.elements, step):
-            buffers = [each.storage.buffer(*_extent(each, start, stop)) for each in operands]  # type: ignore[attr-defined]
+            buffers = [each.storage.buffer(*each.density.extent(start, stop)) for each in operands]  # type: ignore[attr-defined]
             threaded = stop - start >= THREADED_FROM_ELEMENTS
             calls.append(
                 self._executor.prepare(function, [*buffers, stop - start, start], threaded)
             )
-        return bucket.bound[function].keep(tuple(each.storage.serial for each in operands), calls)
+        return bucket.bound[function].keep(key, calls)
 
     def _run_paged(self, bucket: _Bucket, function: str, operands: Sequence[_Operand]) -> None:
         """Run a kernel on paged operands. Each thread reads, computes and writes whole pieces."""
@@ -167,7 +181,7 @@ def _run_pieces(
     for start, stop in pieces:
         buffers, results, free = [], [], iter(area.operands)
         for operand in operands:
-            at, size = _extent(operand, start, stop)
+            at, size = operand.density.extent(start, stop)
             if isinstance(operand.storage, Resident) and at == aligned(at):
                 buffers.append(operand.storage.buffer(at, size))
                 continue
@@ -180,9 +194,3 @@ def _run_pieces(
         invoke(*arguments)
         for memory, storage, at, size in results:
             memory.send(0, storage, at, size)
-
-
-def _extent(operand: _Operand, start: int, stop: int) -> tuple[int, int]:
-    """The offset and size in bytes of an operand's elements from `start` to `stop`."""
-    elements, size = operand.density
-    return start // elements * size, operand.density.bytes_for(stop - start)

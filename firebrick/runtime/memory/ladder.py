@@ -14,7 +14,7 @@ from firebrick.runtime.execution.pieces import splits_of
 from firebrick.runtime.execution.prefetch import WindowPlan
 from firebrick.runtime.execution.shapes import Recent
 from firebrick.runtime.execution.signatures import CallSizes
-from firebrick.runtime.format.brick import TOTAL, Brick, module_name, moment_size
+from firebrick.runtime.format.brick import TOTAL, Brick, module_name, moment_size, possible_moments
 from firebrick.runtime.format.encodings import BF16, ENCODINGS, EXACT, INT8, usable
 from firebrick.runtime.manifest import (
     BLOCK_ELEMENTS,
@@ -28,7 +28,13 @@ from firebrick.runtime.manifest import (
     weight_program,
 )
 from firebrick.runtime.memory.arena import Demand, Demands
-from firebrick.runtime.optimizers import AVERAGE, moments_in_use
+from firebrick.runtime.optimizers import (
+    AVERAGE,
+    rules_of,
+    tensor_update_bytes,
+    updates_of,
+    variants_in_use,
+)
 from firebrick.runtime.state.state import Key
 
 RECOMPUTE, MICRO_BATCH, PAGE = "recompute", "micro-batch", "page"
@@ -39,7 +45,6 @@ RUNGS = (RECOMPUTE, MICRO_BATCH, *LOSSY.values(), PAGE)
 ONE_PASS, TWO_PASS = "one-pass", "two-pass"
 # A paged update takes this many elements at a time, so that they stay in cache.
 STAGED_ELEMENTS = 4 * BLOCK_ELEMENTS
-STAGED_OPERANDS = 5
 MAX_UPDATE_THREADS = 4
 # Measured costs: of an instance of a module, for each byte of its code, and of one bound call.
 INSTANCE_BYTES, CALL_BYTES = 4, 12 << 10
@@ -128,7 +133,8 @@ class Plan:
     @property
     def workspace_size(self) -> int:
         """The part of the peak that is the workspace, which clones can share."""
-        return sum(self.parts[part] for part in ("gradients", "scratch", "window", "outputs"))
+        parts = "gradients", "scratch", "optimizer", "window", "outputs"
+        return sum(self.parts[part] for part in parts)
 
     def beside(self, **parts: int) -> "Plan":
         """This plan with more parts, for other things that are in memory."""
@@ -161,6 +167,12 @@ class Ladder:
         self.written = {bucket for program in programs for bucket in program["writes"]}
         self.trained = {bucket for program in programs for bucket in program["gradients"]}
         self._pageable = set(range(len(manifest["spans"]))) - self.written
+        self._moments = possible_moments(manifest)
+        rules = [rule for each in manifest["objectives"].values() for rule in rules_of(each)]
+        # A paged kernel reads the gradient, the weight and the moments, or else a sum of squares.
+        self.staged_operands = 2 + max(
+            (len(x["moments"]) for x in rules if x["elementwise"]), default=0
+        )
         self._levels = max(len(splits_of(program)) for program in programs)
         self.has_free_sizes = any(program.get("dims") for program in programs)
         self._demands, self._recent_demands = Demands(), Recent()
@@ -232,14 +244,13 @@ class Ladder:
         now.
         """
         trains = {mode.objective for mode in modes if mode.kind}
-        optimizers = {name: self.manifest["objectives"][name]["optimizer"] for name in trains}
-        moments = {
-            name: tuple(moments_in_use(optimizer, group) for group in groups[name])
-            for name, optimizer in sorted(optimizers.items())
+        objectives = self.manifest["objectives"]
+        variants = {
+            name: variants_in_use(objectives[name], groups[name]) for name in sorted(trains)
         }
         for rungs in self._candidates(bool(trains), max(map(ENCODINGS.index, [EXACT, *encodings]))):
-            if (key := (modes, rungs, *moments.values())) not in self._plans:
-                self._plans[key] = self._plan(modes, rungs, moments)
+            if (key := (modes, rungs, *variants.values())) not in self._plans:
+                self._plans[key] = self._plan(modes, rungs, variants)
             yield self._plans[key]
 
     def sized(self, plan: Plan, sizes: CallSizes) -> Plan:
@@ -303,7 +314,7 @@ class Ladder:
         candidates = itertools.starmap(Rungs, itertools.chain(resident, paged))
         return sorted(candidates, key=self.is_last_resort)
 
-    def _plan(self, modes: Iterable[CallMode], rungs: Rungs, moments: Mapping[str, Any]) -> Plan:
+    def _plan(self, modes: Iterable[CallMode], rungs: Rungs, variants: Mapping[str, Any]) -> Plan:
         buckets, kinds = self.manifest["spans"], {mode.kind for mode in modes}
         programs = [each for mode in modes for each in self._entries[mode.entry]["programs"]]
         programs += [part for program in programs for part in rungs.parts(program)]
@@ -313,14 +324,15 @@ class Ladder:
         gradients: set[int] = set()
         for mode in (mode for mode in modes if mode.kind and not rungs.paged):
             name = mode.objective
-            for updated in self.manifest["objectives"][name]["updated"]:
-                bucket, size = updated["span"], buckets[updated["span"]]["size"]
-                in_use = moments[name][updated["group"]]
-                encoding = usable(rungs.encoding, in_use, element_type(buckets[bucket]))
-                reserved[bucket] = size
-                reserved |= {
-                    (name, m, bucket): moment_size(buckets[bucket], encoding) for m in in_use
-                }
+            for position, bucket, _, rule, _ in updates_of(self.manifest["objectives"][name]):
+                reserved[bucket] = size = buckets[bucket]["size"]
+                variant, dtype = (
+                    rule["variants"][variants[name][position]],
+                    element_type(buckets[bucket]),
+                )
+                for moment, encoding in usable(rungs.encoding, variant, dtype).items():
+                    layout = self._moments[name, moment, bucket].layout
+                    reserved[name, moment, bucket] = moment_size(layout, encoding)
                 if self.manifest["objectives"][name].get("averages"):
                     reserved[name, AVERAGE, bucket] = size
                 if mode.kind in (ACCUMULATE, ADD):
@@ -342,13 +354,25 @@ class Ladder:
             "gradients": sum(buckets[bucket]["size"] for bucket in gradients),
             "totals": totals + staged,
             "scratch": room.scratch,
-            "window": room.window + staging * STAGED_OPERANDS * self.update_threads,
+            "optimizer": max((self._update_scratch(mode, rungs) for mode in modes), default=0),
+            "window": room.window + staging * self.staged_operands * self.update_threads,
             # The window's pages are given up before the outputs are copied.
             "outputs": max(0, room.outputs - room.window),
             "code": self._code(modes, rungs, areas=self.update_threads if staging else 0),
         }
         windows = self._windows_gradients(rungs)
         return Plan(rungs, room, staging, windows, frozenset(reads), reserved, parts)
+
+    def _update_scratch(self, mode: CallMode, rungs: Rungs) -> int:
+        if mode.kind in ("", GRADIENTS):
+            return 0
+        buckets, updates = (
+            self.manifest["spans"],
+            updates_of(self.manifest["objectives"][mode.objective]),
+        )
+        return max(
+            tensor_update_bytes(buckets[x.bucket], x.rule, paged=rungs.paged) for x in updates
+        )
 
     def _room(self, entry: str, rungs: Rungs) -> Room:
         rungs = rungs._replace(lossiness=0)

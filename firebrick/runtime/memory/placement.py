@@ -45,6 +45,11 @@ class Placement:
         self._settled_at: tuple[int, int] | None = None
         self._state, self._budget, self._groups = state, budget, groups
 
+    @property
+    def rungs(self) -> Rungs:
+        """Those of the latest call. A workspace's own do not say how the moments are rounded."""
+        return self.plan.rungs if self.plan else Rungs()
+
     def preview(self) -> Plan:
         """The plan that the next call would take, with the clones paged out if need be.
 
@@ -249,7 +254,7 @@ class Placement:
                     stacklevel=2,
                 )
             budget.warned.add(encoding)
-        if plan.rungs != (before := self.plan.rungs if self.plan else Rungs()):
+        if plan.rungs != (before := self.rungs):
             # Batches of changing size go up and down all the time, which is news only once.
             is_news = self.plan and not (plan.sizes and plan.rungs in self._taken)
             self._taken.add(plan.rungs)

@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from firebrick.runtime import manifest
 from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
-from firebrick.runtime.execution.replay import Replay
 from firebrick.runtime.execution.shapes import Recent
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.arena import SparseArena
 from firebrick.runtime.memory.flat_kernels import FlatKernels, StagingArea
 from firebrick.runtime.memory.ladder import Ladder, Plan
+from firebrick.runtime.memory.tensor_updates import TensorUpdates
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.state.state import Loan
 from firebrick.runtime.system.iree import Executor
@@ -21,7 +22,8 @@ from firebrick.runtime.system.threads import Helpers
 def shape_of(plan: Plan) -> Hashable:
     """A key that is equal for plans that can use the same workspace."""
     rungs = plan.rungs._replace(lossiness=0)
-    return rungs, plan.room[:2], plan.staging, plan.parts["gradients"], plan.sizes is None
+    parts = plan.parts["gradients"], plan.parts["optimizer"]
+    return rungs, plan.room[:2], plan.staging, parts, plan.sizes is None
 
 
 class Workspace:
@@ -42,16 +44,19 @@ class Workspace:
             self._size -= plan.parts["scratch"] + plan.parts["outputs"]
         self.poisons = False
         self.loan: Loan = threading.Lock()  # that of the latest call
-        self.replays: dict[int, Replay] = {}  # each program's last step
+        self.steps: dict[Hashable, Any] = {}  # what training has bound to this workspace
         self._bound_programs: dict[int, BoundProgram] = {}
         self._gradients: dict[int, Storage] = {}
         threads = ladder.update_threads if plan.staging else 0
-        areas = [StagingArea.of(device, plan.staging) for _ in range(threads)]
+        areas = [
+            StagingArea.of(device, plan.staging, ladder.staged_operands) for _ in range(threads)
+        ]
         # The caller works in one staging area, which leaves two helpers to read and write.
         self.helpers = (
             Helpers(threads + 1, device.attach_thread) if plan.windows_gradients else None
         )
         self.kernels = FlatKernels(ladder.manifest, device, executor, areas, self.helpers)
+        self.tensor_updates = TensorUpdates(device.zeros(plan.parts["optimizer"]), executor)
 
     @property
     def size(self) -> int:
@@ -110,8 +115,8 @@ class Workspace:
         """Free its memory now, since a traceback may keep the workspace itself alive."""
         if self.helpers:
             self.helpers.close()
-        self.replays.clear()
+        self.steps.clear()
         self._bound_programs.clear()
         self._gradients.clear()
         self._sparse = None
-        del self._arena, self._window, self.kernels
+        del self._arena, self._window, self.kernels, self.tensor_updates

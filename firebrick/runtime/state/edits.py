@@ -33,8 +33,7 @@ class Edit:
     def put(self, key: Key, slot: Slot, start: int, values: np.ndarray, label: str) -> None:
         """Set one tensor's flat elements from `start` on, casting them a piece at a time."""
         if key not in self.storages:
-            index = key if isinstance(key, int) else key[2]
-            self.storages[key] = self.allocate(self.state.buckets[index]["size"])
+            self.storages[key] = self.allocate(self.state.layout(key)["size"])
         dtype = np.dtype(slot["dtype"])
         first = slot["offset"] + start * dtype.itemsize
         flat = values.reshape(-1) if values.flags.c_contiguous else values.flat

@@ -7,10 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from firebrick.runtime.format.brick import TOTAL, MomentKey, moment_prefix, moment_size
+from firebrick.runtime.format.brick import (
+    TOTAL,
+    MomentKey,
+    moment_prefix,
+    moment_size,
+    possible_moments,
+)
 from firebrick.runtime.format.encodings import EXACT, GROUP, decode, density, encode
 from firebrick.runtime.format.storage import Resident, Storage
-from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, element_type
+from firebrick.runtime.manifest import Bucket, Manifest, Slot, chunk_ranges, element_type
 from firebrick.runtime.state.spill import Spill
 
 Key = int | MomentKey
@@ -37,6 +43,7 @@ class Catalogue:
             for index, bucket in enumerate(manifest["spans"])
             for slot in bucket["tensors"]
         }
+        self.moments = possible_moments(manifest)
 
 
 class State:
@@ -127,6 +134,20 @@ class State:
     def moments(self) -> dict[MomentKey, Storage]:
         return {k: s for k, s in self.storages.items() if isinstance(k, tuple) and k[1] != TOTAL}
 
+    def layout(self, key: Key) -> Bucket:
+        """Where the tensors lie in the key's storage, unless that is rounded."""
+        return self.buckets[key] if isinstance(key, int) else self.catalogue.moments[key].layout
+
+    def place(self, name: str, moment: tuple[str, str] | None = None) -> tuple[Key, Slot]:
+        """The key and the slot of a tensor, or of its `moment`: (objective, name)."""
+        index, slot = self.places[name]
+        if not moment:
+            return index, slot
+        kind = self.catalogue.moments.get(key := (*moment, index))
+        if kind and kind.layout is not self.buckets[index]:
+            slot = next(each for each in kind.layout["tensors"] if each["name"] == name)
+        return key, slot
+
     def tensor(self, name: str) -> np.ndarray:
         """A view of a tensor, which the next step may change. A paged tensor is copied."""
         index, slot = self.places[name]
@@ -136,13 +157,15 @@ class State:
         self, name: str, start: int, stop: int, moment: tuple[str, str] | None = None
     ) -> np.ndarray:
         """A copy of a tensor's flat elements, or those of its `moment`: (objective, name)."""
-        index, slot = self.places[name]
-        storage = self.storages.get((*moment, index) if moment else index) or Storage(0)
-        if not moment or storage.encoding == EXACT:
+        key, slot = self.place(name, moment)
+        storage = self.storages.get(key) or Storage(0)
+        if isinstance(key, int) or storage.encoding == EXACT:
             return storage.elements(slot, start, stop)
         reals = np.dtype(slot["dtype"]).itemsize // 4
         first, last = (slot["offset"] // 4 + reals * at for at in (start, stop))
-        decoded = _decoded(storage, moment[1], first - first % GROUP, last)
+        decoded = _decoded(
+            storage, self.catalogue.moments[key].rounding, first - first % GROUP, last
+        )
         return decoded[first % GROUP :].view(slot["dtype"])
 
     def named_moments(self) -> dict[str, np.ndarray]:
@@ -151,7 +174,7 @@ class State:
                 storage.view(slot) if storage.encoding == EXACT else self._whole(slot, key[:2])
             )
             for key, storage in sorted(self.moments().items())
-            for slot in self.buckets[key[2]]["tensors"]
+            for slot in self.layout(key)["tensors"]
         }
 
     def snapshot(self) -> dict[str, np.ndarray]:
@@ -178,17 +201,17 @@ class State:
             new = self.zeros(old.size, paged=paged)
             old.copy_to(new)
             return new
-        bucket = self.buckets[key[2]]
+        bucket, rounding = self.catalogue.moments[key]
         new = self.zeros(moment_size(bucket, encoding), paged=paged, encoding=encoding)
         for start, stop in chunk_ranges(bucket["size"] // 4, _CONVERTED):
-            data = encode(_decoded(old, key[1], start, stop), encoding, key[1])
+            data = encode(_decoded(old, rounding, start, stop), encoding, rounding)
             new.write(density(element_type(bucket), encoding).bytes_for(start), data)
         return new
 
 
-def _decoded(storage: Storage, moment: str, start: int, stop: int) -> np.ndarray:
+def _decoded(storage: Storage, rounding: str, start: int, stop: int) -> np.ndarray:
     """Decode elements of a float32 bucket's moment. `start` must begin an int8 group."""
     bytes_for = density(np.dtype(np.float32), storage.encoding).bytes_for
     data = np.empty(bytes_for(stop - start), np.uint8)
     storage.read(bytes_for(start), data)
-    return decode(data, storage.encoding, moment)[: stop - start]
+    return decode(data, storage.encoding, rounding)[: stop - start]

@@ -7,9 +7,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from firebrick.runtime import format1
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.format.arrays import is_inexact
-from firebrick.runtime.format.brick import MomentKey, moment_prefix, possible_moments
+from firebrick.runtime.format.brick import MomentKey, moment_prefix
 from firebrick.runtime.format.checksums import ChecksummedFile, ChecksummedWriter
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.encodings import BF16, EXACT, INT8
@@ -17,6 +18,7 @@ from firebrick.runtime.format.schema import conform
 from firebrick.runtime.format.storage import OneTensor, Storage, checksums
 from firebrick.runtime.format.validation import check_progress
 from firebrick.runtime.manifest import RESERVED_PREFIX, Progress, Slot, describe
+from firebrick.runtime.optimizers import family_of
 from firebrick.runtime.state.caches import cache_buckets
 from firebrick.runtime.state.edits import Edit, check_shape, some
 from firebrick.runtime.state.state import Key, State
@@ -49,9 +51,8 @@ def write_state(
     for name, (index, slot) in state.places.items():
         if index not in cache and (index in changing or name in state.overwritten):
             add(name, state.storages[index], slot)
-    for (objective, moment, index), storage in sorted({**state.moments(), **pending}.items()):
-        slots = state.buckets[index]["tensors"]
-        prefix = moment_prefix(objective, moment, storage.encoding)
+    for key, storage in sorted({**state.moments(), **pending}.items()):
+        slots, prefix = state.layout(key)["tensors"], moment_prefix(*key[:2], storage.encoding)
         if storage.encoding != EXACT:
             layouts[slots[0]["name"]] = slots
             writer.add_bytes(prefix + slots[0]["name"], storage)
@@ -95,16 +96,14 @@ def _unlisted(state: State, stored: Collection[str]) -> dict[str, list[int]]:
 
 def _group_layout(progress: Progress) -> dict[str, list[str]]:
     """Enough of each objective's optimizer to tell whether another's state suits it."""
-    telling = {"betas": "Adam", "dampening": "SGD", "centered": "RMSprop"}
-    return {
-        name: [
-            f"{kind} of {len(group['params'])} tensors"
-            for group in trainer["param_groups"]
-            for key, kind in telling.items()
-            if key in group
-        ]
-        for name, trainer in progress["trainers"].items()
-    }
+    layouts = {}
+    for name, trainer in progress["trainers"].items():
+        groups = trainer["param_groups"]
+        kinds = trainer.get("optimizers") or [""] * len(groups)
+        pairs = zip(kinds, groups, strict=False)
+        named = ((kind or format1.optimizer_of(group), group["params"]) for kind, group in pairs)
+        layouts[name] = [f"{family_of(kind)} of {len(own)} tensors" for kind, own in named]
+    return layouts
 
 
 class StateFile(ChecksummedFile):
@@ -139,7 +138,7 @@ class StateFile(ChecksummedFile):
     def load(self, edit: Edit) -> None:
         """Apply the file through `edit`. Its moments replace all of the model's."""
         state = edit.state
-        for key in possible_moments(state.manifest):
+        for key in state.catalogue.moments:
             self._load_moment(edit, key)
         if unexpected := [name for name in self.unclaimed if name not in state.places]:
             raise StateError(
@@ -172,7 +171,7 @@ class StateFile(ChecksummedFile):
             )
 
     def _load_moment(self, edit: Edit, key: MomentKey) -> None:
-        slots = edit.state.buckets[key[2]]["tensors"]
+        slots = edit.state.layout(key)["tensors"]
         first = slots[0]["name"]
         for encoding in (BF16, INT8):
             if (name := moment_prefix(*key[:2], encoding) + first) in self.unclaimed:

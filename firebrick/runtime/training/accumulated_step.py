@@ -15,9 +15,8 @@ from firebrick.runtime.results import Evaluation, Step
 from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.accumulation import Accumulated, copy_of_latest, multiply
-from firebrick.runtime.training.gradients import differentiate
+from firebrick.runtime.training.gradients import differentiate, square
 from firebrick.runtime.training.objective_state import ObjectiveState
-from firebrick.runtime.training.optimizer import norm_of
 from firebrick.runtime.training.step import NO_REDUCTION, GradientSource, take_step
 
 
@@ -101,15 +100,15 @@ class AccumulatedSum(GradientSource):
 
     def differentiate(self) -> None:
         accumulated, self._gradients, self._staged = self._sum()
-        self._buckets = sorted(accumulated.buckets)
+        self.buckets = sorted(accumulated.buckets)
         self.loss, self.aux = self._scale * accumulated.corrected_loss, accumulated.aux
         self.factor = self._scale / self._reducer.ranks * accumulated.correction
 
     def reduced(self) -> AbstractContextManager[None]:
         return self._reducer.summed(self._gradients, self._staged, self._scale)
 
-    def measure_norm(self) -> None:
-        self.norm = self.factor * norm_of(self.workspace, self._buckets, self._gradients, {})
+    def square(self) -> None:
+        square(self.workspace, self.buckets, self._gradients)
 
     def buffer_writes(self) -> list[DeferredCall]:
         calls: list[DeferredCall] = []
@@ -119,8 +118,10 @@ class AccumulatedSum(GradientSource):
             calls += old.becoming(new)
         return calls
 
-    def updates(self, scale: float) -> list[DeferredCall]:
-        return self.objective.updates(self.workspace, self._buckets, self._gradients, scale)
+    def updates(
+        self,
+    ) -> list[DeferredCall]:
+        return self.objective.updates(self.workspace, self.buckets, self._gradients)
 
     def consuming(self) -> list[DeferredCall]:
         return self.objective.discarding()

@@ -2,19 +2,12 @@
 
 from collections.abc import Mapping
 
-from firebrick.runtime.errors import BrickError, StateError
+from firebrick.runtime.errors import BrickError
 from firebrick.runtime.format.brick import MomentKey
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.optimizers import AVERAGE
 from firebrick.runtime.state.state import State
-
-
-def new_share(decay: float | None, *, is_first: bool) -> float:
-    """The new weights' share in the average, which starts as their copy, as in AveragedModel."""
-    if decay is None or not 0 <= decay <= 1:
-        raise StateError(f"average_decay is {decay}; it must be a number from 0 to 1.")
-    return 1.0 if is_first else 1 - float(decay)
 
 
 def require_average(manifest: Manifest) -> None:

@@ -17,7 +17,6 @@ from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.gradients import differentiate
 from firebrick.runtime.training.objective_state import ObjectiveState
-from firebrick.runtime.training.optimizer import norm_of
 from firebrick.runtime.training.plain_step import OneBatch
 from firebrick.runtime.training.step import take_step
 
@@ -42,31 +41,27 @@ class InBackward(OneBatch):
     def differentiate(self) -> None:
         objective, workspace = self.objective, self.workspace
         is_one_pass = objective.session.budget.ladder.choices.in_backward == ONE_PASS
-        self._stale_norm = objective.last_norm if is_one_pass else None
-        self._program = workspace.bound_program(self._spec)
-        if self._stale_norm is None:
-            _, self.loss, self.aux, self._squares = differentiate(
+        self._program, self._is_squared = workspace.bound_program(self._spec), True
+        if is_one_pass and objective.last_norm is not None:
+            self.stale_norm, self.loss = objective.last_norm, math.nan
+        else:
+            _, self.loss, self.aux, _ = differentiate(
                 workspace, objective, self._spec, self._arrays, into=None
             )
 
-    def measure_norm(self) -> None:
-        if self._stale_norm is None:
-            self.norm = norm_of(self.workspace, self._spec["gradients"], {}, self._squares)
-        else:
-            self.norm = self._stale_norm
-
-    def updates(self, scale: float) -> list[DeferredCall]:
+    def updates(self) -> list[DeferredCall]:
         objective, workspace, program = self.objective, self.workspace, self._program
         assert isinstance(program, PagedProgram) and workspace.helpers
         session, squares = objective.session, {}
         updates = {
-            bucket: objective.updates(workspace, [bucket], program.gradients, scale)
+            bucket: objective.updates(workspace, [bucket], program.gradients)
             for bucket in program.gradients
         }
 
         def update(bucket: int, gradient: Resident) -> None:
             program.check()
-            squares[bucket] = workspace.kernels.squared_norm(bucket, gradient)
+            workspace.kernels.square(bucket, gradient)
+            squares[bucket] = workspace.kernels.squared_norm(bucket)
             if math.isfinite(sum(squares.values())):
                 run_uninterrupted([(setattr, session, "is_torn", True), *updates[bucket]])
             elif session.is_torn:
@@ -79,5 +74,4 @@ class InBackward(OneBatch):
         program.fill(self._arrays, session.seed, session.counter + 1, objective.loss_scale)
         program.run(session.state.storages, update)
         self.loss, self.aux = program.loss_and_aux()
-        self.norm = norm_of(workspace, self._spec["gradients"], {}, squares)
         return []

@@ -103,9 +103,8 @@ class AllReducer(Reducer):
             {key: _as_floats(value) for key, value in group.items() if key != "params"}
             for group in objective.param_groups
         ]
-        encoding = session.placement.plan and session.placement.plan.rungs.encoding
-        position = objective.scheduler.step if objective.scheduler else None
-        limits = _as_floats([objective.clip_norm, objective.optimizer.average_decay, position])
+        encoding = session.placement.rungs.encoding
+        limits = _as_floats([objective.clip_norm, objective.average_decay, objective.schedule_step])
         settings, steps, edited = process_group.meet(
             SyncPoint.UPDATING,
             zlib.crc32(repr((objective.name, groups, limits, encoding, terms)).encode()),

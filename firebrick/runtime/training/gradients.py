@@ -1,7 +1,7 @@
 """One batch's gradient, taken whole or in micro-batches. Nothing here changes the state."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from firebrick.runtime.results import Gradients
 from firebrick.runtime.session import Session
 from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.objective_state import ObjectiveState
-from firebrick.runtime.training.optimizer import norm_of
 
 Take = Callable[[Storage, manifest.Slot], np.ndarray]
 """Reads one parameter's gradient out of its bucket's storage."""
@@ -29,7 +28,7 @@ class Differentiated(NamedTuple):
     bound_program: BoundProgram  # its arena has the new buffer values
     loss: float
     aux: Any
-    squares: dict[int, float]  # of the buckets whose norm was taken on the way
+    is_squared: bool  # the workspace's sums of squares were filled in on the way
 
 
 def differentiate(
@@ -39,20 +38,25 @@ def differentiate(
     arrays: Sequence[np.ndarray],
     into: Storages | None,
 ) -> Differentiated:
-    """Writes each bucket's gradient `into` its storage. With None, keeps only its squared norm."""
+    """Writes each bucket's gradient `into` its storage. With None, keeps only its squares."""
     session, loss_scale = objective.session, objective.loss_scale
     if into is not None and (split := workspace.rungs.split(spec)):
         return _in_micro_batches(session, workspace, spec, split, arrays, into, loss_scale)
-    squares: dict[int, float] = {}
 
     def keep(bucket: int, gradient: Resident) -> Callable[[], None] | None:
-        squares[bucket] = workspace.kernels.squared_norm(bucket, gradient)
+        workspace.kernels.square(bucket, gradient)
         return None if into is None else partial(gradient.send, 0, into[bucket], 0, gradient.size)
 
     bound_program = workspace.bound_program(spec)
     bound_program.fill(arrays, session.seed, session.counter + 1, loss_scale)
-    bound_program.run(_storages(session), keep if isinstance(bound_program, PagedProgram) else into)
-    return Differentiated(bound_program, *bound_program.loss_and_aux(), squares)
+    is_paged = isinstance(bound_program, PagedProgram)
+    bound_program.run(_storages(session), keep if is_paged else into)
+    return Differentiated(bound_program, *bound_program.loss_and_aux(), is_paged)
+
+
+def square(workspace: Workspace, buckets: Iterable[int], gradients: Storages) -> None:
+    for bucket in buckets:
+        workspace.kernels.square(bucket, gradients[bucket])
 
 
 def named_gradients(
@@ -64,11 +68,13 @@ def named_gradients(
 ) -> Gradients:
     state, buckets = objective.session.state, spec["gradients"]
     storages = workspace.gradients(buckets)
-    _, loss, aux, squares = differentiate(workspace, objective, spec, arrays, storages)
+    _, loss, aux, is_squared = differentiate(workspace, objective, spec, arrays, storages)
+    square(workspace, () if is_squared else buckets, storages)
+    norm = math.sqrt(np.cumsum([*map(workspace.kernels.squared_norm, buckets)])[-1])
     slots = {s["name"]: (bucket, s) for bucket in buckets for s in state.buckets[bucket]["tensors"]}
     named = {key: slots[key] for key in state.manifest["state_keys"] if key in slots}
     gradients = {key: take(storages[bucket], slot) for key, (bucket, slot) in named.items()}
-    return Gradients(loss, aux, norm_of(workspace, buckets, storages, squares), gradients)
+    return Gradients(loss, aux, norm, gradients)
 
 
 def _storages(session: Session) -> Storages:
@@ -107,7 +113,7 @@ def _in_micro_batches(
         loss += share and share * own.item()
         for whole, rows in zip(outputs[1:], aux, strict=True):
             whole[piece.rows] = rows
-    return Differentiated(bound_program, loss, assemble(spec["result"], outputs)[1], {})
+    return Differentiated(bound_program, loss, assemble(spec["result"], outputs)[1], False)
 
 
 def batch_weight(

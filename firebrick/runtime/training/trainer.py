@@ -8,7 +8,7 @@ from firebrick.runtime.monitor import atomic, exclusive
 from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.results import Evaluation, Gradients, Step
 from firebrick.runtime.system.threads import run_uninterrupted
-from firebrick.runtime.training.loss_scale import chosen_scale
+from firebrick.runtime.training.control import STEP_COUNT
 from firebrick.runtime.training.stepper import Stepper, not_private
 
 
@@ -132,8 +132,7 @@ class Trainer:
 
         The hyperparameters stay, and so does the position in a schedule.
         """
-        self._objective.optimizer.reset()
-        self._objective.step_count, self._objective.last_norm = 0, None
+        self._objective.reset_optimizer()
 
     def epsilon(self, delta: float) -> float:
         """Work out the privacy budget that this objective's steps have spent.
@@ -164,6 +163,7 @@ class Trainer:
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._objective.catch_up()
         self._session.groups[self._objective.name] = groups
 
     @property
@@ -182,7 +182,7 @@ class Trainer:
 
     @step_count.setter
     def step_count(self, count: int) -> None:
-        self._objective.step_count = count
+        self._objective.block[STEP_COUNT] = count
 
     @property
     def loss_scale(self) -> float:
@@ -198,15 +198,13 @@ class Trainer:
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        if not self._objective.scaler:
-            raise BrickError('Only a brick that is built with precision="fp16" scales its loss.')
-        self._objective.scaler = chosen_scale(value)
+        self._objective.set_loss_scale(value)
 
     @property
     def is_scheduled(self) -> bool:
         """Whether the brick's schedule will set the hyperparameters after the next update."""
-        scheduler = self._objective.scheduler
-        return bool(scheduler and scheduler.is_running)
+        schedule, step = self._objective.schedule, self._objective.schedule_step
+        return bool(schedule and step is not None and step < schedule.steps)
 
     @property
     def schedule_step(self) -> int | None:
@@ -219,20 +217,17 @@ class Trainer:
             BrickError: It is set to a number, and the objective was built without a `scheduler`.
             InputError: It is set to neither None nor an integer from 0 up.
         """
-        scheduler = self._objective.scheduler
-        return scheduler.step if scheduler else None
+        return self._objective.schedule_step
 
     @schedule_step.setter
     @exclusive
     def schedule_step(self, step: int | None) -> None:
-        scheduler = self._objective.scheduler
         if step is None:
-            if scheduler:
-                scheduler.step = None
-        elif not scheduler:
+            self._objective.set_schedule_step(None)
+        elif not self._objective.schedule:
             raise BrickError("This objective has no schedule. Build it with scheduler=....")
         elif isinstance(step, Integral) and 0 <= step < 2**63:
-            run_uninterrupted(scheduler.moving(self.param_groups, int(step)))
+            self._objective.set_schedule_step(min(int(step), 2**53))
         else:
             raise InputError(f"schedule_step is {step!r}; give an integer from 0 up, or None.")
 
@@ -246,7 +241,7 @@ class Trainer:
             BrickError: It is set, and the objective was built without `average_decay`.
             StateError: It is set to a value outside 0 to 1.
         """
-        return self._objective.optimizer.average_decay
+        return self._objective.average_decay
 
     @average_decay.setter
     def average_decay(self, decay: float) -> None:

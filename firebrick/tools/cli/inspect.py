@@ -134,7 +134,7 @@ def _schedule(objective: manifest.Objective, progress: manifest.TrainerProgress)
 def _objective(spec: manifest.Manifest, name: str, delta: float | None) -> Facts:
     progress, kind = spec["progress"]["trainers"][name], spec["objectives"][name]["optimizer"]
     groups = progress["param_groups"]
-    is_adamw = all(group.get("decoupled_weight_decay") for group in groups)
+    is_adamw = kind == "adam" and all(group.get("decoupled_weight_decay") for group in groups)
     return {
         "optimizer": "adamw" if is_adamw else kind,
         "param_groups": groups,

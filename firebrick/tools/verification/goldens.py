@@ -18,7 +18,7 @@ from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens, distance, norm_of
 from firebrick.runtime.manifest import Table
 from firebrick.runtime.model import Model
-from firebrick.runtime.training.loss_scale import FIRST_SCALE
+from firebrick.runtime.training.control import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
 from firebrick.tools.verification.made_up import made_up_batches

@@ -64,8 +64,8 @@ def stored(model: Model, name: str) -> Values:
 def moment_of(model: Model, name: str, objective: str, moment: str) -> Values | None:
     """A view of one of a parameter's optimizer moments, or None before it is first written."""
     state = session_of(model).state
-    index, slot = state.places[name]
-    storage = state.storages.get((objective, moment, index))
+    key, slot = state.place(name, (objective, moment))
+    storage = state.storages.get(key)
     return None if storage is None else _values(model, storage, slot)
 
 

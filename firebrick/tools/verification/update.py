@@ -19,7 +19,7 @@ from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, read
 from firebrick.runtime.manifest import chunk_ranges
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.optimizers import AVERAGE, MOMENT_NAMES
+from firebrick.runtime.optimizers import AVERAGE, rules_of
 from firebrick.runtime.results import Step
 from firebrick.runtime.training.trainer import stepper_of
 from firebrick.tools.verification.entry_points import EntryPoint
@@ -55,7 +55,7 @@ class UpdateCheck:
         self._decay = trainer.average_decay if trained else entry_point.objective.average_decay
         self._steps = stepper_of(trainer).saved()["steps"]
         spec = session_of(start).state.manifest["objectives"][self._name]
-        self._moments = MOMENT_NAMES[spec["optimizer"]]
+        self._moments = {moment: None for rule in rules_of(spec) for moment in rule["moments"]}
         self._scheduled = spec["scheduler"]["columns"] if "scheduler" in spec else []
         self._settings: list[dict[str, Any]] = []
         self._groups: dict[str | None, dict[str, Any]] = {}

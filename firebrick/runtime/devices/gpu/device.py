@@ -58,7 +58,7 @@ class _Mirrored(BoundProgram):
         def reach(start: int, size: int, is_input: bool) -> np.ndarray:
             nonlocal used
             at, used = used, used + aligned(size)
-            here, there = self._mirror.buffer(at, size), self._arena.buffer(start, size)
+            here, there = self._mirror.buffer(at, size), self.arena.buffer(start, size)
             if is_input:
                 uploads.append((here, there))
             else:

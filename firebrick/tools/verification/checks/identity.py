@@ -15,6 +15,7 @@ from firebrick.export.schedulers import tabulate
 from firebrick.export.tensors.deferred import same_values
 from firebrick.runtime.manifest import describe, entries, table_name
 from firebrick.runtime.model import Model, brick_of, session_of
+from firebrick.runtime.optimizers import family_of
 from firebrick.runtime.report import Comparison, Report
 from firebrick.runtime.training.trainer import stepper_of
 from firebrick.tools.verification.states import moment_of, stored
@@ -88,12 +89,15 @@ def _tensors(model: Model, originals: ModelTensors, *, trained: bool) -> Problem
 
 
 def _optimizer(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:
-    kind = session_of(model).state.manifest["objectives"][name]["optimizer"]
-    groups = [group["params"] for group in model.objectives[name].param_groups]
-    if kind != optimizer.kind:
-        yield f"optimizer of {name}", f"{kind} in place of {optimizer.kind}"
-    elif groups != [group["params"] for group in optimizer.groups]:
+    saved = stepper_of(model.objectives[name]).saved()
+    if [x["params"] for x in saved["param_groups"]] != [x["params"] for x in optimizer.groups]:
         yield f"optimizer of {name}", "its groups hold other parameters"
+        return
+    optimizer.trace(saved["steps"])
+    pairs = ((saved["optimizers"][optimizer.group_of[p]], x) for p, x in optimizer.rules.items())
+    for ours, theirs in dict.fromkeys((kind, rule.optimizer) for kind, rule in pairs):
+        if family_of(ours) != family_of(theirs):
+            yield f"optimizer of {name}", f"{ours} in place of {theirs}"
 
 
 def _settings(
