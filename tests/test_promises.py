@@ -75,6 +75,7 @@ STORED_IR = {
     "Load": "buffer address indirect",
     "Apply": "function operands dtype",
     "Result": "dtype",
+    "Rule": "scalars updates",
     "Store": "target value",
     "Reduction": "function extents operand",
     "Product": "extents left right rounding",

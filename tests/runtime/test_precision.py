@@ -17,7 +17,7 @@ from benchmarks.harness.workloads import (
     feed_forward,
     language_model,
 )
-from firebrick.runtime.training import loss_scale
+from firebrick.runtime.training import control
 from tests.support.compare import (
     Functions,
     batch,
@@ -47,7 +47,9 @@ def tokens(number):
 def scaled(tmp_path_factory):
     torch.manual_seed(0)
     recipe = recipe_of(regressor(), mse, batch(0), "fp16", batch_weight=lambda x, y: len(x))
-    return recipe, firebrick.build(recipe, tmp_path_factory.mktemp("fp16") / "model.brick")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(control, "GROWTH_INTERVAL", 3)
+        return recipe, firebrick.build(recipe, tmp_path_factory.mktemp("fp16") / "model.brick")
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
@@ -83,8 +85,7 @@ def test_saved_activations_shrink_by_two_fifths(precision):
     assert scratch_size(recipe) < 0.6 * scratch_size(replace(recipe, precision=None))
 
 
-def test_the_scale_follows_grad_scaler(scaled, monkeypatch):
-    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 3)
+def test_the_scale_follows_grad_scaler(scaled):
     model, module = firebrick.load(scaled[1]), copy.deepcopy(scaled[0].model)
     optimizer = torch.optim.AdamW(module.parameters(), lr=3e-3)
     scaler, skips = torch.amp.GradScaler("cpu", 256, growth_interval=3), []
@@ -117,8 +118,7 @@ def test_scaling_keeps_gradients_that_float16_would_lose():
     assert not model.gradients(x, y).gradients["0.weight"].any()
 
 
-def test_the_scale_is_saved_and_cloned(scaled, tmp_path, monkeypatch):
-    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 3)
+def test_the_scale_is_saved_and_cloned(scaled, tmp_path):
     model = firebrick.load(scaled[1])
     model.loss_scale = 32
     model.train_step(*batch(0))

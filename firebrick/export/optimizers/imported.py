@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from firebrick.export.dtypes import to_numpy
+from firebrick.export.optimizers.combined import members_of
 from firebrick.export.optimizers.own_step import require_own_step
 from firebrick.export.optimizers.rule import Rule
 from firebrick.export.optimizers.state import (
     attributes_of,
-    members_of,
     moments_of,
     plain,
     scalars_of,
