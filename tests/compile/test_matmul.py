@@ -48,6 +48,12 @@ def cases(seed):
             whole(37, 37),
             whole(37),
         ),
+        "epilogue in registers, and a partial panel": (
+            lambda a, b, c: F.linear(a, b, c).relu() * a,
+            whole(23, 83),
+            whole(83, 83),
+            whole(83),
+        ),
         "float64": (lambda a, b: a @ b.mT, whole(15, 523).double(), whole(27, 523).double()),
         "dot products": (lambda a, b: a[:, 1:] @ b.mT, whole(29, 1604), whole(53, 1603)),
         "read in place": (lambda a, b: a @ b[:-1, 3:78], whole(29, 530), whole(531, 80)),

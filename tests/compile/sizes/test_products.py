@@ -68,6 +68,7 @@ MORE_FORMS = {
     "batched dots": (lambda a, b: a @ b.mT, floats(R, S, 130), floats(R, T, 130)),
     "all transposed": (lambda a, b: (a.mT @ b.mT).mT, floats(R, LONG, S), floats(R, T, LONG)),
     "free columns and K": (F.linear, floats(S, T), floats(LONG, T)),
+    "spare rows in registers": (lambda a, b: a + (a @ b).relu(), floats(T, 83), floats(83, 83)),
     "wide and shallow": (F.linear, floats(LONG, 20), floats(700, 20)),
     "aliasing rows": (torch.mm, floats(T, 1024), floats(1024, 200)),
     "empty K": (lambda a, b: a[1:].mT @ b[1:], floats(T, 20), floats(T, 24)),

@@ -2,8 +2,8 @@
 
 A workgroup takes a block of rows and columns. It packs the right operand into panels on its stack,
 one register tile wide, and reads the left one by scalar broadcast. Few rows do not repay packing,
-and have a variant that reads both in place. The epilogue runs on each strip of finished rows while
-that is still in cache.
+and have a variant that reads both in place. A short epilogue runs on each tile's registers, and any
+other on each strip of finished rows while that is still in cache.
 """
 
 import math
@@ -25,6 +25,7 @@ from firebrick.compile.codegen.cpu.tiling import (
     ceiling,
     choose_blocks,
     choose_tilings,
+    direct_columns,
     either,
     packs_left,
     wanted_groups,
@@ -40,7 +41,7 @@ from firebrick.compile.codegen.iteration import (
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
-from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
 from firebrick.runtime.sizes import bound, is_free, maximum
@@ -120,6 +121,7 @@ class _Matmul:
             self.blocks = choose_blocks(matrices, tiling, list(map(kernel.size, sizes)))
             tiles, panels = ceiling(most[1], tiling.tile_rows), ceiling(most[2], tiling.panel)
             block_k = tiling.most_k
+        self.direct_columns = direct_columns(matrices, tiling)
         self.block_columns = self.blocks.panels * tiling.panel
         self.prefetcher = Prefetcher(memories, matrices, tiling, self.blocks)
 
@@ -183,6 +185,8 @@ class _Matmul:
             multiply(first_row, tiling.tile_rows, number, strip)
         for _ in kernel.when(tile >= tall if uneven else False):
             multiply(first_row, tiling.short_rows, number, strip)
+        if self.direct_columns == self.matrices.columns:
+            return
         rows = first_row, least(last_row, self.rows) if is_free(self.rows) else last_row
         for _ in kernel.when(not self.splits_k or self.stop >= kernel.size(self.k_size)):
             if self.matrices is not self.plain:
@@ -192,8 +196,10 @@ class _Matmul:
                 self._store(row, strip + (row - first_row) * self.block_columns)
 
     def _columns(self, lanes: int) -> Iterator[tuple[Index, int | None]]:
-        ends = self.first_column, self.last_column
-        return vectors(self.kernel, *ends, self.matrices.columns, lanes, masks=True)
+        """The block's columns whose sums wait on the stack."""
+        first, last, direct = self.first_column, self.last_column, self.direct_columns
+        first = greatest(first, direct) if direct else first
+        return vectors(self.kernel, first, last, self.matrices.columns, lanes, masks=True)
 
     def _add_odd_step(self, rows: tuple[Index, Index], strip: Index) -> None:
         """Adds the last step of a K that does not divide into pairs."""
@@ -213,6 +219,18 @@ class _Matmul:
         for column, lanes in self._columns(tiling.panel if overlaps else tiling.lanes):
             total = self.sums.load(sums + (column - self.first_column), lanes)
             Point(kernel, self.memories, [*outer, column], -1, lanes, total).run(matrices.epilogue)
+
+    def _store_tile(self, first_row: Index, column: Index, tile: Sequence[Value]) -> None:
+        """Runs the epilogue on a tile's registers."""
+        kernel, tiling, matrices = self.kernel, self.tiling, self.matrices
+        rows = len(tile) // tiling.vectors
+        inside = rows - tiling.spare_rows(rows)
+        for row in range(rows):
+            for _ in kernel.when(row < inside or first_row + row < kernel.size(self.rows)):
+                *outer, _ = matrices.index(self.matrix, first_row + row, 0)
+                for v, total in enumerate(tile[row * tiling.vectors :][: tiling.vectors]):
+                    at = [*outer, column + v * tiling.lanes]
+                    Point(kernel, self.memories, at, -1, tiling.lanes, total).run(matrices.epilogue)
 
     def _keep(self, at: Index, total: Value) -> None:
         """Adds a block's sums to those of the blocks before it along K."""
@@ -256,9 +274,18 @@ class _Matmul:
                 *ahead.epilogue(matrix, first_row, self.first_column + column, self.stop),
             ]
             tile = self._tile(broadcasts, rows, column, streams)
-            for place, total in enumerate(tile):
-                row, v = divmod(place, tiling.vectors)
-                self._keep(strip + column + row * self.block_columns + v * tiling.lanes, total)
+            is_direct = self._is_direct(column)
+            for _ in self.kernel.when(is_direct):
+                self._store_tile(first_row, self.first_column + column, tile)
+            for _ in self.kernel.when(either(is_direct, 0, 1) > 0):
+                for place, total in enumerate(tile):
+                    row, v = divmod(place, tiling.vectors)
+                    self._keep(strip + column + row * self.block_columns + v * tiling.lanes, total)
+
+    def _is_direct(self, column: Index) -> Value | bool:
+        if self.direct_columns in (0, self.matrices.columns):
+            return self.direct_columns > 0
+        return self.first_column + column < self.direct_columns
 
     def _tile(
         self, broadcasts: Broadcasts, rows: int, column: Index, streams: Sequence[Stream]

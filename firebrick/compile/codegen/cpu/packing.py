@@ -9,7 +9,7 @@ from firebrick.compile.codegen.cpu.transposition import transpose
 from firebrick.compile.codegen.iteration import vectors
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
-from firebrick.compile.codegen.values import Index, least
+from firebrick.compile.codegen.values import Index, greatest, least
 from firebrick.runtime.sizes import is_free
 
 Range = tuple[Index, Index]
@@ -46,8 +46,18 @@ class Packer:
                 for at in kernel.each(0, (stop - start) * panel, lanes):
                     packed.store(last_panel + at, kernel.constant(0, packed.dtype, lanes))
         if not right.is_k_contiguous or stride == 1:
+            # Whole panels have a loop of their own, whose addresses need no division.
+            whole = count - count % panel if stride == 1 and not is_free(count) else 0
+            first, last = columns
             for k in kernel.each(start, stop):
-                for column, width in vectors(kernel, *columns, count, lanes, masks=stride == 1):
+                for column in kernel.each(0, least(last, whole) - first, panel) if whole else ():
+                    source = right.at(matrix, first + column, k)
+                    target = column * self.block_k + (k - start) * panel
+                    for at in range(0, panel, lanes):
+                        packed.store(target + at, self.right.load(source + at, lanes))
+                rest = greatest(first, whole) if whole else first
+                others = vectors(kernel, rest, last, count, lanes, masks=stride == 1)
+                for column, width in others if whole != count else ():
                     row = self.right.load(right.at(matrix, column, k), width, stride)
                     packed.store(place(k, column), row)
             return

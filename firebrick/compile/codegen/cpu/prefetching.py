@@ -21,6 +21,8 @@ from firebrick.compile.ir.kernel import store_expressions
 from firebrick.runtime.sizes import always, bound
 
 PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
+# An epilogue's operands, such as a saved activation, were last used longer ago.
+EPILOGUE_FROM_BYTES = 32 << 10
 ALL_ROUNDS = 1 << 30
 
 
@@ -129,21 +131,23 @@ class Prefetcher:
             rounds = select(stop >= self.matrices.k_size, rounds, 0)
         for load in loads(*store_expressions(self.matrices.epilogue)):
             *_, down, across = load.address.strides
-            is_large = load.buffer.byte_size >= PREFETCH_FROM_BYTES
+            is_large = load.buffer.byte_size >= EPILOGUE_FROM_BYTES
             if is_large and load.indirect is None and down and across == 1:
                 lines = range(0, tiling.panel, CACHE_LINE // load.buffer.dtype.itemsize)
                 offsets = [r * down + at for r, at in itertools.product(range(rows), lines)]
                 memory, first = self.memories[load.buffer], offset(load.address, corner)
-                issued = self._if_large(memory, _bytes(load.buffer), rounds)
+                issued = self._if_large(memory, _bytes(load.buffer), rounds, EPILOGUE_FROM_BYTES)
                 streams.append(Stream(memory, first, rows * down, offsets.copy, issued))
         return streams
 
     @staticmethod
-    def _if_large(memory: MemRef, size: int, rounds: Index) -> Index:
+    def _if_large(
+        memory: MemRef, size: int, rounds: Index, fewest: int = PREFETCH_FROM_BYTES
+    ) -> Index:
         """No rounds in a call in which an operand has too few bytes."""
-        if always(size, operator.ge, PREFETCH_FROM_BYTES):
+        if always(size, operator.ge, fewest):
             return rounds
-        return either(memory.kernel.size(size) >= PREFETCH_FROM_BYTES, rounds, 0)
+        return either(memory.kernel.size(size) >= fewest, rounds, 0)
 
     def _following(self, matrix: Index, column: Index, stop: Index) -> Index:
         """The address that has the place of `column` in the right operand's next block."""

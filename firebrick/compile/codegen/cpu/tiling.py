@@ -12,8 +12,10 @@ from enum import Enum, auto
 from typing import Any
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
+from firebrick.compile.codegen.evaluation import cost
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.values import Index, Value, greatest, least, select
+from firebrick.compile.ir.kernel import store_expressions
 from firebrick.runtime.sizes import always, bound, is_free, limits
 
 MAX_TILE_ROWS = 8  # each may need a register for its address
@@ -22,6 +24,8 @@ WIDEST_PANEL = 64  # on any target
 FREE_PANEL = 32  # for free columns, of which a call may have far fewer than the widest
 # For a transposed left operand, whose cache lines (one for each k) the next tile reads again.
 TRANSPOSED_K = 128
+SHORT_K, SHORT_K_PANELS = 64, 6  # with so few of those lines, this many panels do not repay a copy
+DIRECT_COST, DIRECT_MULTIPLIES = 8, 1 << 16  # the longest epilogue, and the smallest matmul
 # A panel that is packed by plain copying stays in L1. Transposing wants longer runs of memory.
 COPIED_PANEL_BYTES = 32 << 10
 REREAD_BYTES = 256 << 10  # a left operand this small can be read again for every panel
@@ -158,11 +162,27 @@ def wanted_groups(multiplies: int) -> int:
     return max(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
 
 
+def direct_columns(matrices: Matrices, tiling: Tiling) -> int:
+    """How many columns get their epilogue in a tile's registers, which repeats its code for each.
+
+    These are the whole panels, if one pass over K completes their sums.
+    """
+    columns, k_size = matrices.columns, bound(matrices.k_size)
+    is_one_pass = k_size <= tiling.most_k and matrices.left.pair_gap is None
+    if tiling.form is Form.DOTS or is_free(columns) or not is_one_pass:
+        return 0
+    is_short = cost(*store_expressions(matrices.epilogue)) <= DIRECT_COST
+    is_worthwhile = bound(math.prod(matrices.shape)) * k_size >= DIRECT_MULTIPLIES
+    is_dense = all(each.target.address.strides[-1] == 1 for each in matrices.epilogue)
+    return columns - columns % tiling.panel if is_short and is_worthwhile and is_dense else 0
+
+
 def packs_left(matrices: Matrices, tiling: Tiling, block_panels: Any) -> bool:
     if tiling.form is Form.DOTS:
         return False
     if (left := matrices.left).is_side_contiguous:
-        return left.side.stride == 1 and (block_panels > 1 or left.is_converted)
+        rereads = SHORT_K_PANELS if tiling.most_k <= SHORT_K else 1
+        return left.side.stride == 1 and (block_panels > rereads or left.is_converted)
     return left.is_k_contiguous and (left.is_converted or _aliases(matrices, tiling))
 
 
@@ -191,7 +211,9 @@ def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
     if left.is_k_contiguous and right.is_k_contiguous and is_long:
         # Each tile converts its operands again.
         converts = left.is_converted or right.is_converted
-        return Form.DOTS, 2 * unit.tile_rows if converts else UNPACKED_ROWS
+        # The shorter K is, the sooner the sums across lanes cost more than packing.
+        most = min(MAX_TILE_ROWS + bound(matrices.k_size) // (2 * lanes), UNPACKED_ROWS)
+        return Form.DOTS, 2 * unit.tile_rows if converts else most
     if _fits_in_place(matrices, lanes * _vectors_across(matrices, unit)):
         return Form.IN_PLACE, MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
     return Form.PACKED, -1
