@@ -22,7 +22,10 @@ from firebrick.export.torch_compat import (
 _PACKAGE = Path(__file__).parent.parent
 _NOT_THE_MODEL = tuple(
     f"{folder}{os.sep}"
-    for folder in (Path(torch.__file__).parent, _PACKAGE / "export", _PACKAGE / "compile")
+    for folder in (
+        Path(torch.__file__).parent,
+        *(_PACKAGE / name for name in ("export", "compile", "runtime", "tools/jit")),
+    )
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 

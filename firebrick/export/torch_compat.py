@@ -28,12 +28,15 @@ from firebrick.runtime.errors import BuildError
 
 __all__ = [
     "BUFFERS_KEY",
+    "GRADIENT_HOOKS",
     "LAYOUT_SOURCES",
     "MODULE_CALL",
+    "OPTIMIZER_HAS_STEPPED",
     "PARAMETERS_KEY",
     "PARAMETER_MARK",
     "RESET_METHODS",
     "RNN_WEIGHT_CACHES",
+    "SCALER_STATE",
     "SCHEDULER_STEP_COUNT",
     "SIZE_VALIDATIONS",
     "SYMBOL_SOURCES",
@@ -124,6 +127,7 @@ __all__ = [
     "sequence_number_of",
     "set_children",
     "step_hooks_of",
+    "storage_use_count",
     "suggest_memory_format",
     "trace_recurrent_layers_for",
     "tree_flatten",
@@ -133,6 +137,7 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
     "upper_bound_of",
+    "use_count_of",
     "version_of",
     "wrapping_transformer_kernels",
     "wrapping_truncated_normal",
@@ -468,6 +473,10 @@ preserving_versions = _function(
 identity_of = _attribute("UntypedStorage or Generator", "_cdata", "compare their C++ objects")
 gradient_hooks_of = _attribute("Tensor", "_backward_hooks", "trace gradient hooks")
 accumulation_hooks_of = _attribute("Tensor", "_post_accumulate_grad_hooks", "trace gradient hooks")
+use_count_of = _function("torch.Tensor._use_count", "see if a gradient is still in use")
+storage_use_count = _function("torch._C._storage_Use_Count", "see if a gradient is still in use")
+# The attributes that hold a tensor's two kinds of gradient hook.
+GRADIENT_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 # A tensor subclass with this attribute set passes for an nn.Parameter.
 PARAMETER_MARK = "_is_param"
 
@@ -668,6 +677,11 @@ def trace_recurrent_layers_for(backend: Callable[..., Any]) -> None:
 
 # The attribute in which a scheduler counts its steps.
 SCHEDULER_STEP_COUNT = "_step_count"
+# The attribute from which a scheduler learns that its optimizer has stepped.
+OPTIMIZER_HAS_STEPPED = "_opt_called"
+# The attributes in which a GradScaler keeps its scale, the steps since that last changed, and
+# what it knows of each optimizer until its next update.
+SCALER_STATE = "_scale", "_growth_tracker", "_per_optimizer_states"
 
 
 def step_hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:

@@ -602,6 +602,33 @@ def test_recurrent_layers_are_traced_for_one_backend_only():
 # The rules
 
 
+def test_a_tensor_counts_its_users_and_those_of_its_memory():
+    parameter, gradient = torch.zeros(2, requires_grad=True), torch.zeros(2)
+    storage = gradient.untyped_storage()
+
+    def users():
+        return compat.use_count_of(gradient), compat.storage_use_count(compat.identity_of(storage))
+
+    own, shared = users()
+    parameter.grad, alias = gradient, gradient.detach()
+    assert users() == (own + 1, shared + 1) and alias is not gradient
+    parameter.register_hook(print)
+    hooks = [getattr(parameter, name) for name in compat.GRADIENT_HOOKS]
+    assert list(hooks[0].values()) == [print] and not hooks[1]
+
+
+def test_a_scaler_and_a_scheduler_keep_their_state_under_these_names():
+    parameter = torch.ones(2, requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([parameter]), torch.amp.GradScaler("cpu", 4.0)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    scaler.scale(parameter.sum()).backward()
+    assert not hasattr(optimizer, compat.OPTIMIZER_HAS_STEPPED)
+    scaler.step(optimizer)
+    scale, count, waiting = (getattr(scaler, name) for name in compat.SCALER_STATE)
+    assert (scale, count, len(waiting)) == (4, 0, 1)
+    assert getattr(optimizer, compat.OPTIMIZER_HAS_STEPPED)
+
+
 def test_every_name_has_a_test():
     module = ast.parse(Path(compat.__file__).read_text())
     defined = set()

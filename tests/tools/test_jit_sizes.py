@@ -46,7 +46,7 @@ def test_a_size_is_freed_once_it_has_changed():
         call(rows, length)
     assert fast.stats == JitStats(hits=7, misses=3)
     assert [list(each.values()) for each in fast.stats.free] == [[(1, 16), (1, 256)]]
-    (entry,) = fast._cache._entries
+    (entry,) = fast._cache.entries
     assert not session_of(entry.compiled._model).budget.poisons
     call(2, 0)
     call(2, 0)

@@ -35,7 +35,9 @@ def _attention(
         options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
     scores = (*query.shape[:-1], key.shape[-2])
-    kept = torch.rand(scores, dtype=torch.float32) < 1 - dropout_p if dropout_p else None
+    # This is the op that torch's dropout draws with, so a torch generator gives the same mask.
+    kept = torch.empty(scores, dtype=torch.bool) if dropout_p else None
+    kept = None if kept is None else torch.bernoulli(kept, 1 - dropout_p)
     mask = None if attn_mask is None else attn_mask.expand(scores)
     shape = (*query.shape[:-1], value.shape[-1])
     if enable_gqa:

@@ -8,7 +8,8 @@ import itertools
 import operator
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,22 @@ from firebrick.export.torch_compat import global_module_hooks
 # Unless values are watched, anything longer is taken for a data set that happens to be in reach.
 _MOST_ITEMS = 100_000
 
+Walk = Callable[[str, Any], Iterable[tuple[str, Any]]]
+
 
 class Snapshot:
     """The contents of every place that can be reached from `roots`. A root may itself be a place.
 
     With `values`, it also watches the values of loose tensors. That is for compiled code that stays
-    in use while the model changes, as under `jit`.
+    in use while the model changes, as under `jit`. `walk` replaces `contained`, to choose what is
+    entered, and then the caller sees to the tensors.
     """
 
-    def __init__(self, roots: Mapping[str, Any], *, values: bool = False) -> None:
+    def __init__(
+        self, roots: Mapping[str, Any], *, values: bool = False, walk: Walk | None = None
+    ) -> None:
+        self._walk = walk or partial(contained, values=values)
+        self._watches_tensors = values and not walk
         self.contents: dict[Place, Contents] = {}
         self._values, self._seen, self._own = values, dict[int, Any](), set[int]()
         self.loose: list[Tensor] = []  # tensors that are not a root's parameters or buffers
@@ -108,13 +116,18 @@ class Snapshot:
         self.reaches_outside |= is_outside(value)
         if isinstance(value, Tensor) and id(value) not in self._own:
             self.loose.append(value)
-            if self._values:
+            if self._watches_tensors:
                 self._read(value_place(path, lambda: Tensor.numpy(value, force=True), None))
-        if isinstance(value, nn.Module):
-            yield from ((f"{path}.{k}".lstrip("."), child) for k, child in value.named_children())
-        for place in places_in(path, value, values=self._values):
-            yield from self._read(place)
-        yield from ((path, part) for part in parts_of(value))
+        for inner, part in self._walk(path, value):
+            yield from self._read(part) if isinstance(part, Place) else [(inner, part)]
+
+
+def contained(path: str, value: Any, *, values: bool) -> Iterator[tuple[str, Any]]:
+    """The places in an object, and the objects that it refers to, each with its path."""
+    if isinstance(value, nn.Module):
+        yield from ((f"{path}.{k}".lstrip("."), child) for k, child in value.named_children())
+    yield from ((path, place) for place in places_in(path, value, values=values))
+    yield from ((path, part) for part in parts_of(value))
 
 
 def random_generators() -> dict[str, Any]:

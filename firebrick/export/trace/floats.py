@@ -206,7 +206,7 @@ def numbers_as_floats() -> Iterator[None]:
 
     `float` takes a free size too, and `int` a float that is computed from one.
     """
-    with calling_instead(_SHADOWS), _Converting():
+    with calling_instead(SHADOWS), _Converting():
         yield
 
 
@@ -253,13 +253,13 @@ def _int(*args: Any, **kwargs: Any) -> Any:
     return torch.sym_int(*args) if is_free else int(*args, **kwargs)
 
 
-_SHADOWS = {"type": _type, "float": _float, "int": _int}
+SHADOWS = {"type": _type, "float": _float, "int": _int}
 
 
 @cache
 def _calls_of_types(code: CodeType) -> dict[int, str]:
     """The offsets at which a model's code loads one of those names in order to call it."""
-    if _SHADOWS.keys().isdisjoint(code.co_names) or not is_model_code(code.co_filename):
+    if SHADOWS.keys().isdisjoint(code.co_names) or not is_model_code(code.co_filename):
         return {}
     loads = (each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    return {x.offset: x.argval for x in loads if x.argval in _SHADOWS and (x.arg or 0) & 1}
+    return {x.offset: x.argval for x in loads if x.argval in SHADOWS and (x.arg or 0) & 1}

@@ -70,25 +70,26 @@ class SeededDraws:
             kept = torch.ones_like(x, dtype=torch.bool)
             if train is False:
                 return x.clone(), kept
-            self._run(aten.bernoulli_.float, (kept, 1 - p), {})
+            self.draw(aten.bernoulli_.float, (kept, 1 - p), {})
             return x * (kept.to(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)), kept
         if op is aten.bernoulli.default:
             (p,) = args
             dtype = torch.promote_types(p.dtype, torch.float32)
-            return (self._run(aten.rand.default, (p.shape,), {"dtype": dtype}) < p).to(p.dtype)
+            return (self.draw(aten.rand.default, (p.shape,), {"dtype": dtype}) < p).to(p.dtype)
         if op.overloadpacket is aten.normal and tensors:
             mean, std = (*args, 1.0)[:2]
             shape = torch.broadcast_shapes(*(each.shape for each in tensors))
-            return self._run(aten.randn.default, (shape,), {"dtype": tensors[0].dtype}) * std + mean
-        return self._run(op, args, kwargs)
+            return self.draw(aten.randn.default, (shape,), {"dtype": tensors[0].dtype}) * std + mean
+        return self.draw(op, args, kwargs)
 
-    def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def draw(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of an op whose parameters do not depend on data."""
         fills = schema_of(op).is_mutable
         if "rrelu" in op.__name__:
             raise NotImplementedError("rrelu cannot draw from a generator that the call has seeded")
         needs_only_shape = fills or "_like" in op.__name__ or op is aten.bernoulli.p
         blank = args[0] if needs_only_shape else None
-        real = [each if each is blank else self._real(op, each) for each in args]
+        real = [each if each is blank else self.fixed(op, each) for each in args]
         with no_dispatch_modes(), no_function_modes():
             if blank is not None:
                 real[0] = torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype)
@@ -97,7 +98,7 @@ class SeededDraws:
         drawn = aten.lift_fresh_copy.default(drawn)
         return args[0].copy_(drawn) if fills else drawn
 
-    def _real(self, op: Any, value: Any) -> Any:
+    def fixed(self, op: Any, value: Any) -> Any:
         if not isinstance(value, FakeTensor):
             return value
         if (fixed := self._value_of(value) if self._value_of else None) is None:

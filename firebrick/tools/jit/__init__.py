@@ -1,1 +1,1 @@
-"""`firebrick.jit`: compiled inference behind a torch module."""
+"""`firebrick.jit`: compiled code behind a torch module or a training function."""

@@ -22,6 +22,7 @@ _FILE_FUNCTIONS = (builtins, "open"), (io, "open"), (os, "stat"), (os, "listdir"
 _MODES = "is_grad_enabled", "is_inference_mode_enabled"
 _SETTINGS = {"are_deterministic_algorithms_enabled", "get_float32_matmul_precision"}
 _SETTINGS |= {"get_num_threads", "initial_seed", "is_anomaly_enabled"}
+_BY_NAME = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "copy"}
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 
 
@@ -56,6 +57,18 @@ class Dependencies:
         getters = [getattr(torch, name) for name in names & _SETTINGS]
         places.append(watched_place("a setting of torch's", lambda: [get() for get in getters]))
         return (*places, environment_place(self._variables))
+
+    def code(self) -> set[CodeType]:
+        """All of the model's code that ran."""
+        return {code for _, codes in self._code.values() for code in codes}
+
+    def users_attributes(self) -> set[str] | None:
+        """The names that the code can have looked up on an object. None if it computes names."""
+        codes = self.code()
+        own = (names_in(code)[1] for code in codes if is_user_code(code.co_filename))
+        if any(not _BY_NAME.isdisjoint(names) for names in own):
+            return None
+        return {name for code in codes for name in names_in(code)[1]}
 
     def _on_call(self, frame: FrameType, *_: Any) -> None:
         if (code := frame.f_code) is _GET_VARIABLE:

@@ -1,5 +1,6 @@
 """Chooses which sizes of a call to leave free, from the sizes that such calls have had."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ class Form(tuple[Span, ...]):
     @staticmethod
     def fixed(lengths: Lengths) -> "Form":
         return Form(Span(length, length, axis) for axis, length in enumerate(lengths))
+
+    @staticmethod
+    def any(lengths: Lengths) -> "Form":
+        """Takes every call with as many axes."""
+        return Form(Span(0, sys.maxsize, axis) for axis in range(len(lengths)))
 
     @property
     def free(self) -> dict[int, Span]:

@@ -1,7 +1,6 @@
 """A torch module compiled for one kind of call, reading its weights where torch keeps them."""
 
 import copy
-import ctypes
 import gc
 import operator
 from collections.abc import Callable
@@ -30,12 +29,11 @@ from firebrick.export.replica import ModelTensors
 from firebrick.export.symbolic.nodes import SYMBOLIC, is_symbolic
 from firebrick.export.torch_compat import tree_flatten, version_of
 from firebrick.runtime.errors import UnsupportedError, VerificationError
-from firebrick.runtime.format.storage import Memory
-from firebrick.runtime.manifest import ALIGNMENT, entries
+from firebrick.runtime.manifest import entries
 from firebrick.runtime.model import Model, session_of
-from firebrick.runtime.state.state import State
-from firebrick.runtime.system.detect import MAX_THREADS
 from firebrick.tools.build import LEAST_STEPS
+from firebrick.tools.jit.binding import Binding, Unbindable, Use
+from firebrick.tools.jit.cache import Options
 from firebrick.tools.jit.dependencies import Dependencies
 from firebrick.tools.jit.forms import Form
 from firebrick.tools.verification.batches import example_leaves
@@ -91,7 +89,7 @@ class Specialisation:
 
     @exclusive()
     def __init__(
-        self, module: nn.Module, leaves: list[Any], structure: Any, threads: int, form: Form
+        self, module: nn.Module, leaves: list[Any], structure: Any, options: Options, form: Form
     ) -> None:
         with torch.inference_mode(False):
             flat = _FlatCall(module, leaves, structure)
@@ -114,25 +112,40 @@ class Specialisation:
             brick = compile_recipe(recipe, ["cpu"], packed=False)
             (program,) = entries(brick.manifest)["predict"]["programs"]
             self._result = _Result(example, len(program["outputs"]))
-            self._model = Model(brick, min(threads, MAX_THREADS))
+            self._model = Model(brick, options.thread_count)
             check = Verification(self._model, recipe, quick=True)
             check.compare(LEAST_STEPS)
-            if free:  # the check has made that model fill its arena before each run
+            # With free sizes, the check has made that model fill its arena before each run.
+            if free or options.memory_limit:
                 self._model.close()
-                self._model = Model(brick, min(threads, MAX_THREADS))
+                # Torch owns the weights, so they cannot be paged.
+                limit = options.memory_limit
+                self._model = Model(brick, options.thread_count, memory_limit=limit, rungs=[])
         if not (report := check.report).ok:
             raise VerificationError(f"the compiled code does not equal eager.\n{report.summary()}")
         if free and len(report.sizes["predict"]) < 2:
             raise VerificationError("eager takes no batch that was made at other sizes.")
-        state = session_of(self._model).state
-        self._weights = [_Weight(state, name, tensor) for name, tensor in tensors.by_name.items()]
+        self._state, self._weights = session_of(self._model).state, list(tensors.by_name.values())
+        self._binding = Binding(
+            [
+                Use(name.removeprefix("module."), x.shape, x.dtype, self._state.places[name][0])
+                for name, x in tensors.by_name.items()
+            ]
+        )
         self._settings, self._modes = settings.again({}), dependencies.modes
+        self.outdated_by()  # binds the weights, which frees the brick's copy of them
 
     def outdated_by(self) -> str | None:
         """The name of something that has changed and that the compiled code cannot follow."""
         for place, keys in self._settings.changes().items():
             return place.name(keys[0]) or "the module"
-        return next((weight.name for weight in self._weights if not weight.follow()), None)
+        try:
+            moved = self._binding.follow(self._weights)
+        except Unbindable as weight:
+            return str(weight)
+        if moved:
+            self._state.replace((bucket, self._binding.memories[bucket]) for bucket in moved)
+        return None
 
     def uses_trainable_tensors(self) -> bool:
         """Whether a tensor outside the module, as in a closure, requires a gradient."""
@@ -198,44 +211,6 @@ def _check_repeatable(
         raise UnsupportedError(f"it reads {outside.uses[0].name}.")
     for place, keys in settings.changes().items():
         raise UnsupportedError(f"it changes {place.name(keys[0])}.")
-
-
-class _Weight:
-    """Binds the brick to a torch tensor's own memory, so that it sees every write.
-
-    A tensor that is not contiguous and aligned is copied before each call instead.
-    """
-
-    def __init__(self, state: State, name: str, tensor: Tensor) -> None:
-        self.name = name.removeprefix("module.")
-        self._state, self._tensor, self._type = state, tensor, (tensor.shape, tensor.dtype)
-        self._bucket, self._slot = state.places[name]
-        self._place: object = None
-        self._copy: Any = None
-        self.follow()
-
-    def follow(self) -> bool:
-        """Rebinds or copies the tensor as needed. False if its shape, dtype or device changed."""
-        tensor = self._tensor
-        if (tensor.shape, tensor.dtype) != self._type or not tensor.is_cpu:
-            return False
-        if (place := (tensor.data_ptr(), tensor.is_contiguous())) != self._place:
-            self._bind(*place)
-            self._place = place
-        if self._copy is not None:
-            self._copy[...] = tensor.numpy(force=True)
-        return True
-
-    def _bind(self, address: int, is_contiguous: bool) -> None:
-        size = self._state.buckets[self._bucket]["size"]
-        if address and is_contiguous and address % ALIGNMENT == 0:
-            # The bucket's padding ends with the tensor's last cache line, so it is mapped.
-            pages: Any = (ctypes.c_char * size).from_address(address)
-            memory, self._copy = Memory(pages, 0, size), None
-        else:
-            memory = Memory.zeros(size)
-            self._copy = memory.view(self._slot)
-        self._state.replace([(self._bucket, memory)])
 
 
 class _Result:

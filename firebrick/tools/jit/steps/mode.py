@@ -1,0 +1,193 @@
+"""Gives torch's functions a stand-in for each real tensor, wherever the function found it.
+
+The function itself goes on seeing its own tensors, so tests of identity and type still hold.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from firebrick.export.exclusion import in_this_thread
+from firebrick.export.symbolic import is_symbolic
+from firebrick.export.torch_compat import mapping_function_arguments, redispatch
+from firebrick.export.trace.floats import FROM_DATA, call_with_numbers, holds_number
+from firebrick.export.trace.seeded import ValueOf
+from firebrick.tools.jit.steps.events import Events
+from firebrick.tools.jit.steps.gradients import Gradients
+from firebrick.tools.jit.steps.numbers import Numbers, StepNumber
+from firebrick.tools.jit.steps.state import State, untraced
+from firebrick.tools.jit.steps.tape import Phase, is_theirs
+
+_GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+_HOOKING = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
+# An integer is usually a size or an axis. To these it is a value.
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne"}
+_ARITHMETIC |= {"mod", "floordiv", "remainder", "fill", "clamp", "where"}
+_ARITHMETIC |= {prefix + name for name in _ARITHMETIC for prefix in "ri"}
+# By function, the factor that must be a plain number, and the argument that it multiplies.
+_FACTORS = {
+    "add": ("alpha", 1),
+    "sub": ("alpha", 1),
+    "addcmul": ("value", 1),
+    "addcdiv": ("value", 1),
+}
+_MOST_BACKWARDS, _MOST_LISTED = 64, 64
+
+
+class StandIns(TorchFunctionMode):
+    """It must be the innermost mode, so that the others see only stand-ins."""
+
+    def __init__(
+        self,
+        state: State,
+        gradients: Gradients,
+        numbers: Numbers,
+        value_of: ValueOf,
+        events: Events,
+    ) -> None:
+        super().__init__()
+        self._state, self._gradients, self._numbers = state, gradients, numbers
+        self._tape, self._value_of, self._events = numbers.tape, value_of, events
+        self._backwards = self._depth = 0
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+            self.zero_grad(list(module.parameters()), set_to_none)
+
+        with (
+            patch.object(nn.Module, "zero_grad", in_this_thread(zero_grad, nn.Module.zero_grad)),
+            mapping_function_arguments(lambda each: self._swap(each, None)),
+            self,
+        ):
+            yield
+
+    def zero_grad(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
+        """Torch's own looks at each gradient, and so would make the program depend on them."""
+        parameters, set_to_none = list(parameters), bool(set_to_none)
+        if self._gradients.are_settled:
+            self._tape.record(_zero_grad, parameters, set_to_none, phase=Phase.LATE)
+            return
+        with self._events.during("zero_grad", parameters):
+            for parameter in parameters:
+                if set_to_none:
+                    parameter.grad = None
+                elif parameter.grad is not None:
+                    parameter.grad.detach().zero_()
+
+    def item(self, tensor: Tensor) -> Any:
+        """A number that Python gets once the program has run, unless it is a constant."""
+        tensor = self._state.stand_in(tensor)
+        if tensor.is_complex() or self._value_of(tensor) is not None:
+            with untraced():
+                known = self._value_of(tensor)
+            return tensor.detach().item() if known is None else _item_of(known)
+        copy = tensor.detach().reshape(()).clone()
+        return self._numbers.result(self._state.add_output(copy, as_list=True), copy)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given, kwargs = args, kwargs or {}
+        args = tuple([self._swap(each, function) for each in args])
+        kwargs = {key: self._swap(each, function) for key, each in kwargs.items()}
+        slot = self._state.by_fake.get(id(args[0])) if args else None
+        if slot and function in (_GET_GRAD, _SET_GRAD):
+            self._require_unsettled()
+            if function == _GET_GRAD:
+                return self._gradients.read(slot)
+            return self._gradients.write(slot, args[1])
+        if slot and function in _HOOKING:
+            self._tape.refuse(f"it adds a hook to {slot.name}.")
+        if function in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            return self._differentiate(function, types, args, kwargs)
+        if function in (Tensor.item, Tensor.tolist) and is_theirs(sys._getframe(1)):
+            return self._listed(function, args[0])
+        if holds_number([args, *kwargs.values()]):
+            result = call_with_numbers(function, *_without_factor(function, args, kwargs))
+        else:
+            result = function(*args, **kwargs)
+        return given[0] if slot and result is args[0] else result
+
+    def _swap(self, value: Any, function: Any) -> Any:
+        kind = type(value)
+        if kind is StepNumber:
+            takes_tensor = function is not None and _takes_tensor(function, value)
+            return self._numbers.for_torch(value, takes_tensor=takes_tensor)
+        if kind in (list, tuple):
+            return kind([self._swap(each, function) for each in value])
+        return self._state.stand_in(value) if issubclass(kind, Tensor) else value
+
+    def _listed(self, function: Callable[..., Any], tensor: Tensor) -> Any:
+        if function is Tensor.item or not tensor.ndim:
+            return self.item(tensor)
+        if is_symbolic(tensor) or tensor.numel() > _MOST_LISTED:
+            return function(tensor)
+        return [self._listed(function, row) for row in tensor]
+
+    def _differentiate(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """The modes stay on, since a checkpoint runs the model again in the backward pass."""
+        if function is not Tensor.backward:
+            self._require_unsettled()
+            roots = [args[0]] if isinstance(args[0], Tensor) else list(args[0])
+            retains = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+            adds = function is torch.autograd.backward
+            self._gradients.before_backward(roots, retains=retains, adds=adds)
+            if adds and not self._depth:
+                return self._backward(roots, types, args, kwargs)
+        with self:
+            return redispatch(function, types, args, kwargs)
+
+    def _backward(self, roots: list[Tensor], types: Any, args: Any, kwargs: Any) -> None:
+        self._backwards += 1
+        if self._backwards > _MOST_BACKWARDS:
+            self._tape.refuse(
+                f"it calls backward over {_MOST_BACKWARDS} times. Put jit on one step."
+            )
+        # The passes take the first output for the end of the forward pass.
+        self._state.outputs[0] = roots[0].detach().sum()
+        is_plain = len(roots) == 1 and not (
+            kwargs.get("grad_tensors") is not None or kwargs.get("inputs")
+        )
+        self._depth += 1
+        with self._events.during("backward", roots[0] if is_plain else None), self:
+            redispatch(torch.autograd.backward, types, args, kwargs)
+        self._depth -= 1
+
+    def _require_unsettled(self) -> None:
+        if self._gradients.are_settled:
+            self._tape.refuse(self._events.why_settled)
+
+
+def _item_of(known: Tensor) -> Any:
+    with untraced():
+        return known.item()
+
+
+def _takes_tensor(function: Any, number: StepNumber) -> bool:
+    name = getattr(function, "__name__", "").strip("_")
+    if isinstance(number.sample, float):
+        return "dropout" not in name and "attention" not in name  # a tensor would draw otherwise
+    return name in _ARITHMETIC or function in FROM_DATA
+
+
+def _without_factor(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    key, position = _FACTORS.get(getattr(function, "__name__", "").rstrip("_"), ("", 0))
+    if key not in kwargs or len(args) <= position:
+        return args, kwargs
+    rest = {name: value for name, value in kwargs.items() if name != key}
+    return (*args[:position], args[position] * kwargs[key], *args[position + 1 :]), rest
+
+
+def _zero_grad(parameters: list[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad.zero_()

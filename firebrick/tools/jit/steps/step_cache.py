@@ -1,0 +1,196 @@
+"""Chooses the compiled step that takes each call of a function, and compiles those it lacks."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from firebrick.export.exclusion import exclusive
+from firebrick.export.python_state.places import SCALARS
+from firebrick.runtime.errors import MemoryLimitError, VerificationError
+from firebrick.tools.jit.cache import (
+    MOST_RECOMPILES,
+    Cache,
+    Eager,
+    Entry,
+    Options,
+    inlining,
+    lengths_of,
+    named_ranges,
+    named_tensors,
+    tensor_signature,
+    widest,
+)
+from firebrick.tools.jit.forms import Form
+from firebrick.tools.jit.steps.compiled import CompiledStep, Shared
+from firebrick.tools.jit.steps.structure import flatten, is_batch, leaves_of, unflatten
+from firebrick.tools.jit.steps.tape import Mismatch, Tape
+from firebrick.tools.jit.steps.trace import Example, Trace
+from firebrick.tools.jit.steps.variables import can_vary, changes_in
+
+
+class _Refusal:
+    """Why the calls that take the same branches as a failed trace stay in eager."""
+
+    def __init__(self, reason: str, trace: Trace | None, *, is_first: bool) -> None:
+        self.reason, self._calls, self._is_first = reason, 0, is_first
+        self._tape = trace.tape if trace else Tape()
+        self._snapshot = trace.reach.snapshot if trace else None
+        self._sizes = tuple(trace.inquiry.call) if trace else ()
+
+    def start(self, leaves: list[Any], _: list[Tensor]) -> list[Any]:
+        return self._tape.start(leaves, self._sizes)
+
+    def may_be_over(self, varying: set[Hashable]) -> bool:
+        """Whether to trace again, since a flag or a counter has changed. It looks ever less often.
+
+        The function's first call may also have filled a cache, and later ones leave that alone.
+        """
+        self._calls += 1
+        if not self._snapshot or self._calls & (self._calls - 1):
+            return False
+        found = False
+        for variable, old in changes_in(self._snapshot):
+            if variable.identity not in varying:
+                is_setting = variable.place.kind == "names" and isinstance(old, SCALARS)
+                found |= is_setting or (self._is_first and self._calls == 1)
+                if is_setting and can_vary(old) and can_vary(variable.get()):
+                    varying.add(variable.identity)
+        return found
+
+
+class StepCache(Cache):
+    def __init__(self, function: Callable[..., Any], name: str, options: Options) -> None:
+        super().__init__(function, name, options)
+        self.shared = Shared(options)
+        self.latest: Example | None = (
+            None  # the last call that was traced, with a copy of its batch
+        )
+        self._unused: set[Entry] = set()  # kept or not, those that no later call has taken
+        self._wasted = 0
+
+    def compiled_call(self, args: Any, kwargs: Any) -> Any:
+        structure = flatten((args, kwargs), leaves := list[Any]())
+        batch = list(filter(is_batch, leaves))
+        key = structure, *_context(), *map(_signature, leaves)
+        kind, change = self.kinds.get(key), "the size of an argument"
+        for entry in kind.taking(lengths_of(batch)) if kind else ():
+            try:
+                values = entry.compiled.start(leaves, batch)
+                if isinstance(entry.compiled, _Refusal):
+                    self._stay_in_eager(entry)
+                    continue
+                if entry.compiled.needs_check(batch):
+                    self._check(entry, Example(self.target, leaves, structure), batch)
+                result = self._run(entry, values, batch)
+            except Mismatch as mismatch:
+                change = str(mismatch)
+                continue
+            self._use(entry)
+            self.counts.hits += 1
+            return result
+        if self._wasted >= max(MOST_RECOMPILES, self.options.cache_size):
+            raise Eager(
+                f"{change} keeps changing, and each change needs another program. Pass it as a "
+                "tensor or a float."
+            )
+        return self._compile(key, Example(self.target, leaves, structure), batch)
+
+    def _run(self, entry: Entry, values: list[Any], batch: list[Tensor]) -> Any:
+        step = entry.compiled
+        result = step.run(values, batch)
+        self.counts.rungs = step.program.rungs
+        if step.why_partly_eager:
+            self.note(step.why_partly_eager, "is compiled, but its optimizer runs in eager torch")
+        return result
+
+    def _use(self, entry: Entry) -> None:
+        self.entries.move_to_end(entry)
+        if entry in self._unused:
+            self._unused.remove(entry)
+            self._wasted -= 1
+
+    def _stay_in_eager(self, entry: Entry) -> None:
+        self._use(entry)
+        if not entry.compiled.may_be_over(self.shared.varying):
+            raise Eager(entry.compiled.reason)
+        self._wasted += 1
+        self.drop(entry)
+
+    def _check(self, entry: Entry, example: Example, batch: list[Tensor]) -> None:
+        """A program that differs from eager is dropped. After another error, eager has its say."""
+        try:
+            with exclusive(), inlining():
+                entry.compiled.check(example, batch)
+        except (Eager, Mismatch, MemoryLimitError):
+            raise
+        except Exception as error:
+            if isinstance(error, VerificationError):
+                self.kinds[entry.kind].history.stays_fixed |= bool(entry.free)
+                self.drop(entry)
+                self._wasted += 1
+            raise Eager(_reason(error)) from error
+
+    def _compile(self, key: Hashable, example: Example, batch: list[Tensor]) -> Any:
+        """The call takes effect once: through the new program, or in eager if there is none."""
+        lengths, shared = lengths_of(batch), self.shared
+        kind, shared.latest = self.kind_with(key, lengths), None
+        copies = [leaf.clone() if is_batch(leaf) else leaf for leaf in example.leaves]
+        self.latest = Example(example.function, copies, example.structure)
+        try:
+            with exclusive(), inlining():
+                form, step = widest(
+                    partial(CompiledStep, example, shared=shared), kind.history, lengths
+                )
+        except Exception as error:  # whatever it was, eager can do the call
+            if isinstance(error, MemoryLimitError) and error.limit:
+                raise
+            refusal = _Refusal(_reason(error), shared.latest, is_first=not self.counts.fallbacks)
+            result = example.run()  # if this raises too, the call was at fault and not the function
+            # A side effect is there at any size, while an op may fail only at this one.
+            is_general = shared.latest is not None and shared.latest.tape.refusal is not None
+            form = Form.any(lengths) if is_general else Form.fixed(lengths)
+            self._add(kind, Entry(key, form, refusal, {}))
+            self.fall_back(refusal.reason)
+            return result
+        finally:
+            shared.latest = None
+        args, kwargs = unflatten(example.structure, iter(example.leaves))
+        tensors = named_tensors(self.target, args, kwargs, lambda x: filter(is_batch, leaves_of(x)))
+        self._add(kind, entry := Entry(key, form, step, named_ranges(form, tensors)))
+        try:
+            result = self._run(entry, step.start(example.leaves, batch), batch)
+        except Mismatch as mismatch:
+            raise Eager(f"{mismatch} changes in Python on each call.") from mismatch
+        self.counts.misses += 1
+        return result
+
+    def _add(self, kind: Any, entry: Entry) -> None:
+        self.keep(kind, entry)
+        self._unused = {entry, *self._unused.intersection(self.entries)}
+        self._wasted += 1
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Mismatch):
+        return f"{error} is not as a compiled step needs it."
+    return str(error) or type(error).__name__
+
+
+def _context() -> tuple[Any, ...]:
+    if torch.is_inference_mode_enabled():
+        raise Eager("inference mode is on. Use torch.no_grad().")
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+
+
+def _signature(leaf: Any) -> object:
+    """The tape checks the values of all but the tensors."""
+    if is_batch(leaf):
+        return tensor_signature(leaf)
+    if isinstance(leaf, np.ndarray):
+        raise Eager("an argument is a numpy array. Convert it with torch.from_numpy.")
+    return type(leaf)
