@@ -6,6 +6,7 @@ a format version that has not been released. Never rewrite those of one that has
 
 import dataclasses
 import inspect
+import platform
 import sys
 from pathlib import Path
 from typing import get_args
@@ -22,6 +23,7 @@ from firebrick.compile.planning import serialize
 from firebrick.runtime.manifest import FORMAT_VERSION
 from firebrick.tools import cli
 from tests.support.cli import report
+from tests.support.compare import compiled
 from tests.support.target_models import medley, tokens
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -64,6 +66,23 @@ def test_a_stored_state_resumes_its_training(stored):
     assert (model.step_count, model.param_groups[0]["lr"]) == (3, 0.02)
     # They depend on the weights, the moments, the step counts and the random stream.
     np.testing.assert_allclose(later_losses(model), model.metadata["later losses"], rtol=1e-4)
+
+
+def test_a_stored_state_resumes_in_a_brick_of_today(stored, tmp_path):
+    """Its optimizer is traced, where that of format 1 was written by hand."""
+    old, state, _ = stored
+    recipe = medley(dropout=0.2, free=old.name != "format-1.brick")
+    objective = dataclasses.replace(recipe.train, average_decay=0.5)
+    compiled(dataclasses.replace(recipe, train=objective)).save(tmp_path / "today.brick")
+    model = firebrick.load(tmp_path / "today.brick", state=state)
+    np.testing.assert_allclose(later_losses(model), model.metadata["later losses"], rtol=1e-4)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored module is for x86")
+def test_a_stored_module_trains_as_it_did(stored):
+    old, state, _ = stored
+    model = firebrick.load(old, state=state)
+    assert later_losses(model) == model.metadata["later losses"]
 
 
 # What bricks call each class of the IR and its fields. A release may only add to these.

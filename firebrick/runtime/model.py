@@ -47,7 +47,7 @@ from firebrick.runtime.training.distributed import DistributedStepper
 from firebrick.runtime.training.dp_sgd import PrivateStepper
 from firebrick.runtime.training.objective_state import ObjectiveState
 from firebrick.runtime.training.stepper import Stepper, not_private
-from firebrick.runtime.training.trainer import Trainer
+from firebrick.runtime.training.trainer import Trainer, stepper_of
 
 if TYPE_CHECKING:  # importing it starts MPI
     from firebrick.runtime.training.process_group import ProcessGroup
@@ -135,6 +135,9 @@ class Model:
             for name in described["objectives"]
         }
         self.objectives = {name: Trainer(stepper) for name, stepper in self._steppers.items()}
+        self._only_stepper = (
+            next(iter(self._steppers.values())) if len(self._steppers) == 1 else None
+        )
         self._resume(progress)
 
     @exclusive
@@ -185,7 +188,8 @@ class Model:
             StateError: A hyperparameter cannot be used, or 50 steps in a row were skipped.
             MemoryLimitError: No rung of the ladder fits the memory limit.
         """
-        return self._trainer().train_step(*args, **kwargs)
+        stepper = self._only_stepper or stepper_of(self._trainer())
+        return self._session.call(stepper.train_step, (args, kwargs), {})
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Evaluation:
         """Add one batch's gradient to the sum that waits for an update. See `Trainer.accumulate`.

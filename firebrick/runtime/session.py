@@ -97,7 +97,7 @@ class Session(Monitor):
                 self.shielded(self.budget.stop_mapping)
                 continue
             except (MemoryError, OSError, RuntimeError) as error:
-                if self.is_torn or not _is_out_of_memory(error):
+                if self.is_torn or not is_out_of_memory(error):
                     raise
                 cause = str(error)
             # Outside the handler, whose traceback would keep the failed attempt's memory.
@@ -242,7 +242,7 @@ class MemoryPlan:
         )
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, RuntimeError):
         return "RESOURCE_EXHAUSTED" in str(error)
     if isinstance(error, OSError):

@@ -80,6 +80,7 @@ class BoundProgram:
     threaded: frozenset[str]
     """The functions that repay the thread pool at the sizes of the latest `fill`."""
     _layout: Layout
+    _is_laid_out = False  # for every call to come, as with fixed shapes
 
     def __init__(
         self,
@@ -102,12 +103,13 @@ class BoundProgram:
         self, arrays: Sequence[np.ndarray], seed: int, counter: int, loss_scale: float = 1.0
     ) -> None:
         """Copies the inputs, their sizes and the random key into the arena."""
-        shapes = tuple([array.shape for array in arrays])
-        layout, self.threaded = self._by_shapes.get(shapes) or self._resize(shapes)
-        self._layout = layout
-        if self.poisons:
-            self._poison(self._shapes.table(shapes))
-        inputs, _, _, key, sizes, table, _, _ = layout
+        if not self._is_laid_out:
+            shapes = tuple([array.shape for array in arrays])
+            self._layout, self.threaded = self._by_shapes.get(shapes) or self._resize(shapes)
+            if self.poisons:
+                self._poison(self._shapes.table(shapes))
+            self._is_laid_out = not (self.poisons or self.spec.get("dims"))
+        inputs, _, _, key, sizes, table, _, _ = self._layout
         for number, view in enumerate(inputs):
             if (array := arrays[number]).dtype is not view.dtype:
                 array = cast(array, view.dtype, manifest.all_inputs(self.spec)[number]["name"])

@@ -23,7 +23,7 @@ class Hyperparameters:
 
     def __init__(self, layout: ControlLayout, block: Numbers, schedule: Schedule | None) -> None:
         self._layout, self._block, self._schedule = layout, block, schedule
-        self._pushed: Groups | None = None  # a copy of the groups whose numbers the block has
+        self.pushed: Groups | None = None  # a copy of the groups whose numbers the block has
         self.variants: list[int] = []  # those in use with these groups, by updated bucket
         self._rules = {(each.group, each.rule_number): each.rule for each in layout.updates}
         self.written = [
@@ -43,22 +43,18 @@ class Hyperparameters:
         deciding = {key for each in variants for all_of in each["when"] for key, *_ in all_of}
         self._moves_variants = any(x["key"] in deciding for _, x in self.written + self._scheduled)
         self._pulled_at = block[SCHEDULE_STEP]
-
-    @property
-    def can_move(self) -> bool:
-        """Whether a step may change any of them."""
-        return bool(self.written or self._scheduled)
+        self.can_move = bool(self.written or self._scheduled)  # a step may change some of them
 
     def forget(self) -> None:
         """Make the next `push` look at all of the groups."""
-        self._pushed = None
+        self.pushed = None
 
     def push(self, groups: Groups) -> None:
         """Raises StateError if a value cannot be used, or is not the one that a schedule has."""
         with suppress(ValueError, RuntimeError):  # an array has no truth value
-            if groups == self._pushed:
+            if groups == self.pushed:
                 return
-        self._pushed = None
+        self.pushed = None
         self._require_schedule(groups)
         for (number, _), rule in self._rules.items():
             group = groups[number] if number < len(groups) else {}
@@ -68,14 +64,14 @@ class Hyperparameters:
                 raise unusable([group], repr(error)) from error
         self.variants = list(variants_in_use(self._layout.spec, groups))
         self._pulled_at = self._block[SCHEDULE_STEP]
-        self._pushed = [{key: _frozen(key, value) for key, value in x.items()} for x in groups]
+        self.pushed = [{key: _frozen(key, value) for key, value in x.items()} for x in groups]
 
     def pull(self, groups: Groups) -> None:
         """Copies what the latest update has changed into the groups."""
         block, layout, step = self._block, self._layout, self._block[SCHEDULE_STEP]
         for number, setting in self.written + self._scheduled * (step != self._pulled_at):
             key, at = setting["key"], layout.group_at(number) + layout.keys[setting["key"]]
-            for each in filter(None, (groups, self._pushed)) if not math.isnan(block[at]) else ():
+            for each in filter(None, (groups, self.pushed)) if not math.isnan(block[at]) else ():
                 each[number][key] = _read(block, at, setting)
         self._pulled_at = step
         if self._moves_variants:

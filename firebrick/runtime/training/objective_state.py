@@ -49,7 +49,7 @@ class ObjectiveState:
             self.schedule = Schedule(schedule, attachments[manifest.table_name(name)])
         self.optimizer = Optimizer(session.state, name, layout, self.block)
         self.hyperparameters = Hyperparameters(layout, self.block, self.schedule)
-        self._is_ahead = False  # of `param_groups`, since an update has yet to be pulled into them
+        self.is_ahead = False  # of `param_groups`, since an update has yet to be pulled into them
         self.public_data = takes_no_data(session.state.manifest, name)
         self.accumulated: Accumulated | None = None
         # Under DP-SGD, what the account's count will be once the present batch is used.
@@ -84,9 +84,9 @@ class ObjectiveState:
 
     def catch_up(self) -> None:
         """Shows in `param_groups` what the latest update has done to them."""
-        if self._is_ahead:
+        if self.is_ahead:
             self.hyperparameters.pull(self.session.groups[self.name])
-            self._is_ahead = False
+            self.is_ahead = False
 
     def set_average_decay(self, decay: float) -> None:
         if not self.optimizer.averages:
@@ -166,7 +166,10 @@ class ObjectiveState:
         """The calls that note an update outside the block."""
         state, calls = self.session.state, self.charging()
         calls.append((setattr, state, "revision", state.revision + 1))
-        return calls + [(setattr, self, "_is_ahead", True)] * self.hyperparameters.can_move
+        return calls + self.moving()
+
+    def moving(self) -> list[DeferredCall]:
+        return [(setattr, self, "is_ahead", True)] * self.hyperparameters.can_move
 
     def refusal(self, status: float, loss: float) -> StateError:
         """The error for a step that was neither made nor skipped."""
@@ -223,7 +226,7 @@ class ObjectiveState:
             for group in progress["param_groups"]
         ]
         self.hyperparameters.forget()
-        self._is_ahead, self.clip_norm = False, progress["clip_norm"]
+        self.is_ahead, self.clip_norm = False, progress["clip_norm"]
         block[control.STEP_COUNT], norm = progress["step_count"], progress["last_norm"]
         block[control.LAST_NORM] = math.nan if norm is None else norm
         if self.optimizer.averages and (decay := progress.get("average_decay")) is not None:

@@ -1,6 +1,6 @@
 """A step on one batch, whose whole gradient is kept until the update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.training.gradients import differentiate, square
 from firebrick.runtime.training.objective_state import ObjectiveState
 from firebrick.runtime.training.step import GradientSource, take_step
-from firebrick.runtime.training.whole_step import bound_step
+from firebrick.runtime.training.whole_step import BoundStep, bound_step
 
 
 def plain_step(
@@ -19,11 +19,15 @@ def plain_step(
     objective: ObjectiveState,
     spec: manifest.Program,
     arrays: Sequence[np.ndarray],
+    remember: Callable[[Workspace, BoundStep], None] | None = None,
 ) -> Step:
     """Makes one call if the brick has a function for this step, and else goes by its stages."""
-    if whole := bound_step(workspace, objective, spec):
-        return whole.run(objective, arrays)
-    return take_step(OneBatch(workspace, objective, spec, arrays))
+    if not (whole := bound_step(workspace, objective, spec)):
+        return take_step(OneBatch(workspace, objective, spec, arrays))
+    step = whole.run(objective, arrays)
+    if remember and not step.skipped:
+        remember(workspace, whole)
+    return step
 
 
 class OneBatch(GradientSource):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from firebrick.runtime import manifest
@@ -27,6 +28,8 @@ from firebrick.runtime.training.backward_step import backward_step
 from firebrick.runtime.training.gradients import Take, batch_weight, named_gradients
 from firebrick.runtime.training.objective_state import ObjectiveState
 from firebrick.runtime.training.plain_step import plain_step
+from firebrick.runtime.training.repeat import Repeat
+from firebrick.runtime.training.whole_step import BoundStep
 
 T = TypeVar("T")
 Args = Sequence[Any]
@@ -50,7 +53,8 @@ class Stepper:
         evaluate = spec["evaluate"]  # a string says why there is no such program
         self._evaluate = evaluate if isinstance(evaluate, str) else Signatures("evaluate", evaluate)
         in_backward = self._session.budget.ladder.choices.in_backward
-        self._one_batch_step = backward_step if in_backward else plain_step
+        self._repeat: Repeat | None = None
+        self._one_batch_step: Callable[..., Step] = backward_step if in_backward else plain_step
         self._reducer = Reducer()
         # A private objective divides by its expected batch size, whatever a batch holds.
         programs = spec["gradient"]["programs"]
@@ -60,8 +64,20 @@ class Stepper:
         objective, session = self.objective, self._session
         if objective.accumulated or session.state.staged:
             return self._run_weighed(ADD, last_batch_step, args, kwargs)
+        if self._repeat and not kwargs and (step := self._repeat.step(args)):
+            return step
         spec, arrays, sizes = self._gradient.match(args, kwargs)
-        return session.run(self._modes[STEP], sizes, self._one_batch_step, objective, spec, arrays)
+        mode, one_batch_step, self._repeat = self._modes[STEP], self._one_batch_step, None
+
+        def remember(workspace: Workspace, bound: BoundStep) -> None:
+            # On the thread pool, a step is long, and needs what `Session.run` does for the pool.
+            is_short = not workspace.executor.threaded([spec["step"]["function"]], sizes.table)
+            if is_short and session.account.is_open and not bound.adopting:
+                self._repeat = Repeat(objective, workspace, bound, args, sizes)
+
+        if one_batch_step is plain_step and [*map(id, args), *kwargs] == [*map(id, arrays)]:
+            one_batch_step = partial(plain_step, remember=remember)
+        return session.run(mode, sizes, one_batch_step, objective, spec, arrays)
 
     @exclusive
     def accumulate(self, args: Args, kwargs: Kwargs, weight: float | None = None) -> Evaluation:

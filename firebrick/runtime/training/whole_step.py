@@ -16,7 +16,7 @@ from firebrick.runtime.results import Step
 from firebrick.runtime.system.interrupts import must_finish
 from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.threads import run_uninterrupted
-from firebrick.runtime.training.control import NORM, SKIPPED, STATUS, UPDATED
+from firebrick.runtime.training.control import LOSS_SCALE, NORM, SKIPPED, STATUS, UPDATED
 from firebrick.runtime.training.objective_state import ObjectiveState
 
 Argument = tuple[str, ...] | tuple[str, int] | tuple[str, str, int]
@@ -27,7 +27,7 @@ CONTROL, SQUARES, COEFFICIENTS, SCRATCH, MOMENT = (
     "scratch",
     "moment",
 )
-_NOTHING, _TOP_RUNG = [()], Rungs()
+_NOTHING, _TOP_RUNG, _joined = [()], Rungs(), chain.from_iterable
 
 
 def step_arguments(objective: manifest.Objective, program: manifest.Program) -> list[Argument]:
@@ -50,15 +50,15 @@ class BoundStep:
         self, workspace: Workspace, objective: ObjectiveState, spec: manifest.Program
     ) -> None:
         state, buckets = objective.session.state, spec["gradients"]
-        self._program, self._decider = workspace.bound_program(spec), objective.decider(workspace)
+        self._program, self.decider = workspace.bound_program(spec), objective.decider(workspace)
         self._inputs = objective.optimizer.inputs(buckets)
-        self._status = self._decider.new[STATUS : STATUS + 1]
+        self._status = self.decider.new[STATUS : STATUS + 1]
         self.adopting: list[DeferredCall] = []  # the moments that the first update makes
         found: dict[Argument, Storage] = {
             (ARENA,): self._program.arena,
-            (CONTROL,): self._decider.memory,
+            (CONTROL,): self.decider.memory,
             (SQUARES,): workspace.kernels.squares,
-            (COEFFICIENTS,): self._decider.coefficients,
+            (COEFFICIENTS,): self.decider.coefficients,
             (SCRATCH,): workspace.tensor_updates.scratch,
         }
         for bucket in spec["writes"]:
@@ -80,23 +80,35 @@ class BoundStep:
         self._calls = self._program.bind_step(memories)
 
     def run(self, objective: ObjectiveState, arrays: Sequence[np.ndarray]) -> Step:
-        session, program, decider = objective.session, self._program, self._decider
-        program.fill(arrays, session.seed, session.counter + 1, objective.loss_scale)
-        decider.fill(objective.block, self._inputs, objective.schedule)
-        skipping = objective.keeping(decider), session.counting()
-        outcomes = {UPDATED: (*skipping, *objective.advancing(), *self.adopting), SKIPPED: skipping}
-        # The status is read only once the call has set it, so no bytecode comes between the two.
-        outcome = chain.from_iterable(map(outcomes.get, self._status, _NOTHING))
+        skipping = objective.keeping(self.decider), objective.session.counting()
         must_finish()
+        return self.call(
+            objective, arrays, (*skipping, *objective.advancing(), *self.adopting), skipping
+        )
+
+    def call(
+        self,
+        objective: ObjectiveState,
+        arrays: Sequence[np.ndarray],
+        updating: Sequence[DeferredCall],
+        skipping: Sequence[DeferredCall],
+    ) -> Step:
+        """Takes the step, and then makes the calls of `updating` or `skipping`, or neither."""
+        session, program, decider = objective.session, self._program, self.decider
+        program.fill(arrays, session.seed, session.counter + 1, objective.block[LOSS_SCALE])
+        decider.fill(objective.block, self._inputs, objective.schedule)
+        # The status is read only once the call has set it, so no bytecode comes between the two.
+        outcome = map({UPDATED: updating, SKIPPED: skipping}.get, self._status, _NOTHING)
         try:
-            run_uninterrupted(chain(self._calls[program.threaded], outcome))
+            run_uninterrupted(chain(self._calls[program.threaded], _joined(outcome)))
         except (MemoryError, RuntimeError):
             session.is_torn = decider.new[STATUS] == UPDATED
             raise
-        objective.catch_up()
+        if objective.is_ahead:
+            objective.catch_up()
         program.check()
         loss, aux = program.loss_and_aux()
-        if (status := decider.new[STATUS]) not in outcomes:
+        if (status := decider.new[STATUS]) > SKIPPED:
             raise objective.refusal(status, loss)
         return Step(loss, aux, decider.new[NORM], status == SKIPPED)
 
