@@ -68,6 +68,7 @@ def test_a_stored_state_resumes_its_training(stored):
     np.testing.assert_allclose(later_losses(model), model.metadata["later losses"], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_state_resumes_in_a_brick_of_today(stored, tmp_path):
     """Its optimizer is traced, where that of format 1 was written by hand."""
     old, state, _ = stored
