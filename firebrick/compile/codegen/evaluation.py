@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.scalars import CHEAP, FUNCTIONS
-from firebrick.compile.codegen.values import Index, Value
+from firebrick.compile.codegen.values import Index, Value, fma
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import (
     INT64,
@@ -104,11 +104,22 @@ class Point:
 
 
 class Formulas(Point):
-    """Evaluates expressions that have no index. `read` gives the value of each load."""
+    """Evaluates expressions that have no index. `read` gives the value of each load.
+
+    A product of vectors that is added to something is fused with that sum.
+    """
 
     def __init__(self, kernel: Builder, read: Callable[[Load], Value]) -> None:
         super().__init__(kernel, {}, (), 0, None)
         self._read = read
 
     def _compute(self, node: Expression) -> Value:
-        return self._read(node) if isinstance(node, Load) else super()._compute(node)
+        if isinstance(node, Load):
+            return self._read(node)
+        if isinstance(node, Apply) and node.function == "add" and node.dtype.kind == "f":
+            for product, term in node.operands[::-1], node.operands:
+                if isinstance(product, Apply) and product.function == "mul":
+                    a, b = map(self.value, product.operands)
+                    if a.lanes or b.lanes:
+                        return fma(a, b, self.value(term))
+        return super()._compute(node)
