@@ -27,6 +27,7 @@ from firebrick.export.microbatch import (
 )
 from firebrick.export.narrowing import with_working_ranges
 from firebrick.export.ops.autocast import is_half
+from firebrick.export.optimizers.combined import members_of
 from firebrick.export.optimizers.imported import ImportedOptimizer
 from firebrick.export.passes.decompose import Traces
 from firebrick.export.program import FlatProgram, flatten_capture
@@ -300,14 +301,15 @@ def _check_no_overlap(tensors: dict[str, Values], changing: set[str]) -> None:
 
 def _check_own_moments(recipe: Recipe, objectives: dict[str, ExportedObjective]) -> None:
     for first, second in itertools.combinations(objectives, 2):
-        if recipe.objectives[first].optimizer is not recipe.objectives[second].optimizer:
-            continue
+        own, other = (members_of(recipe.objectives[each].optimizer) for each in (first, second))
+        shared = [member in other for member in own for _ in member.param_groups]
         optimizer = objectives[first].optimizer
         for name in sorted(objectives[first].trained.keys() & objectives[second].trained.keys()):
             rule, group = optimizer.rules[name], optimizer.groups[optimizer.group_of[name]]
             variant = rule.variants[variant_for([each.when for each in rule.variants], group)]
             counts = any(each.first is not None for each in rule.hyperparameters)
-            if variant.moments or rule.scalars or rule.attributes or counts:
+            has_state = variant.moments or rule.scalars or rule.attributes or counts
+            if has_state and shared[optimizer.group_of[name]]:
                 raise UnsupportedError(
                     f"The objectives {first} and {second} share an optimizer, but each would keep "
                     f"its own moments of {name}. Give each its own optimizer, or make them one "

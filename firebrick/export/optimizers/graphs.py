@@ -84,6 +84,7 @@ def rule_of(subject: Subject, step: Step) -> Rule:
         variants=[_variant(each, list(coefficients), is_elementwise) for each in step.variants],
         scalar_dtypes={key: kind.dtype for key, kind in scalars.items() if kind.dtype},
         flags=flags,
+        is_constructed=subject.constructs,
     )
 
 

@@ -17,8 +17,8 @@ def step_of(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     return _unwrapped(type(optimizer).step)
 
 
-def users_methods(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """Those of its methods that torch does not define, apart from those that no step calls."""
+def is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether torch defines all the methods that its step could call."""
     kinds = (each for each in type(optimizer).__mro__[::-1] if each is not torch.optim.Optimizer)
     members = {key: value for kind in kinds for key, value in vars(kind).items()}
     members |= {key: value for key, value in vars(optimizer).items() if key != "step"}
@@ -28,7 +28,7 @@ def users_methods(optimizer: torch.optim.Optimizer) -> list[Any]:
         if key not in _UNUSED_BY_STEPS
     )
     functions = (_unwrapped(each) for each in methods if isinstance(each, FunctionType))
-    return [each for each in functions if not is_from_torch(each)]
+    return all(map(is_from_torch, (step_of(optimizer), *functions)))
 
 
 def require_own_step(optimizer: torch.optim.Optimizer) -> None:

@@ -83,3 +83,4 @@ class Rule:
     # Scalars that stand for no number, and are 1 or NaN. Each says whether the state has this (key,
     # constant), or with MOMENT as the constant, a moment that the step makes only on some steps.
     flags: dict[str, tuple[str, Any]] = field(default_factory=dict)
+    is_constructed: bool = False  # the constructor, and not the step, makes a new state

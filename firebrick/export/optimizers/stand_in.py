@@ -93,6 +93,23 @@ def settings_of(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict
     return settings
 
 
+def marks_of(parameter: Tensor) -> dict[str, Any]:
+    """Attributes such as `p.no_decay = True`, by which a step may tell parameters apart."""
+    return {k: v for k, v in vars(parameter).items() if isinstance(v, str | int | float | tuple)}
+
+
+def constructed_state(
+    optimizer: torch.optim.Optimizer, defaults: dict[str, Any], parameters: list[Any]
+) -> dict[Tensor, dict[str, Any]]:
+    """The state that a new optimizer of its class makes for the parameters."""
+    accepted = inspect.signature(type(optimizer)).parameters
+    options = {key: defaults[key] for key in defaults if key in accepted}
+    try:
+        return dict(type(optimizer)(parameters, **options).state)
+    except Exception:
+        return {}  # then only a state that the real constructor has made can be stepped
+
+
 def input_of(slot: Slot, kind: Kind, owner: int = 0) -> Expression:
     source = Source(*slot, owner=owner)
     if kind.shape is None:
@@ -178,8 +195,7 @@ class StandIn:
         for slot in layout:
             if slot[0] == "attribute":
                 attributes[slot[1]] = _symbolic(slot, subject.kinds[slot], 0)
-        self._defaults = settings_of(real, real.defaults)
-        optimizer.defaults = Watched(self._defaults, subject.read_defaults)
+        optimizer.defaults = Watched(settings_of(real, real.defaults), subject.read_defaults)
         self._owners = {parameter: owner for owner, parameter in self._parameters.items()}
         attributes.update(param_groups=groups, state=_States(subject, self._owners))
         self._is_new = not any(place == "state" for place, _ in layout)
@@ -236,17 +252,11 @@ class StandIn:
             run.outermost = None
 
     def _construct_state(self) -> None:
-        kind = type(self._optimizer)
-        accepted = inspect.signature(kind).parameters
-        options = {key: value for key, value in self._defaults.items() if key in accepted}
-        self._subject.read_defaults.update(options)
-        try:
-            new = kind(list(self._parameters.values()), **options)
-        except Exception:
-            return  # then only a state that the real constructor has made can be stepped
-        for parameter in self._parameters.values():
-            for key, value in new.state[parameter].items():
-                self._optimizer.state[parameter][key] = value
+        optimizer = self._optimizer
+        states = constructed_state(optimizer, optimizer.defaults, list(self._owners))
+        for parameter, state in states.items():
+            for key, value in state.items():
+                optimizer.state[parameter][key] = value
 
     def _outcome(self) -> Outcome:
         parameter, state = self._parameters[0], self._optimizer.state

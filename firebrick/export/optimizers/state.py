@@ -44,13 +44,19 @@ def _is(value: Any, constant: Any) -> bool:
     return type(value) is type(constant) and value == constant
 
 
-def moments_of(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> dict[str, Tensor]:
-    """The parameter's moments that exist. They are the optimizer's own tensors, not copies."""
+def moments_of(
+    optimizer: Optimizer, parameter: Tensor, rule: Rule, *, wide: bool = False
+) -> dict[str, Tensor]:
+    """The parameter's moments that exist. They are the optimizer's own tensors, not copies.
+
+    If `wide`, the optimizer has run in float64.
+    """
     state, found = optimizer.state.get(parameter, {}), {}
     for key, moment in rule.moments.items():
         if key in state and _is(value := state[key], MOMENT):
             shape = parameter.shape if moment.shape is None else moment.shape
             dtype = moment.dtype or parameter.dtype
+            dtype = torch.promote_types(dtype, torch.float64) if wide else dtype
             is_whole = isinstance(value, Tensor) and (value.shape, value.dtype) == (shape, dtype)
             # A step may leave a plain number where at other times it leaves a tensor.
             found[key] = value if is_whole else torch.zeros(shape, dtype=dtype).add_(value)

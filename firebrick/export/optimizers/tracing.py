@@ -18,13 +18,19 @@ from firebrick.export.optimizers.graphs import rule_of
 from firebrick.export.optimizers.numbers import CONVERSIONS, kind_of, taking_symbols
 from firebrick.export.optimizers.own_step import (
     is_from_torch,
+    is_torchs_own,
     require_own_step,
     step_of,
-    users_methods,
 )
 from firebrick.export.optimizers.paths import ALONE, Again, Company, NeedsShape, explain, explore
 from firebrick.export.optimizers.rule import Rule
-from firebrick.export.optimizers.stand_in import Subject, is_constant, is_number, settings_of
+from firebrick.export.optimizers.stand_in import (
+    Subject,
+    is_constant,
+    is_number,
+    marks_of,
+    settings_of,
+)
 from firebrick.export.optimizers.state import plain
 from firebrick.export.optimizers.surroundings import contents
 from firebrick.export.optimizers.variants import Step
@@ -95,7 +101,7 @@ def rules_of(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> 
 
 
 def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int, Rule]:
-    is_torchs = is_from_torch(step_of(optimizer)) and not users_methods(optimizer)
+    is_torchs = is_torchs_own(optimizer)
     known, distinct = (_TORCHS_OWN, _TORCHS_RULES) if is_torchs else ({}, {})
     every = [p for group in optimizer.param_groups for p in group["params"]]
     has_idle = any(id(p) not in wanted for p in every)
@@ -105,7 +111,7 @@ def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int
         outline = tuple((key, _outline(value)) for key, value in settings.items())
         for p in (each for each in group["params"] if id(each) in wanted):
             state = {} if is_torchs else optimizer.state.get(p, {})
-            marks = {} if is_torchs else _marks(p)
+            marks = {} if is_torchs else marks_of(p)
             subject = Subject(optimizer, settings, tuple(p.shape), p.dtype.to_real(), marks)
             constants = [
                 (k, v) if type(v) is bool or is_constant(v) else k for k, v in state.items()
@@ -181,11 +187,6 @@ def _outline(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_outline, value))
     return kind_of(value) if is_number(value) else None
-
-
-def _marks(parameter: Tensor) -> dict[str, Any]:
-    """Attributes such as `p.no_decay = True`, by which a step may tell parameters apart."""
-    return {k: v for k, v in vars(parameter).items() if isinstance(v, str | int | float | tuple)}
 
 
 def _text(value: Any) -> str:

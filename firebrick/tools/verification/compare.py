@@ -90,7 +90,9 @@ class CallComparison:
         if entry_point.objective:
             self._update = UpdateCheck(entry_point, originals, model, trained=trained, quick=quick)
             # The user's optimizer does not hold the state of a brick that has been trained.
-            self._optimizer = None if trained else OwnOptimizer(entry_point.objective)
+            if not trained:
+                is_elementwise = all(x.rule.shape is None for x in self._update.parameters.values())
+                self._optimizer = OwnOptimizer(entry_point.objective, is_elementwise)
 
     def go_on_from(self, model: Model) -> None:
         """Continues with that model's weights, as if the user had just loaded them."""
@@ -200,21 +202,34 @@ class CallComparison:
                 verdicts |= self._update.compare(start, self.model, gradients, written, step)
                 self._past = eager.past
                 if _all_ok(verdicts):
-                    verdicts |= self._own_step(situation, gradients, written)
+                    verdicts |= self._own_step(start, situation, gradients, written)
         return verdicts
 
-    def _own_step(self, situation: Situation, gradients: Arrays, written: Arrays) -> Verdicts:
+    def _own_step(
+        self, start: Model, situation: Situation, gradients: Arrays, written: Arrays
+    ) -> Verdicts:
         """Compares the new weights with a step of the user's optimizer object.
 
         It returns only the failures, since `UpdateCheck` has a tighter verdict on each weight.
         """
-        if not self._optimizer or not can_lend(self._originals, situation.state):
+        if (
+            not self._optimizer
+            or not self._update
+            or not can_lend(self._originals, situation.state)
+        ):
             return {}
         before = {**situation.state, **written}
         expected, self._past = self._optimizer.step(self._originals, before, self._past, gradients)
         state = state_of(self.model, self._originals)
-        found = ((name, judge_change(before[name], state[name], new)) for name, new in expected)
-        return {(OWN_STEP, name): verdict for name, verdict in found if not verdict.ok}
+        missed = {}
+        for name, new in expected:
+            verdict = judge_change(before[name], state[name], new)
+            if not verdict.ok and name in gradients:
+                uncertainty = self._update.uncertainty(start, gradients, before[name], name)
+                verdict = judge_change(before[name], state[name], new, uncertainty)
+            if not verdict.ok:
+                missed[OWN_STEP, name] = verdict
+        return missed
 
     def _attempt(
         self, model: Model, situation: Situation, eager: EagerRun

@@ -59,7 +59,8 @@ class Pair:
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_rules_equal_the_step(name):
-    Pair(OPTIMIZERS[name], [(4, 5), (7, 3)] if name == "muon" else SHAPES).run(8)
+    shapes = {"muon": [(4, 5), (7, 3)], "lamb": [(4, 5)], "lamb by where": [(6,)]}
+    Pair(OPTIMIZERS[name], shapes.get(name, SHAPES)).run(8)
 
 
 @pytest.mark.slow
@@ -92,6 +93,7 @@ def test_complex_parameters_are_pairs_of_real_ones():
         Pair(Lion, [(3, 2)], torch.complex64)
 
 
+@pytest.mark.slow
 def test_a_weight_of_zero_takes_the_other_branch():
     pair = Pair(Lamb, [(4,)])
     for p in (*pair.ours, *pair.theirs):

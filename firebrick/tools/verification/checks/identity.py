@@ -1,6 +1,8 @@
 """Checks that a brick comes from this recipe: its calls, weights, optimizer and schedule."""
 
 import json
+import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +11,8 @@ import numpy as np
 
 from firebrick.export.dp_sgd.calls import settings_of
 from firebrick.export.optimizers.imported import ImportedOptimizer
+from firebrick.export.optimizers.restoring import saved_scalars
+from firebrick.export.optimizers.state import plain
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.schedulers import tabulate
@@ -112,8 +116,13 @@ def _settings(
         zip(trainer.param_groups, optimizer.groups, strict=True)
     ):
         for key, wanted in theirs.items():
-            if np.asarray(ours.get(key)).tolist() != np.asarray(wanted).tolist():
+            if _comparable(ours.get(key)) != _comparable(wanted):
                 yield f"{key} of {name}, group {number}", f"{ours.get(key)} in place of {wanted}"
+
+
+def _comparable(setting: Any) -> Any:
+    """The description of an object, such as a function, has its address in that process."""
+    return re.sub(" at 0x[0-9a-fA-F]+", "", setting) if isinstance(setting, str) else plain(setting)
 
 
 def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
@@ -133,7 +142,15 @@ def _schedule(model: Model, name: str, recipe: Recipe) -> Problems:
 
 
 def _moments(model: Model, name: str, optimizer: ImportedOptimizer) -> Problems:
-    for parameter, count in stepper_of(model.objectives[name]).saved()["steps"].items():
+    saved = stepper_of(model.objectives[name]).saved()
+    for key, value in optimizer.attributes.items():
+        if (got := saved.get("attributes", {}).get(key)) != value:
+            yield f"{key} of the optimizer of {name}", f"{got} in place of {value}"
+    for parameter, count in saved["steps"].items():
+        for key, own in saved_scalars(saved, parameter, optimizer.rules[parameter]).items():
+            value = optimizer.scalars[key].get(parameter, math.nan)
+            if key != "step" and not np.array_equal(own, value, equal_nan=True):
+                yield f"{key} of {parameter}", f"{own} in place of {value}"
         if count != (wanted := optimizer.steps[parameter]):
             yield f"step count of {parameter}", f"{count} in place of {wanted}"
         for moment, arrays in optimizer.moments.items():

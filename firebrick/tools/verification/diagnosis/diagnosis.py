@@ -16,6 +16,7 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.capture.capture import Capture, capture
 from firebrick.export.decompositions.table import is_overridden, is_users
 from firebrick.export.diagnostics import Diagnostics
+from firebrick.export.optimizers.own_step import is_torchs_own
 from firebrick.export.program import flatten_capture
 from firebrick.export.recipe import Recipe
 from firebrick.export.source_location import SourceLocation
@@ -123,8 +124,9 @@ class _Diagnosis:
         elif all(kind == OWN_STEP for kind, _ in self._miss.verdicts):
             self.finding = Finding(
                 "recipe",
-                "The optimizer's step does more than its class's rule: a hook, a scheduler or "
-                "tensors that share memory change the weights. A brick has only the rule.",
+                "The optimizer's step does more than its class's rule: a hook, a scheduler, "
+                "other parameters or tensors that share memory change the weights. A brick has "
+                "only the rule.",
             )
         elif all(kind in _BY_UPDATE for kind, _ in self._miss.verdicts):
             self._blame_optimizer()
@@ -293,18 +295,25 @@ class _Diagnosis:
     def _blame_optimizer(self) -> None:
         miss, objective = self._miss, self._miss.entry_point.objective
         assert objective and miss.update
-        kind = type(objective.optimizer).__name__
-        self.finding = Finding(
-            "optimizer",
-            f"The gradients equal eager's, but the brick's clipping and update do not equal "
-            f"torch's {kind}. This is a fault in Firebrick.",
-        )
         gradients = miss.entry_point.observe(miss.start, miss.situation.leaves).named("gradient")
         name = next((name for _, name in miss.verdicts if name in gradients), next(iter(gradients)))
+        optimizer = miss.update.parameters[name].optimizer
+        kind = type(optimizer)
+        start = "The gradients equal eager's, but the brick's clipping and update do not equal"
+        if not is_torchs_own(optimizer):
+            reason = (
+                f"{start} {kind.__name__}'s. Either its step reads something that changes and is "
+                "not in its groups, its state or its own numbers, or this is a fault in Firebrick."
+            )
+            self.finding = Finding("optimizer", reason)
+            return
+        kind = next(each for each in kind.__mro__ if each.__module__.startswith("torch."))
+        reason = f"{start} torch's {kind.__name__}. This is a fault in Firebrick."
+        self.finding = Finding("optimizer", reason)
         clip_norm = None if objective.clip_norm is None else float(objective.clip_norm)
         self.reproducer = reproducers.of_optimizer(
-            kind,
-            miss.update.settings(name),
+            kind.__name__,
+            miss.update.settings(miss.start, name),
             clip_norm,
             *map(np.asarray, (miss.situation.state[name], gradients[name])),
         )

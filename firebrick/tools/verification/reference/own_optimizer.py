@@ -4,6 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,8 @@ from firebrick.export.tensors.deferred import Values, pieces, same_values
 from firebrick.export.torch_compat import parts_of_scheduler, tree_map_only
 from firebrick.runtime.format.arrays import is_inexact
 from firebrick.tools.verification.reference.own_model import OwnModel, Past
-from firebrick.tools.verification.tolerance import LEAST_SCALE, Verdict, judge, wide
+from firebrick.tools.verification.reference.precision import Float32Matmuls
+from firebrick.tools.verification.tolerance import HALF_FACTOR, LEAST_SCALE, Verdict, judge, wide
 
 OWN_STEP = "optimizer"
 """The `kind` of this check's comparisons in a report."""
@@ -33,7 +35,8 @@ TOLERANCE, ROUNDINGS = 1e-2, 4
 
 
 class OwnOptimizer:
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, is_elementwise: bool) -> None:
+        self._mode = nullcontext if is_elementwise else Float32Matmuls
         self._objective, self._steps = objective, 0
         self._optimizers = members_of(objective.optimizer)
         self._schedulers = [part for each in objective.schedulers for part in _with_parts(each)]
@@ -65,7 +68,8 @@ class OwnOptimizer:
                 np.copyto(as_numpy(own), gradient)
             if objective.clip_norm not in (None, math.inf):
                 torch.nn.utils.clip_grad_norm_([tensors[n] for n in gradients], objective.clip_norm)
-            objective.optimizer.step()
+            with self._mode():
+                objective.optimizer.step()
             self._step_scheduler()
             now = {place: place.read() for place in self._places}
         after = ((n, values_of(t)) for n, t in lender.tensors if n not in originals.quantized)
@@ -95,8 +99,13 @@ class OwnOptimizer:
                     scheduler.step()
 
 
-def judge_change(before: Values, actual: Values, expected: Values) -> Verdict:
-    """Judges an update by the norm of its error, relative to the norm of the expected change."""
+def judge_change(
+    before: Values, actual: Values, expected: Values, uncertainty: float = 0.0
+) -> Verdict:
+    """Judges an update by the norm of its error, relative to the norm of the expected change.
+
+    `uncertainty` is the norm of the error that eager itself can make.
+    """
     if not is_inexact(expected.dtype):
         return judge(actual, expected, None)
     squares = np.zeros(3)
@@ -106,8 +115,9 @@ def judge_change(before: Values, actual: Values, expected: Values) -> Verdict:
             squares += [np.vdot(part, part).real for part in parts]
     error, change, size = np.sqrt(np.nan_to_num(squares, posinf=0))
     floor = ROUNDINGS * float(ml_dtypes.finfo(expected.dtype).eps) * size
-    error = float(error / max(change, floor / TOLERANCE, LEAST_SCALE))
-    return Verdict(error <= TOLERANCE, error, allowed=TOLERANCE)
+    scale = float(max(change, floor / TOLERANCE, LEAST_SCALE))
+    error, allowed = float(error / scale), TOLERANCE + HALF_FACTOR * uncertainty / scale
+    return Verdict(error <= allowed, error, uncertainty / scale, allowed)
 
 
 def _with_parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:
