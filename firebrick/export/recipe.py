@@ -117,8 +117,7 @@ class Objective:
         _expect("average_decay", self.average_decay, Real | None, "a number")
         if self.average_decay is not None and not 0 <= self.average_decay <= 1:
             raise BuildError(f"average_decay is {self.average_decay}; it must be from 0 to 1.")
-        if self.schedulers:
-            owners = [each.optimizer for each in self.schedulers]
+        if owners := [each.optimizer for each in schedulers_in(self)]:
             if not set(owners) <= set(members_of(self.optimizer)):
                 raise BuildError("The scheduler belongs to another optimizer than the objective's.")
             if len(set(owners)) < len(owners):
@@ -136,13 +135,6 @@ class Objective:
         if self.total_steps is not None:
             _expect_steps("total_steps", self.total_steps)
         _expect_steps("scheduler_interval", self.scheduler_interval)
-
-    @property
-    def schedulers(self) -> list[LRScheduler]:
-        """The torch schedulers that were given, as a list."""
-        given = self.scheduler if isinstance(self.scheduler, list | tuple) else [self.scheduler]
-        found = [each for each in given if isinstance(each, LRScheduler)]
-        return found if len(found) == len(given) else []
 
 
 @dataclass(frozen=True)
@@ -269,6 +261,14 @@ class Recipe:
     def objectives(self) -> Mapping[str, Objective]:
         """The objectives by name. A single `Objective` is named "train"."""
         return {"train": self.train} if isinstance(self.train, Objective) else self.train or {}
+
+
+def schedulers_in(objective: Objective) -> list[LRScheduler]:
+    """The torch schedulers that it was given, as a list."""
+    scheduler = objective.scheduler
+    given = scheduler if isinstance(scheduler, list | tuple) else [scheduler]
+    found = [each for each in given if isinstance(each, LRScheduler)]
+    return found if len(found) == len(given) else []
 
 
 def examples_of(example: Example | Shapes) -> Sequence[Example]:

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from firebrick.export.optimizers.combined import members_of
 from firebrick.export.optimizers.imported import hyperparameters, plain
-from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.recipe import Objective, Recipe, schedulers_in
 from firebrick.export.torch_compat import has_had_scheduler
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BuildError, UnsupportedError
@@ -36,12 +36,12 @@ def tables_of(recipe: Recipe) -> dict[str, Table]:
     """Each objective's table, by name. Raises for a scheduler that the brick would leave out."""
     tables, owners = {}, dict[int, str]()
     for name, objective in recipe.objectives.items():
-        by_optimizer = {each.optimizer: each for each in objective.schedulers}
+        by_optimizer = {each.optimizer: each for each in schedulers_in(objective)}
         for member in members_of(objective.optimizer) if objective.scheduler != "manual" else ():
             _require_handed_over(name, member, by_optimizer.get(member), recipe.model)
         if table := tabulate(objective, recipe.model):
             tables[name] = table
-        for scheduler in objective.schedulers:
+        for scheduler in schedulers_in(objective):
             if (first := owners.setdefault(id(scheduler), name)) != name:
                 raise UnsupportedError(
                     f"The objectives {first} and {name} share a scheduler, but each would count "
@@ -59,7 +59,7 @@ def attach_tables(brick: Brick, tables: Mapping[str, Table]) -> None:
 
 def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:
     """The schedulers' table, or None without any. Schedulers and optimizer stay unchanged."""
-    by_optimizer = {each.optimizer: each for each in objective.schedulers}
+    by_optimizer = {each.optimizer: each for each in schedulers_in(objective)}
     columns: dict[tuple[int, str], np.ndarray] = {}
     first = steps = 0
     for member in members_of(objective.optimizer):

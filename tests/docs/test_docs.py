@@ -18,6 +18,7 @@ CURRENT = [page for page in PAGES if page.name != "CHANGELOG.md"]
         "README.md",
         "docs/reference/api.md",
         "docs/reference/average.md",
+        pytest.param("docs/reference/optimizers.md", marks=pytest.mark.slow),
         "docs/reference/privacy.md",
         "docs/reference/precision.md",
         "docs/reference/quantization.md",

@@ -11,9 +11,9 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import firebrick
-from firebrick.export.optimizers import operations
+from firebrick.export.optimizers import operations, tracing
 from firebrick.runtime.model import session_of
-from tests.support.compare import batch, compiled, everything, mse, regressor
+from tests.support.compare import batch, compiled, eager_step, everything, mse, regressor
 from tests.support.optimizers import OPTIMIZERS, Counting, Lion, ScheduleFree
 
 FEW = ("nadam", "adafactor", "schedule-free", "counting")
@@ -219,12 +219,17 @@ def build_with(make, path, module=None):
         (Lion, "add", lambda a, b, alpha: operations._plus(a, b)),
         (ScheduleFree, "lerp", lambda a, b, weight: a),
         (OPTIMIZERS["lamb"], "clamp", lambda x, low, high: operations._times(x, x)),
+        (OPTIMIZERS["adafactor"], "lerp", lambda a, b, weight: b),
+        (OPTIMIZERS["muon"], "clamp", lambda x, low, high: operations._plus(x, x)),
+        (OPTIMIZERS["rprop"], "masked_fill", lambda x, mask, value: x),
     ],
 )
 def test_a_wrong_trace_fails_the_build(make, op, wrong, tmp_path, monkeypatch):
     monkeypatch.setitem(operations._FORMULAS, op, wrong)
+    monkeypatch.setattr(tracing, "_TORCHS_OWN", {})
+    module = nn.Sequential(nn.Linear(5, 4, False), nn.Tanh(), nn.Linear(4, 3, False))
     with pytest.raises(firebrick.VerificationError, match="update do not equal"):
-        build_with(make, tmp_path)
+        build_with(make, tmp_path, module)
 
 
 @pytest.mark.slow
@@ -248,5 +253,10 @@ def test_large_updates_pass_the_check_despite_signs_and_16_bits(name, tmp_path):
     sizes = [(5, 300), (300, 300), (300, 128), (128, 128), (128, 3)]
     module = nn.Sequential(*(x for each in sizes for x in (nn.Linear(*each, False), nn.Tanh())))
     model = firebrick.load(build_with(OPTIMIZERS[name], tmp_path, module))
-    losses = [model.train_step(*batch(0)).loss for _ in range(30)]
-    assert min(losses[-10:]) < 0.9 * losses[0]
+    before, optimizer = copy.deepcopy(module.state_dict()), OPTIMIZERS[name](module.parameters())
+    eager_step(module, optimizer, batch(0))
+    for key, ours in train(model, [0]).state_dict().items():
+        theirs = module.state_dict()[key]
+        # The gradient has a low rank, and Muon scales the noise in the other directions up.
+        allowed = 0.5 if name == "muon" else 0.02
+        assert (torch.tensor(ours) - theirs).norm() < allowed * (theirs - before[key]).norm()

@@ -18,7 +18,7 @@ from firebrick.export.capture.out_of_core import values_of
 from firebrick.export.dtypes import as_numpy
 from firebrick.export.optimizers.combined import members_of
 from firebrick.export.python_state.places import Contents, Place
-from firebrick.export.recipe import Objective
+from firebrick.export.recipe import Objective, schedulers_in
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, pieces, same_values
 from firebrick.export.torch_compat import parts_of_scheduler, tree_map_only
@@ -39,7 +39,7 @@ class OwnOptimizer:
         self._mode = nullcontext if is_elementwise else Float32Matmuls
         self._objective, self._steps = objective, 0
         self._optimizers = members_of(objective.optimizer)
-        self._schedulers = [part for each in objective.schedulers for part in _with_parts(each)]
+        self._schedulers = [part for each in schedulers_in(objective) for part in _with_parts(each)]
         self._places = [_attributes(each) for each in (*self._optimizers, *self._schedulers)]
 
     def step(
@@ -93,7 +93,7 @@ class OwnOptimizer:
         objective = self._objective
         is_due = self._steps % objective.scheduler_interval == 0
         if is_due and self._steps < (objective.total_steps or math.inf):
-            for scheduler in objective.schedulers:
+            for scheduler in schedulers_in(objective):
                 end = getattr(scheduler, "total_steps", math.inf)  # OneCycleLR has its own
                 if scheduler.last_epoch + 1 < end:
                     scheduler.step()
