@@ -90,6 +90,7 @@ class _Threads(Blocks):
 
 class GpuModule(IreeModule):
     loop_dispatches = 128  # the host waits after each submission
+    joins_kernels = False
     most_apart = MAX_BINDINGS - 1  # the workspace may take one
 
     def __init__(

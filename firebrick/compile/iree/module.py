@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from firebrick.compile.codegen.bindings import Binding, Places, by_argument
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.generate import generate, generate_loop
+from firebrick.compile.codegen.cpu.sequence import as_one_kernel
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
@@ -39,6 +40,7 @@ class _Generated(NamedTuple):
 class IreeModule:
     loop_dispatches = 32  # how many of a loop's dispatches go into one submission
     most_apart = MAX_BUFFERS  # this many buffers always get a binding each
+    joins_kernels = True  # whether a small program's kernels may become one
     workspace = 0  # bytes that the runtime has to lend it
 
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
@@ -60,7 +62,11 @@ class IreeModule:
         function = self._function(segment.name, len(segment.sizes))
         for argument, size in enumerate(segment.sizes):
             function.import_buffer(argument, function.constant(size))
-        self.add_function(function, self._schedule(function, segment.dispatches, segment.places))
+        if self.joins_kernels and segment.is_whole and self._submit_as_one(function, segment):
+            gain = -WAKING_WORK * self.unit.lanes(FLOAT32)
+        else:
+            gain = self._schedule(function, segment.dispatches, segment.places)
+        self.add_function(function, gain)
 
     def add_function(self, function: "FunctionWriter", gain: int) -> None:
         """`gain` is the work that threads could share, less the cost of waking them."""
@@ -130,6 +136,21 @@ class IreeModule:
             )
             gain -= WAKING_WORK * self.unit.lanes(FLOAT32) + len(groups) * _BARRIER_WORK
         return gain
+
+    def _submit_as_one(self, function: "FunctionWriter", segment: SegmentFunction) -> bool:
+        """Kernels with too little work to repay the threads need only one dispatch."""
+        dispatches, places = segment.dispatches, segment.places
+        most_work = WAKING_WORK * self.unit.lanes(FLOAT32) * 3 // 4
+        if not (found := as_one_kernel(dispatches, places, self.unit, most_work)):
+            return False
+        (code, bindings), written = found, {buffer for d in dispatches for buffer in d.writes}
+        ranges = []
+        for argument, binding in bindings.items():
+            size = max(at + max(buffer.byte_size, 1) for buffer, at in binding.items())
+            access = "ro" if written.isdisjoint(binding) else "rw"
+            ranges.append(function.range(access, argument, *map(function.constant, (0, size))))
+        function.execute([[dispatch_text(self._executables.symbol(code, 1), ranges)]])
+        return True
 
     def _loop(self, function: "FunctionWriter", dispatch: Dispatch, places: Places) -> int:
         """Several iterations share a submission, which costs more than a small body does."""

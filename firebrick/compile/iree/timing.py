@@ -38,6 +38,8 @@ class Label(NamedTuple):
 class TimedModule(IreeModule):
     """Every function takes the log as one more buffer. Three added ones measure the machine."""
 
+    joins_kernels = False  # each is timed
+
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         super().__init__(unit, structural_keys)
         self.labels = [Label(None), Label(None)]

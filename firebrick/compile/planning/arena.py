@@ -68,9 +68,9 @@ class _Arena:
             "outputs": [offsets[buffer] for buffer in program.outputs],
             "key": offsets[program.key] if program.key else None,
             "flags": offsets[program.flags],
-            "segments": [functions.call(segment, offsets) for segment in self._main],
-            "joined": [functions.call(segment, offsets) for segment in self._joined],
-            "commit": [functions.call(segment, offsets) for segment in self._commit],
+            "segments": functions.calls(self._main, offsets),
+            "joined": functions.calls(self._joined, offsets),
+            "commit": functions.calls(self._commit, offsets),
         }
         if program.sizes:
             schedule["sizes"], schedule["extents"] = offsets[program.sizes], self._extents()

@@ -90,6 +90,7 @@ class SegmentFunction:
     calls: list[tuple[manifest.Segment, list[Place]]] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # of its arguments
     places: dict[Buffer, tuple[int, int]] = field(default_factory=dict)  # (argument, offset)
+    is_whole: bool = False  # whether it is all of some program's `main` or `commit`
 
     def choose_arguments(self) -> None:
         """Each argument costs time, so buffers that keep their distance in all calls share one."""
@@ -116,11 +117,19 @@ class SegmentFunctions:
         self.locations: dict[str, int] = {}  # numbered in order
         self._by_signature: dict[Hashable, SegmentFunction] = {}
 
-    def call(self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int]) -> manifest.Segment:
-        """The manifest's entry for a call of this segment. `finish` fills in its arguments."""
+    def calls(
+        self, segments: Sequence[Sequence[Dispatch]], arena: Mapping[Buffer, int]
+    ) -> list[manifest.Segment]:
+        """The manifest's entries for segments that run in turn. `finish` adds their arguments."""
+        return [self._call(each, arena, is_whole=len(segments) == 1) for each in segments]
+
+    def _call(
+        self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int], *, is_whole: bool
+    ) -> manifest.Segment:
         signature, buffers = _signature(dispatches)
         new = SegmentFunction(f"segment{len(self._by_signature)}", dispatches, buffers)
         function = self._by_signature.setdefault(signature, new)
+        function.is_whole |= is_whole
         named = (
             next((k.location for k in kernels([d.statement]) if k.location), "") for d in dispatches
         )

@@ -130,6 +130,7 @@ def dumps(segments: Sequence[SegmentFunction]) -> bytes:
         {
             "name": segment.name,
             "sizes": segment.sizes,
+            "whole": segment.is_whole,
             "places": encode(list(segment.places.items())),
             "dispatches": [
                 encode([statements.setdefault(each.structural_key, each.statement), each.buffers])
@@ -150,7 +151,12 @@ def loads(data: bytes, structural_keys: StructuralKeys) -> list[SegmentFunction]
         places = dict(decode(each["places"]))
         segments.append(
             SegmentFunction(
-                each["name"], dispatches, list(places), sizes=each["sizes"], places=places
+                each["name"],
+                dispatches,
+                list(places),
+                sizes=each["sizes"],
+                places=places,
+                is_whole=each.get("whole", False),
             )
         )
     return segments

@@ -57,7 +57,7 @@ class Division:
 
 def division_of(loop: Loop) -> Division | None:
     """How to divide the loop among workgroups, or None if a dispatch for each stage is faster."""
-    work = sum(typical(_work(statement)) for statement in loop.body)
+    work = sum(typical(work_of(statement)) for statement in loop.body)
     if work > MOST_GROUPS * MOST_WORK_DIVIDED:
         return None
     best = max(_divisions(loop), key=lambda each: each.groups, default=Division())
@@ -73,7 +73,7 @@ def emit_loop(
         with kernel.alone():
             _repeat(kernel, memories, loop, emit)
         return
-    kernel.groups, kernel.shared_work = division.groups, _work(loop)
+    kernel.groups, kernel.shared_work = division.groups, work_of(loop)
     if (counter := loop.counter) and counter in memories:
         own = kernel.stack(INT64, 1)  # workgroups advance at their own pace
         own.store(0, memories[counter].load(0))
@@ -124,12 +124,12 @@ def _repeat(kernel: Builder, memories: MemRefs, loop: Loop, emit: Emit) -> None:
                 emit(memories, statement)
 
 
-def _work(statement: Statement) -> int:
+def work_of(statement: Statement) -> int:
     if isinstance(statement, Loop):
-        return statement.count * sum(map(_work, statement.body))
+        return statement.count * sum(map(work_of, statement.body))
     match statement.main_op:
         case Rows(stages=stages):
-            return sum(map(_work, stages))
+            return sum(map(work_of, stages))
         case Matmul():
             return statement.elements // 4 + statement.size * cost(*statement.expressions)
         case Reduction(operand=operand):
@@ -161,8 +161,8 @@ def _divisions(loop: Loop) -> Iterator[Division]:
     # A buffer that one store writes and nothing reads cannot carry data between rows.
     targets = [store.target.buffer for stage in stages for store in stage.epilogue]
     shared = {each for each in targets if each in loop.reads or targets.count(each) > 1}
-    heaviest = max(stages, key=lambda stage: bound(_work(stage)))
-    wanted = min(MOST_GROUPS, bound(_work(loop)) // MOST_WORK_ALONE)
+    heaviest = max(stages, key=lambda stage: bound(work_of(stage)))
+    wanted = min(MOST_GROUPS, bound(work_of(loop)) // MOST_WORK_ALONE)
     for rows in (heaviest.shape[a] for a in heaviest.epilogue[0].target.address.slowest_first()):
         candidates = [list(_row_axes(stage, rows, shared, loop.counter)) for stage in stages]
         if bound(rows) > 1 and (axes := _agreeing(candidates, {})) is not None:

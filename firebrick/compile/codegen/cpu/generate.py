@@ -34,11 +34,11 @@ from firebrick.compile.ir.kernel import (
 
 def generate(spec: Kernel, unit: VectorUnit, kernel: Builder | None = None) -> Builder:
     """The code takes `spec.buffers`, in order. It is written into `kernel`, if one is given."""
-    kernel = kernel or _builder(unit)
+    kernel = kernel or builder_for(unit)
     memories = {buffer: kernel.binding(buffer.dtype, buffer.size) for buffer in spec.buffers}
     if spec.sizes:
         kernel.read_sizes_from(memories[spec.sizes])
-    _emit(kernel, memories, spec, unit)
+    emit(kernel, memories, spec, unit)
     return kernel
 
 
@@ -46,22 +46,22 @@ def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> 
     """A whole loop as one kernel, or None if that is not possible or not worthwhile."""
     if len(bindings) > MAX_BUFFERS or not (division := division_of(loop)):
         return None
-    kernel = _builder(unit)
+    kernel = builder_for(unit)
     memories: dict[Buffer, MemRef] = {}
     for binding in bindings:
         views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
         memories.update(zip(binding, views, strict=True))
     if loop.sizes:
         kernel.read_sizes_from(memories[loop.sizes])
-    emit_loop(kernel, memories, loop, division, partial(_emit, kernel, unit=unit))
+    emit_loop(kernel, memories, loop, division, partial(emit, kernel, unit=unit))
     return kernel if kernel.stack_bytes <= unit.stack_bytes else None
 
 
-def _builder(unit: VectorUnit) -> Builder:
+def builder_for(unit: VectorUnit) -> Builder:
     return Builder() if unit.converts_float16 else WithoutFloat16()
 
 
-def _emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> None:
+def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> None:
     match spec.main_op:
         case None if axes := crossing(spec):
             transposing(kernel, memories, spec, axes, unit)
@@ -80,4 +80,4 @@ def _emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) ->
         case Sort():
             heapsort(kernel, memories, spec, spec.main_op)
         case Rows():
-            rows(kernel, memories, spec, spec.main_op, partial(_emit, kernel, unit=unit))
+            rows(kernel, memories, spec, spec.main_op, partial(emit, kernel, unit=unit))
