@@ -21,6 +21,7 @@ from firebrick.runtime import manifest
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Memory
+from firebrick.runtime.optimizers import updates_of
 
 _MANUAL = 'scheduler="manual", and set model.param_groups[i]["lr"] as you train'
 _REPEATED_ROWS = 16
@@ -52,9 +53,25 @@ def tables_of(recipe: Recipe) -> dict[str, Table]:
 
 def attach_tables(brick: Brick, tables: Mapping[str, Table]) -> None:
     for name, table in tables.items():
+        _require_free_settings(brick.manifest["objectives"][name], table)
         brick.manifest["objectives"][name]["scheduler"] = table.spec
         brick.manifest["progress"]["trainers"][name]["schedule_step"] = 0
         brick.attachments[manifest.table_name(name)] = Memory.of(table.values.tobytes())
+
+
+def _require_free_settings(objective: manifest.Objective, table: Table) -> None:
+    rules = {(each.group, each.rule_number): each.rule for each in updates_of(objective)}
+    start = 0
+    for number, key, width in table.spec["columns"]:
+        values, start = table.values[:, start : start + width], start + width
+        for rule in (rule for (group, _), rule in rules.items() if group == number):
+            is_written = any(x["key"] == key and x["written"] for x in rule["hyperparameters"])
+            if is_written or (key in rule["fixed"] and (values != values[0]).any()):
+                does = "changes it too" if is_written else "needs it as a plain Python number"
+                raise UnsupportedError(
+                    f"The scheduler sets {key}, and the step of {rule['optimizer']} {does}. "
+                    "Change that step, or leave the scheduler out."
+                )
 
 
 def tabulate(objective: Objective, model: torch.nn.Module) -> Table | None:

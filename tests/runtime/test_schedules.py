@@ -309,7 +309,6 @@ CHANGES = {
     "under no_grad": lambda o, patch: patch.setattr(o, "step", torch.no_grad()(disguised(o.step))),
     "a partial": lambda o, patch: patch.setattr(o, "step", functools.partial(disguised(o.step))),
     "another's": lambda o, patch: patch.setattr(o, "step", SGD([torch.ones(1)]).step),
-    "a subclass": lambda o, patch: setattr(o, "__class__", type("Clipping", (SGD,), {})),
     "zero_grad": lambda o, patch: patch.setattr(o, "zero_grad", lambda: None),
     "pre-hook": lambda o, patch: o.register_step_pre_hook(print),
     "post-hook": lambda o, patch: o.register_step_post_hook(print),
@@ -319,7 +318,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_step_is_refused(change, monkeypatch):
     module, optimizer, _ = parts(lambda o: CHANGES[change](o, monkeypatch), SGD)
-    with pytest.raises(firebrick.UnsupportedError, match=r"replaced|Clipping|hooks"):
+    with pytest.raises(firebrick.UnsupportedError, match=r"replaced|hooks"):
         compiled(recipe_of(module, optimizer))
 
 

@@ -139,6 +139,17 @@ def cast(x: Expression, dtype: torch.dtype) -> Expression:
     return make(CAST, (x,), x.shape, dtype, x.is_scalar, {"dtype": dtype})
 
 
+def rounded(x: Expression, dtype: torch.dtype) -> Expression:
+    """A scalar as a tensor of that dtype would hold it. torch keeps NAdam's product in float32."""
+    if not x.is_scalar or dtype is torch.float64 or not dtype.is_floating_point:
+        return x
+    is_small_integer = x.op is CONSTANT and x.args[0] in range(-256, 257)
+    if is_small_integer or (x.op is CAST and x.args[0].dtype is dtype):
+        return x
+    narrow = make(CAST, (x,), (), dtype, True, {"dtype": dtype})
+    return make(CAST, (narrow,), (), torch.float64, True, {"dtype": torch.float64})
+
+
 def as_tensor(x: Expression, dtype: torch.dtype) -> Expression:
     """The value in that dtype, in the tensor half."""
     return make(COEFFICIENT, (cast(x, dtype),), (), dtype) if x.is_scalar else cast(x, dtype)

@@ -25,12 +25,13 @@ _FILLED_WITH = {"full": "fill_value", "scalar_tensor": "s", "fill": "value"}
 
 
 class Value:
-    """A tensor's contents. `dtype` is the tensor's, which the scalar half does not keep to."""
+    """A tensor's contents. In the scalar half they are a float64, rounded as `dtype` would."""
 
     __slots__ = ("dtype", "expression")
 
     def __init__(self, expression: Expression, dtype: torch.dtype | None = None) -> None:
-        self.expression, self.dtype = expression, dtype or expression.dtype
+        self.dtype = dtype or expression.dtype
+        self.expression = ex.rounded(expression, self.dtype)
 
     def as_tensor(self) -> Expression:
         return ex.as_tensor(self.expression, self.dtype)
@@ -201,7 +202,11 @@ def _by_formula(name: str, named: dict[str, Any], dtype: torch.dtype) -> Value:
         return ex.cast(_expression(value), torch.bool if key in ("condition", "mask") else common)
 
     operands = [operand(*each) for each in named.items()]
-    if not _is_scalar(named.get("condition", named.get("mask", 0))):
+    if all(x is None or x.is_scalar for x in operands):
+        operands = [
+            ex.rounded(x, common) if x and x.dtype is torch.float64 else x for x in operands
+        ]
+    elif not _is_scalar(named.get("condition", named.get("mask", 0))):
         # The mask may be the only tensor, and then nothing else would give the others their dtype.
         operands = [ex.as_tensor(x, common) if x and x.is_scalar else x for x in operands]
     return Value(ex.cast(_FORMULAS[name](*operands), dtype), dtype)

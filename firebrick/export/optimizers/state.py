@@ -31,11 +31,17 @@ def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
 
 def scalars_of(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> dict[str, float]:
     """The numbers in the parameter's state. One that does not exist yet is NaN."""
-    state = optimizer.state.get(parameter, {})
+    state = _state_of(optimizer, parameter)
     scalars = {key: _number(state.get(key)) for key in rule.scalars}
     for flag, (key, constant) in rule.flags.items():
         scalars[flag] = 1.0 if key in state and _is(state[key], constant) else math.nan
     return scalars
+
+
+def _state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    """A state that a constructor made on the meta device has no values, and so counts as new."""
+    state = optimizer.state.get(parameter, {})
+    return {} if any(isinstance(x, Tensor) and x.is_meta for x in state.values()) else state
 
 
 def _is(value: Any, constant: Any) -> bool:
@@ -51,7 +57,7 @@ def moments_of(
 
     If `wide`, the optimizer has run in float64.
     """
-    state, found = optimizer.state.get(parameter, {}), {}
+    state, found = _state_of(optimizer, parameter), {}
     for key, moment in rule.moments.items():
         if key in state and _is(value := state[key], MOMENT):
             shape = parameter.shape if moment.shape is None else moment.shape

@@ -70,8 +70,8 @@ def test_rules_take_over_from_an_optimizer_that_has_stepped(name, dtype):
     shapes = [(1, 5), (4, 4)] + [(2, 3, 4), (1,), (), (7, 3)] * (name != "muon")
     if name == "counting":
         dtype = torch.float32  # it makes its state in the default dtype
-    # torch keeps the scalars of some in float32, whatever the parameter's dtype.
-    Pair(OPTIMIZERS[name], shapes, dtype, steps_first=4).run(8, rtol=1.3e-6, atol=1e-5)
+    tolerance = {"rtol": 1e-12, "atol": 1e-12} if dtype is torch.float64 else {}
+    Pair(OPTIMIZERS[name], shapes, dtype, steps_first=4).run(8, **tolerance)
 
 
 def test_settings_change_between_steps():

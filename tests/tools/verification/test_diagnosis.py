@@ -15,8 +15,8 @@ import firebrick
 from firebrick.compile.lowering import program
 from firebrick.compile.lowering.context import RULES
 from firebrick.export.decompositions import table
+from firebrick.export.optimizers import expressions, operations, tracing
 from firebrick.export.overrides.table import OVERRIDES
-from firebrick.runtime import optimizers
 from firebrick.tools.verification.diagnosis import diagnosis
 from tests.support.correct_models import mse, supervised
 
@@ -183,16 +183,17 @@ def test_a_fault_that_needs_two_ops_together(missed, monkeypatch):
     assert "show it: aten.exp, aten.cos." in finding.reason
 
 
-@pytest.mark.parametrize("coefficient", ["shrink", "beta2", "step_size"])
-def test_a_wrong_optimizer_coefficient(missed, monkeypatch, coefficient):
-    rule = optimizers.Adam.from_group
+@pytest.mark.parametrize("op", ["mul", "addcmul", "addcdiv"])
+def test_a_wrong_optimizer_coefficient(missed, monkeypatch, op):
+    formula = operations._FORMULAS[op]
 
-    def faulty(*args):
-        moments, values = rule(*args)
-        return moments, values._replace(**{coefficient: getattr(values, coefficient) * (1 - 1e-3)})
+    def faulty(*operands):
+        factor = operations._times(operands[-1], expressions.constant(1 - 1e-3))
+        return formula(*operands[:-1], factor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(optimizers.Adam, "from_group", staticmethod(faulty))
+        patch.setitem(operations._FORMULAS, op, faulty)
+        patch.setattr(tracing, "_TORCHS_OWN", {})
         report = missed(net())
         assert {each.kind for each in report.failures} == {"weight"}
         assert report.finding.blame == "optimizer"

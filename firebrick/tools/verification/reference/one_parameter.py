@@ -87,7 +87,7 @@ class OneParameter:
             for each in self.rule.attributes
         }
         counters = self._counters(scalars_of(twin, weight, self.rule), attributes, group)
-        return {key: to_numpy(tensor) for key, tensor in new.items()}, counters
+        return {key: x.numpy() if wide else to_numpy(x) for key, x in new.items()}, counters
 
     def counters_in(self, progress: TrainerProgress) -> Counters:
         scalars = saved_scalars(progress, self.name, self.rule)
