@@ -13,7 +13,15 @@ from torch.optim.lr_scheduler import OneCycleLR, StepLR
 import firebrick
 from firebrick.export.optimizers import operations, tracing
 from firebrick.runtime.model import session_of
-from tests.support.compare import batch, compiled, eager_step, everything, mse, regressor
+from tests.support.compare import (
+    assert_same_weights,
+    batch,
+    compiled,
+    eager_step,
+    everything,
+    mse,
+    regressor,
+)
 from tests.support.optimizers import OPTIMIZERS, Counting, Lion, ScheduleFree
 
 FEW = ("nadam", "adafactor", "schedule-free", "counting")
@@ -260,3 +268,60 @@ def test_large_updates_pass_the_check_despite_signs_and_16_bits(name, tmp_path):
         # The gradient has a low rank, and Muon scales the noise in the other directions up.
         allowed = 0.5 if name == "muon" else 0.02
         assert (torch.tensor(ours) - theirs).norm() < allowed * (theirs - before[key]).norm()
+
+
+@pytest.mark.slow
+def test_a_scheduler_of_a_fixed_setting_is_refused():
+    class Clipping(optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                nn.utils.clip_grad_value_(p, self.param_groups[0]["lr"])
+            super().step()
+
+    module = regressor()
+    optimizer = Clipping(module.parameters())
+    objective = firebrick.Objective(
+        mse, batch(0), optimizer, scheduler=StepLR(optimizer, 2), total_steps=9
+    )
+    with pytest.raises(firebrick.UnsupportedError, match="sets lr, and the step of Clipping"):
+        compiled(firebrick.Recipe(module, train=objective))
+
+
+@pytest.mark.slow
+def test_a_state_that_was_made_on_the_meta_device_starts_as_a_new_one(tmp_path):
+    with torch.device("meta"):
+        blank = regressor()
+    model = firebrick.load(build_with(OPTIMIZERS["adagrad"], tmp_path, blank))
+    firebrick.write_back(model, module := regressor())
+    optimizer = OPTIMIZERS["adagrad"](module.parameters())
+    for number in range(3):
+        eager_step(module, optimizer, batch(number))
+    assert_same_weights(train(model, range(3)), module)
+
+
+@pytest.mark.slow
+def test_write_back_takes_an_optimizer_for_each_objective():
+    def made():
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 3))
+        module[2].weight = module[0].weight
+        first = optim.Adam(module[:3].parameters(), lr=torch.tensor(0.01), fused=True)
+        return module, {"first": first, "last": optim.SGD(module[3].parameters(), momentum=0.9)}
+
+    (module, optimizers), (eager, theirs) = made(), made()
+    train = {name: firebrick.Objective(mse, batch(0), each) for name, each in optimizers.items()}
+    model = compiled(firebrick.Recipe(module, train=train))
+    model.objectives["first"].param_groups[0]["lr"] = 0.03125
+    theirs["first"].param_groups[0]["lr"] = 0.03125
+    for number, name in enumerate([*theirs] * 4):
+        if number == 4:
+            firebrick.write_back(model, module, optimizers)
+        if number < 4:
+            model.objectives[name].train_step(*batch(number))
+        else:
+            eager_step(module, optimizers[name], batch(number))
+        eager_step(eager, theirs[name], batch(number))
+    torch.testing.assert_close(module.state_dict(), eager.state_dict())
+    assert isinstance(optimizers["first"].param_groups[0]["lr"], torch.Tensor)
+    with pytest.raises(firebrick.StateError, match="dict of optimizers"):
+        firebrick.write_back(model, module, optimizers["first"])

@@ -17,7 +17,7 @@ from firebrick.export.optimizers.numbers import Symbol, expression_of, kind_of
 from firebrick.export.optimizers.operations import Value
 from firebrick.export.optimizers.own_step import step_of
 from firebrick.export.optimizers.state import twin_of
-from firebrick.export.optimizers.surroundings import Watched, contents, isolated
+from firebrick.export.optimizers.surroundings import Barred, Watched, contents, isolated
 from firebrick.export.optimizers.tensors import Traced, traced, tracing_tensors, value_of
 from firebrick.export.source_location import is_model_code
 from firebrick.export.torch_compat import PARAMETER_MARK
@@ -46,6 +46,7 @@ class Subject:
     settings: dict[str, Any]
     shape: Shape
     dtype: torch.dtype
+    is_torchs: bool
     marks: dict[str, Any]  # attributes that the user has put on the parameter
     kinds: dict[Slot, Kind] = field(default_factory=dict)  # of the slots that the step writes
     pinned: set[str] = field(default_factory=set)  # numeric settings that are constants
@@ -95,7 +96,11 @@ def settings_of(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict
 
 def marks_of(parameter: Tensor) -> dict[str, Any]:
     """Attributes such as `p.no_decay = True`, by which a step may tell parameters apart."""
-    return {k: v for k, v in vars(parameter).items() if isinstance(v, str | int | float | tuple)}
+    return {
+        key: value if isinstance(value, str | int | float | tuple | None) else Barred(f"p.{key}")
+        for key, value in vars(parameter).items()
+        if key not in Traced.__annotations__
+    }
 
 
 def constructed_state(
@@ -231,7 +236,7 @@ class StandIn:
         for slot in layout:
             if slot[0] == "group" and slot[1] not in group:
                 group[slot[1]] = _symbolic(slot, subject.kinds[slot], owner)
-        return Watched(group, subject.read)
+        return Watched(group, subject.read, settles=not subject.is_torchs)
 
     def _shared(self) -> dict[Slot, Any]:
         attributes, group = vars(self._optimizer).items(), dict.items(self._group_0)
@@ -242,6 +247,8 @@ class StandIn:
     def step(self, run: Run) -> Outcome:
         token, run.outermost = RUN.set(run), sys._getframe()
         try:
+            attributes = vars(self._optimizer)
+            attributes.update({k: bool(v) for k, v in attributes.items() if _is_switch(v)})
             with tracing_tensors():
                 if self._subject.constructs and self._is_new:
                     self._construct_state()
@@ -279,6 +286,10 @@ class StandIn:
         touches_idle = any(p.read().expression.op is not ex.INPUT for p, _ in idle)
         slots = {slot: _stored(slot, value) for slot, value in values.items()}
         return Outcome(parameter.read().as_tensor(), slots, touches_idle)
+
+
+def _is_switch(value: Any) -> bool:
+    return type(value) is Symbol and value.kind is bool
 
 
 def _is_traced(value: Any) -> bool:

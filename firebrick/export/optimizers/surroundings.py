@@ -92,7 +92,9 @@ def _bound_to(function: Any) -> list[Any]:
 
 def contents(value: Any, depth: int = 0) -> Any:
     """Equal before and after a step unless the step has changed the value."""
-    if type(value) is Barred or depth > _DEEPEST + 1 or isinstance(value, torch.Tensor):
+    if type(value) is Barred:
+        return tuple(vars(value).values())
+    if depth > _DEEPEST + 1 or isinstance(value, torch.Tensor):
         return id(value)
     if isinstance(value, _ATOMS + _FUNCTIONS):
         return repr(value)
@@ -109,23 +111,27 @@ def contents(value: Any, depth: int = 0) -> Any:
 
 
 class Watched(dict[str, Any]):
-    """A dict that adds to `read` each key whose value is taken."""
+    """A dict that adds to `read` each key whose value is taken.
 
-    def __init__(self, values: dict[str, Any], read: set[str]) -> None:
+    If it `settles`, it gives out real bools, since a user's step may test one with `is`.
+    """
+
+    def __init__(self, values: dict[str, Any], read: set[str], settles: bool = False) -> None:
         super().__init__(values)
-        self._read = read
+        self._read, self._settles = read, settles
 
     def __getitem__(self, key: str) -> Any:
         self._read.add(key)
-        return super().__getitem__(key)
+        value = super().__getitem__(key)
+        return bool(value) if self._settles and isinstance(value, bool) else value
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
-        return super().get(key, default)
+        return self[key] if super().__contains__(key) else default
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return super().setdefault(key, default)
+        super().setdefault(key, default)
+        return self[key]
 
     def __iter__(self) -> Any:
         return super().__iter__()  # with this, `**` and `dict` go through __getitem__

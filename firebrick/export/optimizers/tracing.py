@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.exclusion import exclusive
 from firebrick.export.optimizers.branches import ANY_SHAPE, ONE_RANK, ONE_SHAPE, Untraceable
 from firebrick.export.optimizers.combined import members_of
 from firebrick.export.optimizers.coupling import company_of, require_independence
@@ -112,7 +113,9 @@ def _rules_by_id(optimizer: torch.optim.Optimizer, wanted: set[int]) -> dict[int
         for p in (each for each in group["params"] if id(each) in wanted):
             state = {} if is_torchs else optimizer.state.get(p, {})
             marks = {} if is_torchs else marks_of(p)
-            subject = Subject(optimizer, settings, tuple(p.shape), p.dtype.to_real(), marks)
+            subject = Subject(
+                optimizer, settings, tuple(p.shape), p.dtype.to_real(), is_torchs, marks
+            )
             constants = [
                 (k, v) if type(v) is bool or is_constant(v) else k for k, v in state.items()
             ]
@@ -204,7 +207,7 @@ def _apart(optimizer: torch.optim.Optimizer, is_torchs: bool) -> Iterator[None]:
     modules = (sys.modules.get(kind.__module__) for kind in type(optimizer).__mro__)
     namespaces = [vars(each) for each in modules if is_model_code(getattr(each, "__file__", ""))]
     namespaces += [] if is_torchs else [getattr(step_of(optimizer), "__globals__", {})]
-    with ExitStack() as stack:
+    with exclusive(), ExitStack() as stack:
         for _ in range(function_mode_count()):
             stack.callback(push_function_mode, pop_function_mode())
         stack.enter_context(no_dispatch_modes())

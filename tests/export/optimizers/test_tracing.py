@@ -212,3 +212,31 @@ def test_torchs_own_are_refused_by_name(kind, reason):
 def test_a_setting_that_avoids_a_refusal_becomes_fixed():
     for rule in Pair(stepping(global_norm, clip=0)).rules.values():
         assert rule.fixed == {"clip": 0}
+
+
+def test_a_bool_may_be_tested_by_identity():
+    def step(self, group, p):
+        p.sub_(p.grad * (0.5 if group["half"] is True else 1))
+
+    pair = Pair(stepping(step, half=True), [(3,)])
+    pair.run(2)
+    pair.set(half=False)
+    pair.run(2)
+
+
+def test_parameters_may_be_told_apart_by_their_attributes():
+    def make(parameters, mark):
+        parameters[0].rate = mark
+        return stepping(lambda self, group, p: p.sub_(p.grad * getattr(p, "rate", 1)))(parameters)
+
+    Pair(lambda parameters: make(parameters, 0.25)).run(2)
+    with pytest.raises(UnsupportedError, match=r"uses p\.rate"):
+        Pair(lambda parameters: make(parameters, torch.ones(())))
+
+
+@pytest.mark.slow
+def test_each_group_keeps_its_own_counters():
+    def make(p):
+        return ScheduleFree([{"params": p[:1], "warmup_steps": 2}, {"params": p[1:], "k": 3}])
+
+    Pair(make).run(6)
