@@ -325,3 +325,23 @@ def test_write_back_takes_an_optimizer_for_each_objective():
     assert isinstance(optimizers["first"].param_groups[0]["lr"], torch.Tensor)
     with pytest.raises(firebrick.StateError, match="dict of optimizers"):
         firebrick.write_back(model, module, optimizers["first"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["counting", "lookahead", "prepared"])
+def test_jit_keeps_constants_and_late_moments_in_the_state(name):
+    module = regressor()
+    eager = copy.deepcopy(module)
+    ours, theirs = (OPTIMIZERS[name](list(each.parameters())) for each in (module, eager))
+
+    @firebrick.jit
+    def step(x, y):
+        ours.zero_grad()
+        mse(module, x, y).backward()
+        ours.step()
+
+    for number in range(10):
+        step(*batch(number))
+        eager_step(eager, theirs, batch(number))
+    torch.testing.assert_close(module.state_dict(), eager.state_dict())
+    assert step.stats.hits and not step.stats.fallbacks

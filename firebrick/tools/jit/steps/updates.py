@@ -13,7 +13,13 @@ from torch import Tensor, fx
 from torch.optim import Optimizer
 
 from firebrick.export.optimizers.rule import Rule, Variant
-from firebrick.export.optimizers.state import as_written, attributes_of, put_attributes, put_state
+from firebrick.export.optimizers.state import (
+    as_written,
+    attributes_of,
+    put_attributes,
+    put_state,
+    scalars_of,
+)
 from firebrick.export.torch_compat import OPTIMIZER_HAS_STEPPED
 from firebrick.tools.jit.steps.scalars import ScalarHalf
 from firebrick.tools.jit.steps.state import State, untraced
@@ -49,8 +55,11 @@ class Cohort:
         states = list(map(self.optimizer.state.get, self.parameters, repeat({})))
         inputs = [x for each in rule.hyperparameters for x in _numbers(group, each.key)]
         inputs += attributes_of(self.optimizer, rule).values() if rule.attributes else ()
+        flags = [scalars_of(self.optimizer, p, rule) for p in self.parameters if rule.flags]
         for key in rule.scalars:
             values: list[Any] = list(map(dict.get, states, repeat(key)))
+            if key in rule.flags:
+                values = [None if math.isnan(each[key]) else 1 for each in flags]
             if key in self._counters and values[0] is not None:
                 values = self._counters[key].read(values)
             if values.count(values[0]) != len(values):
@@ -76,7 +85,7 @@ class Cohort:
         scalars = dict(zip(rule.scalars, results[first:], strict=False))
         new = [key for key in self.variant.moments if moments[key][0] is None]
         values = (*inputs[first : first + len(scalars)], *scalars.values())
-        if new or any(map(math.isnan, values)):
+        if new or rule.flags or any(map(math.isnan, values)):
             undo.append(partial(_put_back, optimizer, self.parameters, list(map(dict, states))))
             moments |= {key: [_zeros(rule, key, p) for p in self.parameters] for key in new}
             for number, p in enumerate(self.parameters):
