@@ -73,6 +73,13 @@ def broadcasts_old_values(s, x):
     s.mean += s.step / x.shape[0]
 
 
+def repeats_scalars(s, x):
+    for each, zero in (s.weight, 0.0), (s.mean, -0.0), (s.square, 0.0):
+        each += (s.rate * x[0, 0]).exp() * torch.copysign(s.rate, s.rate * zero)
+    s.rate *= 1.5
+    s.grad += (s.rate * x[0, 0]).exp()
+
+
 def patches(s, x):
     s.mean += s.weight
     s.weight[2] = x[0]
@@ -80,7 +87,7 @@ def patches(s, x):
 
 
 METHODS = adam, uses_new_weight, averages_old_and_new, rotates
-METHODS += reads_other_elements, broadcasts_old_values, patches
+METHODS += reads_other_elements, broadcasts_old_values, repeats_scalars, patches
 
 
 def checked(s, x, index):

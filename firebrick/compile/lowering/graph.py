@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals, numpy_dtype
 from firebrick.export.symbolic import shape_of, size_of
+
+_LITERALS = int, float, str, type(None), torch.dtype, torch.device, torch.layout
 
 
 def is_primitive(op: Any) -> bool:
@@ -33,16 +35,46 @@ def lower_graph(
 ) -> dict[fx.Node, Any]:
     """Returns every node's value. `on_value` may store one as soon as it exists."""
     values: dict[fx.Node, Any] = {}
+    originals = _repeated_scalars(graph)
+    repeated = set(originals.values())
     for node in graph.nodes:
-        if node.op == "call_function":
+        if node in originals:
+            value = values[originals[node]]
+        elif node.op == "call_function":
             value = _lower_node(context, node, values, diagnostics)
         else:
             value = inputs.get(node)
         if isinstance(value, LazyValue):
             value = on_value(node, value)
-            value = context.reusable(value) if len(node.users) > 1 else context.bounded(value)
+            is_shared = len(node.users) > 1 or node in repeated
+            value = context.reusable(value) if is_shared else context.bounded(value)
         values[node] = value
     return values
+
+
+def _repeated_scalars(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Maps each scalar that an earlier node has computed to that node.
+
+    An optimizer converts the same coefficients again for every parameter.
+    """
+    originals: dict[fx.Node, fx.Node] = {}
+    firsts: dict[Hashable, fx.Node] = {}
+
+    def key_of(given: Any) -> Hashable:
+        if isinstance(given, fx.Node):
+            return originals.get(given, given)
+        if isinstance(given, list | tuple):
+            return tuple(map(key_of, given))
+        # By their text, since 0.0 equals -0.0 and 1 equals True.
+        return repr(given) if isinstance(given, _LITERALS) else object()
+
+    for node in graph.nodes:
+        example = node.meta.get("val")
+        if node.op == "call_function" and isinstance(example, torch.Tensor) and not example.ndim:
+            key = node.target, example.dtype, key_of([node.args, *node.kwargs.items()])
+            if (first := firsts.setdefault(key, node)) is not node:
+                originals[node] = first
+    return originals
 
 
 def _lower_node(
