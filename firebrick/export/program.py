@@ -37,6 +37,7 @@ class FlatProgram:
     captured: Capture | None = None  # kept if it has dropped writes
     dims: list[FreeDim] = field(default_factory=list)  # in the order of their slots
     holds_backward: bool = False  # it has no `gradients`, but differentiates its first output
+    disposable: tuple[str, ...] = ()  # writes whose tensors a failed call may spoil
 
     @property
     def trains(self) -> bool:

@@ -23,6 +23,8 @@ class Program:
     commit: Sequence[Statement] | Sequence[Dispatch] = ()
     key: Buffer | None = None  # the random generator's, if the program draws from it
     sizes: Buffer | None = None  # the values of its free dimensions, if it has any
+    # State whose old values nobody needs, even after a failed call. `main` may work in it.
+    disposable: frozenset[Buffer] = frozenset()
     # A brick's programs share these, and so share the code of their equal kernels.
     structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
 

@@ -56,7 +56,7 @@ def _problems(program: Program) -> Iterator[tuple[str, Statement | Dispatch | No
     defined = {*program.filled, program.flags}
     for each in program.main:
         yield from ((problem, each) for problem in _statement(each, defined, {}))
-        if any(_is_state(buffer) for buffer in each.writes):
+        if any(_is_state(b) and b not in program.disposable for b in each.writes):
             yield "main writes the state, which only commit may do", each
     for each in program.commit:
         yield from ((problem, each) for problem in _statement(each, defined, {}))

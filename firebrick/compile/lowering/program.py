@@ -132,6 +132,7 @@ def lower_program(
             commit=commit,
             key=random_key if flat.key.users else None,
             sizes=Buffer(INT64, len(flat.dims)) if flat.dims else None,
+            disposable=frozenset(_buffers(state[key] for key in flat.disposable)),
             structural_keys=keys,
         )
         event.result = commit_in_place(program)

@@ -47,7 +47,31 @@ def reuse_buffers(program: Program) -> Program:
                 is_copy = each.statement.epilogue == (store,) and store.value is load  # type: ignore[union-attr]
         if not is_copy:
             kept.append(each.renamed(merged))
-    return replace(program, main=kept[::-1])
+    return _in_disposable_state(replace(program, main=kept[::-1]))
+
+
+def _in_disposable_state(program: Program) -> Program:
+    """Computes a commit's operand in the state that it is bound for, where that is allowed.
+
+    So a jitted step makes a gradient in `.grad`, and its commit clips that in place.
+    """
+    commit = dispatches_of(program.commit)
+    readers = Counter(buffer for each in commit for buffer in each.reads)
+    free, taken = set(program.disposable - readers.keys()), {*program.filled, *program.returned}
+    merged: dict[Buffer, Buffer] = {}
+    kept = []
+    for each in commit:
+        is_copy = False
+        for store, load in _aligned_inputs(each.statement) if free else ():
+            source, target = each.bound[load.buffer], each.bound[store.target.buffer]
+            if target in free and not source.place and readers[source] == 1 and source not in taken:
+                merged[source] = target
+                free.remove(target)
+                taken.add(source)
+                is_copy = each.statement.epilogue == (store,) and store.value is load  # type: ignore[union-attr]
+        kept += [] if is_copy else [each.renamed(merged)]
+    main = [each.renamed(merged) for each in dispatches_of(program.main)]
+    return replace(program, main=main, commit=kept)
 
 
 def reuse_buffers_in_loops(program: Program) -> Program:
