@@ -68,6 +68,7 @@ __all__ = [
     "children_of",
     "decomposition_table",
     "detect_causal_mask",
+    "dict_version",
     "dispatch_mode_count",
     "dispatch_modes",
     "enable_python_dispatcher",
@@ -126,6 +127,7 @@ __all__ = [
     "script_object_of",
     "sequence_number_of",
     "set_children",
+    "step_hook_tables",
     "step_hooks_of",
     "storage_use_count",
     "suggest_memory_format",
@@ -222,6 +224,13 @@ with _needed_to("find the tensors in nested arguments"):
         tree_map_only,
         tree_unflatten,
     )
+
+# A number that changes whenever a dict does, or None. From Python 3.13 on, an object's attributes
+# can change without its dict's knowledge.
+dict_version = _function("torch._C._dynamo.guards.dict_version", "see if a dict has changed")
+dict_version = (
+    None if isinstance(dict_version, Missing) or sys.version_info >= (3, 13) else dict_version
+)
 
 # Operators
 
@@ -684,16 +693,25 @@ OPTIMIZER_HAS_STEPPED = "_opt_called"
 SCALER_STATE = "_scale", "_growth_tracker", "_per_optimizer_states"
 
 
-def step_hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+def step_hook_tables(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    """The optimizer's own two tables, and then the two global ones."""
     with _needed_to("see an optimizer's hooks"):
-        tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return [hook for table in tables for hook in table.values()]
+        own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, *_global_step_hook_tables()]
+
+
+def step_hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [hook for table in step_hook_tables(optimizer)[:2] for hook in table.values()]
 
 
 def global_step_hooks() -> list[Any]:
+    return [hook for table in _global_step_hook_tables() for hook in table.values()]
+
+
+def _global_step_hook_tables() -> list[dict[int, Any]]:
     with _needed_to("see global optimizer hooks"):
         from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-    return [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    return [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def has_had_scheduler(optimizer: torch.optim.Optimizer) -> bool:

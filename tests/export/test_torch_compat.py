@@ -617,6 +617,25 @@ def test_a_tensor_counts_its_users_and_those_of_its_memory():
     assert list(hooks[0].values()) == [print] and not hooks[1]
 
 
+def test_an_optimizers_hooks_go_into_tables_that_last():
+    optimizer = torch.optim.SGD([torch.ones(2, requires_grad=True)])
+    tables = compat.step_hook_tables(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert len(tables) == 4 and list(tables[1].values()) == [print]
+
+
+def test_a_dicts_version_changes_with_each_attribute_that_is_set():
+    class Plain:
+        pass
+
+    owner, versions = Plain(), set()
+    attributes = vars(owner)
+    for number in range(200):  # Python specialises the store after a while
+        owner.number = number
+        versions.add(compat.dict_version(attributes) if compat.dict_version else number)
+    assert len(versions) == 200
+
+
 def test_a_scaler_and_a_scheduler_keep_their_state_under_these_names():
     parameter = torch.ones(2, requires_grad=True)
     optimizer, scaler = torch.optim.SGD([parameter]), torch.amp.GradScaler("cpu", 4.0)

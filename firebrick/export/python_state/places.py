@@ -52,6 +52,7 @@ class Place:
     write: Callable[[Contents], None]
     mapping: Any = None  # if the contents are all of one dict
     container: Any = None  # the list, set, deque or dict, if the model can ask for its length
+    scope: Any = None  # if the contents are some of one mapping: that, and their names
 
     def changed_keys(self, before: Contents) -> list[Any]:
         now = self.read()
@@ -83,7 +84,10 @@ def some_of(path: str, scope: Any, names: Iterable[str]) -> Place:
             scope.pop(name, None)
         scope.update(contents)
 
-    return Place(path, "names", lambda: {n: scope[n] for n in names if n in scope}, write)
+    def read() -> Contents:
+        return {name: scope[name] for name in names if name in scope}
+
+    return Place(path, "names", read, write, scope=(scope, names))
 
 
 def environment_place(names: Iterable[str]) -> Place:

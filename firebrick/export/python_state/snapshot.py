@@ -4,7 +4,6 @@ A trace freezes all of it. A snapshot tells when it has changed, and can put it 
 """
 
 import copy
-import itertools
 import operator
 import random
 from collections import deque
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from firebrick.export.python_state.glance import Glance
 from firebrick.export.python_state.outside import is_outside
 from firebrick.export.python_state.places import SCALARS, Contents, Place, value_place
 from firebrick.export.python_state.reach import parts_of, places_in
@@ -77,17 +77,11 @@ class Snapshot:
             if not isinstance(value, SCALARS) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 pending += self._enter(path, value)
-        self._mappings = [place.mapping for place in self.contents if place.mapping is not None]
-        self._others = [place for place in self.contents if place.mapping is None]
-        self._sizes, self._items = list(map(len, self._mappings)), list(self._all_items())
+        self._glance = Glance(self.contents)
 
     def _suspects(self) -> list[Place]:
-        # This runs on every call of a jitted module, so dicts are first compared all together.
-        if self._sizes == list(map(len, self._mappings)) and all(
-            map(operator.is_, self._items, self._all_items())
-        ):
-            return [place for place in self._others if self._is_suspect(place)]
-        return [place for place in self.contents if self._is_suspect(place)]
+        places = self._glance.others if self._glance.sees_no_change() else self.contents
+        return [place for place in places if self._is_suspect(place)]
 
     def _is_suspect(self, place: Place) -> bool:
         before, now = self.contents[place], place.read() if place.mapping is None else place.mapping
@@ -101,10 +95,6 @@ class Snapshot:
             for key, item in (contents.items() if place.kind != "value" else ())
             if not isinstance(item, SCALARS) and id(item) not in self._seen
         ]
-
-    def _all_items(self) -> Iterator[Any]:
-        chain = itertools.chain.from_iterable
-        return itertools.chain(chain(self._mappings), chain(map(dict.values, self._mappings)))
 
     def _enter(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Place):

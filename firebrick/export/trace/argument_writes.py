@@ -29,7 +29,7 @@ class ArgumentWrites:
     def __init__(self, leaves: Mapping[str, Any]) -> None:
         self._tracer = current_tracer()
         self._tensors = {name: x.tensor if type(x) is Number else x for name, x in leaves.items()}
-        self._names = {_memory(n): k for k, x in self._tensors.items() for n in self._nodes_in(x)}
+        self._names = {memory_of(n): k for k, x in self._tensors.items() for n in self._nodes_in(x)}
         self._sources: dict[fx.Node, set[str]] = {}
 
     def check(
@@ -38,7 +38,7 @@ class ArgumentWrites:
         """`after` is what the call has made of the arguments `before`."""
         changes = [each for k in trees for each in _changes(trees[k], before[k], after[k], k)]
         writes = (each for node in self._tracer.graph.nodes for each in written_arguments(node))
-        if changes or not self._names.keys().isdisjoint(map(_memory, writes)):
+        if changes or not self._names.keys().isdisjoint(map(memory_of, writes)):
             self._follow(result)
         for path, old, new in changes:
             if not self._is_harmless(path, old, new, result):
@@ -53,18 +53,18 @@ class ArgumentWrites:
             inputs = [] if takes_only_shape(node.target) else node.all_input_nodes
             operands = [each for each in inputs if each not in written]
             for each in operands:
-                unread.pop(_memory(each), None)
+                unread.pop(memory_of(each), None)
             sources = self._sources[node] = self._of(operands)
             if node in self._names or node.op == "placeholder":
                 sources = self._sources[node] = {self._names.get(node, _MODEL)}
-            for memory in map(_memory, written):
+            for memory in map(memory_of, written):
                 if name := self._names.get(memory):
                     if not self._prepares(name, sources, is_sum=self._is_sum(node)):
                         raise _written(name, node)
                     unread[memory] = node
                 self._sources[memory] = self._sources[memory] | sources
         for each in self._nodes_in(result):
-            unread.pop(_memory(each), None)
+            unread.pop(memory_of(each), None)
         for memory, node in unread.items():  # such a write can only be meant for the caller
             raise _written(self._names[memory], node)
 
@@ -92,14 +92,14 @@ class ArgumentWrites:
         return result is new or (bool(sources) and all(s.startswith(f"{path}.") for s in sources))
 
     def _of(self, nodes: Iterable[fx.Node]) -> set[str]:
-        return {name for node in nodes for name in self._sources[_memory(node)]}
+        return {name for node in nodes for name in self._sources[memory_of(node)]}
 
     def _nodes_in(self, value: Any) -> list[fx.Node]:
         tensors = (each for each in tree_leaves(value) if isinstance(each, Tensor))
         return list(filter(None, map(self._tracer.node_of, tensors)))
 
 
-def _memory(node: fx.Node) -> fx.Node:
+def memory_of(node: fx.Node) -> fx.Node:
     """The node that made it. An op that writes in place gives back what it wrote to."""
     while len(written := written_arguments(node := view_base(node))) == 1:
         node = written[0]

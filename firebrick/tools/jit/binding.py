@@ -3,8 +3,9 @@
 import ctypes
 from bisect import bisect
 from collections.abc import Sequence
+from itertools import compress
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from firebrick.runtime.manifest import ALIGNMENT, aligned
 
 # Copying this many bytes takes less time than binding the program again.
 _MOST_COPIED = 1 << 20
-_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+_LAYOUT: Any = attrgetter("shape"), attrgetter("dtype"), Tensor.is_contiguous
 
 
 class Use(NamedTuple):
@@ -27,6 +28,7 @@ class Use(NamedTuple):
     bucket: int | None  # None if only its shape and dtype matter
     is_written: bool = False
     moves: bool = False  # it is another tensor in most calls
+    is_steady: bool = False  # its layout cannot change while its address stays
 
 
 class Unbindable(Exception):
@@ -40,7 +42,7 @@ class Binding:
         """If it `widens`, the program takes a 16-bit tensor as a float32 one."""
         self.memories: dict[int, Memory] = {}
         self._uses, self._widens = uses, widens
-        self._types = [use.shape for use in uses], [use.dtype for use in uses]
+        self._unsteady = [not use.is_steady for use in uses]
         self._layout: object = None
         self._addresses: dict[int, int] = {}  # of the buckets
         self._copies: dict[int, Tensor] = {}  # by the tensor's position
@@ -48,11 +50,9 @@ class Binding:
 
     def follow(self, tensors: Sequence[Tensor]) -> list[int]:
         """Rebinds or copies the tensors as needed, and returns the buckets that have moved."""
-        if (list(map(_SHAPE, tensors)), list(map(_DTYPE, tensors))) != self._types:
-            pairs = zip(self._uses, tensors, strict=True)
-            raise Unbindable(next(u.name for u, t in pairs if (t.shape, t.dtype) != u[1:3]))
+        some = list(compress(tensors, self._unsteady))
+        layout = [list(map(Tensor.data_ptr, tensors)), *(list(map(get, some)) for get in _LAYOUT)]
         moved = []
-        layout = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.is_contiguous, tensors))
         if layout != self._layout:
             self._check(tensors)
             moved, self._layout = self._place(tensors), layout
@@ -72,14 +72,11 @@ class Binding:
         """Whether the tensor starts in memory that the program writes."""
         return bool(bisect(self._written, tensor.data_ptr()) % 2)
 
-    @property
-    def copied_bytes(self) -> int:
-        return sum(copy.nbytes for copy in self._copies.values())
-
     def _check(self, tensors: Sequence[Tensor]) -> None:
         spans = []
         for use, tensor in zip(self._uses, tensors, strict=True):
-            if not tensor.is_cpu or (use.is_written and tensor.is_inference()):
+            is_alike = (tensor.shape, tensor.dtype) == (use.shape, use.dtype) and tensor.is_cpu
+            if not is_alike or (use.is_written and tensor.is_inference()):
                 raise Unbindable(use.name)
             if use.bucket is not None and tensor.numel():
                 steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -20,14 +21,13 @@ from firebrick.runtime.errors import BuildError, InputError
 from firebrick.runtime.manifest import Table
 from firebrick.tools.jit.binding import Unbindable
 from firebrick.tools.jit.cache import Eager, Options
-from firebrick.tools.jit.dependencies import Dependencies
 from firebrick.tools.jit.forms import Form
-from firebrick.tools.jit.steps.check import Rehearsals
+from firebrick.tools.jit.steps.check import compare, dependencies_of
 from firebrick.tools.jit.steps.gradients import Spares
 from firebrick.tools.jit.steps.numbers import Freedom
 from firebrick.tools.jit.steps.program import Program, Workspace
 from firebrick.tools.jit.steps.structure import is_batch
-from firebrick.tools.jit.steps.tape import OUTPUTS, UNDO, Mismatch, Phase, undo
+from firebrick.tools.jit.steps.tape import OUTPUTS, SIZES, UNDO, Mismatch, Phase, undo
 from firebrick.tools.jit.steps.trace import Example, NewVariables, Trace
 from firebrick.tools.jit.steps.variables import Guard
 
@@ -97,15 +97,17 @@ class CompiledStep:
         trace, flat = traced(example, form, shared)
         state, events = trace.context.state, trace.context.events
         self._tape, self._result, self._varying = trace.tape, trace.result.index, shared.varying
+        self._new_gradients = trace.context.gradients.new
         self._has_limit = shared.options.memory_limit is not None
         self._sources = [source.value.index for source in state.sources]
         self._inputs = [value.index for value, _ in state.inputs]
         self.program = Program(flat, state.slots, shared.options, shared.workspace)
         self.program.plan(self.program.table(list(filter(is_batch, example.leaves))))
-        self.why_partly_eager, self.trace = events.why_eager, trace
-        self._rehearsals = Rehearsals(trace, self.program.uses, flat.half)
-        dependencies = Dependencies()
-        self._rehearsals.watch(example, dependencies)
+        self.why_partly_eager, self.events, self.trace = events.why_eager, events, trace
+        # A saved step needs an example. A batch can be a view that would keep a data set alive.
+        leaves = [leaf.clone() if is_batch(leaf) else leaf for leaf in example.leaves]
+        trace.example = replace(example, leaves=leaves)
+        self._half, dependencies = flat.half, dependencies_of(trace, example)
         self._guard = Guard(example.reach(), dependencies, trace.variables)
         self._checked: set[Table] = set()
         with suppress(Eager):  # this call's values fail a check, so the next one's are compared
@@ -131,7 +133,7 @@ class CompiledStep:
         self.program.poisons = bool(table) and not self._has_limit
         try:
             run = lambda: self.run(self._tape.start(example.leaves, table), batch)  # noqa: E731
-            self._rehearsals.compare(example, run)
+            compare(self.trace, example, run, self._half)
         finally:
             self.program.poisons = False
         self._checked.add(table)
@@ -141,11 +143,12 @@ class CompiledStep:
         program = self.program
         try:
             self._tape.run(Phase.EARLY, values)
-            tensors = [tensor for source in self._sources for tensor in values[source]]
+            tensors = list(chain.from_iterable(map(values.__getitem__, self._sources)))
             arrays = [(x.float() if is_half(x) else x).numpy(force=True) for x in batch]
             arrays += map(values.__getitem__, self._inputs)
-            done = values[UNDO.index].clear
-            values[OUTPUTS.index] = program.run(values[1], arrays, tensors, batch, done)
+            program.bind(values[SIZES.index], tensors, batch)
+            (pending := values[UNDO.index]).append(self._new_gradients.abandon)
+            values[OUTPUTS.index] = program.run(arrays, tensors, pending.clear)
         except Unbindable as error:
             raise Mismatch(str(error)) from error
         except InputError as error:

@@ -6,9 +6,9 @@ import queue
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -38,10 +38,17 @@ _PURE_PACKAGES -= {"sqlite3", "mmap"}
 
 
 @contextmanager
-def refusing_effects(refuse: Callable[[str], NoReturn]) -> Iterator[None]:
-    """Calls `refuse` in place of each such call. A snapshot sees the changes to Python objects."""
+def refusing_effects(
+    refuse: Callable[[str], NoReturn], watchers: Mapping[CodeType, Callable[[FrameType, str], None]]
+) -> Iterator[None]:
+    """Calls `refuse` in place of each such call. A snapshot sees the changes to Python objects.
+
+    A watcher hears of each "call" and "return" of its code.
+    """
 
     def on_event(frame: FrameType, event: str, function: Any) -> None:
+        if event in ("call", "return") and frame.f_code in watchers:
+            watchers[frame.f_code](frame, event)
         if event == "call":
             action = _CALLS.get(frame.f_code) or _in_torch_package(frame)
             caller = frame.f_back

@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
 
-@dataclass
+class Backward(NamedTuple):
+    root: fx.Node | None  # None unless it is a plain `loss.backward()`
+    reached: set[int]  # the ids of the parameters
+
+
+@dataclass(eq=False)
 class Event:
-    kind: str  # "zero_grad", "backward", "step", "schedule" or "scaler"
+    kind: str  # zero_grad, backward, clip, step, schedule, setting, scaler or assignment
     subject: Any
-    start: int  # the position in the graph of its first op
-    stop: int = 0
+    start: int  # its ops are these of the graph's
+    stop: int
 
 
 class Events(list[Event]):
@@ -34,8 +39,16 @@ class Events(list[Event]):
         if not self.why_eager:
             self.why_eager, self.settled_at = reason, len(self._graph.nodes)
 
+    def begin(self, kind: str, subject: Any) -> Event:
+        """It holds no ops until its `end`."""
+        self.append(Event(kind, subject, len(self._graph.nodes), len(self._graph.nodes)))
+        return self[-1]
+
+    def end(self, event: Event) -> None:
+        event.stop = len(self._graph.nodes)
+
     @contextmanager
     def during(self, kind: str, subject: Any) -> Iterator[None]:
-        self.append(event := Event(kind, subject, len(self._graph.nodes)))
+        event = self.begin(kind, subject)
         yield
-        event.stop = len(self._graph.nodes)
+        self.end(event)

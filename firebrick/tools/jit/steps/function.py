@@ -2,11 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, Literal
 
+from torch.optim.lr_scheduler import LRScheduler
+
+from firebrick.runtime.system.files import PathLike
 from firebrick.tools.jit.cache import JitStats, Options
+from firebrick.tools.jit.steps.saving import save_step
 from firebrick.tools.jit.steps.step_cache import StepCache
 
 _BOUND = "_jitted_methods"
@@ -32,6 +37,41 @@ class JittedFunction:
         Its `reasons` say why, and its `free` which sizes the compiled programs leave free.
         """
         return self._cache.stats
+
+    def save(
+        self,
+        path: PathLike,
+        targets: Sequence[str] = ("cpu",),
+        *,
+        scheduler: LRScheduler | Sequence[LRScheduler] | Literal["manual"] | None = None,
+        total_steps: int | None = None,
+        scheduler_interval: int = 1,
+    ) -> Path:
+        """Builds the step as a checked brick, which trains on from here without torch.
+
+        The brick's `train_step` takes the function's arguments that hold tensors, and the floats
+        that the loss uses. A step with several updates, as in a GAN, gets an objective for each.
+
+        Args:
+            path: The brick to write. It is left as it was if anything fails.
+            targets: The processors to compile for, as for `build`.
+            scheduler: As for an `Objective`. The default is any that the function itself steps.
+            total_steps: How many updates to store a scheduler's values for.
+            scheduler_interval: The number of updates for each call of the scheduler's `step()`.
+
+        Returns:
+            `path`, as a Path.
+
+        Raises:
+            StateError: The function has not been called yet.
+            UnsupportedError: It does something that a brick's step does not. The message says what.
+            InputError: `scheduler` belongs to none of the step's optimizers.
+            BuildError: The build or its check fails.
+        """
+        with self._cache.lock:
+            entry = self._cache.training_entry()
+            schedule = scheduler, total_steps, scheduler_interval
+            return save_step(entry.compiled.trace, entry.form, path, targets, schedule)
 
     def __get__(self, instance: Any, owner: type | None = None) -> "JittedFunction":
         """Each instance has programs of its own, which it keeps so that they die with it."""

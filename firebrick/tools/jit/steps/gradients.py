@@ -36,35 +36,50 @@ class Spares(WeakIdKeyDictionary):
     """Eager makes a new `.grad` on each step. The last one's memory serves if nobody holds it."""
 
 
-class _NewGradients:
-    def __init__(self, parameters: list[Tensor], spares: Spares) -> None:
-        self._parameters, self._table, self._spares = parameters, spares, list[_Spare]()
+class NewGradients:
+    """Finds the memory for the gradients that a step makes, and then makes them the `.grad`s."""
+
+    def __init__(self, spares: Spares) -> None:
+        self.parameters: list[Tensor] = []
+        self._table, self._spares = spares, list[_Spare]()
+        self._attached: list[bool] = []
         # How many users an unshared gradient has, while it is not and while it is a `.grad`.
         spare = _Spare(probe := torch.zeros(1))
         self._alone = [next(zip(*_users([spare]), strict=True))]
         probe.grad = spare.tensor
         self._alone.append(next(zip(*_users([spare]), strict=True)))
+        self._usual: object = None  # the last state in which none was shared
 
     def take(self) -> list[Tensor]:
-        parameters, spares = self._parameters, self._spares
+        parameters, spares = self.parameters, self._spares
         for p in parameters[len(spares) :]:
             spares.append(self._table.get(p) or self._table.setdefault(p, _Spare(p)))
         attached = list(map(operator.is_, map(_GRAD, parameters), map(_TENSOR, spares)))
-        users = list(zip(*_users(spares), strict=True))
-        if users != (alone := list(map(self._alone.__getitem__, attached))):
-            for p, spare in compress(
-                zip(parameters, spares, strict=True), map(operator.ne, users, alone)
-            ):
-                spare.renew(p)
+        self._attached, users = attached, _users(spares)
+        if (attached, users) != self._usual:
+            self._usual = attached, users
+            for position, own in enumerate(zip(*users, strict=True)):
+                if own != self._alone[attached[position]]:
+                    spares[position].renew(parameters[position])
+                    attached[position], self._usual = False, None
         return list(map(_TENSOR, spares))
 
+    def attach(self) -> None:
+        if not all(self._attached):
+            for parameter, spare in zip(self.parameters, self._spares, strict=True):
+                parameter.grad = spare.tensor
 
-def _users(spares: Sequence[_Spare]) -> tuple[Iterator[int], ...]:
+    def abandon(self) -> None:
+        """After a failed run, which may have worked in the last step's gradients."""
+        _clear(compress(self.parameters, self._attached))
+
+
+def _users(spares: Sequence[_Spare]) -> tuple[list[int], ...]:
     """The references to each tensor from Python and from C++, and those to its memory."""
     return (
-        map(sys.getrefcount, map(_TENSOR, spares)),
-        map(use_count_of, map(_TENSOR, spares)),
-        map(storage_use_count, map(_STORAGE, spares)),
+        list(map(sys.getrefcount, map(_TENSOR, spares))),
+        list(map(use_count_of, map(_TENSOR, spares))),
+        list(map(storage_use_count, map(_STORAGE, spares))),
     )
 
 
@@ -72,16 +87,18 @@ class Gradients:
     """A gradient from before the step joins the trace only if the function would see it."""
 
     def __init__(self, tape: Tape, state: State, spares: Spares) -> None:
-        self._tape, self._state, self._spares = tape, state, spares
+        self._tape, self._state = tape, state
         self._seen: dict[Slot, Slot | None] = {}  # with the slot of the gradient that it had
         self._set: dict[Slot, None] = {}
         self._spent: set[Any] = set()  # autograd nodes that no later backward can pass
         self._retained: set[Any] = set()
         self._had: list[Tensor] = []
-        self._old = state.add_source(tape.record(_gradients, self._had))
-        # They are attached first, since an optimizer that runs in eager needs them.
-        self._attached: list[Any] = []
-        tape.record(lambda: [attach() for attach in self._attached], phase=Phase.LATE)
+        self.old = state.add_source(tape.record(_gradients, self._had))
+        with untraced():
+            self.new, self._cleared = NewGradients(spares), list[Any]()
+        # These come first, since an optimizer that runs in eager needs the gradients.
+        tape.record(_clear, self._cleared, phase=Phase.LATE)
+        tape.record(self.new.attach, phase=Phase.LATE)
         self.are_settled = False  # such an optimizer has taken them
 
     def read(self, slot: Slot) -> Tensor | None:
@@ -94,12 +111,16 @@ class Gradients:
     def write(self, slot: Slot, gradient: Tensor | None) -> None:
         self._set[slot], slot.fake.grad = None, gradient
 
-    def before_backward(self, roots: Iterable[Tensor], *, retains: bool, adds: bool) -> None:
+    def before_backward(self, roots: Iterable[Tensor], *, retains: bool, adds: bool) -> set[int]:
+        """Returns the ids of the real tensors to whose gradients it adds."""
+        reached = set()
         for node in _nodes_under(roots):
             if not hasattr(node, "variable"):
                 (self._retained if retains else self._spent).add(node)
             elif adds and (slot := self._state.by_fake.get(id(node.variable))):
                 self.read(slot)
+                reached.add(id(slot.real))
+        return reached
 
     def after_update(self) -> None:
         """A graph that was retained has lost the weights that it saved."""
@@ -117,32 +138,24 @@ class Gradients:
         tape, seen = self._tape, [slot.real for slot in self._seen]
         absent = [old is None for old in self._seen.values()]
         tape.expect(tape.record(_are_absent, seen), absent, "whether a .grad is None")
-        cleared, new = [], []
+        source = self._state.add_source(tape.record(self.new.take, phase=Phase.EARLY))
         for slot in self._seen | self._set:
             old, final = self._seen.get(slot), slot.fake.grad
             if final is None:
-                cleared += [slot.real] * (old is not None or slot not in self._seen)
+                self._cleared += [slot.real] * (old is not None or slot not in self._seen)
             elif final.requires_grad:
                 tape.refuse(f"the gradient of {slot.name} has a graph, which it cannot keep.")
             elif old is None:
-                new.append(slot)
+                added = self._state.add_slot(source, f"{slot.name}.grad", final.shape, final.dtype)
+                added.final, added.is_new, added.is_steady = final, True, True
+                self.new.parameters.append(slot.real)  # type: ignore[arg-type]
             elif final is not old.fake:
                 old.final = final
-        parameters: list[Any] = [slot.real for slot in new]
-        with untraced():
-            gradients = _NewGradients(parameters, self._spares)
-        source = self._state.add_source(tape.record(gradients.take, phase=Phase.EARLY))
-        for slot in new:
-            like = slot.fake
-            added = self._state.add_slot(source, f"{slot.name}.grad", like.shape, like.dtype)
-            added.final = like.grad
-        self._attached.append(lambda: _attach(cleared, repeat(None)))
-        self._attached.append(lambda: _attach(parameters, map(_TENSOR, gradients._spares)))
 
     def _bring_in(self, slot: Slot, old: Tensor) -> Slot:
         if old.layout != torch.strided or old.requires_grad:
             self._tape.refuse(f"the gradient of {slot.name} is sparse, or has a graph.")
-        added = self._state.add_slot(self._old, f"{slot.name}.grad", old.shape, old.dtype)
+        added = self._state.add_slot(self.old, f"{slot.name}.grad", old.shape, old.dtype)
         self._had.append(slot.real)  # type: ignore[arg-type]
         slot.fake.grad = added.fake
         return added
@@ -166,7 +179,6 @@ def _are_absent(parameters: Sequence[Tensor]) -> list[bool]:
     return list(map(operator.is_, map(_GRAD, parameters), repeat(None)))
 
 
-def _attach(parameters: Sequence[Any], gradients: Iterable[Tensor | None]) -> None:
-    for parameter, gradient in zip(parameters, gradients, strict=False):
-        if parameter.grad is not gradient:
-            parameter.grad = gradient
+def _clear(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None

@@ -3,6 +3,7 @@
 The function itself goes on seeing its own tensors, so tests of identity and type still hold.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,13 +19,15 @@ from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import mapping_function_arguments, redispatch
 from firebrick.export.trace.floats import FROM_DATA, call_with_numbers, holds_number
 from firebrick.export.trace.seeded import ValueOf
-from firebrick.tools.jit.steps.events import Events
+from firebrick.tools.jit.steps.events import Backward, Events
 from firebrick.tools.jit.steps.gradients import Gradients
 from firebrick.tools.jit.steps.numbers import Numbers, StepNumber
 from firebrick.tools.jit.steps.state import State, untraced
 from firebrick.tools.jit.steps.tape import Phase, is_theirs
 
-_GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+GET_GRAD, SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+CLIP = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _HOOKING = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 # An integer is usually a size or an axis. To these it is a value.
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne"}
@@ -54,7 +57,9 @@ class StandIns(TorchFunctionMode):
         super().__init__()
         self._state, self._gradients, self._numbers = state, gradients, numbers
         self._tape, self._value_of, self._events = numbers.tape, value_of, events
+        self._reached: set[int] = set()
         self._backwards = self._depth = 0
+        self.autocast: torch.dtype | None = None  # if any of the function runs under it
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -81,6 +86,20 @@ class StandIns(TorchFunctionMode):
                 elif parameter.grad is not None:
                     parameter.grad.detach().zero_()
 
+    def on_clip(self, frame: Any, event: str) -> None:
+        """Notes a call of clip_grad_norm_, which is traced like any other Python."""
+        if event == "call":
+            self._clip = self._events.begin("clip", None)
+            return
+        given = frame.f_locals
+        parameters = given["parameters"] if isinstance(given["parameters"], list) else []
+        slots = (self._state.by_real.get(id(each)) for each in parameters)
+        with untraced():
+            clipped = {id(slot.real) for slot in slots if slot and slot.fake.grad is not None}
+        numbers = (getattr(given[key], "sample", given[key]) for key in ("max_norm", "norm_type"))
+        self._clip.subject = clipped, *numbers
+        self._events.end(self._clip)
+
     def item(self, tensor: Tensor) -> Any:
         """A number that Python gets once the program has run, unless it is a constant."""
         tensor = self._state.stand_in(tensor)
@@ -98,9 +117,15 @@ class StandIns(TorchFunctionMode):
         args = tuple([self._swap(each, function) for each in args])
         kwargs = {key: self._swap(each, function) for key, each in kwargs.items()}
         slot = self._state.by_fake.get(id(args[0])) if args else None
-        if slot and function in (_GET_GRAD, _SET_GRAD):
+        if torch.is_autocast_enabled("cpu"):
+            self.autocast = torch.get_autocast_dtype("cpu")
+        if slot and (function == _SET_DATA or (function == SET_GRAD and args[1] is not None)):
+            self._events.begin("assignment", f"{slot.name}.{function.__self__.__name__}")
+        elif slot and function == SET_GRAD:
+            self._events.begin("zero_grad", [slot.real])
+        if slot and function in (GET_GRAD, SET_GRAD):
             self._require_unsettled()
-            if function == _GET_GRAD:
+            if function == GET_GRAD:
                 return self._gradients.read(slot)
             return self._gradients.write(slot, args[1])
         if slot and function in _HOOKING:
@@ -138,8 +163,11 @@ class StandIns(TorchFunctionMode):
             roots = [args[0]] if isinstance(args[0], Tensor) else list(args[0])
             retains = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
             adds = function is torch.autograd.backward
-            self._gradients.before_backward(roots, retains=retains, adds=adds)
-            if adds and not self._depth:
+            reached = self._gradients.before_backward(roots, retains=retains, adds=adds)
+            if adds and self._depth:  # a checkpoint's own backward pass
+                self._reached |= reached
+            elif adds:
+                self._reached = reached
                 return self._backward(roots, types, args, kwargs)
         with self:
             return redispatch(function, types, args, kwargs)
@@ -156,7 +184,8 @@ class StandIns(TorchFunctionMode):
             kwargs.get("grad_tensors") is not None or kwargs.get("inputs")
         )
         self._depth += 1
-        with self._events.during("backward", roots[0] if is_plain else None), self:
+        root = self._state.recorder.node_of(roots[0]) if is_plain else None
+        with self._events.during("backward", Backward(root, self._reached)), self:
             redispatch(torch.autograd.backward, types, args, kwargs)
         self._depth -= 1
 

@@ -150,7 +150,7 @@ class Numbers:
     def read(self, value: Value, sample: Any, name: str) -> Any:
         """What the function sees of a Python value. All but a number is fixed."""
         if value.phase is not Phase.LATE:
-            self.tape.expect(self.tape.record(type, value), type(sample), name)
+            self.tape.expect_type(value, type(sample), name)
             is_free = isinstance(sample, NUMBERS) and not isinstance(sample, bool)
             if not is_free or self.freedom is Freedom.NONE:
                 self.tape.expect(value, sample, name)

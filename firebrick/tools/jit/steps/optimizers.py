@@ -14,9 +14,8 @@ from firebrick.export.optimizers.tracing import rules_of
 from firebrick.export.python_state.places import MISSING, SCALARS
 from firebrick.export.torch_compat import (
     OPTIMIZER_HAS_STEPPED,
-    global_step_hooks,
     parts_of_scheduler,
-    step_hooks_of,
+    step_hook_tables,
 )
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.tools.jit.steps.context import Context
@@ -132,7 +131,7 @@ class OptimizerStandIn(StandIn):
         with context.events.during("step", self._real):
             with self._itself() as real:
                 written = {each.key for cohort in cohorts for each in cohort.rule.attributes}
-                describe = partial(_description, real, written)
+                describe = partial(_description, real, written, step_hook_tables(real))
                 self._tape.expect(self._tape.record(describe), describe(), self._kind.__name__)
             with unwatched():
                 trace_update(self._tape, context.state, cohorts)
@@ -190,7 +189,7 @@ class _Group(MutableMapping[str, Any]):
         new = context.on_tape(value)
         if isinstance(new, Value) and new.phase is Phase.LATE:
             context.late.add(id(owner._real))
-        with context.events.during("setting", (owner._real, key)):
+        with context.events.during("setting", key):
             owner._tape.record(
                 _set, owner._real, self._number, key, new, UNDO, phase=owner._phase()
             )
@@ -263,8 +262,8 @@ def _require_members(optimizer: Optimizer, members: list[list[Tensor]]) -> None:
             raise Mismatch(f"the list of {type(optimizer).__name__}'s parameters")
 
 
-def _description(optimizer: Optimizer, written: set[str]) -> Any:
+def _description(optimizer: Optimizer, written: set[str], hooks: list[dict[int, Any]]) -> Any:
     """What a rule depends on, apart from the groups."""
     own = {k: v for k, v in vars(optimizer).items() if isinstance(v, SCALARS) and k not in written}
     own.pop(OPTIMIZER_HAS_STEPPED, None)
-    return own, vars(optimizer).get("step"), step_hooks_of(optimizer), global_step_hooks()
+    return own, vars(optimizer).get("step"), [tuple(table) for table in hooks]

@@ -1,9 +1,8 @@
 """Runs a step's compiled program on torch's tensors, within a memory limit."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from firebrick.export.program import FlatProgram
 from firebrick.runtime import manifest
 from firebrick.runtime.devices.choice import choose_device
 from firebrick.runtime.errors import MemoryLimitError
-from firebrick.runtime.execution.bound_program import BoundProgram
+from firebrick.runtime.execution.bound_program import BoundProgram, BoundSegments
 from firebrick.runtime.execution.layout import Footprints, total
 from firebrick.runtime.execution.shapes import InputShapes, Recent
 from firebrick.runtime.format.storage import Memory, Storage
@@ -50,6 +49,12 @@ class Workspace:
         return self.arena.memory
 
 
+class _Bound(NamedTuple):
+    program: BoundProgram
+    main: BoundSegments
+    commit: BoundSegments
+
+
 class Program:
     def __init__(
         self, flat: FlatProgram, slots: Sequence[Slot], options: Options, workspace: Workspace
@@ -68,16 +73,19 @@ class Program:
                 buckets.get(f"state{number}"),
                 f"state{number}" in flat.writes,
                 slot.moves,
+                slot.is_steady,
             )
             for number, slot in enumerate(slots)
         ]
         self.binding = Binding(self.uses, widens=True)
-        self._written = [use.is_written for use in self.uses]
+        self._written = [
+            use.is_written and not slot.is_new for use, slot in zip(self.uses, slots, strict=True)
+        ]
         constants = (buckets[name] for name in flat.constants)
         self._constants: dict[int, Storage] = {each: brick.buckets[each] for each in constants}
         self._state_size = sum(span["size"] for span in spans)
         self._shapes, self._plans, self._tables = InputShapes(self.spec), Recent(), Recent()
-        self._bound: dict[bool, Any] = {}  # by whether it recomputes
+        self._bindings: dict[bool, _Bound] = {}  # by whether it recomputes
         self.rungs: list[str] = []
         self.poisons, self._serial = False, object()
 
@@ -94,47 +102,40 @@ class Program:
             self._plans.keep(table, plan := self._plan(table))
         return plan
 
-    def run(
-        self,
-        table: manifest.Table,
-        arrays: list[np.ndarray],
-        tensors: list[Tensor],
-        batch: list[Tensor],
-        done: Any,
-    ) -> list[np.ndarray]:
-        """Changes all of the tensors and calls `done`, or raises and changes none of them."""
+    def bind(self, table: manifest.Table, tensors: list[Tensor], batch: list[Tensor]) -> None:
+        """Prepares a run, and changes nothing but the version counters."""
         recomputes, pages, room = self.plan(table)
         schedule = (recomputes and self.spec["recompute"]) or self.spec["schedule"]
         arena = self._workspace.admit((self._serial, table), schedule["scratch_size"], pages, room)
         if self.binding.follow(tensors):
-            self._bound.clear()
+            self._bindings.clear()
         if any(map(self.binding.writes_to, batch)):
             raise Eager("an argument shares memory with a tensor that the step changes.")
-        if (bound := self._bound.get(recomputes)) is None or bound[0] is not arena:
+        if (bound := self._bindings.get(recomputes)) is None or bound.program.arena is not arena:
             program = BoundProgram(self.spec, schedule, arena, self._executor)
             storages = self._constants | self.binding.memories
             written = {bucket: storages[bucket] for bucket in self.spec["writes"]}
-            bound = arena, program, program.segments(storages, None), program.commits(written)
-            self._bound[recomputes] = bound
-        self.rungs = [RECOMPUTE] * recomputes
-        run: Any = partial(self._run, *bound[1:])
-        if self._executor.uses_pool:
-            return OS.deferring_to_workers(run, arrays, tensors, done)
-        return run(arrays, tensors, done)
+            bound = _Bound(program, program.segments(storages, None), program.commits(written))
+            self._bindings[recomputes] = bound
+        self._bound, self.rungs = bound, [RECOMPUTE] * recomputes
+        # Now, while the tensors are in the processor's cache.
+        torch.autograd.graph.increment_version(list(compress(tensors, self._written)))
 
-    def _run(
-        self, program: BoundProgram, main: Any, commit: Any, arrays: Any, tensors: Any, done: Any
-    ) -> list[np.ndarray]:
+    def run(self, arrays: list[np.ndarray], tensors: list[Tensor], done: Any) -> list[np.ndarray]:
+        """Changes all the tensors and calls `done`, or raises and spoils only new gradients."""
+        if self._executor.uses_pool:
+            return OS.deferring_to_workers(self._run, arrays, tensors, done)
+        return self._run(arrays, tensors, done)
+
+    def _run(self, arrays: list[np.ndarray], tensors: list[Tensor], done: Any) -> list[np.ndarray]:
+        program, main, commit = self._bound
         program.poisons = self.poisons
         program.fill(arrays, 0, 0)
         for invoke, function, arguments, results in main[program.threaded]:
             invoke(function, arguments, results)
         program.check()
         outputs = program.outputs()
-        written = list(compress(tensors, self._written))
-        calls = [*commit[program.threaded], *self.binding.copies_back(tensors), (done,)]
-        run_uninterrupted(calls)
-        torch.autograd.graph.increment_version(written)
+        run_uninterrupted([*commit[program.threaded], *self.binding.copies_back(tensors), (done,)])
         return outputs
 
     def _plan(self, table: manifest.Table) -> tuple[bool, np.ndarray, int]:

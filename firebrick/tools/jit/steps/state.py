@@ -35,6 +35,8 @@ class Slot:
     node: fx.Node
     real: Tensor | None = None  # in the traced call, if it exists before that
     moves: bool = False
+    is_new: bool = False  # a gradient that the step makes afresh
+    is_steady: bool = False  # nobody gives it another shape at the same address
     final: Tensor | None = None  # if it is not what `fake` holds at the end
 
 
@@ -81,10 +83,10 @@ class State:
         slot = self.by_fake.get(id(tensor))
         return slot.real if slot and id(slot.real) in self.by_real else tensor
 
-    def locate(self, get: Callable[[], Tensor], name: str) -> Tensor:
+    def locate(self, get: Callable[[], Tensor], name: str, origin: Any = None) -> Tensor:
         """An alias of the tensor that `get` gives. It stands for whichever that is in each step."""
-        value = self.tape.record(get)
-        self.tape.expect(self.tape.record(type, value), Tensor, name)
+        value = self.tape.mark(self.tape.record(get), origin)
+        self.tape.expect_type(value, Tensor, name)
         with untraced():
             tensor = get()
             alias = tensor.detach().requires_grad_(tensor.requires_grad)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firebrick.export.exclusion import exclusive
 from firebrick.export.python_state.places import SCALARS
-from firebrick.runtime.errors import MemoryLimitError, VerificationError
+from firebrick.runtime.errors import MemoryLimitError, StateError, VerificationError
 from firebrick.tools.jit.cache import (
     MOST_RECOMPILES,
     Cache,
@@ -26,6 +26,7 @@ from firebrick.tools.jit.cache import (
 )
 from firebrick.tools.jit.forms import Form
 from firebrick.tools.jit.steps.compiled import CompiledStep, Shared
+from firebrick.tools.jit.steps.phases import refuse
 from firebrick.tools.jit.steps.structure import flatten, is_batch, leaves_of, unflatten
 from firebrick.tools.jit.steps.tape import Mismatch, Tape
 from firebrick.tools.jit.steps.trace import Example, Trace
@@ -66,9 +67,6 @@ class StepCache(Cache):
     def __init__(self, function: Callable[..., Any], name: str, options: Options) -> None:
         super().__init__(function, name, options)
         self.shared = Shared(options)
-        self.latest: Example | None = (
-            None  # the last call that was traced, with a copy of its batch
-        )
         self._unused: set[Entry] = set()  # kept or not, those that no later call has taken
         self._wasted = 0
 
@@ -98,6 +96,18 @@ class StepCache(Cache):
                 "tensor or a float."
             )
         return self._compile(key, Example(self.target, leaves, structure), batch)
+
+    def training_entry(self) -> Entry:
+        """The latest program that makes an update, and preferably one with free sizes."""
+        compiled = [x for x in reversed(self.entries) if isinstance(x.compiled, CompiledStep)]
+        updating = [x for x in compiled if any(e.kind == "step" for e in x.compiled.events)]
+        if updating:
+            return max(updating, key=lambda entry: bool(entry.free))
+        if self.counts.reasons:
+            refuse(f"it runs in eager torch, since {next(iter(self.counts.reasons))}")
+        if not compiled:
+            raise StateError("This step has not been called yet. Call it once, and then save it.")
+        refuse("none of its calls has stepped an optimizer.")
 
     def _run(self, entry: Entry, values: list[Any], batch: list[Tensor]) -> Any:
         step = entry.compiled
@@ -138,8 +148,6 @@ class StepCache(Cache):
         """The call takes effect once: through the new program, or in eager if there is none."""
         lengths, shared = lengths_of(batch), self.shared
         kind, shared.latest = self.kind_with(key, lengths), None
-        copies = [leaf.clone() if is_batch(leaf) else leaf for leaf in example.leaves]
-        self.latest = Example(example.function, copies, example.structure)
         try:
             with exclusive(), inlining():
                 form, step = widest(

@@ -5,7 +5,7 @@ optimizers and variables. A branch that goes the other way is a Mismatch, and ne
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NoReturn
@@ -43,6 +43,8 @@ class Tape:
     def __init__(self) -> None:
         self._first: list[Any] = [None] * 4  # the constants, and room for all other values
         self._calls: list[list[tuple[int, Callable[..., Any], list[int]]]] = [[] for _ in Phase]
+        self.conditions: list[Value] = []  # the values that are expected, other than types
+        self._origins: dict[int, frozenset[Hashable]] = {}
         self.refusal: UnsupportedError | None = None  # kept, since the function might catch it
 
     def record(
@@ -52,7 +54,19 @@ class Tape:
         values = [x if type(x) is Value else self._new(x, Phase.PURE) for x in operands]
         result = self._new(None, max([phase, *(value.phase for value in values)]))
         self._calls[result.phase].append((result.index, function, [x.index for x in values]))
+        self._origins[result.index] = frozenset(self.origins(values))
         return result
+
+    def mark(self, value: Value, origin: Hashable) -> Value:
+        """Names where the value comes from: an argument's position, or a variable's identity."""
+        self._origins[value.index] = frozenset([origin])
+        return value
+
+    def origins(self, values: Iterable[Value]) -> set[Hashable]:
+        return {origin for value in values for origin in self._origins.get(value.index, ())}
+
+    def expect_type(self, value: Value, kind: type, name: str) -> None:
+        self.record(_require_type, value, kind, name)
 
     def expect(self, value: Value, expected: Any, name: str) -> None:
         """Makes the program hold only while `value` equals `expected`."""
@@ -61,6 +75,7 @@ class Tape:
                 "Python needs a number here that is not known until the step has run, as for `if` "
                 "or a format. Choose with torch.where, or do this outside the function."
             )
+        self.conditions.append(value)
         self.record(_require_equal, value, expected, name)
 
     def refuse(self, reason: str) -> NoReturn:
@@ -111,6 +126,11 @@ def here() -> SourceLocation:
 def is_theirs(frame: Any) -> bool:
     """Whether the frame's code is neither Firebrick's, torch's nor the standard library's."""
     return is_model_code(frame.f_code.co_filename)
+
+
+def _require_type(value: Any, kind: type, name: str) -> None:
+    if type(value) is not kind:
+        raise Mismatch(name)
 
 
 def _require_equal(value: Any, expected: Any, name: str) -> None:

@@ -37,6 +37,7 @@ from firebrick.tools.jit.steps.context import Context
 from firebrick.tools.jit.steps.draws import drawing_on_host
 from firebrick.tools.jit.steps.effects import refusing_effects
 from firebrick.tools.jit.steps.gradients import Spares
+from firebrick.tools.jit.steps.mode import CLIP
 from firebrick.tools.jit.steps.numbers import Freedom
 from firebrick.tools.jit.steps.optimizers import OptimizerStandIn, SchedulerStandIn, standing_in
 from firebrick.tools.jit.steps.scaler import ScalerStandIn
@@ -75,7 +76,7 @@ class Trace:
     def __init__(
         self, example: Example, varying: set[Hashable], spares: Spares, freedom: Freedom
     ) -> None:
-        self._example, self._varying, self._spares, self._freedom = (
+        self.example, self._varying, self._spares, self._freedom = (
             example,
             varying,
             spares,
@@ -86,6 +87,8 @@ class Trace:
         self.variables: set[Hashable] = set()  # those that the tape reads
         self.written: list[Variable] = []
         self.inquiry = Inquiry([], [])
+        self.modes = {module: module.training for module in self.reach.modules}
+        self.autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
     def flat(self, call: Call, diagnostics: Diagnostics) -> FlatProgram | None:
         """None if there are diagnostics. The function's state is left as it was."""
@@ -107,11 +110,19 @@ class Trace:
         signature.input_names += [f"input{number}" for number in range(len(state.inputs))]
         signature.output_names = [f"output{number}" for number in range(len(state.outputs))]
         names = [f"state{number}" for number in range(len(state.slots))]
-        with inquiring(arguments.dims):
+        with inquiring(arguments.dims), torch.autocast("cpu", enabled=False):
             captured = Capture(functional(module), signature, names, [])
-        flat = flatten_capture(captured, is_primitive, {}, diagnostics, commits=True)
+            flat = flatten_capture(captured, is_primitive, {}, diagnostics, commits=True)
         trains = any(event.kind == "backward" for event in self.context.events)
-        return flat and replace(flat, controls=len(state.inputs), holds_backward=trains)
+        if not flat:
+            return None
+        pairs = zip(names, state.slots, strict=True)
+        self.changed = [x for name, x in pairs if name in flat.writes and x.real is not None]
+        new = (name for name, slot in zip(names, state.slots, strict=True) if slot.is_new)
+        disposable = tuple(name for name in new if name in flat.writes)
+        return replace(
+            flat, controls=len(state.inputs), holds_backward=trains, disposable=disposable
+        )
 
     def _module(self, call: Call, diagnostics: Diagnostics) -> fx.GraphModule | None:
         dims, before = call.arguments.dims, len(diagnostics)
@@ -159,7 +170,7 @@ class Trace:
             enter(DataAssignments(batch))
             enter(traceable(self.modules))
             value_of = enter(guarding_values(diagnostics, locate))
-            enter(sizes_as_numbers(self.inquiry, [self._example.function, *reach.modules]))
+            enter(sizes_as_numbers(self.inquiry, [self.example.function, *reach.modules]))
             self.context = context = Context(tape, reach, self._freedom, self._spares, value_of)
             context.numbers.sizes = tuple(self.inquiry.call)
             enter(drawing_on_host(tape, context.state.add_input, value_of, reach.generators))
@@ -193,19 +204,20 @@ class Trace:
         supply, versions = iter(batch), list(map(version_of, batch))
         leaves = [
             next(supply) if self._is_batch[position] else self._argument(position, leaf)
-            for position, leaf in enumerate(self._example.leaves)
+            for position, leaf in enumerate(self.example.leaves)
         ]
-        args, kwargs = unflatten(self._example.structure, iter(leaves))
-        with refusing_effects(self.tape.refuse):
-            self._returned = self._example.function(*args, **kwargs)
+        args, kwargs = unflatten(self.example.structure, iter(leaves))
+        with refusing_effects(self.tape.refuse, {CLIP: self.context.mode.on_clip}):
+            self._returned = self.example.function(*args, **kwargs)
         structure = flatten((args, kwargs), after := list[Any]())
-        if structure != self._example.structure or any(map(operator.is_not, after, leaves)):
+        if structure != self.example.structure or any(map(operator.is_not, after, leaves)):
             self.tape.refuse("it changes a list or dict among its arguments.")
         if versions != list(map(version_of, batch)) or any(x.requires_grad for x in batch):
             self.tape.refuse("it changes an argument in place, or makes one need a gradient.")
 
     def _argument(self, position: int, leaf: Any) -> Any:
         value, name = self.tape.record(operator.getitem, ARGUMENTS, position), "an argument"
+        self.tape.mark(value, position)
         if isinstance(leaf, SCALARS) or (can_vary(leaf) and not isinstance(leaf, Tensor)):
             return self.context.numbers.read(value, leaf, name)
         # A method is a new object each time that it is looked up.
@@ -222,9 +234,11 @@ class Trace:
             elif variable.identity in self._varying and can_vary(value) and variable.get() is value:
                 self.variables.add(variable.identity)
                 if isinstance(value, Tensor):
-                    variable.set(context.state.locate(variable.get, variable.name))
+                    variable.set(
+                        context.state.locate(variable.get, variable.name, variable.identity)
+                    )
                 else:
-                    read = tape.record(variable.get)
+                    read = tape.mark(tape.record(variable.get), variable.identity)
                     variable.set(context.numbers.read(read, value, variable.name))
 
     @contextmanager
@@ -270,7 +284,8 @@ class Trace:
             raise NewVariables
 
     def _check_graph(self, graph: fx.Graph) -> None:
-        context, nodes = self.context, list(graph.nodes)
+        self.nodes = nodes = list(graph.nodes)
+        context = self.context
         clear_caches_of(context.state.recorder)
         for node in nodes:
             if node.op == "get_attr" and (name := self.reach.names.get(id(node.meta["val"]))):

@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.optim import Optimizer
 
+from firebrick.export.decompositions.table import decomposes
+from firebrick.export.ops.primitives import primitive
 from firebrick.export.optimizers.rule import Rule, Variant
 from firebrick.export.optimizers.state import (
     as_written,
@@ -21,12 +24,13 @@ from firebrick.export.optimizers.state import (
     scalars_of,
 )
 from firebrick.export.torch_compat import OPTIMIZER_HAS_STEPPED
-from firebrick.tools.jit.steps.scalars import ScalarHalf
+from firebrick.tools.jit.steps.scalars import scalar_function
 from firebrick.tools.jit.steps.state import State, untraced
 from firebrick.tools.jit.steps.tape import UNDO, Mismatch, Tape, Undo
 
 _COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 _COMPARISONS |= {">": operator.gt, ">=": operator.ge}
+_VARIANTS = WeakValueDictionary[int, Variant]()  # by id, for an op cannot take one
 
 
 class Cohort:
@@ -35,10 +39,12 @@ class Cohort:
     def __init__(self, optimizer: Optimizer, group: int, rule: Rule, settings: Any) -> None:
         self.optimizer, self.group, self.rule = optimizer, group, rule
         self.parameters: list[Tensor] = []
-        self.scalar_half = ScalarHalf(rule.scalar_graph)
+        self.scalar_half = scalar_function(rule.scalar_graph)
         self.variant = next(each for each in rule.variants if _applies(each, settings))
         self._fixed = {key: settings.get(key) for key in rule.fixed}
         self._counters = {key: _Counters() for key, kind in rule.scalars.items() if kind is Tensor}
+        self._items: list[Any] = []
+        self._found: list[Any] = []
         self._given = sum(each.width or 1 for each in rule.hyperparameters)
         self._writes_group = any(each.first is not None for each in rule.hyperparameters)
         self.width = len(rule.scalar_graph.graph.output_node().args[0]) - self._given  # type: ignore[arg-type]
@@ -52,7 +58,7 @@ class Cohort:
             group.get(k) != v for k, v in self._fixed.items()
         ):
             raise Mismatch(f"a setting of {name}")
-        states = list(map(self.optimizer.state.get, self.parameters, repeat({})))
+        states = self._states()
         inputs = [x for each in rule.hyperparameters for x in _numbers(group, each.key)]
         inputs += attributes_of(self.optimizer, rule).values() if rule.attributes else ()
         flags = [scalars_of(self.optimizer, p, rule) for p in self.parameters if rule.flags]
@@ -70,7 +76,7 @@ class Cohort:
             if (absent := sum(map(operator.is_, values, repeat(None)))) not in (0, len(values)):
                 raise Mismatch(f"which of {name}'s parameters have {key}")
             inputs.append(float(not absent))
-        results = self.scalar_half(inputs)
+        results = self.scalar_half(*inputs)
         if any(map(math.isnan, results[-self.width :])):
             raise Mismatch(f"a setting for which {name} raises")
         return inputs, results, moments, states
@@ -102,6 +108,16 @@ class Cohort:
         used = [each for key in self.variant.moments for each in moments[key]]
         return np.array(results[-self.width :]), used
 
+    def _states(self) -> list[Any]:
+        """Each parameter's. Hashing a tensor runs Python, so the last answer is reused."""
+        table = self.optimizer.state
+        items = [*table, *table.values()]
+        if len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
+            self._items, self._found = items, []
+        if not self._found or not self._found[0]:
+            self._found = [table.get(parameter, {}) for parameter in self.parameters]
+        return self._found
+
     def _write_shared(self, results: list[float], undo: Undo) -> None:
         group, supply = self.optimizer.param_groups[self.group], iter(results)
         undo += [restorer(group), restorer(vars(self.optimizer))]
@@ -128,8 +144,9 @@ class _Counters:
         return list(map(operator.getitem, self._views, repeat(0)))
 
     def write(self, value: float) -> None:
+        typed = value if self._views[0].format in "fd" else int(value)
         for view in self._views:
-            view[0] = value if view.format in "fd" else int(value)
+            view[0] = typed
 
 
 def trace_update(tape: Tape, state: State, cohorts: Sequence[Cohort]) -> None:
@@ -159,6 +176,7 @@ def _moments(state: State, cohort: Cohort, value: Any) -> list[list[Tensor]]:
             own = state.by_real[id(cohort.parameters[number])]
             shape, dtype = _type_of(cohort.rule, key[2], own.fake)
             state.moments[key] = state.add_slot(source, f"{key[2]} of {own.name}", shape, dtype)
+            state.moments[key].is_steady = True
         found[number].append(state.moments[key].fake)
     return found
 
@@ -167,12 +185,22 @@ def _trace_one(cohort: Cohort, coefficients: Tensor, weight: Tensor, moments: li
     tensors: list[Any] = [weight.grad, weight.detach(), *moments]
     if weight.is_complex():
         tensors = list(map(torch.view_as_real, tensors))
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        results = fx.Interpreter(cohort.variant.graph).run(coefficients, *tensors)
-        # A result can be one of the old tensors, as when a moment keeps the last weight.
-        results = [each.clone() for each in results]
+    _VARIANTS[id(cohort.variant)] = cohort.variant
+    with torch.no_grad():
+        results = optimizer_update(id(cohort.variant), coefficients, tensors)
         for tensor, result in zip(tensors[1:], results, strict=True):
             tensor.copy_(result)
+
+
+@primitive("(int variant, Tensor coefficients, Tensor[] tensors) -> Tensor[]")
+def optimizer_update(variant: int, coefficients: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """One op in the trace, since a decomposition is traced only once for each shape."""
+    return list(map(torch.empty_like, tensors[1:]))
+
+
+@decomposes(optimizer_update)
+def _tensor_half(variant: int, coefficients: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    return list(fx.Interpreter(_VARIANTS[variant].graph).run(coefficients, *tensors))
 
 
 def cohort_key(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> Any:

@@ -4,6 +4,7 @@ A number or a tensor that the function or its caller replaces, such as `self.cou
 its place on each step. Everything else has to stay the same object.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +32,8 @@ from firebrick.tools.jit.steps.tape import Mismatch
 
 # The tape follows these objects' state, so it may change from step to step.
 FOLLOWED = (Optimizer, LRScheduler, GradScaler)
+# Half of a module's tables serve only its state_dict, or say more about hooks in another table.
+_IDLE = {name for name in vars(nn.Module()) if re.search("state_dict|persistent|hooks_", name)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +134,8 @@ class Guard:
     def __init__(self, reach: Reach, dependencies: Dependencies, varying: set[Hashable]) -> None:
         self._varying = varying
         self._ran, self._names = dependencies.code(), dependencies.users_attributes()
+        self._names_used = {name for code in self._ran for name in code.co_names}
+        self._idle: set[int] = set()
         self._whole: dict[Place, Place] = {}
         places = dependencies.places(nn.ModuleList(reach.modules))
         roots = reach.roots | {"a global": tuple(map(self._narrowed, places))} | global_hooks()
@@ -154,6 +159,10 @@ class Guard:
             return
         # A trainer also holds its logs and its data, which the step never looks at.
         own = vars(value) if self._names and _is_plain_object(value) else None
+        if id(value) in self._idle:
+            return
+        if isinstance(value, nn.Module) and "state_dict" not in self._names_used:
+            self._idle.update(id(table) for name, table in vars(value).items() if name in _IDLE)
         for inner, part in _contained(path, value, values=True):
             if isinstance(part, Place):
                 part = self._narrowed(
