@@ -40,10 +40,13 @@ def read_batches(folder: Path) -> list[list[np.ndarray]]:
 
 def recipe_with_batches(name: str, sizes: dict[str, int], folder: Path) -> Any:
     """The batches are written to the folder."""
+    write_batches(name, sizes, folder)
+    return recipe_of(workload(name, sizes))
+
+
+def recipe_of(work: Any) -> Any:
     import firebrick
 
-    write_batches(name, sizes, folder)
-    work = workload(name, sizes)
     objective = firebrick.Objective(work.loss, work.batch, _optimizer(work.model), clip_norm=1.0)
     return firebrick.Recipe(work.model, train=objective)
 

@@ -88,9 +88,14 @@ def _start(make_step: Callable[..., Any], *arguments: Any) -> Record:
 
 
 def _round() -> list[float]:
-    _step(next(_numbers))  # the caches hold another contender's data
+    return timed(_step, ROUND_SECONDS)
+
+
+def timed(step: Callable[[int], Any], seconds: float) -> list[float]:
+    """The time of each step in one round."""
+    step(next(_numbers))  # the caches hold another contender's data
     marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < ROUND_SECONDS or len(marks) < 4:
-        _step(next(_numbers))
+    while marks[-1] - marks[0] < seconds or len(marks) < 4:
+        step(next(_numbers))
         marks.append(time.perf_counter())
     return np.diff(marks).tolist()
