@@ -93,7 +93,10 @@ class CompiledGraph:
     def _ready(self, args: Sequence[Any], values: Values) -> Specialisation | None:
         """A program for this call that has been checked, or None if the call runs in eager."""
         try:
+            leaders = self._history.leaders
             self._history.add(values)
+            if self._history.leaders != leaders:  # a refusal may have been due to a tie
+                self._refused.clear()
             program = next((each for each in self._programs if each.takes(values)), None)
             if not program and len(self._programs) >= MOST_PROGRAMS:
                 self._warn(
@@ -137,8 +140,10 @@ class CompiledGraph:
                 program = Specialisation(self._interface, args, values, ranges, self._give_up)
                 break
             except FreeSizeError as error:
-                if ranges == (ranges := ranges.narrowed(error.ranges, values)) or not attempts_left:
+                narrowed = Ranges(ranges.narrowed(error.ranges, values))
+                if narrowed == ranges or not attempts_left:
                     raise
+                ranges = narrowed
         # Larger bounds replace smaller ones, whose memory can then go.
         others = [each for each in self._programs if not program.supersedes(each)]
         self._programs, self._by_values = [*others, program], Recent()

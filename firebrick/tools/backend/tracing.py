@@ -18,7 +18,6 @@ from firebrick.export.overrides.table import traceable
 from firebrick.export.passes.decompose import Decomposer
 from firebrick.export.source_location import SourceLocation
 from firebrick.export.symbolic import shape_of, size_of, symint
-from firebrick.export.symbolic.dynamic_shapes import size_at
 from firebrick.export.symbolic.formulas import Formula
 from firebrick.export.symbolic.questions import Inquiry, inquiring
 from firebrick.export.torch_compat import running_autograd_node
@@ -87,8 +86,9 @@ def trace_joint(
             try:
                 return run.traced(inquiry)
             except Exception:
-                if detours == (detours := (inquiry.converts, inquiry.in_plain_ops)):
+                if detours == (inquiry.converts, inquiry.in_plain_ops):
                     raise
+                detours = inquiry.converts, inquiry.in_plain_ops
 
 
 class _Run:
@@ -105,9 +105,7 @@ class _Run:
         self._interpreter = Interpreter(interface.module, interface.core)
         self.joint = Joint(dims=ranges.dims(values))
         self.joint.tensors = [n for n, each in enumerate(args) if isinstance(each, Tensor)]
-        self._values = list(values)
-        for slot, number in enumerate(ranges.slots):
-            self._values[number] = size_at(self.joint.dims[slot], slot)
+        self._values = ranges.symbolic(values)
         self._orders = {number: order_of(args[number]) for number in self.joint.tensors}
         self._outputs: list[tuple[torch.dtype, Order]] = []
         self._differentiable: list[int] = []
@@ -167,7 +165,7 @@ class _Run:
 
     def _float_arguments(self, args: Sequence[Any]) -> dict[int, Any]:
         floats = {}
-        for variable, (low, high) in zip(self._interface.variables, self._ranges, strict=True):
+        for variable, (low, high, _) in zip(self._interface.variables, self._ranges, strict=True):
             if variable.is_float:
                 tensor = args[variable.argument]
                 floats[id(tensor)] = Number(tensor) if low < high else low

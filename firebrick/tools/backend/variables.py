@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.symbolic.dynamic_shapes import size_at
 from firebrick.export.torch_compat import upper_bound_of
 from firebrick.runtime import sizes
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.manifest import FreeDim
+from firebrick.tools.jit.forms import Form, Span
 
-Values = Sequence[Any]
+Values = tuple[Any, ...]
 """A value for each of a graph's variables."""
 Formula = Callable[[Values], Any]
 """It works on integers and on free sizes."""
@@ -23,6 +25,7 @@ Formula = Callable[[Values], Any]
 # grows with the product of the bounds, so many variables get less room each.
 _HEADROOM, _HEADROOM_OF_MANY, _FEW = 4, 2, 2
 _LEAST_BOUND = 16
+_ENDLESS: Any = math.inf
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -115,62 +118,67 @@ def _is_float(node: fx.Node) -> bool:
     return is_double and any(user.target == "item" for user in node.users)
 
 
-class Ranges(tuple[tuple[Any, Any], ...]):
-    """The least and greatest value of each variable, in the calls that one program takes."""
-
-    def takes(self, values: Values) -> bool:
-        pairs = zip(self, values, strict=True)
-        return all(low <= value <= high or low == -math.inf for (low, high), value in pairs)
-
-    def covers(self, other: "Ranges") -> bool:
-        return all(map(self.takes, zip(*other, strict=True)))
+class Ranges(Form):
+    """A span for each variable. That of a float which is an input has no ends."""
 
     @property
     def slots(self) -> list[int]:
         """The variables that are free dimensions, in the order of the table of sizes."""
-        return [number for number, (low, high) in enumerate(self) if -math.inf < low < high]
+        return [n for n, span in self.free.items() if span.leader == n and span.high < math.inf]
 
     def dims(self, values: Values) -> list[FreeDim]:
+        """Under the names that `narrowed` knows."""
         return [
-            FreeDim(name=f"size{n}", min=self[n][0], max=self[n][1], example=values[n])
+            FreeDim(name=f"size{n}", min=self[n].low, max=self[n].high, example=values[n])
             for n in self.slots
         ]
 
-    def narrowed(self, advice: dict[str, tuple[int, int]], values: Values) -> "Ranges":
-        """With a refusal's ranges. A variable whose range leaves out its value is fixed at that."""
-        spans = (advice.get(f"size{number}", own) for number, own in enumerate(self))
-        pairs = zip(spans, values, strict=True)
-        return Ranges((n, n) if n < low or n > high else (low, high) for (low, high), n in pairs)
+    def symbolic(self, values: Values) -> Values:
+        """The values, with a free size for each variable that is free."""
+        dims = zip(self.slots, self.dims(values), strict=True)
+        free = {number: size_at(dim, slot) for slot, (number, dim) in enumerate(dims)}
+        return tuple(free.get(span.leader, n) for span, n in zip(self, values, strict=True))
 
 
 class History:
-    """Chooses ranges from the values that the variables have had."""
+    """Chooses ranges from the values that the variables have had.
+
+    Lengths that have always been equal are one dimension. Dynamo leaves those of `input_ids` and
+    `labels` apart, and guards only that their products are equal, which a trace cannot use.
+    """
 
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
+        self._lengths = {n for n, each in enumerate(variables) if each.axis is not None}
         self._first: Values = ()
         self._most: Values = ()
         self._varied: set[int] = set()
+        self.leaders = [0 if n in self._lengths else -1 - n for n in range(len(variables))]
 
     def add(self, values: Values) -> None:
         self._first = self._first or values
-        self._most = list(map(max, self._most or values, values))
+        self._most = tuple(map(max, self._most or values, values))
         self._varied |= {n for n, value in enumerate(values) if value != self._first[n]}
+        pairs = list(zip(self.leaders, values, strict=True))
+        self.leaders = list(map(pairs.index, pairs))
 
     def ranges(self, values: Values, *, sizes: bool, numbers: bool) -> Ranges:
         """With `sizes`, lengths are free. With `numbers`, so are other numbers that have varied."""
-        lengths = {n for n, each in enumerate(self._variables) if each.axis is not None}
+        lengths = self._lengths
         free = (lengths if sizes else set()) | (self._varied - lengths if numbers else set())
-        headroom = _HEADROOM if len(lengths) <= _FEW else _HEADROOM_OF_MANY
+        count = len({self.leaders[number] for number in lengths})
+        headroom = _HEADROOM if count <= _FEW else _HEADROOM_OF_MANY
 
-        def span(number: int, variable: Variable) -> tuple[Any, Any]:
+        def span(number: int, variable: Variable) -> Span:
             if not variable.is_used or (variable.is_float and number in free):
-                return -math.inf, math.inf
+                return Span(-_ENDLESS, _ENDLESS, number)
             # Dynamo compiles another graph for a length of 0 or 1.
             value, least = values[number], 1 if variable.axis is None else 2
             if number not in free or value < least:
-                return value, value
-            room = max(headroom * self._most[number], _LEAST_BOUND)
-            return least, max(min(1 << (room - 1).bit_length(), variable.most), value)
+                return Span(value, value, number)
+            leader, room = self.leaders[number], max(headroom * self._most[number], _LEAST_BOUND)
+            equals = zip(self._variables, self.leaders, strict=True)
+            most: Any = min(each.most for each, own in equals if own == leader)
+            return Span(least, max(min(1 << (room - 1).bit_length(), most), value), leader)
 
         return Ranges(span(*each) for each in enumerate(self._variables))
