@@ -5,15 +5,16 @@ absence stops the import. The others fail when they are used, so that a model wh
 them still builds. Each has a test in tests/export/test_torch_compat.py.
 """
 
+import ctypes
 import inspect
 import logging
-import math
 import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn, Self
 from unittest import mock
@@ -116,8 +117,10 @@ __all__ = [
     "pop_function_mode",
     "preserving_versions",
     "push_function_mode",
+    "range_of_symbol",
     "redispatch",
     "reduction_code",
+    "rest_worker_threads",
     "run_as_meta",
     "run_backward",
     "running_autograd_node",
@@ -138,7 +141,6 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "tree_unflatten",
-    "upper_bound_of",
     "use_count_of",
     "version_of",
     "wrapping_transformer_kernels",
@@ -647,16 +649,33 @@ def _ignoring_our_tracer(is_tracing: Callable[[], bool]) -> Callable[[], bool]:
 
 # torch.compile
 
+_SOFT_PAUSE = 1  # omp_pause_soft
 base_of = _attribute("Tensor", "_base", "see which outputs of a graph are views")
 backward_keeps_graph = _function(
     "torch._C._autograd._get_current_graph_task_keep_graph", "free a compiled graph's inputs"
 )
 
 
-def upper_bound_of(number: torch.SymInt) -> float:
-    """The most that dynamo's guards allow one of its symbolic integers to be, or infinity."""
-    most = number.node.shape_env.bound_sympy(number.node.expr).upper
-    return int(most) if most < sys.maxsize - 1 else math.inf
+def range_of_symbol(number: torch.SymInt) -> tuple[int, int]:
+    """The least and the most that dynamo's guards allow one of its symbolic integers to be."""
+    allowed = number.node.shape_env.bound_sympy(number.node.expr)
+    return int(max(allowed.lower, -sys.maxsize)), int(min(allowed.upper, sys.maxsize))
+
+
+def rest_worker_threads() -> None:
+    """Ends OpenMP's threads, which spin for some milliseconds after an op. The next starts more."""
+    if pause := _openmp_pause():
+        pause(_SOFT_PAUSE)
+
+
+@cache
+def _openmp_pause() -> Any:
+    """Only GNU's, since pausing has not been tried with the others."""
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        return None if hasattr(library, "kmp_set_blocktime") else library.omp_pause_resource_all
+    except (OSError, AttributeError):
+        return None
 
 
 class _OnlyFor(int):

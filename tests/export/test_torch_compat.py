@@ -8,6 +8,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -578,14 +579,28 @@ def test_a_backward_pass_knows_whether_it_keeps_its_graph():
 
 def test_dynamo_bounds_its_symbolic_integers():
     x, found = torch.ones(3, 4), []
-    torch._dynamo.mark_dynamic(x, 0, min=2, max=9)
+    torch._dynamo.mark_dynamic(x, 0, min=3, max=9)
 
     def backend(module, examples):
-        found.extend(compat.upper_bound_of(n) for n in examples if isinstance(n, torch.SymInt))
+        found.extend(compat.range_of_symbol(n) for n in examples if isinstance(n, torch.SymInt))
         return module
 
     torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(x)
-    assert found == [9, float("inf")]
+    assert found == [(3, 9), (2, sys.maxsize)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU's OpenMP")
+def test_worker_threads_end_and_start_again():
+    threads, x = torch.get_num_threads(), torch.ones(1 << 20)
+    torch.set_num_threads(2)
+    try:
+        x + x
+        before = {each.id for each in psutil.Process().threads()}
+        compat.rest_worker_threads()
+        assert (x + x).eq(2).all() and torch.get_num_threads() == 2
+        assert {each.id for each in psutil.Process().threads()} - before
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_recurrent_layers_are_traced_for_one_backend_only():

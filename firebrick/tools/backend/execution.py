@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.dtypes import as_numpy, numpy_dtype
+from firebrick.export.torch_compat import rest_worker_threads
 from firebrick.runtime import sizes
 from firebrick.runtime.execution.shapes import Recent
 from firebrick.runtime.format.storage import Memory
@@ -21,6 +22,7 @@ from firebrick.runtime.manifest import ALIGNMENT, ARENA, GRADIENT, STATE, Table
 from firebrick.runtime.system.detect import MAX_THREADS
 from firebrick.runtime.system.iree import DeferredCall, Executor, import_buffer
 from firebrick.runtime.system.platform import OS
+from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.tools.backend.building import FRAME, LEAST_OWN_BYTES, Built
 from firebrick.tools.backend.interface import Order
 from firebrick.tools.backend.tracing import Port
@@ -154,9 +156,10 @@ class Runner:
             key = self._choose_threaded(table) if threaded is None else threaded, *addresses
             calls = self._calls.get(key) or self._bind(key)
             if key[0]:
-                _rest_torch_threads()
-            for invoke, function, arguments, returned in calls:
-                invoke(function, arguments, returned)
+                rest_worker_threads()  # they would take the pool's cores
+                OS.deferring_to_workers(run_uninterrupted, calls)
+            else:
+                run_uninterrupted(calls)
             if any(views.flags):
                 raise FailedCheckError
             results = self._collected(views, blocks)
@@ -229,7 +232,3 @@ def _dense(tensor: Tensor, order: Order) -> Tensor:
     if not (stored.is_contiguous() and stored.data_ptr() and stored.data_ptr() % ALIGNMENT == 0):
         stored = torch.empty(stored.shape, dtype=stored.dtype).copy_(stored)
     return stored
-
-
-def _rest_torch_threads() -> None:
-    pass

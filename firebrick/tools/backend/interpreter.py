@@ -1,6 +1,7 @@
 """Runs a graph of dynamo's node by node, for a trace or for the comparison with eager."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -81,8 +82,14 @@ class Interpreter(fx.Interpreter):
         return super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if args and isinstance(args[0], fx.GraphModule):
+            args = list(map(self._for_subgraph, args))
         if getattr(target, "__name__", "") == "tag_activation_checkpoint":
-            return checkpoint(*args, use_reentrant=False)  # the op itself rejects dispatch modes
+            # The op itself rejects dispatch modes.
+            return checkpoint(_run_subgraph, *args, use_reentrant=False)
+        if "saved_for_backward_idx" in kwargs:
+            # A custom Function marks what else it has saved for torch's tracer, and fails on ours.
+            kwargs = {**kwargs, "saved_for_backward_idx": range(sys.maxsize)}
         if str(target).startswith("prims.fma"):  # dynamo writes addcmul_ so, for inductor's sake
             return args[0] * args[1] + args[2]
         if args and self._entered and args[0] is self._entered[-1]:
@@ -91,3 +98,12 @@ class Interpreter(fx.Interpreter):
         if isinstance(result, torch.autocast | torch.inference_mode):
             self._entered.append(result)
         return result
+
+    def _for_subgraph(self, argument: Any) -> Any:
+        """A fixed float becomes a constant tensor, whose item a trace can take anywhere."""
+        value = self._floats.get(id(argument))
+        return torch.tensor(value, dtype=torch.float64) if type(value) is float else argument
+
+
+def _run_subgraph(module: fx.GraphModule, *args: Any) -> tuple[Any, ...]:
+    return tuple(Interpreter(module, module.graph).results(args, Modes.now()))

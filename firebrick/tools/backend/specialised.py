@@ -108,7 +108,9 @@ class Specialisation:
         inputs = self._inputs(call.args, call.key)
         results, frame = self._forward.run(inputs, table, saves=True)
         context.owner, context.call, context.table = self, call, table
-        context.save_for_backward(frame, *[inputs[n] for n in self._forward.description["kept"]])
+        kept, unsaved = self._forward.description["kept"], self._joint.unsaved
+        saved = [inputs[n].clone() if n in unsaved else inputs[n] for n in kept]
+        context.save_for_backward(frame, *saved)
         context.set_materialize_grads(False)
         if len(results) > len(differentiable := self._joint.cotangents):
             context.mark_non_differentiable(

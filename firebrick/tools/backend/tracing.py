@@ -1,6 +1,7 @@
 """Traces a graph of dynamo's and its backward pass together, with Firebrick's own overrides."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -64,6 +65,8 @@ class Joint:
     gradients: dict[int, Port] = field(default_factory=dict)  # by the number of the argument
     tensors: list[int] = field(default_factory=list)  # the arguments that are tensors
     mutated: list[int] = field(default_factory=list)
+    # Inputs that autograd would not save, so that the caller may write to them before `backward`.
+    unsaved: set[int] = field(default_factory=set)
     constants: list[Tensor] = field(default_factory=list)
     dims: list[FreeDim] = field(default_factory=list)
     # What the trace took for granted of the sizes: facts that must hold, and ones that ops asked.
@@ -81,7 +84,10 @@ def trace_joint(
     detours = False, False
     while True:
         run = _Run(interface, args, values, ranges, modes)
-        with inquiring(run.joint.dims, [values[n] for n in ranges.slots]) as inquiry:
+        with (
+            inquiring(run.joint.dims, [values[n] for n in ranges.slots]) as inquiry,
+            warnings.catch_warnings(action="ignore"),  # dynamo has given the ones that hold
+        ):
             inquiry.converts, inquiry.in_plain_ops = detours
             try:
                 return run.traced(inquiry)
@@ -140,7 +146,7 @@ class _Run:
 
     def _run(self, *fakes: Tensor) -> list[Tensor]:
         *stored, key = fakes
-        leaves = dict(zip(self.joint.tensors, stored, strict=True))
+        leaves = {n: self._leaf(n, x) for n, x in zip(self.joint.tensors, stored, strict=True)}
         args = [self._argument(number, leaves.get(number)) for number in range(len(self._args))]
         floats = self._float_arguments(args)
         self._interpreter = Interpreter(self._interface.module, self._interface.core, floats)
@@ -152,16 +158,22 @@ class _Run:
             numbers_as_floats() if Number in map(type, floats.values()) else nullcontext(),
         ):
             results = self._forward(args)
-            return [*results, *self._backward(results, leaves)]
+            count = len(current_tracer().graph.nodes)
+            gradients = self._backward(results, leaves)
+        self._find_unsaved(list(current_tracer().graph.nodes)[count:])
+        return [*results, *gradients]
+
+    def _leaf(self, number: int, stored: Tensor) -> Tensor:
+        tensor = _permuted(stored, inverse(self._orders[number]))
+        leaf = tensor if tensor is stored else tensor.detach()
+        return leaf.requires_grad_(self._args[number].requires_grad)
 
     def _argument(self, number: int, leaf: Tensor | None) -> Any:
         if leaf is None:
             return symint(self._interface.arguments[number][0](self._values))
-        real = self._args[number]
-        tensor = _permuted(leaf.requires_grad_(real.requires_grad), inverse(self._orders[number]))
         # Autograd allows no write to a leaf.
-        is_activation = real.requires_grad and not isinstance(real, nn.Parameter)
-        return tensor.clone() if is_activation else tensor
+        is_activation = leaf.requires_grad and not isinstance(self._args[number], nn.Parameter)
+        return leaf.clone() if is_activation else leaf
 
     def _float_arguments(self, args: Sequence[Any]) -> dict[int, Any]:
         floats = {}
@@ -175,14 +187,15 @@ class _Run:
         joint, recorder = self.joint, current_tracer()
         tensors = {number: args[number] for number in joint.tensors}
         before = {n: (_layout(x), x.grad_fn, recorder.node_of(x)) for n, x in tensors.items()}
+        self._memories = {n: tracer.view_base(node) for n, (*_, node) in before.items() if node}
         results = list(map(_as_tensor, self._interpreter.results(args, self._modes)))
         joint.leaves_grad, orders = self._interpreter.leaves_grad, list(self._interface.orders)
         writes = (each for node in recorder.graph.nodes for each in tracer.written_arguments(node))
         written = set(map(tracer.view_base, writes))
-        for number, (layout, history, node) in before.items():
+        for number, (layout, history, _) in before.items():
             if _layout(tensor := tensors[number]) != layout:
                 raise UnsupportedError("it changes the shape or the strides of an input.")
-            if node and tracer.view_base(node) in written:
+            if self._memories[number] in written:
                 joint.mutated.append(number)
                 results.append(tensor.detach() if tensor.grad_fn is history else tensor)
                 orders.append(self._orders[number])
@@ -201,7 +214,14 @@ class _Run:
         found = torch.autograd.grad(roots, list(wanted.values()), cotangents, allow_unused=True)
         gradients = {n: each for n, each in zip(wanted, found, strict=True) if each is not None}
         self._differentiated = list(gradients)
-        return list(gradients.values())
+        return [_permuted(each, self._orders[number]) for number, each in gradients.items()]
+
+    def _find_unsaved(self, backward: Sequence[fx.Node]) -> None:
+        read = {tracer.view_base(each) for node in backward for each in node.all_input_nodes}
+        for place, number in enumerate(self.joint.tensors):
+            is_weight = isinstance(self._args[number], nn.Parameter)
+            if not is_weight and self._memories[number] not in read:
+                self.joint.unsaved.add(place)
 
     def _decompose(self, module: fx.GraphModule) -> None:
         joint, decomposer = self.joint, Decomposer(is_primitive, {}, self._diagnostics)

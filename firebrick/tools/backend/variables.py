@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from firebrick.export.symbolic.dynamic_shapes import size_at
-from firebrick.export.torch_compat import upper_bound_of
+from firebrick.export.torch_compat import range_of_symbol
 from firebrick.runtime import sizes
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.manifest import FreeDim
@@ -54,7 +54,7 @@ class Variable(NamedTuple):
     argument: int
     axis: int | None  # None if the argument is the number itself
     is_float: bool = False
-    most: float = math.inf  # in the calls that dynamo's guards let through
+    allowed: tuple[int, int] = (0, 0)  # in the calls that dynamo's guards let through
     is_used: bool = True  # dynamo also passes strides, which compiled code never needs
 
     def read(self, args: Sequence[Any]) -> Any:
@@ -83,7 +83,7 @@ class Variables(list[Variable]):
         for expression, number, place in sorted(found, key=lambda each: not each[0].is_Symbol):
             if not self._is_known(expression):
                 self._numbers[expression] = len(self)
-                self.append(place._replace(most=upper_bound_of(number)))
+                self.append(place._replace(allowed=range_of_symbol(number)))
 
     def formula(self, number: Any) -> Formula:
         """How an int or a SymInt of dynamo's follows from the variables."""
@@ -115,7 +115,10 @@ def _is_float(node: fx.Node) -> bool:
     """Dynamo passes a float that may change as a tensor, whose item the graph then takes."""
     value = example_of(node)
     is_double = isinstance(value, Tensor) and value.dtype == torch.float64 and not value.ndim
-    return is_double and any(user.target == "item" for user in node.users)
+    sources = (each for user in node.users for each in user.all_input_nodes)
+    reaches_subgraph = is_double and any(each.op == "get_attr" for each in sources)
+    is_read = is_double and any(user.target == "item" for user in node.users)
+    return is_read or (reaches_subgraph and not value.requires_grad)
 
 
 class Ranges(Form):
@@ -172,13 +175,14 @@ class History:
         def span(number: int, variable: Variable) -> Span:
             if not variable.is_used or (variable.is_float and number in free):
                 return Span(-_ENDLESS, _ENDLESS, number)
-            # Dynamo compiles another graph for a length of 0 or 1.
-            value, least = values[number], 1 if variable.axis is None else 2
-            if number not in free or value < least:
+            value, leader = values[number], self.leaders[number]
+            if number not in free:
                 return Span(value, value, number)
-            leader, room = self.leaders[number], max(headroom * self._most[number], _LEAST_BOUND)
             equals = zip(self._variables, self.leaders, strict=True)
-            most: Any = min(each.most for each, own in equals if own == leader)
-            return Span(least, max(min(1 << (room - 1).bit_length(), most), value), leader)
+            lows, highs = zip(*(x.allowed for x, own in equals if own == leader), strict=True)
+            room = max(headroom * self._most[number], _LEAST_BOUND)
+            low, high = max(*lows, 1), min(*highs, 1 << (room - 1).bit_length())
+            is_free = low <= value <= high and low < high
+            return Span(low, high, leader) if is_free else Span(value, value, number)
 
         return Ranges(span(*each) for each in enumerate(self._variables))

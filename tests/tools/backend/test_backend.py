@@ -284,6 +284,35 @@ def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
 
 
 @slow
+def test_a_large_buffer_that_was_cloned_may_change_before_the_backward_pass():
+    def script(compile):
+        queue, x = torch.randn(512, 512), leaf(2, 512)
+        result = compile(lambda x: x @ queue.clone())(x)
+        queue.zero_()
+        result.sum().backward()
+        return x.grad
+
+    like_eager(script, atol=1e-4)
+
+
+@slow
+def test_a_graph_may_write_to_a_transposed_parameter():
+    def script(compile):
+        weight = nn.Parameter(torch.randn(3, 4).t())
+
+        def function(x):
+            with torch.no_grad():
+                weight.clamp_(-0.5, 0.5)
+            weight.data[0] += 1
+            return x @ weight
+
+        compile(function)(x := leaf(2, 4)).square().sum().backward()
+        return weight, weight.grad, x.grad
+
+    like_eager(script)
+
+
+@slow
 def test_a_gradient_penalty_runs_its_second_derivative_in_eager():
     def script(compile):
         critic = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Tanh())
