@@ -15,10 +15,12 @@ from tests.support.cli import ROOT
 
 SECOND = """
 import sys
+import torch
 from firebrick.compile.iree import compiler
 from tests.tools.backend import test_processes
 
 compiler.compile_str = lambda *_, **__: sys.exit("IREE's compiler was run")
+torch.manual_seed(1)  # for other weights and batches
 test_processes.use_everything(sys.argv[1])
 """
 
@@ -54,7 +56,8 @@ def use_everything(kind):
     torch.compiler.reset()
     for x in batches:
         torch.compile(loss, backend="firebrick")(x).backward()
-    assert firebrick.backend_stats().backward_calls == before.backward_calls + len(batches)
+    after = firebrick.backend_stats()
+    assert after.backward_calls == before.backward_calls + len(batches), after
     optimizer.zero_grad()
     for x in batches * 3:
         step(x)
@@ -62,7 +65,8 @@ def use_everything(kind):
     with torch.no_grad():
         for x in batches * 2:
             fast(x)
-    assert step.stats.hits and fast.stats.hits and not step.stats.fallbacks + fast.stats.fallbacks
+    for stats in step.stats, fast.stats:
+        assert stats.hits and not stats.fallbacks, stats
 
 
 @pytest.mark.parametrize("kind", ["linear", pytest.param("tagger", marks=pytest.mark.slow)])
@@ -74,7 +78,6 @@ def test_a_second_process_never_runs_the_compiler(kind, tmp_path, monkeypatch):
     )
     use_everything(kind)
     assert len(runs) >= 4
-    # Its weights and batches are others too, since it seeds nothing.
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     environment = os.environ | {"PYTHONHASHSEED": seed}
     subprocess.run([sys.executable, "-c", SECOND, kind], cwd=ROOT, env=environment, check=True)
