@@ -76,7 +76,7 @@ def variant_for(conditions: Sequence[Any], group: Mapping[str, Any]) -> int:
 
 def update_function(variant: Variant, dtype: np.dtype, encoding: str) -> str:
     """The name under which a brick's module has an elementwise variant's kernel."""
-    return f"{variant['function']}_{dtype}_{encoding}"
+    return f"{variant['function']}_float{8 * dtype.itemsize}_{encoding}"
 
 
 def moment_layout(bucket: manifest.Bucket, kind: manifest.Tensor | None) -> manifest.Bucket:

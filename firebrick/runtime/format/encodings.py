@@ -5,6 +5,7 @@ codes are a power law, which a kernel computes faster than it could look them up
 """
 
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -32,6 +33,7 @@ class Density(NamedTuple):
         return start // self.elements * self.size, self.bytes_for(stop - start)
 
 
+@cache
 def whole(size: int) -> Density:
     """The density of an operand that has this many bytes, however long the chunk is."""
     return Density(2**62, size)
@@ -54,6 +56,7 @@ def curve(rounding: str) -> Curve:
     return Curve(127, 2) if rounding == SIGNED else Curve(255, 4)
 
 
+@cache
 def density(dtype: np.dtype, encoding: str = EXACT) -> Density:
     if encoding == INT8:
         return Density(GROUP, _INT8_GROUP.itemsize)

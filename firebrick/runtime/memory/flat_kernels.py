@@ -52,7 +52,7 @@ class _Bucket:
 
     def __init__(self, bucket: Bucket, squares: Resident) -> None:
         self.dtype, self.squares = element_type(bucket), squares
-        self.elements = bucket["size"] // self.dtype.itemsize
+        self.name, self.elements = self.dtype.name, bucket["size"] // self.dtype.itemsize
         self.factor: Memory | None = None  # of a sum
         self.bound: dict[str, Bindings] = defaultdict(Bindings)
 
@@ -96,7 +96,7 @@ class FlatKernels:
         """Fills in this bucket's part of `squares`."""
         bucket = self._bucket(index)
         operands = [(gradient, density(bucket.dtype), False), (bucket.squares, SQUARES, True)]
-        run_uninterrupted(self._calls(bucket, f"squares_{bucket.dtype}", operands))
+        run_uninterrupted(self._calls(bucket, f"squares_{bucket.name}", operands))
 
     def squared_norm(self, index: int) -> float:
         """That of the gradient which `square` last had, summed in the order that a step takes."""
@@ -111,7 +111,7 @@ class FlatKernels:
         bucket = self._bucket(index)
         bucket.factor = bucket.factor or self._device.visible(COEFFICIENTS.size)
         bucket.factor.data.view(np.float64)[SCALE] = factor
-        return self.update(index, f"add_{bucket.dtype}", bucket.factor, term, [total])
+        return self.update(index, f"add_{bucket.name}", bucket.factor, term, [total])
 
     def update(
         self,

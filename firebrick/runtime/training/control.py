@@ -201,12 +201,11 @@ def _advance(
         for at, value in zip(scalars, results[len(shared) :], strict=True):
             new[at] = value
         new[kept + COUNT] = count = old[kept + COUNT] + 1
-        first = position * (layout.coefficient_stride // 8)
+        first, bare = position * (layout.coefficient_stride // 8), set(map(id, given))
         for offset, value in coefficients.items():
             arrays.coefficients[first + offset] = value
             # A hyperparameter may itself be infinite, as a bound that is switched off is.
-            is_given = any(value is each for each in given)
-            is_usable = abs(value) <= math.inf if is_given else abs(value) < math.inf
+            is_usable = abs(value) <= math.inf if id(value) in bare else abs(value) < math.inf
             new[STATUS] = machine.select(is_usable, new[STATUS], BAD_HYPERPARAMETERS)
         # The average starts as a copy of the weights, as in torch's AveragedModel.
         share = machine.select(inputs[own + HAS_AVERAGE] > 0, 1 - old[AVERAGE_DECAY], 1.0)
