@@ -58,10 +58,14 @@ def test_memory(names):
     np.testing.assert_equal(state, other.state_dict())
 
 
+@pytest.mark.slow
 def test_jit(names):
-    first = run("jit", slice(1), **names)
-    assert f"# {first['fast'].stats}" in blocks("jit")[0]
-    state = run("jit", slice(1, None), **names)["model"].state_dict()
+    first = run("jit", slice(2), **names)
+    assert f"# {first['step'].stats}" in blocks("jit")[0]
+    assert first["model"].step_count == 4
+    rest = run("jit", slice(2, None), **names)
+    assert f"# {rest['fast'].stats.free}" in blocks("jit")[3]
+    state = rest["model"].state_dict()
     np.testing.assert_array_equal(names["module"][0].bias.detach(), state["0.bias"])
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import firebrick
 from benchmarks.harness.eager import EagerModel
+from benchmarks.harness.scripts import run_script
 from tests.support.cli import ENVIRONMENT, ROOT, python
 from tests.support.exported import without_python
 
@@ -29,6 +30,14 @@ def own_model(tmp_path_factory):
 def test_own_model(own_model):
     scores = firebrick.load(own_model).predict([[0.1, 0.2], [1.5, -1.0]])
     assert scores.argmax(-1).tolist() == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "rtol"), [("classifier", 1e-3), ("dcgan", 1e-3), ("gpt", 1e-2)])
+def test_a_scripts_decorator_leaves_its_loss_curve_alone(name, rtol):
+    eager, ours = (run_script(name, jitted=jitted, most_steps=40) for jitted in (False, True))
+    np.testing.assert_allclose(ours.losses, eager.losses, rtol)
+    assert ours.step.stats.hits >= 37 and not ours.step.stats.reasons
 
 
 @contextlib.contextmanager

@@ -51,6 +51,19 @@ def has_in_order(text, gist):
     return re.search(".*".join(re.escape(part.strip()) for part in gist.split("…")), text, re.S)
 
 
+def test_the_first_page_shows_its_script():
+    assert (ROOT / "examples/own_loop/classifier.py").read_text().endswith(blocks("own-loop")[0])
+
+
+@pytest.mark.slow
+def test_own_loop(caplog):
+    names = follow("own-loop")
+    assert names["accuracy"] > 0.9 and np.mean(names["guesses"] == names["y"][1500:1700]) > 0.9
+    assert (names["step"].stats.misses, names["step"].stats.fallbacks) == (2, 0)
+    assert names["brick"].is_scheduled and names["loss"] < 0.2
+    assert caplog.messages[0].startswith(blocks("own-loop", "text")[0].strip())
+
+
 def test_first_brick():
     names = follow("first-brick")
     assert names["accuracy"] > 0.95

@@ -31,6 +31,7 @@ class Dependencies:
         self.files: list[Any] = []  # that the user's code opened or looked for
         # The getters of the autograd modes that the user's code has asked about.
         self.modes: dict[str, Callable[[], bool]] = {}
+        self._layers: set[CodeType] = set()  # torch's own, which reads modules' attributes
         self._variables: set[str] = set()
         self._code: dict[int, tuple[dict[str, Any], set[CodeType]]] = {}  # by the id of its globals
 
@@ -68,13 +69,15 @@ class Dependencies:
         own = (names_in(code)[1] for code in codes if is_user_code(code.co_filename))
         if any(not _BY_NAME.isdisjoint(names) for names in own):
             return None
-        return {name for code in codes for name in names_in(code)[1]}
+        return {name for code in (*codes, *self._layers) for name in names_in(code)[1]}
 
     def _on_call(self, frame: FrameType, *_: Any) -> None:
         if (code := frame.f_code) is _GET_VARIABLE:
             self._variables.add(frame.f_locals["key"])
         elif _is_the_models(frame):
             self._code.setdefault(id(frame.f_globals), (frame.f_globals, set()))[1].add(code)
+        elif str(frame.f_globals.get("__name__")).startswith("torch.nn."):
+            self._layers.add(code)
 
     def _noting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:

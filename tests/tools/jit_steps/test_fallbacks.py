@@ -8,6 +8,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 
@@ -70,6 +71,8 @@ EFFECTS = {
     "seeds torch's generator": lambda loss, x, i, kept: torch.manual_seed(3) and None,
     "cannot be drawn ahead": lambda loss, x, i, kept: torch.poisson(x.abs()),
     "uses SGD.state": lambda loss, x, i, kept: len(kept["optimizer"].state),
+    "takes a lock": lambda loss, x, i, kept: threading.Lock().acquire(),
+    "uses a Generator": lambda loss, x, i, kept: torch.Generator().manual_seed(0) and None,
     "closure": lambda loss, x, i, kept: kept["optimizer"].step(lambda: 1.5),
 }
 
@@ -159,6 +162,37 @@ def test_tensors_that_share_memory_with_a_trained_one_fall_back():
             yield step(batch()[0]), model
 
     assert "shares memory with" in next(iter(as_in_eager(script).stats.reasons))
+
+
+@slow
+def test_a_scheduler_that_prints_does_so_once_for_each_call(capsys):
+    def script(jit):
+        model = nn.Linear(4, 2)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda n: print(n) or 1)
+
+        @jit
+        def step(x):
+            model(x).sum().backward()
+            optimizer.step()
+            scheduler.step()
+
+        for _ in range(3):
+            yield step(batch()[0]), model
+
+    as_in_eager(script)
+    assert capsys.readouterr().out == "0\n1\n2\n3\n" * 2
+
+
+@slow
+def test_a_module_takes_a_memory_limit_too():
+    module, x = nn.Linear(300, 300), torch.randn(8, 300)
+    with pytest.raises(firebrick.MemoryLimitError, match="limit is 100 KB"):
+        firebrick.jit(module, memory_limit="100KB").warm_up(x)
+    fast = firebrick.jit(module, memory_limit="1MB")
+    with torch.no_grad():
+        torch.testing.assert_close([fast(x), fast(x)], [module(x)] * 2)
+    assert fast.stats.hits == 1
 
 
 class Learner:

@@ -237,6 +237,78 @@ def test_modes_frozen_parameters_and_settings_each_get_their_program():
     assert hits >= 14 and not fallbacks
 
 
+class Net(nn.Module):
+    bonus = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.shift, self.log = nn.Linear(4, 2), nn.Parameter(torch.zeros(2)), []
+
+    def forward(self, x):
+        return self.layer(x) + self.shift + self.bonus + self.training
+
+
+CHANGES = {
+    "a child": lambda net, _: setattr(net, "layer", nn.Linear(4, 2)),
+    "a parameter": lambda net, _: setattr(net, "shift", nn.Parameter(torch.ones(2))),
+    "a shape": lambda net, _: setattr(net.shift, "data", torch.ones(5, 1)),
+    "a shadowed attribute": lambda net, _: setattr(net, "bonus", 2.0),
+    "a mode": lambda net, _: net.eval(),
+    "a forward hook": lambda net, _: net.register_forward_hook(lambda *args: args[2] * 2),
+    "a gradient hook": lambda net, _: net.shift.register_hook(lambda gradient: -gradient),
+    "a closure": lambda _, rebind: rebind(),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "a child" else pytest.param(name, marks=slow) for name in CHANGES]
+)
+def test_a_change_between_calls_is_seen(name):
+    def script(jit):
+        net, loss_of = Net(), F.mse_loss
+
+        def rebind():
+            nonlocal loss_of
+            loss_of = F.l1_loss
+
+        @jit
+        @torch.enable_grad()
+        def step(x, y):
+            net.zero_grad()
+            loss_of(net(x), y).backward()
+
+        for i in range(4):
+            if i == 2:
+                CHANGES[name](net, rebind)
+            net.log.append(step(*batch()))
+            yield net
+
+    assert counts(as_in_eager(script)) == (2, 2, 0)
+
+
+@slow
+def test_averages_by_torchs_own_class_and_by_rebinding():
+    def script(jit):
+        model = small()
+        optimizer, shadow = optim.SGD(model.parameters(), 0.1), copy.deepcopy(model.state_dict())
+        averaging = optim.swa_utils.get_ema_multi_avg_fn(0.9)
+        average = optim.swa_utils.AveragedModel(model, multi_avg_fn=averaging)
+
+        @jit
+        def step(x, y):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            average.update_parameters(model)
+            for name, p in model.named_parameters():
+                shadow[name] = 0.9 * shadow[name] + 0.1 * p.data
+
+        for _ in range(5):
+            yield step(*batch()), model, average, dict(shadow)
+
+    assert counts(as_in_eager(script)) == (3, 2, 0)
+
+
 @slow
 def test_sizes_that_vary_are_compiled_free():
     def script(jit):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from firebrick.runtime.errors import UnsupportedError, VerificationError
 from firebrick.tools.jit.dependencies import Dependencies
+from firebrick.tools.jit.steps.effects import refusing_effects
 from firebrick.tools.jit.steps.numbers import NUMBERS
 from firebrick.tools.jit.steps.rehearsal import Rehearsal
 from firebrick.tools.jit.steps.structure import is_batch
@@ -24,6 +25,9 @@ _SHARE, _ROUNDINGS = 1e-4, 4
 # far rounding alone can move each result: Adam makes a whole step of a gradient that is only noise.
 _DISTURBANCES = (1e-6, 1e-5, 1e-5)
 
+Keeping = Callable[[], AbstractContextManager[Any]]
+"""Says where eager keeps what its backward pass needs."""
+
 
 class _Measured(NamedTuple):
     kind: Any
@@ -31,12 +35,13 @@ class _Measured(NamedTuple):
     rounding: float = 0.0
 
 
-def dependencies_of(trace: Trace, example: Example) -> Dependencies:
+def dependencies_of(trace: Trace, example: Example, keeping: Keeping) -> Dependencies:
     """Watches a run in eager. Raises if that makes a change in Python which the trace did not."""
     rehearsal, dependencies = Rehearsal(trace, example), Dependencies()
     known = {variable.identity for variable in trace.written}
-    with rehearsal.undone():
-        with dependencies.watching():
+    with rehearsal.undone(), keeping():
+        # The trace has not run the schedulers, nor the optimizers' own code.
+        with dependencies.watching(), refusing_effects(trace.tape.refuse, {}):
             _in_eager(example)
         for variable, _ in changes_in(rehearsal.reach.snapshot):
             if variable.identity not in known:
@@ -44,10 +49,12 @@ def dependencies_of(trace: Trace, example: Example) -> Dependencies:
     return dependencies
 
 
-def compare(trace: Trace, example: Example, compiled: Callable[[], Any], half: str | None) -> None:
+def compare(
+    trace: Trace, example: Example, compiled: Callable[[], Any], half: str | None, keeping: Keeping
+) -> None:
     """Raises VerificationError unless the two differ by no more than rounding explains."""
     rehearsal = Rehearsal(trace, example)
-    with rehearsal.undone():
+    with rehearsal.undone(), keeping():
         observed = rehearsal.observed(_in_eager(example))
         expected = {name: _measured(value, start) for name, value, start in observed}
     with rehearsal.undone():
@@ -59,7 +66,7 @@ def compare(trace: Trace, example: Example, compiled: Callable[[], Any], half: s
             return
         generator = torch.Generator().manual_seed(trial)
         disturb = partial(_disturb, generator, EPSILONS[half] / 2 if half else share)
-        with rehearsal.undone(disturb), ExitStack() as hooks:
+        with rehearsal.undone(disturb), keeping(), ExitStack() as hooks:
             for tensor in rehearsal.trained if trial == len(_DISTURBANCES) - 1 else ():
                 hooks.enter_context(tensor.register_hook(partial(_shaken, generator)))
             noise = _distances(expected, rehearsal.observed(_in_eager(example, disturb)))

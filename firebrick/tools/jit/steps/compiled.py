@@ -1,7 +1,7 @@
 """One compiled step of a function: its tape, its program, and what both depend on."""
 
 from collections.abc import Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -17,7 +17,7 @@ from firebrick.export.program import FlatProgram
 from firebrick.export.pytrees import Arguments
 from firebrick.export.symbolic.ranges import FreeSizeError
 from firebrick.export.trace.fake_cache import sharing_results
-from firebrick.runtime.errors import BuildError, InputError
+from firebrick.runtime.errors import BuildError, InputError, UnsupportedError
 from firebrick.runtime.manifest import Table
 from firebrick.tools.jit.binding import Unbindable
 from firebrick.tools.jit.cache import Eager, Options
@@ -26,6 +26,7 @@ from firebrick.tools.jit.steps.check import compare, dependencies_of
 from firebrick.tools.jit.steps.gradients import Spares
 from firebrick.tools.jit.steps.numbers import Freedom
 from firebrick.tools.jit.steps.program import Program, Workspace
+from firebrick.tools.jit.steps.spilling import activations_on_disk
 from firebrick.tools.jit.steps.structure import is_batch
 from firebrick.tools.jit.steps.tape import OUTPUTS, SIZES, UNDO, Mismatch, Phase, undo
 from firebrick.tools.jit.steps.trace import Example, NewVariables, Trace
@@ -102,16 +103,21 @@ class CompiledStep:
         self._sources = [source.value.index for source in state.sources]
         self._inputs = [value.index for value, _ in state.inputs]
         self.program = Program(flat, state.slots, shared.options, shared.workspace)
-        self.program.plan(self.program.table(list(filter(is_batch, example.leaves))))
+        batch = list(filter(is_batch, example.leaves))
+        keeping = self._keeping(batch)
         self.why_partly_eager, self.events, self.trace = events.why_eager, events, trace
         # A saved step needs an example. A batch can be a view that would keep a data set alive.
         leaves = [leaf.clone() if is_batch(leaf) else leaf for leaf in example.leaves]
         trace.example = replace(example, leaves=leaves)
-        self._half, dependencies = flat.half, dependencies_of(trace, example)
+        self._half, dependencies = flat.half, dependencies_of(trace, example, keeping)
         self._guard = Guard(example.reach(), dependencies, trace.variables)
         self._checked: set[Table] = set()
         with suppress(Eager):  # this call's values fail a check, so the next one's are compared
-            self.check(example, list(filter(is_batch, example.leaves)))
+            self.check(example, batch)
+        try:
+            self._guard.check(set())
+        except Mismatch as change:  # in a library's globals, which only the guard watches
+            raise UnsupportedError(f"it changes {change} in Python.") from None
 
     def start(self, leaves: list[Any], batch: list[Tensor]) -> list[Any]:
         """The tape's first values. Raises Mismatch if this step is not for the call."""
@@ -129,14 +135,19 @@ class CompiledStep:
     def check(self, example: Example, batch: list[Tensor]) -> None:
         """Compares the call with eager's, and changes nothing. Raises if they differ."""
         table = self.program.table(batch)
-        self.program.plan(table)
+        keeping = self._keeping(batch)
         self.program.poisons = bool(table) and not self._has_limit
         try:
             run = lambda: self.run(self._tape.start(example.leaves, table), batch)  # noqa: E731
-            compare(self.trace, example, run, self._half)
+            compare(self.trace, example, run, self._half, keeping)
         finally:
             self.program.poisons = False
         self._checked.add(table)
+
+    def _keeping(self, batch: list[Tensor]) -> Any:
+        """Where eager keeps its activations during a check. Raises if the call cannot fit."""
+        recomputes = self.program.plan(self.program.table(batch))[0]
+        return activations_on_disk if recomputes else nullcontext
 
     def run(self, values: list[Any], batch: list[Tensor]) -> Any:
         """Raises Mismatch or Eager with nothing changed, if the program cannot make this step."""

@@ -30,8 +30,8 @@ _CALLS = {
 }
 _TORCH_PACKAGES = ("torch.utils.tensorboard", "torch.distributed.distributed_c10d")
 _BUILTINS = {id(each) for each in (print, input, open, np.fromfile)}
-_MODULES = {"posix", "nt", "time", "_posixsubprocess", "_warnings", "select", "_signal"}
-_HARMLESS = {"fspath", "getpid", "_path_normpath", "_filters_mutated"}
+_MODULES = {"posix", "nt", "time", "_posixsubprocess", "select", "_signal"}
+_HARMLESS = {"fspath", "getpid", "_path_normpath"}
 _OWNERS = (io.IOBase, socket.SocketType, queue.SimpleQueue, torch.Generator)
 _PURE_PACKAGES = {"torch", "numpy", "ml_dtypes", "scipy", *sys.stdlib_module_names} - {"_sqlite3"}
 _PURE_PACKAGES -= {"sqlite3", "mmap"}
@@ -53,7 +53,7 @@ def refusing_effects(
             action = _CALLS.get(frame.f_code) or _in_torch_package(frame)
             caller = frame.f_back
         else:
-            action, caller = _native_effect(function) if event == "c_call" else "", frame
+            action, caller = _native_effect(function, frame) if event == "c_call" else "", frame
         if action and _is_the_functions(caller):
             refuse(f"it {action}, which a compiled step would not do. Move that out of it.")
 
@@ -86,10 +86,12 @@ def _in_torch_package(frame: FrameType) -> str:
     return f"calls {module}.{name}" if module.startswith(_TORCH_PACKAGES) and not is_query else ""
 
 
-def _native_effect(function: Any) -> str:
+def _native_effect(function: Any, caller: FrameType) -> str:
     owner, module = getattr(function, "__self__", None), getattr(function, "__module__", None)
     if function is print:
         return "prints"
+    if function.__name__ == "acquire" and is_theirs(caller):
+        return "takes a lock"  # which a later refusal would leave held
     if issubclass(type(owner), _OWNERS):
         return f"uses a {type(owner).__name__}"
     if id(function) in _BUILTINS or (module in _MODULES and function.__name__ not in _HARMLESS):
@@ -111,10 +113,10 @@ def _is_heap_type(owner: Any) -> bool:
 
 
 def _is_the_functions(frame: FrameType | None) -> bool:
-    """Whether the user's code asked for the call, and not torch, an import or the tracer."""
+    """Whether the user's code asked for it, and not torch, a warning, an import or the tracer."""
     while frame and not is_theirs(frame):
         module = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if module in ("torch", "firebrick", "importlib", "_frozen_importlib"):
+        if module in ("torch", "firebrick", "warnings", "importlib", "_frozen_importlib"):
             return False
         frame = frame.f_back
     while frame and frame.f_code.co_name != "<module>" and is_theirs(frame):

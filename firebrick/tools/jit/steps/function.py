@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Literal
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -75,7 +75,7 @@ class JittedFunction:
 
     def __get__(self, instance: Any, owner: type | None = None) -> "JittedFunction":
         """Each instance has programs of its own, which it keeps so that they die with it."""
-        if instance is None or isinstance(self.__wrapped__, MethodType):
+        if instance is None or not isinstance(self.__wrapped__, FunctionType):
             return self
         table = self._owners  # of instances that have no attributes to keep it in
         if hasattr(instance, "__dict__"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from firebrick.export.torch_compat import identity_of, storage_use_count, use_count_of
+from firebrick.export.torch_compat import FakeTensor, identity_of, storage_use_count, use_count_of
 from firebrick.tools.jit.steps.state import Slot, State, untraced
 from firebrick.tools.jit.steps.tape import Phase, Tape
 
@@ -56,10 +56,11 @@ class NewGradients:
             spares.append(self._table.get(p) or self._table.setdefault(p, _Spare(p)))
         attached = list(map(operator.is_, map(_GRAD, parameters), map(_TENSOR, spares)))
         self._attached, users = attached, _users(spares)
-        if (attached, users) != self._usual:
-            self._usual = attached, users
+        if (now := (attached, users, list(map(Tensor.is_contiguous, parameters)))) != self._usual:
+            self._usual = now
             for position, own in enumerate(zip(*users, strict=True)):
-                if own != self._alone[attached[position]]:
+                is_alike = _layout(spares[position].tensor) == _layout(parameters[position])
+                if own != self._alone[attached[position]] or not is_alike:
                     spares[position].renew(parameters[position])
                     attached[position], self._usual = False, None
         return list(map(_TENSOR, spares))
@@ -72,6 +73,10 @@ class NewGradients:
     def abandon(self) -> None:
         """After a failed run, which may have worked in the last step's gradients."""
         _clear(compress(self.parameters, self._attached))
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.stride()
 
 
 def _users(spares: Sequence[_Spare]) -> tuple[list[int], ...]:
@@ -143,8 +148,12 @@ class Gradients:
             old, final = self._seen.get(slot), slot.fake.grad
             if final is None:
                 self._cleared += [slot.real] * (old is not None or slot not in self._seen)
-            elif final.requires_grad:
-                tape.refuse(f"the gradient of {slot.name} has a graph, which it cannot keep.")
+            elif (
+                final.requires_grad
+                or final.layout != torch.strided
+                or not isinstance(final, FakeTensor)
+            ):
+                tape.refuse(f"the gradient of {slot.name} is sparse, or has a graph.")
             elif old is None:
                 added = self._state.add_slot(source, f"{slot.name}.grad", final.shape, final.dtype)
                 added.final, added.is_new, added.is_steady = final, True, True

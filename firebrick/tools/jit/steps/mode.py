@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,13 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from firebrick.export.exclusion import in_this_thread
 from firebrick.export.symbolic import is_symbolic
-from firebrick.export.torch_compat import mapping_function_arguments, redispatch
+from firebrick.export.torch_compat import mapping_function_arguments, redispatch, version_of
 from firebrick.export.trace.floats import FROM_DATA, call_with_numbers, holds_number
 from firebrick.export.trace.seeded import ValueOf
+from firebrick.export.trace.tracer import view_base, written_arguments
 from firebrick.tools.jit.steps.events import Backward, Events
 from firebrick.tools.jit.steps.gradients import Gradients
 from firebrick.tools.jit.steps.numbers import Numbers, StepNumber
-from firebrick.tools.jit.steps.state import State, untraced
+from firebrick.tools.jit.steps.state import Slot, State, untraced
 from firebrick.tools.jit.steps.tape import Phase, is_theirs
 
 GET_GRAD, SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
@@ -30,7 +32,8 @@ CLIP = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _HOOKING = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 # An integer is usually a size or an axis. To these it is a value.
-_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "pow", *_COMPARISONS}
 _ARITHMETIC |= {"mod", "floordiv", "remainder", "fill", "clamp", "where"}
 _ARITHMETIC |= {prefix + name for name in _ARITHMETIC for prefix in "ri"}
 # By function, the factor that must be a plain number, and the argument that it multiplies.
@@ -57,6 +60,7 @@ class StandIns(TorchFunctionMode):
         super().__init__()
         self._state, self._gradients, self._numbers = state, gradients, numbers
         self._tape, self._value_of, self._events = numbers.tape, value_of, events
+        self._tests: dict[int, tuple[Tensor, Callable[[], Tensor], str]] = {}  # by the result's id
         self._reached: set[int] = set()
         self._backwards = self._depth = 0
         self.autocast: torch.dtype | None = None  # if any of the function runs under it
@@ -134,11 +138,30 @@ class StandIns(TorchFunctionMode):
             return self._differentiate(function, types, args, kwargs)
         if function in (Tensor.item, Tensor.tolist) and is_theirs(sys._getframe(1)):
             return self._listed(function, args[0])
+        if function is Tensor.__bool__ and id(args[0]) in self._tests and not version_of(args[0]):
+            return self._tested(*self._tests[id(args[0])][1:])
         if holds_number([args, *kwargs.values()]):
             result = call_with_numbers(function, *_without_factor(function, args, kwargs))
         else:
             result = function(*args, **kwargs)
+        if slot and getattr(function, "__name__", "").strip("_") in _COMPARISONS:
+            self._note_test(result, function, slot, args[1:])
         return given[0] if slot and result is args[0] else result
+
+    def _note_test(self, result: Any, function: Any, slot: Slot, others: tuple[Any, ...]) -> None:
+        """A branch on a counter in a buffer, as in AveragedModel, can be taken before the step."""
+        fake, recorder = slot.fake, self._state.recorder
+        is_counter = not fake.ndim and not fake.is_floating_point() and not slot.moves
+        if is_counter and list(map(type, others)) == [int]:
+            written = (x for node in recorder.graph.nodes for x in written_arguments(node))
+            if recorder.node_of(fake) is slot.node and slot.node not in map(view_base, written):
+                self._tests[id(result)] = result, partial(function, slot.real, *others), slot.name
+
+    def _tested(self, test: Callable[[], Tensor], name: str) -> bool:
+        with untraced():
+            truth = bool(test())
+        self._tape.expect(self._tape.record(bool, self._tape.record(test)), truth, name)
+        return truth
 
     def _swap(self, value: Any, function: Any) -> Any:
         kind = type(value)

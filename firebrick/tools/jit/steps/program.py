@@ -1,6 +1,8 @@
 """Runs a step's compiled program on torch's tensors, within a memory limit."""
 
+import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -61,7 +63,8 @@ class Program:
     ) -> None:
         brick = compile_program(flat)
         (self.spec,) = brick.manifest["methods"]["call"]["programs"]
-        self._executor = choose_device(brick, manifest.CPU)[0].executor(options.thread_count)
+        device = choose_device(brick, manifest.CPU)[0]
+        self._new_executor, self._process = partial(device.executor, options.thread_count), 0
         self._limit, self._workspace = options.memory_limit, workspace
         spans = brick.manifest["spans"]
         buckets = {span["tensors"][0]["name"]: number for number, span in enumerate(spans)}
@@ -107,6 +110,8 @@ class Program:
         recomputes, pages, room = self.plan(table)
         schedule = (recomputes and self.spec["recompute"]) or self.spec["schedule"]
         arena = self._workspace.admit((self._serial, table), schedule["scratch_size"], pages, room)
+        if self._process != os.getpid():  # the pool's threads do not survive a fork
+            self._executor, self._process, self._bindings = self._new_executor(), os.getpid(), {}
         if self.binding.follow(tensors):
             self._bindings.clear()
         if any(map(self.binding.writes_to, batch)):

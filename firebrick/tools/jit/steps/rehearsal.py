@@ -46,7 +46,7 @@ class Rehearsal:
             for generator in reach.generators:
                 stack.callback(generator.set_state, generator.get_state())
             for _, tensor in self._own:
-                stack.callback(setattr, tensor, "grad", tensor.grad)
+                stack.callback(_give_gradient, tensor, tensor.grad)
             for table in self._tables():
                 stack.callback(restorer(table))
                 tensors += [each for each in table.values() if isinstance(each, Tensor)]
@@ -115,6 +115,15 @@ class Rehearsal:
                         owner.state.get(p, {}).items(),
                     )
                     yield from ((f"{key} of {name}", v) for key, v in items if v is not None)
+
+
+def _give_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
+    """torch rejects one that is left from before `.data` got another shape or dtype."""
+    if gradient is None or (gradient.shape, gradient.dtype) == (tensor.shape, tensor.dtype):
+        tensor.grad = gradient
+    else:
+        own, gradient.data = gradient.data, tensor.data
+        tensor.grad, gradient.data = gradient, own
 
 
 def _put_back(tensor: Tensor, data: Tensor, values: Tensor) -> None:

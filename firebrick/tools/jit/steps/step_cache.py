@@ -48,16 +48,16 @@ class _Refusal:
     def may_be_over(self, varying: set[Hashable]) -> bool:
         """Whether to trace again, since a flag or a counter has changed. It looks ever less often.
 
-        The function's first call may also have filled a cache, and later ones leave that alone.
+        A new reason always gets a second try, as a first call may fill a cache or log a notice.
         """
         self._calls += 1
         if not self._snapshot or self._calls & (self._calls - 1):
             return False
-        found = False
+        found = self._is_first
         for variable, old in changes_in(self._snapshot):
             if variable.identity not in varying:
                 is_setting = variable.place.kind == "names" and isinstance(old, SCALARS)
-                found |= is_setting or (self._is_first and self._calls == 1)
+                found |= is_setting
                 if is_setting and can_vary(old) and can_vary(variable.get()):
                     varying.add(variable.identity)
         return found
@@ -127,7 +127,6 @@ class StepCache(Cache):
         self._use(entry)
         if not entry.compiled.may_be_over(self.shared.varying):
             raise Eager(entry.compiled.reason)
-        self._wasted += 1
         self.drop(entry)
 
     def _check(self, entry: Entry, example: Example, batch: list[Tensor]) -> None:
@@ -156,7 +155,9 @@ class StepCache(Cache):
         except Exception as error:  # whatever it was, eager can do the call
             if isinstance(error, MemoryLimitError) and error.limit:
                 raise
-            refusal = _Refusal(_reason(error), shared.latest, is_first=not self.counts.fallbacks)
+            is_first = _reason(error) not in self.counts.reasons
+            is_first &= not isinstance(error, VerificationError)
+            refusal = _Refusal(_reason(error), shared.latest, is_first=is_first)
             result = example.run()  # if this raises too, the call was at fault and not the function
             # A side effect is there at any size, while an op may fail only at this one.
             is_general = shared.latest is not None and shared.latest.tape.refusal is not None

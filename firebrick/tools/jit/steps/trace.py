@@ -193,9 +193,10 @@ class Trace:
         context.state.finish()
         finals = [x.fake if x.final is None else x.final for x in context.state.slots]
         sharing = Sharing()
-        sharing.add_ties({str(i): each for i, each in enumerate(finals)})
+        names = {str(number): slot.name for number, slot in enumerate(context.state.slots)}
+        sharing.add_ties(dict(zip(names, finals, strict=True)))
         for pair in sorted(sharing.tied):
-            first, second = (context.state.slots[int(i)].name for i in pair)
+            first, second = (names.get(key, key) for key in pair)
             tape.refuse(f"it leaves {first} and {second} over the same memory. Use copy_().")
         del self._returned
         return [*context.state.outputs, *finals]
@@ -220,8 +221,12 @@ class Trace:
         self.tape.mark(value, position)
         if isinstance(leaf, SCALARS) or (can_vary(leaf) and not isinstance(leaf, Tensor)):
             return self.context.numbers.read(value, leaf, name)
-        # A method is a new object each time that it is looked up.
-        same = operator.eq if isinstance(leaf, MethodType) else operator.is_
+        # These are new objects each time that they are looked up.
+        same = (
+            operator.eq
+            if isinstance(leaf, MethodType | torch.device | range | slice)
+            else operator.is_
+        )
         self.tape.expect(self.tape.record(same, value, leaf), True, name)
         return leaf
 

@@ -32,8 +32,9 @@ from firebrick.tools.jit.steps.tape import Mismatch
 
 # The tape follows these objects' state, so it may change from step to step.
 FOLLOWED = (Optimizer, LRScheduler, GradScaler)
+_MODULE_ATTRIBUTES = set(vars(nn.Module()))
 # Half of a module's tables serve only its state_dict, or say more about hooks in another table.
-_IDLE = {name for name in vars(nn.Module()) if re.search("state_dict|persistent|hooks_", name)}
+_IDLE = {name for name in _MODULE_ATTRIBUTES if re.search("state_dict|persistent|hooks_", name)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +47,11 @@ class Variable:
         return self.place.name(self.key if isinstance(self.key, SCALARS) else "an item")
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> tuple[Any, Any]:
         """It is the same in every snapshot."""
         place = self.place
         owner = place.container if place.mapping is None else place.mapping
-        key = self.key if isinstance(self.key, SCALARS) else id(self.key)
-        return place.path if owner is None else id(owner), key
+        return place.path if owner is None else id(owner), _key_identity(self.key)
 
     def get(self) -> Any:
         place = self.place
@@ -131,20 +131,22 @@ class Reach:
 class Guard:
     """Watches what the code that ran could read, apart from the `varying` variables."""
 
-    def __init__(self, reach: Reach, dependencies: Dependencies, varying: set[Hashable]) -> None:
-        self._varying = varying
-        self._ran, self._names = dependencies.code(), dependencies.users_attributes()
-        self._names_used = {name for code in self._ran for name in code.co_names}
+    def __init__(self, reach: Reach, dependencies: Dependencies, varying: set[Any]) -> None:
+        self._varying, self._ran = varying, dependencies.code()
+        self._names = dependencies.users_attributes()
+        self._saves = any("state_dict" in code.co_names for code in self._ran)
         self._idle: set[int] = set()
-        self._whole: dict[Place, Place] = {}
+        self._whole: dict[Place, Place] = {}  # by the part of it that is watched
         places = dependencies.places(nn.ModuleList(reach.modules))
-        roots = reach.roots | {"a global": tuple(map(self._narrowed, places))} | global_hooks()
-        self.snapshot = Snapshot(roots, values=True, walk=self._walk)
+        flags = (x for place, x in reach.snapshot.contents.items() if place.kind == "autograd")
+        roots = reach.roots | global_hooks() | {"a global": tuple(map(self._narrowed, places))}
+        roots["a hook"] = tuple(hook for each in flags for hook in each.values())
+        self._snapshot = Snapshot(roots, values=True, walk=self._walk)
 
     def check(self, varying: set[Hashable]) -> None:
         """Raises Mismatch after a change, and adds to `varying` what the next trace can follow."""
         names = []
-        for variable, old in changes_in(self.snapshot):
+        for variable, old in changes_in(self._snapshot):
             variable = replace(variable, place=self._whole.get(variable.place, variable.place))
             if can_vary(old) and can_vary(variable.get()):
                 varying.add(variable.identity)
@@ -153,47 +155,55 @@ class Guard:
             raise Mismatch(names[0])
 
     def _walk(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, (*FOLLOWED, torch.Generator)):
+        if isinstance(value, (*FOLLOWED, torch.Generator)) or id(value) in self._idle:
             return
-        if isinstance(value, FunctionType) and value.__code__ not in self._ran:
+        if isinstance(value, FunctionType) and is_users(value) and value.__code__ not in self._ran:
             return
-        # A trainer also holds its logs and its data, which the step never looks at.
-        own = vars(value) if self._names and _is_plain_object(value) else None
-        if id(value) in self._idle:
-            return
-        if isinstance(value, nn.Module) and "state_dict" not in self._names_used:
+        if isinstance(value, nn.Module) and not self._saves:
             self._idle.update(id(table) for name, table in vars(value).items() if name in _IDLE)
         for inner, part in _contained(path, value, values=True):
-            if isinstance(part, Place):
-                part = self._narrowed(
-                    part, self._names if part.mapping is own is not None else None
-                )
-            yield inner, part
+            yield inner, self._narrowed(part, value) if isinstance(part, Place) else part
 
-    def _narrowed(self, place: Place, names: Any = None) -> Place:
-        if place.kind not in ("names", "items") or not (self._varying or names):
+    def _narrowed(self, place: Place, owner: Any = None) -> Place:
+        own = Variable(place, None).identity[0]
+        left_out = {key for holder, key in self._varying if holder == own}
+        if some := self._attributes_read(place, owner) or (left_out and place.scope):
+            scope, names = some[0], [name for name in some[1] if name not in left_out]
+            read = partial(_named, scope, names)
+            narrow = Place(place.path, place.kind, read, place.write, scope=(scope, names))
+        elif left_out:
+            narrow = Place(place.path, place.kind, partial(_without, place, left_out), place.write)
+        else:
             return place
-        left_out = {key for key in place.read() if Variable(place, key).identity in self._varying}
-        left_out |= _absent(place, self._varying)
-        if not left_out and not names:
-            return place
-        narrow = Place(place.path, place.kind, partial(_some, place, names, left_out), place.write)
         self._whole[narrow] = place
         return narrow
 
+    def _attributes_read(self, place: Place, owner: Any) -> Any:
+        """The object's dict and the names that matter in it, or None if all of them do.
 
-def _absent(place: Place, varying: set[Any]) -> set[Any]:
-    return {key for owner, key in varying if Variable(place, key).identity == (owner, key)}
+        A trainer also holds its logs and its data, which the step never looks at.
+        """
+        kind = type(owner)
+        if not self._names or place.mapping is None or isinstance(owner, dict | FunctionType):
+            return None
+        if not is_users(kind) or place.mapping is not vars(owner):
+            return None
+        names = self._names | _MODULE_ATTRIBUTES
+        if isinstance(owner, nn.Module) and names.issuperset(place.mapping):
+            return None  # a whole dict is quicker to watch
+        return place.mapping, sorted(names.intersection(dir(kind)) | (names & place.mapping.keys()))
 
 
-def _some(place: Place, names: Any, left_out: set[Any]) -> Contents:
-    contents = place.read() if place.mapping is None else place.mapping
-    return {k: v for k, v in contents.items() if k not in left_out and (not names or k in names)}
+def _named(scope: Any, names: list[str]) -> Contents:
+    return {name: scope[name] for name in names if name in scope}
 
 
-def _is_plain_object(value: Any) -> bool:
-    kind = type(value)
-    return bool(kind.__dictoffset__) and not isinstance(value, type | dict) and is_users(kind)
+def _without(place: Place, left_out: set[Any]) -> Contents:
+    return {k: v for k, v in place.read().items() if _key_identity(k) not in left_out}
+
+
+def _key_identity(key: Any) -> Any:
+    return key if isinstance(key, SCALARS) else id(key)
 
 
 def _contained(path: str, value: Any, *, values: bool) -> Iterator[tuple[str, Any]]:
