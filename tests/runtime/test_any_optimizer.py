@@ -266,7 +266,7 @@ def test_large_updates_pass_the_check_despite_signs_and_16_bits(name, tmp_path):
     for key, ours in train(model, [0]).state_dict().items():
         theirs = module.state_dict()[key]
         # The gradient has a low rank, and Muon scales the noise in the other directions up.
-        allowed = 0.5 if name == "muon" else 0.02
+        allowed = 0.25 if name == "muon" else 0.02
         assert (torch.tensor(ours) - theirs).norm() < allowed * (theirs - before[key]).norm()
 
 
@@ -345,3 +345,14 @@ def test_jit_keeps_constants_and_late_moments_in_the_state(name):
         eager_step(eager, theirs, batch(number))
     torch.testing.assert_close(module.state_dict(), eager.state_dict())
     assert step.stats.hits and not step.stats.fallbacks
+
+
+@pytest.mark.slow
+def test_the_check_of_adafactor_stays_tight_where_its_epsilon_decides(tmp_path):
+    module = regressor()
+    optimizer = optim.Adafactor(module.parameters())
+    objective = firebrick.Objective(lambda *given: 1e-7 * mse(*given), batch(0), optimizer)
+    recipe = firebrick.Recipe(module, train=objective)
+    report = firebrick.verify(firebrick.build(recipe, tmp_path / "a.brick"), recipe)
+    assert report.ok
+    assert max(each.allowed for each in report.comparisons if each.kind == "weight") < 1e-5

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from firebrick.export.dtypes import from_numpy, to_numpy
+from firebrick.export.exclusion import in_this_thread
 from firebrick.export.optimizers.own_step import is_torchs_own
 from firebrick.export.optimizers.restoring import put_saved_attributes, saved_scalars
 from firebrick.export.optimizers.rule import Rule
@@ -43,6 +45,15 @@ class _Promotion(Promotion):
         if is_float and args[0].dtype is torch.float64:
             return args[0].detach()
         return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def _limits_of(dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Adafactor takes an epsilon from the weight's dtype, which must not change in float64."""
+    finfo = torch.finfo
+    narrow = in_this_thread(
+        lambda *kind: finfo(*(dtype if x is torch.float64 else x for x in kind)), finfo
+    )
+    return mock.patch.object(torch, "finfo", narrow)
 
 
 @dataclass
@@ -77,7 +88,7 @@ class OneParameter:
         put_saved_attributes(twin, progress, self.rule)
         put_state(twin, weight, self.rule, saved_scalars(progress, self.name, self.rule), moments)
         mode = _Promotion() if wide else Float32Matmuls()
-        with nullcontext() if self.takes_parts else mode:
+        with nullcontext() if self.takes_parts else mode, _limits_of(self.rule.dtype):
             if self.rule.is_constructed and weight not in twin.state:
                 twin.state.update(constructed_state(twin, twin.defaults, [weight]))
             twin.step()
