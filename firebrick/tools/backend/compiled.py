@@ -74,14 +74,15 @@ class CompiledGraph:
             self._give_up(UnsupportedError(doubt))
         return outputs
 
-    def _run(self, given: tuple[Any, ...]) -> list[Any] | None:
+    def _run(self, given: tuple[Any, ...]) -> Sequence[Any] | None:
         """None if the call has to run in eager."""
         if dispatch_mode_count() or in_forward_mode() or in_func_transform():
             self._warn("a dispatch mode, a torch.func transform or forward mode is active.")
         elif (args := self._interface.completed(given)) is None:
             self._warn("a tensor that dynamo takes as fixed has changed its shape or type.")
         else:
-            values = tuple([variable.read(args) for variable in self._interface.variables])
+            variables = self._interface.variables
+            values = tuple([variable.read(args) for variable in variables]) if variables else ()
             if not (program := self._by_values.get(values) or self._ready(args, values)):
                 return None
             if not (program.mutated and _overlap(args, program.mutated)):

@@ -4,9 +4,7 @@ import ctypes
 import math
 import os
 import threading
-import weakref
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +15,18 @@ from firebrick.export.dtypes import as_numpy, numpy_dtype
 from firebrick.export.torch_compat import rest_worker_threads
 from firebrick.runtime import sizes
 from firebrick.runtime.execution.shapes import Recent
-from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.manifest import ALIGNMENT, ARENA, GRADIENT, STATE, Table
 from firebrick.runtime.system.detect import MAX_THREADS
 from firebrick.runtime.system.iree import DeferredCall, Executor, import_buffer
 from firebrick.runtime.system.platform import OS
 from firebrick.runtime.system.threads import run_uninterrupted
+from firebrick.tools.backend.blocks import MANY_BLOCKS, Block, Pool
 from firebrick.tools.backend.building import FRAME, LEAST_OWN_BYTES, Built
 from firebrick.tools.backend.interface import Order
 from firebrick.tools.backend.tracing import Port
 
-# A graph that every layer of a model shares has a frame and gradients alive for each layer.
-MANY_BLOCKS, FEW_BLOCKS = 64, 4
+# Torch would wake its threads to copy more elements than this.
+_MOST_COPIED_BY_TORCH = 1 << 15
 
 
 class FailedCheckError(Exception):
@@ -63,37 +61,16 @@ class _Type:
         return _Layout(shape, self.stored, strides)
 
 
-class _Block:
-    def __init__(self, size: int, *, is_sparse: bool) -> None:
-        """A sparse one is planned for larger calls than most, so it takes small pages."""
-        allocate = OS.reserve_addresses if is_sparse else OS.allocate
-        self.data = Memory(*allocate(size), size).data
-        self.address: int = self.data.ctypes.data
-        self.views = Recent()  # of an arena, by the table of sizes
-
-
-class _Pool:
-    """Blocks that come back when their tensor dies. New memory would fault on every page."""
-
-    def __init__(self, size: int, kept: int, *, is_sparse: bool) -> None:
-        self._size, self._is_sparse = max(size, ALIGNMENT), is_sparse
-        self.free: deque[_Block] = deque(maxlen=kept)
-
-    def take(self) -> _Block:
-        return self.free.pop() if self.free else _Block(self._size, is_sparse=self._is_sparse)
-
-    def lend(self, block: _Block, array: np.ndarray) -> Tensor:
-        """`array` is a new view of the block. The tensor's storage is all that then holds it."""
-        weakref.finalize(array, self.free.append, block).atexit = False
-        return torch.from_numpy(array)
-
-
 class _Views(NamedTuple):
-    inputs: list[tuple[int, np.ndarray]]
-    small: list[tuple[int, np.ndarray]]
-    large: list[_Layout]
+    """An arena in a call with some sizes."""
+
+    small_inputs: list[tuple[int, Tensor]]
+    large_inputs: list[tuple[int, np.ndarray]]
+    small_results: list[Tensor]
+    large_results: list[_Layout]
     sizes: np.ndarray | None
     flags: memoryview
+    threaded: frozenset[str]
 
 
 class Runner:
@@ -116,94 +93,85 @@ class Runner:
             layout = self._inputs[number].at(())
             strides = tuple(stride // layout.dtype.itemsize for stride in layout.strides)
             self._bound.append((number, strides))
-        is_free = "sizes" in self._schedule
-        self._arenas = _Pool(self._schedule["scratch_size"], MANY_BLOCKS, is_sparse=is_free)
+        self._small = described["small"]
         self._large = {
-            number: _Pool(sizes.bound(size), kept_results, is_sparse=sizes.is_free(size))
+            number: Pool(sizes.bound(size), kept_results, is_sparse=sizes.is_free(size))
             for number, size in ((n, each.byte_size) for n, each in self._results.items())
             if number not in described["small"]
         }
         self._places = [(ARENA, 0), (STATE, FRAME), *((STATE, n) for n in described["bound"])]
         self._places += [(GRADIENT, number) for number in self._large]
-        self._functions = {segment["function"] for segment in self._schedule["segments"]}
         self._lock, self._process = threading.Lock(), (0, 0)
 
     def run(
-        self, inputs: Any, table: Table, frame: Tensor | None = None, *, saves: bool = False
+        self, inputs: Any, table: Table, frame: Tensor | None = None, saves: bool = False
     ) -> tuple[dict[int, Tensor], Tensor | None]:
         """Returns the results, and with `saves`, the frame that its backward half takes."""
         with self._lock:
-            if (process := (os.getpid(), torch.get_num_threads())) != self._process:
-                self._start(process)
+            if self._process != (os.getpid(), torch.get_num_threads()):
+                self._start()
             arena = self._arenas.take()
             views = arena.views.get(table) or self._views(arena, table)
-            for number, view in views.inputs:
-                view[...] = as_numpy(inputs[number])
+            for number, view in views.small_inputs:
+                tensor = inputs[number]
+                view.copy_(tensor.detach() if tensor.requires_grad else tensor)
+            for number, array in views.large_inputs:
+                array[...] = as_numpy(inputs[number])
             if views.sizes is not None:
                 views.sizes[:] = table
             if frame is not None and frame.data_ptr() % ALIGNMENT:  # a hook has moved it
                 frame = frame.clone()
-            addresses, copies = [arena.address, 0 if frame is None else frame.data_ptr()], []
+            places = [views.threaded, arena.address, 0 if frame is None else frame.data_ptr()]
+            copies, blocks = [], []
             for number, strides in self._bound:
                 address = (tensor := inputs[number]).data_ptr()
                 if not address or address % ALIGNMENT or tensor.stride() != strides:
                     copies.append(_dense(tensor, self._inputs[number].order))
                     address = copies[-1].data_ptr()
-                addresses.append(address)
-            blocks = [pool.take() for pool in self._large.values()]
-            addresses += [block.address for block in blocks]
-            threaded = self._threaded.get(table)
-            key = self._choose_threaded(table) if threaded is None else threaded, *addresses
-            calls = self._calls.get(key) or self._bind(key)
-            if key[0]:
+                places.append(address)
+            for pool in self._large.values():
+                blocks.append(block := pool.take())
+                places.append(block.address)
+            calls = self._calls.get(key := tuple(places)) or self._bind(key)
+            if views.threaded:
                 rest_worker_threads()  # they would take the pool's cores
                 OS.deferring_to_workers(run_uninterrupted, calls)
             else:
-                run_uninterrupted(calls)
+                for invoke, function, arguments, returned in calls:
+                    invoke(function, arguments, returned)
             if any(views.flags):
                 raise FailedCheckError
-            results = self._collected(views, blocks)
-            if saves:
-                return results, self._arenas.lend(arena, arena.data[:])
-            self._arenas.free.append(arena)
-            return results, None
+            results = dict(zip(self._small, map(Tensor.clone, views.small_results), strict=True))
+            for number, block, layout in zip(self._large, blocks, views.large_results, strict=True):
+                tensor = block.lend(layout.over(block.data))
+                # Whoever kept a small tensor would keep a far larger block.
+                results[number] = tensor if tensor.nbytes >= LEAST_OWN_BYTES else tensor.clone()
+            for number, dtype in self._widened:
+                results[number] = results[number].to(dtype)
+            return results, arena.lend(arena.data[:]) if saves else None
 
-    def _collected(self, views: _Views, blocks: Sequence[_Block]) -> dict[int, Tensor]:
-        results = {number: torch.from_numpy(view.copy("K")) for number, view in views.small}
-        for (number, pool), block, layout in zip(
-            self._large.items(), blocks, views.large, strict=True
-        ):
-            array = layout.over(block.data)
-            if array.nbytes < LEAST_OWN_BYTES:  # whoever kept it would keep a far larger block
-                results[number] = torch.from_numpy(array.copy("K"))
-                pool.free.append(block)
-            else:
-                results[number] = pool.lend(block, array)
-        for number, dtype in self._widened:
-            results[number] = results[number].to(dtype)
-        return results
-
-    def _start(self, process: tuple[int, int]) -> None:
+    def _start(self) -> None:
         """Threads do not survive a fork, and their number follows torch's."""
-        threads, described = min(process[1], MAX_THREADS), self.description
-        self._executor = Executor(self._code, threads, described["threaded"], described["gains"])
-        self._threaded, self._calls, self._buffers = Recent(), Recent(), Recent()
-        self._process = process
+        described, schedule, threads = self.description, self._schedule, torch.get_num_threads()
+        threaded, gains = described["threaded"], described["gains"]
+        self._executor = Executor(self._code, min(threads, MAX_THREADS), threaded, gains)
+        self._arenas = Pool(schedule["scratch_size"], MANY_BLOCKS, is_sparse="sizes" in schedule)
+        self._calls, self._buffers, self._process = Recent(), Recent(), (os.getpid(), threads)
 
-    def _choose_threaded(self, table: Table) -> frozenset[str]:
-        self._threaded.keep(table, threaded := self._executor.threaded(self._functions, table))
-        return threaded
-
-    def _views(self, arena: _Block, table: Table) -> _Views:
-        schedule, described, data = self._schedule, self.description, arena.data
-        inputs = zip(described["copied"], schedule["inputs"], strict=True)
-        small = zip(described["small"], schedule["outputs"], strict=False)
+    @torch.inference_mode(False)
+    def _views(self, arena: Block, table: Table) -> _Views:
+        schedule, data = self._schedule, arena.data
+        copied = zip(self.description["copied"], schedule["inputs"], strict=True)
+        inputs = [(n, self._inputs[n].at(table).over(data, offset)) for n, offset in copied]
+        small = zip(self._small, schedule["outputs"], strict=False)
         views = _Views(
-            [(n, self._inputs[n].at(table).over(data, offset)) for n, offset in inputs],
-            [(n, self._results[n].at(table).over(data, offset)) for n, offset in small],
+            [(n, torch.from_numpy(x)) for n, x in inputs if x.size <= _MOST_COPIED_BY_TORCH],
+            [(n, x) for n, x in inputs if x.size > _MOST_COPIED_BY_TORCH],
+            [torch.from_numpy(self._results[n].at(table).over(data, at)) for n, at in small],
             [self._results[number].at(table) for number in self._large],
             np.ndarray(len(table), np.int64, data, schedule["sizes"]) if table else None,
-            data[schedule["flags"] :][: described["checks"]].data,
+            data[schedule["flags"] :][: self.description["checks"]].data,
+            self._executor.threaded((each["function"] for each in schedule["segments"]), table),
         )
         arena.views.keep(table, views)
         return views

@@ -59,6 +59,8 @@ class Interface:
                     self._sharing[_memory(each)].append(node)
         self._outputs = outputs(graph)
         self._makers = list(map(self._maker, self._outputs))
+        is_tensor = [isinstance(example_of(node), Tensor) for node in self._results]
+        self._are_results = self._outputs == self._results and all(is_tensor)
         self.orders = [
             order_of(value) if isinstance(value, Tensor) else ()
             for value in map(example_of, self._results)
@@ -77,8 +79,10 @@ class Interface:
         held = [getattr(self.module, name) for name in self._attributes]
         return (*args, *held) if list(map(_kind, held)) == self._kinds else None
 
-    def outputs(self, args: Sequence[Any], results: Sequence[Tensor], values: Values) -> list[Any]:
-        return [make(args, results, values) for make in self._makers]
+    def outputs(self, args: Sequence[Any], results: Sequence[Tensor], values: Values) -> Any:
+        if self._are_results:
+            return results[: len(self._makers)]
+        return tuple([make(args, results, values) for make in self._makers])
 
     def _formulas(self, value: Any) -> list[Formula]:
         if isinstance(value, torch.SymInt | int):

@@ -1,7 +1,6 @@
 """A graph compiled for some ranges of its sizes, as one node of autograd's."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +12,10 @@ from firebrick.export.symbolic.formulas import value_at
 from firebrick.export.torch_compat import backward_keeps_graph, is_transformed, version_of
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.manifest import Table
+from firebrick.tools.backend.blocks import FEW_BLOCKS, MANY_BLOCKS
 from firebrick.tools.backend.building import build_backward, build_forward
 from firebrick.tools.backend.checking import EagerCall, Tensors, compare, observed
-from firebrick.tools.backend.execution import FEW_BLOCKS, MANY_BLOCKS, FailedCheckError, Runner
+from firebrick.tools.backend.execution import FailedCheckError, Runner
 from firebrick.tools.backend.interface import Interface
 from firebrick.tools.backend.interpreter import Modes, apart_from_caller
 from firebrick.tools.backend.stats import STATS
@@ -62,6 +62,9 @@ class Specialisation:
         self.mutated, self._tensors = joint.mutated, joint.tensors
         inputs, results = dict(enumerate(joint.inputs)), dict(enumerate(joint.results))
         self._forward = Runner(build_forward(joint), inputs, results, FEW_BLOCKS)
+        self._kept = self._forward.description["kept"]
+        self._cloned = sorted(joint.unsaved.intersection(self._kept))
+        self._versioned = [n for n in joint.tensors if not args[n].is_inference()]
         self._draws = bool(joint.inputs[len(joint.tensors)].node.users)
         self._backwards: dict[Given, Runner] = {}
         self._checked: dict[tuple[Given, tuple[bool, ...]], set[Table]] = {}
@@ -79,18 +82,17 @@ class Specialisation:
         """Raises VerificationError if it differs from eager, or EagerError if eager raises."""
         self._check(args, self._table(values), ())
 
-    def run(self, args: Sequence[Any], values: Values) -> list[Any]:
+    def run(self, args: Sequence[Any], values: Values) -> Sequence[Any]:
         """Raises FailedCheckError, and then has changed nothing."""
-        joint, table = self._joint, self._table(values)
+        joint, table = self._joint, self._table(values) if values else ()
         key = torch.randint(1 << 62, (2,), device="cpu") if self._draws else _NO_KEY
         if joint.cotangents:
             results = self._recorded(args, table, key)
         else:
-            found, _ = self._forward.run(self._inputs(args, key), table)
-            results = [found[number] for number in range(len(found))]
-        for number, new in zip(self.mutated, results[len(self._interface.orders) :], strict=True):
-            with torch.set_grad_enabled(new.requires_grad):
-                args[number].copy_(new)
+            results = self._in_order(self._forward.run(self._inputs(args, key), table)[0])
+        for place, number in enumerate(self.mutated, len(self._interface.orders)):
+            with torch.set_grad_enabled(results[place].requires_grad):
+                args[number].copy_(results[place])
         if joint.leaves_grad != self._modes.grad:
             torch.set_grad_enabled(joint.leaves_grad)
         return self._interface.outputs(args, results, values)
@@ -102,23 +104,22 @@ class Specialisation:
         if self.mutated:  # the backward pass reads their old values
             args = [x.clone() if n in self.mutated else x for n, x in enumerate(args)]
         call = _Call(args, self._versions(args), key)
-        return Firebrick.apply(self, call, table, *[args[n] for n in self._joint.gradients])
+        return Firebrick.apply((self, call, table), *map(args.__getitem__, self._joint.gradients))
 
     def forward(self, context: Any, call: _Call, table: Table) -> tuple[Tensor, ...]:
         inputs = self._inputs(call.args, call.key)
-        results, frame = self._forward.run(inputs, table, saves=True)
+        results, frame = self._forward.run(inputs, table, None, True)
         context.owner, context.call, context.table = self, call, table
-        kept, unsaved = self._forward.description["kept"], self._joint.unsaved
-        saved = [inputs[n].clone() if n in unsaved else inputs[n] for n in kept]
-        context.save_for_backward(frame, *saved)
+        for number in self._cloned:
+            inputs[number] = inputs[number].clone()
+        context.save_for_backward(frame, *map(inputs.__getitem__, self._kept))
         context.set_materialize_grads(False)
-        if len(results) > len(differentiable := self._joint.cotangents):
-            context.mark_non_differentiable(
-                *[x for n, x in results.items() if n not in differentiable]
-            )
-        return tuple([results[number] for number in range(len(results))])
+        if len(results) > len(self._joint.cotangents):
+            flat = (each for n, each in results.items() if n not in self._joint.cotangents)
+            context.mark_non_differentiable(*flat)
+        return self._in_order(results)
 
-    def backward(self, context: Any, all_cotangents: Sequence[Tensor | None]) -> list[Any]:
+    def backward(self, context: Any, all_cotangents: Sequence[Tensor | None]) -> Iterator[Any]:
         frame, *kept = context.saved_tensors
         call, table = context.call, context.table
         if not backward_keeps_graph():
@@ -126,13 +127,15 @@ class Specialisation:
         cotangents = {n: each for n, each in enumerate(all_cotangents) if each is not None}
         gradients: Tensors | None = None if cotangents else {}
         if cotangents and (runner := self._backward(call, table, cotangents)):
-            inputs = dict(zip(self._forward.description["kept"], kept, strict=True))
-            with suppress(FailedCheckError):  # eager then raises torch's own error
+            inputs = dict(zip(self._kept, kept, strict=True))
+            try:
                 gradients = self._gradients(runner, inputs, cotangents, table, frame)
                 STATS.backward_calls += 1
+            except FailedCheckError:
+                pass  # eager raises torch's own error
         if gradients is None:
             gradients = self._in_eager(call, cotangents)
-        return [gradients.get(number) for number in self._joint.gradients]
+        return map(gradients.get, self._joint.gradients)
 
     def _backward(self, call: _Call, table: Table, cotangents: Tensors) -> Runner | None:
         """None if this pass has to run in eager."""
@@ -220,10 +223,14 @@ class Specialisation:
         return tuple([values[number] for number in self._slots])
 
     def _inputs(self, args: Sequence[Any], key: Tensor) -> list[Tensor]:
-        return [*[args[number] for number in self._tensors], key, *self._joint.constants]
+        return [*map(args.__getitem__, self._tensors), key, *self._joint.constants]
 
     def _versions(self, args: Sequence[Any]) -> list[int]:
-        return [version_of(args[n]) for n in self._tensors if not args[n].is_inference()]
+        return list(map(version_of, map(args.__getitem__, self._versioned)))
+
+    @staticmethod
+    def _in_order(results: Tensors) -> tuple[Tensor, ...]:
+        return tuple(map(results.__getitem__, range(len(results))))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -236,10 +243,11 @@ class Firebrick(torch.autograd.Function):
     """Its name shows in a result's `grad_fn`, and in profiles."""
 
     @staticmethod
-    def forward(context: Any, owner: Specialisation, call: _Call, table: Table, *_: Tensor) -> Any:
+    def forward(context: Any, given: tuple[Specialisation, _Call, Table], *_: Tensor) -> Any:
+        owner, call, table = given
         return owner.forward(context, call, table)
 
     @staticmethod
     @torch.compiler.disable  # a compiled function may call backward()
     def backward(context: Any, *cotangents: Tensor | None) -> Any:
-        return None, None, None, *context.owner.backward(context, cotangents)
+        return None, *context.owner.backward(context, cotangents)
