@@ -141,5 +141,9 @@ def _program(
 
 def _require_compiled(rule: Rule, diagnostics: Diagnostics, *, is_plain: bool) -> None:
     if diagnostics or not is_plain:
-        reason = diagnostics.report() if diagnostics else "It indexes by data or uses a table."
+        reason = (
+            diagnostics.report()
+            if diagnostics
+            else "It has a constant tensor, or an op that can fail at run time."
+        )
         raise UnsupportedError(f"The step of {rule.optimizer} cannot be compiled. {reason}")
