@@ -1,5 +1,6 @@
 """Runs the scalar half of an optimizer's rule on the host, in a few microseconds."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +34,7 @@ _PARTIAL: dict[Any, str] = {
 
 def scalar_function(module: fx.GraphModule) -> Callable[..., list[float]]:
     """The graph as a Python function of floats. An op that Python lacks runs in torch."""
-    scope: dict[str, Any] = {"math": math}
+    scope: dict[str, Any] = {"math": math, "single": ctypes.c_float}
 
     def name(value: Any) -> str:
         if isinstance(value, fx.Node):
@@ -50,6 +51,8 @@ def scalar_function(module: fx.GraphModule) -> Callable[..., list[float]]:
             lines.append(f"    {node.name} = {name(_in_torch(node))}")
         elif node.target is aten._to_copy.default and node.kwargs == {"dtype": torch.float64}:
             lines.append(f"    {node.name} = float({operands[0]})")
+        elif node.target is aten._to_copy.default and node.kwargs == {"dtype": torch.float32}:
+            lines.append(f"    {node.name} = single({operands[0]}).value")
         elif node.target in _PARTIAL and not node.kwargs:
             lines.append(f"    try: {node.name} = {_PARTIAL[node.target].format(*operands)}")
             lines.append(f"    except (ArithmeticError, ValueError): {node.name} = {in_torch}")
