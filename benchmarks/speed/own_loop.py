@@ -3,8 +3,8 @@
 python -m benchmarks.speed.own_loop
 python -m benchmarks.speed.own_loop nbeats gpt --threads 1
 
-The contenders alternate in one process. A script's curve is its loss in tenths of the run, and the
-gap is the largest relative difference from eager's.
+The contenders alternate in one process. A gap is the largest relative difference from eager's loss:
+in a script's first 20 steps, and in its mean over each tenth of the run. "All" includes compiling.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.model import Model
 from firebrick.runtime.system.detect import usable_cores
 
-ROUND_SECONDS = 0.15
+ROUND_SECONDS, FIRST_STEPS = 0.15, 20
 
 
 def against_brick(name: str, sizes: dict[str, int], threads: int, count: int) -> list[str]:
@@ -61,29 +61,21 @@ def against_brick(name: str, sizes: dict[str, int], threads: int, count: int) ->
 def against_eager(name: str) -> list[str]:
     eager, ours = (run_script(name, jitted=jitted) for jitted in (False, True))
     assert not ours.step.stats.reasons, ours.step.stats
-    curves = [
-        np.array([part.mean(0) for part in np.array_split(np.array(run.losses), 10)])
-        for run in (ours, eager)
-    ]
-    gaps = np.abs(curves[0] / curves[1] - 1)
+    losses = [np.array(run.losses) for run in (ours, eager)]
+    first = np.abs(losses[0][:FIRST_STEPS] / losses[1][:FIRST_STEPS] - 1).max()
+    curves = [np.array([part.mean(0) for part in np.array_split(each, 10)]) for each in losses]
+    gaps = [f"{first:.1e}", f"{np.abs(curves[0] / curves[1] - 1).max():.1e}"]
     fast, slow = (float(np.median(run.seconds)) * 1e3 for run in (ours, eager))
     times = [f"{fast:.3g}", f"{slow:.3g}", f"{slow / fast:.1f}x"]
     totals = [f"{sum(run.seconds):.1f}" for run in (ours, eager)]
-    return [
-        name,
-        str(len(ours.losses)),
-        *times,
-        *totals,
-        f"{gaps[0].max():.1e}",
-        f"{gaps.max():.1e}",
-    ]
+    return [name, str(len(ours.losses)), *times, *totals, *gaps]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=("nbeats", "transformer", "cnn", *SCRIPTS))
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--size", action="append", default=[], metavar="NAME=N")
     options = parser.parse_args()
     if unknown := set(options.names) - {*WORKLOADS, *SCRIPTS}:
@@ -98,7 +90,7 @@ def main() -> None:
         print()
     if names := [name for name in options.names if name in SCRIPTS]:
         heads = ["script", "steps", "jit ms", "eager ms", "speed", "jit s, all", "eager s, all"]
-        rounds.print_heads([*heads, "gap at first", "largest gap"])
+        rounds.print_heads([*heads, "gap at first", "gap of curve"])
         for name in names:
             rounds.print_row(against_eager(name))
 

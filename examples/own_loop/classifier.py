@@ -15,7 +15,9 @@ torch.manual_seed(0)
 digits = load_digits()
 images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
 labels = torch.tensor(digits.target)
-loader = DataLoader(TensorDataset(images[:1500], labels[:1500]), batch_size=64, shuffle=True)
+shifted = [images[:1500].roll((down, right), (2, 3)) for down in (-1, 0, 1) for right in (-1, 0, 1)]
+training_set = TensorDataset(torch.cat(shifted), labels[:1500].repeat(9))
+loader = DataLoader(training_set, batch_size=64, shuffle=True)
 
 model = nn.Sequential(
     nn.Conv2d(1, 16, 3, padding=1),
@@ -30,7 +32,7 @@ model = nn.Sequential(
     nn.Linear(64, 10),
 )
 optimizer = torch.optim.Adadelta(model.parameters(), lr=1.0)
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.7)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.7)
 
 
 @firebrick.jit
@@ -42,7 +44,7 @@ def step(x, y):
     return loss.item()
 
 
-for epoch in range(10):
+for epoch in range(14):
     model.train()
     losses = [step(x, y) for x, y in loader]
     scheduler.step()

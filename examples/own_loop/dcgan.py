@@ -62,6 +62,6 @@ def step(real):
     return (loss_real + loss_fake).item(), loss_g.item()
 
 
-for epoch in range(10):
+for epoch in range(25):
     loss_d, loss_g = torch.tensor([step(real) for real in loader]).mean(0)
     print(f"epoch {epoch}: discriminator {loss_d:.4f}, generator {loss_g:.4f}")

@@ -13,7 +13,7 @@ from torch import nn
 import firebrick
 
 ROWS, LENGTH, WIDTH, HEADS, LAYERS = 8, 64, 64, 4, 2
-ACCUMULATED, UPDATES = 4, 50
+ACCUMULATED, UPDATES = 4, 75
 
 torch.manual_seed(0)
 text = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))

@@ -69,6 +69,7 @@ class Entry:
     compiled: Any  # or why not
     free: dict[str, tuple[int, int]]
     recompiles: int = 0
+    is_last_resort: bool = False
 
 
 class Kind:
@@ -82,7 +83,7 @@ class Kind:
         """Those with fixed sizes come first, since they are faster, and then the newest."""
         if (found := self._by_lengths.get(lengths)) is None:
             taking = (entry for entry in reversed(self.entries) if entry.form.takes(lengths))
-            found = sorted(taking, key=lambda entry: bool(entry.free))
+            found = sorted(taking, key=lambda entry: (entry.is_last_resort, bool(entry.free)))
             self._by_lengths.keep(lengths, found)
         return found
 

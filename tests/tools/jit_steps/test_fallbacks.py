@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import logging
 import os
 import pickle
@@ -67,6 +68,7 @@ EFFECTS = {
     "not known until the step has run": lambda loss, x, i, kept: max(loss.item(), 1.0),
     "depends on the data": lambda loss, x, i, kept: x[x > 0],
     "argument": lambda loss, x, i, kept: x.mul_(2),
+    "changes an argument in place": lambda loss, x, i, kept: x.data.mul_(2),
     "needs a gradient": lambda loss, x, i, kept: kept["model"](x),
     "seeds torch's generator": lambda loss, x, i, kept: torch.manual_seed(3) and None,
     "cannot be drawn ahead": lambda loss, x, i, kept: torch.poisson(x.abs()),
@@ -101,6 +103,12 @@ def test_only_the_calls_that_print_or_log_fall_back(capsys, caplog):
     assert counts(step) == (5, 1, 4)
 
 
+def test_a_refusal_holds_for_other_sizes():
+    rows = itertools.cycle(range(2, 14))
+    step = as_in_eager(training(lambda loss, *_: bool(loss > 1), 12, lambda: batch(next(rows))))
+    assert list(step.stats.reasons.values()) == [12]
+
+
 def test_a_program_that_differs_from_eager_is_not_used(monkeypatch):
     apply = updates.Cohort.apply
 
@@ -116,8 +124,8 @@ def test_a_program_that_differs_from_eager_is_not_used(monkeypatch):
 
 @slow
 def test_a_value_that_needs_a_new_program_on_each_call_stops_being_compiled():
-    step = as_in_eager(training(lambda loss, x, i, kept: f"step {i}", steps=12))
-    assert counts(step) == (0, 8, 4)
+    step = as_in_eager(training(lambda loss, x, i, kept: f"step {min(i, 20)}", steps=140))
+    assert counts(step) == (4, 9, 127)
     assert "an argument keeps changing" in next(iter(step.stats.reasons))
 
 

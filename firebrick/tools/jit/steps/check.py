@@ -12,10 +12,11 @@ from torch import Tensor
 from firebrick.runtime.errors import UnsupportedError, VerificationError
 from firebrick.tools.jit.dependencies import Dependencies
 from firebrick.tools.jit.steps.effects import refusing_effects
+from firebrick.tools.jit.steps.example import Example
 from firebrick.tools.jit.steps.numbers import NUMBERS
 from firebrick.tools.jit.steps.rehearsal import Rehearsal
 from firebrick.tools.jit.steps.structure import is_batch
-from firebrick.tools.jit.steps.trace import Example, Trace
+from firebrick.tools.jit.steps.trace import Trace
 from firebrick.tools.jit.steps.variables import changes_in
 from firebrick.tools.verification.tolerance import EAGER_FACTOR, EPSILONS, HALF_FACTOR
 
@@ -82,7 +83,7 @@ def compare(
 
 
 def _in_eager(example: Example, disturb: Callable[[Tensor], Tensor] | None = None) -> Any:
-    leaves = [leaf.clone() if is_batch(leaf) else leaf for leaf in example.leaves]
+    leaves = example.copied_leaves()
     for x in filter(is_batch, leaves if disturb else ()):
         if disturb and x.is_floating_point() and x.numel():
             # Targets must stay within their range, and whole numbers whole.

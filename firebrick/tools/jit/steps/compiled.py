@@ -23,13 +23,14 @@ from firebrick.tools.jit.binding import Unbindable
 from firebrick.tools.jit.cache import Eager, Options
 from firebrick.tools.jit.forms import Form
 from firebrick.tools.jit.steps.check import compare, dependencies_of
+from firebrick.tools.jit.steps.example import Example
 from firebrick.tools.jit.steps.gradients import Spares
 from firebrick.tools.jit.steps.numbers import Freedom
 from firebrick.tools.jit.steps.program import Program, Workspace
 from firebrick.tools.jit.steps.spilling import activations_on_disk
 from firebrick.tools.jit.steps.structure import is_batch
 from firebrick.tools.jit.steps.tape import OUTPUTS, SIZES, UNDO, Mismatch, Phase, undo
-from firebrick.tools.jit.steps.trace import Example, NewVariables, Trace
+from firebrick.tools.jit.steps.trace import NewVariables, Trace
 from firebrick.tools.jit.steps.variables import Guard
 
 # A program with free sizes is compared with eager at this many of the sizes that it is called with.
@@ -66,11 +67,9 @@ def traced(example: Example, form: Form, shared: Shared) -> tuple[Trace, FlatPro
             failures.append((error, latest := shared.latest))
             assert latest is not None
             numbers = latest.context.numbers
-            if (
-                latest.tape.refusal
-                or not (numbers.were_inputs or error.__cause__)
-                or not numbers.were_made
-            ):
+            # An error from Python or torch may be about a number that is not a plain one.
+            may_help = numbers.were_made and (numbers.were_inputs or error.__cause__)
+            if latest.tape.refusal or not may_help:
                 break
     first, shared.latest = failures[0]
     raise first
@@ -107,8 +106,7 @@ class CompiledStep:
         keeping = self._keeping(batch)
         self.why_partly_eager, self.events, self.trace = events.why_eager, events, trace
         # A saved step needs an example. A batch can be a view that would keep a data set alive.
-        leaves = [leaf.clone() if is_batch(leaf) else leaf for leaf in example.leaves]
-        trace.example = replace(example, leaves=leaves)
+        trace.example = replace(example, leaves=example.copied_leaves())
         self._half, dependencies = flat.half, dependencies_of(trace, example, keeping)
         self._guard = Guard(example.reach(), dependencies, trace.variables)
         self._checked: set[Table] = set()

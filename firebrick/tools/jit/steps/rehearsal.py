@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from firebrick.export.python_state.places import SCALARS
+from firebrick.tools.jit.steps.example import Example
 from firebrick.tools.jit.steps.structure import flatten
-from firebrick.tools.jit.steps.trace import Example, Trace
+from firebrick.tools.jit.steps.trace import Trace
 from firebrick.tools.jit.steps.updates import restorer
 
 

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from firebrick.export.exclusion import exclusive
 from firebrick.export.python_state.places import SCALARS
-from firebrick.runtime.errors import MemoryLimitError, StateError, VerificationError
+from firebrick.runtime.errors import (
+    MemoryLimitError,
+    StateError,
+    UnsupportedError,
+    VerificationError,
+)
 from firebrick.tools.jit.cache import (
     MOST_RECOMPILES,
     Cache,
     Eager,
     Entry,
+    Kind,
     Options,
     inlining,
     lengths_of,
@@ -24,13 +30,16 @@ from firebrick.tools.jit.cache import (
     tensor_signature,
     widest,
 )
-from firebrick.tools.jit.forms import Form
+from firebrick.tools.jit.forms import Form, Lengths
 from firebrick.tools.jit.steps.compiled import CompiledStep, Shared
+from firebrick.tools.jit.steps.example import Example
 from firebrick.tools.jit.steps.phases import refuse
 from firebrick.tools.jit.steps.structure import flatten, is_batch, leaves_of, unflatten
 from firebrick.tools.jit.steps.tape import Mismatch, Tape
-from firebrick.tools.jit.steps.trace import Example, Trace
+from firebrick.tools.jit.steps.trace import Trace
 from firebrick.tools.jit.steps.variables import can_vary, changes_in
+
+_LEAST_DECLINED = 128
 
 
 class _Refusal:
@@ -68,7 +77,7 @@ class StepCache(Cache):
         super().__init__(function, name, options)
         self.shared = Shared(options)
         self._unused: set[Entry] = set()  # kept or not, those that no later call has taken
-        self._wasted = 0
+        self._wasted = self._declined = 0
 
     def compiled_call(self, args: Any, kwargs: Any) -> Any:
         structure = flatten((args, kwargs), leaves := list[Any]())
@@ -90,12 +99,17 @@ class StepCache(Cache):
             self._use(entry)
             self.counts.hits += 1
             return result
-        if self._wasted >= max(MOST_RECOMPILES, self.options.cache_size):
+        if self._wasted >= max(MOST_RECOMPILES, self.options.cache_size) and not self._relents():
             raise Eager(
                 f"{change} keeps changing, and each change needs another program. Pass it as a "
                 "tensor or a float."
             )
         return self._compile(key, Example(self.target, leaves, structure), batch)
+
+    def _relents(self) -> bool:
+        """Whatever kept changing may have settled, so ever fewer of these calls compile again."""
+        self._declined += 1
+        return self._declined >= _LEAST_DECLINED and not self._declined & (self._declined - 1)
 
     def training_entry(self) -> Entry:
         """The latest program that makes an update, and preferably one with free sizes."""
@@ -145,39 +159,43 @@ class StepCache(Cache):
 
     def _compile(self, key: Hashable, example: Example, batch: list[Tensor]) -> Any:
         """The call takes effect once: through the new program, or in eager if there is none."""
-        lengths, shared = lengths_of(batch), self.shared
-        kind, shared.latest = self.kind_with(key, lengths), None
-        try:
-            with exclusive(), inlining():
-                form, step = widest(
-                    partial(CompiledStep, example, shared=shared), kind.history, lengths
-                )
-        except Exception as error:  # whatever it was, eager can do the call
-            if isinstance(error, MemoryLimitError) and error.limit:
-                raise
-            is_first = _reason(error) not in self.counts.reasons
-            is_first &= not isinstance(error, VerificationError)
-            refusal = _Refusal(_reason(error), shared.latest, is_first=is_first)
+        kind = self.kind_with(key, lengths := lengths_of(batch))
+        entry = self._new_entry(key, kind, example, lengths)
+        if isinstance(step := entry.compiled, _Refusal):
             result = example.run()  # if this raises too, the call was at fault and not the function
-            # A side effect is there at any size, while an op may fail only at this one.
-            is_general = shared.latest is not None and shared.latest.tape.refusal is not None
-            form = Form.any(lengths) if is_general else Form.fixed(lengths)
-            self._add(kind, Entry(key, form, refusal, {}))
-            self.fall_back(refusal.reason)
+            self._add(kind, entry)
+            self.fall_back(step.reason)
             return result
-        finally:
-            shared.latest = None
-        args, kwargs = unflatten(example.structure, iter(example.leaves))
-        tensors = named_tensors(self.target, args, kwargs, lambda x: filter(is_batch, leaves_of(x)))
-        self._add(kind, entry := Entry(key, form, step, named_ranges(form, tensors)))
+        self._add(kind, entry)
         try:
             result = self._run(entry, step.start(example.leaves, batch), batch)
         except Mismatch as mismatch:
-            raise Eager(f"{mismatch} changes in Python on each call.") from mismatch
+            raise Eager(_reason(mismatch)) from mismatch
         self.counts.misses += 1
         return result
 
-    def _add(self, kind: Any, entry: Entry) -> None:
+    def _new_entry(self, key: Hashable, kind: Kind, example: Example, lengths: Lengths) -> Entry:
+        build = partial(CompiledStep, example, shared=self.shared)
+        try:
+            with exclusive(), inlining():
+                form, step = widest(build, kind.history, lengths)
+        except Exception as error:  # whatever it was, eager can do the call
+            if isinstance(error, MemoryLimitError) and error.limit:
+                raise
+            reason, is_wrong = _reason(error), isinstance(error, VerificationError)
+            is_first = reason not in self.counts.reasons and not is_wrong
+            refusal = _Refusal(reason, self.shared.latest, is_first=is_first)
+            # What is not supported at one size is not at others, while a failure may be.
+            is_general = isinstance(error, UnsupportedError)
+            form = Form.any(lengths) if is_general else Form.fixed(lengths)
+            return Entry(key, form, refusal, {}, is_last_resort=True)
+        finally:
+            self.shared.latest = None
+        args, kwargs = unflatten(example.structure, iter(example.leaves))
+        tensors = named_tensors(self.target, args, kwargs, lambda x: filter(is_batch, leaves_of(x)))
+        return Entry(key, form, step, named_ranges(form, tensors))
+
+    def _add(self, kind: Kind, entry: Entry) -> None:
         self.keep(kind, entry)
         self._unused = {entry, *self._unused.intersection(self.entries)}
         self._wasted += 1

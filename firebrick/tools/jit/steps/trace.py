@@ -1,9 +1,9 @@
 """Traces a whole training function: its ops into one graph, and the rest onto a tape."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -30,12 +30,20 @@ from firebrick.export.symbolic.formulas import value_at
 from firebrick.export.symbolic.questions import Inquiry, inquiring
 from firebrick.export.torch_compat import version_of
 from firebrick.export.trace.aliasing import DataAssignments, Sharing
+from firebrick.export.trace.argument_writes import memory_of
 from firebrick.export.trace.size_numbers import sizes_as_numbers
-from firebrick.export.trace.tracer import functional, placeholders, trace, view_base
+from firebrick.export.trace.tracer import (
+    functional,
+    placeholders,
+    trace,
+    view_base,
+    written_arguments,
+)
 from firebrick.runtime.errors import BuildError, FirebrickError, UnsupportedError
 from firebrick.tools.jit.steps.context import Context
 from firebrick.tools.jit.steps.draws import drawing_on_host
 from firebrick.tools.jit.steps.effects import refusing_effects
+from firebrick.tools.jit.steps.example import Example
 from firebrick.tools.jit.steps.gradients import Spares
 from firebrick.tools.jit.steps.mode import CLIP
 from firebrick.tools.jit.steps.numbers import Freedom
@@ -44,24 +52,10 @@ from firebrick.tools.jit.steps.scaler import ScalerStandIn
 from firebrick.tools.jit.steps.state import untraced
 from firebrick.tools.jit.steps.structure import flatten, is_batch, unflatten
 from firebrick.tools.jit.steps.tape import ARGUMENTS, SIZES, Phase, Tape
-from firebrick.tools.jit.steps.variables import FOLLOWED, Reach, Variable, can_vary, changes_in
+from firebrick.tools.jit.steps.variables import FOLLOWED, Variable, can_vary, changes_in
 
-
-@dataclass
-class Example:
-    """One call of the function."""
-
-    function: Callable[..., Any]
-    leaves: list[Any]
-    structure: Hashable
-
-    def run(self, leaves: list[Any] | None = None) -> Any:
-        args, kwargs = unflatten(self.structure, iter(self.leaves if leaves is None else leaves))
-        return self.function(*args, **kwargs)
-
-    def reach(self) -> Reach:
-        objects = (x for x in self.leaves if not is_batch(x) and not isinstance(x, SCALARS))
-        return Reach(self.function, {"an argument": tuple(objects)})
+# Looking one of these up gives a new object each time.
+_MADE_ANEW = (MethodType, torch.device, range, slice)
 
 
 class NewVariables(Exception):
@@ -76,12 +70,8 @@ class Trace:
     def __init__(
         self, example: Example, varying: set[Hashable], spares: Spares, freedom: Freedom
     ) -> None:
-        self.example, self._varying, self._spares, self._freedom = (
-            example,
-            varying,
-            spares,
-            freedom,
-        )
+        self.example, self._varying = example, varying
+        self._spares, self._freedom = spares, freedom
         self.tape, self.reach = Tape(), example.reach()
         self._is_batch = list(map(is_batch, example.leaves))
         self.variables: set[Hashable] = set()  # those that the tape reads
@@ -221,12 +211,7 @@ class Trace:
         self.tape.mark(value, position)
         if isinstance(leaf, SCALARS) or (can_vary(leaf) and not isinstance(leaf, Tensor)):
             return self.context.numbers.read(value, leaf, name)
-        # These are new objects each time that they are looked up.
-        same = (
-            operator.eq
-            if isinstance(leaf, MethodType | torch.device | range | slice)
-            else operator.is_
-        )
+        same = operator.eq if isinstance(leaf, _MADE_ANEW) else operator.is_
         self.tape.expect(self.tape.record(same, value, leaf), True, name)
         return leaf
 
@@ -292,7 +277,10 @@ class Trace:
         self.nodes = nodes = list(graph.nodes)
         context = self.context
         clear_caches_of(context.state.recorder)
+        batch = placeholders(graph)[1 : 1 + sum(self._is_batch)]
         for node in nodes:
+            if any(memory_of(each) in batch for each in written_arguments(node)):
+                self.tape.refuse("it changes an argument in place.")  # through its .data
             if node.op == "get_attr" and (name := self.reach.names.get(id(node.meta["val"]))):
                 self.tape.refuse(f"{name} reaches an op by a way that the trace cannot follow.")
         if context.gradients.are_settled:
