@@ -112,6 +112,7 @@ __all__ = [
     "outside_func_transforms",
     "pack_padded",
     "pad_packed",
+    "owns_storage",
     "parameters_of",
     "parts_of_scheduler",
     "pop_function_mode",
@@ -654,6 +655,15 @@ base_of = _attribute("Tensor", "_base", "see which outputs of a graph are views"
 backward_keeps_graph = _function(
     "torch._C._autograd._get_current_graph_task_keep_graph", "free a compiled graph's inputs"
 )
+
+
+_storage_users = _function("torch._C._storage_Use_Count", "see if a weight has views")
+
+
+def owns_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor views its storage. The storage's Python object counts as a user."""
+    storage = tensor.untyped_storage()
+    return _storage_users(identity_of(storage)) == 2
 
 
 def range_of_symbol(number: torch.SymInt) -> tuple[int, int]:

@@ -569,6 +569,13 @@ def test_a_view_knows_its_base():
     assert compat.base_of(x[1:]) is x and compat.base_of(x) is None
 
 
+def test_a_tensor_owns_its_storage_until_it_has_a_view():
+    x = torch.ones(4)
+    assert compat.owns_storage(x)
+    view = x.detach()
+    assert not compat.owns_storage(x) and not compat.owns_storage(view)
+
+
 def test_a_backward_pass_knows_whether_it_keeps_its_graph():
     x, seen = torch.ones((), requires_grad=True), []
     x.register_hook(lambda _: seen.append(compat.backward_keeps_graph()))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from firebrick.export.dtypes import as_numpy, numpy_dtype
-from firebrick.export.torch_compat import rest_worker_threads
+from firebrick.export.torch_compat import owns_storage, rest_worker_threads
 from firebrick.runtime import sizes
 from firebrick.runtime.execution.shapes import Recent
 from firebrick.runtime.manifest import ALIGNMENT, ARENA, GRADIENT, STATE, Table
@@ -101,6 +101,7 @@ class Runner:
         }
         self._places = [(ARENA, 0), (STATE, FRAME), *((STATE, n) for n in described["bound"])]
         self._places += [(GRADIENT, number) for number in self._large]
+        self._unmoved = Recent()  # the addresses of weights that have to stay where they are
         self._lock, self._process = threading.Lock(), (0, 0)
 
     def run(
@@ -126,6 +127,8 @@ class Runner:
             for number, strides in self._bound:
                 address = (tensor := inputs[number]).data_ptr()
                 if not address or address % ALIGNMENT or tensor.stride() != strides:
+                    if address % ALIGNMENT and address not in self._unmoved:
+                        self._align(tensor)
                     copies.append(_dense(tensor, self._inputs[number].order))
                     address = copies[-1].data_ptr()
                 places.append(address)
@@ -149,6 +152,18 @@ class Runner:
             for number, dtype in self._widened:
                 results[number] = results[number].to(dtype)
             return results, arena.lend(arena.data[:]) if saves else None
+
+    @torch.inference_mode(False)
+    def _align(self, tensor: Tensor) -> None:
+        """Moves a weight out of a checkpoint's map, where safetensors leaves it at any address.
+
+        Nothing can tell, as long as no other tensor views it.
+        """
+        is_own = isinstance(tensor, torch.nn.Parameter) and owns_storage(tensor)
+        if is_own and not tensor.is_inference() and OS.is_private_file_map(tensor.data_ptr()):
+            tensor.data = tensor.detach().clone()
+        else:
+            self._unmoved.keep(tensor.data_ptr(), None)
 
     def _start(self) -> None:
         """Threads do not survive a fork, and their number follows torch's."""

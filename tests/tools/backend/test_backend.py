@@ -2,9 +2,12 @@
 
 import copy
 import logging
+import mmap
 import os
+import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -242,6 +245,29 @@ def test_layouts_and_addresses_may_be_anything():
         return seen, seen[0].stride(), gradients(conv), conv.weight.grad.stride()
 
     like_eager(script, atol=1e-4)
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what an address maps")
+def test_a_weight_leaves_its_checkpoints_map_only_if_nothing_else_views_it(tmp_path):
+    (path := tmp_path / "weights").write_bytes(torch.ones(64).numpy().tobytes())
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    own, viewed = (
+        torch.frombuffer(mapped, dtype=torch.float32, count=4, offset=n) for n in (4, 24)
+    )
+    array = np.ones(32, np.float32)
+    borrowed = array[1:5] if (array.ctypes.data + 4) % 64 else array[2:6]
+    weights = [nn.Parameter(each) for each in (own, viewed, torch.from_numpy(borrowed))]
+    del own
+    with counting() as counts, torch.no_grad():
+        run = compiled(lambda: weights[0] + weights[1] + weights[2])
+        assert run().tolist() == [3] * 4
+        viewed += 1
+        borrowed += 2
+        assert run().tolist() == [6] * 4
+    assert [each.data_ptr() % 64 == 0 for each in weights] == [True, False, False]
+    assert counts.forward_calls == 2
 
 
 @slow

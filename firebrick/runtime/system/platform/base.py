@@ -57,6 +57,10 @@ class OperatingSystem(ABC):
         """Call `function`, and meanwhile keep this thread from preempting IREE's pool."""
         return function(*arguments)
 
+    def is_private_file_map(self, address: int) -> bool:
+        """Whether the address is known to lie in a file's map, whose writes nothing else sees."""
+        return False
+
     def limit_thread_heaps(self) -> None:
         """Keep the threads that start from now on from reserving scarce address space."""
         return

@@ -55,6 +55,15 @@ class Linux(Posix):
         finally:
             os.sched_setscheduler(0, os.SCHED_OTHER, priority)
 
+    def is_private_file_map(self, address: int) -> bool:
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            for line in maps:
+                span, access, _, _, inode, *_ = line.split()
+                start, stop = (int(end, 16) for end in span.split(b"-"))
+                if start <= address < stop:
+                    return access.endswith(b"p") and inode != b"0"
+        return False
+
     def limit_thread_heaps(self) -> None:
         """glibc reserves 64 MB for each new thread's heap, whenever that much is left.
 
