@@ -110,9 +110,9 @@ __all__ = [
     "no_torch_function",
     "outside_forward_mode",
     "outside_func_transforms",
+    "owns_storage",
     "pack_padded",
     "pad_packed",
-    "owns_storage",
     "parameters_of",
     "parts_of_scheduler",
     "pop_function_mode",
@@ -657,13 +657,10 @@ backward_keeps_graph = _function(
 )
 
 
-_storage_users = _function("torch._C._storage_Use_Count", "see if a weight has views")
-
-
 def owns_storage(tensor: Tensor) -> bool:
     """Whether no other tensor views its storage. The storage's Python object counts as a user."""
     storage = tensor.untyped_storage()
-    return _storage_users(identity_of(storage)) == 2
+    return storage_use_count(identity_of(storage)) == 2
 
 
 def range_of_symbol(number: torch.SymInt) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import firebrick
+from tests.support.backend import counting
 from tests.support.cli import report
 from tests.support.compare import batch, mse, regressor
 from tests.support.pages import blocks
@@ -67,6 +68,13 @@ def test_jit(names):
     assert f"# {rest['fast'].stats.free}" in blocks("jit")[3]
     state = rest["model"].state_dict()
     np.testing.assert_array_equal(names["module"][0].bias.detach(), state["0.bias"])
+
+
+@pytest.mark.slow
+def test_backend():
+    with counting() as counts:
+        run("backend", slice(1))
+    assert (counts.programs, counts.backward_calls, counts.eager_calls) == (2, 4, 0)
 
 
 def test_meta():

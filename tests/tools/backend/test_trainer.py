@@ -66,4 +66,14 @@ def test_the_manuals_example_gives_eagers_losses(kind, tmp_path):
         found = trained(kind, tmp_path, compiles=True)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     assert len(found[0]) == 24 and counts.backward_calls >= 24 and not counts.eager_calls, counts
-    print(counts)
+
+
+def test_accelerate_still_refuses_the_name_as_the_manual_says(tmp_path):
+    import transformers
+
+    pytest.importorskip("accelerate")
+    arguments = transformers.TrainingArguments(
+        tmp_path, torch_compile_backend="firebrick", use_cpu=True
+    )
+    with pytest.raises(ValueError, match="FIREBRICK"):
+        transformers.Trainer(torch.nn.Linear(1, 1), arguments)
