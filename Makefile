@@ -11,7 +11,7 @@ TORCH_VERSIONS ?= 2.11.0 2.16.0
 TORCH_TESTS ?= tests/export/test_torch_compat.py tests/export/capture tests/export/ops \
 	tests/export/test_free_sizes.py tests/compile/sizes \
 	tests/runtime/test_optimizers.py tests/runtime/test_schedules.py \
-	tests/tools/verification/test_verify.py
+	tests/tools/verification/test_verify.py tests/tools/jit_steps
 
 .PHONY: demo test test-slow test-arm test-wine test-torch test-ptx test-gpu gpu-kit lint bench bench-gpu
 

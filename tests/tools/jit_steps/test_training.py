@@ -82,7 +82,6 @@ def test_accumulation_on_a_growing_counter_needs_a_program_for_each_branch_only(
     assert counts(as_in_eager(script)) == (22, 2, 0)
 
 
-@slow
 def test_a_gan_with_two_optimizers_and_several_backward_passes():
     def script(jit):
         g = nn.Sequential(

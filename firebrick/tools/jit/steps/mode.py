@@ -6,7 +6,7 @@ The function itself goes on seeing its own tensors, so tests of identity and typ
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +30,10 @@ from firebrick.tools.jit.steps.tape import Phase, is_theirs
 GET_GRAD, SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 CLIP = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SIGNATURES = {
+    each: inspect.signature(each)
+    for each in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
 _HOOKING = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 # An integer is usually a size or an axis. To these it is a value.
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -134,7 +138,7 @@ class StandIns(TorchFunctionMode):
             return self._gradients.write(slot, args[1])
         if slot and function in _HOOKING:
             self._tape.refuse(f"it adds a hook to {slot.name}.")
-        if function in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+        if function in _SIGNATURES:
             return self._differentiate(function, types, args, kwargs)
         if function in (Tensor.item, Tensor.tolist) and is_theirs(sys._getframe(1)):
             return self._listed(function, args[0])
@@ -181,21 +185,19 @@ class StandIns(TorchFunctionMode):
 
     def _differentiate(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """The modes stay on, since a checkpoint runs the model again in the backward pass."""
-        if function is not Tensor.backward:
-            self._require_unsettled()
-            roots = [args[0]] if isinstance(args[0], Tensor) else list(args[0])
-            retains = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
-            adds = function is torch.autograd.backward
-            reached = self._gradients.before_backward(roots, retains=retains, adds=adds)
-            if adds and self._depth:  # a checkpoint's own backward pass
-                self._reached |= reached
-            elif adds:
-                self._reached = reached
-                return self._backward(roots, types, args, kwargs)
-        with self:
+        self._require_unsettled()
+        given = _SIGNATURES[function].bind(*args, **kwargs).arguments
+        roots = [args[0]] if isinstance(args[0], Tensor) else list(args[0])
+        retains = bool(given.get("retain_graph") or given.get("create_graph"))
+        adds = function is not torch.autograd.grad
+        reached = self._gradients.before_backward(roots, retains=retains, adds=adds)
+        # A backward pass inside another is torch's own next call, or a checkpoint's.
+        with self._backward(roots, given) if adds and not self._depth else nullcontext(), self:
+            self._reached.update(reached)
             return redispatch(function, types, args, kwargs)
 
-    def _backward(self, roots: list[Tensor], types: Any, args: Any, kwargs: Any) -> None:
+    @contextmanager
+    def _backward(self, roots: list[Tensor], given: dict[str, Any]) -> Iterator[None]:
         self._backwards += 1
         if self._backwards > _MOST_BACKWARDS:
             self._tape.refuse(
@@ -203,14 +205,13 @@ class StandIns(TorchFunctionMode):
             )
         # The passes take the first output for the end of the forward pass.
         self._state.outputs[0] = roots[0].detach().sum()
-        is_plain = len(roots) == 1 and not (
-            kwargs.get("grad_tensors") is not None or kwargs.get("inputs")
-        )
-        self._depth += 1
+        options = (given.get(name) for name in ("gradient", "grad_tensors", "inputs"))
+        is_plain = len(roots) == 1 and all(each is None for each in options)
         root = self._state.recorder.node_of(roots[0]) if is_plain else None
-        with self._events.during("backward", Backward(root, self._reached)), self:
-            redispatch(torch.autograd.backward, types, args, kwargs)
-        self._depth -= 1
+        self._depth, self._reached = 1, set()
+        with self._events.during("backward", Backward(root, self._reached)):
+            yield
+        self._depth = 0
 
     def _require_unsettled(self) -> None:
         if self._gradients.are_settled:
