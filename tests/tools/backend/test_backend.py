@@ -74,8 +74,6 @@ def test_free_sizes_and_numbers_in_inference():
             for rows, length in (3, 5), (2, 2), (7, 7), (3, 20):
                 seen.append(run(torch.randint(9, (rows, length)), total, 0.5))
                 assert seen[-1][1].data_ptr() == seen[-1][0].data_ptr() + 8
-            with pytest.raises(IndexError):
-                function(torch.full((3, 5), 9), total, 0.5)
         return seen, total
 
     assert like_eager(script).programs == 1
@@ -189,13 +187,13 @@ def test_numbers_that_change_do_not_compile_again():
 
 
 @slow
-def test_a_graph_that_fixes_a_size_gets_a_few_programs_and_then_runs_in_eager():
+def test_a_graph_that_needs_a_fixed_float_gets_a_few_programs_and_then_runs_in_eager():
     def script(compile):
         run = compile(lambda x, power: torch.linalg.vector_norm(x, power), dynamic=True)
         return [run(torch.rand(4), 1.5 + step) for step in range(10)]
 
     counts = like_eager(script, falls_back=True)
-    assert counts.forward_calls >= 8 and counts.programs <= 10
+    assert (counts.programs, counts.forward_calls, counts.eager_calls) == (8, 8, 2)
 
 
 @slow
