@@ -2,7 +2,7 @@
 
 import math
 import operator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -161,8 +161,10 @@ def _variant(merged: Merged, coefficients: list[Expression], is_elementwise: boo
     roundings: dict[str, Rounding] = {
         key: _ROUNDINGS.get(key, "never") if can_round else "never" for key in merged.moments
     }
-    graph = _graph(inputs, merged.results, coefficients, is_elementwise)
-    return Variant(roundings, merged.when, graph)
+    graph_of = partial(_graph, inputs, coefficients=coefficients, is_elementwise=is_elementwise)
+    kept = 1 + len(merged.moments)
+    whole = graph_of(merged.results) if len(merged.results) > kept else None
+    return Variant(roundings, merged.when, graph_of(merged.results[:kept]), whole)
 
 
 def _graph(

@@ -53,6 +53,8 @@ class Variant:
     moments: dict[str, Rounding]
     when: list[list[Condition]]  # it applies if all conditions of any one list hold
     graph: fx.GraphModule
+    # If the step changes the gradient: `graph`, with the new gradient as one more result.
+    with_gradient: fx.GraphModule | None = None
 
 
 @dataclass(eq=False)

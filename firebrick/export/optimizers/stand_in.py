@@ -176,6 +176,7 @@ class Outcome(NamedTuple):
     weight: Expression
     slots: dict[Slot, tuple[tuple[Expression, ...], Kind]]  # those that exist afterwards
     touches_idle: bool  # whether the step changed a parameter that has no gradient
+    gradient: Expression  # as the step leaves it
 
 
 class StandIn:
@@ -203,6 +204,7 @@ class StandIn:
         optimizer.defaults = Watched(settings_of(real, real.defaults), subject.read_defaults)
         self._owners = {parameter: owner for owner, parameter in self._parameters.items()}
         attributes.update(param_groups=groups, state=_States(subject, self._owners))
+        self._gradient: Any = self._parameters[0].grad
         self._is_new = not any(place == "state" for place, _ in layout)
         for parameter, owner in () if self._is_new else self._owners.items():
             optimizer.state[parameter] = _State(subject, layout, owner)
@@ -285,7 +287,8 @@ class StandIn:
         idle = [(p, owner) for owner, p in self._parameters.items() if owner < 0]
         touches_idle = any(p.read().expression.op is not ex.INPUT for p, _ in idle)
         slots = {slot: _stored(slot, value) for slot, value in values.items()}
-        return Outcome(parameter.read().as_tensor(), slots, touches_idle)
+        weight, gradient = (each.read().as_tensor() for each in (parameter, self._gradient))
+        return Outcome(weight, slots, touches_idle, gradient)
 
 
 def _is_switch(value: Any) -> bool:

@@ -20,7 +20,7 @@ Results = list[Expression]
 class Merged(NamedTuple):
     moments: tuple[str, ...]
     when: list[list[Condition]]
-    results: Results  # the weight, and then the moments
+    results: Results  # the weight, the moments, and last the gradient if the step writes that
 
 
 class Step:
@@ -33,6 +33,8 @@ class Step:
         self._subject, self._paths, self._merge = subject, paths, Merger()
         self._good = [path for path in paths if path.outcome]
         self.moments = [slot for slot, kind in subject.kinds.items() if kind.shape is not None]
+        gradients = (path.outcome.gradient for path in paths if path.outcome)
+        self._writes_gradient = any(each.op is not ex.INPUT for each in gradients)
         sorts = self._sorts()
         # Whoever runs a variant takes all of its moments to exist afterwards. One that may not has
         # a scalar that says so.
@@ -49,7 +51,7 @@ class Step:
             Merged(
                 tuple(key for _, key in moments),
                 when,
-                self._merged(own, partial(self._tensors, moments=moments)),
+                self._merged(own, partial(self._results, moments=moments)),
             )
             for moments, when, own in sorts
         ]
@@ -118,6 +120,10 @@ class Step:
             fails = ex.FALSE
         layouts = dict.fromkeys(path.layout for path in self._paths)
         return ex.either(fails, ex.negation(reduce(ex.either, map(self._has_layout, layouts))))
+
+    def _results(self, path: Path, moments: list[Slot]) -> Results:
+        assert path.outcome is not None
+        return self._tensors(path, moments) + [path.outcome.gradient] * self._writes_gradient
 
     def _tensors(self, path: Path, moments: list[Slot]) -> Results:
         assert path.outcome is not None

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firebrick
 from tests.support.loops import as_in_eager, batch, counts, small
+from tests.support.optimizers import Lamb, ScheduleFree
 
 slow = pytest.mark.slow
 
@@ -351,7 +352,9 @@ NAMES = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "Muon", "NAdam", 
 
 
 @slow
-@pytest.mark.parametrize("kind", [Lion, *(getattr(optim, name) for name in NAMES)])
+@pytest.mark.parametrize(
+    "kind", [Lion, Lamb, ScheduleFree, *(getattr(optim, name) for name in NAMES)]
+)
 def test_any_optimizer_is_compiled_and_can_take_turns_with_eager(kind):
     def script(jit):
         model = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Tanh(), nn.Linear(6, 2, bias=False))
@@ -364,6 +367,8 @@ def test_any_optimizer_is_compiled_and_can_take_turns_with_eager(kind):
 
         step = jit(plain)
         for i in range(9):
+            if kind is Lamb and i == 4:  # eager then leaves the trust ratio as a plain 1
+                nn.init.zeros_(model[2].weight)
             yield (plain if i == 4 else step)(*batch()), model, optimizer
 
     # Muon orthogonalises in bfloat16.

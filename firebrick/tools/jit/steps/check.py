@@ -1,5 +1,6 @@
 """Compares a compiled step with the function in eager torch. Neither run has a lasting effect."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
@@ -21,6 +22,8 @@ from firebrick.tools.jit.steps.variables import changes_in
 from firebrick.tools.verification.tolerance import EAGER_FACTOR, EPSILONS, HALF_FACTOR
 
 # The error that always passes: a share of the step's change to a tensor, and a few roundings of it.
+_log = logging.getLogger(__name__)
+
 _SHARE, _ROUNDINGS = 1e-4, 4
 # For more, eager runs again with its weights and inputs disturbed by these shares. That shows how
 # far rounding alone can move each result: Adam makes a whole step of a gradient that is only noise.
@@ -76,10 +79,9 @@ def compare(
                 explained = (HALF_FACTOR if half else EAGER_FACTOR) * noise[name]
                 allowed[name] = max(allowed[name], floors[name] + explained)
     for name in (name for name in errors if not errors[name] <= allowed[name]):
-        sizes = f", by {errors[name]:.2g} where {allowed[name]:.2g} would pass" * (
-            errors[name] < math.inf
-        )
-        raise VerificationError(f"the compiled step does not equal eager in {name}{sizes}.")
+        # The sizes stay out of the reason, which is logged once however often it comes up.
+        _log.info("%s is off by %.2g, where %.2g would pass.", name, errors[name], allowed[name])
+        raise VerificationError(f"the compiled step does not equal eager in {name}.")
 
 
 def _in_eager(example: Example, disturb: Callable[[Tensor], Tensor] | None = None) -> Any:

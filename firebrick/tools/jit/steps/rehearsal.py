@@ -115,7 +115,15 @@ class Rehearsal:
                         reach.names.get(id(p), "a parameter"),
                         owner.state.get(p, {}).items(),
                     )
-                    yield from ((f"{key} of {name}", v) for key, v in items if v is not None)
+                    yield from (
+                        (f"{key} of {name}", _alike(v)) for key, v in items if v is not None
+                    )
+
+
+def _alike(value: Any) -> Any:
+    """A step may leave a plain number where at other times it leaves a tensor of rank 0."""
+    is_scalar = isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex()
+    return float(value) if is_scalar or type(value) is int else value
 
 
 def _give_gradient(tensor: Tensor, gradient: Tensor | None) -> None:

@@ -19,17 +19,17 @@ from firebrick.export.optimizers.rule import Rule, Variant
 from firebrick.export.optimizers.state import (
     as_written,
     attributes_of,
+    moments_of,
     put_attributes,
     put_state,
     scalars_of,
 )
 from firebrick.export.torch_compat import OPTIMIZER_HAS_STEPPED
+from firebrick.runtime.optimizers import COMPARISONS
 from firebrick.tools.jit.steps.scalars import scalar_function
 from firebrick.tools.jit.steps.state import State, untraced
 from firebrick.tools.jit.steps.tape import UNDO, Mismatch, Tape, Undo
 
-_COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
-_COMPARISONS |= {">": operator.gt, ">=": operator.ge}
 _VARIANTS = WeakValueDictionary[int, Variant]()  # by id, for an op cannot take one
 
 
@@ -43,6 +43,7 @@ class Cohort:
         self.variant = next(each for each in rule.variants if _applies(each, settings))
         self._fixed = {key: settings.get(key) for key in rule.fixed}
         self._counters = {key: _Counters() for key, kind in rule.scalars.items() if kind is Tensor}
+        self._may_be_numbers = [x for x in self.variant.moments if rule.moments[x].shape == ()]
         self._items: list[Any] = []
         self._found: list[Any] = []
         self._given = sum(each.width or 1 for each in rule.hyperparameters)
@@ -105,6 +106,11 @@ class Cohort:
                 write = counters.write if counters else partial(_write_all, states, key, kind)
                 undo.append(partial(write, old))
                 write(value)
+        for key in self._may_be_numbers:
+            for number, (p, value) in enumerate(zip(self.parameters, moments[key], strict=True)):
+                if not isinstance(value, Tensor):  # a step in eager has left it so
+                    undo.append(restorer(state := optimizer.state[p]))
+                    moments[key][number] = state[key] = moments_of(optimizer, p, rule)[key]
         used = [each for key in self.variant.moments for each in moments[key]]
         return np.array(results[-self.width :]), used
 
@@ -188,19 +194,25 @@ def _trace_one(cohort: Cohort, coefficients: Tensor, weight: Tensor, moments: li
     _VARIANTS[id(cohort.variant)] = cohort.variant
     with torch.no_grad():
         results = optimizer_update(id(cohort.variant), coefficients, tensors)
-        for tensor, result in zip(tensors[1:], results, strict=True):
+        for tensor, result in zip(_written(id(cohort.variant), tensors), results, strict=True):
             tensor.copy_(result)
 
 
 @primitive("(int variant, Tensor coefficients, Tensor[] tensors) -> Tensor[]")
 def optimizer_update(variant: int, coefficients: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     """One op in the trace, since a decomposition is traced only once for each shape."""
-    return list(map(torch.empty_like, tensors[1:]))
+    return list(map(torch.empty_like, _written(variant, tensors)))
 
 
 @decomposes(optimizer_update)
 def _tensor_half(variant: int, coefficients: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    return list(fx.Interpreter(_VARIANTS[variant].graph).run(coefficients, *tensors))
+    graph = _VARIANTS[variant].with_gradient or _VARIANTS[variant].graph
+    return list(fx.Interpreter(graph).run(coefficients, *tensors))
+
+
+def _written(variant: int, tensors: list[Tensor]) -> list[Tensor]:
+    """Of the gradient, the weight and the moments, those that get the update's results."""
+    return tensors[1:] + tensors[:1] * bool(_VARIANTS[variant].with_gradient)
 
 
 def cohort_key(optimizer: Optimizer, parameter: Tensor, rule: Rule) -> Any:
@@ -240,7 +252,7 @@ def _picked(tensors: list[Tensor], positions: list[int]) -> list[Tensor]:
 
 def _applies(variant: Variant, group: Any) -> bool:
     return any(
-        all(_COMPARISONS[test](_numbers(group, key)[at], value) for key, at, test, value in when)
+        all(COMPARISONS[test](_numbers(group, key)[at], value) for key, at, test, value in when)
         for when in variant.when
     )
 
