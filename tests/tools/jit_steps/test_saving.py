@@ -69,13 +69,14 @@ def test_a_gan_gets_an_objective_for_each_update(tmp_path):
 
     def plain(real, noise):
         judge.zero_grad()
-        F.softplus(-judge(real)).mean().backward()
+        label = torch.ones(5, 1)
+        F.binary_cross_entropy_with_logits(judge(real), label).backward()
         fake = maker(noise)
-        F.softplus(judge(fake.detach())).mean().backward()
+        F.binary_cross_entropy_with_logits(judge(fake.detach()), label.fill_(0)).backward()
         nn.utils.clip_grad_norm_(judge.parameters(), 0.5)
         for_judge.step()
         maker.zero_grad()
-        F.softplus(-judge(fake)).mean().backward()
+        F.binary_cross_entropy_with_logits(judge(fake), label.fill_(1)).backward()
         for_maker.step()
 
     step = firebrick.jit(plain)

@@ -64,6 +64,10 @@ class StepLoss:
             for p in model.parameters():
                 stack.callback(p.requires_grad_, p.requires_grad)
             stack.enter_context(inlining())
+            if len(self._backwards) > 1:
+                # After a backward pass the function may overwrite what that needs, such as labels.
+                copy = torch.autograd.graph.saved_tensors_hooks(_copied, lambda each: each)
+                stack.enter_context(copy)
             with suppress(Stop), _Collecting(self._backwards, forget_writes) as mode:
                 self._run(*batch)
         return sum(mode.losses[1:], mode.losses[0])
@@ -87,13 +91,17 @@ class _Collecting(TorchFunctionMode):
         if function not in (Tensor.backward, torch.autograd.backward):
             return function(*args, **(kwargs or {}))
         if self._count in self._wanted:
-            self.losses.append(args[0] if isinstance(args[0], Tensor) else args[0][0])
+            self.losses.append((args[0] if isinstance(args[0], Tensor) else args[0][0]).clone())
         self._count += 1
         if self._count == self._wanted.start:
             self._before_first()
         if self._count == self._wanted.stop:
             raise Stop
         return None
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 def _idle_methods(owner: Any) -> dict[str, Any]:
