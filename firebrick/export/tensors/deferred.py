@@ -87,7 +87,7 @@ class StoredTensor(DeferredTensor):
         self.source, self._offset = source, offset
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        _trim_heap(stop - start)
+        trim_heap(stop - start)
         array = np.empty(stop - start, self.dtype)
         self.source.read(self._offset + start * array.itemsize, array.view(np.uint8))
         return array
@@ -99,11 +99,11 @@ def spilled(like: Any, parts: Iterable[np.ndarray]) -> StoredTensor:
     for part in parts:
         storage.write(start, np.ravel(part).view(np.uint8))
         start += part.nbytes
-        _trim_heap(part.size)
+        trim_heap(part.size)
     return StoredTensor(like.shape, part.dtype, storage)
 
 
-def _trim_heap(elements: int) -> None:
+def trim_heap(elements: int) -> None:
     """glibc would keep each large part that is freed, once a small block lies beyond it."""
     if elements > PIECE:
         _LIBC.malloc_trim(0)

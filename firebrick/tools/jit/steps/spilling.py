@@ -1,5 +1,6 @@
 """Keeps eager's activations in a file, for the check of a step that has to recompute them."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from firebrick.export.tensors.deferred import TEMPORARY
+from firebrick.export.tensors.deferred import TEMPORARY, trim_heap
 from firebrick.runtime.format.storage import Storage
 from firebrick.tools.jit.steps.effects import unwatched
 
@@ -24,6 +25,7 @@ class _Spilled(NamedTuple):
 def activations_on_disk() -> Iterator[None]:
     with torch.autograd.graph.saved_tensors_hooks(_write, _read):
         yield
+    trim_heap(sys.maxsize)
 
 
 def _write(tensor: Tensor) -> Tensor | _Spilled:
@@ -36,12 +38,14 @@ def _write(tensor: Tensor) -> Tensor | _Spilled:
     with unwatched():  # this use of a file is not the function's
         storage = TEMPORARY.zeros(data.size)
         storage.write(0, data)
+        trim_heap(length)
     return _Spilled(storage, tensor.dtype, (tensor.shape, tensor.stride()))
 
 
 def _read(saved: Tensor | _Spilled) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
+    trim_heap(saved.storage.size)
     data = torch.empty(saved.storage.size, dtype=torch.uint8)
     saved.storage.read(0, data.numpy())
     return data.view(saved.dtype).as_strided(*saved.layout)
