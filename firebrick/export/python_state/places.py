@@ -77,7 +77,7 @@ def value_place(path: str, get: Callable[[], Any], put: Callable[[Any], Any] | N
 
 def some_of(path: str, scope: Any, names: Iterable[str]) -> Place:
     """A place for these `names` in a module's or class's dict, apart from imported modules."""
-    names = [name for name in names if not isinstance(scope.get(name), ModuleType)]
+    names = sorted(name for name in names if not isinstance(scope.get(name), ModuleType))
 
     def write(contents: Contents) -> None:
         for name in set(names) - contents.keys():

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from firebrick.export.tensors.deferred import Values, pieces
-from firebrick.export.torch_compat import TorchDispatchMode, tree_leaves
+from firebrick.export.torch_compat import TorchDispatchMode, identity_of, tree_leaves
 from firebrick.export.trace.tracer import takes_only_shape
 from firebrick.runtime.state.edits import some
 from firebrick.tools.verification.entry_points import EntryPoint
@@ -23,6 +24,8 @@ from firebrick.tools.verification.tolerance import (
     judge,
     largest,
 )
+
+_PLAIN = (Tensor, int, str, type(None))
 
 
 class Coverage:
@@ -47,7 +50,8 @@ class Coverage:
             return
         draws = self._entry_point.program["schedule"]["key"] is not None
         differs = self._previous is not None and _differ(self._previous, self._kept(example.run()))
-        self._varies = differs or (draws and not _reads_inputs(example))
+        commits = self._entry_point.commits
+        self._varies = differs or (draws and not _reads_inputs(example, commits=commits))
 
     def add_results(self, eager: Observation) -> None:
         for key, values in eager.tensors.items():
@@ -120,25 +124,45 @@ def _values_differ(a: Values, b: Values) -> bool:
 
 
 class _Reading(TorchDispatchMode):
+    """Follows the inputs' values from op to op, by the memory that they reach."""
+
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
-        self._inputs = set(map(id, inputs))
-        # No op shows that a float, an array or a dataclass's field is read.
-        self.has_read = not all(isinstance(each, Tensor | int | str | None) for each in inputs)
+        self._reached = {_memory(each): each for each in inputs if isinstance(each, Tensor)}
+        self.has_read = False
+        # No op shows where a float, an array or a dataclass's field goes.
+        self.has_lost_track = not all(isinstance(each, _PLAIN) for each in inputs)
+
+    def reaches(self, values: Any) -> bool:
+        return any(
+            _memory(x) in self._reached for x in tree_leaves(values) if isinstance(x, Tensor)
+        )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not takes_only_shape(op):
-            self.has_read |= not self._inputs.isdisjoint(map(id, tree_leaves((args, kwargs))))
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if not takes_only_shape(op) and self.reaches((args, kwargs)):
+            tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+            self._reached |= {_memory(each): each for each in tensors}
+            self.has_read = True
+            self.has_lost_track |= not tensors
+        return result
 
 
-def _reads_inputs(situation: Situation) -> bool:
-    readings: list[_Reading] = []
+def _memory(tensor: Tensor) -> int:
+    return identity_of(tensor.untyped_storage()) if tensor.layout == torch.strided else id(tensor)
+
+
+def _reads_inputs(situation: Situation, *, commits: bool) -> bool:
+    """Unless the call commits, a read counts only if it reaches a result."""
+    found = []
 
     def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
-        readings.append(reading := _Reading(tree_leaves((args, kwargs))))
-        with reading:
-            return situation.call.function(model, *args, **kwargs)
+        with _Reading(tree_leaves((args, kwargs))) as reading:
+            result = situation.call.function(model, *args, **kwargs)
+        is_hidden = commits or not all(isinstance(each, _PLAIN) for each in tree_leaves(result))
+        may_reach = reading.has_read and (is_hidden or reading.reaches(result))
+        found.append(reading.has_lost_track or may_reach)
+        return result
 
     replace(situation, call=replace(situation.call, function=watched)).run()
-    return any(each.has_read for each in readings)
+    return any(found)

@@ -249,6 +249,8 @@ optimizer = torch.optim.AdamW(model.parameters(), float(torch.rand(())))
 
 @firebrick.jit
 def step(x):
+    global low, high, mean
+    low, high, mean = x.min(), x.max(), x.mean(0)
     optimizer.zero_grad()
     model(x).square().mean().backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -263,9 +265,9 @@ assert step.stats.misses == 1
 def test_a_second_process_finds_its_code_in_the_cache(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     found = []
-    for seed in "12":
+    for seed in "123":
         variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONHASHSEED": seed}
         subprocess.run([sys.executable, tmp_path / "train.py"], env=variables, check=True)
         files = (path for path in (tmp_path / "cache" / "firebrick").rglob("*") if path.is_file())
         found.append({path: path.stat().st_ino for path in files})
-    assert found[0] and found[0] == found[1]
+    assert found[0] and found[0] == found[1] == found[2]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import firebrick
-from tests.support.cli import python
+from tests.support.cli import python, report
 from tests.support.loops import assert_same, batch, left_in, small
 
 slow = pytest.mark.slow
@@ -114,6 +114,25 @@ def test_accumulation_under_autocast_with_a_scaler_and_two_optimizers(tmp_path):
         plain(model, *(data := batch()), i)
         (brick.train_step if i % 2 else brick.accumulate)(*data)
     assert_same_weights(brick, model, atol=1e-3)
+
+
+@slow
+def test_a_generator_whose_loss_rightly_ignores_the_batch_is_verified(tmp_path):
+    maker, judge = nn.Linear(2, 4), nn.Linear(4, 1)
+    for_maker, for_judge = (optim.SGD(each.parameters(), 0.1) for each in (maker, judge))
+
+    @firebrick.jit
+    def step(real):
+        fake = maker(torch.randn(len(real), 2))
+        judge.zero_grad()
+        (judge(fake.detach()) - judge(real)).mean().backward()
+        for_judge.step()
+        maker.zero_grad()
+        (-judge(fake)).mean().backward()
+        for_maker.step()
+
+    step(batch()[0])
+    assert report("inspect", step.save(tmp_path / "gan.brick"))["verification"] == "verified"
 
 
 def refused(name):
