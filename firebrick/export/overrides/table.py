@@ -114,6 +114,11 @@ class _Overriding(TorchFunctionMode):
         return OVERRIDES.get(function, function)(*args, **kwargs)
 
 
+def overriding() -> TorchFunctionMode:
+    """Turns the overrides of functions on, for code that runs after the model's own trace."""
+    return _Overriding()
+
+
 @contextmanager
 def traceable(replica: nn.Module) -> Iterator[None]:
     """Turns the overrides on. `replica` is an active replica, so its attributes may be changed."""

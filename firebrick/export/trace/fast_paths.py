@@ -48,8 +48,8 @@ def fast_path_results() -> Iterator[None]:
     ]
     kernels = wrapping_transformer_kernels(
         nest=partial(in_this_thread, _nest),
-        layer=partial(in_this_thread, _layer),
-        attention=partial(in_this_thread, _attention),
+        layer=partial(in_this_thread, fused_layer),
+        attention=partial(in_this_thread, fused_attention),
     )
     with kernels, ExitStack() as stack:
         for owner, name, replacement in patches:
@@ -123,7 +123,7 @@ def _merged_masks(
     return None if mask is None else mask != 0, None
 
 
-def _attention(
+def fused_attention(
     x: Tensor,
     key: Tensor,
     value: Tensor,
@@ -155,12 +155,12 @@ def _attention(
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 
-def _layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+def fused_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     projections, (is_gelu, norm_first, eps), (hidden, _) = args[:4], args[4:7], args[15:]
     first_norm, second_norm, inner, outer = (args[at : at + 2] for at in (7, 9, 11, 13))
 
     def attend(x: Tensor) -> Tensor:
-        return _attention(x, x, x, width, heads, *projections, hidden)[0]  # type: ignore[call-arg]
+        return fused_attention(x, x, x, width, heads, *projections, hidden)[0]  # type: ignore[call-arg]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if is_gelu else F.relu)(F.linear(x, *inner)), *outer)
