@@ -1,6 +1,7 @@
 """What a compiled step cannot do exactly runs in eager, once, and says why."""
 
 import copy
+import gc
 import io
 import itertools
 import logging
@@ -101,6 +102,15 @@ def test_only_the_calls_that_print_or_log_fall_back(capsys, caplog):
     assert capsys.readouterr().out == "step 0\nstep 4\nstep 8\n" * 2
     assert caplog.messages.count("half way") == 2
     assert counts(step) == (5, 1, 4)
+
+
+def test_the_collectors_callbacks_are_not_the_functions_side_effects():
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        step = as_in_eager(training(lambda *_: len([[] for _ in range(5000)])))
+    finally:
+        gc.callbacks.pop()
+    assert counts(step) == (2, 1, 0) and gc.isenabled()
 
 
 def test_a_refusal_holds_for_other_sizes():

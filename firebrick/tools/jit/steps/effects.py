@@ -1,5 +1,6 @@
 """Stops a trace before the function prints, logs or writes, since a compiled step would not."""
 
+import gc
 import io
 import logging
 import queue
@@ -60,11 +61,16 @@ def refusing_effects(
     former = sys.getprofile()
     # A profiler that is written in C cannot be put back from Python.
     former = former if callable(former) else None
+    # A collection runs other code's callbacks and finalizers, which would pass for the function's.
+    collects = gc.isenabled()
+    gc.disable()
     sys.setprofile(on_event)
     try:
         yield
     finally:
         sys.setprofile(former)
+        if collects:
+            gc.enable()
 
 
 @contextmanager
