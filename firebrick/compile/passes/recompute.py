@@ -54,7 +54,8 @@ class _Timeline:
         for time in reversed(range(backward, len(dispatches))):
             self._first_use_after |= dict.fromkeys(dispatches[time].buffers, time)
         self._kept = set(kept)
-        blocks = self._forward.items()
+        # A scalar weighs nothing, and would only break ties between cuts at random.
+        blocks = [(buffer, life) for buffer, life in self._forward.items() if buffer.size != 1]
         saved = [
             Block(s.size, s.first + 1, backward) for b, s in blocks if b in self._first_use_after
         ]
