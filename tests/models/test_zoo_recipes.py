@@ -178,6 +178,7 @@ def test_the_command_line_takes_a_zoo_source(tmp_path, monkeypatch):
     assert "Use --option" in refusal("build", "zoo:gla", "-o", "b.brick", "--length", "4")
 
 
+@pytest.mark.slow
 def test_a_recipe_is_made_after_transformers_has_loaded_a_model(tmp_path):
     script = """
 import sys, firebrick, transformers

@@ -38,6 +38,7 @@ def test_the_headline_counts_the_ops_that_the_page_lists():
     assert set(statuses) == {"pass", "refused", "dynamic"}
 
 
+@pytest.mark.slow
 def test_the_script_finds_what_the_page_says_of_one_op_of_each_kind(tmp_path):
     """In a process of its own, since importing the database changes torch's global settings."""
     ops, results = ["tanh", "to_sparse", "argwhere"], tmp_path / "results.jsonl"

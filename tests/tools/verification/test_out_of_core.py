@@ -107,6 +107,7 @@ def test_a_real_model_streams_when_memory_is_short(tmp_path, monkeypatch):
     assert read_brick(path).manifest["verification"] == "verified by streaming"
 
 
+@pytest.mark.slow
 def test_a_deep_model_is_checked_by_its_distinct_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "MOST_STREAMED", 0)
     with without_repeats(deep := recipe(4)) as shallow:
