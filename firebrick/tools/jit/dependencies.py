@@ -1,6 +1,7 @@
 """Finds what a call reads from outside its module, by watching it run in eager torch."""
 
 import builtins
+import gc
 import io
 import os
 import sys
@@ -26,6 +27,18 @@ _BY_NAME = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attr
 _GET_VARIABLE = type(os.environ).__getitem__.__code__
 
 
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """A collection runs other code's callbacks and finalizers, which would pass for the call's."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Dependencies:
     def __init__(self) -> None:
         self.files: list[Any] = []  # that the user's code opened or looked for
@@ -42,6 +55,7 @@ class Dependencies:
                 function = getattr(owner, name)
                 noting = in_this_thread(self._noting(name, function), function)
                 stack.enter_context(patch.object(owner, name, noting))
+            stack.enter_context(no_collections())
             stack.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_call)
             yield

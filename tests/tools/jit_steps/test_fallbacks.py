@@ -104,11 +104,21 @@ def test_only_the_calls_that_print_or_log_fall_back(capsys, caplog):
     assert counts(step) == (5, 1, 4)
 
 
+COLLECTED_AT = 0.0
+
+
 def test_the_collectors_callbacks_are_not_the_functions_side_effects():
-    gc.callbacks.append(lambda *_: time.perf_counter())
+    def note_the_time(*_):
+        global COLLECTED_AT
+        COLLECTED_AT = time.perf_counter()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(note_the_time)
+    gc.set_threshold(20, 1000, 1000)
     try:
         step = as_in_eager(training(lambda *_: len([[] for _ in range(5000)])))
     finally:
+        gc.set_threshold(*thresholds)
         gc.callbacks.pop()
     assert counts(step) == (2, 1, 0) and gc.isenabled()
 

@@ -1,6 +1,5 @@
 """Stops a trace before the function prints, logs or writes, since a compiled step would not."""
 
-import gc
 import io
 import logging
 import queue
@@ -17,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from firebrick.export.source_location import is_model_code
+from firebrick.tools.jit.dependencies import no_collections
 from firebrick.tools.jit.steps.tape import is_theirs
 
 _CALLS = {
@@ -61,16 +61,12 @@ def refusing_effects(
     former = sys.getprofile()
     # A profiler that is written in C cannot be put back from Python.
     former = former if callable(former) else None
-    # A collection runs other code's callbacks and finalizers, which would pass for the function's.
-    collects = gc.isenabled()
-    gc.disable()
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(former)
-        if collects:
-            gc.enable()
+    with no_collections():
+        sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(former)
 
 
 @contextmanager
