@@ -14,17 +14,13 @@ from firebrick.export.torch_compat import range_of_symbol
 from firebrick.runtime import sizes
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.manifest import FreeDim
-from firebrick.tools.jit.forms import Form, Span
+from firebrick.tools.jit.forms import Form, Span, bound_for
 
 Values = tuple[Any, ...]
 """A value for each of a graph's variables."""
 Formula = Callable[[Values], Any]
 """It works on integers and on free sizes."""
 
-# A bound is this many times the largest value so far, rounded up to a power of two. The plan
-# grows with the product of the bounds, so many variables get less room each.
-_HEADROOM, _HEADROOM_OF_MANY, _FEW = 4, 2, 2
-_LEAST_BOUND = 16
 _ENDLESS: Any = math.inf
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -170,7 +166,6 @@ class History:
         lengths = self._lengths
         free = (lengths if sizes else set()) | (self._varied - lengths if numbers else set())
         count = len({self.leaders[number] for number in lengths})
-        headroom = _HEADROOM if count <= _FEW else _HEADROOM_OF_MANY
 
         def span(number: int, variable: Variable) -> Span:
             if not variable.is_used or (variable.is_float and number in free):
@@ -180,8 +175,7 @@ class History:
                 return Span(value, value, number)
             equals = zip(self._variables, self.leaders, strict=True)
             lows, highs = zip(*(x.allowed for x, own in equals if own == leader), strict=True)
-            room = max(headroom * self._most[number], _LEAST_BOUND)
-            low, high = max(*lows, 1), min(*highs, 1 << (room - 1).bit_length())
+            low, high = max(*lows, 1), min(*highs, bound_for(self._most[number], count))
             is_free = low <= value <= high and low < high
             return Span(low, high, leader) if is_free else Span(value, value, number)
 

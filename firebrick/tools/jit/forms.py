@@ -15,6 +15,13 @@ _HEADROOM, _HEADROOM_OF_MANY, _FEW = 4, 2, 2
 _LEAST_BOUND = 16
 
 
+def bound_for(largest: int, dimensions: int, *, tight: bool = False) -> int:
+    """The bound of one of so many free dimensions. A `tight` one has no headroom."""
+    headroom = _HEADROOM if dimensions <= _FEW else _HEADROOM_OF_MANY
+    room = largest if tight else max(headroom * largest, _LEAST_BOUND)
+    return 1 << (room - 1).bit_length()
+
+
 class Span(NamedTuple):
     """The lengths that an axis may have. It must equal the axis numbered `leader`."""
 
@@ -110,11 +117,9 @@ class History:
         free = {axis for axis, (least, most) in pairs if least < most and not self.stays_fixed}
         free -= self._refused
         count = len({self._leaders[axis] for axis in free})
-        headroom = _HEADROOM if count <= _FEW else _HEADROOM_OF_MANY
 
         def span(axis: int) -> Span:
-            room = self._most[axis] if tight else max(headroom * self._most[axis], _LEAST_BOUND)
-            return Span(1, 1 << (room - 1).bit_length(), self._leaders[axis])
+            return Span(1, bound_for(self._most[axis], count, tight=tight), self._leaders[axis])
 
         fixed = Form.fixed(lengths)
         return Form(span(axis) if axis in free else own for axis, own in enumerate(fixed))
