@@ -19,8 +19,12 @@ def workload(name: str, sizes: dict[str, int], seed: int = 0) -> Any:
 
     from benchmarks.harness.workloads import WORKLOADS
 
+    if not (build := WORKLOADS.get(name)):
+        from benchmarks.harness.published import PUBLISHED
+
+        build = PUBLISHED[name]
     torch.manual_seed(seed)
-    return WORKLOADS[name](**sizes)
+    return build(**sizes)
 
 
 def _optimizer(model: Any) -> Any:
