@@ -56,6 +56,7 @@ class ModelTensors:
         # The calls that have been captured, and those of them that change something in Python.
         self.captured: list[Any] = []
         self.python_writers: dict[Hashable, Any] = {}
+        self.retraceable: dict[int, Any] = {}  # a `TracedCall` for some of them, by the call's id
         self.sharing = Sharing()
         own = dict(
             itertools.chain(

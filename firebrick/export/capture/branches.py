@@ -57,7 +57,7 @@ def check_branches(
         other = retrace(arguments, call)
         facts = [*first.branches, *(other.branches if other else ())]
         path = [fact if value_at(fact, call) else negated(fact) for fact in facts]
-        if not other or not set(other.branches) <= set(path) or _differ(first, other):
+        if not other or not set(other.branches) <= set(path) or outline(first) != outline(other):
             ones = {dim for fact in untaken for dim in fact.dims if call[dim.slot] == 1}
             path += [Formula("eq", (sizes.Size.of(dim), 1)) for dim in ones]
             small = _smallest(path, call, inquiry)
@@ -113,8 +113,9 @@ def _smallest(path: Sequence[Formula], call: Sequence[int], inquiry: Inquiry) ->
     return small
 
 
-def _differ(first: Traced, second: Traced) -> bool:
-    return first[1:3] != second[1:3] or _listing(first.module) != _listing(second.module)
+def outline(traced: Traced) -> Any:
+    """A value that is equal for two traces only if they compute the same."""
+    return traced.result, traced.differentiated, _listing(traced.module)
 
 
 def _listing(module: fx.GraphModule) -> list[Any]:

@@ -11,6 +11,13 @@ from torch import Tensor, fx
 from firebrick.export.capture.branches import Traced, check_branches, refusal_of_branch
 from firebrick.export.capture.call import Call, describe_type
 from firebrick.export.capture.data_dependent import first_line, guarding_values
+from firebrick.export.capture.settling import (
+    Assignments,
+    Outcome,
+    TracedCall,
+    assignments_of,
+    contents_with,
+)
 from firebrick.export.capture.side_effects import (
     check_outside,
     check_side_effects,
@@ -91,6 +98,9 @@ def capture(tensors: ModelTensors, call: Call, diagnostics: Diagnostics) -> Capt
         _check_sharing(module, tensors, diagnostics)
         refuse_taken(outside.first("stream", "entropy"), diagnostics)
         if len(diagnostics) == before:
+            if (run.changes or tensors.python_writers) and run.stands_for_eager():
+                first_outcome = run.traced(), run.assignments
+                tensors.retraceable[id(call)] = TracedCall(first_outcome, run.after)
             check_side_effects(tensors, call, run.changes, diagnostics)
         if len(diagnostics) == before:
             check_outside(tensors, call, outside, run.seeded, diagnostics)
@@ -134,6 +144,8 @@ class _Run:
         self.signature = Signature(arguments.trees, list(arguments.leaves), dims=arguments.dims)
         self.differentiated: list[str] = []
         self.changes: list[Change] = []
+        self.assignments: Assignments | None = None
+        self._earlier: Assignments = frozenset()
         self.seeded: list[int] = []
         self.outside, self.inquiry = Outside(), Inquiry([], [])
         self._recorders: list[Recorder] = []
@@ -175,11 +187,27 @@ class _Run:
             return None
         return None if found else run.traced()
 
+    def stands_for_eager(self) -> bool:
+        """Whether the trace took the example's path, and nothing but the model's state."""
+        on_path = all(map(self.inquiry.holds_for_example, self.inquiry.branches))
+        return on_path and not self.outside.uses and not self.seeded
+
+    def after(self, earlier: Assignments) -> Outcome | None:
+        """Another trace, once these attributes have been assigned. None if that fails."""
+        run = _Run(self._tensors, self._call, found := Diagnostics())
+        run._earlier = earlier
+        try:
+            run.trace()
+        except Exception:
+            return None
+        return None if found or not run.stands_for_eager() else (run.traced(), run.assignments)
+
     def _run(self, *fakes: Tensor) -> list[Any]:
         tensors, call = self._tensors, self._call
         state = dict(zip(tensors.by_name, fakes, strict=False))
         key, *leaves = fakes[len(state) :]
         replica, functions = Replica(tensors, state), tensors.functions_behind(call)
+        replica.carried = contents_with(self._earlier)
         self._recorders.append(current_tracer())
         with (
             DataAssignments(leaves),
@@ -197,6 +225,7 @@ class _Run:
         self.signature.result = flatten(result, "output", results)
         self.signature.output_names = list(results)
         self.changes, self.seeded = replica.changes, draws.seeded
+        self.assignments = assignments_of(replica)
         self.differentiated = [n for n in call.parameters or () if state[n].grad is not None]
         gradients: list[Any] = [state[name].grad for name in self.differentiated]
         if call.scales_loss:

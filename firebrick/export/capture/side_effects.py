@@ -90,6 +90,9 @@ def check_side_effects(
         pairs += [(call, reader) for reader in (call, *tensors.captured)]
     tensors.captured.append(call)
     for writer, reader in pairs:
+        writing, reading = (tensors.retraceable.get(id(each)) for each in (writer, reader))
+        if writing and reading and writing.cannot_affect(reading):
+            continue
         if culprits := _culprits(tensors, writer, reader):
             diagnostics.add(_line_of(culprits[0], tensors, writer), _reason(culprits))
             return
@@ -190,10 +193,16 @@ def _reset(replica: Replica, tensors: ModelTensors, in_place: Container[int]) ->
 
 def _differs(expected: list[Any], replica: Replica, call: Call, **options: Any) -> bool:
     try:
-        torch.testing.assert_close(_run(replica, call, **options), expected, equal_nan=True)
+        for found, wanted in zip(_run(replica, call, **options), expected, strict=True):
+            if not _is_equal(found, wanted):  # which is usual, and many times faster to see
+                torch.testing.assert_close(found, wanted, equal_nan=True)
     except Exception:
         return True
     return False
+
+
+def _is_equal(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and a.dtype == b.dtype and torch.equal(a, b)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ import types
 from collections import UserDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,7 +28,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import firebrick
+from firebrick.compile.pipeline import plan_recipe
 from firebrick.export.calls import loss_calls
+from firebrick.export.capture import side_effects
 from firebrick.export.capture.capture import capture
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.replica import ModelTensors
@@ -543,6 +546,32 @@ def test_trains_as_eager(name, all_followed):
     for key in keys:
         np.testing.assert_allclose(actual[key], expected[key], rtol=1e-5, atol=1e-6, err_msg=key)
     np.testing.assert_allclose(*zip(*losses, strict=True), rtol=1e-5)
+
+
+def test_a_setting_that_the_first_call_notes_costs_no_eager_run():
+    runs = []
+
+    class Noting(nn.Linear):
+        def forward(self, x):
+            if getattr(self, "kind", None) is None:
+                self.kind = "wide" if x.shape[1] > 2 else "narrow"
+            return super().forward(x) * (2 if self.kind == "wide" else 3)
+
+    with mock.patch.object(side_effects, "_run", lambda *args, **_: runs.append(args)):
+        assert not diagnostics_of(Noting(4, 4))
+    assert not runs
+
+
+@pytest.mark.parametrize("reads_in_training", [True, False])
+def test_a_flag_that_training_sets_once_is_refused_if_any_call_reads_it(reads_in_training):
+    def factor(net):
+        found = 2 if net.has_trained and net.training == reads_in_training else 1
+        net.has_trained |= net.training
+        return found
+
+    recipe = recipe_of(scaled(factor, has_trained=False))
+    with pytest.raises(firebrick.UnsupportedError, match="has_trained changes here"):
+        plan_recipe(dataclasses.replace(recipe, inputs=(torch.ones(3, 4),)))
 
 
 def test_another_thread_keeps_its_generator_during_a_trace():
