@@ -1,6 +1,6 @@
 """The processors that a brick can be built for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.cpu.vector_unit import (
@@ -24,11 +24,24 @@ class Target:
     features: tuple[str, ...]  # as `runtime.system.detect` detects them
     unit: VectorUnit
     device: str = CPU
+    level: str | None = None  # the target to which this one adds instructions for bfloat16
+    extensions: tuple[str, ...] = ()  # LLVM's names for those
 
     @property
     def without_bf16(self) -> "Target":
         """This target without its bfloat16 instructions, which more machines can run."""
-        return TARGETS["x86-64-v4"] if self.name == _BF16 else self
+        return TARGETS[self.level] if self.level else self
+
+    def extended(self, suffix: str, unit: VectorUnit, features: Mapping[str, str]) -> "Target":
+        """`features` maps the runtime's name for each further extension to LLVM's."""
+        return replace(
+            self,
+            name=f"{self.name}-{suffix}",
+            features=(*self.features, *features),
+            unit=unit,
+            level=self.name,
+            extensions=tuple(features.values()),
+        )
 
     @property
     def module(self) -> Module:
@@ -46,12 +59,13 @@ class Target:
         """The flags that select this target in IREE's compiler."""
         if self.device == CUDA:
             return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.architecture}"]
+        extensions = ",".join(f"+{name}" for name in self.extensions)
         return [
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
             f"--iree-llvmcpu-target-triple={self.machine}-unknown-unknown-eabi-elf",
             f"--iree-llvmcpu-target-cpu={self.architecture}",
-            *["--iree-llvmcpu-target-cpu-features=+avx512bf16"] * self.unit.multiplies_bf16,
+            *[f"--iree-llvmcpu-target-cpu-features={extensions}"] * bool(extensions),
             f"--iree-llvmcpu-stack-allocation-limit={self.unit.stack_bytes}",
             "--iree-llvmcpu-debug-symbols=false",
             "--iree-llvmcpu-link-ukernel-bitcode=false",
@@ -61,14 +75,14 @@ class Target:
 
 _V2 = ("SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
-_V4, _BF16 = (*_V3, "AVX512_SKX"), "x86-64-v4-bf16"
+_V4 = Target("x86-64-v4", "x86_64", "x86-64-v4", (*_V3, "AVX512_SKX"), AVX512)
 TARGETS = {
     target.name: target
     for target in (
         Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, SSE),
         Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, AVX2),
-        Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, AVX512),
-        Target(_BF16, "x86_64", "x86-64-v4", (*_V4, "AVX512BF16"), AVX512_BF16),
+        _V4,
+        _V4.extended("bf16", AVX512_BF16, {"AVX512BF16": "avx512bf16"}),
         Target("aarch64", "aarch64", "generic", (), NEON),
     )
 }
@@ -81,7 +95,7 @@ _PROCESSORS = {
     "x86-64-v3": "haswell broadwell skylake alderlake raptorlake meteorlake arrowlake lunarlake "
     "sierraforest znver1 znver2 znver3",
     "x86-64-v4": "skylake-avx512 cascadelake icelake-client icelake-server tigerlake rocketlake",
-    _BF16: "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    "x86-64-v4-bf16": "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
     "aarch64": "arm64 cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a76 cortex-a78 "
     "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 grace "
     "apple-m1 apple-m2 apple-m3 apple-m4",

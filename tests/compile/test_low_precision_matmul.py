@@ -15,7 +15,7 @@ from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, Buffer, Result
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.targets import TARGETS, resolve_targets
-from tests.support.compare import TARGET, TILES, Functions, compiled, use_tile
+from tests.support.compare import BF16_TILES, TARGET, TILES, Functions, compiled, use_tile
 
 FLOATS_16_BIT = [torch.bfloat16, torch.float16]
 # They split K, the columns and the rows. An odd K cannot be taken in pairs.
@@ -75,6 +75,12 @@ def test_matmuls_on_every_tile(tile, monkeypatch):
     use_tile(tile, monkeypatch)
     number = TILES.index(tile)
     check_matmuls(1 + number, [["bf16", "int8", "fp16", "stored"][number]])
+
+
+@pytest.mark.parametrize("tile", BF16_TILES)
+def test_matmuls_with_every_instruction_for_bfloat16(tile, monkeypatch):
+    use_tile(tile, monkeypatch)
+    check_matmuls(9 + BF16_TILES.index(tile), ["bf16"])
 
 
 @pytest.mark.slow

@@ -13,17 +13,22 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.targets import TARGETS, resolve_targets
 from firebrick.runtime.manifest import entries
 from firebrick.runtime.model import Model, session_of
+from tests.support.instructions import emulated
 
 TILES = [name for name, target in TARGETS.items() if target == target.without_bf16]
+BF16_TILES = [name for name, target in TARGETS.items() if target.unit.dot]
 # With emulated-gpu or cuda, the suites that compare functions with eager torch test that.
 TARGET = os.environ.get("TEST_TARGET", "cpu")
 
 
 def use_tile(target, monkeypatch):
-    """LLVM splits or widens vectors, so this machine can run any target's tile."""
-    (host,) = resolve_targets(["cpu"])
+    """LLVM splits or widens vectors, so this machine can run any target's tile.
+
+    Instructions for bfloat16 are emulated.
+    """
+    (host,), unit = resolve_targets(["cpu"]), emulated(TARGETS[target].unit)
     for each in host, host.without_bf16:
-        monkeypatch.setitem(TARGETS, each.name, replace(each, unit=TARGETS[target].unit))
+        monkeypatch.setitem(TARGETS, each.name, replace(each, unit=unit))
 
 
 def compiled(recipe, threads=2, targets=(TARGET,)):

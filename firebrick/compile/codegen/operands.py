@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from firebrick.compile.codegen.bfloat16 import WithBfloat16
 from firebrick.compile.codegen.matrices import Operand
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import HALF_BITS, Index, Masked, Value, fma
 from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, INT32
-
-_BF16 = "llvm.x86.avx512bf16"
-_LANES = 16  # float32 lanes in an AVX-512 bfloat16 instruction
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,10 @@ class Reader:
             return value.rounded(rounding) if rounding else value.cast(self.dtype)
         count = lanes or 1
         if self.operand.pair_gap == 1 and (stride == 2 or count == 1):
-            pairs = self._as_bf16(self._raw(at, _doubled(count), 1))
+            words = as_pairs(self._raw(at, _doubled(count), 1))
         else:
             first, second = (self._raw(at + k, count, stride) for k in (0, self.operand.pair_gap))
-            both = self._as_bf16(first.shuffle(second, range(2 * count)))
-            pairs = both.shuffle(both, (i + k for i in range(count) for k in (0, count)))
-        words = pairs.reinterpreted(INT32)
+            words = interleaved(first, second)
         return words if lanes else words.lane(0)
 
     def _raw(self, at: Index, lanes: int, stride: int) -> Value:
@@ -40,17 +36,20 @@ class Reader:
             return self.memory.bits().load(at, lanes, stride)
         return self.memory.load(at, lanes, stride).cast(FLOAT32)
 
-    def _as_bf16(self, values: Value) -> Value:
-        if values.dtype == HALF_BITS:
-            return values
-        if values.lanes != 2 * _LANES:
-            return values.narrowed(BFLOAT16)
-        low, high = (values.shuffle(values, range(at, at + _LANES)) for at in (0, _LANES))
-        pairs, kernel = f"vector<{values.lanes}xbf16>", values.kernel
-        call = f'llvm.call_intrinsic "{_BF16}.cvtne2ps2bf16.512"({high.name}, {low.name})'
-        result = kernel.pure(f"{call} : ({low.type}, {low.type}) -> {pairs}", BFLOAT16)
-        text = f"arith.bitcast {result.name} : {pairs} to vector<{values.lanes}xi16>"
-        return kernel.pure(text, HALF_BITS, values.lanes)
+
+def as_pairs(values: Value) -> Value:
+    """Words of neighbouring lanes. `values` are float32, or the bits of bfloat16."""
+    return _bfloat16(values).reinterpreted(INT32)
+
+
+def interleaved(first: Value, second: Value) -> Value:
+    """Words that pair each lane of `first` with the same lane of `second`."""
+    both, count = _bfloat16(first.joined(second)), first.lanes or 1
+    return as_pairs(both.shuffle(both, (i + k for i in range(count) for k in (0, count))))
+
+
+def _bfloat16(values: Value) -> Value:
+    return values if values.dtype == HALF_BITS else values.narrowed(BFLOAT16)
 
 
 def _doubled(lanes: int) -> int:
@@ -61,12 +60,6 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
     """total + a * b for a `Reader`'s words. For bfloat16 pairs, a * b is their dot product."""
     if a.is_float:
         return fma(a, b, total)
-    kernel, pairs = a.kernel, f"vector<{2 * _LANES}xbf16>"
-    left, right = (
-        kernel.pure(f"vector.bitcast {x.name} : {x.type} to {pairs}", BFLOAT16).name
-        for x in kernel.unify(a, b)
-    )
-    call = f'llvm.call_intrinsic "{_BF16}.dpbf16ps.512"({total.name}, {left}, {right})'
-    return kernel.pure(
-        f"{call} : ({total.type}, {pairs}, {pairs}) -> {total.type}", FLOAT32, _LANES
-    )
+    a, b = a.kernel.unify(a, b)
+    assert isinstance(a.kernel, WithBfloat16)
+    return a.kernel.dot.multiply_add(a, b, total)

@@ -132,11 +132,7 @@ class Value:
         """The bits of the nearest value of a 16-bit type, with ties to even."""
         if (known := self.kernel.widened_from.get((self.name, half))) is not None:
             return known
-        if half == FLOAT16:
-            return self.kernel.to_float16(self)
-        bits = self.bitcast(FLOAT_BITS)
-        top = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
-        return select(self.ne(self), 0x7FC0, top).cast(HALF_BITS)
+        return self.kernel.to_float16(self) if half == FLOAT16 else self.kernel.to_bfloat16(self)
 
     def widened(self, half: np.dtype) -> "Value":
         """The float32 that these bits stand for."""
@@ -162,6 +158,14 @@ class Value:
         picks = list(lanes)
         text = f"vector.shuffle {self.name}, {other.name} {picks} : {self.type}, {other.type}"
         return self.kernel.pure(text, self.dtype, len(picks))
+
+    def joined(self, other: "Value") -> "Value":
+        """This vector's lanes followed by those of another as long."""
+        return self.shuffle(other, range(2 * (self.lanes or 1)))
+
+    def halves(self) -> list["Value"]:
+        half = (self.lanes or 2) // 2
+        return [self.shuffle(self, range(start, start + half)) for start in (0, half)]
 
     def _convert(self, op: str, dtype: np.dtype) -> "Value":
         return self.kernel.convert(op, self, dtype)
@@ -298,6 +302,11 @@ class Emitter:
         if a.lanes is None:
             return a * b + c
         return self.pure(f"vector.fma {a.name}, {b.name}, {c.name} : {a.type}", a.dtype, a.lanes)
+
+    def to_bfloat16(self, x: Value) -> Value:
+        bits = x.bitcast(FLOAT_BITS)
+        top = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+        return select(x.ne(x), 0x7FC0, top).cast(HALF_BITS)
 
     def to_float16(self, x: Value) -> Value:
         return x.cast(FLOAT16).bitcast(HALF_BITS)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from firebrick.compile.codegen.bfloat16 import WithBfloat16
 from firebrick.compile.codegen.bindings import Binding
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu import attention, elementwise
@@ -58,6 +59,8 @@ def generate_loop(loop: Loop, unit: VectorUnit, bindings: Sequence[Binding]) -> 
 
 
 def builder_for(unit: VectorUnit) -> Builder:
+    if unit.dot:
+        return WithBfloat16(unit.dot)
     return Builder() if unit.converts_float16 else WithoutFloat16()
 
 

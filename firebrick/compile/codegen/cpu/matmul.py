@@ -58,7 +58,7 @@ def matmul(
     kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Matmul, unit: VectorUnit
 ) -> None:
     plain = Matrices.of(spec, main_op)
-    matrices = (plain.in_bf16_pairs() if unit.multiplies_bf16 else None) or plain
+    matrices = (plain.in_bf16_pairs() if unit.dot else None) or plain
     tilings, rows = choose_tilings(matrices, unit), kernel.size(matrices.shape[1])
     applies: list[Any] = [True]
     if len(tilings) > 1:

@@ -1,8 +1,10 @@
 """What kernels need to know about a CPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from firebrick.compile.codegen.bfloat16 import Dot
 
 CACHE_LINE = 64
 
@@ -16,7 +18,7 @@ class VectorUnit:
     tile_vectors: int
     stack_bytes: int = 512 << 10  # for a kernel; a quarter of this stays in any L2 cache
     converts_float16: bool = True
-    multiplies_bf16: bool = False
+    dot: Dot | None = None  # with which it multiplies bfloat16
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.register_bytes // max(dtype.itemsize, 4)
@@ -26,5 +28,8 @@ class VectorUnit:
 SSE = VectorUnit(register_bytes=16, tile_rows=4, tile_vectors=2, converts_float16=False)
 AVX2 = VectorUnit(register_bytes=32, tile_rows=6, tile_vectors=2)  # 12 of 16 registers
 AVX512 = VectorUnit(register_bytes=64, tile_rows=6, tile_vectors=4)  # 24 of 32
-AVX512_BF16 = VectorUnit(register_bytes=64, tile_rows=6, tile_vectors=4, multiplies_bf16=True)
 NEON = VectorUnit(register_bytes=16, tile_rows=6, tile_vectors=4)  # 24 of 32
+
+_X86 = "llvm.x86.avx512bf16"
+AVX512_BF16 = replace(AVX512, dot=Dot(f"{_X86}.dpbf16ps.512", 16, f"{_X86}.cvtne2ps2bf16.512"))
+NEON_BF16 = replace(NEON, dot=Dot("llvm.aarch64.neon.bfdot", 4))
