@@ -86,6 +86,23 @@ def test_many_geometries_agree_with_eager(seed, monkeypatch):
     check(random_cases(seed, 20))
 
 
+@pytest.mark.parametrize(
+    "tile", [TILES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in TILES[1:])]
+)
+def test_depthwise_windows_agree_with_eager(tile, monkeypatch):
+    use_tile(tile, monkeypatch)
+    torch.manual_seed(0)
+    one = [1, 1]
+    check(
+        {
+            "uneven tiles": case(2, 1, 1, 21, [10, 19], [7, 7], one, [3, 3], one),
+            "strided": case(2, 1, 1, 40, [24, 22], [3, 3], [2, 2], one, one),
+            "strided, odd and dilated": case(1, 1, 1, 9, [9, 13], [5, 3], [2, 1], [2, 1], [1, 2]),
+            "long": case(3, 1, 1, 16, [45], [31], [1], [15], [1]),
+        }
+    )
+
+
 def test_each_special_path_agrees_with_eager():
     torch.manual_seed(0)
     one, none = [1, 1], [0, 0]

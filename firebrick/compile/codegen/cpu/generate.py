@@ -12,6 +12,7 @@ from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
+from firebrick.compile.codegen.cpu.sliding import Window, sliding
 from firebrick.compile.codegen.cpu.transposition import crossing, transposing
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs
@@ -70,6 +71,8 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
             transposing(kernel, memories, spec, axes, unit)
         case None:
             elementwise.elementwise(kernel, memories, spec, unit)
+        case Reduction() if window := Window.of(spec):
+            sliding(kernel, memories, spec, window, unit)
         case Reduction():
             reduction(kernel, memories, spec, spec.main_op, unit)
         case Scatter() | Cumulative():
