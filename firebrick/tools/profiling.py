@@ -25,8 +25,10 @@ from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.sizes import evaluate
 from firebrick.runtime.system.detect import best_module
 from firebrick.runtime.system.iree import DeferredCall, Executor
+from firebrick.tools.scaling import Overheads, Submission, Timeline, Work
 
 WARM_UP_CALLS, FEWEST_CALLS, PROBES = 2, 3, 5
+OVERHEAD_SECONDS, BUSY_TURNS = 0.02, 1000  # those turns take about a microsecond
 _OPTIMIZER = "the optimizer"
 
 Facts = tuple[str, str, int, int]
@@ -82,10 +84,10 @@ def total_of(parts: Sequence[Timed]) -> Timed:
 
 
 class _Logging(Executor):
-    has_whole_steps = False
+    by_workgroup = False
 
-    def __init__(self, code: np.ndarray, threads: int, module: timing.TimedModule) -> None:
-        super().__init__(code, threads, frozenset(module.threaded), module.gains)
+    def __init__(self, code: np.ndarray, threads: int, module: manifest.Module) -> None:
+        super().__init__(code, threads, frozenset(module["threaded"]), module.get("gains"))
         self._memory = Memory.zeros(timing.LOG_BYTES)
         self.log = self._memory.data.view(np.int64).reshape(-1, timing.LOG_COLUMNS)
 
@@ -99,22 +101,55 @@ class _Logging(Executor):
 
     def record(self, function: Callable[..., Any], *arguments: Any) -> np.ndarray:
         """The rows that a call adds to the log."""
-        self.log[0] = 0
+        self.log[0, [timing.COUNT, timing.BY_WORKGROUP]] = 0, self.by_workgroup
         function(*arguments)
-        if (count := self.log[0, 0]) >= timing.LOG_ROWS - 1:
-            raise InputError(f"A call makes {count} dispatches, more than a profile can hold.")
+        if (count := self.log[0, timing.COUNT]) >= timing.LOG_ROWS - 1:
+            parts = "workgroups" if self.by_workgroup else "dispatches"
+            raise InputError(f"A call has {count} {parts}, more than a profile can hold.")
         return self.log[1 : count + 1].copy()
+
+
+class _OnOneThread(_Logging):
+    """Times each workgroup on the caller's thread, and notes what would have gone to a pool."""
+
+    by_workgroup = True
+
+    def __init__(self, code: np.ndarray, module: manifest.Module) -> None:
+        super().__init__(code, 2, module)
+        self.pooled: list[range] = []  # rows of the last call's log
+        self.python_seconds: list[float] = []  # of each call
+
+    def prepare(
+        self, function: str, arguments: Iterable[Any], threaded: bool = False
+    ) -> DeferredCall:
+        return self._invoke, threaded, *super().prepare(function, arguments)
+
+    def record(self, function: Callable[..., Any], *arguments: Any) -> np.ndarray:
+        def timed() -> None:
+            self.python_seconds.append(-time.perf_counter())
+            function(*arguments)
+            self.python_seconds[-1] += time.perf_counter()
+
+        self.pooled.clear()
+        return super().record(timed)
+
+    def _invoke(self, threaded: bool, invoke: Callable[..., Any], *arguments: Any) -> None:
+        start, first = time.perf_counter(), self.log[0, timing.COUNT]
+        invoke(*arguments)
+        self.pooled += [range(first, self.log[0, timing.COUNT])] * threaded
+        self.python_seconds[-1] -= time.perf_counter() - start
 
 
 class Profiler:
     """Profiles a brick on models of its own, so that training leaves the brick's state alone."""
 
     def __init__(self, brick: Brick, threads: int) -> None:
-        (target,) = resolve_targets([best_module(brick.manifest["modules"])["target"]])
+        self._module = best_module(brick.manifest["modules"])
+        (target,) = resolve_targets([self._module["target"]])
         module = timed_module(brick, target)
         self._brick, self._threads, self._labels = brick, threads, module.labels
         code = np.frombuffer(compile_module(module.text(), target), np.uint8)
-        self._executor = _Logging(code, threads, module)
+        self._executor = _Logging(code, threads, self._module)
         self._work = module.multiply_operations, 2 * timing.STREAM_BYTES
         self._spare = Memory.zeros(timing.STREAM_BYTES)
         self._start = time.perf_counter(), self._probe(timing.IDLE)[0]
@@ -132,11 +167,7 @@ class Profiler:
         """`table` has the free dimensions of the inputs that `call` gives to `program`."""
         with self._model() as plain:
             whole = [each for each, _ in _repeated(lambda: call(plain), seconds / 2)]
-        with self._model() as timed:
-            session_of(timed).budget.executors.append(self._executor)
-            logs = [
-                log for _, log in _repeated(lambda: self._executor.record(call, timed), seconds / 2)
-            ]
+        logs = self._logs(self._executor, call, seconds / 2)
         self._measure_machine()
         clocks = np.array([log[:, -1] - log[0, -1] for log in logs])
         starts = np.median(clocks[:, :-1], axis=0) * self._tick
@@ -146,6 +177,61 @@ class Profiler:
         )
         dispatches = [Timed(*facts, start, length) for facts, start, length in triples if facts]
         return Profile(dispatches, float(np.median(whole)), len(logs))
+
+    def timeline(
+        self,
+        call: Callable[[Model], Any],
+        program: manifest.Program,
+        seconds: float,
+        table: Table = (),
+    ) -> Timeline:
+        """The least time of each of the call's workgroups, on one thread.
+
+        One workgroup that the system had interrupted would otherwise hold up all threads.
+        """
+        executor = _OnOneThread(self._executor.code, self._module)
+        logs = self._logs(executor, call, seconds)
+        lengths = np.min([np.diff(log[:, -1]) for log in logs], axis=0) * self._tick
+        labels, described = logs[0][:, 0].tolist(), self._described(logs[0], program, table)
+        pooled = {row for rows in executor.pooled for row in rows}
+        submissions, workgroups = [Submission([], 0 in pooled)], list[float]()
+        rows = zip(labels[1:], described, lengths.tolist(), strict=True)
+        for row, (label, facts, length) in enumerate(rows, 1):
+            if label == timing.WORKGROUP:
+                workgroups.append(length)
+            elif not facts:
+                submissions.append(Submission([], row in pooled))
+            else:
+                (kernel, origin, _, traffic), groups = facts, submissions[-1].groups
+                groups += [[]] * self._labels[label].waits
+                # A kernel with no binding to spare for the log counts as one workgroup.
+                groups[-1].append(Work(kernel, origin, traffic, workgroups or [length]))
+                workgroups = []
+        python = float(np.median(executor.python_seconds[-len(logs) :]))
+        return Timeline([each for each in submissions if each.groups], python)
+
+    def overheads(self) -> Overheads:
+        """What a pool of these threads, or of two, adds to the kernels' own time."""
+        executor = _Logging(self._executor.code, max(self._threads, 2), self._module)
+
+        def seconds(name: str, turns: int) -> float:
+            executor.log[0, timing.TURNS] = turns
+            invoke, *arguments = executor.prepare(name, [self._spare.buffer(0, 1)], True)
+            runs = _repeated(lambda: invoke(*arguments), OVERHEAD_SECONDS)
+            return float(np.median([each for each, _ in runs]))
+
+        once, count = seconds(timing.ONCE, 0), timing.SHORT_DISPATCHES - 1
+        dispatches = seconds(timing.TOGETHER, 0) - once
+        # With no work at all, one thread would finish before the others had woken.
+        barriers = seconds(timing.APART, BUSY_TURNS) - seconds(timing.TOGETHER, BUSY_TURNS)
+        return Overheads(once, max(barriers, 0) / count, max(dispatches, 0) / count)
+
+    def _logs(
+        self, executor: _Logging, call: Callable[[Model], Any], seconds: float
+    ) -> list[np.ndarray]:
+        with self._model() as timed:
+            session_of(timed).budget.executors.append(executor)
+            return [log for _, log in _repeated(lambda: executor.record(call, timed), seconds)]
 
     def _measure_machine(self) -> None:
         """The peak is the best so far, since a busy host can slow all of one round's probes."""
@@ -177,7 +263,7 @@ class Profiler:
         segments = iter(manifest.fastest_segments(schedule) + schedule["commit"])
         origins, facts_of = next(segments)["origins"], cache(_facts)
         for label, length, _ in log[1:].tolist():
-            subject, position = self._labels[label]
+            subject, position, _ = self._labels[label]
             if label == timing.SEGMENT:
                 origins = next(segments, {"origins": []})["origins"]  # none in an optimizer's
             if isinstance(subject, ChunkKernel):

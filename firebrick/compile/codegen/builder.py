@@ -44,6 +44,10 @@ class Builder(Emitter):
         """The globals that the function uses. Kernels share an executable only if these match."""
         return ""
 
+    @property
+    def bindings(self) -> int:
+        return sum(each.endswith("!stream.binding") for each in self._parameters)
+
     def binding(self, dtype: np.dtype, size: int) -> MemRef:
         """Adds a buffer to the function's parameters."""
         return self.views([(dtype, size, 0)])[0]

@@ -151,9 +151,11 @@ class GpuModule(IreeModule):
     ) -> list[list[Written]]:
         """Dispatches run one at a time, as in any CUDA stream, so they can share the workspace."""
         dispatches = (each for group in groups for each in group)
-        return [[(d, text)] for d in dispatches for text in self._launched(function, d, places)]
+        return [[each] for d in dispatches for each in self._launched(function, d, places)]
 
-    def _launched(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> list[str]:
+    def _launched(
+        self, function: FunctionWriter, dispatch: Dispatch, places: Places
+    ) -> list[Written]:
         """The kernel's dispatch, between the copies of its staged buffers."""
         launch = _launch(dispatch, places)
         ranges = ranges_of(function, dispatch, launch.bindings, places)
@@ -165,10 +167,10 @@ class GpuModule(IreeModule):
             home, staged = places[dispatch.bound[buffer]], (self._argument, launch.staged[buffer])
             last = ranges_of(function, dispatch, [{sizes: 0}], places) if sizes else []
             # A kernel may write only part of a buffer, so its results are copied in too.
-            before.append(dispatch_text(copy, _ends(function, home, staged, buffer) + last))
+            before.append(Written(dispatch, copy, _ends(function, home, staged, buffer) + last))
             if buffer in dispatch.statement.writes:
-                after.append(dispatch_text(copy, _ends(function, staged, home, buffer) + last))
-        return [*before, dispatch_text(self._kernel(dispatch, places).symbol, ranges), *after]
+                after.append(Written(dispatch, copy, _ends(function, staged, home, buffer) + last))
+        return [*before, Written(dispatch, self._kernel(dispatch, places).symbol, ranges), *after]
 
     def _copy(self, dtype: np.dtype, size: int, sizes: Buffer | None = None) -> str:
         """The symbol of a kernel that copies its first binding to its second.
@@ -183,12 +185,12 @@ class GpuModule(IreeModule):
             target.store(place, source.load(place))
         return self._executables.symbol(kernel, kernel.groups)
 
-    def _submit_chunk(
-        self, function: FunctionWriter, kernel: ChunkKernel, call: str, ranges: list[str]
-    ) -> None:
+    def _submit_chunk(self, function: FunctionWriter, chunk: Written) -> None:
         """A sum's factor comes in host memory, which is too far for every thread to read."""
+        kernel, call, ranges, _ = chunk
+        assert isinstance(kernel, ChunkKernel)
         if kernel.operands[0][0] != COEFFICIENTS:
-            return super()._submit_chunk(function, kernel, call, ranges)
+            return super()._submit_chunk(function, chunk)
         written, read = (self._workspace(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
         fetch = dispatch_text(self._copy(FLOAT64, FIRST_COEFFICIENT), [ranges[0], written])
         function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])

@@ -26,8 +26,14 @@ RESOURCE = "!stream.resource<external>"
 WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
 _BARRIER_WORK = 1 << 14  # what it adds to a dispatch, in instructions on single elements
 
-Written = tuple[Dispatch | ChunkKernel, str]
-"""What is dispatched, and the dispatch in MLIR."""
+
+class Written(NamedTuple):
+    """What is dispatched, and the parts of the dispatch in MLIR."""
+
+    subject: Dispatch | ChunkKernel
+    call: str
+    ranges: Sequence[str]
+    length: str | None = None  # of a chunk
 
 
 class _Generated(NamedTuple):
@@ -103,19 +109,19 @@ class IreeModule:
             ranges.append(function.range(access, argument, number(0), size))
         a, b = (function.define(f"arith.trunci %{n} : i64 to i32") for n in ("length", "position"))
         blocks = compute("ceildivui", length, number(kernel.block))
-        self._submit_chunk(function, kernel, self.chunk_call(kernel, blocks, a, b), ranges)
+        call = self.chunk_call(kernel, blocks, a, b)
+        self._submit_chunk(function, Written(kernel, call, ranges, a))
         self._functions.append(function.text())
 
-    def _submit_chunk(
-        self, function: "FunctionWriter", kernel: ChunkKernel, call: str, ranges: list[str]
-    ) -> None:
-        self._submit(function, [[(kernel, dispatch_text(call, ranges))]])
+    def submit(self, function: "FunctionWriter", groups: Sequence[Sequence[Written]]) -> None:
+        """One submission, with a barrier between any two of the groups."""
+        function.execute([[dispatch_text(x.call, x.ranges) for x in group] for group in groups])
+
+    def _submit_chunk(self, function: "FunctionWriter", chunk: Written) -> None:
+        self.submit(function, [[chunk]])
 
     def _function(self, name: str, buffers: int, *integers: str) -> "FunctionWriter":
         return FunctionWriter(name, buffers, *integers)
-
-    def _submit(self, function: "FunctionWriter", groups: Sequence[Sequence[Written]]) -> None:
-        function.execute([[text for _, text in group] for group in groups])
 
     def _schedule(
         self, function: "FunctionWriter", dispatches: Sequence[Dispatch], places: Places
@@ -130,7 +136,7 @@ class IreeModule:
             if is_loop:
                 gain += sum(self._loop(function, each, places) for (each,) in groups)
                 continue
-            self._submit(function, self._written(function, groups, places))
+            self.submit(function, self._written(function, groups, places))
             gain += sum(
                 self._kernel(each, places).shared_work for group in groups for each in group
             )
@@ -199,7 +205,7 @@ class IreeModule:
     ) -> list[list[Written]]:
         def written(dispatch: Dispatch) -> Written:
             ranges = ranges_of(function, dispatch, _bindings(dispatch, places), places)
-            return dispatch, dispatch_text(self._kernel(dispatch, places).symbol, ranges)
+            return Written(dispatch, self._kernel(dispatch, places).symbol, ranges)
 
         return [list(map(written, group)) for group in groups]
 

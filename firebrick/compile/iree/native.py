@@ -94,7 +94,7 @@ def timed_module(brick: Brick, target: Target) -> TimedModule:
     """The brick's kernels in a module that times each of them, for profiles."""
     keys = StructuralKeys()
     module = TimedModule(target.unit, keys)
-    _fill(module, brick, _stored_segments(brick, keys))
+    add_whole_steps(module, brick.manifest, _fill(module, brick, _stored_segments(brick, keys)))
     return module
 
 

@@ -12,7 +12,7 @@ from firebrick.compile.codegen.optimizer import ChunkKernel, bucket_kernels, upd
 from firebrick.compile.ir.expressions import FLOAT32
 from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.iree.calls import Call, write_calls
-from firebrick.compile.iree.module import WAKING_WORK, IreeModule, dispatch_text
+from firebrick.compile.iree.module import WAKING_WORK, IreeModule, Written
 from firebrick.runtime import manifest
 from firebrick.runtime.format.encodings import EXACT
 from firebrick.runtime.manifest import ARENA, GRADIENT, STATE, Manifest, Segment, chunk_ranges
@@ -149,12 +149,12 @@ class _StepWriter:
         whole += [(MOMENT, moment, bucket) for moment in moments]
         return [coefficients, *((each, 0) for each in whole)]
 
-    def _updating(self, update: Update) -> list[str]:
+    def _updating(self, update: Update) -> list[Written]:
         dtype = manifest.element_type(self._described["spans"][update.bucket])
         kernel = self._kernels[update_function(self._variant(update), dtype, EXACT)]
         return self._dispatches(kernel, update.bucket, self._operands(update))
 
-    def _averaging(self, update: Update) -> list[str]:
+    def _averaging(self, update: Update) -> list[Written]:
         if (average := (MOMENT, AVERAGE, update.bucket)) not in self._numbers:
             return []
         coefficients, _, weights, *_ = self._operands(update)
@@ -182,11 +182,13 @@ class _StepWriter:
         write_calls(self._module, self._function, calls := list(calls))
         self._gain += sum(self._module.all_gains[call.callee] for call in calls)
 
-    def _chunks(self, name: str, bucket: int, operands: Sequence[Place]) -> list[str]:
+    def _chunks(self, name: str, bucket: int, operands: Sequence[Place]) -> list[Written]:
         dtype = manifest.element_type(self._described["spans"][bucket])
         return self._dispatches(self._kernels[f"{name}_{dtype}"], bucket, operands)
 
-    def _dispatches(self, kernel: ChunkKernel, bucket: int, operands: Sequence[Place]) -> list[str]:
+    def _dispatches(
+        self, kernel: ChunkKernel, bucket: int, operands: Sequence[Place]
+    ) -> list[Written]:
         layout = self._described["spans"][bucket]
         itemsize, lines = manifest.element_type(layout).itemsize, []
         for start, stop in chunk_ranges(
@@ -197,7 +199,7 @@ class _StepWriter:
             lines.append(self._dispatch(kernel, ranges, stop - start, start))
         return lines
 
-    def _deciding(self) -> str:
+    def _deciding(self) -> Written:
         ranges = [(x, 0, self._sizes[x]) for x in ((CONTROL,), (SQUARES,), (COEFFICIENTS,))]
         checks = len(self._program["checks"])
         flags = (ARENA,), self._program["schedule"]["flags"] if checks else 0, max(checks, 1)
@@ -211,7 +213,7 @@ class _StepWriter:
         ranges: Sequence[tuple[Argument, int, int]],
         length: int,
         position: int,
-    ) -> str:
+    ) -> Written:
         function, number = self._function, self._function.constant
         bound = [
             function.range(access, self._numbers[argument], number(start), number(size))
@@ -222,9 +224,9 @@ class _StepWriter:
             function.define(f"arith.constant {n % 2**31} : i32") for n in (length, position)
         ]
         call = self._module.chunk_call(kernel, number(-(-length // kernel.block)), *operands)
-        return dispatch_text(call, bound)
+        return Written(kernel, call, bound, operands[0])
 
-    def _execute(self, groups: Sequence[Sequence[str]]) -> None:
+    def _execute(self, groups: Sequence[Sequence[Written]]) -> None:
         if groups := [group for group in groups if group]:
-            self._function.execute(groups)
+            self._module.submit(self._function, groups)
             self._gain -= WAKING_WORK * self._module.unit.lanes(FLOAT32)

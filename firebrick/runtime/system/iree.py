@@ -113,8 +113,6 @@ def import_buffer(data: np.ndarray) -> Any:
 class Executor:
     """An instance of a compiled module, for one thread at a time."""
 
-    has_whole_steps = True
-
     def __init__(
         self,
         code: np.ndarray,

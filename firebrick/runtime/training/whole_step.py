@@ -121,8 +121,6 @@ def bound_step(
     # A mapped file is checked for changes between the gradient and the update.
     if not step or session.placement.mapping or session.placement.rungs != _TOP_RUNG:
         return None
-    if not workspace.executor.has_whole_steps:
-        return None
     objective.push()
     if objective.hyperparameters.variants != step["variants"]:
         return None

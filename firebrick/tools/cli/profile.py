@@ -22,7 +22,7 @@ from firebrick.runtime.model import Model
 from firebrick.runtime.report import in_columns
 from firebrick.runtime.system.detect import default_threads
 from firebrick.runtime.system.files import replacing
-from firebrick.tools.cli import options
+from firebrick.tools.cli import options, predictions
 from firebrick.tools.cli.output import Outcome, check_output, count, say
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ EXAMPLES = """examples:
   firebrick profile model.brick
   firebrick profile model.py:recipe --call predict --by origin
   firebrick profile encoder.brick --size rows=1 --size length=32
+  firebrick profile model.brick --scaling            # predicts the speed-up on 2 to 64 threads
   firebrick profile model.brick --trace trace.json   # for ui.perfetto.dev"""
 
 Examples = list[tuple[str, list[np.ndarray]]]
@@ -76,11 +77,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top", type=options.at_least(1), default=20, metavar="N", help="rows (default: 20)")
     add("--seconds", type=options.at_least(0, float), default=2.0, help="for a call (default: 2)")
     add("--trace", metavar="FILE", help="write a Perfetto trace, in JSON")
+    predictions.add_arguments(parser)
     options.add_threads(parser)
     options.add_source_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
+    if arguments.bandwidth and arguments.scaling is None:
+        raise InputError("--bandwidth bounds a prediction. Give --scaling too.")
     if arguments.trace:
         check_output(arguments.trace, options.source_files(arguments.source))
     with needs_build_extra("firebrick profile"):
@@ -90,7 +94,13 @@ def run(arguments: argparse.Namespace) -> Outcome:
     calls = _calls(brick, arguments.call, dict(arguments.size or ()))
     threads = arguments.threads or default_threads()
     profiler = Profiler(brick, threads)
-    profiles = {call.label: _profile(profiler, call, examples, arguments.seconds) for call in calls}
+    profiles, timelines = {}, {}
+    for call in calls:
+        say(f"Timing {call.label}")
+        function, profiles[call.label] = _profile(profiler, call, examples, arguments.seconds)
+        if arguments.scaling is not None:
+            timing = function, call.program, arguments.seconds, call.table
+            timelines[call.label] = profiler.timeline(*timing)
     peak = profiler.peak
     if arguments.trace:
         with replacing(arguments.trace) as temporary:
@@ -99,6 +109,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
         call.label: {"sizes": call.sizes} | _report(profiles[call.label], peak, arguments.by)
         for call in calls
     }
+    for label, timeline in timelines.items():
+        bandwidth = arguments.bandwidth * 1e9 if arguments.bandwidth else peak.traffic
+        facts[label]["scaling"] = predictions.report(
+            timeline, profiler.overheads(), bandwidth, arguments.scaling
+        )
     rates = {"gflops": peak.operations / 1e9, "gb_per_second": peak.traffic / 1e9}
     head = "Measured peak on {}: {gflops:.0f} GFLOP/s, {gb_per_second:.1f} GB/s of memory."
     texts = [_text(name, each, arguments.top) for name, each in facts.items()]
@@ -160,24 +175,32 @@ def _value(label: str, dim: manifest.FreeDim, sizes: dict[str, int]) -> int:
     return value
 
 
-def _profile(profiler: "Profiler", call: _Call, examples: Examples, seconds: float) -> "Profile":
-    """On the example nearest in size, which is cut or repeated along its free axes."""
-    say(f"Timing {call.label}")
+def _profile(
+    profiler: "Profiler", call: _Call, examples: Examples, seconds: float
+) -> tuple[Callable[[Model], Any], "Profile"]:
+    """Returns the call on its inputs, and its profile.
+
+    The inputs are the example nearest in size, which is cut or repeated along its free axes.
+    """
+
+    def on(arrays: list[np.ndarray]) -> tuple[Callable[[Model], Any], "Profile"]:
+        function = call.run(arrays)
+        return function, profiler.profile(function, call.program, seconds, call.table)
+
     program, table, fitting = call.program, call.table, dict[manifest.Table, Any]()
     shapes = [manifest.shape_at(slot, table) for slot in program["inputs"]]
     for arrays in (a for name, a in examples if name == call.name and len(a) == len(shapes)):
         with suppress(ShapeError):
             fitting.setdefault(table_for(program, [x.shape for x in arrays]), arrays)
     if table in fitting:
-        return profiler.profile(call.run(fitting[table]), program, seconds, table)
+        return on(fitting[table])
     if fitting:
         nearest = fitting[min(fitting, key=lambda other: math.dist(other, table))]
         with suppress(InputError):  # as when an index points past an axis that has been cut
-            resized = list(map(_resized, nearest, shapes))
-            return profiler.profile(call.run(resized), program, seconds, table)
+            return on(list(map(_resized, nearest, shapes)))
     say(f"The brick has no example for {call.name}{_at(call.sizes)}, so it gets zeros.")
     zeros = [np.zeros(s, slot["dtype"]) for s, slot in zip(shapes, program["inputs"], strict=True)]
-    return profiler.profile(call.run(zeros), program, seconds, table)
+    return on(zeros)
 
 
 def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -249,6 +272,8 @@ def _text(name: str, facts: dict[str, Any], top: int) -> str:
     if rest := rows[top:]:
         seconds = sum(row["seconds"] for row in rest)
         lines.append(f"and {count(len(rest), 'more row')}, of {seconds * 1e3:.3f} ms")
+    if "scaling" in facts:
+        lines += ["", predictions.text(facts["scaling"], top)]
     return "\n".join(lines)
 
 

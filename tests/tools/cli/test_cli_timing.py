@@ -1,6 +1,7 @@
 """profile and bench. Nothing here asserts a speed."""
 
 import json
+import math
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 import firebrick
 from firebrick.compile.pipeline import compile_recipe
+from firebrick.runtime.manifest import BLOCK_ELEMENTS
 from firebrick.tools import bench
 from firebrick.tools.profiling import Profiler
 from tests.support.cli import brick, command, refusal, report, source
@@ -57,6 +59,30 @@ def test_a_source_is_profiled_and_an_unknown_call_is_refused(tmp_path, monkeypat
     assert done.returncode == 0, done.stderr
     assert "objective train:" in done.stdout and "predict:" not in done.stdout
     assert "['predict', 'train']" in refusal("profile", brick("classifier"), "--call", "decode")
+
+
+def test_scaling_is_predicted_from_every_workgroup_of_a_whole_step():
+    model, x = nn.Sequential(nn.Linear(512, 512), nn.Tanh()), torch.randn(256, 512)
+    loss = firebrick.Objective(lambda m, x: m(x).sum(), (x,), torch.optim.SGD(model.parameters()))
+    built = compile_recipe(firebrick.Recipe(model, train=loss), ["cpu"])
+    (program,) = built.manifest["objectives"]["train"]["gradient"]["programs"]
+    timeline = Profiler(built, 1).timeline(lambda model: model.train_step(x), program, 0)
+    gradient, norm, update = timeline.submissions
+    assert gradient.is_pooled and [len(group) for group in update.groups] == [1]
+    assert [group[0].kernel for group in norm.groups] == ["gradient norm", "coefficients"]
+    assert len(update.groups[0][0].workgroups) == math.ceil(513 * 512 / BLOCK_ELEMENTS)
+    assert min(min(work.workgroups) for work in timeline.dispatches) >= 0 < timeline.python
+
+
+def test_a_prediction_says_that_it_is_one():
+    flags = "profile", brick("classifier"), "--seconds", 0, "--call", "train"
+    found = report(*flags, "--scaling", 3, 48, "--bandwidth", 200)["calls"]["objective train"]
+    assert found["scaling"]["is_prediction"] and found["scaling"]["losses"]["threads"] == 48
+    # This step is too small for the pool.
+    speeds = {each["threads"]: each["speed_up"] for each in found["scaling"]["predictions"]}
+    assert speeds == pytest.approx({3: 1, 48: 1})
+    assert "A prediction, not a measurement" in command(*flags, "--scaling").stdout
+    assert "--scaling" in refusal(*flags, "--bandwidth", 200)
 
 
 def test_blocks_that_share_a_segment_keep_their_own_names():
