@@ -106,6 +106,8 @@ STORED_IR = {
     "peak share",
     "AttentionOutput": "attention output",
     "AttentionGradients": "attention output overlap query key value",
+    "ToPlanes": "image sides starts steps matrices planes",
+    "FromPlanes": "planes sides matrices",
     "Rows": "stages local",
     "Kernel": "shape stores core sizes",
     "Loop": "count body counter",

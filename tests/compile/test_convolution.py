@@ -1,7 +1,6 @@
 """Convolution's three passes, over seeded odd geometries and every tile."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -11,32 +10,15 @@ from torch import nn
 import firebrick
 from firebrick.compile.lowering import winograd
 from firebrick.export.decompositions import convolution as plain
-from tests.support.compare import TILES, Functions, compiled, mse, use_tile
+from tests.support.compare import TILES, Functions, compiled, use_tile
+from tests.support.convolutions import case, check, whole
 from tests.support.per_example import assert_batches_as_a_loop
 
-aten = torch.ops.aten
 
-
-def whole(*shape):
-    """Small integers, so that any order of summing is exact."""
-    return torch.randint(-3, 4, shape).float()
-
-
-def passes(geometry, forward=aten.convolution, backward=aten.convolution_backward):
-    def run(x, weight, bias, gradient):
-        gradients = backward(gradient, x, weight, bias.shape, *geometry, [True] * 3)
-        return forward(x, weight, bias, *geometry), *gradients
-
-    return run
-
-
-def case(batch, inputs, outputs, groups, sizes, taps, stride, padding, dilation, extra=None):
-    """With `extra`, an output padding, it is transposed."""
-    geometry = (stride, padding, dilation, extra is not None, extra or [0] * len(sizes), groups)
-    channels = (groups * outputs, inputs) if extra is None else (groups * inputs, outputs)
-    x, weight = whole(batch, groups * inputs, *sizes), whole(*channels, *taps)
-    bias = whole(groups * outputs)
-    return geometry, (x, weight, bias, whole(*aten.convolution(x, weight, bias, *geometry).shape))
+@pytest.fixture(autouse=True)
+def _without_winograd(monkeypatch):
+    """Its roundings would spoil the exact comparisons, and it has tests of its own."""
+    monkeypatch.setattr(winograd, "MARGIN", 0)
 
 
 def random_case(numbers):
@@ -55,15 +37,6 @@ def random_case(numbers):
     sizes = [size + pick(0, 12 // rank) for size in sizes]
     groups = numbers.choice([1, 1, 2, 19 if 1 in channels else 3])
     return case(pick(1, 3), *channels, groups, sizes, taps, stride, padding, dilation, extra)
-
-
-def check(cases, **reference):
-    functions = Functions({n: (passes(g), *xs) for n, (g, xs) in cases.items()}, gradients=False)
-    for name, (geometry, inputs) in cases.items():
-        actual = tuple(map(torch.from_numpy, functions.model.methods[name](*inputs)))
-        expected = passes(geometry, **reference)(*inputs)
-        described = f"{name} {geometry} {[tuple(x.shape) for x in inputs]}: {{}}".format
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=described)
 
 
 def random_cases(seed, count):
@@ -119,61 +92,6 @@ def test_each_special_path_agrees_with_eager():
             "float64": (geometry, tuple(x.double() for x in inputs)),
         }
     )
-
-
-@pytest.fixture
-def by_winograd(monkeypatch):
-    """Makes Winograd's form pay at any size, and records the convolutions that take it."""
-    monkeypatch.setattr(winograd, "SAVING", 10**6)
-    monkeypatch.setattr(winograd, "convolve", spy := mock.Mock(wraps=winograd.convolve))
-    return spy
-
-
-def test_winograd_agrees_with_eager(by_winograd):
-    torch.manual_seed(0)
-    taps, one = [3, 3], [1, 1]
-    check(
-        {
-            "padded": case(2, 19, 35, 1, [6, 10], taps, one, one, one),
-            "uneven margins": case(1, 3, 17, 1, [4, 2], taps, one, [0, 3], one),
-            "transposed": case(3, 9, 1, 1, [4, 6], taps, one, [1, 2], one, [0, 0]),
-            "odd side": case(1, 9, 9, 1, [5, 4], taps, one, one, one),
-        }
-    )
-    # The result and the input's gradient, of all but the case with an odd side.
-    assert by_winograd.call_count == 2 * 3
-
-
-def test_winograd_in_pieces_agrees_with_eager(by_winograd, monkeypatch):
-    monkeypatch.setattr(winograd, "MAX_SCRATCH_ELEMENTS", 6000)
-    shapes = {  # the result, the input channels, and the piece
-        "images": ((5, 4, 6, 8), 9, (2, 4, 6, 8)),
-        "rows": ((2, 5, 14, 12), 7, (1, 5, 8, 12)),
-        "filters": ((1, 35, 4, 4), 17, (1, 12, 4, 4)),
-        "rows and filters": ((1, 23, 14, 8), 19, (1, 8, 4, 8)),
-    }
-    cases, taps, one = {}, [3, 3], [1, 1]
-    torch.manual_seed(0)
-    for name, (result, inputs, piece) in shapes.items():
-        assert winograd._piece(result, inputs) == piece
-        batch, outputs, *sizes = result
-        cases[name] = case(batch, inputs, outputs, 1, sizes, taps, one, one, one)
-    check(cases)
-    assert by_winograd.call_count == 2 * len(cases)
-
-
-@pytest.mark.slow
-def test_a_wide_network_passes_verification(tmp_path):
-    """Wide enough for Winograd's form, which rounds differently."""
-    torch.manual_seed(0)
-    layers = (nn.Conv2d(256, 256, 3, padding=1), nn.BatchNorm2d(256), nn.Tanh())
-    module, x = nn.Sequential(nn.Conv2d(3, 256, 1), *layers), torch.randn(2, 3, 24, 20) + 3
-    assert winograd.pays((2, 256, 24, 20), 256)
-    optimizer = torch.optim.SGD(module.parameters())
-    objective = firebrick.Objective(mse, (x, torch.randn(2, 256, 24, 20)), optimizer)
-    recipe = firebrick.Recipe(module, (x,), objective)
-    firebrick.build(recipe, tmp_path / "wide.brick", check=False, golden=False)
-    assert firebrick.verify(tmp_path / "wide.brick", recipe).ok
 
 
 def penalty(x, weight):

@@ -9,11 +9,13 @@ from firebrick.compile.ir.expressions import Apply, Buffer, loads, walk
 from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
+    FromPlanes,
     Loop,
     Matmul,
     Reduction,
     Rows,
     Statement,
+    ToPlanes,
 )
 from firebrick.runtime.sizes import evaluate, minimum
 
@@ -41,6 +43,10 @@ def summary(statement: Statement, table: Sequence[int]) -> str:
         case AttentionOutput(attention=each) | AttentionGradients(attention=each):
             kind = "attention" + " gradients" * isinstance(main_op, AttentionGradients)
             name = f"{kind} {text((*statement.shape, each.queries, each.keys, each.width))}"
+        case ToPlanes() | FromPlanes():
+            direction = "to" if isinstance(main_op, ToPlanes) else "from"
+            planes = tuple(len(m if direction == "to" else m[0]) for m in main_op.matrices)
+            name = f"transform {text(statement.shape)} {direction} {text(planes)} planes"
         case _:
             kind = type(main_op).__name__.lower() if main_op else "elementwise"
             name = f"{kind} {text(statement.shape)}"

@@ -15,6 +15,7 @@ import numpy as np
 
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads, reindex, rewrite
+from firebrick.runtime.sizes import ceil_div
 
 # IREE compiles a dispatch with more, and then fails to load it.
 MAX_BUFFERS = 32
@@ -87,6 +88,54 @@ class Matmul(_MainOp):
             Operand("left", self.left, self.extents),
             Operand("right", self.right, self.extents),
         ]
+
+
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class ToPlanes(_MainOp):
+    """Multiplies each window of an image by a small matrix along each of its two axes.
+
+    The kernel's index is (image, window's row, window's column, channel). Along an axis, window t
+    begins at start + t * step, and has zeros where it lies outside the image.
+    """
+
+    image: Expression
+    sides: Shape
+    starts: Shape
+    steps: Shape
+    matrices: tuple[Matrix, ...]
+    planes: Load  # one for each pair of the matrices' rows
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand("image", self.image, self.sides)]
+
+    @property
+    def results(self) -> list[Operand]:
+        return [Operand("planes", self.planes, tuple(map(len, self.matrices)))]
+
+
+@dataclass(frozen=True)
+class FromPlanes(_MainOp):
+    """Makes each tile of an image from its planes, by a small matrix along each of its two axes.
+
+    The kernel's index is (image, row, column, channel). A tile has a pixel for each pair of the
+    matrices' rows, and the last ones are cut off at the image's `sides`.
+    """
+
+    planes: Load  # its own axes are the tile's row and column, and then the plane's
+    sides: Shape
+    matrices: tuple[Matrix, ...]
+
+    @property
+    def tiles(self) -> Shape:
+        return tuple(map(ceil_div, self.sides, map(len, self.matrices)))
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand("planes", self.planes, (*self.tiles, *(len(m[0]) for m in self.matrices)))]
 
 
 @dataclass(frozen=True)
@@ -246,7 +295,16 @@ class Rows(_MainOp):
 
 
 MainOp = (
-    Reduction | Matmul | Scatter | Cumulative | Sort | AttentionOutput | AttentionGradients | Rows
+    Reduction
+    | Matmul
+    | ToPlanes
+    | FromPlanes
+    | Scatter
+    | Cumulative
+    | Sort
+    | AttentionOutput
+    | AttentionGradients
+    | Rows
 )
 
 

@@ -20,6 +20,7 @@ from firebrick.compile.ir.expressions import (
 )
 from firebrick.compile.ir.kernel import (
     MAX_BUFFERS,
+    FromPlanes,
     Kernel,
     Loop,
     Matmul,
@@ -112,7 +113,7 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
     main_op = kernel.main_op
     if len(kernel.buffers) > MAX_BUFFERS:
         yield f"a kernel has {len(kernel.buffers)} buffers, and IREE takes {MAX_BUFFERS}"
-    has_result = isinstance(main_op, Reduction | Matmul)
+    has_result = isinstance(main_op, Reduction | Matmul | FromPlanes)
     for store in kernel.epilogue:
         if store.value.dtype != store.target.dtype:
             yield f"a {store.value.dtype} value is stored as {store.target.dtype}"

@@ -68,7 +68,8 @@ def rule_for(op: Any) -> Rule | None:
 
 
 class LoweringContext:
-    def __init__(self) -> None:
+    def __init__(self, *, serves: bool = False) -> None:
+        self.serves = serves  # whether the weights will be the same in call after call
         self.statements: list[Statement] = []
         self.checks: list[Check] = []
         self.flags = Buffer(BOOL, 0)

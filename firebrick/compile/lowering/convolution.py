@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.ir.affine import Affine, Shape
-from firebrick.compile.ir.expressions import Load, Result, apply
+from firebrick.compile.ir.expressions import BFLOAT16, Load, Result, apply, loads
 from firebrick.compile.ir.kernel import Matmul
 from firebrick.compile.lowering import winograd
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
@@ -130,14 +130,30 @@ class Convolution:
     def readable_y(self, y: LazyValue, *, margins: bool = True) -> LazyValue:
         return self._with_margins(y, [a.y_margins if margins else (0, 0) for a in self.axes])
 
+    def by_winograd(
+        self, source: LazyValue, weight: LazyValue, *, to_x: bool
+    ) -> winograd.Correlation | None:
+        """The pass from x to y, or from y `to_x`, in Winograd's form. None if that does not pay."""
+        if self.groups != 1 or [(a.stride, a.dilation) for a in self.axes] != [(1, 1)] * 2:
+            return None
+        if source.half == BFLOAT16:
+            # Planes in bfloat16 are too coarse, and wider ones would lose its instructions.
+            return None
+        shape, starts = self.y_shape, [-axis.padding for axis in self.axes]
+        if to_x:
+            shape, starts = self.x_shape, [axis.padding + 1 - axis.taps for axis in self.axes]
+        is_served = self.context.serves and all(x.buffer.place for x in loads(weight.element))
+        work = winograd.Work(shape, source.shape[1], weight.shape[2:], is_served)
+        if not (plan := winograd.best_plan(work)):
+            return None
+        source = self._with_margins(source, [(0, 0)] * 2)
+        return winograd.Correlation(self.context, plan, source, tuple(starts), weight, to_x)
+
     def forward(self, x: LazyValue, weight: LazyValue) -> LazyValue:
         y = self.context.allocate(self.y_shape, x.dtype, self.channels_last)
         if self.outputs == 1:
             weight = self._in_order(weight, [*self.spatial, 1, 0])
         weight = self.context.stored(weight)
-        if self._suits_winograd(y, self.inputs):
-            winograd.convolve(self.context, y, self._from_margin(x), weight)
-            return y
         (yn, yc, *ys), (xn, xc, *xs), (wo, wc, *ws) = map(_strides, (y, x, weight))
         kept = [MatmulAxis(self.y_shape[0], yn, xn)]
         summed = [MatmulAxis(self.inputs, 0, xc, wc)]
@@ -151,11 +167,6 @@ class Convolution:
 
     def input_gradient(self, y: LazyValue, weight: LazyValue) -> LazyValue:
         x = self.context.allocate(self.x_shape, y.dtype, self.channels_last)
-        if self._suits_winograd(x, self.outputs):
-            flipped = self.context.stored(weight).narrow(2, 2, 3, -1).narrow(3, 2, 3, -1)
-            y = _shifted(y, [axis.padding - 2 for axis in self.axes])
-            winograd.convolve(self.context, x, y, flipped.permute((1, 0, 2, 3)))
-            return x
         if self.inputs == 1 or bound(x.size // x.shape[1]) > REORDER_WEIGHTS_FROM:
             weight = self._in_order(weight, [*self.spatial, 0, 1])
         weight = self.context.stored(weight)
@@ -237,10 +248,6 @@ class Convolution:
             total = self.context.reduce("add", products, range(rank, len(whole)))
             self.context.write(result, total)
 
-    def _suits_winograd(self, result: LazyValue, inputs: int) -> bool:
-        is_plain = [(a.taps, a.stride, a.dilation) for a in self.axes] == [(3, 1, 1)] * 2
-        return is_plain and self.groups == 1 and winograd.pays(result.shape, inputs)
-
     def _from_margin(self, x: LazyValue) -> LazyValue:
         return _shifted(x, [-axis.padding for axis in self.axes])
 
@@ -311,7 +318,9 @@ def _convolution(
 ) -> LazyValue:
     shapes = (out.shape, source.shape) if transposed else (source.shape, out.shape)
     passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
-    if transposed:
+    if fast := passes.by_winograd(source, weight, to_x=transposed):
+        (result,) = fast.emit()
+    elif transposed:
         result = passes.input_gradient(passes.readable_y(source), weight)
     else:
         result = passes.forward(passes.readable_x(source), weight)
@@ -340,6 +349,9 @@ def _convolution_backward(
     """Lowers the gradients. Dead code elimination removes those that nothing uses."""
     shapes = (gradient.shape, source.shape) if transposed else (source.shape, gradient.shape)
     passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
+    if fast := passes.by_winograd(gradient, weight, to_x=not transposed):
+        of_bias = context.reduce("add", fast.source, [0, *passes.spatial])
+        return [*fast.emit(passes.readable_y(source, margins=False)), of_bias]
     if transposed:
         gradient = passes.readable_x(gradient)
         of_weight = passes.weight_gradient(gradient, passes.readable_y(source, margins=False))

@@ -97,7 +97,8 @@ def lower_program(
 ) -> Lowered | None:
     """None if the graph has an op that cannot be lowered."""
     with stage("lower", name) as event:
-        context, before = LoweringContext(), len(diagnostics)
+        context = LoweringContext(serves=not flat.gradients and not flat.writes)
+        before = len(diagnostics)
         state = {key: _placed(manifest.STATE, places[key]) for key in flat.state | flat.writes}
         inputs = {node: _scratch(context, node) for node in (flat.key, *flat.inputs)}
         outputs = [_scratch(context, node) for node in flat.outputs]

@@ -1,164 +1,225 @@
-"""A 3x3 convolution in 4/9 of the multiplications: F(2x2, 3x3) of Lavin and Gray (2016).
+"""Convolutions of stride 1 in Winograd's form, with as few as a quarter of the multiplications.
 
-Each 4x4 patch of the input and each filter becomes 16 numbers. Sixteen matmuls over the channels
-then give the 16 numbers from which a 2x2 patch of the result is summed.
+Each window of the input and each filter becomes up to 36 numbers, which lie in as many planes. A
+matmul over the channels in each plane gives the numbers from which a tile of the result is summed.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.ir.affine import Affine, Shape
-from firebrick.compile.ir.expressions import Buffer, Expression, Load, Result, apply
-from firebrick.compile.ir.kernel import Matmul, Store
-from firebrick.compile.lowering.context import LoweringContext, natural_order
+from firebrick.compile.ir.expressions import Buffer, Load, Result, apply
+from firebrick.compile.ir.kernel import FromPlanes, Matmul, Matrix, ToPlanes
+from firebrick.compile.lowering.context import LoweringContext
+from firebrick.compile.lowering.toom_cook import POINTS, ToomCook, transposed
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.compile.lowering.weights import Weight
 from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, maximum, minimum, typical
 
-# What the transforms cost in memory traffic, as multiplications per channel and per filter.
-# A brick may run anywhere, so they lie between a Zen 3's (50, 270) and a Skylake's (110, 750).
-CHANNEL_COST, FILTER_COST = 75, 500
-SAVING = 4  # 5 multiplications in 9 are saved; counting only 4 leaves a safety margin
+# Costs are counted in a matmul's multiplications. A brick may run anywhere, so that of reading or
+# writing an element lies between a Zen 3's and a Skylake's.
+MOVE_COST = 15
+SERVED_COST = 7  # of reading an element of filters that were transformed ahead of the call
+MARGIN = 0.9  # the share of a plain matmul's cost under which the longer code is worthwhile
 MAX_SCRATCH_ELEMENTS, MAX_PIECES = 1 << 24, 16
 
-Transform = Callable[..., list[Expression]]
-_add, _sub = partial(apply, "add"), partial(apply, "sub")
+
+@dataclass(frozen=True)
+class Work:
+    """What a plan is chosen for."""
+
+    result: Shape
+    inputs: int  # channels
+    taps: Shape
+    is_served: bool
 
 
-def pays(result: Shape, inputs: int) -> bool:
-    """Whether Winograd's form applies to a result of this shape, and beats a plain matmul."""
-    batch, outputs, height, width = result
-    if is_free(inputs, outputs) or height % 2 or width % 2:
-        return False
-    if (piece := _piece(result, inputs)) is None:
-        return False
-    positions, filters = typical(batch * height * width), inputs * outputs
-    cost = CHANNEL_COST * positions * (inputs + outputs)
-    cost += FILTER_COST * filters * _filter_passes(result, piece)
-    return cost < SAVING * positions * filters
+@dataclass(frozen=True)
+class Plan:
+    work: Work
+    axes: tuple[ToomCook, ...]
+    piece: Shape  # of the result, to compute at a time
+
+    @property
+    def pieces(self) -> list[list[tuple[int, int]]]:
+        """The starts and lengths along each axis. In a small call the later pieces are empty."""
+        return [
+            [(at, maximum(minimum(most, size - at), 0)) for at in range(0, bound(size), most)]
+            for size, most in zip(self.work.result, self.piece, strict=True)
+        ]
+
+    @property
+    def filter_passes(self) -> int:
+        """How often the filters are transformed: once, or for each band if they do not all fit."""
+        images, filters, rows, _ = map(len, self.pieces)
+        return images * rows if filters > 1 else 1
 
 
-def convolve(context: LoweringContext, y: LazyValue, x: LazyValue, weight: LazyValue) -> None:
-    """y[n, o, i, j] = sum(x[n, c, i + a, j + b] * weight[o, c, a, b]). All three are stored."""
-    piece = _piece(y.shape, weight.shape[1])
-    assert piece
-    images, filters, rows, _ = map(_ranges, y.shape, piece)
-    every = _of_weight(context, weight) if len(filters) == 1 else None
-    for image, row in itertools.product(images, rows):
-        band = y.narrow(0, *image).narrow(2, *row)
-        left = _of_patches(context, x.narrow(0, *image).narrow(2, *row), band.shape)
-        for some in filters:
-            right = every or _of_weight(context, weight.narrow(0, *some))
-            _multiply(context, band.narrow(1, *some), left, right)
+def best_plan(work: Work) -> Plan | None:
+    """The fastest tiles, or None if a plain matmul would be about as fast."""
+    if is_free(work.inputs, work.result[1], *work.taps) or min(work.taps) == 1:
+        return None
+    choices = ([ToomCook(taps, n) for n in POINTS if n > taps] for taps in work.taps)
+    plans = (plan for axes in itertools.product(*choices) for plan in _fitting(work, axes))
+    best = min(plans, key=lambda x: (_cost(x), math.prod(map(len, x.pieces))), default=None)
+    return best if best and _cost(best) < MARGIN * _plain_cost(work) else None
 
 
-def _piece(result: Shape, inputs: int) -> Shape | None:
-    """The shape of result to compute at a time, so that the transforms fit their scratch."""
-    batch, outputs, height, width = bounds(result)
-    fitting = []
+def _fitting(work: Work, axes: tuple[ToomCook, ...]) -> Iterator[Plan]:
+    """The ways to cut the result so that a piece's planes fit their scratch."""
+    (batch, outputs, height, width), (down, across) = bounds(work.result), axes
+    elements = MAX_SCRATCH_ELEMENTS // (down.planes * across.planes)
     for bands in range(1, MAX_PIECES + 1):
         images = math.ceil(batch / bands)
-        rows = 2 * math.ceil(height // 2 / max(bands // batch, 1))
-        positions = images * rows * width
-        room = MAX_SCRATCH_ELEMENTS - 4 * positions * inputs
-        if (most := room // (4 * positions + 16 * inputs)) > 0:
+        rows = math.ceil(math.ceil(height / down.outputs) / max(bands // batch, 1))
+        tiles = images * rows * math.ceil(width / across.outputs)
+        if (most := (elements - tiles * work.inputs) // (tiles + work.inputs)) > 0:
             parts = math.ceil(outputs / most)
-            piece = images, math.ceil(outputs / parts), rows, width
             if bands * parts <= MAX_PIECES:
-                fitting.append((_filter_passes(result, piece), bands * parts, piece))
-    return min(fitting)[-1] if fitting else None
+                piece = images, math.ceil(outputs / parts), rows * down.outputs, width
+                yield Plan(work, axes, piece)
+            if parts == 1:
+                return
 
 
-def _filter_passes(result: Shape, piece: Shape) -> int:
-    """How often the filters are transformed: once, or for each band if they do not all fit."""
-    images, filters, rows, _ = (len(_ranges(*each)) for each in zip(result, piece, strict=True))
-    return images * rows if filters > 1 else 1
+def _cost(plan: Plan) -> float:
+    work, (batch, outputs, *sides) = plan.work, plan.work.result
+    planes, filters = math.prod(axis.planes for axis in plan.axes), work.inputs * outputs
+    tiles = typical(batch * math.prod(map(ceil_div, sides, (axis.outputs for axis in plan.axes))))
+    moved = (typical(batch * math.prod(sides)) + planes * tiles) * (work.inputs + outputs)
+    if work.is_served:
+        of_filter = SERVED_COST * planes
+    else:
+        of_filter = MOVE_COST * (math.prod(work.taps) + 2 * planes) * plan.filter_passes
+    return (planes * tiles + of_filter) * filters + MOVE_COST * moved
 
 
-def _ranges(size: int, most: int) -> list[tuple[int, int]]:
-    """Each piece's start and length. In a small call the later pieces are empty."""
-    return [(at, maximum(minimum(most, size - at), 0)) for at in range(0, bound(size), most)]
+def _plain_cost(work: Work) -> float:
+    batch, outputs, *sides = work.result
+    multiplies = typical(batch * math.prod(sides))
+    of_tap = SERVED_COST if work.is_served else MOVE_COST
+    return (multiplies + of_tap) * math.prod(work.taps) * work.inputs * outputs
 
 
-def _of_patches(context: LoweringContext, x: LazyValue, result: Shape) -> LazyValue:
-    (batch, _, height, width), (xn, xc, xi, xj) = result, x.load.address.strides
-    shape = (batch, height // 2, width // 2, x.shape[1])
-    corners = LazyValue(shape, _moved(x, 0, (xn, 2 * xi, 2 * xj, xc)))
-    return _transformed(context, corners, (xi, xj), 4, _of_input)
+@dataclass(frozen=True)
+class Correlation:
+    """result[n, o, i, j] = sum(source[n, c, i + a + starts[0], j + b + starts[1]] * w[o, c, a, b])
 
-
-def _of_weight(context: LoweringContext, weight: LazyValue) -> LazyValue:
-    wo, wc, wi, wj = weight.load.address.strides
-    first_taps = LazyValue(weight.shape[:2], _moved(weight, 0, (wo, wc)))
-    return _transformed(context, first_taps, (wi, wj), 3, _of_filter)
-
-
-def _multiply(context: LoweringContext, y: LazyValue, left: LazyValue, right: LazyValue) -> None:
-    """Emits the sixteen matmuls, and the output transform from their results to y."""
-    (batch, outputs, height, width), (_, *patches, inputs) = y.shape, left.shape
-    sums = _planes(LazyValue.full((*patches, outputs), 0, y.dtype))
-    whole = (*sums.shape, inputs)
-    factors = left.place(whole, (0, 1, 2, 3, 5)).load, right.place(whole, (0, 4, 5)).load
-    context.write(sums, Result(y.dtype), Matmul((inputs,), *factors))
-
-    # Along each axis, the first of a pair is s0 + s1 + s2 and the second s1 - s2 - s3.
-    shape = (batch, height // 2, 2, width // 2, 2, outputs)
-    plane, sn, si, sj, so = sums.load.address.strides
-
-    def paired(axis: int, terms: Sequence[Expression]) -> Expression:
-        sign = _sub(1, apply("mul", 2, LazyValue.positions(shape, axis).cast(y.dtype).element))
-        return _add(terms[0], apply("mul", sign, _add(*terms[1:])))
-
-    strides = (sn, si, 4 * plane, sj, plane, so)
-    rows = ([_moved(sums, (4 * a + b) * plane, strides) for b in range(3)] for a in range(3))
-    total = paired(2, [paired(4, row) for row in rows])
-    context.write(context.reshape(y.permute((0, 2, 3, 1)), shape), total)
-
-
-def _of_input(a: Expression, b: Expression, c: Expression, d: Expression) -> list[Expression]:
-    return [_sub(a, c), _add(b, c), _sub(c, b), _sub(b, d)]
-
-
-def _of_filter(a: Expression, b: Expression, c: Expression) -> list[Expression]:
-    ends = _add(a, c)
-    return [a, apply("mul", _add(ends, b), 0.5), apply("mul", _sub(ends, b), 0.5), c]
-
-
-def _transformed(
-    context: LoweringContext,
-    corners: LazyValue,
-    steps: tuple[int, int],
-    side: int,
-    transform: Transform,
-) -> LazyValue:
-    """Transforms the rows and then the columns of the square that starts at each corner."""
-    strides, planes = corners.load.address.strides, _planes(corners)
-    rows = [
-        transform(*(_moved(corners, i * steps[0] + j * steps[1], strides) for j in range(side)))
-        for i in range(side)
-    ]
-    columns = [transform(*column) for column in zip(*rows, strict=True)]
-    plane, *within = planes.load.address.strides
-    stores = (
-        Store(_moved(planes, (4 * i + j) * plane, within), columns[j][i])
-        for i, j in itertools.product(range(4), repeat=2)
-    )
-    context.add(corners.shape, stores)
-    return planes
-
-
-def _planes(like: LazyValue) -> LazyValue:
-    """Allocates sixteen arrays with the shape and order of `like`.
-
-    They lie an odd number of cache lines apart, so that they use different sets of the cache.
+    The source is stored, and is zero outside its edges. For the pass from y to x, `is_reversed`, w
+    is the weight with its taps reversed and its channels swapped.
     """
-    line = CACHE_LINE // like.dtype.itemsize
-    pitch = (ceil_div(like.size, line) // 2 * 2 + 1) * line
-    strides = (pitch, *Affine.dense(like.shape, natural_order(like)).strides)
-    return LazyValue((16, *like.shape), Load(Buffer(like.dtype, 16 * pitch), Affine(0, strides)))
 
+    context: LoweringContext
+    plan: Plan
+    source: LazyValue
+    starts: Shape
+    weight: LazyValue
+    is_reversed: bool
 
-def _moved(array: LazyValue, distance: int, strides: Sequence[int]) -> Load:
-    return Load(array.load.buffer, Affine(array.load.address.offset + distance, tuple(strides)))
+    def emit(self, partner: LazyValue | None = None) -> list[LazyValue]:
+        """The result. With a `partner`, also the weight's gradient of the sum of their product.
+
+        So where the source is a gradient and `partner` was the input, these are both gradients of a
+        convolution, and they share the transform of the source.
+        """
+        context, dtype = self.context, self.source.dtype
+        result = context.allocate(self.plan.work.result, dtype, (0, 2, 3, 1))
+        gradient = context.allocate(self.weight.shape, dtype)
+        weight = self.weight if Weight.of(self.weight.element) else context.stored(self.weight)
+        images, filters, rows, _ = self.plan.pieces
+        every, axis = None, int(self.is_reversed)
+        for number, (image, row) in enumerate(itertools.product(images, rows)):
+            band = result.narrow(0, *image).narrow(2, *row)
+            windows = self._of_image(
+                self.source.narrow(0, *image),
+                band.shape,
+                (self.starts[0] + row[0], self.starts[1]),
+                tuple(each.of_window for each in self.plan.axes),
+            )
+            for some in filters:
+                if partner:
+                    part = partner.narrow(0, *image).narrow(1, *some).narrow(2, *row)
+                    self._add_gradient(gradient.narrow(axis, *some), windows, part, number > 0)
+                if len(filters) > 1 or not every:
+                    every = self._of_filters(weight.narrow(axis, *some))
+                self._multiply(band.narrow(1, *some), windows, every)
+        return [result, gradient] if partner else [result]
+
+    def _multiply(self, result: LazyValue, windows: LazyValue, filters: LazyValue) -> None:
+        sums = self._planes((*windows.shape[2:5], result.shape[1]), result.dtype)
+        whole = (*sums.shape, windows.shape[-1])
+        filters = self.context.reshape(filters, (*filters.shape[:3], filters.shape[-1]))
+        left = windows.place(whole, (0, 1, 2, 3, 4, 6))
+        right = filters.place(whole, (0, 1, 6, 5) if self.is_reversed else (0, 1, 5, 6))
+        self.context.write(sums, Result(sums.dtype), Matmul(whole[6:], left.load, right.load))
+        self._from_planes(result, sums, [axis.of_tile for axis in self.plan.axes])
+
+    def _add_gradient(
+        self, gradient: LazyValue, windows: LazyValue, partner: LazyValue, adds: bool
+    ) -> None:
+        matrices = tuple(axis.of_tile for axis in self.plan.axes)
+        tiles = self._of_image(partner, partner.shape, (0, 0), matrices)
+        left, right = (windows, tiles) if self.is_reversed else (tiles, windows)
+        sums = self._planes((gradient.shape[0], 1, 1, gradient.shape[1]), gradient.dtype)
+        whole = (*sums.shape, *tiles.shape[2:5])
+        left, right = left.place(whole, (0, 1, 6, 7, 8, 2)), right.place(whole, (0, 1, 6, 7, 8, 5))
+        self.context.write(sums, Result(sums.dtype), Matmul(whole[6:], left.load, right.load))
+        self._from_planes(gradient, sums, self._filter_matrices, adds)
+
+    @property
+    def _filter_matrices(self) -> list[Matrix]:
+        step = -1 if self.is_reversed else 1
+        return [tuple(row[::step] for row in axis.of_filter) for axis in self.plan.axes]
+
+    def _of_filters(self, weight: LazyValue) -> LazyValue:
+        return self._to_planes(weight, (1, 1), (0, 0), tuple(self._filter_matrices))
+
+    def _of_image(
+        self, image: LazyValue, result: Shape, starts: Shape, matrices: tuple[Matrix, ...]
+    ) -> LazyValue:
+        """The planes of a window for each tile of the result."""
+        tiles = tuple(map(ceil_div, result[2:], (axis.outputs for axis in self.plan.axes)))
+        return self._to_planes(image, tiles, starts, matrices)
+
+    def _to_planes(
+        self, image: LazyValue, tiles: Shape, starts: Shape, matrices: tuple[Matrix, ...]
+    ) -> LazyValue:
+        batch, channels, *sides = image.shape
+        shape = (batch, *tiles, channels)
+        planes = self._planes(shape, image.dtype)
+        element = image.place((*shape, *sides), (0, 3, 4, 5)).element
+        steps = tuple(axis.outputs for axis in self.plan.axes)
+        target = planes.permute((2, 3, 4, 5, 0, 1)).load
+        self.context.add(
+            shape, (), ToPlanes(element, tuple(sides), starts, steps, matrices, target)
+        )
+        return planes
+
+    def _from_planes(
+        self, image: LazyValue, planes: LazyValue, matrices: list[Matrix], adds: bool = False
+    ) -> None:
+        """The adjoint of `_to_planes` with these matrices, for windows that do not overlap."""
+        target = image.permute((0, 2, 3, 1))
+        whole = (*target.shape, *planes.shape[3:5], *planes.shape[:2])
+        source = planes.place(whole, (6, 7, 0, 4, 5, 3)).load
+        main_op = FromPlanes(source, image.shape[2:], tuple(map(transposed, matrices)))
+        value = Result(image.dtype)
+        self.context.write(target, apply("add", value, target.element) if adds else value, main_op)
+
+    def _planes(self, shape: Shape, dtype: np.dtype) -> LazyValue:
+        """Allocates an array of `shape` for each plane.
+
+        They lie an odd number of cache lines apart, so that they use different sets of the cache.
+        """
+        down, across = (axis.planes for axis in self.plan.axes)
+        line = CACHE_LINE // dtype.itemsize
+        pitch = (ceil_div(math.prod(shape), line) // 2 * 2 + 1) * line
+        address = Affine(0, (across * pitch, pitch, *Affine.dense(shape).strides))
+        return LazyValue(
+            (down, across, *shape), Load(Buffer(dtype, down * across * pitch), address)
+        )

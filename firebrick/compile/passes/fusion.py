@@ -15,6 +15,7 @@ from firebrick.compile.ir.expressions import (
 )
 from firebrick.compile.ir.kernel import (
     MAX_FUSED_BUFFERS,
+    FromPlanes,
     Kernel,
     Loop,
     Matmul,
@@ -50,7 +51,8 @@ def fuse(statements: Sequence[Statement]) -> list[Statement]:
             can_wait = not any(conflict(fused[at], other) for other in between)
             # Only a matmul moves. A reduction that moved could merge the loss with its gradient,
             # and their rows could then not be fused.
-            can_wait &= not between or isinstance(getattr(fused[at], "main_op", None), Matmul)
+            moves = isinstance(getattr(fused[at], "main_op", None), Matmul | FromPlanes)
+            can_wait &= not between or moves
             if can_wait and (merged := _merge(fused[at], statement)):
                 fused[at : conflicts[0] + 1] = [*between, merged]
                 break
@@ -74,7 +76,7 @@ def conflict(earlier: Statement, later: Statement) -> bool:
 def _merge(producer: Statement, consumer: Kernel) -> Kernel | None:
     if (
         not isinstance(producer, Kernel)
-        or not isinstance(producer.main_op, Reduction | Matmul | None)
+        or not isinstance(producer.main_op, Reduction | Matmul | FromPlanes | None)
         or consumer.main_op is not None
         or consumer.size != producer.size
         or (crossing(consumer) and not _is_plain_matmul(producer))

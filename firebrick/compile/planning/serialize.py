@@ -35,6 +35,8 @@ CLASSES: dict[str, Any] = {
     "Store": kernel.Store,
     "Reduction": kernel.Reduction,
     "Product": kernel.Matmul,
+    "ToPlanes": kernel.ToPlanes,
+    "FromPlanes": kernel.FromPlanes,
     "Scatter": kernel.Scatter,
     "Cumulative": kernel.Cumulative,
     "Sort": kernel.Sort,

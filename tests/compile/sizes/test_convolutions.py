@@ -47,7 +47,7 @@ OTHERS = Ragged(
         ),
         "winograd": (
             lambda x, w: F.conv2d(x, w, padding=1),
-            *(floats(R, 96, 2 * Dim("half", min=4, max=12), 16), floats(96, 96, 3, 3)),
+            *(floats(R, 96, Dim("side", min=8, max=24), 16), floats(96, 96, 3, 3)),
         ),
         "ceiling_pool": (lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True), floats(R, 8, T, 7)),
     }

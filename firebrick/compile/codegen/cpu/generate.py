@@ -10,6 +10,7 @@ from firebrick.compile.codegen.cpu import attention, elementwise
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
 from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
+from firebrick.compile.codegen.cpu.planes import transform
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.sliding import Window, sliding
@@ -24,6 +25,7 @@ from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
     Cumulative,
+    FromPlanes,
     Kernel,
     Loop,
     Matmul,
@@ -31,6 +33,7 @@ from firebrick.compile.ir.kernel import (
     Rows,
     Scatter,
     Sort,
+    ToPlanes,
 )
 
 
@@ -79,6 +82,8 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
             elementwise.ordered(kernel, memories, spec, spec.main_op, unit)
         case Matmul():
             matmul(kernel, memories, spec, spec.main_op, unit)
+        case ToPlanes() | FromPlanes():
+            transform(kernel, memories, spec, spec.main_op, unit)
         case AttentionOutput():
             attention.output(kernel, memories, spec, spec.main_op, unit)
         case AttentionGradients():

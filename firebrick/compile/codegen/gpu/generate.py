@@ -1,9 +1,11 @@
 """Picks the generator for a GPU kernel. The simple ones, with a thread for each index, are here."""
 
+import math
 from dataclasses import replace
 from typing import assert_never
 
 from firebrick.compile.codegen.cpu.elementwise import in_memory_order, in_order
+from firebrick.compile.codegen.cpu.planes import Transform
 from firebrick.compile.codegen.cpu.rows import one_row
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu import attention
@@ -19,12 +21,14 @@ from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
     Cumulative,
+    FromPlanes,
     Kernel,
     Matmul,
     Reduction,
     Rows,
     Scatter,
     Sort,
+    ToPlanes,
 )
 from firebrick.runtime.manifest import aligned
 from firebrick.runtime.sizes import bound
@@ -78,6 +82,10 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
                 run(unravel(item, free.shape), None)
         case Matmul():
             matmul(kernel, memories, spec, main_op)
+        case ToPlanes() | FromPlanes():
+            transform = Transform(kernel, memories, spec, main_op, 1, None)
+            for item in kernel.spread(math.prod(transform.shape)):
+                transform.emit(unravel(item, transform.shape))
         case AttentionOutput():
             attention.output(kernel, memories, spec, main_op)
         case AttentionGradients():

@@ -1,0 +1,133 @@
+"""Winograd's transforms, between an image and its planes, for CPUs and GPUs.
+
+A tile takes a few channels at a time through two passes, along its rows and then its columns, with
+the values between them on the stack. So the code is short, and needs only a row's registers.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost
+from firebrick.compile.codegen.iteration import shared_indices, vectors
+from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
+from firebrick.compile.ir.kernel import FromPlanes, Kernel, Matrix, ToPlanes, store_expressions
+from firebrick.runtime.sizes import bound, ceil_div
+
+RUN = 64  # channels at a time, so that a tile's values stay in L1
+INSTRUCTIONS = 10  # for each element of a plane
+
+
+def transform(
+    kernel: Builder,
+    memories: MemRefs,
+    spec: Kernel,
+    main_op: ToPlanes | FromPlanes,
+    unit: VectorUnit,
+) -> None:
+    lanes = unit.lanes(main_op.planes.dtype)
+    each = Transform(kernel, memories, spec, main_op, RUN, lanes)
+    work = INSTRUCTIONS * main_op.planes.buffer.size
+    work += spec.size * cost(*store_expressions(spec.epilogue))
+    for index in shared_indices(kernel, each.shape, work):
+        each.emit(index)
+
+
+class Transform:
+    """Emits the code for one index of `shape`: an image, a tile, and a `run` of channels."""
+
+    def __init__(
+        self,
+        kernel: Builder,
+        memories: MemRefs,
+        spec: Kernel,
+        main_op: ToPlanes | FromPlanes,
+        run: int,
+        lanes: int | None,
+    ) -> None:
+        self._kernel, self._memories, self._spec, self._main_op = kernel, memories, spec, main_op
+        self._run, self._lanes = run, lanes
+        images, *tiles, self._channels = spec.shape
+        tiles = list(main_op.tiles) if isinstance(main_op, FromPlanes) else tiles
+        self.shape = (images, *tiles, ceil_div(self._channels, run))
+
+    def emit(self, index: Sequence[Index]) -> None:
+        kernel, main_op, (*self._tile, number) = self._kernel, self._main_op, index
+        self._first = number * self._run
+        down, across = main_op.matrices
+        height = max(len(down), len(down[0]))
+        stack = kernel.stack(main_op.planes.dtype, height * len(across) * self._run)
+
+        def place(row: Index, column: Index, channel: Index) -> Index:
+            return (row * len(across) + column) * self._run + (channel - self._first)
+
+        for row in kernel.each(0, len(down[0])):
+            for channel, lanes in self._vectors():
+                given = [self._load(row, each, channel, lanes) for each in range(len(across[0]))]
+                for j, value in enumerate(_product(across, given)):
+                    stack.store(place(row, j, channel), value.broadcast(lanes))
+        for column in kernel.each(0, len(across)):
+            for channel, lanes in self._vectors():
+                width = lanes and int(lanes)
+                given = [stack.load(place(i, column, channel), width) for i in range(len(down[0]))]
+                for i, value in enumerate(_product(down, given)):
+                    if isinstance(main_op, ToPlanes):
+                        at = [*self._tile, channel, i, column]
+                        self._point(at, lanes).store(main_op.planes, value)
+                    else:
+                        stack.store(place(i, column, channel), value)
+        if isinstance(main_op, ToPlanes):
+            return
+        image, top, left = self._tile[0], self._tile[1] * len(down), self._tile[2] * len(across)
+        for row in kernel.each(0, least(len(down), main_op.sides[0] - top)):
+            for column in kernel.each(0, least(len(across), main_op.sides[1] - left)):
+                for channel, lanes in self._vectors():
+                    result = stack.load(place(row, column, channel), lanes and int(lanes))
+                    at = [image, top + row, left + column, channel]
+                    self._point(at, lanes, result).run(self._spec.epilogue)
+
+    def _vectors(self) -> Iterator[tuple[Index, int | None]]:
+        if bound(self._channels) <= self._run:
+            return vectors(self._kernel, 0, self._channels, self._channels, self._lanes)
+        stop = least(self._first + self._run, self._channels)
+        return vectors(self._kernel, self._first, stop, self._channels, self._lanes)
+
+    def _point(self, index: list[Index], lanes: int | None, result: Value | None = None) -> Point:
+        return Point(self._kernel, self._memories, index, 3, lanes, result)
+
+    def _load(self, row: Index, column: int, channel: Index, lanes: int | None) -> Value:
+        """One element of a tile's planes, or of its window."""
+        kernel, main_op, (image, *tile) = self._kernel, self._main_op, self._tile
+        if isinstance(main_op, FromPlanes):
+            at = [image, 0, 0, channel, *tile, row, column]
+            return self._point(at, lanes).value(main_op.planes)
+        pixel: list[Index] = []
+        tests: list[Any] = []
+        for axis, within in enumerate((row, column)):
+            start, step, side = main_op.starts[axis], main_op.steps[axis], main_op.sides[axis]
+            ends = (0, len(main_op.matrices[0][0]) - 1) if axis == 0 else (column, column)
+            (position,) = kernel.unify(tile[axis] * step + within + start)
+            inside: Index = position
+            if bound(-start - ends[0]) > 0:
+                inside = greatest(inside, 0)
+            if bound((self.shape[1 + axis] - 1) * step + start + ends[1] - side) >= 0:
+                inside = least(inside, side - 1)
+            tests += [] if inside is position else [position.eq(inside)]
+            pixel.append(inside)
+        value = self._point([*self._tile, channel, *pixel], lanes).value(main_op.image)
+        return select(tests[0] & tests[-1], value, 0) if tests else value
+
+
+def _product(matrix: Matrix, values: Sequence[Value]) -> Iterator[Value]:
+    """Zeros are left out, so that a value that is not finite reaches no more than it must."""
+    for row in matrix:
+        terms = [(factor, value) for factor, value in zip(row, values, strict=True) if factor]
+        (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if factor == 1 else total * factor
+        for factor, value in rest:
+            if abs(factor) == 1:
+                total = total + value if factor > 0 else total - value
+            else:
+                total = fma(value, factor, total)
+        yield total

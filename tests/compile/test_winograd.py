@@ -1,0 +1,108 @@
+"""Convolutions in Winograd's form: every tile, at the edges, in pieces and among other ops."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import firebrick
+from firebrick.compile.lowering import winograd
+from tests.support.compare import Functions, mse
+from tests.support.convolutions import case, check
+from tests.support.ragged import Ragged, floats
+
+ONE, THREE = [1, 1], [3, 3]
+TOLERANCE = 5e-6
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Records the plans that are chosen."""
+    chosen, best_plan = [], winograd.best_plan
+
+    def recorded(work):
+        chosen.append(best_plan(work))
+        return chosen[-1]
+
+    monkeypatch.setattr(winograd, "best_plan", recorded)
+    return chosen
+
+
+@pytest.fixture
+def forced(monkeypatch, plans):
+    """Makes only multiplications count, so that small cases get the tiles of wide layers."""
+    monkeypatch.setattr(winograd, "MOVE_COST", 0)
+    monkeypatch.setattr(winograd, "MARGIN", 10)
+    yield plans
+    assert plans and all(plans)
+
+
+def test_every_tile_agrees_with_eager(forced):
+    torch.manual_seed(0)
+    geometry, inputs = case(1, 5, 3, 1, [2, 4], THREE, ONE, ONE, ONE)
+    cases = {
+        "tiles past both edges": case(2, 19, 75, 1, [7, 9], THREE, ONE, ONE, ONE),
+        "uneven padding": case(1, 1, 17, 1, [6, 2], THREE, ONE, [0, 3], ONE),
+        "transposed": case(3, 9, 2, 1, [4, 6], [5, 2], ONE, [1, 2], ONE, [0, 0]),
+    }
+    check(cases, TOLERANCE)
+    check({"float64": (geometry, tuple(x.double() for x in inputs))}, 1e-14)
+    assert {axis.planes for plan in forced for axis in plan.axes} == {4, 5, 6}
+
+
+def test_a_gpu_agrees_with_eager(forced):
+    torch.manual_seed(0)
+    check({"odd": case(2, 5, 7, 1, [7, 9], THREE, ONE, ONE, ONE)}, TOLERANCE, ["emulated-gpu"])
+
+
+@pytest.mark.slow
+def test_pieces_agree_with_eager(forced, monkeypatch):
+    monkeypatch.setattr(winograd, "MAX_SCRATCH_ELEMENTS", 9000)
+    torch.manual_seed(0)
+    shapes = (8, 9, 4, 1, [8, 8]), (1, 7, 5, 1, [39, 16]), (1, 13, 14, 1, [39, 8])
+    check({str(each): case(*each, THREE, ONE, ONE, ONE) for each in shapes}, TOLERANCE)
+    cuts = [[len(each) > 1 for each in plan.pieces[:3]] for plan in forced]
+    assert all(map(any, zip(*cuts, strict=True)))
+    assert any(filters and rows for _, filters, rows in cuts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scratch", [1 << 24, 12000])
+def test_free_sizes_agree_with_eager(forced, monkeypatch, scratch):
+    monkeypatch.setattr(winograd, "MAX_SCRATCH_ELEMENTS", scratch)
+    image = floats(Dim("rows", max=2), 9, Dim("height", max=19), Dim("width", max=14))
+    padded = lambda x, w: F.conv2d(x, w, padding=1).tanh()  # noqa: E731
+    Ragged({"padded": (padded, image, floats(11, 9, 3, 3))}).check("padded", tolerance=1e-4)
+
+
+def block(x, weight, statistics):
+    y = F.conv2d(x, weight, statistics[0], padding=1)
+    return (F.batch_norm(y, statistics[1], statistics[2].exp(), *statistics[3:]) + x).relu()
+
+
+def test_an_epilogue_agrees_and_a_nan_stays_near_its_pixel(forced):
+    torch.manual_seed(0)
+    x, others = torch.randn(3, 9, 15, 11), (torch.randn(9, 9, 3, 3) / 9, torch.randn(5, 9))
+    functions = Functions({"block": (block, x, *others)}, gradients=False)
+    functions.check("block")
+    clean = torch.from_numpy(functions.model.methods["block"](x, *others))
+    x[1, 2, 0, 0], x[1, 4, 14, 10] = torch.nan, torch.inf
+    found = torch.from_numpy(functions.model.methods["block"](x, *others))
+    assert found[block(x, *others).isnan()].isnan().all()
+    found[1, :, :4, :4], found[1, :, -4:, -4:] = clean[1, :, :4, :4], clean[1, :, -4:, -4:]
+    assert torch.equal(found, clean)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [None])
+def test_a_wide_network_passes_verification(tmp_path, plans, precision):
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(256, 256, 3, padding=1), nn.BatchNorm2d(256), nn.Tanh())
+    module, x = nn.Sequential(nn.Conv2d(3, 256, 1), *layers), torch.randn(2, 3, 24, 19) + 3
+    optimizer = torch.optim.SGD(module.parameters())
+    objective = firebrick.Objective(mse, (x, torch.randn(2, 256, 24, 19)), optimizer)
+    recipe = firebrick.Recipe(module, (x,), objective, precision=precision)
+    firebrick.build(recipe, tmp_path / "wide.brick", check=False, golden=False)
+    assert any(plans) == (precision != "bf16")
+    assert firebrick.verify(tmp_path / "wide.brick", recipe).ok
