@@ -77,6 +77,10 @@ def make_step(contender: str, name: str, sizes: dict[str, int], folder: Path, th
             read_batches(folder),
         )
         return lambda number: model.train_step(*arrays[number % BATCHES]).loss
+    if contender == "jax":
+        from benchmarks.harness import in_jax
+
+        return in_jax.make_step(workload(name, sizes), read_batches(folder))
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     os.environ["XDG_CACHE_HOME"] = str(folder / contender)

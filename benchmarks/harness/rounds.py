@@ -58,13 +58,18 @@ def race(
     return records
 
 
-def figures(records: dict[str, Record]) -> list[list[str]]:
-    """Under HEADS. Speed is against the fastest of Firebrick's peers."""
+def speed(records: dict[str, Record], contender: str = "firebrick") -> float:
+    """Against the fastest of Firebrick's peers."""
     peer = min(np.median(each.seconds) for name, each in records.items() if name not in OURS)
+    return float(peer / np.median(records[contender].seconds))
+
+
+def figures(records: dict[str, Record]) -> list[list[str]]:
+    """Under HEADS."""
     rows = []
     for name, record in records.items():
         low, median, high = np.percentile(record.seconds, [25, 50, 75]) * 1e3
-        times = [f"{median:.3g}", f"{low:.3g} to {high:.3g}", f"{peer * 1e3 / median:.2f}x"]
+        times = [f"{median:.3g}", f"{low:.3g} to {high:.3g}", f"{speed(records, name):.2f}x"]
         rows.append([name, *times, f"{record.peak_megabytes:.0f}"])
     return rows
 

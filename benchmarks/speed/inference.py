@@ -23,6 +23,8 @@ MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "resnet50": "microsoft/resnet-50",
     "vit": "google/vit-base-patch16-224",
+    "mobilenet_v2": "google/mobilenet_v2_1.0_224",
+    "whisper": "openai/whisper-tiny",
     "distilgpt2": "distilbert/distilgpt2",
 }
 DECODERS = {"distilgpt2"}  # of which one token is timed, when the cache is half full

@@ -1,10 +1,11 @@
-"""Times a training step in Firebrick, eager torch and torch.compile, in alternating rounds.
+"""Times a training step in Firebrick, eager torch, torch.compile and JAX, in alternating rounds.
 
 python -m benchmarks.speed.training nbeats ffn --size rows=96
 python -m benchmarks.speed.training --contenders backend torch.compile
 
 "firebrick" is a brick, "torch.compile" is inductor, and "backend" is torch.compile with Firebrick's
-backend. Eager torch always runs, since the others' results are compared with its own.
+backend. Eager torch always runs, since the others' results are compared with its own. "jax" needs the
+bench extra, and takes every core that the process may use, so limit those with taskset.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from benchmarks.harness import contenders, rounds
 from benchmarks.harness.watching import in_own_process
 from firebrick.runtime.system.detect import usable_cores
 
-CONTENDERS = ("firebrick", "backend", "eager", "torch.compile")
+CONTENDERS = ("firebrick", "backend", "eager", "torch.compile", "jax")
 DEFAULT_WORKLOADS = ("mlp", "nbeats", "ffn", "transformer", "cnn", "lstm")
 
 
