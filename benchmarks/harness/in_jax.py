@@ -1,4 +1,4 @@
-"""The six workloads in JAX, from the torch modules' own weights, with the whole step under `jit`."""
+"""The six workloads in JAX, from the torch modules' own weights, with the step under `jit`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -4,8 +4,8 @@ python -m benchmarks.speed.training nbeats ffn --size rows=96
 python -m benchmarks.speed.training --contenders backend torch.compile
 
 "firebrick" is a brick, "torch.compile" is inductor, and "backend" is torch.compile with Firebrick's
-backend. Eager torch always runs, since the others' results are compared with its own. "jax" needs the
-bench extra, and takes every core that the process may use, so limit those with taskset.
+backend. Eager torch always runs, since the others' results are compared with its own. "jax" needs
+the bench extra, and takes every core that the process may use, so limit those with taskset.
 """
 
 import argparse

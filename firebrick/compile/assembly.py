@@ -159,6 +159,8 @@ def _program(lowered: Lowered, plan: Plan, layout: Layout) -> manifest.Program:
         "half": flat.half,
         "scales_loss": flat.scales_loss,
     }
+    if plan.packed:
+        program["packed"] = plan.packed
     if flat.dims:
         program["dims"], program["operations"] = flat.dims, encode(plan.operations)
     return program

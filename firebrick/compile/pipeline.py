@@ -13,19 +13,21 @@ write      the file                                              firebrick.runti
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import nn
 
 from firebrick.compile.assembly import add_state, assemble
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
+from firebrick.compile.ir.packed import PackedBuckets
 from firebrick.compile.iree import native
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.lowering.optimizers import lower_rules
 from firebrick.compile.lowering.program import lower_recipe, named_graphs
 from firebrick.compile.passes.pass_list import optimise
-from firebrick.compile.planning.arena import plan
-from firebrick.compile.planning.layout import layout_of
+from firebrick.compile.planning.arena import plan, plan_packing
+from firebrick.compile.planning.layout import CHUNK_SIZE, frozen_buckets, layout_of
 from firebrick.compile.planning.segments import SegmentFunctions
 from firebrick.compile.targets import Target, resolve_targets
 from firebrick.export.diagnostics import Diagnostics
@@ -124,12 +126,20 @@ def _from_graphs(
     rules = lower_rules(exported, keys)
     lowered += [program for rule in rules.values() for program in rule.programs]
 
-    optimised = {each: optimise(each.program) for each in lowered}
+    packing = PackedBuckets(len(layout.buckets), CHUNK_SIZE)
+    frozen = frozen_buckets(exported, layout) if packed else {}
+    optimised = {
+        x: optimise(replace(x.program, packed=packing, frozen=frozen.get(id(x.flat), frozenset())))
+        for x in lowered
+    }
 
     with stage("plan"):
         plans = {x: plan(optimised[x], functions, trains=x.flat.trains) for x in lowered}
+        packed_buckets = [plan_packing(bucket, functions) for bucket in packing.buckets]
         segments = functions.finish()
         brick = assemble(recipe, exported, layout, plans, rules, functions.locations)
+        if packed_buckets:
+            brick.manifest["packed"] = packed_buckets
         objectives = exported.objectives.items()
         native.attach_ir(
             brick, segments, {n: [rules[x].code for x in o.rules] for n, o in objectives}

@@ -95,6 +95,26 @@ class Schedule(TypedDict):
     commit: list[Segment]  # these then write the state
 
 
+class PackedBucket(TypedDict):
+    """Weights in the form that kernels read, which the runtime computes from the `sources`.
+
+    Packed buckets are numbered on from the model's own, and are never stored.
+    """
+
+    size: int
+    sources: list[int]
+    scratch_size: int
+    segments: list[Segment]
+    copies: list[tuple[int, int, int, int]]  # (source bucket, offset there, size, offset here)
+
+
+class Packed(TypedDict):
+    """A program's schedule for packed weights, and the buckets of either kind that it reads."""
+
+    schedule: Schedule
+    reads: list[int]
+
+
 class Program(TypedDict):
     """A call, for one range of input shapes. `reads`, `gradients` and `writes` list buckets."""
 
@@ -111,6 +131,7 @@ class Program(TypedDict):
     checks: list[Check]
     schedule: Schedule
     recompute: Schedule | None
+    packed: NotRequired[Packed]
     splits: list["Split"]  # its micro-batch forms, from the fewest pieces to the most
     weight: NotRequired["Program"]  # computes a loss's denominator from the same inputs
     step: NotRequired["WholeStep"]
@@ -292,6 +313,7 @@ class Manifest(TypedDict):
     modules: list[Module]
     chunk_size: int
     spans: list[Bucket]
+    packed: NotRequired[list[PackedBucket]]
     state_keys: dict[str, str]  # state_dict key to the tensor that holds it; tied keys share one
     predict: Entry | None
     methods: dict[str, Entry]
@@ -308,6 +330,15 @@ class Manifest(TypedDict):
 
 def fastest_segments(schedule: Schedule) -> list[Segment]:
     return schedule["joined"] or schedule["segments"]
+
+
+def schedules_of(program: Program) -> list[Schedule]:
+    packed = program["packed"]["schedule"] if "packed" in program else None
+    return list(filter(None, (program["schedule"], program["recompute"], packed)))
+
+
+def packed_buckets(manifest: Manifest) -> dict[int, PackedBucket]:
+    return dict(enumerate(manifest.get("packed", []), len(manifest["spans"])))
 
 
 def all_inputs(program: Program) -> list[Tensor]:

@@ -92,12 +92,14 @@ class Model:
         optimizer_in_backward: str | None = None,
         process_group: "ProcessGroup | None" = None,
         state_file: PathLike | None = None,
+        packs: bool = True,
     ) -> None:
         """For Firebrick's own tools; others call `load`. With no `device`, any that will do."""
         device = device or default_device(brick.manifest["modules"])
         ranks = (process_group.local_rank, process_group.on_this_machine) if process_group else ()
         chosen, sharers = choose_device(brick, device, *ranks)
-        ladder = Ladder(brick, Choices(lossy, rungs, optimizer_in_backward), threads)
+        choices = Choices(lossy, rungs, optimizer_in_backward, packs and chosen.packs_weights)
+        ladder = Ladder(brick, choices, threads)
         limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
         storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]
         spill = chosen.spill(spill_dir)

@@ -259,7 +259,7 @@ class Profiler:
         self, log: np.ndarray, program: manifest.Program, table: Table
     ) -> Iterator[Facts | None]:
         """What ran between each two rows of the log, if anything did."""
-        schedule = program["schedule"]
+        schedule = self._rungs.schedule(program)
         segments = iter(manifest.fastest_segments(schedule) + schedule["commit"])
         origins, facts_of = next(segments)["origins"], cache(_facts)
         for label, length, _ in log[1:].tolist():

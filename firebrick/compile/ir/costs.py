@@ -86,6 +86,7 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, int]]:
     if isinstance(statement, Loop):
         yield from ((b, n * statement.count) for each in statement.body for b, n in _accesses(each))
         return
-    for load in loads(*statement.expressions):
+    is_packed = isinstance(main_op := statement.main_op, Matmul) and main_op.panels
+    for load in (each for each in loads(*statement.expressions) if each is not is_packed):
         pairs = zip(statement.shape + statement.extents, load.address.strides, strict=False)
         yield load.buffer, statement.size if load.indirect else math.prod(n for n, s in pairs if s)

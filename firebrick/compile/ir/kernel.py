@@ -81,13 +81,33 @@ class Matmul(_MainOp):
     left: Load
     right: Load  # may be int8
     rounding: np.dtype | None = None  # a 16-bit type to which `right` is rounded as it is read
+    # What `Repack` made of `right`, which then only tells how the sum is ordered and is not read.
+    panels: Load | None = None
 
     @property
     def operands(self) -> list[Operand]:
-        return [
-            Operand("left", self.left, self.extents),
-            Operand("right", self.right, self.extents),
-        ]
+        right = ("panels", self.panels) if self.panels else ("right", self.right)
+        return [Operand("left", self.left, self.extents), Operand(*right, self.extents)]
+
+
+@dataclass(frozen=True)
+class Repack(_MainOp):
+    """Copies a matmul's right operand into `panels`, in a layout that the target chooses.
+
+    The kernel's last axis is N, and the others are a batch. `extents` are the axes of K.
+    """
+
+    extents: Shape
+    source: Load
+    panels: Buffer
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [Operand("source", self.source, self.extents)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.panels]
 
 
 Matrix = tuple[tuple[float, ...], ...]
@@ -299,6 +319,7 @@ MainOp = (
     | Matmul
     | ToPlanes
     | FromPlanes
+    | Repack
     | Scatter
     | Cumulative
     | Sort
@@ -348,7 +369,7 @@ class Kernel:
     @property
     def extents(self) -> Shape:
         """The axes that a reduction or a matmul sums over."""
-        return self.main_op.extents if isinstance(self.main_op, Reduction | Matmul) else ()
+        return self.main_op.extents if isinstance(self.main_op, Reduction | Matmul | Repack) else ()
 
     @property
     def elements(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Statement
+from firebrick.compile.ir.packed import PackedBuckets
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Program:
     disposable: frozenset[Buffer] = frozenset()
     # A brick's programs share these, and so share the code of their equal kernels.
     structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
+    packed: PackedBuckets | None = None  # they share these too
+    frozen: frozenset[int] = frozenset()  # the buckets whose weights it may read in a packed form
 
     @property
     def filled(self) -> list[Buffer]:

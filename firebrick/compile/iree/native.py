@@ -7,6 +7,7 @@ from firebrick.compile.codegen.gpu.workgroup import EmulatedWorkgroup, Workgroup
 from firebrick.compile.codegen.optimizer import ChunkKernel
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
+from firebrick.compile.ir.kernel import Matmul, Repack, kernels
 from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.iree import compiler
 from firebrick.compile.iree.entry_points import predict_function
@@ -110,6 +111,11 @@ def _stored_segments(brick: Brick, keys: StructuralKeys) -> Sequence[SegmentFunc
     return serialize.loads(_stored(brick, serialize.ATTACHMENT), keys)
 
 
+def _has_panels(segment: SegmentFunction) -> bool:
+    main_ops = (each.main_op for each in kernels([x.statement for x in segment.dispatches]))
+    return any(isinstance(each, Matmul | Repack) and each.panels for each in main_ops)
+
+
 def _stored(brick: Brick, name: str) -> bytes:
     return b"".join(bytes(piece) for _, piece in brick.attachments[name].pieces())
 
@@ -119,7 +125,8 @@ def _fill(
 ) -> dict[str, ChunkKernel]:
     """Adds the segments and the pieces of each step. Returns the kernels of those pieces."""
     for segment in segments:
-        module.add_segment(segment)
+        if not (isinstance(module, GpuModule) and _has_panels(segment)):  # a GPU never packs
+            module.add_segment(segment)
     has_rules = serialize.RULES in brick.attachments
     codes = serialize.load_rules(_stored(brick, serialize.RULES)) if has_rules else {}
     return add_objectives(module, brick.manifest, codes)

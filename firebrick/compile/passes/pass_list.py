@@ -17,6 +17,7 @@ from firebrick.compile.passes.fusion import fuse_epilogues
 from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
 from firebrick.compile.passes.recompute import recompute_activations
 from firebrick.compile.passes.reduction_fusion import fuse_reductions
+from firebrick.compile.passes.repacking import repack_weights
 from firebrick.compile.passes.small_kernels import hoist_small_results, merge_scalar_kernels
 
 
@@ -25,8 +26,9 @@ class Variant(Flag):
 
     FAST = auto()  # a brick's usual schedule
     RECOMPUTE = auto()  # a brick's schedule for the recompute rung
+    PACKED = auto()  # a brick's schedule for weights that the runtime has packed
     STANDALONE = auto()  # an MLIR file over tensors, whose memory IREE plans
-    BRICK = FAST | RECOMPUTE
+    BRICK = FAST | RECOMPUTE | PACKED
     ALL = BRICK | STANDALONE
 
 
@@ -80,6 +82,7 @@ PASSES = (
     Pass("bind-sizes", bind_sizes, Variant.ALL),
     Pass("bind", bind, Variant.BRICK),
     Pass("recompute", recompute_activations, Variant.RECOMPUTE),
+    Pass("repack", repack_weights, Variant.PACKED),
     Pass("buffer-reuse", reuse_buffers, Variant.BRICK),
     Pass("hoisting", hoist_small_results, Variant.BRICK),
 )
@@ -91,17 +94,26 @@ class Optimised:
 
     fast: Program
     recomputing: Callable[[], Program]
+    packed: Program | None
 
 
 def optimise(program: Program) -> Optimised:
-    """Runs the passes for a brick. Those that its two variants begin with run once."""
+    """Runs the passes for a brick. Those that its variants begin with run once."""
     fork = next(at for at, each in enumerate(PASSES) if Variant.BRICK not in each.variants)
     shared = _run(PASSES[:fork], program, Variant.BRICK)
     renamed = replace(shared, name=f"{program.name}.recompute")
     return Optimised(
         _run(PASSES[fork:], shared, Variant.FAST),
         partial(_run, PASSES[fork:], renamed, Variant.RECOMPUTE),
+        _packed(PASSES[fork:], replace(shared, name=f"{program.name}.packed")),
     )
+
+
+def _packed(passes: Sequence[Pass], program: Program) -> Program | None:
+    """None if the variant's first pass finds too little to pack."""
+    first, *others = (each for each in passes if Variant.PACKED in each.variants)
+    changed = _run([first], program, Variant.PACKED) if program.frozen else program
+    return None if changed is program else _run(others, changed, Variant.PACKED)
 
 
 def optimise_standalone(program: Program) -> Program:

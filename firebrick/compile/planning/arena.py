@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from firebrick.compile.ir.costs import operations
 from firebrick.compile.ir.dispatches import Dispatch, shared_lifetimes
+from firebrick.compile.ir.packed import PackedBucket
 from firebrick.compile.ir.program import Program, dispatches_of
 from firebrick.compile.passes.pass_list import Optimised
 from firebrick.compile.planning.segments import SegmentFunctions, cut
@@ -28,6 +29,7 @@ class Plan:
     recompute: manifest.Schedule | None
     reads: list[int]  # the buckets of state that it reads
     operations: int
+    packed: manifest.Packed | None
 
 
 def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> Plan:
@@ -36,11 +38,41 @@ def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> 
     if trains and fast.size > LEAST_RECOMPUTE_SAVING:
         lean = _Arena(optimised.recomputing(), joins=False)
         lean = lean if lean.size <= fast.size - LEAST_RECOMPUTE_SAVING else None
-    places = (buffer.place for each in optimised.fast.main for buffer in each.reads)
-    reads = sorted({place[1] for place in places if place and place[0] == manifest.STATE})
     schedules = fast.schedule(functions), lean.schedule(functions) if lean else None
     work = sum(map(operations, optimised.fast.main))
-    return Plan(*schedules, reads, work)
+    packed: manifest.Packed | None = None
+    if program := optimised.packed:
+        schedule = _Arena(program, joins=True).schedule(functions)
+        packed = {"schedule": schedule, "reads": _reads(dispatches_of(program.main))}
+    return Plan(*schedules, _reads(dispatches_of(optimised.fast.main)), work, packed)
+
+
+def plan_packing(bucket: PackedBucket, functions: SegmentFunctions) -> manifest.PackedBucket:
+    """Each buffer that is computed has a segment, which is the same in every layer."""
+    segments, scratch_size = [], 0
+    for dispatches in bucket.computed:
+        blocks = shared_lifetimes([[dispatches]], [], [])
+        offsets, size = pack(list(blocks.values()))
+        segments.append(functions.call(dispatches, dict(zip(blocks, offsets, strict=True))))
+        scratch_size = max(scratch_size, size)
+    copies = [
+        (weight.place[1], weight.place[2], weight.byte_size, copy.place[2])
+        for weight, copy in bucket.copied
+        if weight.place and copy.place
+    ]
+    read = _reads([each for dispatches in bucket.computed for each in dispatches])
+    return {
+        "size": bucket.size,
+        "sources": sorted({*read, *(source for source, *_ in copies)}),
+        "scratch_size": scratch_size,
+        "segments": segments,
+        "copies": copies,
+    }
+
+
+def _reads(dispatches: Sequence[Dispatch]) -> list[int]:
+    places = (buffer.place for each in dispatches for buffer in each.reads)
+    return sorted({place[1] for place in places if place and place[0] == manifest.STATE})
 
 
 class _Arena:

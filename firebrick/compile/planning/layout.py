@@ -4,7 +4,7 @@ Tensors share a bucket only if every step treats them alike, so that an update, 
 checksum can take a bucket as a whole.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -52,6 +52,32 @@ def filled_bucket(bucket: Bucket, tensors: Mapping[str, Values]) -> Storage:
 def layout_of(exported: Exported, *, packed: bool) -> Layout:
     """Unless `packed`, each tensor has a bucket of its own."""
     return Layout(exported.tensors, _kinds(exported) if packed else {})
+
+
+def frozen_buckets(exported: Exported, layout: Layout) -> dict[int, frozenset[int]]:
+    """The buckets that each entry point's programs may pack, by the ids of their graphs.
+
+    Serving may also pack what training changes, since a model that only serves never does. Where
+    most weights are frozen it packs only those, and so stays packed beside training.
+    """
+
+    def buckets(names: Iterable[str]) -> set[int]:
+        return {layout.places[name][0] for name in names}
+
+    def size(some: Iterable[int]) -> int:
+        return sum(layout.buckets[bucket]["size"] for bucket in some)
+
+    entries = [*exported.methods.values(), *filter(None, [exported.predict])]
+    serving = [flat for entry in entries for flat in entry.programs]
+    served = buckets(exported.tensors) - buckets(name for x in serving for name in x.writes)
+    frozen = served - buckets(n for x in exported.programs() for n in (*x.gradients, *x.writes))
+    found = dict.fromkeys(map(id, serving), frozen if 2 * size(frozen) > size(served) else served)
+    for objective in exported.objectives.values():
+        for entry in (objective.gradient, objective.evaluate):
+            found |= (
+                {} if isinstance(entry, str) else dict.fromkeys(map(id, entry.programs), frozen)
+            )
+    return {key: frozenset(each) for key, each in found.items()}
 
 
 def _kinds(exported: Exported) -> dict[str, Hashable]:

@@ -121,10 +121,10 @@ class SegmentFunctions:
         self, segments: Sequence[Sequence[Dispatch]], arena: Mapping[Buffer, int]
     ) -> list[manifest.Segment]:
         """The manifest's entries for segments that run in turn. `finish` adds their arguments."""
-        return [self._call(each, arena, is_whole=len(segments) == 1) for each in segments]
+        return [self.call(each, arena, is_whole=len(segments) == 1) for each in segments]
 
-    def _call(
-        self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int], *, is_whole: bool
+    def call(
+        self, dispatches: Sequence[Dispatch], arena: Mapping[Buffer, int], *, is_whole: bool = False
     ) -> manifest.Segment:
         signature, buffers = _signature(dispatches)
         new = SegmentFunction(f"segment{len(self._by_signature)}", dispatches, buffers)

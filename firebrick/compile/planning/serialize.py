@@ -37,6 +37,7 @@ CLASSES: dict[str, Any] = {
     "Product": kernel.Matmul,
     "ToPlanes": kernel.ToPlanes,
     "FromPlanes": kernel.FromPlanes,
+    "Repack": kernel.Repack,
     "Scatter": kernel.Scatter,
     "Cumulative": kernel.Cumulative,
     "Sort": kernel.Sort,

@@ -15,6 +15,7 @@ class CpuDevice:
     name = "cpu"
     survives_fork = True
     pages_on_demand = True  # memory is taken as it is touched, and not as it is allocated
+    packs_weights = True
     bound_program: type[BoundProgram] = BoundProgram
     paged_program: type[PagedProgram] = PagedProgram
 

@@ -90,6 +90,8 @@ class BoundProgram:
         executor: Executor,
     ) -> None:
         self.spec, self._schedule, self.arena, self._executor = spec, schedule, arena, executor
+        is_packed = "packed" in spec and schedule is spec["packed"]["schedule"]
+        self._reads = (spec["packed"] if is_packed else spec)["reads"]
         self._shapes, self._layouts = InputShapes(spec), Layouts(spec, schedule)
         segments = schedule["segments"] + schedule["joined"] + schedule["commit"]
         self._functions = {segment["function"] for segment in segments}
@@ -130,7 +132,7 @@ class BoundProgram:
         self.check()
 
     def segments(self, storages: Storages, gradients: Any) -> BoundSegments:
-        serials = [storages[bucket].serial for bucket in self.spec["reads"]]
+        serials = [storages[bucket].serial for bucket in self._reads]
         serials += [gradients[bucket].serial for bucket in self.spec["gradients"]]
         if (calls := self._bound.get(key := tuple(serials))) is None:
             places = {STATE: storages, GRADIENT: gradients}

@@ -27,6 +27,8 @@ def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
         _require(not is_gpu or has_capability, "a GPU's module", "has no compute capability")
         for gain in module.get("gains", {}).values():
             _size("a module", gain)
+    for number, packed in manifest.packed_buckets(described).items():
+        _packed_bucket(number, packed, described["spans"])
     for name, entry in manifest.entries(described).items():
         _require(bool(entry["programs"]), name, "has no program")
         for program in entry["programs"]:
@@ -82,6 +84,23 @@ def _bucket(bucket: manifest.Bucket, stored: Mapping[str, Type]) -> Iterable[str
     _require(bucket["size"] == end, f"the bucket of {name}", "is not the size of its tensors")
 
 
+def _packed_bucket(
+    number: int, packed: manifest.PackedBucket, buckets: list[manifest.Bucket]
+) -> None:
+    name, size, scratch = "a packed bucket", packed["size"], packed["scratch_size"]
+    _require(all(each < len(buckets) for each in packed["sources"]), name, "lacks a source")
+    _require(max(size, scratch) <= MAX_BYTES, name, "is too large")
+    rooms = {(STATE, each): buckets[each]["size"] for each in packed["sources"]}
+    for source, start, length, at in packed["copies"]:
+        fits = start + length <= rooms.get((STATE, source), -1) and at + length <= size
+        _require(fits, name, "reaches outside its memory")
+    rooms |= {(STATE, number): size, (ARENA, 0): scratch}
+    for segment in packed["segments"]:
+        for kind, bucket, start, length in segment["arguments"]:
+            fits = start + length <= rooms.get((kind, bucket), -1)
+            _require(fits, name, "reaches outside its memory")
+
+
 def _program(name: str, program: manifest.Program, described: Manifest) -> None:
     buckets, inputs = described["spans"], manifest.all_inputs(program)
     for tensor in inputs + program["outputs"]:
@@ -91,7 +110,11 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
     _trees(name, list(program["arguments"].values()), len(program["inputs"]))
     _trees(name, [program["result"]], len(program["outputs"]))
     _free_sizes(name, program)
-    for schedule in filter(None, (program["schedule"], program["recompute"])):
+    rooms = [each["size"] for each in buckets] + [x["size"] for x in described.get("packed", [])]
+    for schedule in manifest.schedules_of(program):
+        if (packed := program.get("packed")) and schedule is packed["schedule"]:
+            _require(all(n < len(rooms) for n in packed["reads"]), name, "lacks a bucket")
+            used[STATE] = {*packed["reads"], *program["writes"]}
         size, key = schedule["scratch_size"], schedule["key"]
         _require(size <= MAX_BYTES, name, f"needs {size} bytes of scratch, beyond 2**44")
         counts = len(schedule["inputs"]), len(schedule["outputs"])
@@ -108,7 +131,7 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
                 _require(
                     kind == ARENA or bucket in used.get(kind, ()), name, "uses an unlisted bucket"
                 )
-                room = size if kind == ARENA else buckets[bucket]["size"]
+                room = size if kind == ARENA else rooms[bucket]
                 _require(start + length <= room, name, "reaches outside its memory")
     if weight := program.get("weight"):
         _program(name, weight, described)
@@ -146,7 +169,7 @@ def _free_sizes(name: str, program: manifest.Program) -> None:
                 pass
             case _:
                 raise MisfitError(f"has an input of the size {size}, which gives no Dim", name)
-    for schedule in filter(None, (program["schedule"], program["recompute"])):
+    for schedule in manifest.schedules_of(program):
         _require(("sizes" in schedule) == bool(dims), name, "lacks a table of sizes")
         ends = [schedule.get("sizes", 0) + 8 * len(dims)]
         for length, offsets in schedule.get("extents", []):

@@ -1,6 +1,6 @@
 """An arena that is laid out for the largest call, and takes memory only where calls touch it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,12 @@ class Demands:
     def __init__(self) -> None:
         self._parts: dict[int, tuple[InputShapes, Footprints]] = {}
 
-    def of(self, sizes: CallSizes, split: manifest.Split | None, *, recompute: bool) -> Demand:
+    def of(
+        self,
+        sizes: CallSizes,
+        split: manifest.Split | None,
+        schedule_of: Callable[[manifest.Program], manifest.Schedule],
+    ) -> Demand:
         whole, shapes = sizes.program, sizes.shapes
         runs = [(whole["weight"], shapes)] if "weight" in whole else []
         if split:
@@ -42,13 +47,15 @@ class Demands:
                 runs += [(split["weight"], own), (split["gradient"], own)]
         else:
             runs.append((whole, shapes))
-        pages = union(*(self._pages(program, own, recompute) for program, own in runs))
+        pages = union(*(self._pages(each, own, schedule_of(each)) for each, own in runs))
         return Demand(pages, sum(manifest.byte_size(x, sizes.table) for x in whole["outputs"]))
 
     def _pages(
-        self, program: manifest.Program, shapes: Sequence[Sequence[int]], recompute: bool
+        self,
+        program: manifest.Program,
+        shapes: Sequence[Sequence[int]],
+        schedule: manifest.Schedule,
     ) -> np.ndarray:
-        schedule = (recompute and program["recompute"]) or program["schedule"]
         if id(schedule) not in self._parts:
             self._parts[id(schedule)] = InputShapes(program), Footprints(schedule)
         inputs, footprints = self._parts[id(schedule)]

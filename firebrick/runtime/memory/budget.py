@@ -214,6 +214,9 @@ class Budget:
         stop_if_interrupted()
         if isinstance(storage := member.storages.get(key), Mapped):
             storage.release()
+        elif storage and key in self.ladder.packed:
+            for holder in member.sharers(storage):
+                holder.drop([key])
         elif isinstance(storage, Resident) and storage.size:
             spilled = self.spill.zeros(storage.size)
             storage.copy_to(spilled)

@@ -25,6 +25,7 @@ from firebrick.runtime.manifest import (
     byte_size,
     element_type,
     entries,
+    packed_buckets,
     weight_program,
 )
 from firebrick.runtime.memory.arena import Demand, Demands
@@ -35,6 +36,7 @@ from firebrick.runtime.optimizers import (
     updates_of,
     variants_in_use,
 )
+from firebrick.runtime.state.packed import working_bytes
 from firebrick.runtime.state.state import Key
 
 RECOMPUTE, MICRO_BATCH, PAGE = "recompute", "micro-batch", "page"
@@ -74,6 +76,7 @@ class Rungs(NamedTuple):
     lossiness: int = 0  # the index of the moments' encoding in ENCODINGS
     level: int = 0  # 0 for whole batches, and then ever smaller micro-batches
     recompute: bool = False
+    unpacked: bool = True  # it reads the weights as they are stored; see `runtime.state.packed`
 
     @property
     def encoding(self) -> str:
@@ -85,7 +88,12 @@ class Rungs(NamedTuple):
         return list(itertools.compress(RUNGS, is_on))
 
     def schedule(self, program: Program) -> Schedule:
+        if not self.unpacked and "packed" in program:
+            return program["packed"]["schedule"]
         return (self.recompute and program["recompute"]) or program["schedule"]
+
+    def reads(self, program: Program) -> list[int]:
+        return (program if self.unpacked else program.get("packed", program))["reads"]
 
     def split(self, program: Program) -> Split | None:
         """The split into micro-batches that these rungs take, or the finest that there is."""
@@ -151,6 +159,7 @@ class Choices:
     lossy: bool | None = None  # None keeps the moments in the encoding that they have
     pinned: Collection[str] | None = None
     in_backward: str | None = None
+    packs: bool = True
 
 
 class Ladder:
@@ -158,6 +167,8 @@ class Ladder:
 
     def __init__(self, brick: Brick, choices: Choices, threads: int) -> None:
         self.manifest = manifest = brick.manifest
+        self.packed = packed_buckets(manifest)
+        self._packing_bytes = {n: working_bytes(n, each) for n, each in self.packed.items()}
         self.choices, self._entries = choices, entries(manifest)
         self.update_threads = min(threads, MAX_UPDATE_THREADS)
         modules = (brick.attachments[module_name(each["target"])] for each in manifest["modules"])
@@ -248,7 +259,11 @@ class Ladder:
         variants = {
             name: variants_in_use(objectives[name], groups[name]) for name in sorted(trains)
         }
-        for rungs in self._candidates(bool(trains), max(map(ENCODINGS.index, [EXACT, *encodings]))):
+        candidates = self._candidates(bool(trains), max(map(ENCODINGS.index, [EXACT, *encodings])))
+        first = candidates[0]
+        if not (first.paged or first.level or first.recompute) and self._may_pack(modes):
+            candidates.insert(0, first._replace(unpacked=False))
+        for rungs in candidates:
             if (key := (modes, rungs, *variants.values())) not in self._plans:
                 self._plans[key] = self._plan(modes, rungs, variants)
             yield self._plans[key]
@@ -256,10 +271,9 @@ class Ladder:
     def sized(self, plan: Plan, sizes: CallSizes) -> Plan:
         """The plan for one call, which holds only the pages of the arena that it touches."""
         rungs = plan.rungs
-        if (
-            demand := self._recent_demands.get(key := (sizes, rungs.level, rungs.recompute))
-        ) is None:
-            demand = self._demands.of(sizes, rungs.split(sizes.program), recompute=rungs.recompute)
+        key = sizes, rungs.level, rungs.recompute, rungs.unpacked
+        if (demand := self._recent_demands.get(key)) is None:
+            demand = self._demands.of(sizes, rungs.split(sizes.program), rungs.schedule)
             self._recent_demands.keep(key, demand)
         own = {"scratch": total(demand.pages), "outputs": max(0, demand.outputs - plan.room.window)}
         return replace(plan, parts={**plan.parts, **own}, sizes=sizes, demand=demand)
@@ -295,6 +309,17 @@ class Ladder:
         """
         return bool(rungs.level) and not self.choices.lossy and self.choices.pinned is None
 
+    def _may_pack(self, modes: Collection[CallMode]) -> bool:
+        """Whether packed weights can stand in for their sources, in all of these modes."""
+        if not (self.choices.packs and self.packed) or self.choices.in_backward:
+            return False
+        rungs = Rungs(unpacked=False)
+        wholes = (each for mode in modes for each in self._entries[mode.entry]["programs"])
+        programs = [part for each in wholes for part in rungs.parts(each)]
+        used = {n for x in programs for n in (*rungs.reads(x), *x["writes"], *x["gradients"])}
+        sources = {each for n in used & self.packed.keys() for each in self.packed[n]["sources"]}
+        return bool(sources) and sources.isdisjoint(used)
+
     def _windows_gradients(self, rungs: Rungs) -> bool:
         return bool(rungs.paged or rungs.level or self.choices.in_backward)
 
@@ -318,7 +343,7 @@ class Ladder:
         buckets, kinds = self.manifest["spans"], {mode.kind for mode in modes}
         programs = [each for mode in modes for each in self._entries[mode.entry]["programs"]]
         programs += [part for program in programs for part in rungs.parts(program)]
-        reads = {bucket for program in programs for bucket in program["reads"] + program["writes"]}
+        reads = {bucket for each in programs for bucket in rungs.reads(each) + each["writes"]}
         reserved: dict[Key, int] = {s: buckets[s]["size"] for p in programs for s in p["writes"]}
         staged = sum(reserved.values()) * bool(kinds & {ACCUMULATE, ADD})
         gradients: set[int] = set()
@@ -348,8 +373,11 @@ class Ladder:
         )
         staging = self._staging() if rungs.paged and kinds != {""} else 0
         totals = sum(n for key, n in reserved.items() if isinstance(key, tuple) and key[1] == TOTAL)
+        packed = reads & self.packed.keys()
         parts = {
-            "weights": sum(buckets[bucket]["size"] for bucket in reads),
+            "weights": sum(buckets[bucket]["size"] for bucket in reads - packed),
+            "packed": sum(self.packed[bucket]["size"] for bucket in packed),
+            "packing": max((self._packing_bytes[bucket] for bucket in packed), default=0),
             "moments": sum(n for key, n in reserved.items() if isinstance(key, tuple)) - totals,
             "gradients": sum(buckets[bucket]["size"] for bucket in gradients),
             "totals": totals + staged,

@@ -19,6 +19,7 @@ from firebrick.runtime.memory.budget import Budget
 from firebrick.runtime.memory.ladder import LOSSY, CallMode, Plan, Plans, Rungs
 from firebrick.runtime.memory.workspace import Workspace, shape_of
 from firebrick.runtime.state.mapping import MAPPED_FROM, Mapping
+from firebrick.runtime.state.packed import borrow_packed, pack
 from firebrick.runtime.state.state import Loan, State
 from firebrick.runtime.system.interrupts import stop_if_interrupted
 
@@ -81,7 +82,8 @@ class Placement:
             return 0
         if (rank := self._ranks.get(key := (mode, sizes, self.modes, budget.generation))) is None:
             with budget.lock:
-                plans = _alone(partial(self._plans, self._at(sizes)), self.modes | {mode})
+                every = _alone(partial(self._plans, self._at(sizes)), self.modes | {mode})
+                plans = (plan for plan in every if plan.rungs.unpacked)
                 fitting = (n for n, plan in enumerate(plans) if plan.peak <= budget.limit)
                 self._ranks.keep(key, rank := next(fitting, math.inf))
         return rank
@@ -101,7 +103,11 @@ class Placement:
             if not self._holds(mode) or not self._resize(sizes):
                 self.settle(mode, sizes)
             assert self.plan
-            return self._budget.make_or_await(self.plan, self._state, loan)
+            workspace = self._budget.make_or_await(self.plan, self._state, loan)
+            if missing := sorted(self.plan.reads - self._state.storages.keys()):
+                pack(self._state, missing, workspace.executor)
+                self._settled_at = self._budget.generation, self._state.generation
+            return workspace
 
     def settle(self, mode: CallMode | None = None, sizes: CallSizes | None = None) -> None:
         """Choose a plan that covers `mode` too, and move the state to suit it.
@@ -110,6 +116,7 @@ class Placement:
         """
         budget, state = self._budget, self._state
         self._settled_at = self.mapping = None
+        borrow_packed(state, budget.members)
         modes, plan = self._fit(mode, sizes)
         self._announce(plan, modes)
         if plan.reserved != state.reserved:
@@ -120,8 +127,11 @@ class Placement:
         self._move(plan)
         if plan.sizes:
             plans = self._plans(_at_bound, modes)
-            self._faster = [*itertools.takewhile(lambda each: each.rungs != plan.rungs, plans)]
-        self._settled_at = budget.generation, state.generation
+            faster = itertools.takewhile(lambda each: each.rungs != plan.rungs, plans)
+            # Packing again and again, as sizes come and go, would cost more than it saves.
+            self._faster = [each for each in faster if each.rungs.unpacked]
+        if plan.reads <= state.storages.keys():
+            self._settled_at = budget.generation, state.generation
 
     def lower_limit(self, mode: CallMode, former: int, cause: str) -> None:
         """After an allocation has failed, lower the limit to force a smaller plan.
@@ -211,8 +221,9 @@ class Placement:
             unplanned = (
                 () if plan.rungs.paged else storages.keys() - plan.reads - plan.reserved.keys()
             )
-            shared = {storages[bucket] for bucket in plan.reads - plan.reserved.keys()}
-            idle = {storages[key] for key in unplanned} - theirs
+            shared = {storages.get(bucket) for bucket in plan.reads - plan.reserved.keys()}
+            freed = {*self._budget.ladder.packed, *self._replaced(plan)}
+            idle = {storages[key] for key in unplanned if key not in freed} - theirs
             yield sizing(plan, modes).beside(
                 unused=sum(storage.resident_size for storage in idle),
                 clones=reserved + sum(storage.resident_size for storage in theirs - shared),
@@ -220,7 +231,11 @@ class Placement:
 
     def _move(self, plan: Plan) -> None:
         """Page out what the plan does not keep in memory, then map or copy in what it does."""
-        state = self._state
+        state, packed = self._state, self._budget.ladder.packed.keys()
+        if unwanted := (packed & state.storages.keys()) - plan.reads:
+            state.drop(unwanted)
+        for bucket in self._replaced(plan):
+            self._budget.page_out(state, bucket)
         for key in list(state.storages):
             if plan.rungs.paged and key not in plan.reads:
                 if len(state.storages[key].holders) == 1 or not state.storages[key].is_writable:
@@ -228,12 +243,12 @@ class Placement:
             elif key in plan.reserved and state.storages[key].resident_size > plan.reserved[key]:
                 # Converting a moment now makes the room that the gradients are about to take.
                 state.writable(key, encoding=plan.rungs.encoding)
-        read = [state.storages[bucket] for bucket in plan.reads - plan.reserved.keys()]
+        read = [state.storages[bucket] for bucket in plan.reads - plan.reserved.keys() - packed]
         mapped = [storage for storage in read if isinstance(storage, Mapped)]
         if not self._budget.may_map or sum(storage.size for storage in mapped) < MAPPED_FROM:
             mapped = []
         self.mapping, in_place = Mapping(mapped) if mapped else None, set(mapped)
-        for bucket in plan.reads:
+        for bucket in plan.reads - packed:
             stop_if_interrupted()
             storage = state.storages[bucket]
             if storage in in_place or (isinstance(storage, Resident) and storage.is_writable):
@@ -242,6 +257,12 @@ class Placement:
                 state.writable(bucket)
             else:
                 self._budget.page_in(state, bucket)
+
+    def _replaced(self, plan: Plan) -> set[int]:
+        """The mapped buckets that the plan's packed ones stand in for."""
+        packed, storages = self._budget.ladder.packed, self._state.storages
+        sources = {each for n in plan.reads & packed.keys() for each in packed[n]["sources"]}
+        return {each for each in sources if isinstance(storages[each], Mapped)}
 
     def _announce(self, plan: Plan, modes: frozenset[CallMode]) -> None:
         """Log a change of rungs, and warn the first time that the moments are rounded."""
@@ -254,7 +275,7 @@ class Placement:
                     stacklevel=2,
                 )
             budget.warned.add(encoding)
-        if plan.rungs != (before := self.rungs):
+        if plan.rungs.names != (before := self.rungs).names or plan.rungs.level != before.level:
             # Batches of changing size go up and down all the time, which is news only once.
             is_news = self.plan and not (plan.sizes and plan.rungs in self._taken)
             self._taken.add(plan.rungs)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,18 @@ from firebrick.runtime.format.brick import (
 )
 from firebrick.runtime.format.encodings import EXACT, GROUP, decode, density, encode
 from firebrick.runtime.format.storage import Resident, Storage
-from firebrick.runtime.manifest import Bucket, Manifest, Slot, chunk_ranges, element_type
+from firebrick.runtime.manifest import (
+    Bucket,
+    Manifest,
+    Slot,
+    chunk_ranges,
+    element_type,
+    packed_buckets,
+)
 from firebrick.runtime.state.spill import Spill
 
 Key = int | MomentKey
-"""A bucket's number names the model's own tensors; a longer key, one of their moments."""
+"""A bucket's number names the model's own tensors, or packed ones; a longer key, a moment."""
 
 Chunk = tuple[str, int, np.ndarray]
 """(tensor name, flat offset, 1-D array)"""
@@ -44,6 +51,7 @@ class Catalogue:
             for slot in bucket["tensors"]
         }
         self.moments = possible_moments(manifest)
+        self.packed = packed_buckets(manifest)
 
 
 class State:
@@ -82,6 +90,7 @@ class State:
         """
         storages = dict(pairs)
         with self.catalogue.lock:
+            self._unpack(storages)
             former = [self.storages[key] for key in storages if key in self.storages]
             for storage in storages.values():
                 storage.holders.add(self)
@@ -120,6 +129,7 @@ class State:
 
         It is copied first if it is shared or read-only, or differs from `paged` or `encoding`.
         """
+        self._unpack([key])
         storage = self.storages[key]
         is_own = storage.is_writable and len(storage.holders) == 1
         if not is_own or isinstance(storage, Resident) == paged or storage.encoding != encoding:
@@ -191,6 +201,13 @@ class State:
             step = self.manifest["chunk_size"] // np.dtype(slot["dtype"]).itemsize
             for start, stop in chunk_ranges(math.prod(slot["shape"]), step) or [(0, 0)]:
                 yield name, start, self.read(name, start, stop)
+
+    def _unpack(self, changing: Collection[Key]) -> None:
+        """Drop the packed buckets that come from these, so that none is ever out of date."""
+        with self.catalogue.lock:
+            held = (each for each in self.catalogue.packed.items() if each[0] in self.storages)
+            if stale := [n for n, each in held if any(x in changing for x in each["sources"])]:
+                self.drop(stale)
 
     def _whole(self, slot: Slot, moment: Any = None) -> np.ndarray:
         return self.read(slot["name"], 0, math.prod(slot["shape"]), moment).reshape(slot["shape"])

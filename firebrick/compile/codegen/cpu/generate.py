@@ -11,6 +11,7 @@ from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
 from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.planes import transform
+from firebrick.compile.codegen.cpu.packing import repack
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.sliding import Window, sliding
@@ -30,6 +31,7 @@ from firebrick.compile.ir.kernel import (
     Loop,
     Matmul,
     Reduction,
+    Repack,
     Rows,
     Scatter,
     Sort,
@@ -84,6 +86,8 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
             matmul(kernel, memories, spec, spec.main_op, unit)
         case ToPlanes() | FromPlanes():
             transform(kernel, memories, spec, spec.main_op, unit)
+        case Repack():
+            repack(kernel, memories, spec, spec.main_op, unit)
         case AttentionOutput():
             attention.output(kernel, memories, spec, spec.main_op, unit)
         case AttentionGradients():

@@ -7,7 +7,9 @@ other on each strip of finished rows while that is still in cache.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,8 @@ Share = Callable[[Any], tuple[Index, Index]]
 """Takes the number of blocks, and returns this workgroup's range of them."""
 Broadcasts = Callable[[Index], list[Value]]
 """Takes a k within the block, and returns the left operand's element for each row of a tile."""
+Step = Callable[[Index, Sequence[Value]], list[Value]]
+"""Takes a k within the block and a tile's sums, and returns them with that step's products."""
 
 
 def matmul(
@@ -59,14 +63,16 @@ def matmul(
 ) -> None:
     plain = Matrices.of(spec, main_op)
     matrices = (plain.in_bf16_pairs() if unit.dot else None) or plain
-    tilings, rows = choose_tilings(matrices, unit), kernel.size(matrices.shape[1])
+    panels = main_op.panels and memories[main_op.panels.buffer]
+    tilings = choose_tilings(matrices, unit, is_repacked=bool(panels))
+    rows = kernel.size(matrices.shape[1])
     applies: list[Any] = [True]
     if len(tilings) > 1:
         applies = [few := rows <= tilings[0].most_rows, ~few]
     for own in _workgroup(kernel, matrices):
         for tiling, condition in zip(tilings, applies, strict=True):
             for _ in kernel.when(condition):
-                _Matmul(kernel, memories, matrices, plain, tiling).emit(own)
+                _Matmul(kernel, memories, matrices, plain, tiling, panels).emit(own)
 
 
 def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
@@ -95,7 +101,7 @@ def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
 class _Matmul:
     """Emits one variant. The current block is `first_column:last_column`, and `start:stop` of K.
 
-    `plain` is `matrices` before its K was taken in pairs.
+    `plain` is `matrices` before its K was taken in pairs. `panels` is the repacked right operand.
     """
 
     def __init__(
@@ -105,9 +111,10 @@ class _Matmul:
         matrices: Matrices,
         plain: Matrices,
         tiling: Tiling,
+        panels: MemRef | None,
     ) -> None:
         self.kernel, self.memories, self.tiling = kernel, memories, tiling
-        self.matrices, self.plain = matrices, plain
+        self.matrices, self.plain, self.panels = matrices, plain, panels
         self.dtype, self.k_size = matrices.dtype, matrices.k_size
         self.left, self.right = self._readers(matrices)
         batch, self.rows, columns = matrices.shape
@@ -131,7 +138,9 @@ class _Matmul:
         word = self.dtype if matrices.left.pair_gap is None else INT32
         strips = tiles if self.splits_k else 1
         self.sums = stack(self.dtype, strips, tiling.tile_rows, panels, each=tiling.panel)
-        self.packed = self.packed_left = self.offsets = None
+        self.packed = self.packed_left = self.offsets = self.lane_sums = None
+        if tiling.form is Form.INTERLEAVED:
+            self.lane_sums = stack(self.dtype, tiling.lanes, tiling.tile_rows, each=tiling.panel)
         if tiling.form is Form.PACKED:
             self.packed = stack(word, block_k, panels, each=tiling.panel)
         if packs_left(matrices, tiling, largest.panels):
@@ -141,8 +150,9 @@ class _Matmul:
             self.offsets = stack(INT64, tiling.most_k)
 
     def _readers(self, matrices: Matrices) -> list[Reader]:
-        operands = matrices.left, matrices.right
-        return [Reader(self.memories[each.buffer], each, self.dtype) for each in operands]
+        left, right = matrices.left, matrices.right
+        memories = self.memories[left.buffer], self.panels or self.memories[right.buffer]
+        return list(map(partial(Reader, dtype=self.dtype), memories, (left, right)))
 
     def emit(self, own: Share) -> None:
         kernel, blocks, k_size = self.kernel, self.blocks, self.k_size
@@ -159,7 +169,8 @@ class _Matmul:
                 self.start = start
                 self.stop = least(start + blocks.k, k_size) if self.splits_k else k_size
                 if self.packed:
-                    packer = Packer(kernel, self.right, self.packed, self.tiling, blocks.k)
+                    widths = self.tiling.panel, self.tiling.lanes
+                    packer = Packer(kernel, self.right, self.packed, *widths, blocks.k)
                     ends = self.first_column, self.last_column
                     packer.pack(self.matrix, ends, (self.start, self.stop))
                 if self.offsets:
@@ -268,12 +279,16 @@ class _Matmul:
         broadcasts = self._broadcasts(first_row, rows)
         for column in self.kernel.each(0, self.last_column - self.first_column, tiling.panel):
             tile_number = number * self.blocks.panels + column // tiling.panel
-            streams = [
-                *ahead.next_block(matrix, self.first_column, self.stop, tile_number),
-                *ahead.next_rows(matrix, first_row, self.start),
-                *ahead.epilogue(matrix, first_row, self.first_column + column, self.stop),
-            ]
-            tile = self._tile(broadcasts, rows, column, streams)
+            if self.lane_sums:
+                tile = self._interleaved_tile(broadcasts, rows, column, number)
+            else:
+                streams = [
+                    *self._next_panel(column, number, tiling.prefetch_k),
+                    *ahead.next_block(matrix, self.first_column, self.stop, tile_number),
+                    *ahead.next_rows(matrix, first_row, self.start),
+                    *ahead.epilogue(matrix, first_row, self.first_column + column, self.stop),
+                ]
+                tile = self._tile(broadcasts, rows, column, streams)
             is_direct = self._is_direct(column)
             for _ in self.kernel.when(is_direct):
                 self._store_tile(first_row, self.first_column + column, tile)
@@ -299,20 +314,12 @@ class _Matmul:
         gap: Index = tiling.prefetch_k if streams else tiling.most_k
         if streams and all(isinstance(stream.rounds, Value) for stream in streams):
             gap = either(sum(stream.rounds for stream in streams) > 0, gap, tiling.most_k)
-        panel, down = column * self.blocks.k, tiling.panel
-        source = self.packed or self.right
-        if not self.packed:
-            right = self.matrices.right
-            panel = right.at(self.matrix, self.first_column + column, self.start)
-            (down,) = right.k.address.strides
+        advance = self._stepping(broadcasts, column)
 
         def steps(first: Index, last: Index, count: int, tile: Sequence[Value]) -> list[Value]:
             with kernel.loop(first, last, count, tile) as (step, sums):
-                for k in (step + more for more in range(count)):
-                    at, places = panel + k * down, range(0, tiling.panel, tiling.lanes)
-                    row = [source.load(at + place, tiling.lanes) for place in places]
-                    old = iter(sums)
-                    sums.update(multiply_add(a, b, next(old)) for a in broadcasts(k) for b in row)
+                for more in range(count):
+                    sums.update(advance(step + more, sums))
             return sums
 
         empty = [kernel.constant(0, self.dtype, tiling.lanes)] * (rows * tiling.vectors)
@@ -323,6 +330,56 @@ class _Matmul:
                 stream.prefetch(first // tiling.prefetch_k)
             tile.update(steps(first, least(first + gap, whole), unroll, tile))
         return steps(whole, length, 1, tile) if has_rest else tile
+
+    def _interleaved_tile(
+        self, broadcasts: Broadcasts, rows: int, column: Index, number: Index
+    ) -> list[Value]:
+        """The sums of `dot_products`: each of its lanes takes a pass, and neighbours are added."""
+        kernel, lanes, partial_sums = self.kernel, self.tiling.lanes, self.lane_sums
+        assert partial_sums
+        advance, count = self._stepping(broadcasts, column), rows * self.tiling.vectors
+        empty, length = [kernel.constant(0, self.dtype, lanes)] * count, self.stop - self.start
+        (stream,) = self._next_panel(column, number, 1)
+        for lane in kernel.each(0, lanes):
+            with kernel.loop(0, length // lanes, carry=empty) as (step, sums):
+                stream.prefetch(lane * (length // lanes) + step)
+                sums.update(advance(step * lanes + lane, sums))
+            for place, total in enumerate(sums):
+                partial_sums.store((place * lanes + lane) * lanes, total)
+        for place in kernel.each(0, count * lanes * lanes, lanes * lanes):
+            terms = [partial_sums.load(place + lane * lanes, lanes) for lane in range(lanes)]
+            while len(terms) > 1:
+                terms = list(map(operator.add, terms[::2], terms[1::2]))
+            partial_sums.store(place, terms[0])
+        return [partial_sums.load(place * lanes * lanes, lanes) for place in range(count)]
+
+    def _stepping(self, broadcasts: Broadcasts, column: Index) -> Step:
+        tiling, right, down = self.tiling, self.matrices.right, self.tiling.panel
+        source = self.packed or self.panels or self.right
+        if self.packed:
+            first = column * self.blocks.k
+        elif self.panels:
+            first = self._panel_start(column) + self.start * down
+        else:
+            first = right.at(self.matrix, self.first_column + column, self.start)
+            (down,) = right.k.address.strides
+
+        def advance(k: Index, sums: Sequence[Value]) -> list[Value]:
+            at, old = first + k * down, iter(sums)
+            row = [source.load(at + n, tiling.lanes) for n in range(0, tiling.panel, tiling.lanes)]
+            return [multiply_add(a, b, next(old)) for a in broadcasts(k) for b in row]
+
+        return advance
+
+    def _panel_start(self, column: Index) -> Index:
+        width = ceiling(self.matrices.columns, self.tiling.panel) * self.tiling.panel
+        return (self.matrix * width + self.first_column + column) * self.k_size
+
+    def _next_panel(self, column: Index, number: Index, steps: int) -> list[Stream]:
+        if not self.panels:
+            return []
+        first = self._panel_start(column)
+        return self.prefetcher.next_panel(self.panels, first, self.stop, number, steps)
 
     def _broadcasts(self, first_row: Index, rows: int) -> Broadcasts:
         left, packed = self.matrices.left, self.packed_left

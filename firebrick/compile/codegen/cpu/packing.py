@@ -1,18 +1,85 @@
-"""Copies a block of a matmul's right operand into panels, which a tile then reads in order."""
+"""Copies a matmul's right operand into panels, which a tile then reads in order.
 
-from dataclasses import dataclass
+A matmul packs a block at a time, on its stack. A `Repack` kernel packs a whole weight beforehand.
+"""
+
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.cpu.tiling import Tiling
+from firebrick.compile.codegen.cpu.tiling import (
+    UNPACKED_ROWS,
+    WIDEST_PANEL,
+    ceiling,
+    vectors_across,
+)
 from firebrick.compile.codegen.cpu.transposition import transpose
-from firebrick.compile.codegen.iteration import vectors
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.evaluation import MemRefs
+from firebrick.compile.codegen.iteration import share, vectors
+from firebrick.compile.codegen.matrices import Matrices, Operand, Walk
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
 from firebrick.compile.codegen.values import Index, greatest, least
-from firebrick.runtime.sizes import is_free
+from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.expressions import FLOAT32, Buffer, Load
+from firebrick.compile.ir.kernel import Kernel, Matmul, Repack
+from firebrick.runtime.sizes import is_free, limits
 
 Range = tuple[Index, Index]
+
+MOST_LANES = 16  # on any target
+
+
+def repacked(spec: Kernel) -> tuple[Kernel, Kernel] | None:
+    """A kernel that packs the matmul's right operand, and the matmul on its panels.
+
+    None where that would not pay: few rows read the operand as fast where it is.
+    """
+    main_op = spec.main_op
+    assert isinstance(main_op, Matmul)
+    matrices, source = Matrices.of(spec, main_op), main_op.right
+    walks = (right := matrices.right).batch, right.k, right.side
+    batch, extents, (columns,) = (walk.shape for walk in walks)
+    over, down, across = (walk.address.strides for walk in walks)
+    fewest, most = limits(matrices.shape[1])
+    if (
+        right.buffer is not source.buffer
+        or main_op.left.buffer is source.buffer
+        or source.buffer.dtype != FLOAT32
+        or right.rounding
+        or is_free(*batch, *extents, columns, *over, *down, *across, right.start)
+        or not (columns and matrices.k_size)
+        or most <= UNPACKED_ROWS
+        or (fewest <= UNPACKED_ROWS and matrices.k_size % MOST_LANES)
+    ):
+        return None
+    room = math.prod((*batch, *extents)) * ceiling(columns, WIDEST_PANEL) * WIDEST_PANEL
+    panels = Buffer(FLOAT32, room)
+    load = Load(source.buffer, Affine(right.start, (*over, *across, *down)))
+    packing = Kernel((*batch, columns), (), Repack(extents, load, panels), spec.location)
+    unread = replace(source, buffer=replace(source.buffer, place=None))
+    whole = Load(panels, Affine(0, (0,) * len(source.address.strides)))
+    return packing, replace(spec, main_op=replace(main_op, right=unread, panels=whole))
+
+
+def repack(
+    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Repack, unit: VectorUnit
+) -> None:
+    """panels[matrix][panel][k][column] = source[matrix][k][panel's first column + column]"""
+    source, whole, rank = main_op.source, spec.shape + main_op.extents, len(spec.shape)
+    axes = range(rank - 1), [rank - 1], range(rank, len(whole))
+    over, across, down = (Walk.over(whole, each, source) for each in axes)
+    right = Operand(source.buffer, source.address.offset, over, across, down, None)
+    columns, k_size, lanes = right.side.size, right.k.size, unit.lanes(source.dtype)
+    panel = lanes * vectors_across(columns, source.dtype, unit)
+    reader, count = Reader(memories[source.buffer], right, source.dtype), ceiling(columns, panel)
+    for number in share(kernel, right.batch.size * count, spec.elements):
+        target = replace(memories[main_op.panels], start=number * (panel * k_size))
+        first = number % count * panel
+        packer = Packer(kernel, reader, target, panel, lanes, k_size)
+        packer.pack(number // count, (first, least(first + panel, columns)), (0, k_size))
 
 
 @dataclass(frozen=True)
@@ -22,13 +89,14 @@ class Packer:
     kernel: Builder
     right: Reader
     packed: MemRef
-    tiling: Tiling
+    panel: int
+    lanes: int
     block_k: Index
 
     def pack(self, matrix: Index, columns: Range, k_range: Range) -> None:
         """packed[panel][k][column] = right[first k + k][panel's first column + column]"""
         kernel, packed, right = self.kernel, self.packed, self.right.operand
-        panel, lanes = self.tiling.panel, self.tiling.lanes
+        panel, lanes = self.panel, self.lanes
         (stride,), (count,), k_size = right.side.address.strides, right.side.shape, right.k.size
 
         def place(k: Index, column: Index) -> Index:

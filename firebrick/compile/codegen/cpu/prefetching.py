@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from firebrick.compile.codegen.cpu.tiling import Blocks, Form, Tiling, ceiling, either
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
@@ -108,6 +109,30 @@ class Prefetcher:
         offsets = list(map(place, range(per_tile)))
         rounds = either(tile * per_tile < self._lines, rounds, 0)
         return [Stream(memory, first + place(tile * per_tile), self._step, offsets.copy, rounds)]
+
+    def next_panel(
+        self, panels: MemRef, first: Index, stop: Index, tile: Index, steps: int
+    ) -> list[Stream]:
+        """Prefetches a repacked panel's successor, in a round for each `steps` of K.
+
+        `first` is where the panel starts. Each `tile` of this block takes a part.
+        """
+        tiling, k_size, tiles = self.tiling, self.matrices.k_size, self.blocks.tiles
+        ahead = self.blocks.panels * tiling.panel * k_size
+        if isinstance(stop, Value):
+            ahead = select(stop < k_size, stop * tiling.panel, ahead)
+        line = CACHE_LINE // panels.dtype.itemsize
+        lines = math.ceil(steps * tiling.panel / line)
+        if steps == 1:
+            gap = ceiling(min(line, tiling.panel), tiles)
+            first += ahead + tile * (self.blocks.k * lines * gap)
+            return [Stream(panels, first, lines * gap, [n * gap for n in range(lines)].copy)]
+        count = ceiling(lines, tiles)
+        first += ahead + tile * (ceiling(self.blocks.k, steps) * count * line)
+        rounds = either(tile * count < lines, ALL_ROUNDS, 0)
+        offsets = range(0, count * line, line) if isinstance(count, int) else None
+        each = partial(panels.kernel.each, 0, count * line, line)
+        return [Stream(panels, first, count * line, lambda: offsets or each(), rounds)]
 
     def next_rows(self, matrix: Index, row: Index, start: Index) -> list[Stream]:
         """Prefetches the left operand's rows for the next tile."""

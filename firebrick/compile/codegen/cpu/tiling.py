@@ -7,9 +7,11 @@ runs the rules in `choose_blocks`, and a call gets the blocks that a fixed shape
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
+
+import numpy as np
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import cost
@@ -50,6 +52,8 @@ class Form(Enum):
     PACKED = auto()  # from panels on the stack
     IN_PLACE = auto()  # where it is, in vectors of columns
     DOTS = auto()  # where it is, in vectors along K
+    REPACKED = auto()  # from panels that were packed before the call
+    INTERLEAVED = auto()  # from those too, and summed in the order of DOTS, for the same bits
 
 
 @dataclass(frozen=True)
@@ -96,17 +100,32 @@ class Blocks:
     k: Index
 
 
-def choose_tilings(matrices: Matrices, unit: VectorUnit) -> list[Tiling]:
+def choose_tilings(matrices: Matrices, unit: VectorUnit, *, is_repacked: bool) -> list[Tiling]:
     """A variant for few rows, which do not repay packing, and one for more, as far as needed."""
     fewest, most = limits(matrices.shape[1])
     form, few = _unpacked_form(matrices, unit)
-    ranges = (form, fewest, min(few, most)), (Form.PACKED, max(few + 1, fewest), most)
-    return [_tiling(matrices, unit, *each) for each in ranges if 0 < each[2] >= each[1]]
+    ranges = [(form, fewest, min(few, most)), (Form.PACKED, max(few + 1, fewest), most)]
+    ranges = [each for each in ranges if 0 < each[2] >= each[1]]
+    tilings = [_tiling(matrices, unit, *each) for each in ranges]
+    if not is_repacked:
+        return tilings
+    return [
+        replace(
+            _tiling(matrices, unit, Form.PACKED, fewest, most),
+            form=Form.INTERLEAVED if form is Form.DOTS else Form.REPACKED,
+            most_k=tiling.most_k,
+        )
+        for (form, fewest, most), tiling in zip(ranges, tilings, strict=True)
+    ]
 
 
 def _tiling(matrices: Matrices, unit: VectorUnit, form: Form, fewest: int, most: int) -> Tiling:
     itemsize, lanes = matrices.dtype.itemsize, unit.lanes(matrices.dtype)
-    across = unit.tile_vectors if form is Form.DOTS else _vectors_across(matrices, unit)
+    across = (
+        unit.tile_vectors
+        if form is Form.DOTS
+        else vectors_across(matrices.columns, matrices.dtype, unit)
+    )
     tallest = min(unit.tile_rows * unit.tile_vectors // across, MAX_TILE_ROWS)
     # Tiles of nearly equal height: a short last one would wait on its own latency. Two heights
     # that differ by two cover any number of rows but the fewest with at most one to spare.
@@ -147,7 +166,9 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
         column_blocks = either(left_bytes <= REREAD_BYTES, panels, wanted)
         if left.is_converted or _aliases(matrices, tiling):
             column_blocks = least(column_blocks, ceiling(panels * tiling.panel, COLUMNS_PER_COPY))
-    widest = least(room // greatest(block_k, tiling.tile_rows), ceiling(panels, column_blocks))
+    widest = least(
+        greatest(room // greatest(block_k, tiling.tile_rows), 1), ceiling(panels, column_blocks)
+    )
     block_panels = _even_part(panels, widest)
     column_blocks = ceiling(panels, block_panels)
     row_blocks = greatest(long_blocks, ceiling(FEWEST_GROUPS, batch * column_blocks))
@@ -169,7 +190,7 @@ def direct_columns(matrices: Matrices, tiling: Tiling) -> int:
     """
     columns, k_size = matrices.columns, bound(matrices.k_size)
     is_one_pass = k_size <= tiling.most_k and matrices.left.pair_gap is None
-    if tiling.form is Form.DOTS or is_free(columns) or not is_one_pass:
+    if tiling.form in (Form.DOTS, Form.INTERLEAVED) or is_free(columns) or not is_one_pass:
         return 0
     is_short = cost(*store_expressions(matrices.epilogue)) <= DIRECT_COST
     is_worthwhile = bound(math.prod(matrices.shape)) * k_size >= DIRECT_MULTIPLIES
@@ -178,7 +199,7 @@ def direct_columns(matrices: Matrices, tiling: Tiling) -> int:
 
 
 def packs_left(matrices: Matrices, tiling: Tiling, block_panels: Any) -> bool:
-    if tiling.form is Form.DOTS:
+    if tiling.form in (Form.DOTS, Form.INTERLEAVED):
         return False
     if (left := matrices.left).is_side_contiguous:
         rereads = SHORT_K_PANELS if tiling.most_k <= SHORT_K else 1
@@ -198,8 +219,8 @@ def _aliases(matrices: Matrices, tiling: Tiling) -> bool:
     )
 
 
-def _vectors_across(matrices: Matrices, unit: VectorUnit) -> int:
-    columns, lanes = matrices.columns, unit.lanes(matrices.dtype)
+def vectors_across(columns: int, dtype: np.dtype, unit: VectorUnit) -> int:
+    lanes = unit.lanes(dtype)
     most = min(unit.tile_vectors, FREE_PANEL // lanes) if is_free(columns) else unit.tile_vectors
     return _even_part(math.ceil(bound(columns) / lanes), most)
 
@@ -214,7 +235,7 @@ def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
         # The shorter K is, the sooner the sums across lanes cost more than packing.
         most = min(MAX_TILE_ROWS + bound(matrices.k_size) // (2 * lanes), UNPACKED_ROWS)
         return Form.DOTS, 2 * unit.tile_rows if converts else most
-    if _fits_in_place(matrices, lanes * _vectors_across(matrices, unit)):
+    if _fits_in_place(matrices, lanes * vectors_across(matrices.columns, matrices.dtype, unit)):
         return Form.IN_PLACE, MAX_TILE_ROWS if right.is_converted else UNPACKED_ROWS
     return Form.PACKED, -1
 

@@ -25,6 +25,7 @@ from firebrick.compile.ir.kernel import (
     Kernel,
     Matmul,
     Reduction,
+    Repack,
     Rows,
     Scatter,
     Sort,
@@ -95,6 +96,8 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
                 sort_row(kernel, memories, main_op, item)
         case Rows():
             _rows(kernel, memories, spec, main_op)
+        case Repack():
+            raise AssertionError("only a CPU's module packs weights")
         case _:
             assert_never(main_op)
 

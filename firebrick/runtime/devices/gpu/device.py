@@ -79,6 +79,7 @@ class _MirroredPaged(_Mirrored, PagedProgram):
 
 class CudaDevice(CpuDevice):
     pages_on_demand = False
+    packs_weights = False
     bound_program, paged_program = _Mirrored, _MirroredPaged
 
     def __init__(self, module: manifest.Module, code: np.ndarray, index: int | None) -> None:
