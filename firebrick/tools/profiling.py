@@ -231,7 +231,9 @@ class Profiler:
     ) -> list[np.ndarray]:
         with self._model() as timed:
             session_of(timed).budget.executors.append(executor)
-            return [log for _, log in _repeated(lambda: executor.record(call, timed), seconds)]
+            runs = _repeated(lambda: executor.record(call, timed), seconds)
+            self._rungs = session_of(timed).placement.rungs  # these say which schedule has run
+        return [log for _, log in runs]
 
     def _measure_machine(self) -> None:
         """The peak is the best so far, since a busy host can slow all of one round's probes."""

@@ -11,6 +11,7 @@ from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Loop, Statement
 from firebrick.runtime.execution.packing import Block
+from firebrick.runtime.sizes import Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,13 @@ def shared_lifetimes(
             other = blocks.get(buffer, own)
             blocks[buffer] = Block(size, min(own.first, other.first), max(own.last, other.last))
     return blocks
+
+
+def has_free_sizes(statement: Statement) -> bool:
+    def holds_one(part: Any) -> bool:
+        return any(map(holds_one, part)) if isinstance(part, tuple) else isinstance(part, Size)
+
+    return holds_one(_structure(statement))
 
 
 def _structure(statement: Statement) -> Hashable:

@@ -94,7 +94,7 @@ class Optimised:
 
     fast: Program
     recomputing: Callable[[], Program]
-    packed: Program | None
+    packed: Program | None = None
 
 
 def optimise(program: Program) -> Optimised:

@@ -9,13 +9,12 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from firebrick.compile.codegen.cpu.packing import repacked
-from firebrick.compile.ir.dispatches import Dispatch
-from firebrick.compile.ir.expressions import Buffer, Constant, addresses, walk
-from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Repack, Statement
+from firebrick.compile.ir.dispatches import Dispatch, has_free_sizes
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Kernel, Matmul, Repack, Statement
 from firebrick.compile.ir.packed import identity
 from firebrick.compile.ir.program import Program, dispatches_of
 from firebrick.runtime.manifest import STATE
-from firebrick.runtime.sizes import is_free
 
 # Fewer weights stay in cache, where packing them in each call does not repay a second schedule.
 LEAST_BYTES = 4 << 20
@@ -139,16 +138,8 @@ class _Invariants:
 
 def _without_sizes(statement: Statement) -> Kernel | None:
     """The kernel without a call's table of sizes, or None if it might need that."""
-    if not isinstance(statement, Kernel):
-        return None
-    if not isinstance(statement.main_op, Matmul | Reduction | Repack | None):
-        return None
-    roots = statement.expressions
-    sizes = [size for each in addresses(*roots) for size in (each.offset, *each.strides)]
-    sizes += (node.value for node in walk(*roots) if isinstance(node, Constant))  # type: ignore[misc]
-    sizes += (buffer.size for buffer in statement.buffers)
-    is_fixed = not is_free(*statement.shape, *statement.extents, *sizes)
-    return replace(statement, sizes=None) if is_fixed else None
+    alone = replace(statement, sizes=None) if isinstance(statement, Kernel) else None
+    return None if not alone or has_free_sizes(alone) else alone
 
 
 def _matmul(statement: Statement) -> Matmul | None:

@@ -8,6 +8,7 @@ from humanfriendly import format_size
 
 from firebrick.runtime.errors import MemoryLimitError
 from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.manifest import CPU
 from firebrick.runtime.memory.budget import as_limit
 from firebrick.runtime.memory.ladder import Choices, Ladder, Plan
 from firebrick.runtime.system.detect import available_memory, default_threads
@@ -16,7 +17,9 @@ from firebrick.runtime.system.detect import available_memory, default_threads
 def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict[str, Any]:
     """What `load` would choose for each entry point, if only that one were called."""
     limit = as_limit(options.get("memory_limit") or available_memory())
-    choices = Choices(*map(options.get, ("lossy", "rungs", "optimizer_in_backward")))
+    lossy, rungs, in_backward = map(options.get, ("lossy", "rungs", "optimizer_in_backward"))
+    packs = any(module["device"] == CPU for module in brick.manifest["modules"])
+    choices = Choices(lossy, rungs, in_backward, packs)
     ladder = Ladder(brick, choices, threads or default_threads())
     trainers = brick.manifest["progress"]["trainers"]
     plans = partial(

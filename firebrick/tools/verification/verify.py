@@ -155,6 +155,8 @@ class Verification:
             if entry_point.kind == "train" and not comparison.miss:
                 self._check_recompute(entry_point, leaves)
                 report.comparisons += privacy.noise(model, entry_point)
+            if not comparison.miss:
+                report.comparisons += behaviour.packing(model, entry_point, leaves)
             if entry_point.kind == "predict" and not comparison.miss:
                 report.comparisons += behaviour.predicting(model, entry_point, leaves)
         if self._recipe.objectives:

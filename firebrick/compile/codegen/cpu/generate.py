@@ -10,8 +10,8 @@ from firebrick.compile.codegen.cpu import attention, elementwise
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
 from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
-from firebrick.compile.codegen.cpu.planes import transform
 from firebrick.compile.codegen.cpu.packing import repack
+from firebrick.compile.codegen.cpu.planes import transform
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.sliding import Window, sliding

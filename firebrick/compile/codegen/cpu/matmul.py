@@ -63,7 +63,7 @@ def matmul(
 ) -> None:
     plain = Matrices.of(spec, main_op)
     matrices = (plain.in_bf16_pairs() if unit.dot else None) or plain
-    panels = main_op.panels and memories[main_op.panels.buffer]
+    panels = memories[main_op.panels.buffer] if main_op.panels else None
     tilings = choose_tilings(matrices, unit, is_repacked=bool(panels))
     rows = kernel.size(matrices.shape[1])
     applies: list[Any] = [True]
@@ -101,7 +101,7 @@ def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
 class _Matmul:
     """Emits one variant. The current block is `first_column:last_column`, and `start:stop` of K.
 
-    `plain` is `matrices` before its K was taken in pairs. `panels` is the repacked right operand.
+    `plain` is `matrices` before its K was taken in pairs. `repacked` has the right one's panels.
     """
 
     def __init__(
@@ -111,10 +111,10 @@ class _Matmul:
         matrices: Matrices,
         plain: Matrices,
         tiling: Tiling,
-        panels: MemRef | None,
+        repacked: MemRef | None,
     ) -> None:
         self.kernel, self.memories, self.tiling = kernel, memories, tiling
-        self.matrices, self.plain, self.panels = matrices, plain, panels
+        self.matrices, self.plain, self.panels = matrices, plain, repacked
         self.dtype, self.k_size = matrices.dtype, matrices.k_size
         self.left, self.right = self._readers(matrices)
         batch, self.rows, columns = matrices.shape
@@ -346,11 +346,11 @@ class _Matmul:
                 sums.update(advance(step * lanes + lane, sums))
             for place, total in enumerate(sums):
                 partial_sums.store((place * lanes + lane) * lanes, total)
-        for place in kernel.each(0, count * lanes * lanes, lanes * lanes):
-            terms = [partial_sums.load(place + lane * lanes, lanes) for lane in range(lanes)]
+        for at in kernel.each(0, count * lanes * lanes, lanes * lanes):
+            terms = [partial_sums.load(at + lane * lanes, lanes) for lane in range(lanes)]
             while len(terms) > 1:
                 terms = list(map(operator.add, terms[::2], terms[1::2]))
-            partial_sums.store(place, terms[0])
+            partial_sums.store(at, terms[0])
         return [partial_sums.load(place * lanes * lanes, lanes) for place in range(count)]
 
     def _stepping(self, broadcasts: Broadcasts, column: Index) -> Step:

@@ -11,7 +11,6 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.tiling import (
     UNPACKED_ROWS,
     WIDEST_PANEL,
-    ceiling,
     vectors_across,
 )
 from firebrick.compile.codegen.cpu.transposition import transpose
@@ -55,7 +54,7 @@ def repacked(spec: Kernel) -> tuple[Kernel, Kernel] | None:
         or (fewest <= UNPACKED_ROWS and matrices.k_size % MOST_LANES)
     ):
         return None
-    room = math.prod((*batch, *extents)) * ceiling(columns, WIDEST_PANEL) * WIDEST_PANEL
+    room = math.prod((*batch, *extents)) * math.ceil(columns / WIDEST_PANEL) * WIDEST_PANEL
     panels = Buffer(FLOAT32, room)
     load = Load(source.buffer, Affine(right.start, (*over, *across, *down)))
     packing = Kernel((*batch, columns), (), Repack(extents, load, panels), spec.location)
@@ -74,7 +73,7 @@ def repack(
     right = Operand(source.buffer, source.address.offset, over, across, down, None)
     columns, k_size, lanes = right.side.size, right.k.size, unit.lanes(source.dtype)
     panel = lanes * vectors_across(columns, source.dtype, unit)
-    reader, count = Reader(memories[source.buffer], right, source.dtype), ceiling(columns, panel)
+    reader, count = Reader(memories[source.buffer], right, source.dtype), math.ceil(columns / panel)
     for number in share(kernel, right.batch.size * count, spec.elements):
         target = replace(memories[main_op.panels], start=number * (panel * k_size))
         first = number % count * panel

@@ -18,7 +18,7 @@ from firebrick.runtime.state.caches import cache_buckets
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Arrays, identical
-from firebrick.tools.verification.states import moment_of, options_of, poisoned, stored
+from firebrick.tools.verification.states import is_paged, moment_of, options_of, poisoned, stored
 
 
 def predicting(
@@ -54,6 +54,25 @@ def recomputing(
     with poisoned(Model(brick_of(model), **options)) as other:
         same = identical(results(other), expected)
     yield _comparison(entry_point, leaves, "recompute changes nothing", same)
+
+
+def packing(model: Model, entry_point: EntryPoint, leaves: Sequence[Any]) -> Iterator[Comparison]:
+    """Checks that a call has the same bits on packed weights as on stored ones.
+
+    Which of the two has been compared with eager depends on the calls that came before.
+    """
+    if "packed" not in entry_point.program or is_paged(model):
+        return
+    results = []
+    for packs in (True, False):
+        with (
+            poisoned(Model(brick_of(model), **options_of(model), packs=packs)) as other,
+            contextlib.suppress(InputError),  # a method's, as when its cache is full
+        ):
+            results.append(entry_point.observe(other, leaves).tensors)
+    if results:
+        same = identical(results[0], results[-1])
+        yield _comparison(entry_point, leaves, "packing changes nothing", same)
 
 
 def saving(model: Model, entry_points: Sequence[EntryPoint]) -> Iterator[Comparison]:
