@@ -77,6 +77,8 @@ class Segment(TypedDict):
     function: str
     arguments: list[tuple[str, int, int, int]]  # (ARENA, STATE or GRADIENT; bucket; offset; size)
     origins: list[int]  # each statement's source location, as an index into the manifest's list
+    # If all it does is to fill a sparse gradient with zeros, where the arena has that one's marks.
+    marks: NotRequired[int]
 
 
 class Schedule(TypedDict):
@@ -326,6 +328,16 @@ class Manifest(TypedDict):
     adapter: NotRequired[Adapter | str | None]  # or why peft's format cannot hold it
     goldens: NotRequired[dict[str, Any]]
     checksums: NotRequired[dict[str, list[int] | None]]  # None for zeros
+
+
+def marks_of(schedule: Schedule) -> dict[int, int]:
+    """By bucket, the offset in the arena of each sparse gradient's marks."""
+    return {
+        bucket: segment["marks"]
+        for segment in fastest_segments(schedule)
+        for kind, bucket, _, _ in segment["arguments"]
+        if "marks" in segment and kind == GRADIENT
+    }
 
 
 def fastest_segments(schedule: Schedule) -> list[Segment]:

@@ -148,6 +148,7 @@ class Profiler:
         (target,) = resolve_targets([self._module["target"]])
         module = timed_module(brick, target)
         self._brick, self._threads, self._labels = brick, threads, module.labels
+        self._segments = module.segments
         code = np.frombuffer(compile_module(module.text(), target), np.uint8)
         self._executor = _Logging(code, threads, self._module)
         self._work = module.multiply_operations, 2 * timing.STREAM_BYTES
@@ -263,11 +264,17 @@ class Profiler:
         """What ran between each two rows of the log, if anything did."""
         schedule = self._rungs.schedule(program)
         segments = iter(manifest.fastest_segments(schedule) + schedule["commit"])
-        origins, facts_of = next(segments)["origins"], cache(_facts)
+
+        def origins_of(number: int) -> list[int]:
+            """A whole step leaves some segments out, and an optimizer's have no origins."""
+            called = (each for each in segments if each["function"] == self._segments[number])
+            return next((each["origins"] for each in called), [])
+
+        origins, facts_of = origins_of(log[0, 1]), cache(_facts)
         for label, length, _ in log[1:].tolist():
             subject, position, _ = self._labels[label]
             if label == timing.SEGMENT:
-                origins = next(segments, {"origins": []})["origins"]  # none in an optimizer's
+                origins = origins_of(length)
             if isinstance(subject, ChunkKernel):
                 sizes = (
                     each.bytes_for(length) * (1 + (how == "rw")) for each, how in subject.operands

@@ -12,18 +12,24 @@ import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
-from firebrick.compile.codegen.cpu.reduction import PREFETCH_BYTES
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import Formulas
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.moments import CODECS, Noise
 from firebrick.compile.codegen.scalars import FUNCTIONS, maximum
-from firebrick.compile.codegen.values import Index, Value, fma, least
-from firebrick.compile.ir.expressions import FLOAT64, Expression, Load, loads, walk
+from firebrick.compile.codegen.values import Index, Value, fma, least, select
+from firebrick.compile.ir.expressions import BOOL, FLOAT64, INT64, Expression, Load, loads, walk
 from firebrick.compile.ir.rule import RuleCode, operand_of
 from firebrick.runtime import format1
 from firebrick.runtime.format import encodings
-from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density, whole
+from firebrick.runtime.format.encodings import (
+    COEFFICIENTS,
+    SQUARES,
+    Density,
+    density,
+    marks_density,
+    whole,
+)
 from firebrick.runtime.manifest import (
     ALIGNMENT,
     BLOCK_ELEMENTS,
@@ -45,6 +51,10 @@ from firebrick.runtime.optimizers import (
 
 Arithmetic = Callable[..., list[Value]]
 """From a vector of the gradient, of the weight and of each moment, to the new values of those."""
+
+STREAMS = 4
+MARKED = "_marked"
+"""It ends the names of the kernels that take a sparse gradient, with its marks as last operand."""
 
 _OPS = SimpleNamespace(fma=fma, sqrt=FUNCTIONS["sqrt"], maximum=maximum)
 
@@ -101,26 +111,60 @@ class Blocks:
             yield first, least(first + run, stop) if run else stop
 
     def sum_squares(self, kernel: Builder, gradient: MemRef, sums: MemRef, length: Value) -> None:
-        ((start, stop),), itemsize = self.runs(kernel, length, None), gradient.dtype.itemsize
-        empty = kernel.constant(0, FLOAT64, lanes := ALIGNMENT // itemsize)
-        with kernel.loop(start, stop, lanes, carry=[empty]) as (at, total):
-            gradient.prefetch(at + PREFETCH_BYTES // itemsize)
-            wide = gradient.load(at, lanes).cast(FLOAT64)
-            total.update([fma(wide, wide, total[0])])
+        """Several streams get more from memory than one, and two totals hide the sum's latency."""
+        ((start, stop),) = self.runs(kernel, length, None)
+        lanes = ALIGNMENT // gradient.dtype.itemsize
+
+        def with_line(total: Value, at: Index) -> Value:
+            is_there = gradient.mark(at).cast(INT64) if isinstance(gradient, _Marked) else 1
+            with kernel.loop(0, is_there, carry=[total]) as (_, new):
+                wide = MemRef.load(gradient, at, lanes).cast(FLOAT64)
+                new.update([fma(wide, wide, new[0])])
+            return new[0]
+
+        gap, empty = (stop - start) // (STREAMS * lanes) * lanes, kernel.constant(0, FLOAT64, lanes)
+        with kernel.loop(start, start + gap, lanes, carry=[empty, empty]) as (at, totals):
+            for stream in range(STREAMS):
+                totals[stream % 2] = with_line(totals[stream % 2], at + stream * gap)
+        rest = start + STREAMS * gap
+        with kernel.loop(rest, stop, lanes, carry=[totals[0] + totals[1]]) as (at, total):
+            total.update([with_line(total[0], at)])
         sums.store(kernel.group(), across_lanes("add", total[0]))
 
 
-def bucket_kernels(dtype: np.dtype, blocks: Blocks, averages: bool) -> list[ChunkKernel]:
-    """Those that every optimizer needs."""
+@dataclass(frozen=True, kw_only=True)
+class _Marked(MemRef):
+    """A sparse gradient. Its lines without a mark hold anything, and are read as zeros."""
+
+    marks: MemRef
+
+    def mark(self, at: Index) -> Value:
+        return self.marks.load(at // marks_density(self.dtype).elements)
+
+    def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
+        """In place of such a line it loads the first, which stays in cache."""
+        mark = self.mark(at)
+        return select(mark, super().load(select(mark, at, 0), lanes, stride), 0)
+
+
+def bucket_kernels(
+    dtype: np.dtype, blocks: Blocks, averages: bool, marked: bool
+) -> list[ChunkKernel]:
+    """Those that every optimizer needs. If `marked`, some of its gradients are sparse."""
     return [
-        _squares(dtype, blocks),
+        *(_squares(dtype, blocks, each) for each in {False, marked}),
         _add(dtype, blocks),
         *([_average(dtype, blocks)] if averages else []),
     ]
 
 
 def update_kernels(
-    objective: Objective, rule: Rule, code: RuleCode | None, dtype: np.dtype, blocks: Blocks
+    objective: Objective,
+    rule: Rule,
+    code: RuleCode | None,
+    dtype: np.dtype,
+    blocks: Blocks,
+    marked: bool,
 ) -> Iterator[ChunkKernel]:
     """One for each variant and each encoding that it can have. Format 1 has no `code`."""
     for number, variant in enumerate(rule["variants"] if rule["elementwise"] else []):
@@ -131,14 +175,25 @@ def update_kernels(
         )
         usable = (encodings.usable(each, variant, dtype) for each in encodings.ENCODINGS)
         for each in {encodings.coarsest(x.values()): x for x in usable}.values():
-            yield _update(arithmetic, rule, variant, dtype, each, blocks)
+            yield _update(arithmetic, rule, variant, dtype, each, blocks, False)
+        if marked:
+            exact = encodings.usable(encodings.EXACT, variant, dtype)
+            yield _update(arithmetic, rule, variant, dtype, exact, blocks, True)
 
 
-def _squares(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
+def _squares(dtype: np.dtype, blocks: Blocks, marked: bool) -> ChunkKernel:
     """Sums each block's squares in float64, which overflows only if a gradient is not finite."""
     kernel, (gradient, sums), length, _ = begin(blocks, dtype, FLOAT64)
+    operands = [(density(dtype), "ro"), (SQUARES, "rw")]
+    gradient = _with_marks(kernel, gradient, operands) if marked else gradient
     blocks.sum_squares(kernel, gradient, sums, length)
-    return ChunkKernel(f"squares_{dtype}", [(density(dtype), "ro"), (SQUARES, "rw")], kernel)
+    return ChunkKernel(f"squares_{dtype}" + MARKED * marked, operands, kernel)
+
+
+def _with_marks(kernel: Builder, gradient: MemRef, operands: list[tuple[Density, str]]) -> MemRef:
+    """Adds the marks to the kernel's bindings and to its `operands`."""
+    operands.append((marks_density(gradient.dtype), "ro"))
+    return _Marked(**vars(gradient), marks=kernel.binding(BOOL, gradient.size))
 
 
 def _add(dtype: np.dtype, blocks: Blocks) -> ChunkKernel:
@@ -204,6 +259,7 @@ def _update(
     dtype: np.dtype,
     kept_as: Mapping[str, str],
     blocks: Blocks,
+    marked: bool,
 ) -> ChunkKernel:
     """`kept_as` has each moment's encoding."""
     encoding, lanes = encodings.coarsest(kept_as.values()), blocks.lanes(dtype)
@@ -211,6 +267,13 @@ def _update(
     kernel, (settings, gradient, weight, *memories), length, position = begin(
         blocks, FLOAT64, dtype, dtype, *(codec.stored or dtype for codec in codecs)
     )
+    operands = [
+        (whole(coefficient_bytes(rule)), "ro"),
+        (density(dtype), "ro"),
+        (density(dtype), "rw"),
+    ]
+    operands += [(density(dtype, each), "rw") for each in kept_as.values()]
+    gradient = _with_marks(kernel, gradient, operands) if marked else gradient
     arithmetic, salt = prepare(settings, dtype), settings.load(SALT)
     held = [
         codecs[n](memories[n], rounding, lanes, Noise(salt, position, n))
@@ -227,15 +290,8 @@ def _update(
                 each.store(at, value)
         for each in held:
             each.end(last)
-    operands = [
-        (whole(coefficient_bytes(rule)), "ro"),
-        (density(dtype), "ro"),
-        (density(dtype), "rw"),
-    ]
-    operands += [(density(dtype, each), "rw") for each in kept_as.values()]
-    return ChunkKernel(
-        update_function(variant, dtype, encoding), operands, kernel, blocks.size(run)
-    )
+    name = update_function(variant, dtype, encoding) + MARKED * marked
+    return ChunkKernel(name, operands, kernel, blocks.size(run))
 
 
 def begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[MemRef], Value, Value]:

@@ -1,6 +1,6 @@
 """One call of a model in the kernel IR. Each pass takes a program and returns one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
@@ -26,6 +26,9 @@ class Program:
     sizes: Buffer | None = None  # the values of its free dimensions, if it has any
     # State whose old values nobody needs, even after a failed call. `main` may work in it.
     disposable: frozenset[Buffer] = frozenset()
+    # For a gradient that is mostly zeros, a bool for each of its lines: whether any kernel writes
+    # it but the first, which fills the gradient with zeros. See `encodings.marks_density`.
+    marks: Mapping[Buffer, Buffer] = field(default_factory=dict)
     # A brick's programs share these, and so share the code of their equal kernels.
     structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
     packed: PackedBuckets | None = None  # they share these too
@@ -39,7 +42,7 @@ class Program:
     @property
     def returned(self) -> list[Buffer]:
         """The scratch buffers that the runtime reads after a call."""
-        return [*self.outputs, self.flags]
+        return [*self.outputs, self.flags, *self.marks.values()]
 
     @property
     def live_out(self) -> list[Buffer]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from firebrick.compile.codegen.decide import decide_kernel
-from firebrick.compile.codegen.optimizer import ChunkKernel, bucket_kernels, update_kernels
+from firebrick.compile.codegen.optimizer import MARKED, ChunkKernel, bucket_kernels, update_kernels
 from firebrick.compile.ir.expressions import FLOAT32
 from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.iree.calls import Call, write_calls
@@ -48,14 +48,16 @@ def add_objectives(
     kernels: dict[str, ChunkKernel] = {}
     done = set()
     for name, objective in described["objectives"].items():
-        found = []
+        found, averages = [], objective.get("averages", False)
+        sparse = {n for each in objective["gradient"]["programs"] for n in _marks(objective, each)}
         for update in updates_of(objective):
             dtype = manifest.element_type(described["spans"][update.bucket])
-            if (key := (name, update.rule_number, dtype)) not in done:
+            marked = update.bucket in sparse
+            if (key := (name, update.rule_number, dtype, marked)) not in done:
                 done.add(key)
                 code = codes[name][update.rule_number] if "rules" in objective else None
-                found += bucket_kernels(dtype, module.blocks, objective.get("averages", False))
-                found += update_kernels(objective, update.rule, code, dtype, module.blocks)
+                found += bucket_kernels(dtype, module.blocks, averages, marked)
+                found += update_kernels(objective, update.rule, code, dtype, module.blocks, marked)
         if "rules" in objective:
             squares = squares_layout(described)[1]
             found.append(
@@ -76,6 +78,13 @@ def add_whole_steps(
                 _StepWriter(module, described, objective, program, kernels).write()
 
 
+def _marks(objective: manifest.Objective, program: manifest.Program) -> dict[int, int]:
+    """By bucket, the offsets of the marks that the program's whole step goes by."""
+    marks = manifest.marks_of(program["schedule"]) if "step" in program else {}
+    buckets = {each.bucket for each in updates_of(objective) if each.rule["elementwise"]}
+    return {bucket: at for bucket, at in marks.items() if bucket in buckets}
+
+
 class _StepWriter:
     def __init__(
         self,
@@ -88,7 +97,12 @@ class _StepWriter:
         self._module, self._described, self._kernels = module, described, kernels
         self._program, self._layout = program, ControlLayout(objective)
         self._numbers = {x: n for n, x in enumerate(step_arguments(objective, program))}
-        self._segments = manifest.fastest_segments(program["schedule"])
+        self._marks = _marks(objective, program)
+        self._segments = [
+            each
+            for each in manifest.fastest_segments(program["schedule"])
+            if each.get("marks") not in self._marks.values()
+        ]
         callees = [each["function"] for each in self._segments + program["schedule"]["commit"]]
         self._function = module.caller(program["step"]["function"], len(self._numbers), callees)
         self._gain = 0
@@ -109,8 +123,10 @@ class _StepWriter:
         squaring = [
             line
             for bucket in program["gradients"]
-            for line in self._chunks(
-                "squares", bucket, [((GRADIENT, bucket), 0), ((SQUARES,), squares[bucket][0])]
+            for line in self._of_gradient(
+                f"squares_{self._dtype(bucket)}",
+                bucket,
+                [((GRADIENT, bucket), 0), ((SQUARES,), squares[bucket][0])],
             )
         ]
         self._execute([squaring, [self._deciding()]])
@@ -150,15 +166,15 @@ class _StepWriter:
         return [coefficients, *((each, 0) for each in whole)]
 
     def _updating(self, update: Update) -> list[Written]:
-        dtype = manifest.element_type(self._described["spans"][update.bucket])
-        kernel = self._kernels[update_function(self._variant(update), dtype, EXACT)]
-        return self._dispatches(kernel, update.bucket, self._operands(update))
+        name = update_function(self._variant(update), self._dtype(update.bucket), EXACT)
+        return self._of_gradient(name, update.bucket, self._operands(update))
 
     def _averaging(self, update: Update) -> list[Written]:
         if (average := (MOMENT, AVERAGE, update.bucket)) not in self._numbers:
             return []
         coefficients, _, weights, *_ = self._operands(update)
-        return self._chunks(AVERAGE, update.bucket, [coefficients, weights, (average, 0)])
+        name = f"{AVERAGE}_{self._dtype(update.bucket)}"
+        return self._dispatches(name, update.bucket, [coefficients, weights, (average, 0)])
 
     def _tensor_updates(self, update: Update) -> Iterator[Call]:
         variant, (coefficients, *operands) = self._variant(update), self._operands(update)
@@ -182,14 +198,17 @@ class _StepWriter:
         write_calls(self._module, self._function, calls := list(calls))
         self._gain += sum(self._module.all_gains[call.callee] for call in calls)
 
-    def _chunks(self, name: str, bucket: int, operands: Sequence[Place]) -> list[Written]:
-        dtype = manifest.element_type(self._described["spans"][bucket])
-        return self._dispatches(self._kernels[f"{name}_{dtype}"], bucket, operands)
+    def _dtype(self, bucket: int) -> np.dtype:
+        return manifest.element_type(self._described["spans"][bucket])
 
-    def _dispatches(
-        self, kernel: ChunkKernel, bucket: int, operands: Sequence[Place]
-    ) -> list[Written]:
-        layout = self._described["spans"][bucket]
+    def _of_gradient(self, name: str, bucket: int, operands: Sequence[Place]) -> list[Written]:
+        """The dispatches of a kernel that reads the bucket's gradient, which may be sparse."""
+        if bucket in self._marks:
+            name, operands = name + MARKED, [*operands, ((ARENA,), self._marks[bucket])]
+        return self._dispatches(name, bucket, operands)
+
+    def _dispatches(self, name: str, bucket: int, operands: Sequence[Place]) -> list[Written]:
+        kernel, layout = self._kernels[name], self._described["spans"][bucket]
         itemsize, lines = manifest.element_type(layout).itemsize, []
         for start, stop in chunk_ranges(
             layout["size"] // itemsize, self._described["chunk_size"] // itemsize

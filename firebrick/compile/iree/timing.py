@@ -51,6 +51,7 @@ class TimedModule(IreeModule):
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         super().__init__(unit, structural_keys)
         self.labels = [Label(None)] * (WORKGROUP + 1)
+        self.segments: list[str] = []  # a row that starts one has its number, in place of a length
         self.multiply_operations = self._position = 0
         self._positions: dict[Dispatch, int] = {}
         self._stamp = self._executables.symbol(_stamping(), 1)
@@ -64,6 +65,7 @@ class TimedModule(IreeModule):
     def add_segment(self, segment: SegmentFunction) -> None:
         self._positions = {each: number for number, each in enumerate(segment.dispatches)}
         super().add_segment(segment)
+        self.segments.append(segment.name)
 
     def add_chunk_function(self, kernel: ChunkKernel) -> None:
         _log_workgroups(kernel.code)
@@ -78,7 +80,8 @@ class TimedModule(IreeModule):
         super().call(function, callee, [*buffers, f"%buffer{self._log}"])
 
     def submit(self, function: FunctionWriter, groups: Sequence[Sequence[Written]]) -> None:
-        lines = [self._stamped(function, self._opening)]
+        segment = function.define(f"arith.constant {len(self.segments)} : i32")
+        lines = [self._stamped(function, self._opening, segment)]
         for group in groups:
             for number, (subject, call, ranges, length) in enumerate(group):
                 if isinstance(subject, Dispatch):

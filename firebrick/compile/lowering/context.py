@@ -77,8 +77,9 @@ class LoweringContext:
         self.formulas: dict[Buffer, LazyValue] = {}  # what buffers were stored from
         # For a copy with one row replaced, a lazy value that lets readers do without the copy.
         self.patched: dict[Buffer, LazyValue] = {}
-        # For zeros that a scatter has added to, the scatter's indices and values.
-        self.sparse: dict[Buffer, tuple[LazyValue, LazyValue]] = {}
+        # For zeros that scatters have added to, each scatter's target and values.
+        self.sparse: dict[Buffer, list[tuple[LazyValue, LazyValue]]] = {}
+        self.marks: dict[Buffer, Buffer] = {}  # see `Program.marks`
         self.location = ""  # the model's source line that is being lowered
 
     def allocate(

@@ -1,7 +1,7 @@
 """Lowers a recipe's graphs to programs in the kernel IR, which read and write its tensors."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from firebrick.compile.lowering.commit import commit_kernels
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.graph import lower_graph, type_of
 from firebrick.compile.lowering.in_place import commit_in_place
+from firebrick.compile.lowering.scattering import write_marked
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.dtypes import as_reals
@@ -107,10 +108,14 @@ def lower_program(
             destinations[node].append(output)
         for key, node in flat.gradients.items():
             destinations[node].append(_placed(manifest.GRADIENT, places[key]))
+        tensors = Counter(bucket for bucket, _ in places.values())  # in each bucket
 
         def deliver(node: fx.Node, value: LazyValue) -> LazyValue:
             for destination in destinations.get(node, ()):
-                value = context.write(destination, value)
+                place = destination.load.buffer.place
+                is_alone = place and tensors[place[1]] == 1
+                if not (is_alone and write_marked(context, destination, value)):
+                    value = context.write(destination, value)
             return value
 
         sources = inputs | {node: state[key] for key, node in flat.state.items()}
@@ -134,6 +139,7 @@ def lower_program(
             key=random_key if flat.key.users else None,
             sizes=Buffer(INT64, len(flat.dims)) if flat.dims else None,
             disposable=frozenset(_buffers(state[key] for key in flat.disposable)),
+            marks=context.marks,
             structural_keys=keys,
         )
         event.result = commit_in_place(program)

@@ -4,11 +4,23 @@ import math
 from dataclasses import replace
 
 from firebrick.compile.ir.affine import Affine
-from firebrick.compile.ir.expressions import Constant, Position, addresses, apply
+from firebrick.compile.ir.expressions import (
+    BOOL,
+    Buffer,
+    Constant,
+    Load,
+    Position,
+    addresses,
+    apply,
+)
 from firebrick.compile.ir.kernel import Scatter
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.values import LazyValue
-from firebrick.runtime.sizes import bound
+from firebrick.runtime.format.encodings import marks_density
+from firebrick.runtime.sizes import is_free, typical
+
+# Marks repay their kernels on a table of this many bytes, if a call names at most half of it.
+MARKED_FROM_BYTES = 1 << 20
 
 
 def scattered(
@@ -27,8 +39,8 @@ def scattered(
     """
     context.write(target, new, Scatter(function))
     is_zero = isinstance(old.element, Constant) and old.element.value == 0
-    if function == "add" and is_zero and bound(target.size) < bound(old.size):
-        context.sparse[copy.load.buffer] = target, new
+    if function == "add" and is_zero and typical(target.size) < typical(old.size):
+        context.sparse[copy.load.buffer] = [(target, new)]
     if function is None and old.is_stored and (row := _one_row(copy, target, axis)):
         new = context.broadcast(context.reshape(context.stored(new), row.shape), old.shape)
         here = Position(
@@ -56,18 +68,80 @@ def _one_row(whole: LazyValue, target: LazyValue, axis: int) -> LazyValue | None
 
 
 def add_sparse(context: LoweringContext, dense: LazyValue, sparse: LazyValue) -> LazyValue | None:
-    """Lowers dense + sparse as a scatter into a copy of `dense`.
+    """Lowers dense + sparse as scatters into a copy of `dense`.
 
-    None unless `sparse` is the result of a scatter-add into zeros.
+    None unless `sparse` is the result of scatter-adds into zeros.
     """
-    if not sparse.is_stored or (old := sparse.load.buffer) not in context.sparse:
+    if not (added := _scatters(context, sparse)):
         return None
     order = sparse.load.address.slowest_first()
-    whole = Affine.dense(sparse.shape, order)
-    if (old.size, whole) != (sparse.size, sparse.load.address.normalised(sparse.shape)):
-        return None
     total = context.write(context.allocate(sparse.shape, sparse.dtype, order), dense)
-    target, new = context.sparse[old]
-    moved = replace(target.load, buffer=total.load.buffer)
-    context.write(LazyValue(target.shape, moved), new, Scatter("add"))
+    _add_into(context, total.load.buffer, added)
+    if (earlier := _scatters(context, dense)) and _is_laid_out_as(dense, total):
+        context.sparse[total.load.buffer] = earlier + added
     return total
+
+
+def write_marked(context: LoweringContext, gradient: LazyValue, value: LazyValue) -> bool:
+    """Writes a gradient that is a few rows added to zeros, and marks the lines that hold those.
+
+    The gradient must have a bucket to itself. Its first kernel fills that with zeros, and the
+    others make every marked line right even if that one is skipped. Returns whether it applied.
+    """
+    added, dtype = _scatters(context, value), gradient.load.buffer.dtype
+    if not added or dtype != value.dtype or not _is_laid_out_as(value, gradient):
+        return False
+    line, rows = marks_density(dtype).elements, [_rows(target) for target, _ in added]
+    is_few = 2 * typical(sum(target.size for target, _ in added)) <= gradient.size
+    if not is_few or gradient.load.buffer.byte_size < MARKED_FROM_BYTES or None in rows:
+        return False
+    lines = marks_density(dtype).bytes_for(gradient.size)
+    whole, marks = Buffer(dtype, lines * line, gradient.load.buffer.place), Buffer(BOOL, lines)
+    for buffer in whole, marks:
+        context.write(LazyValue.over(buffer, (buffer.size,)), Constant(0, buffer.dtype))
+    for start, width in filter(None, rows):
+        count = min(math.ceil((width - 1) / line) + 1, lines)  # the most that a row can touch
+        first = apply("minimum", apply("trunc_divide", start.element, line), lines - count)
+        for buffer, each, constant in (whole, line, 0), (marks, 1, 1):
+            shape, along = (*start.shape, count * each), Affine(0, (*[0] * start.rank, 1))
+            at = LazyValue(start.shape, apply("mul", first, each)).place(shape, range(start.rank))
+            target = LazyValue(shape, Load(buffer, along, at.element))
+            context.write(target, Constant(constant, buffer.dtype), Scatter(None))
+    _add_into(context, whole, added)
+    context.marks[whole] = marks
+    return True
+
+
+def _scatters(context: LoweringContext, value: LazyValue) -> list[tuple[LazyValue, LazyValue]]:
+    """The scatter-adds into zeros that made all of a stored value, if any did."""
+    if not value.is_stored:
+        return []
+    whole = Affine.dense(value.shape, value.load.address.slowest_first())
+    found = value.load.buffer.size, value.load.address.normalised(value.shape)
+    return context.sparse.get(value.load.buffer, []) if found == (value.size, whole) else []
+
+
+def _is_laid_out_as(value: LazyValue, other: LazyValue) -> bool:
+    return value.load.address.normalised(value.shape) == other.load.address.normalised(other.shape)
+
+
+def _add_into(
+    context: LoweringContext, buffer: Buffer, added: list[tuple[LazyValue, LazyValue]]
+) -> None:
+    for target, new in added:
+        moved = replace(target.load, buffer=buffer)
+        context.write(LazyValue(target.shape, moved), new, Scatter("add"))
+
+
+def _rows(target: LazyValue) -> tuple[LazyValue, int] | None:
+    """Where each row starts and how wide they are, if a scatter's target is contiguous rows."""
+    address, start = target.load.address.normalised(target.shape), target.load.indirect
+    along = [axis for axis, stride in enumerate(address.strides) if stride]
+    others = [axis for axis in range(target.rank) if axis not in along]
+    shape, row = (tuple(target.shape[axis] for axis in axes) for axes in (others, along))
+    if start is None or is_free(*row) or address.select_axes(along) != Affine.dense(row):
+        return None
+    if any(each.strides[axis] for each in addresses(start) for axis in along):
+        return None
+    starts = LazyValue(target.shape, start).view(shape, lambda each: each.select_axes(others))
+    return starts, math.prod(row)

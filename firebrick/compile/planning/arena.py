@@ -1,11 +1,14 @@
 """Plans a program's memory: cuts it into segments, and places its scratch buffers in the arena."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from firebrick.compile.ir.costs import operations
 from firebrick.compile.ir.dispatches import Dispatch, shared_lifetimes
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Kernel
 from firebrick.compile.ir.packed import PackedBucket
 from firebrick.compile.ir.program import Program, dispatches_of
 from firebrick.compile.passes.pass_list import Optimised
@@ -82,11 +85,12 @@ class _Arena:
         self._program, main = program, dispatches_of(program.main)
         # State that is written is never paged, so a commit is cut only to bound a function's size.
         commit, most = dispatches_of(program.commit), MOST_COMMIT_DISPATCHES
-        self._main = cut(main)
+        self._fills = _zero_fills(main, program.marks) if joins else {}
+        self._main = self._apart(segments := cut(main))
         self._commit = [commit[at : at + most] for at in range(0, len(commit), most)]
         self._joined: list[Sequence[Dispatch]] = []
-        if joins and _is_worth_joining(self._main):
-            self._joined = [main]
+        if joins and _is_worth_joining(segments):
+            self._joined = self._apart([main])
         ways = [way + self._commit for way in (self._main, self._joined) if way]
         blocks = shared_lifetimes(ways or [self._commit], program.filled, program.returned)
         offsets, self.size = pack(list(blocks.values()))
@@ -100,19 +104,44 @@ class _Arena:
             "outputs": [offsets[buffer] for buffer in program.outputs],
             "key": offsets[program.key] if program.key else None,
             "flags": offsets[program.flags],
-            "segments": functions.calls(self._main, offsets),
-            "joined": functions.calls(self._joined, offsets),
-            "commit": functions.calls(self._commit, offsets),
+            "segments": self._calls(functions, self._main),
+            "joined": self._calls(functions, self._joined),
+            "commit": self._calls(functions, self._commit),
         }
         if program.sizes:
             schedule["sizes"], schedule["extents"] = offsets[program.sizes], self._extents()
         return schedule
+
+    def _apart(self, segments: Sequence[Sequence[Dispatch]]) -> list[Sequence[Dispatch]]:
+        """Each fill becomes a segment of its own, which a whole step can leave out."""
+        return [list(run) for x in segments for _, run in itertools.groupby(x, self._fills.get)]
+
+    def _calls(
+        self, functions: SegmentFunctions, segments: Sequence[Sequence[Dispatch]]
+    ) -> list[manifest.Segment]:
+        calls = functions.calls(segments, self._offsets)
+        for call, (first, *_) in zip(calls, segments, strict=True):
+            if marks := self._fills.get(first):
+                call["marks"] = self._offsets[marks]
+        return calls
 
     def _extents(self) -> list[tuple[manifest.Formula, list[int]]]:
         starts: dict[int, set[int]] = defaultdict(set)
         for buffer, offset in self._offsets.items():
             starts[buffer.size * buffer.dtype.itemsize].add(offset)
         return [(encode(length), sorted(offsets)) for length, offsets in starts.items()]
+
+
+def _zero_fills(main: Sequence[Dispatch], marks: Mapping[Buffer, Buffer]) -> dict[Dispatch, Buffer]:
+    """The dispatches that only fill a sparse gradient with zeros, each with that one's marks."""
+    firsts = {buffer: each for each in reversed(main) for buffer in each.writes if buffer in marks}
+    return {
+        each: marks[buffer]
+        for buffer, each in firsts.items()
+        if each.writes == [buffer]
+        and isinstance(each.statement, Kernel)
+        and not each.statement.main_op
+    }
 
 
 def _is_worth_joining(segments: Sequence[Sequence[Dispatch]]) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from firebrick.runtime.manifest import BLOCK_ELEMENTS, Variant
+from firebrick.runtime.manifest import ALIGNMENT, BLOCK_ELEMENTS, Variant
 from firebrick.runtime.optimizers import FIRST_COEFFICIENT, NEVER, SIGNED
 
 EXACT, BF16, INT8 = ENCODINGS = ("exact", "bf16", "int8")
@@ -42,6 +42,11 @@ def whole(size: int) -> Density:
 # The flat kernels' other operands: the common coefficients, and a sum of squares for each block.
 COEFFICIENTS = whole(8 * FIRST_COEFFICIENT)
 SQUARES = Density(BLOCK_ELEMENTS, 8)
+
+
+def marks_density(dtype: np.dtype) -> Density:
+    """A sparse gradient has a mark for each line of 64 bytes. A line with none counts as zeros."""
+    return Density(ALIGNMENT // dtype.itemsize, 1)
 
 
 class Curve(NamedTuple):

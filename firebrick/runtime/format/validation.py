@@ -125,6 +125,9 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
         key_size = 0 if key is None else 24 if program["scales_loss"] else 16
         ends = [at + byte_size(tensor) for at, tensor in places]
         ends += [schedule["flags"] + len(program["checks"]), key_size + (key or 0)]
+        for bucket, at in manifest.marks_of(schedule).items():
+            _require(bucket in program["gradients"], name, "uses an unlisted bucket")
+            ends.append(at + buckets[bucket]["size"] // ALIGNMENT)
         _require(max(ends) <= size, name, "has an array outside its scratch")
         for segment in schedule["segments"] + schedule["joined"] + schedule["commit"]:
             for kind, bucket, start, length in segment["arguments"]:
