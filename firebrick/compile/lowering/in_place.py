@@ -15,8 +15,8 @@ from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads, rewrite, walk
 from firebrick.compile.ir.kernel import MAX_FUSED_BUFFERS, Kernel, Statement, Store
 from firebrick.compile.ir.program import Program, statements_of
-from firebrick.compile.lowering.inlining import viewed
 from firebrick.compile.lowering.values import LazyValue
+from firebrick.compile.passes.formulas import viewed
 from firebrick.compile.passes.fusion import MAX_NODES
 from firebrick.runtime.sizes import bound
 
@@ -117,7 +117,7 @@ class _Updates:
         definition = self._definitions.get(buffer)
         if not definition or buffer in self._stored or buffer.size != size:
             return load
-        if not (found := viewed(definition, address, shape)):
+        if not (found := viewed(definition.element, definition.shape, address, shape)):
             return load
         formula = self._inlined(found, shape)
         operands = [each for each in loads(formula) if not _is_small(each, shape)]

@@ -17,6 +17,7 @@ from firebrick.compile.passes.fusion import fuse_epilogues
 from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
 from firebrick.compile.passes.recompute import recompute_activations
 from firebrick.compile.passes.reduction_fusion import fuse_reductions
+from firebrick.compile.passes.rematerialisation import rematerialise
 from firebrick.compile.passes.repacking import repack_weights
 from firebrick.compile.passes.small_kernels import hoist_small_results, merge_scalar_kernels
 
@@ -73,6 +74,7 @@ PASSES = (
     Pass("loop-fusion", fuse_loop_bodies, Variant.ALL),
     Pass("dce", remove_dead_code, Variant.ALL),
     Pass("chunked-loss", chunk_losses, Variant.BRICK),
+    Pass("rematerialisation", rematerialise, Variant.BRICK),
     Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),
     Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),

@@ -1,4 +1,7 @@
-"""Joins the kernels of a norm or a softmax, so that each row is read from memory once."""
+"""Joins the kernels of a norm or a softmax, so that each row is read from memory once.
+
+For a BatchNorm, whose sums go down columns, a row is a block of pixels.
+"""
 
 import itertools
 import math
@@ -7,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from firebrick.compile.codegen.cpu.columns import are_siblings, down_columns
 from firebrick.compile.codegen.cpu.fused_loop import division_of
 from firebrick.compile.codegen.cpu.reduction import leading_load
+from firebrick.compile.codegen.cpu.sliding import FEW_TAPS, Window
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, reindex
 from firebrick.compile.ir.kernel import (
@@ -31,6 +36,7 @@ WINDOW = 24  # how many statements ahead a group may reach
 BLOCK_ELEMENTS = 1 << 11
 SUMMED_ROWS = 16  # in a block that also sums its columns
 LONGEST_ROW = 1 << 16  # a longer one would leave the cache, and is worth sharing among threads
+FEWEST_BLOCKS = 16  # of pixels, if the kernel that makes them is to be divided no further
 STACK_BYTES = 256 << 10
 
 
@@ -43,16 +49,23 @@ def fuse_reductions(program: Program) -> Program:
 
 def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[Statement]:
     waiting, member = deque(statements), cache(_member)
+    shared_blocks, block_member = cache(_shared_blocks), cache(_block_member)
     while waiting:
         run = list(itertools.takewhile(_is_plain, itertools.islice(waiting, WINDOW)))
         ways: dict[Shape, set[Buffer]] = defaultdict(set)
         for buffer, rows in (way for statement in run for way in _ways(statement)):
             ways[rows].add(buffer)
+        choices = [
+            (rows, wanted, partial(member, rows=rows, wanted=frozenset(wanted)))
+            for rows, wanted in ways.items()
+        ]
+        for rows, shared in filter(None, map(shared_blocks, run, run[1:])):
+            choices.append((rows, {*shared}, partial(block_member, rows=rows, wanted=shared)))
         groups = [
             (group, rows)
-            for rows, wanted in ways.items()
+            for rows, wanted, as_member in choices
             if not wanted.isdisjoint(run[0].reads | run[0].writes)
-            and (group := gather(run, wanted, partial(member, rows=rows, wanted=frozenset(wanted))))
+            and (group := gather(run, wanted, as_member))
             and _is_worthwhile(group, run[0])
         ]
         if not groups:
@@ -89,8 +102,32 @@ def _ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
             yield leading.buffer, (*outer, last // block)
 
 
+def _shared_blocks(first: Kernel, second: Kernel) -> tuple[Shape, frozenset[Buffer]] | None:
+    """For two sums down the same blocks of columns: the blocks, and what both read."""
+    if not are_siblings(first, second):
+        return None
+    shape = reordered(first.shape, first.epilogue[0].target.address.slowest_first())
+    blocks = tuple(size for size in shape if size != 1)[:-1]
+    shared = frozenset(b for b in first.reads if b in second.reads and b.size == first.elements)
+    return (blocks, shared) if blocks and shared else None
+
+
+def _block_member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
+    """The sums themselves, or a kernel that makes what they read while that is in cache."""
+    count = bound(math.prod(rows))
+    if wanted.isdisjoint(statement.writes):
+        may_join = not wanted.isdisjoint(statement.reads) and bool(down_columns(statement))
+    else:
+        is_light = bound(math.prod(statement.extents)) <= FEW_TAPS
+        fits = count >= FEWEST_BLOCKS and bound(statement.size) <= LONGEST_ROW * count
+        may_join = is_light and fits
+    found = by_rows(statement, rows) if may_join else None
+    return found if found and wanted.isdisjoint(found.crossed) else None
+
+
 def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
-    if bound(statement.elements) > LONGEST_ROW * bound(math.prod(rows)):
+    # A few pixels at a time would leave a sliding window nothing to reuse.
+    if bound(statement.elements) > LONGEST_ROW * bound(math.prod(rows)) or Window.of(statement):
         return None
     found, main_op = by_rows(statement, rows), statement.main_op
     if isinstance(main_op, Reduction):

@@ -7,6 +7,7 @@ from firebrick.compile.codegen.bfloat16 import WithBfloat16
 from firebrick.compile.codegen.bindings import Binding
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu import attention, elementwise
+from firebrick.compile.codegen.cpu.columns import columns, is_streamed
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
 from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
@@ -78,6 +79,8 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
             elementwise.elementwise(kernel, memories, spec, unit)
         case Reduction() if window := Window.of(spec):
             sliding(kernel, memories, spec, window, unit)
+        case Reduction() if is_streamed(spec):
+            columns(kernel, memories, [spec], unit)
         case Reduction():
             reduction(kernel, memories, spec, spec.main_op, unit)
         case Scatter() | Cumulative():
@@ -95,4 +98,4 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
         case Sort():
             heapsort(kernel, memories, spec, spec.main_op)
         case Rows():
-            rows(kernel, memories, spec, spec.main_op, partial(emit, kernel, unit=unit))
+            rows(kernel, memories, spec, spec.main_op, unit, partial(emit, kernel, unit=unit))

@@ -1,13 +1,13 @@
 """Reductions, which include a matrix times a vector.
 
 Vectors run along the reduced axis, or across several results if the kept axis is the contiguous
-one. An operand too large for the cache is read as several long streams at once, which gets the most
-bandwidth from memory.
+one. Rows too large for the cache are read as several long streams at once, which gets the most
+bandwidth from memory. Large columns are left to `columns.py`.
 """
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import SIDE_BY_SIDE, across_lanes, lanes_for
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
-from firebrick.compile.codegen.iteration import Axes, fold, parallel, share, unravel, vectors
+from firebrick.compile.codegen.iteration import Axes, fold, parallel
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
 from firebrick.compile.codegen.values import Index, Masked, Value, least, select
 from firebrick.compile.ir.affine import Affine, Shape
@@ -34,7 +34,6 @@ from firebrick.runtime.sizes import (
     Size,
     bound,
     is_free,
-    limits,
 )
 
 # Longer sums in one lane accumulate in float64. In float32 they would be less accurate than torch's
@@ -42,7 +41,6 @@ from firebrick.runtime.sizes import (
 LONGEST_SINGLE_SUM = 128
 STREAM_FROM_BYTES = 1 << 20
 FAR_ROWS = 4
-STRIP_BYTES, STRIP_ROWS, WANTED_STRIPS = 16 << 10, 8, 4
 PREFETCH_BYTES = 2048
 
 
@@ -55,9 +53,16 @@ def leading_load(operand: Expression, shape: tuple[int, ...]) -> Load | None:
     return max(loads(operand), key=coverage, default=None)
 
 
+def running_dtype(function: str, dtype: np.dtype, terms: int) -> np.dtype:
+    """The type of a total that takes in this many terms, one after another."""
+    is_long = function == "add" and terms > LONGEST_SINGLE_SUM
+    return FLOAT64 if is_long and dtype == FLOAT32 else dtype
+
+
 class Merged(NamedTuple):
     """A reduction over the fewest axes, in the order of the `leading` address."""
 
+    function: str
     kept: Shape
     reduced: Shape
     epilogue: tuple[Store, ...]
@@ -79,7 +84,9 @@ class Merged(NamedTuple):
         leading = leading.select_axes(sources)
         across, along = (abs(leading.strides[axis]) for axis in (len(kept.shape) - 1, -1))
         is_across = across == 1 or (bound(kept.shape[-1]) > bound(reduced.shape[-1]) and along != 1)
-        return Merged(kept.shape, reduced.shape, stores, operand, leading, is_across)
+        return Merged(
+            main_op.function, kept.shape, reduced.shape, stores, operand, leading, is_across
+        )
 
 
 def reduction(
@@ -94,7 +101,7 @@ class _Reduction:
     ) -> None:
         self.kernel, self.memories, self.function = kernel, memories, main_op.function
         merged = Merged.of(spec, main_op)
-        self.kept, self.reduced, self.epilogue, self.operand, self.leading, self.across = merged
+        _, self.kept, self.reduced, self.epilogue, self.operand, self.leading, self.across = merged
         source = leading_load(main_op.operand, spec.shape + main_op.extents)
         self.work = spec.elements * cost(main_op.operand)
         across, along = (abs(self.leading.strides[axis]) for axis in (len(self.kept) - 1, -1))
@@ -105,24 +112,17 @@ class _Reduction:
             self.lanes *= SIDE_BY_SIDE
             is_large = bound(spec.elements) * main_op.operand.dtype.itemsize >= STREAM_FROM_BYTES
             is_wide = not is_free(self.kept[-1]) and self.kept[-1] >= 2 * self.lanes
-            if source and is_large and not source.indirect and is_wide:
+            if source and is_large and not source.indirect and is_wide and not self.across:
                 self.stream = memories[source.buffer]
-                self.lanes //= 1 if self.across else 2
+                self.lanes //= 2
         self.lanes = min(self.lanes, bound((self.kept if self.across else self.reduced)[-1]))
-        terms = bound(math.prod(self.reduced)) // (
-            (STRIP_ROWS if self.stream else 1) if self.across else self.lanes
-        )
-        is_long = self.function == "add" and terms > LONGEST_SINGLE_SUM
-        self.dtype = (
-            FLOAT64 if is_long and main_op.operand.dtype == FLOAT32 else main_op.operand.dtype
-        )
+        terms = bound(math.prod(self.reduced)) // (1 if self.across else self.lanes)
+        self.dtype = running_dtype(self.function, main_op.operand.dtype, terms)
         self.combine = FUNCTIONS[self.function]
 
     def emit(self) -> None:
         kernel = self.kernel
-        if self.across and self.stream:
-            self._in_strips()
-        elif self.across:
+        if self.across:
             for index, width in parallel(kernel, self.kept, self.lanes, self.work):
                 self._finish(index, self._down_columns(index, width), width)
         else:
@@ -192,45 +192,6 @@ class _Reduction:
             pairs = zip(new, ends, strict=True)
             new.update(select(tail.mask, self._add(x, end, -1, tail), x) for x, end in pairs)
         return new
-
-    def _in_strips(self) -> None:
-        """Reduces a large operand down its columns, a wide strip at a time.
-
-        The strip's totals stay on the stack, and take in a few rows in each pass.
-        """
-        kernel, (*outer, size), (*planes, rows) = self.kernel, self.kept, self.reduced
-        wanted = max(
-            size * self.dtype.itemsize / STRIP_BYTES,
-            WANTED_STRIPS / max(limits(math.prod(outer))[0], 1),
-        )
-        strip = self.lanes * math.ceil(size / math.ceil(wanted) / self.lanes)
-        totals, items = kernel.stack(self.dtype, strip), (*outer, math.ceil(size / strip))
-        for item in share(kernel, math.prod(items), self.work):
-            *index, number = unravel(item, items)
-            first = number * strip
-            columns = partial(vectors, kernel, first, least(first + strip, size), size, self.lanes)
-            for column, width in columns():
-                totals.store(column - first, self._start(width, self.dtype))
-            for plane in kernel.each(0, math.prod(planes)):
-                for top in kernel.each(0, rows, STRIP_ROWS):
-                    for column, width in columns():
-                        at = [*index, column, *unravel(plane, tuple(planes))]
-                        part = self._few_rows(at, top, width).cast(self.dtype)
-                        totals.store(
-                            column - first, self.combine(totals.load(column - first, width), part)
-                        )
-            for column, width in columns():
-                self._finish([*index, column], totals.load(column - first, width), width)
-
-    def _few_rows(self, index: list[Index], top: Index, width: int | None) -> Value:
-        bottom, empty = (
-            least(top + STRIP_ROWS, self.reduced[-1]),
-            self._start(width, self.operand.dtype),
-        )
-        with self.kernel.loop(top, bottom, carry=[empty]) as (row, total):
-            self._prefetch([*index, row], STRIP_ROWS * self.leading.strides[-1])
-            total.update([self._add(total[0], [*index, row], len(self.kept) - 1, width)])
-        return total[0]
 
 
 def _moving_last(address: Affine, axes: range) -> list[int]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.columns import are_siblings, columns
 from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
-from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, cost, offset
 from firebrick.compile.codegen.iteration import shared_indices
 from firebrick.compile.codegen.memory import MemRef
@@ -22,20 +23,44 @@ def rows(
     memories: MemRefs,
     spec: Kernel,
     main_op: Rows,
+    unit: VectorUnit,
     emit: Callable[[MemRefs, Kernel], None],
 ) -> None:
     """Emits a `Rows` kernel. `emit` generates one stage."""
+    runs = _runs(main_op.stages)
+    if len(runs) == 1 and not main_op.local:  # one loop can divide its work more finely
+        columns(kernel, memories, main_op.stages, unit)
+        return
     local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in main_op.local}
     costs = [stage.elements * cost(*stage.expressions) for stage in main_op.stages]
     slowest = main_op.stages[costs.index(max(costs, key=bound))]
     for index in shared_indices(kernel, spec.shape, sum(costs)):
         number = offset(Affine.dense(spec.shape), index)
         with kernel.alone():
-            for stage in main_op.stages:
-                views, alone = one_row(kernel, memories, local, stage, index)
-                if stage is slowest:
-                    views |= _looking_ahead(memories, views, alone, number + 1, spec.size)
-                emit(views, alone)
+            for run in runs:
+                views: dict[Buffer, MemRef] = {}
+                parts: list[Kernel] = []
+                for stage in run:
+                    own, alone = one_row(kernel, memories, local, stage, index)
+                    if stage is slowest:
+                        own |= _looking_ahead(memories, own, alone, number + 1, spec.size)
+                    views, parts = views | own, [*parts, alone]
+                if len(parts) > 1 and all(are_siblings(parts[0], each) for each in parts[1:]):
+                    columns(kernel, views, parts, unit)
+                else:
+                    for part in parts:
+                        emit(views, part)
+
+
+def _runs(stages: Sequence[Kernel]) -> list[list[Kernel]]:
+    """Groups the neighbouring stages that can share a loop."""
+    runs: list[list[Kernel]] = []
+    for stage in stages:
+        if runs and all(are_siblings(each, stage) for each in runs[-1]):
+            runs[-1].append(stage)
+        else:
+            runs.append([stage])
+    return runs
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""BatchNorm in training, on inputs large enough to be summed in blocks beside their neighbours."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+from tests.support.compare import Functions
+from tests.support.ragged import Ragged, floats, tensors
+
+
+def norm(x, *affine):
+    return F.batch_norm(x, None, None, *affine, training=True)
+
+
+def inverted(x, affine, taps, stride=1):
+    """The middle of a MobileNet's block, between channels-last tensors."""
+    y = F.relu6(norm(x.movedim(-1, 1), *affine[:2]) * 3)
+    y = F.conv2d(y, taps, None, stride, 1, groups=len(taps))
+    return norm(y, *affine[2:]).relu().movedim(1, -1)
+
+
+def statistics(x):
+    mean, variance = torch.zeros(2, x.shape[-1]).unbind()
+    mean, variance = mean.clone(), variance.clone()
+    F.batch_norm(x.movedim(-1, 1), mean, variance, training=True, momentum=1.0)
+    return mean, variance
+
+
+def cases():
+    torch.manual_seed(0)
+    normal = torch.randn
+    block = normal(4, 16, 32, 43), normal(4, 43), normal(43, 1, 3, 3)
+    return {
+        "depthwise": (inverted, *block),
+        "strided": (lambda *inputs: inverted(*inputs, stride=2), *block),
+        "rows": (norm, normal(2100, 37), *normal(2, 37)),
+        "channels first": (norm, normal(3, 10, 2300) + 5),
+    }
+
+
+CASES = Functions(cases())
+
+
+def check(cases, name, inputs):
+    """Against float64, since eager's own sums of channels-last float32 lose several digits."""
+    expected = cases.cases[name][0](*(x.double() for x in inputs))
+    for got, wanted in zip(cases.model.methods[name](*inputs), expected, strict=True):
+        tolerance = 2e-5 * wanted.abs().max().item()
+        torch.testing.assert_close(torch.tensor(got).double(), wanted, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients_agree_with_eager(name):
+    check(CASES, name, CASES.cases[name][1])
+
+
+def test_statistics_keep_their_digits_beside_a_large_mean():
+    torch.manual_seed(0)
+    x = torch.randn(4, 24, 28, 35) + torch.logspace(0, 5, 35)
+    x[..., 0], x[:, ::2, 0, 1] = 1e4, 300
+    model = Functions({"statistics": (statistics, x)}, gradients=False).model
+    mean, variance = map(torch.tensor, model.methods["statistics"](x))
+    expected = torch.var_mean(x.double(), (0, 1, 2))
+    torch.testing.assert_close((variance, mean), expected, rtol=5e-5, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.slow
+def test_a_free_batch_is_summed_in_blocks():
+    rows = Dim("rows", max=9)
+    inputs = floats(rows, 16, 32, 43), floats(4, 43), floats(43, 1, 3, 3)
+    cases = Ragged({"depthwise": (inverted, *inputs)})
+    torch.manual_seed(0)
+    for count in 1, 4, 9:
+        check(cases, "depthwise", tensors(inputs, {"rows": count}))
