@@ -13,7 +13,15 @@ from torch.utils.checkpoint import checkpoint
 
 import firebrick
 from firebrick.export.trace.rng import counter_randomness
-from tests.support.compare import TILES, Functions, compiled, scratch_size, use_tile
+from tests.support.compare import (
+    BF16_TILES,
+    TILES,
+    Functions,
+    compiled,
+    scratch_size,
+    use_tile,
+    with_gradients,
+)
 from tests.support.per_example import assert_batches_as_a_loop
 
 attend = F.scaled_dot_product_attention
@@ -60,6 +68,28 @@ def test_odd_sizes_on_every_tile(seed, monkeypatch):
         functions.check(name, atol=5e-5)
 
 
+def in_bf16(function):
+    return lambda q, k, v, *mask: function(*(x.bfloat16() for x in (q, k, v)), *mask).float()
+
+
+@pytest.mark.parametrize("tile", ["x86-64-v3", *BF16_TILES])
+def test_bfloat16_is_close_to_float64(tile, monkeypatch):
+    use_tile(tile, monkeypatch)
+    torch.manual_seed(0)
+    # Odd lengths leave half a pair. The first case has two groups, and the last an odd width.
+    cases = {
+        "causal": (partial(attend, is_causal=True), *operands(301, 283, 6, 34, batch=(5,))),
+        "masked": (attend, *operands(45, 101, 36, 10), holes(45, 101)),
+        "odd": (attend, *operands(9, 3, 3)),
+    }
+    functions = Functions({name: (in_bf16(f), *inputs) for name, (f, *inputs) in cases.items()})
+    for name, (function, *inputs) in cases.items():
+        exact = with_gradients(function)(*(x.bfloat16().double() for x in inputs[:3]), *inputs[3:])
+        for actual, expected in zip(functions.model.methods[name](*inputs), exact, strict=True):
+            error = (torch.tensor(actual) - expected).abs().max()
+            assert error < 2**-6 * expected.abs().max(), name
+
+
 def biased(fill):
     return lambda q, k, v, mask: attend(q, k, v, torch.where(mask, k.detach()[0, :, 0], fill))
 
@@ -95,6 +125,7 @@ CASES = Functions(
             torch.randn(1, 259, 6, 88),
             *operands(0, 3, 88, batch=(1, 21))[1:],
         ),
+        "widest": (attend, *operands(35, 21, 512, 500, batch=(), dtype=torch.float64)),
         "shared keys": (attend, torch.randn(2, 3, 9, 8), *operands(0, 1, batch=(3,))[1:]),
         "minus infinity": (biased(-math.inf), *operands(16, 80), holes(16, 80)),
         "lowest float": (biased(torch.finfo().min), *operands(16, 80), holes(16, 80)),
@@ -110,7 +141,7 @@ CASES = Functions(
 
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name):
-    CASES.check(name, *((1e-12, 1e-12) if name == "float64" else (1e-4, 5e-5)))
+    CASES.check(name, *((1e-12, 1e-12) if name in ("float64", "widest") else (1e-4, 5e-5)))
 
 
 def test_a_nan_reaches_the_queries_that_see_it():

@@ -18,6 +18,7 @@ from firebrick.compile.ir.expressions import FLOAT32, FLOAT64, INT32, INT64
 # ln 2 in two parts, the first short enough that its product with any exponent is exact.
 _LN2_HIGH = 45426 / 65536
 _LN2_LOW = 1.4286068203094172321e-6
+_REACH = math.log(2) / 2  # of an exponential's argument, once powers of two are taken out
 # The first 208 bits of 2 / pi.
 _TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE51
 _PIECE_BITS = 26
@@ -45,14 +46,19 @@ def exp(x: Value) -> Value:
 def exp_nonpositive(x: Value) -> Value:
     """exp(x) for x <= 0. It cannot overflow, which saves a third of the instructions."""
     info = np.finfo(x.dtype)
+    # At this limit the biased exponent is 0, so the power below is zero. A NaN passes.
+    lowest = (1 - info.maxexp) * math.log(2)
+    x = select(x < lowest, lowest, x)
     # The sum's low bits are the biased exponent of the nearest power of two.
     shift = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
     shifted = fma(x, 1 / math.log(2), shift)
     count = shifted - shift
     rest = fma(count, -_LN2_LOW, fma(count, -_LN2_HIGH, x))
-    series = _horner(rest, [1 / math.factorial(k) for k in range(_degree(x, 8, 14))])
-    power = (_bits(shifted) << info.nmant).bitcast(x.dtype)
-    return select(x < math.log(info.tiny), 0, series * power)
+    terms = [1 / math.factorial(k) for k in range(1, 14)]
+    if x.dtype == FLOAT32:  # a fitted polynomial needs a term fewer than Taylor's
+        fitted = _interpolate(_expm1_ratio, -_REACH, _REACH, 5)
+        terms = [term / _REACH**k for k, term in enumerate(fitted)]
+    return _horner(rest, [1, *terms]) * (_bits(shifted) << info.nmant).bitcast(x.dtype)
 
 
 def expm1(x: Value) -> Value:
@@ -283,6 +289,10 @@ def _scaled_erfc(t: float) -> float:
     x = 2 / t - 2
     rounded_away = float(Fraction(x) ** 2 - Fraction(x * x))
     return math.erfc(x) * math.exp(x * x) * (1 + rounded_away) / t
+
+
+def _expm1_ratio(x: float) -> float:
+    return math.expm1(x) / x
 
 
 def _half_scaled_erfc(t: float) -> float:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from firebrick.compile.codegen.cpu.attention import group_queries
 from firebrick.compile.codegen.evaluation import cost
 from firebrick.compile.ir.expressions import BOOL, Constant, Expression, apply, loads
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput
@@ -11,20 +13,17 @@ from firebrick.compile.lowering.context import LoweringContext, Type, lowers, na
 from firebrick.compile.lowering.inlining import inlined
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import attention
-from firebrick.runtime.sizes import bound, limits
+from firebrick.runtime.sizes import bound
 
 # With fewer heads than this, the backward pass also splits the queries among threads.
 WANTED_GROUPS = 8
 QUERIES_PER_PART = 128
 MASK_LOADS, MASK_COST = 4, 24
-# Rows this far apart use few of a cache's sets. From this many queries on, a compact copy pays.
-FAR_ROWS_BYTES, MANY_QUERIES = 1024, 256
-USUAL_SHARE = 8  # every call would pay for the copy, and most are far shorter than the bound
 
 
 @lowers(attention.attention)
 def _output(context: LoweringContext, out: Sequence[Type], *args: Any) -> list[LazyValue]:
-    query, key, value = _operands(context, *args[:3])
+    query, key, value = (_in_rows(context, x) for x in args[:3])
     results = [_like(context, query, out[0].shape)]
     results += [context.allocate(each.shape, each.dtype) for each in out[1:]]
     output, row_max, reciprocal_sum = results
@@ -42,7 +41,7 @@ def _gradients(
     reciprocal_sum: LazyValue,
     *args: Any,
 ) -> list[LazyValue]:
-    gradient, (query, key, value) = _in_rows(context, args[0]), _operands(context, *args[1:4])
+    gradient, query, key, value = (_in_rows(context, x) for x in args[:4])
     *batch, queries, _ = query.shape
     rank = len(batch)
     parts = max(
@@ -56,7 +55,10 @@ def _gradients(
         return x.place((*batch, parts, *x.shape[-2:]), [*range(rank), rank + 1, rank + 2])
 
     def own(x: LazyValue) -> LazyValue:
-        return _like(context, shared(x), shared(x).shape)
+        """A gradient that is summed in memory stays in float32."""
+        is_whole = bound(queries) <= group_queries(key.shape[-1], value.shape[-1], query.dtype)
+        x = shared(x if parts == 1 and is_whole else replace(x, half=None))
+        return _like(context, x, x.shape)
 
     products = LazyValue(output.shape, apply("mul", gradient.element, output.element))
     delta = context.reshape(context.reduce("add", products, [rank + 1]), row_max.shape)
@@ -116,45 +118,24 @@ def _mask(context: LoweringContext, mask: LazyValue) -> Expression:
     return expression if runs_along_queries and is_small else mask.element
 
 
-def _operands(
-    context: LoweringContext, query: LazyValue, key: LazyValue, value: LazyValue
-) -> list[LazyValue]:
-    fewest, most = limits(query.shape[-2])
-    placed = _by_head if max(fewest, most // USUAL_SHARE) >= MANY_QUERIES else _in_rows
-    return [_in_rows(context, query), placed(context, key), placed(context, value)]
-
-
-def _by_head(context: LoweringContext, x: LazyValue) -> LazyValue:
-    """Copies keys or values whose rows lie far apart, so that each head's are contiguous.
-
-    Heads that share their rows, as in grouped-query attention, still share them in the copy.
-    """
-    distinct = x
-    if x.is_stored:
-        pitch = x.load.address.strides[-2]
-        if pitch == x.shape[-1] or bound(abs(pitch)) * x.dtype.itemsize < FAR_ROWS_BYTES:
-            return _in_rows(context, x)
-        distinct = LazyValue((*x.load.address.distinct(x.shape)[:-2], *x.shape[-2:]), x.element)
-    copy = context.write(context.allocate(distinct.shape, x.dtype), distinct)
-    return copy.place(x.shape, range(x.rank))
-
-
 def _in_rows(context: LoweringContext, x: LazyValue) -> LazyValue:
     """Stores `x` with contiguous rows, unless it already is.
 
-    A 16-bit tensor is converted here, once for each pass, since the kernel reads it many times.
+    It is stored in 16 bits only if attention is computed in them, which tells the kernel that it
+    may round the weights too.
     """
-    is_wide = x.is_stored and x.load.buffer.dtype == x.dtype
-    if is_wide and (x.load.address.strides[-1] == 1 or x.shape[-1] == 1):
-        return LazyValue(x.shape, x.element)
+    is_ready = x.is_stored and x.load.buffer.dtype == (x.half or x.dtype)
+    if is_ready and (x.load.address.strides[-1] == 1 or x.shape[-1] == 1):
+        return x
     return context.write(_like(context, x, x.shape), x)
 
 
 def _like(context: LoweringContext, x: LazyValue, shape: tuple[int, ...]) -> LazyValue:
-    """Allocates a result with its heads and tokens in `x`'s memory order.
+    """Allocates a result of `x`'s type, with its heads and tokens in `x`'s memory order.
 
     The model will most likely merge the heads again, which then needs no copy.
     """
     order = x.load.address.slowest_first() if x.is_stored else natural_order(x)
     last = x.rank - 1
-    return context.allocate(shape, x.dtype, [*(axis for axis in order if axis != last), last])
+    order = [*(axis for axis in order if axis != last), last]
+    return replace(context.allocate(shape, x.half or x.dtype, order), half=x.half)

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import firebrick
 from firebrick.compile.pipeline import compile_recipe
-from tests.support.compare import TILES, compiled, use_tile
+from tests.support.compare import BF16_TILES, TILES, compiled, use_tile
 from tests.support.ragged import Ragged, floats, integers, tensors
 
 R, T, S = Dim("rows", max=5), Dim("length", max=150), Dim("other", max=80)
@@ -166,6 +166,15 @@ def test_the_number_of_threads_changes_no_bit():
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention(name):
     ATTENTION.check(name, count=24)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", BF16_TILES)
+def test_attention_in_pairs_of_bfloat16(tile, monkeypatch):
+    use_tile(tile, monkeypatch)
+    ragged = Ragged({name: (in_bf16(f), *inputs) for name, (f, *inputs) in ATTENTIONS.items()})
+    for name in ragged:
+        ragged.check(name, count=24, tolerance=2**-5)
 
 
 @pytest.mark.slow

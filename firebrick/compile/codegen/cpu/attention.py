@@ -1,316 +1,341 @@
 """Attention that never holds more than a block of scores (after Dao and others, FlashAttention).
 
-A panel of queries is scored against one block of keys at a time. Scores are kept transposed, with
-one query in each lane, so the softmax needs no sum across lanes. Keys and values are read in place.
+A workgroup copies a group of queries to its stack, and then one block of keys and values after
+another. Each panel of the group is scored against each block. Scores are kept transposed, with one
+query in each lane, so the softmax needs no sum across lanes.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.blocks import SQUARE, Blocks, Matrix, Range, Tiles
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
-from firebrick.compile.codegen.cpu.transposition import transpose
+from firebrick.compile.codegen.cpu.tiling import either
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.iteration import share, unravel, vectors
-from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import Index, Masked, Value, fma, least, select
-from firebrick.compile.ir.expressions import INT32, Expression, Load, loads
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least, select
+from firebrick.compile.ir.expressions import BFLOAT16, INT32, Expression, Load, loads
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
-from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free
+from firebrick.runtime.sizes import bound, ceil_div, is_free, limits, maximum
 
-PANEL_QUERIES = 32
-BLOCK_KEYS = 64
-TILE_ROWS = 8
-SQUARE = 8  # the side of the tile that is transposed in registers
-WIDE_HEAD = 256  # for wider heads a panel is one vector, to save stack
+PANEL_BYTES = 128  # of one key's scores
+NARROW_TILE_ROWS = 8  # where a panel has fewer vectors than the unit's tile
+# A group has as many panels, and a block as many keys, as leave room on the stack.
+GROUP_PANELS, GROUP_COLUMNS = 8, 512
+BLOCK_KEYS, BLOCK_BYTES = 72, 72 << 10
+# The forward pass halves a group of more than so many queries, until it has so many groups.
+SMALLER_GROUPS = (128, 48), (32, 8)
 
-Range = tuple[Index, Index]
-Read = Callable[[Index, Index, int | None], Value]
-"""Takes a row, a column and a number of lanes."""
-Write = Callable[[Index, Index, Value], None]
+Group = tuple[Sequence[Index], Index]
+"""The index of a head, and the number of one of its groups."""
 
 
-class _Matrix:
-    def __init__(self, memory: MemRef, start: Index, row_stride: int) -> None:
-        self._memory, self._start, self._row_stride = memory, start, row_stride
+def group_queries(width: int, value_width: int, dtype: np.dtype) -> int:
+    """The most queries in a group, on any target.
 
-    def read(self, row: Index, column: Index, lanes: int | None = None) -> Value:
-        return self._memory.load(self._start + row * self._row_stride + column, lanes)
-
-    def read_transposed(self, row: Index, column: Index, lanes: None = None) -> Value:
-        return self.read(column, row)
-
-    def write(self, row: Index, column: Index, value: Value) -> None:
-        self._memory.store(self._start + row * self._row_stride + column, value)
-
-    def add(self, row: Index, column: Index, value: Value) -> None:
-        self.write(row, column, self.read(row, column, value.lanes) + value)
-
-    def read_pair(self, row: Index, lanes: int) -> Value:
-        """Two rows as one vector, so that their exponentials overlap in the pipeline.
-
-        After an odd number of keys, the second row is padding.
-        """
-        return _joined(self.read(row, 0, lanes), self.read(row + 1, 0, lanes))
-
-    def write_pair(self, row: Index, pair: Value) -> None:
-        for number, half in enumerate(_split_pair(pair)):
-            self.write(row + number, 0, half)
-
-    def below(self, row: Index) -> "_Matrix":
-        """The submatrix that starts at `row`."""
-        return _Matrix(self._memory, self._start + row * self._row_stride, self._row_stride)
+    With no more than these, the backward pass writes each gradient once, and never reads it.
+    """
+    columns = ceil_div(max(width, value_width), 16) * 16
+    return PANEL_BYTES // dtype.itemsize * min(GROUP_PANELS, max(GROUP_COLUMNS // columns, 1))
 
 
 class _Head:
     """The tiling, scratch and loops that the forward and backward kernels share.
 
-    Row 0 of `scores` belongs to the first key of the current block.
+    `group` is the current range of panels. The current panel has `own` queries from `first` on, and
+    its padding repeats the last. The current block has `count` keys from `first_key` on.
     """
 
     def __init__(
-        self, kernel: Builder, memories: MemRefs, main_op: Attention, unit: VectorUnit
+        self,
+        kernel: Builder,
+        memories: MemRefs,
+        main_op: Attention,
+        unit: VectorUnit,
+        most_queries: int,
+        result: tuple[Load, int],
+        *operands: Load,
     ) -> None:
         self.kernel, self.memories, self.main_op = kernel, memories, main_op
-        self.dtype = main_op.query.dtype
-        self.lanes = unit.lanes(self.dtype)
-        is_wide = max(bounds([main_op.width, main_op.value_width])) > WIDE_HEAD
-        accumulators = unit.tile_rows * unit.tile_vectors
-        self.tile_rows = min(TILE_ROWS, accumulators // 2)
-        self.tile_vectors = accumulators // self.tile_rows
-        most = self.lanes * (1 if is_wide else self.tile_vectors)
-        self.panel = min(bound(main_op.queries), PANEL_QUERIES, most)
+        self.result = result  # and its width; it has a row for each query
+        self.dtype = dtype = main_op.query.dtype
+        lanes, widths = unit.lanes(dtype), (main_op.width, main_op.value_width)
+        whole = ceil_div(bound(main_op.queries), lanes) * lanes
+        self.panel = min(whole, PANEL_BYTES // dtype.itemsize, lanes * unit.tile_vectors)
         self.panels = ceil_div(main_op.queries, self.panel)
-        self.block = BLOCK_KEYS + -BLOCK_KEYS % math.lcm(self.tile_rows, SQUARE)
-        self.packed = self.stack(main_op.width, self.panel)
-        self.scores = self.stack(self.block + 1, self.panel)
+        self.is_ragged = is_free(main_op.queries) or main_op.queries % self.panel > 0
+        self.group_panels = min(ceil_div(most_queries, self.panel), bound(self.panels))
+        is_narrow = self.panel < lanes * unit.tile_vectors
+        self.tile_rows = NARROW_TILE_ROWS if is_narrow else unit.tile_rows
+        tile_vectors = unit.tile_rows * unit.tile_vectors // self.tile_rows
+        stored = {x.buffer.dtype for x in (main_op.query, main_op.key, main_op.value, *operands)}
+        in_pairs = unit.dot and stored == {BFLOAT16} and not any(x % 2 for x in widths)
+        self.blocks = Blocks(kernel, dtype, lanes, tile_vectors, 2 if in_pairs else 1)
+        self.step = self.blocks.step
+        room = BLOCK_BYTES // (sum(ceil_div(x, lanes) * lanes for x in widths) * dtype.itemsize)
+        most, multiple = min(room, BLOCK_KEYS), math.lcm(self.tile_rows, SQUARE)
+        multiple = multiple if most >= multiple else self.tile_rows
+        self.block = min(most // multiple, ceil_div(bound(main_op.keys), multiple)) * multiple
+        self.queries = self.transposed_stack(main_op.width)
+        self.keys = self.blocks.stack(self.block, main_op.width // self.step, words=True)
+        self.scores = self.blocks.stack(self.block + 1, self.panel)
         self.batch: Sequence[Index] = ()
 
     def work(self, spec: Kernel, matmuls: int) -> int:
         main_op = self.main_op
         return spec.size * main_op.queries * main_op.keys * matmuls * (main_op.width + 16) // 4
 
-    def stack(self, rows: int, columns: int) -> _Matrix:
-        stride = ceil_div(bound(columns), self.lanes) * self.lanes
-        return _Matrix(self.kernel.stack(self.dtype, rows * stride), 0, stride)
+    def matrix(self, load: Load, batch: Sequence[Index] | None = None) -> Matrix:
+        start = offset(load.address, [*(batch or self.batch), 0, 0])
+        return Matrix(self.memories[load.buffer], start, load.address.strides[-2])
 
-    def matrix(self, load: Load) -> _Matrix:
-        start = offset(load.address, [*self.batch, 0, 0])
-        return _Matrix(self.memories[load.buffer], start, load.address.strides[-2])
+    def transposed_stack(self, width: int) -> Matrix:
+        return self.blocks.stack(self.group_panels * width // self.step, self.panel, words=True)
 
-    def start_panel(self, number: Index) -> None:
-        """Packs panel `number` of the queries, scaled and transposed.
+    def words_down(self, rows: Matrix) -> Matrix:
+        """Room for the words that pair a block's `rows`. Floats stay where they are."""
+        if self.step == 1:
+            return rows
+        return self.blocks.stack(self.block // 2, self.panel, words=True)
 
-        The last panel overlaps the one before it, so `own` is the range of rows that this one must
-        write. Free queries may be too few for that, so their last panel is padded instead.
-        """
-        main_op = self.main_op
-        if is_free(main_op.queries):
+    def start_group(self, current: Group, following: Group, groups: int) -> Index:
+        """Packs one of `groups` even shares of a head's panels. Returns how many queries it has."""
+        main_op, (self.batch, number) = self.main_op, current
+        self.group: Range = number * self.panels // groups, (number + 1) * self.panels // groups
+        self.following = following[0], following[1] * self.panels // groups * self.panel
+        # A pair has no bits to spare for the scale, which then multiplies the scores.
+        self.transpose(self.queries, main_op.query, main_op.width, scaled=self.step == 1)
+        return least(self.group[1] * self.panel, main_op.queries) - self.group[0] * self.panel
+
+    def each_panel(self) -> Iterator[Index]:
+        """Loops over the group's panels, and yields their places in it."""
+        queries = self.main_op.queries
+        for number in self.kernel.each(*self.group):
             self.first = number * self.panel
-            self.own: Range = 0, least(main_op.queries - self.first, self.panel)
-        else:
-            self.first = least(number * self.panel, main_op.queries - self.panel)
-            self.own = number * self.panel - self.first, self.panel
-        query = self.matrix(main_op.query).below(self.first)
-        self.pack(
-            lambda *at: query.read(*at) * main_op.scale,
-            self.packed,
-            (0, main_op.width),
-            main_op.width,
-        )
+            self.own = least(queries - self.first, self.panel) if self.is_ragged else self.panel
+            self.place = number - self.group[0]
+            yield self.place
 
-    def blocks(self) -> Iterator[Range]:
-        """Loops over the blocks of keys that the panel can see, with `scores` computed for each."""
-        kernel, main_op, rows = self.kernel, self.main_op, self.tile_rows
-        end: Index = main_op.keys
-        if main_op.causal:
-            end = least((self.first + (self.panel + rows - 1)) // rows * rows, main_op.keys)
-        for start in kernel.each(0, end, self.block):
-            keys = start, least(start + self.block, end)
-            scores = self.scores.below(0 - start)
-            for _ in kernel.when(
-                main_op.bias is None or self._fill_bias(main_op.bias, scores, keys)
-            ):
-                self._score(scores, keys)
-                yield keys
+    def transpose(self, target: Matrix, source: Load, width: int, *, scaled: bool = False) -> None:
+        """Packs the group's rows of `source`, so that each panel has a query in each lane."""
+        words, read = width // self.step, self.blocks.reading_words(self.matrix(source))
 
-    def _fill_bias(self, bias: Expression, scores: _Matrix, keys: Range) -> Value:
-        """Writes the bias into `scores`. Returns whether it leaves any key visible."""
-        kernel = self.kernel
-        if all(load.address.strides[-2] in (0, 1) for load in loads(bias)):
-            for key in kernel.each(*keys):
-                scores.write(key, 0, self.at(bias, 0, key, -2, self.panel))
-        else:
-            size = self.main_op.keys
-            self.pack(lambda q, k, n: self.at(bias, q, k, -1, n), scores, keys, size, masks=True)
-        with kernel.loop(*keys, carry=[kernel.constant(0, INT32, self.panel)]) as (key, seen):
-            seen.update([select(scores.read(key, 0, self.panel).ne(-math.inf), 1, seen[0])])
-        return across_lanes("bitwise_or", seen[0]) > 0
+        def row(query: Index, column: Index, lanes: int | None) -> Value:
+            value = read(self.first + self._inside(query), column, lanes)
+            return value * self.main_op.scale if scaled else value
 
-    def _score(self, scores: _Matrix, keys: Range) -> None:
-        main_op = self.main_op
-
-        def finish(key: Index, query: Index, score: Value) -> None:
-            if main_op.bias is not None:
-                score = score + scores.read(key, query, score.lanes)
-            if main_op.causal:
-                (lead,) = self.kernel.unify(key - self.first - query)
-                lanes = self.kernel.constant(range(score.lanes or 1), INT32, score.lanes)
-                score = select(lanes < lead.cast(INT32), -math.inf, score)
-            scores.write(key, query, score)
-
-        factors = self.matrix(main_op.key).read, self.packed.read
-        self.multiply(*factors, (*keys, main_op.keys), (0, main_op.width), self.panel, finish)
-
-    def at(self, expression: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
-        index = [*self.batch, self.first + query, key]
-        if axis == -2 and is_free(self.main_op.queries):
-            lanes = Masked(lanes, self.kernel.unify(self.own[1])[0])
-        return (
-            Point(self.kernel, self.memories, index, axis, lanes).value(expression).broadcast(lanes)
-        )
-
-    def dropped(self, pair: Value, key: Index) -> Value:
-        if (factor := self.main_op.dropout) is None:
-            return pair
-        both = key, least(key + 1, self.main_op.keys - 1)
-        return pair * _joined(*(self.at(factor, 0, each, -2, self.panel) for each in both))
-
-    def pack(
-        self, read: Read, target: _Matrix, columns: Range, size: int, *, masks: bool = False
-    ) -> None:
-        """target[column, query] = read(query, column), for the whole panel.
-
-        With `masks`, the target must have room for a whole square after the last column.
-        """
-        kernel, side = self.kernel, min(self.lanes, SQUARE)
-        for column, width in vectors(kernel, *columns, size, side, masks=masks):
-            for query, height in vectors(kernel, 0, self.panel, self.panel, side):
-                rows = [
-                    read(self._inside(query + i), column, width or 1) for i in range(height or 1)
-                ]
-                for i, row in enumerate(transpose(rows, side)):
-                    target.write(column + i, query, row.shuffle(row, range(height or 1)))
+        for place in self.each_panel():
+            columns = vectors(self.kernel, 0, words, words, self.blocks.side)
+            self.blocks.copy_transposed(target.below(place * words), row, self.panel, columns)
 
     def _inside(self, query: Index) -> Index:
-        """A panel's padding repeats its last query."""
-        return least(query, self.own[1] - 1) if is_free(self.main_op.queries) else query
-
-    def multiply(
-        self,
-        left: Callable[[Index, Index], Value],
-        right: Read,
-        rows: tuple[Index, Index, int],
-        k_range: Range,
-        columns: int,
-        finish: Write,
-    ) -> None:
-        """Multiplies left(row, k) by right(k, column), and hands each result to `finish`.
-
-        `rows` is (start, stop, size of the axis). Only the end of the axis may be a partial tile.
-        That of a free axis is a whole one that repeats its last row.
-        """
-        (start, stop, size), is_ragged = rows, is_free(rows[2])
-        kernel, count = self.kernel, math.ceil(bound(columns) / self.lanes)
-        strip = self.lanes * math.ceil(count / math.ceil(count / self.tile_vectors))
-        whole = size * self.tile_rows if is_ragged else size
-        for first, width in vectors(kernel, 0, columns, columns, strip):
-            parts = [
-                (first + at, min(self.lanes, (width or 1) - at))
-                for at in range(0, width or 1, self.lanes)
-            ]
-            for top, height in vectors(kernel, start, stop, whole, self.tile_rows):
-                tops = [top + i for i in range(height or 1)]
-                sources = [least(row, stop - 1) if is_ragged else row for row in tops]
-                empty = [kernel.constant(0, self.dtype, n) for _ in tops for _, n in parts]
-                with kernel.loop(*k_range, carry=empty) as (k, tile):
-                    b, old = [right(k, *part) for part in parts], iter(tile)
-                    factors = (left(row, k) for row in sources)
-                    tile.update(fma(a, x, next(old)) for a in factors for x in b)
-                for i, row in enumerate(tops):
-                    for _ in kernel.when(not is_ragged or not i or row < kernel.size(stop)):
-                        for v, (column, _) in enumerate(parts):
-                            finish(row, column, tile[i * len(parts) + v])
+        return least(query, self.own - 1) if self.is_ragged else query
 
     @property
-    def query_rows(self) -> tuple[Index, Index, int]:
-        """The panel's rows for `multiply`, without the tiles that hold only padding."""
-        if not is_free(self.main_op.queries):
-            return 0, self.panel, self.panel
-        (own,) = self.kernel.unify(self.own[1])
-        whole = self.panel - self.panel % self.tile_rows
-        return 0, select(own > whole, self.panel, own), self.panel
+    def visible(self) -> Index:
+        """How many keys the group can see."""
+        return self._visible(self.group[1] * self.panel)
 
-    def fill(self, target: _Matrix, rows: Range, columns: int, value: Read | float) -> None:
-        for row in self.kernel.each(*rows):
-            for column, lanes in vectors(self.kernel, 0, columns, columns, self.lanes):
-                if callable(value):
-                    target.write(row, column, value(row, column, lanes))
-                else:
-                    target.write(row, column, self.kernel.constant(value, self.dtype, lanes))
+    def _visible(self, queries: Index) -> Index:
+        rows, keys = self.tile_rows, self.main_op.keys
+        return least((queries + (rows - 1)) // rows * rows, keys) if self.main_op.causal else keys
+
+    def each_block(self, end: Index) -> Iterator[None]:
+        """Loops over the blocks of the first `end` keys, and copies each to the stack."""
+        for first_key in self.kernel.each(0, end, self.block):
+            self.first_key, self.count = first_key, least(end - first_key, self.block)
+            self.is_last_block = self.kernel.unify(end - first_key)[0] <= self.block
+            keys = self.in_block(self.main_op.key)
+            self.blocks.copy_along(self.keys, keys, self.count, self.main_op.width)
+            yield
+
+    def in_block(self, load: Load) -> Matrix:
+        return self.matrix(load).below(self.first_key)
+
+    def in_group(self, load: Load) -> Matrix:
+        return self.matrix(load).below(self.group[0] * self.panel)
+
+    def scored_panels(self) -> Iterator[tuple[Index, Index]]:
+        """Loops over the panels that see some of the block, with `scores` computed for each.
+
+        Yields the panel's place and how many keys it sees. The row after those is minus infinity.
+        """
+        kernel, main_op = self.kernel, self.main_op
+        for place in self.each_panel():
+            seen: Any = self.count
+            if main_op.causal:
+                seen = least(self._visible(self.first + self.panel) - self.first_key, seen)
+            for _ in kernel.when(not main_op.causal or kernel.size(seen) > 0):
+                for _ in kernel.when(main_op.bias is None or self._fill_bias(main_op.bias, seen)):
+                    self._score(place, seen)
+                    yield place, seen
+
+    def _fill_bias(self, bias: Expression, seen: Index) -> Value:
+        """Writes the bias into `scores`. Returns whether it leaves any key visible."""
+        kernel, first = self.kernel, self.first_key
+        if all(load.address.strides[-2] in (0, 1) for load in loads(bias)):
+            for key in kernel.each(0, seen):
+                self.scores.write(key, 0, self.across(bias, first + key))
+        else:
+
+            def row(query: Index, key: Index, lanes: int | None) -> Value:
+                return self._at(bias, self._inside(query), key, -1, lanes)
+
+            side = math.gcd(self.block, self.blocks.side)
+            keys = vectors(kernel, first, first + seen, self.main_op.keys, side, masks=True)
+            self.blocks.copy_transposed(self.scores.below(0 - first), row, self.panel, keys)
+        with kernel.loop(0, seen, carry=[kernel.constant(0, INT32, self.panel)]) as (key, found):
+            found.update([select(self.scores.read(key, 0, self.panel).ne(-math.inf), 1, found[0])])
+        return across_lanes("bitwise_or", found[0]) > 0
+
+    def _score(self, place: Index, seen: Index) -> None:
+        kernel, main_op, scores = self.kernel, self.main_op, self.scores
+
+        def finish(score: Value, bias: Value, _: Index) -> Value:
+            score = score if self.step == 1 else score * main_op.scale
+            return score if main_op.bias is None else score + bias
+
+        words = main_op.width // self.step
+        queries = self.queries.below(place * words)
+        tiles = self.key_tiles(seen, self._ahead)
+        self.blocks.multiply(self.keys.read, queries, tiles, words, scores, finish)
+        if main_op.causal:
+            diagonal = self.first - self.first_key
+            lanes = kernel.constant(range(self.panel), INT32, self.panel)
+            for key in kernel.each(greatest(diagonal + 1, 0), seen):
+                is_later = lanes < kernel.unify(key - diagonal)[0].cast(INT32)
+                scores.write(key, 0, select(is_later, -math.inf, scores.read(key, 0, self.panel)))
+        scores.write(seen, 0, kernel.constant(-math.inf, self.dtype, self.panel))
+
+    def key_tiles(self, seen: Index, prefetch: Callable[[Index], None] | None = None) -> Tiles:
+        """`prefetch` takes each tile's first key."""
+        for top in self.kernel.each(0, seen, self.tile_rows):
+            if prefetch:
+                prefetch(top)
+            yield top, self.tile_rows
+
+    def _ahead(self, top: Index) -> None:
+        """Prefetches a share of what will be copied next: a block, and after the last a group."""
+        main_op, following = self.main_op, self.first_key + self.block
+        batch, first = self.following
+        for load, width in (main_op.key, main_op.width), (main_op.value, main_op.value_width):
+            here, there = self.matrix(load).below(following), self.matrix(load, batch)
+            start = select(self.is_last_block, there.start, here.start)
+            self.prefetch_keys(replace(here, start=start), width, top)
+        self.prefetch_queries(self.matrix(main_op.query, batch).below(first), main_op.width, top)
+        self.prefetch_queries(self.in_group(self.result[0]), self.result[1], top)
+
+    def prefetch_keys(self, block: Matrix, width: int, top: Index) -> None:
+        """The group's panels divide the rows of each tile among them."""
+        count = ceil_div(self.tile_rows, self.group_panels)
+        block.below(top + self.place * count).prefetch(count, width)
+
+    def prefetch_queries(self, group: Matrix, width: int, top: Index) -> None:
+        """The tiles of the last block divide the rows of each panel among them."""
+        tiles = ceil_div((bound(self.main_op.keys) - 1) % self.block + 1, self.tile_rows)
+        count = min(ceil_div(self.panel, tiles), self.tile_rows)
+        (row,) = self.kernel.unify(top // self.tile_rows * count)
+        for _ in self.kernel.when(self.is_last_block & (row < self.panel)):
+            group.below(self.place * self.panel + row).prefetch(count, width)
+
+    def query_tiles(self) -> Tiles:
+        """The panel's tiles, without those that hold only padding."""
+        stop = self.own
+        if self.is_ragged:
+            whole = self.panel - self.panel % self.tile_rows
+            stop = select(self.kernel.unify(stop)[0] > whole, self.panel, stop)
+        return vectors(self.kernel, 0, stop, self.panel, self.tile_rows)
+
+    def across(self, expression: Expression, key: Index = 0) -> Value:
+        """The expression at one key, with a lane for each of the panel's queries."""
+        return self._at(expression, 0, key, -2, self.own_lanes)
+
+    @property
+    def own_lanes(self) -> int:
+        return Masked(self.panel, *self.kernel.unify(self.own)) if self.is_ragged else self.panel
+
+    def _at(self, expression: Expression, query: Index, key: Index, axis: int, lanes: Any) -> Value:
+        index = [*self.batch, self.first + query, key]
+        value = Point(self.kernel, self.memories, index, axis, lanes).value(expression)
+        return value.broadcast(lanes)
+
+    def dropped(self, two_rows: Value, key: Index) -> Value:
+        """Applies dropout to the rows of the block's `key` and of the next."""
+        if (factor := self.main_op.dropout) is None:
+            return two_rows
+        first = self.first_key + key
+        second = least(first + 1, self.main_op.keys - 1)
+        return two_rows * self.across(factor, first).joined(self.across(factor, second))
 
 
 def output(
     kernel: Builder, memories: MemRefs, spec: Kernel, main_op: AttentionOutput, unit: VectorUnit
 ) -> None:
-    attention = main_op.attention
-    head = _Head(kernel, memories, attention, unit)
-    panel, width = head.panel, attention.value_width
-    sums = head.stack(panel, width)
-    row_maxima, totals, corrections = (head.stack(1, panel) for _ in range(3))
+    attention, width = main_op.attention, main_op.attention.value_width
+    most = group_queries(attention.width, width, attention.query.dtype)
+    fewest = limits(spec.size)[0] * bound(attention.queries)
+    for queries, groups in SMALLER_GROUPS:
+        while most > queries and fewest < groups * most:
+            most //= 2
+    head = _Head(kernel, memories, attention, unit, most, (main_op.output, width))
+    blocks, panel, scores, step = head.blocks, head.panel, head.scores, head.step
+    values, weights = blocks.stack(head.block // step, width, words=True), head.words_down(scores)
+    sums = blocks.stack(head.group_panels * panel, width)
+    row_maxima, totals = (blocks.stack(head.group_panels, panel) for _ in range(2))
+    corrections = blocks.stack(1, panel)
 
-    def online_softmax(scores: _Matrix, keys: Range) -> None:
-        """Turns scores into weights relative to the row max so far, and rescales the totals."""
-        scores.write(keys[1], 0, kernel.constant(-math.inf, head.dtype, panel))
-        old = row_maxima.read(0, 0, panel)
-        with kernel.loop(*keys, 2, carry=[_joined(old, old)]) as (key, highest):
-            highest.update([_larger(scores.read_pair(key, panel), highest[0])])
-        new = _larger(*_split_pair(highest[0]))
+    def online_softmax(place: Index, seen: Index) -> None:
+        """Turns scores into weights relative to the row max so far, and rescales the totals.
+
+        It takes two keys at a time, so that their exponentials overlap in the pipeline.
+        """
+        old = row_maxima.read(place, 0, panel)
+        with kernel.loop(0, seen, 2, carry=[old.joined(old)]) as (key, highest):
+            highest.update([_larger(scores.read(key, 0, 2 * panel), highest[0])])
+        new = _larger(*highest[0].halves())
         finite, empty = _finite(new), kernel.constant(0, head.dtype, 2 * panel)
-        with kernel.loop(*keys, 2, carry=[empty]) as (key, added):
-            weights = exp_nonpositive(scores.read_pair(key, panel) - _joined(finite, finite))
-            scores.write_pair(key, head.dropped(weights, key))
-            added.update([added[0] + weights])
-        row_maxima.write(0, 0, new)
+        with kernel.loop(0, seen, 2, carry=[empty]) as (key, added):
+            two_rows = exp_nonpositive(scores.read(key, 0, 2 * panel) - finite.joined(finite))
+            weights.write(key // step, 0, blocks.words_down(head.dropped(two_rows, key)))
+            added.update([added[0] + two_rows])
+        row_maxima.write(place, 0, new)
         corrections.write(0, 0, correction := exp_nonpositive(old - finite))
-        totals.write(
-            0, 0, fma(totals.read(0, 0, panel), correction, Value.__add__(*_split_pair(added[0])))
-        )
+        total = fma(totals.read(place, 0, panel), correction, Value.__add__(*added[0].halves()))
+        totals.write(place, 0, total)
 
-    def accumulate(query: Index, column: Index, new: Value) -> None:
-        old = sums.read(query, column, new.lanes)
-        sums.write(query, column, fma(old, corrections.read(0, query), new))
+    def corrected(new: Value, old: Value, query: Index) -> Value:
+        return fma(old, corrections.read(0, query), new)
 
-    items = (*spec.shape, head.panels)
+    groups = ceil_div(head.panels, head.group_panels)
+    items = (*spec.shape, groups)
     for item in share(kernel, math.prod(items), head.work(spec, matmuls=2)):
-        *head.batch, number = unravel(item, items)
-        head.start_panel(number)
-        head.fill(sums, (0, panel), width, 0)
-        head.fill(row_maxima, (0, 1), panel, -math.inf)
-        head.fill(totals, (0, 1), panel, 0)
-        for keys in head.blocks():
-            online_softmax(weights := head.scores.below(0 - keys[0]), keys)
-            factors = weights.read_transposed, head.matrix(attention.value).read
-            head.multiply(*factors, head.query_rows, keys, width, accumulate)
+        current, following = (unravel(item + n, items) for n in (0, 1))
+        length = head.start_group(
+            (current[:-1], current[-1]), (following[:-1], following[-1]), groups
+        )
+        blocks.fill(sums, length, width, 0)
+        blocks.fill(row_maxima, head.group_panels, panel, -math.inf)
+        blocks.fill(totals, head.group_panels, panel, 0)
+        for _ in head.each_block(head.visible):
+            blocks.copy_down(values, head.in_block(attention.value), head.count, width)
+            for place, seen in head.scored_panels():
+                online_softmax(place, seen)
+                factors, so_far = (weights.read_transposed, values), sums.below(place * panel)
+                blocks.multiply(*factors, head.query_tiles(), blocks.words(seen), so_far, corrected)
         # A query that sees no key gives zeros, as in torch.
-        totals.write(0, 0, select((total := totals.read(0, 0, panel)).eq(0), 0, 1 / total))
+        blocks.fill(totals, head.group_panels, panel, lambda *at: _reciprocal(totals.read(*at)))
         results = main_op.output, attention.row_max, attention.reciprocal_sum
-        result, row_max, reciprocal_sum = (head.matrix(load).below(head.first) for load in results)
-        head.fill(result, head.own, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
-        head.fill(row_max, head.own, 1, lambda q, *_: _finite(row_maxima.read(0, q)))
-        head.fill(reciprocal_sum, head.own, 1, lambda q, *_: totals.read(0, q))
-
-
-def _joined(first: Value, second: Value) -> Value:
-    return first.shuffle(second, range(2 * (first.lanes or 1)))
-
-
-def _split_pair(pair: Value) -> list[Value]:
-    half = (pair.lanes or 2) // 2
-    return [pair.shuffle(pair, range(start, start + half)) for start in (0, half)]
+        result, row_max, reciprocal_sum = map(head.in_group, results)
+        blocks.fill(result, length, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
+        blocks.fill(row_max, length, 1, lambda q, *_: _finite(row_maxima.read(0, q)))
+        blocks.fill(reciprocal_sum, length, 1, lambda q, *_: totals.read(0, q))
 
 
 def _larger(a: Value, b: Value) -> Value:
@@ -322,59 +347,102 @@ def _finite(row_max: Value) -> Value:
     return select(row_max.eq(-math.inf), 0, row_max)
 
 
+def _reciprocal(total: Value) -> Value:
+    return select(total.eq(0), 0, 1 / total)
+
+
 def gradients(
     kernel: Builder, memories: MemRefs, spec: Kernel, main_op: AttentionGradients, unit: VectorUnit
 ) -> None:
     attention = main_op.attention
-    head = _Head(kernel, memories, attention, unit)
-    panel, width, value_width = head.panel, attention.width, attention.value_width
-    packed, block = head.stack(value_width, panel), head.stack(head.block, panel)
-    sums = head.stack(panel, width)
+    widths = width, value_width = attention.width, attention.value_width
+    most = group_queries(*widths, attention.query.dtype)
+    head = _Head(kernel, memories, attention, unit, most, (main_op.query, width), main_op.output)
+    blocks, panel, scores, step = head.blocks, head.panel, head.scores, head.step
+    rows, value_words = head.group_panels * panel, value_width // step
+    transposed = head.transposed_stack(value_width)
+    queries, output_gradients = (blocks.stack(rows // step, x, words=True) for x in widths)
+    values = blocks.stack(head.block, value_words, words=True)
+    for_queries, pulls = blocks.stack(rows, width), blocks.stack(head.block + 1, panel)
+    for_keys, for_values = (blocks.stack(head.block, x) for x in widths)
+    # Both are multiplied along the queries, and the scores' gradients also along the keys.
+    weights, score_gradients, down, keys = scores, pulls, head.words_down(pulls), head.keys
+    if step > 1:
+        weights, score_gradients = (
+            replace(head.words_down(x), row_stride=panel // 2) for x in (scores, pulls)
+        )
+        keys = blocks.stack(head.block // 2, width, words=True)
 
-    def differentiate(weights: _Matrix, score_gradients: _Matrix, keys: Range) -> None:
-        """Turns scores into weights, and the weights' gradients into the scores'."""
-        rows = (
-            head.at(x, 0, 0, -2, panel)
-            for x in (attention.row_max, attention.reciprocal_sum, main_op.delta)
-        )
-        row_max, reciprocal_sum, delta = (_joined(row, row) for row in rows)
+    def differentiate(seen: Index) -> None:
+        """Turns scores into weights, and `pulls`, the weights' gradients, into the scores'."""
+        known = map(head.across, (attention.row_max, attention.reciprocal_sum, main_op.delta))
+        row_max, reciprocal_sum, delta = (row.joined(row) for row in known)
         # Where one key has all the weight, the difference below would be nothing but rounding.
-        scale = select(
-            reciprocal_sum.eq(1), 0, kernel.constant(attention.scale, head.dtype, 2 * panel)
-        )
-        for key in kernel.each(*keys, 2):
-            weight = exp_nonpositive(weights.read_pair(key, panel) - row_max) * reciprocal_sum
-            weight_gradient = head.dropped(score_gradients.read_pair(key, panel), key)
-            weights.write_pair(key, head.dropped(weight, key))
-            score_gradients.write_pair(key, weight * (weight_gradient - delta) * scale)
+        scale = kernel.constant(attention.scale, head.dtype, 2 * panel)
+        scale = select(reciprocal_sum.eq(1), 0, scale)
+        pulls.write(seen, 0, kernel.constant(0, head.dtype, panel))
+        for key in kernel.each(0, seen, 2):
+            weight = exp_nonpositive(scores.read(key, 0, 2 * panel) - row_max) * reciprocal_sum
+            if step > 1 and isinstance(own := head.own_lanes, Masked):
+                # An odd last query shares its word with the padding.
+                weight = select(own.mask.joined(own.mask), weight, 0)
+            pull = head.dropped(pulls.read(key, 0, 2 * panel), key)
+            weights.write(key, 0, blocks.words_along(head.dropped(weight, key)))
+            gradient = weight * (pull - delta) * scale
+            score_gradients.write(key, 0, blocks.words_along(gradient))
+            if step > 1:
+                down.write(key // 2, 0, blocks.words_down(gradient))
+
+    def ahead(top: Index) -> None:
+        for result, n in zip((main_op.key, main_op.value), widths, strict=True):
+            head.prefetch_keys(head.in_block(result), n, top)
+        batch, first = head.following
+        head.prefetch_queries(head.matrix(main_op.output, batch).below(first), value_width, top)
+
+    def add_panel(place: Index, seen: Index) -> None:
+        right, tiles = transposed.below(place * value_words), head.key_tiles(seen, ahead)
+        blocks.multiply(values.read, right, tiles, value_words, pulls, lambda new, *_: new)
+        differentiate(seen)
+        first, steps = place * (panel // step), blocks.words(head.own)
+        for left, right, sums in (
+            (weights, output_gradients, for_values),
+            (score_gradients, queries, for_keys),
+        ):
+            blocks.multiply(left.read, right.below(first), head.key_tiles(seen), steps, sums)
+        sums, steps = for_queries.below(place * panel), blocks.words(seen)
+        blocks.multiply(down.read_transposed, keys, head.query_tiles(), steps, sums)
 
     parts = spec.shape[-1]
+    rounds = maximum(ceil_div(head.panels, parts * head.group_panels), 1)
+
+    def group(item: Index, turn: Index) -> Group:
+        """The parts of a head take its groups in turn. An item's last turn leads to the next."""
+        batch = unravel(item + turn // rounds, spec.shape)
+        return batch, turn % rounds * parts + batch[-1]
+
     for item in share(kernel, spec.size, head.work(spec, matmuls=5) // parts):
-        head.batch = unravel(item, spec.shape)
-        key, value = head.matrix(attention.key), head.matrix(attention.value)
-        for_query, for_key, for_value = map(
-            head.matrix, (main_op.query, main_op.key, main_op.value)
-        )
-        head.fill(for_key, (0, attention.keys), width, 0)
-        head.fill(for_value, (0, attention.keys), value_width, 0)
-        for number in kernel.each(head.batch[-1], head.panels, parts):
-            head.start_panel(number)
-            query, output_gradient = (
-                head.matrix(x).below(head.first) for x in (attention.query, main_op.output)
-            )
-            head.pack(output_gradient.read, packed, (0, value_width), value_width)
-            head.fill(sums, (0, panel), width, 0)
-            for keys in head.blocks():
-                weights, score_gradients = (x.below(0 - keys[0]) for x in (head.scores, block))
-                rows = (*keys, attention.keys)
-                head.multiply(
-                    value.read, packed.read, rows, (0, value_width), panel, score_gradients.write
-                )
-                differentiate(weights, score_gradients, keys)
-                head.multiply(
-                    weights.read, output_gradient.read, rows, head.own, value_width, for_value.add
-                )
-                head.multiply(score_gradients.read, query.read, rows, head.own, width, for_key.add)
-                factors = score_gradients.read_transposed, key.read
-                head.multiply(*factors, head.query_rows, keys, width, sums.add)
-            head.fill(for_query.below(head.first), head.own, width, sums.read)
+        for turn in kernel.each(0, rounds):
+            length = head.start_group(group(item, turn), group(item, turn + 1), rounds * parts)
+            head.transpose(transposed, main_op.output, value_width)
+            sources = map(head.in_group, (attention.query, main_op.output))
+            for target, source, n in zip((queries, output_gradients), sources, widths, strict=True):
+                blocks.copy_down(target, source, length, n)
+            blocks.fill(for_queries, length, width, 0)
+            # The first group also writes the zeros of the keys that it cannot see.
+            is_first: Any = turn < 1
+            for _ in head.each_block(either(is_first, attention.keys, head.visible)):
+                blocks.copy_along(values, head.in_block(attention.value), head.count, value_width)
+                if step > 1:
+                    blocks.copy_down(keys, head.in_block(attention.key), head.count, width)
+                results = map(head.in_block, (main_op.key, main_op.value))
+                outputs = list(zip((for_keys, for_values), results, widths, strict=True))
+                for sums, result, n in outputs:
+                    for _ in kernel.when(is_first):
+                        blocks.fill(sums, head.count, n, 0)
+                    for _ in kernel.when(turn > 0):
+                        blocks.fill(sums, head.count, n, result.read)
+                for place, seen in head.scored_panels():
+                    add_panel(place, seen)
+                for sums, result, n in outputs:
+                    blocks.fill(result, head.count, n, sums.read)
+            blocks.fill(head.in_group(main_op.query), length, width, for_queries.read)
