@@ -135,6 +135,7 @@ def neighbours():
             normal(6, 33, 35, 19) + 5,
         ),
         "pool past the edges": (lambda x: pooled(x, 3, 2, 1, ceil_mode=True), ties),
+        "pool with gaps": (lambda x: F.max_pool2d(x.movedim(-1, 1), (2, 3), (3, 1), (0, 1)), ties),
         "dilated pool": (lambda x: pooled(x, (2, 3), 1, (1, 0), 2), ties),
         "transposition": (lambda x, y: x.mT * y, normal(3, 49, 37), normal(37, 49)),
     }

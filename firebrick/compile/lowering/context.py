@@ -1,7 +1,7 @@
 """The context that lowering rules add kernels to, and the table of those rules."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from firebrick.compile.ir.expressions import (
     Load,
     NotLinearError,
     Result,
+    addresses,
     apply,
     loads,
     rounded,
@@ -79,6 +80,10 @@ class LoweringContext:
         self.patched: dict[Buffer, LazyValue] = {}
         # For zeros that scatters have added to, each scatter's target and values.
         self.sparse: dict[Buffer, list[tuple[LazyValue, LazyValue]]] = {}
+        # Each buffer's copies with margins, by their form. A backward pass finds the forward's.
+        self.padded: dict[Buffer, dict[Hashable, LazyValue]] = {}
+        # For the indices that a max pool has chosen: their layout and the pool's geometry.
+        self.pooled: dict[Buffer, Hashable] = {}
         self.marks: dict[Buffer, Buffer] = {}  # see `Program.marks`
         self.location = ""  # the model's source line that is being lowered
 
@@ -99,7 +104,7 @@ class LoweringContext:
             element = value.element if isinstance(value, LazyValue) else value
             if (stored := target.load.buffer.dtype) in FLOATS_16_BIT:
                 element = rounded(element, stored)  # for a fused reader, which skips the memory
-            for facts in (self.ranges, self.formulas, self.patched, self.sparse):
+            for facts in (self.ranges, self.formulas, self.patched, self.sparse, self.padded):
                 facts.pop(target.load.buffer, None)
             self.add(target.shape, (Store(target.load, element),), main_op)
         return target
@@ -129,7 +134,15 @@ class LoweringContext:
         """The value itself if it is cheap to compute many times, or else a stored copy."""
         nodes = list(walk(array.element))
         is_cheap = len(nodes) <= 8 and not any(isinstance(node, Load) for node in nodes)
-        return array if is_cheap or Weight.of(array.element) else self.stored(array)
+        if is_cheap or Weight.of(array.element):
+            return array
+        # A broadcast, such as a mean's gradient, is stored small, and so imposes no layout.
+        steps = zip(array.shape, *(x.strides for x in addresses(array.element)), strict=True)
+        distinct = tuple(size if any(strides) else 1 for size, *strides in steps)
+        if array.is_compact or distinct == array.shape:
+            return self.stored(array)
+        small = array.view(distinct, lambda address: address.normalised(distinct))
+        return self.stored(small).place(array.shape, range(array.rank))
 
     def bounded(self, array: LazyValue) -> LazyValue:
         """The value itself, or a stored copy if its index expression has grown too large."""

@@ -261,19 +261,28 @@ class Convolution:
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
         order = self.channels_last if bound(channels) >= line // 2 else natural_order(array)
+        # A depthwise window converts vectors of channels. Others are too short for that.
+        is_depthwise = self.inputs == self.outputs == 1 and order[-1] == 1
+        dtype = array.half if is_depthwise and array.half is not None else array.dtype
         if (
             array.is_stored
-            # Windows are too short to convert as vectors.
-            and array.load.buffer.dtype == array.dtype
+            and array.load.buffer.dtype == dtype
             and not has_margins
             and (bound(channels) < line // 2 or _strides(array)[1] == 1)
         ):
             return array
-        aliases = order[-1] == 1 and channels * array.dtype.itemsize % ALIASING_BYTES == 0
+        aliases = order[-1] == 1 and channels * dtype.itemsize % ALIASING_BYTES == 0
         sizes = [size + sum(pair) for size, pair in zip(sizes, margins, strict=True)]
-        room = (batch, channels + line * aliases, *sizes)
-        padded = self.context.allocate(room, array.dtype, order).narrow(1, 0, channels)
-        return write_padded(self.context, padded, array, [0, 0, *(pair[0] for pair in margins)], 0)
+        room = (batch, channels + CACHE_LINE // dtype.itemsize * aliases, *sizes)
+        copies, form = {}, None
+        if array.is_stored:
+            copies = self.context.padded.setdefault(array.load.buffer, {})
+            form = array.load.address, array.shape, room, *margins, dtype
+        if form not in copies:
+            padded = self.context.allocate(room, dtype, order).narrow(1, 0, channels)
+            before = [0, 0, *(pair[0] for pair in margins)]
+            copies[form] = write_padded(self.context, padded, array, before, 0)
+        return copies[form]
 
 
 def _strides(array: LazyValue) -> tuple[int, ...]:

@@ -38,9 +38,11 @@ def _scan(
 
     inputs = [*carry, *(_row(x, counter) for x in xs), *closed]
     outside, context.statements = context.statements, []
+    padded, context.padded = context.padded, {}  # a copy made in the body is only the body's
     values = lower_graph(
         context, graph, dict(zip(placeholders(graph), inputs, strict=True)), diagnostics
     )
+    context.padded = padded
     new = [values[node] for node in outputs(graph)]
     if any(value is None for value in new) or diagnostics:
         context.statements = outside

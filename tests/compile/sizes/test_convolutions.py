@@ -19,7 +19,7 @@ QUICK = Ragged(
             lambda x, w: F.conv1d(x, w, padding=3, groups=24)[..., : x.shape[-1]],
             *(floats(R, 24, T), floats(24, 1, 4)),
         ),
-        "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), floats(R, 8, H, W)),
+        "max_pool": (lambda x: F.max_pool2d(x.movedim(-1, 1), 3, 2, 1), floats(R, H, W, 9)),
     }
 )
 OTHERS = Ragged(

@@ -26,7 +26,7 @@ from firebrick.runtime.sizes import bound, ceil_div, is_free
 TILE_WIDTH = 8  # enough independent sums to hide the latency of an FMA
 # With more taps than a few, rows of results go in blocks, whose windows overlap in L1.
 FEW_TAPS, BLOCK_ROWS = 9, 4
-MOST_TERMS = 1 << 10  # of a window's sum, which stays in float32 as a matmul's does
+MOST_TERMS = 1 << 14  # of a window's sum, which stays in float32 as a matmul's does
 UNROLLED_EPILOGUE = 24  # a costlier one runs in a loop, to keep the code short
 
 
