@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from firebrick.compile.codegen.cpu.sliding import Window
 from firebrick.compile.codegen.cpu.transposition import crossing
 from firebrick.compile.ir.affine import Affine, inverse, reordered
 from firebrick.compile.ir.expressions import (
@@ -49,16 +50,21 @@ def fuse(statements: Sequence[Statement]) -> list[Statement]:
             # that fold a BatchNorm's statistics.
             between = fused[at + 1 : conflicts[0] + 1]
             can_wait = not any(conflict(fused[at], other) for other in between)
-            # Only a matmul moves. A reduction that moved could merge the loss with its gradient,
-            # and their rows could then not be fused.
-            moves = isinstance(getattr(fused[at], "main_op", None), Matmul | FromPlanes)
-            can_wait &= not between or moves
+            # Only a matmul or a convolution moves. Another reduction that moved could merge the
+            # loss with its gradient, and their rows could then not be fused.
+            can_wait &= not between or _multiplies(fused[at])
             if can_wait and (merged := _merge(fused[at], statement)):
                 fused[at : conflicts[0] + 1] = [*between, merged]
                 break
         else:
             fused.append(statement)
     return fused
+
+
+def _multiplies(statement: Statement) -> bool:
+    return isinstance(statement, Kernel) and (
+        isinstance(statement.main_op, Matmul | FromPlanes) or bool(Window.of(statement))
+    )
 
 
 def conflict(earlier: Statement, later: Statement) -> bool:
