@@ -18,6 +18,7 @@ from tests.support.compare import (
     TILES,
     Functions,
     compiled,
+    in_bf16,
     scratch_size,
     use_tile,
     with_gradients,
@@ -66,10 +67,6 @@ def test_odd_sizes_on_every_tile(seed, monkeypatch):
     functions = Functions(odd_sizes(seed))
     for name in functions:
         functions.check(name, atol=5e-5)
-
-
-def in_bf16(function):
-    return lambda q, k, v, *mask: function(*(x.bfloat16() for x in (q, k, v)), *mask).float()
 
 
 @pytest.mark.parametrize("tile", ["x86-64-v3", *BF16_TILES])

@@ -6,18 +6,22 @@ import platform
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import firebrick
 from tests.support.cli import ROOT
-from tests.support.compare import assert_same_weights, eager_step
+from tests.support.compare import assert_same_weights, eager_step, in_bf16, with_gradients
 from tests.support.target_models import medley, next_token, tokens
 
 pytestmark = pytest.mark.slow
 
 ARM = ROOT / "build/aarch64"
+needs_arm = pytest.mark.skipif(not (ARM / ".installed").exists(), reason="run make test-arm")
 STEPS = 4
 SCRIPT = """
 import json, platform, numpy, firebrick
@@ -35,11 +39,27 @@ else:
 """
 
 
-def emulated(folder, command, *packages):
+BF16_SCRIPT = """
+import json, numpy, firebrick
+from firebrick.runtime.format.brick import read_brick
+from firebrick.runtime.system.detect import best_module
+
+model = firebrick.load("model.brick", threads=2)
+for name, method in model.methods.items():
+    numpy.savez(f"{name}.results.npz", *method(*numpy.load(f"{name}.npz").values()))
+print(json.dumps(best_module(read_brick("model.brick").manifest["modules"])["target"]))
+"""
+
+
+def on_arm(processor):
+    return ["qemu-aarch64", "-cpu", processor, "-L", ARM, ARM / "usr/bin/python3.11"]
+
+
+def emulated(folder, command, *packages, script=SCRIPT):
     np.save(folder / "batches.npy", [tokens(number) for number in range(STEPS)])
     paths = os.pathsep.join(map(str, [ROOT, *packages]))
     output = subprocess.check_output(
-        [*command, "-c", SCRIPT], cwd=folder, env=os.environ | {"PYTHONPATH": paths}, timeout=900
+        [*command, "-c", script], cwd=folder, env=os.environ | {"PYTHONPATH": paths}, timeout=900
     )
     return json.loads(output)
 
@@ -52,13 +72,39 @@ def assert_trained_as_eager(folder, losses):
     assert_same_weights(firebrick.load(folder / "trained.brick"), module)
 
 
-@pytest.mark.skipif(not (ARM / ".installed").exists(), reason="run make test-arm")
+@needs_arm
 def test_aarch64_meets_the_goldens_and_trains_as_eager(tmp_path):
     firebrick.build(medley(), tmp_path / "model.brick", ["cpu", "aarch64"], check=False)
-    command = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", ARM, ARM / "usr/bin/python3.11"]
-    result = emulated(tmp_path, command, ARM / "packages")
+    result = emulated(tmp_path, on_arm("cortex-a53"), ARM / "packages")
     assert result["machine"] == "aarch64"
     assert_trained_as_eager(tmp_path, result["losses"])
+
+
+@needs_arm
+def test_arm_multiplies_bfloat16_where_it_can(tmp_path):
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    shapes = {
+        "packed": (lambda *x: F.gelu(F.linear(*x)), (37, 71), (50, 71), (50,)),
+        "dots": (F.linear, (3, 200), (21, 200)),
+        "convolution": (partial(F.conv2d, padding=1), (2, 16, 9, 9), (24, 16, 3, 3)),
+        "attention": (attend, *[(2, 85, 20)] * 3),
+    }
+    methods, expected = {}, {}
+    for name, (function, *each) in shapes.items():
+        inputs = tuple(torch.randn(shape).bfloat16().float() for shape in each)
+        run = with_gradients(in_bf16(function))
+        methods[name] = firebrick.Method(lambda _, *x, run=run: run(*x), inputs)
+        expected[name] = with_gradients(function)(*(x.double() for x in inputs))
+        np.savez(tmp_path / f"{name}.npz", *inputs)
+    recipe = firebrick.Recipe(torch.nn.Identity(), methods=methods)
+    firebrick.build(recipe, tmp_path / "model.brick", ["neoverse-v2"], check=False, golden=False)
+    for processor, target in ("max", "aarch64-bf16"), ("cortex-a76", "aarch64"):
+        chosen = emulated(tmp_path, on_arm(processor), ARM / "packages", script=BF16_SCRIPT)
+        assert chosen == target
+        for name, results in expected.items():
+            actual = np.load(tmp_path / f"{name}.results.npz").values()
+            for got, wanted in zip(actual, results, strict=True):
+                assert (torch.tensor(got) - wanted).abs().max() < 2**-6 * wanted.abs().max(), name
 
 
 @pytest.mark.skipif(

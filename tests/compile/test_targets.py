@@ -1,8 +1,10 @@
 """Several targets in one brick, the choice among them, and building a brick from a brick."""
 
 import json
+import sys
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,7 +40,7 @@ def attachment(path, name):
 
 
 def test_a_processors_name_stands_for_its_level():
-    targets = resolve_targets(["cascadelake", "haswell", "x86-64-v4", "neoverse-v2"])
+    targets = resolve_targets(["cascadelake", "haswell", "x86-64-v4", "neoverse-n1"])
     assert [target.name for target in targets] == ["x86-64-v4", "x86-64-v3", "aarch64"]
 
 
@@ -55,6 +57,23 @@ def test_load_takes_the_best_module_that_runs(lacking, chosen, monkeypatch):
     features["AVX2"] = False
     with pytest.raises(firebrick.BrickError, match=r"x86-64-v3 needs AVX2.*an aarch64 processor"):
         detect.best_module(modules[:3])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked for AMX")
+@pytest.mark.parametrize(
+    ("flag", "status", "chosen"),
+    [("amx_bf16", 0, "amx"), ("amx_bf16", -1, "bf16"), ("avx512_bf16", 0, "bf16")],
+)
+def test_amx_is_taken_only_if_linux_grants_it(flag, status, chosen, monkeypatch):
+    from firebrick.runtime.system.platform import linux
+
+    modules = [target.module for target in resolve_targets(["sapphirerapids"])]
+    monkeypatch.setattr(detect, "__cpu_features__", dict.fromkeys(modules[0]["features"], True))
+    monkeypatch.setattr(OS, "machine", lambda: "x86_64")
+    monkeypatch.setattr(linux, "_processor_flags", lambda: [flag])
+    monkeypatch.setattr(linux, "_may_use_amx", linux._may_use_amx.__wrapped__)
+    monkeypatch.setattr(linux.ctypes, "CDLL", lambda _: SimpleNamespace(syscall=lambda *_: status))
+    assert detect.best_module(modules)["target"] == f"x86-64-v4-{chosen}"
 
 
 def test_the_stored_kernels_give_the_module_that_the_source_did(built, tmp_path):

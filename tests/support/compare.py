@@ -1,7 +1,6 @@
 """Helpers that compile many functions into one module, and compare each with eager torch."""
 
 import os
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -16,7 +15,7 @@ from firebrick.runtime.model import Model, session_of
 from tests.support.instructions import emulated
 
 TILES = [name for name, target in TARGETS.items() if target == target.without_bf16]
-BF16_TILES = [name for name, target in TARGETS.items() if target.unit.dot]
+BF16_TILES = [name for name, target in TARGETS.items() if target.unit.dot and not target.unit.tiles]
 # With emulated-gpu or cuda, the suites that compare functions with eager torch test that.
 TARGET = os.environ.get("TEST_TARGET", "cpu")
 
@@ -26,9 +25,9 @@ def use_tile(target, monkeypatch):
 
     Instructions for bfloat16 are emulated.
     """
-    (host,), unit = resolve_targets(["cpu"]), emulated(TARGETS[target].unit)
+    (host,), wanted = resolve_targets(["cpu"]), TARGETS[target]
     for each in host, host.without_bf16:
-        monkeypatch.setitem(TARGETS, each.name, replace(each, unit=unit))
+        monkeypatch.setitem(TARGETS, each.name, emulated(each, wanted))
 
 
 def compiled(recipe, threads=2, targets=(TARGET,)):
@@ -41,6 +40,15 @@ def scratch_size(recipe):
     with mock.patch("firebrick.compile.iree.compiler.compile_module", return_value=b"unused"):
         calls = entries(compile_recipe(recipe, ["cpu"]).manifest).values()
     return max(each["schedule"]["scratch_size"] for call in calls for each in call["programs"])
+
+
+def in_bf16(function):
+    """Gives the function its floats in bfloat16, and returns its result in float32."""
+
+    def run(*inputs):
+        return function(*(x.bfloat16() if x.is_floating_point() else x for x in inputs)).float()
+
+    return run
 
 
 def with_gradients(function):

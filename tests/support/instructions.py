@@ -1,6 +1,16 @@
 """Stand-ins for instructions that this machine may lack."""
 
+import ctypes
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
 
 from firebrick.compile.codegen.bfloat16 import Dot
 from firebrick.compile.codegen.values import Emitter, fma
@@ -20,5 +30,28 @@ class SpelledOut(Dot):
         return Emitter.to_bfloat16(x.kernel, x)
 
 
-def emulated(unit):
-    return replace(unit, dot=unit.dot and SpelledOut(**vars(unit.dot)))
+def emulated(host, target):
+    """The host, with the target's kernels. Those for AMX keep their real tile instructions."""
+    unit, extensions = target.unit, host.extensions
+    if unit.tiles:
+        amx_emulator()
+        extensions = (*extensions, "amx-tile", "amx-bf16")
+    unit = replace(unit, dot=unit.dot and SpelledOut(**vars(unit.dot)))
+    return replace(host, unit=unit, extensions=extensions)
+
+
+@cache
+def amx_emulator():
+    """From now on, this process executes the instructions of AMX that its processor lacks."""
+    if sys.platform != "linux" or platform.machine() != "x86_64" or not shutil.which("cc"):
+        pytest.skip("AMX is emulated on Linux for x86-64, with a C compiler")
+    with tempfile.TemporaryDirectory() as folder:
+        source, path = Path(__file__).with_name("amx.c"), f"{folder}/amx.so"
+        subprocess.check_call(["cc", "-O3", "-shared", "-fPIC", source, "-o", path])
+        library = ctypes.CDLL(path)
+    library.install()
+    return library
+
+
+def amx_count(name):
+    return ctypes.c_long.in_dll(amx_emulator(), name).value

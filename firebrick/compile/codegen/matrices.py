@@ -140,6 +140,12 @@ class Matrices:
     def shape(self) -> tuple[int, int, int]:
         return math.prod(self.batch), math.prod(self.rows), self.columns
 
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether both operands are exact in bfloat16, and meant to be multiplied in it."""
+        kinds = {each.rounding or each.buffer.dtype for each in (self.left, self.right)}
+        return kinds - {np.dtype(np.int8)} == {BFLOAT16}
+
     def in_bf16_pairs(self) -> "Matrices | None":
         """The same matmul with K in pairs, as bfloat16 dot instructions take it.
 
@@ -147,8 +153,7 @@ class Matrices:
         an odd K is left out.
         """
         operands = self.left, self.right
-        kinds = {each.rounding or each.buffer.dtype for each in operands} - {np.dtype(np.int8)}
-        if kinds != {BFLOAT16} or not all(x.k.stride for x in operands):
+        if not self.is_bfloat16 or not all(x.k.stride for x in operands):
             return None
         left, right = (each.in_pairs() for each in operands)
         return replace(self, k_size=self.k_size // 2, left=left, right=right)

@@ -25,13 +25,14 @@ class Reader:
             return value.rounded(rounding) if rounding else value.cast(self.dtype)
         count = lanes or 1
         if self.operand.pair_gap == 1 and (stride == 2 or count == 1):
-            words = as_pairs(self._raw(at, _doubled(count), 1))
+            words = as_pairs(self.raw(at, _doubled(count), 1))
         else:
-            first, second = (self._raw(at + k, count, stride) for k in (0, self.operand.pair_gap))
+            first, second = (self.raw(at + k, count, stride) for k in (0, self.operand.pair_gap))
             words = interleaved(first, second)
         return words if lanes else words.lane(0)
 
-    def _raw(self, at: Index, lanes: int, stride: int) -> Value:
+    def raw(self, at: Index, lanes: int, stride: int = 1) -> Value:
+        """Elements for `as_pairs` or `interleaved`."""
         if self.memory.dtype == BFLOAT16:
             return self.memory.bits().load(at, lanes, stride)
         return self.memory.load(at, lanes, stride).cast(FLOAT32)

@@ -47,7 +47,7 @@ def default_threads() -> int:
 
 
 def missing_features(module: Module, gpu: int = 0) -> list[str]:
-    """What the module needs and this machine lacks, in numpy's names for CPU features."""
+    """What the module needs and this machine lacks, in numpy's names where it has them."""
     if module["device"] == CUDA:
         if gpu >= cuda.count():
             number = f" number {gpu}" if gpu else ""
@@ -56,7 +56,7 @@ def missing_features(module: Module, gpu: int = 0) -> list[str]:
         return [f"compute capability {wanted / 10}, not {found / 10}"] * (found < wanted)
     if OS.machine() != module["machine"]:
         return [f"an {module['machine']} processor"]
-    return [feature for feature in module["features"] if not __cpu_features__.get(feature)]
+    return [x for x in module["features"] if not (__cpu_features__.get(x) or OS.offers(x))]
 
 
 def best_module(modules: list[Module], device: str = CPU, gpu: int = 0) -> Module:

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import firebrick
 from firebrick.compile.pipeline import compile_recipe
-from tests.support.compare import BF16_TILES, TILES, compiled, use_tile
+from tests.support.compare import BF16_TILES, TILES, compiled, in_bf16, use_tile
 from tests.support.ragged import Ragged, floats, integers, tensors
 
 R, T, S = Dim("rows", max=5), Dim("length", max=150), Dim("other", max=80)
@@ -45,10 +45,6 @@ MORE_ATTENTIONS = {
     "fixed_keys": (attend, floats(R, 1, S, 8), *[floats(R, 1, 37, 8)] * 2),
 }
 ATTENTION = Ragged(ATTENTIONS)
-
-
-def in_bf16(function):
-    return lambda *x: function(*(each.bfloat16() for each in x)).float()
 
 
 def transposed(a, b):

@@ -16,6 +16,7 @@ from firebrick.compile.codegen.cpu.planes import transform
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.sliding import Window, sliding
+from firebrick.compile.codegen.cpu.tile_matmul import suits_tiles, tile_matmul
 from firebrick.compile.codegen.cpu.transposition import crossing, transposing
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs
@@ -85,6 +86,8 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
             reduction(kernel, memories, spec, spec.main_op, unit)
         case Scatter() | Cumulative():
             elementwise.ordered(kernel, memories, spec, spec.main_op, unit)
+        case Matmul() if matrices := suits_tiles(spec, spec.main_op, unit):
+            tile_matmul(kernel, memories, matrices, unit)
         case Matmul():
             matmul(kernel, memories, spec, spec.main_op, unit)
         case ToPlanes() | FromPlanes():

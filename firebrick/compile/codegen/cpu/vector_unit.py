@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from firebrick.compile.codegen.amx import TileUnit
 from firebrick.compile.codegen.bfloat16 import Dot
 
 CACHE_LINE = 64
@@ -19,6 +20,7 @@ class VectorUnit:
     stack_bytes: int = 512 << 10  # for a kernel; a quarter of this stays in any L2 cache
     converts_float16: bool = True
     dot: Dot | None = None  # with which it multiplies bfloat16
+    tiles: TileUnit | None = None  # with which it multiplies whole matrices of bfloat16
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.register_bytes // max(dtype.itemsize, 4)
@@ -32,4 +34,5 @@ NEON = VectorUnit(register_bytes=16, tile_rows=6, tile_vectors=4)  # 24 of 32
 
 _X86 = "llvm.x86.avx512bf16"
 AVX512_BF16 = replace(AVX512, dot=Dot(f"{_X86}.dpbf16ps.512", 16, f"{_X86}.cvtne2ps2bf16.512"))
+AMX = replace(AVX512_BF16, tiles=TileUnit("llvm.x86.tdpbf16ps", side=16, block=2))
 NEON_BF16 = replace(NEON, dot=Dot("llvm.aarch64.neon.bfdot", 4))

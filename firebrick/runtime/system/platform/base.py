@@ -45,6 +45,10 @@ class OperatingSystem(ABC):
     def machine(self) -> str:
         """This process's instruction set as bricks name it, such as "x86_64" or "aarch64"."""
 
+    def offers(self, feature: str) -> bool:
+        """Whether this process may use a feature of the processor that numpy does not detect."""
+        return False
+
     def cores(self) -> Collection[int]:
         """The numbers of the cores that this process may run on."""
         return range(os.cpu_count() or 1)

@@ -27,12 +27,19 @@ T = TypeVar("T")
 _HUGE_PAGE = 2 << 20
 _MAP_NORESERVE, _MADV_COLLAPSE = 0x4000, 25  # from sys/mman.h
 _M_ARENA_MAX = -8  # from malloc.h
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14  # from elf.h and Arm's asm/hwcap.h
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XTILEDATA = 158, 0x1023, 18  # on x86-64
 _USUAL_STACK, _ROOM_TO_START = 8 << 20, 2 << 20
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 
 
 class Linux(Posix):
     huge_page = _HUGE_PAGE
+
+    def offers(self, feature: str) -> bool:
+        if self.machine() == "aarch64":
+            return feature == "ASIMDBF16" and bool(_auxiliary_value(_AT_HWCAP2) & _HWCAP2_BF16)
+        return feature in ("AMX_TILE", "AMX_BF16") and _may_use_amx()
 
     def cores(self) -> Collection[int]:
         return os.sched_getaffinity(0)
@@ -141,6 +148,29 @@ class Linux(Posix):
 def _aligned(pages: mmap.mmap) -> tuple[mmap.mmap, int]:
     """The map, and the offset of its first huge page."""
     return pages, -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE
+
+
+def _auxiliary_value(kind: int) -> int:
+    read = ctypes.CDLL(None).getauxval
+    read.restype = ctypes.c_ulong
+    return read(ctypes.c_ulong(kind))
+
+
+def _processor_flags() -> list[str]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line.split() for line in lines if line.startswith("flags")), [])
+    return []
+
+
+@cache
+def _may_use_amx() -> bool:
+    """Asks for the tile registers, without which their first use would end the process.
+
+    The permission covers every thread, present or future, and survives a fork. Linux refuses it
+    before 5.16, and while any thread has a signal stack that is too small for the registers.
+    """
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XTILEDATA))
+    return "amx_bf16" in _processor_flags() and ctypes.CDLL(None).syscall(*request) == 0
 
 
 @cache

@@ -1,0 +1,79 @@
+"""Kernels for AMX. Where the processor lacks it, tests/support/amx.c executes the tiles' part."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+from firebrick.runtime.system.platform import OS
+from tests.support.compare import Functions, in_bf16, use_tile
+from tests.support.instructions import amx_count
+from tests.support.ragged import Ragged, floats, tensors
+
+
+@pytest.fixture(autouse=True)
+def amx(monkeypatch):
+    use_tile("x86-64-v4-amx", monkeypatch)
+    yield
+    assert amx_count("faults") == amx_count("configured_threads") == 0
+
+
+def turned(left, right, result):
+    def multiply(a, b):
+        product = (a.mT if left else a) @ (b.mT if right else b)
+        return product.mT.contiguous() if result else product
+
+    return multiply
+
+
+def assert_exact(functions, name, inputs, *, uses_tiles=True):
+    """Sums of -1, 0 and 1 are exact in any order, and small enough for bfloat16."""
+    given, before = [x.round().clamp(-1, 1) for x in inputs], amx_count("products")
+    actual, expected = functions.model.methods[name](*given), functions.cases[name][0](*given)
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        torch.testing.assert_close(torch.tensor(got), wanted, rtol=0, atol=0, msg=name)
+    assert OS.offers("AMX_BF16") or (amx_count("products") > before) == uses_tiles, name
+
+
+def check_matmuls(sizes, layouts):
+    cases = {}
+    for (*batch, m, k, n), layout in zip(sizes, layouts, strict=False):
+        shapes = (k, m) if layout[0] else (m, k), (n, k) if layout[1] else (k, n)
+        inputs = (torch.randn(*batch, *shape) for shape in shapes)
+        cases[f"{m}x{k}x{n} {layout}"] = in_bf16(turned(*layout)), *inputs
+    functions = Functions(cases, gradients=False)
+    for name, (_, inputs) in functions.cases.items():
+        assert_exact(functions, name, inputs)
+
+
+def test_matmuls():
+    """Each operand in both layouts, with whole tiles, an odd K, and blocks along every axis."""
+    check_matmuls([(2, 64, 96, 32), (290, 1061, 207)], [(False, True, False), (True, False, False)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_matmuls_of_random_sizes_in_every_layout(seed):
+    size = random.Random(seed).randint
+    sizes = [(size(1, 2), size(33, 600), size(62, 1200), size(33, 300)) for _ in range(8)]
+    check_matmuls(sizes, itertools.product([False, True], repeat=3))
+
+
+@pytest.mark.slow
+def test_free_sizes():
+    long, wide = Dim("long", max=1100), Dim("wide", max=210)
+    cases = {
+        "rows": (in_bf16(F.linear), floats(long, 70), floats(45, 70), floats(45)),
+        "columns and K": (in_bf16(F.linear), floats(40, long), floats(wide, long)),
+        "gradient": (in_bf16(turned(True, False, False)), floats(long, wide), floats(long, 64)),
+        "empty K": (in_bf16(lambda a, b: a[1:].mT @ b[1:]), *[floats(wide, 32)] * 2),
+    }
+    ragged = Ragged(cases, gradients=False)
+    for name, (_, inputs) in ragged.cases.items():
+        for sizes in (1, 1), (31, 210), (32, 17), (385, 33), (513, 96), (1100, 129):
+            given = tensors(inputs, dict(zip(("long", "wide"), sizes, strict=True)))
+            assert_exact(ragged, name, given, uses_tiles=name != "empty K" or sizes[1] > 1)
