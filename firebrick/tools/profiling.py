@@ -204,9 +204,10 @@ class Profiler:
                 submissions.append(Submission([], row in pooled))
             else:
                 (kernel, origin, _, traffic), groups = facts, submissions[-1].groups
-                groups += [[]] * self._labels[label].waits
+                _, _, waits, gap = self._labels[label]
+                groups += [[]] * waits
                 # A kernel with no binding to spare for the log counts as one workgroup.
-                groups[-1].append(Work(kernel, origin, traffic, workgroups or [length]))
+                groups[-1].append(Work(kernel, origin, traffic, workgroups or [length], gap))
                 workgroups = []
         python = float(np.median(executor.python_seconds[-len(logs) :]))
         return Timeline([each for each in submissions if each.groups], python)
@@ -272,7 +273,7 @@ class Profiler:
 
         origins, facts_of = origins_of(log[0, 1]), cache(_facts)
         for label, length, _ in log[1:].tolist():
-            subject, position, _ = self._labels[label]
+            subject, position, *_ = self._labels[label]
             if label == timing.SEGMENT:
                 origins = origins_of(length)
             if isinstance(subject, ChunkKernel):

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-CLAIM = 8  # the workgroups that a thread takes at once, where each thread can have that many
+from firebrick.compile.codegen.iteration import CLAIM
+
 SPIN_SECONDS = 10e-6  # a thread that waits longer at a barrier sleeps
 
 
@@ -20,6 +21,7 @@ class Work(NamedTuple):
     origin: str
     traffic: int
     workgroups: Sequence[float]
+    gap: int = 1  # of this many workgroups only the first has work; see `claim_singly`
 
 
 class Submission(NamedTuple):

@@ -14,6 +14,7 @@ from firebrick.runtime.sizes import Dim, Factor, Positive, Size, bound, dims_of,
 
 # Spares IREE its tiling and bufferization, which would find nothing to do.
 _SCHEDULED = "pipeline = #iree_codegen.no_pipeline"
+_WORKGROUP = "stream.dispatch.workgroup.id[0] : index"
 
 
 class Builder(Emitter):
@@ -23,11 +24,12 @@ class Builder(Emitter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.groups = 1
+        self.groups = self.gap = 1  # see `space_out`
         self.shared_work = 0  # instructions on single elements that threads can divide
         self.stack_bytes = 0
         self.is_alone = False
         self._parameters: list[str] = []
+        self._numbering = [f"%group = {_WORKGROUP}"]
         self._prologue: list[str] = []
         self._table: MemRef | None = None
         self._size_lines: list[str] = []
@@ -35,7 +37,7 @@ class Builder(Emitter):
         self._own_sizes: dict[Dim, Value] = {}
 
     def function(self, name: str) -> str:
-        body = "\n".join(self._prologue + self._size_lines + self._lines)
+        body = "\n".join(self._numbering + self._prologue + self._size_lines + self._lines)
         info = f"translation_info = #iree_codegen.translation_info<{_SCHEDULED}{self.translation}>"
         header = f"func.func @{name}({', '.join(self._parameters)}) attributes {{{info}}}"
         return f"{header} {{\n{body}\nreturn\n}}"
@@ -76,8 +78,20 @@ class Builder(Emitter):
         return memory
 
     def group(self) -> Value:
-        number = self.pure("stream.dispatch.workgroup.id[0] : index", INT64)
-        return self.pure(f"arith.index_cast {number.name} : index to i64", INT64)
+        return self.pure("arith.index_cast %group : index to i64", INT64)
+
+    def space_out(self, gap: int) -> None:
+        """Puts `gap - 1` workgroups that do nothing after each of a finished kernel's own."""
+        self._numbering = [
+            f"%spaced = {_WORKGROUP}",
+            f"%gap = arith.constant {gap} : index",
+            "%group = arith.divui %spaced, %gap : index",
+            "%place = arith.remui %spaced, %gap : index",
+        ]
+        body, self._lines, self._scopes = self._lines, [], [{}]
+        for _ in self.when(self.define("arith.index_cast %place : index to i64", INT64).eq(0)):
+            self._lines += body
+        self.groups, self.gap = self.groups * gap, gap
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -18,7 +18,12 @@ from firebrick.runtime.sizes import (
 
 # Work is counted in scalar instructions. Less than this is not worth handing to another thread.
 WORK_PER_GROUP = 1 << 16
-MAX_GROUPS = 64
+# A kernel gets up to LIGHT_GROUPS such workgroups, and more only if each has HEAVY_WORK. The most
+# that it gets is a multiple of the numbers of cores that are common.
+LIGHT_GROUPS, MAX_GROUPS, HEAVY_WORK = 64, 192, 16 * WORK_PER_GROUP
+# An IREE thread claims this many neighbouring workgroups at once, if every thread can.
+CLAIM = 8
+SINGLY_FROM_WORK = 4 * WORK_PER_GROUP  # in a workgroup, to repay a claim of its own
 PIECE_WORK = WORK_PER_GROUP // 4  # of a free axis, so that workgroups get nearly equal shares
 
 
@@ -58,27 +63,41 @@ def unravel(flat: Index, shape: Sequence[Index]) -> list[Index]:
     return [flat, *reversed(index)] if shape else []
 
 
-def share(kernel: Builder, items: int, work: int, most: int = MAX_GROUPS) -> Iterator[Index]:
-    """Divides `items` among at most `most` workgroups, and loops over this workgroup's.
+def groups_for(work: int) -> int:
+    """How many workgroups the work repays, in a number that threads can divide evenly."""
+    light = min(bound(work) // WORK_PER_GROUP, LIGHT_GROUPS)
+    heavy = 0 if is_free(work) else min(work // HEAVY_WORK, MAX_GROUPS)
+    whole_claims = light - light % (2 * CLAIM) or light
+    return max(whole_claims, heavy - heavy % LIGHT_GROUPS)
+
+
+def claim_singly(kernel: Builder) -> None:
+    """Spaces out a finished kernel's heavy workgroups, so that a claim holds only one of them.
+
+    Otherwise 24 workgroups would be three claims, and two threads would take as long as for 32.
+    """
+    is_heavy = limits(kernel.shared_work)[0] >= kernel.groups * SINGLY_FROM_WORK
+    if is_heavy and kernel.groups >= 2 * CLAIM:
+        kernel.space_out(CLAIM)
+
+
+def share(kernel: Builder, items: int, work: int) -> Iterator[Index]:
+    """Divides `items` among workgroups, and loops over this workgroup's.
 
     `work` is the cost of all the items, and decides how many workgroups the kernel gets.
     """
-    return kernel.each(*portion(kernel, items, work, most))
+    return kernel.each(*portion(kernel, items, work))
 
 
-def portion(kernel: Builder, items: int, work: int, most: int = MAX_GROUPS) -> tuple[Index, Index]:
-    """This workgroup's range of the items, as `share` divides them."""
-    groups = min(bound(work) // WORK_PER_GROUP, most, bound(items))
+def portion(kernel: Builder, items: int, work: int, most: int | None = None) -> tuple[Index, Index]:
+    """This workgroup's range of the items, as `share` divides them, or among `most` workgroups."""
+    groups = min(bound(work) // WORK_PER_GROUP, most or groups_for(work), bound(items))
     if kernel.is_alone or groups <= 1:
         return 0, items
-    kernel.shared_work = work
+    kernel.groups, kernel.shared_work = groups, work
     if is_free(items, work):
-        kernel.groups = groups
         return spread(kernel, items, work)
-    each = math.ceil(items / groups)
-    kernel.groups = math.ceil(items / each)
-    start = kernel.group() * each
-    return start, least(start + each, items)
+    return kernel.group() * items // groups, (kernel.group() + 1) * items // groups
 
 
 def spread(kernel: Builder, items: Index, work: Index) -> tuple[Index, Index]:
@@ -142,7 +161,7 @@ def parallel(
         pieces = ceil_div(size, piece) if bound(size) > piece else 1
     else:
         fewest = max(limits(rows)[0], 1)
-        groups = min(bound(work) * fewest // bound(rows) // WORK_PER_GROUP, MAX_GROUPS)
+        groups = groups_for(bound(work) * fewest // bound(rows))
         piece = step * math.ceil(size / step / max(math.ceil(groups / fewest), 1))
         pieces = math.ceil(size / piece)
     for *index, number in shared_indices(kernel, (*outer, pieces), work):

@@ -13,6 +13,7 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.generate import generate, generate_loop
 from firebrick.compile.codegen.cpu.sequence import as_one_kernel
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.iteration import claim_singly
 from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
 from firebrick.compile.ir.expressions import FLOAT32, INT64
@@ -221,9 +222,14 @@ class IreeModule:
         return self._kernels[key]
 
     def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
+        code: Builder | None
         if isinstance(dispatch.statement, Kernel):
-            return generate(dispatch.statement, self.unit)
-        return generate_loop(dispatch.statement, self.unit, _bindings(dispatch, places))
+            code = generate(dispatch.statement, self.unit)
+        else:
+            code = generate_loop(dispatch.statement, self.unit, _bindings(dispatch, places))
+        if code:
+            claim_singly(code)
+        return code
 
 
 def dispatch_text(call: str, ranges: Sequence[str]) -> str:

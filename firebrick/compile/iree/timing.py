@@ -41,6 +41,7 @@ class Label(NamedTuple):
     subject: Statement | ChunkKernel | None
     position: int = 0
     waits: bool = True  # whether a barrier comes before it in the brick's own module
+    gap: int = 1  # its kernel's
 
 
 class TimedModule(IreeModule):
@@ -54,6 +55,7 @@ class TimedModule(IreeModule):
         self.segments: list[str] = []  # a row that starts one has its number, in place of a length
         self.multiply_operations = self._position = 0
         self._positions: dict[Dispatch, int] = {}
+        self._gaps: dict[int, int] = {}  # by structural key
         self._stamp = self._executables.symbol(_stamping(), 1)
         self._add_probe(IDLE, None, 0)
         self._add_probe(MULTIPLY, self._multiplying(), STREAM_BYTES)
@@ -86,7 +88,8 @@ class TimedModule(IreeModule):
             for number, (subject, call, ranges, length) in enumerate(group):
                 if isinstance(subject, Dispatch):
                     self._position = self._positions.get(subject, self._position)
-                    label = Label(subject.statement, self._position, not number)
+                    gap = self._gaps.get(subject.structural_key, 1)
+                    label = Label(subject.statement, self._position, not number, gap)
                 else:
                     label = Label(subject, 0, not number)
                 log = [self._log_range(function)] * (len(ranges) < MAX_BUFFERS)
@@ -105,6 +108,7 @@ class TimedModule(IreeModule):
     def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
         if code := super()._generate(dispatch, places):
             _log_workgroups(code)
+            self._gaps[dispatch.structural_key] = code.gap
         return code
 
     def _loop(self, function: FunctionWriter, dispatch: Dispatch, places: Places) -> int:

@@ -64,7 +64,7 @@ def _kernel_losses(prediction: Prediction) -> list[dict[str, Any]]:
     """Equal kernels share a row, under the origin of the first. The largest loss comes first."""
     alike = defaultdict(list)
     for work, seconds in prediction.losses:
-        alike[work.kernel, len(work.workgroups)].append((work, seconds))
+        alike[work.kernel, len(work.workgroups) // work.gap].append((work, seconds))
     rows: list[dict[str, Any]] = [
         {
             "kernel": kernel,
