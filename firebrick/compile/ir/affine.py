@@ -81,6 +81,26 @@ class Affine:
         return self.offset + down, self.offset + up
 
 
+def are_apart(first: tuple[Affine, Shape], second: tuple[Affine, Shape]) -> bool:
+    """Whether two addresses, each over a fixed shape, are sure never to meet.
+
+    They are if their ranges are apart, or those of their remainders by one of the strides, as for
+    the columns of a margin and the rest of a padded image.
+    """
+
+    def remainders(address: Affine, shape: Shape, period: int) -> tuple[int, int]:
+        return Affine(address.offset, tuple(x % period for x in address.strides)).reach(shape)
+
+    (low, high), (other_low, other_high) = first[0].reach(first[1]), second[0].reach(second[1])
+    if high < other_low or other_high < low:
+        return True
+    for period in {abs(stride) for stride in first[0].strides + second[0].strides} - {0}:
+        (low, high), (other_low, other_high) = (remainders(*x, period) for x in (first, second))
+        if high - low < (other_low - low) % period < period - (other_high - other_low):
+            return True
+    return False
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.affine import Affine, Shape, are_apart
 from firebrick.compile.ir.expressions import Buffer
-from firebrick.compile.ir.kernel import Loop, Statement
+from firebrick.compile.ir.kernel import Loop, Matmul, Reduction, Statement
 from firebrick.runtime.execution.packing import Block
-from firebrick.runtime.sizes import Size
+from firebrick.runtime.sizes import Size, is_free
+
+_MOST_COMPARED = 16  # pairs of stores; more are given a barrier, so that planning stays linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,20 +66,45 @@ class StructuralKeys:
 def concurrent_groups(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
     """Runs of neighbours that need not wait for each other. A loop runs alone."""
     groups: list[list[Dispatch]] = []
-    used: set[Buffer] = set()
-    written: set[Buffer] = set()
+    read: set[Buffer] = set()
+    writers: dict[Buffer, list[Dispatch]] = {}
     for each in dispatches:
-        is_free = used.isdisjoint(each.writes) and written.isdisjoint(each.buffers)
-        if not (groups and is_free) or Loop in (
-            type(each.statement),
-            type(groups[-1][0].statement),
+        is_free = read.isdisjoint(each.writes) and writers.keys().isdisjoint(each.reads)
+        if (
+            not (groups and is_free)
+            or Loop in (type(each.statement), type(groups[-1][0].statement))
+            or not all(_writes_apart(each, writers.get(x, []), x) for x in each.writes)
         ):
             groups.append([])
-            used, written = set(), set()
+            read, writers = set(), {}
         groups[-1].append(each)
-        used.update(each.buffers)
-        written.update(each.writes)
+        read.update(each.reads)
+        for buffer in each.writes:
+            writers.setdefault(buffer, []).append(each)
     return groups
+
+
+def _writes_apart(dispatch: Dispatch, others: Sequence[Dispatch], buffer: Buffer) -> bool:
+    """Whether it writes no element of the buffer that the others do, as in a concatenation."""
+    if not others:
+        return True
+    own, theirs = _stores(dispatch, buffer), [x for each in others for x in _stores(each, buffer)]
+    is_few = len(own) * len(theirs) <= _MOST_COMPARED
+    return is_few and all(a and b and are_apart(a, b) for a in own for b in theirs)
+
+
+def _stores(dispatch: Dispatch, buffer: Buffer) -> list[tuple[Affine, Shape] | None]:
+    """Each store's address with the shape that it ranges over, or None where that is not fixed."""
+    kernel = dispatch.statement
+    if isinstance(kernel, Loop) or not isinstance(kernel.main_op, Matmul | Reduction | None):
+        return [None]
+    targets = (x.target for x in kernel.epilogue if dispatch.bound[x.target.buffer] is buffer)
+    return [
+        None
+        if x.indirect or is_free(*kernel.shape, x.address.offset, *x.address.strides)
+        else (x.address, kernel.shape)
+        for x in targets
+    ]
 
 
 def lifetimes(

@@ -1,11 +1,12 @@
 """Elementwise kernels whose loads and stores have different fastest axes, in square tiles."""
 
+import math
 from collections.abc import Sequence
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
-from firebrick.compile.codegen.iteration import Axes, shared_indices, vectors
+from firebrick.compile.codegen.iteration import Axes, groups_for, shared_indices, vectors
 from firebrick.compile.codegen.values import Value, least
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, addresses, loads, rewrite
@@ -13,6 +14,7 @@ from firebrick.compile.ir.kernel import Kernel, Store, reindex_stores, store_exp
 from firebrick.runtime.sizes import (
     bound,
     ceil_div,
+    is_free,
 )
 
 SHORTEST_SIDE = 8
@@ -88,11 +90,15 @@ def transposing(
     stack = {x.buffer: kernel.stack(x.dtype, side**2) for x in squares.values()}
     values = rewrite((store.value for store in stores), lambda node: squares.get(node, node))
     stores = tuple(map(Store, (store.target for store in stores), values))
-    strips = (*outer, ceil_div(height, side))
-    for *index, strip in shared_indices(kernel, strips, spec.size * (2 + cost(*values))):
-        first = strip * side
+    strips, work = (*outer, ceil_div(height, side)), spec.size * (2 + cost(*values))
+    # Strips that are too few for the workgroups are cut into pieces.
+    pieces = 1 if is_free(width) else math.ceil(groups_for(work) / bound(math.prod(strips))) or 1
+    piece = side * math.ceil(width / side / pieces) if pieces > 1 else width
+    pieces = math.ceil(width / piece) if pieces > 1 else 1
+    for *index, strip, number in shared_indices(kernel, (*strips, pieces), work):
+        first, start = strip * side, number * piece if pieces > 1 else 0
         for top, rows in vectors(kernel, first, least(first + side, height), height, side):
-            for left, lanes in vectors(kernel, 0, width, width, side):
+            for left, lanes in vectors(kernel, start, least(start + piece, width), width, side):
                 for load in transposed:
                     corner = offset(load.address, [0, *index, top, left])
                     starts = (corner + i * load.address.strides[-1] for i in range(lanes or 1))
