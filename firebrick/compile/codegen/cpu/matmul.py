@@ -43,7 +43,7 @@ from firebrick.compile.codegen.iteration import (
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
-from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least, select
+from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
 from firebrick.runtime.sizes import bound, is_free, maximum
@@ -142,7 +142,10 @@ class _Matmul:
         if tiling.form is Form.INTERLEAVED:
             self.lane_sums = stack(self.dtype, tiling.lanes, tiling.tile_rows, each=tiling.panel)
         if tiling.form is Form.PACKED:
-            self.packed = stack(word, block_k, panels, each=tiling.panel)
+            # A spare row after each panel puts them in different sets of L1.
+            spare = min(panels, tiling.room // tiling.tile_rows)
+            rows = min(block_k * panels, tiling.room) + spare
+            self.packed = kernel.stack(word, rows * tiling.panel)
         if packs_left(matrices, tiling, largest.panels):
             self.packed_left = stack(word, tiling.most_k, each=MAX_TILE_ROWS)
         if matrices.left.k.stride is None:
@@ -170,7 +173,7 @@ class _Matmul:
                 self.stop = least(start + blocks.k, k_size) if self.splits_k else k_size
                 if self.packed:
                     widths = self.tiling.panel, self.tiling.lanes
-                    packer = Packer(kernel, self.right, self.packed, *widths, blocks.k)
+                    packer = Packer(kernel, self.right, self.packed, *widths, blocks.k + 1)
                     ends = self.first_column, self.last_column
                     packer.pack(self.matrix, ends, (self.start, self.stop))
                 if self.offsets:
@@ -243,11 +246,14 @@ class _Matmul:
                     at = [*outer, column + v * tiling.lanes]
                     Point(kernel, self.memories, at, -1, tiling.lanes, total).run(matrices.epilogue)
 
-    def _keep(self, at: Index, total: Value) -> None:
+    def _keep(self, places: Sequence[Index], totals: Sequence[Value]) -> None:
         """Adds a block's sums to those of the blocks before it along K."""
-        if isinstance(self.start, Value):
-            total = select(self.start > 0, total + self.sums.load(at, total.lanes), total)
-        self.sums.store(at, total)
+        for _ in self.kernel.when(self.start > 0):
+            for at, total in zip(places, totals, strict=True):
+                self.sums.store(at, total + self.sums.load(at, total.lanes))
+        for _ in self.kernel.when(self.start <= 0):
+            for at, total in zip(places, totals, strict=True):
+                self.sums.store(at, total)
 
     def _row_addresses(self, first_row: Index, rows: int) -> list[Index]:
         """The last tile may have more rows than are left, and then repeats the last."""
@@ -271,8 +277,8 @@ class _Matmul:
             totals = dot_products(
                 self.left, self.right, firsts, weights, k_range, tiling.lanes, ahead
             )
-            for row, total in enumerate(totals):
-                self._keep(strip + (column - self.first_column) + row * self.block_columns, total)
+            first = strip + (column - self.first_column)
+            self._keep([first + row * self.block_columns for row in range(rows)], totals)
 
     def _multiply(self, first_row: Index, rows: int, number: Index, strip: Index) -> None:
         tiling, ahead, matrix = self.tiling, self.prefetcher, self.matrix
@@ -293,9 +299,9 @@ class _Matmul:
             for _ in self.kernel.when(is_direct):
                 self._store_tile(first_row, self.first_column + column, tile)
             for _ in self.kernel.when(either(is_direct, 0, 1) > 0):
-                for place, total in enumerate(tile):
-                    row, v = divmod(place, tiling.vectors)
-                    self._keep(strip + column + row * self.block_columns + v * tiling.lanes, total)
+                across = range(0, tiling.panel, tiling.lanes)
+                places = (row * self.block_columns + at for row in range(rows) for at in across)
+                self._keep([strip + column + place for place in places], tile)
 
     def _is_direct(self, column: Index) -> Value | bool:
         if self.direct_columns in (0, self.matrices.columns):
@@ -357,7 +363,7 @@ class _Matmul:
         tiling, right, down = self.tiling, self.matrices.right, self.tiling.panel
         source = self.packed or self.panels or self.right
         if self.packed:
-            first = column * self.blocks.k
+            first = column * (self.blocks.k + 1)
         elif self.panels:
             first = self._panel_start(column) + self.start * down
         else:
