@@ -10,11 +10,12 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.balancing import balanced
 from firebrick.compile.codegen.cpu.dots import dot_products
 from firebrick.compile.codegen.cpu.elementwise import interleaving
 from firebrick.compile.codegen.cpu.packing import Packer
@@ -80,7 +81,7 @@ def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
     multiplies = math.prod(matrices.shape) * matrices.k_size
     work = multiplies // 4
     if not is_free(multiplies):
-        yield lambda count: portion(kernel, count, work, wanted_groups(multiplies))
+        yield lambda count: portion(kernel, count, work, wanted_groups(multiplies, count))
         return
     groups = min(FREE_GROUPS, bound(work) // WORK_PER_GROUP)
     if kernel.is_alone or groups <= 1:
@@ -120,7 +121,10 @@ class _Matmul:
         batch, self.rows, columns = matrices.shape
         sizes = batch, self.rows, columns, self.k_size
         most = bound(batch), tiling.most_rows, bound(columns), bound(self.k_size)
-        self.blocks = largest = choose_blocks(matrices, tiling, most)
+        largest = choose_blocks(matrices, tiling, most)
+        if not (is_free(*sizes) or kernel.is_alone or 0 in sizes or tiling.form is Form.DOTS):
+            largest = balanced(matrices, tiling, cast(int, largest.k))
+        self.blocks = largest
         tiles, panels, block_k = largest.tiles, largest.panels, largest.k
         self.splits_k = most[3] > tiling.most_k
         # Within a fused loop there are no threads to divide blocks among, and stack is scarce.

@@ -1,7 +1,7 @@
 """Chooses a matmul's register tiles, cache blocks and workgroups.
 
 A tile is compiled in. Blocks are computed from the sizes, so where those are free the kernel itself
-runs the rules in `choose_blocks`, and a call gets the blocks that a fixed shape would have got.
+runs the rules in `choose_blocks`. Fixed sizes have time for the search in `balancing`.
 """
 
 import math
@@ -179,8 +179,10 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
     return Blocks(block_tiles, block_panels, block_k)
 
 
-def wanted_groups(multiplies: int) -> int:
-    return max(multiplies // (64 * MULTIPLIES_PER_GROUP), WANTED_GROUPS)
+def wanted_groups(multiplies: int, blocks: int) -> int:
+    """A multiple of two threads' claims. A workgroup prefetches its own blocks, so it is long."""
+    most = min(multiplies // (16 * MULTIPLIES_PER_GROUP), blocks)
+    return max(most - most % WANTED_GROUPS, WANTED_GROUPS)
 
 
 def direct_columns(matrices: Matrices, tiling: Tiling) -> int:
@@ -222,7 +224,11 @@ def _aliases(matrices: Matrices, tiling: Tiling) -> bool:
 def vectors_across(columns: int, dtype: np.dtype, unit: VectorUnit) -> int:
     lanes = unit.lanes(dtype)
     most = min(unit.tile_vectors, FREE_PANEL // lanes) if is_free(columns) else unit.tile_vectors
-    return _even_part(math.ceil(bound(columns) / lanes), most)
+    vectors = math.ceil(bound(columns) / lanes)
+    # A wider tile with as many accumulators can save the padding of the last panel.
+    fits = not (is_free(columns) or unit.tile_rows * unit.tile_vectors % (most + 1))
+    is_exact = vectors % most and not vectors % (most + 1)
+    return most + 1 if fits and is_exact else _even_part(vectors, most)
 
 
 def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
