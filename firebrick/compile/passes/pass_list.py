@@ -20,6 +20,7 @@ from firebrick.compile.passes.reduction_fusion import fuse_reductions
 from firebrick.compile.passes.rematerialisation import rematerialise
 from firebrick.compile.passes.repacking import repack_weights
 from firebrick.compile.passes.small_kernels import hoist_small_results, merge_scalar_kernels
+from firebrick.compile.passes.unread_rows import skip_unread_rows
 
 
 class Variant(Flag):
@@ -73,6 +74,7 @@ def bind(program: Program) -> Program:
 PASSES = (
     Pass("loop-fusion", fuse_loop_bodies, Variant.ALL),
     Pass("dce", remove_dead_code, Variant.ALL),
+    Pass("unread-rows", skip_unread_rows, Variant.BRICK),
     Pass("chunked-loss", chunk_losses, Variant.BRICK),
     Pass("rematerialisation", rematerialise, Variant.BRICK),
     Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),

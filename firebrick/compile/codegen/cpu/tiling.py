@@ -100,7 +100,9 @@ class Blocks:
     k: Index
 
 
-def choose_tilings(matrices: Matrices, unit: VectorUnit, *, is_repacked: bool) -> list[Tiling]:
+def choose_tilings(
+    matrices: Matrices, unit: VectorUnit, *, is_repacked: bool = False
+) -> list[Tiling]:
     """A variant for few rows, which do not repay packing, and one for more, as far as needed."""
     fewest, most = limits(matrices.shape[1])
     form, few = _unpacked_form(matrices, unit)
