@@ -23,8 +23,8 @@ MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "resnet50": "microsoft/resnet-50",
     "vit": "google/vit-base-patch16-224",
-    "mobilenet_v2": "google/mobilenet_v2_1.0_224",
-    "whisper": "openai/whisper-tiny",
+    "mobilenet_v2": "",  # from its config
+    "whisper": "openai/whisper-tiny",  # its encoder, on 30 seconds
     "distilgpt2": "distilbert/distilgpt2",
 }
 DECODERS = {"distilgpt2"}  # of which one token is timed, when the cache is half full
@@ -35,12 +35,23 @@ Step = Callable[[int], np.ndarray]
 
 
 def _recipe(name: str, length: int) -> Any:
+    import torch
     import transformers
 
-    from firebrick.export.frontends.huggingface.recipes import from_huggingface
+    import firebrick
+    from benchmarks.harness.published import mobilenet_v2
 
     transformers.logging.disable_progress_bar()
-    return from_huggingface(MODELS.get(name, name), length=length)
+    torch.manual_seed(0)
+    if name == "whisper":
+        encoder = transformers.WhisperModel.from_pretrained(MODELS[name]).encoder
+        return firebrick.Recipe(encoder.eval(), {"input_features": torch.randn(1, 80, 3000)})
+    if name == "mobilenet_v2":
+        work = mobilenet_v2(rows=4)
+        # Without real statistics the activations would fade into denormals, which slow some peers.
+        torch.optim.swa_utils.update_bn([work.batch], work.model)
+        return firebrick.Recipe(work.model.eval(), {"pixel_values": work.batch[0][:1].clone()})
+    return firebrick.from_huggingface(MODELS.get(name, name), length=length)
 
 
 def prepare(name: str, length: int, folder: Path) -> None:

@@ -64,6 +64,14 @@ def cases(seed):
             whole(5, 8, 1024),
             whole(1024, 19),
         ),
+        "padded rows": (
+            lambda a, b: (lambda wide: (wide @ b.mT, wide[1:].mT @ a[1:], wide[:, 5:900].sum(1)))(
+                (a @ b).relu()
+            ),
+            whole(40, 3),
+            whole(3, 1024),
+        ),
+        "three vectors across": (lambda a, b: a @ b.mT, whole(41, 19), whole(72, 19)),
         "empty K": (lambda a, b: a @ b, whole(3, 0), whole(0, 4)),
     }
 

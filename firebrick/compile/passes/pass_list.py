@@ -19,6 +19,7 @@ from firebrick.compile.passes.recompute import recompute_activations
 from firebrick.compile.passes.reduction_fusion import fuse_reductions
 from firebrick.compile.passes.rematerialisation import rematerialise
 from firebrick.compile.passes.repacking import repack_weights
+from firebrick.compile.passes.row_padding import pad_rows
 from firebrick.compile.passes.small_kernels import hoist_small_results, merge_scalar_kernels
 from firebrick.compile.passes.unread_rows import skip_unread_rows
 
@@ -80,6 +81,7 @@ PASSES = (
     Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),
     Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
+    Pass("row-padding", pad_rows, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
     Pass("scalar-merging", merge_scalar_kernels, Variant.BRICK),
     Pass("clear-flags", clear_flags, Variant.BRICK),

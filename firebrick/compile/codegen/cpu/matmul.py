@@ -148,7 +148,7 @@ class _Matmul:
         if tiling.form is Form.PACKED:
             # A spare row after each panel puts them in different sets of L1.
             spare = min(panels, tiling.room // tiling.tile_rows)
-            rows = min(block_k * panels, tiling.room) + spare
+            rows: Any = min(block_k * panels, tiling.room) + spare
             self.packed = kernel.stack(word, rows * tiling.panel)
         if packs_left(matrices, tiling, largest.panels):
             self.packed_left = stack(word, tiling.most_k, each=MAX_TILE_ROWS)
