@@ -20,6 +20,11 @@ def inverted(x, affine, taps, stride=1):
     return norm(y, *affine[2:]).relu().movedim(1, -1)
 
 
+def pointwise(x, first, second):
+    y = norm(F.conv2d(x.movedim(-1, 1), first))
+    return norm(F.conv2d(y, second)).movedim(1, -1)
+
+
 def statistics(x):
     mean, variance = torch.zeros(2, x.shape[-1]).unbind()
     mean, variance = mean.clone(), variance.clone()
@@ -34,6 +39,7 @@ def cases():
     return {
         "depthwise": (inverted, *block),
         "strided": (lambda *inputs: inverted(*inputs, stride=2), *block),
+        "pointwise": (pointwise, normal(8, 64, 31, 9), normal(21, 9, 1, 1), normal(10, 21, 1, 1)),
         "rows": (norm, normal(2100, 37), *normal(2, 37)),
         "channels first": (norm, normal(3, 10, 2300) + 5),
     }

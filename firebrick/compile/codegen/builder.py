@@ -28,6 +28,7 @@ class Builder(Emitter):
         self.shared_work = 0  # instructions on single elements that threads can divide
         self.stack_bytes = 0
         self.is_alone = False
+        self.descends = False  # whether the first workgroup gets the last items
         self._parameters: list[str] = []
         self._numbering = [f"%group = {_WORKGROUP}"]
         self._prologue: list[str] = []

@@ -97,7 +97,8 @@ def portion(kernel: Builder, items: int, work: int, most: int | None = None) -> 
     kernel.groups, kernel.shared_work = groups, work
     if is_free(items, work):
         return spread(kernel, items, work)
-    return kernel.group() * items // groups, (kernel.group() + 1) * items // groups
+    number = groups - 1 - kernel.group() if kernel.descends else kernel.group()
+    return number * items // groups, (number + 1) * items // groups
 
 
 def spread(kernel: Builder, items: Index, work: Index) -> tuple[Index, Index]:

@@ -63,6 +63,8 @@ def operations(statement: Statement | Dispatch) -> int:
         return operations(statement.statement)
     if isinstance(statement, Loop):
         return statement.count * sum(map(operations, statement.body))
+    if isinstance(statement.main_op, Rows):
+        return sum(map(operations, statement.main_op.stages))
     if isinstance(main_op := statement.main_op, AttentionOutput | AttentionGradients):
         each, is_forward = main_op.attention, isinstance(main_op, AttentionOutput)
         heads = statement.size if is_forward else math.prod(statement.shape[:-1])

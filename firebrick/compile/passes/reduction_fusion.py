@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from firebrick.compile.codegen.cpu.columns import are_siblings, down_columns
 from firebrick.compile.codegen.cpu.fused_loop import division_of
 from firebrick.compile.codegen.cpu.reduction import leading_load
-from firebrick.compile.codegen.cpu.sliding import FEW_TAPS, Window
+from firebrick.compile.codegen.cpu.sliding import Window
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, reindex
 from firebrick.compile.ir.kernel import (
     MAX_FUSED_BUFFERS,
     Kernel,
     Loop,
+    Matmul,
     Reduction,
     Rows,
     Scatter,
@@ -28,6 +28,7 @@ from firebrick.compile.ir.kernel import (
     kernels,
 )
 from firebrick.compile.ir.program import Program, statements_of
+from firebrick.compile.passes import column_groups
 from firebrick.compile.passes.row_groups import Group, Member, by_rows, crossed_buffers, gather
 from firebrick.runtime.sizes import bound, multiple_of
 
@@ -36,7 +37,6 @@ WINDOW = 24  # how many statements ahead a group may reach
 BLOCK_ELEMENTS = 1 << 11
 SUMMED_ROWS = 16  # in a block that also sums its columns
 LONGEST_ROW = 1 << 16  # a longer one would leave the cache, and is worth sharing among threads
-FEWEST_BLOCKS = 16  # of pixels, if the kernel that makes them is to be divided no further
 STACK_BYTES = 256 << 10
 
 
@@ -49,24 +49,22 @@ def fuse_reductions(program: Program) -> Program:
 
 def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[Statement]:
     waiting, member = deque(statements), cache(_member)
-    shared_blocks, block_member = cache(_shared_blocks), cache(_block_member)
+    blocks, block_member = cache(column_groups.blocks), cache(column_groups.member)
     while waiting:
-        run = list(itertools.takewhile(_is_plain, itertools.islice(waiting, WINDOW)))
+        nearby = list(itertools.takewhile(_is_kernel, itertools.islice(waiting, WINDOW)))
+        run = list(itertools.takewhile(_is_plain, nearby))
         ways: dict[Shape, set[Buffer]] = defaultdict(set)
         for buffer, rows in (way for statement in run for way in _ways(statement)):
             ways[rows].add(buffer)
-        choices = [
-            (rows, wanted, partial(member, rows=rows, wanted=frozenset(wanted)))
-            for rows, wanted in ways.items()
-        ]
-        for rows, shared in filter(None, map(shared_blocks, run, run[1:])):
-            choices.append((rows, {*shared}, partial(block_member, rows=rows, wanted=shared)))
+        choices = [(run, rows, frozenset(wanted), member) for rows, wanted in ways.items()]
+        for rows, wanted in filter(None, map(blocks, nearby, nearby[1:])):
+            choices.append((nearby, rows, wanted, block_member))
         groups = [
             (group, rows)
-            for rows, wanted, as_member in choices
-            if not wanted.isdisjoint(run[0].reads | run[0].writes)
-            and (group := gather(run, wanted, as_member))
-            and _is_worthwhile(group, run[0])
+            for reach, rows, wanted, as_member in choices
+            if not wanted.isdisjoint(reach[0].reads | reach[0].writes)
+            and (group := gather(reach, wanted, partial(as_member, rows=rows, wanted=wanted)))
+            and _is_worthwhile(group, reach[0])
         ]
         if not groups:
             # A loop that will be one kernel has its rows in cache already.
@@ -76,10 +74,14 @@ def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[
             continue
         group, rows = max(groups, key=lambda pair: len(pair[0].members))
         # What follows the last member stays where it is.
-        taken = [waiting.popleft() for _ in range(run.index(group.members[-1].statement) + 1)]
+        taken = [waiting.popleft() for _ in range(nearby.index(group.members[-1].statement) + 1)]
         before, after = ([s for s in part if s in taken] for part in (group.before, group.after))
         rest = [kernel for each in group.members for kernel in each.rest]
         waiting.extendleft(reversed([*before, _joined(group.members, rows, users), *rest, *after]))
+
+
+def _is_kernel(statement: Statement) -> bool:
+    return isinstance(statement, Kernel)
 
 
 def _is_plain(statement: Statement) -> bool:
@@ -100,29 +102,6 @@ def _ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
         for most in (short, 1, max(short, SUMMED_ROWS)):
             block = next(size for size in range(most, 0, -1) if not multiple_of(last) % size)
             yield leading.buffer, (*outer, last // block)
-
-
-def _shared_blocks(first: Kernel, second: Kernel) -> tuple[Shape, frozenset[Buffer]] | None:
-    """For two sums down the same blocks of columns: the blocks, and what both read."""
-    if not are_siblings(first, second):
-        return None
-    shape = reordered(first.shape, first.epilogue[0].target.address.slowest_first())
-    blocks = tuple(size for size in shape if size != 1)[:-1]
-    shared = frozenset(b for b in first.reads if b in second.reads and b.size == first.elements)
-    return (blocks, shared) if blocks and shared else None
-
-
-def _block_member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
-    """The sums themselves, or a kernel that makes what they read while that is in cache."""
-    count = bound(math.prod(rows))
-    if wanted.isdisjoint(statement.writes):
-        may_join = not wanted.isdisjoint(statement.reads) and bool(down_columns(statement))
-    else:
-        is_light = bound(math.prod(statement.extents)) <= FEW_TAPS
-        fits = count >= FEWEST_BLOCKS and bound(statement.size) <= LONGEST_ROW * count
-        may_join = is_light and fits
-    found = by_rows(statement, rows) if may_join else None
-    return found if found and wanted.isdisjoint(found.crossed) else None
 
 
 def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
@@ -194,7 +173,9 @@ def _joined(members: Sequence[Member], rows: Shape, users: Counter[Buffer]) -> K
     inside = Counter(buffer for each in members for buffer in each.stage.buffers)
     crossed = {buffer for each in members for buffer in each.crossed}
     main_op = Rows(tuple(each.stage for each in members), ())
-    local, room = [], STACK_BYTES
+    # A matmul needs the stack for itself.
+    multiplies = any(isinstance(stage.main_op, Matmul) for stage in main_op.stages)
+    local, room = [], 0 if multiplies else STACK_BYTES
     for buffer in main_op.made:
         is_private = inside[buffer] == users[buffer] and buffer.place is None
         row_bytes = bound(buffer.size // math.prod(rows)) * buffer.dtype.itemsize

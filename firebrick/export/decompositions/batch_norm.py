@@ -31,6 +31,8 @@ class _Blocks:
         if bound(math.prod(shape)) < BLOCKS_FROM or is_free(*shape[1:]):
             return
         wanted = min(max(BLOCK_ELEMENTS // shape[1], 2 * FEWEST_PIXELS), MOST_PIXELS)
+        if x.ndim > 3 and 2 * shape[-1] <= MOST_PIXELS:
+            wanted = max(wanted, 2 * shape[-1])  # a stride of 2 makes its gradient in pairs of rows
         for axis in reversed(self.within):
             most = 1 if is_free(shape[axis]) else wanted // self.pixels
             length = max(n for n in range(1, most + 1) if shape[axis] % n == 0)

@@ -30,8 +30,8 @@ from firebrick.runtime.sizes import bound, is_free, limits
 
 STRIP_BYTES, STRIP_ROWS = 16 << 10, 8
 # Strips are cut finer so that threads can share them, but a narrow one makes poor use of memory.
-FEWEST_STRIPS, WANTED_STRIPS, NARROWEST_BYTES = 4, 32, 1 << 10
-NARROWEST = 32  # columns, for a reduction that is alone
+FEWEST_STRIPS, WANTED_STRIPS, NARROWEST_STRIP = 4, 32, 256
+FEWEST_COLUMNS = 32  # of a reduction with no sibling
 
 
 def down_columns(spec: Kernel) -> Merged | None:
@@ -50,7 +50,7 @@ def is_streamed(spec: Kernel) -> bool:
         return False
     is_large = bound(spec.elements) * merged.operand.dtype.itemsize >= STREAM_FROM_BYTES
     is_long = bound(merged.reduced[-1]) >= STRIP_ROWS
-    return is_large and is_long and merged.kept[-1] >= NARROWEST
+    return is_large and is_long and merged.kept[-1] >= FEWEST_COLUMNS
 
 
 def are_siblings(first: Kernel, second: Kernel) -> bool:
@@ -124,9 +124,9 @@ class _Columns:
     def _strip(self) -> int:
         *outer, size = self.kept
         others = max(limits(math.prod(outer))[0], 1)
-        wanted = min(
-            WANTED_STRIPS / others, size * self.operands[0].dtype.itemsize / NARROWEST_BYTES
-        )
+        wanted = min(WANTED_STRIPS / others, size / NARROWEST_STRIP)
+        if len(self.parts) == 1 and others >= FEWEST_STRIPS:
+            wanted = 1  # a matrix from memory is read fastest in whole rows
         shared = 1 if self.kernel.is_alone else max(wanted, FEWEST_STRIPS / others)
         strips = math.ceil(max(size * self.dtype.itemsize * len(self.parts) / STRIP_BYTES, shared))
         return self.lanes * math.ceil(size / strips / self.lanes)

@@ -24,12 +24,15 @@ from firebrick.runtime.sizes import bound
 
 # How many independent vectors are interleaved, to hide the latency of a sum or a polynomial.
 SIDE_BY_SIDE = 4
+L2_BYTES = 1 << 20
 _SERIES = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "gelu", "gelu_slope"}
 
 
 def elementwise(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> None:
     roots, (shape, stores) = store_expressions(spec.epilogue), in_memory_order(spec)
     most = lanes_for(roots, unit) * interleaving(roots, spec.size)
+    # Other kernels ascend, so this one starts with what they left in cache.
+    kernel.descends = not kernel.is_alone and spec.epilogue[0].target.buffer.byte_size >= L2_BYTES
     for index, lanes in parallel(kernel, shape, most, spec.size * cost(*roots)):
         Point(kernel, memories, index, -1, lanes).run(stores)
 

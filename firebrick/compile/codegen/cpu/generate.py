@@ -13,6 +13,7 @@ from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
 from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.packing import repack
 from firebrick.compile.codegen.cpu.planes import transform
+from firebrick.compile.codegen.cpu.prefetching import Span
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.sliding import Window, sliding
@@ -72,7 +73,9 @@ def builder_for(unit: VectorUnit) -> Builder:
     return Builder() if unit.converts_float16 else WithoutFloat16()
 
 
-def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> None:
+def emit(
+    kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit, spans: Sequence[Span] = ()
+) -> None:
     match spec.main_op:
         case None if axes := crossing(spec):
             transposing(kernel, memories, spec, axes, unit)
@@ -89,7 +92,7 @@ def emit(kernel: Builder, memories: MemRefs, spec: Kernel, unit: VectorUnit) -> 
         case Matmul() if matrices := suits_tiles(spec, spec.main_op, unit):
             tile_matmul(kernel, memories, matrices, unit)
         case Matmul():
-            matmul(kernel, memories, spec, spec.main_op, unit)
+            matmul(kernel, memories, spec, spec.main_op, unit, spans)
         case ToPlanes() | FromPlanes():
             transform(kernel, memories, spec, spec.main_op, unit)
         case Repack():

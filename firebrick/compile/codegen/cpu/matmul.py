@@ -19,7 +19,7 @@ from firebrick.compile.codegen.cpu.balancing import balanced
 from firebrick.compile.codegen.cpu.dots import dot_products
 from firebrick.compile.codegen.cpu.elementwise import interleaving
 from firebrick.compile.codegen.cpu.packing import Packer
-from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Stream
+from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Span, Stream
 from firebrick.compile.codegen.cpu.tiling import (
     FREE_GROUPS,
     MAX_TILE_ROWS,
@@ -60,8 +60,14 @@ Step = Callable[[Index, Sequence[Value]], list[Value]]
 
 
 def matmul(
-    kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Matmul, unit: VectorUnit
+    kernel: Builder,
+    memories: MemRefs,
+    spec: Kernel,
+    main_op: Matmul,
+    unit: VectorUnit,
+    spans: Sequence[Span] = (),
 ) -> None:
+    """It prefetches `spans` as it goes, for the stages around it."""
     plain = Matrices.of(spec, main_op)
     matrices = (plain.in_bf16_pairs() if unit.dot else None) or plain
     panels = memories[main_op.panels.buffer] if main_op.panels else None
@@ -73,7 +79,7 @@ def matmul(
     for own in _workgroup(kernel, matrices):
         for tiling, condition in zip(tilings, applies, strict=True):
             for _ in kernel.when(condition):
-                _Matmul(kernel, memories, matrices, plain, tiling, panels).emit(own)
+                _Matmul(kernel, memories, matrices, plain, tiling, panels).emit(own, spans)
 
 
 def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
@@ -161,7 +167,8 @@ class _Matmul:
         memories = self.memories[left.buffer], self.panels or self.memories[right.buffer]
         return list(map(partial(Reader, dtype=self.dtype), memories, (left, right)))
 
-    def emit(self, own: Share) -> None:
+    def emit(self, own: Share, spans: Sequence[Span]) -> None:
+        self.spans = spans
         kernel, blocks, k_size = self.kernel, self.blocks, self.k_size
         batch, rows, columns = map(kernel.size, self.matrices.shape)
         self.tiles, self.tall_tiles = self.tiling.tiles(rows)
@@ -296,6 +303,9 @@ class _Matmul:
                     *self._next_panel(column, number, tiling.prefetch_k),
                     *ahead.next_block(matrix, self.first_column, self.stop, tile_number),
                     *ahead.next_rows(matrix, first_row, self.start),
+                    *ahead.spans(
+                        self.spans, first_row, (self.first_column + column) // tiling.panel
+                    ),
                     *ahead.epilogue(matrix, first_row, self.first_column + column, self.stop),
                 ]
                 tile = self._tile(broadcasts, rows, column, streams)

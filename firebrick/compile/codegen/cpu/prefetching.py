@@ -7,7 +7,7 @@ stall. Their addresses may lie outside the arrays.
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +19,7 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.compile.ir.expressions import Buffer, loads
 from firebrick.compile.ir.kernel import store_expressions
-from firebrick.runtime.sizes import always, bound
+from firebrick.runtime.sizes import always, bound, bounds
 
 PREFETCH_FROM_BYTES = 96 << 10  # smaller operands are likely to be in cache
 # An epilogue's operands, such as a saved activation, were last used longer ago.
@@ -45,6 +45,10 @@ class Stream:
             at = self.first + number * self.step
             for distance in self.offsets():
                 self.memory.prefetch(at + distance)
+
+
+Span = tuple[MemRef, int]
+"""The start of a memory, and a number of elements from there."""
 
 
 class Prefetcher:
@@ -163,6 +167,20 @@ class Prefetcher:
                 memory, first = self.memories[load.buffer], offset(load.address, corner)
                 issued = self._if_large(memory, _bytes(load.buffer), rounds, EPILOGUE_FROM_BYTES)
                 streams.append(Stream(memory, first, rows * down, offsets.copy, issued))
+        return streams
+
+    def spans(self, spans: Sequence[Span], row: Index, panel: Index) -> list[Stream]:
+        """Prefetches what other stages will need, at an even pace over the matmul's tiles."""
+        tiling, streams = self.tiling, []
+        _, rows, columns = bounds(self.matrices.shape)
+        panels = math.ceil(columns / tiling.panel)
+        rounds = math.ceil(bound(self.matrices.k_size) / tiling.prefetch_k)
+        for memory, length in spans:
+            per_row = math.ceil(bound(length) / rows)
+            per_tile = math.ceil(per_row * tiling.tile_rows / panels)
+            step = math.ceil(per_tile / rounds)
+            lines = [*range(0, step, CACHE_LINE // memory.dtype.itemsize)]
+            streams.append(Stream(memory, row * per_row + panel * per_tile, step, lines.copy))
         return streams
 
     @staticmethod

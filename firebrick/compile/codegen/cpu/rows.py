@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.columns import are_siblings, columns
-from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
+from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES, Span
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, cost, offset
 from firebrick.compile.codegen.iteration import shared_indices
@@ -24,7 +24,7 @@ def rows(
     spec: Kernel,
     main_op: Rows,
     unit: VectorUnit,
-    emit: Callable[[MemRefs, Kernel], None],
+    emit: Callable[..., None],
 ) -> None:
     """Emits a `Rows` kernel. `emit` generates one stage."""
     runs = _runs(main_op.stages)
@@ -32,6 +32,7 @@ def rows(
         columns(kernel, memories, main_op.stages, unit)
         return
     local = {each: kernel.stack(each.dtype, each.size // spec.size) for each in main_op.local}
+    given = {buffer: memories[buffer] for buffer in main_op.reads}
     costs = [stage.elements * cost(*stage.expressions) for stage in main_op.stages]
     slowest = main_op.stages[costs.index(max(costs, key=bound))]
     for index in shared_indices(kernel, spec.shape, sum(costs)):
@@ -48,8 +49,20 @@ def rows(
                 if len(parts) > 1 and all(are_siblings(parts[0], each) for each in parts[1:]):
                     columns(kernel, views, parts, unit)
                 else:
+                    later = main_op.stages[main_op.stages.index(run[-1]) + 1 :]
+                    spans = _spans(given, later, number, spec.size)
                     for part in parts:
-                        emit(views, part)
+                        emit(views, part, spans=spans)
+
+
+def _spans(memories: MemRefs, later: Sequence[Kernel], row: Index, count: int) -> list[Span]:
+    """This row of each large buffer that the `later` stages read, for a matmul to prefetch."""
+    read = (b for stage in later for b in stage.reads if b.size == stage.elements)
+    return [
+        (replace(memories[buffer], start=row * (buffer.size // count)), buffer.size // count)
+        for buffer in dict.fromkeys(read)
+        if buffer.byte_size >= PREFETCH_FROM_BYTES and buffer in memories
+    ]
 
 
 def _runs(stages: Sequence[Kernel]) -> list[list[Kernel]]:
