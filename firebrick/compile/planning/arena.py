@@ -20,7 +20,8 @@ from firebrick.runtime.sizes import encode, limits
 # A second schedule lengthens the build, so it has to save this many bytes.
 LEAST_RECOMPUTE_SAVING = 64 << 10
 # Each call wakes the thread pool and is woken by it, so short segments are also compiled as one.
-MOST_JOINED_DISPATCHES, LONG_SEGMENT_OPERATIONS = 512, 10**9
+# A long one takes about 2 ms on 64 cores.
+MOST_JOINED_DISPATCHES, LONG_SEGMENT_OPERATIONS = 1024, 10**10
 MOST_COMMIT_DISPATCHES = 512
 
 
