@@ -13,7 +13,7 @@ from firebrick.compile.ir.expressions import (
     addresses,
     apply,
 )
-from firebrick.compile.ir.kernel import Scatter
+from firebrick.compile.ir.kernel import Kernel, Scatter
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.runtime.format.encodings import marks_density
@@ -95,6 +95,8 @@ def write_marked(context: LoweringContext, gradient: LazyValue, value: LazyValue
     is_few = 2 * typical(sum(target.size for target, _ in added)) <= gradient.size
     if not is_few or gradient.load.buffer.byte_size < MARKED_FROM_BYTES or None in rows:
         return False
+    made = (x for x in reversed(context.statements) if value.load.buffer in x.writes)
+    context.location = next(x.location for x in made if isinstance(x, Kernel))
     lines = marks_density(dtype).bytes_for(gradient.size)
     whole, marks = Buffer(dtype, lines * line, gradient.load.buffer.place), Buffer(BOOL, lines)
     for buffer in whole, marks:
