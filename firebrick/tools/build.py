@@ -3,9 +3,10 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from firebrick.compile.pipeline import build_brick, compile_recipe
 from firebrick.export.exclusion import exclusive
@@ -14,6 +15,7 @@ from firebrick.export.tensors.deferred import TEMPORARY
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, VerificationError
 from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import Report, require_ok
 from firebrick.runtime.system.detect import default_threads, missing_features, runnable_devices
@@ -22,18 +24,24 @@ from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.narrowing import narrowing
 from firebrick.tools.retargeting import require_goldens, retarget
 from firebrick.tools.status import BY_BLOCKS, INCONCLUSIVE, STREAMED, VERIFIED
+from firebrick.tools.verification import mapped_memory
 from firebrick.tools.verification.checks.batch_axis import mark_rows
 from firebrick.tools.verification.checks.microbatch import check_splits
 from firebrick.tools.verification.goldens import add_goldens
 from firebrick.tools.verification.shallow_model import without_repeats
-from firebrick.tools.verification.states import is_out_of_core, most_scratch, options_for
+from firebrick.tools.verification.states import (
+    MOST_STREAMED,
+    is_out_of_core,
+    memory_for,
+    most_scratch,
+    options_for,
+    weights_of,
+)
 from firebrick.tools.verification.verify import SMALL, Verification
 
 # Only a second step shows a value that capture froze, but that should have changed.
 LEAST_STEPS = 2
 STEPS_IF_SMALL = 4
-# An out-of-core check of more bytes of weights than this takes minutes.
-MOST_STREAMED = 1 << 30
 
 
 @explaining_exhaustion()
@@ -102,7 +110,7 @@ def _check(
     mark_rows(brick.manifest, recipe)
     check_splits(brick, recipe)
     is_streamed = is_out_of_core(brick.manifest, tensors_of(recipe))
-    is_huge = is_streamed and sum(bucket.size for bucket in brick.buckets) > MOST_STREAMED
+    is_huge = is_streamed and weights_of(brick.manifest) > MOST_STREAMED
     golden = golden and not is_huge
     if compare and not all(map(missing_features, brick.manifest["modules"])):
         report = _checked_blocks(recipe, targets, cache) if is_huge else None
@@ -119,11 +127,12 @@ def _check(
             reasons = " ".join([*report.doubts, advice])
             warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=8)
     elif golden:
-        add_goldens(brick, recipe)
+        with memory_for(brick.manifest, tensors_of(recipe)):
+            add_goldens(brick, recipe)
 
 
 def _steps(brick: Brick) -> int:
-    is_small = sum(bucket.size for bucket in brick.buckets) + most_scratch(brick.manifest) < SMALL
+    is_small = weights_of(brick.manifest) + most_scratch(brick.manifest) < SMALL
     return STEPS_IF_SMALL if is_small else LEAST_STEPS
 
 
@@ -131,16 +140,26 @@ def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Repor
     originals = tensors_of(recipe)
     if originals.is_large:
         # The check reads them many times, and drawing or casting them takes longer than a read.
-        for index, storage in enumerate(brick.buckets):
-            brick.buckets[index] = TEMPORARY.zeros(storage.size)
-            storage.copy_to(brick.buckets[index])
-    with Model(brick, default_threads(), **options_for(brick.manifest, originals)) as model:
-        run = Verification(model, recipe, quick=True)
-        run.compare(steps)
-        if golden and run.report.ok:
-            add_goldens(brick, recipe, run.model, run.compare_on)
-        run.explain(None, just_built=True)
+        _move(brick.buckets, TEMPORARY.zeros)
+    options = options_for(brick.manifest, originals)
+    with memory_for(brick.manifest, originals):
+        if memory := mapped_memory.active():
+            _move(brick.buckets, memory.zeros)
+            _move(brick.moments, memory.zeros)
+        with Model(brick, default_threads(), **options) as model:
+            run = Verification(model, recipe, quick=True)
+            run.compare(steps)
+            if golden and run.report.ok:
+                add_goldens(brick, recipe, run.model, run.compare_on)
+            run.explain(None, just_built=True)
     return run.report
+
+
+def _move(storages: Any, zeros: Callable[[int], Storage]) -> None:
+    """Replaces each storage in a list or a dict with a copy, one at a time."""
+    for key in storages if isinstance(storages, dict) else range(len(storages)):
+        storages[key].copy_to(copy := zeros(storages[key].size))
+        storages[key] = copy
 
 
 def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Report | None:

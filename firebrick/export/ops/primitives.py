@@ -59,6 +59,7 @@ def gelu_slope(x: Tensor) -> Tensor:
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 UNIFORM_BITS = 24
+_CACHED = 1 << 15  # eager draws this many numbers at a time, so that its temporaries stay in cache
 
 
 def mix(z: Tensor) -> Tensor:
@@ -74,10 +75,14 @@ def top_bits(z: Tensor, count: int) -> Tensor:
 
 def random_bits(key: Tensor, site: int, elements: Tensor) -> Tensor:
     """64 bits for each element's number, a function also of `key` (seed, call counter) and site."""
+    return bits_of(_stream_of(key, site), elements)
+
+
+def _stream_of(key: Tensor, site: int) -> Tensor:
     stream = mix(key[0] + _GOLDEN_GAMMA)
     for part in (key[1], site):
         stream = mix(stream + part + _GOLDEN_GAMMA)
-    return bits_of(stream, elements)
+    return stream
 
 
 def bits_of(stream: Tensor, elements: Tensor) -> Tensor:
@@ -99,7 +104,11 @@ def uniform_from_key(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
 @primitive("(Tensor key, int site, SymInt[] shape) -> Tensor")
 def uniform(key: Tensor, site: int, shape: Sequence[int]) -> Tensor:
     """In [0, 1). It is one op so that a branch on it can know that range."""
-    return uniform_from_key(key, site, shape)
+    result, stream = key.new_empty(shape, dtype=torch.float32), _stream_of(key, site)
+    for start in range(0, result.numel(), _CACHED):
+        part = result.view(-1)[start : start + _CACHED]
+        part.copy_(as_uniform(bits_of(stream, start + numbered(part.shape, key))))
+    return result
 
 
 @torch.library.register_fake(uniform)

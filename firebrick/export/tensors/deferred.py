@@ -103,7 +103,7 @@ def spilled(like: Any, parts: Iterable[np.ndarray]) -> StoredTensor:
     return StoredTensor(like.shape, part.dtype, storage)
 
 
-def trim_heap(elements: int) -> None:
+def trim_heap(elements: float = math.inf) -> None:
     """glibc would keep each large part that is freed, once a small block lies beyond it."""
     if elements > PIECE:
         _LIBC.malloc_trim(0)

@@ -19,6 +19,7 @@ from firebrick.runtime.results import Step
 from firebrick.runtime.state.edits import some
 from firebrick.tools.verification import batches
 from firebrick.tools.verification.branches import Probe
+from firebrick.tools.verification.checks.behaviour import FirstResults
 from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.entry_points import EntryPoint
 from firebrick.tools.verification.observation import Arrays, Key, Observation
@@ -81,6 +82,7 @@ class CallComparison:
         self.got_gradient: set[str] = set()
         self.miss: Miss | None = None
         self.began_with_nan = False
+        self.first: FirstResults | None = None
         self._past = Past()
         self._steps = 0
         self._generator, self._has_float64 = generator, True
@@ -236,6 +238,8 @@ class CallComparison:
     ) -> tuple[Attempt, Step | None]:
         """Runs the call on `model`, and judges each of its tensors against eager's."""
         start, actual = model.clone(), self.entry_point.observe(model, situation.leaves)
+        if self.entry_point.objective and not (self.first or situation.call.scales_loss):
+            self.first = FirstResults(dict(actual.tensors), model.memory.rungs)
         step = (
             self.entry_point.train(model, situation.leaves) if self.entry_point.objective else None
         )

@@ -18,6 +18,7 @@ from firebrick.runtime.goldens import callable_of
 from firebrick.runtime.manifest import Manifest, Program, Table, entries, sizes_of
 from firebrick.runtime.model import Model
 from firebrick.tools.verification.batches import table_of
+from firebrick.tools.verification.mapped_memory import give_back_heap, kept
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.states import is_paged, moment_of
 
@@ -70,7 +71,9 @@ class EntryPoint:
         if not self.call.is_loss:
             return Observation.of(self.call, result)
         found = Observation.of(self.call, (np.array(result.loss), result.aux))
-        found.add("gradient", getattr(result, "gradients", {}))
+        gradients = getattr(result, "gradients", {})
+        found.add("gradient", {name: kept(gradients.pop(name)) for name in list(gradients)})
+        give_back_heap()
         return found
 
     def is_past_limit(self, model: Model, leaves: Sequence[Any]) -> bool:

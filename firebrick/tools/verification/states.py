@@ -1,6 +1,7 @@
 """Opens a brick for checking, and reads its state. One too large to check in memory is paged."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,38 @@ from firebrick.export.tensors.deferred import StoredTensor, Values, ranges, read
 from firebrick.runtime.execution.layout import Footprints, total
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.manifest import Manifest, Program, Slot, Table, entries, table_at
+from firebrick.runtime.manifest import CPU, Manifest, Program, Slot, Table, entries, table_at
 from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
 from firebrick.runtime.model import Model, poison_arenas, session_of
 from firebrick.runtime.system.detect import available_memory
+from firebrick.tools.verification import mapped_memory
 
 # An in-memory check holds this many copies of the weights (gradients, moments, float64) and of the
 # scratch.
 _WEIGHT_COPIES, _SCRATCH_COPIES = 24, 8
+# From this many bytes of weights, those copies are in mapped memory, and the process holds fewer.
+MAPPED_FROM = 128 << 20
+_MAPPED_WEIGHT_COPIES, _MAPPED_SCRATCH_COPIES = 4, 3
+# A check of more bytes of weights than this takes minutes, unless all its copies fit in memory.
+MOST_STREAMED = 1 << 30
 # A paged check recomputes activations beyond this many bytes.
 _MOST_SCRATCH = 64 << 20
 
 
 def fits_in_memory(manifest: Manifest) -> bool:
-    weights = sum(bucket["size"] for bucket in manifest["spans"])
-    return _WEIGHT_COPIES * weights + _SCRATCH_COPIES * most_scratch(manifest) < available_memory()
+    """Whether every copy fits, be it in the process or in the system's file cache."""
+    needed = _WEIGHT_COPIES * weights_of(manifest) + _SCRATCH_COPIES * most_scratch(manifest)
+    return needed < available_memory()
+
+
+def _fits_mapped(manifest: Manifest) -> bool:
+    weights = weights_of(manifest)
+    needed = _MAPPED_WEIGHT_COPIES * weights + _MAPPED_SCRATCH_COPIES * most_scratch(manifest)
+    return MAPPED_FROM <= weights <= MOST_STREAMED and needed < available_memory()
+
+
+def weights_of(manifest: Manifest) -> int:
+    return sum(bucket["size"] for bucket in manifest["spans"])
 
 
 def has_room_for(scratch: int) -> bool:
@@ -35,7 +53,16 @@ def has_room_for(scratch: int) -> bool:
 
 def is_out_of_core(manifest: Manifest, originals: ModelTensors) -> bool:
     """Whether the check runs out of core, with the brick paged and eager's weights read lazily."""
-    return originals.is_large or not fits_in_memory(manifest)
+    return originals.is_large or not (fits_in_memory(manifest) or _fits_mapped(manifest))
+
+
+def memory_for(manifest: Manifest, originals: ModelTensors) -> AbstractContextManager[None]:
+    """Runs a check in mapped memory, if it is large but not out of core."""
+    weights = weights_of(manifest)
+    if weights < MAPPED_FROM or is_out_of_core(manifest, originals):
+        return nullcontext()
+    # A call's weights and scratch must fit together, or its pages would be dropped as it runs.
+    return mapped_memory.mapping(max(5 * weights // 2, weights + most_scratch(manifest)))
 
 
 def options_for(manifest: Manifest, originals: ModelTensors) -> dict[str, Any]:
@@ -93,11 +120,19 @@ def put_state(model: Model, state: Mapping[str, Values]) -> None:
 
 def in_state_of(model: Model, brick: Brick, state: Mapping[str, Values]) -> Model:
     """Opens another build of the model, with `state` and with `model`'s random stream."""
-    other = poisoned(Model(brick, **options_of(model)))
+    other = poisoned(mapped(Model(brick, **options_of(model))))
     put_state(other, state)
     ours, theirs = session_of(other), session_of(model)
     ours.seed, ours.counter = theirs.seed, theirs.counter
     return other
+
+
+def mapped(model: Model) -> Model:
+    """The model, which with its clones now takes the check's mapped memory, if there is any."""
+    if (memory := mapped_memory.active()) and model.device == CPU:
+        session: Any = session_of(model)
+        session.budget.device.zeros = session.state.catalogue.zeros = memory.zeros
+    return model
 
 
 def poisoned(model: Model) -> Model:

@@ -31,7 +31,7 @@ from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagn
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
 from firebrick.tools.verification.sequence import CallSequence
 from firebrick.tools.verification.size_plan import SizePlan
-from firebrick.tools.verification.states import is_paged, options_for, poisoned
+from firebrick.tools.verification.states import is_paged, mapped, memory_for, options_for, poisoned
 
 # With less than this many bytes of weights and scratch, more steps cost next to nothing.
 SMALL = 1 << 20
@@ -89,9 +89,12 @@ def verify(
         raise InputError(f"steps is {steps!r}; it must be an integer, at least 1.")
     manifest = read_brick(brick).manifest
     recipe = as_built(resolved(recipe), manifest)
-    options = options_for(manifest, tensors_of(recipe))
+    options = options_for(manifest, originals := tensors_of(recipe))
     device = device or default_device(manifest["modules"])
-    with load(brick, device=device, threads=threads, **options) as model:
+    with (
+        memory_for(manifest, originals),
+        load(brick, device=device, threads=threads, **options) as model,
+    ):
         run = Verification(model, recipe, seed, quick=is_paged(model))
         run.report.notes += notes_on(manifest)
         if is_paged(model):
@@ -110,7 +113,8 @@ class Verification:
         """With `quick`, eager runs in float64 only where a verdict depends on it."""
         self.report, self._quick = Report(), quick
         self.entry_points: list[EntryPoint] = []
-        self.model, self._recipe, self._originals = poisoned(model), recipe, tensors_of(recipe)
+        self.model = poisoned(mapped(model))
+        self._recipe, self._originals = recipe, tensors_of(recipe)
         self._generator = torch.Generator().manual_seed(seed)
         self._miss: Miss | None = None
         self._trained = session_of(model).counter > 0
@@ -144,7 +148,8 @@ class Verification:
             if entry_point.kind == "train" and not comparison.miss:
                 stepped = comparison.model.clone()
                 stepped.reset_optimizer()
-            leaves = self._other_sizes(comparison) or example_leaves(entry_point.call.arguments)
+            odd = self._other_sizes(comparison)
+            leaves = odd or example_leaves(entry_point.call.arguments)
             if not comparison.miss:
                 report.doubts += comparison.coverage.doubts()
             axis = self._recipe.batch_axis
@@ -153,7 +158,7 @@ class Verification:
             self._record(comparison)
             reached |= comparison.got_gradient
             if entry_point.kind == "train" and not comparison.miss:
-                self._check_recompute(entry_point, leaves)
+                self._check_recompute(entry_point, leaves, None if odd else comparison.first)
                 report.comparisons += privacy.noise(model, entry_point)
             if not comparison.miss:
                 report.comparisons += behaviour.packing(model, entry_point, leaves)
@@ -239,9 +244,11 @@ class Verification:
             finding = Finding("runtime", "The brick disagrees with itself: a fault in Firebrick.")
         self.report.finding = finding
 
-    def _check_recompute(self, entry_point: EntryPoint, leaves: Sequence[Any]) -> None:
+    def _check_recompute(
+        self, entry_point: EntryPoint, leaves: Sequence[Any], known: behaviour.FirstResults | None
+    ) -> None:
         try:
-            self.report.comparisons += behaviour.recomputing(self.model, entry_point, leaves)
+            self.report.comparisons += behaviour.recomputing(self.model, entry_point, leaves, known)
         except MemoryError:
             label = entry_point.label
             note = f"Only the recompute rung of {label} fits here, so only that is checked."

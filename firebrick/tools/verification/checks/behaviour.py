@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,22 @@ from firebrick.runtime.report import Comparison
 from firebrick.runtime.state.caches import cache_buckets
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint
-from firebrick.tools.verification.observation import Arrays, identical
-from firebrick.tools.verification.states import is_paged, moment_of, options_of, poisoned, stored
+from firebrick.tools.verification.observation import Arrays, Key, Observation, identical
+from firebrick.tools.verification.states import (
+    is_paged,
+    mapped,
+    moment_of,
+    options_of,
+    poisoned,
+    stored,
+)
+
+
+class FirstResults(NamedTuple):
+    """What a training call gave on its example, from the brick's own state, and on which rungs."""
+
+    tensors: dict[Key, Values]
+    rungs: list[str]
 
 
 def predicting(
@@ -29,18 +43,19 @@ def predicting(
 
 
 def recomputing(
-    model: Model, entry_point: EntryPoint, leaves: Sequence[Any]
+    model: Model, entry_point: EntryPoint, leaves: Sequence[Any], known: FirstResults | None
 ) -> Iterator[Comparison]:
     """Checks that the gradient has the same bits with and without the recompute rung.
 
-    Only one of those two schedules has been compared with eager.
+    Only one of those two schedules has been compared with eager. If its results on `leaves` are
+    `known`, it need not run again.
     """
     objective = session_of(model).state.manifest["objectives"][entry_point.entry]
     if not any(program["recompute"] for program in objective["gradient"]["programs"]):
         return
 
-    def results(target: Model) -> Mapping[Any, Values]:
-        found = entry_point.observe(target, leaves)
+    def results(target: Model, known: FirstResults | None = None) -> Mapping[Any, Values]:
+        found = Observation(dict(known.tensors)) if known else entry_point.observe(target, leaves)
         if any(program["writes"] for program in objective["gradient"]["programs"]):
             entry_point.train(target, leaves)
             names = session_of(target).state.places
@@ -48,10 +63,10 @@ def recomputing(
         return found.tensors
 
     twin = model.clone()
-    expected = results(twin)
+    expected = results(twin, known)
     options = options_of(model)
-    options["rungs"] = sorted({RECOMPUTE} ^ set(twin.memory.rungs))
-    with poisoned(Model(brick_of(model), **options)) as other:
+    options["rungs"] = sorted({RECOMPUTE} ^ set(known.rungs if known else twin.memory.rungs))
+    with poisoned(mapped(Model(brick_of(model), **options))) as other:
         same = identical(results(other), expected)
     yield _comparison(entry_point, leaves, "recompute changes nothing", same)
 

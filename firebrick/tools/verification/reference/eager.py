@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from firebrick.export.tensors.lazy import History
 from firebrick.export.trace.rng import counter_randomness
 from firebrick.export.trace.unsafe_ops import CheckedOperands
 from firebrick.runtime.errors import SpillError
+from firebrick.tools.verification.mapped_memory import give_back_heap, kept, saving_activations
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.reference.own_model import (
     OwnModel,
@@ -36,6 +38,7 @@ from firebrick.tools.verification.reference.precision import (
 from firebrick.tools.verification.reference.smoothness import Smoothness
 
 Watcher = Callable[[SourceLocator, Mapping[str, Tensor]], AbstractContextManager[Any]]
+_REFUSES_HOOKS = "saved tensor hooks"  # as torch.func's transforms do
 
 
 class EagerError(Exception):
@@ -86,6 +89,19 @@ class Situation:
         With `smooth`, it also works out `is_smooth`. With `stand_ins`, it runs on a replica and
         leaves the model's own tensors alone. Raises EagerError if the model raises.
         """
+        run = partial(self._run, precision, watch, smooth=smooth, stand_ins=stand_ins)
+        try:
+            # Activations in float64 are several times the weights.
+            with saving_activations() if precision else nullcontext():
+                return run()
+        except EagerError as error:
+            if not precision or _REFUSES_HOOKS not in str(error):
+                raise
+        return run()
+
+    def _run(
+        self, precision: Promotion | None, watch: Watcher | None, *, smooth: bool, stand_ins: bool
+    ) -> EagerRun:
         call, smoothness = self.call, Smoothness(slopes=self.call.training) if smooth else None
         own = widened if precision else lambda tensor: tensor
         is_own = can_lend(self.originals, self.state) and not stand_ins
@@ -116,9 +132,10 @@ class Situation:
         run = EagerRun(seen.tensors, seen.layout, lender.past)
         run.is_smooth = bool(smoothness and smoothness.holds)
         for name in call.parameters or ():
-            if (gradient := lender.gradients.get(name)) is not None:
+            if (gradient := lender.gradients.pop(name, None)) is not None:
                 unscaled = gradient / self.loss_scale if call.scales_loss else gradient
-                run.tensors["gradient", name] = values_of(unscaled)
+                run.tensors["gradient", name] = kept(values_of(unscaled))
+        give_back_heap()
         self._add_writes(run, lender.tensors, tensors)
         return run
 

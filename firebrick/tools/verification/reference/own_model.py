@@ -22,6 +22,7 @@ from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.tensors.deferred import DeferredTensor, Values
 from firebrick.export.torch_compat import preserving_versions
 from firebrick.runtime.format.arrays import is_inexact
+from firebrick.tools.verification.mapped_memory import empty_like
 from firebrick.tools.verification.reference.precision import widened
 
 _SEEN = object()
@@ -103,7 +104,7 @@ class OwnModel:
             data = self.past.memory.get(tensor)
             if data is None or self._wide:
                 dtype = widened(tensor.dtype) if self._wide else tensor.dtype
-                data = torch.empty_like(tensor.data, dtype=dtype)
+                data = empty_like(tensor.data, dtype)
             np.copyto(as_numpy(data), values[name])
             undo.callback(setattr, tensor, "data", tensor.data)
             tensor.data = data

@@ -17,12 +17,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from firebrick.export.capture.out_of_core import values_of
 from firebrick.export.dtypes import as_numpy
 from firebrick.export.optimizers.combined import members_of
+from firebrick.export.optimizers.own_step import is_torchs_own
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.recipe import Objective, schedulers_in
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, pieces, same_values
 from firebrick.export.torch_compat import parts_of_scheduler, tree_map_only
 from firebrick.runtime.format.arrays import is_inexact
+from firebrick.tools.verification.mapped_memory import active, empty_like, give_back_heap
 from firebrick.tools.verification.reference.own_model import OwnModel, Past
 from firebrick.tools.verification.reference.precision import Float32Matmuls
 from firebrick.tools.verification.tolerance import HALF_FACTOR, LEAST_SCALE, Verdict, judge, wide
@@ -64,13 +66,14 @@ class OwnOptimizer:
             if self._steps == 1:
                 self._take_copies()
             for name, gradient in gradients.items():
-                tensors[name].grad = own = torch.empty_like(tensors[name])
+                tensors[name].grad = own = empty_like(tensors[name].data)
                 np.copyto(as_numpy(own), gradient)
             if objective.clip_norm not in (None, math.inf):
                 torch.nn.utils.clip_grad_norm_([tensors[n] for n in gradients], objective.clip_norm)
             with self._mode():
                 objective.optimizer.step()
             self._step_scheduler()
+            self._map_moments()
             now = {place: place.read() for place in self._places}
         after = ((n, values_of(t)) for n, t in lender.tensors if n not in originals.quantized)
         final = [(n, new) for n, new in after if n in gradients or not same_values(new, state[n])]
@@ -88,6 +91,17 @@ class OwnOptimizer:
             ]
         for scheduler in self._schedulers:
             vars(scheduler).update(_copy(vars(scheduler)))
+
+    def _map_moments(self) -> None:
+        """Moves the moments of torch's own optimizers, which nothing else aliases."""
+        if self._steps > 1 or not active():
+            return
+        for optimizer in filter(is_torchs_own, self._optimizers):
+            for state in optimizer.state.values():
+                dense = [key for key, x in state.items() if type(x) is Tensor and not x.is_sparse]
+                for key in dense:
+                    state[key] = empty_like(state[key]).copy_(state[key])
+        give_back_heap()
 
     def _step_scheduler(self) -> None:
         objective = self._objective
