@@ -1,11 +1,14 @@
-"""Reports each stage and pass of a build to whoever observes it: `--dump-ir`, and the tests."""
+"""Reports each stage and pass of a build to whoever observes it, such as `--dump-ir` and the tests.
+
+A follower, such as the display on a terminal, also hears how far the current stage has come.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 
 @dataclass
@@ -21,8 +24,19 @@ class Event:
 
 Observer = Callable[[Event], None]
 
+
+class Follower(Protocol):
+    """It hears only of outermost stages."""
+
+    def begin(self, name: str, subject: str) -> None: ...
+    def end(self, name: str, *, completed: bool) -> None: ...
+    def expect(self, count: int) -> None: ...
+    def report(self, doing: str, done: int) -> None: ...
+
+
 _OBSERVERS: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 _OUTERMOST: ContextVar[str] = ContextVar("outermost_stage", default="")
+_FOLLOWER: ContextVar[Follower | None] = ContextVar("follower", default=None)
 
 
 @contextmanager
@@ -36,14 +50,46 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 @contextmanager
+def following(follower: Follower | None) -> Iterator[None]:
+    token = _FOLLOWER.set(follower)
+    try:
+        yield
+    finally:
+        _FOLLOWER.reset(token)
+
+
+def is_followed() -> bool:
+    return _FOLLOWER.get() is not None
+
+
+def expect(count: int) -> None:
+    """Says that the current stage has about this many more parts."""
+    if follower := _FOLLOWER.get():
+        follower.expect(count)
+
+
+def report(doing: str = "", *, done: int = 0) -> None:
+    """Says what the current stage does now, or that more of its parts are done."""
+    if follower := _FOLLOWER.get():
+        follower.report(doing, done)
+
+
+@contextmanager
 def stage(name: str, subject: str = "") -> Iterator[Event]:
     """Times its body, which may set the event's result. A body that raises reports nothing."""
     event, start = Event(name, subject, within=_OUTERMOST.get()), time.perf_counter()
     token = _OUTERMOST.set(event.within or name)
+    follower, completed = None if event.within else _FOLLOWER.get(), False
     try:
-        yield event
+        if follower:
+            follower.begin(name, subject)
+        with following(follower):
+            yield event
+        completed = True
     finally:
         _OUTERMOST.reset(token)
+        if follower:
+            follower.end(name, completed=completed)
     event.seconds = time.perf_counter() - start
     for observer in _OBSERVERS.get():
         observer(event)

@@ -12,13 +12,14 @@ write      the file                                              firebrick.runti
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
 
 from firebrick.compile.assembly import add_state, assemble
-from firebrick.compile.events import stage
+from firebrick.compile.events import expect, report, stage
 from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.ir.packed import PackedBuckets
 from firebrick.compile.iree import native
@@ -99,7 +100,10 @@ def _compiled(
 
     with stage("trace") as event:
         tables = tables_of(recipe)
-        exported = export_recipe(recipe, is_primitive, diagnostics, free_rows=free_rows)
+        expect(2 * len(recipe.objectives) + len(recipe.methods) + (recipe.inputs is not None))
+        exported = export_recipe(
+            recipe, is_primitive, diagnostics, free_rows=free_rows, begin=_tracing()
+        )
         event.result = named_graphs(exported)
 
     try:
@@ -152,6 +156,12 @@ def _from_graphs(
 
     add_state(brick, exported, layout)
     return brick
+
+
+def _tracing() -> Callable[[str], None]:
+    """Reports each entry point as its trace begins, which is when the one before it is done."""
+    done = itertools.chain([0], itertools.repeat(1))
+    return lambda name: report(name, done=next(done))
 
 
 @contextlib.contextmanager

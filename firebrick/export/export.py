@@ -110,12 +110,14 @@ def export_recipe(
     diagnostics: Diagnostics,
     *,
     free_rows: bool = False,
+    begin: Callable[[str], None] = lambda name: None,
 ) -> Exported:
     """Exports the recipe. Ops for which `keep` is false are decomposed, or get a diagnostic.
 
     With `free_rows`, predict's rows along the batch axis are free, if the model allows that.
+    `begin` is told the name of each entry point before that is traced.
     """
-    exporter = _Exporter(recipe, keep, diagnostics)
+    exporter = _Exporter(recipe, keep, diagnostics, begin)
     arrays = _arrays(exporter.tensors)
     exported = Exported(
         tensors={},
@@ -123,10 +125,7 @@ def export_recipe(
         objectives={name: exporter.objective(name) for name in recipe.objectives},
         predict=exporter.predict(free_rows=free_rows),
         adapter=adapter_of(exporter.tensors),
-        methods={
-            name: exporter.entry(method_calls(recipe, name), diagnostics, commits=True)
-            for name in recipe.methods
-        },
+        methods={name: exporter.method(name) for name in recipe.methods},
     )
     _check_one_average(exported.objectives)
     _check_own_moments(recipe, exported.objectives)
@@ -144,10 +143,15 @@ def export_recipe(
 
 class _Exporter:
     def __init__(
-        self, recipe: Recipe, keep: Callable[[Any], bool], diagnostics: Diagnostics
+        self,
+        recipe: Recipe,
+        keep: Callable[[Any], bool],
+        diagnostics: Diagnostics,
+        begin: Callable[[str], None],
     ) -> None:
         self.tensors = tensors_of(recipe)
         self._recipe, self._keep, self._diagnostics = recipe, keep, diagnostics
+        self._begin = begin
         self._traces: Traces = {}
 
     def entry(
@@ -166,9 +170,14 @@ class _Exporter:
             refuse_data_sets(captured, self.tensors)
         return flatten_capture(captured, self._keep, self._traces, diagnostics, commits=commits)
 
+    def method(self, name: str) -> ExportedEntry:
+        self._begin(f"method {name}")
+        return self.entry(method_calls(self._recipe, name), self._diagnostics, commits=True)
+
     def predict(self, *, free_rows: bool) -> ExportedEntry | None:
         if not (calls := predict_calls(self._recipe)):
             return None
+        self._begin("predict")
         axis = self._recipe.batch_axis
         entry = ExportedEntry([], calls[0].arguments.positional, axis)
         for call in calls:
@@ -193,6 +202,7 @@ class _Exporter:
         return None
 
     def objective(self, name: str) -> ExportedObjective:
+        self._begin(f"objective {name}")
         objective, before = self._recipe.objectives[name], len(self._diagnostics)
         optimizer = ImportedOptimizer(objective.optimizer, self.tensors)
         calls = loss_calls(self._recipe, name, list(optimizer.group_of))
@@ -260,6 +270,7 @@ class _Exporter:
 
     def _evaluation(self, name: str) -> ExportedEntry | str:
         """The loss in eval mode, or why it cannot be built. Training can do without it."""
+        self._begin(f"evaluate {name}")
         diagnostics = Diagnostics()
         try:
             entry = self.entry(loss_calls(self._recipe, name, None), diagnostics, commits=False)

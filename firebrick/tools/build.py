@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,27 @@ from typing import Any
 from firebrick.compile.pipeline import build_brick, compile_recipe
 from firebrick.export.exclusion import exclusive
 from firebrick.export.recipe import Recipe
+from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import TEMPORARY
 from firebrick.export.weights.sources import resolved, tensors_of
 from firebrick.runtime.errors import BuildError, VerificationError
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Storage
+from firebrick.runtime.manifest import CUDA
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import Report, require_ok
 from firebrick.runtime.system.detect import default_threads, missing_features, runnable_devices
 from firebrick.runtime.system.files import PathLike, check_target
 from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.narrowing import narrowing
+from firebrick.tools.progress import showing_progress
 from firebrick.tools.retargeting import require_goldens, retarget
 from firebrick.tools.status import BY_BLOCKS, INCONCLUSIVE, STREAMED, VERIFIED
 from firebrick.tools.verification import mapped_memory
 from firebrick.tools.verification.checks.batch_axis import mark_rows
 from firebrick.tools.verification.checks.microbatch import check_splits
 from firebrick.tools.verification.goldens import add_goldens
+from firebrick.tools.verification.remembering.passes import unless_passed
 from firebrick.tools.verification.shallow_model import without_repeats
 from firebrick.tools.verification.states import (
     MOST_STREAMED,
@@ -54,6 +58,7 @@ def build(
     check: bool = True,
     golden: bool = True,
     cache: bool = True,
+    progress: bool = True,
 ) -> Path:
     """Compiles a recipe into a brick, and checks that against eager torch.
 
@@ -71,7 +76,9 @@ def build(
         check: Whether the brick must equal eager torch before it is written.
         golden: Whether the brick holds made-up batches and digests of eager's results on them,
             which `Model.check` compares with.
-        cache: Whether to read and write the compile cache.
+        cache: Whether to read and write the compile cache. It also remembers the checks that have
+            passed, so that an unchanged build needs only a short one.
+        progress: Whether to show the stages on stderr, if that is a terminal.
 
     Returns:
         `path`, as a Path.
@@ -83,7 +90,8 @@ def build(
         FileError: `path` cannot be written.
     """
     if isinstance(recipe, str | os.PathLike):
-        return retarget(recipe, path, targets, check=check, golden=golden, cache=cache)
+        with showing_progress(wanted=progress):
+            return retarget(recipe, path, targets, check=check, golden=golden, cache=cache)
     if not isinstance(recipe, Recipe):
         raise BuildError(f"build takes a firebrick.Recipe; got a {type(recipe).__name__}.")
     check_target(path)
@@ -92,7 +100,8 @@ def build(
         checking = partial(_check, recipe, path, targets, compare=check, golden=golden, cache=cache)
         build_brick(recipe, path, targets, checking, cache=cache)
 
-    narrowing(attempt, resolved(recipe))
+    with showing_progress(wanted=progress):
+        narrowing(attempt, resolved(recipe))
     return Path(path)
 
 
@@ -108,11 +117,13 @@ def _check(
 ) -> None:
     """The check stage. It records its status in the brick, and adds the goldens."""
     mark_rows(brick.manifest, recipe)
-    check_splits(brick, recipe)
-    is_streamed = is_out_of_core(brick.manifest, tensors_of(recipe))
+    originals = tensors_of(recipe)
+    is_streamed = is_out_of_core(brick.manifest, originals)
     is_huge = is_streamed and weights_of(brick.manifest) > MOST_STREAMED
     golden = golden and not is_huge
-    if compare and not all(map(missing_features, brick.manifest["modules"])):
+
+    def check_in_full() -> list[str]:
+        check_splits(brick, recipe)
         report = _checked_blocks(recipe, targets, cache) if is_huge else None
         status = BY_BLOCKS if report is not None else STREAMED if is_streamed else VERIFIED
         if report is None:
@@ -122,18 +133,46 @@ def _check(
         brick.manifest["verification"] = INCONCLUSIVE if report.doubts else status
         if "goldens" in brick.manifest:  # eager was compared with the first device
             require_goldens(brick, runnable_devices(brick.manifest["modules"])[1:], path)
-        if report.doubts:
-            advice = "Build with an example and weights that give ordinary results."
-            reasons = " ".join([*report.doubts, advice])
-            warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=8)
-    elif golden:
-        with memory_for(brick.manifest, tensors_of(recipe)):
-            add_goldens(brick, recipe)
+        return report.doubts
+
+    with _room_for_check(brick, originals):
+        if not compare or all(map(missing_features, brick.manifest["modules"])):
+            check_splits(brick, recipe)
+            if golden:
+                add_goldens(brick, recipe)
+            return
+        if cache and not is_huge and _is_worth_remembering(brick):
+            doubts = unless_passed(
+                check_in_full, brick, recipe, streamed=is_streamed, golden=golden
+            )
+        else:
+            doubts = check_in_full()
+    if doubts:
+        advice = "Build with an example and weights that give ordinary results."
+        reasons = " ".join([*doubts, advice])
+        warnings.warn(f"{path} is marked {INCONCLUSIVE}. {reasons}", stacklevel=8)
+
+
+def _is_small(brick: Brick) -> bool:
+    return weights_of(brick.manifest) + most_scratch(brick.manifest) < SMALL
 
 
 def _steps(brick: Brick) -> int:
-    is_small = weights_of(brick.manifest) + most_scratch(brick.manifest) < SMALL
-    return STEPS_IF_SMALL if is_small else LEAST_STEPS
+    return STEPS_IF_SMALL if _is_small(brick) else LEAST_STEPS
+
+
+def _is_worth_remembering(brick: Brick) -> bool:
+    """A small check costs no more than recalling it. A GPU's driver could change unseen."""
+    return not _is_small(brick) and CUDA not in runnable_devices(brick.manifest["modules"])
+
+
+@contextlib.contextmanager
+def _room_for_check(brick: Brick, originals: ModelTensors) -> Iterator[None]:
+    with memory_for(brick.manifest, originals):
+        if memory := mapped_memory.active():
+            _move(brick.buckets, memory.zeros)
+            _move(brick.moments, memory.zeros)
+        yield
 
 
 def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Report:
@@ -141,17 +180,12 @@ def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Repor
     if originals.is_large:
         # The check reads them many times, and drawing or casting them takes longer than a read.
         _move(brick.buckets, TEMPORARY.zeros)
-    options = options_for(brick.manifest, originals)
-    with memory_for(brick.manifest, originals):
-        if memory := mapped_memory.active():
-            _move(brick.buckets, memory.zeros)
-            _move(brick.moments, memory.zeros)
-        with Model(brick, default_threads(), **options) as model:
-            run = Verification(model, recipe, quick=True)
-            run.compare(steps)
-            if golden and run.report.ok:
-                add_goldens(brick, recipe, run.model, run.compare_on)
-            run.explain(None, just_built=True)
+    with Model(brick, default_threads(), **options_for(brick.manifest, originals)) as model:
+        run = Verification(model, recipe, quick=True)
+        run.compare(steps)
+        if golden and run.report.ok:
+            add_goldens(brick, recipe, run.model, run.compare_on)
+        run.explain(None, just_built=True)
     return run.report
 
 
@@ -168,5 +202,6 @@ def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Repo
         if shallow:
             brick = compile_recipe(shallow, targets, cache=cache)
             mark_rows(brick.manifest, shallow)
-            return _checked(brick, shallow, 1, golden=False)
+            with _room_for_check(brick, tensors_of(shallow)):
+                return _checked(brick, shallow, 1, golden=False)
     return None

@@ -100,8 +100,7 @@ class Snapshot:
         if isinstance(value, Place):
             yield from self._read(value)
             return
-        is_sized = isinstance(value, dict | list | tuple | set | deque | np.ndarray)
-        if is_sized and not self._values and _size(value) > _MOST_ITEMS:
+        if not self._values and is_data_set(value):
             return
         self.reaches_outside |= is_outside(value)
         if isinstance(value, Tensor) and id(value) not in self._own:
@@ -129,8 +128,10 @@ def global_hooks() -> dict[str, Any]:
     return {"the global hooks": global_module_hooks()}
 
 
-def _size(value: Any) -> int:
-    return value.size if isinstance(value, np.ndarray) else len(value)
+def is_data_set(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size > _MOST_ITEMS
+    return isinstance(value, dict | list | tuple | set | deque) and len(value) > _MOST_ITEMS
 
 
 def _identical(a: Contents, b: Contents) -> bool:

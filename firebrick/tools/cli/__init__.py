@@ -15,6 +15,7 @@ from firebrick.tools.blame import users_lines
 from firebrick.tools.cli import bench, build, export, inspect, predict, profile, train, verify
 from firebrick.tools.cli.output import Outcome, Status, discard, plain, say
 from firebrick.tools.exhaustion import explaining_exhaustion
+from firebrick.tools.progress import showing_progress
 
 VERBS = {
     "build": build,
@@ -100,7 +101,8 @@ def _run(arguments: argparse.Namespace) -> Outcome:
         # Whatever a user's model prints must stay out of the report.
         with redirect_stdout(sys.stderr), warnings.catch_warnings(), explaining_exhaustion():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            return VERBS[arguments.verb].run(arguments)
+            with showing_progress(wanted=not getattr(arguments, "quiet", False)):
+                return VERBS[arguments.verb].run(arguments)
     except VerificationError as error:
         report = {} if error.report is None else error.report.to_json()
         return failure(str(error), Status.FAILED_CHECK, **report)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-golden", action="store_true", help="leave out the goldens and their made-up batches"
     )
-    parser.add_argument("--no-cache", action="store_true", help="do not use the compile cache")
+    parser.add_argument("--no-cache", action="store_true", help="compile and check afresh")
+    parser.add_argument("-q", "--quiet", action="store_true", help="do not show the stages")
     parser.add_argument(
         "--dump-ir",
         metavar="FOLDER",
@@ -57,7 +59,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
         targets = [target.name for target in resolve_targets(arguments.target or ["cpu"])]
         build, built_from = _builder(arguments)
-    say(f"Compiling {source} for {', '.join(targets)}")
+    if not arguments.quiet:
+        say(f"Compiling {source} for {', '.join(targets)}")
     with dumping_ir(arguments.dump_ir) if arguments.dump_ir else nullcontext():
         build(
             built_from,
@@ -81,4 +84,4 @@ def _builder(arguments: argparse.Namespace) -> tuple[Callable[..., Path], Any]:
         return retarget, arguments.source
     from firebrick.tools.build import build
 
-    return build, options.recipe_of(arguments)
+    return partial(build, progress=not arguments.quiet), options.recipe_of(arguments)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from firebrick.compile import events
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, same_values
@@ -19,10 +20,9 @@ from firebrick.runtime.results import Step
 from firebrick.runtime.state.edits import some
 from firebrick.tools.verification import batches
 from firebrick.tools.verification.branches import Probe
-from firebrick.tools.verification.checks.behaviour import FirstResults
 from firebrick.tools.verification.coverage import Coverage
 from firebrick.tools.verification.entry_points import EntryPoint
-from firebrick.tools.verification.observation import Arrays, Key, Observation
+from firebrick.tools.verification.observation import Arrays, FirstResults, Key, Observation
 from firebrick.tools.verification.reference.eager import EagerError, EagerRun, Situation
 from firebrick.tools.verification.reference.nonsmooth import Attempt, excused
 from firebrick.tools.verification.reference.own_model import Past, can_lend, can_widen
@@ -121,6 +121,7 @@ class CallComparison:
 
         If `scaled`, eager runs to find a loss scale, where the call needs one.
         """
+        self._report("eager")
         session = session_of(model := self.model)
         key = self.entry_point.random_key(session.seed, session.counter)
         state = state_of(model, self._originals)
@@ -149,6 +150,7 @@ class CallComparison:
             verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
         self.coverage.add_verdicts(verdicts)
         self.add(situation, verdicts, start)
+        events.report(done=self.entry_point.effort)
 
     def compare_nans(self, leaves: Sequence[Any]) -> None:
         """Compares only where the results are NaN, and takes no step, which would spread them."""
@@ -176,6 +178,9 @@ class CallComparison:
             start = start or self.model.clone()
             self.miss = Miss(self.entry_point, situation, missed, self._update, start)
 
+    def _report(self, doing: str) -> None:
+        events.report(f"{self.entry_point.label}, batch {self._steps + 1}: {doing}")
+
     def _verdicts(self, start: Model, situation: Situation, eager: EagerRun) -> Verdicts:
         attempt, step = self._attempt(self.model, situation, eager)
         verdicts = attempt.verdicts
@@ -201,6 +206,7 @@ class CallComparison:
             elif not self._compares_updates:
                 self._past = eager.past
             else:
+                self._report("the optimizer")
                 verdicts |= self._update.compare(start, self.model, gradients, written, step)
                 self._past = eager.past
                 if _all_ok(verdicts):
@@ -237,6 +243,7 @@ class CallComparison:
         self, model: Model, situation: Situation, eager: EagerRun
     ) -> tuple[Attempt, Step | None]:
         """Runs the call on `model`, and judges each of its tensors against eager's."""
+        self._report("the brick")
         start, actual = model.clone(), self.entry_point.observe(model, situation.leaves)
         if self.entry_point.objective and not (self.first or situation.call.scales_loss):
             self.first = FirstResults(dict(actual.tensors), model.memory.rungs)
@@ -307,6 +314,7 @@ class CallComparison:
         """The float64 reference, or eager's own results if the model does not run in float64."""
         try:
             if self._has_float64:
+                self._report("eager in float64")
                 self._require_faithful_stand_ins(situation, eager)
                 exact = situation.run(Promotion())
                 wide = {k: a for k, a in exact.tensors.items() if _fits(a, eager.tensors.get(k))}
@@ -335,6 +343,7 @@ class CallComparison:
         doubtful = [key for key, v in attempt.verdicts.items() if v.eager_error > 1e-5 or not v.ok]
         if not doubtful:
             return True
+        self._report("eager again")
         try:
             again = situation.run()
         except EagerError:

@@ -50,6 +50,11 @@ class EntryPoint:
     def commits(self) -> bool:
         return self.kind in ("method", "train")
 
+    @property
+    def effort(self) -> int:
+        """Roughly what a batch of it takes to check, in batches of a call that does not train."""
+        return 6 if self.kind == "train" else 1
+
     def named(self, table: Table) -> dict[str, int]:
         dims = self.call.arguments.dims
         return {dim["name"]: value for dim, value in zip(dims, table, strict=True)}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from firebrick.compile import events
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, digest_of, pieces, same_values
@@ -72,6 +73,7 @@ def add_goldens(
         return len(examples) - 1
 
     for entry_point in entry_points_of(recipe, originals, brick.manifest):
+        events.report(f"the goldens of {entry_point.label}")
         known, arguments = len(calls), entry_point.call.arguments
         for batches in _batches_by_golden(entry_point):
             for situation, eager in _valid_batches(entry_point, originals, state, batches):
@@ -96,6 +98,7 @@ def add_goldens(
             if arguments.dims:
                 call["sizes"] = entry_point.sizes_in(situation.leaves)
             calls.append(call)
+        events.report(done=entry_point.effort)
         if len(calls) == known:
             missing.append(entry_point.label)
     if calls:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +70,13 @@ class Observation:
     def least_scales(self) -> dict[str, float]:
         sizes = map(largest, self.named("gradient").values())
         return {"gradient": GRADIENT_SCALE * max(sizes, default=0.0)}
+
+
+class FirstResults(NamedTuple):
+    """What a training call gave on its example, from the brick's own state, and on which rungs."""
+
+    tensors: dict[Key, Values]
+    rungs: list[str]
 
 
 def identical(a: Mapping[Any, Values], b: Mapping[Any, Values]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from firebrick.compile import events
 from firebrick.export.exclusion import exclusive
 from firebrick.export.frontends.flexible import as_built
 from firebrick.export.recipe import Example, Recipe
@@ -92,6 +93,7 @@ def verify(
     options = options_for(manifest, originals := tensors_of(recipe))
     device = device or default_device(manifest["modules"])
     with (
+        events.stage("check"),
         memory_for(manifest, originals),
         load(brick, device=device, threads=threads, **options) as model,
     ):
@@ -132,6 +134,8 @@ class Verification:
             self._recipe, originals, session_of(model).state.manifest
         )
         given = self._batches_by_entry_point(batches)
+        # Each call's goldens, or its part in saving and loading, cost about one more batch.
+        events.expect(sum(x.effort * (self._batch_count(x, steps) + 1) for x in self.entry_points))
         reached: set[str] = set()
         # Calls that commit nothing also run on this model, which has taken training steps, since
         # freshly initialised zeros and ones (an adapter, running statistics) hide faults.
@@ -186,6 +190,10 @@ class Verification:
             return steps
         # Only two results of one shape show that the inputs reach them, but a gradient shows it.
         return min(steps, 1 if entry_point.kind == "train" else 2)
+
+    def _batch_count(self, entry_point: EntryPoint, steps: int) -> int:
+        """A guess, for showing progress. Free sizes add an odd batch, and each end of the range."""
+        return self._repeats(entry_point, steps) + 3 * bool(entry_point.call.arguments.dims)
 
     def _other_sizes(self, comparison: CallComparison) -> Sequence[Any] | None:
         """Compares a call at other sizes. Returns a batch of odd sizes, if it had one."""
@@ -247,6 +255,7 @@ class Verification:
     def _check_recompute(
         self, entry_point: EntryPoint, leaves: Sequence[Any], known: behaviour.FirstResults | None
     ) -> None:
+        events.report(f"{entry_point.label}: the recompute rung")
         try:
             self.report.comparisons += behaviour.recomputing(self.model, entry_point, leaves, known)
         except MemoryError:

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from firebrick.runtime.report import Comparison
 from firebrick.runtime.state.caches import cache_buckets
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint
-from firebrick.tools.verification.observation import Arrays, Key, Observation, identical
+from firebrick.tools.verification.observation import Arrays, FirstResults, Observation, identical
 from firebrick.tools.verification.states import (
     is_paged,
     mapped,
@@ -26,13 +26,6 @@ from firebrick.tools.verification.states import (
     poisoned,
     stored,
 )
-
-
-class FirstResults(NamedTuple):
-    """What a training call gave on its example, from the brick's own state, and on which rungs."""
-
-    tensors: dict[Key, Values]
-    rungs: list[str]
 
 
 def predicting(

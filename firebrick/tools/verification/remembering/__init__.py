@@ -1,0 +1,1 @@
+"""Remembers that a build has passed its check, so that the same build need not repeat it."""
