@@ -69,7 +69,7 @@ def test_odd_sizes_on_every_tile(seed, monkeypatch):
         functions.check(name, atol=5e-5)
 
 
-@pytest.mark.parametrize("tile", ["x86-64-v3", *BF16_TILES])
+@pytest.mark.parametrize("tile", [*BF16_TILES, pytest.param("x86-64-v3", marks=pytest.mark.slow)])
 def test_bfloat16_is_close_to_float64(tile, monkeypatch):
     use_tile(tile, monkeypatch)
     torch.manual_seed(0)

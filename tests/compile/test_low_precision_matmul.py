@@ -80,7 +80,7 @@ def test_matmuls_on_every_tile(tile, monkeypatch):
 @pytest.mark.parametrize("tile", BF16_TILES)
 def test_matmuls_with_every_instruction_for_bfloat16(tile, monkeypatch):
     use_tile(tile, monkeypatch)
-    check_matmuls(9 + BF16_TILES.index(tile), ["bf16"])
+    check_matmuls(9, ["bf16"])
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from benchmarks.harness.workloads import (
     feed_forward,
     language_model,
 )
+from firebrick.compile.passes import chunked_loss, pass_list
 from firebrick.runtime.training import control
 from tests.support.compare import (
     Functions,
@@ -83,6 +84,33 @@ def test_saved_activations_shrink_by_two_fifths(precision):
     module = nn.Sequential(*(Residual(*feed_forward(32)) for _ in range(12)))
     recipe = recipe_of(module, mse, (torch.randn(256, 32), torch.randn(256, 32)), precision)
     assert scratch_size(recipe) < 0.6 * scratch_size(replace(recipe, precision=None))
+
+
+class Block(nn.Module):
+    """Three matmuls take one tensor, and dropout, a norm and a loss each take a matmul's result."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = nn.LayerNorm(64), nn.Linear(64, 320, bias=False)
+        self.projections = nn.ModuleList(nn.Linear(64, 64) for _ in range(4))
+
+    def forward(self, x):
+        normal, (*three, last) = self.norm(x), self.projections
+        mixed = F.scaled_dot_product_attention(*(each(normal) for each in three))
+        return self.head(self.norm(x + F.dropout(last(mixed), 0.1)))
+
+
+@pytest.mark.parametrize("piece_bytes", [1 << 30, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_transformer_keeps_less_in_memory_and_still_verifies(piece_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "PIECE_BYTES", piece_bytes)
+    example = torch.randn(16, 32, 64), torch.randint(320, (16, 32))
+    recipe = recipe_of(Block(), cross_entropy, example, "bf16", micro_batches=False)
+    recipe = replace(recipe, inputs=None)
+    firebrick.build(recipe, tmp_path / "model.brick")
+    scratch, passes = scratch_size(recipe), pass_list.PASSES
+    for name in "conversion-merging", "narrowing" if piece_bytes else "chunked-loss":
+        monkeypatch.setattr(pass_list, "PASSES", [each for each in passes if each.name != name])
+        assert scratch < scratch_size(recipe), name
 
 
 def test_the_scale_follows_grad_scaler(scaled):

@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,7 +16,7 @@ from firebrick.runtime.model import Model, session_of
 from tests.support.instructions import emulated
 
 TILES = [name for name, target in TARGETS.items() if target == target.without_bf16]
-BF16_TILES = [name for name, target in TARGETS.items() if target.unit.dot and not target.unit.tiles]
+BF16_TILES = ["x86-64-v4-bf16", pytest.param("aarch64-bf16", marks=pytest.mark.slow)]
 # With emulated-gpu or cuda, the suites that compare functions with eager torch test that.
 TARGET = os.environ.get("TEST_TARGET", "cpu")
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Statement
@@ -29,6 +31,8 @@ class Program:
     # For a gradient that is mostly zeros, a bool for each of its lines: whether any kernel writes
     # it but the first, which fills the gradient with zeros. See `encodings.marks_density`.
     marks: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    # The 16-bit type that a matmul's float32 result may take, since eager's has it.
+    halves: Mapping[Buffer, np.dtype] = field(default_factory=dict)
     # A brick's programs share these, and so share the code of their equal kernels.
     structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
     packed: PackedBuckets | None = None  # they share these too

@@ -85,6 +85,9 @@ class LoweringContext:
         # For the indices that a max pool has chosen: their layout and the pool's geometry.
         self.pooled: dict[Buffer, Hashable] = {}
         self.marks: dict[Buffer, Buffer] = {}  # see `Program.marks`
+        self.halves: dict[Buffer, np.dtype] = {}  # see `Program.halves`
+        # For a sum with one scattered element in each row, the same value with no scatter.
+        self.unscattered: dict[Buffer, LazyValue] = {}
         self.location = ""  # the model's source line that is being lowered
 
     def allocate(
@@ -104,7 +107,8 @@ class LoweringContext:
             element = value.element if isinstance(value, LazyValue) else value
             if (stored := target.load.buffer.dtype) in FLOATS_16_BIT:
                 element = rounded(element, stored)  # for a fused reader, which skips the memory
-            for facts in (self.ranges, self.formulas, self.patched, self.sparse, self.padded):
+            copies = self.patched, self.unscattered, self.padded
+            for facts in (self.ranges, self.formulas, self.sparse, *copies):
                 facts.pop(target.load.buffer, None)
             self.add(target.shape, (Store(target.load, element),), main_op)
         return target

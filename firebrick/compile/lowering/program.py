@@ -140,6 +140,7 @@ def lower_program(
             sizes=Buffer(INT64, len(flat.dims)) if flat.dims else None,
             disposable=frozenset(_buffers(state[key] for key in flat.disposable)),
             marks=context.marks,
+            halves=context.halves,
             structural_keys=keys,
         )
         event.result = commit_in_place(program)

@@ -77,9 +77,32 @@ def add_sparse(context: LoweringContext, dense: LazyValue, sparse: LazyValue) ->
     order = sparse.load.address.slowest_first()
     total = context.write(context.allocate(sparse.shape, sparse.dtype, order), dense)
     _add_into(context, total.load.buffer, added)
+    if len(added) == 1 and (chosen := _added_in_rows(context, dense, total, *added[0])):
+        context.unscattered[total.load.buffer] = chosen.permute(order)
     if (earlier := _scatters(context, dense)) and _is_laid_out_as(dense, total):
         context.sparse[total.load.buffer] = earlier + added
     return total
+
+
+def _added_in_rows(
+    context: LoweringContext, dense: LazyValue, total: LazyValue, target: LazyValue, new: LazyValue
+) -> LazyValue | None:
+    """The sum as an expression, if the scatter adds to one element of each contiguous row.
+
+    That is how the targets enter a cross-entropy's gradient.
+    """
+    shape, start = (*total.shape[:-1], 1), target.load.indirect
+    address = total.load.address
+    if start is None or target.shape != shape or new.shape != shape or address.strides[-1:] != (1,):
+        return None
+    if target.load.address.normalised(shape) != address.normalised(shape):
+        return None
+    columns, terms = (context.broadcast(x, total.shape) for x in (LazyValue(shape, start), new))
+    is_chosen = apply(
+        "eq", LazyValue.positions(total.shape, total.rank - 1).element, columns.element
+    )
+    chosen = apply("add", dense.element, terms.element)
+    return LazyValue(total.shape, apply("where", is_chosen, chosen, dense.element))
 
 
 def write_marked(context: LoweringContext, gradient: LazyValue, value: LazyValue) -> bool:

@@ -148,7 +148,8 @@ def _window(
 def _concatenate(
     context: LoweringContext, out: Type, parts: Sequence[LazyValue], dim: int = 0
 ) -> LazyValue:
-    joined, start = context.allocate(out.shape, out.dtype), 0
+    half = parts[0].half if len({part.half for part in parts}) == 1 else None
+    joined, start = context.allocate(out.shape, half or out.dtype), 0
     for part in (part for part in parts if part.size):
         size = part.shape[dim]
         context.write(joined.narrow(joined.axis(dim), start, size), part.cast(out.dtype))

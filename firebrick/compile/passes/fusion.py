@@ -43,22 +43,32 @@ def fuse(statements: Sequence[Statement]) -> list[Statement]:
         if isinstance(statement, Loop):
             fused.append(replace(statement, body=tuple(fuse(statement.body))))
             continue
-        recent = range(len(fused) - 1, max(len(fused) - 1 - MAX_DISTANCE, -1), -1)
-        conflicts = [i for i in recent if conflict(fused[i], statement)]
-        for at in conflicts:
-            # A producer can move down past the consumer's other producers, such as the kernels
-            # that fold a BatchNorm's statistics.
-            between = fused[at + 1 : conflicts[0] + 1]
-            can_wait = not any(conflict(fused[at], other) for other in between)
-            # Only a matmul or a convolution moves. Another reduction that moved could merge the
-            # loss with its gradient, and their rows could then not be fused.
-            can_wait &= not between or _multiplies(fused[at])
-            if can_wait and (merged := _merge(fused[at], statement)):
-                fused[at : conflicts[0] + 1] = [*between, merged]
-                break
-        else:
+        if not _join(fused, statement, lambda _: True):
             fused.append(statement)
+        elif isinstance(last := fused[-1], Kernel) and last.main_op is None:
+            # Dropout's product joins the kernel of its mask, and both can then join the matmul.
+            fused.pop()
+            if not _join(fused, last, _multiplies):
+                fused.append(last)
     return fused
+
+
+def _join(fused: list[Statement], kernel: Kernel, accepts: Callable[[Statement], bool]) -> bool:
+    """Merges the kernel into an earlier one that `accepts` it. Returns whether there was one."""
+    recent = range(len(fused) - 1, max(len(fused) - 1 - MAX_DISTANCE, -1), -1)
+    conflicts = [i for i in recent if conflict(fused[i], kernel)]
+    for at in conflicts:
+        # A producer can move down past the consumer's other producers, such as the kernels that
+        # fold a BatchNorm's statistics.
+        between = fused[at + 1 : conflicts[0] + 1]
+        can_wait = not any(conflict(fused[at], other) for other in between)
+        # Only a matmul or a convolution moves. Another reduction that moved could merge the loss
+        # with its gradient, and their rows could then not be fused.
+        can_wait &= not between or _multiplies(fused[at])
+        if can_wait and accepts(fused[at]) and (merged := _merge(fused[at], kernel)):
+            fused[at : conflicts[0] + 1] = [*between, merged]
+            return True
+    return False
 
 
 def _multiplies(statement: Statement) -> bool:

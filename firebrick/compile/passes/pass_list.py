@@ -15,6 +15,7 @@ from firebrick.compile.passes.chunked_loss import chunk_losses
 from firebrick.compile.passes.dce import remove_dead_code
 from firebrick.compile.passes.fusion import fuse_epilogues
 from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
+from firebrick.compile.passes.narrowing import merge_conversions, narrow_results
 from firebrick.compile.passes.recompute import recompute_activations
 from firebrick.compile.passes.reduction_fusion import fuse_reductions
 from firebrick.compile.passes.rematerialisation import rematerialise
@@ -76,10 +77,12 @@ PASSES = (
     Pass("loop-fusion", fuse_loop_bodies, Variant.ALL),
     Pass("dce", remove_dead_code, Variant.ALL),
     Pass("unread-rows", skip_unread_rows, Variant.BRICK),
+    Pass("conversion-merging", merge_conversions, Variant.BRICK),
     Pass("chunked-loss", chunk_losses, Variant.BRICK),
     Pass("rematerialisation", rematerialise, Variant.BRICK),
     Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),
     Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
+    Pass("narrowing", narrow_results, Variant.BRICK),
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
     Pass("row-padding", pad_rows, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
