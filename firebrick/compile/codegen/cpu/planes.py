@@ -8,14 +8,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.evaluation import MemRefs, Point, cost
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
 from firebrick.compile.codegen.iteration import shared_indices, vectors
 from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
+from firebrick.compile.ir.expressions import Expression, loads
 from firebrick.compile.ir.kernel import FromPlanes, Kernel, Matrix, ToPlanes, store_expressions
 from firebrick.runtime.sizes import bound, ceil_div
 
-RUN = 64  # channels at a time, so that a tile's values stay in L1
+RUN = 128  # channels at a time, so that a tile's values stay in L1
 INSTRUCTIONS = 10  # for each element of a plane
 
 
@@ -54,7 +56,7 @@ class Transform:
 
     def emit(self, index: Sequence[Index]) -> None:
         kernel, main_op, (*self._tile, number) = self._kernel, self._main_op, index
-        self._first = number * self._run
+        self._first, self._next = number * self._run, self._following()
         down, across = main_op.matrices
         height = max(len(down), len(down[0]))
         stack = kernel.stack(main_op.planes.dtype, height * len(across) * self._run)
@@ -75,17 +77,40 @@ class Transform:
                     if isinstance(main_op, ToPlanes):
                         at = [*self._tile, channel, i, column]
                         self._point(at, lanes).store(main_op.planes, value)
+                        self._prefetch([main_op.planes], [*self._next, channel, i, column])
                     else:
                         stack.store(place(i, column, channel), value)
         if isinstance(main_op, ToPlanes):
             return
-        image, top, left = self._tile[0], self._tile[1] * len(down), self._tile[2] * len(across)
+        (image, top, left), ahead = (
+            (tile[0], tile[1] * len(down), tile[2] * len(across))
+            for tile in (self._tile, self._next)
+        )
+        epilogue = self._spec.epilogue
         for row in kernel.each(0, least(len(down), main_op.sides[0] - top)):
             for column in kernel.each(0, least(len(across), main_op.sides[1] - left)):
                 for channel, lanes in self._vectors():
                     result = stack.load(place(row, column, channel), lanes and int(lanes))
                     at = [image, top + row, left + column, channel]
-                    self._point(at, lanes, result).run(self._spec.epilogue)
+                    self._point(at, lanes, result).run(epilogue)
+                    at = [ahead[0], ahead[1] + row, ahead[2] + column, channel]
+                    self._prefetch(store_expressions(epilogue), at)
+
+    def _following(self) -> list[Index]:
+        """The index of the next tile."""
+        index: list[Index] = []
+        carry: Index = 1
+        for position, size in zip(self._tile[:0:-1], self.shape[2:0:-1], strict=True):
+            index.append((position + carry) % size)
+            carry = (position + carry) // size
+        return [self._tile[0] + carry, *reversed(index)]
+
+    def _prefetch(self, roots: Sequence[Expression], index: Sequence[Index]) -> None:
+        """A tile touches more runs of memory than a processor's own prefetcher can follow."""
+        for load in loads(*roots) if self._lanes else ():
+            is_large = load.buffer.byte_size >= PREFETCH_FROM_BYTES
+            if is_large and load.indirect is None and load.address.strides[3] == 1:
+                self._memories[load.buffer].prefetch(offset(load.address, index))
 
     def _vectors(self) -> Iterator[tuple[Index, int | None]]:
         if bound(self._channels) <= self._run:
@@ -100,8 +125,17 @@ class Transform:
         """One element of a tile's planes, or of its window."""
         kernel, main_op, (image, *tile) = self._kernel, self._main_op, self._tile
         if isinstance(main_op, FromPlanes):
+            ahead = [self._next[0], 0, 0, channel, *self._next[1:], row, column]
+            self._prefetch([main_op.planes], ahead)
             at = [image, 0, 0, channel, *tile, row, column]
             return self._point(at, lanes).value(main_op.planes)
+        corner = (
+            tile * step + start
+            for tile, step, start in zip(self._next[1:], main_op.steps, main_op.starts, strict=True)
+        )
+        top, left = corner
+        if column >= len(main_op.matrices[1][0]) - main_op.steps[1]:
+            self._prefetch([main_op.image], [*self._next, channel, top + row, left + column])
         pixel: list[Index] = []
         tests: list[Any] = []
         for axis, within in enumerate((row, column)):
