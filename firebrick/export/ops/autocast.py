@@ -1,5 +1,6 @@
 """bfloat16 and float16, which are ways to store a value. All arithmetic on them is in float32."""
 
+import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,10 @@ _CASTS = {aten._to_copy.default, aten.copy.default, prims.convert_element_type.d
 _COMPARED: dict[Any, int] = dict.fromkeys(
     (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.searchsorted, aten.bucketize), 2
 ) | dict.fromkeys((aten.isinf, aten.isposinf, aten.isneginf, aten.nan_to_num), 1)
+_BATCH_NORMS = {
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+}
 _OF_BITS = {aten.view.dtype, aten.nextafter.default, prims.nextafter.default}
 
 
@@ -38,6 +43,15 @@ def may_round(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def is_half(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in FLOATS_16_BIT
+
+
+def is_statistic(node: fx.Node) -> bool:
+    """Whether it is the mean or the scale that a BatchNorm saves for its backward pass.
+
+    Eager keeps them in float32, although a fake tensor gives them the input's type.
+    """
+    source: Any = node.args[0] if node.target is operator.getitem else None
+    return source is not None and source.target in _BATCH_NORMS and node.args[1] in (1, 2)
 
 
 def rounding_after(node: fx.Node) -> Any:

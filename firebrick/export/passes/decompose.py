@@ -111,7 +111,7 @@ class Decomposer:
     def _marked(self, node: fx.Node, value: Any, location: SourceLocation | None) -> Any:
         """Follows `value` with a rounding op if the original `node` was a 16-bit tensor."""
         example: Any = node.meta.get("val")
-        if not autocast.is_half(example):
+        if not autocast.is_half(example) or autocast.is_statistic(node):
             return value
         self.dtypes_16_bit.add(example.dtype)
         op, location = (
