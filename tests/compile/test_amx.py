@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
+from firebrick.compile.codegen.cpu import generate
 from firebrick.runtime.system.platform import OS
 from tests.support.compare import Functions, in_bf16, use_tile
+from tests.support.convolutions import case, check
 from tests.support.instructions import amx_count
 from tests.support.ragged import Ragged, floats, tensors
 
@@ -77,3 +79,22 @@ def test_free_sizes():
         for sizes in (1, 1), (31, 210), (32, 17), (385, 33), (513, 96), (1100, 129):
             given = tensors(inputs, dict(zip(("long", "wide"), sizes, strict=True)))
             assert_exact(ragged, name, given, uses_tiles=name != "empty K" or sizes[1] > 1)
+
+
+@pytest.mark.slow
+def test_every_pass_of_a_convolution(monkeypatch):
+    found, suits_tiles = [], generate.suits_tiles
+
+    def recorded(*args):
+        found.append(suits_tiles(*args))
+        return found[-1]
+
+    monkeypatch.setattr(generate, "suits_tiles", recorded)
+    torch.manual_seed(0)
+    one, two = [1, 1], [2, 2]
+    cases = {
+        "odd sides": case(3, 32, 48, 1, [7, 7], [3, 3], one, one, one),
+        "strided": case(2, 48, 40, 1, [14, 12], [3, 3], two, one, one),
+    }
+    check({n: (g, tuple(x.sign().bfloat16() for x in xs)) for n, (g, xs) in cases.items()})
+    assert found and all(found)

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import firebrick
+from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.lowering import winograd
 from firebrick.export.decompositions import convolution as plain
-from tests.support.compare import TILES, Functions, compiled, use_tile
+from tests.support.compare import BF16_TILES, TILES, Functions, compiled, use_tile
 from tests.support.convolutions import case, check, whole
 from tests.support.per_example import assert_batches_as_a_loop
 
@@ -92,6 +93,40 @@ def test_each_special_path_agrees_with_eager():
             "float64": (geometry, tuple(x.double() for x in inputs)),
         }
     )
+
+
+def bfloat16_cases():
+    """With values of at most 1, the sums are exact in bfloat16."""
+    torch.manual_seed(0)
+    one, two, three = [1, 1], [2, 2], [3, 3]
+    cases = {
+        "odd sides": case(2, 32, 34, 1, [7, 7], three, one, one, one),
+        "strided": case(1, 18, 16, 1, [12, 11], three, two, one, one),
+        "stem": case(1, 3, 24, 1, [13, 12], [5, 5], two, two, one),
+    }
+    return {n: (g, tuple(x.sign().bfloat16() for x in xs)) for n, (g, xs) in cases.items()}
+
+
+def test_all_passes_multiply_bfloat16_in_pairs(monkeypatch):
+    found, in_pairs = [], Matrices.in_bf16_pairs
+
+    def recorded(matrices):
+        found.append(in_pairs(matrices))
+        return found[-1]
+
+    use_tile("x86-64-v4-bf16", monkeypatch)
+    monkeypatch.setattr(Matrices, "in_bf16_pairs", recorded)
+    check(bfloat16_cases())
+    assert len(found) >= 9 and all(found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tile", ["x86-64-v3", *BF16_TILES])
+def test_many_geometries_agree_in_16_bits(tile, half, monkeypatch):
+    use_tile(tile, monkeypatch)
+    cases = random_cases(len(tile) + (half == torch.float16), 6) | bfloat16_cases()
+    check({n: (g, tuple(x.sign().to(half) for x in xs)) for n, (g, xs) in cases.items()})
 
 
 def penalty(x, weight):

@@ -95,7 +95,7 @@ def test_an_epilogue_agrees_and_a_nan_stays_near_its_pixel(forced):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", [None])
+@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 def test_a_wide_network_passes_verification(tmp_path, plans, precision):
     torch.manual_seed(0)
     layers = (nn.Conv2d(256, 256, 3, padding=1), nn.BatchNorm2d(256), nn.Tanh())

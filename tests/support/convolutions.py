@@ -34,8 +34,9 @@ def check(cases, tolerance=0, targets=(TARGET,), **reference):
     named = {name: (passes(geometry), *inputs) for name, (geometry, inputs) in cases.items()}
     functions = Functions(named, gradients=False, targets=targets)
     for name, (geometry, inputs) in cases.items():
-        actual = tuple(map(torch.from_numpy, functions.model.methods[name](*inputs)))
-        expected = passes(geometry, **reference)(*inputs)
+        found = functions.model.methods[name](*inputs)
+        actual = [torch.from_numpy(each.astype("float64")) for each in found]
+        expected = passes(geometry, **reference)(*(x.double() for x in inputs))
         described = f"{name} {geometry} {[tuple(x.shape) for x in inputs]}: {{}}".format
         for got, wanted in zip(actual, expected, strict=True):
             allowed = tolerance * float(wanted.abs().max())

@@ -12,7 +12,7 @@ from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store, reindex_stores, store_expressions
-from firebrick.runtime.sizes import bound, bounds, is_free
+from firebrick.runtime.sizes import bound, bounds, is_free, multiple_of
 
 LONG_AXIS = 16  # fills a vector on any target
 # With so few columns and so long a K, vectors may run along an axis of rows instead.
@@ -65,9 +65,14 @@ class Operand:
         return bool(self.rounding) or self.buffer.dtype.itemsize < 4
 
     @property
+    def has_k_runs(self) -> bool:
+        """Whether memory runs along the last axis of K, as along a convolution's channels."""
+        return (self.k.address.strides[-1] if self.pair_gap is None else self.pair_gap) == 1
+
+    @property
     def is_k_contiguous(self) -> bool:
-        """Whether consecutive elements along K are adjacent in memory."""
-        return (self.k.stride if self.pair_gap is None else self.pair_gap) == 1
+        """Whether all consecutive elements along K are adjacent in memory."""
+        return self.has_k_runs and len(self.k.shape) == 1
 
     @property
     def is_side_contiguous(self) -> bool:
@@ -78,9 +83,13 @@ class Operand:
         first = self.start + self.batch.at(matrix) + self.side.at(side)
         return first if k is None else first + self.k.at(k)
 
-    def in_pairs(self) -> "Operand":
-        (size,), (gap,) = self.k.shape, self.k.address.strides
-        return replace(self, k=Walk((size // 2,), Affine(0, (2 * gap,))), pair_gap=gap)
+    def in_pairs(self) -> "Operand | None":
+        """None if some pair of steps along K would lie another distance apart than the rest."""
+        (*outer, size), (*strides, gap) = self.k.shape, self.k.address.strides
+        if not gap or (outer and multiple_of(size) % 2):
+            return None
+        pairs = Walk((*outer, size // 2), Affine(0, (*strides, 2 * gap)))
+        return replace(self, k=pairs, pair_gap=gap)
 
 
 @dataclass(frozen=True)
@@ -149,13 +158,12 @@ class Matrices:
     def in_bf16_pairs(self) -> "Matrices | None":
         """The same matmul with K in pairs, as bfloat16 dot instructions take it.
 
-        None unless both operands are exact in bfloat16, and K is evenly strided. The last step of
-        an odd K is left out.
+        None unless both operands are exact in bfloat16, and K has one axis or an even last one. The
+        last step of an odd K is left out.
         """
-        operands = self.left, self.right
-        if not self.is_bfloat16 or not all(x.k.stride for x in operands):
+        left, right = self.left.in_pairs(), self.right.in_pairs()
+        if not (self.is_bfloat16 and left and right):
             return None
-        left, right = (each.in_pairs() for each in operands)
         return replace(self, k_size=self.k_size // 2, left=left, right=right)
 
     def index(self, matrix: Index, row: Index, column: Index) -> list[Index]:

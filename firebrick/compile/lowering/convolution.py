@@ -9,17 +9,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
+from firebrick.compile.codegen.iteration import Axes
+from firebrick.compile.codegen.matrices import LONG_AXIS
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Load, Result, apply, loads
 from firebrick.compile.ir.kernel import Matmul
 from firebrick.compile.lowering import winograd
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
+from firebrick.compile.lowering.convolution_axes import SpatialAxis
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
+from firebrick.compile.lowering.weights import Weight
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.torch_compat import aten
-from firebrick.runtime.sizes import bound, bounds, ceil_div, multiple_of
+from firebrick.runtime.sizes import bound, multiple_of
 
 Ints = Sequence[int]
 
@@ -29,6 +35,7 @@ ALIASING_BYTES = 512
 REORDER_WEIGHTS_FROM = 256
 # A weight gradient is summed in parts, which threads can share, while these limits hold.
 MAX_PARTS, SHORTEST_PART, MAX_PARTIAL_SUMS = 16, 512, 1 << 18
+FOLDING_GROWTH = 2  # the most channels that taps may be folded into, for each of the result's
 DEPTHWISE_PART = 64  # positions in a part; every tap reads them again, so they must stay in cache
 
 
@@ -42,71 +49,6 @@ class MatmulAxis:
     right: int = 0
 
 
-@dataclass(frozen=True)
-class Phases:
-    """`count` consecutive positions of x, whose gradients read the same positions of y.
-
-    Each takes `taps` taps of the weight, and the pattern `repeats` along x.
-    """
-
-    first: int
-    first_tap: int
-    first_source: int
-    taps: int
-    repeats: int  # one stride apart
-    count: int = 1
-
-
-@dataclass(frozen=True)
-class SpatialAxis:
-    """One spatial axis: y[i] sums weight[tap] * x[i * stride + tap * dilation - padding]."""
-
-    x_size: int
-    y_size: int
-    taps: int
-    stride: int
-    padding: int
-    dilation: int
-
-    @property
-    def x_margins(self) -> tuple[int, int]:
-        end = (self.y_size - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-        return self.padding, max(0, bound(end - self.padding - self.x_size))
-
-    @property
-    def y_margins(self) -> tuple[int, int]:
-        phases = self.phases()
-        before = ((each.taps - 1) * self.source_step - each.first_source for each in phases)
-        after = (each.first_source + each.repeats - self.y_size for each in phases)
-        return max([0, *before]), max([0, *bounds(after)])
-
-    @property
-    def tap_step(self) -> int:
-        return self.stride // math.gcd(self.stride, self.dilation)
-
-    @property
-    def source_step(self) -> int:
-        return self.dilation // math.gcd(self.stride, self.dilation)
-
-    def phases(self) -> list[Phases]:
-        """Groups the positions of x by the taps that reach them, for the input gradient.
-
-        With a stride, only some taps reach each position. Positions that none reach are left out.
-        """
-        found: list[Phases] = []
-        for first in range(min(self.stride, bound(self.x_size))):
-            reaches = [first + self.padding - tap * self.dilation for tap in range(self.taps)]
-            if not (taps := [t for t, reach in enumerate(reaches) if reach % self.stride == 0]):
-                continue
-            repeats = ceil_div(self.x_size - first, self.stride)
-            new = Phases(first, taps[0], reaches[taps[0]] // self.stride, len(taps), repeats)
-            n = found[-1].count if found else 0
-            if found[-1:] == [replace(new, first=first - n, first_tap=taps[0] - n, count=n)]:
-                new = replace(found.pop(), count=n + 1)
-            found.append(new)
-        return found
-
-
 class Convolution:
     """The forward pass and both gradients of one convolution.
 
@@ -114,13 +56,19 @@ class Convolution:
     """
 
     def __init__(
-        self, context: LoweringContext, x: Shape, y: Shape, weight: Shape, groups: int, *steps: Ints
+        self,
+        context: LoweringContext,
+        x: Shape,
+        y: Shape,
+        weight: LazyValue,
+        groups: int,
+        *steps: Ints,
     ) -> None:
         self.context, self.groups = context, groups
-        self.x_shape, self.y_shape, self.weight_shape = x, y, weight
+        self.x_shape, self.y_shape, self.weight = x, y, weight
         self.inputs, self.outputs = x[1] // groups, y[1] // groups
         self.spatial = range(2, len(x))
-        geometry = (x[2:], y[2:], weight[2:], *(per_axis(each, len(x) - 2) for each in steps))
+        geometry = (x[2:], y[2:], weight.shape[2:], *(per_axis(each, len(x) - 2) for each in steps))
         self.axes = [SpatialAxis(*each) for each in zip(*geometry, strict=True)]
         self.channels_last = [0, *self.spatial, 1]
 
@@ -130,9 +78,7 @@ class Convolution:
     def readable_y(self, y: LazyValue, *, margins: bool = True) -> LazyValue:
         return self._with_margins(y, [a.y_margins if margins else (0, 0) for a in self.axes])
 
-    def by_winograd(
-        self, source: LazyValue, weight: LazyValue, *, to_x: bool
-    ) -> winograd.Correlation | None:
+    def by_winograd(self, source: LazyValue, *, to_x: bool) -> winograd.Correlation | None:
         """The pass from x to y, or from y `to_x`, in Winograd's form. None if that does not pay."""
         if self.groups != 1 or [(a.stride, a.dilation) for a in self.axes] != [(1, 1)] * 2:
             return None
@@ -142,18 +88,22 @@ class Convolution:
         shape, starts = self.y_shape, [-axis.padding for axis in self.axes]
         if to_x:
             shape, starts = self.x_shape, [axis.padding + 1 - axis.taps for axis in self.axes]
-        is_served = self.context.serves and all(x.buffer.place for x in loads(weight.element))
-        work = winograd.Work(shape, source.shape[1], weight.shape[2:], is_served)
+        work = winograd.Work(shape, source.shape[1], self.weight.shape[2:], self._is_served)
         if not (plan := winograd.best_plan(work)):
             return None
         source = self._with_margins(source, [(0, 0)] * 2)
-        return winograd.Correlation(self.context, plan, source, tuple(starts), weight, to_x)
+        return winograd.Correlation(self.context, plan, source, tuple(starts), self.weight, to_x)
 
-    def forward(self, x: LazyValue, weight: LazyValue) -> LazyValue:
+    def forward(self, x: LazyValue) -> LazyValue:
+        if folded := self._folded(x):
+            return Convolution.forward(*folded)
         y = self.context.allocate(self.y_shape, x.dtype, self.channels_last)
+        order = None
         if self.outputs == 1:
-            weight = self._in_order(weight, [*self.spatial, 1, 0])
-        weight = self.context.stored(weight)
+            order = [*self.spatial, 1, 0]
+        elif _strides(x)[1] == 1 and self._repays_reordering(y):
+            order = [0, *self.spatial, 1]
+        weight, rounding = self._readable_weight(order)
         (yn, yc, *ys), (xn, xc, *xs), (wo, wc, *ws) = map(_strides, (y, x, weight))
         kept = [MatmulAxis(self.y_shape[0], yn, xn)]
         summed = [MatmulAxis(self.inputs, 0, xc, wc)]
@@ -162,16 +112,18 @@ class Convolution:
             summed.append(MatmulAxis(axis.taps, 0, x_step * axis.dilation, w_step))
         kept.append(MatmulAxis(self.groups, yc * self.outputs, xc * self.inputs, wo * self.outputs))
         kept.append(MatmulAxis(self.outputs, yc, 0, wo))
-        self._matmul(y, self._from_margin(x), weight, kept, summed)
+        self._matmul(y, self._from_margin(x), weight, kept, _along_right(summed), rounding)
         return y
 
-    def input_gradient(self, y: LazyValue, weight: LazyValue) -> LazyValue:
-        x = self.context.allocate(self.x_shape, y.dtype, self.channels_last)
-        if self.inputs == 1 or bound(x.size // x.shape[1]) > REORDER_WEIGHTS_FROM:
-            weight = self._in_order(weight, [*self.spatial, 0, 1])
-        weight = self.context.stored(weight)
+    def input_gradient(self, y: LazyValue) -> LazyValue:
         phases = [axis.phases() for axis in self.axes]
-        if tuple(sum(p.count * p.repeats for p in each) for each in phases) != x.shape[2:]:
+        has_gaps = self.x_shape[2:] != tuple(sum(p.count * p.repeats for p in x) for x in phases)
+        # No epilogue can fuse with several kernels, so those round the result themselves.
+        half = self.weight.half if has_gaps or any(len(each) > 1 for each in phases) else None
+        x = self.context.allocate(self.x_shape, half or y.dtype, self.channels_last)
+        reorders = self.inputs == 1 or self._repays_reordering(x)
+        weight, rounding = self._readable_weight([*self.spatial, 0, 1] if reorders else None)
+        if has_gaps:
             self.context.write(x, LazyValue.full(x.shape, 0, x.dtype))
         (xn, xc, *xs), (yn, yc, *ys), (wo, wc, *ws) = map(_strides, (x, y, weight))
         for chosen in itertools.product(*phases):
@@ -190,35 +142,40 @@ class Convolution:
             target = _shifted(x, [phase.first for phase in chosen])
             left = _shifted(y, [phase.first_source for phase in chosen])
             right = _shifted(weight, [phase.first_tap for phase in chosen])
-            self._matmul(target, left, right, kept, summed)
+            self._matmul(target, left, right, kept, _along_right(summed), rounding)
         return x
 
     def weight_gradient(self, x: LazyValue, y: LazyValue) -> LazyValue:
+        if folded := self._folded(x):
+            return self.context.reshape(Convolution.weight_gradient(*folded, y), self.weight.shape)
         (xn, xc, *xs), (yn, yc, *ys) = _strides(x), _strides(y)
         summed = [MatmulAxis(y.shape[0], 0, xn, yn)]
         for axis, x_step, y_step in zip(self.axes, xs, ys, strict=True):
             summed.append(MatmulAxis(axis.y_size, 0, x_step * axis.stride, y_step))
-        size = math.prod(self.weight_shape)
+        size = math.prod(self.weight.shape)
         terms = bound(y.size // y.shape[1])
         most = min(MAX_PARTS, terms // SHORTEST_PART, MAX_PARTIAL_SUMS // bound(size))
         if self.outputs == 1:
             most = terms // max(DEPTHWISE_PART, bound(size // y.shape[1]))
+        pair: list[MatmulAxis] = []
+        if self.outputs != 1 and self.weight.half == BFLOAT16 and not _is_one_run(summed):
+            summed, pair = _in_pairs(summed)
         kept, summed = _split(summed, most, size)
         parts = math.prod(axis.size for axis in kept)
-        is_pointwise = math.prod(self.weight_shape[2:]) == 1
+        is_pointwise = math.prod(self.weight.shape[2:]) == 1
         order = (
             None
             if is_pointwise and bound(self.inputs) >= bound(self.outputs)
             else [0, *range(2, x.rank + 1), 1]
         )
-        sums = self.context.allocate((parts, *self.weight_shape), x.dtype, order)
+        sums = self.context.allocate((parts, *self.weight.shape), x.dtype, order)
         _, wo, wc, *ws = _strides(sums)
         for axis, x_step, w_step in zip(self.axes, xs, ws, strict=True):
             kept.append(MatmulAxis(axis.taps, w_step, x_step * axis.dilation))
         kept.append(MatmulAxis(self.inputs, wc, xc))
         kept.append(MatmulAxis(self.groups, wo * self.outputs, xc * self.inputs, yc * self.outputs))
         kept.append(MatmulAxis(self.outputs, wo, 0, yc))
-        self._matmul(sums, self._from_margin(x), y, kept, summed)
+        self._matmul(sums, self._from_margin(x), y, kept, _along_right(summed) + pair)
         return self.context.reduce("add", sums, [0])
 
     def _matmul(
@@ -228,10 +185,11 @@ class Convolution:
         right: LazyValue,
         kept: list[MatmulAxis],
         summed: list[MatmulAxis],
+        rounding: np.dtype | None = None,
     ) -> None:
         """Emits target = the sum over `summed` of left * right. `kept` ends with the columns."""
         kept = [*sorted(kept[:-1], key=lambda axis: -bound(abs(axis.left))), kept[-1]]
-        axes = kept + sorted(summed, key=lambda axis: -bound(abs(axis.right)))
+        axes = kept + summed
         whole, rank = tuple(axis.size for axis in axes), len(kept)
 
         def view(array: LazyValue, strides: list[int]) -> Load:
@@ -241,7 +199,7 @@ class Convolution:
         a, b = view(left, [axis.left for axis in axes]), view(right, [axis.right for axis in axes])
         result = LazyValue(whole[:rank], view(target, [axis.target for axis in kept]))
         if kept[-1].size != 1:
-            self.context.write(result, Result(a.dtype), Matmul(whole[rank:], a, b))
+            self.context.write(result, Result(a.dtype), Matmul(whole[rank:], a, b, rounding))
         else:
             # As in a depthwise convolution. A reduction can run its vectors across the groups.
             products = LazyValue(whole, apply("mul", a, b))
@@ -251,19 +209,78 @@ class Convolution:
     def _from_margin(self, x: LazyValue) -> LazyValue:
         return _shifted(x, [-axis.padding for axis in self.axes])
 
-    def _in_order(self, array: LazyValue, order: Ints) -> LazyValue:
-        copy = self.context.allocate(array.shape, array.dtype, order)
-        is_ready = array.is_stored and _strides(array) == _strides(copy)
-        return array if is_ready else self.context.write(copy, array)
+    def _folded(self, x: LazyValue) -> "tuple[Convolution, LazyValue] | None":
+        """In 16 bits, a few channels are too few to convert or to pair as vectors.
+
+        This copies x with the taps of all axes but the last as more channels, so that each window
+        is one run of memory. It returns the convolution that takes that copy, and the copy.
+        """
+        (batch, outputs, *sides), (*leading, last) = self.y_shape, self.axes
+        window, half = math.prod(self.weight.shape[1:]), self.weight.half
+        if (
+            half is None
+            or self.groups > 1
+            or bound(self.inputs) >= LONG_AXIS
+            or (x.load.buffer.dtype == half and window == self.inputs * last.taps)
+            or bound(window) > FOLDING_GROWTH * bound(outputs) * bound(last.taps)
+        ):
+            return None
+        xn, xc, *xs, along = _strides(x)
+        steps = list(zip(leading, xs, strict=True))
+        strides = (
+            xn,
+            *(a.stride * n for a, n in steps),
+            along,
+            xc,
+            *(a.dilation * n for a, n in steps),
+        )
+        sides[-1] = last.x_size + sum(last.x_margins)
+        address = Affine(self._from_margin(x).load.address.offset, strides)
+        rows = LazyValue((batch, *sides, *self.weight.shape[1:-1]), Load(x.load.buffer, address))
+        copies, form = (
+            self.context.padded.setdefault(x.load.buffer, {}),
+            (address, rows.shape, half),
+        )
+        if form not in copies:
+            copies[form] = self.context.write(self.context.allocate(rows.shape, half), rows)
+        shape, ones = (batch, window // last.taps, *sides), [1] * len(leading)
+        weight = self.context.reshape(self.weight, (outputs, shape[1], *ones, last.taps))
+        geometry = [*ones, last.stride], [0], [*ones, last.dilation]
+        folded = Convolution(self.context, shape, self.y_shape, weight, 1, *geometry)
+        return folded, LazyValue.over(copies[form].load.buffer, shape, self.channels_last)
+
+    @property
+    def _is_served(self) -> bool:
+        return self.context.serves and all(x.buffer.place for x in loads(self.weight.element))
+
+    def _repays_reordering(self, result: LazyValue) -> bool:
+        """Whether to copy the weight so that K ends with the channels, which 16 bits need."""
+        is_reused = bound(result.size // result.shape[1]) > REORDER_WEIGHTS_FROM
+        return is_reused or self.weight.half is not None or self._is_served
+
+    def _readable_weight(self, order: Ints | None) -> tuple[LazyValue, np.dtype | None]:
+        """The weight in memory, in any given `order`, and the rounding that it still needs."""
+        weight = self.weight
+        is_dense, found = 1 not in (self.inputs, self.outputs), Weight.of(weight.element)
+        rounding = found.rounding if found and is_dense and not self._is_served else None
+        source = LazyValue(weight.shape, found.values) if found and rounding else weight
+        wanted = order and Affine.dense(weight.shape, order).strides
+        if source.is_stored and wanted in (
+            None,
+            source.load.address.normalised(source.shape).strides,
+        ):
+            return source, rounding
+        dtype = weight.half if is_dense and weight.half else weight.dtype
+        copy = self.context.allocate(weight.shape, dtype, order or natural_order(weight))
+        return self.context.write(copy, weight), None
 
     def _with_margins(self, array: LazyValue, margins: Sequence[tuple[int, int]]) -> LazyValue:
         """Stores the array with zeros beyond its edges, and returns the view of its interior."""
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
         order = self.channels_last if bound(channels) >= line // 2 else natural_order(array)
-        # A depthwise window converts vectors of channels. Others are too short for that.
-        is_depthwise = self.inputs == self.outputs == 1 and order[-1] == 1
-        dtype = array.half if is_depthwise and array.half is not None else array.dtype
+        has_vectors = bound(channels) >= line // 2  # which are what kernels convert from 16 bits
+        dtype = array.half if has_vectors and array.half is not None else array.dtype
         if (
             array.is_stored
             and array.load.buffer.dtype == dtype
@@ -296,6 +313,29 @@ def _shifted(array: LazyValue, starts: Ints) -> LazyValue:
     return array
 
 
+def _along_right(summed: Sequence[MatmulAxis]) -> list[MatmulAxis]:
+    return sorted(summed, key=lambda axis: -bound(abs(axis.right)))
+
+
+def _is_one_run(summed: Sequence[MatmulAxis]) -> bool:
+    """Whether both operands step evenly through the whole sum."""
+    sizes, left, right = zip(
+        *((x.size, x.left, x.right) for x in _along_right(summed)), strict=True
+    )
+    return (
+        len(Axes.merged(sizes, range(len(sizes)), [Affine(0, left), Affine(0, right)]).shape) == 1
+    )
+
+
+def _in_pairs(summed: list[MatmulAxis]) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
+    """Takes an axis of 2 out of the last even one, since bfloat16 is multiplied in pairs."""
+    for at, axis in reversed(list(enumerate(summed))):
+        if multiple_of(axis.size) % 2 == 0:
+            halved = MatmulAxis(axis.size // 2, 0, 2 * axis.left, 2 * axis.right)
+            return [*summed[:at], halved, *summed[at + 1 :]], [replace(axis, size=2)]
+    return summed, []
+
+
 def _split(
     summed: Sequence[MatmulAxis], most: int, part_size: int
 ) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
@@ -326,13 +366,13 @@ def _convolution(
     groups: int,
 ) -> LazyValue:
     shapes = (out.shape, source.shape) if transposed else (source.shape, out.shape)
-    passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
-    if fast := passes.by_winograd(source, weight, to_x=transposed):
+    passes = Convolution(context, *shapes, weight, groups, stride, padding, dilation)
+    if fast := passes.by_winograd(source, to_x=transposed):
         (result,) = fast.emit()
     elif transposed:
-        result = passes.input_gradient(passes.readable_y(source), weight)
+        result = passes.input_gradient(passes.readable_y(source))
     else:
-        result = passes.forward(passes.readable_x(source), weight)
+        result = passes.forward(passes.readable_x(source))
     if bias is None:
         return result
     offsets = context.broadcast(bias, out.shape, [1])
@@ -357,8 +397,8 @@ def _convolution_backward(
 ) -> list[LazyValue]:
     """Lowers the gradients. Dead code elimination removes those that nothing uses."""
     shapes = (gradient.shape, source.shape) if transposed else (source.shape, gradient.shape)
-    passes = Convolution(context, *shapes, weight.shape, groups, stride, padding, dilation)
-    if fast := passes.by_winograd(gradient, weight, to_x=not transposed):
+    passes = Convolution(context, *shapes, weight, groups, stride, padding, dilation)
+    if fast := passes.by_winograd(gradient, to_x=not transposed):
         of_bias = context.reduce("add", fast.source, [0, *passes.spatial])
         return [*fast.emit(passes.readable_y(source, margins=False)), of_bias]
     if transposed:
@@ -370,5 +410,5 @@ def _convolution_backward(
     of_bias = context.reduce("add", gradient, [0, *passes.spatial])
     if not wanted[0]:
         return [LazyValue.full(source.shape, 0, source.dtype), of_weight, of_bias]
-    of_source = (passes.forward if transposed else passes.input_gradient)(gradient, weight)
+    of_source = (passes.forward if transposed else passes.input_gradient)(gradient)
     return [of_source, of_weight, of_bias]

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -47,7 +48,7 @@ from firebrick.compile.codegen.operands import Reader, multiply_add
 from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
-from firebrick.runtime.sizes import bound, is_free, maximum
+from firebrick.runtime.sizes import bound, is_free, maximum, multiple_of
 
 K_UNROLL = 2
 
@@ -423,8 +424,19 @@ class _Matmul:
             return in_place
         if not left.is_side_contiguous:
             return self._copied(packed, firsts)
-        for k in self.kernel.each(0, self.stop - self.start):
-            packed.store(k * MAX_TILE_ROWS, self.left.load(firsts[0] + along(k), lanes))
+        # A convolution's rows run over taps and channels, and a tile may have some of two taps.
+        apart: Any = 0
+        if left.side.stride is None:
+            apart = sum(
+                abs(x) for x in self.kernel.unify(*(b - a - 1 for a, b in pairwise(firsts)))
+            )
+        for _ in self.kernel.when(apart < 1):
+            for k in self.kernel.each(0, self.stop - self.start):
+                packed.store(k * MAX_TILE_ROWS, self.left.load(firsts[0] + along(k), lanes))
+        for _ in self.kernel.when(apart > 0):
+            for k in self.kernel.each(0, self.stop - self.start):
+                for row, word in enumerate(in_place(k)):
+                    packed.store(k * MAX_TILE_ROWS + row, word)
         return lambda k: [packed.load(k * MAX_TILE_ROWS + row) for row in range(rows)]
 
     def _copied(self, packed: MemRef, firsts: Sequence[Index]) -> Broadcasts:
@@ -432,8 +444,11 @@ class _Matmul:
         tiling, along_k = self.tiling, self.matrices.left.k
         starts = range(0, len(firsts) * tiling.most_k, tiling.most_k)
         k_range = self.start, self.stop, self.k_size
-        for k, lanes in vectors(self.kernel, *k_range, tiling.lanes, masks=True):
+        # Where K has several axes, no vector may cross the end of the last.
+        width = math.gcd(tiling.lanes, multiple_of(along_k.shape[-1]) if self.offsets else 0)
+        for k, lanes in vectors(self.kernel, *k_range, width if width > 1 else None, masks=True):
+            distance = self.offsets.load(k - self.start) if self.offsets else along_k.at(k)
             for first, start in zip(firsts, starts, strict=True):
-                words = self.left.load(first + along_k.at(k), lanes, *along_k.address.strides)
+                words = self.left.load(first + distance, lanes, along_k.address.strides[-1])
                 packed.store(k - self.start + start, words)
         return lambda k: [packed.load(k + start) for start in starts]

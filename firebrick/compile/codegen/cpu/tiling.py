@@ -27,6 +27,7 @@ FREE_PANEL = 32  # for free columns, of which a call may have far fewer than the
 # For a transposed left operand, whose cache lines (one for each k) the next tile reads again.
 TRANSPOSED_K = 128
 SHORT_K, SHORT_K_PANELS = 64, 6  # with so few of those lines, this many panels do not repay a copy
+SHORTEST_RUN = 4 * MAX_TILE_ROWS  # of adjacent rows, so that most tiles are copied as vectors
 DIRECT_COST, DIRECT_MULTIPLIES = 8, 1 << 16  # the longest epilogue, and the smallest matmul
 # A panel that is packed by plain copying stays in L1. Transposing wants longer runs of memory.
 COPIED_PANEL_BYTES = 32 << 10
@@ -207,8 +208,9 @@ def packs_left(matrices: Matrices, tiling: Tiling, block_panels: Any) -> bool:
         return False
     if (left := matrices.left).is_side_contiguous:
         rereads = SHORT_K_PANELS if tiling.most_k <= SHORT_K else 1
-        return left.side.stride == 1 and (block_panels > rereads or left.is_converted)
-    return left.is_k_contiguous and (left.is_converted or _aliases(matrices, tiling))
+        has_runs = bound(left.side.shape[-1]) >= SHORTEST_RUN and not left.has_k_runs
+        return left.is_converted or ((has_runs or left.side.stride == 1) and block_panels > rereads)
+    return left.has_k_runs and (left.is_converted or _aliases(matrices, tiling))
 
 
 def _aliases(matrices: Matrices, tiling: Tiling) -> bool:
