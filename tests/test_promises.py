@@ -99,7 +99,7 @@ STORED_IR = {
     "Store": "target value",
     "Reduction": "function extents operand",
     "Product": "extents left right rounding panels",
-    "Repack": "extents source panels",
+    "Repack": "extents source panels rounding",
     "Scatter": "function",
     "Cumulative": "function axis",
     "Sort": "length keys positions",

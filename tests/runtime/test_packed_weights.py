@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ import torch
 from torch import nn
 
 import firebrick
+from firebrick.compile.codegen.cpu import packing
 from firebrick.compile.passes import repacking
 from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.schema import MisfitError
 from firebrick.runtime.format.validation import check_manifest
 from firebrick.runtime.model import session_of
-from tests.support.compare import mse
+from tests.support.compare import BF16_TILES, mse, use_tile
 
 ROWS = torch.export.Dim("rows", max=80)
 
@@ -76,6 +78,41 @@ def test_packed_weights_give_the_bits_of_stored_ones_at_every_number_of_rows(mix
         np.testing.assert_allclose(model.predict(x), net(x).detach(), atol=1e-5)
     assert packed_of(model) and not packed_of(paged)
     assert model.memory.rungs == []
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [
+        "x86-64-v4-amx",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("x86-64-v2", "x86-64-v4", *BF16_TILES)),
+    ],
+)
+def test_weights_in_bf16_keep_their_bits_with_every_tile(tile, build, monkeypatch):
+    use_tile(tile, monkeypatch)
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(64, 1088), nn.ReLU(), nn.Linear(1088, 80), nn.Linear(80, 5))
+    shapes = {"dynamic_shapes": ({0: ROWS},), "precision": "bf16"}
+    recipe = firebrick.Recipe(net, (torch.randn(40, 64),), **shapes)
+    path = build(recipe, check=False, golden=False)
+    model, paged = firebrick.load(path), firebrick.load(path, rungs=["page"])
+    for x in map(torch.randn, [(1, 64), (11, 64), (45, 64)]):
+        np.testing.assert_array_equal(model.predict(x), paged.predict(x))
+        np.testing.assert_allclose(model.predict(x), net(x).detach(), atol=0.01)
+    assert packed_of(model)
+
+
+def test_the_check_finds_a_fault_that_only_packed_weights_have(build, monkeypatch):
+    sound, net = packing.Repack, nn.Linear(16, 64)
+
+    def reversed_columns(extents, source, *others):
+        address = source.address.sliced(1, 63, -1)
+        return sound(extents, replace(source, address=address), *others)
+
+    monkeypatch.setattr(packing, "Repack", reversed_columns)
+    x, optimizer = torch.randn(40, 16), torch.optim.SGD(net.parameters())
+    objective = firebrick.Objective(mse, (x, torch.randn(40, 64)), optimizer)
+    with pytest.raises(firebrick.VerificationError):
+        build(firebrick.Recipe(net, (x,), objective))
 
 
 def test_a_shared_layer_is_packed_once_and_the_file_is_not_held(mixed):

@@ -18,7 +18,7 @@ _CONFIGURATION = struct.Struct("<B15x8H16x8B8x")  # the palette, each row's byte
 
 @dataclass(frozen=True)
 class Tile:
-    """Where a square of words lies on the stack."""
+    """Where a square of words lies in memory."""
 
     memory: MemRef
     start: Index

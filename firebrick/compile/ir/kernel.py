@@ -99,7 +99,8 @@ class Repack(_MainOp):
 
     extents: Shape
     source: Load
-    panels: Buffer
+    panels: Buffer  # int32 if both operands are bfloat16, which a target may take in pairs
+    rounding: np.dtype | None = None
 
     @property
     def operands(self) -> list[Operand]:

@@ -90,7 +90,7 @@ def emit(
         case Scatter() | Cumulative():
             elementwise.ordered(kernel, memories, spec, spec.main_op, unit)
         case Matmul() if matrices := suits_tiles(spec, spec.main_op, unit):
-            tile_matmul(kernel, memories, matrices, unit)
+            tile_matmul(kernel, memories, matrices, spec.main_op.panels, unit)
         case Matmul():
             matmul(kernel, memories, spec, spec.main_op, unit, spans)
         case ToPlanes() | FromPlanes():

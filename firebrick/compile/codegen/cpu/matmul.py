@@ -19,10 +19,12 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.balancing import balanced
 from firebrick.compile.codegen.cpu.dots import dot_products
 from firebrick.compile.codegen.cpu.elementwise import interleaving
-from firebrick.compile.codegen.cpu.packing import Packer
+from firebrick.compile.codegen.cpu.packing import Packer, panel_start
 from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Span, Stream
 from firebrick.compile.codegen.cpu.tiling import (
     FREE_GROUPS,
+    HEAVY_FREE_GROUPS,
+    HEAVY_MULTIPLIES,
     MAX_TILE_ROWS,
     Form,
     Tiling,
@@ -90,7 +92,8 @@ def _workgroup(kernel: Builder, matrices: Matrices) -> Iterator[Share]:
     if not is_free(multiplies):
         yield lambda count: portion(kernel, count, work, wanted_groups(multiplies, count))
         return
-    groups = min(FREE_GROUPS, bound(work) // WORK_PER_GROUP)
+    most = HEAVY_FREE_GROUPS if bound(multiplies) >= HEAVY_MULTIPLIES else FREE_GROUPS
+    groups = min(most, bound(work) // WORK_PER_GROUP)
     if kernel.is_alone or groups <= 1:
         yield lambda count: (0, count)
         return
@@ -388,13 +391,15 @@ class _Matmul:
         def advance(k: Index, sums: Sequence[Value]) -> list[Value]:
             at, old = first + k * down, iter(sums)
             row = [source.load(at + n, tiling.lanes) for n in range(0, tiling.panel, tiling.lanes)]
+            if self.panels and self.panels.dtype == INT32 and right.pair_gap is None:
+                row = [words.bitcast(self.dtype) for words in row]
             return [multiply_add(a, b, next(old)) for a in broadcasts(k) for b in row]
 
         return advance
 
     def _panel_start(self, column: Index) -> Index:
-        width = ceiling(self.matrices.columns, self.tiling.panel) * self.tiling.panel
-        return (self.matrix * width + self.first_column + column) * self.k_size
+        sizes = self.matrices.columns, self.k_size, self.tiling.panel
+        return panel_start(*sizes, self.matrix, self.first_column + column)
 
     def _next_panel(self, column: Index, number: Index, steps: int) -> list[Stream]:
         if not self.panels:

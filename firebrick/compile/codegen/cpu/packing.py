@@ -20,9 +20,9 @@ from firebrick.compile.codegen.iteration import share, vectors
 from firebrick.compile.codegen.matrices import Matrices, Operand, Walk
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
-from firebrick.compile.codegen.values import Index, greatest, least
+from firebrick.compile.codegen.values import Index, Value, greatest, least
 from firebrick.compile.ir.affine import Affine
-from firebrick.compile.ir.expressions import FLOAT32, Buffer, Load
+from firebrick.compile.ir.expressions import FLOAT32, INT32, Buffer, Load
 from firebrick.compile.ir.kernel import Kernel, Matmul, Repack
 from firebrick.runtime.sizes import is_free, limits
 
@@ -47,7 +47,7 @@ def repacked(spec: Kernel) -> tuple[Kernel, Kernel] | None:
         right.buffer is not source.buffer
         or main_op.left.buffer is source.buffer
         or source.buffer.dtype != FLOAT32
-        or right.rounding
+        or (matrices.is_bfloat16 and not _has_whole_chunks(matrices))
         or is_free(*batch, *extents, columns, *over, *down, *across, right.start)
         or not (columns and matrices.k_size)
         or most <= UNPACKED_ROWS
@@ -55,12 +55,24 @@ def repacked(spec: Kernel) -> tuple[Kernel, Kernel] | None:
     ):
         return None
     room = math.prod((*batch, *extents)) * math.ceil(columns / WIDEST_PANEL) * WIDEST_PANEL
-    panels = Buffer(FLOAT32, room)
+    panels = Buffer(INT32 if matrices.is_bfloat16 else FLOAT32, room)
     load = Load(source.buffer, Affine(right.start, (*over, *across, *down)))
-    packing = Kernel((*batch, columns), (), Repack(extents, load, panels), spec.location)
+    copying = Repack(extents, load, panels, right.rounding)
+    packing = Kernel((*batch, columns), (), copying, spec.location)
     unread = replace(source, buffer=replace(source.buffer, place=None))
     whole = Load(panels, Affine(0, (0,) * len(source.address.strides)))
     return packing, replace(spec, main_op=replace(main_op, right=unread, panels=whole))
+
+
+def _has_whole_chunks(matrices: Matrices) -> bool:
+    """Whether both operands run along K in whole vectors of pairs, on any target."""
+    runs = (each.k.shape[-1] for each in (matrices.left, matrices.right))
+    return bool(matrices.in_bf16_pairs()) and not any(run % (2 * MOST_LANES) for run in runs)
+
+
+def panel_start(columns: int, k_size: int, panel: int, matrix: Index, column: Index) -> Index:
+    """Where the panel that begins at `column` lies in the result of `repack`."""
+    return (matrix * (math.ceil(columns / panel) * panel) + column) * k_size
 
 
 def repack(
@@ -70,7 +82,9 @@ def repack(
     source, whole, rank = main_op.source, spec.shape + main_op.extents, len(spec.shape)
     axes = range(rank - 1), [rank - 1], range(rank, len(whole))
     over, across, down = (Walk.over(whole, each, source) for each in axes)
-    right = Operand(source.buffer, source.address.offset, over, across, down, None)
+    right = Operand(source.buffer, source.address.offset, over, across, down, main_op.rounding)
+    if unit.dot and main_op.panels.dtype == INT32:
+        right = right.in_pairs() or right
     columns, k_size, lanes = right.side.size, right.k.size, unit.lanes(source.dtype)
     panel = lanes * vectors_across(columns, source.dtype, unit)
     reader, count = Reader(memories[source.buffer], right, source.dtype), math.ceil(columns / panel)
@@ -121,12 +135,12 @@ class Packer:
                     source = right.at(matrix, first + column, k)
                     target = column * self.block_k + (k - start) * panel
                     for at in range(0, panel, lanes):
-                        packed.store(target + at, self.right.load(source + at, lanes))
+                        self._store(target + at, self.right.load(source + at, lanes))
                 rest = greatest(first, whole) if whole else first
                 others = vectors(kernel, rest, last, count, lanes, masks=stride == 1)
                 for column, width in others if whole != count else ():
                     row = self.right.load(right.at(matrix, column, k), width, stride)
-                    packed.store(place(k, column), row)
+                    self._store(place(k, column), row)
             return
         # Free columns end in a whole vector that repeats the last, which spares the code of a tail.
         whole = count * lanes if is_free(count) else count
@@ -137,4 +151,8 @@ class Packer:
                 source, (step,) = right.at(matrix, column, k), right.k.address.strides
                 runs = [self.right.load(source + i * stride, height, step) for i in steps]
                 for i, row in enumerate(transpose(runs, lanes)):
-                    packed.store(place(k, column) + i * panel, row)
+                    self._store(place(k, column) + i * panel, row)
+
+    def _store(self, at: Index, words: Value) -> None:
+        is_alike = words.dtype == self.packed.dtype
+        self.packed.store(at, words if is_alike else words.bitcast(self.packed.dtype))

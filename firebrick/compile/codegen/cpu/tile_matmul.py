@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from firebrick.compile.codegen.amx import Tile, TileUnit
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.cpu.packing import panel_start
+from firebrick.compile.codegen.cpu.tiling import vectors_across
 from firebrick.compile.codegen.cpu.transposition import transpose
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point
@@ -19,7 +21,7 @@ from firebrick.compile.codegen.matrices import Matrices, Operand
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, as_pairs, interleaved
 from firebrick.compile.codegen.values import Index, Masked, Value, least, select
-from firebrick.compile.ir.expressions import FLOAT32, INT32
+from firebrick.compile.ir.expressions import FLOAT32, INT32, Load
 from firebrick.compile.ir.kernel import Kernel, Matmul
 from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, limits, maximum
 
@@ -34,7 +36,7 @@ WANTED_BLOCKS, SHORTEST_SIDE = 16, 96
 
 def suits_tiles(spec: Kernel, main_op: Matmul, unit: VectorUnit) -> Matrices | None:
     """The matmul, if it fills enough of a tile and its operands can be read as vectors."""
-    if not unit.tiles or main_op.panels:
+    if not unit.tiles:
         return None
     matrices, side = Matrices.of(spec, main_op), unit.tiles.side
     _, rows, columns = bounds(matrices.shape)
@@ -93,7 +95,9 @@ def _block(matrices: Matrices, chunks: int, strip: int) -> tuple[int, int, int]:
     return sides[0], sides[1], even(bound(chunks), most, 1)
 
 
-def tile_matmul(kernel: Builder, memories: MemRefs, matrices: Matrices, unit: VectorUnit) -> None:
+def tile_matmul(
+    kernel: Builder, memories: MemRefs, matrices: Matrices, panels: Load | None, unit: VectorUnit
+) -> None:
     tiles = unit.tiles
     assert tiles
     side, strip, (batch, rows, columns) = tiles.side, tiles.side * tiles.block, matrices.shape
@@ -101,14 +105,16 @@ def tile_matmul(kernel: Builder, memories: MemRefs, matrices: Matrices, unit: Ve
     height, width, depth = _block(matrices, chunks, strip)
     splits_k = bound(chunks) > depth
     sums = kernel.stack(FLOAT32, (height if splits_k else strip) * width)
-    left, right = (
-        _Packed(
-            Reader(memories[x.buffer], x, FLOAT32), _run(matrices), tiles, stack, depth, is_left
-        )
-        for x, stack, is_left in (
-            (matrices.left, kernel.stack(INT32, strip * depth * side), True),
-            (matrices.right, kernel.stack(INT32, width * depth * side), False),
-        )
+
+    def on_stack(operand: Operand, length: int, *, is_left: bool) -> _Packed:
+        reader, stack = Reader(memories[operand.buffer], operand, FLOAT32), length * depth * side
+        return _Packed(reader, _run(matrices), tiles, kernel.stack(INT32, stack), depth, is_left)
+
+    left = on_stack(matrices.left, strip, is_left=True)
+    right = (
+        _Repacked(memories[panels.buffer], matrices, unit)
+        if panels
+        else on_stack(matrices.right, width, is_left=False)
     )
 
     def multiply(corner: Index, column: Index, steps: Index, adds: Value | bool) -> None:
@@ -146,6 +152,24 @@ def tile_matmul(kernel: Builder, memories: MemRefs, matrices: Matrices, unit: Ve
                     for _ in kernel.when(not splits_k or start + depth >= kernel.size(chunks)):
                         for n in kernel.each(0, least(bottom - row, strip)):
                             finish(matrix, row + n, first, last, at + n * width)
+
+
+class _Repacked:
+    """A right operand that `repack` has left in panels, whose rows of pairs are those of tiles."""
+
+    def __init__(self, memory: MemRef, matrices: Matrices, unit: VectorUnit) -> None:
+        self._memory, self._side = memory, unit.lanes(FLOAT32)
+        self._panel = self._side * vectors_across(matrices.columns, FLOAT32, unit)
+        self._sizes = matrices.columns, matrices.k_size // 2, self._panel
+
+    def pack(self, matrix: Index, first: Index, length: Index, start: Index, steps: Index) -> None:
+        self._block = matrix, first, start
+
+    def tile(self, place: Index, step: Index) -> Tile:
+        (matrix, first, start), panel = self._block, self._panel
+        inside = (first + place) % panel
+        at = panel_start(*self._sizes, matrix, first + place - inside) + inside
+        return Tile(self._memory, at + (start + step) * (self._side * panel), panel)
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,10 @@ REREAD_BYTES = 256 << 10  # a left operand this small can be read again for ever
 # microseconds goes to sleep.
 MULTIPLIES_PER_GROUP = 1 << 18
 WANTED_GROUPS, FEWEST_GROUPS = 16, 4  # the thread count is not known until the brick runs
-# An IREE thread claims eight workgroups at once if every thread can have eight. With this many,
-# two threads read long runs of the weights, and four or more take the workgroups one by one.
-FREE_GROUPS = 31
+# An IREE thread claims eight workgroups at once if every thread can have eight. With these many,
+# few threads read long runs of the weights, and more take the workgroups one by one.
+FREE_GROUPS, HEAVY_FREE_GROUPS, HEAVY_MULTIPLIES = 31, 63, 1 << 30
+MOST_BLOCKS = 64  # that the sharing among threads asks for
 UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
 COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
@@ -160,7 +161,8 @@ def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) ->
 
     # Splitting columns is free, while every block of rows packs the same panels again.
     worth = batch * rows * columns * k_size // MULTIPLIES_PER_GROUP
-    wanted = ceiling(greatest(least(worth, WANTED_GROUPS), 1), batch)
+    worth = greatest(least(worth, WANTED_GROUPS), least(worth // 64, MOST_BLOCKS))
+    wanted = ceiling(greatest(worth, 1), batch)
     long_blocks = greatest(rows // ROWS_PER_PACKING, 1)
     if left.is_side_contiguous:
         column_blocks = ceiling(least(wanted, FEWEST_GROUPS), long_blocks)
