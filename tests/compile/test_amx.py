@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from firebrick.compile.codegen.cpu import generate
 from firebrick.runtime.system.platform import OS
-from tests.support.compare import Functions, in_bf16, use_tile
+from tests.support.compare import Functions, assert_attends_in_bf16, in_bf16, use_tile
 from tests.support.convolutions import case, check
 from tests.support.instructions import amx_count
-from tests.support.ragged import Ragged, floats, tensors
+from tests.support.ragged import Ragged, floats, integers, tensors
+
+CAUSAL = partial(F.scaled_dot_product_attention, is_causal=True)
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +101,35 @@ def test_every_pass_of_a_convolution(monkeypatch):
     }
     check({n: (g, tuple(x.sign().bfloat16() for x in xs)) for n, (g, xs) in cases.items()})
     assert found and all(found)
+
+
+def assert_attends(functions, name, function, inputs):
+    before = amx_count("products")
+    assert_attends_in_bf16(functions.model.methods[name], function, inputs)
+    assert OS.offers("AMX_BF16") or amx_count("products") > before
+
+
+def test_attention():
+    """Two groups of queries, and lengths that end in the middle of a pair."""
+    inputs = torch.randn(5, 301, 32), torch.randn(5, 283, 32), torch.randn(5, 283, 64)
+    functions = Functions({"causal": (in_bf16(CAUSAL), *inputs)})
+    assert_attends(functions, "causal", CAUSAL, inputs)
+
+
+@pytest.mark.slow
+def test_attention_with_masks_and_free_sizes():
+    queries, keys = Dim("queries", max=300), Dim("keys", max=150)
+    shapes = floats(2, queries, 64), floats(2, keys, 64), floats(2, keys, 96)
+
+    def masked(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask > 0)
+
+    cases = {
+        "causal": (CAUSAL, *shapes),
+        "masked": (masked, *shapes, integers(queries, keys, below=3)),
+    }
+    ragged = Ragged({name: (in_bf16(f), *inputs) for name, (f, *inputs) in cases.items()})
+    for name, (function, *inputs) in cases.items():
+        for sizes in (300, 150), (2, 3), (32, 64), (33, 65), (257, 31), (7, 129):
+            given = tensors(inputs, dict(zip(("queries", "keys"), sizes, strict=True)))
+            assert_attends(ragged, name, function, given)

@@ -17,11 +17,11 @@ from tests.support.compare import (
     BF16_TILES,
     TILES,
     Functions,
+    assert_attends_in_bf16,
     compiled,
     in_bf16,
     scratch_size,
     use_tile,
-    with_gradients,
 )
 from tests.support.per_example import assert_batches_as_a_loop
 
@@ -81,10 +81,7 @@ def test_bfloat16_is_close_to_float64(tile, monkeypatch):
     }
     functions = Functions({name: (in_bf16(f), *inputs) for name, (f, *inputs) in cases.items()})
     for name, (function, *inputs) in cases.items():
-        exact = with_gradients(function)(*(x.bfloat16().double() for x in inputs[:3]), *inputs[3:])
-        for actual, expected in zip(functions.model.methods[name](*inputs), exact, strict=True):
-            error = (torch.tensor(actual) - expected).abs().max()
-            assert error < 2**-6 * expected.abs().max(), name
+        assert_attends_in_bf16(functions.model.methods[name], function, inputs)
 
 
 def biased(fill):

@@ -142,3 +142,17 @@ def everything(model):
     state = session_of(model).state
     arrays = {name: state.tensor(name) for name in state.places} | state.named_moments()
     return {name: array.tobytes() for name, array in arrays.items()}
+
+
+def assert_attends_in_bf16(method, function, inputs):
+    """`method` is the compiled `with_gradients(in_bf16(function))`, on batches of heads.
+
+    Every other head is NaN, so that whatever one leaves on a kernel's stack would spoil the next.
+    """
+    heads, rest = [x.bfloat16().float() for x in inputs[:3]], inputs[3:]
+    for each in heads:
+        each[::2] = torch.nan
+    exact = with_gradients(function)(*(x.double() for x in heads), *rest)
+    for actual, expected in zip(method(*heads, *rest), exact, strict=True):
+        error = (torch.tensor(actual) - expected)[1::2].abs().max()
+        assert error <= 2**-6 * expected[1::2].abs().max() + 1e-6

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from firebrick.compile.codegen.cpu.attention import group_queries
+from firebrick.compile.codegen.cpu.attention_head import group_queries
 from firebrick.compile.codegen.evaluation import cost
 from firebrick.compile.ir.expressions import BOOL, Constant, Expression, apply, loads
 from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput

@@ -7,10 +7,12 @@ are padded to whole vectors and tiles, and whatever the padding holds reaches on
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from firebrick.compile.codegen.amx import Tile, TileUnit
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.transposition import transpose
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
@@ -18,7 +20,7 @@ from firebrick.compile.codegen.iteration import vectors
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import as_pairs, interleaved, multiply_add
 from firebrick.compile.codegen.values import Index, Value, least, select
-from firebrick.compile.ir.expressions import INT32
+from firebrick.compile.ir.expressions import FLOAT32, INT32
 from firebrick.runtime.sizes import ceil_div
 
 SQUARE = 8  # the side of the tile that is transposed in registers
@@ -32,6 +34,10 @@ Combine = Callable[[Value, Value, Index], Value]
 """Takes new sums, the old values in their place and their row, and returns what to store."""
 
 
+def _added(new: Value, old: Value, row: Index) -> Value:
+    return new + old
+
+
 @dataclass(frozen=True)
 class Matrix:
     memory: MemRef
@@ -41,8 +47,8 @@ class Matrix:
     def read(self, row: Index, column: Index, lanes: int | None = None) -> Value:
         return self.memory.load(self.start + row * self.row_stride + column, lanes)
 
-    def read_transposed(self, row: Index, column: Index) -> Value:
-        return self.read(column, row)
+    def tile(self, row: Index, column: Index) -> Tile:
+        return Tile(self.memory, self.start + row * self.row_stride + column, self.row_stride)
 
     def write(self, row: Index, column: Index, value: Value) -> None:
         self.memory.store(self.start + row * self.row_stride + column, value)
@@ -57,6 +63,14 @@ class Matrix:
         return replace(self, start=self.start + row * self.row_stride)
 
 
+@dataclass(frozen=True)
+class Transposed:
+    matrix: Matrix
+
+    def read(self, row: Index, column: Index) -> Value:
+        return self.matrix.read(column, row)
+
+
 class Blocks:
     """Sums are in `dtype`, and a word holds `step` elements."""
 
@@ -65,6 +79,10 @@ class Blocks:
     ) -> None:
         self.kernel, self.dtype, self.lanes, self.step = kernel, dtype, lanes, step
         self._tile_vectors = tile_vectors
+
+    def configured(self) -> AbstractContextManager[None]:
+        """Products are made within this."""
+        return nullcontext()
 
     def stack(self, rows: int, columns: int, *, words: bool = False) -> Matrix:
         stride = ceil_div(columns, self.lanes) * self.lanes
@@ -131,14 +149,14 @@ class Blocks:
 
     def multiply(
         self,
-        left: Callable[[Index, Index], Value],
+        left: Matrix | Transposed,
         right: Matrix,
         tiles: Tiles,
         steps: Index,
         target: Matrix,
-        combine: Combine = lambda new, old, row: new + old,
+        combine: Combine = _added,
     ) -> None:
-        """Sums left(row, k) * right[k, column] over `steps`, and combines that with `target`."""
+        """Sums left[row, k] * right[k, column] over `steps`, and combines that with `target`."""
         kernel, columns, lanes = self.kernel, right.row_stride, self.lanes
         count = columns // lanes
         strip = lanes * math.ceil(count / math.ceil(count / self._tile_vectors))
@@ -149,8 +167,74 @@ class Blocks:
                 empty = [kernel.constant(0, self.dtype, lanes)] * len(cells)
                 with kernel.loop(0, steps, carry=empty) as (k, tile):
                     b, old = [right.read(k, first + at, lanes) for at in places], iter(tile)
-                    factors = (left(top + row, k) for row in rows)
+                    factors = (left.read(top + row, k) for row in rows)
                     tile.update(multiply_add(a, x, next(old)) for a in factors for x in b)
                 corner = replace(target, start=target.below(top).start + first)
                 for (row, at), new in zip(cells, tile, strict=True):
                     corner.write(row, at, combine(new, corner.read(row, at, lanes), top + row))
+
+
+class TileBlocks(Blocks):
+    """Multiplies in tile registers, a square block of them at a time.
+
+    Widths must be whole blocks. K is padded with zeros, up to at most `most_k` words.
+    """
+
+    def __init__(self, kernel: Builder, unit: TileUnit, most_k: int) -> None:
+        super().__init__(kernel, FLOAT32, unit.side, unit.block, 2)
+        self._unit, self._strip = unit, unit.side * unit.block
+        self._sums = self.stack(self._strip, self._strip)
+        self._turned = self.stack(self._strip, most_k, words=True)
+
+    def configured(self) -> AbstractContextManager[None]:
+        return self._unit.configured(self.kernel)
+
+    def copy_down(self, target: Matrix, source: Matrix, rows: Index, columns: int) -> None:
+        super().copy_down(target, source, rows, columns)
+        words, side = self.words(rows), self._unit.side
+        zero = self.kernel.constant(0, INT32, self.lanes)
+        self.fill(target.below(words), (side - words % side) % side, columns, lambda *_: zero)
+
+    def multiply(
+        self,
+        left: Matrix | Transposed,
+        right: Matrix,
+        tiles: Tiles,
+        steps: Index,
+        target: Matrix,
+        combine: Combine = _added,
+    ) -> None:
+        kernel, side, adds = self.kernel, self._unit.side, combine is _added
+        places, chunks = range(0, self._strip, side), (steps + (side - 1)) // side
+        for top, _ in tiles:
+            rows = left.below(top) if isinstance(left, Matrix) else self._turn(left, top, steps)
+            for first in kernel.each(0, right.row_stride, self._strip):
+                corner = replace(target, start=target.below(top).start + first)
+                sums = corner if adds else self._sums
+                self._block(rows, replace(right, start=right.start + first), chunks, sums, adds)
+                for row in () if adds else kernel.each(0, self._strip):
+                    for at in places:
+                        new, old = (each.read(row, at, side) for each in (sums, corner))
+                        corner.write(row, at, combine(new, old, top + row))
+
+    def _block(self, left: Matrix, right: Matrix, chunks: Index, sums: Matrix, adds: bool) -> None:
+        side = self._unit.side
+        places = range(0, self._strip, side)
+        self._unit.multiply(
+            lambda down, k: left.tile(down * side, k * side),
+            lambda across, k: right.tile(k * side, across * side),
+            chunks,
+            [[sums.tile(row, column) for column in places] for row in places],
+            adds,
+        )
+
+    def _turn(self, left: Transposed, top: Index, steps: Index) -> Matrix:
+        """A strip of the left operand as rows, which is the only way that a tile can take it."""
+        side, (count,) = self._unit.side, self.kernel.unify(steps)
+        for k in self.kernel.each(0, steps, side):
+            for at in self.kernel.each(0, self._strip, side):
+                columns = (left.matrix.read(k + n, top + at, side) for n in range(side))
+                square = [select(count > k + n, each, 0) for n, each in enumerate(columns)]
+                for n, row in enumerate(transpose(square, side)):
+                    self._turned.write(at + n, k, row)
+        return self._turned
