@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.export import Dim
 
-from tests.support.compare import Functions
+import firebrick
+from tests.support.compare import Functions, mse
 from tests.support.ragged import Ragged, floats, tensors
 
 
@@ -79,3 +81,21 @@ def test_a_free_batch_is_summed_in_blocks():
     torch.manual_seed(0)
     for count in 1, 4, 9:
         check(cases, "depthwise", tensors(inputs, {"rows": count}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_mobile_network_passes_verification(precision, tmp_path):
+    def layer(inputs, outputs, taps=1, stride=1, groups=1):
+        convolution = nn.Conv2d(inputs, outputs, taps, stride, taps // 2, groups=groups, bias=False)
+        return convolution, nn.BatchNorm2d(outputs), nn.ReLU6()
+
+    torch.manual_seed(0)
+    stem = *layer(3, 32, 3), nn.MaxPool2d(3, 2, 1)
+    middle = *layer(32, 96), *layer(96, 96, 3, 2, 96), *layer(96, 96, 5, 1, 96)
+    module, x = nn.Sequential(*stem, *middle, *layer(96, 16)), torch.randn(8, 3, 64, 96)
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    objective = firebrick.Objective(mse, (x, torch.randn(8, 16, 16, 24)), optimizer)
+    recipe = firebrick.Recipe(module, (x,), objective, precision=precision)
+    firebrick.build(recipe, tmp_path / "mobile.brick", check=False, golden=False)
+    assert firebrick.verify(tmp_path / "mobile.brick", recipe).ok

@@ -171,6 +171,10 @@ def neighbours():
         ),
         "pool past the edges": (lambda x: pooled(x, 3, 2, 1, ceil_mode=True), ties),
         "pool with gaps": (lambda x: F.max_pool2d(x.movedim(-1, 1), (2, 3), (3, 1), (0, 1)), ties),
+        "joined channels": (
+            lambda x, w: F.conv2d(torch.cat([F.conv2d(x, w[:, :9]), x], 1), w),
+            *(normal(2, 9, 5, 4), normal(8, 17, 1, 1)),
+        ),
         "dilated pool": (lambda x: pooled(x, (2, 3), 1, (1, 0), 2), ties),
         "transposition": (lambda x, y: x.mT * y, normal(3, 49, 37), normal(37, 49)),
     }

@@ -97,7 +97,19 @@ def rounded(expression: Expression, half: np.dtype) -> Expression:
             return expression
         case Apply(function=half.name):
             return expression
-    return Apply(half.name, (expression,), FLOAT32)
+    return Apply(half.name, (_clamping_first(expression, half),), FLOAT32)
+
+
+def _clamping_first(expression: Expression, half: np.dtype) -> Expression:
+    """Drops the rounding before a clamp to exact limits, for a caller that rounds after it."""
+    match expression:
+        case Apply("maximum" | "minimum", (x, Constant(float() | int() as limit) as constant)) if (
+            abs(limit) <= 256 and float(half.type(limit)) == limit
+        ):
+            if isinstance(x, Apply) and x.function == half.name:
+                x = x.operands[0]
+            return Apply(expression.function, (_clamping_first(x, half), constant), FLOAT32)
+    return expression
 
 
 def walk(*roots: Expression) -> Iterator[Expression]:

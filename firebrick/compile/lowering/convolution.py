@@ -288,7 +288,11 @@ class Convolution:
             and (bound(channels) < line // 2 or _strides(array)[1] == 1)
         ):
             return array
-        aliases = order[-1] == 1 and channels * dtype.itemsize % ALIASING_BYTES == 0
+        # A large depthwise window keeps twice as many pixels in L1.
+        taps = bound(math.prod(axis.taps for axis in self.axes))
+        is_large = self.inputs == self.outputs == 1 and taps > 25
+        period = ALIASING_BYTES // 2 if is_large else ALIASING_BYTES
+        aliases = order[-1] == 1 and channels * dtype.itemsize % period == 0
         sizes = [size + sum(pair) for size, pair in zip(sizes, margins, strict=True)]
         room = (batch, channels + CACHE_LINE // dtype.itemsize * aliases, *sizes)
         copies, form = {}, None

@@ -149,7 +149,11 @@ def _concatenate(
     context: LoweringContext, out: Type, parts: Sequence[LazyValue], dim: int = 0
 ) -> LazyValue:
     half = parts[0].half if len({part.half for part in parts}) == 1 else None
-    joined, start = context.allocate(out.shape, half or out.dtype), 0
+    # The results of convolutions stay channels-last.
+    largest = max(parts, key=lambda part: bound(part.size))
+    order = [axis for axis in natural_order(largest) if largest.shape[axis] != 1]
+    layout = [0, *range(2, largest.rank), 1] if order[-1:] == [1] and max(order) > 1 else None
+    joined, start = context.allocate(out.shape, half or out.dtype, layout), 0
     for part in (part for part in parts if part.size):
         size = part.shape[dim]
         context.write(joined.narrow(joined.axis(dim), start, size), part.cast(out.dtype))
@@ -161,7 +165,7 @@ def _concatenate(
 def _pad(
     context: LoweringContext, out: Type, x: LazyValue, pad: Sequence[int], value: float = 0
 ) -> LazyValue:
-    padded = context.allocate(out.shape, out.dtype, natural_order(x))
+    padded = context.allocate(out.shape, x.half or out.dtype, natural_order(x))
     before = [*pad[::2], *[0] * x.rank][: x.rank]
     write_padded(context, padded, x, before[::-1], value)
     return padded

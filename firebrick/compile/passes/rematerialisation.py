@@ -10,8 +10,19 @@ from dataclasses import replace
 from functools import cache
 
 from firebrick.compile.codegen.evaluation import cost
+from firebrick.compile.codegen.scalars import CHEAP
 from firebrick.compile.ir.affine import Affine, Shape, reordered
-from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads, reindex
+from firebrick.compile.ir.expressions import (
+    FLOATS_16_BIT,
+    Apply,
+    Buffer,
+    Expression,
+    Load,
+    loads,
+    reindex,
+    rounded,
+    walk,
+)
 from firebrick.compile.ir.kernel import MAX_FUSED_BUFFERS, Kernel, Reduction, Statement
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.formulas import viewed
@@ -20,6 +31,7 @@ from firebrick.runtime.sizes import bound
 
 SMALLEST_BYTES = 128 << 10  # anything smaller is in cache, where a load costs less than arithmetic
 MOST_COST = 24
+_FUNCTIONS = CHEAP | {"div"}
 
 
 def rematerialise(program: Program) -> Program:
@@ -81,6 +93,8 @@ def _formula(statement: Statement) -> tuple[Expression, Shape] | None:
         return None
     if address != Affine.dense(statement.shape, order) or cost(store.value) > MOST_COST:
         return None
+    if not {node.function for node in walk(store.value) if isinstance(node, Apply)} <= _FUNCTIONS:
+        return None
     # A copy that transposes or gathers is there for the sake of its readers.
     accesses = loads(store.target, store.value)
     is_in_order = all(
@@ -107,6 +121,9 @@ def _inlined(reader: Statement, buffer: Buffer, formula: tuple[Expression, Shape
         return viewed(*formula, address, (reader.shape + reader.extents)[: len(address.strides)])
 
     def change(node: Expression) -> Expression:
+        for half in FLOATS_16_BIT:
+            if isinstance(node, Apply) and node.function == half.name:
+                return rounded(node.operands[0], half)  # which may now save one inside
         is_wanted = isinstance(node, Load) and node.buffer is buffer and not node.indirect
         return (is_wanted and value_at(node.address)) or node  # type: ignore[union-attr]
 

@@ -81,15 +81,18 @@ class _Sliding:
         self.kernel, self.memories, self.window = kernel, memories, window
         self.kept, self.reduced = window.merged.kept, window.merged.reduced
         self.rank, self.dtype = len(self.kept), window.moving.dtype
-        self.lanes = min(unit.lanes(self.dtype), bound(self.kept[-1]))
         # Rows are worth taking together only if they too share `fixed`.
         self.has_rows = self.rank > 2 and not window.fixed.address.strides[self.rank - 3]
         self.rows = self.kept[-3] if self.has_rows else 1
         self.width = _even_part(self.kept[-2], TILE_WIDTH)
         sums = unit.tile_rows * unit.tile_vectors
         self.height = self.rows if not is_free(self.rows) and self.rows * self.width <= sums else 1
-        # A matmul's tile leaves four registers over. One is for `moving`, and the rest for `fixed`.
-        self.depth = _even_part(self.reduced[-1], min(sums + 3 - self.height * self.width, 8))
+        # Few results take two vectors of channels, so that their FMAs need not wait.
+        count = self.height * self.width
+        wide = 2 if 2 * count < sums and count < TILE_WIDTH - 1 else 1
+        self.lanes = min(unit.lanes(self.dtype) * wide, bound(self.kept[-1]))
+        # A matmul's tile leaves four registers over. They are for `moving` and `fixed`.
+        self.depth = _even_part(self.reduced[-1], min((sums + 4) // wide - count - 1, TILE_WIDTH))
         self.epilogue_cost = cost(*store_expressions(window.merged.epilogue))
 
     def emit(self, spec: Kernel) -> None:
