@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cache
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from firebrick.runtime.system.iree import DeferredCall, Executor
 from firebrick.tools.scaling import Overheads, Submission, Timeline, Work
 
 WARM_UP_CALLS, FEWEST_CALLS, PROBES = 2, 3, 5
-OVERHEAD_SECONDS, BUSY_TURNS = 0.02, 1000  # those turns take about a microsecond
+OVERHEAD_SECONDS, BUSY_TURNS = 0.05, 1000  # those turns take about a microsecond
 _OPTIMIZER = "the optimizer"
 
 Facts = tuple[str, str, int, int]
@@ -216,17 +217,16 @@ class Profiler:
         """What a pool of these threads, or of two, adds to the kernels' own time."""
         executor = _Logging(self._executor.code, max(self._threads, 2), self._module)
 
-        def seconds(name: str, turns: int) -> float:
+        def seconds(name: str, turns: int) -> list[float]:
             executor.log[0, timing.TURNS] = turns
             invoke, *arguments = executor.prepare(name, [self._spare.buffer(0, 1)], True)
-            runs = _repeated(lambda: invoke(*arguments), OVERHEAD_SECONDS)
-            return float(np.median([each for each, _ in runs]))
+            return [each for each, _ in _repeated(lambda: invoke(*arguments), OVERHEAD_SECONDS)]
 
-        once, count = seconds(timing.ONCE, 0), timing.SHORT_DISPATCHES - 1
-        dispatches = seconds(timing.TOGETHER, 0) - once
-        # With no work at all, one thread would finish before the others had woken.
-        barriers = seconds(timing.APART, BUSY_TURNS) - seconds(timing.TOGETHER, BUSY_TURNS)
-        return Overheads(once, max(barriers, 0) / count, max(dispatches, 0) / count)
+        once, together = (median(seconds(name, 0)) for name in (timing.ONCE, timing.TOGETHER))
+        # A barrier costs something only while several threads are at work, as in the fastest runs.
+        apart, busy = (min(seconds(name, BUSY_TURNS)) for name in (timing.APART, timing.TOGETHER))
+        count = timing.SHORT_DISPATCHES - 1
+        return Overheads(once, max(apart - busy, 0) / count, max(together - once, 0) / count)
 
     def _logs(
         self, executor: _Logging, call: Callable[[Model], Any], seconds: float

@@ -42,6 +42,7 @@ class _Generated(NamedTuple):
 
     symbol: str = ""
     shared_work: int = 0
+    workgroups: int = 1  # those that have work
 
 
 class IreeModule:
@@ -208,7 +209,11 @@ class IreeModule:
             ranges = ranges_of(function, dispatch, _bindings(dispatch, places), places)
             return Written(dispatch, self._kernel(dispatch, places).symbol, ranges)
 
-        return [list(map(written, group)) for group in groups]
+        # Threads start on a kernel with few workgroups, so that the others can fill in around it.
+        ordered = (
+            sorted(x, key=lambda each: self._kernel(each, places).workgroups) for x in groups
+        )
+        return [list(map(written, group)) for group in ordered]
 
     def _kernel(self, dispatch: Dispatch, places: Places) -> _Generated:
         # Code that takes several buffers in one binding knows where each of them lies.
@@ -218,7 +223,7 @@ class IreeModule:
             self._kernels[key] = _Generated()
             if code := self._generate(dispatch, places):
                 symbol = self._executables.symbol(code, code.groups)
-                self._kernels[key] = _Generated(symbol, code.shared_work)
+                self._kernels[key] = _Generated(symbol, code.shared_work, code.groups // code.gap)
         return self._kernels[key]
 
     def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:

@@ -15,9 +15,9 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import attention
 from firebrick.runtime.sizes import bound
 
-# With fewer heads than this, the backward pass also splits the queries among threads.
-WANTED_GROUPS = 8
-QUERIES_PER_PART = 128
+# With few heads, the backward pass also splits the queries among threads. Each part has its own
+# gradients of keys and values, so many workgroups need long parts: (workgroups, queries in a part).
+PARTS = (8, 128), (64, 512)
 MASK_LOADS, MASK_COST = 4, 24
 
 
@@ -44,9 +44,8 @@ def _gradients(
     gradient, query, key, value = (_in_rows(context, x) for x in args[:4])
     *batch, queries, _ = query.shape
     rank = len(batch)
-    parts = max(
-        1, min(WANTED_GROUPS // bound(math.prod(batch)), bound(queries) // QUERIES_PER_PART)
-    )
+    heads = bound(math.prod(batch))
+    parts = max(1, *(min(groups // heads, bound(queries) // each) for groups, each in PARTS))
 
     def shared(x: Any) -> Any:
         """Broadcasts an operand over the new axis of parts."""
