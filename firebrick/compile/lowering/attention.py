@@ -16,8 +16,9 @@ from firebrick.export.ops import attention
 from firebrick.runtime.sizes import bound
 
 # With few heads, the backward pass also splits the queries among threads. Each part has its own
-# gradients of keys and values, so many workgroups need long parts: (workgroups, queries in a part).
-PARTS = (8, 128), (64, 512)
+# gradients of keys and values, so many workgroups are worth only a few long parts. Each rule is
+# (the workgroups wanted, the fewest queries in a part, the most parts).
+PARTS = (8, 128, 8), (64, 512, 4)
 MASK_LOADS, MASK_COST = 4, 24
 
 
@@ -45,7 +46,7 @@ def _gradients(
     *batch, queries, _ = query.shape
     rank = len(batch)
     heads = bound(math.prod(batch))
-    parts = max(1, *(min(groups // heads, bound(queries) // each) for groups, each in PARTS))
+    parts = max(1, *(min(groups // heads, bound(queries) // n, most) for groups, n, most in PARTS))
 
     def shared(x: Any) -> Any:
         """Broadcasts an operand over the new axis of parts."""
