@@ -119,7 +119,7 @@ def test_attention():
 @pytest.mark.slow
 def test_attention_with_masks_and_free_sizes():
     queries, keys = Dim("queries", max=300), Dim("keys", max=150)
-    shapes = floats(2, queries, 64), floats(2, keys, 64), floats(2, keys, 96)
+    shapes = floats(3, queries, 64), floats(3, keys, 64), floats(3, keys, 96)
 
     def masked(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask > 0)
@@ -130,6 +130,6 @@ def test_attention_with_masks_and_free_sizes():
     }
     ragged = Ragged({name: (in_bf16(f), *inputs) for name, (f, *inputs) in cases.items()})
     for name, (function, *inputs) in cases.items():
-        for sizes in (300, 150), (2, 3), (32, 64), (33, 65), (257, 31), (7, 129):
+        for sizes in (300, 150), (19, 5), (32, 64), (18, 17), (33, 65), (257, 31), (7, 129):
             given = tensors(inputs, dict(zip(("queries", "keys"), sizes, strict=True)))
             assert_attends(ragged, name, function, given)
