@@ -1,6 +1,7 @@
 """Exported files, run by the tools that they are for, and torch.export archives as sources."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import iree.runtime
@@ -18,7 +19,7 @@ from firebrick import Method, Objective, Recipe, Shapes
 from firebrick.export import onnx_export
 from firebrick.export.frontends import pt2
 from firebrick.tools.interchange import to_mlir, to_onnx, to_safetensors
-from tests.support.compare import compiled
+from tests.support.compare import compiled, with_gradients
 from tests.support.exported import Iree, Lambda, assert_close, run_onnx
 
 
@@ -92,6 +93,14 @@ def test_mlir_takes_nested_inputs_and_reports_a_bad_index(tmp_path):
     call["batch"]["ids"][0, 0] = 10
     with pytest.raises(RuntimeError, match="OUT_OF_RANGE"):
         module.run("main", tree_leaves(call), 2)
+
+
+@pytest.mark.parametrize("width", [64, pytest.param(512, marks=pytest.mark.slow)])
+def test_mlir_keeps_attention_and_its_gradients_within_the_stack_limit(width, tmp_path):
+    attend = with_gradients(partial(F.scaled_dot_product_attention, is_causal=True))
+    model, x = Lambda(lambda x: attend(*x.unbind())), torch.randn(3, 2, 75, width)
+    found = Iree(Recipe(model, (x,)), tmp_path).compile().run("main", [x], 4)
+    assert_close(found, model(x), atol=1e-4)
 
 
 def test_mlir_runs_attention_recurrence_and_matmuls_with_a_long_k(tmp_path):

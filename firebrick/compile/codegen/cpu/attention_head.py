@@ -32,7 +32,9 @@ from firebrick.runtime.sizes import bound, ceil_div, is_free
 
 PANEL_BYTES = 128  # of one key's scores
 NARROW_TILE_ROWS = 8  # where a panel has fewer vectors than the unit's tile
-# A group has as many panels, and a block as many keys, as leave room on the stack.
+# A group has as many panels, and a block as many keys, as fit in this much stack. In less,
+# as an MLIR export has, both shrink in proportion.
+STACK_BYTES = 512 << 10
 GROUP_PANELS, GROUP_COLUMNS = 8, 512
 BLOCK_KEYS, BLOCK_BYTES = 72, 72 << 10
 
@@ -69,13 +71,17 @@ class Head:
         self.kernel, self.memories, self.main_op = kernel, memories, main_op
         self.result = result  # and its width; it has a row for each query
         self.dtype = dtype = main_op.query.dtype
-        lanes, widths = unit.lanes(dtype), (main_op.width, main_op.value_width)
-        whole = ceil_div(bound(main_op.queries), lanes) * lanes
-        self.panel = min(whole, PANEL_BYTES // dtype.itemsize, lanes * unit.tile_vectors)
+        widths, shrinking = (main_op.width, main_op.value_width), STACK_BYTES // unit.stack_bytes
+        fitting = max(group_queries(*widths, dtype) // shrinking, 1)
+        self.lanes = lanes = min(unit.lanes(dtype), 1 << (fitting.bit_length() - 1))
+        whole = min(ceil_div(bound(main_op.queries), lanes), fitting // lanes, unit.tile_vectors)
+        self.panel = min(whole * lanes, PANEL_BYTES // dtype.itemsize)
         self.panels = ceil_div(main_op.queries, self.panel)
         self.is_ragged = is_free(main_op.queries) or main_op.queries % self.panel > 0
-        self.group_panels = min(ceil_div(most_queries, self.panel), bound(self.panels))
-        room = BLOCK_BYTES // (sum(ceil_div(x, lanes) * lanes for x in widths) * dtype.itemsize)
+        most_panels = max(min(most_queries, fitting) // self.panel, 1)
+        self.group_panels = min(most_panels, bound(self.panels))
+        key_bytes = sum(ceil_div(x, lanes) * lanes for x in widths) * dtype.itemsize
+        room = max(BLOCK_BYTES // shrinking // key_bytes, 1)
         stored = {x.buffer.dtype for x in (main_op.query, main_op.key, main_op.value, *operands)}
         self.blocks, self.tile_rows = self._multiplier(unit, stored == {BFLOAT16}, room)
         self.step = self.blocks.step
@@ -89,7 +95,7 @@ class Head:
 
     def _multiplier(self, unit: VectorUnit, is_bfloat16: bool, room: int) -> tuple[Blocks, int]:
         """How to multiply, and the rows of a tile. A block has `room` for so many keys."""
-        widths, lanes = (self.main_op.width, self.main_op.value_width), unit.lanes(self.dtype)
+        widths, lanes = (self.main_op.width, self.main_op.value_width), self.lanes
         if is_bfloat16 and unit.tiles:
             strip = unit.tiles.side * unit.tiles.block
             if self.panel == strip <= room and not any(x % strip for x in widths):
@@ -97,7 +103,7 @@ class Head:
         step = 2 if is_bfloat16 and unit.dot and not any(x % 2 for x in widths) else 1
         rows = NARROW_TILE_ROWS if self.panel < lanes * unit.tile_vectors else unit.tile_rows
         tile_vectors = unit.tile_rows * unit.tile_vectors // rows
-        return Blocks(self.kernel, self.dtype, lanes, tile_vectors, step), rows
+        return Blocks(self.kernel, self.dtype, lanes, tile_vectors, step), min(rows, room)
 
     def each_item(self, items: int, heads: int, matmuls: int) -> Iterator[Index]:
         """Loops over this workgroup's share of the items, which are the work of `heads`."""
