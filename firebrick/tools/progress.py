@@ -75,7 +75,7 @@ class _Display:
             if (bar := self._bar) is not None:
                 bar.set_postfix_str(doing or bar.postfix or "", refresh=False)
                 # A check that finds something doubtful takes more steps than it expected.
-                bar.total = bar.total and max(bar.total, bar.n + done + bool(doing))
+                bar.total = bar.total and max(bar.total, bar.n + done + 1)
                 bar.update(done)
 
     def close(self) -> None:

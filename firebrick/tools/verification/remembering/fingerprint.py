@@ -30,6 +30,8 @@ from firebrick.export.torch_compat import tree_leaves
 # If the call does use it, the brick holds its values.
 _MOST_BYTES = 256 << 20
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# For a dtype, a path or an enum. Another library's object may print a whole model, as ONNX's do.
+_SHORT_REPRS = {"torch", "numpy", *sys.stdlib_module_names}
 # A snapshot does not enter these, since no call changes them.
 _SETTINGS = (Objective, Method, Shapes, Optimizer, LRScheduler)
 
@@ -87,8 +89,8 @@ class _Walk:
         for place in places:
             yield [(self._token(key), self._token(item)) for key, item in place.read().items()]
         yield [self._token(part) for part in found if not isinstance(part, Place)]
-        is_described = isinstance(value, (Tensor, FunctionType, type, tuple, *_SETTINGS))
-        if not places and not is_described:
+        is_described = found or isinstance(value, (Tensor, FunctionType, type, *_SETTINGS))
+        if not is_described and type(value).__module__.partition(".")[0] in _SHORT_REPRS:
             yield _ADDRESS.sub("", repr(value))
 
     def _values(self, value: Tensor | np.ndarray) -> Iterator[Any]:
