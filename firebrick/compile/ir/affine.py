@@ -98,6 +98,12 @@ def are_apart(first: tuple[Affine, Shape], second: tuple[Affine, Shape]) -> bool
         (low, high), (other_low, other_high) = (remainders(*x, period) for x in (first, second))
         if high - low < (other_low - low) % period < period - (other_high - other_low):
             return True
+    # A margin on both sides spans what lies between them, so its sides are taken one at a time.
+    for (address, shape), other in (first, second), (second, first):
+        if 2 in shape:
+            axis = shape.index(2)
+            side = (*shape[:axis], 1, *shape[axis + 1 :])
+            return all(are_apart((address.sliced(axis, n), side), other) for n in (0, 1))
     return False
 
 

@@ -11,7 +11,7 @@ from firebrick.compile.ir.affine import Affine, Shape, are_apart
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Loop, Matmul, Reduction, Statement
 from firebrick.runtime.execution.packing import Block
-from firebrick.runtime.sizes import Size, is_free
+from firebrick.runtime.sizes import Size, bounds, is_free
 
 _MOST_COMPARED = 16  # pairs of stores; more are given a barrier, so that planning stays linear
 
@@ -94,15 +94,15 @@ def _writes_apart(dispatch: Dispatch, others: Sequence[Dispatch], buffer: Buffer
 
 
 def _stores(dispatch: Dispatch, buffer: Buffer) -> list[tuple[Affine, Shape] | None]:
-    """Each store's address with the shape that it ranges over, or None where that is not fixed."""
+    """Each store's address with the most that it ranges over, or None if the address is free."""
     kernel = dispatch.statement
     if isinstance(kernel, Loop) or not isinstance(kernel.main_op, Matmul | Reduction | None):
         return [None]
     targets = (x.target for x in kernel.epilogue if dispatch.bound[x.target.buffer] is buffer)
     return [
         None
-        if x.indirect or is_free(*kernel.shape, x.address.offset, *x.address.strides)
-        else (x.address, kernel.shape)
+        if x.indirect or is_free(x.address.offset, *x.address.strides)
+        else (x.address, bounds(kernel.shape))
         for x in targets
     ]
 
