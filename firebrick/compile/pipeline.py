@@ -27,6 +27,7 @@ from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.lowering.optimizers import lower_rules
 from firebrick.compile.lowering.program import lower_recipe, named_graphs
 from firebrick.compile.passes.pass_list import optimise
+from firebrick.compile.passes.repacking import may_be_packed
 from firebrick.compile.planning.arena import plan, plan_packing
 from firebrick.compile.planning.layout import CHUNK_SIZE, frozen_buckets, layout_of
 from firebrick.compile.planning.segments import SegmentFunctions
@@ -126,12 +127,13 @@ def _from_graphs(
 ) -> Brick:
     keys, functions = StructuralKeys(), SegmentFunctions()
     layout = layout_of(exported, packed=packed)
-    lowered = lower_recipe(exported, layout.places, keys, diagnostics)
+    frozen = frozen_buckets(exported, layout) if packed else {}
+    prepared = {key: each for key, each in frozen.items() if may_be_packed(each, layout.buckets)}
+    lowered = lower_recipe(exported, layout.places, prepared, keys, diagnostics)
     rules = lower_rules(exported, keys)
     lowered += [program for rule in rules.values() for program in rule.programs]
 
     packing = PackedBuckets(len(layout.buckets), CHUNK_SIZE)
-    frozen = frozen_buckets(exported, layout) if packed else {}
     optimised = {
         x: optimise(replace(x.program, packed=packing, frozen=frozen.get(id(x.flat), frozenset())))
         for x in lowered

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import firebrick
 from firebrick.compile.lowering import winograd
-from tests.support.compare import Functions, mse
+from tests.support.compare import Functions, mse, use_tile
 from tests.support.convolutions import case, check
 from tests.support.ragged import Ragged, floats
 
@@ -33,6 +33,7 @@ def plans(monkeypatch):
 def forced(monkeypatch, plans):
     """Makes only multiplications count, so that small cases get the tiles of wide layers."""
     monkeypatch.setattr(winograd, "MOVE_COST", 0)
+    monkeypatch.setattr(winograd, "KERNELS_COST", 0)
     monkeypatch.setattr(winograd, "MARGIN", 10)
     yield plans
     assert plans and all(plans)
@@ -51,6 +52,15 @@ def test_every_tile_agrees_with_eager(forced):
     assert {axis.planes for plan in forced for axis in plan.axes} == {4, 5, 6}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", ["x86-64-v3", "x86-64-v4-bf16", "x86-64-v4-amx"])
+def test_bfloat16_is_exact_on_small_integers(forced, monkeypatch, tile):
+    use_tile(tile, monkeypatch)
+    torch.manual_seed(0)
+    geometry, inputs = case(3, 34, 48, 1, [9, 7], THREE, ONE, ONE, ONE)
+    check({"odd": (geometry, tuple(x.sign().bfloat16() for x in inputs))})
+
+
 def test_a_gpu_agrees_with_eager(forced):
     torch.manual_seed(0)
     check({"odd": case(2, 5, 7, 1, [7, 9], THREE, ONE, ONE, ONE)}, TOLERANCE, ["emulated-gpu"])
@@ -58,7 +68,7 @@ def test_a_gpu_agrees_with_eager(forced):
 
 @pytest.mark.slow
 def test_pieces_agree_with_eager(forced, monkeypatch):
-    monkeypatch.setattr(winograd, "MAX_SCRATCH_ELEMENTS", 9000)
+    monkeypatch.setattr(winograd, "SCRATCH_ELEMENTS", 9000)
     torch.manual_seed(0)
     shapes = (8, 9, 4, 1, [8, 8]), (1, 7, 5, 1, [39, 16]), (1, 13, 14, 1, [39, 8])
     check({str(each): case(*each, THREE, ONE, ONE, ONE) for each in shapes}, TOLERANCE)
@@ -70,7 +80,7 @@ def test_pieces_agree_with_eager(forced, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("scratch", [1 << 24, 12000])
 def test_free_sizes_agree_with_eager(forced, monkeypatch, scratch):
-    monkeypatch.setattr(winograd, "MAX_SCRATCH_ELEMENTS", scratch)
+    monkeypatch.setattr(winograd, "SCRATCH_ELEMENTS", scratch)
     image = floats(Dim("rows", max=2), 9, Dim("height", max=19), Dim("width", max=14))
     padded = lambda x, w: F.conv2d(x, w, padding=1).tanh()  # noqa: E731
     Ragged({"padded": (padded, image, floats(11, 9, 3, 3))}).check("padded", tolerance=1e-4)
@@ -104,5 +114,5 @@ def test_a_wide_network_passes_verification(tmp_path, plans, precision):
     objective = firebrick.Objective(mse, (x, torch.randn(2, 256, 24, 19)), optimizer)
     recipe = firebrick.Recipe(module, (x,), objective, precision=precision)
     firebrick.build(recipe, tmp_path / "wide.brick", check=False, golden=False)
-    assert any(plans) == (precision != "bf16")
+    assert any(plans)
     assert firebrick.verify(tmp_path / "wide.brick", recipe).ok

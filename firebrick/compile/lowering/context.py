@@ -69,8 +69,9 @@ def rule_for(op: Any) -> Rule | None:
 
 
 class LoweringContext:
-    def __init__(self, *, serves: bool = False) -> None:
-        self.serves = serves  # whether the weights will be the same in call after call
+    def __init__(self) -> None:
+        # A kernel that reads only these weights will run once, and not in every call.
+        self.frozen: set[Buffer] = set()
         self.statements: list[Statement] = []
         self.checks: list[Check] = []
         self.flags = Buffer(BOOL, 0)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
-from firebrick.compile.codegen.iteration import Axes
 from firebrick.compile.codegen.matrices import LONG_AXIS
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Load, Result, apply, loads
@@ -82,13 +81,11 @@ class Convolution:
         """The pass from x to y, or from y `to_x`, in Winograd's form. None if that does not pay."""
         if self.groups != 1 or [(a.stride, a.dilation) for a in self.axes] != [(1, 1)] * 2:
             return None
-        if source.half == BFLOAT16:
-            # Planes in bfloat16 are too coarse, and wider ones would lose its instructions.
-            return None
         shape, starts = self.y_shape, [-axis.padding for axis in self.axes]
         if to_x:
             shape, starts = self.x_shape, [axis.padding + 1 - axis.taps for axis in self.axes]
-        work = winograd.Work(shape, source.shape[1], self.weight.shape[2:], self._is_served)
+        taps, is_bfloat16 = self.weight.shape[2:], self.weight.half == BFLOAT16
+        work = winograd.Work(shape, source.shape[1], taps, is_bfloat16, self._is_served)
         if not (plan := winograd.best_plan(work)):
             return None
         source = self._with_margins(source, [(0, 0)] * 2)
@@ -227,21 +224,12 @@ class Convolution:
             return None
         xn, xc, *xs, along = _strides(x)
         steps = list(zip(leading, xs, strict=True))
-        strides = (
-            xn,
-            *(a.stride * n for a, n in steps),
-            along,
-            xc,
-            *(a.dilation * n for a, n in steps),
-        )
+        pixels, taps = [a.stride * n for a, n in steps], [a.dilation * n for a, n in steps]
         sides[-1] = last.x_size + sum(last.x_margins)
-        address = Affine(self._from_margin(x).load.address.offset, strides)
+        address = Affine(self._from_margin(x).load.address.offset, (xn, *pixels, along, xc, *taps))
         rows = LazyValue((batch, *sides, *self.weight.shape[1:-1]), Load(x.load.buffer, address))
-        copies, form = (
-            self.context.padded.setdefault(x.load.buffer, {}),
-            (address, rows.shape, half),
-        )
-        if form not in copies:
+        copies = self.context.padded.setdefault(x.load.buffer, {})
+        if (form := (address, rows.shape, half)) not in copies:
             copies[form] = self.context.write(self.context.allocate(rows.shape, half), rows)
         shape, ones = (batch, window // last.taps, *sides), [1] * len(leading)
         weight = self.context.reshape(self.weight, (outputs, shape[1], *ones, last.taps))
@@ -251,7 +239,10 @@ class Convolution:
 
     @property
     def _is_served(self) -> bool:
-        return self.context.serves and all(x.buffer.place for x in loads(self.weight.element))
+        """Whether copies of the weight are made only once. One in fewer bits is not widened."""
+        buffers = {load.buffer for load in loads(self.weight.element)}
+        is_wide = all(buffer.dtype == self.weight.dtype for buffer in buffers)
+        return bool(buffers) and is_wide and buffers <= self.context.frozen
 
     def _repays_reordering(self, result: LazyValue) -> bool:
         """Whether to copy the weight so that K ends with the channels, which 16 bits need."""
@@ -264,12 +255,10 @@ class Convolution:
         is_dense, found = 1 not in (self.inputs, self.outputs), Weight.of(weight.element)
         rounding = found.rounding if found and is_dense and not self._is_served else None
         source = LazyValue(weight.shape, found.values) if found and rounding else weight
-        wanted = order and Affine.dense(weight.shape, order).strides
-        if source.is_stored and wanted in (
-            None,
-            source.load.address.normalised(source.shape).strides,
-        ):
-            return source, rounding
+        if source.is_stored:
+            strides = source.load.address.normalised(weight.shape).strides
+            if order is None or strides == Affine.dense(weight.shape, order).strides:
+                return source, rounding
         dtype = weight.half if is_dense and weight.half else weight.dtype
         copy = self.context.allocate(weight.shape, dtype, order or natural_order(weight))
         return self.context.write(copy, weight), None
@@ -278,14 +267,14 @@ class Convolution:
         """Stores the array with zeros beyond its edges, and returns the view of its interior."""
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
-        order = self.channels_last if bound(channels) >= line // 2 else natural_order(array)
         has_vectors = bound(channels) >= line // 2  # which are what kernels convert from 16 bits
+        order = self.channels_last if has_vectors else natural_order(array)
         dtype = array.half if has_vectors and array.half is not None else array.dtype
         if (
             array.is_stored
             and array.load.buffer.dtype == dtype
             and not has_margins
-            and (bound(channels) < line // 2 or _strides(array)[1] == 1)
+            and (not has_vectors or _strides(array)[1] == 1)
         ):
             return array
         # A large depthwise window keeps twice as many pixels in L1.
@@ -323,11 +312,10 @@ def _along_right(summed: Sequence[MatmulAxis]) -> list[MatmulAxis]:
 
 def _is_one_run(summed: Sequence[MatmulAxis]) -> bool:
     """Whether both operands step evenly through the whole sum."""
-    sizes, left, right = zip(
-        *((x.size, x.left, x.right) for x in _along_right(summed)), strict=True
-    )
-    return (
-        len(Axes.merged(sizes, range(len(sizes)), [Affine(0, left), Affine(0, right)]).shape) == 1
+    axes = [axis for axis in _along_right(summed) if axis.size != 1]
+    return all(
+        (outer.left, outer.right) == (inner.left * inner.size, inner.right * inner.size)
+        for outer, inner in itertools.pairwise(axes)
     )
 
 

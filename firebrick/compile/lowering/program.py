@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,19 +36,23 @@ class Lowered:
 
 
 def lower_recipe(
-    exported: Exported, places: TensorPlaces, keys: StructuralKeys, diagnostics: Diagnostics
+    exported: Exported,
+    places: TensorPlaces,
+    frozen: Mapping[int, frozenset[int]],
+    keys: StructuralKeys,
+    diagnostics: Diagnostics,
 ) -> list[Lowered]:
     """Raises UnsupportedError with all that tracing and lowering have found.
 
     Training does not need an objective's `evaluate`. If only that fails, `exported` gets the reason
-    in its place.
+    in its place. `frozen` has the buckets whose weights will be packed, by the ids of the graphs.
     """
     lowered: dict[int, Lowered] = {}
     for name, entry, optional in _entries(exported):
         found, new = Diagnostics() if optional else diagnostics, {}
         for label, flat in _programs(name, entry):
             if id(flat) not in lowered and (
-                each := lower_program(label, flat, places, keys, found)
+                each := lower_program(label, flat, places, keys, found, frozen.get(id(flat), ()))
             ):
                 new[id(flat)] = each
         if optional and found:
@@ -95,12 +99,13 @@ def lower_program(
     places: TensorPlaces,
     keys: StructuralKeys,
     diagnostics: Diagnostics,
+    frozen: Collection[int] = (),
 ) -> Lowered | None:
     """None if the graph has an op that cannot be lowered."""
     with stage("lower", name) as event:
-        context = LoweringContext(serves=not flat.gradients and not flat.writes)
-        before = len(diagnostics)
+        context, before = LoweringContext(), len(diagnostics)
         state = {key: _placed(manifest.STATE, places[key]) for key in flat.state | flat.writes}
+        context.frozen = {state[key].load.buffer for key in state if places[key][0] in frozen}
         inputs = {node: _scratch(context, node) for node in (flat.key, *flat.inputs)}
         outputs = [_scratch(context, node) for node in flat.outputs]
         destinations = defaultdict(list)

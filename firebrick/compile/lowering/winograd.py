@@ -13,7 +13,7 @@ import numpy as np
 
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.ir.affine import Affine, Shape
-from firebrick.compile.ir.expressions import Buffer, Load, Result, apply
+from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, Result, apply
 from firebrick.compile.ir.kernel import FromPlanes, Matmul, Matrix, ToPlanes
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.toom_cook import POINTS, ToomCook, transposed
@@ -24,9 +24,14 @@ from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, maximum, m
 # Costs are counted in a matmul's multiplications. A brick may run anywhere, so that of reading or
 # writing an element lies between a Zen 3's and a Skylake's.
 MOVE_COST = 15
-SERVED_COST = 7  # of reading an element of filters that were transformed ahead of the call
+CACHED_SHARE, CACHED_ELEMENTS = 0.6, 1 << 20  # of that cost, for planes with so few elements
+KERNELS_COST = 1 << 19  # of starting more kernels, each after a barrier
+SERVED_COST = 9  # of reading an element of filters that were transformed ahead of the call
+BFLOAT16_COST = 0.3  # of a multiplication: between a Zen 4's dot products and AMX
 MARGIN = 0.9  # the share of a plain matmul's cost under which the longer code is worthwhile
-MAX_SCRATCH_ELEMENTS, MAX_PIECES = 1 << 24, 16
+ALIASING_BYTES = 2048
+# A piece's planes may take this much, or half as much as the whole result.
+SCRATCH_ELEMENTS, MAX_PIECES = 1 << 24, 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,12 @@ class Work:
     result: Shape
     inputs: int  # channels
     taps: Shape
+    is_bfloat16: bool
     is_served: bool
+
+    @property
+    def multiply_cost(self) -> float:
+        return BFLOAT16_COST if self.is_bfloat16 else 1
 
 
 @dataclass(frozen=True)
@@ -53,18 +63,14 @@ class Plan:
             for size, most in zip(self.work.result, self.piece, strict=True)
         ]
 
-    @property
-    def filter_passes(self) -> int:
-        """How often the filters are transformed: once, or for each band if they do not all fit."""
-        images, filters, rows, _ = map(len, self.pieces)
-        return images * rows if filters > 1 else 1
-
 
 def best_plan(work: Work) -> Plan | None:
     """The fastest tiles, or None if a plain matmul would be about as fast."""
     if is_free(work.inputs, work.result[1], *work.taps) or min(work.taps) == 1:
         return None
-    choices = ([ToomCook(taps, n) for n in POINTS if n > taps] for taps in work.taps)
+    # Its instructions need planes in bfloat16. Larger tiles would magnify their rounding too much.
+    counts = [min(POINTS)] if work.is_bfloat16 else list(POINTS)
+    choices = ([ToomCook(taps, n) for n in counts if n > taps] for taps in work.taps)
     plans = (plan for axes in itertools.product(*choices) for plan in _fitting(work, axes))
     best = min(plans, key=lambda x: (_cost(x), math.prod(map(len, x.pieces))), default=None)
     return best if best and _cost(best) < MARGIN * _plain_cost(work) else None
@@ -73,7 +79,8 @@ def best_plan(work: Work) -> Plan | None:
 def _fitting(work: Work, axes: tuple[ToomCook, ...]) -> Iterator[Plan]:
     """The ways to cut the result so that a piece's planes fit their scratch."""
     (batch, outputs, height, width), (down, across) = bounds(work.result), axes
-    elements = MAX_SCRATCH_ELEMENTS // (down.planes * across.planes)
+    scratch = max(SCRATCH_ELEMENTS, batch * outputs * height * width // 2)
+    elements = scratch // (down.planes * across.planes)
     for bands in range(1, MAX_PIECES + 1):
         images = math.ceil(batch / bands)
         rows = math.ceil(math.ceil(height / down.outputs) / max(bands // batch, 1))
@@ -91,17 +98,23 @@ def _cost(plan: Plan) -> float:
     work, (batch, outputs, *sides) = plan.work, plan.work.result
     planes, filters = math.prod(axis.planes for axis in plan.axes), work.inputs * outputs
     tiles = typical(batch * math.prod(map(ceil_div, sides, (axis.outputs for axis in plan.axes))))
-    moved = (typical(batch * math.prod(sides)) + planes * tiles) * (work.inputs + outputs)
-    if work.is_served:
-        of_filter = SERVED_COST * planes
-    else:
-        of_filter = MOVE_COST * (math.prod(work.taps) + 2 * planes) * plan.filter_passes
-    return (planes * tiles + of_filter) * filters + MOVE_COST * moved
+    images, parts, rows, _ = map(len, plan.pieces)
+    width = 0.5 if work.is_bfloat16 else 1  # of all but the sums
+    moved = typical(batch * math.prod(sides)) * (work.inputs + outputs) * width
+    moved += planes * tiles * (work.inputs * width * parts + outputs)
+    is_cached = planes * (tiles * (work.inputs + outputs) + filters) <= CACHED_ELEMENTS
+    move = MOVE_COST * (CACHED_SHARE if is_cached else 1)
+    of_filter = (SERVED_COST if work.is_served else move) * planes * width * images * rows
+    if not work.is_served:
+        # Filters are transformed once, or for each band if they do not all fit.
+        passes = images * rows if parts > 1 else 1
+        of_filter += move * (math.prod(work.taps) + planes * width) * passes
+    return (planes * tiles * work.multiply_cost + of_filter) * filters + move * moved + KERNELS_COST
 
 
 def _plain_cost(work: Work) -> float:
     batch, outputs, *sides = work.result
-    multiplies = typical(batch * math.prod(sides))
+    multiplies = typical(batch * math.prod(sides)) * work.multiply_cost
     of_tap = SERVED_COST if work.is_served else MOVE_COST
     return (multiplies + of_tap) * math.prod(work.taps) * work.inputs * outputs
 
@@ -177,7 +190,9 @@ class Correlation:
         return [tuple(row[::step] for row in axis.of_filter) for axis in self.plan.axes]
 
     def _of_filters(self, weight: LazyValue) -> LazyValue:
-        return self._to_planes(weight, (1, 1), (0, 0), tuple(self._filter_matrices))
+        # Reversed, a matmul reads them down their columns, where long rows would share cache sets.
+        pads = self.is_reversed and weight.shape[1] * weight.dtype.itemsize % ALIASING_BYTES == 0
+        return self._to_planes(weight, (1, 1), (0, 0), tuple(self._filter_matrices), pads)
 
     def _of_image(
         self, image: LazyValue, result: Shape, starts: Shape, matrices: tuple[Matrix, ...]
@@ -187,11 +202,18 @@ class Correlation:
         return self._to_planes(image, tiles, starts, matrices)
 
     def _to_planes(
-        self, image: LazyValue, tiles: Shape, starts: Shape, matrices: tuple[Matrix, ...]
+        self,
+        image: LazyValue,
+        tiles: Shape,
+        starts: Shape,
+        matrices: tuple[Matrix, ...],
+        pads: bool = False,
     ) -> LazyValue:
         batch, channels, *sides = image.shape
         shape = (batch, *tiles, channels)
-        planes = self._planes(shape, image.dtype)
+        planes = self._planes(
+            shape, BFLOAT16 if self.plan.work.is_bfloat16 else image.dtype, pads=pads
+        )
         element = image.place((*shape, *sides), (0, 3, 4, 5)).element
         steps = tuple(axis.outputs for axis in self.plan.axes)
         target = planes.permute((2, 3, 4, 5, 0, 1)).load
@@ -211,15 +233,16 @@ class Correlation:
         value = Result(image.dtype)
         self.context.write(target, apply("add", value, target.element) if adds else value, main_op)
 
-    def _planes(self, shape: Shape, dtype: np.dtype) -> LazyValue:
-        """Allocates an array of `shape` for each plane.
+    def _planes(self, shape: Shape, dtype: np.dtype, *, pads: bool = False) -> LazyValue:
+        """Allocates an array of `shape` for each plane, with a line after each row if it `pads`.
 
         They lie an odd number of cache lines apart, so that they use different sets of the cache.
         """
         down, across = (axis.planes for axis in self.plan.axes)
         line = CACHE_LINE // dtype.itemsize
-        pitch = (ceil_div(math.prod(shape), line) // 2 * 2 + 1) * line
-        address = Affine(0, (across * pitch, pitch, *Affine.dense(shape).strides))
+        room = (*shape[:-1], shape[-1] + line * pads)
+        pitch = (ceil_div(math.prod(room), line) // 2 * 2 + 1) * line
+        address = Affine(0, (across * pitch, pitch, *Affine.dense(room).strides))
         return LazyValue(
             (down, across, *shape), Load(Buffer(dtype, down * across * pitch), address)
         )

@@ -14,12 +14,17 @@ from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Kernel, Matmul, Repack, Statement
 from firebrick.compile.ir.packed import identity
 from firebrick.compile.ir.program import Program, dispatches_of
-from firebrick.runtime.manifest import STATE
+from firebrick.runtime.manifest import STATE, Bucket
 
 # Fewer weights stay in cache, where packing them in each call does not repay a second schedule.
 LEAST_BYTES = 4 << 20
 LEAST_SHARE = 0.25  # of the weights that the program's matmuls read
 MOST_GROWTH = 4.5  # Winograd's filters grow fourfold, and a broadcast weight would grow more
+
+
+def may_be_packed(frozen: Iterable[int], buckets: Sequence[Bucket]) -> bool:
+    """Whether these buckets are enough for that, which lowering asks before the program exists."""
+    return sum(buckets[each]["size"] for each in frozen) >= LEAST_BYTES
 
 
 def repack_weights(program: Program) -> Program:

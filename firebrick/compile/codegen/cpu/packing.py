@@ -9,6 +9,7 @@ from typing import Any
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.tiling import (
+    MAX_TILE_ROWS,
     UNPACKED_ROWS,
     WIDEST_PANEL,
     vectors_across,
@@ -34,7 +35,8 @@ MOST_LANES = 16  # on any target
 def repacked(spec: Kernel) -> tuple[Kernel, Kernel] | None:
     """A kernel that packs the matmul's right operand, and the matmul on its panels.
 
-    None where that would not pay: few rows read the operand as fast where it is.
+    None where that would not pay: few rows read a weight about as fast where it is. An operand
+    that is computed from weights has to be kept anyway, and so is packed for fewer.
     """
     main_op = spec.main_op
     assert isinstance(main_op, Matmul)
@@ -50,7 +52,7 @@ def repacked(spec: Kernel) -> tuple[Kernel, Kernel] | None:
         or (matrices.is_bfloat16 and not _has_whole_chunks(matrices))
         or is_free(*batch, *extents, columns, *over, *down, *across, right.start)
         or not (columns and matrices.k_size)
-        or most <= UNPACKED_ROWS
+        or most <= (UNPACKED_ROWS if source.buffer.place else MAX_TILE_ROWS)
         or (fewest <= UNPACKED_ROWS and matrices.k_size % MOST_LANES)
     ):
         return None

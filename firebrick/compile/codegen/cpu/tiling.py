@@ -263,7 +263,9 @@ def _fits_in_place(matrices: Matrices, panel: int) -> bool:
     strides = *right.batch.address.strides, *right.k.address.strides
     is_forward = all(always(stride, operator.ge, 0) for stride in strides)
     is_inside = is_forward and bound(end) <= bound(right.buffer.size)
-    return is_inside and bound(k_size) * width * right.buffer.dtype.itemsize <= UNPACKED_BYTES
+    # Several large matrices come from memory, and only packing prefetches them.
+    most = UNPACKED_BYTES if bound(batch) <= 1 else UNPACKED_BYTES // 2
+    return is_inside and bound(k_size) * width * right.buffer.dtype.itemsize <= most
 
 
 def ceiling(total: Index, each: Index) -> Index:
