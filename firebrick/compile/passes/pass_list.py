@@ -13,6 +13,7 @@ from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.buffer_reuse import reuse_buffers, reuse_buffers_in_loops
 from firebrick.compile.passes.chunked_loss import chunk_losses
 from firebrick.compile.passes.dce import remove_dead_code
+from firebrick.compile.passes.early_slopes import save_slopes
 from firebrick.compile.passes.fusion import fuse_epilogues
 from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
 from firebrick.compile.passes.narrowing import merge_conversions, narrow_results
@@ -80,6 +81,7 @@ PASSES = (
     Pass("conversion-merging", merge_conversions, Variant.BRICK),
     Pass("chunked-loss", chunk_losses, Variant.BRICK),
     Pass("rematerialisation", rematerialise, Variant.BRICK),
+    Pass("early-slopes", save_slopes, Variant.BRICK),
     Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),
     Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
     Pass("narrowing", narrow_results, Variant.BRICK),

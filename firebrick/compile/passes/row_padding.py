@@ -4,16 +4,19 @@ Widths such as 1024 and 3072 put a tile's rows in one set of L1, and a matmul th
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
-from firebrick.compile.codegen.cpu.tiling import ALIASING_BYTES, UNPACKED_ROWS
+from firebrick.compile.codegen.cpu.tiling import ALIASING_BYTES, CROWDED_BYTES, UNPACKED_ROWS
 from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads
-from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Statement
+from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Statement, kernels
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.runtime.sizes import bound, is_free
+
+SHORTEST_BYTES = 8 * CACHE_LINE  # of a row, so that it grows by an eighth at most
 
 
 def pad_rows(program: Program) -> Program:
@@ -23,9 +26,10 @@ def pad_rows(program: Program) -> Program:
         for buffer in statement.buffers:
             users[buffer].append(statement)
     fixed = {*program.filled, *program.live_out}
+    products = {b for x in kernels(statements) if isinstance(x.main_op, Matmul) for b in x.writes}
     pitches = {
         buffer: pitch
-        for buffer, pitch in dict(filter(None, map(_aliasing, statements))).items()
+        for buffer, pitch in filter(None, (_aliasing(each, products) for each in statements))
         if not (buffer.place or buffer in fixed or buffer.size % pitch)
         and all(_stays_in_rows(each, buffer, pitch) for each in users[buffer])
     }
@@ -47,18 +51,20 @@ def pad_rows(program: Program) -> Program:
     return replace(program, main=main)
 
 
-def _aliasing(statement: Statement) -> tuple[Buffer, int] | None:
+def _aliasing(statement: Statement, products: Collection[Buffer]) -> tuple[Buffer, int] | None:
     """A matmul's left operand and the distance between its rows, if they share cache sets."""
     if not isinstance(statement, Kernel) or not isinstance(statement.main_op, Matmul):
         return None
     left = Matrices.of(statement, statement.main_op).left
-    # A transposed operand has a row for each k, and those compete in L2 as well.
     rows = left.k if left.is_side_contiguous else left.side
-    period = ALIASING_BYTES // 2 if left.is_side_contiguous else ALIASING_BYTES
     pitch = rows.address.strides[-1]
-    if is_free(pitch) or pitch <= 0 or bound(rows.size) <= UNPACKED_ROWS:
+    if is_free(pitch) or bound(rows.size) <= UNPACKED_ROWS:
         return None
-    return None if pitch * left.buffer.dtype.itemsize % period else (left.buffer, pitch)
+    # The gain is smaller then, and an elementwise kernel could no longer overwrite its input.
+    is_transposed = left.is_side_contiguous and left.buffer in products
+    size = pitch * left.buffer.dtype.itemsize
+    is_crowded = not size % (CROWDED_BYTES if is_transposed else ALIASING_BYTES)
+    return (left.buffer, pitch) if is_crowded and size >= SHORTEST_BYTES else None
 
 
 def _stays_in_rows(statement: Statement, buffer: Buffer, pitch: int) -> bool:

@@ -12,7 +12,7 @@ from firebrick.compile.codegen.matrices import Matrices
 
 # For each k: of a panel of the right operand, and of a tile's rows of the left one.
 TRANSPOSED_PANEL, COPIED_PANEL, READ_PANEL = 1.8, 1.4, 0.5
-TRANSPOSED_ROWS, COPIED_ROWS, DISTANT_ROWS, NEAR_ROWS = 0.85, 0.2, 0.12, 0.03
+TRANSPOSED_ROWS, SPREAD_ROWS, COPIED_ROWS, DISTANT_ROWS, NEAR_ROWS = 0.85, 0.5, 0.2, 0.12, 0.03
 BLOCK_STEPS = 50  # to start on a block
 LATENESS = 0.25  # of a block, which the last thread ends after the others, as none start together
 # How much each number of threads counts. Most programs have few.
@@ -55,7 +55,8 @@ def _operand_steps(matrices: Matrices, tiling: Tiling, panels: int) -> tuple[flo
     if tiling.form is Form.PACKED:
         right = COPIED_PANEL if matrices.right.side.stride == 1 else TRANSPOSED_PANEL
     if left.is_side_contiguous:
-        return TRANSPOSED_ROWS, right
+        is_spread = panels > 1 and not packs_left(matrices, tiling, panels)
+        return SPREAD_ROWS if is_spread else TRANSPOSED_ROWS, right
     if packs_left(matrices, tiling, panels):
         return COPIED_ROWS, right
     return DISTANT_ROWS if left.buffer.byte_size > REREAD_BYTES else NEAR_ROWS, right

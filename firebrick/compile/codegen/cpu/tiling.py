@@ -44,6 +44,7 @@ UNPACKED_ROWS, UNPACKED_BYTES = 32, 1 << 20
 ROWS_PER_PACKING = 192  # packing a block takes about as long as multiplying ten rows by it
 COLUMNS_PER_COPY = 64  # a packed left operand is packed again for each block of columns
 ALIASING_BYTES = 4096  # rows that lie a multiple of this apart compete for one set of L1
+CROWDED_BYTES = 256  # and a multiple of this, for too few sets to hold a line for each k of a block
 DOT_COLUMNS, DOT_K = 16, 768
 DOT_VECTORS = 8  # the shortest K, in vectors, that repays the sums across lanes
 
@@ -211,7 +212,9 @@ def packs_left(matrices: Matrices, tiling: Tiling, block_panels: Any) -> bool:
     if (left := matrices.left).is_side_contiguous:
         rereads = SHORT_K_PANELS if tiling.most_k <= SHORT_K else 1
         has_runs = bound(left.side.shape[-1]) >= SHORTEST_RUN and not left.has_k_runs
-        return left.is_converted or ((has_runs or left.side.stride == 1) and block_panels > rereads)
+        is_crowded = left.k.address.strides[-1] * left.buffer.dtype.itemsize % CROWDED_BYTES == 0
+        pays = (has_runs or left.side.stride == 1) and is_crowded and block_panels > rereads
+        return left.is_converted or pays
     return left.has_k_runs and (left.is_converted or _aliases(matrices, tiling))
 
 
