@@ -10,6 +10,7 @@ import firebrick
 from firebrick.compile.lowering import winograd
 from tests.support.compare import Functions, mse, use_tile
 from tests.support.convolutions import case, check
+from tests.support.exported import Iree, assert_close
 from tests.support.ragged import Ragged, floats
 
 ONE, THREE = [1, 1], [3, 3]
@@ -61,11 +62,6 @@ def test_bfloat16_is_exact_on_small_integers(forced, monkeypatch, tile):
     check({"odd": (geometry, tuple(x.sign().bfloat16() for x in inputs))})
 
 
-def test_a_gpu_agrees_with_eager(forced):
-    torch.manual_seed(0)
-    check({"odd": case(2, 5, 7, 1, [7, 9], THREE, ONE, ONE, ONE)}, TOLERANCE, ["emulated-gpu"])
-
-
 @pytest.mark.slow
 def test_pieces_agree_with_eager(forced, monkeypatch):
     monkeypatch.setattr(winograd, "SCRATCH_ELEMENTS", 9000)
@@ -102,6 +98,37 @@ def test_an_epilogue_agrees_and_a_nan_stays_near_its_pixel(forced):
     assert found[block(x, *others).isnan()].isnan().all()
     found[1, :, :4, :4], found[1, :, -4:, -4:] = clean[1, :, :4, :4], clean[1, :, -4:, -4:]
     assert torch.equal(found, clean)
+
+
+def recurrence(state, frames, weight):
+    def step(state, frame):
+        state = (F.conv2d(state, weight, padding=1) + frame).tanh()
+        return state, state
+
+    return firebrick.scan(step, state, frames)
+
+
+@pytest.mark.slow
+def test_in_a_loop(forced):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 9, 5, 7), torch.randn(3, 2, 9, 5, 7), torch.randn(9, 9, 3, 3) / 9
+    Functions({"loop": (recurrence, *inputs)}).check("loop", atol=2e-4)
+
+
+@pytest.mark.slow
+def test_an_export_agrees_with_eager(forced, tmp_path):
+    torch.manual_seed(0)
+    module, x = nn.Conv2d(9, 11, 3, padding=1), torch.randn(2, 9, 7, 6)
+    exported = Iree(firebrick.Recipe(module, (x,)), tmp_path).compile()
+    assert_close(exported.run("main", [x], 1), module(x))
+
+
+@pytest.mark.slow
+def test_int8_weights_pass_verification(forced, tmp_path):
+    torch.manual_seed(0)
+    recipe = firebrick.Recipe(nn.Conv2d(17, 11, 3), (torch.randn(2, 17, 9, 6),), quantize="int8")
+    firebrick.build(recipe, tmp_path / "small.brick", check=False, golden=False)
+    assert firebrick.verify(tmp_path / "small.brick", recipe).ok
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.compare import TARGET, Functions
+from tests.support.compare import Functions
 
 aten = torch.ops.aten
 
@@ -29,10 +29,10 @@ def case(batch, inputs, outputs, groups, sizes, taps, stride, padding, dilation,
     return geometry, (x, weight, bias, whole(*aten.convolution(x, weight, bias, *geometry).shape))
 
 
-def check(cases, tolerance=0, targets=(TARGET,), **reference):
+def check(cases, tolerance=0, **reference):
     """The tolerance is relative to each result's largest element."""
     named = {name: (passes(geometry), *inputs) for name, (geometry, inputs) in cases.items()}
-    functions = Functions(named, gradients=False, targets=targets)
+    functions = Functions(named, gradients=False)
     for name, (geometry, inputs) in cases.items():
         found = functions.model.methods[name](*inputs)
         actual = [torch.from_numpy(each.astype("float64")) for each in found]

@@ -72,6 +72,11 @@ def kernel_cases():
             numbers(2, 3, 9, 8),
             numbers(5, 3, 3, 3),
         ),
+        "wide convolution": (  # in Winograd's form
+            lambda x, w: F.conv2d(x, w, padding=1) / 30,
+            numbers(3, 33, 15, 11),
+            numbers(34, 33, 3, 3) / 17,
+        ),
         "sums": (
             lambda x: (x.sum(), x.sum(0), x.amax(1), x.sum((0, 2)), (x > 3).any(2)),
             numbers(37, 3, 301),

@@ -7,7 +7,6 @@ with the input gradient.
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,13 +17,20 @@ from firebrick.compile.ir.expressions import BFLOAT16, Load, Result, apply, load
 from firebrick.compile.ir.kernel import Matmul
 from firebrick.compile.lowering import winograd
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
-from firebrick.compile.lowering.convolution_axes import SpatialAxis
+from firebrick.compile.lowering.convolution_axes import (
+    MatmulAxis,
+    SpatialAxis,
+    along_right,
+    in_pairs,
+    in_parts,
+    is_one_run,
+)
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.views import write_padded
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.torch_compat import aten
-from firebrick.runtime.sizes import bound, multiple_of
+from firebrick.runtime.sizes import bound
 
 Ints = Sequence[int]
 
@@ -36,16 +42,6 @@ REORDER_WEIGHTS_FROM = 256
 MAX_PARTS, SHORTEST_PART, MAX_PARTIAL_SUMS = 16, 512, 1 << 18
 FOLDING_GROWTH = 2  # the most channels that taps may be folded into, for each of the result's
 DEPTHWISE_PART = 64  # positions in a part; every tap reads them again, so they must stay in cache
-
-
-@dataclass(frozen=True)
-class MatmulAxis:
-    """One loop of a matmul, and its stride in the result and in each operand."""
-
-    size: int
-    target: int = 0
-    left: int = 0
-    right: int = 0
 
 
 class Convolution:
@@ -109,7 +105,7 @@ class Convolution:
             summed.append(MatmulAxis(axis.taps, 0, x_step * axis.dilation, w_step))
         kept.append(MatmulAxis(self.groups, yc * self.outputs, xc * self.inputs, wo * self.outputs))
         kept.append(MatmulAxis(self.outputs, yc, 0, wo))
-        self._matmul(y, self._from_margin(x), weight, kept, _along_right(summed), rounding)
+        self._matmul(y, self._from_margin(x), weight, kept, along_right(summed), rounding)
         return y
 
     def input_gradient(self, y: LazyValue) -> LazyValue:
@@ -139,7 +135,7 @@ class Convolution:
             target = _shifted(x, [phase.first for phase in chosen])
             left = _shifted(y, [phase.first_source for phase in chosen])
             right = _shifted(weight, [phase.first_tap for phase in chosen])
-            self._matmul(target, left, right, kept, _along_right(summed), rounding)
+            self._matmul(target, left, right, kept, along_right(summed), rounding)
         return x
 
     def weight_gradient(self, x: LazyValue, y: LazyValue) -> LazyValue:
@@ -155,9 +151,9 @@ class Convolution:
         if self.outputs == 1:
             most = terms // max(DEPTHWISE_PART, bound(size // y.shape[1]))
         pair: list[MatmulAxis] = []
-        if self.outputs != 1 and self.weight.half == BFLOAT16 and not _is_one_run(summed):
-            summed, pair = _in_pairs(summed)
-        kept, summed = _split(summed, most, size)
+        if self.outputs != 1 and self.weight.half == BFLOAT16 and not is_one_run(summed):
+            summed, pair = in_pairs(summed)
+        kept, summed = in_parts(summed, most, size)
         parts = math.prod(axis.size for axis in kept)
         is_pointwise = math.prod(self.weight.shape[2:]) == 1
         order = (
@@ -172,7 +168,7 @@ class Convolution:
         kept.append(MatmulAxis(self.inputs, wc, xc))
         kept.append(MatmulAxis(self.groups, wo * self.outputs, xc * self.inputs, yc * self.outputs))
         kept.append(MatmulAxis(self.outputs, wo, 0, yc))
-        self._matmul(sums, self._from_margin(x), y, kept, _along_right(summed) + pair)
+        self._matmul(sums, self._from_margin(x), y, kept, along_right(summed) + pair)
         return self.context.reduce("add", sums, [0])
 
     def _matmul(
@@ -304,43 +300,6 @@ def _shifted(array: LazyValue, starts: Ints) -> LazyValue:
     for axis, start in enumerate(starts, 2):
         array = array.narrow(axis, start, array.shape[axis])
     return array
-
-
-def _along_right(summed: Sequence[MatmulAxis]) -> list[MatmulAxis]:
-    return sorted(summed, key=lambda axis: -bound(abs(axis.right)))
-
-
-def _is_one_run(summed: Sequence[MatmulAxis]) -> bool:
-    """Whether both operands step evenly through the whole sum."""
-    axes = [axis for axis in _along_right(summed) if axis.size != 1]
-    return all(
-        (outer.left, outer.right) == (inner.left * inner.size, inner.right * inner.size)
-        for outer, inner in itertools.pairwise(axes)
-    )
-
-
-def _in_pairs(summed: list[MatmulAxis]) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
-    """Takes an axis of 2 out of the last even one, since bfloat16 is multiplied in pairs."""
-    for at, axis in reversed(list(enumerate(summed))):
-        if multiple_of(axis.size) % 2 == 0:
-            halved = MatmulAxis(axis.size // 2, 0, 2 * axis.left, 2 * axis.right)
-            return [*summed[:at], halved, *summed[at + 1 :]], [replace(axis, size=2)]
-    return summed, []
-
-
-def _split(
-    summed: Sequence[MatmulAxis], most: int, part_size: int
-) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
-    """Splits a sum into at most `most` equal parts. Returns the axes across and within parts."""
-    across, within = [], []
-    for axis in summed:
-        parts = max(n for n in range(1, max(most, 1) + 1) if multiple_of(axis.size) % n == 0)
-        parts = axis.size if bound(axis.size) <= most else parts
-        size = axis.size // parts
-        across.append(MatmulAxis(parts, part_size, axis.left * size, axis.right * size))
-        within.append(replace(axis, size=size))
-        most, part_size = most // bound(parts), part_size * parts
-    return across, within
 
 
 @lowers(aten.convolution.default)

@@ -1,9 +1,11 @@
-"""Which positions and taps of a convolution meet, along one of its spatial axes."""
+"""A convolution's axes: which positions and taps meet along each, and its matmuls' loops."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from firebrick.runtime.sizes import bound, bounds, ceil_div
+from firebrick.runtime.sizes import bound, bounds, ceil_div, multiple_of
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,51 @@ class SpatialAxis:
                 new = replace(found.pop(), count=n + 1)
             found.append(new)
         return found
+
+
+@dataclass(frozen=True)
+class MatmulAxis:
+    """One loop of a matmul, and its stride in the result and in each operand."""
+
+    size: int
+    target: int = 0
+    left: int = 0
+    right: int = 0
+
+
+def along_right(summed: Sequence[MatmulAxis]) -> list[MatmulAxis]:
+    """In the order of the right operand's memory."""
+    return sorted(summed, key=lambda axis: -bound(abs(axis.right)))
+
+
+def is_one_run(summed: Sequence[MatmulAxis]) -> bool:
+    """Whether both operands step evenly through the whole sum."""
+    axes = [axis for axis in along_right(summed) if axis.size != 1]
+    return all(
+        (outer.left, outer.right) == (inner.left * inner.size, inner.right * inner.size)
+        for outer, inner in itertools.pairwise(axes)
+    )
+
+
+def in_pairs(summed: list[MatmulAxis]) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
+    """Takes an axis of 2 out of the last even one, since bfloat16 is multiplied in pairs."""
+    for at, axis in reversed(list(enumerate(summed))):
+        if multiple_of(axis.size) % 2 == 0:
+            halved = MatmulAxis(axis.size // 2, 0, 2 * axis.left, 2 * axis.right)
+            return [*summed[:at], halved, *summed[at + 1 :]], [replace(axis, size=2)]
+    return summed, []
+
+
+def in_parts(
+    summed: Sequence[MatmulAxis], most: int, part_size: int
+) -> tuple[list[MatmulAxis], list[MatmulAxis]]:
+    """Splits a sum into at most `most` equal parts. Returns the axes across and within parts."""
+    across, within = [], []
+    for axis in summed:
+        parts = max(n for n in range(1, max(most, 1) + 1) if multiple_of(axis.size) % n == 0)
+        parts = axis.size if bound(axis.size) <= most else parts
+        size = axis.size // parts
+        across.append(MatmulAxis(parts, part_size, axis.left * size, axis.right * size))
+        within.append(replace(axis, size=size))
+        most, part_size = most // bound(parts), part_size * parts
+    return across, within
