@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import firebrick
+from firebrick.compile.codegen.cpu import planes
 from firebrick.compile.lowering import winograd
 from tests.support.compare import Functions, mse, use_tile
 from tests.support.convolutions import case, check
@@ -40,11 +41,12 @@ def forced(monkeypatch, plans):
     assert plans and all(plans)
 
 
-def test_every_tile_agrees_with_eager(forced):
+def test_every_tile_agrees_with_eager(forced, monkeypatch):
+    monkeypatch.setattr(planes, "STREAM_FROM_BYTES", 0)  # for the channels that fill cache lines
     torch.manual_seed(0)
     geometry, inputs = case(1, 5, 3, 1, [2, 4], THREE, ONE, ONE, ONE)
     cases = {
-        "tiles past both edges": case(2, 19, 75, 1, [7, 9], THREE, ONE, ONE, ONE),
+        "tiles past both edges": case(2, 16, 139, 1, [7, 9], THREE, ONE, ONE, ONE),
         "uneven padding": case(1, 1, 17, 1, [6, 2], THREE, ONE, [0, 3], ONE),
         "transposed": case(3, 9, 2, 1, [4, 6], [5, 2], ONE, [1, 2], ONE, [0, 0]),
     }
@@ -116,9 +118,10 @@ def test_in_a_loop(forced):
 
 
 @pytest.mark.slow
-def test_an_export_agrees_with_eager(forced, tmp_path):
+def test_an_export_agrees_with_eager(forced, tmp_path, monkeypatch):
+    monkeypatch.setattr(planes, "STREAM_FROM_BYTES", 0)
     torch.manual_seed(0)
-    module, x = nn.Conv2d(9, 11, 3, padding=1), torch.randn(2, 9, 7, 6)
+    module, x = nn.Conv2d(16, 11, 3, padding=1), torch.randn(2, 16, 7, 6)
     exported = Iree(firebrick.Recipe(module, (x,)), tmp_path).compile()
     assert_close(exported.run("main", [x], 1), module(x))
 

@@ -78,6 +78,10 @@ class Builder(Emitter):
         self._prologue.append(f"{memory.name} = memref.alloca() alignment = 64 : {memory.type}")
         return memory
 
+    def fence(self) -> None:
+        """Orders this thread's stores, streamed ones included, before those that follow."""
+        self.write("llvm.fence seq_cst")
+
     def group(self) -> Value:
         return self.pure("arith.index_cast %group : index to i64", INT64)
 

@@ -74,6 +74,17 @@ class MemRef:
             types = f"{self.type}, {value.type}"
             self.kernel.write(f"vector.store {value.name}, {self._element(at)} : {types}")
 
+    def stream(self, at: Index, value: Value) -> None:
+        """Stores a vector, at a multiple of its size, without first reading its line into cache.
+
+        Other threads are sure to see it only after a `Builder.fence`.
+        """
+        assert value.lanes and value.dtype == self.dtype
+        operands = f"{value.name}, {self.name}, {self.kernel.index(self.start + at)}"
+        hints = f"nontemporal = true, alignment = {value.lanes * self.dtype.itemsize} : i64"
+        types = f"({value.type}, {self.type}, index) -> ()"
+        self.kernel.write(f'"vector.store"({operands}) <{{{hints}}}> : {types}')
+
     def prefetch(self, at: Index) -> None:
         """Ask for a cache line. The address may lie outside the array."""
         self.kernel.write(

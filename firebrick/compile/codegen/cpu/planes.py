@@ -9,15 +9,16 @@ from typing import Any
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.prefetching import PREFETCH_FROM_BYTES
-from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
 from firebrick.compile.codegen.iteration import shared_indices, vectors
 from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
-from firebrick.compile.ir.expressions import Expression, loads
+from firebrick.compile.ir.expressions import Expression, Load, loads
 from firebrick.compile.ir.kernel import FromPlanes, Kernel, Matrix, ToPlanes, store_expressions
-from firebrick.runtime.sizes import bound, ceil_div
+from firebrick.runtime.sizes import bound, ceil_div, limits
 
 RUN = 128  # channels at a time, so that a tile's values stay in L1
+STREAM_FROM_BYTES = 8 << 20
 INSTRUCTIONS = 10  # for each element of a plane
 
 
@@ -34,6 +35,8 @@ def transform(
     work += spec.size * cost(*store_expressions(spec.epilogue))
     for index in shared_indices(kernel, each.shape, work):
         each.emit(index)
+    if each.streams:
+        kernel.fence()
 
 
 class Transform:
@@ -53,6 +56,11 @@ class Transform:
         images, *tiles, self._channels = spec.shape
         tiles = list(main_op.tiles) if isinstance(main_op, FromPlanes) else tiles
         self.shape = (images, *tiles, ceil_div(self._channels, run))
+        self.streams = (
+            bool(lanes)
+            and isinstance(main_op, ToPlanes)
+            and _suits_streaming(main_op.planes, self._channels)
+        )
 
     def emit(self, index: Sequence[Index]) -> None:
         kernel, main_op, (*self._tile, number) = self._kernel, self._main_op, index
@@ -75,9 +83,7 @@ class Transform:
                 given = [stack.load(place(i, column, channel), width) for i in range(len(down[0]))]
                 for i, value in enumerate(_product(down, given)):
                     if isinstance(main_op, ToPlanes):
-                        at = [*self._tile, channel, i, column]
-                        self._point(at, lanes).store(main_op.planes, value)
-                        self._prefetch([main_op.planes], [*self._next, channel, i, column])
+                        self._store(i, column, channel, value, lanes)
                     else:
                         stack.store(place(i, column, channel), value)
         if isinstance(main_op, ToPlanes):
@@ -121,6 +127,16 @@ class Transform:
     def _point(self, index: list[Index], lanes: int | None, result: Value | None = None) -> Point:
         return Point(self._kernel, self._memories, index, 3, lanes, result)
 
+    def _store(
+        self, row: int, column: Index, channel: Index, value: Value, lanes: int | None
+    ) -> None:
+        planes, at = self._main_op.planes, [*self._tile, channel, row, column]
+        if self.streams:
+            self._memories[planes.buffer].stream(offset(planes.address, at), value)
+        else:
+            self._point(at, lanes).store(planes, value)
+            self._prefetch([planes], [*self._next, channel, row, column])
+
     def _load(self, row: Index, column: int, channel: Index, lanes: int | None) -> Value:
         """One element of a tile's planes, or of its window."""
         kernel, main_op, (image, *tile) = self._kernel, self._main_op, self._tile
@@ -151,6 +167,15 @@ class Transform:
             pixel.append(inside)
         value = self._point([*self._tile, channel, *pixel], lanes).value(main_op.image)
         return select(tests[0] & tests[-1], value, 0) if tests else value
+
+
+def _suits_streaming(planes: Load, channels: int) -> bool:
+    """Whether they are too large to stay in cache, and are written in whole cache lines."""
+    buffer, (*tile, _, down, across) = planes.buffer, planes.address.strides
+    steps = planes.address.offset, *tile, down, across, channels
+    is_large = limits(buffer.size)[0] * buffer.dtype.itemsize >= STREAM_FROM_BYTES
+    in_lines = not any(step * buffer.dtype.itemsize % CACHE_LINE for step in steps)
+    return is_large and in_lines and buffer.dtype == planes.dtype
 
 
 def _product(matrix: Matrix, values: Sequence[Value]) -> Iterator[Value]:
