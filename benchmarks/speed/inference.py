@@ -60,6 +60,8 @@ def prepare(name: str, length: int, folder: Path) -> None:
 
     loaded = _recipe(name, length)
     inputs = dict(loaded.inputs)
+    if "input_ids" in inputs:  # the example is shorter than the bound
+        inputs = {key: x.repeat(1, length)[:, :length].contiguous() for key, x in inputs.items()}
     if "attention_mask" in inputs:
         inputs["attention_mask"].fill_(1)
     np.savez(folder / "inputs.npz", **inputs)

@@ -12,12 +12,13 @@ from torch import nn
 import firebrick
 from firebrick.compile.codegen.cpu import packing
 from firebrick.compile.passes import repacking
+from firebrick.compile.targets import TARGETS
 from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.format.container import Type
 from firebrick.runtime.format.schema import MisfitError
 from firebrick.runtime.format.validation import check_manifest
 from firebrick.runtime.model import session_of
-from tests.support.compare import BF16_TILES, mse, use_tile
+from tests.support.compare import mse, use_tile
 
 ROWS = torch.export.Dim("rows", max=80)
 
@@ -83,8 +84,8 @@ def test_packed_weights_give_the_bits_of_stored_ones_at_every_number_of_rows(mix
 @pytest.mark.parametrize(
     "tile",
     [
-        "x86-64-v4-amx",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("x86-64-v2", "x86-64-v4", *BF16_TILES)),
+        name if target.unit.tiles else pytest.param(name, marks=pytest.mark.slow)
+        for name, target in TARGETS.items()
     ],
 )
 def test_weights_in_bf16_keep_their_bits_with_every_tile(tile, build, monkeypatch):
