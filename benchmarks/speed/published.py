@@ -22,9 +22,6 @@ from firebrick.runtime.system.detect import usable_cores
 TEXT_MODELS = ("distilbert", "gpt2")
 MODELS = (*TEXT_MODELS, "vit_small", "resnet18", "resnet50", "mobilenet_v2", "convnext_tiny")
 CONTENDERS = ("firebrick", "eager", "channels_last", "torch.compile")
-# Before and after one update. Later ones drift apart, since Adam's first steps follow the signs of
-# gradients that are only rounding error.
-COMPARED_LOSSES = 2
 TOLERANCES = {False: 2e-3, True: 3e-2}  # by whether the step is in bfloat16
 
 
@@ -58,6 +55,19 @@ def make_step(
     return lambda number: step(batches[number % len(batches)])
 
 
+def require_same_losses(records: dict[str, rounds.Record], tolerance: float) -> None:
+    """Compares the losses before and after one update.
+
+    Adam's first step follows the sign of each gradient, however small, so after it torch's own
+    contenders can differ by a percent. Firebrick has to be near one of them.
+    """
+    before, after = ({x: each.first_results[n] for x, each in records.items()} for n in (0, 1))
+    np.testing.assert_allclose([*before.values()], before["eager"], tolerance, err_msg=str(before))
+    ours = after.pop("firebrick")
+    nearest = min(after.values(), key=lambda loss: abs(loss - ours))
+    np.testing.assert_allclose(ours, nearest, tolerance, err_msg=str(after))
+
+
 def measure(name: str, options: argparse.Namespace) -> float:
     """Prints the model's rows, and returns Firebrick's speed."""
     sizes = {key: int(size) for key, size in (text.split("=") for text in options.size)}
@@ -69,10 +79,8 @@ def measure(name: str, options: argparse.Namespace) -> float:
         records = rounds.race(make_step, racing, arguments, options.rounds, atol=None)
     for row in rounds.figures(records):
         rounds.print_row([name, *row])
-    losses = {each: record.first_results[:COMPARED_LOSSES] for each, record in records.items()}
-    for each in () if sizes.get("dropout") else racing:
-        tolerance = TOLERANCES[options.bf16]
-        np.testing.assert_allclose(losses[each], losses["eager"], tolerance, err_msg=each)
+    if not sizes.get("dropout"):
+        require_same_losses(records, TOLERANCES[options.bf16])
     return rounds.speed(records)
 
 
