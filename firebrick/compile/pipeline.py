@@ -128,8 +128,8 @@ def _from_graphs(
     keys, functions = StructuralKeys(), SegmentFunctions()
     layout = layout_of(exported, packed=packed)
     frozen = frozen_buckets(exported, layout) if packed else {}
-    prepared = {key: each for key, each in frozen.items() if may_be_packed(each, layout.buckets)}
-    lowered = lower_recipe(exported, layout.places, prepared, keys, diagnostics)
+    frozen = {key: each for key, each in frozen.items() if may_be_packed(each, layout.buckets)}
+    lowered = lower_recipe(exported, layout.places, frozen, keys, diagnostics)
     rules = lower_rules(exported, keys)
     lowered += [program for rule in rules.values() for program in rule.programs]
 

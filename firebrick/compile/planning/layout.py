@@ -74,9 +74,8 @@ def frozen_buckets(exported: Exported, layout: Layout) -> dict[int, frozenset[in
     found = dict.fromkeys(map(id, serving), frozen if 2 * size(frozen) > size(served) else served)
     for objective in exported.objectives.values():
         for entry in (objective.gradient, objective.evaluate):
-            found |= (
-                {} if isinstance(entry, str) else dict.fromkeys(map(id, entry.programs), frozen)
-            )
+            if not isinstance(entry, str):
+                found |= dict.fromkeys(map(id, entry.programs), frozen)
     return {key: frozenset(each) for key, each in found.items()}
 
 

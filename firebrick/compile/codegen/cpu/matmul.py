@@ -9,7 +9,6 @@ other on each strip of finished rows while that is still in cache.
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
@@ -168,8 +167,10 @@ class _Matmul:
 
     def _readers(self, matrices: Matrices) -> list[Reader]:
         left, right = matrices.left, matrices.right
-        memories = self.memories[left.buffer], self.panels or self.memories[right.buffer]
-        return list(map(partial(Reader, dtype=self.dtype), memories, (left, right)))
+        return [
+            Reader(self.memories[left.buffer], left, self.dtype),
+            Reader(self.panels or self.memories[right.buffer], right, self.dtype),
+        ]
 
     def emit(self, own: Share, spans: Sequence[Span]) -> None:
         self.spans = spans
