@@ -25,7 +25,7 @@ from firebrick.runtime.state.state import State
 from firebrick.runtime.system.iree import DeferredCall
 
 _UNLISTED = f"{RESERVED_PREFIX}unlisted/"
-_DECODING = ("prefill", "decode")
+_DECODING = ("prefill", "decode", "score")
 # The caches of transformers' decoders and of the zoo's, which are empty when they are zeros.
 _KEYS_AND_VALUES = re.compile(rf"{_UNLISTED}key_value_cache\..*")
 _CARRIED = re.compile(rf"{_UNLISTED}(position|.*\.value)")

@@ -31,7 +31,7 @@ _HF_SUFFIXES = (".json", ".safetensors", ".bin")
 _CHANGES = ("precision", "quantize", "weights", "inference_only")
 _PRIVACY = ("noise_multiplier", "max_grad_norm", "sample_rate")
 _NEED_TRAIN = ("lr", "average_decay", *_PRIVACY)
-_HF_OPTIONS = ("task", "batch_size", "length", "train", "lora", "adapter", *_NEED_TRAIN)
+_HF_OPTIONS = ("task", "batch_size", "length", "context", "train", "lora", "adapter", *_NEED_TRAIN)
 
 
 def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
@@ -117,6 +117,12 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         type=at_least(1),
         metavar="N",
         help="the most tokens in a row (default: the model's own limit, up to 512)",
+    )
+    add(
+        "--context",
+        type=at_least(1),
+        metavar="N",
+        help="the most tokens in a generated sequence, with its prompt (default: --length)",
     )
     add("--train", action="store_true", default=None, help="include a fine-tuning step")
     add("--lr", type=at_least(0, float), help="that step's learning rate (default: 5e-5)")

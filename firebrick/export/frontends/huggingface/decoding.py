@@ -2,10 +2,12 @@
 
 import inspect
 import warnings
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
@@ -19,6 +21,15 @@ from firebrick.export.weights.decoder_caches import cache_buffers, register_cach
 
 PREFILL_TOKENS = 32
 _PROBE_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The methods that generate, which are none if the model cannot keep a cache."""
+
+    methods: dict[str, Method]
+    context: int  # the most tokens in a sequence
+    rewinds: bool  # whether a call may start at any token that the cache holds
 
 
 class _Slots(nn.Module):
@@ -47,19 +58,25 @@ class _Layer(StaticLayer):
         return keys.masked_fill(is_later, 0), values.masked_fill(is_later, 0)
 
 
-def decoding_methods(model: Any, length: int) -> dict[str, Method]:
-    """Gives the model a KV cache for `length` tokens, and returns `prefill` and `decode`.
+def decoding_methods(model: Any, context: int) -> Decoding:
+    """Gives the model a KV cache for `context` tokens, and `prefill`, `decode` and `score`.
 
     If the model cannot use such a cache, it warns and returns no methods.
     """
     tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PREFILL_TOKENS))
-    count = min(_PROBE_TOKENS, length)
+    length, count = context, min(_PROBE_TOKENS, context)
     prefill, decode = partial(_prefill, length=length), partial(_decode, length=length)
-    piece = {1: flexible("prefill_length", 1, PREFILL_TOKENS, PREFILL_TOKENS)}
+    piece = {1: flexible("prefill_length", 1, max(context, PREFILL_TOKENS), PREFILL_TOKENS)}
+    scored, text = tokens[:, :count], {1: flexible("score_length", 1, context, PREFILL_TOKENS)}
     example = tokens, torch.tensor(0), torch.tensor(count)
     methods = {
         "prefill": Method(prefill, example, dynamic_shapes=(piece, None, None)),
         "decode": Method(decode, (tokens[:, :1], torch.tensor(0))),
+        "score": Method(
+            partial(_score, length=length),
+            (scored, torch.tensor(0), scored.roll(-1)),
+            dynamic_shapes=(text, None, text),
+        ),
     }
     try:
         with torch.no_grad():
@@ -74,8 +91,8 @@ def decoding_methods(model: Any, length: int) -> dict[str, Method]:
             f"prefill or decode; generate with predict. {error}",
             stacklevel=3,
         )
-        return {}
-    return methods
+        methods = {}
+    return Decoding(methods, context, rewinds=True)
 
 
 def _add_cache(model: Any, tokens: Tensor, count: int, length: int) -> None:
@@ -134,6 +151,23 @@ def _prefill(
 
     The others fill later slots, which the causal mask hides until real tokens overwrite them.
     """
+    last = (count - 1).reshape(1)
+    logits = _logits(model, input_ids, position, count, length, last)
+    return (logits if logits.shape[1] == 1 else logits.index_select(1, last))[:, 0]
+
+
+def _score(
+    model: Any, input_ids: Tensor, position: Tensor, targets: Tensor, *, length: int
+) -> Tensor:
+    """Takes the tokens at `position`, and returns the log-probability of each one's target."""
+    count = torch.full_like(position, input_ids.shape[1])
+    logits = _logits(model, input_ids, position, count, length, 0)
+    return -F.cross_entropy(logits[0], targets[0], reduction="none").unsqueeze(0)
+
+
+def _logits(
+    model: Any, input_ids: Tensor, position: Tensor, count: Tensor, length: int, kept: Tensor | int
+) -> Tensor:
     tokens = input_ids.shape[1]
     fits = (position >= 0) & (count >= 1) & (count <= tokens) & (position + count <= length)
     torch.ops.aten._assert_async.msg(
@@ -146,23 +180,21 @@ def _prefill(
         position <= filled, "position is past the tokens that the cache holds; start again from 0"
     )
     filled.copy_(position + count)
-    last = (count - 1).reshape(1)
     layers = [_Layer(slots, position, position + count) for slots in model.key_value_cache]
     optional = {
         "position_ids": (position + torch.arange(tokens)).clamp(max=length - 1).unsqueeze(0),
-        "logits_to_keep": last,
+        "logits_to_keep": kept,
     }
     accepted = inspect.signature(model.forward).parameters
     # transformers renamed this argument during version 5.
     cache = {"cache" if "cache" in accepted else "past_key_values": Cache(layers=layers)}
-    logits = model(
+    return model(
         input_ids=input_ids,
         attention_mask=torch.ones(1, layers[0].max_cache_len, dtype=torch.int64),
         use_cache=True,
         **cache,
         **{name: value for name, value in optional.items() if name in accepted},
     ).logits
-    return (logits if logits.shape[1] == 1 else logits.index_select(1, last))[:, 0]
 
 
 def _decode(model: Any, input_ids: Tensor, position: Tensor, *, length: int) -> Tensor:

@@ -67,6 +67,16 @@ class Examples:
                 shapes[name][x.ndim - 1] = self._dims[last]
         return shapes
 
+    def context(self, asked: int | None) -> int:
+        """The most tokens in the decoder's cache, which by default are those of a row."""
+        is_target = self._model.config.is_encoder_decoder
+        own = _most_tokens(self._model, target=is_target)
+        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
+        # Dynamic scaling exists to go past the stated limit.
+        if asked and own and own < asked and rope.get("rope_type") != "dynamic":
+            raise BuildError(f"context is {asked}, but this model takes at most {own} tokens.")
+        return asked or self._ranges["target_length" if is_target else "length"][1]
+
     def _lengths(self, limit: int | None) -> tuple[int, int, int]:
         """The least, the greatest and the usual number of tokens."""
         most = self._asked or _LONGEST

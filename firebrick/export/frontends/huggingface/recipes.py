@@ -48,6 +48,7 @@ def from_huggingface(
     task: str | None = None,
     batch_size: int | None = None,
     length: int | None = None,
+    context: int | None = None,
     train: bool = False,
     lr: float = 5e-5,
     average_decay: float | None = None,
@@ -60,8 +61,8 @@ def from_huggingface(
     The brick's calls take keyword arguments under transformers' names, such as `input_ids`,
     `attention_mask` and `labels`. Each call chooses its rows and its length, up to the bounds. If
     the architecture takes only some lengths, the build narrows them, and warns. A text-generation
-    model that can use a KV cache of fixed size also gets the methods `prefill` and `decode`. Code
-    in a repository is never run.
+    model that can use a KV cache of fixed size also gets the methods `prefill`, `decode` and
+    `score`. Code in a repository is never run.
 
     Args:
         repo: A Hub repository, a folder from `save_pretrained`, or a config file, which gives
@@ -74,8 +75,10 @@ def from_huggingface(
         batch_size: The most rows in a call. `predict` serves any number, this many at a time,
             except in a model that compares its rows, such as CLIP. The default is 1 for training,
             and 32 for `predict` unless the model has logits over a vocabulary.
-        length: The most tokens in a row, and in a decoder's cache. Raw audio has 320 samples for
-            each. The default is the model's own limit, up to 512.
+        length: The most tokens in a row. Raw audio has 320 samples for each. The default is the
+            model's own limit, up to 512.
+        context: The most tokens in a sequence that the brick generates, with its prompt. The
+            default is `length`.
         train: Adds a fine-tuning step, with AdamW and clipping at norm 1.
         lr: The learning rate that training starts with.
         average_decay: As in `Objective`. It needs `train`.
@@ -95,7 +98,7 @@ def from_huggingface(
     """
     if task is not None and task not in HEADS:
         raise BuildError(f"task is {task!r}; it must be one of {', '.join(HEADS)}.")
-    for name, count in {"batch_size": batch_size, "length": length}.items():
+    for name, count in {"batch_size": batch_size, "length": length, "context": context}.items():
         if count is not None and (not isinstance(count, int) or count < 1):
             raise BuildError(f"{name} is {count!r}; it must be a positive integer.")
     if not lr >= 0:
@@ -126,7 +129,11 @@ def from_huggingface(
                 loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
             )
         model.save_pretrained = partial(save_pretrained, model)
-        methods = decoding_methods(model, examples.length) if task == "text-generation" else {}
+        methods = {}
+        if task == "text-generation":
+            methods = decoding_methods(model, examples.context(context)).methods
+        elif context is not None:
+            raise BuildError(f"context is for a model that generates, but the task is {task}.")
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
     shapes = examples.dynamic_shapes(inputs, serves=True)
