@@ -99,6 +99,8 @@ STORED_IR = {
     "Store": "target value",
     "Reduction": "function extents operand",
     "Product": "extents left right rounding panels",
+    "QuantizedMatmul": "extents left right rounding panels groups scale input_scale transposed "
+    "rounds",
     "Repack": "extents source panels rounding",
     "Scatter": "function",
     "Cumulative": "function axis",

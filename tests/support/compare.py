@@ -9,11 +9,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import firebrick
+from firebrick.compile.codegen import integer_dots
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.targets import TARGETS, resolve_targets
 from firebrick.runtime.manifest import entries
 from firebrick.runtime.model import Model, session_of
-from tests.support.instructions import emulated
+from tests.support.instructions import SpelledOutCalls, emulated
 
 TILES = [name for name, target in TARGETS.items() if target == target.without_bf16]
 BF16_TILES = ["x86-64-v4-bf16", pytest.param("aarch64-bf16", marks=pytest.mark.slow)]
@@ -24,9 +25,11 @@ TARGET = os.environ.get("TEST_TARGET", "cpu")
 def use_tile(target, monkeypatch):
     """LLVM splits or widens vectors, so this machine can run any target's tile.
 
-    Instructions for bfloat16 are emulated.
+    Instructions for bfloat16 and for small integers are emulated.
     """
     (host,), wanted = resolve_targets(["cpu"]), TARGETS[target]
+    own = vars(host.without_bf16.unit.integer_dot).values()
+    monkeypatch.setattr(integer_dots, "call", SpelledOutCalls(integer_dots.call, list(own)))
     for each in host, host.without_bf16:
         monkeypatch.setitem(TARGETS, each.name, emulated(each, wanted))
 

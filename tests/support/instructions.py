@@ -6,15 +6,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from firebrick.compile.codegen.bfloat16 import Dot
-from firebrick.compile.codegen.values import Emitter, fma
-from firebrick.compile.ir.expressions import FLOAT32
+from firebrick.compile.codegen.values import Emitter, fma, greatest, least
+from firebrick.compile.ir.expressions import FLOAT32, INT32
 
 
 class SpelledOut(Dot):
@@ -28,6 +30,28 @@ class SpelledOut(Dot):
     def narrowed(self, x):
         assert x.dtype == FLOAT32 and x.lanes in (self.lanes, 2 * self.lanes)
         return Emitter.to_bfloat16(x.kernel, x)
+
+
+@dataclass(frozen=True)
+class SpelledOutCalls:
+    """What each instruction for small integers does, in plain vector ops, from its manual."""
+
+    real: Callable
+    own: Collection[str]  # the instructions that this machine has
+
+    def __call__(self, intrinsic, dtype, lanes, *operands):
+        if intrinsic in self.own:
+            return self.real(intrinsic, dtype, lanes, *operands)
+        *total, a, b = operands if len(operands) > 1 else (operands[0], None)
+        if any(name in intrinsic for name in ("ub.sw", "ubs.w", "dpbusd")):
+            a = a.bitcast(np.dtype(np.uint8))
+        terms = a.cast(INT32) if b is None else a.cast(INT32) * b.cast(INT32)
+        count = terms.lanes // lanes
+        parts = (terms.shuffle(terms, range(n, terms.lanes, count)) for n in range(count))
+        sums = sum(parts, *total)
+        if dtype != INT32:
+            sums = greatest(least(sums, 32767), -32768)
+        return sums.cast(dtype)
 
 
 def emulated(host, target):

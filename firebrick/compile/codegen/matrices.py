@@ -11,7 +11,14 @@ from firebrick.compile.codegen.iteration import Axes, unravel
 from firebrick.compile.codegen.values import Index, Value
 from firebrick.compile.ir.affine import Affine, Shape
 from firebrick.compile.ir.expressions import BFLOAT16, Buffer, Load, addresses
-from firebrick.compile.ir.kernel import Kernel, Matmul, Store, reindex_stores, store_expressions
+from firebrick.compile.ir.kernel import (
+    Kernel,
+    Matmul,
+    QuantizedMatmul,
+    Store,
+    reindex_stores,
+    store_expressions,
+)
 from firebrick.runtime.sizes import bound, bounds, is_free, multiple_of
 
 LONG_AXIS = 16  # fills a vector on any target
@@ -117,10 +124,11 @@ class Matrices:
         steps = spec.epilogue[0].target.address.normalised(spec.shape).strides
         fastest = next((axis for axis in reversed(axes) if abs(steps[axis]) == 1), column)
         is_long = bound(spec.shape[fastest]) >= min(bound(spec.shape[column]), LONG_AXIS)
-        if fastest != column and is_long and not right.address.strides[fastest]:
+        may_swap = not isinstance(main_op, QuantizedMatmul)
+        if may_swap and fastest != column and is_long and not right.address.strides[fastest]:
             # (AB)' = B'A', so that vectors run along the result's memory.
             left, right, column = right, left, fastest
-        elif (longer := _longer_side(spec, main_op)) is not None:
+        elif may_swap and (longer := _longer_side(spec, main_op)) is not None:
             left, right, column = right, left, longer
         rows = [axis for axis in axes if axis != column and not right.address.strides[axis]]
         batch = [axis for axis in axes if axis not in (*rows, column)]

@@ -12,6 +12,7 @@ from firebrick.compile.ir.kernel import (
     FromPlanes,
     Loop,
     Matmul,
+    QuantizedMatmul,
     Reduction,
     Rows,
     Statement,
@@ -32,7 +33,8 @@ def summary(statement: Statement, table: Sequence[int]) -> str:
         return f"loop of {text((statement.count,))} turns, {len(statement.body)} stages"
     match main_op := statement.main_op:
         case Matmul():
-            name = f"product {text(statement.shape)} over {text(main_op.extents)}"
+            kind = "quantized " * isinstance(main_op, QuantizedMatmul) + "product"
+            name = f"{kind} {text(statement.shape)} over {text(main_op.extents)}"
         case Reduction():
             kind = "sum" if main_op.function == "add" else main_op.function
             name = f"{kind} {text(statement.shape)} over {text(main_op.extents)}"
@@ -88,7 +90,9 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, int]]:
     if isinstance(statement, Loop):
         yield from ((b, n * statement.count) for each in statement.body for b, n in _accesses(each))
         return
-    is_packed = isinstance(main_op := statement.main_op, Matmul) and main_op.panels
-    for load in (each for each in loads(*statement.expressions) if each is not is_packed):
+    main_op = statement.main_op
+    whole = [main_op.panels] if isinstance(main_op, Matmul) else []
+    whole += main_op.parts if isinstance(main_op, QuantizedMatmul) else []
+    for load in (each for each in loads(*statement.expressions) if each not in whole):
         pairs = zip(statement.shape + statement.extents, load.address.strides, strict=False)
         yield load.buffer, statement.size if load.indirect else math.prod(n for n, s in pairs if s)

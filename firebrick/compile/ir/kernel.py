@@ -90,6 +90,30 @@ class Matmul(_MainOp):
         return [Operand("left", self.left, self.extents), Operand(*right, self.extents)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class QuantizedMatmul(Matmul):
+    """A matmul with a weight that is quantized in groups, whose integers are `right`.
+
+    Its parts have a layout of their own, so their addresses only say that `right` moves along N
+    and K. A pass may divide the rows, and must keep N and K whole.
+    """
+
+    groups: Load
+    scale: Load
+    input_scale: Load
+    transposed: bool  # whether K runs over the weight's outputs, as in a backward pass
+    rounds: bool  # whether `left` may be rounded to int8, so that integers are multiplied
+
+    @property
+    def parts(self) -> list[Load]:
+        return [self.right, self.groups, self.scale, self.input_scale]
+
+    @property
+    def operands(self) -> list[Operand]:
+        names = "left", "right", "groups", "scale", "input_scale"
+        return [Operand(name, getattr(self, name), self.extents) for name in names]
+
+
 @dataclass(frozen=True)
 class Repack(_MainOp):
     """Copies a matmul's right operand into `panels`, in a layout that the target chooses.

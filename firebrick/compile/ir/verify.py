@@ -24,6 +24,7 @@ from firebrick.compile.ir.kernel import (
     Kernel,
     Loop,
     Matmul,
+    QuantizedMatmul,
     Reduction,
     Rows,
     Statement,
@@ -125,6 +126,10 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
             yield "a matmul's operand has an indirect address"
         if kernel.shape[-1] != 1 and main_op.left.address.strides[len(kernel.shape) - 1]:
             yield "a matmul's left operand moves along N"
+    if isinstance(main_op, QuantizedMatmul):
+        sizes = [main_op.scale.buffer.size, main_op.input_scale.buffer.size]
+        if [*kernel.shape[-1:], *main_op.extents] != sizes[:: -1 if main_op.transposed else 1]:
+            yield "a matmul takes only part of a quantized weight"
     if isinstance(main_op, Rows):
         for stage in main_op.stages:
             if stage.shape[: len(kernel.shape)] != kernel.shape:

@@ -121,8 +121,7 @@ def _summing(statement: Kernel, rows: int) -> Member | None:
     """A sum over all rows, such as a weight's gradient, that adds to what its target holds."""
     main_op = statement.main_op
     if not (
-        isinstance(main_op, Matmul)
-        or (isinstance(main_op, Reduction) and main_op.function == "add")
+        type(main_op) is Matmul or (isinstance(main_op, Reduction) and main_op.function == "add")
     ):
         return None
     (store,), rest = statement.epilogue, remainder(main_op.extents, rows)

@@ -49,6 +49,7 @@ def _is_light(kernel: Kernel, main_op: Matmul, count: int) -> bool:
     *pixels, columns = kernel.shape
     return (
         columns != 1
+        and type(main_op) is Matmul
         and kernel.epilogue[0].target.address.strides[-1] == 1
         and bound(main_op.right.buffer.size) <= MOST_WEIGHTS
         and not any(main_op.right.address.strides[: len(pixels)])

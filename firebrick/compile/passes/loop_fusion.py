@@ -73,7 +73,7 @@ def _packed_once(statement: Statement, loop: Loop, hoisted: list[Kernel]) -> Sta
 
     The copy has contiguous rows, and room to read past the last. Its kernel is added to `hoisted`.
     """
-    if not isinstance(statement, Kernel) or not isinstance(statement.main_op, Matmul):
+    if not isinstance(statement, Kernel) or type(statement.main_op) is not Matmul:
         return statement
     matmul, right = statement.main_op, statement.main_op.right
     *_, column = axes = range(len(statement.shape))

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Position, loads, walk
-from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Scatter, Statement
+from firebrick.compile.ir.kernel import (
+    Kernel,
+    Matmul,
+    QuantizedMatmul,
+    Reduction,
+    Scatter,
+    Statement,
+)
 from firebrick.runtime.sizes import (
     always,
 )
@@ -91,6 +98,9 @@ def by_rows(statement: Statement, rows: Shape) -> Member | None:
     if (rest := remainder(old, math.prod(rows))) is None:
         return None
     new, rank = (*rows, *rest), len(statement.shape)
+    keeps_columns = order[-1:] == [rank - 1] and rest[-1:] == statement.shape[-1:]
+    if isinstance(main_op, QuantizedMatmul) and not keeps_columns:
+        return None
 
     def change(address: Affine) -> Affine | None:
         more = extents if len(address.strides) > rank else ()

@@ -23,7 +23,7 @@ from firebrick.compile.ir.expressions import (
     loads,
     walk,
 )
-from firebrick.compile.ir.kernel import Kernel, Matmul, Reduction, Statement, Store
+from firebrick.compile.ir.kernel import Kernel, Matmul, QuantizedMatmul, Reduction, Statement, Store
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.row_groups import remainder
 from firebrick.runtime.sizes import bound
@@ -182,7 +182,7 @@ def _summed_over(
 ) -> Kernel | None:
     """A sum over rows, without those whose terms are zeros."""
     rank, rest = len(kernel.shape), remainder(kernel.extents, chosen.groups * chosen.length)
-    if rest is None or not kernel.main_op:
+    if rest is None or isinstance(kernel.main_op, QuantizedMatmul | None):
         return None
     split = _split(kernel, kernel.shape, (chosen.groups, chosen.length, *rest))
     if not split or not _sums(split, _zero_loads(split, rank, chosen, sparse)):

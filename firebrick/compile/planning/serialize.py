@@ -35,6 +35,7 @@ CLASSES: dict[str, Any] = {
     "Store": kernel.Store,
     "Reduction": kernel.Reduction,
     "Product": kernel.Matmul,
+    "QuantizedMatmul": kernel.QuantizedMatmul,
     "ToPlanes": kernel.ToPlanes,
     "FromPlanes": kernel.FromPlanes,
     "Repack": kernel.Repack,

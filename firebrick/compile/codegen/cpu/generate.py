@@ -14,6 +14,8 @@ from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.packing import repack
 from firebrick.compile.codegen.cpu.planes import transform
 from firebrick.compile.codegen.cpu.prefetching import Span
+from firebrick.compile.codegen.cpu.quantized.float_matmul import float_matmul
+from firebrick.compile.codegen.cpu.quantized.integer_matmul import integer_matmul
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
 from firebrick.compile.codegen.cpu.sliding import Window, sliding
@@ -33,6 +35,7 @@ from firebrick.compile.ir.kernel import (
     Kernel,
     Loop,
     Matmul,
+    QuantizedMatmul,
     Reduction,
     Repack,
     Rows,
@@ -89,6 +92,10 @@ def emit(
             reduction(kernel, memories, spec, spec.main_op, unit)
         case Scatter() | Cumulative():
             elementwise.ordered(kernel, memories, spec, spec.main_op, unit)
+        case QuantizedMatmul(rounds=True):
+            integer_matmul(kernel, memories, spec, spec.main_op, unit)
+        case QuantizedMatmul():
+            float_matmul(kernel, memories, spec, spec.main_op)
         case Matmul() if matrices := suits_tiles(spec, spec.main_op, unit):
             tile_matmul(kernel, memories, matrices, spec.main_op.panels, unit)
         case Matmul():

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from firebrick.compile.codegen import integer_dots
 from firebrick.compile.codegen.amx import TileUnit
 from firebrick.compile.codegen.bfloat16 import Dot
+from firebrick.compile.codegen.integer_dots import IntegerDot
 
 CACHE_LINE = 64
 
@@ -19,6 +21,7 @@ class VectorUnit:
     tile_vectors: int
     stack_bytes: int = 512 << 10  # for a kernel; a quarter of this stays in any L2 cache
     converts_float16: bool = True
+    integer_dot: IntegerDot = integer_dots.AVX2  # with which it multiplies quantized weights
     dot: Dot | None = None  # with which it multiplies bfloat16
     tiles: TileUnit | None = None  # with which it multiplies whole matrices of bfloat16
 
@@ -27,10 +30,10 @@ class VectorUnit:
 
 
 # SSE has no FMA, so each multiplication needs a register for its result.
-SSE = VectorUnit(register_bytes=16, tile_rows=4, tile_vectors=2, converts_float16=False)
-AVX2 = VectorUnit(register_bytes=32, tile_rows=6, tile_vectors=2)  # 12 of 16 registers
-AVX512 = VectorUnit(register_bytes=64, tile_rows=6, tile_vectors=4)  # 24 of 32
-NEON = VectorUnit(register_bytes=16, tile_rows=6, tile_vectors=4)  # 24 of 32
+SSE = VectorUnit(16, 4, 2, converts_float16=False, integer_dot=integer_dots.SSSE3)
+AVX2 = VectorUnit(32, 6, 2, integer_dot=integer_dots.AVX2)  # its tile is 12 of 16 registers
+AVX512 = VectorUnit(64, 6, 4, integer_dot=integer_dots.AVX512)  # 24 of 32
+NEON = VectorUnit(16, 6, 4, integer_dot=integer_dots.NEON)  # 24 of 32
 
 _X86 = "llvm.x86.avx512bf16"
 AVX512_BF16 = replace(AVX512, dot=Dot(f"{_X86}.dpbf16ps.512", 16, f"{_X86}.cvtne2ps2bf16.512"))

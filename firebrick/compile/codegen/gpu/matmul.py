@@ -2,15 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Callable
+
+import numpy as np
 
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.matrices import Matrices
+from firebrick.compile.codegen.matrices import Matrices, Operand
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader
+from firebrick.compile.codegen.quantized import QuantizedWeight
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
-from firebrick.compile.ir.kernel import Kernel, Matmul
+from firebrick.compile.ir.kernel import Kernel, Matmul, QuantizedMatmul
 from firebrick.runtime.sizes import bound, bounds, ceil_div, limits, multiple_of
 
 SIDE = math.isqrt(THREADS)
@@ -23,16 +27,19 @@ FEWEST_GROUPS = WANTED_GROUPS // 4
 SLICE_ELEMENTS = 4 * THREADS
 
 Cell = tuple[int, int]
+Element = Callable[[Index, Index, Index], Value]
+"""Takes a matrix of the batch, a row or a column, and a step of K."""
 
 
 class _Slice:
     """`slice_k` steps of K of one operand, for a tile's `length` rows or columns."""
 
-    def __init__(self, kernel: Workgroup, source: Reader, length: int, slice_k: int) -> None:
-        self._operand, self._source = source.operand, source
+    def __init__(
+        self, shared: MemRef, operand: Operand, element: Element, length: int, slice_k: int
+    ) -> None:
+        self._shared, self._operand, self._element = shared, operand, element
         self._length, self._slice_k = length, slice_k
-        self._stride = length + 1  # padded, to avoid bank conflicts
-        self._shared = kernel.shared(source.dtype, slice_k * self._stride)
+        self._stride = shared.size // slice_k
 
     def fill(self, thread: Value, matrix: Index, first: Index, start: Index) -> None:
         """Copies the slice into shared memory with coalesced reads, and zeros past K's end."""
@@ -47,7 +54,7 @@ class _Slice:
                 side, k = unravel(place, (self._length, self._slice_k))
             own = least(first + side, sides - 1) if has_part_tile else first + side
             step = least(start + k, steps - 1) if has_part_slice else start + k
-            value = self._source.load(operand.at(matrix, own, step))
+            value = self._element(matrix, own, step)
             if has_part_slice:
                 value = select(start + k < steps, value, 0)  # type: ignore[arg-type]
             self._shared.store(k * self._stride + side, value)
@@ -59,24 +66,38 @@ class _Slice:
 
 def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) -> None:
     matrices = Matrices.of(spec, main_op)
+    elements = [_plain(memories, each, matrices.dtype) for each in (matrices.left, matrices.right)]
+    if isinstance(main_op, QuantizedMatmul):
+        # Activations stay floats here, which is only closer to the exact result.
+        weight, order = QuantizedWeight.of(memories, main_op), -1 if main_op.transposed else 1
+        elements[1] = lambda _, column, k: weight.element(*(column, k)[::order])
     groups = math.prod(_tiles(matrices, cell := _cell(matrices)))
     if cell == CELLS[-1] or limits(groups)[0] >= FEWEST_GROUPS:
-        return _multiply(kernel, memories, matrices, cell)
+        return _multiply(kernel, memories, matrices, elements, cell)
     (count,) = kernel.unify(groups)
     for is_chosen, own in (count >= FEWEST_GROUPS, cell), (count < FEWEST_GROUPS, CELLS[-1]):
         for _ in kernel.when(is_chosen):
-            _multiply(kernel, memories, matrices, own)
+            _multiply(kernel, memories, matrices, elements, own)
 
 
-def _multiply(kernel: Workgroup, memories: MemRefs, matrices: Matrices, cell: Cell) -> None:
+def _plain(memories: MemRefs, operand: Operand, dtype: np.dtype) -> Element:
+    reader = Reader(memories[operand.buffer], operand, dtype)
+    return lambda *index: reader.load(operand.at(*index))
+
+
+def _multiply(
+    kernel: Workgroup, memories: MemRefs, matrices: Matrices, elements: list[Element], cell: Cell
+) -> None:
     (_, rows, columns), (down, across), dtype = matrices.shape, cell, matrices.dtype
     height, width, count = down * SIDE, across * SIDE, down * across
     slice_k = min(
         SLICE_ELEMENTS // max(height, width), SIDE * ceil_div(bound(matrices.k_size), SIDE)
     )
+    sides = zip((matrices.left, matrices.right), elements, (height, width), strict=True)
+    # Each step of K is padded by one, to avoid bank conflicts.
     left, right = (
-        _Slice(kernel, Reader(memories[operand.buffer], operand, dtype), length, slice_k)
-        for operand, length in ((matrices.left, height), (matrices.right, width))
+        _Slice(kernel.shared(dtype, slice_k * (length + 1)), operand, element, length, slice_k)
+        for operand, element, length in sides
     )
     totals, zero = kernel.registers(dtype, count), kernel.constant(0, dtype)
 

@@ -1,0 +1,1 @@
+"""Matmuls with a weight that is quantized in groups."""
