@@ -60,7 +60,7 @@ bench-gpu: $(GPU_READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[build,hf,demo,dev]"
+	$(BIN)/pip install --quiet --editable ".[build,hf,text,demo,dev]"
 	touch $@
 
 # PyPI's torch brings CUDA's libraries, so each of these takes several gigabytes.

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from firebrick.runtime.tasks.series import Series
     from firebrick.runtime.tasks.tables.cells import columns_of
     from firebrick.runtime.tasks.tables.synthesizer import Synthesizer
+    from firebrick.runtime.tasks.text.generation import Generation, TextStream
+    from firebrick.runtime.tasks.text.generator import TextGenerator
     from firebrick.tools.backend.stats import backend_stats
     from firebrick.tools.build import build
     from firebrick.tools.interchange import to_mlir, to_onnx
@@ -63,6 +65,7 @@ __all__ = [
     "FirebrickError",
     "Forecast",
     "Forecaster",
+    "Generation",
     "Gradients",
     "Imputer",
     "IndexRangeError",
@@ -84,6 +87,8 @@ __all__ = [
     "StateError",
     "Step",
     "Synthesizer",
+    "TextGenerator",
+    "TextStream",
     "Trainer",
     "UnsupportedError",
     "VerificationError",
@@ -108,9 +113,12 @@ _TASKS = {
     "Diffuser": "runtime.tasks.diffusion",
     "Forecast": "runtime.tasks.forecasting",
     "Forecaster": "runtime.tasks.forecasting",
+    "Generation": "runtime.tasks.text.generation",
     "Imputer": "runtime.tasks.imputation",
     "Series": "runtime.tasks.series",
     "Synthesizer": "runtime.tasks.tables.synthesizer",
+    "TextGenerator": "runtime.tasks.text.generator",
+    "TextStream": "runtime.tasks.text.generation",
     "columns_of": "runtime.tasks.tables.cells",
 }
 # These import torch or the compiler, so they too resolve on first use.

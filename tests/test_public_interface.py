@@ -9,7 +9,7 @@ import firebrick
 from tests.support.cli import python
 
 # Only Firebrick constructs these, so the parameters of their constructors are not public.
-MADE_BY_FIREBRICK = firebrick.Model, firebrick.Trainer, firebrick.MemoryPlan
+MADE_BY_FIREBRICK = firebrick.Model, firebrick.Trainer, firebrick.MemoryPlan, firebrick.TextStream
 
 
 def documented_objects():

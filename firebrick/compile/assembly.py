@@ -17,6 +17,7 @@ from firebrick.export.optimizers.rule import Rule
 from firebrick.export.recipe import Recipe
 from firebrick.export.symbolic import shape_of
 from firebrick.runtime import manifest
+from firebrick.runtime.format.assets import as_attachments
 from firebrick.runtime.format.brick import Brick, possible_moments
 from firebrick.runtime.optimizers import variants_in_use
 from firebrick.runtime.privacy.provenance import first_account
@@ -71,7 +72,7 @@ def assemble(
         "precision": recipe.precision,
         "quantize": recipe.quantize,
     }
-    return Brick(description, [], {}, {})
+    return Brick(description, [], {}, as_attachments(recipe.assets))
 
 
 def add_state(brick: Brick, exported: Exported, layout: Layout) -> None:

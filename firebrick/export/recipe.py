@@ -195,6 +195,8 @@ class Recipe:
         seed: Seeds the model's own initialisers, which fill its tensors on the meta device.
         init: `init(model)` runs after those initialisers, for meta tensors that they do not set.
         metadata: JSON data, with which the loaded model's `metadata` starts.
+        assets: Files that travel with the brick, such as a tokenizer: their bytes by name. The
+            loaded model has them in `assets`.
         precision: "bf16" or "fp16" runs every call as under `torch.autocast`.
         quantize: "int8" stores the matrices that no objective trains as int8. "qat" also makes the
             trained ones act as they would in int8, with a straight-through gradient.
@@ -216,6 +218,7 @@ class Recipe:
     seed: int = 0
     init: Callable[[torch.nn.Module], Any] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     precision: Literal["bf16", "fp16"] | None = None
     quantize: Literal["int8", "qat"] | None = None
 
@@ -236,6 +239,10 @@ class Recipe:
             raise BuildError(f"batch_axis is {self.batch_axis!r}; it must be an int, such as 0.")
         _expect("Recipe's init", self.init, Callable | None, "a function of the model")
         _expect("Recipe's metadata", self.metadata, dict, "a dict")
+        _expect("Recipe's assets", self.assets, Mapping, "a dict of bytes by name")
+        for name, content in self.assets.items():
+            _expect(f"The asset's name {name!r}", name, str, "a string")
+            _expect(f"The asset {name!r}", content, bytes, "bytes")
         if self.precision not in ("bf16", "fp16", None):
             raise BuildError(f'precision is {self.precision!r}; it must be "bf16", "fp16" or None.')
         if self.quantize not in ("int8", "qat", None):

@@ -198,4 +198,5 @@ def _needs_extra(extra: str, packages: set[str], feature: str) -> Iterator[None]
 needs_build_extra = partial(_needs_extra, "build", _BUILD_PACKAGES)
 needs_mpi_extra = partial(_needs_extra, "mpi", {"mpi4py"})
 needs_privacy_extra = partial(_needs_extra, "privacy", {"dp_accounting"})
+needs_text_extra = partial(_needs_extra, "text", {"tokenizers", "jinja2"})
 needs_lora_extra = partial(_needs_extra, "lora", {"peft"})

@@ -15,6 +15,7 @@ from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.rows import Rows, predict_rows
 from firebrick.runtime.execution.signatures import Match, Signatures
+from firebrick.runtime.format.assets import Assets
 from firebrick.runtime.format.brick import Brick, MomentKey, write_brick
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
@@ -273,6 +274,12 @@ class Model:
     def device(self) -> str:
         """Where the model runs, such as "cpu" or "cuda:0"."""
         return self._session.budget.device.name
+
+    @property
+    @exclusive
+    def assets(self) -> Mapping[str, bytes]:
+        """The recipe's `assets`, such as a tokenizer. Each is read when you ask for it."""
+        return Assets(self._attachments)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -619,6 +626,11 @@ class Model:
 def session_of(model: Model) -> Session:
     """The way past the public interface, for Firebrick's own tools."""
     return model._session
+
+
+def cache_of(model: Model) -> Cache:
+    """What is known of the methods' cache, for Firebrick's own tasks."""
+    return model._cache
 
 
 def poison_arenas(model: Model) -> None:

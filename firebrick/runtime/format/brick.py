@@ -38,7 +38,7 @@ class Brick:
     manifest: Manifest
     buckets: list[Storage]
     moments: dict[MomentKey, Storage]  # a moment that is absent is still zero
-    attachments: dict[str, Storage]  # modules and goldens
+    attachments: dict[str, Storage]  # modules, goldens and assets
 
 
 def moment_prefix(objective: str, moment: str, encoding: str = EXACT) -> str:

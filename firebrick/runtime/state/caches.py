@@ -6,6 +6,7 @@ A cache is the buffers that are not persistent, and that only methods use.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class Cache:
 
     empty: Mapping[int, Storage]  # what a file holds in place of each of its buckets
     filled_at: int | None = None
+    note: Any = None  # a caller's record of what it holds, which the next write erases
 
     @staticmethod
     def of(brick: Brick) -> "Cache":
@@ -80,8 +82,13 @@ class Cache:
 
     def commit(self, program: Program, state: State) -> list[DeferredCall]:
         """The calls that note the weights' revision, if this program fills the cache."""
-        is_filled = self._is_written_by(program)
-        return [(setattr, self, "filled_at", state.revision)] if is_filled else []
+        if not self._is_written_by(program):
+            return []
+        return [(setattr, self, "filled_at", state.revision), (setattr, self, "note", None)]
+
+    def current_note(self, state: State) -> Any:
+        """The `note`, or None if the weights have changed since the cache was filled."""
+        return self.note if self.filled_at == state.revision else None
 
     def saved_brick(self, brick: Brick) -> Brick:
         """The brick as a file should hold it, with its cache empty."""

@@ -26,11 +26,13 @@ from firebrick.export.frontends.huggingface.heads import (
     no_training,
     scoring_layers,
 )
+from firebrick.export.frontends.huggingface.preprocessing import preprocessing_of
 from firebrick.export.frontends.huggingface.saving import save_pretrained
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.weights.peft import SavedAdapter, add_lora
 from firebrick.export.weights.pretrained import load_pretrained
 from firebrick.runtime.privacy.accountant import Privacy
+from firebrick.runtime.tasks.text.settings import DecodingSettings
 
 # For a config that names no architecture, the task is the first of these that its model supports.
 _USUAL = (
@@ -62,7 +64,8 @@ def from_huggingface(
     `attention_mask` and `labels`. Each call chooses its rows and its length, up to the bounds. If
     the architecture takes only some lengths, the build narrows them, and warns. A text-generation
     model that can use a KV cache of fixed size also gets the methods `prefill`, `decode` and
-    `score`. Code in a repository is never run.
+    `score`. The checkpoint's tokenizer, chat template and generation settings become the recipe's
+    `assets`, which `TextGenerator` reads. Code in a repository is never run.
 
     Args:
         repo: A Hub repository, a folder from `save_pretrained`, or a config file, which gives
@@ -129,16 +132,24 @@ def from_huggingface(
                 loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
             )
         model.save_pretrained = partial(save_pretrained, model)
-        methods = {}
+        methods, assets = {}, preprocessing_of(model, os.fspath(repo), adapter)
         if task == "text-generation":
-            methods = decoding_methods(model, examples.context(context)).methods
+            decoding = decoding_methods(model, examples.context(context))
+            methods = decoding.methods
+            assets |= DecodingSettings(decoding.context, decoding.rewinds).assets()
         elif context is not None:
             raise BuildError(f"context is for a model that generates, but the task is {task}.")
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
     shapes = examples.dynamic_shapes(inputs, serves=True)
     return Recipe(
-        model, inputs, objective, methods=methods, dynamic_shapes=shapes, batch_axis=batch_axis
+        model,
+        inputs,
+        objective,
+        methods=methods,
+        dynamic_shapes=shapes,
+        batch_axis=batch_axis,
+        assets=assets,
     )
 
 
