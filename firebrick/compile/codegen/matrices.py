@@ -111,6 +111,7 @@ class Matrices:
     left: Operand
     right: Operand
     epilogue: tuple[Store, ...]  # indexed by (*batch, *rows, column)
+    quantized: QuantizedMatmul | None = None  # if so, `right` has sizes but no true addresses
 
     @staticmethod
     def of(spec: Kernel, main_op: Matmul) -> "Matrices":
@@ -124,11 +125,11 @@ class Matrices:
         steps = spec.epilogue[0].target.address.normalised(spec.shape).strides
         fastest = next((axis for axis in reversed(axes) if abs(steps[axis]) == 1), column)
         is_long = bound(spec.shape[fastest]) >= min(bound(spec.shape[column]), LONG_AXIS)
-        may_swap = not isinstance(main_op, QuantizedMatmul)
-        if may_swap and fastest != column and is_long and not right.address.strides[fastest]:
+        quantized = main_op if isinstance(main_op, QuantizedMatmul) else None
+        if not quantized and fastest != column and is_long and not right.address.strides[fastest]:
             # (AB)' = B'A', so that vectors run along the result's memory.
             left, right, column = right, left, fastest
-        elif may_swap and (longer := _longer_side(spec, main_op)) is not None:
+        elif not quantized and (longer := _longer_side(spec, main_op)) is not None:
             left, right, column = right, left, longer
         rows = [axis for axis in axes if axis != column and not right.address.strides[axis]]
         batch = [axis for axis in axes if axis not in (*rows, column)]
@@ -151,6 +152,7 @@ class Matrices:
             operand(left, rows),
             operand(right, [column]),
             reindex_stores(spec.epilogue, lambda address: address.select_axes(sources)),
+            quantized,
         )
 
     @property
@@ -161,7 +163,7 @@ class Matrices:
     def is_bfloat16(self) -> bool:
         """Whether both operands are exact in bfloat16, and meant to be multiplied in it."""
         kinds = {each.rounding or each.buffer.dtype for each in (self.left, self.right)}
-        return kinds - {np.dtype(np.int8)} == {BFLOAT16}
+        return kinds - {np.dtype(np.int8)} == {BFLOAT16} and not self.quantized
 
     def in_bf16_pairs(self) -> "Matrices | None":
         """The same matmul with K in pairs, as bfloat16 dot instructions take it.

@@ -14,7 +14,6 @@ from firebrick.compile.codegen.cpu.matmul import matmul
 from firebrick.compile.codegen.cpu.packing import repack
 from firebrick.compile.codegen.cpu.planes import transform
 from firebrick.compile.codegen.cpu.prefetching import Span
-from firebrick.compile.codegen.cpu.quantized.float_matmul import float_matmul
 from firebrick.compile.codegen.cpu.quantized.integer_matmul import integer_matmul
 from firebrick.compile.codegen.cpu.reduction import reduction
 from firebrick.compile.codegen.cpu.rows import rows
@@ -94,8 +93,6 @@ def emit(
             elementwise.ordered(kernel, memories, spec, spec.main_op, unit)
         case QuantizedMatmul(rounds=True):
             integer_matmul(kernel, memories, spec, spec.main_op, unit)
-        case QuantizedMatmul():
-            float_matmul(kernel, memories, spec, spec.main_op)
         case Matmul() if matrices := suits_tiles(spec, spec.main_op, unit):
             tile_matmul(kernel, memories, matrices, spec.main_op.panels, unit)
         case Matmul():

@@ -20,6 +20,7 @@ from firebrick.compile.codegen.cpu.dots import dot_products
 from firebrick.compile.codegen.cpu.elementwise import interleaving
 from firebrick.compile.codegen.cpu.packing import Packer, panel_start
 from firebrick.compile.codegen.cpu.prefetching import Prefetcher, Span, Stream
+from firebrick.compile.codegen.cpu.quantized.dequantizing import Dequantizer
 from firebrick.compile.codegen.cpu.tiling import (
     FREE_GROUPS,
     HEAVY_FREE_GROUPS,
@@ -46,6 +47,7 @@ from firebrick.compile.codegen.iteration import (
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.operands import Reader, multiply_add
+from firebrick.compile.codegen.quantized import QuantizedWeight
 from firebrick.compile.codegen.values import Index, Masked, Value, fma, greatest, least
 from firebrick.compile.ir.expressions import INT32, INT64
 from firebrick.compile.ir.kernel import Kernel, Matmul, store_expressions
@@ -188,16 +190,22 @@ class _Matmul:
                 self.start = start
                 self.stop = least(start + blocks.k, k_size) if self.splits_k else k_size
                 if self.packed:
-                    widths = self.tiling.panel, self.tiling.lanes
-                    packer = Packer(kernel, self.right, self.packed, *widths, blocks.k + 1)
-                    ends = self.first_column, self.last_column
-                    packer.pack(self.matrix, ends, (self.start, self.stop))
+                    self._pack(self.packed)
                 if self.offsets:
                     for k in kernel.each(self.start, self.stop):
                         (along,) = kernel.unify(self.matrices.left.k.at(k))
                         self.offsets.store(k - self.start, along)
                 for tile in kernel.each(first_tile, last_tile):
                     self._strip(tile, tile - first_tile)
+
+    def _pack(self, packed: MemRef) -> None:
+        layout = packed, self.tiling.panel, self.tiling.lanes, self.blocks.k + 1
+        block = (self.first_column, self.last_column), (self.start, self.stop)
+        if main_op := self.matrices.quantized:
+            weight = QuantizedWeight.of(self.memories, main_op)
+            Dequantizer(self.kernel, weight, main_op.transposed, *layout).pack(*block)
+        else:
+            Packer(self.kernel, self.right, *layout).pack(self.matrix, *block)
 
     def _strip(self, tile: Index, number: Index) -> None:
         """Multiplies one tile's rows by the block, and runs the epilogue after K's last block."""

@@ -94,6 +94,7 @@ class Prefetcher:
         if (
             bound(self._right_bytes) < PREFETCH_FROM_BYTES
             or self.tiling.form is not Form.PACKED
+            or self.matrices.quantized
             or right.k.stride is None
             or not (right.is_k_contiguous or right.side.stride == 1)
         ):

@@ -18,6 +18,7 @@ from firebrick.compile.codegen.evaluation import cost
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.values import Index, Value, greatest, least, select
 from firebrick.compile.ir.kernel import store_expressions
+from firebrick.runtime.format.quantized import GROUP
 from firebrick.runtime.sizes import always, bound, is_free, limits
 
 MAX_TILE_ROWS = 8  # each may need a register for its address
@@ -142,21 +143,27 @@ def _tiling(matrices: Matrices, unit: VectorUnit, form: Form, fewest: int, most:
     most_k = min(TRANSPOSED_K if matrices.left.is_side_contiguous else MAX_K, room)
     if form is Form.DOTS:
         most_k = DOT_K
-    elif form is Form.PACKED and matrices.right.side.stride == 1:
+    elif form is Form.PACKED and matrices.right.side.stride == 1 and not matrices.quantized:
         most_k = min(most_k, COPIED_PANEL_BYTES // panel_bytes)
-    most_k = min(most_k // lanes, math.ceil(bound(matrices.k_size) / lanes)) * lanes
+    step = _k_step(matrices, lanes)
+    most_k = min(most_k // step, math.ceil(bound(matrices.k_size) / step)) * step
     prefetch_k = CACHE_LINE // itemsize
     return Tiling(
         form, fewest, most, lanes, across, tile_rows, short_rows, most_k, room, prefetch_k
     )
 
 
+def _k_step(matrices: Matrices, lanes: int) -> int:
+    """A block's K is a multiple of this."""
+    return GROUP if matrices.quantized else lanes
+
+
 def choose_blocks(matrices: Matrices, tiling: Tiling, sizes: Sequence[Index]) -> Blocks:
     """`sizes` are the batch, the rows, the columns and K."""
     batch, rows, columns, k_size = (greatest(size, 1) for size in sizes)
-    left, lanes, room = matrices.left, tiling.lanes, tiling.room
+    left, step, room = matrices.left, _k_step(matrices, tiling.lanes), tiling.room
     tiles, panels = ceiling(rows, tiling.tile_rows), ceiling(columns, tiling.panel)
-    block_k = lanes * _even_part(ceiling(k_size, lanes), tiling.most_k // lanes)
+    block_k = step * _even_part(ceiling(k_size, step), tiling.most_k // step)
     if tiling.form is Form.DOTS:
         return Blocks(tiles, 1, block_k)
 
@@ -243,6 +250,8 @@ def vectors_across(columns: int, dtype: np.dtype, unit: VectorUnit) -> int:
 def _unpacked_form(matrices: Matrices, unit: VectorUnit) -> tuple[Form, int]:
     """How to read the right operand where it is, and up to how many rows that is faster."""
     left, right, lanes = matrices.left, matrices.right, unit.lanes(matrices.dtype)
+    if matrices.quantized:
+        return Form.PACKED, -1
     is_long = always(matrices.k_size, operator.ge, DOT_VECTORS * lanes)
     if left.is_k_contiguous and right.is_k_contiguous and is_long:
         # Each tile converts its operands again.
