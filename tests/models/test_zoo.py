@@ -122,6 +122,10 @@ def test_decoding_matches_the_whole_pass(built):
         steps = [model.methods["decode"](token, n) for n, token in enumerate(tokens.split(1, 1))]
         np.testing.assert_allclose(np.stack(steps, 1), model.predict(tokens), 1e-4, 1e-4)
     np.testing.assert_allclose(np.stack(steps[:5], 1), model.predict(tokens[:, :5]), 1e-4, 1e-4)
+    model.methods["prefill"](tokens[:, :6], 0, 4)
+    model.methods["score"](tokens[:, 4:7], 4, tokens[:, 5:8])
+    last = model.methods["prefill"](tokens[:, 7:], 7, tokens.shape[1] - 7)
+    np.testing.assert_allclose(last, steps[-1], 1e-4, 1e-4)
     with pytest.raises(firebrick.InputError, match="one more than in the last call"):
         model.methods["decode"](tokens[:, :1], 3)
     if hasattr(built.recipe.model.options, "context"):

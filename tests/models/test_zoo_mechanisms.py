@@ -93,7 +93,18 @@ def test_decoding_matches_the_whole_pass(name):
     model, tokens = stirred(name, decode_rows=2), torch.randint(32, (2, 12))
     model.decode(tokens[:, 5:6], 0)
     steps = [model.decode(token, n) for n, token in enumerate(tokens.split(1, 1))]
-    torch.testing.assert_close(torch.stack(steps, 1), model(tokens))
+    expected = model(tokens)
+    torch.testing.assert_close(torch.stack(steps, 1), expected)
+    # The pieces are shorter and longer than the windows, and the padding passes the context.
+    for start, stop in (0, 2), (2, 9), (9, 10), (10, 11):
+        padded = torch.cat([tokens[:, start:stop], torch.randint(32, (2, 3))], 1)
+        found = model.prefill(padded, start, stop - start)
+        torch.testing.assert_close(found, expected[:, stop - 1])
+    torch.testing.assert_close(model.decode(tokens[:, 11:], 11), expected[:, 11])
+    targets = torch.randint(32, (2, 12))
+    scores = [model.score(tokens[:, a:b], a, targets[:, a:b]) for a, b in ((0, 7), (7, 12))]
+    wanted = expected.log_softmax(2).gather(2, targets.unsqueeze(2)).squeeze(2)
+    torch.testing.assert_close(torch.cat(scores, 1), wanted)
 
 
 @pytest.mark.parametrize("before", [False, True])

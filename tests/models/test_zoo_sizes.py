@@ -46,8 +46,9 @@ def test_every_call_has_free_sizes_and_runs_at_the_smallest(case):
 
 
 def test_the_options_are_the_bounds_unless_sizes_are_fixed():
-    predict, loss, decode = calls_of(recipe("hawk", batch_size=3, length=7))
+    predict, loss, prefill, decode, _ = calls_of(recipe("hawk", batch_size=3, length=7))
     assert ranges_of(predict) == ranges_of(loss) == {"rows": (1, 3), "length": (1, 7)}
+    assert ranges_of(prefill) == {"tokens": (1, 7)}
     assert not any(map(ranges_of, [decode, *calls_of(recipe("hawk", free_sizes=False))]))
     assert ranges_of(calls_of(recipe("hawk", batch_size=1))[0]) == {"length": (1, 12)}
 

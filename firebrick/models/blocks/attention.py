@@ -67,7 +67,9 @@ class CausalAttention(nn.Module):
         key, value = split_heads(key, self.key_heads), split_heads(value, self.key_heads)
         if self.rotated:
             query, key = (rotate(x, positions, self.rotated) for x in (query, key))
-        if at.position is not None:
+        if at.position is not None and largest(len(positions)) > 1:
+            key, value, mask = self._joined(key, value, positions, at)
+        elif at.position is not None:
             slot = positions % self.span if self.sliding else positions
             key = self.keys.value.index_copy_(2, slot, key.detach())
             value = self.values.value.index_copy_(2, slot, value.detach())
@@ -81,6 +83,24 @@ class CausalAttention(nn.Module):
             query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
         )
         return join_heads(mixed)
+
+    def _joined(
+        self, key: Tensor, value: Tensor, positions: Tensor, at: Pass
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The cached keys and values, then the new ones, and their mask. It caches the new."""
+        slots, start = torch.arange(self.span), positions[0]
+        end = start + (len(positions) if at.count is None else at.count)
+        # The position of the token in each slot, before and after. It is negative for none.
+        before, after = (last - (last - slots) % self.span for last in (start - 1, end - 1))
+        joined = []
+        for carried, new in (self.keys, key), (self.values, value):
+            old = carried.value.where((before >= 0).unsqueeze(1), 0)
+            joined.append(torch.cat([old, new], 2))
+            latest = new.index_select(2, (after - start).clamp(min=0))
+            carried.write(latest.where((after >= start).unsqueeze(1), carried.value), at)
+        held = torch.cat([before, positions])
+        ages = positions.unsqueeze(1) - held
+        return joined[0], joined[1], (held >= 0) & (ages >= 0) & (ages < self.span)
 
 
 class SelfAttention(nn.Module):

@@ -64,6 +64,7 @@ class LinearAttention(nn.Module):
     ) -> Tensor:
         length = value.shape[1]
         size = min(self.chunk, largest(length))
+        key, value, log_decay = map(at.without_padding, (key, value, log_decay))
         # Padding neither decays the state nor adds to it. Axes: [rows, chunk, head, step, :].
         query, key, value, log_decay = (
             F.pad(x, (0, 0, 0, 0, 0, -length % size)).unflatten(1, (-1, size)).transpose(2, 3)
@@ -72,7 +73,7 @@ class LinearAttention(nn.Module):
         written = log_decay.cumsum(-2)
         read, whole = written - log_decay if before else written, written[..., -1:, :]
         additions = (key * (whole - written).exp()).mT @ value
-        states = self.state(whole.exp().mT, additions, at, before=True)
+        states = self.state(whole.exp().mT, additions, Pass(at.position), before=True)
 
         steps = torch.arange(size, device=key.device)
         hidden = steps[:, None, None] < steps[:, None] + before

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firebrick.export.loops.scan import scan
 from firebrick.models.blocks.carried import LOWEST, Carried, Pass
 from firebrick.models.blocks.layers import (
     Block,
@@ -150,7 +149,7 @@ class SLSTM(nn.Module):
         pairs = zip(self.gates, (local, local, x, x), strict=True)
         gates = [gate(source).unflatten(-1, (len(self.bias), -1)) for gate, source in pairs]
         start = [each.read(x, at) for each in carried]
-        last, hidden = scan(self.step, start, torch.cat(gates, -1) + self.bias, dim=1)
+        last, hidden = at.scan(self.step, start, torch.cat(gates, -1) + self.bias)
         for each, value in zip(carried, last, strict=True):
             each.write(value, at)
         return self.norm(hidden.flatten(2))
