@@ -21,6 +21,7 @@ from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Memory, OneTensor, Storage, checksums
 from firebrick.runtime.manifest import RESERVED_PREFIX, Slot, Tree
 from firebrick.runtime.report import Comparison, Report
+from firebrick.runtime.state.caches import ENCODE, follows_encode
 from firebrick.runtime.training.trainer import Trainer, stepper_of
 
 ATTACHMENT = f"{RESERVED_PREFIX}goldens"
@@ -92,7 +93,10 @@ class GoldenTensor(TypedDict):
 
 
 class GoldenCall(TypedDict):
-    """A call from the brick's state, with the seed and the call counter at 0."""
+    """A call from the brick's state, with the seed and the call counter at 0.
+
+    An encoder-decoder's `prefill` and `decode` come after the last golden of its `encode`.
+    """
 
     label: str
     kind: str  # predict, method, evaluate or train
@@ -175,10 +179,16 @@ def check_goldens(brick: Brick, start: Runnable) -> Report:
     report = Report()
     report.doubts += (f"{label} has no golden." for label in stamp.get("missing", ()))
     telling: dict[str, list[bool]] = {}
+    source: dict[str, Any] = {}
     for call, inputs in stored_calls(brick.attachments):
         tensors, earlier = call["tensors"], telling.setdefault(call["label"], [])
         earlier.append(not (tensors and inputs) or any(map(_is_telling, tensors)))
+        method = call["entry"] if call["kind"] == "method" else ""
+        if method == ENCODE:
+            source = _arguments(call, inputs)
         with closing(start.clone()) as twin:
+            if follows_encode(brick.manifest, method):
+                twin.methods[ENCODE](**source)
             report.comparisons += (
                 replace(each, step=len(earlier), sizes=call.get("sizes", {}))
                 for each in _compare(twin, call, inputs)
@@ -204,9 +214,13 @@ def callable_of(model: Runnable, kind: str, entry: str) -> Callable[..., Any]:
     return trainer.gradients if kind == "train" else trainer.evaluate
 
 
+def _arguments(call: GoldenCall, inputs: list[np.ndarray]) -> dict[str, Any]:
+    return {name: assemble(tree, inputs) for name, tree in call["arguments"].items()}
+
+
 def _compare(model: Runnable, call: GoldenCall, inputs: list[np.ndarray]) -> Iterator[Comparison]:
     label, kind, entry = call["label"], call["kind"], call["entry"]
-    arguments = {name: assemble(tree, inputs) for name, tree in call["arguments"].items()}
+    arguments = _arguments(call, inputs)
     try:
         if kind == "train":
             if call["loss_scale"] != model.objectives[entry].loss_scale:

@@ -673,6 +673,7 @@ def _call_method(
         return result
 
     def run() -> Any:
+        cache.require_source(name, session.state)
         cache.require_current(name, program, arrays, session.state)
         if session.state.staged.keys() & program["writes"]:
             raise StateError(

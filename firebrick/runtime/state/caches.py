@@ -27,6 +27,7 @@ from firebrick.runtime.system.iree import DeferredCall
 
 _UNLISTED = f"{RESERVED_PREFIX}unlisted/"
 _DECODING = ("prefill", "decode", "score")
+ENCODE = "encode"
 # The caches of transformers' decoders and of the zoo's, which are empty when they are zeros.
 _KEYS_AND_VALUES = re.compile(rf"{_UNLISTED}key_value_cache\..*")
 _CARRIED = re.compile(rf"{_UNLISTED}(position|.*\.value)")
@@ -80,6 +81,16 @@ class Cache:
                 "Give the sequence again, from position 0."
             )
 
+    def require_source(self, method: str, state: State) -> None:
+        """Refuse to decode from a source that is missing, or that other weights have encoded."""
+        if self.filled_at != state.revision and follows_encode(state.manifest, method):
+            causes = {
+                None: "none has been encoded",
+                _NO_REVISION: "a saved model does not keep its cache",
+            }
+            cause = causes.get(self.filled_at, "the weights have changed since it was encoded")
+            raise InputError(f"{method} needs a source, but {cause}. Call {ENCODE} first.")
+
     def commit(self, program: Program, state: State) -> list[DeferredCall]:
         """The calls that note the weights' revision, if this program fills the cache."""
         if not self._is_written_by(program):
@@ -122,6 +133,16 @@ def cache_buckets(manifest: Manifest) -> set[int]:
 
     kept = {i for each in methods if not all(map(is_cache, each["writes"])) for i in each["writes"]}
     return {index for each in methods for index in each["writes"]} - kept
+
+
+def follows_encode(manifest: Manifest, method: str) -> bool:
+    """Whether the method is an encoder-decoder's, which reads the cache that `encode` fills."""
+    methods = manifest["methods"]
+    if method not in _DECODING or not methods.keys() >= {ENCODE, method}:
+        return False
+    filling, reading = (methods[name]["programs"][0] for name in (ENCODE, method))
+    shared = set(filling["writes"]) & set(reading["reads"]) & cache_buckets(manifest)
+    return "position" in reading["arguments"] and bool(shared)
 
 
 def _decoder_slots(manifest: Manifest, index: int) -> list[Slot]:

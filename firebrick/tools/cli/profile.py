@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,7 @@ from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.goldens import stored_calls
 from firebrick.runtime.model import Model
 from firebrick.runtime.report import in_columns
+from firebrick.runtime.state.caches import ENCODE, follows_encode
 from firebrick.runtime.system.detect import default_threads
 from firebrick.runtime.system.files import replacing
 from firebrick.tools.cli import options, predictions
@@ -97,7 +98,10 @@ def run(arguments: argparse.Namespace) -> Outcome:
     profiles, timelines = {}, {}
     for call in calls:
         say(f"Timing {call.label}")
-        function, profiles[call.label] = _profile(profiler, call, examples, arguments.seconds)
+        first = _encoding(brick, call)
+        function, profiles[call.label] = _profile(
+            profiler, call, examples, arguments.seconds, first
+        )
         if arguments.scaling is not None:
             timing = function, call.program, arguments.seconds, call.table
             timelines[call.label] = profiler.timeline(*timing)
@@ -175,8 +179,22 @@ def _value(label: str, dim: manifest.FreeDim, sizes: dict[str, int]) -> int:
     return value
 
 
+def _encoding(brick: Brick, call: _Call) -> Callable[[Model], Any]:
+    """What gives a model its source, once, if the call is an encoder-decoder's that needs one."""
+    if not follows_encode(brick.manifest, call.name.removeprefix("method ")):
+        return lambda model: None
+    encode = _calls(brick, [ENCODE], {})[0]
+    slots = encode.program["inputs"]
+    zeros = [np.zeros(manifest.shape_at(x, encode.table), x["dtype"]) for x in slots]
+    return lru_cache(maxsize=1)(encode.run(zeros))
+
+
 def _profile(
-    profiler: "Profiler", call: _Call, examples: Examples, seconds: float
+    profiler: "Profiler",
+    call: _Call,
+    examples: Examples,
+    seconds: float,
+    first: Callable[[Model], Any],
 ) -> tuple[Callable[[Model], Any], "Profile"]:
     """Returns the call on its inputs, and its profile.
 
@@ -184,7 +202,12 @@ def _profile(
     """
 
     def on(arrays: list[np.ndarray]) -> tuple[Callable[[Model], Any], "Profile"]:
-        function = call.run(arrays)
+        run = call.run(arrays)
+
+        def function(model: Model) -> Any:
+            first(model)
+            return run(model)
+
         return function, profiler.profile(function, call.program, seconds, call.table)
 
     program, table, fitting = call.program, call.table, dict[manifest.Table, Any]()

@@ -17,7 +17,8 @@ from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.goldens import callable_of
 from firebrick.runtime.manifest import Manifest, Program, Table, entries, sizes_of
 from firebrick.runtime.model import Model
-from firebrick.tools.verification.batches import table_of
+from firebrick.runtime.state.caches import ENCODE, follows_encode
+from firebrick.tools.verification.batches import example_leaves, table_of
 from firebrick.tools.verification.mapped_memory import give_back_heap, kept
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.states import is_paged, moment_of
@@ -40,6 +41,8 @@ class EntryPoint:
     program: Program
     entry: str = ""
     objective: Objective | None = None
+    after: "EntryPoint | None" = None
+    """The call that must come first: `encode`, for an encoder-decoder's other methods."""
 
     @property
     def half(self) -> str | None:
@@ -81,6 +84,13 @@ class EntryPoint:
         give_back_heap()
         return found
 
+    def prepared(self, model: Model) -> Model:
+        """The model, or a clone on which the call that must come first has run on its example."""
+        if self.after:
+            model = model.clone()
+            self.after.observe(model, example_leaves(self.after.call.arguments))
+        return model
+
     def is_past_limit(self, model: Model, leaves: Sequence[Any]) -> bool:
         """Whether the brick refuses the batch by design, so that it is useless for a comparison."""
         try:
@@ -118,7 +128,9 @@ def entry_points_of(
             groups.append(("evaluate", name, loss_calls(recipe, name, None)))
     if recipe.inputs is not None:
         groups.append(("predict", "", predict_calls(recipe)))
-    groups += [("method", name, method_calls(recipe, name)) for name in recipe.methods]
+    methods = sorted(recipe.methods, key=lambda name: name != ENCODE)
+    groups += [("method", name, method_calls(recipe, name)) for name in methods]
+    encode = None
     for kind, name, calls in groups:
         objective_of = recipe.objectives[name] if kind == "train" else None
         label = kind if kind != "method" and name in ("", "train") else f"{kind} {name}"
@@ -133,4 +145,7 @@ def entry_points_of(
                 if list(map(sizes_of, program["inputs"])) == form.arguments.shapes
             )
             form, program = next(fitting, (call, built["programs"][0]))
-            yield EntryPoint(numbered, kind, form, program, name, objective_of)
+            after = encode if kind == "method" and follows_encode(manifest, name) else None
+            found = EntryPoint(numbered, kind, form, program, name, objective_of, after)
+            encode = found if (kind, name) == ("method", ENCODE) else encode
+            yield found

@@ -19,6 +19,7 @@ from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens, distance, norm_of
 from firebrick.runtime.manifest import Table
 from firebrick.runtime.model import Model
+from firebrick.runtime.state.caches import ENCODE
 from firebrick.runtime.training.control import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
@@ -64,6 +65,7 @@ def add_goldens(
     calls: list[GoldenCall] = []
     examples: list[np.ndarray] = []
     missing: list[str] = []
+    encoded: tuple[Sequence[Any], Mapping[str, Values]] | None = None  # a batch, and its writes
 
     def position(array: np.ndarray) -> int:
         for index, known in enumerate(examples):
@@ -75,15 +77,23 @@ def add_goldens(
     for entry_point in entry_points_of(recipe, originals, brick.manifest):
         events.report(f"the goldens of {entry_point.label}")
         known, arguments = len(calls), entry_point.call.arguments
+        start, before = model, state
+        if entry_point.after and encoded:
+            before = {**state, **encoded[1]}
+            if start := model and model.clone():
+                entry_point.after.observe(start, encoded[0])
         for batches in _batches_by_golden(entry_point):
-            for situation, eager in _valid_batches(entry_point, originals, state, batches):
-                if model and entry_point.is_past_limit(model, situation.leaves):
+            for situation, eager in _valid_batches(entry_point, originals, before, batches):
+                if start and entry_point.is_past_limit(start, situation.leaves):
                     continue
-                if (tensors := _golden_tensors(entry_point, situation, eager, model)) is not None:
+                written = eager.named("buffer")
+                if (tensors := _golden_tensors(entry_point, situation, eager, start)) is not None:
                     break
                 look_into(entry_point, situation.leaves)
             else:
                 continue
+            if (entry_point.kind, entry_point.entry) == ("method", ENCODE):
+                encoded = situation.leaves, written
             pairs = zip(situation.leaves, arguments.tensors(), strict=True)
             inputs = (torch.as_tensor(leaf, dtype=like.dtype).numpy() for leaf, like in pairs)
             call: GoldenCall = {

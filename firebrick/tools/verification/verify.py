@@ -210,7 +210,7 @@ class Verification:
         check = SizeCheck(
             comparison,
             SizePlan(entry_point, 1 if self._quick else VERIFY_ALLOWANCE),
-            self.model,
+            entry_point.prepared(self.model),
             self._generator,
             thorough=not self._quick or weights < SMALL,
         )
@@ -219,7 +219,7 @@ class Verification:
 
     def _comparison(self, entry_point: EntryPoint) -> CallComparison:
         return CallComparison(
-            self.model,
+            entry_point.prepared(self.model),
             self._recipe,
             self._originals,
             entry_point,

@@ -77,7 +77,7 @@ def packing(model: Model, entry_point: EntryPoint, leaves: Sequence[Any]) -> Ite
             poisoned(Model(brick_of(model), **options_of(model), packs=packs)) as other,
             contextlib.suppress(InputError),  # a method's, as when its cache is full
         ):
-            results.append(entry_point.observe(other, leaves).tensors)
+            results.append(entry_point.observe(entry_point.prepared(other), leaves).tensors)
     if results:
         same = identical(results[0], results[-1])
         yield _comparison(entry_point, leaves, "packing changes nothing", same)

@@ -40,6 +40,12 @@ def witness(recipe: Recipe, manifest: Manifest, *, out_of_core: bool) -> str | N
         for each in entry_points_of(recipe, originals, manifest):
             leaves, key = example_leaves(each.call.arguments), each.random_key(0, 0)
             situation = Situation(originals, each.call, state, leaves, key, half=each.half)
+            if each.after:
+                source = example_leaves(each.after.call.arguments)
+                written = (
+                    replace(situation, call=each.after.call, leaves=source).run().named("buffer")
+                )
+                situation = replace(situation, state={**state, **written})
             for name, values in _results(each, situation):
                 digest.update(ascii([name, values.shape, values.dtype]).encode())
                 for piece in pieces(values):
