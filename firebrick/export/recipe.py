@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch.export import Dim
@@ -20,6 +20,7 @@ Example = Sequence[Any] | Mapping[str, Any]
 """A call's arguments: a tuple or list by position, or a mapping by keyword."""
 DynamicShapes = Sequence[Any] | Mapping[str, Any]
 """An example's free axes, as `torch.export.export` takes them."""
+Quantization = Literal["int4", "int8-dynamic", "int8", "qat"]
 
 
 class FlexibleDim(Dim):
@@ -199,7 +200,9 @@ class Recipe:
             loaded model has them in `assets`.
         precision: "bf16" or "fp16" runs every call as under `torch.autocast`.
         quantize: "int8" stores the matrices that no objective trains as int8. "qat" also makes the
-            trained ones act as they would in int8, with a straight-through gradient.
+            trained ones act as they would in int8, with a straight-through gradient. "int4" and
+            "int8-dynamic" store them in groups of 4 or 8 bits, and `predict` and the methods then
+            round the activations that meet them to int8, which is faster.
 
     Raises:
         BuildError: An argument has the wrong type or value, there is nothing to build, `batch_axis`
@@ -220,7 +223,7 @@ class Recipe:
     metadata: dict[str, Any] = field(default_factory=dict)
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     precision: Literal["bf16", "fp16"] | None = None
-    quantize: Literal["int8", "qat"] | None = None
+    quantize: Quantization | None = None
 
     def __post_init__(self) -> None:
         _expect("Recipe's model", self.model, torch.nn.Module, "a torch.nn.Module")
@@ -245,8 +248,9 @@ class Recipe:
             _expect(f"The asset {name!r}", content, bytes, "bytes")
         if self.precision not in ("bf16", "fp16", None):
             raise BuildError(f'precision is {self.precision!r}; it must be "bf16", "fp16" or None.')
-        if self.quantize not in ("int8", "qat", None):
-            raise BuildError(f'quantize is {self.quantize!r}; it must be "int8", "qat" or None.')
+        if self.quantize not in (*get_args(Quantization), None):
+            choices = ", ".join(f'"{each}"' for each in get_args(Quantization))
+            raise BuildError(f"quantize is {self.quantize!r}; it must be {choices} or None.")
         try:
             json.dumps(self.metadata)
         except (TypeError, ValueError) as error:

@@ -20,7 +20,8 @@ from firebrick.export.python_state.outside import Outside
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.python_state.snapshot import Snapshot, global_hooks, random_generators
 from firebrick.export.tensors.deferred import DeferredTensor, Values
-from firebrick.export.tensors.int8 import dequantized, fake_quantized
+from firebrick.export.tensors.int8 import fake_quantized
+from firebrick.export.tensors.quantized import Form
 from firebrick.export.torch_compat import (
     PARAMETER_MARK,
     RNN_WEIGHT_CACHES,
@@ -35,7 +36,6 @@ from firebrick.export.trace.aliasing import Sharing
 from firebrick.export.trace.gradient_hooks import GradientHooks
 from firebrick.runtime.errors import BuildError, UnsupportedError
 from firebrick.runtime.manifest import RESERVED_PREFIX
-from firebrick.runtime.state.edits import INT8_SUFFIXES
 
 MOST_LOADED = 32 << 20
 _UNLISTED = f"{RESERVED_PREFIX}unlisted/"
@@ -49,7 +49,7 @@ class ModelTensors:
         self.by_name: dict[str, Tensor] = {}
         self.state_keys: dict[str, str] = {}
         self.deferred: dict[str, DeferredTensor] = {}  # values that the model itself does not hold
-        self.quantized: dict[str, torch.dtype] = {}  # stored as int8; the dtype that the model sees
+        self.quantized: dict[str, Form] = {}  # stored as integers and scales
         self.fake_quantized: dict[str, int] = {}  # trained as if int8; the output channels' axis
         self._names: dict[int, str] = {}
         self._keys: dict[int, list[str]] = {}
@@ -80,6 +80,7 @@ class ModelTensors:
                 )
         for key, tensor in own.items():
             self._add(_UNLISTED + key, tensor)
+        self.own = dict(self.by_name)  # the model's own tensors, some of which `put` replaces
         self.loose_on_meta = {
             id(value): f"{path}.{key}".lstrip(".")
             for path, module in model.named_modules()
@@ -122,6 +123,11 @@ class ModelTensors:
         """Whether eager torch must run out of core, without ever loading all the weights."""
         return sum(values.nbytes for values in self.deferred.values()) > MOST_LOADED
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether a weight is quantized in groups, so that inference rounds activations."""
+        return any(form.in_groups for form in self.quantized.values())
+
     def values(self, name: str) -> Values:
         return self.deferred[name] if name in self.deferred else to_numpy(self.by_name[name])
 
@@ -140,10 +146,8 @@ class ModelTensors:
     def decoded(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The quantized weights as the model sees them, computed from their `stored` form."""
         found = {n: fake_quantized(stored[n], axis) for n, axis in self.fake_quantized.items()}
-        for name, dtype in self.quantized.items():
-            weight = dequantized(*(stored[name + suffix] for suffix in INT8_SUFFIXES))
-            is_wider = weight.dtype == torch.float64  # as in verification's float64 run
-            found[name] = weight if is_wider or weight.dtype == dtype else weight.to(dtype)
+        for name, form in self.quantized.items():
+            found[name] = form.decoded([stored[name + suffix] for suffix in form.suffixes])
         return found
 
     def _add(self, key: str, tensor: Tensor) -> str:
@@ -173,6 +177,7 @@ class Replica:
         self.carried: dict[Place, Contents] = {}  # Python state that one call leaves for the next
         self.changes: list[Change] = []  # what the last call changed
         self.start = Snapshot({})  # the Python state as the last call began
+        self.seen: Mapping[str, Tensor] = {}  # the tensors as the active model has them
         self.held: set[str] = set()  # tensors that code has used other than through their module
         self.untied: list[str] = []  # those whose names the last call bound to different tensors
         # Each stand-in's internal attributes, by the id of its dict. They are not the model's
@@ -233,7 +238,7 @@ class Replica:
         unreached = {place: place.read() for place in self.carried}
         decoded = self.originals.decoded(self._tensors)
         versions = [version_of(tensor) for tensor in decoded.values()]
-        seen = self._tensors | decoded
+        self.seen = seen = self._tensors | decoded
         try:
             for place, contents in self.carried.items():
                 place.write(contents)
@@ -261,6 +266,7 @@ class Replica:
                     raise UnsupportedError(f"The model writes to {name}, which is quantized.")
             self._tensors |= rebound
         finally:
+            self.seen = {}
             self.carried = {place: place.read() for place in unreached} | before.restore()
             for place, contents in unreached.items():
                 place.write(contents)

@@ -11,10 +11,11 @@ import numpy as np
 
 from firebrick.runtime.errors import BrickError, StateError
 from firebrick.runtime.format.container import TensorFile, widened, write_tensors
+from firebrick.runtime.format.quantized import is_grouped, is_rounding_of
 from firebrick.runtime.manifest import Adapter, Manifest, Progress, entries
 from firebrick.runtime.privacy.account import Account, account_in
 from firebrick.runtime.privacy.provenance import account_in_files, file_metadata
-from firebrick.runtime.state.edits import Edit, check_shape, int8_triple, put_state_dict, some
+from firebrick.runtime.state.edits import Edit, check_shape, put_state_dict, quantized_parts, some
 from firebrick.runtime.state.state import State
 from firebrick.runtime.system.files import PathLike, replacing
 
@@ -74,10 +75,10 @@ class BaseWeights:
                 f"The adapter in {folder} has its own copy of {some(tied)}, which this brick "
                 "shares between layers. Build one from that adapter."
             )
-        if quantized := [name for name in changed if int8_triple(state.manifest, name)]:
+        if quantized := [name for name in changed if quantized_parts(state.manifest, name)]:
             raise StateError(
                 f"The adapter in {folder} has its own {some(quantized)}, which this brick holds "
-                "as int8. Build one from that adapter."
+                "quantized. Build one from that adapter."
             )
         restored = {
             name: self._values[name] for name in self.displaced(state) if name not in carried
@@ -212,9 +213,11 @@ def _is_equal(state: State, name: str, array: np.ndarray | None) -> bool:
     """Whether the tensor equals `array`, once that is cast or quantized as the brick stores it."""
     if array is None:
         return False
+    parts = [state.tensor(each) for each in quantized_parts(state.manifest, name)]
+    if is_grouped(parts):  # the brick does not record which axis has the outputs
+        return is_rounding_of(parts, array) or is_rounding_of(parts, array.T)
     check_shape(name, state.places[name][1], array.dtype, array.shape)
+    if parts:
+        return is_rounding_of(parts, array)
     ours = state.tensor(name)
-    if triple := int8_triple(state.manifest, name):
-        scale, input_scale = map(state.tensor, triple[1:])
-        return np.array_equal(np.rint(array.astype(np.float32) / input_scale / scale), ours)
     return array.astype(ours.dtype, copy=False).tobytes() == ours.tobytes()

@@ -325,6 +325,7 @@ class Manifest(TypedDict):
     verification: str
     precision: NotRequired[str | None]  # as in the recipe
     quantize: NotRequired[str | None]
+    quantization_cost: NotRequired[dict[str, float]]
     adapter: NotRequired[Adapter | str | None]  # or why peft's format cannot hold it
     goldens: NotRequired[dict[str, Any]]
     checksums: NotRequired[dict[str, list[int] | None]]  # None for zeros

@@ -58,6 +58,8 @@ class Report:
         finding: Where the first failure comes from, if that was looked for. It has `blame` and
             `reason`, and where they are known, the `op`, its `place` and a `reproducer`.
         doubts: Why comparisons that passed could not have shown a fault. Empty if they could.
+        quantization_cost: For a quantized brick, by call, how far its results on the example are
+            from those of the original weights, as a fraction of their norm.
     """
 
     comparisons: list[Comparison] = field(default_factory=list)
@@ -65,6 +67,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     finding: Finding | None = None
     doubts: list[str] = field(default_factory=list)
+    quantization_cost: dict[str, float] = field(default_factory=dict)
 
     @property
     def failures(self) -> list[Comparison]:
@@ -131,6 +134,8 @@ class Report:
             for call, compared in self.sizes.items()
         ]
         lines += [*self.notes, *self.doubts]
+        if self.quantization_cost:
+            lines.append(f"Quantizing moves {cost_in_words(self.quantization_cost)}.")
         if self.without_gradient:
             lines.append(f"No gradient reaches: {', '.join(self.without_gradient)}")
         if self.finding:
@@ -147,6 +152,10 @@ def require_ok(report: Report, problem: str) -> None:
         error = VerificationError(f"{problem}\n{report.summary()}")
         error.report = report
         raise error
+
+
+def cost_in_words(cost: Mapping[str, float]) -> str:
+    return ", ".join(f"the result of {call} by {change:.2%}" for call, change in cost.items())
 
 
 def sizes_in_words(sizes: Mapping[str, int]) -> str:

@@ -131,6 +131,9 @@ def _check(
         problem = f"The compiled model does not equal eager torch, so {path} was not written."
         require_ok(report, problem)
         brick.manifest["verification"] = INCONCLUSIVE if report.doubts else status
+        # The figures come from the example, of which a private brick must say nothing.
+        if report.quantization_cost and not any(x.privacy for x in recipe.objectives.values()):
+            brick.manifest["quantization_cost"] = report.quantization_cost
         if "goldens" in brick.manifest:  # eager was compared with the first device
             require_goldens(brick, runnable_devices(brick.manifest["modules"])[1:], path)
         return report.doubts

@@ -19,13 +19,15 @@ from firebrick.export.optimizers.restoring import (
 from firebrick.export.optimizers.stand_in import constructed_state
 from firebrick.export.optimizers.state import put_state, twin_of
 from firebrick.export.optimizers.tracing import rules_of
-from firebrick.export.tensors.int8 import Dequantized
+from firebrick.export.tensors.quantized import Dequantized
+from firebrick.export.weights.quantize import output_axes
 from firebrick.runtime.errors import BuildError, StateError
+from firebrick.runtime.format.quantized import part_names
 from firebrick.runtime.manifest import TrainerProgress, describe
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.optimizers import family_of, updates_of
 from firebrick.runtime.privacy.provenance import label
-from firebrick.runtime.state.edits import INT8_SUFFIXES, some
+from firebrick.runtime.state.edits import some
 from firebrick.runtime.state.state import State
 from firebrick.runtime.training.trainer import stepper_of
 from firebrick.tools.jit.jitted import Jitted
@@ -41,7 +43,7 @@ def write_back(
     """Copies a loaded brick's weights and buffers into a torch module, in place.
 
     Everything is checked first, so if the module or an optimizer does not fit, all stay unchanged.
-    An int8 weight is dequantized.
+    A quantized weight is dequantized.
 
     Args:
         model: A model from `load`.
@@ -71,11 +73,12 @@ def write_back(
 
 def _write_tensors(model: Model, module: nn.Module | Jitted) -> None:
     trained, current = model.state_dict(), module.state_dict()
-    for key in list(trained):
-        scales = [key + suffix for suffix in INT8_SUFFIXES[1:]]
-        if key in current and all(each in trained and each not in current for each in scales):
-            parts = [trained[key], *map(trained.pop, scales)]
-            trained[key] = np.asarray(Dequantized(parts, numpy_dtype(current[key].dtype)))
+    axes, own = output_axes(module), module.state_dict(keep_vars=True)
+    for key in [key for key in trained if key in current]:
+        if (names := part_names(key, trained)) and current.keys().isdisjoint(names[1:]):
+            parts = [trained[key], *map(trained.pop, names[1:])]
+            dtype, axis = numpy_dtype(current[key].dtype), axes.get(id(own[key]), 0)
+            trained[key] = np.asarray(Dequantized(parts, dtype, axis))
     ours = {key: describe(array.dtype, array.shape) for key, array in trained.items()}
     theirs = {
         key: describe(str(tensor.dtype).removeprefix("torch."), tensor.shape)

@@ -165,7 +165,7 @@ def test_what_it_cannot_do_is_refused(frozen, tmp_path):
         with pytest.raises(firebrick.BuildError, match=message):
             firebrick.build(firebrick.Recipe(module, (ids(0),), **options), tmp_path / "brick")
 
-    refused(Layers(), '"int8", "qat" or None', quantize=True)
+    refused(Layers(), '"int4", .* "qat" or None', quantize=True)
     refused(nn.Embedding(70, 3), "finds no weight", quantize="int8")
     refused(nn.Embedding(70, 30, max_norm=1), "writes to weight|renorm", quantize="int8")
     refused(

@@ -26,6 +26,7 @@ from firebrick.export.capture.side_effects import (
 )
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
+from firebrick.export.overrides.grouped_weights import ExplicitOps
 from firebrick.export.overrides.table import traceable
 from firebrick.export.python_state.outside import Outside
 from firebrick.export.pytrees import Arguments, flatten
@@ -212,6 +213,7 @@ class _Run:
         with (
             DataAssignments(leaves),
             replica.active(training=call.training, function=functions) as model,
+            ExplicitOps(tensors, replica.seen, state, rounds=not call.is_loss).if_needed(),
             traceable(model),
             guarding_values(self._diagnostics, self._locate) as value_of,
             counter_randomness(key, value_of) as draws,

@@ -62,11 +62,14 @@ def quantized_rows(
     return _decoded(runs, groups, scale, input_scale).contiguous()
 
 
-def rounded_activations(x: Tensor, input_scale: Tensor) -> Tensor:
-    """What is left of `x`, once `x * input_scale` has been rounded to int8 in groups."""
+def rounded_activations(x: Tensor, input_scale: Tensor, tilt: float = 0.0) -> Tensor:
+    """What is left of `x`, once `x * input_scale` has been rounded to int8 in groups.
+
+    `tilt` is added first, in steps.
+    """
     groups = F.pad(x * input_scale, (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
     step = groups.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK) / LARGEST
-    rounded = ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]]
+    rounded = ((groups / step + tilt).round() * step).flatten(-2)[..., : x.shape[-1]]
     return torch.where(input_scale == 0, x, rounded / input_scale)
 
 
@@ -99,9 +102,9 @@ def _product_type(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], len(kept)))
 
 
-def linear(x: Tensor, parts: Sequence[Tensor], rounds: bool) -> Tensor:
-    """x @ weight.T. The gradient of x passes straight through its rounding."""
-    return _Product.apply(x, *parts, False, rounds)
+def linear(x: Tensor, parts: Sequence[Tensor], rounds: bool, *, transposed: bool = False) -> Tensor:
+    """As `quantized_matmul`. The gradient of x passes straight through its rounding."""
+    return _Product.apply(x, *parts, transposed, rounds)
 
 
 class _Product(torch.autograd.Function):

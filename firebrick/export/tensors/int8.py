@@ -4,15 +4,8 @@ With output scales alone, a few large input channels set every row's step size. 
 is then 3% worse, and with both scales under 1%.
 """
 
-import math
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor
-
-from firebrick.export.tensors.deferred import DeferredTensor, Values, read
-from firebrick.export.tensors.lazy import History, LazyTensor
 
 _LEAST_SCALE = 1e-18  # for a channel of zeros. Its square is still a normal float32.
 
@@ -34,9 +27,6 @@ def quantized(weight: Tensor, output_axis: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def dequantized(integers: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
-    if isinstance(integers, LazyTensor):
-        scales = scale.numpy(force=True), input_scale.numpy(force=True)
-        return LazyTensor(History.of(Dequantized((integers.history, *scales), scales[0].dtype)))
     return integers.to(scale.dtype) * scale * input_scale
 
 
@@ -45,17 +35,3 @@ def fake_quantized(weight: Tensor, output_axis: int) -> Tensor:
     fixed = weight.detach()
     with torch.enable_grad():
         return dequantized(*quantized(fixed.float(), output_axis)).to(weight) + (weight - fixed)
-
-
-class Dequantized(DeferredTensor):
-    def __init__(self, parts: Sequence[Values], dtype: np.dtype) -> None:
-        super().__init__(parts[0].shape, dtype)
-        self.parts = parts
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        width = math.prod(self.shape[1:])
-        first, last = start // width, math.ceil(stop / width)
-        rows = read(self.parts[0], first * width, last * width).reshape(-1, *self.shape[1:])
-        for scale in map(np.asarray, self.parts[1:]):
-            rows = rows * (scale[first:last] if len(scale) > 1 else scale)
-        return rows.ravel()[start - first * width : stop - first * width].astype(self.dtype)

@@ -1,16 +1,17 @@
 """Finds the tensors of a safetensors checkpoint: one file, an index of shards, or a folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from firebrick.export.tensors.deferred import DeferredTensor, StoredTensor, ranges
+from firebrick.export.tensors.quantized import fit_together
 from firebrick.runtime.errors import BrickError, BuildError, InputError
 from firebrick.runtime.format.arrays import cast
 from firebrick.runtime.format.container import TensorFile, widened
-from firebrick.runtime.manifest import RESERVED_PREFIX
+from firebrick.runtime.manifest import RESERVED_PREFIX, describe
 from firebrick.runtime.system.files import PathLike
 
 
@@ -43,6 +44,18 @@ class Checkpoint:
                 "is quantized in a way that Firebrick cannot read, or its scales are missing."
             )
         return stored if stored.dtype == dtype else _Cast(stored, dtype, key, path)
+
+    def parts(self, keys: Sequence[str]) -> list[DeferredTensor]:
+        """The parts of a quantized weight. Raises unless they fit together."""
+        integers = [self._stored[key][0] for key in keys[:-2]]
+        parts = integers + [self.tensor(key, np.dtype("float32")) for key in keys[-2:]]
+        if not fit_together(parts):
+            found = ", ".join(describe(each.dtype, each.shape) for each in parts)
+            raise BuildError(
+                f"In {self._stored[keys[0]][1]}, {keys[0]} and its scales are {found}. It is "
+                "quantized in a way that Firebrick cannot read."
+            )
+        return parts
 
     def rearrange(self, renamed: Mapping[str, str], made: Mapping[str, DeferredTensor]) -> None:
         """Keep only the `renamed` tensors, under their new keys, and add those `made`."""

@@ -1,81 +1,140 @@
-"""Which of a recipe's weights are stored as int8, and which are trained as if they were."""
+"""Which of a recipe's weights are stored as integers and how, and which are trained as if so."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from firebrick.export.dtypes import from_numpy, torch_dtype
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.export.tensors.deferred import DeferredTensor, Values, put_away
-from firebrick.export.tensors.int8 import Dequantized, quantized
+from firebrick.export.tensors import int8
+from firebrick.export.tensors.deferred import DeferredTensor, Values, put_away, trim_heap
+from firebrick.export.tensors.grouped import rounded_blocks
+from firebrick.export.tensors.quantized import Dequantized, Form
 from firebrick.export.weights.peft import adapter_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
-from firebrick.runtime.state.edits import INT8_SUFFIXES
+from firebrick.runtime.format.quantized import GROUP, PANEL, is_grouped
 
 # A smaller weight would save little once its scales are counted.
 LEAST_ELEMENTS = 1024
+# A matrix whose padding would make it this many times larger gets a scale for each channel instead.
+MOST_PADDED = 2
+GROUP_BITS = {"int4": 4, "int8-dynamic": 8}
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
+# These read their weights in ways that the integer kernels do not have.
+_WITHOUT_GROUPS = (nn.RNNBase, nn.RNNCellBase, nn.EmbeddingBag, torch.jit.ScriptModule)
 
 Known = MutableMapping[int, Sequence[Values]]
 """What has been quantized before, by the id of the model's tensor."""
 
 
 def quantize(tensors: ModelTensors, recipe: Recipe, known: Known) -> None:
-    groups = (group for each in recipe.objectives.values() for group in each.optimizer.param_groups)
-    trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+    forms = forms_of(tensors, recipe)
+    trained = _trained(recipe)
+    if recipe.quantize == "qat":
+        tensors.fake_quantized = {
+            name: form.axis for name, form in forms.items() if id(tensors.own[name]) in trained
+        }
+    forms = {name: form for name, form in forms.items() if id(tensors.own[name]) not in trained}
+    if not forms and not tensors.fake_quantized:
+        raise UnsupportedError(
+            f'quantize="{recipe.quantize}" is for weights that stay as they are, and this recipe '
+            'trains them all. Leave out train, freeze some, or use quantize="qat".'
+        )
+    for name, form in forms.items():
+        if (key := id(tensors.own[name])) not in known:
+            values = tensors.values(name)
+            known[key] = parts_in(values, form) or _rounded(name, values, form, None)
+    for name, form in forms.items():
+        _replace(tensors, name, form, known[id(tensors.own[name])])
+
+
+def forms_of(tensors: ModelTensors, recipe: Recipe) -> dict[str, Form]:
+    """How each weight would be stored, if no objective trained it."""
     # An adapter stays in floats, so that peft's files can be written and read.
     exact = adapter["keys"].values() if isinstance(adapter := adapter_of(tensors), dict) else ()
-    if not (axes := {name: axis for name, axis in _output_axes(tensors) if name not in exact}):
+    holders: dict[str, list[nn.Module]] = {}
+    for module, weight in _weights(tensors.model):
+        if (name := tensors.name_of(weight)) and name not in exact:
+            holders.setdefault(name, []).append(module)
+    if not holders:
         raise BuildError(
             f'quantize="{recipe.quantize}" finds no weight to act on. It takes parameters with '
             f"weight in their name, two or more axes and at least {LEAST_ELEMENTS} elements."
         )
-    for name, axis in axes.items():
-        if id(weight := tensors.by_name[name]) not in trained:
-            parts = known.get(id(weight)) or _parts(name, tensors.values(name), axis)
-            _replace(tensors, name, known.setdefault(id(weight), parts))
-        elif recipe.quantize == "qat":
-            tensors.fake_quantized[name] = axis
-    if not tensors.quantized and not tensors.fake_quantized:
-        raise UnsupportedError(
-            'quantize="int8" is for weights that stay as they are, and this recipe trains them '
-            'all. Leave out train, freeze some, or use quantize="qat".'
-        )
+    bits = GROUP_BITS.get(recipe.quantize or "")
+    return {name: _form(tensors.own[name], modules, bits) for name, modules in holders.items()}
 
 
-def _output_axes(tensors: ModelTensors) -> Iterator[tuple[str, int]]:
-    for module in tensors.model.modules():
-        # transformers' Conv1D, as in GPT-2, is a linear layer whose weight is transposed.
-        is_transposed = (
-            getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D"
-        )
+def _form(weight: Tensor, holders: Sequence[nn.Module], bits: int | None) -> Form:
+    axis = _output_axis(holders[-1])
+    is_matrix = weight.ndim == 2 and not any(isinstance(x, _WITHOUT_GROUPS) for x in holders)
+    if not bits or not is_matrix or weight.dtype == torch.float64:
+        return Form(weight.dtype, axis)
+    outputs, inputs = weight.shape[axis], weight.shape[1 - axis]
+    if (outputs + -outputs % PANEL) * (inputs + -inputs % GROUP) >= MOST_PADDED * weight.numel():
+        return Form(weight.dtype, axis)
+    is_table = any(isinstance(each, nn.Embedding) for each in holders)
+    return Form(weight.dtype, axis, 8 if is_table else bits, in_groups=True)
+
+
+def _trained(recipe: Recipe) -> set[int]:
+    groups = (group for each in recipe.objectives.values() for group in each.optimizer.param_groups)
+    return {id(p) for group in groups for p in group["params"] if p.requires_grad}
+
+
+def output_axes(model: Any) -> Mapping[int, int]:
+    """The axis of each weight that has its outputs, by the weight's id."""
+    return {id(weight): _output_axis(module) for module, weight in _weights(model)}
+
+
+def _output_axis(module: nn.Module) -> int:
+    # transformers' Conv1D, as in GPT-2, is a linear layer whose weight is transposed.
+    return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[nn.Module, Tensor]]:
+    for module in model.modules():
         for key, weight in module.named_parameters(recurse=False):
             is_large = weight.ndim > 1 and weight.numel() >= LEAST_ELEMENTS
             is_weight = "weight" in key and weight.is_floating_point() and is_large
-            if is_weight and not isinstance(module, _NORMS) and (name := tensors.name_of(weight)):
-                yield name, int(is_transposed)
+            if is_weight and not isinstance(module, _NORMS):
+                yield module, weight
 
 
-def _parts(name: str, values: Values, axis: int) -> Sequence[Values]:
-    if isinstance(values, Dequantized):
-        return [values.parts[0], *map(np.asarray, values.parts[1:])]
-    if not (weight := from_numpy(np.asarray(values)).float()).isfinite().all():
-        raise BuildError(f"{name} has values that are not finite, which int8 cannot hold.")
-    whole, *scales = quantized(weight, axis)
-    integers = whole.to(torch.int8).contiguous().numpy()
-    kept = put_away(integers) if isinstance(values, DeferredTensor) else integers
-    return [kept, *(scale.numpy() for scale in scales)]
+def parts_in(values: Values, form: Form) -> Sequence[Values] | None:
+    """The parts of a weight that comes from a brick, if it has this form there."""
+    if not isinstance(values, Dequantized) or is_grouped(values.parts) != form.in_groups:
+        return None
+    return values.parts if (values.parts[0].dtype == np.uint8) == (form.bits == 4) else None
 
 
-def _replace(tensors: ModelTensors, name: str, parts: Sequence[Values]) -> None:
-    if taken := [name + suffix for suffix in INT8_SUFFIXES[1:] if name + suffix in tensors.by_name]:
-        raise UnsupportedError(f"The model has a {taken[0]}, which is the name of an int8 scale.")
-    tensors.quantized[name] = tensors.by_name[name].dtype
+def _rounded(name: str, values: Values, form: Form, power: Tensor | None) -> Sequence[Values]:
+    if form.in_groups:
+        matrix = np.asarray(values).T if form.axis else values
+        blocks, input_scale = rounded_blocks(matrix, form.bits, power)
+        *integers, scale = (np.concatenate(each) for each in zip(*blocks, strict=True))
+    else:
+        whole, *scales = int8.quantized(from_numpy(np.asarray(values)).float(), form.axis)
+        integers = [whole.to(torch.int8).contiguous().numpy()]
+        scale, input_scale = (each.numpy() for each in scales)
+    if not (np.isfinite(scale).all() and np.isfinite(input_scale).all()):
+        raise BuildError(f"{name} has values that are not finite, which integers cannot hold.")
+    kept = list(map(put_away, integers)) if isinstance(values, DeferredTensor) else integers
+    del integers
+    trim_heap(values.size)
+    return [*kept, scale, input_scale]
+
+
+def _replace(tensors: ModelTensors, name: str, form: Form, parts: Sequence[Values]) -> None:
+    if taken := [name + suffix for suffix in form.suffixes[1:] if name + suffix in tensors.by_name]:
+        raise UnsupportedError(f"The model has a {taken[0]}, which is the name of {name}'s scales.")
+    tensors.quantized[name] = form
     keys = [key for key, stored in tensors.state_keys.items() if stored == name]
-    for suffix, values in zip(INT8_SUFFIXES, parts, strict=True):
+    for suffix, values in zip(form.suffixes, parts, strict=True):
         tensors.state_keys |= {key + suffix: name + suffix for key in keys}
         tensors.deferred.pop(name + suffix, None)
         if isinstance(values, DeferredTensor):
@@ -83,5 +142,6 @@ def _replace(tensors: ModelTensors, name: str, parts: Sequence[Values]) -> None:
             tensor = torch.empty(values.shape, dtype=torch_dtype(values.dtype), device="meta")
         else:
             tensor = from_numpy(values)
-        # The integers stay a parameter, since out-of-core eager reads only parameters lazily.
-        tensors.put(name + suffix, tensor if suffix else nn.Parameter(tensor, requires_grad=False))
+        # The integers are parameters, since out-of-core eager reads only parameters lazily.
+        is_scale = tensor.is_floating_point()
+        tensors.put(name + suffix, tensor if is_scale else nn.Parameter(tensor, False))

@@ -12,15 +12,24 @@ from firebrick.export.dtypes import numpy_dtype, to_numpy
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import DeferredTensor, put_away, same_values
-from firebrick.export.tensors.int8 import Dequantized
+from firebrick.export.tensors.quantized import Dequantized
 from firebrick.export.weights.checkpoints import Checkpoint
 from firebrick.export.weights.decoder_caches import cache_buffers
 from firebrick.export.weights.initialisers import initial_values
 from firebrick.export.weights.peft import saved_adapter_tensors
 from firebrick.export.weights.peft_keys import base_keys, require_independent_of_base, unwrapped
-from firebrick.export.weights.quantize import Known, quantize
+from firebrick.export.weights.quantize import (
+    GROUP_BITS,
+    Known,
+    forms_of,
+    output_axes,
+    parts_in,
+    quantize,
+)
 from firebrick.runtime.errors import BuildError, UnsupportedError
-from firebrick.runtime.state.edits import INT8_SUFFIXES, some
+from firebrick.runtime.format.quantized import GROUP_SUFFIXES, is_grouped, part_names
+from firebrick.runtime.state.edits import some
+from firebrick.runtime.system.files import PathLike
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,23 @@ def tensors_of(recipe: Recipe) -> ModelTensors:
     if recipe.quantize:
         quantize(tensors, recipe, recipe.known if isinstance(recipe, _Resolved) else {})
     return tensors
+
+
+def take_parts(recipe: Recipe, brick: PathLike) -> None:
+    """Makes a resolved recipe use the brick's own integers, where they round its weights.
+
+    Calibration sums floats, so another machine or number of threads may choose other integers.
+    """
+    if not isinstance(recipe, _Resolved) or recipe.quantize not in GROUP_BITS:
+        return
+    tensors, checkpoint = _with_values(recipe), Checkpoint(brick)
+    for name, form in forms_of(tensors, recipe).items():
+        if form.in_groups and is_grouped(keys := part_names(name, checkpoint.shapes)):
+            stored = Dequantized(checkpoint.parts(keys), np.dtype("float32"), form.axis)
+            values = tensors.values(name)
+            if (parts := parts_in(stored, form)) and stored.is_rounding_of(values):
+                is_lazy = isinstance(values, DeferredTensor)
+                recipe.known[id(tensors.own[name])] = parts if is_lazy else [*map(np.array, parts)]
 
 
 def _with_values(recipe: Recipe) -> ModelTensors:
@@ -94,10 +120,11 @@ def _stored(tensors: ModelTensors, checkpoint: Checkpoint) -> dict[str, Deferred
         from firebrick.export.weights import conversions, pretrained
 
         known = [
-            key + suffix for keys in aliases.values() for key in keys for suffix in INT8_SUFFIXES
+            key + suffix for keys in aliases.values() for key in keys for suffix in GROUP_SUFFIXES
         ]
         conversions.convert(checkpoint, model, known)
     found: dict[str, DeferredTensor] = {}
+    axes = output_axes(tensors.model)
     missing, misshapen, used = [], [], set()
     may_lack, keeps = _new_tensors(tensors, in_base), saved_adapter_tensors(tensors)
     for name, tensor in tensors.by_name.items():
@@ -107,7 +134,7 @@ def _stored(tensors: ModelTensors, checkpoint: Checkpoint) -> dict[str, Deferred
         if keys and keys[0] not in tensors.keys_of(name):
             require_independent_of_base(tensors.model, checkpoint.path)
         for key in keys:
-            stored, parts = _read(checkpoint, key, tensor, tensors)
+            stored, parts = _read(checkpoint, key, tensor, tensors, axes.get(id(tensor), 0))
             used.update(parts)
             if name in keeps and not checkpoint.is_brick:
                 continue
@@ -169,12 +196,11 @@ def _not_ignored(model: nn.Module, keys: list[str]) -> list[str]:
 
 
 def _read(
-    checkpoint: Checkpoint, key: str, like: Tensor, tensors: ModelTensors
+    checkpoint: Checkpoint, key: str, like: Tensor, tensors: ModelTensors, axis: int
 ) -> tuple[DeferredTensor, list[str]]:
-    """A tensor, and the keys that hold it: three, if a brick has quantized it."""
-    keys, dtype = [key + suffix for suffix in INT8_SUFFIXES], numpy_dtype(like.dtype)
-    if not all(each in checkpoint.shapes and each not in tensors.by_name for each in keys[1:]):
+    """A tensor, and the keys that hold it: several, if a brick has quantized it."""
+    keys, dtype = part_names(key, checkpoint.shapes), numpy_dtype(like.dtype)
+    if not keys or any(each in tensors.by_name for each in keys[1:]):
         is_weight = isinstance(like, nn.Parameter) and like.is_floating_point()
         return checkpoint.tensor(key, dtype, is_weight=is_weight), [key]
-    dtypes = map(np.dtype, ("int8", "float32", "float32"))
-    return Dequantized(list(map(checkpoint.tensor, keys, dtypes)), dtype), keys
+    return Dequantized(checkpoint.parts(keys), dtype, axis), keys

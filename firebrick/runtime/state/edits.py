@@ -10,12 +10,10 @@ import numpy as np
 
 from firebrick.runtime.errors import InputError, StateError
 from firebrick.runtime.format.arrays import as_array, cast
+from firebrick.runtime.format.quantized import part_names
 from firebrick.runtime.format.storage import PIECE, Storage, is_zero
 from firebrick.runtime.manifest import Manifest, Slot, chunk_ranges, describe
 from firebrick.runtime.state.state import Key, State
-
-INT8_SUFFIXES = ("", "_scale", "_input_scale")
-"""A quantized weight is three tensors, named by the weight's name and one of these."""
 
 
 class Edit:
@@ -83,7 +81,7 @@ def put_state_dict(edit: Edit, given: Mapping[str, Any], strict: bool) -> None:
             f"The state does not fit this model. Missing keys: {some(missing)}. "
             f"Unexpected keys: {some(unexpected)}. Pass strict=False to load the rest."
         )
-    _require_whole_triples(edit.state.manifest, covered)
+    _require_all_parts(edit.state.manifest, covered)
     first_keys: dict[str, str] = {}
     for key in filter(keys.__contains__, given):
         (index, slot), array = edit.state.places[keys[key]], as_array(given[key], key)
@@ -130,19 +128,17 @@ def put_chunks(edit: Edit, chunks: Iterable[Any], strict: bool) -> None:
             end = stop
 
 
-def int8_triple(manifest: Manifest, name: str) -> list[str]:
+def quantized_parts(manifest: Manifest, name: str) -> list[str]:
     """The integers and the scales that stand for a weight, or nothing if it is not quantized."""
-    triple = [name + suffix for suffix in INT8_SUFFIXES]
-    is_quantized = manifest.get("quantize") and all(n in manifest["state_keys"] for n in triple)
-    return triple if is_quantized else []
+    return part_names(name, manifest["state_keys"]) if manifest.get("quantize") else []
 
 
-def _require_whole_triples(manifest: Manifest, given: set[str]) -> None:
+def _require_all_parts(manifest: Manifest, given: set[str]) -> None:
     for name in filter(given.__contains__, manifest["state_keys"]):
-        if lacking := [each for each in int8_triple(manifest, name) if each not in given]:
+        if lacking := [each for each in quantized_parts(manifest, name) if each not in given]:
             raise StateError(
-                f"{name} holds scaled int8 in this brick, and the state lacks {some(lacking)}. To "
-                "take float weights, build again with Recipe(weights=...)."
+                f"{name} holds scaled int8 or int4 in this brick, and the state lacks "
+                f"{some(lacking)}. To take float weights, build again with Recipe(weights=...)."
             )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from humanfriendly import format_size
 
 from firebrick.runtime.errors import needs_build_extra
+from firebrick.runtime.report import cost_in_words
 from firebrick.tools.cli import options
 from firebrick.tools.cli.inspect import facts_of
 from firebrick.tools.cli.output import Outcome, check_output, say
@@ -72,6 +73,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
         )
     facts = facts_of(output)
     text = f"Wrote {output}: {format_size(facts['file_bytes'])}, {facts['verification']}."
+    if cost := facts["quantization_cost"]:
+        text += f" On the example, quantizing moves {cost_in_words(cost)}."
     return Outcome(text, facts)
 
 

@@ -14,6 +14,7 @@ from firebrick.runtime.errors import needs_build_extra
 from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.manifest import byte_size, chunk_ranges, entries
 from firebrick.runtime.privacy.account import account_in
+from firebrick.runtime.report import cost_in_words
 from firebrick.runtime.sizes import is_free
 from firebrick.runtime.system.detect import missing_features
 from firebrick.runtime.training.dp_sgd import privacy_in
@@ -80,6 +81,7 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
         "verification": spec["verification"],
         "precision": spec.get("precision"),
         "quantize": spec.get("quantize"),
+        "quantization_cost": spec.get("quantization_cost", {}),
         "goldens": bool(spec.get("goldens")),
         "targets": [{"name": m["target"], "missing": missing_features(m)} for m in spec["modules"]],
         "calls": {name: _call(name, entry) for name, entry in entries(spec).items()},
@@ -169,6 +171,8 @@ def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
         goldens = "has" if facts["goldens"] else "no"
         yield "verification", f"{facts['verification']}, {goldens} goldens"
     yield from ((key, facts[key]) for key in ("precision", "quantize") if facts[key])
+    if cost := facts["quantization_cost"]:
+        yield "its cost", f"moves {cost_in_words(cost)}"
     for target in facts["targets"]:
         missing = ", ".join(target["missing"])
         yield "target", f"{target['name']} ({f'needs {missing}' if missing else 'runs here'})"

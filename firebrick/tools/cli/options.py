@@ -95,8 +95,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("bf16", "fp16"), help="mixed precision, as under torch.autocast")
     add(
         "--quantize",
-        choices=("int8", "qat"),
-        help="store the weights that are not trained as int8; qat also simulates it for the others",
+        choices=("int4", "int8-dynamic", "int8", "qat"),
+        help="store the weights that are not trained as integers; int4 and int8-dynamic also "
+        "round activations, and qat simulates int8 for the trained weights",
     )
     add("--weights", metavar="FILE", help="start from this checkpoint's weights, or this brick's")
     add("--inference-only", action="store_true", default=None, help="leave out the objectives")

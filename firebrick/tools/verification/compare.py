@@ -14,6 +14,7 @@ from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import Values, same_values
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.arrays import is_inexact
+from firebrick.runtime.manifest import CPU
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.report import Comparison
 from firebrick.runtime.results import Step
@@ -32,6 +33,7 @@ from firebrick.tools.verification.reference.own_optimizer import (
     judge_change,
 )
 from firebrick.tools.verification.reference.precision import Promotion
+from firebrick.tools.verification.reference.ties import across_ties, other_roundings
 from firebrick.tools.verification.states import put_state, state_of
 from firebrick.tools.verification.tolerance import DOUBTFUL, Verdict, judge
 from firebrick.tools.verification.update import UpdateCheck
@@ -127,6 +129,8 @@ class CallComparison:
         state = state_of(model, self._originals)
         call, half = self.entry_point.call, self.entry_point.half
         situation = Situation(self._originals, call, state, leaves, key, self._past, half)
+        if model.device != CPU:  # a GPU multiplies float activations
+            situation = replace(situation, tilt=None)
         if call.scales_loss and scaled:
             trainer = model.objectives[self.entry_point.entry]
             situation = situation.without_overflow(trainer.loss_scale)
@@ -148,7 +152,7 @@ class CallComparison:
             verdicts = self._verdicts(start, situation, eager)
         except InputError as error:
             verdicts = {THE_CALL: Verdict(False, math.inf, remark=str(error))}
-        self.coverage.add_verdicts(verdicts)
+        self.coverage.add_verdicts(verdicts, rounds=situation.rounds)
         self.add(situation, verdicts, start)
         events.report(done=self.entry_point.effort)
 
@@ -266,6 +270,10 @@ class CallComparison:
 
         eager.tensors = completed(eager).tensors
         half = self.entry_point.half
+        if situation.rounds:
+            others = map(completed, other_roundings(situation))
+            verdicts = across_ties(compare(actual, eager, eager, keys, half), eager, others)
+            return Attempt(actual, completed(eager), verdicts), step
         if self.quick and _all_ok(verdicts := compare(actual, eager, eager, keys, half)):
             return Attempt(actual, completed(eager), verdicts), step
         exact = completed(self._exact(situation, eager))

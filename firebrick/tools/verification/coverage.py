@@ -75,8 +75,9 @@ class Coverage:
         }
         return Observation(kept, dict(eager.layout))
 
-    def add_verdicts(self, verdicts: Mapping[Key, Verdict]) -> None:
-        widest, near = (WIDEST_IN_16_BITS,) * 2 if self._entry_point.half else (WIDEST, DOUBTFUL)
+    def add_verdicts(self, verdicts: Mapping[Key, Verdict], *, rounds: bool = False) -> None:
+        is_coarse = rounds or self._entry_point.half
+        widest, near = (WIDEST_IN_16_BITS,) * 2 if is_coarse else (WIDEST, DOUBTFUL)
         for key, verdict in verdicts.items():
             is_close = verdict.allowed <= widest or verdict.error <= near
             # A statistic that is zero in theory, as a mean after a norm, holds only rounding.

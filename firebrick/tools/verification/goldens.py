@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from firebrick.tools.verification.reference.eager import (
     initial_state,
 )
 from firebrick.tools.verification.reference.precision import Jitter
+from firebrick.tools.verification.reference.ties import other_roundings
 from firebrick.tools.verification.resizing import resized_batches
 from firebrick.tools.verification.size_plan import SizePlan
 from firebrick.tools.verification.states import is_out_of_core
@@ -43,6 +45,7 @@ WITNESS_FACTOR = 8
 FLOOR = 1e-4
 # The least scale of a scalar. One such as a critic's loss can be near zero by cancellation.
 LEAST_SCALAR = 1e-2
+SHORT = 256  # elements
 
 Digests = dict[Key, np.ndarray]
 Disagreement = Callable[[EntryPoint, Sequence[Any]], None]
@@ -177,6 +180,8 @@ def _golden_tensors(
     is_witness = eager.is_smooth and actual is not None
     del actual
     eager.tensors.clear()
+    if situation.rounds:
+        return _across_ties(situation, expected, floats, found if model else None)
     tensors = list(_allowed(expected, floats, [], situation.half))
     if is_witness and _meets(found, tensors):
         return list(_allowed(expected, floats, [found], situation.half, WITNESS_FACTOR))
@@ -184,6 +189,22 @@ def _golden_tensors(
         jittered = [_digests(situation.run(Jitter(n, situation.half))) for n in range(2)]
         tensors = list(_allowed(expected, floats, jittered, situation.half))
     return tensors if not model or _meets(found, tensors) else None
+
+
+def _across_ties(
+    situation: Situation, expected: Digests, floats: Mapping[Key, int], found: Digests | None
+) -> list[GoldenTensor] | None:
+    """Another CPU rounds some activations the other way, and a GPU rounds none.
+
+    The floor is that of bfloat16, which has as many bits.
+    """
+    # A short result can stay put by luck, so it takes more runs to see how far it may move.
+    count = 1 if min(floats.values(), default=0) >= SHORT else None
+    others = list(map(_digests, itertools.islice(other_roundings(situation), count)))
+    with contextlib.suppress(EagerError):
+        others.append(_digests(replace(situation, tilt=None).run()))
+    tensors = list(_allowed(expected, floats, others, "bf16"))
+    return tensors if found is None or _meets(found, tensors) else None
 
 
 def _observed(entry_point: EntryPoint, situation: Situation, model: Model) -> Observation:

@@ -11,10 +11,21 @@ from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import StoredTensor, Values, ranges, read
 from firebrick.runtime.execution.layout import Footprints, total
 from firebrick.runtime.format.brick import Brick
+from firebrick.runtime.format.quantized import is_grouped
 from firebrick.runtime.format.storage import Storage
-from firebrick.runtime.manifest import CPU, Manifest, Program, Slot, Table, entries, table_at
+from firebrick.runtime.manifest import (
+    CPU,
+    Manifest,
+    Program,
+    Slot,
+    Table,
+    byte_size,
+    entries,
+    table_at,
+)
 from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
 from firebrick.runtime.model import Model, poison_arenas, session_of
+from firebrick.runtime.state.edits import quantized_parts
 from firebrick.runtime.system.detect import available_memory
 from firebrick.tools.verification import mapped_memory
 
@@ -43,7 +54,14 @@ def _fits_mapped(manifest: Manifest) -> bool:
 
 
 def weights_of(manifest: Manifest) -> int:
-    return sum(bucket["size"] for bucket in manifest["spans"])
+    """The bytes that eager holds. It has a weight in groups as float32."""
+    slots = {slot["name"]: slot for bucket in manifest["spans"] for slot in bucket["tensors"]}
+    size = sum(bucket["size"] for bucket in manifest["spans"])
+    for name in slots:
+        if is_grouped(names := quantized_parts(manifest, name)):
+            sizes = [byte_size(slots[each]) for each in names]
+            size += sizes[-2] * sizes[-1] // 4 - sum(sizes)
+    return size
 
 
 def has_room_for(scratch: int) -> bool:

@@ -10,7 +10,7 @@ from firebrick.compile import events
 from firebrick.export.exclusion import exclusive
 from firebrick.export.frontends.flexible import as_built
 from firebrick.export.recipe import Example, Recipe
-from firebrick.export.weights.sources import resolved, tensors_of
+from firebrick.export.weights.sources import resolved, take_parts, tensors_of
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.execution.signatures import signature
 from firebrick.runtime.format.brick import read_brick
@@ -27,6 +27,7 @@ from firebrick.tools.verification.checks import behaviour, privacy
 from firebrick.tools.verification.checks.batch_axis import ROWS, RowCheck
 from firebrick.tools.verification.checks.free_sizes import SizeCheck
 from firebrick.tools.verification.checks.identity import check_identity
+from firebrick.tools.verification.checks.quantization_cost import quantization_cost
 from firebrick.tools.verification.compare import CallComparison, Miss
 from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagnose
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
@@ -90,6 +91,7 @@ def verify(
         raise InputError(f"steps is {steps!r}; it must be an integer, at least 1.")
     manifest = read_brick(brick).manifest
     recipe = as_built(resolved(recipe), manifest)
+    take_parts(recipe, brick)
     options = options_for(manifest, originals := tensors_of(recipe))
     device = device or default_device(manifest["modules"])
     with (
@@ -176,6 +178,10 @@ class Verification:
             ]
         if half := next((each.half for each in self.entry_points if each.half), None):
             report.notes.append(f"The brick rounds to {half}, and the tolerances allow for that.")
+        if self._recipe.quantize and report.ok:
+            events.report("the cost of quantizing")
+            costs = quantization_cost(model, self._recipe, originals, self.entry_points)
+            report.quantization_cost = costs
 
     def compare_on(self, entry_point: EntryPoint, leaves: Sequence[Any]) -> None:
         """Compares one more batch, starting from the brick's initial state."""

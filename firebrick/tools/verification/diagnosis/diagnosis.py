@@ -138,6 +138,9 @@ class _Diagnosis:
         elif half := self._miss.entry_point.half:
             reason = f"Rounding to {half} hides where it comes from; verify a float32 build."
             self.finding = Finding("unknown", reason)
+        elif self._situation.rounds:
+            reason = "Rounded activations hide where it comes from; verify a float32 build."
+            self.finding = Finding("unknown", reason)
         elif self._keys:
             self._blame_a_stage()
         else:

@@ -22,6 +22,7 @@ from firebrick.export.trace.unsafe_ops import CheckedOperands
 from firebrick.runtime.errors import SpillError
 from firebrick.tools.verification.mapped_memory import give_back_heap, kept, saving_activations
 from firebrick.tools.verification.observation import Observation
+from firebrick.tools.verification.reference.activations import RoundedActivations
 from firebrick.tools.verification.reference.own_model import (
     OwnModel,
     Past,
@@ -67,6 +68,12 @@ class Situation:
     past: Past = field(default_factory=Past)
     half: str | None = None
     loss_scale: float = 1.0
+    tilt: float | None = 0.0  # as in `RoundedActivations`; None leaves activations in floats
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the call rounds activations to int8."""
+        return self.originals.has_groups and not self.call.is_loss and self.tilt is not None
 
     def without_overflow(self, loss_scale: float) -> "Situation":
         """Sets `loss_scale`, lowered until the gradients are finite even at twice the scale."""
@@ -115,6 +122,7 @@ class Situation:
                 with lender.active(training=call.training, function=call.function) as model:
                     with (
                         running_out_of_core(tensors.values()),
+                        self._rounding(lender.seen),
                         precision or (_in_16_bits() if self.half else nullcontext()),
                         CheckedOperands(),
                         # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
@@ -138,6 +146,11 @@ class Situation:
         give_back_heap()
         self._add_writes(run, lender.tensors, tensors)
         return run
+
+    def _rounding(self, seen: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
+        if not self.rounds:
+            return nullcontext()
+        return RoundedActivations(self.originals, seen, self.state, self.tilt or 0.0)
 
     def _add_writes(
         self, run: EagerRun, final: Sequence[tuple[str, Tensor]], first: Mapping[str, Tensor]

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from firebrick.export.capture.out_of_core import stand_in
-from firebrick.export.dtypes import as_numpy
+from firebrick.export.dtypes import as_numpy, numpy_dtype
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.tensors.deferred import DeferredTensor, Values
+from firebrick.export.tensors.int8 import fake_quantized
+from firebrick.export.tensors.quantized import Dequantized
 from firebrick.export.torch_compat import preserving_versions
 from firebrick.runtime.format.arrays import is_inexact
 from firebrick.tools.verification.mapped_memory import empty_like
@@ -55,10 +57,12 @@ class OwnModel:
         self._own: dict[str, Tensor] = {name: home[key] for home, key, name in self._homes}
         self.tensors: list[tuple[str, Tensor]] = list(self._own.items())
         """What each name is bound to. A tied tensor comes once for each distinct binding."""
+        self.seen: Mapping[str, Tensor] = self._own
+        """The tensors as the active model has them."""
 
     @contextmanager
     def active(self, *, training: bool | None, function: Any = None) -> Iterator[nn.Module]:
-        """`training=None` is for an optimizer: no mode changes, and no weight is quantized."""
+        """`training=None` is for an optimizer: modes stay, and no trained weight is rounded."""
         model, pristine = self._originals.model, self._originals.snapshot
         with ExitStack() as undo:
             for place, contents in self.past.python.items():
@@ -71,7 +75,7 @@ class OwnModel:
                 if tensor.is_leaf and tensor.requires_grad:
                     undo.callback(setattr, tensor, "grad", tensor.grad)
                     tensor.grad = None
-            lent = self._lend(undo, {} if training is None else self._decoded())
+            lent = self._lend(undo, self._decoded(fakes=training is not None))
             # A model that is already training keeps the layers that its owner put in eval mode.
             if training is not None and not (training and model.training):
                 model.train(training)
@@ -110,12 +114,16 @@ class OwnModel:
             tensor.data = data
         return list(lent)
 
-    def _decoded(self) -> dict[str, Values]:
+    def _decoded(self, *, fakes: bool) -> dict[str, Values]:
         """The quantized weights as the model sees them. Their gradients pass straight through."""
-        if not (self._originals.quantized or self._originals.fake_quantized):
-            return {}
-        stored = _stand_ins(self._state, wide=self._wide)
-        return {name: as_numpy(each) for name, each in self._originals.decoded(stored).items()}
+        found: dict[str, Values] = {}
+        for name, axis in self._originals.fake_quantized.items() if fakes else ():
+            found[name] = as_numpy(fake_quantized(_stand_in(self._state[name], self._wide), axis))
+        for name, form in self._originals.quantized.items():
+            parts = [self._state[name + suffix] for suffix in form.suffixes]
+            dtype = numpy_dtype(widened(form.dtype) if self._wide else form.dtype)
+            found[name] = Dequantized(parts, dtype, form.axis)
+        return found
 
 
 class StandInModel:
@@ -126,7 +134,8 @@ class StandInModel:
     ) -> None:
         self.past, self._originals = past, originals
         self.gradients: dict[str, Tensor] = {}
-        self._stand_ins = _stand_ins({**state, **past.written}, wide=wide)
+        self._stand_ins = {n: _stand_in(x, wide) for n, x in {**state, **past.written}.items()}
+        self.seen: Mapping[str, Tensor] = {}
         self.tensors = list(self._stand_ins.items())
 
     @contextmanager
@@ -134,6 +143,7 @@ class StandInModel:
         replica = Replica(self._originals, self._stand_ins)
         replica.carried = dict(self.past.python)
         with replica.active(training=training, function=function) as model:
+            self.seen = replica.seen
             yield model
         self.tensors = list(replica.tensors().items())
         self.gradients = {n: t.grad for n, t in self._stand_ins.items() if t.grad is not None}
@@ -173,9 +183,6 @@ def can_widen(originals: ModelTensors) -> bool:
     return not any(held)
 
 
-def _stand_ins(state: Mapping[str, Values], *, wide: bool) -> dict[str, Tensor]:
-    def dtype_of(values: Values) -> np.dtype:
-        is_widened = wide and is_inexact(values.dtype)
-        return np.promote_types(values.dtype, np.float64) if is_widened else values.dtype
-
-    return {name: stand_in(values, dtype_of(values)) for name, values in state.items()}
+def _stand_in(values: Values, wide: bool) -> Tensor:
+    is_widened = wide and is_inexact(values.dtype)
+    return stand_in(values, np.promote_types(values.dtype, np.float64) if is_widened else None)
