@@ -62,6 +62,7 @@ class Batches:
     """
 
     is_private = False
+    cut = 0  # rows that were shortened
 
     def __init__(
         self,

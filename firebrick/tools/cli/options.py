@@ -126,7 +126,11 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         help="the most tokens in a generated sequence, with its prompt (default: --length)",
     )
     add("--train", action="store_true", default=None, help="include a fine-tuning step")
-    add("--lr", type=at_least(0, float), help="that step's learning rate (default: 5e-5)")
+    add(
+        "--lr",
+        type=at_least(0, float),
+        help="that step's learning rate (default: 5e-5; adapters 1e-3)",
+    )
     add(
         "--average-decay",
         type=at_least(0, float),

@@ -23,14 +23,18 @@ from firebrick.tools.cli.output import Outcome, check_output, count, same_file, 
 from firebrick.tools.cli.runs import Run, Settings
 from firebrick.tools.cli.samples import Samples
 from firebrick.tools.cli.series import scale_batches
+from firebrick.tools.cli.texts import TextBatches, are_texts, read_rows
 
 SUMMARY = "train a brick on a data file, without torch"
 EXAMPLES = """examples:
   firebrick train model.brick train.npz -o tuned.brick --epochs 8 --validation test.npz
   firebrick train model.brick x=x.npy y=y.npy -o tuned.brick --schedule cosine --warmup 100
+  firebrick train chat.brick chats.jsonl -o tuned.brick --epochs 3 --memory-limit 150MB
   firebrick train tuned.checkpoint.brick train.npz -o tuned.brick --resume
   mpirun -n 4 firebrick train model.brick train.npz -o tuned.brick"""
 
+_TEXT_HELP = "or, for a language model, .jsonl or .txt files with an example in each line"
+_DATA_FACTS = ("rows", "batch_size", "left_out", "cut")
 _EPOCH_FACTS = ("number", "steps", "skipped", "loss", "validation_loss")
 
 
@@ -38,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     positive: dict[str, Any] = {"type": options.at_least(1), "metavar": "N"}
     add = parser.add_argument
     add("brick", metavar="BRICK")
-    add("data", nargs="+", metavar="DATA", help=options.DATA_HELP)
+    add("data", nargs="+", metavar="DATA", help=f"{options.DATA_HELP}; {_TEXT_HELP}")
     add("-o", "--output", required=True, metavar="OUT", help="the trained brick to write")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", **positive, help="passes over the data (default: 1)")
@@ -84,32 +88,27 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
     manifest = read_brick(arguments.brick).manifest
     saved = _run_to_resume(arguments, manifest)
     settings = _settings(arguments, manifest, saved)
-    data, held_out = Data(arguments.data), Data(arguments.validation or [])
+    words = arguments.data, arguments.validation or []
+    is_text = are_texts(files := [*words[0], *words[1]])
+    if not is_text:
+        data, held_out = map(Data, words)
+        files = data.files + held_out.files
     checkpoint = _checkpoint_path(arguments)
     if not job.rank:
-        _check_outputs(arguments, checkpoint, data.files + held_out.files)
+        _check_outputs(arguments, checkpoint, files)
 
     if any("accumulated" in each for each in manifest["progress"]["trainers"].values()):
         raise InputError(
             f"{arguments.brick} was saved in the middle of a step, with accumulated gradients. "
             "Load it, call apply_gradients or zero_grad, and save it again."
         )
-    objective = manifest["objectives"][settings.objective]
-    axis = rows_axis(manifest, objective["gradient"])
-    training: Batches
-    if privacy := privacy_in(manifest, settings.objective):
-        if settings.batch_size:
-            raise InputError("A private sample's size follows its rate; leave out --batch-size.")
-        training, axis = Samples(objective["gradient"], data, privacy), 0
+    entry = manifest["objectives"][settings.objective]["evaluate"]
+    if arguments.validation and isinstance(entry, str):
+        raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
+    if is_text:
+        training, validation = _text_batches(arguments, settings)
     else:
-        most = settings.batch_size
-        training = Batches(objective["gradient"], axis, data, "training", most, job.size)
-    validation = None
-    if arguments.validation:
-        if isinstance(entry := objective["evaluate"], str):
-            raise BrickError(f"--validation needs the loss in eval mode, which failed: {entry}")
-        held_out.named |= {k: value for k, value in data.numbers().items() if k not in held_out}
-        validation = Batches(entry, axis, held_out, "validation", settings.batch_size)
+        training, validation = _array_batches(manifest, settings, data, held_out)
     scaling = scale_batches(manifest["progress"]["metadata"], training, validation)
     if arguments.epochs or not settings.steps:
         per_epoch = steps_per_epoch(training, settings.accumulate)
@@ -144,6 +143,34 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
         return outcome
     text = f"{outcome.text}\nSpent so far: epsilon {epsilon:.4g} at delta {arguments.delta:g}."
     return replace(outcome, text=text, data=outcome.data | {"epsilon": epsilon})
+
+
+def _text_batches(
+    arguments: argparse.Namespace, settings: Settings
+) -> tuple[Batches, Batches | None]:
+    files = arguments.data, arguments.validation or []
+    rows, held_out = read_rows(arguments.brick, settings.objective, *files)
+    assert rows
+    training = TextBatches(rows, "training", settings.batch_size, settings.ranks)
+    return training, TextBatches(held_out, "validation", settings.batch_size) if held_out else None
+
+
+def _array_batches(
+    manifest: Manifest, settings: Settings, data: Data, held_out: Data
+) -> tuple[Batches, Batches | None]:
+    objective: Any = manifest["objectives"][settings.objective]
+    axis, most = rows_axis(manifest, objective["gradient"]), settings.batch_size
+    training: Batches
+    if privacy := privacy_in(manifest, settings.objective):
+        if most:
+            raise InputError("A private sample's size follows its rate; leave out --batch-size.")
+        training, axis = Samples(objective["gradient"], data, privacy), 0
+    else:
+        training = Batches(objective["gradient"], axis, data, "training", most, settings.ranks)
+    if not (held_out.files or held_out.named):
+        return training, None
+    held_out.named |= {k: value for k, value in data.numbers().items() if k not in held_out}
+    return training, Batches(objective["evaluate"], axis, held_out, "validation", most)
 
 
 def _run_to_resume(arguments: argparse.Namespace, manifest: Manifest) -> Run | None:
@@ -262,7 +289,7 @@ def _outcome(arguments: argparse.Namespace, loop: TrainingLoop, stopped_by: int 
         "epochs": [{key: getattr(epoch, key) for key in _EPOCH_FACTS} for epoch in loop.epochs],
     }
     for name, data in (("training", loop.training), ("validation", loop.validation)):
-        report[name] = data and {k: getattr(data, k) for k in ("rows", "batch_size", "left_out")}
+        report[name] = data and {k: getattr(data, k) for k in _DATA_FACTS}
     if not stopped_by:
         skipped = f" ({record.skipped:,} skipped)" if record.skipped else ""
         text = f"Wrote {arguments.output} after {count(record.step, 'step')}{skipped}."

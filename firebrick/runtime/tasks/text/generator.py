@@ -1,6 +1,7 @@
 """Text in and out of a language model's brick."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -10,12 +11,14 @@ import numpy as np
 
 from firebrick.runtime.errors import ArgumentError, BrickError, InputError
 from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.tasks.loop import check_integer, take_steps
 from firebrick.runtime.tasks.text.decoder import decoder_for
 from firebrick.runtime.tasks.text.generation import Generation, Reply, Request, TextStream
 from firebrick.runtime.tasks.text.pieces import Detokenizer
 from firebrick.runtime.tasks.text.sampler import Sampling, not_finite, require_count
 from firebrick.runtime.tasks.text.settings import GENERATION_CONFIG, as_ids, json_of
 from firebrick.runtime.tasks.text.tokenizer import Tokenizer
+from firebrick.runtime.tasks.text.training import TextObjective, TextRows, TextSteps
 
 if TYPE_CHECKING:  # it imports jinja2, which only conversations need
     from firebrick.runtime.tasks.text.chat import ChatFormat
@@ -154,6 +157,56 @@ class TextGenerator:
             except InputError as error:
                 raise InputError(f"In prompts[{number}]: {error}") from error
         return [reply.whole() for reply in replies]
+
+    def fit(
+        self,
+        examples: Iterable[Any],
+        steps: int = 100,
+        *,
+        batch_size: int | None = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        anneal: bool = True,
+    ) -> np.ndarray:
+        """Fine-tunes the model on texts and conversations. It can generate again at once.
+
+        All of a text is learned, and of a conversation only the assistant's turns, each with its
+        end token. A warning counts the rows that were cut to the brick's `length`, and those that
+        were left out for having nothing to learn.
+
+        Args:
+            examples: Each is a string, a list of messages, or a dict with "text", with "messages",
+                or with a "prompt" as `generate` takes it and the "completion" to learn.
+            steps: How many updates to make. All rows are used before any is used again.
+            batch_size: The rows in a batch, which are of like length. By default, the most that
+                the brick takes.
+            accumulate: The batches in a step. Each counts by its tokens, as in one large batch.
+            seed: With the model's step count, it decides the order of the rows.
+            anneal: Whether the learning rate falls to zero along a cosine, and is then put back.
+
+        Returns:
+            Each step's loss, which is the mean over its tokens.
+
+        Raises:
+            InputError: An example is malformed, none has anything to learn, or a setting is out
+                of range. Nothing has changed.
+            BrickError: The brick was built without `train=True`, or lacks a tokenizer or a chat
+                template that the examples need.
+            StateError: Every step was skipped, as no gradient was finite.
+        """
+        if isinstance(examples, str | bytes | Mapping) or not isinstance(examples, Iterable):
+            raise InputError(f"examples is a {type(examples).__name__}; it must be a list of them.")
+        model = self.model
+        if len(model.objectives) != 1:
+            raise BrickError("This brick cannot be fitted. Build it with train=True, or --train.")
+        check_integer("accumulate", accumulate, 1)
+        described, (name,) = session_of(model).state.manifest, model.objectives
+        objective = TextObjective(described, name, model.assets, self.tokenizer)
+        rows = TextRows(objective, ((f"In examples[{n}]", x) for n, x in enumerate(examples)))
+        step = TextSteps(model, rows, rows.checked_batch_size(batch_size, "batch_size"), accumulate)
+        if shortfall := rows.shortfall():
+            warnings.warn(shortfall, stacklevel=2)
+        return take_steps(model, step, steps, seed, anneal)
 
     def perplexity(self, text: Prompt, *, stride: int | None = None) -> float:
         """Measures how well the model predicts a text: exp of the mean loss of a token.
