@@ -140,7 +140,7 @@ def test_huggingface():
 
     run_first_command("huggingface")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    (tokenizer := transformers.AutoTokenizer.from_pretrained(name)).save_pretrained(".")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = np.arange(512).reshape(4, 128)
     found = run("huggingface", slice(4), ids=ids, mask=np.ones_like(ids), labels=ids)
     assert found["logits"].argmax(-1).tolist() == [1, 0]

@@ -142,6 +142,14 @@ def test_fine_tune():
     shutil.copy(ROOT / "LICENSE", "text.txt")
     names = follow("fine-tune")
     assert names["after"] < names["before"]
-    prompt = torch.tensor([names["prompt"]])
+    prompt = torch.tensor([names["tokenizer"].encode("You may not use this").ids])
     theirs = names["net"].generate(input_ids=prompt, max_new_tokens=20, do_sample=False)
-    assert names["generated"] == theirs[0].tolist()
+    assert names["generated"].tokens == theirs[0, prompt.shape[1] :].tolist()
+
+
+@pytest.mark.slow
+def test_text():
+    names = follow("text")
+    assert "Paris" in names["reply"].text and "Rome" in names["answer"]
+    assert [story.reason for story in names["stories"]] == ["stop", "stop"]
+    assert 5 * names["fluent"] < names["jumbled"]

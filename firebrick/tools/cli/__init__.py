@@ -12,8 +12,18 @@ from contextlib import redirect_stdout
 from firebrick import __version__
 from firebrick.runtime.errors import FirebrickError, VerificationError
 from firebrick.tools.blame import users_lines
-from firebrick.tools.cli import bench, build, export, inspect, predict, profile, train, verify
-from firebrick.tools.cli.output import Outcome, Status, discard, plain, say
+from firebrick.tools.cli import (
+    bench,
+    build,
+    export,
+    generate,
+    inspect,
+    predict,
+    profile,
+    train,
+    verify,
+)
+from firebrick.tools.cli.output import Outcome, Status, discard, encodable, plain, say
 from firebrick.tools.exhaustion import explaining_exhaustion
 from firebrick.tools.progress import showing_progress
 
@@ -21,6 +31,7 @@ VERBS = {
     "build": build,
     "train": train,
     "predict": predict,
+    "generate": generate,
     "verify": verify,
     "inspect": inspect,
     "export": export,
@@ -35,12 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         # transformers and huggingface_hub read this on import, and draw their bars even on pipes.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    arguments.stdout = sys.stdout  # for a verb that streams, since _run redirects sys.stdout
     outcome = _run(arguments)
     report = {"ok": outcome.status == Status.OK, **outcome.data}
     try:
         text = json.dumps(plain(report), indent=2) if arguments.json else outcome.text
         if text and outcome.is_printed:
-            print(_encodable(text), flush=True)
+            print(encodable(text, sys.stdout), flush=True)
     except OSError as error:
         discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):  # a reader such as head may close the pipe early
@@ -72,16 +84,6 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         subparser.add_argument("--json", action="store_true", help="print the report as JSON")
         subparser.set_defaults(verb=name)
     return parser, verbs.choices
-
-
-def _encodable(text: str) -> str:
-    """Windows writes pipes in a code page that lacks most characters, and a path may have any."""
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        text.encode(encoding, sys.stdout.errors or "strict")
-    except UnicodeEncodeError:
-        return text.encode(encoding, "backslashreplace").decode(encoding)
-    return text
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

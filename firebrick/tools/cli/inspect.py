@@ -11,12 +11,19 @@ from humanfriendly import format_size
 
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import needs_build_extra
+from firebrick.runtime.format.assets import Assets
 from firebrick.runtime.format.brick import Brick, read_brick
 from firebrick.runtime.manifest import byte_size, chunk_ranges, entries
 from firebrick.runtime.privacy.account import account_in
 from firebrick.runtime.report import cost_in_words
 from firebrick.runtime.sizes import is_free
 from firebrick.runtime.system.detect import missing_features
+from firebrick.runtime.tasks.text.settings import (
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    DecodingSettings,
+    json_of,
+)
 from firebrick.runtime.training.dp_sgd import privacy_in
 from firebrick.runtime.training.stepper import not_private
 from firebrick.tools.cli import options
@@ -87,6 +94,8 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
         "calls": {name: _call(name, entry) for name, entry in entries(spec).items()},
         "objectives": {name: _objective(spec, name, delta) for name in spec["objectives"]},
         "adapter": _adapter(spec.get("adapter")),
+        "assets": list(assets := Assets(brick.attachments)),
+        "generates": _generation(assets),
         "state": {
             "elements": sum(math.prod(slot["shape"]) for slot, _ in slots),
             "trained_elements": sum(math.prod(slot["shape"]) for slot, on in slots if on),
@@ -98,6 +107,14 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
         "run": (record := Run.saved_in(spec))
         and {"step": record.step, "steps": record.settings.steps},
     }
+
+
+def _generation(assets: Assets) -> Facts | None:
+    if not (settings := DecodingSettings.of(assets)):
+        return None
+    prompts = ["text"] * (TOKENIZER in assets)
+    prompts += ["messages"] * ("chat_template" in json_of(assets, TOKENIZER_CONFIG))
+    return {"context": settings.context, "prompts": [*prompts, "token ids"]}
 
 
 def _array(slot: manifest.Tensor) -> Facts:
@@ -176,6 +193,11 @@ def _rows(facts: Facts, *, tensors: bool) -> Iterator[tuple[str, str]]:
     for target in facts["targets"]:
         missing = ", ".join(target["missing"])
         yield "target", f"{target['name']} ({f'needs {missing}' if missing else 'runs here'})"
+    if generates := facts["generates"]:
+        limit = f", in a context of {generates['context']} tokens" if generates["context"] else ""
+        yield "generates", f"from {' or '.join(generates['prompts'])}{limit}"
+    if facts["assets"]:
+        yield "assets", ", ".join(facts["assets"])
     for name, call in facts["calls"].items():
         axis = call["batch_axis"]
         rows = "" if axis is None else f" (any number of rows on axis {axis})"

@@ -5,14 +5,16 @@ import ast
 import json
 import math
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firebrick.runtime.errors import InputError, needs_build_extra
+from firebrick.runtime.loading import load
 from firebrick.runtime.memory.ladder import ONE_PASS, RUNGS, TWO_PASS
+from firebrick.runtime.model import Model
 from firebrick.runtime.privacy.accountant import Privacy
 
 if TYPE_CHECKING:
@@ -88,6 +90,27 @@ def memory_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The device and memory flags that were given, as keyword arguments for `load`."""
     names = ("device", "memory_limit", "rungs", "spill_dir", "lossy", "optimizer_in_backward")
     return given_flags(arguments, *filter(vars(arguments).__contains__, names))
+
+
+def add_serving_options(parser: argparse.ArgumentParser) -> None:
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--adapter", metavar="FOLDER", help="peft's, in place of the brick's own")
+    add_average(weights)
+    add_device(parser)
+    add_threads(parser)
+    add_memory_options(parser, training=False)
+
+
+@contextmanager
+def serving(arguments: argparse.Namespace) -> Iterator[Model]:
+    """The brick, loaded as the flags of `add_serving_options` say."""
+    with (
+        load(arguments.brick, threads=arguments.threads, **memory_options(arguments)) as loaded,
+        loaded.averaged() if arguments.average else loaded as model,
+    ):
+        if arguments.adapter:
+            model.load_adapter(arguments.adapter)
+        yield model
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from firebrick.runtime.errors import BrickError, InputError
 from firebrick.runtime.execution.pytrees import collect
-from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import describe
 from firebrick.runtime.model import Model, session_of
 from firebrick.tools.cli import options
@@ -35,24 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="a .npz, .npy or .safetensors file"
     )
-    weights = parser.add_mutually_exclusive_group()
-    weights.add_argument("--adapter", metavar="FOLDER", help="peft's, in place of the brick's own")
-    options.add_average(weights)
-    options.add_device(parser)
-    options.add_threads(parser)
-    options.add_memory_options(parser, training=False)
+    options.add_serving_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
     output, suffix, data = arguments.output, suffix_of(arguments.output), Data(arguments.data)
     check_output(output, [arguments.brick, *data.files])
-    memory = options.memory_options(arguments)
-    with (
-        load(arguments.brick, threads=arguments.threads, **memory) as loaded,
-        loaded.averaged() if arguments.average else loaded as model,
-    ):
-        if arguments.adapter:
-            model.load_adapter(arguments.adapter)
+    with options.serving(arguments) as model:
         if not (entry := session_of(model).state.manifest["predict"]):
             raise BrickError("This brick has no predict. Build it with Recipe(inputs=...).")
         feed = feeds_for(entry, data, entry["batch_axis"], _ONE_CALL)[0]

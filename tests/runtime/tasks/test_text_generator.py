@@ -1,9 +1,13 @@
 """TextGenerator gives what transformers gives, whatever else has used the model meanwhile."""
 
+import io
 import json
 import math
+import re
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -14,7 +18,8 @@ from firebrick import BrickError, InputError, TextGenerator
 from firebrick.runtime.format.assets import as_attachments
 from firebrick.runtime.format.brick import read_brick, write_brick
 from firebrick.runtime.format.container import TensorFile
-from tests.support.cli import python
+from firebrick.runtime.tasks.text.decoder import CachedDecoder
+from tests.support.cli import command, python, refusal, report
 from tests.support.language import CONTEXT, chat_brick
 
 TEXT = "The café 🙂 is naïve"
@@ -214,6 +219,29 @@ def test_whatever_changes_the_cache_in_between(chat):
     assert chat.generate(TEXT, 24) == TextGenerator(fresh).generate(TEXT, 24) != expected
 
 
+def test_streams_in_turn_do_not_read_their_prompts_at_each_token(chat, monkeypatch):
+    prompts, read, prefill = [[5] * 9, [6] * 9, [7] * 9], [], CachedDecoder._prefill
+    alone = [list(chat.stream(prompt, 30, stop=())) for prompt in prompts]
+    monkeypatch.setattr(CachedDecoder, "_prefill", lambda *args: read.append(1) or prefill(*args))
+    together = zip_longest(*(chat.stream(prompt, 30, stop=()) for prompt in prompts))
+    assert list(together) == list(zip_longest(*alone))
+    assert len(read) < 2 * len(prompts)
+
+
+def test_a_stream_follows_the_weights(chat, net):
+    stream = chat.stream([5, 6], 20, stop=())
+    for _ in range(3):
+        next(stream)
+        chat.generate([9], 1)
+    before = [5, 6, *stream.tokens]
+    changed = {key: value[::-1] for key, value in chat.model.state_dict().items()}
+    chat.model.load_state_dict(changed)
+    list(stream)
+    assert (
+        stream.tokens[len(before) - 2 :] == chat.generate(before, 22 - len(before), stop=()).tokens
+    )
+
+
 def test_threads_share_a_generator(chat):
     prompts = [[n] * n for n in range(3, 11)]
     alone = [chat.generate(prompt, 20).text for prompt in prompts]
@@ -302,3 +330,37 @@ for package in "tokenizers", "jinja2", None:
     run = python("-c", script, chat_brick()[0])
     expected = chat.generate([{"role": "user", "content": "Hi"}], 5).tokens
     assert (run.stdout, run.stderr) == (f"{expected}\n", "")
+
+
+def printed(text):
+    """The text as the command shows it."""
+    is_control = [unicodedata.category(each) == "Cc" and each not in "\n\t" for each in text]
+    return "".join(f"\\x{ord(c):02x}" if on else c for c, on in zip(text, is_control, strict=True))
+
+
+def test_the_command_replies_and_shows_control_characters(chat, monkeypatch):
+    path, question = chat_brick()[0], HELLO[0]["content"]
+    expected = chat.generate(HELLO, 60, 3.0, top_p=0.99, seed=1, stop=()).text
+    flags = "--max-new-tokens", 60, "--temperature", 3, "--top-p", 0.99, "--seed", 1, "--no-stop"
+    done = command("generate", path, question, *flags)
+    assert (done.returncode, done.stdout) == (0, printed(expected) + "\n")
+    assert printed(expected) != expected == report("generate", path, question, *flags)["text"]
+    assert re.search(r"60 tokens at [\d.]+ tokens/s", done.stderr)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"\ufeff{TEXT}\r\n"))
+    assert report("generate", path, "--raw")["tokens"] == chat.generate(TEXT).tokens
+    assert "no prompt" in refusal("generate", path)
+    assert "context is 96" in refusal("generate", path, "word " * 96)
+    assert "top_p is 2.0" in refusal("generate", path, "--chat", "--top-p", 2)
+    assert "text or messages or token ids, in a context of 96" in command("inspect", path).stdout
+
+
+def test_the_command_converses_and_forgets_what_does_not_fit(chat, monkeypatch):
+    lines = ["It is cold!", "the north?", "the other", "the brick", "is good"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n\n".join(lines[1:])))
+    flags = "--chat", "--system", "Be good", "--max-new-tokens", 4
+    found = report("generate", chat_brick()[0], lines[0], *flags)
+    messages = found["messages"]
+    assert [each["content"] for each in messages[1::2]] == lines
+    for turn in 2, 4:
+        assert messages[turn]["content"] == chat.generate(messages[:turn], 4).text
+    assert len(chat.encode(messages[:-1])) > CONTEXT and "forgets" in found["said"]

@@ -57,20 +57,25 @@ def preprocessing_of(
 
 
 def _tokenizer_of(place: str, config: Any) -> dict[str, bytes]:
-    """The tokenizer as transformers has set it up, which may differ from the checkpoint's files."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            place, config=config, trust_remote_code=False
+        return tokenizer_assets(
+            transformers.AutoTokenizer.from_pretrained(
+                place, config=config, trust_remote_code=False
+            )
         )
-        if not tokenizer.is_fast:
-            raise NotImplementedError(f"{type(tokenizer).__name__} is written in Python.")
-        described = json.loads(tokenizer.backend_tokenizer.to_str())
     except Exception as error:  # each format's reader has errors of its own
         warnings.warn(
             f"The brick cannot carry the tokenizer of {place}, so it takes only token ids. {error}",
             stacklevel=4,
         )
         return {}
+
+
+def tokenizer_assets(tokenizer: Any) -> dict[str, bytes]:
+    """The tokenizer as transformers has set it up, which may differ from the checkpoint's files."""
+    if not tokenizer.is_fast:
+        raise NotImplementedError(f"{type(tokenizer).__name__} is written in Python.")
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
     described |= {"padding": None, "truncation": None}
     settings = tokenizer.special_tokens_map | {name: getattr(tokenizer, name) for name in _SETTINGS}
     vocabulary = described["model"]

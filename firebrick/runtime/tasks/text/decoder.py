@@ -62,6 +62,10 @@ class Decoder:
             )
         return Sequence(list(prompt))
 
+    def holds(self, sequence: Sequence) -> bool:
+        """False if the model's cache has been used for something else since this sequence."""
+        return True
+
     def logits_after(self, sequence: Sequence) -> np.ndarray:
         """The next token's logits, in an array that the caller may change."""
         raise NotImplementedError
@@ -86,6 +90,9 @@ class CachedDecoder(Decoder):
         self._signatures = {
             name: Signatures(f"method {name}", spec) for name, spec in self._specs.items()
         }
+
+    def holds(self, sequence: Sequence) -> bool:
+        return self._cache.note is not None and self._cache.note.sequence is sequence
 
     def logits_after(self, sequence: Sequence) -> np.ndarray:
         tokens, held = sequence.tokens, self._cache.current_note(self._session.state)

@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from firebrick.runtime.model import session_of
 from firebrick.runtime.tasks.text import decoder
 from firebrick.runtime.tasks.text.pieces import Detokenizer, StopStrings
@@ -72,6 +74,7 @@ class TextStream(Iterator[str]):
     def close(self) -> None:
         """Ends the stream early."""
         self._pieces.close()
+        self._reply.release()
 
 
 class Reply:
@@ -86,6 +89,8 @@ class Reply:
     ) -> None:
         self._decoder, self._sequence, self._request = source, sequence, request
         self._detokenizer = detokenizer
+        self._aside: decoder.Decoder | None = None  # on a clone of the model
+        self._revision: int | None = None  # of the weights, at the last token
         self.tokens: list[int] = []
         self.reason: Reason | None = None
 
@@ -109,10 +114,30 @@ class Reply:
                 yield piece
             if stops.is_found:
                 break
+        self.release()
         rest = stops.add(detokenizer.finish()) if detokenizer and not stops.is_found else ""
         self.reason = "stop" if stops.is_found else reason
         if rest := rest + stops.held:
             yield rest
+
+    def release(self) -> None:
+        if self._aside:
+            aside, self._aside = self._aside, None
+            aside.model.close()
+
+    def _next_logits(self) -> np.ndarray:
+        """A stream that loses the cache to another sequence goes on in a clone of the model.
+
+        Two streams would otherwise each read all their tokens again for every new one.
+        """
+        source = self._decoder
+        revision = session_of(source.model).state.revision
+        if revision != self._revision:
+            self.release()
+            self._revision = revision
+        elif not self._aside and not source.holds(self._sequence):
+            self._aside = decoder.decoder_for(source.model.clone())
+        return (self._aside or source).logits_after(self._sequence)
 
     def _room(self) -> int:
         return self._decoder.context - len(self._sequence.tokens)
@@ -122,7 +147,7 @@ class Reply:
         rules = rules_of(request.config, request.sampling.repetition_penalty, start, start + count)
         sampler, session = Sampler(request.sampling, request.seed), session_of(self._decoder.model)
         for _ in range(count):
-            logits = session.call(self._decoder.logits_after, (sequence,), {})
+            logits = session.call(self._next_logits, (), {})
             for rule in rules:
                 rule(logits, sequence.tokens)
             sequence.tokens.append(token := sampler.choose(logits))

@@ -68,6 +68,11 @@ class TextGenerator:
         self._config = json_of(model.assets, GENERATION_CONFIG)
         self.end_tokens = tuple(as_ids(self._config.get("eos_token_id")))
 
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether a prompt may be a list of messages."""
+        return bool(self.tokenizer and self.tokenizer.config.get("chat_template"))
+
     def generate(
         self,
         prompt: Prompt,
@@ -343,6 +348,8 @@ class TextGenerator:
             min_p=min_p,
             repetition_penalty=repetition_penalty,
         )
+        if not sampling.temperature and (top_k, top_p, min_p) != (None, None, None):
+            warnings.warn("top_k, top_p and min_p do nothing at a temperature of 0.", stacklevel=3)
         return Request(max_new_tokens, sampling, seed, *self._stops(stop), self._config)
 
     def _stops(self, stop: Any) -> tuple[frozenset[int], list[str]]:

@@ -32,7 +32,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except SecurityError as error:
         raise BrickError(f"The sandbox stopped the brick's chat template: {error}") from error
     except Exception as error:  # a template is a program, and can fail as any can
-        raise InputError(f"The chat template refuses these messages: {error}") from error
+        raise InputError(f"The chat template refuses these messages: {str(error)!r}") from error
 
 
 class _GenerationTag(Extension):
