@@ -18,7 +18,7 @@ SUMMARY = "generate text with a language model's brick, or chat with it, without
 EXAMPLES = """examples:
   firebrick generate chat.brick "What is a kiln?"
   firebrick generate chat.brick --chat --temperature 0.7 --top-p 0.9
-  firebrick generate gpt.brick --max-new-tokens 40 < start.txt"""
+  firebrick generate gpt.brick "Once upon a time" --max-new-tokens 40"""
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MOST_CHARACTERS = 1 << 26  # of stdin, which may never end
