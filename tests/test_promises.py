@@ -106,7 +106,9 @@ STORED_IR = {
     "Cumulative": "function axis",
     "Sort": "length keys positions",
     "Attention": "queries keys width value_width scale causal query key value bias dropout "
-    "peak share",
+    "peak share count past softcap",
+    "Past": "capacity key value length window",
+    "AttentionParts": "attention output",
     "AttentionOutput": "attention output",
     "AttentionGradients": "attention output overlap query key value",
     "ToPlanes": "image sides starts steps matrices planes",

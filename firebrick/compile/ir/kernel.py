@@ -20,6 +20,7 @@ from firebrick.runtime.sizes import ceil_div
 # IREE compiles a dispatch with more, and then fails to load it.
 MAX_BUFFERS = 32
 MAX_FUSED_BUFFERS = MAX_BUFFERS - 1  # which leaves room for the table of sizes
+USUAL_PAST = 256
 
 
 @dataclass(frozen=True)
@@ -220,6 +221,20 @@ class Sort(_MainOp):
 
 
 @dataclass(frozen=True)
+class Past:
+    """A cache, whose first `length` keys and values come before an attention's own.
+
+    A causal query then sees all of those, or only the last `window` keys up to its own.
+    """
+
+    capacity: int
+    key: Load
+    value: Load
+    length: Expression
+    window: int | None
+
+
+@dataclass(frozen=True)
 class Attention:
     """softmax(query key' * scale + bias) * dropout, times value, for each index of the kernel.
 
@@ -241,15 +256,33 @@ class Attention:
     # logsumexp, in which a huge bias would round the sum away.
     row_max: Load
     reciprocal_sum: Load
+    # These have no backward pass.
+    count: Expression | None = None  # how many of the keys are seen, if not all
+    past: Past | None = None
+    softcap: float | None = None  # the limit to which tanh holds the scores, before the bias
+
+    @property
+    def usual_keys(self) -> int:
+        """For a choice of threads, which is made before the cache's length is known."""
+        past = self.past
+        return self.keys + (min(past.window or past.capacity, USUAL_PAST) if past else 0)
 
     @property
     def operands(self) -> list[Operand]:
         scores = {"bias": self.bias, "dropout": self.dropout}
+        cached = [Operand("count", self.count, ())] if self.count else []
+        if past := self.past:
+            cached += [
+                Operand("length", past.length, ()),
+                Operand("past_key", past.key, (past.capacity, self.width)),
+                Operand("past_value", past.value, (past.capacity, self.value_width)),
+            ]
         return [
             Operand("query", self.query, (self.queries, self.width)),
             Operand("key", self.key, (self.keys, self.width)),
             Operand("value", self.value, (self.keys, self.value_width)),
             *(Operand(name, x, (self.queries, self.keys)) for name, x in scores.items() if x),
+            *cached,
         ]
 
     @property
@@ -275,6 +308,15 @@ class AttentionOutput(_MainOp):
         forward = self.attention
         output = Operand("output", self.output, (forward.queries, forward.value_width))
         return [output, *forward.statistics]
+
+
+@dataclass(frozen=True)
+class AttentionParts(AttentionOutput):
+    """Attention for one token, whose queries are the heads that share a key.
+
+    The kernel's last axis divides the keys into parts, and each part has a softmax of its own.
+    One that has no key gives zeros, with a row max of minus infinity and a reciprocal sum of 1.
+    """
 
 
 @dataclass(frozen=True)

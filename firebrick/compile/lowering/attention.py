@@ -24,8 +24,8 @@ MASK_LOADS, MASK_COST = 4, 24
 
 @lowers(attention.attention)
 def _output(context: LoweringContext, out: Sequence[Type], *args: Any) -> list[LazyValue]:
-    query, key, value = (_in_rows(context, x) for x in args[:3])
-    results = [_like(context, query, out[0].shape)]
+    query, key, value = (in_rows(context, x) for x in args[:3])
+    results = [like(context, query, out[0].shape)]
     results += [context.allocate(each.shape, each.dtype) for each in out[1:]]
     output, row_max, reciprocal_sum = results
     main_op = _attention(context, row_max, reciprocal_sum, query, key, value, *args[3:])
@@ -42,7 +42,7 @@ def _gradients(
     reciprocal_sum: LazyValue,
     *args: Any,
 ) -> list[LazyValue]:
-    gradient, query, key, value = (_in_rows(context, x) for x in args[:4])
+    gradient, query, key, value = (in_rows(context, x) for x in args[:4])
     *batch, queries, _ = query.shape
     rank = len(batch)
     heads = bound(math.prod(batch))
@@ -58,14 +58,14 @@ def _gradients(
         """A gradient that is summed in memory stays in float32."""
         is_whole = bound(queries) <= group_queries(key.shape[-1], value.shape[-1], query.dtype)
         x = shared(x if parts == 1 and is_whole else replace(x, half=None))
-        return _like(context, x, x.shape)
+        return like(context, x, x.shape)
 
     products = LazyValue(output.shape, apply("mul", gradient.element, output.element))
     delta = context.reshape(context.reduce("add", products, [rank + 1]), row_max.shape)
     mask, kept, *numbers = args[4:]
     operands = map(context.stored, (row_max, reciprocal_sum, query, key, value))
     main_op = _attention(context, *map(shared, (*operands, mask, kept)), *numbers)
-    for_query, for_key, for_value = _like(context, query, query.shape), own(key), own(value)
+    for_query, for_key, for_value = like(context, query, query.shape), own(key), own(value)
     output_gradient, deltas, result = (
         shared(context.stored(x)).load for x in (gradient, delta, for_query)
     )
@@ -118,7 +118,7 @@ def _mask(context: LoweringContext, mask: LazyValue) -> Expression:
     return expression if runs_along_queries and is_small else mask.element
 
 
-def _in_rows(context: LoweringContext, x: LazyValue) -> LazyValue:
+def in_rows(context: LoweringContext, x: LazyValue) -> LazyValue:
     """Stores `x` with contiguous rows, unless it already is.
 
     It is stored in 16 bits only if attention is computed in them, which tells the kernel that it
@@ -127,10 +127,10 @@ def _in_rows(context: LoweringContext, x: LazyValue) -> LazyValue:
     is_ready = x.is_stored and x.load.buffer.dtype == (x.half or x.dtype)
     if is_ready and (x.load.address.strides[-1] == 1 or x.shape[-1] == 1):
         return x
-    return context.write(_like(context, x, x.shape), x)
+    return context.write(like(context, x, x.shape), x)
 
 
-def _like(context: LoweringContext, x: LazyValue, shape: tuple[int, ...]) -> LazyValue:
+def like(context: LoweringContext, x: LazyValue, shape: tuple[int, ...]) -> LazyValue:
     """Allocates a result of `x`'s type, with its heads and tokens in `x`'s memory order.
 
     The model will most likely merge the heads again, which then needs no copy.

@@ -4,7 +4,7 @@ They read only scratch, so one buffer's commit cannot disturb another's. `in_pla
 the arithmetic that they can safely do themselves.
 """
 
-from firebrick.compile.ir.expressions import Buffer, Expression, Load
+from firebrick.compile.ir.expressions import Buffer, Expression, Load, loads
 from firebrick.compile.ir.kernel import Kernel, Scatter, Statement, Store
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.values import LazyValue
@@ -15,7 +15,8 @@ def commit_kernels(context: LoweringContext, old: LazyValue, new: LazyValue) -> 
 
     def in_scratch(kernel: Kernel, element: Expression) -> Expression:
         array = LazyValue(kernel.shape, element)
-        is_ready = array.is_stored and array.load.buffer.place is None
+        is_gather = isinstance(element, Load) or element is store.target.indirect
+        is_ready = is_gather and not any(load.buffer.place for load in loads(element))
         return element if is_ready else context.copy(array).element
 
     whole = Kernel(old.shape, (Store(old.load, new.element),))

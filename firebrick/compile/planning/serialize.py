@@ -44,6 +44,8 @@ CLASSES: dict[str, Any] = {
     "Sort": kernel.Sort,
     "Attention": kernel.Attention,
     "AttentionOutput": kernel.AttentionOutput,
+    "AttentionParts": kernel.AttentionParts,
+    "Past": kernel.Past,
     "AttentionGradients": kernel.AttentionGradients,
     "Rows": kernel.Rows,
     "Kernel": kernel.Kernel,

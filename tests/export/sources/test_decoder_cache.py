@@ -11,19 +11,29 @@ import firebrick
 from tests.support.architectures import config_of
 
 PROMPT = list(range(3, 13))
+PIECES = 1, 1, 3, 1, 17, 1, 1, 90, 1, 40, 1, 1, 42
+CONTEXT = sum(PIECES)
+# A layer with a window and one without, whose scores are large enough for the cap to matter.
+GEMMA = {"num_hidden_layers": 2, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8}
+GEMMA["tie_word_embeddings"] = False
 
 
-def checkpoint(folder, name="llama", **settings):
+def checkpoint(folder, name, **settings):
     net = transformers.AutoModelForCausalLM.from_config(config_of(name, **settings)).eval()
     net.save_pretrained(folder)
     return net
 
 
+def build(folder, **options):
+    recipe = firebrick.from_huggingface(folder, length=8, context=CONTEXT)
+    recipe = replace(recipe, inputs=None, dynamic_shapes=None, batch_axis=None)
+    return firebrick.build(recipe, folder / "model.brick", **options)
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    net = checkpoint(folder := tmp_path_factory.mktemp("decoder"))
-    recipe = replace(firebrick.from_huggingface(folder, length=40), inputs=None, batch_axis=None)
-    return firebrick.build(recipe, folder / "model.brick"), net
+    net = checkpoint(folder := tmp_path_factory.mktemp("decoder"), "gemma2", **GEMMA)
+    return build(folder), net
 
 
 def prefill(model, tokens):
@@ -51,7 +61,7 @@ def test_files_do_not_depend_on_the_prompt(built, tmp_path):
 
 def test_new_weights_need_the_sequence_again(built, tmp_path):
     prefill(model := firebrick.load(built[0]), PROMPT)
-    model.load_state_dict((other := checkpoint(tmp_path)).state_dict())
+    model.load_state_dict((other := checkpoint(tmp_path, "gemma2", **GEMMA)).state_dict())
     with pytest.raises(firebrick.InputError, match="weights have changed"):
         assert_continues(model, other)
     prefill(model, PROMPT)
@@ -69,9 +79,50 @@ def test_the_keys_of_a_longer_sequence_are_out_of_reach(built):
     assert_continues(model, net)
 
 
-def test_rotary_factors_that_change_within_the_length_rule_the_cache_out(tmp_path):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 16}
-    checkpoint(tmp_path, "phi3", rope_parameters=rope | {"rope_theta": 1e4}, **lengths)
-    with pytest.warns(UserWarning, match="rotary factors change"):
-        assert not firebrick.from_huggingface(tmp_path, length=17).methods
+def assert_walks(model, net, counts):
+    """Gives a text in pieces of these lengths, with padding, and compares the logits after each."""
+    ids = torch.randint(3, 49, (1, sum(counts)), generator=torch.Generator().manual_seed(0))
+    expected, ids, position = net(ids).logits[0].detach(), ids.numpy(), 0
+    for count in counts:
+        piece = ids[:, position : position + count]
+        if count == 1:
+            found = model.methods["decode"](piece, position)
+        else:
+            found = model.methods["prefill"](np.pad(piece, ((0, 0), (0, 5))), position, count)
+        position += count
+        np.testing.assert_allclose(found[0], expected[position - 1], atol=1e-4)
+    scores = expected.log_softmax(-1)[np.arange(7, position - 1), ids[0, 8:]]
+    found = model.methods["score"](ids[:, 7:-1], 7, ids[:, 8:])
+    np.testing.assert_allclose(found[0], scores, atol=1e-4)
+
+
+def test_a_text_in_any_pieces_gives_the_logits_of_one_pass(built):
+    assert_walks(firebrick.load(built[0]), built[1], PIECES)
+
+
+def test_a_refused_call_leaves_the_cache_as_it_was(built):
+    prefill(model := firebrick.load(built[0]), PROMPT)
+    with pytest.raises(IndexError):
+        model.methods["score"]([[5, 6]], 2, [[7, 50]])
+    with pytest.raises(IndexError, match=f"holds {CONTEXT} tokens"):
+        model.methods["prefill"]([[5] * CONTEXT], 1, CONTEXT)
+    assert_continues(model, built[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "target", "settings"),
+    [
+        ("llama", "cpu", {"num_attention_heads": 16, "head_dim": 44}),
+        ("gpt_neo", "cpu", {"max_position_embeddings": CONTEXT}),
+        ("bloom", "cpu", {"initializer_range": 0.3}),
+        ("falcon", "cpu", {"alibi": True}),
+        ("gpt_oss", "cpu", {"sliding_window": 80}),
+        ("deepseek_v3", "cpu", {}),
+        ("gemma2", "emulated-gpu", GEMMA),
+        ("bloom", "emulated-gpu", {"initializer_range": 0.3}),
+    ],
+)
+def test_each_kind_of_attention_on_each_kind_of_target(name, target, settings, tmp_path):
+    net = checkpoint(tmp_path, name, **settings)
+    assert_walks(firebrick.load(build(tmp_path, targets=[target])), net, PIECES)

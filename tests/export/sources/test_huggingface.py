@@ -16,7 +16,7 @@ from tests.support.compare import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no weights")
 slow = pytest.mark.slow
-WITHOUT_CACHE = {"mamba", "gpt_neo", "lfm2"}
+WITHOUT_CACHE = {"mamba", "lfm2"}
 
 
 def documented_generate():

@@ -14,6 +14,7 @@ from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.iteration import unravel
+from firebrick.compile.codegen.keys import finite
 from firebrick.compile.codegen.values import Index, Masked, Value, fma, select
 from firebrick.compile.ir.kernel import AttentionGradients, AttentionOutput, Kernel
 from firebrick.runtime.sizes import bound, ceil_div, limits, maximum
@@ -47,13 +48,13 @@ def output(
         with kernel.loop(0, seen, 2, carry=[old.joined(old)]) as (key, highest):
             highest.update([_larger(scores.read(key, 0, 2 * panel), highest[0])])
         new = _larger(*highest[0].halves())
-        finite, empty = _finite(new), kernel.constant(0, head.dtype, 2 * panel)
+        peak, empty = finite(new), kernel.constant(0, head.dtype, 2 * panel)
         with kernel.loop(0, seen, 2, carry=[empty]) as (key, added):
-            two_rows = exp_nonpositive(scores.read(key, 0, 2 * panel) - finite.joined(finite))
+            two_rows = exp_nonpositive(scores.read(key, 0, 2 * panel) - peak.joined(peak))
             weights.write(key // step, 0, blocks.words_down(head.dropped(two_rows, key)))
             added.update([added[0] + two_rows])
         row_maxima.write(place, 0, new)
-        corrections.write(0, 0, correction := exp_nonpositive(old - finite))
+        corrections.write(0, 0, correction := exp_nonpositive(old - peak))
         total = fma(totals.read(place, 0, panel), correction, Value.__add__(*added[0].halves()))
         totals.write(place, 0, total)
 
@@ -71,7 +72,7 @@ def output(
         blocks.fill(row_maxima, head.group_panels, panel, -math.inf)
         blocks.fill(totals, head.group_panels, panel, 0)
         for _ in head.each_block(head.visible):
-            blocks.copy_down(values, head.in_block(attention.value), head.count, width)
+            head.copy_block(blocks.copy_down, values, "value", width)
             for place, seen in head.scored_panels():
                 online_softmax(place, seen)
                 factors, so_far = (Transposed(weights), values), sums.below(place * panel)
@@ -81,17 +82,13 @@ def output(
         results = main_op.output, attention.row_max, attention.reciprocal_sum
         result, row_max, reciprocal_sum = map(head.in_group, results)
         blocks.fill(result, length, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
-        blocks.fill(row_max, length, 1, lambda q, *_: _finite(row_maxima.read(0, q)))
+        blocks.fill(row_max, length, 1, lambda q, *_: finite(row_maxima.read(0, q)))
         blocks.fill(reciprocal_sum, length, 1, lambda q, *_: totals.read(0, q))
 
 
 def _larger(a: Value, b: Value) -> Value:
     """A maximum that may drop a NaN. That is safe, since the NaN still reaches its own weight."""
     return select(a > b, a, b)
-
-
-def _finite(row_max: Value) -> Value:
-    return select(row_max.eq(-math.inf), 0, row_max)
 
 
 def _reciprocal(total: Value) -> Value:

@@ -25,9 +25,10 @@ from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.iteration import share, vectors
+from firebrick.compile.codegen.keys import KeyRange, capped
 from firebrick.compile.codegen.values import Index, Masked, Value, greatest, least, select
 from firebrick.compile.ir.expressions import BFLOAT16, INT32, Expression, Load, loads
-from firebrick.compile.ir.kernel import Attention
+from firebrick.compile.ir.kernel import Attention, Past
 from firebrick.runtime.sizes import bound, ceil_div, is_free
 
 PANEL_BYTES = 128  # of one key's scores
@@ -82,12 +83,13 @@ class Head:
         self.group_panels = min(most_panels, bound(self.panels))
         key_bytes = sum(ceil_div(x, lanes) * lanes for x in widths) * dtype.itemsize
         room = max(BLOCK_BYTES // shrinking // key_bytes, 1)
+        operands += (main_op.past.key,) if main_op.past else ()
         stored = {x.buffer.dtype for x in (main_op.query, main_op.key, main_op.value, *operands)}
         self.blocks, self.tile_rows = self._multiplier(unit, stored == {BFLOAT16}, room)
         self.step = self.blocks.step
         most, multiple = min(room, BLOCK_KEYS), math.lcm(self.tile_rows, SQUARE)
         multiple = multiple if most >= multiple else self.tile_rows
-        self.block = min(most // multiple, ceil_div(bound(main_op.keys), multiple)) * multiple
+        self.block = min(most // multiple, ceil_div(bound(main_op.usual_keys), multiple)) * multiple
         self.queries = self.transposed_stack(main_op.width)
         self.keys = self.blocks.stack(self.block, main_op.width // self.step, words=True)
         self.scores = self.blocks.stack(self.block + 1, self.panel)
@@ -108,7 +110,7 @@ class Head:
     def each_item(self, items: int, heads: int, matmuls: int) -> Iterator[Index]:
         """Loops over this workgroup's share of the items, which are the work of `heads`."""
         main_op = self.main_op
-        work = heads * main_op.queries * main_op.keys * matmuls * (main_op.width + 16) // 4
+        work = heads * main_op.queries * main_op.usual_keys * matmuls * (main_op.width + 16) // 4
         for item in share(self.kernel, items, work):
             with self.blocks.configured():
                 yield item
@@ -129,6 +131,7 @@ class Head:
     def start_group(self, current: Group, following: Group, groups: int) -> Index:
         """Packs one of `groups` even shares of a head's panels. Returns how many queries it has."""
         main_op, (self.batch, number) = self.main_op, current
+        self.range = KeyRange(self.kernel, self.memories, main_op, self.batch)
         self.group: Range = number * self.panels // groups, (number + 1) * self.panels // groups
         self.following = following[0], following[1] * self.panels // groups * self.panel
         # A pair has no bits to spare for the scale, which then multiplies the scores.
@@ -165,17 +168,27 @@ class Head:
         return self._visible(self.group[1] * self.panel)
 
     def _visible(self, queries: Index) -> Index:
-        rows, keys = self.tile_rows, self.main_op.keys
-        return least((queries + (rows - 1)) // rows * rows, keys) if self.main_op.causal else keys
+        rows, keys = self.tile_rows, self.range.end
+        seen = (self.range.before + queries + (rows - 1)) // rows * rows
+        return least(seen, keys) if self.main_op.causal else keys
 
     def each_block(self, end: Index) -> Iterator[None]:
         """Loops over the blocks of the first `end` keys, and copies each to the stack."""
-        for first_key in self.kernel.each(0, end, self.block):
+        start = self.range.first_seen(self.group[0] * self.panel)
+        for first_key in self.kernel.each(start, end, self.block):
             self.first_key, self.count = first_key, least(end - first_key, self.block)
             self.is_last_block = self.kernel.unify(end - first_key)[0] <= self.block
-            keys = self.in_block(self.main_op.key)
-            self.blocks.copy_along(self.keys, keys, self.count, self.main_op.width)
+            self.copy_block(self.blocks.copy_along, self.keys, "key", self.main_op.width)
             yield
+
+    def copy_block(self, copy: Callable[..., None], target: Matrix, name: str, width: int) -> None:
+        """Copies the block's rows of the operand `name`: any from the cache, and then its own."""
+        cached: Index = 0
+        if past := self.main_op.past:
+            cached = least(greatest(self.range.before - self.first_key, 0), self.count)
+            copy(target, self.in_block(getattr(past, name)), cached, width)
+        own = self.in_block(getattr(self.main_op, name)).below(cached - self.range.before)
+        copy(target.below(cached), own, self.count - cached, width)
 
     def in_block(self, load: Load) -> Matrix:
         return self.matrix(load).below(self.first_key)
@@ -221,6 +234,7 @@ class Head:
 
         def finish(score: Value, bias: Value, _: Index) -> Value:
             score = score if self.step == 1 else score * main_op.scale
+            score = capped(score, main_op.softcap)
             return score if main_op.bias is None else score + bias
 
         words = main_op.width // self.step
@@ -228,11 +242,17 @@ class Head:
         tiles = self.key_tiles(seen, self._ahead)
         self.blocks.multiply(self.keys, queries, tiles, words, scores, finish)
         if main_op.causal:
-            diagonal = self.first - self.first_key
+            diagonal = self.range.before + self.first - self.first_key
             lanes = kernel.constant(range(self.panel), INT32, self.panel)
             for key in kernel.each(greatest(diagonal + 1, 0), seen):
                 is_later = lanes < kernel.unify(key - diagonal)[0].cast(INT32)
                 scores.write(key, 0, select(is_later, -math.inf, scores.read(key, 0, self.panel)))
+            if window := self.range.window:
+                for key in kernel.each(0, least(diagonal + (self.panel - window), seen)):
+                    is_past = lanes >= kernel.unify(key - diagonal + window)[0].cast(INT32)
+                    scores.write(
+                        key, 0, select(is_past, -math.inf, scores.read(key, 0, self.panel))
+                    )
         scores.write(seen, 0, kernel.constant(-math.inf, self.dtype, self.panel))
 
     def key_tiles(self, seen: Index, prefetch: Callable[[Index], None] | None = None) -> Tiles:
@@ -246,10 +266,19 @@ class Head:
         """Prefetches a share of what will be copied next: a block, and after the last a group."""
         main_op, following = self.main_op, self.first_key + self.block
         batch, first = self.following
-        for load, width in (main_op.key, main_op.width), (main_op.value, main_op.value_width):
-            here, there = self.matrix(load).below(following), self.matrix(load, batch)
-            start = select(self.is_last_block, there.start, here.start)
-            self.prefetch_keys(replace(here, start=start), width, top)
+
+        def fetch(source: Attention | Past, row: Index) -> None:
+            for load, width in (source.key, main_op.width), (source.value, main_op.value_width):
+                here, there = self.matrix(load).below(row), self.matrix(load, batch)
+                start = select(self.is_last_block, there.start, here.start)
+                self.prefetch_keys(replace(here, start=start), width, top)
+
+        own: Any = following - self.range.before
+        if main_op.past:
+            for _ in self.kernel.when(own < 0):
+                fetch(main_op.past, following)
+        for _ in self.kernel.when(not main_op.past or own >= 0):
+            fetch(main_op, own)
         self.prefetch_queries(self.matrix(main_op.query, batch).below(first), main_op.width, top)
         self.prefetch_queries(self.in_group(self.result[0]), self.result[1], top)
 

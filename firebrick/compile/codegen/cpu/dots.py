@@ -49,12 +49,12 @@ def dot_products(
         (fresh,) = kernel.unify(stop - start - whole * lanes)
         back = kernel.constant(range(lanes, 0, -1), INT32, lanes)
         sums.update(added(sums, size - lanes, back <= fresh.cast(INT32)))
-    totals, count = _across_lanes(sums), len(columns)
+    totals, count = lane_sums(sums), len(columns)
     places = (divmod(row * count, lanes) for row in range(len(rows)))
     return [_part(totals[vector:], at, count) for vector, at in places]
 
 
-def _across_lanes(vectors: Sequence[Value]) -> list[Value]:
+def lane_sums(vectors: Sequence[Value]) -> list[Value]:
     """Sums each vector. Lane i of the results, laid end to end, is the sum of vector i.
 
     Each round merges pairs of vectors by adding neighbours: first lanes within each 128 bits, and

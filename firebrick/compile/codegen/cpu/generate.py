@@ -6,7 +6,7 @@ from functools import partial
 from firebrick.compile.codegen.bfloat16 import WithBfloat16
 from firebrick.compile.codegen.bindings import Binding
 from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.cpu import attention, elementwise
+from firebrick.compile.codegen.cpu import attention, attention_parts, elementwise
 from firebrick.compile.codegen.cpu.columns import columns, is_streamed
 from firebrick.compile.codegen.cpu.float16 import WithoutFloat16
 from firebrick.compile.codegen.cpu.fused_loop import division_of, emit_loop
@@ -29,6 +29,7 @@ from firebrick.compile.ir.kernel import (
     MAX_BUFFERS,
     AttentionGradients,
     AttentionOutput,
+    AttentionParts,
     Cumulative,
     FromPlanes,
     Kernel,
@@ -101,6 +102,8 @@ def emit(
             transform(kernel, memories, spec, spec.main_op, unit)
         case Repack():
             repack(kernel, memories, spec, spec.main_op, unit)
+        case AttentionParts():
+            attention_parts.parts(kernel, memories, spec, spec.main_op, unit)
         case AttentionOutput():
             attention.output(kernel, memories, spec, spec.main_op, unit)
         case AttentionGradients():

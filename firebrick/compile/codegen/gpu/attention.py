@@ -8,10 +8,18 @@ from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
+from firebrick.compile.codegen.keys import KeyRange, capped, finite
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import Index, Value, fma, least, select
+from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import Expression, Load
-from firebrick.compile.ir.kernel import Attention, AttentionGradients, AttentionOutput, Kernel
+from firebrick.compile.ir.kernel import (
+    Attention,
+    AttentionGradients,
+    AttentionOutput,
+    AttentionParts,
+    Kernel,
+    Past,
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class _Head:
         self, kernel: Workgroup, memories: MemRefs, main_op: Attention, batch: Sequence[Index]
     ) -> None:
         self._kernel, self._memories, self._main_op, self._batch = kernel, memories, main_op, batch
+        self.keys = KeyRange(kernel, memories, main_op, batch)
         self.zero = kernel.constant(0, main_op.query.dtype)
 
     def row(self, load: Load, number: Index) -> MemRef:
@@ -59,11 +68,12 @@ class _Head:
 
     def visible(self, query: Index) -> Index:
         """How many keys the query can see."""
-        return least(query + 1, self._main_op.keys) if self._main_op.causal else self._main_op.keys
+        keys = self.keys
+        return least(keys.before + query + 1, keys.end) if self._main_op.causal else keys.end
 
     def score(self, query: Index, key: Index, query_row: MemRef, key_row: MemRef) -> Value:
         main_op = self._main_op
-        score = self.dot(query_row, key_row, main_op.width) * main_op.scale
+        score = capped(self.dot(query_row, key_row, main_op.width) * main_op.scale, main_op.softcap)
         return score if main_op.bias is None else score + self.at(main_op.bias, query, key)
 
     def dropped(self, value: Value, query: Index, key: Index) -> Value:
@@ -72,26 +82,37 @@ class _Head:
 
 
 def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: AttentionOutput) -> None:
-    attention = main_op.attention
+    attention, is_part = main_op.attention, isinstance(main_op, AttentionParts)
     for item in kernel.spread(spec.size * attention.queries):
         *batch, query = unravel(item, (*spec.shape, attention.queries))
         head = _Head(kernel, memories, attention, batch)
         own = head.own(attention.width, head.row(attention.query, query))
-        sums, start = head.own(attention.value_width), kernel.unify(-math.inf, head.zero)
-        with kernel.loop(0, head.visible(query), carry=start) as (key, state):
-            old, total = state
-            score = head.score(query, key, own, head.row(attention.key, key))
-            row_max = select(score > old, score, old)  # a NaN still reaches its weight
-            correction, weight = (exp_nonpositive(each - _finite(row_max)) for each in (old, score))
-            head.add(
-                sums, head.row(attention.value, key), head.dropped(weight, query, key), correction
-            )
-            state.update([row_max, fma(total, correction, weight)])
+        sums, state = head.own(attention.value_width), kernel.unify(-math.inf, head.zero)
+        before = head.keys.before
+        if is_part:
+            start, stop = head.keys.part(batch[-1], spec.shape[-1])
+        else:
+            start, stop = head.keys.first_seen(query), head.visible(query)
+        # Each source, the range of its keys, and the key that is its first row.
+        sources: list[tuple[Attention | Past, Index, Index, Index]] = []
+        sources += [(attention.past, start, least(stop, before), 0)] if attention.past else []
+        for source, first, last, zero in [
+            *sources,
+            (attention, greatest(start, before), stop, before),
+        ]:
+            with kernel.loop(first, last, carry=state) as (key, state):
+                old, total = state
+                score = head.score(query, key, own, head.row(source.key, key - zero))
+                row_max = select(score > old, score, old)  # a NaN still reaches its weight
+                correction, weight = (exp_nonpositive(x - finite(row_max)) for x in (old, score))
+                value = head.row(source.value, key - zero)
+                head.add(sums, value, head.dropped(weight, query, key), correction)
+                state.update([row_max, fma(total, correction, weight)])
         row_max, total = state
         # A query that sees no key gives zeros, as in torch.
-        reciprocal_sum = select(total.eq(0), 0, 1 / total)
+        reciprocal_sum = select(total.eq(0), int(is_part), 1 / total)
         head.write(main_op.output, query, sums, reciprocal_sum)
-        head.row(attention.row_max, query).store(0, _finite(row_max))
+        head.row(attention.row_max, query).store(0, row_max if is_part else finite(row_max))
         head.row(attention.reciprocal_sum, query).store(0, reciprocal_sum)
 
 
@@ -152,7 +173,3 @@ def gradients(
             for_query(item)
         for _ in kernel.when(item >= queries):
             for_key(item - queries)
-
-
-def _finite(row_max: Value) -> Value:
-    return select(row_max.eq(-math.inf), 0, row_max)

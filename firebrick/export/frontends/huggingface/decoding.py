@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ from firebrick.export.calls import method_calls
 from firebrick.export.capture.capture import capture
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.frontends.flexible import flexible
+from firebrick.export.frontends.huggingface.attending import PassingLayer, SelfAttention, attending
+from firebrick.export.frontends.huggingface.rotary import rotating, stable_length
 from firebrick.export.recipe import Method, Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.export.weights.decoder_caches import cache_buffers, register_cache
+from firebrick.export.weights.decoder_caches import KeyValueCache, cache_buffers, register_cache
 
 PREFILL_TOKENS = 32
 _PROBE_TOKENS = 5
@@ -30,32 +33,39 @@ class Decoding:
     methods: dict[str, Method]
     context: int  # the most tokens in a sequence
     rewinds: bool  # whether a call may start at any token that the cache holds
+    # A call that ends past this many tokens takes other rotary factors, which depend on that end.
+    # So a longer prompt must be one call from position 0, and its keys serve no other prompt.
+    stable: int | None = None
+    restarts: bool = False  # whether a sequence is read again when it grows past `stable`
 
 
-class _Slots(nn.Module):
-    """One layer's keys and values."""
+@dataclass(frozen=True)
+class _Form:
+    """How the methods call a model."""
 
-    def __init__(self, layer: Any, capacity: int) -> None:
-        super().__init__()
-        for name in ("keys", "values"):
-            rows, heads, _, width = getattr(layer, name).shape
-            register_cache(self, name, torch.zeros(rows, heads, capacity, width))
+    context: int
+    layers: int
+    is_masked: bool  # it keeps its own attention, and so reads the whole cache through a mask
 
 
-class _Layer(StaticLayer):
-    """A cache layer over our buffers. It serves sliding windows too, which the mask applies."""
+class _MaskedLayer(StaticLayer):
+    """Hands a model all of the slots. It serves sliding windows too, which the mask applies."""
 
-    def __init__(self, slots: Any, position: Tensor, end: Tensor) -> None:
-        super().__init__(max_cache_len=slots.keys.shape[2])
-        self.keys, self.values, self.device = slots.keys, slots.values, slots.keys.device
-        self.cumulative_length, self.is_initialized = position.clone(), True
-        self._end = end
+    def __init__(self, cache: Any, position: Tensor, count: Tensor) -> None:
+        super().__init__(max_cache_len=cache.keys.shape[2])
+        self.keys, self.values, self.device = cache.keys, cache.values, cache.keys.device
+        self.cumulative_length, self.is_initialized = position, True
+        self._cache, self._position, self._count = cache, position, count
 
-    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Returns zeros for the slots past `end`, since a mask would not hide an inf or NaN."""
-        keys, values = super().update(*args, **kwargs)
-        is_later = (torch.arange(self.max_cache_len) >= self._end).unsqueeze(1)
-        return keys.masked_fill(is_later, 0), values.masked_fill(is_later, 0)
+    def update(
+        self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Returns zeros for the later slots, since a mask would not hide an inf or NaN."""
+        self._cache.store(key, value, self._position, self._count)
+        is_later = (torch.arange(self.max_cache_len) >= self._position + self._count).unsqueeze(1)
+        return self._cache.keys.masked_fill(is_later, 0), self._cache.values.masked_fill(
+            is_later, 0
+        )
 
 
 def decoding_methods(model: Any, context: int) -> Decoding:
@@ -64,56 +74,80 @@ def decoding_methods(model: Any, context: int) -> Decoding:
     If the model cannot use such a cache, it warns and returns no methods.
     """
     tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PREFILL_TOKENS))
-    length, count = context, min(_PROBE_TOKENS, context)
-    prefill, decode = partial(_prefill, length=length), partial(_decode, length=length)
-    piece = {1: flexible("prefill_length", 1, max(context, PREFILL_TOKENS), PREFILL_TOKENS)}
-    scored, text = tokens[:, :count], {1: flexible("score_length", 1, context, PREFILL_TOKENS)}
-    example = tokens, torch.tensor(0), torch.tensor(count)
-    methods = {
-        "prefill": Method(prefill, example, dynamic_shapes=(piece, None, None)),
-        "decode": Method(decode, (tokens[:, :1], torch.tensor(0))),
-        "score": Method(
-            partial(_score, length=length),
-            (scored, torch.tensor(0), scored.roll(-1)),
-            dynamic_shapes=(text, None, text),
-        ),
-    }
     try:
-        with torch.no_grad():
-            _add_cache(model, tokens, count, length)
-        diagnostics, (call,) = Diagnostics(), method_calls(Recipe(model, methods=methods), "decode")
-        capture(ModelTensors(model), call, diagnostics)
-        diagnostics.raise_if_any()
+        methods = _working_methods(model, tokens, context)
     except Exception as error:  # each architecture rejects a fixed cache with its own error
-        model.key_value_cache = None
+        model.key_value_cache, methods = None, {}
         warnings.warn(
             f"{type(model).__name__} cannot run over a cache of fixed size, so its brick has no "
             f"prefill or decode; generate with predict. {error}",
             stacklevel=3,
         )
-        methods = {}
-    return Decoding(methods, context, rewinds=True)
+    stable = stable_length(model)
+    if stable is None or stable >= context:
+        return Decoding(methods, context, rewinds=True)
+    # Phi-3 and its relatives drop their cache there, in their own prepare_inputs_for_generation.
+    restarts = hasattr(model.config, "original_max_position_embeddings")
+    restarts &= "prepare_inputs_for_generation" in vars(type(model))
+    return Decoding(methods, context, rewinds=True, stable=stable, restarts=restarts)
 
 
-def _add_cache(model: Any, tokens: Tensor, count: int, length: int) -> None:
-    """Adds buffers shaped like the model's own cache, and checks that the logits agree."""
-    plain = model(input_ids=tokens[:, :count], use_cache=True)
+def _working_methods(model: Any, tokens: Tensor, context: int) -> dict[str, Method]:
+    """With Firebrick's attention if that gives the model's own logits, and else with a mask."""
+    with torch.no_grad():
+        plain = model(input_ids=tokens[:, : min(_PROBE_TOKENS, context)], use_cache=True)
     layers = _layers_of(plain)
-    if count > 1 and "position_ids" in inspect.signature(model.forward).parameters:
-        _require_lasting_keys(model, tokens[:, :count], length)
-    capacity = length + -length % PREFILL_TOKENS
-    model.key_value_cache = nn.ModuleList(_Slots(layer, capacity) for layer in layers)
-    register_cache(model.key_value_cache, "filled", torch.tensor(0))
+
+    def tried(form: _Form, caches: list[KeyValueCache]) -> dict[str, Method]:
+        model.key_value_cache = nn.ModuleList(caches)
+        register_cache(model.key_value_cache, "filled", torch.tensor(0))
+        _require_same_logits(model, form, tokens, plain.logits[0])
+        methods = _methods(form, tokens)
+        diagnostics, (call,) = Diagnostics(), method_calls(Recipe(model, methods=methods), "decode")
+        capture(ModelTensors(model), call, diagnostics)
+        diagnostics.raise_if_any()
+        return methods
+
+    try:
+        return tried(_Form(context, len(layers), is_masked=False), [])
+    except Exception:
+        shapes = ((*x.keys.shape[:2], context, x.keys.shape[3], x.values.shape[3]) for x in layers)
+        caches = [KeyValueCache(*shape) for shape in shapes]
+        return tried(_Form(context, len(layers), is_masked=True), caches)
+
+
+def _methods(form: _Form, tokens: Tensor) -> dict[str, Method]:
+    count = min(_PROBE_TOKENS, form.context)
+    piece = {1: flexible("prefill_length", 1, max(form.context, PREFILL_TOKENS), PREFILL_TOKENS)}
+    scored, text = tokens[:, :count], {1: flexible("score_length", 1, form.context, PREFILL_TOKENS)}
+    return {
+        "prefill": Method(
+            partial(_prefill, form=form),
+            (tokens, torch.tensor(0), torch.tensor(count)),
+            dynamic_shapes=(piece, None, None),
+        ),
+        "decode": Method(partial(_decode, form=form), (tokens[:, :1], torch.tensor(0))),
+        "score": Method(
+            partial(_score, form=form),
+            (scored, torch.tensor(0), scored.roll(-1)),
+            dynamic_shapes=(text, None, text),
+        ),
+    }
+
+
+@torch.no_grad()
+def _require_same_logits(model: Any, form: _Form, tokens: Tensor, expected: Tensor) -> None:
+    count = len(expected)
     first = max(count - 2, 1)
-    logits = [_prefill(model, tokens, torch.tensor(0), torch.tensor(first), length=length)]
+    logits = [_prefill(model, tokens[:, :count], torch.tensor(0), torch.tensor(first), form=form)]
     logits += [
-        _decode(model, tokens[:, [i]], torch.tensor(i), length=length) for i in range(first, count)
+        _decode(model, tokens[:, [i]], torch.tensor(i), form=form) for i in range(first, count)
     ]
-    expected = plain.logits[0, first - 1 :]
-    if not _is_close(torch.cat(logits), expected):
+    expected = expected[first - 1 :]
+    if not (torch.cat(logits) - expected).abs().max() <= 1e-4 * expected.abs().max():
         raise NotImplementedError("It gives other logits with one.")
     for buffer in cache_buffers(model):
-        buffer.zero_()
+        (buffer[:, :, :count] if buffer.ndim else buffer).zero_()
 
 
 def _layers_of(output: Any) -> list[Any]:
@@ -124,78 +158,62 @@ def _layers_of(output: Any) -> list[Any]:
     return layers
 
 
-def _require_lasting_keys(model: Any, tokens: Tensor, length: int) -> None:
-    """Raises if earlier tokens' keys depend on the last position, as with some rotary scalings."""
-
-    def earlier_keys(last: int) -> Tensor:
-        positions = torch.tensor([[*range(tokens.shape[1] - 1), last]])
-        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
-        layers = _layers_of(model(input_ids=tokens, use_cache=True, **inputs))
-        return torch.cat([layer.keys[:, :, :-1].flatten() for layer in layers])
-
-    # The short sequence comes last, since the model keeps the factors that it last used.
-    if not _is_close(earlier_keys(length - 1), earlier_keys(tokens.shape[1] - 1)):
-        raise NotImplementedError(
-            f"Its rotary factors change within {length} tokens. A shorter length has a cache."
-        )
-
-
-def _is_close(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
-
-
 def _prefill(
-    model: Any, input_ids: Tensor, position: Tensor, count: Tensor, *, length: int
+    model: Any, input_ids: Tensor, position: Tensor, count: Tensor, *, form: _Form
 ) -> Tensor:
-    """Takes the first `count` tokens at `position`, and returns the logits after the last.
-
-    The others fill later slots, which the causal mask hides until real tokens overwrite them.
-    """
-    last = (count - 1).reshape(1)
-    logits = _logits(model, input_ids, position, count, length, last)
+    """Takes the first `count` tokens at `position`, and returns the logits after the last."""
+    last = (count - 1).clamp(0, input_ids.shape[1] - 1).reshape(1)
+    logits = _logits(model, form, input_ids, position, count, last)
     return (logits if logits.shape[1] == 1 else logits.index_select(1, last))[:, 0]
 
 
+def _decode(model: Any, input_ids: Tensor, position: Tensor, *, form: _Form) -> Tensor:
+    return _logits(model, form, input_ids, position, torch.ones_like(position), 0)[:, 0]
+
+
 def _score(
-    model: Any, input_ids: Tensor, position: Tensor, targets: Tensor, *, length: int
+    model: Any, input_ids: Tensor, position: Tensor, targets: Tensor, *, form: _Form
 ) -> Tensor:
     """Takes the tokens at `position`, and returns the log-probability of each one's target."""
     count = torch.full_like(position, input_ids.shape[1])
-    logits = _logits(model, input_ids, position, count, length, 0)
+    logits = _logits(model, form, input_ids, position, count, 0)
     return -F.cross_entropy(logits[0], targets[0], reduction="none").unsqueeze(0)
 
 
 def _logits(
-    model: Any, input_ids: Tensor, position: Tensor, count: Tensor, length: int, kept: Tensor | int
+    model: Any, form: _Form, input_ids: Tensor, position: Tensor, count: Tensor, kept: Tensor | int
 ) -> Tensor:
-    tokens = input_ids.shape[1]
-    fits = (position >= 0) & (count >= 1) & (count <= tokens) & (position + count <= length)
+    """`kept` is transformers' logits_to_keep."""
+    tokens, context, caches = input_ids.shape[1], form.context, model.key_value_cache
+    fits = (position >= 0) & (count >= 1) & (count <= tokens) & (position <= context - count)
     torch.ops.aten._assert_async.msg(
         fits,
-        f"An index is out of range: the cache holds {length} tokens, and count is from 1 to the "
+        f"An index is out of range: the cache holds {context} tokens, and count is from 1 to the "
         "number given",
     )
-    filled = model.key_value_cache.filled
     torch.ops.aten._assert_async.msg(
-        position <= filled, "position is past the tokens that the cache holds; start again from 0"
+        position <= caches.filled,
+        "position is past the tokens that the cache holds; start again from 0",
     )
-    filled.copy_(position + count)
-    layers = [_Layer(slots, position, position + count) for slots in model.key_value_cache]
-    optional = {
-        "position_ids": (position + torch.arange(tokens)).clamp(max=length - 1).unsqueeze(0),
-        "logits_to_keep": kept,
-    }
+    caches.filled.copy_(position + count)
+    places = position + torch.arange(tokens).minimum(count - 1)
+    optional = {"position_ids": places.clamp(0, context - 1).unsqueeze(0), "logits_to_keep": kept}
     accepted = inspect.signature(model.forward).parameters
+    if form.is_masked:
+        layers: list[Any] = [_MaskedLayer(each, position, count) for each in caches]
+    else:
+        layers = [PassingLayer(position) for _ in range(form.layers)]
     # transformers renamed this argument during version 5.
     cache = {"cache" if "cache" in accepted else "past_key_values": Cache(layers=layers)}
-    return model(
-        input_ids=input_ids,
-        attention_mask=torch.ones(1, layers[0].max_cache_len, dtype=torch.int64),
-        use_cache=True,
-        **cache,
-        **{name: value for name, value in optional.items() if name in accepted},
-    ).logits
-
-
-def _decode(model: Any, input_ids: Tensor, position: Tensor, *, length: int) -> Tensor:
-    return _prefill(model, input_ids, position, torch.ones_like(position), length=length)
+    attend = SelfAttention(caches, context, position, count)
+    with (
+        nullcontext() if form.is_masked else attending(model, attend),
+        rotating(model, position + count),
+    ):
+        return model(
+            input_ids=input_ids,
+            attention_mask=torch.ones(1, context, dtype=torch.int64),
+            use_cache=True,
+            **cache,
+            **{name: value for name, value in optional.items() if name in accepted},
+        ).logits
