@@ -31,7 +31,8 @@ def test_a_tokenizer_reads_and_writes_as_in_transformers(name):
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     ours = Tokenizer(tokenizer_assets(theirs))
     for text in [*PROMPTS, (ROOT / "LICENSE").read_text()]:
-        assert ours.encode(text) == (ids := theirs(text).input_ids)
+        ids = theirs(text).input_ids
+        assert ours.encode(text) == ids
         detokenizer = Detokenizer(ours)
         pieces = [*map(detokenizer.add, ids), detokenizer.finish()]
         assert "".join(pieces) == theirs.decode(ids, skip_special_tokens=True)
