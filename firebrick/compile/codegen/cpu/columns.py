@@ -13,7 +13,6 @@ import numpy as np
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import SIDE_BY_SIDE, lanes_for
 from firebrick.compile.codegen.cpu.reduction import (
-    PREFETCH_BYTES,
     STREAM_FROM_BYTES,
     Merged,
     running_dtype,
@@ -29,6 +28,7 @@ from firebrick.compile.ir.kernel import Kernel, Reduction
 from firebrick.runtime.sizes import bound, is_free, limits
 
 STRIP_BYTES, STRIP_ROWS = 16 << 10, 8
+PREFETCH_BYTES = 2048
 # Strips are cut finer so that threads can share them, but a narrow one makes poor use of memory.
 FEWEST_STRIPS, WANTED_STRIPS, NARROWEST_STRIP = 4, 32, 256
 FEWEST_COLUMNS = 32  # of a reduction with no sibling

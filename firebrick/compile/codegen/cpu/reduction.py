@@ -1,8 +1,8 @@
 """Reductions, which include a matrix times a vector.
 
 Vectors run along the reduced axis, or across several results if the kept axis is the contiguous
-one. Rows too large for the cache are read as several long streams at once, which gets the most
-bandwidth from memory. Large columns are left to `columns.py`.
+one. The rows of a large matrix are read as several long streams at once, which the processor's own
+prefetchers follow better than explicit ones. Large columns are left to `columns.py`.
 """
 
 import math
@@ -14,8 +14,8 @@ import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import SIDE_BY_SIDE, across_lanes, lanes_for
-from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
-from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
+from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost
 from firebrick.compile.codegen.iteration import Axes, fold, parallel
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
 from firebrick.compile.codegen.values import Index, Masked, Value, least, select
@@ -40,8 +40,8 @@ from firebrick.runtime.sizes import (
 # cascade summation.
 LONGEST_SINGLE_SUM = 128
 STREAM_FROM_BYTES = 1 << 20
-FAR_ROWS = 4
-PREFETCH_BYTES = 2048
+# Even a small matrix comes from memory when it is one of a model's many.
+FAR_ROWS, FAR_ROWS_FROM_BYTES = 4, 1 << 17
 
 
 def leading_load(operand: Expression, shape: tuple[int, ...]) -> Load | None:
@@ -106,14 +106,13 @@ class _Reduction:
         self.work = spec.elements * cost(main_op.operand)
         across, along = (abs(self.leading.strides[axis]) for axis in (len(self.kept) - 1, -1))
         self.lanes = lanes_for([main_op.operand], unit)
-        self.stream = None
-        self.itemsize = (source.buffer if source else main_op.operand).dtype.itemsize
+        self.streams = False
         if cost(main_op.operand) < 12 and (across if self.across else along) == 1:
             self.lanes *= SIDE_BY_SIDE
-            is_large = bound(spec.elements) * main_op.operand.dtype.itemsize >= STREAM_FROM_BYTES
+            is_large = bound(spec.elements) * main_op.operand.dtype.itemsize >= FAR_ROWS_FROM_BYTES
             is_wide = not is_free(self.kept[-1]) and self.kept[-1] >= 2 * self.lanes
             if source and is_large and not source.indirect and is_wide and not self.across:
-                self.stream = memories[source.buffer]
+                self.streams = True
                 self.lanes //= 2
         self.lanes = min(self.lanes, bound((self.kept if self.across else self.reduced)[-1]))
         terms = bound(math.prod(self.reduced)) // (1 if self.across else self.lanes)
@@ -127,9 +126,9 @@ class _Reduction:
                 self._finish(index, self._down_columns(index, width), width)
         else:
             *outer, size = self.kept
-            gap = math.ceil(size / FAR_ROWS) if self.stream else size
+            gap = math.ceil(size / FAR_ROWS) if self.streams else size
             for (*index, first), _ in parallel(kernel, (*outer, gap), None, self.work):
-                rows = [first + start for start in (range(0, size, gap) if self.stream else [0])]
+                rows = [first + start for start in (range(0, size, gap) if self.streams else [0])]
                 totals = self._along_rows(
                     [[*index, least(row, size - 1) if size % gap else row] for row in rows]
                 )
@@ -148,11 +147,6 @@ class _Reduction:
         total = total.cast(self.operand.dtype)
         Point(self.kernel, self.memories, index, -1, width, total).run(self.epilogue)
 
-    def _prefetch(self, index: Sequence[Index], ahead: int) -> None:
-        if self.stream:
-            for line in range(0, self.lanes, CACHE_LINE // self.stream.dtype.itemsize):
-                self.stream.prefetch(offset(self.leading, index) + (ahead + line))
-
     def _down_columns(self, index: list[Index], width: int | None) -> Value:
         def add(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
             return [self._add(totals[0], index + rest, len(index) - 1, width)]
@@ -167,8 +161,6 @@ class _Reduction:
         def add(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
             with self.kernel.loop(0, size - left, self.lanes, carry=totals[:count]) as (at, full):
                 indices = [[*row, *rest, at] for row in rows]
-                for index in indices:
-                    self._prefetch(index, PREFETCH_BYTES // self.itemsize)
                 full.update(self._add(*x, -1, self.lanes) for x in zip(full, indices, strict=True))
             ends = [[*row, *rest, size - left] for row in rows]
             if isinstance(tail, Masked):
