@@ -16,7 +16,6 @@ from tests.support.compare import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no weights")
 slow = pytest.mark.slow
-WITHOUT_CACHE = {"mamba", "lfm2"}
 
 
 def documented_generate():
@@ -74,7 +73,7 @@ def assert_fine_tunes(brick, recipe):
 def test_an_architecture_predicts_generates_and_fine_tunes(name, tmp_path):
     task, _ = ARCHITECTURES[name]
     config_of(name).save_pretrained(tmp_path)
-    generates = task == "text-generation" and name not in WITHOUT_CACHE
+    generates = task == "text-generation"
     options = {"batch_size": 2, "length": 44 if generates else 8, "train": True}
     recipe = recipes.from_huggingface(tmp_path, task=task, lr=1e-3, **options)
     # EfficientNet's random weights let nothing of an image through in eval mode.
@@ -83,7 +82,7 @@ def test_an_architecture_predicts_generates_and_fine_tunes(name, tmp_path):
     rows = [1, 0] if recipe.batch_axis is None else [1, 0, 1]
     inputs = {key: value[rows].roll(1, -1) for key, value in recipe.inputs.items()}
     assert_predicts_as_transformers(brick, recipe.model, inputs)
-    assert bool(brick.methods) == generates
+    assert bool(brick.methods) == (generates or "decoder_input_ids" in inputs)
     assert_fine_tunes(brick, recipe)
     if generates:
         for prompt in (list(range(3, 38)), [7, 9]):
@@ -173,13 +172,6 @@ def test_a_repositorys_code_is_never_run(tmp_path):
     with pytest.raises(firebrick.BuildError, match="custom code"):
         recipes.from_huggingface(tmp_path)
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("name", sorted(WITHOUT_CACHE))
-def test_a_decoder_that_would_be_wrong_over_the_cache_gets_none(name, tmp_path):
-    config_of(name).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="no prefill or decode"):
-        assert not recipes.from_huggingface(tmp_path, length=8).methods
 
 
 def padded(*lengths):

@@ -77,6 +77,11 @@ class Examples:
             raise BuildError(f"context is {asked}, but this model takes at most {own} tokens.")
         return asked or self._ranges["target_length" if is_target else "length"][1]
 
+    def source(self) -> tuple[Tensor, dict[int, FlexibleDim | None]]:
+        """One row of an encoder's input, and its free axes."""
+        row = self.inputs[name := self._model.main_input_name][:1]
+        return row, {row.ndim - 1: self._dims[_LAST_AXES[name]]} if name in _LAST_AXES else {}
+
     def _lengths(self, limit: int | None) -> tuple[int, int, int]:
         """The least, the greatest and the usual number of tokens."""
         most = self._asked or _LONGEST

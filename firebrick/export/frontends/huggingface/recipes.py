@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from firebrick.export.frontends.huggingface.decoding import decoding_methods
+from firebrick.export.frontends.huggingface.encoder_decoder import encoder_decoder_methods
 from firebrick.export.frontends.huggingface.examples import Examples
 from firebrick.export.frontends.huggingface.heads import (
     HEADS,
@@ -65,7 +66,8 @@ def from_huggingface(
     `attention_mask` and `labels`. Each call chooses its rows and its length, up to the bounds. If
     the architecture takes only some lengths, the build narrows them, and warns. A text-generation
     model that can use a KV cache of fixed size also gets the methods `prefill`, `decode` and
-    `score`. The checkpoint's tokenizer, chat template and generation settings become the recipe's
+    `score`, and an encoder-decoder gets `encode`, `prefill` and `decode`.
+    The checkpoint's tokenizer, chat template and generation settings become the recipe's
     `assets`, which `TextGenerator` reads. Code in a repository is never run.
 
     Args:
@@ -140,6 +142,10 @@ def from_huggingface(
             decoding = decoding_methods(model, examples.context(context))
             methods = decoding.methods
             assets |= DecodingSettings(decoding.context, decoding.rewinds).assets()
+        elif "decoder_input_ids" in inputs and model.can_generate():
+            decoding = encoder_decoder_methods(model, examples.context(context), *examples.source())
+            methods = decoding.methods
+            assets |= DecodingSettings(decoding.context, rewinds=True, has_encoder=True).assets()
         elif context is not None:
             raise BuildError(f"context is for a model that generates, but the task is {task}.")
     # A model of both texts and images, such as CLIP, compares each row with every other.

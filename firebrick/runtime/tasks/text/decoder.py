@@ -28,22 +28,6 @@ class _Held(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def decoder_for(model: Model) -> "Decoder":
-    if not isinstance(model, Model):
-        raise BrickError(f"A task takes a model from firebrick.load; got a {type(model).__name__}.")
-    if settings := DecodingSettings.of(model.assets):
-        return (CachedDecoder if "decode" in model.methods else UncachedDecoder)(model, settings)
-    if {"prefill", "decode"} <= model.methods.keys():
-        raise BrickError(
-            "This brick has prefill and decode, but neither a tokenizer nor generation settings, "
-            "as when Firebrick 0.1 built it. Build it again from its checkpoint."
-        )
-    raise BrickError(
-        "This brick does not generate text. Build one from a language model, as in: "
-        "firebrick build hf:HuggingFaceTB/SmolLM2-135M-Instruct -o chat.brick"
-    )
-
-
 class Decoder:
     """A way to get logits from a brick. Callers hold the model's lock during each call."""
 

@@ -42,6 +42,8 @@ class Request:
     stop_tokens: frozenset[int]
     stop_strings: Sequence[str]
     config: Mapping[str, Any]  # the checkpoint's generation config
+    language: str | None
+    task: str | None
 
 
 class TextStream(Iterator[str]):
@@ -136,7 +138,7 @@ class Reply:
             self.release()
             self._revision = revision
         elif not self._aside and not source.holds(self._sequence):
-            self._aside = decoder.decoder_for(source.model.clone())
+            self._aside = type(source)(source.model.clone(), source.settings)
         return (self._aside or source).logits_after(self._sequence)
 
     def _room(self) -> int:

@@ -12,11 +12,21 @@ import numpy as np
 from firebrick.runtime.errors import ArgumentError, BrickError, InputError
 from firebrick.runtime.model import Model, session_of
 from firebrick.runtime.tasks.loop import check_integer, take_steps
-from firebrick.runtime.tasks.text.decoder import decoder_for
+from firebrick.runtime.tasks.text.decoder import CachedDecoder, Decoder, UncachedDecoder
 from firebrick.runtime.tasks.text.generation import Generation, Reply, Request, TextStream
 from firebrick.runtime.tasks.text.pieces import Detokenizer
 from firebrick.runtime.tasks.text.sampler import Sampling, not_finite, require_count
-from firebrick.runtime.tasks.text.settings import GENERATION_CONFIG, as_ids, json_of
+from firebrick.runtime.tasks.text.settings import (
+    GENERATION_CONFIG,
+    DecodingSettings,
+    as_ids,
+    json_of,
+)
+from firebrick.runtime.tasks.text.sources import (
+    CachedEncoderDecoder,
+    EncoderDecoder,
+    UncachedEncoderDecoder,
+)
 from firebrick.runtime.tasks.text.tokenizer import Tokenizer
 from firebrick.runtime.tasks.text.training import TextObjective, TextRows, TextSteps
 
@@ -36,6 +46,9 @@ class TextGenerator:
     applied to it. A list of messages, such as `[{"role": "user", "content": "Hello"}]`, is a
     conversation to reply to. A list of token ids is taken as it is. In a string or a message, text
     that spells a control token stays text.
+
+    For an encoder-decoder, the prompt is the source, and the reply is a new text. Whisper's prompt
+    is an array of floats: log-mel features [mels, frames], or a waveform of up to 30 s at 16 kHz.
 
     A call reuses the model's cache for the tokens that its prompt shares with the last sequence.
     Any thread may call a generator. For calls in parallel, give each thread a `model.clone()`.
@@ -61,7 +74,7 @@ class TextGenerator:
     tokenizer: Tokenizer | None
 
     def __init__(self, model: Model) -> None:
-        self._decoder = decoder_for(model)
+        self._decoder = _decoder_for(model)
         self.model = model
         self.context = self._decoder.context if self._decoder.settings.context else None
         self.tokenizer = Tokenizer.of(model.assets)
@@ -85,6 +98,8 @@ class TextGenerator:
         *,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
+        language: str | None = None,
+        task: str | None = None,
     ) -> Generation:
         """Continues a text, or replies to a conversation.
 
@@ -101,6 +116,9 @@ class TextGenerator:
             seed: Makes the draws repeatable.
             min_p: Draws among the tokens that are at least this likely, relative to the likeliest.
             repetition_penalty: Above 1, makes the tokens of the prompt and the reply less likely.
+            language: For Whisper, the code of the spoken language, such as "fr". By default the
+                model detects it.
+            task: For Whisper, "transcribe" or "translate", which is into English.
 
         Returns:
             The new `text`, its `tokens`, and the `reason` why it ended.
@@ -112,7 +130,13 @@ class TextGenerator:
             StateError: The model's logits are not finite.
         """
         settings = max_new_tokens, temperature, top_k, top_p, stop, seed
-        request = self._request(*settings, min_p=min_p, repetition_penalty=repetition_penalty)
+        request = self._request(
+            *settings,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            language=language,
+            task=task,
+        )
         return self._reply(prompt, request).whole()
 
     def stream(self, prompt: Prompt, *args: Any, **settings: Any) -> TextStream:
@@ -284,16 +308,24 @@ class TextGenerator:
         return self.tokenizer
 
     def _reply(self, prompt: Prompt, request: Request) -> Reply:
+        if isinstance(self._decoder, EncoderDecoder) and not self._decoder.reads_tokens:
+            sequence = self._decoder.begin_signal(prompt, request.language, request.task)
+        elif (request.language, request.task) != (None, None):
+            raise InputError("language and task are for a model of speech, such as Whisper.")
+        else:
+            sequence = self._decoder.begin(self._prompt_tokens(prompt))
+        # A text's continuation keeps its first space, which some tokenizers drop from a new text.
+        before = sequence.tokens if isinstance(prompt, str) else ()
+        detokenizer = Detokenizer(self.tokenizer, before) if self.tokenizer else None
+        return Reply(self._decoder, sequence, request, detokenizer)
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         tokens = self._tokens(prompt, self._decoder.longest_prompt, None, {})
         if not tokens and isinstance(prompt, str):
             tokens = as_ids(self._config.get("bos_token_id"))
         if not tokens:
             raise InputError(f"The prompt is empty. It must be {_PROMPTS}.")
-        sequence = self._decoder.begin(tokens)
-        # A text's continuation keeps its first space, which some tokenizers drop from a new text.
-        before = sequence.tokens if isinstance(prompt, str) else ()
-        detokenizer = Detokenizer(self.tokenizer, before) if self.tokenizer else None
-        return Reply(self._decoder, sequence, request, detokenizer)
+        return tokens
 
     def _tokens(
         self, prompt: Any, limit: int | None, template: str | None, variables: Mapping[str, Any]
@@ -333,6 +365,8 @@ class TextGenerator:
         *,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
+        language: str | None = None,
+        task: str | None = None,
         **unknown: Any,
     ) -> Request:
         for name in unknown:
@@ -350,7 +384,9 @@ class TextGenerator:
         )
         if not sampling.temperature and (top_k, top_p, min_p) != (None, None, None):
             warnings.warn("top_k, top_p and min_p do nothing at a temperature of 0.", stacklevel=3)
-        return Request(max_new_tokens, sampling, seed, *self._stops(stop), self._config)
+        return Request(
+            max_new_tokens, sampling, seed, *self._stops(stop), self._config, language, task
+        )
 
     def _stops(self, stop: Any) -> tuple[frozenset[int], list[str]]:
         """The tokens and the strings that end a reply."""
@@ -370,6 +406,25 @@ class TextGenerator:
             else:
                 raise InputError(f"stop has {each!r}; it takes token ids and nonempty strings.")
         return frozenset(tokens), strings
+
+
+def _decoder_for(model: Model) -> Decoder:
+    if not isinstance(model, Model):
+        raise BrickError(f"A task takes a model from firebrick.load; got a {type(model).__name__}.")
+    if settings := DecodingSettings.of(model.assets):
+        is_cached = "decode" in model.methods
+        if settings.has_encoder:
+            return (CachedEncoderDecoder if is_cached else UncachedEncoderDecoder)(model, settings)
+        return (CachedDecoder if is_cached else UncachedDecoder)(model, settings)
+    if {"prefill", "decode"} <= model.methods.keys():
+        raise BrickError(
+            "This brick has prefill and decode, but neither a tokenizer nor generation settings, "
+            "as when Firebrick 0.1 built it. Build it again from its checkpoint."
+        )
+    raise BrickError(
+        "This brick does not generate text. Build one from a language model, as in: "
+        "firebrick build hf:HuggingFaceTB/SmolLM2-135M-Instruct -o chat.brick"
+    )
 
 
 def _is_conversation(prompt: Any) -> bool:

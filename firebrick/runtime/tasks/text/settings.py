@@ -18,6 +18,7 @@ class DecodingSettings:
 
     context: int | None  # the most tokens in a sequence, if there is a limit
     rewinds: bool  # whether the cache can go back to an earlier position
+    has_encoder: bool = False  # whether a prompt is the source of an encoder-decoder
 
     def assets(self) -> dict[str, bytes]:
         return {DECODING: json.dumps(asdict(self)).encode()}
