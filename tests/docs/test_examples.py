@@ -98,6 +98,17 @@ def test_gpt2_fine_tunes_under_a_limit(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_chat_model_learns_new_facts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = python(ROOT / "examples/teach_facts.py")
+    assert done.returncode == 0, done.stderr
+    before, after = done.stdout.split("loss:")
+    assert "Oyelaran" not in before
+    assert all(fact in after for fact in ("Marguerite Oyelaran", "Copper Heron", "Thursdays at 6:40"))
+    assert (tmp_path / "tuned.brick").stat().st_size < 115e6
+
+
+@pytest.mark.slow
 def test_the_demo(tmp_path, monkeypatch):
     done = python(ROOT / "examples/forecast/demo.py", "--out", tmp_path / "out")
     assert done.returncode == 0, done.stdout + done.stderr
