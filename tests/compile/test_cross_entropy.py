@@ -119,8 +119,9 @@ def test_a_large_vocabulary_never_needs_its_whole_logits(name, monkeypatch):
     )
 
 
-def test_a_piece_of_logits_becomes_its_own_gradient():
-    words, head = 256_000, nn.Linear(8, 256_000, bias=False)
+@pytest.mark.parametrize("words", [50_000, 256_000], ids=["fused by rows", "too long for that"])
+def test_a_piece_of_logits_becomes_its_own_gradient(words):
+    head = nn.Linear(8, words, bias=False)
     x, targets = torch.randn(48, 8), torch.randint(words, (48,))
 
     def loss(head, x, targets):

@@ -104,7 +104,9 @@ def test_a_chat_model_learns_new_facts(tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr
     before, after = done.stdout.split("loss:")
     assert "Oyelaran" not in before
-    assert all(fact in after for fact in ("Marguerite Oyelaran", "Copper Heron", "Thursdays at 6:40"))
+    assert all(
+        fact in after for fact in ("Marguerite Oyelaran", "Copper Heron", "Thursdays at 6:40")
+    )
     assert (tmp_path / "tuned.brick").stat().st_size < 115e6
 
 

@@ -75,7 +75,10 @@ def _in_disposable_state(program: Program) -> Program:
 
 
 def reuse_buffers_in_loops(program: Program) -> Program:
-    """The same within an iteration of a chunked loss. Scans get this from `loop_fusion`."""
+    """The same within an iteration of a chunked loss. Scans get this from `loop_fusion`.
+
+    It has to come before the fusion of reductions, which hides the kernels of a softmax.
+    """
     statements, kept = statements_of(program.main), program.live_out
     uses = Counter(buffer for statement in statements for buffer in statement.buffers)
     own = {each for each, count in uses.items() if count == 1 and not each.place} - set(kept)

@@ -53,9 +53,11 @@ def _pieces(kernel: Kernel) -> int:
     if not isinstance(main_op := kernel.main_op, Matmul) or kernel.shape[:-2] != (1,):
         return 0
     rows, columns, k_size = bounds([*kernel.shape[1:], math.prod(main_op.extents)])
+    # A quantized weight has fewer bytes to read again, and no gradient.
+    repaying = k_size // WIDENING // (2 if main_op.right.buffer.dtype.itemsize == 1 else 1)
     piece = max(
         PIECE_BYTES // (columns * main_op.left.dtype.itemsize),
-        min(max(k_size // WIDENING, PIECE_ROWS[0]), PIECE_ROWS[-1]),
+        min(max(repaying, PIECE_ROWS[0]), PIECE_ROWS[-1]),
     )
     is_worthwhile = columns > WIDENING * k_size and rows >= FEWEST_PIECES * piece
     return math.ceil(rows / piece) if is_worthwhile else 0

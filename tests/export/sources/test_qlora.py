@@ -31,7 +31,9 @@ def test_no_weight_or_whole_logits_are_in_the_arena(mode, tmp_path):
     batch, free = tuple(torch.randint(vocabulary, (2, rows))), {0: torch.export.Dim("n", max=1024)}
     optimizer = torch.optim.SGD([net.shift], lr=0.1)
     objective = firebrick.Objective(loss, batch, optimizer, dynamic_shapes=(free, free))
-    path = firebrick.build(firebrick.Recipe(net, train=objective, quantize=mode), tmp_path / "brick")
+    path = firebrick.build(
+        firebrick.Recipe(net, train=objective, quantize=mode), tmp_path / "brick"
+    )
     (program,) = read_brick(path).manifest["objectives"]["train"]["gradient"]["programs"]
     assert program["schedule"]["scratch_size"] < table.weight.nbytes / 2
 
