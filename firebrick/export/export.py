@@ -33,8 +33,9 @@ from firebrick.export.passes.decompose import Traces
 from firebrick.export.program import FlatProgram, flatten_capture
 from firebrick.export.recipe import Objective, Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.export.tensors.deferred import Values
+from firebrick.export.tensors.deferred import Values, Zeros
 from firebrick.export.trace.fake_cache import sharing_results
+from firebrick.export.weights.decoder_caches import cache_buffers
 from firebrick.export.weights.peft import adapter_of
 from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import BuildError, UnsupportedError
@@ -280,10 +281,11 @@ class _Exporter:
 
 
 def _arrays(tensors: ModelTensors) -> dict[str, Values]:
-    arrays = {}
-    for name in tensors.by_name:
+    """A decoder's cache starts empty, whatever the model's holds."""
+    arrays, caches = {}, set(map(tensors.name_of, cache_buffers(tensors.model)))
+    for name, tensor in tensors.by_name.items():
         try:
-            arrays[name] = tensors.values(name)
+            arrays[name] = Zeros.like(tensor) if name in caches else tensors.values(name)
         except (NotImplementedError, TypeError) as error:
             raise UnsupportedError(f"Firebrick cannot hold {name}: {error}") from error
     return arrays

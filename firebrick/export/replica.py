@@ -35,10 +35,9 @@ from firebrick.export.torch_compat import (
 from firebrick.export.trace.aliasing import Sharing
 from firebrick.export.trace.gradient_hooks import GradientHooks
 from firebrick.runtime.errors import BuildError, UnsupportedError
-from firebrick.runtime.manifest import RESERVED_PREFIX
+from firebrick.runtime.manifest import UNLISTED
 
 MOST_LOADED = 32 << 20
-_UNLISTED = f"{RESERVED_PREFIX}unlisted/"
 
 
 class ModelTensors:
@@ -79,7 +78,7 @@ class ModelTensors:
                     "model's parameters or buffers, so a brick could not keep it up to date."
                 )
         for key, tensor in own.items():
-            self._add(_UNLISTED + key, tensor)
+            self._add(UNLISTED + key, tensor)
         self.own = dict(self.by_name)  # the model's own tensors, some of which `put` replaces
         self.loose_on_meta = {
             id(value): f"{path}.{key}".lstrip(".")
@@ -153,7 +152,7 @@ class ModelTensors:
     def _add(self, key: str, tensor: Tensor) -> str:
         name = self._names.setdefault(id(tensor), key)
         self.by_name[name] = tensor
-        keys, key = self._keys.setdefault(id(tensor), []), key.removeprefix(_UNLISTED)
+        keys, key = self._keys.setdefault(id(tensor), []), key.removeprefix(UNLISTED)
         keys += [key] * (key not in keys)
         return name
 

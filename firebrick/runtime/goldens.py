@@ -126,11 +126,11 @@ def attach_goldens(
     archive = io.BytesIO()
     np.savez_compressed(archive, *examples, calls=text)
     brick.attachments[ATTACHMENT] = Memory.of(archive.getvalue())
-    brick.manifest["goldens"] = {"state": list(_checksums(brick.buckets)), "missing": missing}
+    brick.manifest["goldens"] = {"state": list(_checksums(brick)), "missing": missing}
 
 
 def without_stale_goldens(brick: Brick) -> Brick:
-    if not (stamp := brick.manifest.get("goldens")) or _is_fresh(stamp, brick.buckets):
+    if not (stamp := brick.manifest.get("goldens")) or _is_fresh(stamp, brick):
         return brick
     return without_goldens(brick)
 
@@ -142,12 +142,14 @@ def without_goldens(brick: Brick) -> Brick:
     return replace(brick, manifest=manifest, attachments=attachments)
 
 
-def _checksums(buckets: Iterable[Storage]) -> Iterator[int]:
-    return (checksums(storage.pieces(), storage.size)[0] for storage in buckets)
+def _checksums(brick: Brick) -> Iterator[int]:
+    """A growing bucket may be huge, and another has the count of its tokens."""
+    for bucket, storage in zip(brick.manifest["spans"], brick.buckets, strict=True):
+        yield 0 if bucket.get("grows") else checksums(storage.pieces(), storage.size)[0]
 
 
-def _is_fresh(stamp: Mapping[str, Any], buckets: Iterable[Storage]) -> bool:
-    return all(a == b for a, b in zip(_checksums(buckets), stamp["state"], strict=True))
+def _is_fresh(stamp: Mapping[str, Any], brick: Brick) -> bool:
+    return all(a == b for a, b in zip(_checksums(brick), stamp["state"], strict=True))
 
 
 class Runnable(Protocol):
@@ -171,7 +173,7 @@ def check_goldens(brick: Brick, start: Runnable) -> Report:
             "takes no made-up batch, or was saved after its state had changed. Check the brick "
             "as it was built, or use firebrick.verify."
         )
-    if not _is_fresh(stamp, brick.buckets):
+    if not _is_fresh(stamp, brick):
         raise StateError(
             "The weights or buffers have changed since the goldens were made. "
             "Load the brick again, and check it before training."

@@ -10,6 +10,7 @@ from firebrick.runtime import sizes
 
 FORMAT_VERSION = 2
 RESERVED_PREFIX = "__firebrick__/"
+UNLISTED = f"{RESERVED_PREFIX}unlisted/"  # before the name of a buffer that is not persistent
 ALIGNMENT = 64
 # A chunk's update and norm run in blocks of this many elements, one to a workgroup.
 BLOCK_ELEMENTS = 1 << 15
@@ -62,6 +63,9 @@ class Bucket(TypedDict):
 
     size: int
     tensors: list[Slot]
+    # It has all the keys and values that calls append to, whatever their size; see `state.growing`.
+    grows: NotRequired[bool]
+    unstored: NotRequired[bool]  # the file has no entries for it, and it starts as zeros
 
 
 class Check(TypedDict):

@@ -11,7 +11,7 @@ import numpy as np
 from firebrick.runtime import manifest
 from firebrick.runtime.adapters import BaseWeights, adapter_account, write_adapter
 from firebrick.runtime.devices.choice import choose_device
-from firebrick.runtime.errors import BrickError, InputError, StateError
+from firebrick.runtime.errors import BrickError, InputError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.rows import Rows, predict_rows
 from firebrick.runtime.execution.signatures import Match, Signatures
@@ -23,6 +23,7 @@ from firebrick.runtime.manifest import Manifest, Progress
 from firebrick.runtime.memory.budget import Budget, as_limit
 from firebrick.runtime.memory.ladder import CallMode, Choices, Ladder
 from firebrick.runtime.memory.workspace import Workspace
+from firebrick.runtime.methods import MethodCall
 from firebrick.runtime.monitor import atomic, exclusive
 from firebrick.runtime.privacy.account import Account, account_in
 from firebrick.runtime.privacy.accountant import Privacy
@@ -100,11 +101,11 @@ class Model:
         ranks = (process_group.local_rank, process_group.on_this_machine) if process_group else ()
         chosen, sharers = choose_device(brick, device, *ranks)
         choices = Choices(lossy, rungs, optimizer_in_backward, packs and chosen.packs_weights)
-        ladder = Ladder(brick, choices, threads)
+        ladder = Ladder(brick, choices, threads, grows=chosen.pages_on_demand)
         limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
         storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]
         spill = chosen.spill(spill_dir)
-        catalogue = Catalogue(brick.manifest, spill, chosen.zeros)
+        catalogue = Catalogue(brick.manifest, spill, chosen.zeros, grows=chosen.pages_on_demand)
         state = State(catalogue, ((key, chosen.adopted(storage)) for key, storage in storages))
         budget = Budget(ladder, limit, spill, chosen, threads)
         self._cache, self._base = Cache.of(brick), BaseWeights(state)
@@ -128,9 +129,7 @@ class Model:
         self._predict = described["predict"] and Signatures("predict", described["predict"])
         self.memory = MemoryPlan(session)
         self.methods = {
-            name: partial(
-                _call_method, session, self._cache, name, Signatures(f"method {name}", spec)
-            )
+            name: MethodCall(session, self._cache, name, spec)
             for name, spec in described["methods"].items()
         }
         self._steppers = {
@@ -657,30 +656,3 @@ def _stepper_for(objective: ObjectiveState, process_group: "ProcessGroup | None"
             f"The objective {objective.name} has privacy, and cannot train on several ranks."
         )
     return PrivateStepper(objective)
-
-
-def _call_method(
-    session: Session, cache: Cache, name: str, signatures: Signatures, /, *args: Any, **kwargs: Any
-) -> Any:
-    def call(workspace: Workspace) -> Any:
-        bound_program = session.execute(workspace, program, arrays, session.counter + 1)
-        result = bound_program.result()
-        calls = [session.counting(), *session.commit(bound_program)]
-        calls += cache.commit(program, session.state)
-        if arrays and not cache.empty.keys() >= set(program["writes"]):
-            calls.append((setattr, session.account, "is_open", True))  # inputs reach saved state
-        session.change(workspace, calls)
-        return result
-
-    def run() -> Any:
-        cache.require_source(name, session.state)
-        cache.require_current(name, program, arrays, session.state)
-        if session.state.staged.keys() & program["writes"]:
-            raise StateError(
-                f"{signatures.name} writes buffers that accumulated batches have yet to write; "
-                "call apply_gradients or zero_grad first."
-            )
-        return session.run(CallMode(signatures.name), sizes, call)
-
-    program, arrays, sizes = signatures.match(args, kwargs)
-    return session.call(run, (), {})

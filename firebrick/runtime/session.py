@@ -76,20 +76,27 @@ class Session(Monitor):
         self.call(self.shielded, (self._close,), {}, even_if_unusable=True)
 
     def run(
-        self, mode: CallMode, sizes: CallSizes | None, function: Callable[..., T], *arguments: Any
+        self,
+        mode: CallMode,
+        sizes: CallSizes | None,
+        function: Callable[..., T],
+        *arguments: Any,
+        tokens: int = 0,
     ) -> T:
         """Call `function(workspace, ...)`, and again further down the ladder if memory runs out.
 
-        `sizes` are those of the program that it runs, if any.
+        `sizes` are those of the program that it runs, if any. It needs `tokens` of the cache.
         The workspace is lent for as long as `loan` is held, so no way out can fail to return it.
         """
         placement, former_limit = self.placement, None
         while True:
             try:
                 with (loan := threading.Lock()):
-                    workspace = placement.borrow(mode, sizes, loan)
+                    workspace = placement.borrow(mode, sizes, loan, tokens)
                     if not workspace:
-                        workspace = self.shielded(placement.settle_and_borrow, mode, sizes, loan)
+                        workspace = self.shielded(
+                            placement.settle_and_borrow, mode, sizes, loan, tokens
+                        )
                     if workspace.helpers:  # their locks are not safe from an interrupt
                         return self.shielded(self._guarded, workspace, function, arguments)
                     return self._guarded(workspace, function, arguments)

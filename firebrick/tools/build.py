@@ -33,6 +33,7 @@ from firebrick.tools.verification.checks.microbatch import check_splits
 from firebrick.tools.verification.goldens import add_goldens
 from firebrick.tools.verification.remembering.passes import unless_passed
 from firebrick.tools.verification.shallow_model import without_repeats
+from firebrick.tools.verification.short_caches import short_caches
 from firebrick.tools.verification.states import (
     MOST_STREAMED,
     is_out_of_core,
@@ -138,7 +139,7 @@ def _check(
             require_goldens(brick, runnable_devices(brick.manifest["modules"])[1:], path)
         return report.doubts
 
-    with _room_for_check(brick, originals):
+    with short_caches(recipe.model, brick.manifest), _room_for_check(brick, originals):
         if not compare or all(map(missing_features, brick.manifest["modules"])):
             check_splits(brick, recipe)
             if golden:
@@ -195,8 +196,9 @@ def _checked(brick: Brick, recipe: Recipe, steps: int, *, golden: bool) -> Repor
 def _move(storages: Any, zeros: Callable[[int], Storage]) -> None:
     """Replaces each storage in a list or a dict with a copy, one at a time."""
     for key in storages if isinstance(storages, dict) else range(len(storages)):
-        storages[key].copy_to(copy := zeros(storages[key].size))
-        storages[key] = copy
+        if type(storages[key]) is not Storage:
+            storages[key].copy_to(copy := zeros(storages[key].size))
+            storages[key] = copy
 
 
 def _checked_blocks(recipe: Recipe, targets: Sequence[str], cache: bool) -> Report | None:

@@ -9,11 +9,13 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import numpy as np
 
 from firebrick.export.export import Exported
-from firebrick.export.tensors.deferred import DeferredTensor, Values, ranges, read
+from firebrick.export.ops.cached_attention import past_of
+from firebrick.export.tensors.deferred import DeferredTensor, Values, Zeros, ranges, read
 from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.manifest import ALIGNMENT, Bucket, Slot, aligned, byte_size
 
 CHUNK_SIZE = 8 << 20
+_GROWING = object()  # the kind of the tensors that `runtime.state.growing` holds
 
 
 class Layout:
@@ -25,9 +27,13 @@ class Layout:
         for name, tensor in tensors.items():
             kind = kinds.get(name, name)
             size, index = max(aligned(tensor.nbytes), ALIGNMENT), filling.get(kind)
-            if index is None or self.buckets[index]["size"] + size > CHUNK_SIZE:
+            if index is None or (
+                self.buckets[index]["size"] + size > CHUNK_SIZE and kind is not _GROWING
+            ):
                 index = filling[kind] = len(self.buckets)
                 self.buckets.append({"size": 0, "tensors": []})
+                if kind is _GROWING:
+                    self.buckets[index]["grows"] = True
             bucket = self.buckets[index]
             shape, dtype = list(tensor.shape), tensor.dtype.name
             slot: Slot = {"name": name, "dtype": dtype, "shape": shape, "offset": bucket["size"]}
@@ -39,6 +45,8 @@ class Layout:
 def filled_bucket(bucket: Bucket, tensors: Mapping[str, Values]) -> Storage:
     """Arrays are copied now, since their owner may change them. Others are read when needed."""
     own = [tensors[slot["name"]] for slot in bucket["tensors"]]
+    if all(isinstance(tensor, Zeros) for tensor in own):
+        return Storage(bucket["size"])
     if any(isinstance(tensor, DeferredTensor) for tensor in own):
         return _Deferred(
             bucket, [np.ravel(t).copy() if isinstance(t, np.ndarray) else t for t in own]
@@ -51,7 +59,7 @@ def filled_bucket(bucket: Bucket, tensors: Mapping[str, Values]) -> Storage:
 
 def layout_of(exported: Exported, *, packed: bool) -> Layout:
     """Unless `packed`, each tensor has a bucket of its own."""
-    return Layout(exported.tensors, _kinds(exported) if packed else {})
+    return Layout(exported.tensors, _kinds(exported) | _growing(exported) if packed else {})
 
 
 def frozen_buckets(exported: Exported, layout: Layout) -> dict[int, frozenset[int]]:
@@ -93,6 +101,19 @@ def _kinds(exported: Exported) -> dict[str, Hashable]:
             ),
         )
         for name, tensor in exported.tensors.items()
+    }
+
+
+def _growing(exported: Exported) -> dict[str, Hashable]:
+    """The tensors that attention reads only up to a method's position."""
+    return {
+        name: _GROWING
+        for entry in exported.methods.values()
+        for flat in entry.programs
+        if "position" in flat.signature.arguments
+        for name, node in flat.state.items()
+        if name in flat.writes and isinstance(exported.tensors[name], Zeros)
+        if any(node in past_of(user) for user in node.users)
     }
 
 

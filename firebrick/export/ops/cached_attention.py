@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from firebrick.export.ops.primitives import primitive
 
@@ -62,6 +62,11 @@ def cached_attention(
         results.append(torch.einsum("bhgqk,bhkw->bhgqw", weights, values))
         start = end
     return torch.cat(results, 3).contiguous()
+
+
+def past_of(node: fx.Node) -> tuple[Any, ...]:
+    """The past keys and values that the node attends to, if it is such an attention."""
+    return node.args[4:6] if node.target is cached_attention else ()
 
 
 @torch.library.register_fake(cached_attention)

@@ -1,11 +1,14 @@
 """The buffers in which Firebrick's decoders keep a sequence. A brick starts with them empty."""
 
+import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from firebrick.export.ops.cached_attention import cached_attention
+from firebrick.runtime.system.platform import OS
 
 _NAMES = "_cache_buffers"
 
@@ -20,6 +23,12 @@ def cache_buffers(model: nn.Module) -> Iterator[Tensor]:
     for module in model.modules():
         names = vars(module).get(_NAMES, ())
         yield from (each for name, each in module.named_buffers(recurse=False) if name in names)
+
+
+def _untouched(*shape: int) -> Tensor:
+    """Zeros that take memory only where they are written, in small pages."""
+    pages, start = OS.reserve_addresses(4 * (count := math.prod(shape)))
+    return torch.from_numpy(np.frombuffer(pages, np.float32, count, start).reshape(shape))
 
 
 class KeyValueCache(nn.Module):
@@ -43,9 +52,9 @@ class KeyValueCache(nn.Module):
         window: int | None = None,
     ) -> None:
         super().__init__()
-        self.window = window
-        register_cache(self, "keys", torch.zeros(rows, heads, capacity, width))
-        register_cache(self, "values", torch.zeros(rows, heads, capacity, value_width))
+        self.capacity, self.window = capacity, window
+        register_cache(self, "keys", _untouched(rows, heads, capacity, width))
+        register_cache(self, "values", _untouched(rows, heads, capacity, value_width))
 
     def attend(
         self,
@@ -67,6 +76,9 @@ class KeyValueCache(nn.Module):
         """
         key, value = key.to(self.keys.dtype), value.to(self.keys.dtype)
         count = torch.full_like(position, key.shape[2]) if count is None else count
+        if (kept := self.keys.shape[2]) < self.capacity:
+            problem = f"the check keeps only the first {kept} tokens of a cache"
+            torch.ops.aten._assert_async.msg(position + count <= kept, problem)
         heads = self.keys.shape[1], -1
         extras = (
             x if x is None else x.to(key.dtype).unflatten(0, heads) for x in (sinks, by_distance)

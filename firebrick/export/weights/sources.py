@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 from torch import Tensor, nn
 
-from firebrick.export.dtypes import numpy_dtype, to_numpy
+from firebrick.export.dtypes import numpy_dtype
 from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.export.tensors.deferred import DeferredTensor, put_away, same_values
+from firebrick.export.tensors.deferred import DeferredTensor, same_values
 from firebrick.export.tensors.quantized import Dequantized
 from firebrick.export.weights.checkpoints import Checkpoint
-from firebrick.export.weights.decoder_caches import cache_buffers
 from firebrick.export.weights.initialisers import initial_values
 from firebrick.export.weights.peft import saved_adapter_tensors
 from firebrick.export.weights.peft_keys import base_keys, require_independent_of_base, unwrapped
@@ -41,13 +40,9 @@ class _Resolved(Recipe):
 def resolved(recipe: Recipe) -> Recipe:
     """The recipe with its tensors' sources fixed, so that later stages need not find them again.
 
-    Its files are not opened again, nor its initialisers run again. A decoder's cache starts empty
-    in it, whatever the model's holds.
+    Its files are not opened again, nor its initialisers run again.
     """
     tensors = _with_values(recipe)
-    for buffer in cache_buffers(recipe.model):
-        if not buffer.is_meta and buffer.any() and (name := tensors.name_of(buffer)):
-            tensors.deferred[name] = put_away(np.zeros_like(to_numpy(buffer)))
     deferred = {id(tensors.by_name[name]): values for name, values in tensors.deferred.items()}
     settings = {each.name: getattr(recipe, each.name) for each in fields(Recipe)}
     return _Resolved(**settings, deferred=deferred)

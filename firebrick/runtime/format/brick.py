@@ -13,6 +13,7 @@ from firebrick.runtime.format.validation import check_manifest, check_progress
 from firebrick.runtime.manifest import (
     ALIGNMENT,
     RESERVED_PREFIX,
+    UNLISTED,
     Bucket,
     Manifest,
     aligned,
@@ -97,14 +98,22 @@ def write_brick(path: PathLike, brick: Brick) -> None:
                 types[f"{RESERVED_PREFIX}padding/{number}"] = Type(BYTE, [padding])
         writer.add(types, storage)
 
+    described: list[Bucket] = []
     for bucket, storage in zip(buckets, brick.buckets, strict=True):
-        add("", bucket, storage)
+        described.append(bucket.copy())
+        described[-1].pop("unstored", None)
+        # An empty cache is left out. Holes would count in the file's size, and fill in a copy.
+        is_unlisted = all(slot["name"].startswith(UNLISTED) for slot in bucket["tensors"])
+        if is_unlisted and type(storage) is Storage:
+            described[-1]["unstored"] = True
+        else:
+            add("", bucket, storage)
     kinds = possible_moments(brick.manifest)
     for key, storage in sorted(brick.moments.items()):
         add(moment_prefix(*key[:2], storage.encoding), kinds[key].layout, storage)
     for name, storage in brick.attachments.items():
         writer.add_bytes(name, storage)
-    writer.write(path, "brick", brick.manifest)
+    writer.write(path, "brick", {**brick.manifest, "spans": described})
 
 
 def read_brick(path: PathLike) -> Brick:
@@ -121,7 +130,10 @@ def read_brick(path: PathLike) -> Brick:
         return file.claim(first, size)
 
     buckets = [
-        bucket_storage(bucket["tensors"][0]["name"], bucket["size"]) for bucket in manifest["spans"]
+        Storage(bucket["size"])
+        if bucket.get("unstored")
+        else bucket_storage(bucket["tensors"][0]["name"], bucket["size"])
+        for bucket in manifest["spans"]
     ]
     moments = {}
     for (objective, moment, index), (bucket, _) in possible_moments(manifest).items():

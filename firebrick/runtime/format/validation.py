@@ -77,7 +77,11 @@ def _bucket(bucket: manifest.Bucket, stored: Mapping[str, Type]) -> Iterable[str
     for slot in bucket["tensors"]:
         name, found = slot["name"], stored.get(slot["name"])
         is_same = found and (found.dtype.name, list(found.shape)) == (slot["dtype"], slot["shape"])
+        if bucket.get("unstored"):
+            _array("a bucket", slot)
+            is_same = name.startswith(manifest.UNLISTED) and not found
         _require(bool(is_same), name, "is not the tensor that the file holds")
+        _require(not bucket.get("grows") or len(slot["shape"]) == 4, name, "has no axis of tokens")
         _require(slot["offset"] == end, name, "is out of place")
         end += max(manifest.aligned(byte_size(slot)), ALIGNMENT)
         yield name

@@ -15,6 +15,7 @@ from firebrick.runtime.execution.signatures import CallSizes
 from firebrick.runtime.format.storage import Mapped, Resident, Storage
 from firebrick.runtime.memory.ladder import Ladder, Plan
 from firebrick.runtime.memory.workspace import Workspace, shape_of
+from firebrick.runtime.state.growing import Folded, Growing
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.state.state import Key, Loan, State
 from firebrick.runtime.system.interrupts import stop_if_interrupted
@@ -218,8 +219,12 @@ class Budget:
             for holder in member.sharers(storage):
                 holder.drop([key])
         elif isinstance(storage, Resident) and storage.size:
-            spilled = self.spill.zeros(storage.size)
-            storage.copy_to(spilled)
+            spilled: Storage
+            if isinstance(storage, Growing):
+                spilled = Folded(member.layout(key), storage, self.spill)
+            else:
+                spilled = self.spill.zeros(storage.size)
+                storage.copy_to(spilled)
             for holder in member.sharers(storage):
                 holder.exchange(storage, spilled)
 

@@ -36,6 +36,7 @@ from firebrick.runtime.optimizers import (
     updates_of,
     variants_in_use,
 )
+from firebrick.runtime.state.growing import growing_bucket, grown_size
 from firebrick.runtime.state.packed import working_bytes
 from firebrick.runtime.state.state import Key
 
@@ -128,6 +129,7 @@ class Plan:
     # With these it counts one call's demand. Without, it covers every call up to the bound.
     sizes: CallSizes | None = None
     demand: Demand | None = None
+    tokens: int = 0  # of a decoder's cache, that it has room for
 
     @cached_property
     def peak(self) -> int:
@@ -165,9 +167,12 @@ class Choices:
 class Ladder:
     """Makes the plans for one brick, and chooses among them."""
 
-    def __init__(self, brick: Brick, choices: Choices, threads: int) -> None:
+    def __init__(self, brick: Brick, choices: Choices, threads: int, *, grows: bool) -> None:
         self.manifest = manifest = brick.manifest
         self.packed = packed_buckets(manifest)
+        # Plans count this bucket by its tokens, which `with_cache` gives them.
+        self.growing = growing_bucket(manifest) if grows else None
+        self._cache_sizes: dict[int, int] = {}
         self._packing_bytes = {n: working_bytes(n, each) for n, each in self.packed.items()}
         self.choices, self._entries = choices, entries(manifest)
         self.update_threads = min(threads, MAX_UPDATE_THREADS)
@@ -229,6 +234,8 @@ class Ladder:
         rungs = " + ".join(least.rungs.names) or "no rungs"
         at = f" at {least.sizes}" if least.sizes and least.sizes.table else ""
         advice = [f"Raise the limit, or {'give' if at else 'build for'} a smaller batch."]
+        if least.tokens:
+            advice = [f"Raise the limit, or keep the sequence under {least.tokens} tokens."]
         if self.has_free_sizes and not least.sizes:
             advice.append("Here a call takes the memory of the largest, so a lower max helps.")
         if any(mode.kind for mode in modes) and not self._levels:
@@ -277,6 +284,16 @@ class Ladder:
             self._recent_demands.keep(key, demand)
         own = {"scratch": total(demand.pages), "outputs": max(0, demand.outputs - plan.room.window)}
         return replace(plan, parts={**plan.parts, **own}, sizes=sizes, demand=demand)
+
+    def with_cache(self, plan: Plan, tokens: int) -> Plan:
+        """The plan with so many tokens of the growing bucket in memory."""
+        if self.growing is None or not tokens:
+            return plan
+        if (size := self._cache_sizes.get(tokens)) is None:
+            size = grown_size(self.manifest["spans"][self.growing], tokens)
+            self._cache_sizes[tokens] = size
+        reads, reserved = plan.reads | {self.growing}, {**plan.reserved, self.growing: size}
+        return replace(plan.beside(cache=size), reads=reads, reserved=reserved, tokens=tokens)
 
     def smallest(self, plan: Plan, modes: Iterable[CallMode]) -> Plan:
         """The plan that fits the smallest call of each of the modes."""
@@ -345,6 +362,9 @@ class Ladder:
         programs += [part for program in programs for part in rungs.parts(program)]
         reads = {bucket for each in programs for bucket in rungs.reads(each) + each["writes"]}
         reserved: dict[Key, int] = {s: buckets[s]["size"] for p in programs for s in p["writes"]}
+        if self.growing in reserved:
+            reads.remove(self.growing)
+            del reserved[self.growing]
         staged = sum(reserved.values()) * bool(kinds & {ACCUMULATE, ADD})
         gradients: set[int] = set()
         for mode in (mode for mode in modes if mode.kind and not rungs.paged):

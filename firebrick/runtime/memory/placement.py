@@ -18,6 +18,7 @@ from firebrick.runtime.format.storage import Mapped, Resident
 from firebrick.runtime.memory.budget import Budget
 from firebrick.runtime.memory.ladder import LOSSY, CallMode, Plan, Plans, Rungs
 from firebrick.runtime.memory.workspace import Workspace, shape_of
+from firebrick.runtime.state.growing import Growing, planned_tokens
 from firebrick.runtime.state.mapping import MAPPED_FROM, Mapping
 from firebrick.runtime.state.packed import borrow_packed, pack
 from firebrick.runtime.state.state import Loan, State
@@ -51,6 +52,10 @@ class Placement:
         """Those of the latest call. A workspace's own do not say how the moments are rounded."""
         return self.plan.rungs if self.plan else Rungs()
 
+    @property
+    def _tokens(self) -> int:
+        return self.plan.tokens if self.plan else 0
+
     def preview(self) -> Plan:
         """The plan that the next call would take, with the clones paged out if need be.
 
@@ -60,7 +65,7 @@ class Placement:
         with self._budget.lock:
             ladder, limit = self._budget.ladder, self._budget.limit
             for sizing in self._usual_sizings():
-                plans = partial(self._plans, sizing)
+                plans = partial(self._plans, sizing, self._tokens)
                 modes = self.modes or ladder.hardest(partial(_alone, plans), limit)
                 for choice in (self._preferred, _alone):
                     try:
@@ -75,33 +80,38 @@ class Placement:
             plan = self.preview()
             return min(max(plan.peak, plan.peak_at_bound), self._budget.limit)
 
-    def rank(self, mode: CallMode, sizes: CallSizes) -> float:
+    def rank(self, mode: CallMode, sizes: CallSizes, tokens: int = 0) -> float:
         """How many plans are too large for such a call: 0 if it runs on the top rung."""
         budget = self._budget
         if not budget.plans_by_size:
             return 0
-        if (rank := self._ranks.get(key := (mode, sizes, self.modes, budget.generation))) is None:
+        key = mode, sizes, planned_tokens(tokens), self.modes, budget.generation
+        if (rank := self._ranks.get(key)) is None:
             with budget.lock:
-                every = _alone(partial(self._plans, self._at(sizes)), self.modes | {mode})
+                every = _alone(partial(self._plans, self._at(sizes), key[2]), self.modes | {mode})
                 plans = (plan for plan in every if plan.rungs.unpacked)
                 fitting = (n for n, plan in enumerate(plans) if plan.peak <= budget.limit)
                 self._ranks.keep(key, rank := next(fitting, math.inf))
         return rank
 
-    def borrow(self, mode: CallMode, sizes: CallSizes | None, loan: Loan) -> Workspace | None:
+    def borrow(
+        self, mode: CallMode, sizes: CallSizes | None, loan: Loan, tokens: int
+    ) -> Workspace | None:
         """The fast path: an idle workspace if the plan still holds, and otherwise None."""
         budget = self._budget
         with budget.lock:
-            if not self._holds(mode):
+            if not self._holds(mode, tokens):
                 return None
             return budget.lend(
                 self._shape, self._state, loan, sizes if budget.plans_by_size else None
             )
 
-    def settle_and_borrow(self, mode: CallMode, sizes: CallSizes | None, loan: Loan) -> Workspace:
+    def settle_and_borrow(
+        self, mode: CallMode, sizes: CallSizes | None, loan: Loan, tokens: int
+    ) -> Workspace:
         with self._budget.lock:
-            if not self._holds(mode) or not self._resize(sizes):
-                self.settle(mode, sizes)
+            if not self._holds(mode, tokens) or not self._resize(sizes):
+                self.settle(mode, sizes, planned_tokens(tokens))
             assert self.plan
             workspace = self._budget.make_or_await(self.plan, self._state, loan)
             if missing := sorted(self.plan.reads - self._state.storages.keys()):
@@ -109,15 +119,19 @@ class Placement:
                 self._settled_at = self._budget.generation, self._state.generation
             return workspace
 
-    def settle(self, mode: CallMode | None = None, sizes: CallSizes | None = None) -> None:
+    def settle(
+        self, mode: CallMode | None = None, sizes: CallSizes | None = None, tokens: int = 0
+    ) -> None:
         """Choose a plan that covers `mode` too, and move the state to suit it.
 
-        `sizes` are those of the call, if it runs a program. The caller holds the budget's lock.
+        `sizes` are those of the call, if it runs a program, and `tokens` the room that it needs in
+        the cache. The caller holds the budget's lock.
         """
         budget, state = self._budget, self._state
         self._settled_at = self.mapping = None
         borrow_packed(state, budget.members)
-        modes, plan = self._fit(mode, sizes)
+        modes, plan = self._fit(mode, sizes, tokens)
+        plan = self._beside_cache(plan)
         self._announce(plan, modes)
         if plan.reserved != state.reserved:
             state.reserved = plan.reserved
@@ -126,7 +140,7 @@ class Placement:
         self.plan, self.modes, self._shape = plan, modes, shape_of(plan)
         self._move(plan)
         if plan.sizes:
-            plans = self._plans(_at_bound, modes)
+            plans = self._plans(_at_bound, tokens, modes)
             faster = itertools.takewhile(lambda each: each.rungs != plan.rungs, plans)
             # Packing again and again, as sizes come and go, would cost more than it saves.
             self._faster = [each for each in faster if each.rungs.unpacked]
@@ -145,7 +159,7 @@ class Placement:
             budget.trim()
             failed = self.plan.peak_at_bound if self.plan else budget.limit
             real = budget.held() + budget.obtainable(failed)
-            plans = _alone(partial(self._plans, _at_bound), frozenset([mode]))
+            plans = _alone(partial(self._plans, _at_bound, self._tokens), frozenset([mode]))
             least = min(plans, key=lambda plan: plan.peak)
             if least.peak < failed and least.peak <= budget.limit:
                 budget.plans_by_size = False
@@ -157,9 +171,30 @@ class Placement:
                 raise MemoryLimitError(cause, least.peak, real)
             raise budget.ladder.limit_error([mode], least, min(real, least.peak - 1), is_found=True)
 
-    def _holds(self, mode: CallMode) -> bool:
-        now = self._budget.generation, self._state.generation
-        return now == self._settled_at and mode in self.modes
+    def _holds(self, mode: CallMode, tokens: int) -> bool:
+        now, plan = (self._budget.generation, self._state.generation), self.plan
+        if not plan or now != self._settled_at or mode not in self.modes or tokens > plan.tokens:
+            return False
+        # With a shorter cache, faster rungs may fit.
+        return not plan.tokens or not plan.rungs.names or planned_tokens(tokens) == plan.tokens
+
+    def _own_cache(self) -> Growing | None:
+        """The growing bucket, if it is in memory and no clone shares it."""
+        index = self._budget.ladder.growing
+        storage = None if index is None else self._state.storages.get(index)
+        return storage if isinstance(storage, Growing) and len(storage.holders) == 1 else None
+
+    def _beside_cache(self, plan: Plan) -> Plan:
+        """Trims the cache to the plan. One that the call does not use stays only if it fits."""
+        if not (cache := self._own_cache()):
+            return plan
+        cache.trim(plan.tokens)
+        if plan.tokens:
+            return plan
+        if plan.peak + (size := cache.resident_size) <= self._budget.limit:
+            return plan.beside(unused=plan.parts["unused"] + size)
+        self._budget.page_out(self._state, self._budget.ladder.growing or 0)
+        return plan
 
     def _resize(self, sizes: CallSizes | None) -> bool:
         """Keep the rungs for a call of these sizes, if they are the fastest that fit it."""
@@ -182,7 +217,7 @@ class Placement:
         return [self._at(latest) if latest else _at_bound, self._budget.ladder.smallest]
 
     def _fit(
-        self, mode: CallMode | None, sizes: CallSizes | None
+        self, mode: CallMode | None, sizes: CallSizes | None, tokens: int
     ) -> tuple[frozenset[CallMode], Plan]:
         """Choose the modes to plan for, and their plan.
 
@@ -196,7 +231,7 @@ class Placement:
         if budget.plans_by_size:
             sizings = [self._at(sizes)] if sizes else [x for x in sizings if x is not _at_bound]
         for sizing, is_preferred, modes in itertools.product(sizings, (True, False), fewer):
-            every = partial(self._plans, sizing)
+            every = partial(self._plans, sizing, tokens)
             plans = partial(self._preferred, every) if is_preferred else every
             for may_evict in (True, False):
                 try:
@@ -212,18 +247,21 @@ class Placement:
         is_last_resort = self._budget.ladder.is_last_resort
         return (plan for plan in plans(modes) if not is_last_resort(plan.rungs))
 
-    def _plans(self, sizing: Sizing, modes: frozenset[CallMode]) -> Iterator[Plan]:
+    def _plans(self, sizing: Sizing, tokens: int, modes: frozenset[CallMode]) -> Iterator[Plan]:
         """The ladder's plans, each with what else is in memory and has to stay there."""
         storages = self._state.storages
         theirs, reserved = self._budget.others(self._state)
         encodings = {storage.encoding for storage in self._state.moments().values()}
-        for plan in self._budget.ladder.plans(modes, self._groups, encodings):
+        ladder = self._budget.ladder
+        for each in ladder.plans(modes, self._groups, encodings):
+            plan = ladder.with_cache(each, tokens)
             unplanned = (
                 () if plan.rungs.paged else storages.keys() - plan.reads - plan.reserved.keys()
             )
             shared = {storages.get(bucket) for bucket in plan.reads - plan.reserved.keys()}
-            freed = {*self._budget.ladder.packed, *self._replaced(plan)}
+            freed = {*ladder.packed, *self._replaced(plan)}
             idle = {storages[key] for key in unplanned if key not in freed} - theirs
+            idle -= {self._own_cache()}
             yield sizing(plan, modes).beside(
                 unused=sum(storage.resident_size for storage in idle),
                 clones=reserved + sum(storage.resident_size for storage in theirs - shared),
@@ -240,7 +278,11 @@ class Placement:
             if plan.rungs.paged and key not in plan.reads:
                 if len(state.storages[key].holders) == 1 or not state.storages[key].is_writable:
                     self._budget.page_out(state, key)
-            elif key in plan.reserved and state.storages[key].resident_size > plan.reserved[key]:
+            elif (
+                isinstance(key, tuple)
+                and key in plan.reserved
+                and state.storages[key].resident_size > plan.reserved[key]
+            ):
                 # Converting a moment now makes the room that the gradients are about to take.
                 state.writable(key, encoding=plan.rungs.encoding)
         read = [state.storages[bucket] for bucket in plan.reads - plan.reserved.keys() - packed]

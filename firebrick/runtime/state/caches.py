@@ -14,7 +14,7 @@ from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick
 from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.manifest import (
-    RESERVED_PREFIX,
+    UNLISTED,
     Manifest,
     Program,
     Progress,
@@ -25,12 +25,11 @@ from firebrick.runtime.manifest import (
 from firebrick.runtime.state.state import State
 from firebrick.runtime.system.iree import DeferredCall
 
-_UNLISTED = f"{RESERVED_PREFIX}unlisted/"
 _DECODING = ("prefill", "decode", "score")
 ENCODE = "encode"
 # The caches of transformers' decoders and of the zoo's, which are empty when they are zeros.
-_KEYS_AND_VALUES = re.compile(rf"{_UNLISTED}key_value_cache\..*")
-_CARRIED = re.compile(rf"{_UNLISTED}(position|.*\.value)")
+_KEYS_AND_VALUES = re.compile(rf"{UNLISTED}key_value_cache\..*")
+_CARRIED = re.compile(rf"{UNLISTED}(position|.*\.value)")
 _NO_REVISION = -1
 
 
@@ -51,6 +50,8 @@ class Cache:
         filled_at = None
         for index in cache_buckets(brick.manifest):
             storage = brick.buckets[index]
+            if brick.manifest["spans"][index].get("grows"):
+                storage = Storage(storage.size)
             if storage.is_writable:  # calls would change it in place, so keep a copy
                 original, storage = storage, Memory.zeros(storage.size)
                 original.copy_to(storage)
@@ -127,7 +128,7 @@ def cache_buckets(manifest: Manifest) -> set[int]:
 
     def is_cache(index: int) -> bool:
         slots = manifest["spans"][index]["tensors"]
-        return all(slot["name"].startswith(_UNLISTED) for slot in slots) and (
+        return all(slot["name"].startswith(UNLISTED) for slot in slots) and (
             index not in used or bool(_decoder_slots(manifest, index))
         )
 
@@ -150,7 +151,7 @@ def _decoder_slots(manifest: Manifest, index: int) -> list[Slot]:
     decode = manifest["methods"].get("decode")
     written = decode["programs"][0]["writes"] if decode else []
     names = [slot["name"] for each in written for slot in manifest["spans"][each]["tensors"]]
-    is_zoo = f"{_UNLISTED}position" in names and all(map(_CARRIED.fullmatch, names))
+    is_zoo = f"{UNLISTED}position" in names and all(map(_CARRIED.fullmatch, names))
     pattern = _CARRIED if is_zoo and index in written else _KEYS_AND_VALUES
     return [slot for slot in manifest["spans"][index]["tensors"] if pattern.fullmatch(slot["name"])]
 

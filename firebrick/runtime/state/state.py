@@ -24,6 +24,7 @@ from firebrick.runtime.manifest import (
     element_type,
     packed_buckets,
 )
+from firebrick.runtime.state.growing import Growing, filled_of, growing_bucket
 from firebrick.runtime.state.spill import Spill
 
 Key = int | MomentKey
@@ -41,7 +42,11 @@ _CONVERTED = 256 * GROUP  # elements at a time, since numpy makes several tempor
 class Catalogue:
     """What a model shares with its clones: where each tensor is, and how to allocate storage."""
 
-    def __init__(self, manifest: Manifest, spill: Spill, zeros: Callable[[int], Resident]) -> None:
+    def __init__(
+        self, manifest: Manifest, spill: Spill, zeros: Callable[[int], Resident], *, grows: bool
+    ) -> None:
+        """Unless `grows`, the device takes all of a bucket's memory as soon as it is allocated."""
+        self.growing = growing_bucket(manifest) if grows else None
         self.manifest, self.spill, self.zeros = manifest, spill, zeros
         # Held while storages change hands, which a clone in another thread can bring about.
         self.lock = threading.RLock()
@@ -136,6 +141,12 @@ class State:
             self.replace([(key, self._copy(key, paged, encoding))])
         return self.storages[key]
 
+    @property
+    def filled(self) -> int:
+        """How many tokens the growing bucket holds, if there is one."""
+        index = self.catalogue.growing
+        return 0 if index is None else filled_of(self.storages[index], self.buckets[index])
+
     def copy(self, bucket: int) -> Resident:
         copy = self.catalogue.zeros(self.buckets[bucket]["size"])
         self.storages[bucket].copy_to(copy)
@@ -214,6 +225,8 @@ class State:
 
     def _copy(self, key: Key, paged: bool, encoding: str) -> Storage:
         old = self.storages[key]
+        if key == self.catalogue.growing:
+            return Growing(self.layout(key), old, self.filled)
         if isinstance(key, int) or old.encoding == encoding:
             new = self.zeros(old.size, paged=paged)
             old.copy_to(new)

@@ -20,7 +20,7 @@ def plans_of(brick: Brick, threads: int | None, options: dict[str, Any]) -> dict
     lossy, rungs, in_backward = map(options.get, ("lossy", "rungs", "optimizer_in_backward"))
     packs = any(module["device"] == CPU for module in brick.manifest["modules"])
     choices = Choices(lossy, rungs, in_backward, packs)
-    ladder = Ladder(brick, choices, threads or default_threads())
+    ladder = Ladder(brick, choices, threads or default_threads(), grows=True)
     trainers = brick.manifest["progress"]["trainers"]
     plans = partial(
         ladder.plans,

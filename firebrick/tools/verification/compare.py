@@ -34,6 +34,7 @@ from firebrick.tools.verification.reference.own_optimizer import (
 )
 from firebrick.tools.verification.reference.precision import Promotion
 from firebrick.tools.verification.reference.ties import across_ties, other_roundings
+from firebrick.tools.verification.short_caches import in_sequence
 from firebrick.tools.verification.states import put_state, state_of
 from firebrick.tools.verification.tolerance import DOUBTFUL, Verdict, judge
 from firebrick.tools.verification.update import UpdateCheck
@@ -266,8 +267,11 @@ class CallComparison:
         keys = [key for key in eager.tensors if key[0] != "buffer"] + list(actual.tensors)
 
         def completed(run: Observation) -> Observation:
-            return Observation(kept | run.tensors if commits else run.tensors | kept)
+            return Observation(
+                in_sequence(model, kept | run.tensors if commits else run.tensors | kept)
+            )
 
+        actual.tensors = in_sequence(model, actual.tensors)
         eager.tensors = completed(eager).tensors
         half = self.entry_point.half
         if situation.rounds:

@@ -1,5 +1,6 @@
 """Pairs each call of a recipe with the brick's program for it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from firebrick.runtime.state.caches import ENCODE, follows_encode
 from firebrick.tools.verification.batches import example_leaves, table_of
 from firebrick.tools.verification.mapped_memory import give_back_heap, kept
 from firebrick.tools.verification.observation import Observation
+from firebrick.tools.verification.short_caches import LONGEST_CALL, is_shortened
 from firebrick.tools.verification.states import is_paged, moment_of
 
 _ENTRY_NAMES = {
@@ -43,6 +45,8 @@ class EntryPoint:
     objective: Objective | None = None
     after: "EntryPoint | None" = None
     """The call that must come first: `encode`, for an encoder-decoder's other methods."""
+    longest: float = math.inf
+    """The most that a free dimension can be in the check."""
 
     @property
     def half(self) -> str | None:
@@ -146,6 +150,7 @@ def entry_points_of(
             )
             form, program = next(fitting, (call, built["programs"][0]))
             after = encode if kind == "method" and follows_encode(manifest, name) else None
-            found = EntryPoint(numbered, kind, form, program, name, objective_of, after)
+            longest = LONGEST_CALL if is_shortened(manifest, program) else math.inf
+            found = EntryPoint(numbered, kind, form, program, name, objective_of, after, longest)
             encode = found if (kind, name) == ("method", ENCODE) else encode
             yield found

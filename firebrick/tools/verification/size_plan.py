@@ -25,6 +25,7 @@ class SizePlan:
     def __init__(self, entry_point: EntryPoint, allowance: int = 1) -> None:
         self._arguments, self._program = entry_point.call.arguments, entry_point.program
         self._inputs, self._dims = InputShapes(self._program), self._arguments.dims
+        self._longest = entry_point.longest
         self.smallest = tuple(dim["min"] for dim in self._dims)
         self.example = tuple(dim["example"] for dim in self._dims)
         self.bound = tuple(dim["max"] for dim in self._dims)
@@ -96,7 +97,8 @@ class SizePlan:
 
     def _has_room(self, table: Table) -> bool:
         scratch, _ = self._cost(table)
-        return scratch <= self._scratch or has_room_for(scratch)
+        fits = scratch <= self._scratch or has_room_for(scratch)
+        return fits and max(table) <= self._longest
 
     def _cost(self, table: Table) -> tuple[int, int]:
         """Bytes of scratch, and operations."""

@@ -26,8 +26,10 @@ from firebrick.runtime.manifest import (
 from firebrick.runtime.memory.ladder import PAGE, RECOMPUTE
 from firebrick.runtime.model import Model, poison_arenas, session_of
 from firebrick.runtime.state.edits import quantized_parts
+from firebrick.runtime.state.growing import grown_size
 from firebrick.runtime.system.detect import available_memory
 from firebrick.tools.verification import mapped_memory
+from firebrick.tools.verification.short_caches import CHECKED_TOKENS, first_tokens
 
 # An in-memory check holds this many copies of the weights (gradients, moments, float64) and of the
 # scratch.
@@ -56,7 +58,10 @@ def _fits_mapped(manifest: Manifest) -> bool:
 def weights_of(manifest: Manifest) -> int:
     """The bytes that eager holds. It has a weight in groups as float32."""
     slots = {slot["name"]: slot for bucket in manifest["spans"] for slot in bucket["tensors"]}
-    size = sum(bucket["size"] for bucket in manifest["spans"])
+    size = sum(
+        grown_size(bucket, CHECKED_TOKENS) if bucket.get("grows") else bucket["size"]
+        for bucket in manifest["spans"]
+    )
     for name in slots:
         if is_grouped(names := quantized_parts(manifest, name)):
             sizes = [byte_size(slots[each]) for each in names]
@@ -103,6 +108,8 @@ def stored(model: Model, name: str) -> Values:
     """A view of a state tensor, which the model's next call may change."""
     state = session_of(model).state
     index, slot = state.places[name]
+    if state.buckets[index].get("grows"):
+        return first_tokens(state, name)
     return _values(model, state.storages[index], slot)
 
 
@@ -131,6 +138,8 @@ def put_state(model: Model, state: Mapping[str, Values]) -> None:
     session = session_of(model)
     edit = session.edit()
     for name, values in state.items():
+        if list(values.shape) != session.state.places[name][1]["shape"]:
+            continue  # eager has only the start of this cache
         for start, stop in ranges(0, values.size):
             edit.put(*session.state.places[name], start, read(values, start, stop), name)
     edit.commit()

@@ -27,13 +27,22 @@ from firebrick.tools.verification.checks import behaviour, privacy
 from firebrick.tools.verification.checks.batch_axis import ROWS, RowCheck
 from firebrick.tools.verification.checks.free_sizes import SizeCheck
 from firebrick.tools.verification.checks.identity import check_identity
+from firebrick.tools.verification.checks.positions import compare_later
 from firebrick.tools.verification.checks.quantization_cost import quantization_cost
 from firebrick.tools.verification.compare import CallComparison, Miss
 from firebrick.tools.verification.diagnosis.diagnosis import OTHER_RECIPE, diagnose
 from firebrick.tools.verification.entry_points import EntryPoint, entry_points_of
 from firebrick.tools.verification.sequence import CallSequence
+from firebrick.tools.verification.short_caches import short_caches
 from firebrick.tools.verification.size_plan import SizePlan
-from firebrick.tools.verification.states import is_paged, mapped, memory_for, options_for, poisoned
+from firebrick.tools.verification.states import (
+    is_paged,
+    mapped,
+    memory_for,
+    options_for,
+    poisoned,
+    weights_of,
+)
 
 # With less than this many bytes of weights and scratch, more steps cost next to nothing.
 SMALL = 1 << 20
@@ -96,6 +105,7 @@ def verify(
     device = device or default_device(manifest["modules"])
     with (
         events.stage("check"),
+        short_caches(recipe.model, manifest),
         memory_for(manifest, originals),
         load(brick, device=device, threads=threads, **options) as model,
     ):
@@ -155,6 +165,7 @@ class Verification:
                 stepped = comparison.model.clone()
                 stepped.reset_optimizer()
             odd = self._other_sizes(comparison)
+            compare_later(comparison, self.model, self.entry_points)
             leaves = odd or example_leaves(entry_point.call.arguments)
             if not comparison.miss:
                 report.doubts += comparison.coverage.doubts()
@@ -212,7 +223,7 @@ class Verification:
             )
         if not dims or comparison.miss:
             return None
-        weights = sum(bucket["size"] for bucket in session_of(self.model).state.buckets)
+        weights = weights_of(session_of(self.model).state.manifest)
         check = SizeCheck(
             comparison,
             SizePlan(entry_point, 1 if self._quick else VERIFY_ALLOWANCE),

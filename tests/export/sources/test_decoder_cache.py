@@ -8,14 +8,15 @@ import torch
 import transformers
 
 import firebrick
+from firebrick.runtime.model import session_of
 from tests.support.architectures import config_of
 
 PROMPT = list(range(3, 13))
 PIECES = 1, 1, 3, 1, 17, 1, 1, 90, 1, 40, 1, 1, 42
-CONTEXT = sum(PIECES)
+CONTEXT, TOKEN_BYTES = 32768, 2 * 2 * 8 * 4
 # A layer with a window and one without, whose scores are large enough for the cap to matter.
 GEMMA = {"num_hidden_layers": 2, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8}
-GEMMA["tie_word_embeddings"] = False
+GEMMA |= {"tie_word_embeddings": False, "max_position_embeddings": CONTEXT}
 
 
 def checkpoint(folder, name, **settings):
@@ -24,8 +25,8 @@ def checkpoint(folder, name, **settings):
     return net
 
 
-def build(folder, **options):
-    recipe = firebrick.from_huggingface(folder, length=8, context=CONTEXT)
+def build(folder, context=CONTEXT, **options):
+    recipe = firebrick.from_huggingface(folder, length=8, context=context)
     recipe = replace(recipe, inputs=None, dynamic_shapes=None, batch_axis=None)
     return firebrick.build(recipe, folder / "model.brick", **options)
 
@@ -105,7 +106,7 @@ def test_a_refused_call_leaves_the_cache_as_it_was(built):
     with pytest.raises(IndexError):
         model.methods["score"]([[5, 6]], 2, [[7, 50]])
     with pytest.raises(IndexError, match=f"holds {CONTEXT} tokens"):
-        model.methods["prefill"]([[5] * CONTEXT], 1, CONTEXT)
+        model.methods["prefill"]([[5] * 3], 1, 4)
     assert_continues(model, built[1])
 
 
@@ -114,7 +115,7 @@ def test_a_refused_call_leaves_the_cache_as_it_was(built):
     ("name", "target", "settings"),
     [
         ("llama", "cpu", {"num_attention_heads": 16, "head_dim": 44}),
-        ("gpt_neo", "cpu", {"max_position_embeddings": CONTEXT}),
+        ("gpt_neo", "cpu", {"max_position_embeddings": 600}),
         ("bloom", "cpu", {"initializer_range": 0.3}),
         ("falcon", "cpu", {"alibi": True}),
         ("gpt_oss", "cpu", {"sliding_window": 80}),
@@ -125,4 +126,31 @@ def test_a_refused_call_leaves_the_cache_as_it_was(built):
 )
 def test_each_kind_of_attention_on_each_kind_of_target(name, target, settings, tmp_path):
     net = checkpoint(tmp_path, name, **settings)
-    assert_walks(firebrick.load(build(tmp_path, targets=[target])), net, PIECES)
+    assert_walks(firebrick.load(build(tmp_path, 600, targets=[target])), net, PIECES)
+
+
+def held(model):
+    return session_of(model).budget.held()
+
+
+def test_the_file_and_the_plan_have_nothing_for_an_unused_context(built):
+    assert built[0].stat().st_size < CONTEXT * TOKEN_BYTES // 4
+    model = firebrick.load(built[0], memory_limit=CONTEXT * TOKEN_BYTES // 4)
+    prefill(model, PROMPT)
+    with pytest.raises(firebrick.MemoryLimitError, match="keep the sequence under"):
+        model.methods["prefill"]([[5] * (CONTEXT // 2)], 0, CONTEXT // 2)
+    assert_continues(model, built[1])
+
+
+def test_a_clone_copies_only_the_tokens_that_it_keeps(built):
+    prefill(model := firebrick.load(built[0]), PROMPT)
+    model.methods["prefill"]([[5] * 2000], len(PROMPT), 2000)
+    before, twin = held(model), model.clone()
+    assert before > 2000 * TOKEN_BYTES and held(model) == before
+    assert_continues(twin, built[1])
+    assert held(model) - before < 500 * TOKEN_BYTES
+    expected = built[1](torch.tensor([PROMPT + [5] * 2001])).logits[:, -1].detach()
+    twin.memory.limit = 2000 * TOKEN_BYTES  # which sends the long sequence to the spill file
+    assert_continues(twin, built[1])
+    twin.memory.limit = "1GB"
+    np.testing.assert_allclose(model.methods["decode"]([[5]], 2010), expected, atol=1e-4)

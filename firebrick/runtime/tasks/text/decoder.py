@@ -124,13 +124,15 @@ class CachedDecoder(Decoder):
         program, mode = signatures.spec["programs"][0], CallMode(signatures.name)
         widths = signatures.shapes(program).axes[0][1].lengths
 
+        tokens = max(stop, self._session.state.filled)
+
         def width_for(count: int) -> int:
             return next(width for width in widths if width >= count)
 
         def rank(count: int) -> float:
             row = 1, width_for(count)
             shapes = tuple(row if slot["shape"] else () for slot in program["inputs"])
-            return self._session.placement.rank(mode, signatures.sizes(program, shapes))
+            return self._session.placement.rank(mode, signatures.sizes(program, shapes), tokens)
 
         most = min(stop - start, widths[-1])
         ranks = {most: rank(most)}

@@ -131,11 +131,12 @@ class SizeCheck:
                 f"All the bounds of {label} at once cost too much to check, so each dimension is "
                 "taken to its own with the others small."
             )
+        is_short = self._entry_point.longest < max(plan.bound)
+        cause = "Eager's short cache" if is_short else "The memory here"
         for slot, dim in enumerate(self._arguments.dims):
             if (most := max(table[slot] for table in (*largest, plan.example))) < dim["max"]:
                 notes.append(
-                    f"The memory here lets {label} be checked up to {dim['name']}={most}, "
-                    f"of {dim['max']}."
+                    f"{cause} lets {label} be checked up to {dim['name']}={most}, of {dim['max']}."
                 )
 
 

@@ -85,7 +85,7 @@ def _digests(storages: Iterable[tuple[Any, Storage]]) -> list[Any]:
     found = []
     for key, storage in storages:
         digest = hashlib.sha256()
-        for _, piece in storage.pieces():
+        for _, piece in () if type(storage) is Storage else storage.pieces():
             digest.update(piece.data)
         found.append((key, digest.digest()))
     return found
