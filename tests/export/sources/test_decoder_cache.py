@@ -126,7 +126,8 @@ def test_a_refused_call_leaves_the_cache_as_it_was(built):
 )
 def test_each_kind_of_attention_on_each_kind_of_target(name, target, settings, tmp_path):
     net = checkpoint(tmp_path, name, **settings)
-    assert_walks(firebrick.load(build(tmp_path, 600, targets=[target])), net, PIECES)
+    model = firebrick.load(build(tmp_path, 600, targets=[target]), device=target)
+    assert_walks(model, net, PIECES)
 
 
 def held(model):
@@ -154,3 +155,33 @@ def test_a_clone_copies_only_the_tokens_that_it_keeps(built):
     assert_continues(twin, built[1])
     twin.memory.limit = "1GB"
     np.testing.assert_allclose(model.methods["decode"]([[5]], 2010), expected, atol=1e-4)
+
+
+FACTORS = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "limit", "rope"),
+    [
+        ("llama", 16, {"rope_type": "dynamic", "factor": 4.0}),
+        ("phi3", 64, {"rope_type": "longrope", **FACTORS}),
+        ("llama", 64, {"rope_type": "longrope", "factor": 4.0, **FACTORS}),
+        ("llama", 64, {"rope_type": "yarn", "factor": 4.0}),
+    ],
+)
+def test_rescaled_rotary_factors_generate_past_their_change(name, limit, rope, tmp_path):
+    original = {} if limit == 16 else {"original_max_position_embeddings": 16}
+    settings = {"max_position_embeddings": limit, "initializer_range": 0.5, "num_hidden_layers": 2}
+    settings |= original if name == "phi3" else {}
+    checkpoint(tmp_path, name, rope_parameters=rope | original | {"rope_theta": 1e2}, **settings)
+    recipe = firebrick.from_huggingface(tmp_path, context=64)
+    chat = firebrick.TextGenerator(firebrick.load(firebrick.build(recipe, tmp_path / "a.brick")))
+    for length in (10, 30, 12, 20):
+        # A model keeps the factors of its longest sequence, so each prompt gets a new one.
+        net = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        ids = torch.arange(3, 3 + length)[None]
+        greedy = {"max_new_tokens": 24, "do_sample": False, "eos_token_id": None}
+        expected = net.generate(ids, attention_mask=torch.ones_like(ids), **greedy)[0, length:]
+        found = chat.generate(ids[0].tolist(), max_new_tokens=24, temperature=0, stop=())
+        assert list(found.tokens) == expected.tolist()

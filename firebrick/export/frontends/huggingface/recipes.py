@@ -141,7 +141,8 @@ def from_huggingface(
         if task == "text-generation":
             decoding = decoding_methods(model, examples.context(context))
             methods = decoding.methods
-            assets |= DecodingSettings(decoding.context, decoding.rewinds).assets()
+            rotary: Any = {"stable": decoding.stable, "restarts": decoding.restarts}
+            assets |= DecodingSettings(decoding.context, decoding.rewinds, **rotary).assets()
         elif "decoder_input_ids" in inputs and model.can_generate():
             decoding = encoder_decoder_methods(model, examples.context(context), *examples.source())
             methods = decoding.methods

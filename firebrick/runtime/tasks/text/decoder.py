@@ -81,7 +81,8 @@ class CachedDecoder(Decoder):
     def logits_after(self, sequence: Sequence) -> np.ndarray:
         tokens, held = sequence.tokens, self._cache.current_note(self._session.state)
         last = len(tokens) - 1
-        if held == (sequence, last):
+        restarts = self.settings.restarts and last == self.settings.stable
+        if held == (sequence, last) and not restarts:
             logits = self.model.methods["decode"](np.array([tokens[last:]]), np.array(last))
             self._cache.note = _Held(sequence, last + 1)
         else:
@@ -91,6 +92,9 @@ class CachedDecoder(Decoder):
     def log_probabilities(self, tokens: list[int], first: int) -> np.ndarray:
         if "score" not in self._specs:
             raise BrickError("This brick has no method score, so it gives no perplexity.")
+        if self._is_rescaled(length := len(tokens)):
+            inputs, targets = (_row(x, length)[:, : self.context] for x in (tokens, tokens[1:]))
+            return self.model.methods["score"](inputs, 0, targets)[0, first - 1 : length - 1]
         if first > 1:
             self._prefill(Sequence(tokens[: first - 1]), 0)
         found = []
@@ -99,9 +103,12 @@ class CachedDecoder(Decoder):
             found.append(self.model.methods["score"](inputs, np.array(start), targets)[0, :count])
         return np.concatenate(found)
 
+    def _is_rescaled(self, length: int) -> bool:
+        return length > (self.settings.stable or length)
+
     def _reusable(self, sequence: Sequence, held: _Held | None) -> int:
         """How many of the sequence's tokens need not run again. The last one always runs."""
-        if held is None:
+        if held is None or self._is_rescaled(max(held.count, len(sequence.tokens))):
             return 0
         most = min(held.count, len(sequence.tokens) - 1)
         pairs = zip(held.sequence.tokens[:most], sequence.tokens, strict=False)
@@ -123,7 +130,6 @@ class CachedDecoder(Decoder):
         signatures = self._signatures[method]
         program, mode = signatures.spec["programs"][0], CallMode(signatures.name)
         widths = signatures.shapes(program).axes[0][1].lengths
-
         tokens = max(stop, self._session.state.filled)
 
         def width_for(count: int) -> int:
@@ -136,7 +142,7 @@ class CachedDecoder(Decoder):
 
         most = min(stop - start, widths[-1])
         ranks = {most: rank(most)}
-        while ranks[most] and most > 1:
+        while ranks[most] and most > 1 and not self._is_rescaled(stop):
             most = -(-most // 2)
             ranks[most] = rank(most)
         most = min(ranks, key=ranks.__getitem__)

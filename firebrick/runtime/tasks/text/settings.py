@@ -19,6 +19,10 @@ class DecodingSettings:
     context: int | None  # the most tokens in a sequence, if there is a limit
     rewinds: bool  # whether the cache can go back to an earlier position
     has_encoder: bool = False  # whether a prompt is the source of an encoder-decoder
+    # A call that ends past this many tokens takes other rotary factors, which depend on that end.
+    # So a longer prompt is one call from position 0, and its keys serve no other prompt.
+    stable: int | None = None
+    restarts: bool = False  # whether a sequence is read again when it grows past `stable`
 
     def assets(self) -> dict[str, bytes]:
         return {DECODING: json.dumps(asdict(self)).encode()}
