@@ -25,10 +25,15 @@ def cache_buffers(model: nn.Module) -> Iterator[Tensor]:
         yield from (each for name, each in module.named_buffers(recurse=False) if name in names)
 
 
-def _untouched(*shape: int) -> Tensor:
+def empty_caches(model: nn.Module) -> None:
+    for buffer in cache_buffers(model):
+        buffer.data = _untouched(*buffer.shape, dtype=buffer.dtype)
+
+
+def _untouched(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Zeros that take memory only where they are written, in small pages."""
-    pages, start = OS.reserve_addresses(4 * (count := math.prod(shape)))
-    return torch.from_numpy(np.frombuffer(pages, np.float32, count, start).reshape(shape))
+    pages, start = OS.reserve_addresses(size := math.prod(shape) * dtype.itemsize)
+    return torch.from_numpy(np.frombuffer(pages, np.uint8, size, start)).view(dtype).view(shape)
 
 
 class KeyValueCache(nn.Module):

@@ -29,7 +29,7 @@ from firebrick.export.frontends.huggingface.recurrent import (
 from firebrick.export.frontends.huggingface.rotary import rotating, stable_length
 from firebrick.export.recipe import Method, Recipe
 from firebrick.export.replica import ModelTensors
-from firebrick.export.weights.decoder_caches import KeyValueCache, cache_buffers, register_cache
+from firebrick.export.weights.decoder_caches import KeyValueCache, empty_caches, register_cache
 
 PREFILL_TOKENS = 32
 _PROBE_TOKENS = 5
@@ -178,8 +178,7 @@ def require_same_logits(
     expected = expected[first - 1 :]
     if not (torch.cat(logits) - expected).abs().max() <= 1e-4 * expected.abs().max():
         raise NotImplementedError("It gives other logits with one.")
-    for buffer in cache_buffers(model):
-        buffer.zero_()
+    empty_caches(model)
 
 
 def cache_of(output: Any) -> Any:
