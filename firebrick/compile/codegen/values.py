@@ -146,6 +146,11 @@ class Value:
     def rounded(self, half: np.dtype) -> "Value":
         return self.narrowed(half).widened(half)
 
+    def pinned(self) -> "Value":
+        """Has it computed here. LLVM would otherwise reorder sums of integers, and spill them."""
+        self.kernel.write(f'llvm.call_intrinsic "llvm.fake.use"({self.name}) : ({self.type}) -> ()')
+        return self
+
     def lane(self, index: int) -> "Value":
         if self.lanes is None:
             return self

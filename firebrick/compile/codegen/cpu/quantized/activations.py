@@ -19,8 +19,8 @@ class Activations:
 
     def __init__(self, kernel: Builder, rows: int, k_size: int, word: np.dtype) -> None:
         self._kernel, self._k_size, self._word = kernel, k_size, word
-        self._groups, self._words = ceil_div(k_size, GROUP), GROUP * word.itemsize // 4
-        self._integers = kernel.stack(INT32, rows * self._groups * self._words)
+        self._groups = ceil_div(k_size, GROUP)
+        self._integers = kernel.stack(word, rows * self._groups * GROUP)
         self._numbers = kernel.stack(FLOAT32, rows * self._groups * 2)
 
     @staticmethod
@@ -46,15 +46,16 @@ class Activations:
         integers, step = bits.cast(self._word), peak * (1 / LARGEST)
         if self._word.itemsize == 2:
             integers = integers.shuffle(integers, _EVEN_THEN_ODD)
-        self._integers.store(at * self._words, integers.reinterpreted(INT32))
+        self._integers.store(at * GROUP, integers)
         self._numbers.store(2 * at, step)
         if zero:
             total = _reduced("add", bits) - GROUP * int(_WHOLE.view(INT32))
             self._numbers.store(2 * at + 1, total.cast(FLOAT32) * (step * -zero))
 
     def word(self, row: Index, group: Index, number: int, lanes: int) -> Value:
-        at = (row * self._groups + group) * self._words + number
-        return self._integers.load(at).broadcast(lanes).reinterpreted(self._word)
+        count = RUN // self._word.itemsize
+        word = self._integers.load((row * self._groups + group) * GROUP + number * count, count)
+        return word.reinterpreted(INT32).lane(0).broadcast(lanes).reinterpreted(self._word)
 
     def step(self, row: Index, group: Index) -> Value:
         return self._numbers.load(2 * (row * self._groups + group))

@@ -30,7 +30,8 @@ EXPANDED_BYTES = 12 << 10  # which stay in L1
 # A workgroup rounds its rows and expands its columns, so it needs enough of both to repay that.
 LEAST_ROWS, LEAST_RESULTS, LEAST_STREAMED = 32, 1 << 14, 40 << 10
 MOST_GROUPS = 32
-AHEAD = 1024  # bytes of a streamed weight that are prefetched
+# The processor's own prefetchers read several long runs faster than one, or than ours would.
+STREAMS = 4
 
 
 class _Group(NamedTuple):
@@ -65,11 +66,15 @@ class _IntegerMatmul:
         self.width, self.words = self.vectors * self.lanes, GROUP // RUN * self.word.itemsize
         self.tile_rows = min(TILE_ROWS, unit.tile_rows * unit.tile_vectors // self.vectors)
         fitting = min(ROWS_BYTES // Activations.row_bytes(matrices.k_size, self.word), BLOCK_ROWS)
-        self.block_rows = min(fitting - fitting % self.tile_rows or 1, max(bound(self.rows), 1))
+        self.has_tiles = min(fitting, bound(self.rows)) >= self.tile_rows
+        self.block_rows = max(min(fitting, bound(self.rows)), 1)
+        if self.has_tiles:
+            tiles = min(fitting // self.tile_rows, ceiling(bound(self.rows), self.tile_rows))
+            self.block_rows = tiles * self.tile_rows
         self.zero = 1 / ZERO_UNIT if weight.bits == 4 else self.dot.offset(weight.bits)
         self.left = Activations(kernel, self.block_rows, matrices.k_size, self.word)
         self.sums = kernel.stack(FLOAT32, self.block_rows * BLOCK_COLUMNS)
-        if self.block_rows >= self.tile_rows:
+        if self.has_tiles:
             most = max(EXPANDED_BYTES // (self.words * self.width * 4), 1)
             self.block_groups = ceiling(weight.group_count, ceiling(weight.group_count, most))
             count: Any = self.block_groups * self.width
@@ -78,17 +83,17 @@ class _IntegerMatmul:
 
     def emit(self) -> None:
         kernel, left = self.kernel, self.matrices.left
-        for (top, bottom), (first, last) in self._own_part():
+        for (top, bottom), columns in self._own_part():
             for start in kernel.each(top, bottom, self.block_rows):
                 count = least(bottom - start, self.block_rows) if self.block_rows > 1 else 1
                 for row in kernel.each(0, count):
                     source = self.memories[left.buffer], left.at(0, start + row)
                     self.left.fill(row, *source, self.weight.input_scale, self.zero)
-                for column in kernel.each(first, last, BLOCK_COLUMNS):
-                    end = least(column + BLOCK_COLUMNS, last)
-                    self._multiply(count, column, end)
-                    for row in kernel.each(0, count):
-                        self._store(start + row, row * BLOCK_COLUMNS, column, end)
+                is_few = not self.has_tiles or kernel.size(count) < self.tile_rows
+                for _ in kernel.when(is_few):
+                    self._stream(start, count, *columns)
+                for _ in kernel.when(self.has_tiles and kernel.size(count) >= self.tile_rows):
+                    self._tiles(start, count, *columns)
 
     def _own_part(self) -> Iterator[tuple[tuple[Index, Index], tuple[Index, Index]]]:
         """A branch for the workgroups that have work, with their rows and their columns."""
@@ -114,23 +119,24 @@ class _IntegerMatmul:
             own = (0, rows) if down == 1 else (top, least(bottom, rows))
             yield own, (first, least(last, self.columns))
 
-    def _multiply(self, count: Index, first: Index, last: Index) -> None:
+    def _tiles(self, top: Index, count: Index, start: Index, stop: Index) -> None:
+        """A last tile that has too few rows multiplies stale ones, whose sums nothing reads."""
         kernel, groups = self.kernel, self.weight.group_count
-        tiled = count - count % self.tile_rows if self.block_rows >= self.tile_rows else 0
-        for column in kernel.each(first, last, self.width):
-            for _ in kernel.when(kernel.size(tiled) > 0):
-                for row in kernel.each(0, tiled):
-                    zeros = kernel.constant(0, FLOAT32, self.width)
+        zeros = kernel.constant(0, FLOAT32, self.width)
+        for first in kernel.each(start, stop, BLOCK_COLUMNS):
+            last = least(first + BLOCK_COLUMNS, stop)
+            for column in kernel.each(first, last, self.width):
+                for row in kernel.each(0, count):
                     self.sums.store(row * BLOCK_COLUMNS + (column - first), zeros)
-                for start in kernel.each(0, groups, self.block_groups):
-                    stop = least(start + self.block_groups, groups)
-                    self._expand(column, start, stop)
-                    for row in kernel.each(0, tiled, self.tile_rows):
-                        self._tile(row, column, column - first, start, stop)
-            for row in kernel.each(tiled, count):
-                self._stream(row, column, column - first)
+                for group in kernel.each(0, groups, self.block_groups):
+                    block = group, least(group + self.block_groups, groups)
+                    self._expand(column, *block)
+                    for row in kernel.each(0, count, self.tile_rows):
+                        self._tile(row, column, column - first, *block)
+            for row in kernel.each(0, count):
+                self._store(top + row, row * BLOCK_COLUMNS, first, last)
 
-    def _stored(self, column: Index, vector: int, group: Index, prefetches: bool) -> _Group:
+    def _stored(self, column: Index, vector: int, group: Index) -> _Group:
         weight, lanes, (panel, inside) = self.weight, self.lanes, self._place(column, vector)
         steps, lines = weight.steps_at(panel, group) + inside, {}
 
@@ -139,8 +145,6 @@ class _IntegerMatmul:
             nibble, line = divmod(run, weight.lines)
             if line not in lines:
                 at = weight.line_at(panel, group, line) + inside * RUN
-                if prefetches and not inside:
-                    weight.integers.prefetch(at + AHEAD)
                 lines[line] = self.dot.words(weight.integers.load(at, lanes * RUN), weight.bits)
             return lines[line][nibble * self.word.itemsize + half]
 
@@ -173,7 +177,7 @@ class _IntegerMatmul:
     def _expand(self, column: Index, start: Index, stop: Index) -> None:
         for group in self.kernel.each(start, stop):
             for vector in range(self.vectors):
-                stored = self._stored(column, vector, group, prefetches=False)
+                stored = self._stored(column, vector, group)
                 words, _, numbers = self._expanded_at(vector, group - start)
                 for number in self._order():
                     self.expanded.store(words[number], stored.word(number))
@@ -194,7 +198,7 @@ class _IntegerMatmul:
                 for vector, (dot, weight) in enumerate(zip(dots, weights, strict=True)):
                     place = row * BLOCK_COLUMNS + at + vector * self.lanes
                     old = self.sums.load(place, self.lanes)
-                    self.sums.store(place, self._added(old, dot, row, group, weight))
+                    self.sums.store(place, self._added(old, row, group, dot, weight).pinned())
 
     def _prefetch_next_block(self, tile: Index, column: Index, group: Index, ahead: Index) -> None:
         """Each of a block's first tiles asks for one line of each group."""
@@ -205,17 +209,24 @@ class _IntegerMatmul:
             weight.integers.prefetch(weight.line_at(own, group + ahead, tile % weight.lines))
         weight.groups.prefetch(weight.steps_at(column // PANEL, group + ahead))
 
-    def _stream(self, row: Index, column: Index, at: Index) -> None:
-        kernel, weight = self.kernel, self.weight
-        zeros = [kernel.constant(0, FLOAT32, self.lanes)] * self.vectors
-        with kernel.loop(0, weight.group_count, carry=zeros) as (group, sums):
-            weight.groups.prefetch(weight.steps_at(column // PANEL, group) + AHEAD // 4)
-            weights = [self._stored(column, n, group, prefetches=True) for n in range(self.vectors)]
-            (dots,) = self._dots([row], group, weights)
-            each = zip(sums, dots, weights, strict=True)
-            sums.update([self._added(old, dot, row, group, own) for old, dot, own in each])
-        for vector, total in enumerate(sums):
-            self.sums.store(row * BLOCK_COLUMNS + at + vector * self.lanes, total)
+    def _stream(self, top: Index, count: Index, start: Index, stop: Index) -> None:
+        kernel, each = self.kernel, PANEL // self.lanes
+        length = ceiling(stop - start, STREAMS * PANEL) * PANEL
+        zeros = [kernel.constant(0, FLOAT32, self.lanes)] * (STREAMS * each)
+        for column in kernel.each(start, start + length, PANEL):
+            columns = [least(column + n * length, stop - 1) for n in range(STREAMS)]
+            for row in kernel.each(0, count):
+                with kernel.loop(0, self.weight.group_count, carry=zeros) as (group, sums):
+                    for n, own in enumerate(columns):
+                        weights = [self._stored(own, vector, group) for vector in range(each)]
+                        (dots,) = self._dots([row], group, weights)
+                        for at, pair in enumerate(zip(dots, weights, strict=True), n * each):
+                            sums[at] = self._added(sums[at], row, group, *pair).pinned()
+                for at, total in enumerate(sums):
+                    self.sums.store(at * self.lanes, total)
+                for first in kernel.each(column, stop, length):
+                    at = (first - column) // length * PANEL
+                    self._store(top + row, at, first, least(first + PANEL, stop))
 
     def _dots(
         self, rows: Sequence[Index], group: Index, weights: Sequence[_Group]
@@ -226,10 +237,11 @@ class _IntegerMatmul:
             words = [each.word(number) for each in weights]
             for row, own in zip(rows, totals, strict=True):
                 a = self.left.word(row, group, number, self.lanes)
-                own[:] = map(self.dot.multiply_add, words, [a] * len(words), own)
+                for n, word in enumerate(words):
+                    own[n] = self.dot.multiply_add(word, a, own[n]).pinned()
         return [list(map(self.dot.sums, own)) for own in totals]
 
-    def _added(self, old: Value, dot: Value, row: Index, group: Index, weight: _Group) -> Value:
+    def _added(self, old: Value, row: Index, group: Index, dot: Value, weight: _Group) -> Value:
         value = dot.cast(FLOAT32) * self.left.step(row, group)
         if self.weight.bits == 4:
             value = fma(weight.zero(), self.left.total(row, group), value)
