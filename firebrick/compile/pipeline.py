@@ -152,7 +152,7 @@ def _from_graphs(
         )
         attach_tables(brick, tables)
 
-    for target in native.needed_targets(brick, targets):
+    for target in native.needed_targets(brick, segments, targets):
         module = native.generate_module(brick, segments, keys, target)
         native.compile_into(brick, module, cache=cache)
 

@@ -8,14 +8,19 @@ from firebrick.compile.codegen.cpu.vector_unit import (
     AVX2,
     AVX512,
     AVX512_BF16,
+    AVX512_VNNI,
+    AVX_VNNI,
     NEON,
     NEON_BF16,
+    NEON_DOT,
     SSE,
     VectorUnit,
 )
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import CPU, CUDA, EMULATED, Module
 from firebrick.runtime.system.detect import best_module
+
+BF16, INTEGERS = "bf16", "integers"
 
 
 @dataclass(frozen=True)
@@ -26,23 +31,28 @@ class Target:
     features: tuple[str, ...]  # as `runtime.system.detect` detects them
     unit: VectorUnit
     device: str = CPU
-    level: str | None = None  # the target to which this one adds instructions for bfloat16
-    extensions: tuple[str, ...] = ()  # LLVM's names for those
+    parent: str | None = None  # the target to which this one adds instructions
+    multiplies: str | None = None  # what those are for: BF16 or INTEGERS
+    extensions: tuple[str, ...] = ()  # LLVM's names for all that has been added
 
-    @property
-    def without_bf16(self) -> "Target":
-        """This target without its bfloat16 instructions, which more machines can run."""
-        return TARGETS[self.level] if self.level else self
+    def needed_for(self, *kinds: str | None) -> "Target":
+        """This target without the instructions that these do not use, so more machines run it."""
+        if self.parent is None or self.multiplies in kinds:
+            return self
+        return TARGETS[self.parent].needed_for(*kinds)
 
-    def extended(self, suffix: str, unit: VectorUnit, features: Mapping[str, str]) -> "Target":
+    def extended(
+        self, name: str, multiplies: str, unit: VectorUnit, features: Mapping[str, str]
+    ) -> "Target":
         """`features` maps the runtime's name for each further extension to LLVM's."""
         return replace(
             self,
-            name=f"{self.name}-{suffix}",
+            name=name,
             features=(*self.features, *features),
             unit=unit,
-            level=self.name,
-            extensions=tuple(features.values()),
+            parent=self.name,
+            multiplies=multiplies,
+            extensions=(*self.extensions, *features.values()),
         )
 
     @property
@@ -76,36 +86,46 @@ class Target:
 
 
 _V2 = ("SSSE3", "SSE41", "SSE42", "POPCNT")
-_V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
-_V4 = Target("x86-64-v4", "x86_64", "x86-64-v4", (*_V3, "AVX512_SKX"), AVX512)
-_BF16 = {"AVX512BF16": "avx512bf16"}
+_V3 = Target("x86-64-v3", "x86_64", "x86-64-v3", (*_V2, "AVX", "AVX2", "FMA3", "F16C"), AVX2)
+_V4 = Target("x86-64-v4", "x86_64", "x86-64-v4", (*_V3.features, "AVX512_SKX"), AVX512)
+_VNNI = _V4.extended("x86-64-v4-vnni", INTEGERS, AVX512_VNNI, {"AVX512VNNI": "avx512vnni"})
+_BF16 = _VNNI.extended("x86-64-v4-bf16", BF16, AVX512_BF16, {"AVX512BF16": "avx512bf16"})
 _ARM = Target("aarch64", "aarch64", "generic", (), NEON)
+_DOT = _ARM.extended("aarch64-dotprod", INTEGERS, NEON_DOT, {"ASIMDDP": "dotprod"})
 TARGETS = {
     target.name: target
     for target in (
         Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, SSE),
-        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, AVX2),
+        _V3,
+        _V3.extended("x86-64-v3-vnni", INTEGERS, AVX_VNNI, {"AVX_VNNI": "avxvnni"}),
         _V4,
-        _V4.extended("bf16", AVX512_BF16, _BF16),
-        _V4.extended("amx", AMX, {**_BF16, "AMX_TILE": "amx-tile", "AMX_BF16": "amx-bf16"}),
+        _VNNI,
+        _BF16,
+        _BF16.extended(
+            "x86-64-v4-amx", BF16, AMX, {"AMX_TILE": "amx-tile", "AMX_BF16": "amx-bf16"}
+        ),
         _ARM,
-        _ARM.extended("bf16", NEON_BF16, {"ASIMDBF16": "bf16"}),
+        _DOT,
+        _DOT.extended("aarch64-bf16", BF16, NEON_BF16, {"ASIMDBF16": "bf16"}),
     )
 }
 _THREAD = VectorUnit(register_bytes=8, tile_rows=1, tile_vectors=1)
 GPUS = {name: Target(name, "nvptx64", name, (name,), _THREAD, CUDA) for name in ("sm_70", "sm_80")}
 # Other extensions add nothing, so a processor takes the code of its level.
-# AMX and Arm's bfloat16 are found only on Linux, so their processors also get a module without.
+# AVX-VNNI, AMX and Arm's extensions are not found on every system, so their processors also get a
+# module without.
 # A GPU's driver compiles the PTX of any earlier one.
 _PROCESSORS = {
     "x86-64-v2": "nehalem westmere sandybridge ivybridge silvermont goldmont tremont",
-    "x86-64-v3": "haswell broadwell skylake alderlake raptorlake meteorlake arrowlake lunarlake "
-    "sierraforest znver1 znver2 znver3",
-    "x86-64-v4": "skylake-avx512 cascadelake icelake-client icelake-server tigerlake rocketlake",
+    "x86-64-v3": "haswell broadwell skylake znver1 znver2 znver3",
+    "x86-64-v3 x86-64-v3-vnni": "alderlake raptorlake meteorlake arrowlake lunarlake sierraforest",
+    "x86-64-v4": "skylake-avx512",
+    "x86-64-v4-vnni": "cascadelake icelake-client icelake-server tigerlake rocketlake",
     "x86-64-v4-bf16": "cooperlake znver4 znver5",
     "x86-64-v4-bf16 x86-64-v4-amx": "sapphirerapids emeraldrapids graniterapids diamondrapids",
-    "aarch64": "arm64 cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a76 cortex-a78 "
-    "neoverse-n1 ampere1 apple-m1 apple-m2 apple-m3 apple-m4",
+    "aarch64": "arm64 cortex-a53 cortex-a57 cortex-a72",
+    "aarch64 aarch64-dotprod": "cortex-a55 cortex-a76 cortex-a78 neoverse-n1 ampere1 "
+    "apple-m1 apple-m2 apple-m3 apple-m4",
     "aarch64 aarch64-bf16": "neoverse-n2 neoverse-v1 neoverse-v2 grace",
     "sm_70": "sm_72 sm_75 v100 t4",
     "sm_80": "cuda sm_86 sm_87 sm_89 sm_90 sm_100 sm_120 a10 a100 l4 l40 h100 h200 b200",
@@ -126,7 +146,7 @@ def resolve_targets(names: Sequence[str]) -> list[Target]:
 
 def _resolved(name: str) -> Target:
     if name == EMULATED:
-        return replace(_resolved(CPU).without_bf16, name=EMULATED, device=EMULATED)
+        return replace(_resolved(CPU).needed_for(), name=EMULATED, device=EMULATED)
     if name == CPU:
         return TARGETS[best_module([target.module for target in TARGETS.values()])["target"]]
     if not (target := (TARGETS | GPUS).get(name)):

@@ -8,8 +8,8 @@ from torch.export import Dim
 import firebrick
 from firebrick.compile.targets import TARGETS
 from firebrick.export.ops import quantized
-from tests.compile.test_integer_matmul import Weight, assert_product
 from tests.support.compare import compiled, use_tile
+from tests.support.grouped_weights import Weight, assert_product
 
 # (bits, outputs, inputs): ragged panels and groups, and several blocks along each axis.
 WEIGHTS = [(4, 1090, 1201), (8, 24, 72)]

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import firebrick
+from tests.support import grouped_weights
 from tests.support.cli import ROOT
 from tests.support.compare import assert_same_weights, eager_step, in_bf16, with_gradients
 from tests.support.target_models import medley, next_token, tokens
@@ -39,7 +40,7 @@ else:
 """
 
 
-BF16_SCRIPT = """
+METHODS_SCRIPT = """
 import json, numpy, firebrick
 from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.system.detect import best_module
@@ -99,12 +100,29 @@ def test_arm_multiplies_bfloat16_where_it_can(tmp_path):
     recipe = firebrick.Recipe(torch.nn.Identity(), methods=methods)
     firebrick.build(recipe, tmp_path / "model.brick", ["neoverse-v2"], check=False, golden=False)
     for processor, target in ("max", "aarch64-bf16"), ("cortex-a76", "aarch64"):
-        chosen = emulated(tmp_path, on_arm(processor), ARM / "packages", script=BF16_SCRIPT)
+        chosen = emulated(tmp_path, on_arm(processor), ARM / "packages", script=METHODS_SCRIPT)
         assert chosen == target
         for name, results in expected.items():
             actual = np.load(tmp_path / f"{name}.results.npz").values()
             for got, wanted in zip(actual, results, strict=True):
                 assert (torch.tensor(got) - wanted).abs().max() < 2**-6 * wanted.abs().max(), name
+
+
+@needs_arm
+def test_arm_multiplies_integers_with_and_without_its_dot_product(tmp_path):
+    recipe = grouped_weights.recipe_of(grouped_weights.WEIGHTS)
+    rounded = []
+    for name, weight in zip(recipe.methods, recipe.model, strict=True):
+        x, levels = weight.on_the_grid(75)
+        np.savez(tmp_path / f"{name}.npz", x, np.zeros(len(weight.exact), np.float32))
+        rounded.append(levels)
+    firebrick.build(recipe, tmp_path / "model.brick", ["cortex-a76"], check=False, golden=False)
+    for processor, target in ("cortex-a76", "aarch64-dotprod"), ("cortex-a53", "aarch64"):
+        chosen = emulated(tmp_path, on_arm(processor), ARM / "packages", script=METHODS_SCRIPT)
+        assert chosen == target
+        for name, weight, x in zip(recipe.methods, recipe.model, rounded, strict=True):
+            rows = np.stack(list(np.load(tmp_path / f"{name}.results.npz").values()))
+            grouped_weights.assert_product(rows, x, weight.exact)
 
 
 @pytest.mark.skipif(

@@ -25,7 +25,7 @@ from tests.support.cli import labelled, python, refusal, report
 from tests.support.compare import everything
 from tests.support.target_models import RECIPES, medley, tokens
 
-(HOST,) = (target.without_bf16.name for target in resolve_targets(["cpu"]))
+(HOST,) = (target.needed_for().name for target in resolve_targets(["cpu"]))
 FOREIGN = "x86-64-v3" if HOST == "aarch64" else "aarch64"
 
 
@@ -41,7 +41,8 @@ def attachment(path, name):
 
 def test_a_processors_name_stands_for_its_level():
     targets = resolve_targets(["cascadelake", "haswell", "x86-64-v4", "neoverse-n1"])
-    assert [target.name for target in targets] == ["x86-64-v4", "x86-64-v3", "aarch64"]
+    levels = dict.fromkeys(target.needed_for().name for target in targets)
+    assert list(levels) == ["x86-64-v4", "x86-64-v3", "aarch64"]
 
 
 @pytest.mark.parametrize(

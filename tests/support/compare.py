@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import firebrick
 from firebrick.compile.codegen import integer_dots
 from firebrick.compile.pipeline import compile_recipe
-from firebrick.compile.targets import TARGETS, resolve_targets
+from firebrick.compile.targets import INTEGERS, TARGETS, resolve_targets
 from firebrick.runtime.manifest import entries
 from firebrick.runtime.model import Model, session_of
 from tests.support.instructions import SpelledOutCalls, emulated
 
-TILES = [name for name, target in TARGETS.items() if target == target.without_bf16]
+TILES = [name for name, target in TARGETS.items() if not target.parent]
 BF16_TILES = ["x86-64-v4-bf16", pytest.param("aarch64-bf16", marks=pytest.mark.slow)]
 # With emulated-gpu or cuda, the suites that compare functions with eager torch test that.
 TARGET = os.environ.get("TEST_TARGET", "cpu")
@@ -28,9 +28,9 @@ def use_tile(target, monkeypatch):
     Instructions for bfloat16 and for small integers are emulated.
     """
     (host,), wanted = resolve_targets(["cpu"]), TARGETS[target]
-    own = vars(host.without_bf16.unit.integer_dot).values()
+    own = vars(host.needed_for().unit.integer_dot).values()
     monkeypatch.setattr(integer_dots, "call", SpelledOutCalls(integer_dots.call, list(own)))
-    for each in host, host.without_bf16:
+    for each in host, host.needed_for(INTEGERS), host.needed_for():
         monkeypatch.setitem(TARGETS, each.name, emulated(each, wanted))
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from firebrick.compile.codegen.bfloat16 import Dot
@@ -43,15 +42,22 @@ class SpelledOutCalls:
         if intrinsic in self.own:
             return self.real(intrinsic, dtype, lanes, *operands)
         *total, a, b = operands if len(operands) > 1 else (operands[0], None)
-        if any(name in intrinsic for name in ("ub.sw", "ubs.w", "dpbusd")):
-            a = a.bitcast(np.dtype(np.uint8))
-        terms = a.cast(INT32) if b is None else a.cast(INT32) * b.cast(INT32)
+        is_unsigned = any(name in intrinsic for name in ("ub.sw", "ubs.w", "dpbusd"))
+        terms = (_widened(a) & 255 if is_unsigned else _widened(a)) * (
+            1 if b is None else _widened(b)
+        )
         count = terms.lanes // lanes
         parts = (terms.shuffle(terms, range(n, terms.lanes, count)) for n in range(count))
         sums = sum(parts, *total)
         if dtype != INT32:
             sums = greatest(least(sums, 32767), -32768)
         return sums.cast(dtype)
+
+
+def _widened(x):
+    """By shifts, since IREE drops the sign where it extends what a bitcast has split."""
+    spare = 32 - 8 * x.dtype.itemsize
+    return x.cast(INT32) << spare >> spare
 
 
 def emulated(host, target):

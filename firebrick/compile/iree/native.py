@@ -7,7 +7,7 @@ from firebrick.compile.codegen.gpu.workgroup import EmulatedWorkgroup, Workgroup
 from firebrick.compile.codegen.optimizer import ChunkKernel
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
-from firebrick.compile.ir.kernel import Matmul, Repack, kernels
+from firebrick.compile.ir.kernel import MainOp, Matmul, QuantizedMatmul, Repack, kernels
 from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.iree import compiler
 from firebrick.compile.iree.entry_points import predict_function
@@ -17,7 +17,7 @@ from firebrick.compile.iree.step import add_objectives, add_whole_steps
 from firebrick.compile.iree.timing import TimedModule
 from firebrick.compile.planning import serialize
 from firebrick.compile.planning.segments import SegmentFunction
-from firebrick.compile.targets import Target
+from firebrick.compile.targets import INTEGERS, Target
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.format.brick import Brick, module_name
@@ -43,12 +43,15 @@ def attach_ir(
         brick.attachments[serialize.RULES] = Memory.of(serialize.dump_rules(rules))
 
 
-def needed_targets(brick: Brick, targets: Sequence[Target]) -> list[Target]:
-    """A brick that has no bfloat16 does without those instructions, so more machines run it."""
+def needed_targets(
+    brick: Brick, segments: Sequence[SegmentFunction], targets: Sequence[Target]
+) -> list[Target]:
+    """A brick does without the extensions that it has no use for, so more machines run it."""
     entries = manifest.entries(brick.manifest).values()
-    if any(program["half"] == "bf16" for entry in entries for program in entry["programs"]):
-        return list(targets)
-    return list(dict.fromkeys(target.without_bf16 for target in targets))
+    kinds = {program["half"] for entry in entries for program in entry["programs"]}
+    main_ops = (each for segment in segments for each in _main_ops(segment))
+    rounds = any(isinstance(each, QuantizedMatmul) and each.rounds for each in main_ops)
+    return list(dict.fromkeys(each.needed_for(*kinds, *[INTEGERS] * rounds) for each in targets))
 
 
 def generate_module(
@@ -86,7 +89,7 @@ def retargeted(old: Brick, targets: Sequence[Target], cache: bool) -> Brick:
         manifest={**old.manifest, "modules": [], "verification": "unverified"},
         attachments={name: each for name, each in old.attachments.items() if name not in former},
     )
-    for target in needed_targets(new, targets):
+    for target in needed_targets(new, segments, targets):
         compile_into(new, generate_module(new, segments, keys, target), cache=cache)
     return new
 
@@ -111,9 +114,12 @@ def _stored_segments(brick: Brick, keys: StructuralKeys) -> Sequence[SegmentFunc
     return serialize.loads(_stored(brick, serialize.ATTACHMENT), keys)
 
 
+def _main_ops(segment: SegmentFunction) -> list[MainOp | None]:
+    return [each.main_op for each in kernels([x.statement for x in segment.dispatches])]
+
+
 def _has_panels(segment: SegmentFunction) -> bool:
-    main_ops = (each.main_op for each in kernels([x.statement for x in segment.dispatches]))
-    return any(isinstance(each, Matmul | Repack) and each.panels for each in main_ops)
+    return any(isinstance(each, Matmul | Repack) and each.panels for each in _main_ops(segment))
 
 
 def _stored(brick: Brick, name: str) -> bytes:

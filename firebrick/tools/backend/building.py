@@ -199,7 +199,7 @@ def _compiled(joint: Joint, lowered: _Lowered, program: Program) -> Built:
     schedule["segments"], schedule["joined"] = manifest.fastest_segments(schedule), []
     called = {segment["function"] for segment in schedule["segments"]}
     (target,) = resolve_targets([CPU])
-    target = target if joint.half == "bf16" else target.without_bf16
+    target = target.needed_for(joint.half)
     module = IreeModule(target.unit, program.structural_keys)
     for function in functions.finish():
         if function.name in called:

@@ -35,7 +35,11 @@ AVX2 = VectorUnit(32, 6, 2, integer_dot=integer_dots.AVX2)  # its tile is 12 of 
 AVX512 = VectorUnit(64, 6, 4, integer_dot=integer_dots.AVX512)  # 24 of 32
 NEON = VectorUnit(16, 6, 4, integer_dot=integer_dots.NEON)  # 24 of 32
 
+AVX_VNNI = replace(AVX2, integer_dot=integer_dots.AVX_VNNI)
+AVX512_VNNI = replace(AVX512, integer_dot=integer_dots.AVX512_VNNI)
+NEON_DOT = replace(NEON, integer_dot=integer_dots.SDOT)
+
 _X86 = "llvm.x86.avx512bf16"
-AVX512_BF16 = replace(AVX512, dot=Dot(f"{_X86}.dpbf16ps.512", 16, f"{_X86}.cvtne2ps2bf16.512"))
+AVX512_BF16 = replace(AVX512_VNNI, dot=Dot(f"{_X86}.dpbf16ps.512", 16, f"{_X86}.cvtne2ps2bf16.512"))
 AMX = replace(AVX512_BF16, tiles=TileUnit("llvm.x86.tdpbf16ps", side=16, block=2))
-NEON_BF16 = replace(NEON, dot=Dot("llvm.aarch64.neon.bfdot", 4))
+NEON_BF16 = replace(NEON_DOT, dot=Dot("llvm.aarch64.neon.bfdot", 4))

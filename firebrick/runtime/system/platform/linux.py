@@ -39,6 +39,8 @@ class Linux(Posix):
     def offers(self, feature: str) -> bool:
         if self.machine() == "aarch64":
             return feature == "ASIMDBF16" and bool(_auxiliary_value(_AT_HWCAP2) & _HWCAP2_BF16)
+        if feature == "AVX_VNNI":
+            return "avx_vnni" in _processor_flags()
         return feature in ("AMX_TILE", "AMX_BF16") and _may_use_amx()
 
     def cores(self) -> Collection[int]:

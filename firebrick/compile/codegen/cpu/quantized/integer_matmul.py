@@ -1,11 +1,12 @@
 """Multiplies a quantized weight by activations that it rounds to int8 as they arrive.
 
-A workgroup rounds a block of rows, and takes it through its share of the columns. Whole tiles of
-rows read the weight's words from the stack, where a block of them is expanded once. Any other row
-expands them in registers as it streams them, which is all that decoding does. Both sum in one
-order, so a row's result does not depend on the rows around it.
+A workgroup rounds a block of rows, and takes it through its share of the columns. Tiles of rows
+read the weight's words from the stack, where a block of them is expanded once. A few rows, as in
+decoding, expand them in registers as they stream by. Both sum in one order, so a row's result does
+not depend on the rows around it.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,14 +22,16 @@ from firebrick.compile.codegen.values import Index, Value, fma, greatest, least
 from firebrick.compile.ir.expressions import FLOAT32
 from firebrick.compile.ir.kernel import Kernel, QuantizedMatmul
 from firebrick.runtime.format.quantized import GROUP, PANEL, RUN, ZERO_UNIT
-from firebrick.runtime.sizes import bound
+from firebrick.runtime.sizes import bound, ceil_div
 
-TILE_ROWS = 4
-BLOCK_ROWS, BLOCK_COLUMNS = 64, 128
+FEWEST_TILED = 4  # rows; fewer are streamed
+BLOCK_ROWS, BLOCK_COLUMNS = 72, 128
 ROWS_BYTES = 256 << 10  # of rounded activations
 EXPANDED_BYTES = 12 << 10  # which stay in L1
 # A workgroup rounds its rows and expands its columns, so it needs enough of both to repay that.
-LEAST_ROWS, LEAST_RESULTS, LEAST_STREAMED = 32, 1 << 14, 40 << 10
+LEAST_ROWS, LEAST_RESULTS = 32, 1 << 15
+# Long runs stream faster, so n workgroups need n squared times this many bytes of weights.
+STREAMED_BYTES = 24 << 10
 MOST_GROUPS = 32
 # The processor's own prefetchers read several long runs faster than one, or than ours would.
 STREAMS = 4
@@ -64,12 +67,12 @@ class _IntegerMatmul:
         self.lanes, self.word = self.dot.lanes, self.dot.word(weight.bits)
         self.vectors = max(unit.tile_vectors, PANEL // self.lanes)
         self.width, self.words = self.vectors * self.lanes, GROUP // RUN * self.word.itemsize
-        self.tile_rows = min(TILE_ROWS, unit.tile_rows * unit.tile_vectors // self.vectors)
+        self.tile_rows = unit.tile_rows * unit.tile_vectors // self.vectors
         fitting = min(ROWS_BYTES // Activations.row_bytes(matrices.k_size, self.word), BLOCK_ROWS)
-        self.has_tiles = min(fitting, bound(self.rows)) >= self.tile_rows
+        self.has_tiles = fitting >= self.tile_rows and bound(self.rows) >= FEWEST_TILED
         self.block_rows = max(min(fitting, bound(self.rows)), 1)
         if self.has_tiles:
-            tiles = min(fitting // self.tile_rows, ceiling(bound(self.rows), self.tile_rows))
+            tiles = min(fitting // self.tile_rows, ceil_div(bound(self.rows), self.tile_rows))
             self.block_rows = tiles * self.tile_rows
         self.zero = 1 / ZERO_UNIT if weight.bits == 4 else self.dot.offset(weight.bits)
         self.left = Activations(kernel, self.block_rows, matrices.k_size, self.word)
@@ -89,10 +92,10 @@ class _IntegerMatmul:
                 for row in kernel.each(0, count):
                     source = self.memories[left.buffer], left.at(0, start + row)
                     self.left.fill(row, *source, self.weight.input_scale, self.zero)
-                is_few = not self.has_tiles or kernel.size(count) < self.tile_rows
+                is_few = not self.has_tiles or kernel.size(count) < FEWEST_TILED
                 for _ in kernel.when(is_few):
                     self._stream(start, count, *columns)
-                for _ in kernel.when(self.has_tiles and kernel.size(count) >= self.tile_rows):
+                for _ in kernel.when(self.has_tiles and kernel.size(count) >= FEWEST_TILED):
                     self._tiles(start, count, *columns)
 
     def _own_part(self) -> Iterator[tuple[tuple[Index, Index], tuple[Index, Index]]]:
@@ -100,7 +103,7 @@ class _IntegerMatmul:
         kernel, rows, across = self.kernel, self.rows, ceiling(self.columns, self.width)
 
         def wanted(count: Any, most: int) -> Any:
-            streams = self.weight.integers.size // LEAST_STREAMED
+            streams = math.isqrt(self.weight.integers.size // STREAMED_BYTES)
             return _power_of_two(greatest(count * self.columns // LEAST_RESULTS, streams), most)
 
         if kernel.is_alone or (groups := wanted(bound(rows), MOST_GROUPS)) == 1:
@@ -220,10 +223,10 @@ class _IntegerMatmul:
                     for n, own in enumerate(columns):
                         weights = [self._stored(own, vector, group) for vector in range(each)]
                         (dots,) = self._dots([row], group, weights)
-                        for at, pair in enumerate(zip(dots, weights, strict=True), n * each):
-                            sums[at] = self._added(sums[at], row, group, *pair).pinned()
-                for at, total in enumerate(sums):
-                    self.sums.store(at * self.lanes, total)
+                        for i, pair in enumerate(zip(dots, weights, strict=True), n * each):
+                            sums[i] = self._added(sums[i], row, group, *pair).pinned()
+                for i, total in enumerate(sums):
+                    self.sums.store(i * self.lanes, total)
                 for first in kernel.each(column, stop, length):
                     at = (first - column) // length * PANEL
                     self._store(top + row, at, first, least(first + PANEL, stop))
