@@ -192,3 +192,30 @@ def test_ties_in_a_deep_model_raise_no_false_alarm(outputs, tmp_path):
     found = firebrick.verify(firebrick.build(recipe, tmp_path / "model.brick"), recipe, steps=100)
     assert found.ok and not found.doubts, found.summary()
     assert max(each.error for each in found.comparisons) > 1e-4
+
+
+def rounded(module, *example, **options):
+    """The module's first weight as int4 leaves it."""
+    tensors = tensors_of(firebrick.Recipe(module, example, quantize="int4", **options))
+    return next(iter(tensors.decoded(tensors.by_name).values()))
+
+
+def test_the_example_shows_which_inputs_matter_unless_it_is_private_or_short():
+    torch.manual_seed(0)
+    module, sizes = nn.Linear(128, 64), torch.ones(128).index_fill(0, torch.arange(0, 128, 16), 30)
+    x, unseen = torch.randn(2, 32, 128) * sizes
+    informed, blind = rounded(module, x), rounded(module, x[:2])
+    errors = [(unseen @ (each - module.weight).T).norm() for each in (informed, blind)]
+    assert errors[0] < errors[1] / 2
+    privacy = firebrick.Privacy(noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.1)
+    optimizer = torch.optim.SGD([module.bias])
+    private = firebrick.Objective(mse, (x, torch.zeros(32, 64)), optimizer, privacy=privacy)
+    assert torch.equal(rounded(module, x, train=private), blind)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(0.02, torch.uint8), (1.0, torch.int8)])
+def test_a_tied_head_keeps_8_bits_if_4_would_blur_its_logits(size, dtype):
+    module = nn.Sequential(nn.Embedding(4096, 64), nn.LayerNorm(64), nn.Linear(64, 4096))
+    module[2].weight = nn.init.normal_(module[0].weight, std=size)
+    recipe = firebrick.Recipe(module, (ids(0),), quantize="int4")
+    assert tensors_of(recipe).by_name["0.weight"].dtype == dtype

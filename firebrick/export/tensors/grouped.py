@@ -1,7 +1,6 @@
 """Rounds a matrix to 4 or 8 bits, in groups of inputs that share a step and a zero point."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from firebrick.export.dtypes import from_numpy
 from firebrick.export.ops.quantized import interleaved
 from firebrick.export.tensors.deferred import PIECE, Values
 from firebrick.export.tensors.quantized import rows_of
-from firebrick.runtime.format.quantized import GROUP, LARGEST, PANEL, ZERO_UNIT
+from firebrick.runtime.format.quantized import GROUP, LARGEST, PANEL, ZERO_UNIT, dequantized
 
 _TOP, _MOST_STEP = 15, 255
 _LEAST = 1e-18  # for a scale of zeros. Its square is still a normal float32.
@@ -20,35 +19,40 @@ _LEAST = 1e-18  # for a scale of zeros. Its square is still a normal float32.
 _SPANS = (14.5, 15.0, 15.5, 16.0, 16.75)
 # The columns' sizes are taken from about this many rows.
 _SAMPLED_ROWS = 512
-# An input that calibration found idle still counts this much of a typical one.
-_DAMPING = 0.05
+# An input or a column that seems idle still counts this much of a typical one.
+_DAMPING = 0.1
 
 
-def rounded_blocks(
-    matrix: Values, bits: int, power: Tensor | None
-) -> tuple[Iterator[list[np.ndarray]], np.ndarray]:
-    """Returns the first three parts of each block of panels, and the input scale.
+class Rounding:
+    def __init__(self, matrix: Values, power: Tensor | None) -> None:
+        """`matrix` is [outputs, inputs], and `power` each input's mean square, if that is known."""
+        self._matrix, (outputs, inputs) = matrix, matrix.shape
+        power = torch.ones(inputs) if power is None else _damped(power)
+        starts = range(0, outputs, PANEL * math.ceil(outputs / _SAMPLED_ROWS))
+        self._sample = torch.cat([self._rows(first, PANEL) for first in starts])
+        self._input_scale = _input_scale(self._sample, power)
+        self._importance = _in_groups(power * self._input_scale.square())
 
-    `matrix` is [outputs, inputs], and `power` the mean square of each input, if that is known.
-    """
-    outputs, inputs = matrix.shape
-    power = torch.ones(inputs) if power is None else _damped(power)
-    input_scale = _input_scale(matrix, power)
-    importance = _in_groups(power * input_scale.square())
-    importance /= importance.amax(1, keepdim=True)
-    step = PANEL * max(1, PIECE // (PANEL * inputs))
+    def parts(self, bits: int) -> list[np.ndarray]:
+        outputs, inputs = self._matrix.shape
+        step = PANEL * max(1, PIECE // (PANEL * inputs))
+        blocks = (self._block(self._rows(at, step), bits) for at in range(0, outputs, step))
+        joined = (np.concatenate(each) for each in zip(*blocks, strict=True))
+        return [*joined, self._input_scale.numpy()]
 
-    def block(first: int) -> list[np.ndarray]:
-        rows = _floats(rows_of(matrix, first, min(first + step, outputs)))
-        x = _in_groups(rows / input_scale)
-        integers, scale, *groups = _in_4_bits(x, importance) if bits == 4 else _in_8_bits(x)
+    def noise(self, power: Tensor) -> float:
+        """The variance that 4 bits add to an output, given inputs of that `power`."""
+        rounded = dequantized([*self._block(self._sample, 4), self._input_scale.numpy()])
+        return float((self._sample - from_numpy(rounded)).square().mean(0) @ power)
+
+    def _rows(self, first: int, count: int) -> Tensor:
+        rows = rows_of(self._matrix, first, min(first + count, self._matrix.shape[0]))
+        return from_numpy(np.ascontiguousarray(rows)).float()
+
+    def _block(self, rows: Tensor, bits: int) -> list[np.ndarray]:
+        x = _in_groups(rows / self._input_scale)
+        integers, scale, *groups = _in_4_bits(x, self._importance) if bits == 4 else _in_8_bits(x)
         return [each.numpy() for each in (*interleaved(integers.flatten(1), *groups), scale)]
-
-    return map(block, range(0, outputs, step)), input_scale.numpy()
-
-
-def _floats(array: np.ndarray) -> Tensor:
-    return from_numpy(np.ascontiguousarray(array)).float()
 
 
 def _in_groups(x: Tensor) -> Tensor:
@@ -63,17 +67,13 @@ def _damped(power: Tensor) -> Tensor:
     return power / active.median() + _DAMPING
 
 
-def _input_scale(matrix: Values, power: Tensor) -> Tensor:
+def _input_scale(rows: Tensor, power: Tensor) -> Tensor:
     """Makes the columns of the weight and of the activations equally uneven.
 
     A group's error is about the product of their sums of squares, which that makes least.
     """
-    outputs = matrix.shape[0]
-    starts = range(0, outputs, PANEL * math.ceil(outputs / _SAMPLED_ROWS))
-    rows = torch.cat([_floats(rows_of(matrix, at, min(at + PANEL, outputs))) for at in starts])
-    rows /= rows.abs().amax(1, keepdim=True).clamp_min(_LEAST)
-    columns = rows.square().mean(0)
-    columns += _DAMPING * columns.mean() + _LEAST
+    columns = (rows / rows.abs().amax(1, keepdim=True).clamp_min(_LEAST)).square().mean(0)
+    columns += _DAMPING * columns.median() + 1e-6 * columns.max() + _LEAST
     scale = (columns / power) ** 0.25
     # Activations have a step for each group, so a group's level is free. Equal levels suit the
     # weight's steps, which have only 8 bits.

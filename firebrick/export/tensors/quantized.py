@@ -31,8 +31,12 @@ class Form:
 
     dtype: torch.dtype  # which the model sees
     axis: int  # of the outputs
-    bits: int = 8
-    in_groups: bool = False
+    bits: tuple[int, ...] = ()  # the choices for a weight in groups, the fewest first
+    is_table: bool = False  # its rows are looked up
+
+    @property
+    def in_groups(self) -> bool:
+        return bool(self.bits)
 
     @property
     def suffixes(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from firebrick.export.weights.initialisers import initial_values
 from firebrick.export.weights.peft import saved_adapter_tensors
 from firebrick.export.weights.peft_keys import base_keys, require_independent_of_base, unwrapped
 from firebrick.export.weights.quantize import (
-    GROUP_BITS,
+    IN_GROUPS,
     Known,
     forms_of,
     output_axes,
@@ -61,7 +61,7 @@ def take_parts(recipe: Recipe, brick: PathLike) -> None:
 
     Calibration sums floats, so another machine or number of threads may choose other integers.
     """
-    if not isinstance(recipe, _Resolved) or recipe.quantize not in GROUP_BITS:
+    if not isinstance(recipe, _Resolved) or recipe.quantize not in IN_GROUPS:
         return
     tensors, checkpoint = _with_values(recipe), Checkpoint(brick)
     for name, form in forms_of(tensors, recipe).items():
