@@ -91,6 +91,11 @@ class SavedAdapter:
         heads = (task for task in _TASK_TYPES if task.endswith(_TRAINED_HEADS))
         self.task = next((task for task in heads if _TASK_TYPES[task] == config.task_type), None)
 
+    @property
+    def is_only_low_rank(self) -> bool:
+        """Whether it holds nothing that replaces, or was computed from, the base's weights."""
+        return all(".lora_A." in key or ".lora_B." in key for key in self._tensors)
+
     def labels_for(self, kind: Any, config: Any) -> int | None:
         """The number of labels in the adapter's own head, or None if it is the config's."""
         if not kind.__name__.endswith("Classification"):

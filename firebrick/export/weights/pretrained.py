@@ -35,7 +35,7 @@ def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any
     With `new_head`, the head's tensors that it lacks are initialised, and listed in the model's
     `new_head_keys`.
     """
-    if _is_bare_config(Path(repo), config):
+    if is_bare_config(Path(repo), config):
         warnings.warn(f"{repo} has no weights, so the model's are random.", stacklevel=4)
         return kind._from_config(config, dtype=torch.float32)
     # transformers would apply the adapter only if peft is installed, and would then report the
@@ -62,7 +62,7 @@ def load_pretrained(kind: Any, repo: str, config: Any, *, new_head: bool) -> Any
         raise BuildError(f"transformers cannot load {repo}: {cause}") from error
     missing = _without_missing_poolers(model, found["missing_keys"])
     unset = missing | {key for key, _, _ in found["mismatched_keys"]}
-    model.new_head_keys = unset & _head_keys(model) if new_head else set()
+    model.new_head_keys = unset & head_keys(model) if new_head else set()
     missing -= model.new_head_keys
     problems = {
         "Missing keys": sorted(key for key in missing if not key.endswith(_NEEDLESS)),
@@ -106,7 +106,7 @@ def file_of(repo: str, name: str) -> Path | None:
     return found and Path(found)
 
 
-def _is_bare_config(path: Path, config: Any) -> bool:
+def is_bare_config(path: Path, config: Any) -> bool:
     """Whether `path` is a config that never had weights.
 
     Raises if it seems to have lost them. A config that was saved beside weights names their
@@ -132,7 +132,7 @@ def _bodies(model: Any) -> tuple[str, ...]:
     )
 
 
-def _head_keys(model: Any) -> set[str]:
+def head_keys(model: Any) -> set[str]:
     """The keys of the model's head. A pooler counts, since mostly only classifiers have one."""
     tensors = model.state_dict(keep_vars=True)
     bodies = _bodies(model) or ("",)

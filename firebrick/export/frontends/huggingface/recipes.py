@@ -30,6 +30,7 @@ from firebrick.export.frontends.huggingface.heads import (
 from firebrick.export.frontends.huggingface.preprocessing import preprocessing_of
 from firebrick.export.frontends.huggingface.saving import save_pretrained
 from firebrick.export.recipe import Objective, Recipe
+from firebrick.export.weights.oversized import Oversized, load_oversized
 from firebrick.export.weights.peft import SavedAdapter, add_lora
 from firebrick.export.weights.pretrained import load_pretrained
 from firebrick.runtime.privacy.accountant import Privacy
@@ -95,6 +96,8 @@ def from_huggingface(
     Returns:
         A recipe whose `model` is the transformers model. To save trained weights as a checkpoint,
         call `write_back(model, recipe.model)` and then `recipe.model.save_pretrained(folder)`.
+        A model that would take over half of the available memory stays on the meta device, and
+        the build reads it tensor by tensor.
 
     Raises:
         BuildError: An argument is invalid, transformers cannot load the checkpoint, it or the
@@ -121,7 +124,7 @@ def from_huggingface(
         torch.default_generator.manual_seed(0)
         saved = None if adapter is None else SavedAdapter(adapter)
         task = task or (saved.task if saved else None)
-        model, task = _load(os.fspath(repo), task, train, saved)
+        model, task, oversized = _load(os.fspath(repo), task, train, saved)
         if lora is not None:
             add_lora(model, task, lora)
         if saved:
@@ -149,6 +152,8 @@ def from_huggingface(
             assets |= DecodingSettings(decoding.context, rewinds=True, has_encoder=True).assets()
         elif context is not None:
             raise BuildError(f"context is for a model that generates, but the task is {task}.")
+    if oversized:
+        oversized.unload()
     # A model of both texts and images, such as CLIP, compares each row with every other.
     batch_axis = None if inputs.keys() >= {"input_ids", "pixel_values"} else 0
     shapes = examples.dynamic_shapes(inputs, serves=True)
@@ -159,13 +164,14 @@ def from_huggingface(
         methods=methods,
         dynamic_shapes=shapes,
         batch_axis=batch_axis,
+        weights=oversized.weights if oversized else None,
         assets=assets,
     )
 
 
 def _load(
     repo: str, asked: str | None, train: bool, adapter: SavedAdapter | None
-) -> tuple[Any, str | None]:
+) -> tuple[Any, str | None, Oversized | None]:
     try:
         config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
         task = asked or _task_of(config)
@@ -180,7 +186,12 @@ def _load(
         new_head = asked not in (None, "feature-extraction") and is_other
         if adapter and (labels := adapter.labels_for(kind, config)):
             config.num_labels, new_head = labels, True
-        model = load_pretrained(kind, repo, config, new_head=new_head)
+        oversized = None
+        if not adapter or adapter.is_only_low_rank:
+            oversized = load_oversized(kind, repo, config, new_head=new_head)
+        model = (
+            oversized.model if oversized else load_pretrained(kind, repo, config, new_head=new_head)
+        )
     except (OSError, ValueError, ImportError) as error:
         raise BuildError(f"transformers cannot load {repo}: {error}") from error
     model.replaced_settings = [(model.config, *pair) for pair in regularisers.items()]
@@ -198,7 +209,7 @@ def _load(
         model.forward = partial(classify_at_last_end_token, model)
     elif task == "text-classification" and scoring_layers(model):
         model.forward = partial(classify_at_last_token, model)
-    return model.eval(), task
+    return model.eval(), task, oversized
 
 
 def _class_for(task: str, config: Any) -> Any:
