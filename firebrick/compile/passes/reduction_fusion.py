@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import cache, partial
 
 from firebrick.compile.codegen.cpu.fused_loop import division_of
-from firebrick.compile.codegen.cpu.reduction import leading_load
+from firebrick.compile.codegen.cpu.reduction import FAR_ROWS_FROM_BYTES, leading_load
 from firebrick.compile.codegen.cpu.sliding import Window
 from firebrick.compile.ir.affine import Affine, Shape, reordered
-from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, reindex
+from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, loads, reindex
 from firebrick.compile.ir.kernel import (
     MAX_FUSED_BUFFERS,
     Kernel,
@@ -111,9 +111,20 @@ def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member
     found, main_op = by_rows(statement, rows), statement.main_op
     if isinstance(main_op, Reduction):
         leading = leading_load(main_op.operand, statement.shape + main_op.extents)
+        if leading and _streams_weights(statement, main_op, leading):
+            return None
         if leading and (not found or leading.buffer in found.crossed):
             found = _down_columns(statement, main_op, leading, rows)
     return found if found and wanted.isdisjoint(found.crossed) else None
+
+
+def _streams_weights(statement: Kernel, main_op: Reduction, matrix: Load) -> bool:
+    """Whether it multiplies stored weights by a vector, which is twice as fast on its own."""
+    is_large = bound(statement.elements) * main_op.operand.dtype.itemsize >= FAR_ROWS_FROM_BYTES
+    whole, rank = statement.shape + main_op.extents, len(statement.shape)
+    strides = (load.address.normalised(whole).strides for load in loads(main_op.operand))
+    has_vector = any(any(each[rank:]) and not any(each[:rank]) for each in strides)
+    return is_large and has_vector and matrix.buffer.place is not None
 
 
 def _down_columns(
