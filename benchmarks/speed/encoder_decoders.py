@@ -1,4 +1,4 @@
-"""Times greedy generation by encoder-decoders, encoder included, against transformers with its cache.
+"""Times greedy generation by encoder-decoders, with the encoder, against transformers' own.
 
 python -m benchmarks.speed.encoder_decoders
 python -m benchmarks.speed.encoder_decoders whisper-tiny --tokens 32 --bricks folder
