@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.quantized.activations import Activations
 from firebrick.compile.codegen.cpu.tiling import ceiling, either
-from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
+from firebrick.compile.codegen.cpu.vector_unit import CACHE_LINE, VectorUnit
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.iteration import vectors
 from firebrick.compile.codegen.matrices import Matrices
@@ -35,6 +35,7 @@ STREAMED_BYTES = 24 << 10
 MOST_GROUPS = 32
 # The processor's own prefetchers read several long runs faster than one, or than ours would.
 STREAMS = 4
+LEADING_LINES = 12  # of each run, which are asked for before those prefetchers have started
 
 
 class _Group(NamedTuple):
@@ -87,6 +88,7 @@ class _IntegerMatmul:
     def emit(self) -> None:
         kernel, left = self.kernel, self.matrices.left
         for (top, bottom), columns in self._own_part():
+            self._warm_up(*columns)
             for start in kernel.each(top, bottom, self.block_rows):
                 count = least(bottom - start, self.block_rows) if self.block_rows > 1 else 1
                 for row in kernel.each(0, count):
@@ -97,6 +99,17 @@ class _IntegerMatmul:
                     self._stream(start, count, *columns)
                 for _ in kernel.when(self.has_tiles and kernel.size(count) >= FEWEST_TILED):
                     self._tiles(start, count, *columns)
+
+    def _warm_up(self, start: Index, stop: Index) -> None:
+        """Asks for what is read first, which would otherwise come from memory a line at a time."""
+        kernel, weight = self.kernel, self.weight
+        for k in kernel.each(0, self.matrices.k_size, CACHE_LINE // FLOAT32.itemsize):
+            weight.input_scale.prefetch(k)
+        for column in kernel.each(start, stop, _run_length(start, stop)):
+            for at in 0, CACHE_LINE:
+                weight.groups.prefetch(weight.steps_at(column // PANEL, 0) + at)
+            for line in kernel.each(0, LEADING_LINES):
+                weight.integers.prefetch(weight.line_at(column // PANEL, 0, line))
 
     def _own_part(self) -> Iterator[tuple[tuple[Index, Index], tuple[Index, Index]]]:
         """A branch for the workgroups that have work, with their rows and their columns."""
@@ -214,10 +227,12 @@ class _IntegerMatmul:
 
     def _stream(self, top: Index, count: Index, start: Index, stop: Index) -> None:
         kernel, each = self.kernel, PANEL // self.lanes
-        length = ceiling(stop - start, STREAMS * PANEL) * PANEL
+        length = _run_length(start, stop)
         zeros = [kernel.constant(0, FLOAT32, self.lanes)] * (STREAMS * each)
         for column in kernel.each(start, start + length, PANEL):
             columns = [least(column + n * length, stop - 1) for n in range(STREAMS)]
+            for own in columns:
+                self.weight.scale.prefetch(own)
             for row in kernel.each(0, count):
                 with kernel.loop(0, self.weight.group_count, carry=zeros) as (group, sums):
                     for n, own in enumerate(columns):
@@ -259,6 +274,11 @@ class _IntegerMatmul:
             total = self.sums.load(sums + (column - first), lanes)
             total = total * self.weight.scale.load(column, lanes)
             Point(kernel, self.memories, [*outer, column], -1, lanes, total).run(matrices.epilogue)
+
+
+def _run_length(start: Index, stop: Index) -> Index:
+    """The columns in each of the runs that are streamed together."""
+    return greatest(ceiling(stop - start, STREAMS * PANEL), 1) * PANEL
 
 
 def _power_of_two(count: Any, most: int) -> Any:
