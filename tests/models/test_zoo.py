@@ -128,6 +128,10 @@ def test_decoding_matches_the_whole_pass(built):
     np.testing.assert_allclose(last, steps[-1], 1e-4, 1e-4)
     with pytest.raises(firebrick.InputError, match="one more than in the last call"):
         model.methods["decode"](tokens[:, :1], 3)
+    if rows == 1:
+        found = firebrick.TextGenerator(model.clone()).generate(tokens[0, :7].tolist(), 5).tokens
+        whole = torch.tensor([[*tokens[0, :7], *found]])
+        assert found == model.predict(whole)[0, 6:-1].argmax(1).tolist()
     if hasattr(built.recipe.model.options, "context"):
         with pytest.raises(IndexError):
             model.methods["decode"](tokens[:, :1], tokens.shape[1])

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from firebrick.export.weights.decoder_caches import KeyValueCache
 from firebrick.models.blocks.carried import Carried, Pass
 from firebrick.models.blocks.layers import linear
 from firebrick.models.options import require, split_evenly
@@ -59,7 +60,14 @@ class CausalAttention(nn.Module):
             self.rotated % 2 == 0,
             f"Heads of width {head_width} would rotate {self.rotated} channels; it must be even.",
         )
-        self.keys, self.values = (Carried(key_heads, span, head_width) for _ in range(2))
+        self.cache: KeyValueCache | None = None
+        if sliding:
+            self.keys, self.values = (Carried(key_heads, span, head_width) for _ in range(2))
+
+    def allocate(self, rows: int) -> None:
+        if rows and not self.sliding:
+            sizes = rows, self.key_heads, self.span, self.head_width, self.head_width
+            self.cache = KeyValueCache(*sizes)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, at: Pass) -> Tensor:
         positions, mask = at.positions(query), None
@@ -67,10 +75,13 @@ class CausalAttention(nn.Module):
         key, value = split_heads(key, self.key_heads), split_heads(value, self.key_heads)
         if self.rotated:
             query, key = (rotate(x, positions, self.rotated) for x in (query, key))
+        if at.position is not None and self.cache:
+            where = at.position, at.count
+            return join_heads(self.cache.attend(query, key, value, *where, scale=self.scale))
         if at.position is not None and largest(len(positions)) > 1:
             key, value, mask = self._joined(key, value, positions, at)
         elif at.position is not None:
-            slot = positions % self.span if self.sliding else positions
+            slot = positions % self.span
             key = self.keys.value.index_copy_(2, slot, key.detach())
             value = self.values.value.index_copy_(2, slot, value.detach())
             mask = torch.arange(self.span, device=key.device) <= positions.unsqueeze(1)
@@ -87,7 +98,7 @@ class CausalAttention(nn.Module):
     def _joined(
         self, key: Tensor, value: Tensor, positions: Tensor, at: Pass
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The cached keys and values, then the new ones, and their mask. It caches the new."""
+        """The ring's keys and values, then the new ones, and their mask. The ring keeps the new."""
         slots, start = torch.arange(self.span), positions[0]
         end = start + (len(positions) if at.count is None else at.count)
         # The position of the token in each slot, before and after. It is negative for none.

@@ -18,6 +18,7 @@ from firebrick.models.blocks.layers import linear, soft_cap
 from firebrick.models.options import Count, Options
 from firebrick.models.sizes import Axes, free
 from firebrick.runtime.errors import ShapeError
+from firebrick.runtime.tasks.text.settings import DecodingSettings
 
 IGNORED = -100
 EXAMPLE_TOKENS = 32
@@ -64,8 +65,8 @@ class LanguageModel(ZooModel[OptionsT]):
             spans, default=None
         )  # the most tokens in a sequence, if there is a limit
         register_cache(self, "position", torch.tensor(0))
-        for module in self.modules():
-            if isinstance(module, Carried):
+        for module in list(self.modules()):
+            if isinstance(module, Carried | CausalAttention):
                 module.allocate(options.decode_rows)
         self.reset_parameters()
 
@@ -154,7 +155,13 @@ class LanguageModel(ZooModel[OptionsT]):
         options = self.options
         train = self.objective(type(self).loss, _targets, micro_batches=options.micro_batches)
         methods = self._methods() if options.decode_rows else {}
-        return Recipe(self, self.example_batch()[:1], train, methods=methods, batch_axis=0)
+        assets = (
+            DecodingSettings(self.context, rewinds=False).assets()
+            if options.decode_rows == 1
+            else {}
+        )
+        inputs = self.example_batch()[:1]
+        return Recipe(self, inputs, train, methods=methods, batch_axis=0, assets=assets)
 
     def _methods(self) -> dict[str, Method]:
         """The caches fix their rows, so only the number of tokens is free."""
