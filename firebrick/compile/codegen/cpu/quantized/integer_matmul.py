@@ -77,7 +77,7 @@ class _IntegerMatmul:
             self.block_rows = tiles * self.tile_rows
         self.zero = 1 / ZERO_UNIT if weight.bits == 4 else self.dot.offset(weight.bits)
         self.left = Activations(kernel, self.block_rows, matrices.k_size, self.word)
-        self.sums = kernel.stack(FLOAT32, self.block_rows * BLOCK_COLUMNS)
+        self.sums = kernel.stack(FLOAT32, 2 * self.block_rows * BLOCK_COLUMNS)
         if self.has_tiles:
             most = max(EXPANDED_BYTES // (self.words * self.width * 4), 1)
             self.block_groups = ceiling(weight.group_count, ceiling(weight.group_count, most))
@@ -143,14 +143,14 @@ class _IntegerMatmul:
             last = least(first + BLOCK_COLUMNS, stop)
             for column in kernel.each(first, last, self.width):
                 for row in kernel.each(0, count):
-                    self.sums.store(row * BLOCK_COLUMNS + (column - first), zeros)
+                    self.sums.store(self._sums_at(row, 0) + (column - first), zeros)
                 for group in kernel.each(0, groups, self.block_groups):
                     block = group, least(group + self.block_groups, groups)
                     self._expand(column, *block)
                     for row in kernel.each(0, count, self.tile_rows):
                         self._tile(row, column, column - first, *block)
             for row in kernel.each(0, count):
-                self._store(top + row, row * BLOCK_COLUMNS, first, last)
+                self._store(top + row, self._sums_at(row, groups), first, last)
 
     def _stored(self, column: Index, vector: int, group: Index) -> _Group:
         weight, lanes, (panel, inside) = self.weight, self.lanes, self._place(column, vector)
@@ -206,15 +206,22 @@ class _IntegerMatmul:
         return sorted(range(self.words), key=lambda n: n // self.word.itemsize % self.weight.lines)
 
     def _tile(self, top: Index, column: Index, at: Index, start: Index, stop: Index) -> None:
-        rows = [top + row for row in range(self.tile_rows)]
+        rows, lanes = [top + row for row in range(self.tile_rows)], self.lanes
         for group in self.kernel.each(start, stop):
             self._prefetch_next_block(top // self.tile_rows, column, group, stop - start)
             weights = [self._expanded(vector, group - start) for vector in range(self.vectors)]
             for row, dots in zip(rows, self._dots(rows, group, weights), strict=True):
                 for vector, (dot, weight) in enumerate(zip(dots, weights, strict=True)):
-                    place = row * BLOCK_COLUMNS + at + vector * self.lanes
-                    old = self.sums.load(place, self.lanes)
-                    self.sums.store(place, self._added(old, row, group, dot, weight).pinned())
+                    old, new = (self._sums_at(row, group + n) + at + vector * lanes for n in (0, 1))
+                    total = self._added(self.sums.load(old, lanes), row, group, dot, weight)
+                    self.sums.store(new, total.pinned())
+
+    def _sums_at(self, row: Index, groups: Index) -> Index:
+        """Where a row's sums lie after so many groups.
+
+        They alternate between two places, or LLVM would take the integers' registers for them.
+        """
+        return ((groups & 1) * self.block_rows + row) * BLOCK_COLUMNS
 
     def _prefetch_next_block(self, tile: Index, column: Index, group: Index, ahead: Index) -> None:
         """Each of a block's first tiles asks for one line of each group."""
