@@ -5,7 +5,6 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, TextIO
 
 from firebrick.runtime.errors import InputError
@@ -114,9 +113,12 @@ def _converse(
             say(str(error))
             continue
         turns = _latest(generator, system, [*turns, message], settings.get("max_new_tokens", 256))
-        with suppress(*[KeyboardInterrupt] * is_typed):
+        try:
             if _show(generator.stream(system + turns, **settings), pieces, out)["reason"] is None:
                 break
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
         turns.append({"role": "assistant", "content": "".join(pieces)})
         everything += turns[-2:]
     return Outcome("", {"messages": everything})
@@ -161,9 +163,12 @@ def _show(stream: TextStream, pieces: list[str], out: TextIO | None) -> dict[str
                 break
     finally:
         _write("\n", out)
+    end = time.perf_counter()
+    if not pieces:
+        first, early = end, len(stream.tokens)
     # The first piece also waits for the prompt, so the rate leaves it out if there are others.
-    since, later = (first, len(stream.tokens) - early) if stream.tokens[early:] else (start, early)
-    rate = later / (time.perf_counter() - since)
+    later = len(stream.tokens) - early
+    rate = later / (end - first) if later else early / (end - start)
     say(
         f"{count(len(stream.tokens), 'token')} at {rate:.1f} tokens/s, the first after "
         f"{first - start:.2f} s{_ENDINGS.get(stream.reason or '', '')}."

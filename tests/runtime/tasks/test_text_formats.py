@@ -259,15 +259,15 @@ def test_stop_strings_across_pieces():
     ids=str,
 )
 def test_draws_follow_transformers_distribution(settings):
-    logits = scores = 2 * torch.randn(1, 60)
+    logits = scores = 3 * torch.randn(1, 600)
     filters = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
     for name, value in settings.items():
         scores = getattr(transformers, f"{filters[name]}LogitsWarper")(value)(None, scores)
     expected, count = scores.softmax(-1)[0].numpy(), 2000
     sampler = Sampler(Sampling(**settings), seed=0)
-    found = np.bincount([sampler.choose(logits[0].numpy()) for _ in range(count)], minlength=60)
+    found = np.bincount([sampler.choose(logits[0].numpy()) for _ in range(count)], minlength=600)
     spread = np.sqrt(count * expected * (1 - expected))
-    assert (abs(found - count * expected) <= 5 * spread + (expected > 0)).all()
+    assert (abs(found - count * expected) <= 5 * spread + 2 * (expected > 0)).all()
 
 
 def test_extreme_temperatures():

@@ -20,7 +20,7 @@ from firebrick.runtime.format.brick import read_brick, write_brick
 from firebrick.runtime.format.container import TensorFile
 from firebrick.runtime.tasks.text.decoder import CachedDecoder
 from tests.support.cli import command, python, refusal, report
-from tests.support.language import CONTEXT, chat_brick
+from tests.support.language import CONTEXT, chat_brick, save_checkpoint
 
 TEXT = "The café 🙂 is naïve"
 HELLO = [{"role": "user", "content": "Is the crème good? 🙂"}]
@@ -145,7 +145,8 @@ def test_why_it_stops(chat, tmp_path):
     ("prompt", "settings", "message"),
     [
         ([5] * 97, {}, "97 tokens.*context is 96"),
-        ("word " * 2_000_000, {}, "10000000 characters.*context is 96"),
+        ("word " * 2_000_000, {}, "10000000 characters.*at most 96"),
+        ([{"role": "user", "content": "<" * 10**7}], {}, "10000000 characters.*at most 96"),
         ([], {}, "empty"),
         ([336], {}, "336 is outside"),
         ([-1], {}, "-1 is outside"),
@@ -194,6 +195,31 @@ def test_a_cache_that_cannot_go_back_starts_again(net, tmp_path):
     for prompt in [5, 6, 7, *reply, 8], [5, 6, 9]:
         assert chat.generate(prompt, 4).tokens == greedy(net, prompt, 4)
     assert calls == [(0, 3), (5, 2), (0, 3)]
+
+
+def test_under_a_memory_limit_a_prompt_goes_in_pieces(chat, net):
+    prompt, model = list(range(10, 100)), chat.model
+    perplexity, calls = chat.perplexity(prompt), counting_prefill(model)
+    chat.generate([5], 2)
+    with pytest.raises(firebrick.MemoryLimitError):
+        for _ in range(500):
+            model.memory.limit = min(model.memory.limit, model.memory.planned_peak) - 4096
+            model.methods["prefill"]([[5] * len(prompt)], 0, len(prompt))
+    calls.clear()
+    assert chat.generate(prompt, 4).tokens == greedy(net, prompt, 4)
+    assert len(calls) > 1 and sum(count for _, count in calls) == len(prompt)
+    assert chat.perplexity(prompt) == pytest.approx(perplexity, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_decoder_without_a_cache(tmp_path):
+    net, tokenizer = save_checkpoint(tmp_path)
+    recipe = replace(firebrick.from_huggingface(tmp_path, length=40), methods={})
+    chat = TextGenerator(firebrick.load(firebrick.build(recipe, tmp_path / "a.brick")))
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids
+    assert chat.generate(TEXT, 12).tokens == greedy(net, ids[0].tolist())
+    assert chat.generate([5] * 38, stop=()).reason == "context"
+    assert chat.perplexity(TEXT) == pytest.approx(net(ids, labels=ids).loss.exp().item(), 1e-4)
 
 
 def test_whatever_changes_the_cache_in_between(chat):

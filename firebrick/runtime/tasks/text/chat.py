@@ -59,6 +59,10 @@ class ChatFormat:
         variables: Mapping[str, Any],
     ) -> list[int]:
         """As `encode`, with a `limit` as in `Tokenizer.encode`."""
+        # Marking and rendering read all the text. A template may leave out a reply, but no other.
+        others = (x for x in messages if isinstance(x, Mapping) and x.get("role") != "assistant")
+        texts = (x["content"] for x in others if isinstance(x.get("content"), str))
+        self._tokenizer.refuse_if_huge("\n".join(texts), limit)
         variables = {"add_generation_prompt": True, **variables}
         text, typed, _ = self._rendered(self._prepared(messages), template, variables)
         tokens = self._tokenizer.encode_rendered(text, typed, self._controls, limit)
@@ -172,7 +176,9 @@ def _starts_of(controls: frozenset[str]) -> re.Pattern[str]:
     starts = {each[:n] for each in controls if not each[0].isalnum() for n in range(1, len(each))}
     first = re.escape("".join({each[0] for each in controls}))
     whole, partial = _any_of(controls), _any_of(starts)
-    return re.compile(rf"(?=[{first}])(?={whole}|(?:{partial})\s*\Z)." if first else "(?!)", re.S)
+    # A pattern that starts with a set of characters is searched for fastest.
+    pattern = rf"[{first}](?<=(?={whole}|(?:{partial})\s*\Z).)"
+    return re.compile(pattern if first else "(?!)", re.S)
 
 
 def _any_of(texts: Iterable[str]) -> str:

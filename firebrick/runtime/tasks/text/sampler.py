@@ -10,6 +10,8 @@ import numpy as np
 
 from firebrick.runtime.errors import InputError, StateError
 
+_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -38,6 +40,8 @@ class Sampling:
     def of(config: Mapping[str, Any], **given: Any) -> "Sampling":
         """Takes from the checkpoint's generation config each setting that is given as None."""
         own = config if config.get("do_sample") else {**config, "temperature": 0.0}
+        if given["temperature"] == 0:  # no filter applies, so a bad one must not be an error
+            own = {"repetition_penalty": config.get("repetition_penalty")}
         chosen = {name: own.get(name) if value is None else value for name, value in given.items()}
         return Sampling(**{name: value for name, value in chosen.items() if value is not None})
 
@@ -60,24 +64,18 @@ class Sampler:
             raise not_finite(f"logits hold {logits[best]}")
         if self._random is None:
             return best
-        tokens, weights = self._candidates(logits, best)
-        sums = weights.cumsum(dtype=np.float64)
-        return int(tokens[sums.searchsorted(self._random.random() * sums[-1], "right")])
-
-    def _candidates(self, logits: np.ndarray, best: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that pass the filters, and their probabilities relative to the best one's."""
-        settings, tokens, top = self._settings, None, logits[best]
+        settings, top, tokens = self._settings, logits[best], None
         if 0 < settings.top_k < len(logits):
-            tokens = np.flatnonzero(
-                logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
-            )
+            kth = np.partition(logits, -settings.top_k)[-settings.top_k]
+            tokens = np.flatnonzero(logits >= kth)
             logits = logits[tokens]
         scale = min(max(1 / float(settings.temperature), 1e-30), 1e30)  # so that float32 holds it
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((logits - top) * scale)
-        least = max(settings.min_p, _least_in_nucleus(weights, settings.top_p))
-        kept = np.flatnonzero(weights >= least)
-        return kept if tokens is None else tokens[kept], weights[kept]
+        if least := max(settings.min_p, _least_in_nucleus(weights, settings.top_p)):
+            weights *= weights >= least
+        drawn = _place_of(weights, self._random.random())
+        return drawn if tokens is None else int(tokens[drawn])
 
 
 def not_finite(what: str) -> StateError:
@@ -93,7 +91,25 @@ def _least_in_nucleus(weights: np.ndarray, share: float) -> float:
         return 0.0
     total = float(weights.sum())
     # Those below this bound add up to less than the rest of the sum, so they need no sorting.
-    likely = weights[np.flatnonzero(weights >= min((1 - share) * total / len(weights), 1))]
+    likely = weights.compress(weights >= min((1 - share) * total / len(weights), 1))
     likely = np.sort(likely)[::-1]
-    last = int(likely.cumsum(dtype=np.float64).searchsorted(share * total))
-    return float(likely[min(last, len(likely) - 1)])
+    return float(likely[_place_of(likely, share * total / float(likely.sum()))])
+
+
+def _place_of(weights: np.ndarray, share: float) -> int:
+    """Where the running sum of the weights passes this share of their total.
+
+    numpy's running sums are slow, so it finds a block first, and then a place in that.
+    """
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    block, rest = _passing(blocks, share * blocks.sum(dtype=np.float64))
+    start = block * _BLOCK
+    return start + _passing(weights[start : start + _BLOCK], rest)[0]
+
+
+def _passing(weights: np.ndarray, target: float) -> tuple[int, float]:
+    """The weight in which the running sum passes `target`, and how far into it that is."""
+    sums = weights.cumsum(dtype=np.float64)
+    # Rounding may put the target past the end. The last weight that is not zero then takes it.
+    place = int(min(sums.searchsorted(target, "right"), sums.searchsorted(sums[-1])))
+    return place, target - (sums[place - 1] if place else 0.0)

@@ -66,7 +66,7 @@ class Tokenizer:
             InputError: `text` is not valid Unicode text, or is far over `limit`.
         """
         require_text(text)
-        self._refuse_if_huge(text, limit)
+        self.refuse_if_huge(text, limit)
         encoding = self._backend.encode(text)
         inner = (n for n, row in zip(encoding.ids, encoding.sequence_ids, strict=True) if row == 0)
         if control or self._controls.isdisjoint(inner):
@@ -118,18 +118,21 @@ class Tokenizer:
             before = bisect.bisect_left(typed, token.start)
             return not is_exact or before < bisect.bisect_left(typed, token.stop)
 
-        self._refuse_if_huge(text, limit)
+        self.refuse_if_huge(text, limit)
         encoding = self._backend.encode(text, add_special_tokens=False)
         return self._respelled(text, encoding, controls, is_typed)
 
-    def _refuse_if_huge(self, text: str, limit: int | None) -> None:
+    def refuse_if_huge(self, text: str, limit: int | None) -> None:
+        """Raises InputError if a long text's start alone has far more tokens than `limit`."""
         size = _COUNTED_CHARACTERS
         while limit is not None and size < len(text):
             # A cut changes only the tokens next to it, so twice the limit leaves no doubt.
-            if (count := len(self._backend.encode(text[:size]))) > 2 * limit:
+            if (
+                count := len(self._backend.encode(text[:size].encode(errors="replace").decode()))
+            ) > 2 * limit:
                 raise InputError(
                     f"The prompt has {len(text)} characters, and {count} tokens in the first "
-                    f"{size} of them, but this brick's context is {limit} tokens. Shorten it."
+                    f"{size} of them, but this brick takes at most {limit} tokens. Shorten it."
                 )
             size *= 2
 
