@@ -57,7 +57,8 @@ def save_checkpoint(folder, name="llama", **settings):
 @cache
 def chat_brick():
     """The path of a brick that only generates, with its model and its tokenizer."""
-    net, tokenizer = save_checkpoint(folder := Path(_FOLDER.name))
+    # It is wide enough for a long prompt to need more memory than a short one.
+    net, tokenizer = save_checkpoint(folder := Path(_FOLDER.name), intermediate_size=1024)
     recipe = firebrick.from_huggingface(folder, context=CONTEXT)
     recipe = replace(recipe, inputs=None, batch_axis=None)
     return firebrick.build(recipe, folder / "chat.brick"), net, tokenizer

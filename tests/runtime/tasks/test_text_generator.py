@@ -203,7 +203,7 @@ def test_under_a_memory_limit_a_prompt_goes_in_pieces(chat, net):
     chat.generate([5], 2)
     with pytest.raises(firebrick.MemoryLimitError):
         for _ in range(500):
-            model.memory.limit = min(model.memory.limit, model.memory.planned_peak) - 4096
+            model.memory.limit = min(model.memory.limit, model.memory.planned_peak) * 9 // 10
             model.methods["prefill"]([[5] * len(prompt)], 0, len(prompt))
     calls.clear()
     assert chat.generate(prompt, 4).tokens == greedy(net, prompt, 4)
