@@ -31,20 +31,22 @@ def take_steps(
     steps: int,
     seed: int,
     anneal: bool,
+    lr: float | None = None,
 ) -> np.ndarray:
     """The losses of `step`, which draws a batch and trains on it.
 
     With `anneal`, the learning rate falls to zero along a cosine, and is then put back. A brick's
-    own schedule goes first.
+    own schedule goes first. `lr` stands in for the highest group's rate.
     """
     check_integer("steps", steps, 1)
     check_integer("seed", seed, 0)
     generator = np.random.default_rng([seed, before := model.step_count])
     groups = [] if getattr(model, "is_scheduled", False) else model.param_groups
     rates, losses = [group["lr"] for group in groups], np.empty(steps)
+    first = rates if lr is None else with_highest(rates, lr)
     try:
         for number in range(steps):
-            _set_rates(groups, rates, (1 + math.cos(math.pi * number / steps * anneal)) / 2)
+            _set_rates(groups, first, (1 + math.cos(math.pi * number / steps * anneal)) / 2)
             losses[number] = step(generator)
     finally:
         _set_rates(groups, rates, 1)
@@ -59,6 +61,11 @@ def take_steps(
             stacklevel=3,
         )
     return losses
+
+
+def with_highest(rates: Sequence[float], highest: float) -> list[float]:
+    """The rates in the same ratios."""
+    return [highest * (rate / max(rates) if max(rates) else 1.0) for rate in rates]
 
 
 def _set_rates(groups: Sequence[dict[str, Any]], rates: Sequence[float], share: float) -> None:

@@ -152,7 +152,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--lr",
         type=at_least(0, float),
-        help="that step's learning rate (default: 5e-5; adapters 1e-3)",
+        help="that step's learning rate (default: 5e-5)",
     )
     add(
         "--average-decay",

@@ -12,6 +12,8 @@ from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.model import Model
 from firebrick.runtime.system.platform import OS
+from firebrick.runtime.tasks.loop import with_highest
+from firebrick.runtime.tasks.text.training import usual_rate
 from firebrick.runtime.training.dp_sgd import privacy_in
 from firebrick.tools.cli import options
 from firebrick.tools.cli.batches import Batches
@@ -126,8 +128,11 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
             model.objectives[settings.objective].epsilon(arguments.delta)
         _check_own_schedule(model, settings)
         model.metadata |= scaling
-        if settings.lr is not None and not saved:
-            _set_rates(model, settings.objective, settings.lr)
+        lr, trainer = settings.lr, model.objectives[settings.objective]
+        if is_text and lr is None and not saved and (lr := usual_rate(manifest, trainer)):
+            say(f"The adapter learns at a rate of {lr:g}; --lr chooses another.")
+        if lr is not None and not saved:
+            _set_rates(model, settings.objective, lr)
         loop = TrainingLoop(
             model, record, training, validation, checkpoint, arguments.checkpoint_every, job
         )
@@ -261,9 +266,9 @@ def _require_progress(loop: TrainingLoop, output: str) -> None:
 
 def _set_rates(model: Model, objective: str, highest: float) -> None:
     groups = model.objectives[objective].param_groups
-    former = max(group["lr"] for group in groups)
-    for group in groups:
-        group["lr"] = highest * (group["lr"] / former if former else 1.0)
+    rates = with_highest([group["lr"] for group in groups], highest)
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
 
 
 def _announce(loop: TrainingLoop) -> None:

@@ -1,5 +1,6 @@
 """An adapter over quantized weights, against peft on the same weights and on the original ones."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 import firebrick
 from firebrick.runtime.format.brick import read_brick
+from tests.support.cli import report
 from tests.support.language import save_checkpoint
 
 QUESTION = [{"role": "user", "content": "what is the weather?"}]
@@ -55,6 +57,16 @@ def test_a_tuned_brick_answers_and_peft_loads_its_adapter(mode, tmp_path):
     examples = [{"prompt": QUESTION, "completion": ANSWER}]
     np.testing.assert_array_equal(chat.fit(examples), lean.fit(examples))
     assert chat.generate(QUESTION, 12).text == ANSWER
+
+    # At the build's default rate, both ways to train take one that suits an adapter.
+    with firebrick.load(path) as model:
+        model.param_groups[0]["lr"] = 5e-5
+        model.save(plain := tmp_path / "plain.brick")
+        usual = firebrick.TextGenerator(model).fit(examples, 2, anneal=False)
+    chosen = firebrick.TextGenerator(firebrick.load(plain)).fit(examples, 2, lr=1e-3, anneal=False)
+    (data := tmp_path / "chats.jsonl").write_text(json.dumps(examples[0]))
+    done = report("train", plain, data, "-o", tmp_path / "tuned.brick", "--steps", 2)
+    assert [*usual] == [*chosen] == pytest.approx([each["loss"] for each in done["epochs"]])
 
     chat.model.save_adapter(tmp_path / "adapter")
     tuned = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")

@@ -111,6 +111,11 @@ def test_accumulated_batches_are_one_large_batch(chat):
     np.testing.assert_allclose(parts, whole, rtol=1e-4)
 
 
+def test_a_rate_holds_for_one_call(chat):
+    before, after = chat.fit(["good"], 2, lr=0)
+    assert before == after and chat.model.param_groups[0]["lr"] == 0.02
+
+
 def test_a_fitted_model_answers_at_once(chat):
     facts = {"what is the weather?": "It is cold!", "the café?": "It isn't cheap 🙂"}
     assert all(chat.generate(talk(asked), 12).text != told for asked, told in facts.items())
@@ -159,6 +164,7 @@ def test_cut_rows_and_rows_with_nothing_to_learn_are_counted(chat):
         (talk("is", "good"), {}, r"examples\[0\].*'role'"),
         (["good"], {"batch_size": 7}, "at most 6"),
         (["good"], {"accumulate": 0}, "accumulate is 0"),
+        (["good"], {"lr": -1}, "lr is -1"),
     ],
 )
 def test_bad_examples_change_nothing(chat, examples, settings, message):

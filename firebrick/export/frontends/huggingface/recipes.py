@@ -35,8 +35,8 @@ from firebrick.export.weights.peft import SavedAdapter, add_lora
 from firebrick.export.weights.pretrained import load_pretrained
 from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.tasks.text.settings import DecodingSettings
+from firebrick.runtime.tasks.text.training import BUILD_RATE
 
-_WHOLE_MODEL_LR, _ADAPTER_LR = 5e-5, 1e-3
 # For a config that names no architecture, the task is the first of these that its model supports.
 _USUAL = (
     "text2text-generation",
@@ -55,7 +55,7 @@ def from_huggingface(
     length: int | None = None,
     context: int | None = None,
     train: bool = False,
-    lr: float | None = None,
+    lr: float = BUILD_RATE,
     average_decay: float | None = None,
     privacy: Privacy | None = None,
     lora: int | None = None,
@@ -87,7 +87,8 @@ def from_huggingface(
         context: The most tokens in a sequence that the brick generates, with its prompt. The
             default is `length`.
         train: Adds a fine-tuning step, with AdamW and clipping at norm 1.
-        lr: The learning rate that training starts with. By default 5e-5, or 1e-3 for an adapter.
+        lr: The learning rate that training starts with. If an adapter is left at the default,
+            `TextGenerator.fit` and `firebrick train` on texts take 1e-3.
         average_decay: As in `Objective`. It needs `train`.
         privacy: As in `Objective`. It needs `train`.
         lora: The rank of a new LoRA adapter.
@@ -110,8 +111,6 @@ def from_huggingface(
     for name, count in {"batch_size": batch_size, "length": length, "context": context}.items():
         if count is not None and (not isinstance(count, int) or count < 1):
             raise BuildError(f"{name} is {count!r}; it must be a positive integer.")
-    if lr is None:
-        lr = _WHOLE_MODEL_LR if lora is None and adapter is None else _ADAPTER_LR
     if not lr >= 0:
         raise BuildError(f"lr is {lr}; it must be at least 0.")
     extras: Any = {"average_decay": average_decay, "privacy": privacy}

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from firebrick.runtime.tasks.text.sources import (
     UncachedEncoderDecoder,
 )
 from firebrick.runtime.tasks.text.tokenizer import Tokenizer
-from firebrick.runtime.tasks.text.training import TextObjective, TextRows, TextSteps
+from firebrick.runtime.tasks.text.training import TextObjective, TextRows, TextSteps, usual_rate
 
 if TYPE_CHECKING:  # it imports jinja2, which only conversations need
     from firebrick.runtime.tasks.text.chat import ChatFormat
@@ -194,6 +194,7 @@ class TextGenerator:
         *,
         batch_size: int | None = None,
         accumulate: int = 1,
+        lr: float | None = None,
         seed: int = 0,
         anneal: bool = True,
     ) -> np.ndarray:
@@ -210,6 +211,8 @@ class TextGenerator:
             batch_size: The rows in a batch, which are of like length. By default, the most that
                 the brick takes.
             accumulate: The batches in a step. Each counts by its tokens, as in one large batch.
+            lr: The learning rate of this call. By default the model's own, or 1e-3 for an adapter
+                whose rate is still the build's default.
             seed: With the model's step count, it decides the order of the rows.
             anneal: Whether the learning rate falls to zero along a cosine, and is then put back.
 
@@ -230,12 +233,18 @@ class TextGenerator:
             raise BrickError("This brick cannot be fitted. Build it with train=True, or --train.")
         check_integer("accumulate", accumulate, 1)
         described, (name,) = session_of(model).state.manifest, model.objectives
+        if lr is None:
+            lr = usual_rate(described, model.objectives[name])
+        elif model.is_scheduled:
+            raise InputError("This brick follows its own schedule, so it takes no lr.")
+        elif not (isinstance(lr, Real) and 0 <= lr < math.inf):
+            raise InputError(f"lr is {lr!r}; it must be a finite number from 0 up.")
         objective = TextObjective(described, name, model.assets, self.tokenizer)
         rows = TextRows(objective, ((f"In examples[{n}]", x) for n, x in enumerate(examples)))
         step = TextSteps(model, rows, rows.checked_batch_size(batch_size, "batch_size"), accumulate)
         if shortfall := rows.shortfall():
             warnings.warn(shortfall, stacklevel=2)
-        return take_steps(model, step, steps, seed, anneal)
+        return take_steps(model, step, steps, seed, anneal, lr)
 
     def perplexity(self, text: Prompt, *, stride: int | None = None) -> float:
         """Measures how well the model predicts a text: exp of the mean loss of a token.

@@ -15,9 +15,12 @@ from firebrick.runtime.tasks.loop import check_integer
 from firebrick.runtime.tasks.text.examples import IGNORED, Labeller
 from firebrick.runtime.tasks.text.settings import DECODING, GENERATION_CONFIG, as_ids, json_of
 from firebrick.runtime.tasks.text.tokenizer import Tokenizer
+from firebrick.runtime.training.trainer import Trainer
 
 # Rows are sorted by length within this many batches, so that epochs still group them differently.
 SORTED_BATCHES = 50
+# A build's default learning rate suits a whole model, and teaches an adapter next to nothing.
+BUILD_RATE, ADAPTER_RATE = 5e-5, 1e-3
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "labels"}
 
 
@@ -161,6 +164,13 @@ class TextRows:
 
 def in_pieces(numbers: np.ndarray, size: int) -> list[np.ndarray]:
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+
+def usual_rate(described: Manifest, trainer: Trainer) -> float | None:
+    """The learning rate to take in place of the trainer's own, if nobody has chosen that."""
+    is_default = all(group["lr"] == BUILD_RATE for group in trainer.param_groups)
+    is_free = is_default and not trainer.is_scheduled
+    return ADAPTER_RATE if described.get("adapter") and is_free else None
 
 
 class TextSteps:
