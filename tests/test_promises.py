@@ -108,7 +108,8 @@ STORED_IR = {
     "Attention": "queries keys width value_width scale causal query key value bias dropout "
     "peak share count past softcap",
     "Past": "capacity key value length window",
-    "AttentionParts": "attention output",
+    "AttentionParts": "attention output query key",
+    "Columns": "start count value",
     "AttentionOutput": "attention output",
     "AttentionGradients": "attention output overlap query key value",
     "ToPlanes": "image sides starts steps matrices planes",

@@ -85,11 +85,10 @@ class MemRef:
         types = f"({value.type}, {self.type}, index) -> ()"
         self.kernel.write(f'"vector.store"({operands}) <{{{hints}}}> : {types}')
 
-    def prefetch(self, at: Index) -> None:
-        """Ask for a cache line. The address may lie outside the array."""
-        self.kernel.write(
-            f"memref.prefetch {self._element(at)}, read, locality<2>, data : {self.type}"
-        )
+    def prefetch(self, at: Index, *, is_due: bool = False) -> None:
+        """Ask for a cache line, in L1 if it `is_due`. The address may lie outside the array."""
+        hints = f"read, locality<{2 + is_due}>, data"
+        self.kernel.write(f"memref.prefetch {self._element(at)}, {hints} : {self.type}")
 
     def _lane_addresses(self, at: Index, lanes: int | None, stride: int) -> list[Index]:
         if isinstance(at, Value) and at.lanes is not None:

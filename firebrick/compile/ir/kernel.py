@@ -311,12 +311,45 @@ class AttentionOutput(_MainOp):
 
 
 @dataclass(frozen=True)
+class Columns:
+    """The formula of `count` columns of a matrix. Its own columns are numbered from `start`."""
+
+    start: int
+    count: int
+    value: Expression
+
+
+@dataclass(frozen=True)
 class AttentionParts(AttentionOutput):
     """Attention for one token, whose queries are the heads that share a key.
 
     The kernel's last axis divides the keys into parts, and each part has a softmax of its own.
     One that has no key gives zeros, with a row max of minus infinity and a reciprocal sum of 1.
+
+    Given formulas, such as a rotary embedding's, it computes the queries in place of reading them.
+    The last part then computes the token's own key too, and stores it.
     """
+
+    query: tuple[Columns, ...] = ()
+    key: tuple[Columns, ...] = ()
+
+    @property
+    def query_formulas(self) -> tuple[Columns, ...]:
+        return self.query or (Columns(0, self.attention.width, self.attention.query),)
+
+    @property
+    def operands(self) -> list[Operand]:
+        found = []
+        for each in self.attention.operands:
+            formulas = {"query": self.query, "key": self.key}.get(each.name, ())
+            rows = each.extents[:1]
+            found += [Operand(each.name, x.value, (*rows, x.count)) for x in formulas] or [each]
+        return found
+
+    @property
+    def results(self) -> list[Operand]:
+        key = Operand("key", self.attention.key, (1, self.attention.width))
+        return [*super().results, *[key] * bool(self.key)]
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,18 @@ from functools import partial, reduce
 import numpy as np
 
 from firebrick.compile.ir.affine import Affine, Shape
-from firebrick.compile.ir.expressions import INT64, Expression, Load, Position, apply
+from firebrick.compile.ir.expressions import INT64, Constant, Expression, Load, Position, apply
 from firebrick.compile.ir.kernel import Attention, AttentionOutput, AttentionParts, Past
 from firebrick.compile.lowering.attention import in_rows, like
+from firebrick.compile.lowering.columns import formulas_of, taken_over
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers
 from firebrick.compile.lowering.indexing import addressed, clamped
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops.cached_attention import cached_attention
 from firebrick.runtime.sizes import bound, ceil_div
 
-# One token's keys are divided until threads have this many pieces of work, or into so many parts.
-PIECES, MOST_PARTS = 12, 4
+# One token's keys are divided until threads have at least this many pieces of work.
+PIECES = 6
 FEWEST_KEYS = 16  # in a part of a full cache
 
 
@@ -40,16 +41,17 @@ def _cached_attention(
     rows, heads, group, tokens, width = query.shape
     keys, value_width = value.shape[2:]
     capacity, is_single = past_key.shape[2] if past_key else 0, tokens == 1
-    query = in_rows(context, replace(query, half=None))
+    query = replace(query, half=None)
     if is_single:
         # The queries that share a key take the place of the tokens, and parts take theirs.
         reach = min(bound(keys) + capacity, window or bound(keys) + capacity)
-        parts = min(ceil_div(PIECES, bound(rows * heads)), MOST_PARTS, ceil_div(reach, FEWEST_KEYS))
+        parts = min(ceil_div(PIECES, bound(rows * heads)), ceil_div(reach, FEWEST_KEYS))
         batch, queries = (rows, heads, parts), group
-        query = query.place((*batch, group, width), [0, 1, 3, 2, 4])
-        output = context.allocate((*batch, group, value_width), out.dtype)
+        formulas = formulas_of(context, query.place((*batch, group, width), [0, 1, 3, 2, 4]))
+        query = in_rows(context, query).place((*batch, group, width), [0, 1, 3, 2, 4])
+        output = context.allocate((*batch, group, value_width), out.dtype, [0, 1, 3, 2, 4])
     else:
-        batch, queries = (rows, heads, group), tokens
+        batch, queries, query = (rows, heads, group), tokens, in_rows(context, query)
         output = like(context, query, out.shape)
 
     def shared(x: LazyValue) -> Load:
@@ -67,7 +69,10 @@ def _cached_attention(
         if by_distance:
             shape = *batch, queries, keys
             bias = _by_distance(context.stored(by_distance), position, shape, is_single)
-    row_max, reciprocal_sum = (context.allocate((*batch, queries, 1), out.dtype) for _ in range(2))
+    order = [0, 1, 3, 2, 4] if is_single else None
+    row_max, reciprocal_sum = (
+        context.allocate((*batch, queries, 1), out.dtype, order) for _ in range(2)
+    )
     sizes = queries, keys, width, value_width
     operands = query.load, shared(key), shared(value)
     attention = Attention(
@@ -83,14 +88,22 @@ def _cached_attention(
         past=past,
         softcap=softcap,
     )
-    context.add(
-        batch, (), (AttentionParts if is_single else AttentionOutput)(attention, output.load)
-    )
-    results = [x.place(output.shape, range(5)) for x in (output, row_max, reciprocal_sum)]
     if not is_single:
-        return _joined([results], sinks) if sinks else output
-    pieces = [[x.narrow(2, n, 1).permute([0, 1, 3, 2, 4]) for x in results] for n in range(parts)]
-    return _joined(pieces, sinks) if sinks or parts > 1 else pieces[0][0]
+        context.add(batch, (), AttentionOutput(attention, output.load))
+        results = [
+            x.place((*batch, tokens, 1, x.shape[-1]), [0, 1, 2, 3, 5])
+            for x in (output, row_max, reciprocal_sum)
+        ]
+        return _joined(context, *results, sinks) if sinks else output
+    own_key = taken_over(context, LazyValue((*batch, 1, width), attention.key)) if past else ()
+    context.add(batch, (), AttentionParts(attention, output.load, formulas, own_key))
+    results = [
+        x.place((rows, heads, group, 1, parts, x.shape[-1]), [0, 1, 4, 2, 5])
+        for x in (output, row_max, reciprocal_sum)
+    ]
+    return (
+        _joined(context, *results, sinks) if sinks or parts > 1 else output.permute([0, 1, 3, 2, 4])
+    )
 
 
 def _by_distance(
@@ -103,18 +116,38 @@ def _by_distance(
     return addressed(table, shape, axes, {2: distance}).element
 
 
-def _joined(pieces: list[list[LazyValue]], sinks: LazyValue | None) -> LazyValue:
-    """One softmax's result, from the output, row max and reciprocal sum over each set of keys."""
-    shape, dtype = pieces[0][0].shape, pieces[0][0].dtype
-    outputs, peaks, shares = ([x.element for x in each] for each in zip(*pieces, strict=True))
-    sink = [sinks.place(shape, [1, 2]).element] if sinks else []
-    peak = reduce(partial(apply, "maximum"), [*peaks, *sink, float(np.finfo(dtype).min)])
+def _joined(
+    context: LoweringContext,
+    outputs: LazyValue,
+    peaks: LazyValue,
+    shares: LazyValue,
+    sinks: LazyValue | None,
+) -> LazyValue:
+    """One softmax's result, from the output, row max and reciprocal sum over each part of the keys.
 
-    def weight(score: Expression) -> Expression:
-        return apply("exp", apply("sub", score, peak))
+    Their axes are the row, the head, the group, the token, the part and the column.
+    """
+    shape, dtype = (*peaks.shape[:4], 1), peaks.dtype
+    lowest = Constant(float(np.finfo(dtype).min), dtype)
+    sink = sinks.place(shape, [1, 2]).element if sinks else lowest
 
-    weights = [apply("div", weight(x), share) for x, share in zip(peaks, shares, strict=True)]
-    total = reduce(partial(apply, "add"), [*weights, *map(weight, sink)])
-    summed = reduce(partial(apply, "add"), map(partial(apply, "mul"), weights, outputs))
-    factor = apply("where", apply("eq", total, 0), 0, apply("div", 1, total))
-    return LazyValue(shape, apply("mul", summed, factor))
+    def for_parts(element: Expression) -> Expression:
+        return LazyValue(shape, element).place(peaks.shape, [0, 1, 2, 3, 5]).element
+
+    peak = apply("maximum", context.reduce("maximum", peaks, [4]).element, sink)
+    weights = apply(
+        "div", apply("exp", apply("sub", peaks.element, for_parts(peak))), shares.element
+    )
+    stored = context.stored(LazyValue(peaks.shape, weights))
+    total = context.reduce("add", stored, [4]).element
+    total = apply("add", total, apply("exp", apply("sub", sink, peak))) if sinks else total
+    factor = LazyValue(shape, apply("where", apply("eq", total, 0), 0, apply("div", 1, total)))
+    products = LazyValue(
+        outputs.shape, apply("mul", stored.place(outputs.shape, range(6)).element, outputs.element)
+    )
+    parts = (products.narrow(4, n, 1).element for n in range(outputs.shape[4]))
+    summed = LazyValue((*shape, outputs.shape[5]), reduce(partial(apply, "add"), parts))
+    summed = summed.view((*shape[:4], outputs.shape[5]), lambda a: a.select_axes([0, 1, 2, 3, 5]))
+    return LazyValue(
+        summed.shape, apply("mul", summed.element, factor.place(summed.shape, range(5)).element)
+    )

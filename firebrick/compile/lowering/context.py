@@ -85,6 +85,7 @@ class LoweringContext:
         self.padded: dict[Buffer, dict[Hashable, LazyValue]] = {}
         # For the indices that a max pool has chosen: their layout and the pool's geometry.
         self.pooled: dict[Buffer, Hashable] = {}
+        self.concatenated: dict[Buffer, list[LazyValue]] = {}  # the parts, along the last axis
         self.marks: dict[Buffer, Buffer] = {}  # see `Program.marks`
         self.halves: dict[Buffer, np.dtype] = {}  # see `Program.halves`
         # For a sum with one scattered element in each row, the same value with no scatter.
@@ -108,7 +109,7 @@ class LoweringContext:
             element = value.element if isinstance(value, LazyValue) else value
             if (stored := target.load.buffer.dtype) in FLOATS_16_BIT:
                 element = rounded(element, stored)  # for a fused reader, which skips the memory
-            copies = self.patched, self.unscattered, self.padded
+            copies = self.patched, self.unscattered, self.padded, self.concatenated
             for facts in (self.ranges, self.formulas, self.sparse, *copies):
                 facts.pop(target.load.buffer, None)
             self.add(target.shape, (Store(target.load, element),), main_op)

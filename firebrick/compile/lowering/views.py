@@ -12,6 +12,7 @@ from firebrick.export.ops import primitives
 from firebrick.export.torch_compat import aten
 from firebrick.runtime.sizes import (
     bound,
+    is_free,
     maximum,
     minimum,
 )
@@ -158,6 +159,8 @@ def _concatenate(
         size = part.shape[dim]
         context.write(joined.narrow(joined.axis(dim), start, size), part.cast(out.dtype))
         start += size
+    if joined.axis(dim) == joined.rank - 1 and not (layout or half or is_free(*out.shape)):
+        context.concatenated[joined.load.buffer] = [x.cast(out.dtype) for x in parts if x.size]
     return joined
 
 

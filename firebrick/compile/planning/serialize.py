@@ -45,6 +45,7 @@ CLASSES: dict[str, Any] = {
     "Attention": kernel.Attention,
     "AttentionOutput": kernel.AttentionOutput,
     "AttentionParts": kernel.AttentionParts,
+    "Columns": kernel.Columns,
     "Past": kernel.Past,
     "AttentionGradients": kernel.AttentionGradients,
     "Rows": kernel.Rows,

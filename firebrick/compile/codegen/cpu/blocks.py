@@ -53,10 +53,10 @@ class Matrix:
     def write(self, row: Index, column: Index, value: Value) -> None:
         self.memory.store(self.start + row * self.row_stride + column, value)
 
-    def prefetch(self, rows: int, columns: int) -> None:
+    def prefetch(self, rows: int, columns: int, *, is_due: bool = False) -> None:
         for row in range(rows):
             for column in range(0, columns, CACHE_LINE // self.memory.dtype.itemsize):
-                self.memory.prefetch(self.start + (row * self.row_stride + column))
+                self.memory.prefetch(self.start + (row * self.row_stride + column), is_due=is_due)
 
     def below(self, row: Index) -> "Matrix":
         """The submatrix that starts at `row`."""

@@ -8,7 +8,7 @@ from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.keys import KeyRange, capped, finite
+from firebrick.compile.codegen.keys import KeyRange, capped, computed, finite
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import Expression, Load
@@ -86,10 +86,18 @@ def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Attentio
     for item in kernel.spread(spec.size * attention.queries):
         *batch, query = unravel(item, (*spec.shape, attention.queries))
         head = _Head(kernel, memories, attention, batch)
-        own = head.own(attention.width, head.row(attention.query, query))
+        own = head.own(attention.width, None if is_part else head.row(attention.query, query))
         sums, state = head.own(attention.value_width), kernel.unify(-math.inf, head.zero)
         before = head.keys.before
-        if is_part:
+        if isinstance(main_op, AttentionParts):
+            for at, value in computed(
+                kernel, memories, main_op.query_formulas, [*batch, query], None
+            ):
+                own.store(at, value)
+            # Each query's thread stores the same key, and then reads it.
+            for _ in kernel.when(kernel.unify(batch[-1])[0].eq(spec.shape[-1] - 1)):
+                for at, value in computed(kernel, memories, main_op.key, [*batch, 0], None):
+                    head.row(attention.key, 0).store(at, value)
             start, stop = head.keys.part(batch[-1], spec.shape[-1])
         else:
             start, stop = head.keys.first_seen(query), head.visible(query)
@@ -105,8 +113,8 @@ def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Attentio
                 score = head.score(query, key, own, head.row(source.key, key - zero))
                 row_max = select(score > old, score, old)  # a NaN still reaches its weight
                 correction, weight = (exp_nonpositive(x - finite(row_max)) for x in (old, score))
-                value = head.row(source.value, key - zero)
-                head.add(sums, value, head.dropped(weight, query, key), correction)
+                row = head.row(source.value, key - zero)
+                head.add(sums, row, head.dropped(weight, query, key), correction)
                 state.update([row_max, fma(total, correction, weight)])
         row_max, total = state
         # A query that sees no key gives zeros, as in torch.
