@@ -39,6 +39,7 @@ from firebrick.export.program import FlatProgram
 from firebrick.export.recipe import Recipe
 from firebrick.export.schedulers import Table, attach_tables, tables_of
 from firebrick.export.tensors.deferred import Zeros
+from firebrick.export.weights.sources import cache_precision
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.format.brick import Brick, write_brick
 from firebrick.runtime.sizes import UndecidedError
@@ -99,7 +100,7 @@ def _compiled(
 ) -> Brick:
     diagnostics = Diagnostics()
 
-    with stage("trace") as event:
+    with stage("trace") as event, cache_precision(recipe):
         tables = tables_of(recipe)
         expect(2 * len(recipe.objectives) + len(recipe.methods) + (recipe.inputs is not None))
         exported = export_recipe(

@@ -50,5 +50,10 @@ def capped(score: Value, softcap: float | None) -> Value:
     return tanh(score / softcap) * softcap if softcap else score
 
 
+def larger(a: Value, b: Value) -> Value:
+    """A maximum that may drop a NaN. That is safe, since the NaN still reaches its own weight."""
+    return select(a > b, a, b)
+
+
 def finite(row_max: Value) -> Value:
     return select(row_max.eq(-math.inf), 0, row_max)

@@ -158,6 +158,10 @@ class Value:
         text = f"vector.extract {self.name}[{index}] : {element} from {self.type}"
         return self.kernel.pure(text, self.dtype)
 
+    def any(self) -> "Value":
+        """Whether any lane of a vector of bools is true."""
+        return self.kernel.pure(f"vector.reduction <or>, {self.name} : {self.type} into i1", BOOL)
+
     def shuffle(self, other: "Value", lanes: Iterable[int]) -> "Value":
         """Pick from this vector's lanes followed by the other's."""
         picks = list(lanes)

@@ -94,7 +94,7 @@ def _cached_attention(
             x.place((*batch, tokens, 1, x.shape[-1]), [0, 1, 2, 3, 5])
             for x in (output, row_max, reciprocal_sum)
         ]
-        return _joined(context, *results, sinks) if sinks else output
+        return _joined(context, sinks, *results) if sinks else output
     own_key = taken_over(context, LazyValue((*batch, 1, width), attention.key)) if past else ()
     context.add(batch, (), AttentionParts(attention, output.load, formulas, own_key))
     results = [
@@ -102,7 +102,7 @@ def _cached_attention(
         for x in (output, row_max, reciprocal_sum)
     ]
     return (
-        _joined(context, *results, sinks) if sinks or parts > 1 else output.permute([0, 1, 3, 2, 4])
+        _joined(context, sinks, *results) if sinks or parts > 1 else output.permute([0, 1, 3, 2, 4])
     )
 
 
@@ -118,10 +118,10 @@ def _by_distance(
 
 def _joined(
     context: LoweringContext,
+    sinks: LazyValue | None,
     outputs: LazyValue,
     peaks: LazyValue,
     shares: LazyValue,
-    sinks: LazyValue | None,
 ) -> LazyValue:
     """One softmax's result, from the output, row max and reciprocal sum over each part of the keys.
 

@@ -44,7 +44,7 @@ def cached_attention(
         first = max(start - window + 1, 0) if window else 0
         key = torch.cat([past_key[:, :, first:start], key], 2)
         value = torch.cat([past_value[:, :, first:start], value], 2)
-    results = []
+    key, value, results = key.to(query.dtype), value.to(query.dtype), []
     for queries in query.split(_EAGER_QUERIES, 3):
         end = start + queries.shape[3]
         keys, values = (x if position is None else x[:, :, : end - first] for x in (key, value))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -28,6 +29,17 @@ def cache_buffers(model: nn.Module) -> Iterator[Tensor]:
 def empty_caches(model: nn.Module) -> None:
     for buffer in cache_buffers(model):
         buffer.data = _untouched(*buffer.shape, dtype=buffer.dtype)
+
+
+@contextmanager
+def caches_in(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Within this, the model's keys and values have that dtype."""
+    caches = (each for each in model.modules() if isinstance(each, KeyValueCache))
+    with ExitStack() as undo:
+        for buffer in (x for each in caches for x in each.buffers() if not x.is_meta):
+            undo.callback(setattr, buffer, "data", buffer.data)
+            buffer.data = _untouched(*buffer.shape, dtype=dtype)
+        yield
 
 
 def _untouched(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -61,6 +73,10 @@ class KeyValueCache(nn.Module):
         register_cache(self, "keys", _untouched(rows, heads, capacity, width))
         register_cache(self, "values", _untouched(rows, heads, capacity, value_width))
 
+    @property
+    def _computed(self) -> torch.dtype:
+        return torch.promote_types(self.keys.dtype, torch.float32)
+
     def attend(
         self,
         query: Tensor,
@@ -86,7 +102,8 @@ class KeyValueCache(nn.Module):
             torch.ops.aten._assert_async.msg(position + count <= kept, problem)
         heads = self.keys.shape[1], -1
         extras = (
-            x if x is None else x.to(key.dtype).unflatten(0, heads) for x in (sinks, by_distance)
+            x if x is None else x.to(self._computed).unflatten(0, heads)
+            for x in (sinks, by_distance)
         )
         keys = key, value, count, self.keys, self.values, position
         result = self._attention(
@@ -120,6 +137,6 @@ class KeyValueCache(nn.Module):
     def _attention(
         self, query: Tensor, *keys: Tensor | None, scale: float | None, settings: tuple[object, ...]
     ) -> Tensor:
-        grouped = query.to(self.keys.dtype).unflatten(1, (self.keys.shape[1], -1))
+        grouped = query.to(self._computed).unflatten(1, (self.keys.shape[1], -1))
         scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
         return cached_attention(grouped, *keys, scale, *settings).flatten(1, 2).to(query.dtype)

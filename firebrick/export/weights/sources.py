@@ -3,9 +3,11 @@
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from firebrick.export.dtypes import numpy_dtype
@@ -14,6 +16,7 @@ from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.deferred import DeferredTensor, same_values
 from firebrick.export.tensors.quantized import Dequantized
 from firebrick.export.weights.checkpoints import Checkpoint
+from firebrick.export.weights.decoder_caches import caches_in
 from firebrick.export.weights.initialisers import initial_values
 from firebrick.export.weights.peft import saved_adapter_tensors
 from firebrick.export.weights.peft_keys import base_keys, require_independent_of_base, unwrapped
@@ -54,6 +57,11 @@ def tensors_of(recipe: Recipe) -> ModelTensors:
     if recipe.quantize:
         quantize(tensors, recipe, recipe.known if isinstance(recipe, _Resolved) else {})
     return tensors
+
+
+def cache_precision(recipe: Recipe) -> AbstractContextManager[None]:
+    """Keys and values are float16 where activations are rounded to int8, which is far coarser."""
+    return caches_in(recipe.model, torch.float16) if recipe.quantize in IN_GROUPS else nullcontext()
 
 
 def take_parts(recipe: Recipe, brick: PathLike) -> None:

@@ -92,10 +92,8 @@ class Cache:
             cause = causes.get(self.filled_at, "the weights have changed since it was encoded")
             raise InputError(f"{method} needs a source, but {cause}. Call {ENCODE} first.")
 
-    def commit(self, program: Program, state: State) -> list[DeferredCall]:
-        """The calls that note the weights' revision, if this program fills the cache."""
-        if not self._is_written_by(program):
-            return []
+    def filling(self, state: State) -> list[DeferredCall]:
+        """The calls that note the weights' revision, for a commit that writes the cache."""
         return [(setattr, self, "filled_at", state.revision), (setattr, self, "note", None)]
 
     def current_note(self, state: State) -> Any:

@@ -21,16 +21,17 @@ LONGEST_CALL = 384  # which leaves room for the tokens before it
 
 @contextmanager
 def short_caches(model: torch.nn.Module, manifest: Manifest) -> Iterator[None]:
-    """Within this the model's caches are empty, as a brick's are, and the growing ones short."""
-    name_of, index = ModelTensors(model).name_of, growing_bucket(manifest)
-    growing = (
-        {slot["name"] for slot in manifest["spans"][index]["tensors"]} if index is not None else ()
-    )
+    """Within this the model's caches start as the brick's do, and the growing ones are short."""
+    name_of, buckets = ModelTensors(model).name_of, manifest["spans"]
+    slots = {slot["name"]: slot for each in buckets for slot in each["tensors"]}
+    growing = {slot["name"] for each in buckets if each.get("grows") for slot in each["tensors"]}
     with ExitStack() as undo:
         for buffer in (each for each in cache_buffers(model) if not each.is_meta):
             undo.callback(setattr, buffer, "data", buffer.data)
-            kept = buffer[:, :, :CHECKED_TOKENS] if name_of(buffer) in growing else buffer
-            buffer.data = buffer.new_zeros(kept.shape)
+            name = name_of(buffer)
+            kept = buffer[:, :, :CHECKED_TOKENS] if name in growing else buffer
+            dtype = getattr(torch, slots[name]["dtype"]) if name in slots else buffer.dtype
+            buffer.data = buffer.new_zeros(kept.shape, dtype=dtype)
         yield
 
 

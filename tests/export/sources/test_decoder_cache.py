@@ -80,7 +80,7 @@ def test_the_keys_of_a_longer_sequence_are_out_of_reach(built):
     assert_continues(model, net)
 
 
-def assert_walks(model, net, counts):
+def assert_walks(model, net, counts, atol=1e-4):
     """Gives a text in pieces of these lengths, with padding, and compares the logits after each."""
     ids = torch.randint(3, 49, (1, sum(counts)), generator=torch.Generator().manual_seed(0))
     expected, ids, position = net(ids).logits[0].detach(), ids.numpy(), 0
@@ -91,10 +91,10 @@ def assert_walks(model, net, counts):
         else:
             found = model.methods["prefill"](np.pad(piece, ((0, 0), (0, 5))), position, count)
         position += count
-        np.testing.assert_allclose(found[0], expected[position - 1], atol=1e-4)
+        np.testing.assert_allclose(found[0], expected[position - 1], atol=atol)
     scores = expected.log_softmax(-1)[np.arange(7, position - 1), ids[0, 8:]]
     found = model.methods["score"](ids[:, 7:-1], 7, ids[:, 8:])
-    np.testing.assert_allclose(found[0], scores, atol=1e-4)
+    np.testing.assert_allclose(found[0], scores, atol=atol)
 
 
 def test_a_text_in_any_pieces_gives_the_logits_of_one_pass(built):
@@ -116,6 +116,7 @@ def test_a_refused_call_leaves_the_cache_as_it_was(built):
     [
         ("llama", "cpu", {"num_attention_heads": 16, "head_dim": 44}),
         ("gpt_neo", "cpu", {"max_position_embeddings": 600}),
+        ("phi", "cpu", {"hidden_size": 48, "initializer_range": 0.3}),
         ("bloom", "cpu", {"initializer_range": 0.3}),
         ("falcon", "cpu", {"alibi": True}),
         ("gpt_oss", "cpu", {"sliding_window": 80}),
@@ -185,3 +186,15 @@ def test_rescaled_rotary_factors_generate_past_their_change(name, limit, rope, t
         expected = net.generate(ids, attention_mask=torch.ones_like(ids), **greedy)[0, length:]
         found = chat.generate(ids[0].tolist(), max_new_tokens=24, temperature=0, stop=())
         assert list(found.tokens) == expected.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "settings"), [("llama", {}), ("falcon", {"alibi": True})])
+def test_a_quantized_decoder_keeps_half_the_bytes(name, settings, tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
+    net = checkpoint(tmp_path, name, **sizes, **settings)
+    recipe = firebrick.from_huggingface(tmp_path, length=8, context=600)
+    path = firebrick.build(replace(recipe, quantize="int8-dynamic"), tmp_path / "a.brick")
+    assert_walks(model := firebrick.load(path), net, PIECES, atol=0.1)
+    places = session_of(model).state.places.items()
+    assert {slot["dtype"] for key, (_, slot) in places if key.endswith(".keys")} == {"float16"}

@@ -14,7 +14,7 @@ from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.keys import finite
+from firebrick.compile.codegen.keys import finite, larger
 from firebrick.compile.codegen.values import Index, Masked, Value, fma, select
 from firebrick.compile.ir.kernel import AttentionGradients, AttentionOutput, Kernel
 from firebrick.runtime.sizes import bound, ceil_div, limits, maximum
@@ -46,8 +46,8 @@ def output(
         """
         old = row_maxima.read(place, 0, panel)
         with kernel.loop(0, seen, 2, carry=[old.joined(old)]) as (key, highest):
-            highest.update([_larger(scores.read(key, 0, 2 * panel), highest[0])])
-        new = _larger(*highest[0].halves())
+            highest.update([larger(scores.read(key, 0, 2 * panel), highest[0])])
+        new = larger(*highest[0].halves())
         peak, empty = finite(new), kernel.constant(0, head.dtype, 2 * panel)
         with kernel.loop(0, seen, 2, carry=[empty]) as (key, added):
             two_rows = exp_nonpositive(scores.read(key, 0, 2 * panel) - peak.joined(peak))
@@ -84,11 +84,6 @@ def output(
         blocks.fill(result, length, width, lambda q, *at: sums.read(q, *at) * totals.read(0, q))
         blocks.fill(row_max, length, 1, lambda q, *_: finite(row_maxima.read(0, q)))
         blocks.fill(reciprocal_sum, length, 1, lambda q, *_: totals.read(0, q))
-
-
-def _larger(a: Value, b: Value) -> Value:
-    """A maximum that may drop a NaN. That is safe, since the NaN still reaches its own weight."""
-    return select(a > b, a, b)
 
 
 def _reciprocal(total: Value) -> Value:

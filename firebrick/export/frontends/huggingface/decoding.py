@@ -81,9 +81,9 @@ class _MaskedLayer(StaticLayer):
         """Returns zeros for the later slots, since a mask would not hide an inf or NaN."""
         self._cache.store(key, value, self._position, self._count)
         is_later = (torch.arange(self.max_cache_len) >= self._position + self._count).unsqueeze(1)
-        return self._cache.keys.masked_fill(is_later, 0), self._cache.values.masked_fill(
-            is_later, 0
-        )
+        kept = self._cache.keys, self._cache.values
+        keys, values = (each.to(key.dtype).masked_fill(is_later, 0) for each in kept)
+        return keys, values
 
 
 def decoding_methods(model: Any, context: int) -> Decoding:
