@@ -58,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Outcome:
     if arguments.raw and arguments.system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out.")
+    if sys.stdin is None and (arguments.chat or arguments.prompt in (None, "-")):
+        raise InputError("stdin is closed, so there is no prompt to read.")
     settings = options.given_flags(arguments, *_SETTINGS, "seed", "stop")
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with options.serving(arguments) as model:
