@@ -88,7 +88,10 @@ class Placement:
         key = mode, sizes, planned_tokens(tokens), self.modes, budget.generation
         if (rank := self._ranks.get(key)) is None:
             with budget.lock:
-                every = _alone(partial(self._plans, self._at(sizes), key[2]), self.modes | {mode})
+                at_sizes = partial(self._plans, self._at(sizes), key[2])
+                # As in `_fit`, the other modes are given up if no plan covers them too.
+                choices = self.modes | {mode}, frozenset([mode])
+                every = (plan for modes in choices for plan in _alone(at_sizes, modes))
                 plans = (plan for plan in every if plan.rungs.unpacked)
                 fitting = (n for n, plan in enumerate(plans) if plan.peak <= budget.limit)
                 self._ranks.keep(key, rank := next(fitting, math.inf))

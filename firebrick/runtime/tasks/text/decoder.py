@@ -1,5 +1,6 @@
 """Runs a sequence of tokens through a brick, and reuses what its cache already holds of them."""
 
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -145,7 +146,8 @@ class CachedDecoder(Decoder):
         while ranks[most] and most > 1 and not self._is_rescaled(stop):
             most = -(-most // 2)
             ranks[most] = rank(most)
-        most = min(ranks, key=ranks.__getitem__)
+        if math.isfinite(min(ranks.values())):  # or else the shortest call says what is needed
+            most = min(ranks, key=ranks.__getitem__)
         for position in range(start, stop, most):
             count = min(most, stop - position)
             yield position, count, width_for(count)

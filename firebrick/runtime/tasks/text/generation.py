@@ -98,16 +98,22 @@ class Reply:
 
     def whole(self) -> Generation:
         """Holds the model throughout, so that another thread's sequence cannot displace this."""
-        text = session_of(self._decoder.model).call("".join, (self.pieces(),), {})
+        pieces = self.pieces(at_once=not self._request.stop_strings)
+        text = session_of(self._decoder.model).call("".join, (pieces,), {})
         assert self.reason
         return Generation(text, self.tokens, self.reason)
 
-    def pieces(self) -> Generator[str, None, None]:
+    def pieces(self, *, at_once: bool = False) -> Generator[str, None, None]:
+        """With `at_once`, the model makes all its tokens first.
+
+        Each token sweeps the processor's caches, so decoding text between two is slower.
+        """
         request, detokenizer = self._request, self._detokenizer
         stops, room = StopStrings(request.stop_strings), self._room()
         most = room if request.most is None else min(request.most, room)
         reason: Reason = "length" if most == request.most else "context"
-        for token in self._tokens(most):
+        tokens = self._tokens(most)
+        for token in list(tokens) if at_once else tokens:
             self.tokens.append(token)
             if token in request.stop_tokens:
                 reason = "stop"
@@ -154,3 +160,5 @@ class Reply:
                 rule(logits, sequence.tokens)
             sequence.tokens.append(token := sampler.choose(logits))
             yield token
+            if token in request.stop_tokens:
+                return

@@ -42,6 +42,8 @@ class Detokenizer:
 
     def _text_of(self, tokens: list[int]) -> str:
         joined = self._tokenizer.joined
+        if not self._tokenizer.looks_back:
+            return joined(tokens)
         given, whole = joined(self._given), joined(self._given + tokens)
         # With byte fallback, one invalid byte spoils the whole characters in front of it.
         return whole[len(given) :] if whole.startswith(given) else joined(tokens)

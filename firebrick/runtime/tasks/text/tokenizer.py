@@ -43,6 +43,8 @@ class Tokenizer:
             for name, value in self.config.items()
             if name.endswith("_token") and isinstance(value, str)
         }
+        # Other decoders give a token's text by the one before it, as when they drop a first space.
+        self.looks_back = not isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
         self._added = self._backend.get_added_tokens_decoder()
         self._special = {number for number, token in self._added.items() if token.special}
         self._controls = self._special - {self.config.get("unknown_id")}
