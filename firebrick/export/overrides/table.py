@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from firebrick.export.overrides.rnn.packing import taking_free_rows
+from firebrick.export.overrides.selective_scan import scanning_selectively
 from firebrick.export.symbolic import is_symbolic
 from firebrick.export.torch_compat import (
     BatchNorm,
@@ -135,6 +136,7 @@ def traceable(replica: nn.Module) -> Iterator[None]:
         sdpa_kernel(SDPBackend.MATH),
         torch.jit.optimized_execution(False),
         taking_free_rows(),
+        scanning_selectively(replica),
         _Overriding(),
     ):
         yield

@@ -84,3 +84,16 @@ def test_a_mixer_whose_step_differs_from_its_whole_pass_gets_no_methods(tmp_path
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="other logits"):
         assert not firebrick.from_huggingface(tmp_path, length=8).methods
+
+
+@slow
+@pytest.mark.filterwarnings("error:The model is built with")
+def test_mamba_predicts_and_trains_at_any_length(tmp_path):
+    net = checkpoint("mamba", tmp_path)
+    recipe = firebrick.from_huggingface(tmp_path, length=24, train=True)
+    model = firebrick.load(firebrick.build(replace(recipe, methods={}), tmp_path / "a.brick"))
+    inputs = {"input_ids": IDS[:, :7], "attention_mask": torch.ones(1, 7, dtype=torch.int64)}
+    expected = net(**inputs, labels=IDS[:, :7])
+    np.testing.assert_allclose(model.predict(**inputs).logits, expected.logits.detach(), atol=1e-4)
+    loss = model.train_step(**inputs, labels=IDS[:, :7]).loss
+    assert loss == pytest.approx(expected.loss.item(), rel=1e-4)
