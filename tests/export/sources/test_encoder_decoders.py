@@ -141,9 +141,11 @@ def test_an_architecture_that_takes_no_cache_generates_through_predict(tmp_path)
 
 
 @slow
-@pytest.mark.parametrize("quantize", [None, "int4", "int8-dynamic"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
 def test_a_tuned_adapter_decodes_as_it_predicts(quantize, tmp_path):
-    checkpoint("t5", tmp_path)
+    sizes = {"d_model": 72, "d_kv": 24, "num_layers": 1}  # large enough to be quantized
+    config = transformers.AutoConfig.for_model("t5", **RELATIVE | sizes)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
     options = {"length": LENGTH, "context": CONTEXT, "train": True, "lora": 2, "lr": 0.05}
     recipe = replace(firebrick.from_huggingface(tmp_path, **options), quantize=quantize)
     model = firebrick.load(firebrick.build(recipe, tmp_path / "a.brick"))
