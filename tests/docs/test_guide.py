@@ -153,4 +153,5 @@ def test_text():
     assert "Paris" in names["reply"].text and "Rome" in names["answer"]
     assert [story.reason for story in names["stories"]] == ["stop", "stop"]
     assert 5 * names["fluent"] < names["jumbled"]
+    assert names["heard"].reason == "stop"
     assert names["recalled"].text == names["told"]["content"]

@@ -17,6 +17,7 @@ from firebrick.runtime.manifest import byte_size, chunk_ranges, entries
 from firebrick.runtime.privacy.account import account_in
 from firebrick.runtime.report import cost_in_words
 from firebrick.runtime.sizes import is_free
+from firebrick.runtime.state.caches import ENCODE
 from firebrick.runtime.system.detect import missing_features
 from firebrick.runtime.tasks.text.settings import (
     TOKENIZER,
@@ -95,7 +96,7 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
         "objectives": {name: _objective(spec, name, delta) for name in spec["objectives"]},
         "adapter": _adapter(spec.get("adapter")),
         "assets": list(assets := Assets(brick.attachments)),
-        "generates": _generation(assets),
+        "generates": _generation(assets, spec),
         "state": {
             "elements": sum(math.prod(slot["shape"]) for slot, _ in slots),
             "trained_elements": sum(math.prod(slot["shape"]) for slot, on in slots if on),
@@ -109,9 +110,13 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
     }
 
 
-def _generation(assets: Assets) -> Facts | None:
+def _generation(assets: Assets, spec: manifest.Manifest) -> Facts | None:
     if not (settings := DecodingSettings.of(assets)):
         return None
+    if reader := settings.has_encoder and spec["methods"].get(ENCODE, spec["predict"]):
+        source = reader["programs"][0]["inputs"][0]
+        if source["dtype"] != "int64":
+            return {"context": settings.context, "prompts": [source["name"]]}
     prompts = ["text"] * (TOKENIZER in assets)
     prompts += ["messages"] * ("chat_template" in json_of(assets, TOKENIZER_CONFIG))
     return {"context": settings.context, "prompts": [*prompts, "token ids"]}

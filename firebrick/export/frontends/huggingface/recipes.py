@@ -67,9 +67,9 @@ def from_huggingface(
     `attention_mask` and `labels`. Each call chooses its rows and its length, up to the bounds. If
     the architecture takes only some lengths, the build narrows them, and warns. A text-generation
     model that can use a KV cache of fixed size also gets the methods `prefill`, `decode` and
-    `score`, and an encoder-decoder gets `encode`, `prefill` and `decode`.
-    The checkpoint's tokenizer, chat template and generation settings become the recipe's
-    `assets`, which `TextGenerator` reads. Code in a repository is never run.
+    `score`, and an encoder-decoder gets `encode`, `prefill` and `decode`. The checkpoint's
+    tokenizer, chat template and generation settings become the recipe's `assets`, which
+    `TextGenerator` reads. Code in a repository is never run.
 
     Args:
         repo: A Hub repository, a folder from `save_pretrained`, or a config file, which gives
