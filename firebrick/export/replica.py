@@ -49,6 +49,7 @@ class ModelTensors:
         self.state_keys: dict[str, str] = {}
         self.deferred: dict[str, DeferredTensor] = {}  # values that the model itself does not hold
         self.quantized: dict[str, Form] = {}  # stored as integers and scales
+        self.dequantized: dict[int, Tensor] = {}  # kept between eager runs, by the id of `own`
         self.fake_quantized: dict[str, int] = {}  # trained as if int8; the output channels' axis
         self._names: dict[int, str] = {}
         self._keys: dict[int, list[str]] = {}
@@ -120,7 +121,7 @@ class ModelTensors:
     @property
     def is_large(self) -> bool:
         """Whether eager torch must run out of core, without ever loading all the weights."""
-        return sum(values.nbytes for values in self.deferred.values()) > MOST_LOADED
+        return sum(x.nbytes for name, x in self.own.items() if name in self.deferred) > MOST_LOADED
 
     @property
     def has_groups(self) -> bool:

@@ -38,6 +38,7 @@ from firebrick.runtime.system.files import PathLike
 class _Resolved(Recipe):
     deferred: Mapping[int, DeferredTensor] = field(default_factory=dict)  # by the tensor's id
     known: Known = field(default_factory=dict)
+    dequantized: dict[int, Tensor] = field(default_factory=dict)
 
 
 def resolved(recipe: Recipe) -> Recipe:
@@ -86,6 +87,7 @@ def _with_values(recipe: Recipe) -> ModelTensors:
     if isinstance(recipe, _Resolved):
         found = {name: recipe.deferred.get(id(each)) for name, each in tensors.by_name.items()}
         tensors.deferred = {name: values for name, values in found.items() if values}
+        tensors.dequantized = recipe.dequantized
         return tensors
     blank = [name for name, tensor in tensors.by_name.items() if tensor.is_meta]
     if not blank and recipe.weights is None:

@@ -90,7 +90,7 @@ class CallComparison:
         self._steps = 0
         self._generator, self._has_float64 = generator, True
         self._update: UpdateCheck | None = None
-        self._compares_updates = True
+        self._compares_updates, self._has_repeated = True, False
         self._optimizer: OwnOptimizer | None = None
         if entry_point.objective:
             self._update = UpdateCheck(entry_point, originals, model, trained=trained, quick=quick)
@@ -353,8 +353,11 @@ class CallComparison:
         If not, float32 and float64 differ too, and the tolerance would allow anything.
         """
         doubtful = [key for key, v in attempt.verdicts.items() if v.eager_error > 1e-5 or not v.ok]
-        if not doubtful:
+        # Ties put nearly every step in doubt, and one repeat settles it for those that pass.
+        is_settled = situation.rounds and self._has_repeated and _all_ok(attempt.verdicts)
+        if not doubtful or is_settled:
             return True
+        self._has_repeated = True
         self._report("eager again")
         try:
             again = situation.run()

@@ -33,7 +33,7 @@ from firebrick.tools.verification.reference.eager import (
     initial_state,
 )
 from firebrick.tools.verification.reference.precision import Jitter
-from firebrick.tools.verification.reference.ties import other_roundings
+from firebrick.tools.verification.reference.ties import TILTS, other_roundings
 from firebrick.tools.verification.resizing import resized_batches
 from firebrick.tools.verification.size_plan import SizePlan
 from firebrick.tools.verification.states import is_out_of_core
@@ -45,7 +45,7 @@ WITNESS_FACTOR = 8
 FLOOR = 1e-4
 # The least scale of a scalar. One such as a critic's loss can be near zero by cancellation.
 LEAST_SCALAR = 1e-2
-SHORT = 256  # elements
+SHORT = 16  # elements
 
 Digests = dict[Key, np.ndarray]
 Disagreement = Callable[[EntryPoint, Sequence[Any]], None]
@@ -199,7 +199,7 @@ def _across_ties(
     The floor is that of bfloat16, which has as many bits.
     """
     # A short result can stay put by luck, so it takes more runs to see how far it may move.
-    count = 1 if min(floats.values(), default=0) >= SHORT else None
+    count = 1 if min(floats.values(), default=0) >= SHORT else len(TILTS)
     others = list(map(_digests, itertools.islice(other_roundings(situation), count)))
     with contextlib.suppress(EagerError):
         others.append(_digests(replace(situation, tilt=None).run()))

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from firebrick.export.capture.out_of_core import stand_in
-from firebrick.export.dtypes import as_numpy, numpy_dtype
+from firebrick.export.dtypes import as_numpy, from_numpy, numpy_dtype
 from firebrick.export.python_state.places import Contents, Place
 from firebrick.export.replica import ModelTensors, Replica
-from firebrick.export.tensors.deferred import DeferredTensor, Values
+from firebrick.export.tensors.deferred import DeferredTensor, Values, same_values
 from firebrick.export.tensors.int8 import fake_quantized
 from firebrick.export.tensors.quantized import Dequantized
 from firebrick.export.torch_compat import preserving_versions
@@ -101,18 +101,30 @@ class OwnModel:
     def _lend(self, undo: ExitStack, decoded: dict[str, Values]) -> list[Tensor]:
         """Gives each tensor memory of ours, with the state's values. Returns those tensors."""
         values, bound = self._state | decoded, self._bindings()
+        dequantized = self._originals.dequantized
         lent = {tensor: name for name, tensor in (*self._own.items(), *bound)}
         # The user may have a backward pass still to run, which a new version would forbid.
         undo.enter_context(preserving_versions(tuple(lent)))
         for tensor, name in lent.items():
             data = self.past.memory.get(tensor)
-            if data is None or self._wide:
-                dtype = widened(tensor.dtype) if self._wide else tensor.dtype
-                data = empty_like(tensor.data, dtype)
-            np.copyto(as_numpy(data), values[name])
+            if self._is_as_built(name):
+                if (data := dequantized.get(id(tensor))) is None:
+                    data = dequantized[id(tensor)] = from_numpy(np.asarray(values[name]))
+            else:
+                if data is None or self._wide or name in self._originals.quantized:
+                    dtype = widened(tensor.dtype) if self._wide else tensor.dtype
+                    data = empty_like(tensor.data, dtype)
+                np.copyto(as_numpy(data), values[name])
             undo.callback(setattr, tensor, "data", tensor.data)
             tensor.data = data
         return list(lent)
+
+    def _is_as_built(self, name: str) -> bool:
+        """Whether it is a quantized weight that the check has not changed. Only scales can be."""
+        if self._wide or not (form := self._originals.quantized.get(name)):
+            return False
+        scales = (name + suffix for suffix in form.suffixes[-2:])
+        return all(same_values(self._state[x], self._originals.values(x)) for x in scales)
 
     def _decoded(self, *, fakes: bool) -> dict[str, Values]:
         """The quantized weights as the model sees them. Their gradients pass straight through."""
