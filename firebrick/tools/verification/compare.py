@@ -360,11 +360,13 @@ class CallComparison:
         self._has_repeated = True
         self._report("eager again")
         try:
-            again = situation.run()
+            if _agree(situation.run(), eager, doubtful):
+                return True
+            # torch's sums depend on where their operands lie, which is enough to tip a tie.
+            plain = replace(situation, tilt=None)
+            return situation.rounds and _agree(plain.run(), plain.run(), doubtful)
         except EagerError:
             return False
-        doubtful = [key for key in doubtful if key in again.tensors and key in eager.tensors]
-        return _all_ok(compare(again, eager, eager, doubtful))
 
     def _retry(self, start: Model, situation: Situation) -> Attempt:
         """Runs the step again with perturbed inputs and weights.
@@ -402,6 +404,10 @@ def compare(
         )
         for key in dict.fromkeys(keys)
     }
+
+
+def _agree(a: Observation, b: Observation, keys: Sequence[Key]) -> bool:
+    return _all_ok(compare(a, b, b, [key for key in keys if key in a.tensors and key in b.tensors]))
 
 
 def _match_types(actual: Observation, eager: Observation) -> None:
