@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.capture.low_rank import STAND_INS, made_up_integers
 from firebrick.export.dtypes import from_numpy
 from firebrick.export.ops.autocast import is_half
 from firebrick.export.pytrees import Arguments
@@ -189,10 +190,16 @@ def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _made_up_state(tensors: ModelTensors) -> list[Tensor]:
     """Parameters are random, since zeros hide differences, and all lie in one block of memory."""
+    in_groups = {
+        name + suffix
+        for name, form in tensors.quantized.items()
+        for suffix in form.suffixes[:2]
+        if form.in_groups
+    }
     made_up = {
         name: x
         for name, x in tensors.by_name.items()
-        if x.numel() > _LARGEST_LOADED
+        if (x.numel() > _LARGEST_LOADED and name not in in_groups)
         or (x.is_floating_point() and isinstance(x, torch.nn.Parameter))
     }
     most = max((x.numel() for x in made_up.values()), default=0) + len(made_up)
@@ -200,6 +207,9 @@ def _made_up_state(tensors: ModelTensors) -> list[Tensor]:
     blocks: dict[Any, Tensor] = {}
     state = []
     for name, x in tensors.by_name.items():
+        if name in in_groups:
+            state.append(made_up_integers(x, len(state)))
+            continue
         if name not in made_up:
             state.append(from_numpy(np.array(tensors.values(name))).to(x.dtype))
             continue
@@ -229,11 +239,13 @@ def _results(
     for node in (node for node in nodes if node.op != "output"):
         if node.op == "get_attr":
             values[node] = operator.attrgetter(node.target)(traced.module)
+        if node.target in STAND_INS and not node.users:
+            continue
         if node.op == "call_function":
             args, kwargs = at_call(fx.map_arg((node.args, node.kwargs), values.__getitem__), call)
             op = aten.reshape.default if node.target is aten.view.default else node.target
             try:
-                values[node] = op(*args, **kwargs)
+                values[node] = STAND_INS.get(op, op)(*args, **kwargs)
             except Exception:
                 return None
         elif node in written:
