@@ -205,7 +205,7 @@ def _made_up_state(tensors: ModelTensors) -> list[Tensor]:
     most = max((x.numel() for x in made_up.values()), default=0) + len(made_up)
     noise = torch.rand(most, generator=torch.Generator().manual_seed(0), dtype=torch.float32) - 0.5
     blocks: dict[Any, Tensor] = {}
-    state = []
+    state: list[Tensor] = []
     for name, x in tensors.by_name.items():
         if name in in_groups:
             state.append(made_up_integers(x, len(state)))
