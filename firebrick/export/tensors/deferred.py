@@ -1,6 +1,5 @@
 """Tensors whose values are not in memory, and are read a range at a time."""
 
-import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,12 +12,12 @@ from firebrick.runtime.format.container import TensorFile
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import digest_pieces
 from firebrick.runtime.state.spill import Spill
+from firebrick.runtime.system.platform import OS
 
 PIECE = 1 << 18
 """Tensors are read this many elements at a time, which keeps every temporary small."""
 TEMPORARY = Spill(None)
 """Where a build keeps what it has no room for in memory."""
-_LIBC = ctypes.CDLL(None)
 
 
 class DeferredTensor(ABC):
@@ -104,9 +103,9 @@ def spilled(like: Any, parts: Iterable[np.ndarray]) -> StoredTensor:
 
 
 def trim_heap(elements: float = math.inf) -> None:
-    """glibc would keep each large part that is freed, once a small block lies beyond it."""
+    """Call it after freeing this many elements. Small parts do not repay it."""
     if elements > PIECE:
-        _LIBC.malloc_trim(0)
+        OS.trim_heap()
 
 
 def put_away(array: np.ndarray) -> StoredTensor:

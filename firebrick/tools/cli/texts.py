@@ -12,6 +12,7 @@ import numpy as np
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.assets import Assets
 from firebrick.runtime.format.brick import read_brick
+from firebrick.runtime.system.platform import OS
 from firebrick.runtime.tasks.text.tokenizer import Tokenizer
 from firebrick.runtime.tasks.text.training import TextObjective, TextRows, in_pieces
 from firebrick.tools.cli.batches import Batch, Batches
@@ -37,29 +38,36 @@ def read_rows(brick: str, objective: str, *sets: Sequence[str]) -> list[TextRows
     opened = read_brick(brick)
     assets = Assets(opened.attachments)
     taken = TextObjective(opened.manifest, objective, assets, Tokenizer.of(assets))
-    return [TextRows(taken, _examples(paths)) if paths else None for paths in sets]
+    rows = [TextRows(taken, _examples(paths)) if paths else None for paths in sets]
+    del taken
+    OS.trim_heap()
+    return rows
 
 
 def _examples(paths: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """The example in each line that is not blank, after its place for an error to name."""
     for path in paths:
         is_json = Path(path).suffix.lower() == ".jsonl"
-        for number, line in enumerate(io.StringIO(_text_of(path), newline=None), 1):
-            place = f"{path}, line {number}"
+        for place, line in _lines(path):
             # Files that have been joined have a byte-order mark where each begins.
             if (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
                 yield place, _parsed(line, place) if is_json else line
 
 
-def _text_of(path: str) -> str:
-    data = Path(path).read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: this is not {error.encoding.upper()}. Save the file as UTF-8."
-        ) from error
+def _lines(path: str) -> Iterator[tuple[str, str]]:
+    """Bytes that are not text become lone surrogates, so that their line can be named."""
+    with open(path, "rb") as file:
+        encoding, number = json.detect_encoding(file.peek(4)[:4]), 0
+        try:
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
+                line.encode()
+                yield f"{path}, line {number}", line
+        except UnicodeError as error:
+            where = "line" if isinstance(error, UnicodeEncodeError) else "after line"
+            raise InputError(
+                f"{path}, {where} {number}: this is not {encoding.upper().removesuffix('-SIG')}. "
+                "Save the file as UTF-8."
+            ) from error
 
 
 def _parsed(line: str, place: str) -> Any:

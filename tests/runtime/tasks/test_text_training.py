@@ -222,7 +222,8 @@ def test_a_bad_line_is_named(line, message):
 @pytest.mark.slow
 def test_an_encoder_decoder_learns_pairs(tmp_path):
     torch.manual_seed(0)
-    config = config_of("t5", vocab_size=336, dropout_rate=0.0, eos_token_id=2)
+    tokens = {"decoder_start_token_id": 1, "eos_token_id": 2}
+    config = config_of("t5", vocab_size=336, d_model=32, dropout_rate=0.0, **tokens)
     (net := transformers.AutoModelForSeq2SeqLM.from_config(config)).save_pretrained(tmp_path)
     (tokenizer := byte_level()).save_pretrained(tmp_path)
     recipe = firebrick.from_huggingface(tmp_path, train=True, lr=0.02, batch_size=2, length=LENGTH)

@@ -69,6 +69,10 @@ class OperatingSystem(ABC):
         """Keep the threads that start from now on from reserving scarce address space."""
         return
 
+    def trim_heap(self) -> None:
+        """Give the system back the memory that the C allocator holds free."""
+        return
+
     def prepare_for_thread(self) -> None:
         """Call it before starting a thread. It raises MemoryError if there is no room for one."""
         return

@@ -83,6 +83,11 @@ class Linux(Posix):
         if is_limited and platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
+    def trim_heap(self) -> None:
+        """glibc keeps what is freed, once a block that is in use lies beyond it."""
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
     def prepare_for_thread(self) -> None:
         """A thread that gets its stack and nothing more dies as it starts, and nobody is told."""
         self.limit_thread_heaps()

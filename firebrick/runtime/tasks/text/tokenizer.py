@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from firebrick.runtime.errors import InputError, needs_text_extra
+from firebrick.runtime.system.platform import OS
 from firebrick.runtime.tasks.text.settings import TOKENIZER, TOKENIZER_CONFIG, json_of
 
 # A text up to this long is tokenized whole, even if it is plainly over its limit.
@@ -35,6 +36,7 @@ class Tokenizer:
             import tokenizers
 
         self._backend = tokenizers.Tokenizer.from_buffer(assets[TOKENIZER])
+        OS.trim_heap()  # parsing leaves as much garbage as the tokenizer takes
         self._backend.no_padding()
         self._backend.no_truncation()
         self.config = json_of(assets, TOKENIZER_CONFIG)
