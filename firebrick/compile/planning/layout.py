@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import numpy as np
 
 from firebrick.export.export import Exported
-from firebrick.export.ops.cached_attention import past_of
+from firebrick.export.ops.cached_attention import is_past
 from firebrick.export.tensors.deferred import DeferredTensor, Values, Zeros, ranges, read
 from firebrick.runtime.format.storage import Memory, Storage
 from firebrick.runtime.manifest import ALIGNMENT, Bucket, Slot, aligned, byte_size
@@ -112,8 +112,7 @@ def _growing(exported: Exported) -> dict[str, Hashable]:
         for flat in entry.programs
         if "position" in flat.signature.arguments
         for name, node in flat.state.items()
-        if name in flat.writes and isinstance(exported.tensors[name], Zeros)
-        if any(node in past_of(user) for user in node.users)
+        if name in flat.writes and isinstance(exported.tensors[name], Zeros) and is_past(node)
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from firebrick.export.ops.autocast import may_round
 from firebrick.export.ops.primitives import primitive
 
 _EAGER_QUERIES = 256  # at a time, so that eager's scores stay small
@@ -64,9 +65,14 @@ def cached_attention(
     return torch.cat(results, 3).contiguous()
 
 
-def past_of(node: fx.Node) -> tuple[Any, ...]:
-    """The past keys and values that the node attends to, if it is such an attention."""
-    return node.args[4:6] if node.target is cached_attention else ()
+def is_past(node: fx.Node) -> bool:
+    """Whether some attention takes the node as its past keys or values."""
+    return any(
+        is_past(user)
+        if user.target is may_round
+        else user.target is cached_attention and node in user.args[4:6]
+        for user in node.users
+    )
 
 
 @torch.library.register_fake(cached_attention)

@@ -22,6 +22,7 @@ from firebrick.export.recipe import Recipe
 from firebrick.export.replica import ModelTensors, Replica
 from firebrick.export.tensors.quantized import Form
 from firebrick.export.trace.rng import counter_randomness
+from firebrick.export.weights.decoder_caches import cache_buffers, untouched
 from firebrick.runtime.errors import SpillError
 
 log = logging.getLogger(__name__)
@@ -81,9 +82,12 @@ def _run(
 ) -> None:
     with torch.inference_mode(False):
         # Lazy stand-ins spare a copy of the whole model.
+        caches = set(map(tensors.name_of, cache_buffers(tensors.model)))
         stand_ins = {
-            name: stand_in(for_eager(tensors, name, tensors.values(name), out_of_core=True))
-            for name in tensors.by_name
+            name: untouched(*own.shape, dtype=own.dtype)
+            if name in caches
+            else stand_in(for_eager(tensors, name, tensors.values(name), out_of_core=True))
+            for name, own in tensors.by_name.items()
         }
         replica = Replica(tensors, stand_ins)
         pairs = zip(call.arguments.leaves.values(), call.arguments.tensors(), strict=True)

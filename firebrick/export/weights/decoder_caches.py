@@ -28,7 +28,7 @@ def cache_buffers(model: nn.Module) -> Iterator[Tensor]:
 
 def empty_caches(model: nn.Module) -> None:
     for buffer in cache_buffers(model):
-        buffer.data = _untouched(*buffer.shape, dtype=buffer.dtype)
+        buffer.data = untouched(*buffer.shape, dtype=buffer.dtype)
 
 
 @contextmanager
@@ -38,11 +38,11 @@ def caches_in(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     with ExitStack() as undo:
         for buffer in (x for each in caches for x in each.buffers() if not x.is_meta):
             undo.callback(setattr, buffer, "data", buffer.data)
-            buffer.data = _untouched(*buffer.shape, dtype=dtype)
+            buffer.data = untouched(*buffer.shape, dtype=dtype)
         yield
 
 
-def _untouched(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def untouched(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Zeros that take memory only where they are written, in small pages."""
     pages, start = OS.reserve_addresses(size := math.prod(shape) * dtype.itemsize)
     return torch.from_numpy(np.frombuffer(pages, np.uint8, size, start)).view(dtype).view(shape)
@@ -70,8 +70,8 @@ class KeyValueCache(nn.Module):
     ) -> None:
         super().__init__()
         self.capacity, self.window = capacity, window
-        register_cache(self, "keys", _untouched(rows, heads, capacity, width))
-        register_cache(self, "values", _untouched(rows, heads, capacity, value_width))
+        register_cache(self, "keys", untouched(rows, heads, capacity, width))
+        register_cache(self, "values", untouched(rows, heads, capacity, value_width))
 
     @property
     def _computed(self) -> torch.dtype:

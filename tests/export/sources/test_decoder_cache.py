@@ -189,12 +189,15 @@ def test_rescaled_rotary_factors_generate_past_their_change(name, limit, rope, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "settings"), [("llama", {}), ("falcon", {"alibi": True})])
-def test_a_quantized_decoder_keeps_half_the_bytes(name, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "context", "settings"),
+    [("llama", 2**17, {"max_position_embeddings": 2**17}), ("falcon", 600, {"alibi": True})],
+)
+def test_a_quantized_decoder_keeps_half_the_bytes(name, context, settings, tmp_path):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
     net = checkpoint(tmp_path, name, **sizes, **settings)
-    recipe = firebrick.from_huggingface(tmp_path, length=8, context=600)
+    recipe = firebrick.from_huggingface(tmp_path, length=8, context=context)
     path = firebrick.build(replace(recipe, quantize="int8-dynamic"), tmp_path / "a.brick")
-    assert_walks(model := firebrick.load(path), net, PIECES, atol=0.1)
+    assert_walks(model := firebrick.load(path, memory_limit="4MB"), net, PIECES, atol=0.1)
     places = session_of(model).state.places.items()
     assert {slot["dtype"] for key, (_, slot) in places if key.endswith(".keys")} == {"float16"}

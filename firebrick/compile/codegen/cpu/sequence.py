@@ -11,11 +11,12 @@ from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.ir.costs import operations, traffic
 from firebrick.compile.ir.dispatches import Dispatch
-from firebrick.compile.ir.expressions import Buffer
-from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel
+from firebrick.compile.ir.expressions import Buffer, Load
+from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Scatter
 
 # Fewer save too little, and more would take long to compile, since equal ones share no code.
 FEWEST_KERNELS, MOST_KERNELS = 4, 40
+MOST_COPIES = 256  # which have so little code, as when a token's keys join each layer's cache
 
 
 def as_one_kernel(
@@ -27,7 +28,9 @@ def as_one_kernel(
     """
     specs = [each.statement for each in dispatches]
     kernels = [each for each in specs if isinstance(each, Kernel) and not each.sizes]
-    if len(kernels) != len(specs) or not FEWEST_KERNELS <= len(kernels) <= MOST_KERNELS:
+    copies = sum(map(_is_scattered_copy, kernels))
+    is_short = len(kernels) - copies <= MOST_KERNELS and copies <= MOST_COPIES
+    if len(kernels) != len(specs) or len(kernels) < FEWEST_KERNELS or not is_short:
         return None
     bindings: dict[int, dict[Buffer, int]] = defaultdict(dict)
     for buffer in (buffer for each in dispatches for buffer in each.buffers):
@@ -45,3 +48,7 @@ def as_one_kernel(
         with kernel.alone():
             emit(kernel, {own: memories[given] for own, given in each.bound.items()}, spec, unit)
     return (kernel, bindings) if kernel.stack_bytes <= unit.stack_bytes else None
+
+
+def _is_scattered_copy(kernel: Kernel) -> bool:
+    return kernel.main_op == Scatter(None) and isinstance(kernel.epilogue[0].value, Load)
