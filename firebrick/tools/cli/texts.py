@@ -38,7 +38,9 @@ def read_rows(brick: str, objective: str, *sets: Sequence[str]) -> list[TextRows
     opened = read_brick(brick)
     assets = Assets(opened.attachments)
     taken = TextObjective(opened.manifest, objective, assets, Tokenizer.of(assets))
-    rows = [TextRows(taken, _examples(paths)) if paths else None for paths in sets]
+    rows = [
+        TextRows(taken, _examples(paths), ", ".join(paths)) if paths else None for paths in sets
+    ]
     del taken
     OS.trim_heap()
     return rows
@@ -50,7 +52,7 @@ def _examples(paths: Sequence[str]) -> Iterator[tuple[str, Any]]:
         is_json = Path(path).suffix.lower() == ".jsonl"
         for place, line in _lines(path):
             # Files that have been joined have a byte-order mark where each begins.
-            if (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
+            if line := line.removeprefix("\ufeff").rstrip():
                 yield place, _parsed(line, place) if is_json else line
 
 

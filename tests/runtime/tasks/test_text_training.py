@@ -16,6 +16,7 @@ import firebrick
 from firebrick import BrickError, InputError, TextGenerator
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.format.brick import write_brick
+from tests.runtime.test_distributed import mpirun
 from tests.support import cli
 from tests.support.architectures import config_of
 from tests.support.language import byte_level, chat_brick, save_checkpoint
@@ -32,7 +33,10 @@ def talk(*contents):
 # Each example, and its text in pieces that are in turn given and learned.
 FORMS = [
     ("It is cold!", ["<s>", f"It is cold!{END}"]),
-    ({"text": "The café 🙂\u2028", "id": 3, "messages": None}, ["<s>", f"The café 🙂\u2028{END}"]),
+    (
+        {"text": "The café 🙂\u2028is", "id": 3, "messages": None},
+        ["<s>", f"The café 🙂\u2028is{END}"],
+    ),
     ({"prompt": "The weather", "completion": " is good"}, ["<s>The weather", f" is good{END}"]),
     ({"messages": talk("what", "cold", "and?")}, [ASK.format("what") + TURN, f"cold{END}"]),
     (
@@ -156,7 +160,7 @@ def test_cut_rows_and_rows_with_nothing_to_learn_are_counted(chat):
     [
         ("one text", {}, "must be a list"),
         ([], {}, "nothing to learn"),
-        ([talk("is")], {}, "nothing to learn. 1 of 1"),
+        ([talk("is")], {}, "nothing to learn in examples. 1 of 1"),
         (["good", {"txt": "x"}], {}, r"examples\[1\].*\['txt'\]"),
         (["good", [{"role": "assistant"}]], {}, r"examples\[1\]: Message 0"),
         (["good", {"text": 3}], {}, r"examples\[1\]: Expected text"),
@@ -197,7 +201,7 @@ def test_a_run_validates_and_resumes():
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n \r\n"), ("utf-16-be", "\r")],
 )
 def test_files_are_read_however_they_were_saved(encoding, end):
-    texts = written("a.TXT", ["It is cold!", "The café 🙂\u2028"], encoding, end)
+    texts = written("a.TXT", ["It is cold! ", "The café 🙂\u2028is"], encoding, end)
     others = written("b.jsonl", lines_of(EXAMPLES[2:]), encoding, end)
     (epoch,) = train(texts, others, "-o", "out.brick")["epochs"]
     assert epoch["loss"] == eager_loss(*(pieces for _, pieces in FORMS))
@@ -217,6 +221,18 @@ def test_a_bad_line_is_named(line, message):
     data = written("a.jsonl", ['{"text": "good"}', "", line], "latin-1")
     said = cli.refusal("train", trainable()[0], data, "-o", "out.brick")
     assert f"a.jsonl, line 3: {message}" in said
+
+
+@pytest.mark.slow
+def test_ranks_share_a_batch_even_if_one_gets_no_row(tmp_path):
+    data = written("a.jsonl", lines_of(EXAMPLES[:5]))
+    words = [data, "--epochs", 2, "--validation", data]
+    alone = train(*words, "-o", "alone.brick", "--batch-size", 4)
+    words += ["-o", "two.brick", "--batch-size", 2, "--json"]
+    done = mpirun(tmp_path, "-m", "firebrick", "train", trainable()[0], *words)
+    assert done.returncode == 0, done.stderr
+    for ours, theirs in zip(json.loads(done.stdout)["epochs"], alone["epochs"], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ class Labeller:
         if "text" in fields:
             tokens = self._ended(self._tokenizer.encode(fields["text"]))
             return (tokens, tokens) if fields["text"].strip() else ([], [])
-        raise InputError(f"An example is {_FORMS}; this one has the keys {list(fields)}.")
+        raise InputError(f"An example is {_FORMS}; this one has values for {list(fields)}.")
 
     def _conversation(self, messages: Any, variables: Mapping[str, Any]) -> Labelled:
         tokens, is_reply = self._chat.labelled(messages, **variables)

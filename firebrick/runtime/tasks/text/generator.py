@@ -240,7 +240,8 @@ class TextGenerator:
         elif not (isinstance(lr, Real) and 0 <= lr < math.inf):
             raise InputError(f"lr is {lr!r}; it must be a finite number from 0 up.")
         objective = TextObjective(described, name, model.assets, self.tokenizer)
-        rows = TextRows(objective, ((f"In examples[{n}]", x) for n, x in enumerate(examples)))
+        placed = ((f"In examples[{number}]", each) for number, each in enumerate(examples))
+        rows = TextRows(objective, placed, "examples")
         step = TextSteps(model, rows, rows.checked_batch_size(batch_size, "batch_size"), accumulate)
         if shortfall := rows.shortfall():
             warnings.warn(shortfall, stacklevel=2)

@@ -69,11 +69,13 @@ class TextObjective:
 class TextRows:
     """The rows that examples make, each cut to the objective's length. It keeps no tokenizer.
 
-    Each example comes after its place, for an error to name. Rows that have nothing to learn are
-    left out.
+    Each example comes after its place, for an error to name, and `source` names them all. Rows
+    that have nothing to learn are left out.
     """
 
-    def __init__(self, objective: TextObjective, examples: Iterable[tuple[str, Any]]) -> None:
+    def __init__(
+        self, objective: TextObjective, examples: Iterable[tuple[str, Any]], source: str
+    ) -> None:
         self.program, self.row_counts = objective.program, objective.rows.lengths
         self._names, self._axes = objective.names, (objective.length, objective.target_length)
         self._row_axis, self._rows = objective.rows, list[tuple[np.ndarray, np.ndarray]]()
@@ -97,7 +99,8 @@ class TextRows:
             else:
                 self.left_out += 1
         if not self._rows:
-            raise InputError(f"There is nothing to learn. {self.shortfall() or 'Give examples.'}")
+            reason = self.shortfall() or "It is empty."
+            raise InputError(f"There is nothing to learn in {source}. {reason}")
         self._lengths = np.array([len(tokens) + len(labels) for tokens, labels in self._rows])
 
     def __len__(self) -> int:
