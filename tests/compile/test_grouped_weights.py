@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig
 from transformers.pytorch_utils import Conv1D
 
 import firebrick
@@ -14,7 +16,7 @@ from firebrick.export import replica
 from firebrick.export.overrides import grouped_weights
 from firebrick.export.weights.sources import tensors_of
 from tests.support.cli import report
-from tests.support.compare import everything, mse
+from tests.support.compare import compiled, everything, mse
 
 WORDS, WIDTH = 70, 40
 
@@ -219,3 +221,66 @@ def test_a_tied_head_keeps_8_bits_if_4_would_blur_its_logits(size, dtype):
     module[2].weight = nn.init.normal_(module[0].weight, std=size)
     recipe = firebrick.Recipe(module, (ids(0),), quantize="int4")
     assert tensors_of(recipe).by_name["0.weight"].dtype == dtype
+
+
+class Wrapped(nn.Module):
+    """A frozen layer that is called in some way, after one that trains."""
+
+    def __init__(self, call, layer=None):
+        super().__init__()
+        self.first, self.call = nn.Linear(WIDTH, WIDTH), call
+        self.layer = layer or nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.call(self.layer, self.first(x))
+
+
+def _scanned(layer, x):
+    return firebrick.scan(
+        lambda h, step: (h := layer(h + step).tanh(), h), x[:, 0], x.transpose(0, 1)
+    )[1].transpose(0, 1)
+
+
+WAYS = {
+    "scan": lambda: Wrapped(_scanned),
+    "checkpoint": lambda: Wrapped(
+        lambda f, x: checkpoint(lambda x: f(x).tanh(), x, use_reentrant=False)
+    ),
+    "vmap": lambda: Wrapped(lambda f, x: torch.func.vmap(f)(x)),
+    "vector": lambda: Wrapped(lambda f, x: x + f(x[0, 0]) + f.weight @ x[0, 1]),
+    "einsum": lambda: Wrapped(lambda f, x: torch.einsum("btk,nk->btn", x, f.weight)),
+    "lstm": lambda: Wrapped(lambda f, x: f(x)[0], nn.LSTM(WIDTH, WIDTH, batch_first=True)),
+    "encoder": lambda: Wrapped(
+        lambda f, x: f(x), nn.TransformerEncoderLayer(WIDTH, 2, 48, batch_first=True)
+    ),
+    "bfloat16": lambda: Wrapped(
+        lambda f, x: f(x.bfloat16()).float(), nn.Linear(WIDTH, WIDTH).bfloat16()
+    ),
+    "private": lambda: Wrapped(lambda f, x: f(x)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_a_weight_in_groups_works_however_it_is_reached(way, tmp_path):
+    torch.manual_seed(0)
+    module, x = WAYS[way](), torch.randn(4, 5, WIDTH)
+    privacy = firebrick.Privacy(noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.1)
+    optimizer = torch.optim.SGD(module.first.parameters())
+    objective = firebrick.Objective(
+        mse, (x, -x), optimizer, privacy=privacy if way == "private" else None
+    )
+    recipe = firebrick.Recipe(module, (x,), objective, quantize="int4")
+    facts = report("inspect", firebrick.build(recipe, tmp_path / "model.brick"))
+    assert facts["verification"] == "verified"
+    assert bool(facts["quantization_cost"]) == (way != "private")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:The model is built with", "ignore:.* has no weights")
+def test_a_deep_decoder_keeps_all_its_lengths(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 24}
+    LlamaConfig(vocab_size=500, num_attention_heads=4, **sizes).save_pretrained(tmp_path)
+    recipe = firebrick.from_huggingface(tmp_path / "config.json", length=16)
+    model = compiled(replace(recipe, methods={}, quantize="int4"))
+    assert model.predict(input_ids=[[3]], attention_mask=[[1]])["logits"].shape == (1, 1, 500)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from firebrick.export.ops.quantized import linear, quantized_rows
 from firebrick.export.replica import ModelTensors
 from firebrick.export.tensors.quantized import Form
-from firebrick.export.torch_compat import redispatch
+from firebrick.export.torch_compat import in_func_transform, redispatch
 from firebrick.runtime.format.quantized import GROUP_SUFFIXES, PANEL
 
 _GETTERS: dict[str, Any] = {name: getattr(Tensor, name).__get__ for name in ("T", "mT", "data")}
@@ -84,7 +84,8 @@ class WeightUses(TorchFunctionMode):
         if function in _TRANSPARENT:
             with self:
                 return redispatch(function, types, args, kwargs)
-        if not any(id(each) in self._views for each in (*args, *kwargs.values())):
+        is_used = any(id(each) in self._views for each in (*args, *kwargs.values()))
+        if not is_used or in_func_transform():  # the ops have no rules for vmap or torch.func.grad
             return function(*args, **kwargs)
         if (result := self._product(function, args, kwargs)) is None:
             result = function(*args, **kwargs)

@@ -17,6 +17,8 @@ _TOP, _MOST_STEP = 15, 255
 _LEAST = 1e-18  # for a scale of zeros. Its square is still a normal float32.
 # The search starts from these numbers of steps across a group's range. More than 15 clips its ends.
 _SPANS = (14.5, 15.0, 15.5, 16.0, 16.75)
+# The fit stays within these, or one dominant input could have the rest of its group clipped.
+_LEAST_SPAN, _MOST_SPAN = 12, 19
 # The columns' sizes are taken from about this many rows.
 _SAMPLED_ROWS = 512
 # An input or a column that seems idle still counts this much of a typical one.
@@ -115,7 +117,7 @@ def _in_4_bits(x: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
         found = torch.cat([step * covariance, step, level], 1)
         best = found if best is None else torch.where(found[:, :1] > best[:, :1], found, best)
     assert best is not None
-    step, level = best[:, 1:2].clamp(1 / (2 * _TOP), 2 / _TOP) * width, best[:, 2:]
+    step, level = best[:, 1:2].clamp(1 / _MOST_SPAN, 1 / _LEAST_SPAN) * width, best[:, 2:]
     scale, steps = _stored_steps(step.squeeze(1).T)
     steps = steps.round_().clamp_(1, _MOST_STEP)
     step = (steps * scale).T.unsqueeze(1)
