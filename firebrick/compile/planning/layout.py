@@ -79,7 +79,10 @@ def frozen_buckets(exported: Exported, layout: Layout) -> dict[int, frozenset[in
     serving = [flat for entry in entries for flat in entry.programs]
     served = buckets(exported.tensors) - buckets(name for x in serving for name in x.writes)
     frozen = served - buckets(n for x in exported.programs() for n in (*x.gradients, *x.writes))
-    found = dict.fromkeys(map(id, serving), frozen if 2 * size(frozen) > size(served) else served)
+    # A decoder's next token reads the weights as stored, which would undo a prompt's packing.
+    growing = {slot["name"] for x in layout.buckets if x.get("grows") for slot in x["tensors"]}
+    packing = (flat for flat in serving if growing.isdisjoint(flat.writes))
+    found = dict.fromkeys(map(id, packing), frozen if 2 * size(frozen) > size(served) else served)
     for objective in exported.objectives.values():
         for entry in (objective.gradient, objective.evaluate):
             if not isinstance(entry, str):

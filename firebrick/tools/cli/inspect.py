@@ -81,7 +81,9 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
     if delta is not None and not any("privacy" in each for each in spec["objectives"].values()):
         raise not_private()
     trained = {u["span"] for objective in spec["objectives"].values() for u in objective["updated"]}
-    slots = [(s, i in trained) for i, bucket in enumerate(spec["spans"]) for s in bucket["tensors"]]
+    # A decoder's cache is left out, since its size follows the sequence.
+    buckets = {i: each for i, each in enumerate(spec["spans"]) if not each.get("grows")}
+    slots = [(s, i in trained) for i, bucket in buckets.items() for s in bucket["tensors"]]
     return {
         "brick": path,
         "file_bytes": Path(path).stat().st_size if spec["modules"] else None,
@@ -102,7 +104,9 @@ def _facts(brick: Brick, path: str, delta: float | None) -> Facts:
             "trained_elements": sum(math.prod(slot["shape"]) for slot, on in slots if on),
             "bytes": sum(byte_size(slot) for slot, _ in slots),
             "optimizer_bytes": sum(memory.size for memory in brick.moments.values()),
-            "chunks": sum(len(chunk_ranges(s["size"], spec["chunk_size"])) for s in spec["spans"]),
+            "chunks": sum(
+                len(chunk_ranges(s["size"], spec["chunk_size"])) for s in buckets.values()
+            ),
             "tensors": [_array(slot) | {"trained": on} for slot, on in slots],
         },
         "run": (record := Run.saved_in(spec))

@@ -144,6 +144,18 @@ def test_the_file_and_the_plan_have_nothing_for_an_unused_context(built):
     assert_continues(model, built[1])
 
 
+def test_a_cache_gives_memory_back_and_keeps_its_sequence(built):
+    prefill(model := firebrick.load(built[0]), PROMPT)
+    model.methods["prefill"]([[5] * 4000], len(PROMPT), 4000)
+    model.memory.limit = limit = 3000 * TOKEN_BYTES
+    assert held(model) <= limit
+    model.memory.limit = "1GB"
+    assert_continues(model, built[1])  # this reads the spill file, and shortens the sequence
+    model.memory.limit = limit
+    assert_continues(model, built[1])
+    assert held(model) <= limit
+
+
 def test_a_clone_copies_only_the_tokens_that_it_keeps(built):
     prefill(model := firebrick.load(built[0]), PROMPT)
     model.methods["prefill"]([[5] * 2000], len(PROMPT), 2000)

@@ -52,7 +52,8 @@ def _gpt_neo(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any)
 
 def _bloom(module: Any, hidden: Tensor, residual: Tensor, alibi: Tensor, **ignored: Any) -> Any:
     """Its bias grows with the key's position, which in a softmax is to fall with the distance."""
-    heads = module._reshape(module.query_key_value(hidden))
+    fused = module.query_key_value(hidden).unflatten(-1, (module.num_heads, 3, module.head_dim))
+    heads = fused.transpose(1, 2).unbind(3)
     extras = {"scaling": module.inv_norm_factor, "by_distance": -alibi[:, 0]}
     return module.dense(_attention(module, *heads, **extras)[0].flatten(2)) + residual, None
 
