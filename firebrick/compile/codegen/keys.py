@@ -1,14 +1,13 @@
 """What the attention kernels of all targets share: the keys that a query sees, and its scores."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.elementary import tanh
 from firebrick.compile.codegen.evaluation import MemRefs, Point
-from firebrick.compile.codegen.iteration import vectors
 from firebrick.compile.codegen.values import Index, Value, greatest, select
-from firebrick.compile.ir.kernel import Attention, Columns
+from firebrick.compile.ir.kernel import Attention
 
 
 class KeyRange:
@@ -30,20 +29,6 @@ class KeyRange:
         first = self.first_seen(0)
         start, stop = (first + (self.end - first) * (number + n) // parts for n in (0, 1))
         return start, stop
-
-
-def computed(
-    kernel: Builder,
-    memories: MemRefs,
-    formulas: Sequence[Columns],
-    row: Sequence[Index],
-    lanes: int | None,
-) -> Iterator[tuple[Index, Value]]:
-    """Loops over the vectors of a row that has formulas, and yields each with its first column."""
-    for each in formulas:
-        for at, width in vectors(kernel, 0, each.count, each.count, lanes):
-            value = Point(kernel, memories, [*row, at], -1, width).value(each.value)
-            yield each.start + at, value.broadcast(width)
 
 
 def capped(score: Value, softcap: float | None) -> Value:

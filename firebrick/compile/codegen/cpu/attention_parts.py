@@ -17,10 +17,10 @@ from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
 from firebrick.compile.codegen.iteration import unravel, vectors
-from firebrick.compile.codegen.keys import KeyRange, capped, computed, finite, larger
+from firebrick.compile.codegen.keys import KeyRange, capped, finite, larger
 from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import INT32, Load
-from firebrick.compile.ir.kernel import Attention, AttentionParts, Kernel, Past
+from firebrick.compile.ir.kernel import Attention, AttentionParts, Columns, Kernel, Past
 from firebrick.runtime.sizes import bound, ceil_div
 
 # Short blocks keep the keys and the values streaming together, which memory serves faster.
@@ -42,10 +42,12 @@ def parts(
         batch = unravel(item, spec.shape)
         softmax = _Softmax(kernel, memories, attention, unit, batch)
         for row in kernel.each(0, attention.queries):
-            query = computed(kernel, memories, main_op.query_formulas, [*batch, row], softmax.lanes)
+            query = _computed(
+                kernel, memories, main_op.query_formulas, [*batch, row], softmax.lanes
+            )
             softmax.start(row, query)
         for _ in kernel.when(bool(main_op.key) and kernel.unify(batch[-1])[0].eq(count - 1)):
-            for at, value in computed(kernel, memories, main_op.key, [*batch, 0], softmax.lanes):
+            for at, value in _computed(kernel, memories, main_op.key, [*batch, 0], softmax.lanes):
                 softmax.matrix(attention.key).write(0, at, value)
         keys = KeyRange(kernel, memories, attention, batch)
         start, stop = keys.part(batch[-1], count)
@@ -54,6 +56,20 @@ def parts(
         own = greatest(start - keys.before, 0), stop - keys.before
         softmax.add(attention, bound(attention.keys), *own, keys.before)
         softmax.finish(main_op.output)
+
+
+def _computed(
+    kernel: Builder,
+    memories: MemRefs,
+    formulas: Sequence[Columns],
+    row: Sequence[Index],
+    lanes: int | None,
+) -> Iterator[tuple[Index, Value]]:
+    """Loops over the vectors of a row that has formulas, and yields each with its first column."""
+    for each in formulas:
+        for at, width in vectors(kernel, 0, each.count, each.count, lanes):
+            value = Point(kernel, memories, [*row, at], -1, width).value(each.value)
+            yield each.start + at, value.broadcast(width)
 
 
 class _Softmax:

@@ -1,14 +1,14 @@
 """Attention that stores no scores. A thread takes one query, or in the backward pass one key."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
-from firebrick.compile.codegen.gpu.workgroup import Workgroup
+from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.keys import KeyRange, capped, computed, finite
+from firebrick.compile.codegen.keys import KeyRange, capped, finite, larger
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, fma, greatest, least, select
 from firebrick.compile.ir.expressions import Expression, Load
@@ -17,6 +17,7 @@ from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
     AttentionParts,
+    Columns,
     Kernel,
     Past,
 )
@@ -33,7 +34,7 @@ class _Head:
     def __init__(
         self, kernel: Workgroup, memories: MemRefs, main_op: Attention, batch: Sequence[Index]
     ) -> None:
-        self._kernel, self._memories, self._main_op, self._batch = kernel, memories, main_op, batch
+        self._kernel, self._memories, self.attention, self._batch = kernel, memories, main_op, batch
         self.keys = KeyRange(kernel, memories, main_op, batch)
         self.zero = kernel.constant(0, main_op.query.dtype)
 
@@ -69,59 +70,120 @@ class _Head:
     def visible(self, query: Index) -> Index:
         """How many keys the query can see."""
         keys = self.keys
-        return least(keys.before + query + 1, keys.end) if self._main_op.causal else keys.end
+        return least(keys.before + query + 1, keys.end) if self.attention.causal else keys.end
 
     def score(self, query: Index, key: Index, query_row: MemRef, key_row: MemRef) -> Value:
-        main_op = self._main_op
+        main_op = self.attention
         score = capped(self.dot(query_row, key_row, main_op.width) * main_op.scale, main_op.softcap)
         return score if main_op.bias is None else score + self.at(main_op.bias, query, key)
 
     def dropped(self, value: Value, query: Index, key: Index) -> Value:
-        factor = self._main_op.dropout
+        factor = self.attention.dropout
         return value if factor is None else value * self.at(factor, query, key)
 
 
+def _sources(
+    head: _Head, start: Index, stop: Index
+) -> Iterator[tuple[Attention | Past, Index, Index, Index]]:
+    """What holds these keys: each source, the range that it has, and the key in its first row."""
+    before, attention = head.keys.before, head.attention
+    if attention.past:
+        yield attention.past, start, least(stop, before), 0
+    yield attention, greatest(start, before), stop, before
+
+
 def output(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: AttentionOutput) -> None:
-    attention, is_part = main_op.attention, isinstance(main_op, AttentionParts)
+    attention = main_op.attention
     for item in kernel.spread(spec.size * attention.queries):
         *batch, query = unravel(item, (*spec.shape, attention.queries))
         head = _Head(kernel, memories, attention, batch)
-        own = head.own(attention.width, None if is_part else head.row(attention.query, query))
+        own = head.own(attention.width, head.row(attention.query, query))
         sums, state = head.own(attention.value_width), kernel.unify(-math.inf, head.zero)
-        before = head.keys.before
-        if isinstance(main_op, AttentionParts):
-            for at, value in computed(
-                kernel, memories, main_op.query_formulas, [*batch, query], None
-            ):
-                own.store(at, value)
-            # Each query's thread stores the same key, and then reads it.
-            for _ in kernel.when(kernel.unify(batch[-1])[0].eq(spec.shape[-1] - 1)):
-                for at, value in computed(kernel, memories, main_op.key, [*batch, 0], None):
-                    head.row(attention.key, 0).store(at, value)
-            start, stop = head.keys.part(batch[-1], spec.shape[-1])
-        else:
-            start, stop = head.keys.first_seen(query), head.visible(query)
-        # Each source, the range of its keys, and the key that is its first row.
-        sources: list[tuple[Attention | Past, Index, Index, Index]] = []
-        sources += [(attention.past, start, least(stop, before), 0)] if attention.past else []
-        for source, first, last, zero in [
-            *sources,
-            (attention, greatest(start, before), stop, before),
-        ]:
+        seen = head.keys.first_seen(query), head.visible(query)
+        for source, first, last, zero in _sources(head, *seen):
             with kernel.loop(first, last, carry=state) as (key, state):
                 old, total = state
                 score = head.score(query, key, own, head.row(source.key, key - zero))
-                row_max = select(score > old, score, old)  # a NaN still reaches its weight
+                row_max = larger(score, old)
                 correction, weight = (exp_nonpositive(x - finite(row_max)) for x in (old, score))
-                row = head.row(source.value, key - zero)
-                head.add(sums, row, head.dropped(weight, query, key), correction)
+                value = head.row(source.value, key - zero)
+                head.add(sums, value, head.dropped(weight, query, key), correction)
                 state.update([row_max, fma(total, correction, weight)])
         row_max, total = state
         # A query that sees no key gives zeros, as in torch.
-        reciprocal_sum = select(total.eq(0), int(is_part), 1 / total)
+        reciprocal_sum = select(total.eq(0), 0, 1 / total)
         head.write(main_op.output, query, sums, reciprocal_sum)
-        head.row(attention.row_max, query).store(0, row_max if is_part else finite(row_max))
+        head.row(attention.row_max, query).store(0, finite(row_max))
         head.row(attention.reciprocal_sum, query).store(0, reciprocal_sum)
+
+
+def parts(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: AttentionParts) -> None:
+    """A workgroup takes one query. Its threads score a key each, and then sum a column each."""
+    attention, dtype = main_op.attention, main_op.attention.query.dtype
+    own, scores = kernel.shared(dtype, attention.width), kernel.shared(dtype, THREADS)
+    # Each column keeps a row max and a total beside its sum, so that none waits for another.
+    state = [kernel.shared(dtype, attention.value_width) for _ in range(3)]
+
+    def columns(count: int) -> Iterator[Index]:
+        for thread in kernel.threads():
+            yield from kernel.each(thread, count, THREADS)
+
+    def compute(formulas: Sequence[Columns], index: Sequence[Index], row: MemRef) -> None:
+        for each in formulas:
+            for at in columns(each.count):
+                value = Point(kernel, memories, [*index, at], -1, None).value(each.value)
+                row.store(each.start + at, value)
+
+    def add_block(values: MemRef, stride: int, count: Index) -> None:
+        for column in columns(attention.value_width):
+            old, *sums = (each.load(column) for each in state)
+            with kernel.loop(0, count, carry=[old]) as (key, highest):
+                highest.update([larger(scores.load(key), highest[0])])
+            peak = finite(highest[0])
+            with kernel.loop(0, count, carry=[x * exp_nonpositive(old - peak) for x in sums]) as (
+                key,
+                new,
+            ):
+                weight = exp_nonpositive(scores.load(key) - peak)
+                new.update(
+                    [new[0] + weight, fma(values.load(key * stride + column), weight, new[1])]
+                )
+            for memory, value in zip(state, [*highest, *new], strict=True):
+                memory.store(column, value)
+
+    for item in kernel.share(spec.size * attention.queries):
+        *batch, query = unravel(item, (*spec.shape, attention.queries))
+        head = _Head(kernel, memories, attention, batch)
+        compute(main_op.query_formulas, [*batch, query], own)
+        # The workgroup of each query stores the same key, and then reads it.
+        for _ in kernel.when(
+            bool(main_op.key) and kernel.unify(batch[-1])[0].eq(spec.shape[-1] - 1)
+        ):
+            compute(main_op.key, [*batch, 0], head.row(attention.key, 0))
+        for column in columns(attention.value_width):
+            for memory, value in zip(state, (-math.inf, 0, 0), strict=True):
+                memory.store(column, kernel.constant(value, dtype))
+        kernel.barrier()
+        for source, start, stop, zero in _sources(head, *head.keys.part(batch[-1], spec.shape[-1])):
+            for first in kernel.each(start, stop, THREADS):
+                count = least(stop - first, THREADS)
+                for thread in kernel.threads():
+                    for _ in kernel.when(thread < count):
+                        key = head.row(source.key, first + thread - zero)
+                        scores.store(thread, head.score(query, first + thread, own, key))
+                kernel.barrier()
+                add_block(
+                    head.row(source.value, first - zero), source.value.address.strides[-2], count
+                )
+                kernel.barrier()
+        for column in columns(attention.value_width):
+            row_max, total, summed = (each.load(column) for each in state)
+            reciprocal = 1 / select(total.eq(0), 1, total)
+            head.row(main_op.output, query).store(column, summed * reciprocal)
+            for _ in kernel.when(kernel.unify(column)[0].eq(0)):
+                head.row(attention.row_max, query).store(0, row_max)
+                head.row(attention.reciprocal_sum, query).store(0, reciprocal)
+        kernel.barrier()
 
 
 def gradients(

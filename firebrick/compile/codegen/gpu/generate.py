@@ -20,6 +20,7 @@ from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
+    AttentionParts,
     Cumulative,
     FromPlanes,
     Kernel,
@@ -87,6 +88,8 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
             transform = Transform(kernel, memories, spec, main_op, 1, None)
             for item in kernel.spread(math.prod(transform.shape)):
                 transform.emit(unravel(item, transform.shape))
+        case AttentionParts():
+            attention.parts(kernel, memories, spec, main_op)
         case AttentionOutput():
             attention.output(kernel, memories, spec, main_op)
         case AttentionGradients():
