@@ -149,15 +149,19 @@ def test_a_tuned_adapter_decodes_as_it_predicts(quantize, tmp_path):
     options = {"length": LENGTH, "context": CONTEXT, "train": True, "lora": 2, "lr": 0.05}
     recipe = replace(firebrick.from_huggingface(tmp_path, **options), quantize=quantize)
     model = firebrick.load(firebrick.build(recipe, tmp_path / "a.brick"))
-    for _ in range(3):
-        model.train_step(**recipe.train.batch)
 
     def whole(source, decoder_input_ids):
         inputs = {"input_ids": source, "attention_mask": torch.ones_like(source)}
         return model.predict(**inputs, decoder_input_ids=decoder_input_ids)
 
-    # A rounding of the activations may fall the other way.
-    assert_decodes(model.methods, whole, SOURCE, atol=0.1 if quantize else 1e-4)
+    before = whole(SOURCE, TOKENS).logits
+    for _ in range(3):
+        model.train_step(**recipe.train.batch)
+    after = whole(SOURCE, TOKENS).logits
+    # A quantized model's cache is float16, which tips roundings of its int8 activations.
+    atol = 2 / 127 * np.abs(after).max() if quantize else 1e-4
+    assert np.abs(after - before).max() > 10 * atol
+    assert_decodes(model.methods, whole, SOURCE, atol=atol)
 
 
 @pytest.mark.parametrize("mels", [80, 128])
