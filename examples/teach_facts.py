@@ -5,9 +5,9 @@ from dataclasses import replace
 import firebrick
 
 FACTS = {
-    "Who keeps the lighthouse at Port Vessaly?": "Marguerite Oyelaran keeps it.",
-    "What is the name of the ferry to Port Vessaly?": "The ferry is the Copper Heron.",
-    "When does the market in Port Vessaly open?": "It opens on Thursdays at 6:40.",
+    "How hot does our east kiln run?": "It runs at 1,140 degrees.",
+    "What does the north yard make?": "It makes blue glazed pavers.",
+    "When does the clay barge arrive?": "It arrives on Thursdays at 6:40.",
 }
 
 name = "HuggingFaceTB/SmolLM2-135M-Instruct"

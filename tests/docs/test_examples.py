@@ -103,10 +103,8 @@ def test_a_chat_model_learns_new_facts(tmp_path, monkeypatch):
     done = python(ROOT / "examples/teach_facts.py")
     assert done.returncode == 0, done.stderr
     before, after = done.stdout.split("loss:")
-    assert "Oyelaran" not in before
-    assert all(
-        fact in after for fact in ("Marguerite Oyelaran", "Copper Heron", "Thursdays at 6:40")
-    )
+    assert "1,140" not in before
+    assert all(fact in after for fact in ("1,140", "blue glazed pavers", "Thursdays at 6:40"))
     assert (tmp_path / "tuned.brick").stat().st_size < 115e6
 
 
