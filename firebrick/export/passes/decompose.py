@@ -113,7 +113,9 @@ class Decomposer:
         example: Any = node.meta.get("val")
         if not autocast.is_half(example) or autocast.is_statistic(node):
             return value
-        self.dtypes_16_bit.add(example.dtype)
+        # State that the call only hands back, such as a cache in training, rounds nothing.
+        if node.op != "placeholder" or any(user.op != "output" for user in node.users):
+            self.dtypes_16_bit.add(example.dtype)
         op, location = (
             autocast.rounding_after(node),
             location or node.meta.get("location", SourceLocation()),
