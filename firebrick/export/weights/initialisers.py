@@ -22,6 +22,7 @@ from firebrick.export.torch_compat import (
     wrapping_truncated_normal,
 )
 from firebrick.export.weights.constructors import traceless_writes
+from firebrick.export.weights.peft_keys import require_independent_of_base
 from firebrick.runtime.errors import BuildError, FirebrickError
 from firebrick.runtime.state.edits import some
 
@@ -92,6 +93,10 @@ def _require_repeated(
             f"the meta device. {advice}"
         )
     for module in modules:
+        if hasattr(module, "base_layer") and hasattr(module, "adapter_layer_names"):
+            # peft's layers write to their base only for the adapters that this refuses.
+            require_independent_of_base(tensors.model, "The recipe's seed")
+            continue
         for place, targets in traceless_writes(module, RESET_METHODS + _SCHEMES):
             names = [tensors.name_of(each) or "" for each in targets]
             if (lost := [n for n in names if n in unchosen]) and not any(

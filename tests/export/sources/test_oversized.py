@@ -75,3 +75,7 @@ def test_it_builds_and_trains(folder, monkeypatch, tmp_path, source):
     recipe = firebrick.from_huggingface(folder / source, length=8, lora=2, train=True)
     model = firebrick.load(firebrick.build(replace(recipe, quantize="int4"), tmp_path / "brick"))
     assert model.check().ok
+    # The float16 cache is no reason to hold gradients less tightly.
+    found = firebrick.verify(tmp_path / "brick", replace(recipe, quantize="int4"), steps=1)
+    assert found.ok
+    assert max(each.allowed for each in found.comparisons if each.kind == "gradient") < 1e-3
