@@ -39,6 +39,11 @@ def test_integer_products_are_exact_on_the_rounded_activations():
 
 
 @pytest.mark.slow
+def test_they_are_exact_at_extreme_widths():
+    check(*products([(4, 2, 1), (8, 2, 33), (4, 9000, 31), (8, 17, 30000), (4, 40, 65536)]))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3-vnni", "x86-64-v4", "x86-64-v4-vnni"])
 def test_other_x86_instructions_give_them(target, monkeypatch):
     use_tile(target, monkeypatch)
