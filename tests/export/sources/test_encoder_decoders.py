@@ -141,8 +141,10 @@ def test_an_architecture_that_takes_no_cache_generates_through_predict(tmp_path)
 
 
 @slow
-@pytest.mark.parametrize("quantize", [None, "int4"])
-def test_a_tuned_adapter_decodes_as_it_predicts(quantize, tmp_path):
+@pytest.mark.parametrize(("quantize", "cache"), [(None, 32), ("int4", 32), ("int4", 16)])
+def test_a_tuned_adapter_decodes_as_it_predicts(quantize, cache, tmp_path, monkeypatch):
+    if cache == 32:
+        monkeypatch.setattr("firebrick.export.weights.sources.IN_GROUPS", ())
     sizes = {"d_model": 72, "d_kv": 24, "num_layers": 1}  # large enough to be quantized
     config = transformers.AutoConfig.for_model("t5", **RELATIVE | sizes)
     transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
@@ -158,8 +160,8 @@ def test_a_tuned_adapter_decodes_as_it_predicts(quantize, tmp_path):
     for _ in range(3):
         model.train_step(**recipe.train.batch)
     after = whole(SOURCE, TOKENS).logits
-    # A quantized model's cache is float16, which tips roundings of its int8 activations.
-    atol = 2 / 127 * np.abs(after).max() if quantize else 1e-4
+    # A cache in float16 tips roundings of the int8 activations after it.
+    atol = 2 / 127 * np.abs(after).max() if cache == 16 else 1e-4
     assert np.abs(after - before).max() > 10 * atol
     assert_decodes(model.methods, whole, SOURCE, atol=atol)
 
