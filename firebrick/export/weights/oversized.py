@@ -28,7 +28,7 @@ from firebrick.runtime.system.detect import allocatable, available_memory
 # A model of fewer bytes is always loaded, and a tensor of fewer elements.
 LEAST_BYTES, LEAST_ELEMENTS = 256 << 20, 1 << 16
 # A build needs room beside the model, so it loads one only if memory could hold this many.
-_COPIES = 2
+_COPIES = 3
 _DEVIATION = 0.02  # of transformers' own initial weights
 
 

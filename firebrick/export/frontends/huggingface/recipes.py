@@ -97,7 +97,7 @@ def from_huggingface(
     Returns:
         A recipe whose `model` is the transformers model. To save trained weights as a checkpoint,
         call `write_back(model, recipe.model)` and then `recipe.model.save_pretrained(folder)`.
-        A model that would take over half of the available memory stays on the meta device, and
+        A model that takes over a third of the available memory stays on the meta device, and
         the build reads it tensor by tensor.
 
     Raises:
