@@ -129,7 +129,7 @@ def _train(arguments: argparse.Namespace, job: Job) -> Outcome:
         _check_own_schedule(model, settings)
         model.metadata |= scaling
         lr, trainer = settings.lr, model.objectives[settings.objective]
-        if is_text and lr is None and not saved and (lr := usual_rate(manifest, trainer)):
+        if is_text and lr is None and not saved and (lr := usual_rate(model.assets, trainer)):
             say(f"The adapter learns at a rate of {lr:g}; --lr chooses another.")
         if lr is not None and not saved:
             _set_rates(model, settings.objective, lr)

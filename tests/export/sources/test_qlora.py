@@ -9,6 +9,7 @@ import torch
 
 import firebrick
 from firebrick.runtime.format.brick import read_brick
+from firebrick.runtime.tasks.text.settings import DecodingSettings
 from tests.support.cli import report
 from tests.support.language import save_checkpoint
 
@@ -47,7 +48,9 @@ def test_a_tuned_brick_answers_and_peft_loads_its_adapter(mode, tmp_path):
 
     sizes = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 24, "num_hidden_layers": 2}
     base, tokenizer = save_checkpoint(tmp_path, **sizes, initializer_range=0.1)
-    recipe = firebrick.from_huggingface(tmp_path, train=True, lora=8, lr=0.01, length=48)
+    recipe = firebrick.from_huggingface(tmp_path, train=True, lora=8, length=48)
+    given = firebrick.from_huggingface(tmp_path, train=True, lora=8, lr=5e-5, length=48)
+    assert DecodingSettings.of(given.assets).adapter_rate is None
     path = firebrick.build(replace(recipe, quantize=mode), tmp_path / "chat.brick")
     chat, lean = (
         firebrick.TextGenerator(firebrick.load(path, rungs=rungs))
@@ -55,17 +58,14 @@ def test_a_tuned_brick_answers_and_peft_loads_its_adapter(mode, tmp_path):
     )
     assert chat.generate(QUESTION, 12).text != ANSWER
     examples = [{"prompt": QUESTION, "completion": ANSWER}]
-    np.testing.assert_array_equal(chat.fit(examples), lean.fit(examples))
+    np.testing.assert_array_equal(chat.fit(examples, lr=0.01), lean.fit(examples, lr=0.01))
     assert chat.generate(QUESTION, 12).text == ANSWER
 
-    # At the build's default rate, both ways to train take one that suits an adapter.
-    with firebrick.load(path) as model:
-        model.param_groups[0]["lr"] = 5e-5
-        model.save(plain := tmp_path / "plain.brick")
-        usual = firebrick.TextGenerator(model).fit(examples, 2, anneal=False)
-    chosen = firebrick.TextGenerator(firebrick.load(plain)).fit(examples, 2, lr=1e-3, anneal=False)
+    # The build was given no rate, so both ways to train take one that suits an adapter.
+    usual = firebrick.TextGenerator(firebrick.load(path)).fit(examples, 2, anneal=False)
+    chosen = firebrick.TextGenerator(firebrick.load(path)).fit(examples, 2, lr=1e-3, anneal=False)
     (data := tmp_path / "chats.jsonl").write_text(json.dumps(examples[0]))
-    done = report("train", plain, data, "-o", tmp_path / "tuned.brick", "--steps", 2)
+    done = report("train", path, data, "-o", tmp_path / "tuned.brick", "--steps", 2)
     assert [*usual] == [*chosen] == pytest.approx([each["loss"] for each in done["epochs"]])
 
     chat.model.save_adapter(tmp_path / "adapter")

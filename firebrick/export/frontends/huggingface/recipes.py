@@ -35,7 +35,7 @@ from firebrick.export.weights.peft import SavedAdapter, add_lora
 from firebrick.export.weights.pretrained import load_pretrained
 from firebrick.runtime.privacy.accountant import Privacy
 from firebrick.runtime.tasks.text.settings import DecodingSettings
-from firebrick.runtime.tasks.text.training import BUILD_RATE
+from firebrick.runtime.tasks.text.training import ADAPTER_RATE, BUILD_RATE
 
 # For a config that names no architecture, the task is the first of these that its model supports.
 _USUAL = (
@@ -55,7 +55,7 @@ def from_huggingface(
     length: int | None = None,
     context: int | None = None,
     train: bool = False,
-    lr: float = BUILD_RATE,
+    lr: float | None = None,
     average_decay: float | None = None,
     privacy: Privacy | None = None,
     lora: int | None = None,
@@ -87,8 +87,8 @@ def from_huggingface(
         context: The most tokens in a sequence that the brick generates, with its prompt. The
             default is `length`.
         train: Adds a fine-tuning step, with AdamW and clipping at norm 1.
-        lr: The learning rate that training starts with. If an adapter is left at the default,
-            `TextGenerator.fit` and `firebrick train` on texts take 1e-3.
+        lr: The learning rate that training starts with. If it is None, that is 5e-5, and an
+            adapter learns texts at 1e-3 in `TextGenerator.fit` and `firebrick train`.
         average_decay: As in `Objective`. It needs `train`.
         privacy: As in `Objective`. It needs `train`.
         lora: The rank of a new LoRA adapter.
@@ -111,7 +111,7 @@ def from_huggingface(
     for name, count in {"batch_size": batch_size, "length": length, "context": context}.items():
         if count is not None and (not isinstance(count, int) or count < 1):
             raise BuildError(f"{name} is {count!r}; it must be a positive integer.")
-    if not lr >= 0:
+    if lr is not None and not lr >= 0:
         raise BuildError(f"lr is {lr}; it must be at least 0.")
     extras: Any = {"average_decay": average_decay, "privacy": privacy}
     for name in (name for name, value in extras.items() if value is not None and not train):
@@ -134,21 +134,23 @@ def from_huggingface(
         if train:
             loss, batch, weight = (HEADS[task].training if task else no_training)(model, inputs)
             extras["dynamic_shapes"] = examples.dynamic_shapes(batch, HEADS[task or ""].label_axis)
-            optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=BUILD_RATE if lr is None else lr)
             objective = Objective(
                 loss, batch, optimizer, 1.0, batch_weight=weight, micro_batches=False, **extras
             )
         model.save_pretrained = partial(save_pretrained, model)
         methods, assets = {}, preprocessing_of(model, os.fspath(repo), adapter)
+        rate = ADAPTER_RATE if train and lr is None and (lora or saved) else None
+        settings = partial(DecodingSettings, adapter_rate=rate)
         if task == "text-generation":
             decoding = decoding_methods(model, examples.context(context))
             methods = decoding.methods
             rotary: Any = {"stable": decoding.stable, "restarts": decoding.restarts}
-            assets |= DecodingSettings(decoding.context, decoding.rewinds, **rotary).assets()
+            assets |= settings(decoding.context, decoding.rewinds, **rotary).assets()
         elif "decoder_input_ids" in inputs and model.can_generate():
             decoding = encoder_decoder_methods(model, examples.context(context), *examples.source())
             methods = decoding.methods
-            assets |= DecodingSettings(decoding.context, rewinds=True, has_encoder=True).assets()
+            assets |= settings(decoding.context, rewinds=True, has_encoder=True).assets()
         elif context is not None:
             raise BuildError(f"context is for a model that generates, but the task is {task}.")
     if oversized:

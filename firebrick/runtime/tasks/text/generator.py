@@ -212,7 +212,7 @@ class TextGenerator:
                 the brick takes.
             accumulate: The batches in a step. Each counts by its tokens, as in one large batch.
             lr: The learning rate of this call. By default the model's own, or 1e-3 for an adapter
-                whose rate is still the build's default.
+                that was given none.
             seed: With the model's step count, it decides the order of the rows.
             anneal: Whether the learning rate falls to zero along a cosine, and is then put back.
 
@@ -234,7 +234,7 @@ class TextGenerator:
         check_integer("accumulate", accumulate, 1)
         described, (name,) = session_of(model).state.manifest, model.objectives
         if lr is None:
-            lr = usual_rate(described, model.objectives[name])
+            lr = usual_rate(model.assets, model.objectives[name])
         elif model.is_scheduled:
             raise InputError("This brick follows its own schedule, so it takes no lr.")
         elif not (isinstance(lr, Real) and 0 <= lr < math.inf):

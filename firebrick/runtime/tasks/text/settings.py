@@ -23,6 +23,7 @@ class DecodingSettings:
     # So a longer prompt is one call from position 0, and its keys serve no other prompt.
     stable: int | None = None
     restarts: bool = False  # whether a sequence is read again when it grows past `stable`
+    adapter_rate: float | None = None  # for learning texts, if the build was given no rate
 
     def assets(self) -> dict[str, bytes]:
         return {DECODING: json.dumps(asdict(self)).encode()}

@@ -13,7 +13,13 @@ from firebrick.runtime.manifest import Manifest
 from firebrick.runtime.model import Model
 from firebrick.runtime.tasks.loop import check_integer
 from firebrick.runtime.tasks.text.examples import IGNORED, Labeller
-from firebrick.runtime.tasks.text.settings import DECODING, GENERATION_CONFIG, as_ids, json_of
+from firebrick.runtime.tasks.text.settings import (
+    DECODING,
+    GENERATION_CONFIG,
+    DecodingSettings,
+    as_ids,
+    json_of,
+)
 from firebrick.runtime.tasks.text.tokenizer import Tokenizer
 from firebrick.runtime.training.trainer import Trainer
 
@@ -169,11 +175,11 @@ def in_pieces(numbers: np.ndarray, size: int) -> list[np.ndarray]:
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
-def usual_rate(described: Manifest, trainer: Trainer) -> float | None:
+def usual_rate(assets: Mapping[str, bytes], trainer: Trainer) -> float | None:
     """The learning rate to take in place of the trainer's own, if nobody has chosen that."""
     is_default = all(group["lr"] == BUILD_RATE for group in trainer.param_groups)
-    is_free = is_default and not trainer.is_scheduled
-    return ADAPTER_RATE if described.get("adapter") and is_free else None
+    settings = DecodingSettings.of(assets)
+    return settings.adapter_rate if settings and is_default and not trainer.is_scheduled else None
 
 
 class TextSteps:
