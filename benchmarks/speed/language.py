@@ -22,7 +22,7 @@ import torch
 import transformers
 
 import firebrick
-from benchmarks.harness import in_llama_cpp, rounds
+from benchmarks.harness import bandwidth, in_llama_cpp, rounds
 from benchmarks.harness.watching import in_own_process
 
 KINDS = {"int4": "Q4_0", "int8-dynamic": "Q8_0"}
@@ -63,16 +63,6 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def bandwidth() -> float:
-    """Bytes a second, by the fastest of several ways to read a gigabyte."""
-    matrix, row, best = torch.rand(1 << 16, 1 << 12), torch.rand(1 << 12), math.inf
-    ways = matrix.sum, lambda: matrix @ row, lambda: matrix.numpy() @ row.numpy()
-    for way in ways:
-        time.sleep(rounds.PAUSE_SECONDS)
-        best = min(best, statistics.median(rounds.timed(lambda _, way=way: way(), 0.3)))
-    return matrix.nbytes / best
-
-
 def our_step(model: firebrick.Model) -> Step:
     prefill, decode = model.methods["prefill"], model.methods["decode"]
     return lambda tokens, at: (
@@ -82,12 +72,16 @@ def our_step(model: firebrick.Model) -> Step:
     )
 
 
-def race(steps: dict[str, Step], count: int) -> dict[tuple[str, str], float]:
-    """Median tokens a second, by work and contender."""
+def race(
+    steps: dict[str, Step], count: int, reader: bandwidth.Reader
+) -> tuple[dict[tuple[str, str], float], float]:
+    """Median tokens a second, by work and contender, and the memory's bytes a second between."""
     tokens = np.random.default_rng(0).integers(1000, size=max(PROMPTS)).tolist()
-    seconds = defaultdict(list)
+    seconds, rates = defaultdict(list), []
     for number in range(count + 1):  # the first round only warms up
         for prompt in PROMPTS[: None if number else 1]:
+            time.sleep(rounds.PAUSE_SECONDS)
+            rates.append(reader.bytes_a_second())
             for name, step in steps.items():
                 time.sleep(rounds.PAUSE_SECONDS)
                 marks = [time.perf_counter()]
@@ -99,7 +93,8 @@ def race(steps: dict[str, Step], count: int) -> dict[tuple[str, str], float]:
                 reading, writing = np.diff(marks)
                 seconds[f"prompt of {prompt}", name] += [reading / prompt] * bool(number)
                 seconds[f"decoding after {prompt}", name] += [writing / DECODED] * bool(number)
-    return {key: 1 / statistics.median(each) for key, each in seconds.items()}
+    speeds = {key: 1 / statistics.median(each) for key, each in seconds.items()}
+    return speeds, statistics.median(rates)
 
 
 def perplexity(texts: np.ndarray, log_probabilities: Callable[[np.ndarray], np.ndarray]) -> float:
@@ -130,18 +125,19 @@ def compare(options: argparse.Namespace, kind: str, folder: Path, exact: float |
     model = firebrick.load(brick, threads=options.threads)
     peers = [in_llama_cpp.Decoder(file, CONTEXT, options.threads, flash) for flash in (True, False)]
     steps = {"ours": our_step(model), "flash": peers[0].logits, "plain": peers[1].logits}
-    speeds = race(steps, options.rounds)
+    speeds, limit = race(steps, options.rounds, bandwidth.Reader(options.threads))
     print()
     rounds.print_heads(["tokens a second", kind, theirs, "ratio"])
     for work in sorted({work for work, _ in speeds} - {f"prompt of {PROMPTS[0]}"}):
         ours, peer = speeds[work, "ours"], max(speeds[work, "flash"], speeds[work, "plain"])
         rounds.print_row([work, f"{ours:.1f}", f"{peer:.1f}", f"{ours / peer:.2f}x"])
     sizes = sum(each.nbytes for each in _distinct(model)), file.stat().st_size
-    first, limit = f"decoding after {PROMPTS[0]}", bandwidth()
-    rates = speeds[first, "ours"], max(speeds[first, "flash"], speeds[first, "plain"])
+    decoding = [f"decoding after {prompt}" for prompt in PROMPTS]
+    ours, flash, plain = (statistics.median(speeds[x, name] for x in decoding) for name in steps)
+    rates = ours, max(flash, plain)
     shares = [f"{size * rate / limit:.0%}" for size, rate in zip(sizes, rates, strict=True)]
     rounds.print_row(["weights, MB", *(f"{size / 1e6:.0f}" for size in sizes), ""])
-    rounds.print_row([f"of {limit / 1e9:.1f} GB/s, {first}", *shares, ""])
+    rounds.print_row([f"of {limit / 1e9:.1f} GB/s, in decoding", *shares, ""])
     if exact:
         texts = real_texts(repo)
         found = (

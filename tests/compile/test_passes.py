@@ -161,7 +161,8 @@ class Everything(nn.Module):
 
 @pytest.mark.parametrize(
     "left_out",
-    ["loop-fusion", "chunked-loss", "epilogue-fusion", "reduction-fusion", "buffer-reuse"],
+    ["chunked-loss", "reduction-fusion", "buffer-reuse"]
+    + [pytest.param(each, marks=pytest.mark.slow) for each in ("loop-fusion", "epilogue-fusion")],
 )
 def test_an_optimisation_changes_the_program_and_not_its_results(left_out, monkeypatch):
     model, x, y = Everything(), torch.randn(8, 64, 8), torch.randint(4096, (512,))

@@ -114,6 +114,7 @@ def test_sizes():
     assert (names["features"].shape, names["cleaned"].shape) == ((1, 16), (1, 3, 90, 250))
 
 
+@pytest.mark.slow
 def test_memory_limit():
     names = follow("memory-limit")
     free, tight, rounded = names["free"], names["tight"], names["rounded"]

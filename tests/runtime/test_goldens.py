@@ -27,7 +27,7 @@ from tests.support.memory_models import wide_recipe
 
 aten = torch.ops.aten
 RUNNABLE = [name for name, target in TARGETS.items() if not missing_features(target.module)]
-FOREIGN = next(name for name in TARGETS if name not in RUNNABLE)
+FOREIGN = next(name for name, each in TARGETS.items() if name not in RUNNABLE and not each.parent)
 
 
 class Net(nn.Module):

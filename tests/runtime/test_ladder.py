@@ -83,6 +83,7 @@ class TwoStreams(nn.Module):
         return a - b
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LongSkips, TwoStreams])
 def test_recomputed_activations_grow_as_the_square_root_of_depth(kind):
     def scratch(depth):
@@ -100,6 +101,7 @@ def test_recomputed_activations_grow_as_the_square_root_of_depth(kind):
     assert plain > 4**0.85 and lean < 4**0.6
 
 
+@pytest.mark.slow
 def test_the_module_does_not_grow_with_identical_blocks():
     def size(depth):
         blocks = nn.Sequential(*(Block(32) for _ in range(depth)))

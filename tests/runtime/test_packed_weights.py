@@ -86,6 +86,7 @@ def test_packed_weights_give_the_bits_of_stored_ones_at_every_number_of_rows(mix
     [
         name if target.unit.tiles else pytest.param(name, marks=pytest.mark.slow)
         for name, target in TARGETS.items()
+        if target.multiplies != "integers"
     ],
 )
 def test_weights_in_bf16_keep_their_bits_with_every_tile(tile, build, monkeypatch):

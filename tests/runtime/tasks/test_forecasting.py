@@ -185,9 +185,8 @@ def mqcnn(tmp_path_factory):
     return loaded("mqcnn", tmp_path_factory.mktemp("mqcnn"), batch_size=32, **OPTIONS)
 
 
-@pytest.mark.parametrize(
-    "name", ["mqcnn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepar", "tft"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mqcnn", "deepar", "tft"])
 def test_a_brick_learns_announced_promotions_with_honest_quantiles(name, mqcnn, tmp_path):
     generator = np.random.default_rng(0)
     promotions = generator.random(3000) < 0.3

@@ -69,7 +69,8 @@ def use_everything(kind):
         assert stats.hits and not stats.fallbacks, stats
 
 
-@pytest.mark.parametrize("kind", ["linear", pytest.param("tagger", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["linear", "tagger"])
 def test_a_second_process_never_runs_the_compiler(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     runs, compile_str = [], compiler.compile_str

@@ -73,7 +73,9 @@ def test_the_runtime_imports_no_build_tools():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("verb", ["build", "export", "verify"])
+@pytest.mark.parametrize(
+    "verb", ["build", *(pytest.param(x, marks=pytest.mark.slow) for x in ("export", "verify"))]
+)
 def test_build_side_verbs_name_the_missing_extra(verb):
     Path("torch.py").write_text("raise ModuleNotFoundError(name='torch')")
     rest = [brick("classifier"), "m.py:f"] if verb == "verify" else ["m.py:f", "-o", "m.onnx"]

@@ -32,7 +32,7 @@ class DecodingSettings:
     def of(cls, assets: Mapping[str, bytes]) -> "DecodingSettings | None":
         if DECODING not in assets:
             return None
-        saved, known = json_of(assets, DECODING), {field.name for field in fields(cls)}
+        saved, known = json.loads(assets[DECODING]), {field.name for field in fields(cls)}
         return cls(**{name: value for name, value in saved.items() if name in known})
 
 
