@@ -27,6 +27,7 @@ def own_model(tmp_path_factory):
     return folder / "own_model.brick"
 
 
+@pytest.mark.slow
 def test_own_model(own_model):
     scores = firebrick.load(own_model).predict([[0.1, 0.2], [1.5, -1.0]])
     assert scores.argmax(-1).tolist() == [1, 0]

@@ -152,6 +152,7 @@ def test_the_command_shares_a_partial_batch_unequally(folder, monkeypatch):
     torch.testing.assert_close(*({k: torch.tensor(x) for k, x in each.items()} for each in states))
 
 
+@pytest.mark.slow
 def test_a_killed_or_stopped_job_resumes_bit_for_bit(folder):
     def train(launch, source, output, *flags):
         return mpirun(folder, *launch, "train", source, "data.npz", "-o", output, *flags)

@@ -153,6 +153,7 @@ def test_a_full_disk_leaves_the_state_intact(room, wide, losses, tmp_path):
     assert model.train_step(*batch).loss == losses[0]
 
 
+@pytest.mark.slow
 def test_ctrl_c_waits_for_a_paged_update(monkeypatch):
     model, plain, write = tagger(rungs=["page"]), tagger(), spill.Spilled.write
     for each in (model, plain, plain):

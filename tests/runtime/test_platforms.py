@@ -78,6 +78,7 @@ def on_linux(inputs, tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("platform", "encoding"), [("darwin", "utf-8"), ("win32", "cp1252")])
 def test_without_linuxs_calls_the_results_are_the_same(platform, encoding, folder, on_linux):
     script = f"from tests.support.disguises import disguise; disguise({platform!r}); {TOUR}"

@@ -100,6 +100,7 @@ class Block(nn.Module):
         return self.head(self.norm(x + F.dropout(last(mixed), 0.1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece_bytes", [1 << 30, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_transformer_keeps_less_in_memory_and_still_verifies(piece_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(chunked_loss, "PIECE_BYTES", piece_bytes)

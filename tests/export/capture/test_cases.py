@@ -10,6 +10,7 @@ from tests.support import cases
 STEPS = 4
 REFUSED = {"boolean_mask_selection"}
 STOCHASTIC = {name for name, make in cases.CASES.items() if make().stochastic}
+PLAIN = sorted(cases.CASES.keys() - REFUSED - STOCHASTIC)
 
 
 def optimizer_for(model):
@@ -23,7 +24,9 @@ def built(case, path):
     return firebrick.load(firebrick.build(firebrick.Recipe(case.model, train=objective), path))
 
 
-@pytest.mark.parametrize("name", sorted(cases.CASES.keys() - REFUSED - STOCHASTIC))
+@pytest.mark.parametrize(
+    "name", [*PLAIN[::2], *(pytest.param(name, marks=pytest.mark.slow) for name in PLAIN[1::2])]
+)
 def test_trains_as_eager(name, tmp_path):
     case = cases.CASES[name]()
     model, optimizer = built(case, tmp_path / "case.brick"), optimizer_for(case.model)

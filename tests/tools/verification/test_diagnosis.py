@@ -183,6 +183,7 @@ def test_a_fault_that_needs_two_ops_together(missed, monkeypatch):
     assert "show it: aten.exp, aten.cos." in finding.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["mul", "addcmul", "addcdiv"])
 def test_a_wrong_optimizer_coefficient(missed, monkeypatch, op):
     formula = operations._FORMULAS[op]

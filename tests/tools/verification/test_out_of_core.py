@@ -130,6 +130,7 @@ def test_a_model_that_needs_all_its_blocks_is_streamed(tmp_path, monkeypatch):
     assert read_brick(path).manifest["verification"] == "verified by streaming"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_streamed", [pytest.param(0, marks=pytest.mark.slow), 1 << 30])
 def test_a_gradient_off_by_one_percent_is_caught(tmp_path, monkeypatch, most_streamed):
     monkeypatch.setattr(build, "MOST_STREAMED", most_streamed)

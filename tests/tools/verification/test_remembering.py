@@ -107,6 +107,7 @@ def in_eager(x):
     return type(x) is torch.Tensor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_call", [True, False])
 def test_a_change_outside_python_that_capture_drops_is_caught(first_call, is_checked, tmp_path):
     def reading(model, x, y):

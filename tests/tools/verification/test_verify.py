@@ -58,6 +58,7 @@ def test_a_dummy_example_raises_no_alarm(images, tmp_path):
     assert all(passing_reports(lambda: cnn(images), range(1), tmp_path))
 
 
+@pytest.mark.slow
 def test_a_small_fault_cannot_hide_among_tipped_units(tmp_path, monkeypatch):
     """Each of the 24 units is within rounding of its kink on one row, so every run tips others."""
     torch.manual_seed(0)
