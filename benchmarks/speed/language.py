@@ -24,12 +24,11 @@ import transformers
 import firebrick
 from benchmarks.harness import bandwidth, in_llama_cpp, rounds
 from benchmarks.harness.watching import in_own_process
+from benchmarks.quality.quantization import CHAPTERS
 
 KINDS = {"int4": "Q4_0", "int8-dynamic": "Q8_0"}
 CONTEXT, PROMPTS, DECODED = 2048, (16, 256, 512), 32
 WINDOW, WINDOWS = 512, 8
-# Real text that comes with Python: chapters of its language reference.
-CHAPTERS = ("objects", "execmodel", "exceptions", "types")
 # The shape of Llama 3.2 1B.
 ONE_BILLION = transformers.LlamaConfig(
     vocab_size=128256,
