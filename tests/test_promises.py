@@ -115,7 +115,7 @@ STORED_IR = {
     "ToPlanes": "image sides starts steps matrices planes",
     "FromPlanes": "planes sides matrices",
     "Rows": "stages local",
-    "Kernel": "shape stores core sizes",
+    "Kernel": "shape stores core location sizes",
     "Loop": "count body counter",
 }
 

@@ -1,6 +1,6 @@
-"""Puts a planned recipe together as a brick that has no native code yet: its manifest and state."""
+"""Puts a lowered recipe together as a brick that has no plans and no native code yet."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from torch import fx
@@ -8,7 +8,6 @@ from torch import fx
 from firebrick.compile.iree.compiler import IREE_VERSION
 from firebrick.compile.lowering.optimizers import LoweredRule
 from firebrick.compile.lowering.program import Lowered
-from firebrick.compile.planning.arena import Plan
 from firebrick.compile.planning.layout import CHUNK_SIZE, Layout, filled_bucket
 from firebrick.compile.rule_assembly import describe_rule
 from firebrick.export.dtypes import numpy_dtype
@@ -22,10 +21,6 @@ from firebrick.runtime.format.brick import Brick, possible_moments
 from firebrick.runtime.optimizers import variants_in_use
 from firebrick.runtime.privacy.provenance import first_account
 from firebrick.runtime.sizes import bounds, encode, is_free
-from firebrick.runtime.training.whole_step import step_arguments
-
-# IREE passes arguments on its stack. Beside a step with this many, a few more calls cost nothing.
-MOST_STEP_ARGUMENTS = 512
 
 _Programs = Mapping[int, manifest.Program]
 """By the id of the graph that each was lowered from."""
@@ -35,16 +30,16 @@ def assemble(
     recipe: Recipe,
     exported: Exported,
     layout: Layout,
-    plans: Mapping[Lowered, Plan],
+    lowered: Sequence[Lowered],
     rules: Mapping[Rule, LoweredRule],
-    locations: Iterable[str],
 ) -> Brick:
-    """`locations` are the model's source lines, in the order in which segments number them."""
+    """`lowered` has all programs, in the order in which they are planned and stored."""
+    numbers = {each: number for number, each in enumerate(lowered)}
     updates = {program for rule in rules.values() for program in rule.programs}
-    programs = {id(x.flat): _program(x, plans[x], layout) for x in plans if x not in updates}
+    programs = {id(x.flat): _program(x, numbers[x], layout) for x in lowered if x not in updates}
     objectives = exported.objectives.items()
     described = {
-        rule: describe_rule(rule, each, n, plans) for n, (rule, each) in enumerate(rules.items())
+        rule: describe_rule(rule, each, n, numbers) for n, (rule, each) in enumerate(rules.items())
     }
     progress: manifest.Progress = {
         "seed": 0,
@@ -66,7 +61,7 @@ def assemble(
             for n, (name, each) in enumerate(objectives)
         },
         "adapter": exported.adapter,
-        "origins": list(locations),
+        "origins": [],
         "progress": progress,
         "verification": "unverified",
         "precision": recipe.precision,
@@ -115,11 +110,7 @@ def _objective(
     }
     if objective.privacy:
         described["privacy"] = asdict(objective.privacy)
-    variants = list(variants_in_use(described, optimizer.groups))
-    for shape, program in enumerate(described["gradient"]["programs"]):
-        program["step"] = {"function": f"step_{number}_{shape}", "variants": variants}
-        if len(step_arguments(described, program)) > MOST_STEP_ARGUMENTS:
-            del program["step"]
+    described["variants"] = list(variants_in_use(described, optimizer.groups))
     return described
 
 
@@ -140,30 +131,26 @@ def _entry(entry: ExportedEntry, programs: _Programs) -> manifest.Entry:
     return {"positional": entry.positional, "batch_axis": entry.batch_axis, "programs": described}
 
 
-def _program(lowered: Lowered, plan: Plan, layout: Layout) -> manifest.Program:
+def _program(lowered: Lowered, number: int, layout: Layout) -> manifest.Program:
     flat = lowered.flat
     taken = _types(flat.signature.input_names, flat.inputs)
     given = len(taken) - flat.controls
-    program: manifest.Program = {
+    program: manifest.Program = {  # type: ignore[typeddict-item]
         "arguments": flat.signature.arguments,
         "inputs": taken[:given],
         "controls": taken[given:],
         "result": flat.signature.result,
         "outputs": _types(flat.signature.output_names, flat.outputs),
-        "reads": plan.reads,
         "gradients": sorted({layout.places[name][0] for name in flat.gradients}),
         "writes": sorted({layout.places[name][0] for name in flat.writes}),
         "checks": lowered.checks,
-        "schedule": plan.schedule,
-        "recompute": plan.recompute,
+        "lowered": number,
         "splits": [],
         "half": flat.half,
         "scales_loss": flat.scales_loss,
     }
-    if plan.packed:
-        program["packed"] = plan.packed
     if flat.dims:
-        program["dims"], program["operations"] = flat.dims, encode(plan.operations)
+        program["dims"] = flat.dims
     return program
 
 

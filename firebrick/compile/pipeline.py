@@ -2,7 +2,7 @@
 
 trace      the model's calls, as graphs of ATen ops              firebrick.export
 lower      each graph, as a program in the kernel IR             lowering/
-optimise   each program, after the list of passes                passes/pass_list.py
+optimise   each program, by the passes of each kind of target    passes/pass_list.py
 plan       its segments, and its buffers' places in the arena    planning/
 generate   MLIR for each target                                  codegen/, iree/module.py
 compile    native code, by IREE                                  iree/compiler.py
@@ -14,23 +14,19 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from torch import nn
 
 from firebrick.compile.assembly import add_state, assemble
 from firebrick.compile.events import expect, report, stage
-from firebrick.compile.ir.dispatches import StructuralKeys
-from firebrick.compile.ir.packed import PackedBuckets
+from firebrick.compile.ir.program import Kind, Program
 from firebrick.compile.iree import native
 from firebrick.compile.lowering.graph import is_primitive
 from firebrick.compile.lowering.optimizers import lower_rules
 from firebrick.compile.lowering.program import lower_recipe, named_graphs
-from firebrick.compile.passes.pass_list import optimise
 from firebrick.compile.passes.repacking import may_be_packed
-from firebrick.compile.planning.arena import plan, plan_packing
-from firebrick.compile.planning.layout import CHUNK_SIZE, frozen_buckets, layout_of
-from firebrick.compile.planning.segments import SegmentFunctions
+from firebrick.compile.planning.layout import frozen_buckets, layout_of
 from firebrick.compile.targets import Target, resolve_targets
 from firebrick.export.diagnostics import Diagnostics
 from firebrick.export.exclusion import exclusive
@@ -46,6 +42,13 @@ from firebrick.runtime.sizes import UndecidedError
 from firebrick.runtime.system.files import PathLike
 
 
+class _Options(NamedTuple):
+    targets: Sequence[Target]
+    cache: bool = True
+    packed: bool = True
+    portable: bool = False
+
+
 def build_brick(
     recipe: Recipe,
     path: PathLike,
@@ -56,7 +59,7 @@ def build_brick(
 ) -> None:
     """All the stages. `check` is passed in because it compiles variants of the recipe itself."""
     with _rare_collections():
-        brick = compile_recipe(recipe, targets, cache=cache)
+        brick = compile_recipe(recipe, targets, cache=cache, portable=True)
     with stage("check"):
         check(brick)
     with stage("write"):
@@ -64,18 +67,24 @@ def build_brick(
 
 
 def compile_recipe(
-    recipe: Recipe, targets: Sequence[str], *, cache: bool = True, packed: bool = True
+    recipe: Recipe,
+    targets: Sequence[str],
+    *,
+    cache: bool = True,
+    packed: bool = True,
+    portable: bool = False,
 ) -> Brick:
     """The stages up to compile: a brick in memory, not yet compared with anything.
 
     Unless `packed`, each tensor has a bucket of its own, so that it can stay where torch keeps it.
+    A `portable` brick also holds its lowered programs, which retargeting plans anew.
     """
-    return _compiled(recipe, resolve_targets(targets), cache, packed)
+    return _compiled(recipe, _Options(resolve_targets(targets), cache, packed, portable))
 
 
 def plan_recipe(recipe: Recipe) -> Brick:
     """The stages up to plan: a brick with no native code. No meta tensor is given its values."""
-    return _compiled(recipe, [], cache=False, packed=True)
+    return _compiled(recipe, _Options([], cache=False))
 
 
 @exclusive()
@@ -89,15 +98,13 @@ def compile_program(flat: FlatProgram) -> Brick:
     tensors |= {name: Zeros.like(node.meta["val"]) for name, node in flat.state.items()}
     methods = {"call": ExportedEntry([flat], positional=True)}
     exported = Exported({**tensors, **flat.constants}, {}, None, methods, {}, None)
-    recipe, targets = Recipe(nn.Module(), ()), resolve_targets(["cpu"])
+    recipe, options = Recipe(nn.Module(), ()), _Options(resolve_targets(["cpu"]), packed=False)
     with _rare_collections():
-        return _from_graphs(recipe, exported, {}, Diagnostics(), targets, cache=True, packed=False)
+        return _from_graphs(recipe, exported, {}, Diagnostics(), options)
 
 
 @exclusive()
-def _compiled(
-    recipe: Recipe, targets: Sequence[Target], cache: bool, packed: bool, free_rows: bool = True
-) -> Brick:
+def _compiled(recipe: Recipe, options: _Options, free_rows: bool = True) -> Brick:
     diagnostics = Diagnostics()
 
     with stage("trace") as event, cache_precision(recipe):
@@ -109,12 +116,12 @@ def _compiled(
         event.result = named_graphs(exported)
 
     try:
-        return _from_graphs(recipe, exported, tables, diagnostics, targets, cache, packed)
+        return _from_graphs(recipe, exported, tables, diagnostics, options)
     except (UnsupportedError, UndecidedError):
         if not (exported.predict and exported.predict.has_freed_rows):
             raise
     # An op may need a fixed number of rows. The runtime then pads them.
-    return _compiled(recipe, targets, cache, packed, free_rows=False)
+    return _compiled(recipe, options, free_rows=False)
 
 
 def _from_graphs(
@@ -122,40 +129,25 @@ def _from_graphs(
     exported: Exported,
     tables: dict[str, Table],
     diagnostics: Diagnostics,
-    targets: Sequence[Target],
-    cache: bool,
-    packed: bool,
+    options: _Options,
 ) -> Brick:
-    keys, functions = StructuralKeys(), SegmentFunctions()
-    layout = layout_of(exported, packed=packed)
-    frozen = frozen_buckets(exported, layout) if packed else {}
+    layout = layout_of(exported, packed=options.packed)
+    frozen = frozen_buckets(exported, layout) if options.packed else {}
     frozen = {key: each for key, each in frozen.items() if may_be_packed(each, layout.buckets)}
-    lowered = lower_recipe(exported, layout.places, frozen, keys, diagnostics)
-    rules = lower_rules(exported, keys)
+    lowered = lower_recipe(exported, layout.places, frozen, diagnostics)
+    rules = lower_rules(exported)
     lowered += [program for rule in rules.values() for program in rule.programs]
 
-    packing = PackedBuckets(len(layout.buckets), CHUNK_SIZE)
-    optimised = {
-        x: optimise(replace(x.program, packed=packing, frozen=frozen.get(id(x.flat), frozenset())))
-        for x in lowered
-    }
+    def programs(kind: Kind) -> list[Program]:
+        return [each.program if kind is Kind.CPU else each.for_gpu() for each in lowered]
 
-    with stage("plan"):
-        plans = {x: plan(optimised[x], functions, trains=x.flat.trains) for x in lowered}
-        packed_buckets = [plan_packing(bucket, functions) for bucket in packing.buckets]
-        segments = functions.finish()
-        brick = assemble(recipe, exported, layout, plans, rules, functions.locations)
-        if packed_buckets:
-            brick.manifest["packed"] = packed_buckets
-        objectives = exported.objectives.items()
-        native.attach_ir(
-            brick, segments, {n: [rules[x].code for x in o.rules] for n, o in objectives}
-        )
-        attach_tables(brick, tables)
-
-    for target in native.needed_targets(brick, segments, targets):
-        module = native.generate_module(brick, segments, keys, target)
-        native.compile_into(brick, module, cache=cache)
+    brick = assemble(recipe, exported, layout, lowered, rules)
+    objectives = exported.objectives.items()
+    native.attach_rules(brick, {n: [rules[x].code for x in o.rules] for n, o in objectives})
+    attach_tables(brick, tables)
+    if options.portable:
+        native.attach_programs(brick, programs)
+    native.build_targets(brick, programs, options.targets, cache=options.cache)
 
     add_state(brick, exported, layout)
     return brick

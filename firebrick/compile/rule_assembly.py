@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping
 
 from firebrick.compile.lowering.optimizers import LoweredRule
 from firebrick.compile.lowering.program import Lowered
-from firebrick.compile.planning.arena import Plan
 from firebrick.export.dtypes import numpy_dtype
 from firebrick.export.optimizers.rule import Moment, Number, Rule
 from firebrick.runtime import manifest
 
 
 def describe_rule(
-    rule: Rule, lowered: LoweredRule, number: int, plans: Mapping[Lowered, Plan]
+    rule: Rule, lowered: LoweredRule, number: int, numbers: Mapping[Lowered, int]
 ) -> manifest.Rule:
     """`number` tells its kernels from those of the brick's other rules."""
     variants = []
@@ -19,9 +18,7 @@ def describe_rule(
         when = [[(*test, float(constant)) for *test, constant in each] for each in variant.when]
         variants.append(described := manifest.Variant(moments=dict(variant.moments), when=when))  # type: ignore[typeddict-item]
         if lowered.programs:
-            schedule = plans[lowered.programs[position]].schedule
-            segments = manifest.fastest_segments(schedule) + schedule["commit"]
-            described["program"] = {"scratch_size": schedule["scratch_size"], "segments": segments}
+            described["lowered"] = numbers[lowered.programs[position]]
         else:
             described["function"] = f"update_{number}_{position}"
     written = iter(lowered.written)

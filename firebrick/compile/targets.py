@@ -16,6 +16,7 @@ from firebrick.compile.codegen.cpu.vector_unit import (
     SSE,
     VectorUnit,
 )
+from firebrick.compile.ir.program import Kind
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import CPU, CUDA, EMULATED, Module
 from firebrick.runtime.system.detect import best_module
@@ -54,6 +55,10 @@ class Target:
             multiplies=multiplies,
             extensions=(*self.extensions, *features.values()),
         )
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.CPU if self.device == CPU else Kind.GPU
 
     @property
     def module(self) -> Module:

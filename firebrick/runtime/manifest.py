@@ -96,6 +96,9 @@ class Schedule(TypedDict):
     sizes: NotRequired[int]  # where the free dimensions' values go, each as an int64
     # What a call touches of the arena: each length in bytes, and the offsets that have it.
     extents: NotRequired[list[tuple[Formula, list[int]]]]
+    # On a GPU, the arena starts with this many bytes for what the host fills and reads back. No
+    # other buffer ever lies there, and no kernel writes what the host has filled.
+    host_size: NotRequired[int]
     segments: list[Segment]  # these write only the arena and gradients
     joined: list[Segment]  # if not empty, the same work in fewer calls, for unpaged runs
     commit: list[Segment]  # these then write the state
@@ -121,6 +124,15 @@ class Packed(TypedDict):
     reads: list[int]
 
 
+class GpuPlan(TypedDict):
+    """What a GPU takes in place of a program's own keys, if the brick also runs on CPUs."""
+
+    reads: list[int]
+    schedule: Schedule
+    recompute: Schedule | None
+    step: NotRequired["WholeStep"]
+
+
 class Program(TypedDict):
     """A call, for one range of input shapes. `reads`, `gradients` and `writes` list buckets."""
 
@@ -141,6 +153,8 @@ class Program(TypedDict):
     splits: list["Split"]  # its micro-batch forms, from the fewest pieces to the most
     weight: NotRequired["Program"]  # computes a loss's denominator from the same inputs
     step: NotRequired["WholeStep"]
+    gpu: NotRequired[GpuPlan]
+    lowered: NotRequired[int]  # its number among the stored programs, from which it is planned
     rows_draw: NotRequired[bool]  # under a batch axis, each row draws its own random numbers
     half: str | None  # "bf16" or "fp16", if it rounds values to that
     scales_loss: bool  # it multiplies the loss by a float64, stored after the seed and the counter
@@ -199,6 +213,10 @@ class TensorUpdate(TypedDict):
     segments: list[Segment]
 
 
+class GpuUpdate(TypedDict):
+    program: TensorUpdate
+
+
 class Variant(TypedDict):
     """An update, for the settings under which a certain set of moments is in use."""
 
@@ -207,6 +225,8 @@ class Variant(TypedDict):
     when: list[list[tuple[str, int, str, float]]]
     function: NotRequired[str]  # if it is elementwise, how its kernels' names start
     program: NotRequired[TensorUpdate]  # if it is not
+    gpu: NotRequired[GpuUpdate]  # these two are as in a `Program`
+    lowered: NotRequired[int]
 
 
 class Rule(TypedDict):
@@ -239,6 +259,7 @@ class Objective(TypedDict):
     rules: NotRequired[list[Rule]]  # format 1 has only the optimizer's kind
     decide: NotRequired[str]  # with `rules`, the function of `runtime.training.control.decide`
     updated: list[Updated]
+    variants: NotRequired[list[int]]  # those of the build's settings, which whole steps run
     averages: NotRequired[bool]  # it keeps a moving average of what it updates
     privacy: NotRequired[dict[str, float]]  # the settings that it was built with
     scheduler: NotRequired[Scheduler]

@@ -17,6 +17,7 @@ from firebrick.runtime.execution.rows import Rows, predict_rows
 from firebrick.runtime.execution.signatures import Match, Signatures
 from firebrick.runtime.format.assets import Assets
 from firebrick.runtime.format.brick import Brick, MomentKey, write_brick
+from firebrick.runtime.format.plans import planned_for
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.goldens import check_goldens, without_stale_goldens
 from firebrick.runtime.manifest import Manifest, Progress
@@ -100,6 +101,8 @@ class Model:
         device = device or default_device(brick.manifest["modules"])
         ranks = (process_group.local_rank, process_group.on_this_machine) if process_group else ()
         chosen, sharers = choose_device(brick, device, *ranks)
+        self._stored = brick.manifest  # with every device's plans
+        brick = replace(brick, manifest=planned_for(brick.manifest, device))
         choices = Choices(lossy, rungs, optimizer_in_backward, packs and chosen.packs_weights)
         ladder = Ladder(brick, choices, threads, grows=chosen.pages_on_demand)
         limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
@@ -573,6 +576,7 @@ class Model:
         state.replace(pending.items())
         twin: Model = Model.__new__(Model)
         twin._cache, twin._base = copy.copy(self._cache), copy.copy(self._base)
+        twin._stored = self._stored
         twin._start(Session(state, self._session.budget), self._attachments, self._progress())
         if not with_accumulated:
             twin.zero_grad()
@@ -589,7 +593,7 @@ class Model:
 
     def _brick(self) -> Brick:
         state = self._session.state
-        described: Manifest = {**self._manifest, "progress": self._progress()}
+        described: Manifest = {**self._stored, "progress": self._progress()}
         buckets = [state.storages[index] for index in range(len(state.buckets))]
         moments = state.moments() | self._pending()
         return Brick(described, buckets, moments, self._attachments)

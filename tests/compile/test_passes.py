@@ -24,7 +24,7 @@ from firebrick.compile.ir.expressions import (
 )
 from firebrick.compile.ir.kernel import MAX_BUFFERS, Kernel, Loop, Matmul, Rows, Sort, Store
 from firebrick.compile.ir.printer import Printer, program_text
-from firebrick.compile.ir.program import Program, statements_of
+from firebrick.compile.ir.program import Kind, Program, statements_of
 from firebrick.compile.ir.verify import InvalidIRError, verify
 from firebrick.compile.passes import pass_list
 from firebrick.compile.passes.pass_list import PASSES, Pass, Variant
@@ -135,9 +135,11 @@ def test_a_build_goes_through_its_stages_in_order(tmp_path):
     events = events_of(firebrick.build, firebrick.Recipe(model, train=objective), tmp_path / "b")
     own = [each for each in events if each.subject.startswith("gradient") or not each.subject]
     names = [each.name for each in own if each.within != "check"]
-    fast = [each.name for each in PASSES if Variant.FAST in each.variants]
+    fast = [
+        each.name for each in PASSES if Variant.FAST in each.variants and Kind.CPU in each.kinds
+    ]
     recomputing = ["recompute", "buffer-reuse", "hoisting"]
-    assert names == ["trace", "lower", *fast, *recomputing, "plan", "check", "write"]
+    assert names == ["trace", "lower", "store", *fast, *recomputing, "plan", "check", "write"]
     outermost = [each.name for each in events if not each.within]
     assert outermost[-5:] == ["plan", "generate", "compile", "check", "write"]
 

@@ -11,8 +11,7 @@ import pytest
 
 import firebrick
 from firebrick.compile.codegen.scalars import FUNCTIONS
-from firebrick.compile.iree import compiler
-from firebrick.compile.iree.native import retargeted
+from firebrick.compile.iree import native
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.planning import serialize
 from firebrick.compile.targets import resolve_targets
@@ -136,16 +135,28 @@ def test_free_sizes_are_retargeted_without_torch(tmp_path):
             np.testing.assert_allclose(new.predict(data["x"]), old.predict(data["x"]), atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["free_kernels", "free_medley"])
-def test_stored_kernels_with_free_sizes_give_every_targets_module(name, monkeypatch):
-    monkeypatch.setattr(compiler, "compile_module", lambda text, *_, **__: text.encode())
-    targets = [FOREIGN, "x86-64-v4", "emulated-gpu", "cuda"]
-    direct = compile_recipe(RECIPES[name](), targets)
-    again = retargeted(compile_recipe(RECIPES[name](), ["cpu"]), resolve_targets(targets), False)
-    assert again.manifest["modules"] == direct.manifest["modules"]
-    for key in (module_name(module["target"]) for module in direct.manifest["modules"]):
-        assert np.array_equal(again.attachments[key].data, direct.attachments[key].data), key
+def code_and_plans(brick):
+    names = [module_name(module["target"]) for module in brick.manifest["modules"]]
+    described = json.loads(json.dumps({**brick.manifest, "progress": None}))
+    return described, [brick.attachments[name].data.tobytes() for name in names]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["free_medley", *(pytest.param(x, marks=pytest.mark.slow) for x in ("free_kernels", "tagger"))],
+)
+def test_retargeting_gives_the_modules_and_plans_of_a_direct_build(name, monkeypatch):
+    monkeypatch.setattr(native, "compile_into", keep_text)
+    cpu, gpu = (compile_recipe(RECIPES[name](), [x], portable=True) for x in (FOREIGN, "cuda"))
+    for old, target, direct in (cpu, "cuda", gpu), (gpu, FOREIGN, cpu):
+        again = native.retargeted(old, resolve_targets([target]), cache=False)
+        assert code_and_plans(again) == code_and_plans(direct)
+        assert again.attachments.keys() == direct.attachments.keys()
+
+
+def keep_text(brick, module, *, cache):
+    brick.attachments[module_name(module.target.name)] = Memory.of(repr(module.text).encode())
+    brick.manifest["modules"].append(module.description)
 
 
 def test_modules_that_miss_the_goldens_are_not_written(tmp_path, monkeypatch):
@@ -160,9 +171,9 @@ def test_modules_that_miss_the_goldens_are_not_written(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("node", [["Kernel", {"novelty": 1}], ["Novelty", {}]])
 def test_kernels_from_a_later_release_are_refused(node, built, tmp_path):
-    stored = json.loads(zlib.decompress(attachment(built, serialize.ATTACHMENT)))
+    stored = json.loads(zlib.decompress(attachment(built, serialize.PROGRAMS)))
     stored["nodes"].append(node)
-    later = {serialize.ATTACHMENT: Memory.of(zlib.compress(json.dumps(stored).encode()))}
+    later = {serialize.PROGRAMS: Memory.of(zlib.compress(json.dumps(stored).encode()))}
     brick = read_brick(built)
     write_brick(tmp_path / "later.brick", replace(brick, attachments=brick.attachments | later))
     with pytest.raises(firebrick.BrickError, match=r"(?i)novelty.*Upgrade"):

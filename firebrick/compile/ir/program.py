@@ -1,7 +1,8 @@
 """One call of a model in the kernel IR. Each pass takes a program and returns one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Flag, auto
 
 import numpy as np
 
@@ -9,6 +10,14 @@ from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Statement
 from firebrick.compile.ir.packed import PackedBuckets
+
+
+class Kind(Flag):
+    """A kind of target. All targets of one kind share their passes and their plan."""
+
+    CPU = auto()
+    GPU = auto()
+    ANY = CPU | GPU
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +46,17 @@ class Program:
     structural_keys: StructuralKeys = field(default_factory=StructuralKeys)
     packed: PackedBuckets | None = None  # they share these too
     frozen: frozenset[int] = frozenset()  # the buckets whose weights it may read in a packed form
+    trains: bool = False
+    kind: Kind = Kind.CPU  # what the passes and the planner choose for
+
+    def for_kind(self, kind: Kind) -> "Program":
+        """A GPU's has a name of its own, since a build may report on both."""
+        suffix = ".gpu" if kind is Kind.GPU and self.kind is not kind else ""
+        return replace(self, name=self.name + suffix, kind=kind)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.kind is Kind.GPU
 
     @property
     def filled(self) -> list[Buffer]:

@@ -1,6 +1,7 @@
-"""The generate and compile stages: from segments, which name no target, to native modules."""
+"""The stages that need no torch: from lowered programs to each target's plan and native module."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.gpu.workgroup import EmulatedWorkgroup, Workgroup
@@ -8,6 +9,7 @@ from firebrick.compile.codegen.optimizer import ChunkKernel
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.ir.kernel import MainOp, Matmul, QuantizedMatmul, Repack, kernels
+from firebrick.compile.ir.program import Kind, Program
 from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.iree import compiler
 from firebrick.compile.iree.entry_points import predict_function
@@ -16,13 +18,18 @@ from firebrick.compile.iree.module import IreeModule
 from firebrick.compile.iree.step import add_objectives, add_whole_steps
 from firebrick.compile.iree.timing import TimedModule
 from firebrick.compile.planning import serialize
+from firebrick.compile.planning.plans import Planned, plan_programs
 from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.compile.targets import INTEGERS, Target
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.format.brick import Brick, module_name
+from firebrick.runtime.format.plans import planned_for, planned_parts
 from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.manifest import CPU, CUDA
+
+Programs = Callable[[Kind], Sequence[Program]]
+"""Gives all of a brick's programs, as lowered for one kind of target."""
 
 
 @dataclass
@@ -34,13 +41,38 @@ class Generated:
     description: manifest.Module
 
 
-def attach_ir(
-    brick: Brick, segments: Sequence[SegmentFunction], rules: Mapping[str, Sequence[RuleCode]]
-) -> None:
-    """Stores the IR in the brick, which can then be compiled for other targets without torch."""
-    brick.attachments[serialize.ATTACHMENT] = Memory.of(serialize.dumps(segments))
+def attach_programs(brick: Brick, programs: Programs) -> None:
+    """With these and the rules, the brick can be built for other targets."""
+    with stage("store"):
+        stored = serialize.dump_programs({kind: programs(kind) for kind in Kind})
+    brick.attachments[serialize.PROGRAMS] = Memory.of(stored)
+
+
+def attach_rules(brick: Brick, rules: Mapping[str, Sequence[RuleCode]]) -> None:
     if rules:
         brick.attachments[serialize.RULES] = Memory.of(serialize.dump_rules(rules))
+
+
+def build_targets(
+    brick: Brick, programs: Programs, targets: Sequence[Target], *, cache: bool
+) -> None:
+    """Gives a brick that has no modules these. With no targets, it only gets a CPU's plan."""
+    kinds = dict.fromkeys(each.kind for each in targets) or [Kind.CPU]
+    planned = plan_programs(brick.manifest, {kind: programs(kind) for kind in kinds})
+    if Kind.CPU in planned:
+        # A profile times the very kernels of the module, which later passes might not make again.
+        stored = serialize.dumps(planned[Kind.CPU].segments)
+        brick.attachments[serialize.ATTACHMENT] = Memory.of(stored)
+    _add_modules(brick, planned, targets, cache)
+
+
+def _add_modules(
+    brick: Brick, planned: Mapping[Kind, Planned], targets: Sequence[Target], cache: bool
+) -> None:
+    for target in needed_targets(brick, next(iter(planned.values())).segments, targets):
+        own = replace(brick, manifest=planned_for(brick.manifest, target.device))
+        module = generate_module(own, *planned[target.kind], target)
+        compile_into(brick, module, cache=cache)
 
 
 def needed_targets(
@@ -81,16 +113,24 @@ def compile_into(brick: Brick, module: Generated, *, cache: bool) -> None:
 
 def retargeted(old: Brick, targets: Sequence[Target], cache: bool) -> Brick:
     """The same brick and state, with these targets in place of its own."""
-    keys = StructuralKeys()
-    segments = _stored_segments(old, keys)
     former = {module_name(module["target"]) for module in old.manifest["modules"]}
     new = replace(
         old,
-        manifest={**old.manifest, "modules": [], "verification": "unverified"},
+        manifest={**copy.deepcopy(old.manifest), "modules": [], "verification": "unverified"},
         attachments={name: each for name, each in old.attachments.items() if name not in former},
     )
-    for target in needed_targets(new, segments, targets):
-        compile_into(new, generate_module(new, segments, keys, target), cache=cache)
+    if serialize.PROGRAMS in old.attachments:
+        programs = serialize.load_programs(_stored(old, serialize.PROGRAMS))
+        numbers = range(min(map(len, programs.values())))
+        if any(part.get("lowered") not in numbers for part in planned_parts(new.manifest)):
+            raise BrickError("This brick lacks one of its programs. Build it from its source.")
+        new.attachments.pop(serialize.ATTACHMENT, None)
+        build_targets(new, programs.__getitem__, targets, cache=cache)
+    else:  # format 1 has only a CPU's segments, which any target can run
+        keys = StructuralKeys()
+        _add_modules(
+            new, dict.fromkeys(Kind, Planned(_stored_segments(old, keys), keys)), targets, cache
+        )
     return new
 
 

@@ -50,6 +50,7 @@ Rule = Callable[..., LazyValue | Sequence[LazyValue] | None]
 """Takes the context, the result's Type and the op's own arguments."""
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
+Choice = TypeVar("Choice")
 
 RULES: dict[Any, Rule] = {}
 
@@ -69,7 +70,9 @@ def rule_for(op: Any) -> Rule | None:
 
 
 class LoweringContext:
-    def __init__(self) -> None:
+    def __init__(self, *, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
+        self.suits_any = True  # whether the other kind of target would have the same kernels
         # A kernel that reads only these weights will run once, and not in every call.
         self.frozen: set[Buffer] = set()
         self.statements: list[Statement] = []
@@ -91,6 +94,11 @@ class LoweringContext:
         # For a sum with one scattered element in each row, the same value with no scatter.
         self.unscattered: dict[Buffer, LazyValue] = {}
         self.location = ""  # the model's source line that is being lowered
+
+    def choose(self, *, cpu: Choice, gpu: Choice) -> Choice:
+        """The choice of the kind that is being lowered for. Rules can learn that no other way."""
+        self.suits_any &= cpu == gpu
+        return gpu if self._on_gpu else cpu
 
     def allocate(
         self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None

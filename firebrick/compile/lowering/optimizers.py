@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, fx
 
 from firebrick.compile.ir.affine import Affine
-from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.ir.expressions import FLOAT64, Expression, Load
 from firebrick.compile.ir.rule import RuleCode, operand
 from firebrick.compile.lowering.context import LoweringContext
@@ -49,14 +48,14 @@ class _Formulas(LoweringContext):
     reusable = bounded = contiguous = stored
 
 
-def lower_rules(exported: Exported, keys: StructuralKeys) -> dict[Rule, LoweredRule]:
+def lower_rules(exported: Exported) -> dict[Rule, LoweredRule]:
     """Raises UnsupportedError if a step uses an op that cannot be compiled."""
     traces: Traces = {}
     rules = (rule for objective in exported.objectives.values() for rule in objective.rules)
-    return {rule: _lowered(rule, keys, traces) for rule in dict.fromkeys(rules)}
+    return {rule: _lowered(rule, traces) for rule in dict.fromkeys(rules)}
 
 
-def _lowered(rule: Rule, keys: StructuralKeys, traces: Traces) -> LoweredRule:
+def _lowered(rule: Rule, traces: Traces) -> LoweredRule:
     inputs = len(tracer.placeholders(rule.scalar_graph.graph))
     if rule not in _codes:
         numbers = operand(0, FLOAT64, inputs)
@@ -72,7 +71,7 @@ def _lowered(rule: Rule, keys: StructuralKeys, traces: Traces) -> LoweredRule:
     ]
     coefficients = len(code.scalars) - carried
     variants = rule.variants if rule.shape is not None else []
-    programs = [_program(rule, each, coefficients, keys, traces) for each in variants]
+    programs = [_program(rule, each, coefficients, traces) for each in variants]
     return LoweredRule(code, coefficients, written, programs)
 
 
@@ -112,9 +111,7 @@ def _expressions(
     return tuple(values[node].element for node in tracer.outputs(decomposer.graph))
 
 
-def _program(
-    rule: Rule, variant: Variant, coefficients: int, keys: StructuralKeys, traces: Traces
-) -> Lowered:
+def _program(rule: Rule, variant: Variant, coefficients: int, traces: Traces) -> Lowered:
     """A program whose state is the `manifest.OPERANDS` of one tensor."""
 
     def update(numbers: Tensor, gradient: Tensor, *rest: Tensor) -> list[Tensor]:
@@ -133,7 +130,7 @@ def _program(
     }
     label = f"update.{rule.optimizer}.{'x'.join(map(str, rule.shape or ()))}"
     is_plain = flat is not None and not flat.constants
-    lowered = lower_program(label, flat, places, keys, diagnostics) if flat and is_plain else None
+    lowered = lower_program(label, flat, places, diagnostics) if flat and is_plain else None
     _require_compiled(rule, diagnostics, is_plain=bool(lowered and not lowered.checks))
     assert lowered
     return lowered

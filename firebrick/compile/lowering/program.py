@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from torch import fx
 
 from firebrick.compile.events import stage
-from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.ir.expressions import INT64, Buffer
-from firebrick.compile.ir.program import Program
+from firebrick.compile.ir.program import Kind, Program
 from firebrick.compile.lowering.commit import commit_kernels
 from firebrick.compile.lowering.context import LoweringContext
 from firebrick.compile.lowering.graph import lower_graph, type_of
@@ -31,7 +31,8 @@ TensorPlaces = Mapping[str, tuple[int, manifest.Slot]]
 @dataclass(eq=False)
 class Lowered:
     flat: FlatProgram
-    program: Program
+    program: Program  # for a CPU
+    for_gpu: Callable[[], Program]  # the same one, unless a rule would choose otherwise there
     checks: list[manifest.Check]  # what each of the program's flags means
 
 
@@ -39,7 +40,6 @@ def lower_recipe(
     exported: Exported,
     places: TensorPlaces,
     frozen: Mapping[int, frozenset[int]],
-    keys: StructuralKeys,
     diagnostics: Diagnostics,
 ) -> list[Lowered]:
     """Raises UnsupportedError with all that tracing and lowering have found.
@@ -51,8 +51,9 @@ def lower_recipe(
     for name, entry, optional in _entries(exported):
         found, new = Diagnostics() if optional else diagnostics, {}
         for label, flat in _programs(name, entry):
+            packed = frozen.get(id(flat), frozenset())
             if id(flat) not in lowered and (
-                each := lower_program(label, flat, places, keys, found, frozen.get(id(flat), ()))
+                each := lower_program(label, flat, places, found, packed)
             ):
                 new[id(flat)] = each
         if optional and found:
@@ -97,13 +98,38 @@ def lower_program(
     name: str,
     flat: FlatProgram,
     places: TensorPlaces,
-    keys: StructuralKeys,
     diagnostics: Diagnostics,
-    frozen: Collection[int] = (),
+    frozen: frozenset[int] = frozenset(),
 ) -> Lowered | None:
     """None if the graph has an op that cannot be lowered."""
+    context = LoweringContext()
+    if not (program := _lowered(context, name, flat, places, diagnostics, frozen)):
+        return None
+    checks, suits_any = context.checks, context.suits_any
+
+    @cache
+    def for_gpu() -> Program:
+        if suits_any:
+            return program
+        again, found = LoweringContext(on_gpu=True), Diagnostics()
+        other = _lowered(again, f"{name}.gpu", flat, places, found, frozenset())
+        found.raise_if_any()
+        assert other and again.checks == checks, name
+        return replace(other, kind=Kind.GPU)
+
+    return Lowered(flat, program, for_gpu, checks)
+
+
+def _lowered(
+    context: LoweringContext,
+    name: str,
+    flat: FlatProgram,
+    places: TensorPlaces,
+    diagnostics: Diagnostics,
+    frozen: frozenset[int],
+) -> Program | None:
     with stage("lower", name) as event:
-        context, before = LoweringContext(), len(diagnostics)
+        before = len(diagnostics)
         state = {key: _placed(manifest.STATE, places[key]) for key in flat.state | flat.writes}
         context.frozen = {state[key].load.buffer for key in state if places[key][0] in frozen}
         inputs = {node: _scratch(context, node) for node in (flat.key, *flat.inputs)}
@@ -146,10 +172,11 @@ def lower_program(
             disposable=frozenset(_buffers(state[key] for key in flat.disposable)),
             marks=context.marks,
             halves=context.halves,
-            structural_keys=keys,
+            frozen=frozen,
+            trains=flat.trains,
         )
-        event.result = commit_in_place(program)
-    return Lowered(flat, event.result, context.checks)
+        event.result = program = commit_in_place(program)
+    return program
 
 
 def _placed(kind: str, place: tuple[int, manifest.Slot]) -> LazyValue:

@@ -9,7 +9,7 @@ from firebrick.compile.events import stage
 from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.expressions import Constant, Load
 from firebrick.compile.ir.kernel import Kernel, Loop, Statement, Store
-from firebrick.compile.ir.program import Program, statements_of
+from firebrick.compile.ir.program import Kind, Program, statements_of
 from firebrick.compile.passes.buffer_reuse import reuse_buffers, reuse_buffers_in_loops
 from firebrick.compile.passes.chunked_loss import chunk_losses
 from firebrick.compile.passes.dce import remove_dead_code
@@ -42,6 +42,7 @@ class Pass:
     name: str
     run: Callable[[Program], Program]
     variants: Variant
+    kinds: Kind = Kind.ANY
 
 
 def clear_flags(program: Program) -> Program:
@@ -87,13 +88,13 @@ PASSES = (
     Pass("narrowing", narrow_results, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
-    Pass("row-padding", pad_rows, Variant.BRICK),
+    Pass("row-padding", pad_rows, Variant.BRICK, Kind.CPU),
     Pass("scalar-merging", merge_scalar_kernels, Variant.BRICK),
     Pass("clear-flags", clear_flags, Variant.BRICK),
     Pass("bind-sizes", bind_sizes, Variant.ALL),
     Pass("bind", bind, Variant.BRICK),
     Pass("recompute", recompute_activations, Variant.RECOMPUTE),
-    Pass("repack", repack_weights, Variant.PACKED),
+    Pass("repack", repack_weights, Variant.PACKED, Kind.CPU),
     Pass("buffer-reuse", reuse_buffers, Variant.BRICK),
     Pass("hoisting", hoist_small_results, Variant.BRICK),
 )
@@ -109,7 +110,7 @@ class Optimised:
 
 
 def optimise(program: Program) -> Optimised:
-    """Runs the passes for a brick. Those that its variants begin with run once."""
+    """Runs the passes of the program's kind. Those that its variants begin with run once."""
     fork = next(at for at, each in enumerate(PASSES) if Variant.BRICK not in each.variants)
     shared = _run(PASSES[:fork], program, Variant.BRICK)
     renamed = replace(shared, name=f"{program.name}.recompute")
@@ -133,7 +134,7 @@ def optimise_standalone(program: Program) -> Program:
 
 def _run(passes: Sequence[Pass], program: Program, variant: Variant) -> Program:
     for each in passes:
-        if variant in each.variants:
+        if variant in each.variants and program.kind in each.kinds:
             with stage(each.name, program.name) as event:
                 event.result = program = each.run(program)
     return program

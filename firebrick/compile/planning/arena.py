@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from firebrick.compile.ir.costs import operations
@@ -15,7 +15,7 @@ from firebrick.compile.passes.pass_list import Optimised
 from firebrick.compile.planning.segments import SegmentFunctions, cut
 from firebrick.runtime import manifest
 from firebrick.runtime.execution.packing import pack
-from firebrick.runtime.sizes import encode, limits
+from firebrick.runtime.sizes import encode, is_free, limits
 
 # A second schedule lengthens the build, so it has to save this many bytes.
 LEAST_RECOMPUTE_SAVING = 64 << 10
@@ -36,10 +36,10 @@ class Plan:
     packed: manifest.Packed | None
 
 
-def plan(optimised: Optimised, functions: SegmentFunctions, *, trains: bool) -> Plan:
+def plan(optimised: Optimised, functions: SegmentFunctions) -> Plan:
     """Adds the program's segments to `functions`, which the brick's programs share."""
     fast, lean = _Arena(optimised.fast, joins=True), None
-    if trains and fast.size > LEAST_RECOMPUTE_SAVING:
+    if optimised.fast.trains and fast.size > LEAST_RECOMPUTE_SAVING:
         lean = _Arena(optimised.recomputing(), joins=False)
         lean = lean if lean.size <= fast.size - LEAST_RECOMPUTE_SAVING else None
     schedules = fast.schedule(functions), lean.schedule(functions) if lean else None
@@ -90,12 +90,29 @@ class _Arena:
         self._main = self._apart(segments := cut(main))
         self._commit = [commit[at : at + most] for at in range(0, len(commit), most)]
         self._joined: list[Sequence[Dispatch]] = []
-        if joins and _is_worth_joining(segments):
+        # A GPU's segment is only a list of launches, and each cut would be a barrier among them.
+        if joins and (len(segments) > 1 if program.on_gpu else _is_worth_joining(segments)):
             self._joined = self._apart([main])
         ways = [way + self._commit for way in (self._main, self._joined) if way]
         blocks = shared_lifetimes(ways or [self._commit], program.filled, program.returned)
-        offsets, self.size = pack(list(blocks.values()))
-        self._offsets = dict(zip(blocks, offsets, strict=True))
+        self._offsets: dict[Buffer, int] = {}
+        self.size = 0
+        if program.on_gpu:
+            filled = set(program.filled)
+            assert all(filled.isdisjoint(each.writes) for each in main + commit), program.name
+            self._append(program.filled)
+            self._append([program.flags, *program.outputs])
+        self._host_size = self.size
+        others = {buffer: life for buffer, life in blocks.items() if buffer not in self._offsets}
+        offsets, size = pack(list(others.values()))
+        self._offsets |= {x: self.size + at for x, at in zip(others, offsets, strict=True)}
+        self.size += size
+
+    def _append(self, buffers: Iterable[Buffer]) -> None:
+        """Gives them a range of their own. A call's copy of it can end with its last free array."""
+        for buffer in sorted(buffers, key=lambda each: (is_free(each.size), each.byte_size)):
+            self._offsets[buffer] = self.size
+            self.size += manifest.aligned(max(buffer.byte_size, 1))
 
     def schedule(self, functions: SegmentFunctions) -> manifest.Schedule:
         offsets, program = self._offsets, self._program
@@ -111,6 +128,8 @@ class _Arena:
         }
         if program.sizes:
             schedule["sizes"], schedule["extents"] = offsets[program.sizes], self._extents()
+        if program.on_gpu:
+            schedule["host_size"] = self._host_size
         return schedule
 
     def _apart(self, segments: Sequence[Sequence[Dispatch]]) -> list[Sequence[Dispatch]]:

@@ -111,10 +111,10 @@ class SegmentFunction:
 
 
 class SegmentFunctions:
-    """The distinct segments of a whole brick."""
+    """The distinct segments of a whole brick, for one kind of target."""
 
-    def __init__(self) -> None:
-        self.locations: dict[str, int] = {}  # numbered in order
+    def __init__(self, locations: dict[str, int]) -> None:
+        self.locations = locations  # it gains the model's source lines, numbered in order
         self._by_signature: dict[Hashable, SegmentFunction] = {}
 
     def calls(

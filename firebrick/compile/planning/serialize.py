@@ -1,13 +1,14 @@
-"""A brick's segments and its optimizers' rules as data, to be compiled for any target later.
+"""A brick's programs, segments and optimizers' rules as data, to be compiled for any target later.
 
 It is compressed JSON. `nodes` lists each object once, after its parts, as its class's name and its
 fields by name. A later release may add a class, or a field with a default.
 """
 
 import dataclasses
+import itertools
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from firebrick.compile.ir import affine, expressions, kernel
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
+from firebrick.compile.ir.program import Kind, Program
 from firebrick.compile.ir.rule import RuleCode
 from firebrick.compile.planning.segments import SegmentFunction
 from firebrick.runtime import sizes
@@ -22,6 +24,7 @@ from firebrick.runtime.errors import BrickError
 from firebrick.runtime.manifest import RESERVED_PREFIX
 
 ATTACHMENT, RULES = f"{RESERVED_PREFIX}kernels", f"{RESERVED_PREFIX}rules"
+PROGRAMS = f"{RESERVED_PREFIX}programs"
 
 # Each class under its name in files. Stored names never change, whatever the classes are called.
 CLASSES: dict[str, Any] = {
@@ -54,6 +57,7 @@ CLASSES: dict[str, Any] = {
     "Rule": RuleCode,
 }
 _NAMES = {kind: name for name, kind in CLASSES.items()}
+_LITERALS = {int, float, bool, str, type(None)}
 # The fields whose names in files are not their own.
 _STORED_AS = {
     "epilogue": "stores",
@@ -62,38 +66,51 @@ _STORED_AS = {
     "reciprocal_sum": "share",
     "delta": "overlap",
 }
+# The fields of a lowered `Program` that are stored as they are, and those that are stored as pairs.
+_PLAIN = "name", "inputs", "outputs", "flags", "main", "commit", "key", "sizes", "trains"
+_MAPPINGS = "marks", "halves"
 
 
 @cache
 def stored_fields(name: str) -> dict[str, str]:
     """From each field of a class in files to the attribute that holds it."""
-    fields = (field.name for field in dataclasses.fields(CLASSES[name]) if field.compare)
+    fields = (field.name for field in dataclasses.fields(CLASSES[name]))
     return {_STORED_AS.get(field, field): field for field in fields}
+
+
+@cache
+def _of_dtype(dtype: np.dtype) -> dict[str, str]:
+    return {"dtype": dtype.name}
 
 
 class _Encoder:
     def __init__(self) -> None:
         self._nodes: list[Any] = []
-        self._numbers: dict[int, int] = {}
+        self._known: dict[Hashable, dict[str, int]] = {}
 
     def __call__(self, value: Any) -> Any:
+        if (kind := type(value)) in _LITERALS:
+            return value
+        if name := _NAMES.get(kind):
+            # Equal addresses are interchangeable, while passes tell other nodes apart by identity.
+            key = value if kind is affine.Affine else id(value)
+            if (known := self._known.get(key)) is None:
+                fields = {x: self(getattr(value, own)) for x, own in stored_fields(name).items()}
+                known = self._known[key] = {"node": len(self._nodes)}
+                self._nodes.append([name, fields])
+            return known
         if isinstance(value, tuple | list):
-            return [self(each) for each in value]
+            return list(map(self, value))
         if isinstance(value, np.dtype):
-            return {"dtype": value.name}
+            return _of_dtype(value)
         if isinstance(value, sizes.Size):
             return {"size": sizes.encode(value)}
-        if not dataclasses.is_dataclass(value):
-            return value.item() if isinstance(value, np.generic) else value
-        if id(value) not in self._numbers:
-            name = _NAMES[type(value)]
-            fields = {key: self(getattr(value, own)) for key, own in stored_fields(name).items()}
-            self._nodes.append([name, fields])
-            self._numbers[id(value)] = len(self._nodes) - 1
-        return {"node": self._numbers[id(value)]}
+        return value.item() if isinstance(value, np.generic) else value
 
     def compressed(self, **contents: Any) -> bytes:
-        return zlib.compress(json.dumps({"nodes": self._nodes, **contents}).encode())
+        whole = {"nodes": self._nodes, **contents}
+        text = json.dumps(whole, separators=(",", ":"), check_circular=False)
+        return zlib.compress(text.encode())
 
 
 class _Decoder:
@@ -128,6 +145,40 @@ def dump_rules(rules: Mapping[str, Sequence[RuleCode]]) -> bytes:
 def load_rules(data: bytes) -> dict[str, Sequence[RuleCode]]:
     decode = _Decoder(data)
     return {name: decode(each) for name, each in decode.contents["rules"].items()}
+
+
+def dump_programs(programs: Mapping[Kind, Sequence[Program]]) -> bytes:
+    """Programs from before the passes. One that suits both kinds is stored once."""
+    encode = _Encoder()
+    numbers = {x: n for n, x in enumerate(dict.fromkeys(itertools.chain(*programs.values())))}
+    described = [
+        {name: encode(getattr(each, name)) for name in _PLAIN}
+        | {name: encode(list(getattr(each, name).items())) for name in _MAPPINGS}
+        | {
+            "disposable": encode(sorted(each.disposable, key=lambda buffer: buffer.place or ())),
+            "frozen": sorted(each.frozen),
+            "kind": each.kind.name,
+        }
+        for each in numbers
+    ]
+    kinds = {kind.name: [numbers[x] for x in own] for kind, own in programs.items()}
+    return encode.compressed(programs=described, kinds=kinds)
+
+
+def load_programs(data: bytes) -> dict[Kind, list[Program]]:
+    decode = _Decoder(data)
+    programs = [
+        Program(
+            **{name: decode(each[name]) for name in _PLAIN},
+            **{name: dict(decode(each[name])) for name in _MAPPINGS},  # type: ignore[arg-type]
+            disposable=frozenset(decode(each["disposable"])),
+            frozen=frozenset(each["frozen"]),
+            kind=Kind[each["kind"]],
+        )
+        for each in decode.contents["programs"]
+    ]
+    kinds = decode.contents["kinds"]
+    return {kind: [programs[number] for number in kinds[kind.name]] for kind in Kind}
 
 
 def dumps(segments: Sequence[SegmentFunction]) -> bytes:

@@ -14,7 +14,7 @@ BINDING_ALIGNMENT = 16  # kernels load vectors of this many bytes
 
 
 class Kernel(TypedDict):
-    """An entry of one image. Its parameters are the buffers' addresses, and then 32-bit operands."""
+    """An entry of one image. Its parameters are the buffers' addresses, then 32-bit operands."""
 
     image: int
     name: str

@@ -8,6 +8,7 @@ from typing import Any
 from firebrick.runtime import format1, manifest, optimizers, sizes
 from firebrick.runtime.errors import StateError
 from firebrick.runtime.format.container import DTYPE_NAMES, MAX_AXES, Type
+from firebrick.runtime.format.plans import planned_for, planned_parts
 from firebrick.runtime.format.schema import MisfitError, conform
 from firebrick.runtime.manifest import ALIGNMENT, ARENA, GRADIENT, STATE, Manifest, byte_size
 
@@ -27,6 +28,15 @@ def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
         _require(not is_gpu or has_capability, "a GPU's module", "has no compute capability")
         for gain in module.get("gains", {}).values():
             _size("a module", gain)
+    _plans(described, stored)
+    has_two = {"gpu" in part for part in planned_parts(described)}
+    _require(len(has_two) < 2, "a program", "has no plan for a GPU")
+    if any(has_two):
+        conform(on_gpu := planned_for(described, manifest.CUDA), Manifest)
+        _plans(on_gpu, stored)
+
+
+def _plans(described: Manifest, stored: Mapping[str, Type]) -> None:
     for number, packed in manifest.packed_buckets(described).items():
         _packed_bucket(number, packed, described["spans"])
     for name, entry in manifest.entries(described).items():
@@ -129,6 +139,9 @@ def _program(name: str, program: manifest.Program, described: Manifest) -> None:
         key_size = 0 if key is None else 24 if program["scales_loss"] else 16
         ends = [at + byte_size(tensor) for at, tensor in places]
         ends += [schedule["flags"] + len(program["checks"]), key_size + (key or 0)]
+        sized = schedule.get("sizes", 0) + 8 * len(program.get("dims", []))
+        is_inside = max(*ends, sized) <= schedule.get("host_size", size) <= size
+        _require(is_inside, name, "has an array outside its scratch")
         for bucket, at in manifest.marks_of(schedule).items():
             _require(bucket in program["gradients"], name, "uses an unlisted bucket")
             ends.append(at + buckets[bucket]["size"] // ALIGNMENT)

@@ -193,8 +193,8 @@ def _bound_inputs(program: Program, below: float = math.inf) -> list[int]:
 
 
 def _compiled(joint: Joint, lowered: _Lowered, program: Program) -> Built:
-    functions = SegmentFunctions()
-    schedule = plan(Optimised(program, lambda: program), functions, trains=False).schedule
+    functions = SegmentFunctions({})
+    schedule = plan(Optimised(program, lambda: program), functions).schedule
     # Nothing is paged, so only one way to cut the program is compiled.
     schedule["segments"], schedule["joined"] = manifest.fastest_segments(schedule), []
     called = {segment["function"] for segment in schedule["segments"]}

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import firebrick
+from firebrick.compile.ir.program import Kind
 from firebrick.compile.iree.compiler import compile_module
 from firebrick.compile.passes.pass_list import PASSES, Variant
 from firebrick.compile.pipeline import plan_recipe
@@ -36,7 +37,9 @@ def test_each_pass_leaves_its_ir_and_its_time_and_the_brick_is_the_same():
     assert Path("model.brick").read_bytes() == brick("classifier").read_bytes()
     listed = rows("new/ir")
     assert {row["file"] for row in listed} - {""} == files("new/ir") - {"times.tsv"}
-    passes = [each.name for each in PASSES if Variant.FAST in each.variants]
+    passes = [
+        each.name for each in PASSES if Variant.FAST in each.variants and Kind.CPU in each.kinds
+    ]
     for program in ("predict", "gradient.train", "evaluate.train"):
         own = [row for row in listed if row["subject"] == program]
         assert [row["stage"] for row in own] == ["trace", "lower", *passes]
@@ -73,7 +76,8 @@ def test_a_dump_replaces_an_earlier_one_and_nothing_else():
     report(
         "build", brick("classifier"), "-o", "arm.brick", "--target", "aarch64", "--dump-ir", "ir"
     )
-    assert files() == {"times.tsv", "notes.ir", "aarch64.00-generate.mlir"}
+    assert files() > {"times.tsv", "notes.ir", "aarch64.00-generate.mlir"}
+    assert not any(name.endswith((".fx", "lower.ir")) for name in files())
     assert Path("outside.ir").read_text() == Path("ir/notes.ir").read_text() == "mine"
 
 
