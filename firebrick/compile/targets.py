@@ -16,6 +16,7 @@ from firebrick.compile.codegen.cpu.vector_unit import (
     SSE,
     VectorUnit,
 )
+from firebrick.compile.codegen.gpu.hardware import AMPERE, VOLTA, Gpu
 from firebrick.compile.ir.program import Kind
 from firebrick.runtime.errors import BuildError
 from firebrick.runtime.manifest import CPU, CUDA, EMULATED, Module
@@ -35,6 +36,7 @@ class Target:
     parent: str | None = None  # the target to which this one adds instructions
     multiplies: str | None = None  # what those are for: BF16 or INTEGERS
     extensions: tuple[str, ...] = ()  # LLVM's names for all that has been added
+    gpu: Gpu | None = None
 
     def needed_for(self, *kinds: str | None) -> "Target":
         """This target without the instructions that these do not use, so more machines run it."""
@@ -115,7 +117,10 @@ TARGETS = {
     )
 }
 _THREAD = VectorUnit(register_bytes=8, tile_rows=1, tile_vectors=1)
-GPUS = {name: Target(name, "nvptx64", name, (name,), _THREAD, CUDA) for name in ("sm_70", "sm_80")}
+GPUS = {
+    name: Target(name, "nvptx64", name, (name,), _THREAD, CUDA, gpu=gpu)
+    for name, gpu in {"sm_70": VOLTA, "sm_80": AMPERE}.items()
+}
 # Other extensions add nothing, so a processor takes the code of its level.
 # AVX-VNNI, AMX and Arm's extensions are not found on every system, so their processors also get a
 # module without.
@@ -151,7 +156,7 @@ def resolve_targets(names: Sequence[str]) -> list[Target]:
 
 def _resolved(name: str) -> Target:
     if name == EMULATED:
-        return replace(_resolved(CPU).needed_for(), name=EMULATED, device=EMULATED)
+        return replace(_resolved(CPU).needed_for(), name=EMULATED, device=EMULATED, gpu=VOLTA)
     if name == CPU:
         return TARGETS[best_module([target.module for target in TARGETS.values()])["target"]]
     if not (target := (TARGETS | GPUS).get(name)):

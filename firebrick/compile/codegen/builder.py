@@ -20,8 +20,6 @@ _WORKGROUP = "stream.dispatch.workgroup.id[0] : index"
 class Builder(Emitter):
     """One kernel. `groups` copies of it run in parallel, each knowing its own `group()`."""
 
-    translation = ""  # extra text for the function's translation_info
-
     def __init__(self) -> None:
         super().__init__()
         self.groups = self.gap = 1  # see `space_out`
@@ -36,10 +34,11 @@ class Builder(Emitter):
         self._size_lines: list[str] = []
         self._size_scope: dict[str, str] = {}
         self._own_sizes: dict[Dim, Value] = {}
+        self._dims: dict[Dim, Value] = {}
 
     def function(self, name: str) -> str:
         body = "\n".join(self._numbering + self._prologue + self._size_lines + self._lines)
-        info = f"translation_info = #iree_codegen.translation_info<{_SCHEDULED}{self.translation}>"
+        info = f"translation_info = #iree_codegen.translation_info<{_SCHEDULED}>"
         header = f"func.func @{name}({', '.join(self._parameters)}) attributes {{{info}}}"
         return f"{header} {{\n{body}\nreturn\n}}"
 
@@ -140,5 +139,6 @@ class Builder(Emitter):
         if factor in self._own_sizes:
             return self._own_sizes[factor]
         assert self._table, "a kernel with free sizes needs their table"
-        element = f"{self._table.name}[{self.index(self._table.start + factor.slot)}]"
-        return self.pure(f"memref.load {element} : {self._table.type}", INT64)
+        if factor not in self._dims:
+            self._dims[factor] = self._table.load(factor.slot)
+        return self._dims[factor]

@@ -10,6 +10,29 @@ from firebrick.compile.ir.expressions import BOOL, FLOATS_16_BIT
 BYTE = np.dtype(np.uint8)  # how a bool is stored
 
 
+class Access:
+    """How contiguous elements are read and written: through MLIR's memrefs."""
+
+    has_masks = True
+
+    def load(self, memory: "MemRef", at: Index, lanes: int | None) -> Value:
+        kernel, element = memory.kernel, memory.element(at)
+        if lanes is None:
+            return kernel.define(f"memref.load {element} : {memory.type}", memory.stored)
+        types = f"{memory.type}, {kernel.type_of(memory.stored, lanes)}"
+        return kernel.define(f"vector.load {element} : {types}", memory.stored, lanes)
+
+    def store(self, memory: "MemRef", at: Index, value: Value) -> None:
+        operands = f"{value.name}, {memory.element(at)} : {memory.type}"
+        is_scalar = value.lanes is None
+        memory.kernel.write(
+            f"memref.store {operands}" if is_scalar else f"vector.store {operands}, {value.type}"
+        )
+
+
+_MEMREFS = Access()
+
+
 @dataclass(frozen=True)
 class MemRef:
     """A flat array, addressed in elements. A vector's lanes lie `stride` apart."""
@@ -19,60 +42,57 @@ class MemRef:
     dtype: np.dtype
     size: int
     start: Index = 0
+    access: Access = _MEMREFS
 
     @property
     def type(self) -> str:
-        return f"memref<{self.size}x{self.kernel.type_of(self._stored)}>"
+        return f"memref<{self.size}x{self.kernel.type_of(self.stored)}>"
 
     @property
-    def _stored(self) -> np.dtype:
+    def stored(self) -> np.dtype:
         return (
             BYTE if self.dtype == BOOL else HALF_BITS if self.dtype in FLOATS_16_BIT else self.dtype
         )
 
     def bits(self) -> "MemRef":
-        return replace(self, dtype=self._stored)
+        return replace(self, dtype=self.stored)
 
     def load(self, at: Index, lanes: int | None = None, stride: int = 1) -> Value:
         """`at` may also be a vector of addresses."""
-        kernel, stored = self.kernel, self._stored
+        kernel, stored = self.kernel, self.stored
         if self.dtype in FLOATS_16_BIT:
             return self.bits().load(at, lanes, stride).widened(self.dtype)
         if scattered := self._lane_addresses(at, lanes, stride):
             if isinstance(lanes, Masked):  # lanes past the end read the first one's element
                 pairs = enumerate(scattered)
                 scattered = [select(lanes.active > n, each, scattered[0]) for n, each in pairs]
-            parts = ", ".join(self._load_scalar(address).name for address in scattered)
+            parts = ", ".join(self.access.load(self, address, None).name for address in scattered)
             text = f"vector.from_elements {parts} : {kernel.type_of(stored, len(scattered))}"
             return kernel.pure(text, stored, len(scattered)).cast(self.dtype)
-        if lanes is None:
-            return self._load_scalar(at).cast(self.dtype)
+        if not isinstance(lanes, Masked):
+            return self.access.load(self, at, lanes).cast(self.dtype)
         vector = kernel.type_of(stored, lanes)
-        if isinstance(lanes, Masked):
-            mask, zeros = lanes.mask, kernel.constant(0, stored, int(lanes))
-            types = f"{self.type}, {mask.type}, {vector} into {vector}"
-            text = f"vector.maskedload {self._element(at)}, {mask.name}, {zeros.name} : {types}"
-        else:
-            text = f"vector.load {self._element(at)} : {self.type}, {vector}"
+        mask, zeros = lanes.mask, kernel.constant(0, stored, int(lanes))
+        types = f"{self.type}, {mask.type}, {vector} into {vector}"
+        text = f"vector.maskedload {self.element(at)}, {mask.name}, {zeros.name} : {types}"
         return kernel.define(text, stored, int(lanes)).cast(self.dtype)
 
     def store(self, at: Index, value: Value, stride: int = 1, lanes: int | None = None) -> None:
         """`lanes` matters only if it is `Masked`."""
         is_half = self.dtype in FLOATS_16_BIT
-        value = value.narrowed(self.dtype) if is_half else value.cast(self._stored)
-        if scattered := self._lane_addresses(at, value.lanes, stride):
+        value = value.narrowed(self.dtype) if is_half else value.cast(self.stored)
+        if scattered := self._lane_addresses(
+            at, lanes if isinstance(lanes, Masked) else value.lanes, stride
+        ):
             for lane, address in enumerate(scattered):
                 for _ in self.kernel.when(not isinstance(lanes, Masked) or lanes.active > lane):
                     self.bits().store(address, value.lane(lane))
         elif isinstance(lanes, Masked):
-            operands = f"{self._element(at)}, {lanes.mask.name}, {value.name}"
+            operands = f"{self.element(at)}, {lanes.mask.name}, {value.name}"
             types = f"{self.type}, {lanes.mask.type}, {value.type}"
             self.kernel.write(f"vector.maskedstore {operands} : {types}")
-        elif value.lanes is None:
-            self.kernel.write(f"memref.store {value.name}, {self._element(at)} : {self.type}")
         else:
-            types = f"{self.type}, {value.type}"
-            self.kernel.write(f"vector.store {value.name}, {self._element(at)} : {types}")
+            self.access.store(self, at, value)
 
     def stream(self, at: Index, value: Value) -> None:
         """Stores a vector, at a multiple of its size, without first reading its line into cache.
@@ -88,15 +108,13 @@ class MemRef:
     def prefetch(self, at: Index, *, is_due: bool = False) -> None:
         """Ask for a cache line, in L1 if it `is_due`. The address may lie outside the array."""
         hints = f"read, locality<{2 + is_due}>, data"
-        self.kernel.write(f"memref.prefetch {self._element(at)}, {hints} : {self.type}")
+        self.kernel.write(f"memref.prefetch {self.element(at)}, {hints} : {self.type}")
 
     def _lane_addresses(self, at: Index, lanes: int | None, stride: int) -> list[Index]:
         if isinstance(at, Value) and at.lanes is not None:
             return [at.lane(lane) + lane * stride for lane in range(at.lanes)]
-        return [at + lane * stride for lane in range(lanes or 0)] if stride != 1 else []
+        is_apart = stride != 1 or (isinstance(lanes, Masked) and not self.access.has_masks)
+        return [at + lane * stride for lane in range(lanes or 0)] if is_apart else []
 
-    def _load_scalar(self, at: Index) -> Value:
-        return self.kernel.define(f"memref.load {self._element(at)} : {self.type}", self._stored)
-
-    def _element(self, at: Index) -> str:
+    def element(self, at: Index) -> str:
         return f"{self.name}[{self.kernel.index(self.start + at)}]"

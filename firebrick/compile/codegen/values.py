@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -343,15 +343,22 @@ class Emitter:
         if all(isinstance(x, int) for x in (start, stop, step)) and start < stop <= start + step:
             yield start, Carried(carry)
             return
-        first, last, stride = (value.name for value in self.unify(start, stop, step))
-        counter, result = Value(self, next(self._names), INT64), next(self._names)
+        first, last, stride = self.unify(start, stop, step)
+        with self._repeating(first, last, stride, carry) as iteration:
+            yield iteration
+
+    @contextmanager
+    def _repeating(
+        self, first: Value, last: Value, stride: Value, carry: Sequence[Value]
+    ) -> Iterator[tuple[Value, Carried]]:
+        counter, result = Value(self, next(self._names), first.dtype), next(self._names)
         carried = Carried(Value(self, next(self._names), c.dtype, c.lanes) for c in carry)
-        header = f"scf.for {counter.name} = {first} to {last} step {stride}"
+        header = f"scf.for {counter.name} = {first.name} to {last.name} step {stride.name}"
         types = ", ".join(value.type for value in carry)
         if carry:
             pairs = ", ".join(f"{a.name} = {b.name}" for a, b in zip(carried, carry, strict=True))
             header = f"{result}:{len(carry)} = {header} iter_args({pairs}) -> ({types})"
-        with self._region(f"{header} : i64"):
+        with self._region(f"{header} : {counter.type}"):
             yield counter, carried
             if carry:
                 self.write(f"scf.yield {', '.join(value.name for value in carried)} : {types}")
@@ -366,10 +373,13 @@ class Emitter:
     def when(self, condition: Value | bool) -> Iterator[None]:
         """A branch, as a `for` whose body Python runs once, or never."""
         if isinstance(condition, Value):
-            with self._region(f"scf.if {condition.name}"):
+            with self._branch(condition):
                 yield
         elif condition:
             yield
+
+    def _branch(self, condition: Value) -> AbstractContextManager[None]:
+        return self._region(f"scf.if {condition.name}")
 
     @contextmanager
     def _region(self, header: str) -> Iterator[None]:

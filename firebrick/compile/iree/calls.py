@@ -4,17 +4,12 @@ Where callees repeat, it is a loop over a table, so that the code does not grow 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from firebrick.compile.iree.module import FunctionWriter, IreeModule
+from firebrick.compile.iree.step import Call
 
 _LIST = "!util.list<!hal.buffer>"
 _ENTRY = 8  # bytes
-
-
-class Call(NamedTuple):
-    callee: str
-    parts: Sequence[tuple[int, int, int]]  # (the caller's argument, offset, size)
 
 
 def write_calls(module: IreeModule, function: FunctionWriter, calls: Sequence[Call]) -> None:

@@ -14,6 +14,7 @@ from iree.compiler.tools.binaries import find_tool
 from firebrick.compile.iree import cache as stored
 from firebrick.compile.targets import Target
 from firebrick.runtime.errors import BuildError
+from firebrick.runtime.manifest import CUDA
 
 IREE_VERSION = version("iree-base-compiler")
 
@@ -31,8 +32,9 @@ log = logging.getLogger(__name__)
 
 
 def compile_module(text: str, target: Target, *, cache: bool = True) -> bytes:
+    """IREE's module, or for cuda the PTX of one executable."""
     flags = [
-        "--compile-from=stream",
+        "--compile-mode=hal-executable" if target.device == CUDA else "--compile-from=stream",
         "--verify=false",  # between passes; the parser still verifies what we wrote
         *target.flags,
     ]
@@ -46,6 +48,8 @@ def compile_module(text: str, target: Target, *, cache: bool = True) -> bytes:
         raise BuildError(f"The compiler for {target.name} {_failure(str(error))}") from error
     except OSError as error:
         raise BuildError(f"The compiler for {target.name} cannot start: {error}") from error
+    if target.device == CUDA:
+        code = code[code.index(b"\n.version ") + 1 :].partition(b"\0")[0]
     if cache:
         stored.write(key, code)
     return code

@@ -1,217 +1,172 @@
-"""A GPU's module. Each function takes one more buffer, the workspace in the GPU's memory.
+"""A GPU's module: its kernels, and for each function the launches that the runtime has to make."""
 
-The host cannot read the arena. So a segment with a loop whose count is free also takes, before the
-workspace, a copy of the table of sizes in the host's memory.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-
-import numpy as np
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
 from firebrick.compile.codegen.bindings import Places
-from firebrick.compile.codegen.builder import Builder
-from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
-from firebrick.compile.codegen.gpu.bindings import MAX_BINDINGS, Launch, launch_of
-from firebrick.compile.codegen.gpu.generate import generate, workspace_bytes
-from firebrick.compile.codegen.gpu.reduction import ThreadGroups
-from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
-from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.optimizer import Blocks, ChunkKernel
-from firebrick.compile.codegen.values import Index, Value, least
-from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys
-from firebrick.compile.ir.expressions import FLOAT64, Buffer
-from firebrick.compile.ir.kernel import Kernel, Loop, Statement
-from firebrick.compile.iree.module import (
-    FunctionWriter,
-    IreeModule,
-    Written,
-    dispatch_text,
-    ranges_of,
-)
+from firebrick.compile.codegen.gpu.chunks import Threads
+from firebrick.compile.codegen.gpu.generate import generate
+from firebrick.compile.codegen.gpu.hardware import Gpu
+from firebrick.compile.codegen.gpu.launches import Launches
+from firebrick.compile.codegen.gpu.workgroup import Workgroup
+from firebrick.compile.codegen.optimizer import ChunkKernel
+from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
+from firebrick.compile.ir.expressions import Buffer
+from firebrick.compile.ir.kernel import Loop
+from firebrick.compile.iree.step import Call, ChunkCall, WholeStep
 from firebrick.compile.planning.segments import SegmentFunction
-from firebrick.runtime.format.encodings import COEFFICIENTS
-from firebrick.runtime.manifest import BLOCK_ELEMENTS
-from firebrick.runtime.optimizers import FIRST_COEFFICIENT
-from firebrick.runtime.sizes import is_free
+from firebrick.runtime.format.launches import WORKSPACE, Command, Launch
+from firebrick.runtime.sizes import encode
+from firebrick.runtime.training.control import UPDATED
 
-PER_THREAD = 4  # elements of an update, to repay converting its coefficients
+# Statements that could overlap wait for each other instead, if their scratch would pass this.
+MOST_SHARED_WORKSPACE = 32 << 20
 
-# Python's binding cannot take part of a buffer.
-_PART = """
-util.func public @part(%whole: !hal.buffer, %start: i64, %size: i64) -> !hal.buffer
-attributes {iree.abi.stub} {
-%offset = arith.index_cast %start : i64 to index
-%length = arith.index_cast %size : i64 to index
-%part = hal.buffer.subspan<%whole : !hal.buffer>[%offset, %length] : !hal.buffer
-util.return %part : !hal.buffer
-}"""
+Place = tuple[int, int]
 
 
-class _Threads(Blocks):
-    """Neighbouring threads take neighbouring elements, or each a run that has to stay whole."""
-
-    def __init__(self, unit: VectorUnit, builder: type[Workgroup]) -> None:
-        super().__init__(unit)
-        self.builder = builder
-
-    def lanes(self, dtype: np.dtype) -> int:
-        return 1
-
-    def size(self, run: int | None) -> int:
-        return THREADS * (run or PER_THREAD)
-
-    def once(self, kernel: Builder) -> Iterable[object]:
-        assert isinstance(kernel, Workgroup)
-        return kernel.spread(1)
-
-    def runs(
-        self, kernel: Builder, length: Value, run: int | None
-    ) -> Iterator[tuple[Index, Index]]:
-        assert isinstance(kernel, Workgroup)
-        size, start = run or 1, kernel.group() * self.size(run)
-        for thread in kernel.threads():
-            stop = least(start + self.size(run), length)
-            for first in kernel.each(start + thread * size, stop, THREADS * size):
-                yield first, least(first + run, stop) if run else first + 1
-
-    def sum_squares(self, kernel: Builder, gradient: MemRef, sums: MemRef, length: Value) -> None:
-        assert isinstance(kernel, Workgroup)
-        block = kernel.group()
-        terms = least(length - block * BLOCK_ELEMENTS, BLOCK_ELEMENTS)
-
-        def square(block: Value, number: Index) -> Value:
-            value = gradient.load(block * BLOCK_ELEMENTS + number).cast(FLOAT64)
-            return value * value
-
-        thread_group = ThreadGroups(kernel, THREADS)
-        for _, total in thread_group.reduce("add", FLOAT64, block, block + 1, terms, square):
-            sums.store(block, total)
-
-
-class GpuModule(IreeModule):
-    loop_dispatches = 128  # the host waits after each submission
-    joins_kernels = False
-    most_apart = MAX_BINDINGS - 1  # the workspace may take one
-
-    def __init__(
-        self, unit: VectorUnit, structural_keys: StructuralKeys, builder: type[Workgroup]
-    ) -> None:
-        super().__init__(unit, structural_keys)
-        self.blocks, self._builder = _Threads(unit, builder), builder
-        self.workspace = self._wanted = COEFFICIENTS.size
-
-    def text(self) -> str:
-        return super().text() + _PART
+class GpuModule:
+    def __init__(self, gpu: Gpu, structural_keys: StructuralKeys, builder: type[Workgroup]) -> None:
+        self.blocks, self.workspace = Threads(partial(builder, gpu)), 0
+        self._gpu, self._structural_keys, self._builder = gpu, structural_keys, builder
+        self._functions: dict[str, list[Command]] = {}
+        self._generated: dict[Hashable, tuple[Launches, list[Buffer], list[int]] | None] = {}
+        self._kernels: list[Workgroup] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._chunk_kernels: dict[str, int] = {}
+        self._guards: dict[int, tuple[Launch, Place]] = {}  # by the id of a launch
 
     def add_segment(self, segment: SegmentFunction) -> None:
-        launches = self._launches(segment.dispatches, segment.places)
-        self._wanted = max([COEFFICIENTS.size, *(launch.workspace for launch in launches)])
-        self.workspace = max(self.workspace, self._wanted)
-        if any(_has_free_count(each.statement) for each in segment.dispatches):
-            self.counting.append(segment.name)
-        super().add_segment(segment)
-        self._wanted = COEFFICIENTS.size
+        self._functions[segment.name] = list(self._commands(segment.dispatches, segment.places))
 
-    def caller(self, name: str, buffers: int, callees: Sequence[str]) -> FunctionWriter:
-        if set(callees) & set(self.counting):
-            self.counting.append(name)
-        return super().caller(name, buffers, callees)
+    def add_chunk_function(self, kernel: ChunkKernel) -> None:
+        assert isinstance(kernel.code, Workgroup)
+        number = self._chunk_kernels[kernel.name] = self._number(kernel.code)
+        buffers = [(argument, 0) for argument in range(len(kernel.operands))]
+        launch = Launch(kernel=number, groups=0, buffers=buffers, operands=[], block=kernel.block)
+        self._functions[kernel.name] = [{"launches": [launch]}]
 
-    def call(self, function: FunctionWriter, callee: str, buffers: Sequence[str]) -> None:
-        further = [self._argument - 1] * (callee in self.counting) + [self._argument]
-        super().call(function, callee, [*buffers, *(f"%buffer{n}" for n in further)])
+    def add_step(self, step: WholeStep) -> None:
+        """The host takes no part, so the kernels that write the state look at the status."""
+        writing = self._inlined(step.commit) + self._chunks(step.update)
+        self._guards |= {id(launch): (launch, step.status) for launch in _launches(writing)}
+        deciding = self._inlined(step.gradient) + self._chunks(step.decision)
+        self._functions[step.name] = deciding + writing
 
-    def _function(self, name: str, buffers: int, *integers: str) -> FunctionWriter:
-        buffers += name in self.counting
-        function = super()._function(name, buffers + 1, *integers)
-        function.import_buffer(buffers, function.constant(self._wanted))
-        self._argument = buffers
-        return function
+    def finish(self) -> tuple[list[Workgroup], dict[str, list[Command]]]:
+        """The kernels, in the order in which launches number them, and the functions."""
+        guarded = {launch["kernel"] for launch, _ in self._guards.values()}
+        for number in guarded:
+            self._kernels[number].guard(UPDATED)
+        for launch in _launches([x for each in self._functions.values() for x in each]):
+            if launch["kernel"] in guarded:
+                _, status = self._guards.get(id(launch), (None, None))
+                launch["buffers"] = [*launch["buffers"], status or launch["buffers"][0]]
+                launch["operands"] = [*launch["operands"], int(status is not None)]
+        return self._kernels, self._functions
 
-    def _table_on_host(self, loop: Dispatch, places: Places) -> tuple[int, int]:
-        return self._argument - 1, 0
-
-    def _workspace(self, function: FunctionWriter, size: int, access: str = "rw") -> str:
-        return function.range(access, self._argument, *map(function.constant, (0, size)))
-
-    def _launches(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Launch]:
-        for each in dispatches:
-            if isinstance(each.statement, Kernel):
-                yield _launch(each, places)
+    def _commands(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Command]:
+        for group in concurrent_groups(dispatches):
+            loop = group[0].statement
+            if isinstance(loop, Loop) and not self._generate(group[0], places):
+                body = self._structural_keys.dispatches(loop.body)
+                commands = self._commands([x.renamed(group[0].bound) for x in body], places)
+                yield {"count": encode(loop.count), "body": list(commands)}
             else:
-                yield from self._launches(self._body(each), places)
+                for chains in self._overlapping(group, places):
+                    stages = itertools.zip_longest(*chains)
+                    yield from (Command(launches=list(filter(None, stage))) for stage in stages)
 
-    def _generate(self, dispatch: Dispatch, places: Places) -> Builder | None:
-        if not isinstance(dispatch.statement, Kernel):
-            return None
-        return generate(self._builder(), dispatch.statement, _launch(dispatch, places))
+    def _overlapping(self, group: Sequence[Dispatch], places: Places) -> list[list[list[Launch]]]:
+        """Each dispatch's launches, in runs that have room in the workspace at once."""
+        runs: list[list[list[Launch]]] = [[]]
+        used = 0
+        for dispatch in group:
+            generated = self._generate(dispatch, places)
+            assert generated
+            launches, buffers, numbers = generated
+            if (
+                used
+                and launches.scratch_bytes
+                and used + launches.scratch_bytes > MOST_SHARED_WORKSPACE
+            ):
+                runs.append([])
+                used = 0
+            own = dict(zip(buffers, map(places.__getitem__, dispatch.buffers), strict=True))
+            own |= {buffer: (WORKSPACE, used + at) for buffer, at in launches.offsets.items()}
+            used += launches.scratch_bytes
+            self.workspace = max(self.workspace, used)
+            runs[-1].append(
+                [
+                    Launch(
+                        kernel=number,
+                        groups=kernel.groups,
+                        buffers=[own[buffer] for buffer in bindings.parameters],
+                        operands=[],
+                    )
+                    for number, (kernel, bindings) in zip(numbers, launches.kernels, strict=True)
+                    if bindings.parameters
+                ]
+            )
+        return runs
 
-    def _written(
-        self, function: FunctionWriter, groups: Sequence[Sequence[Dispatch]], places: Places
-    ) -> list[list[Written]]:
-        """Dispatches run one at a time, as in any CUDA stream, so they can share the workspace."""
-        dispatches = (each for group in groups for each in group)
-        return [[each] for d in dispatches for each in self._launched(function, d, places)]
+    def _generate(
+        self, dispatch: Dispatch, places: Places
+    ) -> tuple[Launches, list[Buffer], list[int]] | None:
+        """The code, the buffers that it was written for, and its kernels' numbers."""
+        seen: dict[Hashable, int] = {}
+        # An empty buffer lies anywhere.
+        spots = (places[x] if x.byte_size else x for x in dispatch.buffers)
+        firsts = tuple(seen.setdefault(spot, n) for n, spot in enumerate(spots))
+        if (key := (dispatch.structural_key, firsts)) not in self._generated:
+            statement, buffers = dispatch.statement, dispatch.statement.buffers
+            alike = {buffer: buffers[first] for buffer, first in zip(buffers, firsts, strict=True)}
+            launches = Launches(self._gpu, self._builder, alike, statement.sizes)
+            self._generated[key] = None
+            if generate(launches, statement):
+                numbers = [self._number(kernel) for kernel, _ in launches.kernels]
+                self._generated[key] = launches, buffers, numbers
+        return self._generated[key]
 
-    def _launched(
-        self, function: FunctionWriter, dispatch: Dispatch, places: Places
-    ) -> list[Written]:
-        """The kernel's dispatch, between the copies of its staged buffers."""
-        launch = _launch(dispatch, places)
-        ranges = ranges_of(function, dispatch, launch.bindings, places)
-        ranges += [self._workspace(function, launch.workspace)] if launch.workspace else []
-        before, after, table = [], [], dispatch.statement.sizes
-        for buffer in (buffer for buffer in launch.staged if buffer.size):
-            sizes = table if is_free(buffer.size) else None
-            copy = self._copy(buffer.dtype, buffer.size, sizes)
-            home, staged = places[dispatch.bound[buffer]], (self._argument, launch.staged[buffer])
-            last = ranges_of(function, dispatch, [{sizes: 0}], places) if sizes else []
-            # A kernel may write only part of a buffer, so its results are copied in too.
-            before.append(Written(dispatch, copy, _ends(function, home, staged, buffer) + last))
-            if buffer in dispatch.statement.writes:
-                after.append(Written(dispatch, copy, _ends(function, staged, home, buffer) + last))
-        return [*before, Written(dispatch, self._kernel(dispatch, places).symbol, ranges), *after]
+    def _number(self, kernel: Workgroup) -> int:
+        number = self._numbers.setdefault(kernel.function("kernel"), len(self._kernels))
+        if number == len(self._kernels):
+            self._kernels.append(kernel)
+        return number
 
-    def _copy(self, dtype: np.dtype, size: int, sizes: Buffer | None = None) -> str:
-        """The symbol of a kernel that copies its first binding to its second.
+    def _inlined(self, calls: Sequence[Sequence[Call]]) -> list[Command]:
+        return [
+            _moved(command, parts)
+            for callee, parts in itertools.chain(*calls)
+            for command in self._functions[callee]
+        ]
 
-        If `size` is free, a third binding is the table of `sizes`.
-        """
-        kernel = self._builder()
-        source, target = (kernel.binding(dtype, size).bits() for _ in range(2))
-        if sizes:
-            kernel.read_sizes_from(kernel.binding(sizes.dtype, sizes.size))
-        for place in kernel.spread(size):
-            target.store(place, source.load(place))
-        return self._executables.symbol(kernel, kernel.groups)
+    def _chunks(self, groups: Sequence[Sequence[ChunkCall]]) -> list[Command]:
+        def launch(call: ChunkCall) -> Launch:
+            return Launch(
+                kernel=self._chunk_kernels[call.kernel.name],
+                groups=call.groups,
+                buffers=[(argument, start) for argument, start, _ in call.parts],
+                operands=call.operands,
+            )
 
-    def _submit_chunk(self, function: FunctionWriter, chunk: Written) -> None:
-        """A sum's factor comes in host memory, which is too far for every thread to read."""
-        kernel, call, ranges, _ = chunk
-        assert isinstance(kernel, ChunkKernel)
-        if kernel.operands[0][0] != COEFFICIENTS:
-            return super()._submit_chunk(function, chunk)
-        written, read = (self._workspace(function, COEFFICIENTS.size, how) for how in ("rw", "ro"))
-        fetch = dispatch_text(self._copy(FLOAT64, FIRST_COEFFICIENT), [ranges[0], written])
-        function.execute([[fetch], [dispatch_text(call, [read, *ranges[1:]])]])
+        return [{"launches": list(map(launch, group))} for group in groups if group]
 
 
-def _has_free_count(statement: Statement) -> bool:
-    if not isinstance(statement, Loop):
-        return False
-    return is_free(statement.count) or any(map(_has_free_count, statement.body))
+def _moved(command: Command, parts: Sequence[tuple[int, int, int]]) -> Command:
+    """A callee's command, on the parts of its caller's arguments that it is given."""
+    if "body" in command:
+        return {**command, "body": [_moved(each, parts) for each in command["body"]]}
+
+    def place(argument: int, at: int) -> Place:
+        whole, start, _ = (WORKSPACE, 0, 0) if argument == WORKSPACE else parts[argument]
+        return whole, start + at
+
+    launches = command["launches"]
+    return {"launches": [{**x, "buffers": [place(*at) for at in x["buffers"]]} for x in launches]}
 
 
-def _launch(dispatch: Dispatch, places: Places) -> Launch:
-    assert isinstance(dispatch.statement, Kernel)
-    return launch_of(dispatch, places, workspace_bytes(dispatch.statement))
-
-
-def _ends(
-    function: FunctionWriter, source: tuple[int, int], target: tuple[int, int], buffer: Buffer
-) -> list[str]:
-    """The ranges of a copy, from each end's argument and byte offset."""
-    return [
-        function.range(access, argument, *map(function.constant, (start, buffer.byte_size)))
-        for access, (argument, start) in (("ro", source), ("rw", target))
-    ]
+def _launches(commands: Sequence[Command]) -> Iterator[Launch]:
+    for command in commands:
+        yield from _launches(command["body"]) if "body" in command else command["launches"]

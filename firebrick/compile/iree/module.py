@@ -26,6 +26,7 @@ from firebrick.runtime.sizes import Dim, encode, is_free, limits
 RESOURCE = "!stream.resource<external>"
 WAKING_WORK = 1 << 18  # what the thread pool adds to a submission, in instructions on vectors
 _BARRIER_WORK = 1 << 14  # what it adds to a dispatch, in instructions on single elements
+_LOOP_DISPATCHES = 32  # how many of a loop's dispatches go into one submission
 
 
 class Written(NamedTuple):
@@ -46,15 +47,11 @@ class _Generated(NamedTuple):
 
 
 class IreeModule:
-    loop_dispatches = 32  # how many of a loop's dispatches go into one submission
-    most_apart = MAX_BUFFERS  # this many buffers always get a binding each
     joins_kernels = True  # whether a small program's kernels may become one
-    workspace = 0  # bytes that the runtime has to lend it
 
     def __init__(self, unit: VectorUnit, structural_keys: StructuralKeys) -> None:
         self.threaded: list[str] = []  # the segments that are worth running on threads
         self.gains: dict[str, Any] = {}  # for those where that depends on the call's sizes
-        self.counting: list[str] = []  # those that take the host's own copy of the table of sizes
         self.unit, self._structural_keys, self._executables = unit, structural_keys, Executables()
         self._kernels: dict[Hashable, _Generated] = {}
         self._functions: list[str] = []
@@ -85,8 +82,8 @@ class IreeModule:
         self.all_gains[function.name] = gain
         self._functions.append(function.text())
 
-    def caller(self, name: str, buffers: int, callees: Sequence[str]) -> "FunctionWriter":
-        """Starts a function that will `call` others, these segments among them."""
+    def caller(self, name: str, buffers: int) -> "FunctionWriter":
+        """Starts a function that will `call` others."""
         return self._function(name, buffers)
 
     def call(self, function: "FunctionWriter", callee: str, buffers: Sequence[str]) -> None:
@@ -112,15 +109,12 @@ class IreeModule:
         a, b = (function.define(f"arith.trunci %{n} : i64 to i32") for n in ("length", "position"))
         blocks = compute("ceildivui", length, number(kernel.block))
         call = self.chunk_call(kernel, blocks, a, b)
-        self._submit_chunk(function, Written(kernel, call, ranges, a))
+        self.submit(function, [[Written(kernel, call, ranges, a)]])
         self._functions.append(function.text())
 
     def submit(self, function: "FunctionWriter", groups: Sequence[Sequence[Written]]) -> None:
         """One submission, with a barrier between any two of the groups."""
         function.execute([[dispatch_text(x.call, x.ranges) for x in group] for group in groups])
-
-    def _submit_chunk(self, function: "FunctionWriter", chunk: Written) -> None:
-        self.submit(function, [[chunk]])
 
     def _function(self, name: str, buffers: int, *integers: str) -> "FunctionWriter":
         return FunctionWriter(name, buffers, *integers)
@@ -166,7 +160,7 @@ class IreeModule:
         assert isinstance(loop, Loop)
         body = self._body(dispatch)
         is_innermost = not any(isinstance(statement, Loop) for statement in loop.body)
-        unrolled = max(1, self.loop_dispatches // len(body)) if is_innermost else 1
+        unrolled = max(1, _LOOP_DISPATCHES // len(body)) if is_innermost else 1
         count, rest = divmod(loop.count, unrolled)
         gain = 0
         for _ in function.repeat(self._count(function, count, dispatch, places)) if count else ():
@@ -184,16 +178,12 @@ class IreeModule:
 
     def _count(self, function: "FunctionWriter", count: int, loop: Dispatch, places: Places) -> str:
         def value_of(dim: Dim) -> str:
-            argument, start = self._table_on_host(loop, places)
+            assert loop.statement.sizes
+            argument, start = places[loop.bound[loop.statement.sizes]]
             value = function.load_word(argument, start + dim.slot * INT64.itemsize)
             return function.define(f"arith.index_cast {value} : i64 to index")
 
         return function.size(count, value_of)
-
-    def _table_on_host(self, loop: Dispatch, places: Places) -> tuple[int, int]:
-        """The argument and the byte offset at which the host can read the table of sizes."""
-        assert loop.statement.sizes
-        return places[loop.bound[loop.statement.sizes]]
 
     def _body(self, loop: Dispatch) -> list[Dispatch]:
         assert isinstance(loop.statement, Loop)
@@ -217,7 +207,7 @@ class IreeModule:
 
     def _kernel(self, dispatch: Dispatch, places: Places) -> _Generated:
         # Code that takes several buffers in one binding knows where each of them lies.
-        is_placed = len(dispatch.buffers) > self.most_apart
+        is_placed = len(dispatch.buffers) > MAX_BUFFERS
         key = dispatch.structural_key, *(places[buffer] for buffer in dispatch.buffers if is_placed)
         if key not in self._kernels:
             self._kernels[key] = _Generated()

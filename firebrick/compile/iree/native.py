@@ -4,18 +4,18 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from firebrick.compile.codegen.gpu.workgroup import EmulatedWorkgroup, Workgroup
-from firebrick.compile.codegen.optimizer import ChunkKernel
+from firebrick.compile.codegen.gpu.emulation import EmulatedWorkgroup
+from firebrick.compile.codegen.gpu.nvptx import NvptxWorkgroup
 from firebrick.compile.events import stage
 from firebrick.compile.ir.dispatches import StructuralKeys
 from firebrick.compile.ir.kernel import MainOp, Matmul, QuantizedMatmul, Repack, kernels
 from firebrick.compile.ir.program import Kind, Program
 from firebrick.compile.ir.rule import RuleCode
-from firebrick.compile.iree import compiler
+from firebrick.compile.iree import compiler, cpu_step, gpu_images
 from firebrick.compile.iree.entry_points import predict_function
 from firebrick.compile.iree.gpu_module import GpuModule
 from firebrick.compile.iree.module import IreeModule
-from firebrick.compile.iree.step import add_objectives, add_whole_steps
+from firebrick.compile.iree.step import chunk_kernels, whole_steps
 from firebrick.compile.iree.timing import TimedModule
 from firebrick.compile.planning import serialize
 from firebrick.compile.planning.plans import Planned, plan_programs
@@ -24,9 +24,10 @@ from firebrick.compile.targets import INTEGERS, Target
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError
 from firebrick.runtime.format.brick import Brick, module_name
+from firebrick.runtime.format.launches import Table
 from firebrick.runtime.format.plans import planned_for, planned_parts
 from firebrick.runtime.format.storage import Memory
-from firebrick.runtime.manifest import CPU, CUDA
+from firebrick.runtime.manifest import CUDA
 
 Programs = Callable[[Kind], Sequence[Program]]
 """Gives all of a brick's programs, as lowered for one kind of target."""
@@ -39,6 +40,7 @@ class Generated:
     target: Target
     text: str
     description: manifest.Module
+    table: Table | None = None  # a GPU's
 
 
 def attach_programs(brick: Brick, programs: Programs) -> None:
@@ -89,23 +91,28 @@ def needed_targets(
 def generate_module(
     brick: Brick, segments: Sequence[SegmentFunction], keys: StructuralKeys, target: Target
 ) -> Generated:
+    description, table = target.module, None
     with stage("generate", target.name) as event:
-        module = _empty_module(target, keys)
-        add_whole_steps(module, brick.manifest, _fill(module, brick, segments))
-        predict = predict_function(brick.manifest) if target.device == CPU else ""
-        event.result = f"{module.text()}\n{predict}"
-    description = target.module
-    description["threaded"], description["spare"] = module.threaded, module.workspace
-    if module.gains:
-        description["gains"] = module.gains
-    if module.counting:
-        description["counting"] = module.counting
-    return Generated(target, event.result, description)
+        if target.gpu:
+            builder = NvptxWorkgroup if target.device == CUDA else EmulatedWorkgroup
+            _fill(launches := GpuModule(target.gpu, keys, builder), brick, segments)
+            event.result, table = gpu_images.sources_of(launches, target)
+            description["spare"] = launches.workspace
+        else:
+            _fill(module := IreeModule(target.unit, keys), brick, segments)
+            event.result = f"{module.text()}\n{predict_function(brick.manifest)}"
+            description["threaded"] = module.threaded
+            if module.gains:
+                description["gains"] = module.gains
+    return Generated(target, event.result, description, table)
 
 
 def compile_into(brick: Brick, module: Generated, *, cache: bool) -> None:
     with stage("compile", module.target.name):
-        code = compiler.compile_module(module.text, module.target, cache=cache)
+        if module.table:
+            code = gpu_images.compile_images(module.text, module.table, module.target, cache=cache)
+        else:
+            code = compiler.compile_module(module.text, module.target, cache=cache)
     brick.attachments[module_name(module.target.name)] = Memory.of(code)
     brick.manifest["modules"].append(module.description)
     brick.manifest["iree_version"] = compiler.IREE_VERSION
@@ -138,14 +145,8 @@ def timed_module(brick: Brick, target: Target) -> TimedModule:
     """The brick's kernels in a module that times each of them, for profiles."""
     keys = StructuralKeys()
     module = TimedModule(target.unit, keys)
-    add_whole_steps(module, brick.manifest, _fill(module, brick, _stored_segments(brick, keys)))
+    _fill(module, brick, _stored_segments(brick, keys))
     return module
-
-
-def _empty_module(target: Target, keys: StructuralKeys) -> IreeModule:
-    if target.device == CPU:
-        return IreeModule(target.unit, keys)
-    return GpuModule(target.unit, keys, Workgroup if target.device == CUDA else EmulatedWorkgroup)
 
 
 def _stored_segments(brick: Brick, keys: StructuralKeys) -> Sequence[SegmentFunction]:
@@ -167,12 +168,19 @@ def _stored(brick: Brick, name: str) -> bytes:
 
 
 def _fill(
-    module: IreeModule, brick: Brick, segments: Sequence[SegmentFunction]
-) -> dict[str, ChunkKernel]:
-    """Adds the segments and the pieces of each step. Returns the kernels of those pieces."""
+    module: IreeModule | GpuModule, brick: Brick, segments: Sequence[SegmentFunction]
+) -> None:
+    """Adds the segments, the pieces of each step, and the whole steps."""
     for segment in segments:
         if not (isinstance(module, GpuModule) and _has_panels(segment)):  # a GPU never packs
             module.add_segment(segment)
     has_rules = serialize.RULES in brick.attachments
     codes = serialize.load_rules(_stored(brick, serialize.RULES)) if has_rules else {}
-    return add_objectives(module, brick.manifest, codes)
+    pieces = chunk_kernels(module.blocks, brick.manifest, codes)
+    for kernel in pieces.values():
+        module.add_chunk_function(kernel)
+    for step in whole_steps(brick.manifest, pieces):
+        if isinstance(module, GpuModule):
+            module.add_step(step)
+        else:
+            cpu_step.add_step(module, step)

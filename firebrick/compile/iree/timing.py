@@ -73,8 +73,8 @@ class TimedModule(IreeModule):
         _log_workgroups(kernel.code)
         super().add_chunk_function(kernel)
 
-    def caller(self, name: str, buffers: int, callees: Sequence[str]) -> FunctionWriter:
-        function = super().caller(name, buffers, callees)
+    def caller(self, name: str, buffers: int) -> FunctionWriter:
+        function = super().caller(name, buffers)
         self._opening = SUBMISSION
         return function
 

@@ -125,8 +125,8 @@ def parts(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Attention
     state = [kernel.shared(dtype, attention.value_width) for _ in range(3)]
 
     def columns(count: int) -> Iterator[Index]:
-        for thread in kernel.threads():
-            yield from kernel.each(thread, count, THREADS)
+        thread = kernel.thread
+        yield from kernel.each(thread, count, THREADS)
 
     def compute(formulas: Sequence[Columns], index: Sequence[Index], row: MemRef) -> None:
         for each in formulas:
@@ -167,10 +167,10 @@ def parts(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Attention
         for source, start, stop, zero in _sources(head, *head.keys.part(batch[-1], spec.shape[-1])):
             for first in kernel.each(start, stop, THREADS):
                 count = least(stop - first, THREADS)
-                for thread in kernel.threads():
-                    for _ in kernel.when(thread < count):
-                        key = head.row(source.key, first + thread - zero)
-                        scores.store(thread, head.score(query, first + thread, own, key))
+                thread = kernel.thread
+                for _ in kernel.when(thread < count):
+                    key = head.row(source.key, first + thread - zero)
+                    scores.store(thread, head.score(query, first + thread, own, key))
                 kernel.barrier()
                 add_block(
                     head.row(source.value, first - zero), source.value.address.strides[-2], count

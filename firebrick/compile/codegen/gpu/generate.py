@@ -9,12 +9,11 @@ from firebrick.compile.codegen.cpu.planes import Transform
 from firebrick.compile.codegen.cpu.rows import one_row
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu import attention
-from firebrick.compile.codegen.gpu.bindings import Launch
+from firebrick.compile.codegen.gpu.launches import Launches
 from firebrick.compile.codegen.gpu.matmul import matmul
 from firebrick.compile.codegen.gpu.reduction import reduction
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.sorting import sort_row
 from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import (
@@ -24,12 +23,14 @@ from firebrick.compile.ir.kernel import (
     Cumulative,
     FromPlanes,
     Kernel,
+    Loop,
     Matmul,
     Reduction,
     Repack,
     Rows,
     Scatter,
     Sort,
+    Statement,
     ToPlanes,
 )
 from firebrick.runtime.manifest import aligned
@@ -40,34 +41,18 @@ SHARED_ROW_BYTES = 32 << 10
 WORKSPACE_BYTES = 16 << 20
 
 
-def generate(kernel: Workgroup, spec: Kernel, launch: Launch) -> Workgroup:
-    """Emits the kernel.
-
-    It takes the launch's bindings in order, then the workspace if it uses one.
-    """
-    memories: dict[Buffer, MemRef] = {}
-    for binding in launch.bindings:
-        views = kernel.views((buffer.dtype, buffer.size, at) for buffer, at in binding.items())
-        memories.update(zip(binding, views, strict=True))
-    if launch.workspace:
-        size = workspace_bytes(spec)
-        local = spec.main_op.local if isinstance(spec.main_op, Rows) and size else ()
-        parts = [(buffer.dtype, size // buffer.dtype.itemsize, 0) for buffer in local]
-        parts += [(buffer.dtype, buffer.size, at) for buffer, at in launch.staged.items()]
-        memories.update(zip([*local, *launch.staged], kernel.views(parts), strict=True))
-    if spec.sizes:
-        kernel.read_sizes_from(memories[spec.sizes])
-    _emit(kernel, memories, spec)
-    return kernel
-
-
-def workspace_bytes(spec: Kernel) -> int:
-    """The workspace for a `Rows` kernel's local buffers, if they do not fit in shared memory.
-
-    The arena has no place for local buffers.
-    """
-    row = _row_bytes(spec)
-    return row * min(bound(spec.size), WORKSPACE_BYTES // row) if row > SHARED_ROW_BYTES else 0
+def generate(launches: Launches, statement: Statement) -> bool:
+    """Adds the statement's kernels. False for a loop whose body has to be launched instead."""
+    if isinstance(statement, Loop):
+        return False
+    match main_op := statement.main_op:
+        case Matmul():
+            matmul(launches, statement, main_op)
+        case Rows():
+            _rows(launches, statement, main_op)
+        case _:
+            _emit(*launches.begin(), statement)
+    return True
 
 
 def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
@@ -82,8 +67,6 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
             free, run = in_order(kernel, memories, spec, main_op)
             for item in kernel.spread(free.size):
                 run(unravel(item, free.shape), None)
-        case Matmul():
-            matmul(kernel, memories, spec, main_op)
         case ToPlanes() | FromPlanes():
             transform = Transform(kernel, memories, spec, main_op, 1, None)
             for item in kernel.spread(math.prod(transform.shape)):
@@ -97,19 +80,21 @@ def _emit(kernel: Workgroup, memories: MemRefs, spec: Kernel) -> None:
         case Sort():
             for item in kernel.spread(spec.size):
                 sort_row(kernel, memories, main_op, item)
-        case Rows():
-            _rows(kernel, memories, spec, main_op)
-        case Repack():
-            raise AssertionError("only a CPU's module packs weights")
+        case Rows() | Matmul() | Repack():
+            raise AssertionError(f"{type(main_op).__name__} is not a stage")
         case _:
             assert_never(main_op)
 
 
-def _rows(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Rows) -> None:
+def _rows(launches: Launches, spec: Kernel, main_op: Rows) -> None:
     """Each workgroup runs all the stages on one row, with a barrier after each stage."""
-    if size := workspace_bytes(spec):
-        kernel.groups = size // _row_bytes(spec)
-        local = _in_workspace(kernel, memories, spec, main_op)
+    kernel, memories = launches.begin()
+    if (row := _row_bytes(spec)) > SHARED_ROW_BYTES:
+        kernel.groups, local = max(1, min(bound(spec.size), WORKSPACE_BYTES // row)), {}
+        for buffer in main_op.local:
+            size = _local_bytes(spec, buffer) // buffer.dtype.itemsize
+            whole = memories[launches.scratch(buffer.dtype, size * kernel.groups)]
+            local[buffer] = replace(whole, start=kernel.group() * size)
         numbers = kernel.each(kernel.group(), spec.size, kernel.groups)
     else:
         local = {each: kernel.shared(each.dtype, each.size // spec.size) for each in main_op.local}
@@ -117,19 +102,10 @@ def _rows(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Rows) -> 
     for number in numbers:
         with kernel.alone():
             for stage in main_op.stages:
-                _emit(kernel, *one_row(kernel, memories, local, stage, unravel(number, spec.shape)))
+                row_index = unravel(number, spec.shape)
+                with kernel.borrowing_shared():
+                    _emit(kernel, *one_row(kernel, memories, local, stage, row_index))
                 kernel.barrier()
-
-
-def _in_workspace(
-    kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Rows
-) -> dict[Buffer, MemRef]:
-    """Each workgroup's own row of the local buffers."""
-    local, start = {}, kernel.group() * _row_bytes(spec)
-    for buffer in main_op.local:
-        local[buffer] = replace(memories[buffer], start=start // buffer.dtype.itemsize)
-        start += _local_bytes(spec, buffer)
-    return local
 
 
 def _row_bytes(spec: Kernel) -> int:

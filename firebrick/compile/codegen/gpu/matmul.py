@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from firebrick.compile.codegen.evaluation import MemRefs, Point
+from firebrick.compile.codegen.gpu.launches import Launches
 from firebrick.compile.codegen.gpu.workgroup import THREADS, Workgroup
 from firebrick.compile.codegen.iteration import unravel
 from firebrick.compile.codegen.matrices import Matrices, Operand
@@ -64,7 +65,8 @@ class _Slice:
         return [self._shared.load(k * self._stride + first + at) for at in places]
 
 
-def matmul(kernel: Workgroup, memories: MemRefs, spec: Kernel, main_op: Matmul) -> None:
+def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
+    kernel, memories = launches.begin()
     matrices = Matrices.of(spec, main_op)
     elements = [_plain(memories, each, matrices.dtype) for each in (matrices.left, matrices.right)]
     if isinstance(main_op, QuantizedMatmul):
@@ -99,7 +101,7 @@ def _multiply(
         _Slice(kernel.shared(dtype, slice_k * (length + 1)), operand, element, length, slice_k)
         for operand, element, length in sides
     )
-    totals, zero = kernel.registers(dtype, count), kernel.constant(0, dtype)
+    totals, zero = kernel.stack(dtype, count), kernel.constant(0, dtype)
 
     def multiply(thread: Value, own: MemRef) -> None:
         """Sums each slice apart before adding it to the totals, which limits rounding error."""
@@ -125,19 +127,19 @@ def _multiply(
     tiles = _tiles(matrices, cell)
     for tile in kernel.share(math.prod(tiles)):
         matrix, high, wide = unravel(tile, tiles)
-        for thread in kernel.threads():
-            for place in range(count):
-                totals(thread).store(place, zero)
+        thread = kernel.thread
+        for place in range(count):
+            totals.store(place, zero)
         for start in kernel.each(0, matrices.k_size, slice_k):
-            for thread in kernel.threads():
-                left.fill(thread, matrix, high * height, start)
-                right.fill(thread, matrix, wide * width, start)
+            thread = kernel.thread
+            left.fill(thread, matrix, high * height, start)
+            right.fill(thread, matrix, wide * width, start)
             kernel.barrier()
-            for thread in kernel.threads():
-                multiply(thread, totals(thread))
+            thread = kernel.thread
+            multiply(thread, totals)
             kernel.barrier()
-        for thread in kernel.threads():
-            finish(thread, totals(thread), matrix, high * height, wide * width)
+        thread = kernel.thread
+        finish(thread, totals, matrix, high * height, wide * width)
 
 
 def _tiles(matrices: Matrices, cell: Cell) -> tuple[int, ...]:

@@ -69,6 +69,7 @@ class ThreadGroups:
         Yields (result, total) in the one thread of the group that ends up with the total.
         """
         kernel, combine, size = self._kernel, FUNCTIONS[function], self._size
+        exchange = kernel.shared(dtype, THREADS * (size > 1))
         start = kernel.constant(identity(function, dtype), dtype)
         for thread, result, member in self._members(first, stop, size):
             with kernel.loop(member, terms, size, carry=[start]) as (number, total):
@@ -76,10 +77,10 @@ class ThreadGroups:
             if size == 1:
                 yield result, total[0]
             else:
-                kernel.exchange(dtype).store(thread, total[0])
+                exchange.store(thread, total[0])
         while size > 1:
             kernel.barrier()
-            shared, size, before = kernel.exchange(dtype), max(1, size // RADIX), size
+            shared, size, before = exchange, max(1, size // RADIX), size
             for thread, result, _ in self._members(first, stop, size):
                 places = (thread + other * self._member_gap for other in range(0, before, size))
                 combined = reduce(combine, map(shared.load, places))
@@ -92,11 +93,11 @@ class ThreadGroups:
 
     def _members(self, first: Index, stop: Index, count: int) -> Iterator[tuple[Value, ...]]:
         """Yields (thread, result, member) for the first `count` threads of each busy group."""
-        for thread in self._kernel.threads():
-            result = first + thread // self._thread_group_gap % self.count
-            member = thread // self._member_gap % self._size
-            for _ in self._kernel.when((result < stop) & (member < count)):
-                yield thread, result, member
+        thread = self._kernel.thread
+        result = first + thread // self._thread_group_gap % self.count
+        member = thread // self._member_gap % self._size
+        for _ in self._kernel.when((result < stop) & (member < count)):
+            yield thread, result, member
 
 
 def _power_of_two(least: float) -> int:

@@ -1,107 +1,59 @@
-"""The builder of a GPU kernel: a workgroup of threads, which work in phases between barriers.
+"""The builder of a GPU kernel. As in CUDA C, the code is that of one thread."""
 
-An emulated workgroup is the same code for a CPU, with each phase as a loop over the threads.
-"""
-
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 
 from firebrick.compile.codegen.builder import Builder
+from firebrick.compile.codegen.gpu.hardware import MOST_THREADS, WARP, Gpu
+from firebrick.compile.codegen.gpu.pointers import GENERIC, Pointers
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value
-from firebrick.compile.ir.expressions import INT64
-from firebrick.runtime.manifest import aligned
+from firebrick.compile.ir.expressions import BOOL, FLOAT64, INT32, INT64
 from firebrick.runtime.sizes import bound, ceil_div, is_free, multiple_of
 
 THREADS = 256
 # For a free number of items. That fills any GPU twice, and a small call starts few idle ones.
 MAX_GROUPS = 2048
-# Sizes of the shared memory pool. Every GPU has the largest, and a smaller one lets more workgroups
-# run at once.
-SHARED_SIZES = (4 << 10, 18 << 10, 48 << 10)
-_SPACE = "#gpu.address_space<workgroup>"
+SHARED_ALIGNMENT = 128  # one row of the banks
+
+Shuffle = Literal["idx", "up", "down", "bfly"]
 
 
-@dataclass(frozen=True)
-class _Shared(MemRef):
-    @property
-    def type(self) -> str:
-        return f"{super().type[:-1]}, {_SPACE}>"
+class Workgroup(Builder, ABC):
+    """Every thread of the workgroup must reach a `barrier`, and every lane of a warp a `shuffle`.
 
-
-class Workgroup(Builder):
-    """Builds a GPU kernel.
-
-    Code outside `threads` must be uniform across the threads, and must not touch shared memory.
+    So neither belongs in `spread`, or under a branch or a loop that differs between those threads.
     """
 
     keeps_denormals = True
-    translation = f" workgroup_size = [{THREADS}, 1, 1]"
+    spaces: tuple[str, str]  # the types of pointers to global and to shared memory
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu, threads: int = THREADS) -> None:
+        assert not threads % WARP and threads <= MOST_THREADS
         super().__init__()
-        self._exchanges: dict[np.dtype, MemRef] = {}
-        self._shared: list[tuple[MemRef, int]] = []  # with their byte offsets
-        self._shared_bytes = 0
+        self.gpu, self.threads, self.shared_bytes = gpu, threads, 0
+        self.resident = 0  # if set, the workgroups that a multiprocessor's registers must hold
+        self.thread = Value(self, "%thread", INT64)
+        self._pointers: list[str] = []
+        self._operands: list[str] = []
+        self._written: set[str] = set()
+        self._shared_end = 0
 
-    def function(self, name: str) -> str:
-        header, _, body = super().function(name).partition("\n")
-        lines = [f"%shared = memref.get_global @shared : {self._pool()}"] if self._shared else []
-        for number, (memory, start) in enumerate(self._shared):
-            lines += [
-                f"%start{number} = arith.constant {start} : index",
-                f"{memory.name} = memref.view %shared[%start{number}][]"
-                f" : {self._pool()} to {memory.type}",
-            ]
-        return "\n".join([header, *lines, body])
+    @property
+    def lane(self) -> Value:
+        return self.thread % WARP
 
-    def globals(self) -> str:
-        """Declares the shared memory as one global pool.
+    @property
+    def warp(self) -> Value:
+        return self.thread // WARP
 
-        With an allocation in each kernel, IREE would launch every kernel with the sum of its
-        executable's allocations.
-        """
-        return f'memref.global "private" @shared : {self._pool()}' if self._shared else ""
-
-    def _pool(self) -> str:
-        size = min(size for size in SHARED_SIZES if size >= self._shared_bytes)
-        return f"memref<{size}xi8, {_SPACE}>"
-
-    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[MemRef]:
-        """IREE drops a subspan's offset on CUDA, so each array carries its own."""
-        arrays = [(dtype, size, at // dtype.itemsize) for dtype, size, at in parts]
-        whole = super().views((dtype, start + size, 0) for dtype, size, start in arrays)
-        return [replace(view, start=start) for view, (*_, start) in zip(whole, arrays, strict=True)]
-
-    def threads(self) -> Iterator[Value]:
-        """Runs the body of the `for` in every thread, as one phase.
-
-        Python runs the body once. A `barrier` orders it before the next phase.
-        """
-        number = self.pure("gpu.thread_id x", INT64)
-        yield self.pure(f"arith.index_cast {number.name} : index to i64", INT64)
-
-    def barrier(self) -> None:
-        self.write("gpu.barrier")
-
-    def shared(self, dtype: np.dtype, size: int) -> MemRef:
-        memory = _Shared(self, next(self._names), dtype, bound(size))
-        self._shared.append((memory, self._shared_bytes))
-        self._shared_bytes += aligned(memory.size * dtype.itemsize)
-        return memory
-
-    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], MemRef]:
-        """A per-thread array that lasts across phases. One from `stack` lasts for one phase."""
-        memory = self.stack(dtype, size)
-        return lambda thread: memory
-
-    def exchange(self, dtype: np.dtype) -> MemRef:
-        """A shared array with an element for each thread, reused by all the kernel's stages."""
-        if dtype not in self._exchanges:
-            self._exchanges[dtype] = self.shared(dtype, THREADS)
-        return self._exchanges[dtype]
+    def group(self) -> Value:
+        return Value(self, "%group", INT64)
 
     def share(self, items: int) -> Iterator[Index]:
         """Gives each workgroup one item, or of a free number, none or several.
@@ -113,45 +65,142 @@ class Workgroup(Builder):
             return self.each(0, items)
         if is_free(items):
             if self.groups == 1:  # a kernel's other variants stride over the first one's grid
-                self.groups = min(bound(items), MAX_GROUPS)
+                self.groups = max(1, min(bound(items), MAX_GROUPS))
             return self.each(self.group(), items, self.groups)
-        self.groups = items
-        return iter([self.group()])
+        self.groups = max(1, items)
+        return iter([self.group()] * bool(items))
 
     def spread(self, items: int) -> Iterator[Value]:
         """Gives each thread one item."""
-        for block in self.share(ceil_div(items, THREADS)):
-            for thread in self.threads():
-                item = thread + block * THREADS
-                for _ in self.when(not multiple_of(items) % THREADS or item < items):
-                    yield item
+        for block in self.share(ceil_div(items, self.threads)):
+            item = self.thread + block * self.threads
+            for _ in self.when(not multiple_of(items) % self.threads or item < items):
+                yield item
 
-    def fused(self, a: Value, b: Value, c: Value) -> Value:
-        return self.pure(f"math.fma {a.name}, {b.name}, {c.name} : {a.type}", a.dtype, a.lanes)
-
-    def unary(self, op: str, x: Value) -> Value:
-        if op != "math.sqrt":
-            return super().unary(op, x)
-        # IREE's math.sqrt is approximate on a GPU. A thread's vectors have one lane.
-        one = x.lane(0)
-        call = f'llvm.call_intrinsic "llvm.sqrt.{one.type}"({one.name})'
-        return self.pure(f"{call} : ({one.type}) -> {one.type}", x.dtype).broadcast(x.lanes)
-
-
-class EmulatedWorkgroup(Workgroup):
-    translation = ""
-
-    def threads(self) -> Iterator[Value]:
-        # Threads run in a shuffled order, so that a race within a phase shows in the results.
-        for iteration in self.each(0, THREADS):
-            yield self.unify((iteration * 77 + 13) % THREADS)[0]
-
+    @abstractmethod
     def barrier(self) -> None:
-        pass
+        """Waits for the workgroup, whose stores to shared and global memory are then visible."""
+
+    @abstractmethod
+    def warp_barrier(self) -> None:
+        """The same, among the lanes of a warp."""
+
+    def shuffle(self, value: Value, how: Shuffle, by: Index) -> Value:
+        """The scalar of lane `by`, lane - `by`, lane + `by` or lane ^ `by`.
+
+        A lane that would look past either end of the warp gets its own value.
+        """
+        if value.is_float:
+            bits = value.bitcast(INT64 if value.dtype == FLOAT64 else INT32)
+            return self.shuffle(bits, how, by).bitcast(value.dtype)
+        if value.dtype.itemsize == 8:
+            low, high = (self.shuffle(x.cast(INT32), how, by) for x in (value, value >> 32))
+            return (high.cast(INT64) << 32 | low.cast(INT64) & 0xFFFFFFFF).cast(value.dtype)
+        by = self.unify(by)[0].cast(INT32)
+        return self._shuffle_word(value.cast(INT32), how, by).cast(value.dtype)
+
+    @abstractmethod
+    def _shuffle_word(self, word: Value, how: Shuffle, by: Value) -> Value: ...
+
+    def intrinsic(
+        self, name: str, *operands: Value | tuple[str, str], results: Sequence[np.dtype] = ()
+    ) -> list[Value]:
+        """Calls `llvm.NAME`. An operand that is no `Value` is given as its name and type."""
+        pairs = [(x.name, x.type) if isinstance(x, Value) else x for x in operands]
+        names, types = (", ".join(pair[n] for pair in pairs) for n in (0, 1))
+        call = f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) ->'
+        given = ", ".join(map(self.type_of, results))
+        if not results:
+            self.write(f"{call} ()")
+            return []
+        if len(results) == 1:
+            return [self.define(f"{call} {given}", results[0])]
+        struct = f"!llvm.struct<({given})>"
+        whole = self.define(f"{call} {struct}", BOOL).name
+        parts = (f"llvm.extractvalue {whole}[{n}] : {struct}" for n in range(len(results)))
+        return list(map(self.define, parts, results))
+
+    def views(self, parts: Iterable[tuple[np.dtype, int, int]]) -> list[MemRef]:
+        self._pointers.append(name := next(self._names))
+        access = Pointers(self.spaces[0], self._written)
+        return [
+            MemRef(self, name, dtype, bound(size), at // dtype.itemsize, access)
+            for dtype, size, at in parts
+        ]
+
+    def operand(self) -> Value:
+        self._operands.append(name := next(self._names))
+        return Value(self, name, INT32).cast(INT64)
+
+    def stack(self, dtype: np.dtype, size: int) -> MemRef:
+        """A thread's own array. It stays in registers if every index into it is a constant."""
+        memory = self._array(dtype, size, GENERIC)
+        self._prologue += self._allocation(memory.name, memory.size * dtype.itemsize)
+        return memory
 
     def shared(self, dtype: np.dtype, size: int) -> MemRef:
-        return self.stack(dtype, size)
+        memory, start, kind = (
+            self._array(dtype, size, self.spaces[1]),
+            self._shared_end,
+            self.spaces[1],
+        )
+        self._prologue.append(
+            f"{memory.name} = llvm.getelementptr %shared[{start}] : ({kind}) -> {kind}, i8"
+        )
+        rows = math.ceil(memory.size * dtype.itemsize / SHARED_ALIGNMENT)
+        self._shared_end += rows * SHARED_ALIGNMENT
+        self.shared_bytes = max(self.shared_bytes, self._shared_end)
+        assert self.shared_bytes <= self.gpu.shared_bytes, "too much shared memory"
+        return memory
 
-    def registers(self, dtype: np.dtype, size: int) -> Callable[[Value], MemRef]:
-        memory = self.stack(dtype, THREADS * size)
-        return lambda thread: replace(memory, start=thread * size)
+    @property
+    def free_shared_bytes(self) -> int:
+        return self.gpu.shared_bytes - self._shared_end
+
+    @contextmanager
+    def borrowing_shared(self) -> Iterator[None]:
+        """Later arrays may overlap those that are made in this, so end it with a barrier."""
+        end = self._shared_end
+        yield
+        self._shared_end = end
+
+    def guard(self, expected: float) -> None:
+        """Gives a finished kernel one more binding, a float64, and one more operand.
+
+        If that operand is 1 and the float64 is not `expected`, the kernel does nothing.
+        """
+        body, self._lines, self._scopes = self._lines, [], [dict(self._size_scope)]
+        word, is_guarded = self.binding(FLOAT64, 1), self.operand()
+        with self.loop(0, is_guarded, carry=[self.constant(True, BOOL)]) as (_, runs):
+            runs.update([word.load(0).eq(expected)])
+        for _ in self.when(runs[0]):
+            self._lines += body
+
+    def fused(self, a: Value, b: Value, c: Value) -> Value:
+        return self._exactly("fma", a, b, c)
+
+    def unary(self, op: str, x: Value) -> Value:
+        # IREE's math.sqrt is approximate on a GPU.
+        return self._exactly("sqrt", x) if op == "math.sqrt" else super().unary(op, x)
+
+    def _exactly(self, intrinsic: str, *operands: Value) -> Value:
+        names, x = ", ".join(each.name for each in operands), operands[0]
+        types = f"({', '.join([x.type] * len(operands))}) -> {x.type}"
+        call = f'llvm.call_intrinsic "llvm.{intrinsic}"({names}) : {types}'
+        return self.pure(call, x.dtype, x.lanes)
+
+    def _array(self, dtype: np.dtype, size: int, kind: str) -> MemRef:
+        access = Pointers(kind, self._written)
+        return MemRef(self, next(self._names), dtype, bound(size), access=access)
+
+    @abstractmethod
+    def _allocation(self, name: str, size: int) -> list[str]:
+        """The lines that give each thread `size` bytes under this name."""
+
+
+def allocation(name: str, size: int) -> list[str]:
+    """The lines that put `size` bytes on the stack."""
+    return [
+        f"{name}_size = arith.constant {max(size, 1)} : i64",
+        f"{name} = llvm.alloca {name}_size x i8 {{alignment = 16 : i64}} : (i64) -> {GENERIC}",
+    ]
