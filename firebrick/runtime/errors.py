@@ -137,6 +137,23 @@ class RankError(FirebrickError):
     """
 
 
+class DeviceError(FirebrickError, RuntimeError):
+    """A GPU's driver has refused some work, or the GPU has faulted.
+
+    After a refusal the model is unchanged, and the call may be made again. A fault ends all use of
+    that GPU in this process, which the message then says.
+
+    Attributes:
+        status: The driver's CUresult, or 0 if there is none.
+    """
+
+    status: int
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class BrickError(FirebrickError):
     """A file is damaged, is not a brick, or cannot run on this machine.
 

@@ -34,7 +34,10 @@ class _Effects(NamedTuple):
 class MethodCall:
     def __init__(self, session: Session, cache: Cache, name: str, spec: manifest.Entry) -> None:
         self._session, self._cache, self._name = session, cache, name
-        self._signatures, state = Signatures(f"method {name}", spec), session.state
+        self._signatures, state = (
+            Signatures(f"method {name}", spec, session.budget.device.as_input),
+            session.state,
+        )
         self._mode, growing = CallMode(self._signatures.name), state.catalogue.growing
         self._growing = -1 if growing is None else growing
         self._capacity = 0 if growing is None else capacity_of(state.buckets[growing])
@@ -125,5 +128,5 @@ class MethodCall:
 
 def _number(match: Match, index: int) -> int:
     if (array := match.arrays[index]).dtype != _INT64:
-        array = cast(array, _INT64, match.program["inputs"][index]["name"])
+        array = cast(np.asarray(array), _INT64, match.program["inputs"][index]["name"])
     return array.item()

@@ -46,6 +46,7 @@ from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.accumulation import restage
 from firebrick.runtime.training.averaging import adopt_averages, require_average
+from firebrick.runtime.training.control import ControlLayout
 from firebrick.runtime.training.distributed import DistributedStepper
 from firebrick.runtime.training.dp_sgd import PrivateStepper
 from firebrick.runtime.training.objective_state import ObjectiveState
@@ -100,11 +101,21 @@ class Model:
         """For Firebrick's own tools; others call `load`. With no `device`, any that will do."""
         device = device or default_device(brick.manifest["modules"])
         ranks = (process_group.local_rank, process_group.on_this_machine) if process_group else ()
-        chosen, sharers = choose_device(brick, device, *ranks)
+        control = max(
+            (ControlLayout(x).bytes for x in brick.manifest["objectives"].values()), default=0
+        )
+        chosen, sharers = choose_device(brick, device, *ranks, control_bytes=control)
         self._stored = brick.manifest  # with every device's plans
         brick = replace(brick, manifest=planned_for(brick.manifest, device))
         choices = Choices(lossy, rungs, optimizer_in_backward, packs and chosen.packs_weights)
-        ladder = Ladder(brick, choices, threads, grows=chosen.pages_on_demand)
+        ladder = Ladder(
+            brick,
+            choices,
+            threads,
+            grows=chosen.pages_on_demand,
+            workspace_bytes=chosen.workspace_bytes,
+            code_bytes=chosen.code_bytes,
+        )
         limit = chosen.available() // sharers if memory_limit is None else as_limit(memory_limit)
         storages: list[tuple[Key, Storage]] = [*enumerate(brick.buckets), *brick.moments.items()]
         spill = chosen.spill(spill_dir)
@@ -129,7 +140,9 @@ class Model:
         """The part of construction that a clone shares with a model that is loaded."""
         self._session, self._attachments = session, attachments
         self._manifest = described = session.state.manifest
-        self._predict = described["predict"] and Signatures("predict", described["predict"])
+        self._predict = described["predict"] and Signatures(
+            "predict", described["predict"], session.budget.device.as_input
+        )
         self.memory = MemoryPlan(session)
         self.methods = {
             name: MethodCall(session, self._cache, name, spec)

@@ -25,7 +25,6 @@ from firebrick.runtime.system.interrupts import must_finish
 from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.platform import OS
 from firebrick.runtime.system.platform.base import BeingWrittenError
-from firebrick.runtime.system.threads import run_uninterrupted
 
 T = TypeVar("T")
 
@@ -54,6 +53,7 @@ class Session(Monitor):
         if self.closed:
             raise StateError("This model is closed. Load its brick again.")
         if self.is_torn:
+            self.budget.device.require_working()
             raise StateError(
                 "A step failed after it had begun to update the weights, so they are part "
                 "old and part new. Reload the model from its last saved brick or state."
@@ -139,9 +139,14 @@ class Session(Monitor):
         if self._unverified:
             self._verify()
         must_finish()
-        run_uninterrupted(
-            [(setattr, self, "is_torn", True), *calls, (setattr, self, "is_torn", False)]
+        tearing, calls = (
+            (setattr, self, "is_torn", True),
+            [*calls, (setattr, self, "is_torn", False)],
         )
+        if workspace.rungs.paged:  # copies come between its kernels
+            workspace.executor.run([tearing, *calls])
+        else:
+            workspace.executor.change(tearing, calls)
 
     def edit(self) -> Edit:
         """Starts setting the state from outside. New values that do not fit are paged."""

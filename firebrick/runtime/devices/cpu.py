@@ -1,8 +1,12 @@
 """The CPU as the device that runs a model. `gpu.device` overrides this for a GPU."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
+from firebrick.runtime.format.arrays import as_array
 from firebrick.runtime.format.storage import Memory, Resident, Storage
 from firebrick.runtime.manifest import Module
 from firebrick.runtime.state.spill import Spill
@@ -16,6 +20,9 @@ class CpuDevice:
     survives_fork = True
     pages_on_demand = True  # memory is taken as it is touched, and not as it is allocated
     packs_weights = True
+    workspace_bytes = 0  # what a workspace takes besides the manifest's sizes
+    code_bytes: int | None = None  # of a module in the device's memory, if that is not the host's
+    as_input: Callable[[Any, str], Any] = staticmethod(as_array)
     bound_program: type[BoundProgram] = BoundProgram
     paged_program: type[PagedProgram] = PagedProgram
 
@@ -29,9 +36,13 @@ class CpuDevice:
     def zeros(self, size: int) -> Resident:
         return Memory.zeros(size)
 
-    def visible(self, size: int) -> Memory:
-        """Zeros that both Python and kernels can use in place."""
+    def arena(self, size: int) -> Resident:
         return Memory.zeros(size)
+
+    def on_host(self, memory: Resident) -> np.ndarray:
+        """An array to `read` it into and `write` it from. Here that is the memory itself."""
+        assert isinstance(memory, Memory)
+        return memory.data
 
     def spill(self, folder: PathLike | None) -> Spill:
         return Spill(folder)
@@ -48,5 +59,5 @@ class CpuDevice:
         """The largest allocation, up to `most` bytes, that would succeed now."""
         return detect.allocatable(most)
 
-    def attach_thread(self) -> None:
-        """Call it before a thread makes calls that were prepared on another."""
+    def require_working(self) -> None:
+        """Raises DeviceError if a fault has put the device out of use."""

@@ -1,9 +1,10 @@
 """Running one program in one workspace: inputs in, segments, checks, outputs out."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ from firebrick.runtime.manifest import (
 )
 from firebrick.runtime.system.interrupts import stop_if_interrupted
 from firebrick.runtime.system.iree import DeferredCall, Executor
-from firebrick.runtime.system.threads import Helpers
+from firebrick.runtime.system.threads import Helpers, run_uninterrupted
 
 _KEPT_BINDINGS = 3
 _POISONED_MARGIN = 64 << 10
@@ -55,7 +56,7 @@ class BoundSegments(dict[frozenset[str], list[DeferredCall]]):
         self._executor, self._segments = executor, segments
         self._calls: dict[tuple[int, bool], DeferredCall] = {}
         if executor.threads == 1:
-            # Nothing is left to choose, and a GPU's ranges would keep its memory allocated.
+            # Nothing is left to choose.
             self.__missing__(frozenset())
             self._segments = []
 
@@ -79,6 +80,8 @@ class BoundProgram:
     """Whether to fill the arena with NaN before each run, so that reading stale bytes shows."""
     threaded: frozenset[str]
     """The functions that repay the thread pool at the sizes of the latest `fill`."""
+    is_outcome_lost = False
+    """Whether a step has failed in such a way that its control block could not be read back."""
     _layout: Layout
     _is_laid_out = False  # for every call to come, as with fixed shapes
 
@@ -111,7 +114,7 @@ class BoundProgram:
             if self.poisons:
                 self._poison(self._shapes.table(shapes))
             self._is_laid_out = not (self.poisons or self.spec.get("dims"))
-        inputs, _, _, key, sizes, table, _, _ = self._layout
+        inputs, _, _, key, sizes, table, _ = self._layout
         for number, view in enumerate(inputs):
             if (array := arrays[number]).dtype is not view.dtype:
                 array = cast(array, view.dtype, manifest.all_inputs(self.spec)[number]["name"])
@@ -168,11 +171,17 @@ class BoundProgram:
             calls = self._commits.keep(key, self._bind(self._schedule["commit"], {STATE: written}))
         return calls
 
-    def bind_step(self, memories: Sequence[Resident]) -> BoundSegments:
-        """The call of the program's `step`, on the whole of each of these."""
+    def bind_step(self, memories: Sequence[Resident], control: Resident) -> BoundSegments:
+        """The call of the program's `step`, on the whole of each of these. One is `control`."""
         function = self.spec["step"]["function"]
         buffers = [self._buffer(each, 0, each.size) for each in memories]
-        return BoundSegments(self._executor, [(function, buffers + self._further(function))])
+        return BoundSegments(self._executor, [(function, buffers + self._further())])
+
+    def run_step(
+        self, step: BoundSegments, control: np.ndarray, then: Iterable[DeferredCall]
+    ) -> None:
+        """Makes the calls of `then` straight after the step. `control` is the host's view of it."""
+        run_uninterrupted(chain(step[self.threaded], then))
 
     def _resize(self, shapes: tuple[Shape, ...]) -> tuple[Layout, frozenset[str]]:
         table = self._shapes.table(shapes)
@@ -212,7 +221,7 @@ class BoundProgram:
                 else:
                     memory = self.arena if kind == ARENA else places[kind][bucket]
                 buffers.append(self._buffer(memory, start, size))
-            bound.append((segment["function"], buffers + self._further(segment["function"])))
+            bound.append((segment["function"], buffers + self._further()))
         return BoundSegments(self._executor, bound)
 
     def _buffer(self, memory: Resident, start: int, size: int) -> Any:
@@ -220,8 +229,8 @@ class BoundProgram:
             self._maps[memory.file] = memory.data
         return memory.buffer(start, size)
 
-    def _further(self, function: str) -> list[Any]:
-        """The buffers that a function takes on this device, after those that the manifest lists."""
+    def _further(self) -> list[Any]:
+        """What a function takes on this device, after the buffers that the manifest lists."""
         return []
 
 

@@ -3,7 +3,7 @@
 import math
 import mmap
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +17,30 @@ Bytes = Callable[[int, int, bool], np.ndarray]
 """From an offset in the arena, a size and whether it is an input, to where Python reaches it."""
 
 
+class Elsewhere(NamedTuple):
+    """In place of the view of an array that stays on a GPU. Filling it does nothing."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __setitem__(self, index: Any, array: Any) -> None:
+        pass
+
+
 class Layout(NamedTuple):
     """Dense views at a call's own sizes."""
 
-    inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
+    inputs: list[Any]
+    outputs: list[Any]
     flags: memoryview
     key: memoryview | None
     sizes: memoryview | None  # where `table` goes
     table: bytes
-    # If the views are of a mirror, the (source, target) of each copy to the arena and from it.
-    uploads: Sequence[Any] = ()
-    downloads: Sequence[Any] = ()
+    transfers: Any = None  # if the views are of a mirror, the copies to the arena and from it
 
 
 class Layouts:
@@ -47,17 +59,21 @@ class Layouts:
             )
         )
 
-    def at(self, table: Table, reach: Bytes) -> Layout:
-        def view(at: int, dtype: np.dtype, free: tuple[int, ...], is_input: bool) -> np.ndarray:
+    def at(self, table: Table, reach: Bytes, elsewhere: Container[tuple[bool, int]] = ()) -> Layout:
+        """`elsewhere` has (whether it is an input, its number) of each array that needs no view."""
+
+        def view(is_input: bool, number: int, at: int, dtype: np.dtype, free: Sequence[int]) -> Any:
             shape = [sizes.evaluate(size, table) for size in free]
+            if (is_input, number) in elsewhere:
+                return Elsewhere(tuple(shape), dtype)
             return np.ndarray(shape, dtype, reach(at, math.prod(shape) * dtype.itemsize, is_input))
 
         program, schedule = self._program, self._schedule
         key, key_size = schedule["key"], (SCALED_KEY if program["scales_loss"] else KEY).size
         packed = struct.pack(f"<{len(table)}q", *table)
         return Layout(
-            [view(*each, True) for each in self._inputs],
-            [view(*each, False) for each in self._outputs],
+            [view(True, n, *each) for n, each in enumerate(self._inputs)],
+            [view(False, n, *each) for n, each in enumerate(self._outputs)],
             reach(schedule["flags"], len(program["checks"]), False).data,
             None if key is None else reach(key, key_size, True).data,
             reach(schedule["sizes"], len(packed), True).data if "sizes" in schedule else None,

@@ -10,6 +10,7 @@ from firebrick.runtime.errors import ShapeError
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.shapes import Axis
 from firebrick.runtime.execution.signatures import CallSizes, Match, Signatures, batched
+from firebrick.runtime.format.arrays import placed_like
 
 Run = Callable[[Match, int], list[np.ndarray]]
 """From a program's inputs, and the call counter that it draws from, to its outputs."""
@@ -66,7 +67,9 @@ class Rows:
             if not count:
                 return np.zeros(_with(shape, self._axis, size), array.dtype)
             # Padding repeats a real row, as zeros could be an invalid index.
-            return array.take(np.minimum(np.arange(size), count - 1) + start, self._axis)
+            return np.asarray(array).take(
+                np.minimum(np.arange(size), count - 1) + start, self._axis
+            )
 
         program, arrays, whole = option.whole
         triples = zip(arrays, whole.shapes, option.has_rows, strict=True)
@@ -116,9 +119,9 @@ def predict_rows(run: Run, rows: Rows, axis: int, rank: Rank) -> Any:
         # Each piece needs its own random draws. Steps use the counters from 1 up, so go down.
         outputs = run(piece, -start % 2**63 if piece.program.get("rows_draw") else 0)
         for result, output in zip(results, outputs, strict=True):
-            result[*before, start : start + count] = output[*before, :count]
+            result[*before, start : start + count] = np.asarray(output)[*before, :count]
         start += count
-    return assemble(rows.program["result"], results)
+    return assemble(rows.program["result"], placed_like(results, rows.arrays))
 
 
 def _most_rows(rows: Rows, rank: Rank) -> int:

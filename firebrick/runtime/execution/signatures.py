@@ -1,6 +1,6 @@
 """Matches a call's arguments with the program that was built for their shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,8 +48,10 @@ class Match(NamedTuple):
 class Signatures:
     """One entry point of a brick, such as predict, with a program for each range of shapes."""
 
-    def __init__(self, name: str, spec: manifest.Entry) -> None:
-        self.name, self.spec = name, spec
+    def __init__(
+        self, name: str, spec: manifest.Entry, as_input: Callable[[Any, str], Any] = as_array
+    ) -> None:
+        self.name, self.spec, self._as_input = name, spec, as_input
         self._programs = sorted(spec["programs"], key=lambda each: bool(each.get("dims")))
         self._shapes: dict[int, InputShapes] = {}
         self._sizes = Recent()
@@ -147,7 +149,9 @@ class Signatures:
         for (name, tree), value in zip(trees.items(), args, strict=True):
             collect(tree, value, name, leaves)
         slots = program["inputs"]
-        return [as_array(leaf, slot["name"]) for leaf, slot in zip(leaves, slots, strict=True)]
+        return [
+            self._as_input(leaf, slot["name"]) for leaf, slot in zip(leaves, slots, strict=True)
+        ]
 
     def _in_order(
         self, names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]

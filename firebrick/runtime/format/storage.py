@@ -16,7 +16,7 @@ import numpy as np
 from firebrick.runtime.format.container import TensorFile
 from firebrick.runtime.format.encodings import EXACT
 from firebrick.runtime.manifest import Slot, byte_size, chunk_ranges
-from firebrick.runtime.system.iree import DeferredCall, fork_safe, import_buffer
+from firebrick.runtime.system.iree import DeferredCall, Executor, fork_safe, import_buffer
 from firebrick.runtime.system.platform import OS
 
 PIECE = 1 << 20
@@ -119,8 +119,8 @@ class Resident(Storage):
         """Copy `size` bytes from `at` in this storage to `start` in `target`."""
         raise NotImplementedError
 
-    def becoming(self, other: Any) -> list[DeferredCall]:
-        """Native calls that overwrite it with `other`, which has the same class and size."""
+    def becoming(self, other: Any, executor: Executor) -> list[DeferredCall]:
+        """Calls that overwrite it with `other`, which has the same class and size."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -168,7 +168,7 @@ class Memory(Resident):
     def send(self, at: int, target: Storage, start: int, size: int) -> None:
         target.write(start, self.data[at : at + size])
 
-    def becoming(self, other: "Memory") -> list[DeferredCall]:
+    def becoming(self, other: "Memory", executor: Executor) -> list[DeferredCall]:
         return [(np.positive, other.data, self.data)]
 
     def clear(self, only: np.ndarray | None = None) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from firebrick.runtime.devices.cpu import CpuDevice
 from firebrick.runtime.execution.bound_program import Bindings
 from firebrick.runtime.format.encodings import COEFFICIENTS, SQUARES, Density, density, whole
-from firebrick.runtime.format.storage import Memory, Resident, Storage
+from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.manifest import (
     BLOCK_ELEMENTS,
     Bucket,
@@ -42,9 +42,7 @@ class StagingArea(NamedTuple):
 
     @staticmethod
     def of(device: CpuDevice, size: int, operands: int) -> "StagingArea":
-        executor = device.executor(1)
-        executor.start()
-        return StagingArea(executor, [device.zeros(size) for _ in range(operands)])
+        return StagingArea(device.executor(1), [device.zeros(size) for _ in range(operands)])
 
 
 class _Bucket:
@@ -53,7 +51,7 @@ class _Bucket:
     def __init__(self, bucket: Bucket, squares: Resident) -> None:
         self.dtype, self.squares = element_type(bucket), squares
         self.name, self.elements = self.dtype.name, bucket["size"] // self.dtype.itemsize
-        self.factor: Memory | None = None  # of a sum
+        self.factor: Resident | None = None  # of a sum
         self.bound: dict[str, Bindings] = defaultdict(Bindings)
 
 
@@ -109,8 +107,8 @@ class FlatKernels:
     ) -> list[DeferredCall]:
         """The calls that add `factor * term` to `total`. Make them before this bucket's next."""
         bucket = self._bucket(index)
-        bucket.factor = bucket.factor or self._device.visible(COEFFICIENTS.size)
-        bucket.factor.data.view(np.float64)[SCALE] = factor
+        bucket.factor = bucket.factor or self._device.zeros(COEFFICIENTS.size)
+        bucket.factor.write(8 * SCALE, np.array([factor], np.float64).view(np.uint8))
         return self.update(index, f"add_{bucket.name}", bucket.factor, term, [total])
 
     def update(
@@ -144,6 +142,8 @@ class FlatKernels:
             return bound
         operands = [_Operand(*each) for each in given]
         if not all(isinstance(each.storage, Resident) for each in operands):
+            for area in self._areas:  # or a failure to load would come in mid-update
+                area.executor.load(function)
             return [(self._run_paged, bucket, function, operands)]
         calls = []
         step = self._manifest["chunk_size"] // bucket.dtype.itemsize

@@ -143,7 +143,7 @@ class Plan:
     @property
     def workspace_size(self) -> int:
         """The part of the peak that is the workspace, which clones can share."""
-        parts = "gradients", "scratch", "optimizer", "window", "outputs"
+        parts = "gradients", "scratch", "optimizer", "window", "outputs", "workspace"
         return sum(self.parts[part] for part in parts)
 
     def beside(self, **parts: int) -> "Plan":
@@ -167,7 +167,18 @@ class Choices:
 class Ladder:
     """Makes the plans for one brick, and chooses among them."""
 
-    def __init__(self, brick: Brick, choices: Choices, threads: int, *, grows: bool) -> None:
+    def __init__(
+        self,
+        brick: Brick,
+        choices: Choices,
+        threads: int,
+        *,
+        grows: bool,
+        workspace_bytes: int = 0,
+        code_bytes: int | None = None,
+    ) -> None:
+        """The last two are the device's; see `CpuDevice`."""
+        self._workspace_bytes, self._code_bytes = workspace_bytes, code_bytes
         self.manifest = manifest = brick.manifest
         self.packed = packed_buckets(manifest)
         # Plans count this bucket by its tokens, which `with_cache` gives them.
@@ -406,6 +417,7 @@ class Ladder:
             "window": room.window + staging * self.staged_operands * self.update_threads,
             # The window's pages are given up before the outputs are copied.
             "outputs": max(0, room.outputs - room.window),
+            "workspace": self._workspace_bytes,
             "code": self._code(modes, rungs, areas=self.update_threads if staging else 0),
         }
         windows = self._windows_gradients(rungs)
@@ -440,6 +452,8 @@ class Ladder:
 
         There is an instance for the caller, one for the pool, and one for each staging area.
         """
+        if self._code_bytes is not None:
+            return max(0, self._code_bytes - UNPLANNED_CODE)
         wholes = (each for mode in modes for each in self._entries[mode.entry]["programs"])
         calls = sum(
             len(rungs.schedule(p)["segments"]) for each in wholes for p in rungs.parts(each)

@@ -36,7 +36,7 @@ class Workspace:
         self.shape, self._size = shape_of(plan), plan.workspace_size
         self.device, self._ladder, self._spill = device, ladder, spill
         self._sparse = SparseArena(plan.room.scratch) if plan.sizes else None
-        self._arena = self._sparse.memory if self._sparse else device.zeros(plan.room.scratch)
+        self._arena = self._sparse.memory if self._sparse else device.arena(plan.room.scratch)
         self._window = device.zeros(plan.room.window)
         self.admitted = Recent()  # the sizes of the calls whose memory `size` counts already
         self._outputs = 0  # the most bytes that one of them returns
@@ -52,9 +52,7 @@ class Workspace:
             StagingArea.of(device, plan.staging, ladder.staged_operands) for _ in range(threads)
         ]
         # The caller works in one staging area, which leaves two helpers to read and write.
-        self.helpers = (
-            Helpers(threads + 1, device.attach_thread) if plan.windows_gradients else None
-        )
+        self.helpers = Helpers(threads + 1) if plan.windows_gradients else None
         self.kernels = FlatKernels(ladder.manifest, device, executor, areas, self.helpers)
         self.tensor_updates = TensorUpdates(device.zeros(plan.parts["optimizer"]), executor)
 

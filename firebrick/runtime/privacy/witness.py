@@ -79,7 +79,7 @@ class Witness:
 
         Either sign alone is harmless: augmentation changes a row, and examples may be equal.
         """
-        for index, row in zip(indices, rows, strict=False):
+        for index, row in zip(indices, np.asarray(rows[: len(indices)]), strict=False):
             digest = hash(row.tobytes())
             if self._digests.get(index, digest) != digest and digest in self._digests.values():
                 return True

@@ -71,14 +71,18 @@ class Cache:
         if self.filled_at in (None, state.revision) or method not in _DECODING:
             return
         position = program["arguments"].get("position", {}).get("array")
-        if position is not None and self._is_written_by(program) and arrays[position].any():
+        if (
+            position is not None
+            and self._is_written_by(program)
+            and np.any(np.asarray(arrays[position]))
+        ):
             cause = (
                 "a saved model does not keep its cache"
                 if self.filled_at == _NO_REVISION
                 else "the weights have changed since the cache was filled"
             )
             raise InputError(
-                f"{method} got position {arrays[position]}, but {cause}. "
+                f"{method} got position {np.asarray(arrays[position])}, but {cause}. "
                 "Give the sequence again, from position 0."
             )
 

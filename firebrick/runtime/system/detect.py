@@ -7,7 +7,7 @@ import sys
 import psutil
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-from firebrick.runtime.errors import BrickError
+from firebrick.runtime.errors import BrickError, DeviceError
 from firebrick.runtime.manifest import CPU, CUDA, Module
 from firebrick.runtime.system import cuda
 from firebrick.runtime.system.platform import OS
@@ -46,13 +46,23 @@ def default_threads() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
+def gpu_count() -> int:
+    """The number of GPUs that this process may use. If CUDA cannot start, that is 0."""
+    with contextlib.suppress(DeviceError):
+        return len(cuda.capabilities())
+    return 0
+
+
 def missing_features(module: Module, gpu: int = 0) -> list[str]:
     """What the module needs and this machine lacks, in numpy's names where it has them."""
     if module["device"] == CUDA:
-        if gpu >= cuda.count():
-            number = f" number {gpu}" if gpu else ""
-            return [f"an NVIDIA GPU{number} and its driver's {OS.cuda_library}"]
-        found, wanted = cuda.capability(gpu), int(module["features"][0].removeprefix("sm_"))
+        try:
+            gpus = cuda.capabilities()
+        except DeviceError as error:
+            return [f"an NVIDIA GPU ({error})"]
+        if gpu >= len(gpus):
+            return [f"an NVIDIA GPU number {gpu} (this process sees {len(gpus)}, from number 0)"]
+        found, wanted = gpus[gpu], int(module["features"][0].removeprefix("sm_"))
         return [f"compute capability {wanted / 10}, not {found / 10}"] * (found < wanted)
     if OS.machine() != module["machine"]:
         return [f"an {module['machine']} processor"]

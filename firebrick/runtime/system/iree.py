@@ -1,14 +1,17 @@
-"""IREE's runtime on the CPU. Only this file and `devices.gpu.driver` talk to it."""
+"""IREE's runtime on the CPU. Only this file and `devices.gpu.format1` talk to it."""
 
 import atexit
 import contextlib
 import ctypes
 import errno
+import operator
 import os
 import re
 import threading
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import iree.runtime as iree
@@ -127,8 +130,8 @@ class Executor:
         self._gains: dict[str, int] = {}  # those that have been decoded
         self._loaded: dict[int, tuple[Any, Any]] = {}
 
-    def start(self) -> None:
-        """Load the module now, so that the first call cannot fail for want of memory or threads."""
+    def load(self, function: str) -> None:
+        """Load its code now, so that its first call cannot fail for want of memory or threads."""
         self._load(self.threads)
 
     def threaded(self, functions: Iterable[str], table: Sequence[int]) -> frozenset[str]:
@@ -154,6 +157,17 @@ class Executor:
             else:
                 bound.push_ref(argument)
         return context.invoke, module.lookup_function(function), bound, iree.VmVariantList(0)
+
+    def run(self, calls: Iterable[DeferredCall]) -> None:
+        """Makes calls, some of which it has prepared, with no bytecode between them."""
+        deque(starmap(operator.call, calls), maxlen=0)
+
+    def change(self, beginning: DeferredCall, calls: Sequence[DeferredCall]) -> None:
+        """As `run`, for calls that change the state. None has done so before `beginning` is made.
+
+        The others among them only keep the books, so its own may overtake them.
+        """
+        deque(starmap(operator.call, [beginning, *calls]), maxlen=0)
 
     def _load(self, threads: int) -> tuple[Any, Any]:
         if threads not in self._loaded:

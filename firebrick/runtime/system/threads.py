@@ -23,12 +23,12 @@ class Helpers:
     """Threads that read, write and update paged bytes in the background.
 
     Their locks are not safe from an interrupt, so only shielded work may use them. Whoever starts a
-    job waits for it, even if its own work fails. Each thread calls `prepare` as it starts.
+    job waits for it, even if its own work fails.
     """
 
-    def __init__(self, count: int, prepare: Callable[[], None]) -> None:
+    def __init__(self, count: int) -> None:
         self._process = os.getpid()  # threads do not survive a fork
-        self._pool = ThreadPoolExecutor(count, "firebrick", _initialise, (prepare,))
+        self._pool = ThreadPoolExecutor(count, "firebrick", OS.commit_stack)
         # Start them all now: starting one can fail, which must not happen in mid-update.
         everyone = threading.Barrier(count + 1)
         try:
@@ -46,8 +46,3 @@ class Helpers:
 
     def close(self) -> None:
         self._pool.shutdown(wait=self._process == os.getpid())
-
-
-def _initialise(prepare: Callable[[], None]) -> None:
-    OS.commit_stack()
-    prepare()

@@ -115,7 +115,7 @@ class AccumulatedSum(GradientSource):
         for bucket, new in self._staged.items():
             old = self.objective.session.state.writable(bucket)
             assert isinstance(old, Resident)
-            calls += old.becoming(new)
+            calls += old.becoming(new, self.workspace.executor)
         return calls
 
     def updates(
@@ -130,7 +130,6 @@ class AccumulatedSum(GradientSource):
         """Returns the record of the batches, their summed gradients and their buffer writes."""
         objective = self.objective
         assert objective.accumulated
-        self.workspace.device.attach_thread()  # no program runs here, which would have done so
         totals = _totals(self.workspace, objective, objective.accumulated.buckets)
         return objective.accumulated, totals, objective.session.state.staged
 
@@ -155,7 +154,7 @@ class SumWithLastBatch(AccumulatedSum):
         totals, own = _totals(workspace, objective, before.buckets), workspace.gradients(buckets)
         program, loss, aux, _ = differentiate(workspace, objective, spec, arrays, own)
         written = {bucket: copy_of_latest(state, bucket) for bucket in spec["writes"]}
-        run_uninterrupted(program.commit(written))
+        workspace.executor.run(program.commit(written))
         for bucket in buckets:
             multiply(own[bucket], workspace.kernels.dtype(bucket), share * before.factor(weight))
             if bucket in totals:

@@ -29,9 +29,10 @@ class Decider:
 
     def __init__(self, workspace: Workspace, layout: ControlLayout) -> None:
         self._layout, self._squares = layout, workspace.kernels.squares
-        self.memory = workspace.device.visible(layout.bytes)
+        self.memory = workspace.device.zeros(layout.bytes)
+        self.on_host = workspace.device.on_host(self.memory)
         self.coefficients = workspace.device.zeros(layout.coefficient_bytes)
-        numbers = numbers_of(self.memory.data)
+        numbers = numbers_of(self.on_host)
         parts = (numbers[start:stop] for start, stop in itertools.pairwise(layout.starts))
         self._old, self.new, self._inputs, self._table = parts
         self._rows = range(0)  # those of the schedule that `_table` holds
@@ -41,7 +42,7 @@ class Decider:
             )
             for each in layout.updates
         }
-        self._call: DeferredCall = (self._interpret,)
+        self._call: DeferredCall = ()
         if function := layout.spec.get("decide"):
             memories = self.memory, self._squares, self.coefficients
             buffers = [each.buffer(0, each.size) for each in memories]
@@ -58,7 +59,12 @@ class Decider:
 
     def run(self) -> float:
         """Returns the status."""
-        run_uninterrupted([self._call])
+        if self._call:
+            self.memory.write(0, self.on_host)
+            run_uninterrupted([self._call])
+            self.memory.read(0, self.on_host)
+        else:
+            self._interpret()
         return self.new[STATUS]
 
     def _interpret(self) -> None:

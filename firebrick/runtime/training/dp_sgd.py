@@ -18,6 +18,7 @@ from firebrick.runtime.errors import InputError, ShapeError
 from firebrick.runtime.execution.pytrees import assemble, collect
 from firebrick.runtime.execution.rows import Rows
 from firebrick.runtime.execution.signatures import CallSizes
+from firebrick.runtime.format.arrays import placed_like
 from firebrick.runtime.format.storage import Storage
 from firebrick.runtime.memory.ladder import ACCUMULATE, ADD, GRADIENTS, STEP
 from firebrick.runtime.monitor import atomic, exclusive
@@ -199,5 +200,6 @@ def _joined(parts: Sequence[Part], results: Sequence[Any]) -> Any:
     for part, aux in zip(parts, results, strict=True):
         leaves: list[np.ndarray] = []
         collect(tree, aux, "aux", leaves)
-        columns.append([leaf[: part.rows] for leaf in leaves])
-    return assemble(tree, [None, *map(np.concatenate, zip(*columns, strict=True))])
+        columns.append([np.asarray(leaf)[: part.rows] for leaf in leaves])
+    joined = [np.concatenate(each) for each in zip(*columns, strict=True)]
+    return assemble(tree, [None, *placed_like(joined, leaves)])

@@ -13,6 +13,7 @@ from firebrick.runtime.execution.bound_program import BoundProgram, PagedProgram
 from firebrick.runtime.execution.pieces import Piece, arguments_of, pieces_of
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.execution.shapes import table_for
+from firebrick.runtime.format.arrays import placed_like
 from firebrick.runtime.format.storage import Resident, Storage
 from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.results import Gradients
@@ -112,8 +113,9 @@ def _in_micro_batches(
         own, *aux = bound_program.outputs()
         loss += share and share * own.item()
         for whole, rows in zip(outputs[1:], aux, strict=True):
-            whole[piece.rows] = rows
-    return Differentiated(bound_program, loss, assemble(spec["result"], outputs)[1], False)
+            whole[piece.rows] = np.asarray(rows)
+    joined = assemble(spec["result"], [loss, *placed_like(outputs[1:], arrays)])[1]
+    return Differentiated(bound_program, loss, joined, False)
 
 
 def batch_weight(

@@ -49,9 +49,12 @@ class Stepper:
         label, spec = f"objective {objective.name}", objective.spec
         self._modes = {kind: CallMode(label, kind) for kind in KINDS}
         self._evaluating = CallMode(f"evaluate {objective.name}")
-        self._gradient = Signatures(label, spec["gradient"])
+        as_input = self._session.budget.device.as_input
+        self._gradient = Signatures(label, spec["gradient"], as_input)
         evaluate = spec["evaluate"]  # a string says why there is no such program
-        self._evaluate = evaluate if isinstance(evaluate, str) else Signatures("evaluate", evaluate)
+        self._evaluate = (
+            evaluate if isinstance(evaluate, str) else Signatures("evaluate", evaluate, as_input)
+        )
         in_backward = self._session.budget.ladder.choices.in_backward
         self._repeat: Repeat | None = None
         self._one_batch_step: Callable[..., Step] = backward_step if in_backward else plain_step

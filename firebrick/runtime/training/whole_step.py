@@ -15,7 +15,6 @@ from firebrick.runtime.optimizers import AVERAGE, updates_of
 from firebrick.runtime.results import Step
 from firebrick.runtime.system.interrupts import must_finish
 from firebrick.runtime.system.iree import DeferredCall
-from firebrick.runtime.system.threads import run_uninterrupted
 from firebrick.runtime.training.control import LOSS_SCALE, NORM, SKIPPED, STATUS, UPDATED
 from firebrick.runtime.training.objective_state import ObjectiveState
 
@@ -77,7 +76,7 @@ class BoundStep:
             memory = state.storages[each[1]] if each[0] == STATE else found[each]  # type: ignore[index]
             assert isinstance(memory, Resident)
             memories.append(memory)
-        self._calls = self._program.bind_step(memories)
+        self._calls = self._program.bind_step(memories, self.decider.memory)
 
     def run(self, objective: ObjectiveState, arrays: Sequence[np.ndarray]) -> Step:
         skipping = objective.keeping(self.decider), objective.session.counting()
@@ -100,9 +99,9 @@ class BoundStep:
         # The status is read only once the call has set it, so no bytecode comes between the two.
         outcome = map({UPDATED: updating, SKIPPED: skipping}.get, self._status, _NOTHING)
         try:
-            run_uninterrupted(chain(self._calls[program.threaded], _joined(outcome)))
+            program.run_step(self._calls, decider.on_host, _joined(outcome))
         except (MemoryError, RuntimeError):
-            session.is_torn = decider.new[STATUS] == UPDATED
+            session.is_torn = decider.new[STATUS] == UPDATED or program.is_outcome_lost
             raise
         if objective.is_ahead:
             objective.catch_up()

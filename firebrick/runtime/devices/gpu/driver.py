@@ -1,148 +1,170 @@
-"""A GPU in IREE's terms: allocations, copies between them, and calls on their parts."""
+"""One GPU's memory, and the queue on which all of Firebrick's copies and launches run in order."""
 
-import operator
+import ctypes
 import threading
-from collections.abc import Iterable
-from functools import cache
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_uint64, c_void_p
+from typing import Any, NamedTuple, TypeVar
 
-import iree.runtime as iree
 import numpy as np
 
-from firebrick.runtime.manifest import Module
-from firebrick.runtime.system.cuda import Context
-from firebrick.runtime.system.detect import available_memory
-from firebrick.runtime.system.iree import DeferredCall, Executor, create_device
+from firebrick.runtime.manifest import aligned
+from firebrick.runtime.system.cuda import Context, ask
+from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.threads import run_uninterrupted
 
-BOUNCE_BYTES = 4 << 20
-_TYPE, _USAGE = iree.MemoryType, iree.BufferUsage
-_PINNED = _TYPE.HOST_LOCAL | _TYPE.HOST_CACHED | _TYPE.DEVICE_VISIBLE
+T = TypeVar("T")
 
-_creation = threading.Lock()
-
-
-class _Bound(list[Any]):
-    """A bound call as a list, so that it can be emptied and weakly referenced."""
-
-
-class Allocation:
-    """An IREE buffer. Cached calls would keep it allocated, so they are emptied when this dies."""
-
-    def __init__(self, driver: "Driver", buffer: Any) -> None:
-        self.driver, self.buffer = driver, buffer
-        self.calls: WeakValueDictionary[int, _Bound] = WeakValueDictionary()
-
-    def __del__(self) -> None:
-        self.driver.attach_thread()
-        for call in list(self.calls.values()):
-            call.clear()
+BOUNCE_BYTES = 8 << 20
+UPLOAD, DOWNLOAD, WITHIN = "HtoD", "DtoH", "DtoD"
+_NON_BLOCKING = 1  # a stream that neither waits for the default stream nor holds it up
+_NO_TIMING = 2
 
 
 class Range(NamedTuple):
-    allocation: Allocation
-    start: int
+    """A kernel's argument. It does not keep its memory allocated."""
+
+    address: int
     size: int
 
 
-class Driver:
-    """One GPU. With no `index` it is emulated by IREE's CPU driver, whose memory we never map."""
+class Copy(NamedTuple):
+    kind: str  # UPLOAD, DOWNLOAD or WITHIN
+    target: int
+    source: int
+    size: int
 
-    def __init__(self, index: int | None) -> None:
-        self._context = None if index is None else Context(index)
-        self.device = create_device("local-sync" if index is None else "cuda", index)
-        self.lock = threading.Lock()  # guards the bounce buffer
-        self.bounce, self.bounce_data = self.pinned(BOUNCE_BYTES)
 
-    def attach_thread(self) -> None:
-        if self._context:
-            self._context.attach_thread()
+class Allocation:
+    """Memory on the GPU, which is freed with this object, once the queue's work is done."""
+
+    def __init__(self, driver: "Driver", address: int, size: int) -> None:
+        self.driver, self.address, self.size = driver, address, size
+
+
+class Pinned(NamedTuple):
+    """Host memory that copies can reach. It lasts as long as `data` or any view of that."""
+
+    address: int
+    data: np.ndarray
+
+
+class Driver(ABC):
+    """The deferred calls that it returns are native, and have to be made inside `attached`."""
+
+    context: Context | None
+    waiting: Sequence[DeferredCall] = ()
+    """The calls that wait until the queue is empty."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards the bounce buffer
+        self._bounce, self._used = self.pinned(BOUNCE_BYTES), 0
+
+    @abstractmethod
+    def attached(self, function: Callable[..., T], *arguments: Any) -> T: ...
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Allocation:
+        """Its contents are undefined."""
+
+    @abstractmethod
+    def pinned(self, size: int) -> Pinned:
+        """Its contents are undefined."""
+
+    @abstractmethod
+    def fill(self, part: Range, byte: int) -> None: ...
+
+    @abstractmethod
+    def copier(self, copies: Sequence[Copy]) -> Callable[[], list[DeferredCall]]:
+        """A function that gives the calls which queue these copies once."""
+
+    def run(self, calls: Iterable[DeferredCall]) -> None:
+        self.attached(run_uninterrupted, calls)
+
+    def copy(self, *copies: Copy) -> None:
+        self.run(self.copier(copies)())
+
+    def upload(self, address: int, size: int, read: Callable[[np.ndarray], None]) -> None:
+        """Queues a copy of at most BOUNCE_BYTES, which `read` supplies.
+
+        Uploads take the bounce buffer's parts in turn, so they wait only once it is full.
+        """
+        with self._lock:
+            at, data = self._bounced(size)
+            read(data)
+            self.copy(Copy(UPLOAD, address, at, size))
+
+    def download(self, address: int, size: int, write: Callable[[np.ndarray], None]) -> None:
+        with self._lock:
+            # The queue is in order, so the uploads before this one will have read their parts.
+            self._used = max(self._used, aligned(size))
+            copy = Copy(DOWNLOAD, self._bounce.address, address, size)
+            self.run([*self.copier([copy])(), *self.waiting])
+            self._used = 0
+            write(self._bounce.data[:size])
+
+    def _bounced(self, size: int) -> tuple[int, np.ndarray]:
+        if self._used + size > BOUNCE_BYTES:
+            self.run(self.waiting)
+            self._used = 0
+        start, self._used = self._used, self._used + aligned(size)
+        return self._bounce.address + start, self._bounce.data[start : start + size]
+
+
+class CudaDriver(Driver):
+    context: Context
+
+    def __init__(self, index: int) -> None:
+        self.context = context = Context(index)
+        self.stream: int = self.attached(ask, context.cuStreamCreate, c_void_p, _NON_BLOCKING)
+        self.waiting = [(context.cuStreamSynchronize, self.stream)]
+        super().__init__()
+
+    def attached(self, function: Callable[..., T], *arguments: Any) -> T:
+        return self.context.attached(function, *arguments)
 
     def free_memory(self) -> int:
-        return self._context.free_memory() if self._context else available_memory()
+        return self.context.free_memory()
 
     def allocate(self, size: int) -> Allocation:
-        """Memory on the GPU, with undefined contents."""
-        return self._allocate(_TYPE.DEVICE_LOCAL, _USAGE.DEFAULT, size)
+        address = self.attached(ask, self.context.cuMemAlloc, c_uint64, aligned(max(size, 1)))
+        self.release_with(allocation := Allocation(self, address, size), "cuMemFree", address)
+        return allocation
 
-    def pinned(self, size: int) -> tuple[Allocation, np.ndarray]:
-        """Zeros in host memory that the GPU can reach."""
-        allocation = self._allocate(_PINNED, _USAGE.DEFAULT | _USAGE.MAPPING, size)
-        data = allocation.buffer.map().asarray([size], np.dtype(np.uint8))
-        data[:] = 0
-        return allocation, data
+    def pinned(self, size: int) -> Pinned:
+        address = self.attached(ask, self.context.cuMemHostAlloc, c_void_p, max(size, 1), 0)
+        owner: Any = (ctypes.c_char * size).from_address(address)
+        self.release_with(owner, "cuMemFreeHost", address)
+        return Pinned(address, np.frombuffer(owner, np.uint8))
 
-    def clear(self, part: Range) -> None:
-        commands = self._commands()
-        commands.fill(part.allocation.buffer, b"\0", part.start, max(part.size, 1))
-        run_uninterrupted(self._submitting(commands))
+    def fill(self, part: Range, byte: int) -> None:
+        if part.size:
+            self.attached(self.context.cuMemsetD8Async, part.address, byte, part.size, self.stream)
 
-    def copy(self, pairs: Iterable[tuple[Range, Range]]) -> None:
-        run_uninterrupted(self.copying(pairs))
+    def copier(self, copies: Sequence[Copy]) -> Callable[[], list[DeferredCall]]:
+        return [
+            (getattr(self.context, f"cuMemcpy{kind}Async"), target, source, size, self.stream)
+            for kind, target, source, size in copies
+            if size
+        ].copy
 
-    def copying(self, pairs: Iterable[tuple[Range, Range]]) -> list[DeferredCall]:
-        """Calls that copy each (source, target) pair in one submission. They work only once."""
-        if not (pairs := [pair for pair in pairs if pair[0].size]):
-            return []
-        commands = self._commands()
-        for (source, start, size), (target, at, _) in pairs:
-            commands.copy(source.buffer, target.buffer, start, at, size)
-        return self._submitting(commands)
-
-    def _commands(self) -> Any:
-        self.attach_thread()
-        return iree.HalCommandBuffer(self.device)
-
-    def _submitting(self, commands: Any) -> list[DeferredCall]:
-        commands.end()
-        done = self.device.create_semaphore(0)
-        return [(self.device.queue_execute, commands, [], [(done, 1)]), (done.wait, 1)]
-
-    def _allocate(self, kind: Any, usage: Any, size: int) -> Allocation:
-        self.attach_thread()
+    def follow(self, stream: int) -> None:
+        """Makes later work in the queue wait for what another library's stream holds now."""
+        context = self.context
+        event = self.attached(ask, context.cuEventCreate, c_void_p, _NO_TIMING)
         try:
-            buffer = self.device.allocator.allocate_buffer(kind, usage, max(size, 1))
-        except RuntimeError as error:
-            if "OUT_OF_MEMORY" not in str(error):
-                raise
-            raise MemoryError(f"the GPU cannot allocate {size} bytes") from error
-        return Allocation(self, buffer)
+            self.attached(context.cuEventRecord, event, stream)
+            self.attached(context.cuStreamWaitEvent, self.stream, event, 0)
+        finally:
+            self.attached(context.unchecked["cuEventDestroy"], event)
 
-
-_drivers = cache(Driver)
-
-
-def driver_of(index: int | None) -> Driver:
-    with _creation:
-        return _drivers(index)
-
-
-class GpuExecutor(Executor):
-    """Takes a `Range` for each buffer, and passes the module's own workspace after them."""
-
-    def __init__(self, code: np.ndarray, driver: Driver, module: Module) -> None:
-        super().__init__(code, 1, ())
-        self._driver, self.counting = driver, frozenset(module.get("counting", ()))
-        self._workspace = Range(driver.allocate(module["spare"]), 0, module["spare"])
-
-    def prepare(
-        self, function: str, arguments: Iterable[Any], threaded: bool = False
-    ) -> DeferredCall:
-        given = list(arguments)
-        ranges = [*(each for each in given if isinstance(each, Range)), self._workspace]
-        self._driver.attach_thread()
-        call = _Bound(
-            super().prepare(function, [*map(self._part, ranges), *given[len(ranges) - 1 :]])
+    def release_with(self, owner: object, function: str, handle: int) -> None:
+        """Once `owner` is gone and the queue is empty, calls that function on `handle`."""
+        calls = self.context.unchecked
+        self.context.release_with(
+            owner, [(calls["cuStreamSynchronize"], self.stream), (calls[function], handle)]
         )
-        for each in ranges:
-            each.allocation.calls[id(call)] = call
-        return call  # type: ignore[return-value]
-
-    def _part(self, part: Range) -> Any:
-        call = super().prepare("part", [part.allocation.buffer, part.start, max(part.size, 1)])
-        operator.call(*call)
-        return call[-1].get_as_object(0, iree.HalBuffer)
-
-    def _device(self, threads: int) -> Any:
-        return self._driver.device

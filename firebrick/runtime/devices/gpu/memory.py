@@ -1,33 +1,37 @@
-"""A GPU model's storages: on the GPU, in pinned host memory, or paged out to the host."""
+"""A GPU model's storages: on the GPU, or paged out to the host."""
 
 import weakref
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from firebrick.runtime.devices.gpu.driver import BOUNCE_BYTES, Allocation, Driver, Range
-from firebrick.runtime.format.storage import Memory, Resident, Storage
+from firebrick.runtime.devices.gpu.calls import COPY
+from firebrick.runtime.devices.gpu.driver import BOUNCE_BYTES, WITHIN, Allocation, Copy, Range
+from firebrick.runtime.format.launches import BINDING_ALIGNMENT
+from firebrick.runtime.format.storage import PIECE, Memory, Resident, Storage
 from firebrick.runtime.manifest import chunk_ranges
 from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.system.detect import available_memory
 from firebrick.runtime.system.files import PathLike
-from firebrick.runtime.system.iree import DeferredCall
+from firebrick.runtime.system.iree import DeferredCall, Executor
 
 HOST_SHARE = 0.75  # the share of the host's free memory that paging fills before the disk
 
 
 class OnGpu(Resident):
-    """Bytes in the GPU's memory. Copies to and from the host go through a bounce buffer."""
+    """Bytes in the GPU's memory. Only a copy to the host waits for the GPU."""
 
     def __init__(self, allocation: Allocation, start: int, size: int) -> None:
         super().__init__(size)
-        self.driver, self._allocation, self._start = allocation.driver, allocation, start
+        self.driver, self._allocation, self.start = allocation.driver, allocation, start
+        self.address = allocation.address + start
 
     def buffer(self, start: int, size: int) -> Range:
-        return Range(self._allocation, self._start + start, size)
+        return Range(self.address + start, size)
 
     def part(self, start: int, size: int) -> "OnGpu":
-        return OnGpu(self._allocation, self._start + start, size)
+        return OnGpu(self._allocation, self.start + start, size)
 
     def read(self, start: int, out: np.ndarray) -> None:
         self.send(start, _Array(out), 0, out.size)
@@ -36,36 +40,37 @@ class OnGpu(Resident):
         self.fetch(start, _Array(data), 0, data.size)
 
     def fetch(self, at: int, source: Storage, start: int, size: int) -> None:
-        driver = self.driver
         if isinstance(source, OnGpu):
-            return driver.copy([(source.buffer(start, size), self.buffer(at, size))])
-        for first, data, bounce in self._bounces(size):
-            with driver.lock:
-                source.read(start + first, data)
-                driver.copy([(bounce, self.buffer(at + first, data.size))])
+            return self.driver.copy(Copy(WITHIN, self.address + at, source.address + start, size))
+        for first, stop in chunk_ranges(size, BOUNCE_BYTES):
+            read = partial(source.read, start + first)
+            self.driver.upload(self.address + at + first, stop - first, read)
 
     def send(self, at: int, target: Storage, start: int, size: int) -> None:
         if isinstance(target, OnGpu):
             return target.fetch(start, self, at, size)
-        for first, data, bounce in self._bounces(size):
-            with self.driver.lock:
-                self.driver.copy([(self.buffer(at + first, data.size), bounce)])
-                target.write(start + first, data)
+        for first, stop in chunk_ranges(size, BOUNCE_BYTES):
+            write = partial(target.write, start + first)
+            self.driver.download(self.address + at + first, stop - first, write)
+
+    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        """It reads many pieces at once, as each read waits."""
+        buffer = np.empty(min(BOUNCE_BYTES, self.size), np.uint8)
+        for start, stop in chunk_ranges(self.size, BOUNCE_BYTES):
+            self.read(start, buffer[: stop - start])
+            for first, last in chunk_ranges(stop - start, PIECE):
+                yield start + first, buffer[first:last]
 
     def copy_to(self, zeros: Storage) -> None:
         zeros.encoding = self.encoding
         self.send(0, zeros, 0, self.size)
 
-    def becoming(self, other: Resident) -> list[DeferredCall]:
-        return self.driver.copying([(other.buffer(0, self.size), self.buffer(0, self.size))])
+    def becoming(self, other: Resident, executor: Executor) -> list[DeferredCall]:
+        buffers = [each.buffer(0, self.size) for each in (self, other)]
+        return [executor.prepare(COPY, [*buffers, -(-self.size // BINDING_ALIGNMENT), 0])]
 
     def clear(self, only: np.ndarray | None = None) -> None:
-        self.driver.clear(self.buffer(0, self.size))
-
-    def _bounces(self, size: int) -> Iterator[tuple[int, np.ndarray, Range]]:
-        for first, stop in chunk_ranges(size, BOUNCE_BYTES):
-            length = stop - first
-            yield first, self.driver.bounce_data[:length], Range(self.driver.bounce, 0, length)
+        self.driver.fill(self.buffer(0, self.size), 0)
 
 
 class _Array(Storage):
@@ -79,24 +84,6 @@ class _Array(Storage):
 
     def write(self, start: int, data: np.ndarray) -> None:
         self._data[start : start + data.size] = data
-
-
-class Pinned(Memory):
-    """Host memory that kernels can reach too, slowly."""
-
-    def __init__(self, allocation: Allocation, whole: np.ndarray, start: int, size: int) -> None:
-        super().__init__(whole, start, size)  # type: ignore[arg-type]
-        self._allocation, self._whole = allocation, whole
-
-    @staticmethod
-    def beside(driver: Driver, size: int) -> "Pinned":
-        return Pinned(*driver.pinned(size), 0, size)
-
-    def buffer(self, start: int, size: int) -> Range:
-        return Range(self._allocation, self._start + start, size)
-
-    def part(self, start: int, size: int) -> "Pinned":
-        return Pinned(self._allocation, self._whole, self._start + start, size)
 
 
 class Parked(Storage):

@@ -27,8 +27,8 @@ class BeingWrittenError(Exception):
 
 
 class OperatingSystem(ABC):
-    cuda_library = "libcuda.so"
-    """NVIDIA's driver, under the only name that IREE tries."""
+    cuda_library = "libcuda.so.1"
+    """NVIDIA's driver. A container often has it under no other name."""
 
     stop_signals: Sequence[int] = (signal.SIGINT, signal.SIGTERM)
     """The signals that ask a command to stop."""
@@ -38,6 +38,10 @@ class OperatingSystem(ABC):
 
     huge_page = 0
     """The size of the pages that `use_huge_pages` asks for, if the system has them."""
+
+    def alias_library(self, library: str, alias: str) -> None:
+        """From now on, native code that loads `alias` gets `library`."""
+        return
 
     # Processors and threads
 

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from firebrick.runtime.errors import NO_THREADS
-from firebrick.runtime.system.platform import cgroups
+from firebrick.runtime.system.platform import aliases, cgroups
 from firebrick.runtime.system.platform.base import BeingWrittenError
 from firebrick.runtime.system.platform.posix import Posix
 
@@ -35,6 +35,9 @@ _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 
 class Linux(Posix):
     huge_page = _HUGE_PAGE
+
+    def alias_library(self, library: str, alias: str) -> None:
+        aliases.load_alias(library, alias)
 
     def offers(self, feature: str) -> bool:
         if self.machine() == "aarch64":
