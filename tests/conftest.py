@@ -1,9 +1,39 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from firebrick.compile.events import observing
 from firebrick.compile.ir.program import Program
 from firebrick.compile.ir.verify import verify
+from tests.support import cuda
+
+
+def pytest_configure():
+    if not cuda.unavailable():
+        cuda.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("standin") and cuda.unavailable():
+        pytest.skip(cuda.unavailable())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_cuda_faults_in_shared_fixtures():
+    yield from _no_cuda_faults()
+
+
+@pytest.fixture(autouse=True)
+def no_cuda_faults():
+    yield from _no_cuda_faults()
+
+
+def _no_cuda_faults():
+    with nullcontext([]) if cuda.unavailable() else cuda.faults() as found:
+        yield
+    if found:
+        pytest.fail("The CUDA stand-in saw:\n" + "\n".join(found[:20]), pytrace=False)
 
 
 @pytest.fixture(scope="session", autouse=True)
