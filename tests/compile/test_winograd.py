@@ -34,8 +34,8 @@ def plans(monkeypatch):
 @pytest.fixture
 def forced(monkeypatch, plans):
     """Makes only multiplications count, so that small cases get the tiles of wide layers."""
-    monkeypatch.setattr(winograd, "MOVE_COST", 0)
-    monkeypatch.setattr(winograd, "KERNELS_COST", 0)
+    for costs in "CPU_COSTS", "GPU_COSTS":
+        monkeypatch.setattr(winograd, costs, winograd.Costs(move=0, kernels=0))
     monkeypatch.setattr(winograd, "MARGIN", 10)
     yield plans
     assert plans and all(plans)

@@ -73,7 +73,7 @@ def concurrent_groups(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
         if (
             not (groups and is_free)
             or Loop in (type(each.statement), type(groups[-1][0].statement))
-            or not all(_writes_apart(each, writers.get(x, []), x) for x in each.writes)
+            or not all(writes_apart(each, writers.get(x, []), x) for x in each.writes)
         ):
             groups.append([])
             read, writers = set(), {}
@@ -84,7 +84,7 @@ def concurrent_groups(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
     return groups
 
 
-def _writes_apart(dispatch: Dispatch, others: Sequence[Dispatch], buffer: Buffer) -> bool:
+def writes_apart(dispatch: Dispatch, others: Sequence[Dispatch], buffer: Buffer) -> bool:
     """Whether it writes no element of the buffer that the others do, as in a concatenation."""
     if not others:
         return True

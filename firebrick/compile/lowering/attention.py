@@ -47,6 +47,7 @@ def _gradients(
     rank = len(batch)
     heads = bound(math.prod(batch))
     parts = max(1, *(min(groups // heads, bound(queries) // n, most) for groups, n, most in PARTS))
+    parts = context.choose(cpu=parts, gpu=1)  # a GPU divides the keys too, and sums in registers
 
     def shared(x: Any) -> Any:
         """Broadcasts an operand over the new axis of parts."""
@@ -57,7 +58,8 @@ def _gradients(
     def own(x: LazyValue) -> LazyValue:
         """A gradient that is summed in memory stays in float32."""
         is_whole = bound(queries) <= group_queries(key.shape[-1], value.shape[-1], query.dtype)
-        x = shared(x if parts == 1 and is_whole else replace(x, half=None))
+        is_whole = not x.half or context.choose(cpu=parts == 1 and is_whole, gpu=True)
+        x = shared(x if is_whole else replace(x, half=None))
         return like(context, x, x.shape)
 
     products = LazyValue(output.shape, apply("mul", gradient.element, output.element))

@@ -84,6 +84,8 @@ class LoweringContext:
         self.patched: dict[Buffer, LazyValue] = {}
         # For zeros that scatters have added to, each scatter's target and values.
         self.sparse: dict[Buffer, list[tuple[LazyValue, LazyValue]]] = {}
+        # For zeros that slices have been written into, each slice and its values.
+        self.sliced: dict[Buffer, list[tuple[LazyValue, LazyValue]]] = {}
         # Each buffer's copies with margins, by their form. A backward pass finds the forward's.
         self.padded: dict[Buffer, dict[Hashable, LazyValue]] = {}
         # For the indices that a max pool has chosen: their layout and the pool's geometry.
@@ -118,7 +120,7 @@ class LoweringContext:
             if (stored := target.load.buffer.dtype) in FLOATS_16_BIT:
                 element = rounded(element, stored)  # for a fused reader, which skips the memory
             copies = self.patched, self.unscattered, self.padded, self.concatenated
-            for facts in (self.ranges, self.formulas, self.sparse, *copies):
+            for facts in (self.ranges, self.formulas, self.sparse, self.sliced, *copies):
                 facts.pop(target.load.buffer, None)
             self.add(target.shape, (Store(target.load, element),), main_op)
         return target
@@ -198,7 +200,9 @@ class LoweringContext:
             return self.reduce(
                 function, rows := self.reduce(function, moved, [fastest]), range(rows.rank)
             )
-        if not (divided := _in_parts(moved, len(kept))):
+        # A GPU's kernel divides a long reduction itself.
+        divided = _in_parts(moved, len(kept))
+        if not divided or self.choose(cpu=False, gpu=True):
             return self._reduced(function, moved, len(kept))
         split, rest = divided
         partial = self.reduce(function, split, range(len(kept) + 1, split.rank))

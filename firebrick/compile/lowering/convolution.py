@@ -30,7 +30,7 @@ from firebrick.compile.lowering.views import write_padded
 from firebrick.compile.lowering.weights import Weight
 from firebrick.export.decompositions.convolution import per_axis
 from firebrick.export.torch_compat import aten
-from firebrick.runtime.sizes import bound
+from firebrick.runtime.sizes import bound, bounds
 
 Ints = Sequence[int]
 
@@ -81,7 +81,13 @@ class Convolution:
         if to_x:
             shape, starts = self.x_shape, [axis.padding + 1 - axis.taps for axis in self.axes]
         taps, is_bfloat16 = self.weight.shape[2:], self.weight.half == BFLOAT16
-        work = winograd.Work(shape, source.shape[1], taps, is_bfloat16, self._is_served)
+        # Tensor cores multiply faster than a GPU's memory could take the planes.
+        gpu = None if self.weight.half else winograd.GPU_COSTS
+        if min(bounds(taps)) == 1 or not (
+            costs := self.context.choose(cpu=winograd.CPU_COSTS, gpu=gpu)
+        ):
+            return None
+        work = winograd.Work(shape, source.shape[1], taps, is_bfloat16, self._is_served, costs)
         if not (plan := winograd.best_plan(work)):
             return None
         source = self._with_margins(source, [(0, 0)] * 2)
@@ -152,8 +158,9 @@ class Convolution:
             most = terms // max(DEPTHWISE_PART, bound(size // y.shape[1]))
         pair: list[MatmulAxis] = []
         if self.outputs != 1 and self.weight.half == BFLOAT16 and not is_one_run(summed):
-            summed, pair = in_pairs(summed)
-        kept, summed = in_parts(summed, most, size)
+            summed, pair = self.context.choose(cpu=in_pairs(summed), gpu=(summed, pair))
+        # A GPU's kernel divides a long sum itself.
+        kept, summed = in_parts(summed, self.context.choose(cpu=max(most, 1), gpu=1), size)
         parts = math.prod(axis.size for axis in kept)
         is_pointwise = math.prod(self.weight.shape[2:]) == 1
         order = (
@@ -238,7 +245,8 @@ class Convolution:
         """Whether copies of the weight are made only once. One in fewer bits is not widened."""
         buffers = {load.buffer for load in loads(self.weight.element)}
         is_wide = all(buffer.dtype == self.weight.dtype for buffer in buffers)
-        return bool(buffers) and is_wide and buffers <= self.context.frozen
+        is_packed = bool(buffers) and is_wide and buffers <= self.context.frozen
+        return self.context.choose(cpu=is_packed, gpu=False)
 
     def _repays_reordering(self, result: LazyValue) -> bool:
         """Whether to copy the weight so that K ends with the channels, which 16 bits need."""
@@ -278,6 +286,7 @@ class Convolution:
         is_large = self.inputs == self.outputs == 1 and taps > 25
         period = ALIASING_BYTES // 2 if is_large else ALIASING_BYTES
         aliases = order[-1] == 1 and channels * dtype.itemsize % period == 0
+        aliases = self.context.choose(cpu=aliases, gpu=False)
         sizes = [size + sum(pair) for size, pair in zip(sizes, margins, strict=True)]
         room = (batch, channels + CACHE_LINE // dtype.itemsize * aliases, *sizes)
         copies, form = {}, None

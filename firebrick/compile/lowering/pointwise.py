@@ -18,7 +18,7 @@ from firebrick.compile.ir.expressions import (
     cast,
 )
 from firebrick.compile.lowering.context import RULES, LoweringContext, Type, lowers
-from firebrick.compile.lowering.scattering import add_sparse
+from firebrick.compile.lowering.scattering import add_slices, add_sparse
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.dtypes import numpy_dtype, torch_dtype
 from firebrick.export.ops import primitives
@@ -101,6 +101,8 @@ def _scaled_sum(
     if function == "add" and alpha == 1:
         terms = LazyValue(out.shape, first), LazyValue(out.shape, second)
         if total := add_sparse(context, *terms) or add_sparse(context, *reversed(terms)):
+            return total
+        if total := add_slices(context, *terms):
             return total
     scaled = second if alpha == 1 else apply("mul", alpha, second)
     return LazyValue(out.shape, apply(function, first, scaled))

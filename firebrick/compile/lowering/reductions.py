@@ -142,14 +142,14 @@ def _scaled_matmul(
 def _summed(context: LoweringContext, products: LazyValue) -> LazyValue:
     """Sums [batch, rows, K, columns] over K.
 
-    If K is the slowest axis of a large matrix, it is summed in parts, so that each thread reads
-    contiguous memory.
+    If K is the slowest axis of a large matrix, it is summed in parts, so that each of a CPU's
+    threads reads contiguous memory.
     """
     batch, rows, k_size, columns = products.shape
     parts, axes = math.gcd(multiple_of(k_size), K_PARTS), natural_order(products)
     slowest = next((axis for axis in axes if products.shape[axis] != 1), None)
     is_small = bound(products.size) * products.dtype.itemsize < STREAM_FROM_BYTES
-    if slowest != 2 or parts == 1 or is_small:
+    if slowest != 2 or parts == 1 or is_small or context.choose(cpu=False, gpu=True):
         return context.reduce("add", products, [2])
     split = context.reshape(products, (batch, rows, parts, k_size // parts, columns))
     return context.reduce("add", context.reduce("add", split, [3]), [2])

@@ -1,9 +1,11 @@
 """Lowers scatters, and records the small ones so that their readers can skip the full copy."""
 
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
-from firebrick.compile.ir.affine import Affine
+from firebrick.compile.ir.affine import Affine, are_apart
 from firebrick.compile.ir.expressions import (
     BOOL,
     Buffer,
@@ -20,7 +22,8 @@ from firebrick.runtime.format.encodings import marks_density
 from firebrick.runtime.sizes import is_free, typical
 
 # Marks repay their kernels on a table of this many bytes, if a call names at most half of it.
-MARKED_FROM_BYTES = 1 << 20
+MARKED_FROM_BYTES, GPU_MARKED_FROM_BYTES = 1 << 20, 16 << 20
+MOST_SLICES = 64  # pairs that are compared, so that lowering stays linear
 
 
 def scattered(
@@ -84,6 +87,30 @@ def add_sparse(context: LoweringContext, dense: LazyValue, sparse: LazyValue) ->
     return total
 
 
+def add_slices(context: LoweringContext, a: LazyValue, b: LazyValue) -> LazyValue | None:
+    """Lowers a + b as writes into a copy of one, if they are different slices padded with zeros.
+
+    So are the gradients of a tensor's slices. A GPU then has no launch between them and their
+    reader, since each write can be an epilogue.
+    """
+    earlier, later = sorted((_parts(context.sliced, x) for x in (a, b)), key=len, reverse=True)
+    if not later or not _is_laid_out_as(a, b):
+        return None
+    spans = [[(x.load.address, x.shape) for x, _ in each] for each in (earlier, later)]
+    if len(earlier) * len(later) > MOST_SLICES or not all(
+        itertools.starmap(are_apart, itertools.product(*spans))
+    ):
+        return None
+    if context.choose(cpu=True, gpu=False):
+        return None
+    base = a if earlier is context.sliced[a.load.buffer] else b
+    total = context.write(context.allocate(a.shape, a.dtype, a.load.address.slowest_first()), base)
+    for target, new in later:
+        context.write(LazyValue(target.shape, replace(target.load, buffer=total.load.buffer)), new)
+    context.sliced[total.load.buffer] = earlier + later
+    return total
+
+
 def _added_in_rows(
     context: LoweringContext, dense: LazyValue, total: LazyValue, target: LazyValue, new: LazyValue
 ) -> LazyValue | None:
@@ -116,7 +143,10 @@ def write_marked(context: LoweringContext, gradient: LazyValue, value: LazyValue
         return False
     line, rows = marks_density(dtype).elements, [_rows(target) for target, _ in added]
     is_few = 2 * typical(sum(target.size for target, _ in added)) <= gradient.size
-    if not is_few or gradient.load.buffer.byte_size < MARKED_FROM_BYTES or None in rows:
+    size = gradient.load.buffer.byte_size
+    if not is_few or None in rows:
+        return False
+    if context.choose(cpu=size < MARKED_FROM_BYTES, gpu=size < GPU_MARKED_FROM_BYTES):
         return False
     made = (x for x in reversed(context.statements) if value.load.buffer in x.writes)
     context.location = next(x.location for x in made if isinstance(x, Kernel))
@@ -139,11 +169,17 @@ def write_marked(context: LoweringContext, gradient: LazyValue, value: LazyValue
 
 def _scatters(context: LoweringContext, value: LazyValue) -> list[tuple[LazyValue, LazyValue]]:
     """The scatter-adds into zeros that made all of a stored value, if any did."""
+    return _parts(context.sparse, value)
+
+
+def _parts(
+    facts: Mapping[Buffer, list[tuple[LazyValue, LazyValue]]], value: LazyValue
+) -> list[tuple[LazyValue, LazyValue]]:
     if not value.is_stored:
         return []
     whole = Affine.dense(value.shape, value.load.address.slowest_first())
     found = value.load.buffer.size, value.load.address.normalised(value.shape)
-    return context.sparse.get(value.load.buffer, []) if found == (value.size, whole) else []
+    return facts.get(value.load.buffer, []) if found == (value.size, whole) else []
 
 
 def _is_laid_out_as(value: LazyValue, other: LazyValue) -> bool:

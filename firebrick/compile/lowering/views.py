@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import Constant
 from firebrick.compile.lowering.context import LoweringContext, Type, lowers, natural_order
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.export.ops import primitives
@@ -205,5 +206,8 @@ def _slice_scatter(
     if new.shape == out.shape:
         return new.cast(out.dtype)
     result = context.copy(old)
-    context.write(_sliced(result, new.shape, *args, **kwargs), new.cast(out.dtype))
+    target = context.write(_sliced(result, new.shape, *args, **kwargs), new.cast(out.dtype))
+    is_zero = isinstance(old.element, Constant) and old.element.value == 0
+    if is_zero and not is_free(*out.shape, *new.shape, target.load.address.offset):
+        context.sliced[result.load.buffer] = [(target, new.cast(out.dtype))]
     return result

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,18 @@ from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.lowering.weights import Weight
 from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free, maximum, minimum, typical
 
-# Costs are counted in a matmul's multiplications. A brick may run anywhere, so that of reading or
-# writing an element lies between a Zen 3's and a Skylake's.
-MOVE_COST = 15
+
+class Costs(NamedTuple):
+    """They are counted in a matmul's multiplications."""
+
+    move: int  # of reading or writing an element
+    kernels: int  # of starting more kernels, each after a barrier
+
+
+# A brick may run anywhere, so a CPU's lie between a Zen 3's and a Skylake's. A GPU's follow from an
+# H100's 3 TB/s, half of its peak in float32, and 2 us for a launch.
+CPU_COSTS, GPU_COSTS = Costs(15, 1 << 19), Costs(24, 1 << 27)
 CACHED_SHARE, CACHED_ELEMENTS = 0.6, 1 << 20  # of that cost, for planes with so few elements
-KERNELS_COST = 1 << 19  # of starting more kernels, each after a barrier
 SERVED_COST = 9  # of reading an element of filters that were transformed ahead of the call
 BFLOAT16_COST = 0.3  # of a multiplication: between a Zen 4's dot products and AMX
 MARGIN = 0.9  # the share of a plain matmul's cost under which the longer code is worthwhile
@@ -43,6 +51,7 @@ class Work:
     taps: Shape
     is_bfloat16: bool
     is_served: bool
+    costs: Costs
 
     @property
     def multiply_cost(self) -> float:
@@ -103,19 +112,20 @@ def _cost(plan: Plan) -> float:
     moved = typical(batch * math.prod(sides)) * (work.inputs + outputs) * width
     moved += planes * tiles * (work.inputs * width * parts + outputs)
     is_cached = planes * (tiles * (work.inputs + outputs) + filters) <= CACHED_ELEMENTS
-    move = MOVE_COST * (CACHED_SHARE if is_cached else 1)
+    move = work.costs.move * (CACHED_SHARE if is_cached else 1)
     of_filter = (SERVED_COST if work.is_served else move) * planes * width * images * rows
     if not work.is_served:
         # Filters are transformed once, or for each band if they do not all fit.
         passes = images * rows if parts > 1 else 1
         of_filter += move * (math.prod(work.taps) + planes * width) * passes
-    return (planes * tiles * work.multiply_cost + of_filter) * filters + move * moved + KERNELS_COST
+    of_products = (planes * tiles * work.multiply_cost + of_filter) * filters
+    return of_products + move * moved + work.costs.kernels
 
 
 def _plain_cost(work: Work) -> float:
     batch, outputs, *sides = work.result
     multiplies = typical(batch * math.prod(sides)) * work.multiply_cost
-    of_tap = SERVED_COST if work.is_served else MOVE_COST
+    of_tap = SERVED_COST if work.is_served else work.costs.move
     return (multiplies + of_tap) * math.prod(work.taps) * work.inputs * outputs
 
 

@@ -23,6 +23,10 @@ from firebrick.compile.ir.kernel import (
 )
 from firebrick.compile.ir.program import Program, dispatches_of, statements_of
 
+# To overwrite an input, a kernel has to wait for its other readers. A GPU would have run them side
+# by side, unless they are so large that each fills it.
+WAITING_FROM_BYTES = 4 << 20
+
 
 def reuse_buffers(program: Program) -> Program:
     """The buffers that the runtime or `commit` uses are never merged into others."""
@@ -33,6 +37,7 @@ def reuse_buffers(program: Program) -> Program:
         for buffer in each.buffers:
             first.setdefault(buffer, time)
             last[buffer] = time
+    readers = Counter(buffer for each in dispatches for buffer in each.reads)
     merged: dict[Buffer, Buffer] = {}
     kept: list[Dispatch] = []
     for time, each in reversed(list(enumerate(dispatches))):
@@ -41,10 +46,13 @@ def reuse_buffers(program: Program) -> Program:
             source, target = each.bound[load.buffer], each.bound[store.target.buffer]
             dies = last[source] == time and not source.place and source not in pinned
             is_new = first[target] == time and target not in each.reads
+            only_copies = each.statement.epilogue == (store,) and store.value is load  # type: ignore[union-attr]
+            if program.on_gpu and readers[source] > 1 and not only_copies:
+                dies &= source.byte_size >= WAITING_FROM_BYTES
             if dies and is_new and source not in merged and source not in each.writes:
                 merged[source] = merged.get(target, target)
                 first[target] = -1  # it can take over only one input
-                is_copy = each.statement.epilogue == (store,) and store.value is load  # type: ignore[union-attr]
+                is_copy = only_copies
         if not is_copy:
             kept.append(each.renamed(merged))
     return _in_disposable_state(replace(program, main=kept[::-1]))

@@ -32,6 +32,8 @@ FEWEST_PIECES = 3
 # Each piece reads the whole weight and its gradient, which this many rows repay. A narrow model
 # takes fewer, or its pieces would outweigh its weights.
 PIECE_ROWS = range(16, 257)
+# A GPU's piece is not for a cache, and each of its kernels has to fill the whole chip.
+GPU_BYTES_FACTOR, GPU_ROWS_FACTOR = 64, 4
 WIDENING = 4  # a matmul that widens its rows by more is taken for a vocabulary's
 
 
@@ -41,23 +43,24 @@ def chunk_losses(program: Program) -> Program:
     for statement in list(statements):
         if (
             isinstance(statement, Kernel)
-            and (pieces := _pieces(statement))
+            and (pieces := _pieces(statement, program.on_gpu))
             and statement in statements
         ):
             statements = _chunked(statements, statement, pieces, kept) or statements
     return replace(program, main=statements)
 
 
-def _pieces(kernel: Kernel) -> int:
+def _pieces(kernel: Kernel, on_gpu: bool) -> int:
     """How many pieces to take the kernel's result in, or 0 if it does not look like logits."""
     if not isinstance(main_op := kernel.main_op, Matmul) or kernel.shape[:-2] != (1,):
         return 0
     rows, columns, k_size = bounds([*kernel.shape[1:], math.prod(main_op.extents)])
     # A quantized weight has fewer bytes to read again, and no gradient.
     repaying = k_size // WIDENING // (2 if main_op.right.buffer.dtype.itemsize == 1 else 1)
+    more_bytes, more_rows = (GPU_BYTES_FACTOR, GPU_ROWS_FACTOR) if on_gpu else (1, 1)
     piece = max(
-        PIECE_BYTES // (columns * main_op.left.dtype.itemsize),
-        min(max(repaying, PIECE_ROWS[0]), PIECE_ROWS[-1]),
+        more_bytes * PIECE_BYTES // (columns * main_op.left.dtype.itemsize),
+        more_rows * min(max(repaying, PIECE_ROWS[0]), PIECE_ROWS[-1]),
     )
     is_worthwhile = columns > WIDENING * k_size and rows >= FEWEST_PIECES * piece
     return math.ceil(rows / piece) if is_worthwhile else 0

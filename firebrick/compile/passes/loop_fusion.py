@@ -46,18 +46,19 @@ from firebrick.runtime.sizes import (
 
 
 def fuse_loop_bodies(program: Program) -> Program:
-    return replace(program, main=_with_fused_loops(statements_of(program.main)))
+    panel = 1 if program.on_gpu else WIDEST_PANEL  # a GPU reads no further than a row's end
+    return replace(program, main=_with_fused_loops(statements_of(program.main), panel))
 
 
-def _with_fused_loops(statements: Sequence[Statement]) -> list[Statement]:
+def _with_fused_loops(statements: Sequence[Statement], panel: int) -> list[Statement]:
     """Inner loops go first, so that what they hoist is fused and hoisted with the outer body."""
     result: list[Statement] = []
     for statement in statements:
         if isinstance(statement, Loop) and statement.counter:
             *body, advance = statement.body
-            body = [*_merge_neighbours(fuse(_with_fused_loops(body))), advance]
+            body = [*_merge_neighbours(fuse(_with_fused_loops(body, panel))), advance]
             hoisted: list[Kernel] = []
-            body = [_packed_once(each, statement, hoisted) for each in body]
+            body = [_packed_once(each, statement, hoisted, panel) for each in body]
             # The kernel that starts the counter also starts the lifetimes of the loop's outputs.
             start = len(result) - 1
             while statement.counter not in result[start].writes:
@@ -68,7 +69,7 @@ def _with_fused_loops(statements: Sequence[Statement]) -> list[Statement]:
     return result
 
 
-def _packed_once(statement: Statement, loop: Loop, hoisted: list[Kernel]) -> Statement:
+def _packed_once(statement: Statement, loop: Loop, hoisted: list[Kernel], panel: int) -> Statement:
     """Gives a matmul a copy of its right operand that needs no packing, if that is loop-invariant.
 
     The copy has contiguous rows, and room to read past the last. Its kernel is added to `hoisted`.
@@ -77,13 +78,13 @@ def _packed_once(statement: Statement, loop: Loop, hoisted: list[Kernel]) -> Sta
         return statement
     matmul, right = statement.main_op, statement.main_op.right
     *_, column = axes = range(len(statement.shape))
-    is_ready = right.address.strides[column] == 1 and not statement.shape[column] % WIDEST_PANEL
+    is_ready = right.address.strides[column] == 1 and not statement.shape[column] % panel
     if right.buffer in loop.writes or right.indirect or is_ready:
         return statement
     whole = statement.shape + matmul.extents
     own = right.address.distinct(whole)
     order = [*axes[:-1], *range(len(axes), len(whole)), column]
-    packed = Load(Buffer(right.dtype, math.prod(own) + WIDEST_PANEL), Affine.dense(own, order))
+    packed = Load(Buffer(right.dtype, math.prod(own) + panel), Affine.dense(own, order))
     values = rounded(right, matmul.rounding) if matmul.rounding else right
     hoisted.append(Kernel(own, (Store(packed, values),), None, statement.location))
     return replace(statement, main_op=replace(matmul, right=packed, rounding=None))

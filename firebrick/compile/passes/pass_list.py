@@ -12,9 +12,11 @@ from firebrick.compile.ir.kernel import Kernel, Loop, Statement, Store
 from firebrick.compile.ir.program import Kind, Program, statements_of
 from firebrick.compile.passes.buffer_reuse import reuse_buffers, reuse_buffers_in_loops
 from firebrick.compile.passes.chunked_loss import chunk_losses
+from firebrick.compile.passes.column_slices import split_column_slices
 from firebrick.compile.passes.dce import remove_dead_code
 from firebrick.compile.passes.early_slopes import save_slopes
 from firebrick.compile.passes.fusion import fuse_epilogues
+from firebrick.compile.passes.launch_merging import merge_launches
 from firebrick.compile.passes.loop_fusion import fuse_loop_bodies
 from firebrick.compile.passes.narrowing import merge_conversions, narrow_results
 from firebrick.compile.passes.recompute import recompute_activations
@@ -22,6 +24,7 @@ from firebrick.compile.passes.reduction_fusion import fuse_reductions
 from firebrick.compile.passes.rematerialisation import rematerialise
 from firebrick.compile.passes.repacking import repack_weights
 from firebrick.compile.passes.row_padding import pad_rows
+from firebrick.compile.passes.scheduling import schedule_launches
 from firebrick.compile.passes.small_kernels import hoist_small_results, merge_scalar_kernels
 from firebrick.compile.passes.unread_rows import skip_unread_rows
 
@@ -85,18 +88,21 @@ PASSES = (
     Pass("early-slopes", save_slopes, Variant.BRICK),
     Pass("epilogue-fusion", fuse_epilogues, Variant.ALL),
     Pass("dce-after-fusion", remove_dead_code, Variant.ALL),
+    Pass("column-slices", split_column_slices, Variant.BRICK, Kind.GPU),
     Pass("narrowing", narrow_results, Variant.BRICK),
     Pass("loop-buffer-reuse", reuse_buffers_in_loops, Variant.BRICK),
     Pass("reduction-fusion", fuse_reductions, Variant.BRICK),
     Pass("row-padding", pad_rows, Variant.BRICK, Kind.CPU),
-    Pass("scalar-merging", merge_scalar_kernels, Variant.BRICK),
+    Pass("scalar-merging", merge_scalar_kernels, Variant.BRICK, Kind.CPU),
     Pass("clear-flags", clear_flags, Variant.BRICK),
     Pass("bind-sizes", bind_sizes, Variant.ALL),
     Pass("bind", bind, Variant.BRICK),
     Pass("recompute", recompute_activations, Variant.RECOMPUTE),
     Pass("repack", repack_weights, Variant.PACKED, Kind.CPU),
     Pass("buffer-reuse", reuse_buffers, Variant.BRICK),
-    Pass("hoisting", hoist_small_results, Variant.BRICK),
+    Pass("hoisting", hoist_small_results, Variant.BRICK, Kind.CPU),
+    Pass("scheduling", schedule_launches, Variant.FAST, Kind.GPU),
+    Pass("launch-merging", merge_launches, Variant.BRICK, Kind.GPU),
 )
 
 

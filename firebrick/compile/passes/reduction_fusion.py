@@ -1,6 +1,7 @@
 """Joins the kernels of a norm or a softmax, so that each row is read from memory once.
 
-For a BatchNorm, whose sums go down columns, a row is a block of pixels.
+For a BatchNorm, whose sums go down columns, a row is a block of pixels. A GPU takes one row at a
+time, in a warp or a workgroup, and leaves sums down columns to kernels of their own.
 """
 
 import itertools
@@ -37,27 +38,34 @@ WINDOW = 24  # how many statements ahead a group may reach
 BLOCK_ELEMENTS = 1 << 11
 SUMMED_ROWS = 16  # in a block that also sums its columns
 LONGEST_ROW = 1 << 16  # a longer one would leave the cache, and is worth sharing among threads
-STACK_BYTES = 256 << 10
+STACK_BYTES, SHARED_BYTES = 256 << 10, 32 << 10
+# One workgroup gets through this many elements in the time of a launch. Longer rows have to be
+# enough to occupy a GPU, and short enough that those at work stay in its L2.
+LAUNCH_ELEMENTS, FEWEST_GPU_ROWS, LONGEST_GPU_ROW = 1 << 13, 64, 1 << 18
+FEW_TERMS = 1 << 17  # a GPU's sums of no more than these in all need not be coalesced
 
 
 def fuse_reductions(program: Program) -> Program:
     statements = statements_of(program.main)
     users = Counter(buffer for kernel in kernels(statements) for buffer in kernel.buffers)
     users.update(set(program.live_out))
-    return replace(program, main=list(_fused(statements, users)))
+    return replace(program, main=list(_fused(statements, users, program.on_gpu)))
 
 
-def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[Statement]:
-    waiting, member = deque(statements), cache(_member)
+def _fused(
+    statements: Sequence[Statement], users: Counter[Buffer], on_gpu: bool
+) -> Iterator[Statement]:
+    waiting, member = deque(statements), cache(_gpu_member if on_gpu else _member)
+    ways_of = _gpu_ways if on_gpu else _ways
     blocks, block_member = cache(column_groups.blocks), cache(column_groups.member)
     while waiting:
         nearby = list(itertools.takewhile(_is_kernel, itertools.islice(waiting, WINDOW)))
         run = list(itertools.takewhile(_is_plain, nearby))
         ways: dict[Shape, set[Buffer]] = defaultdict(set)
-        for buffer, rows in (way for statement in run for way in _ways(statement)):
+        for buffer, rows in (way for statement in run for way in ways_of(statement)):
             ways[rows].add(buffer)
         choices = [(run, rows, frozenset(wanted), member) for rows, wanted in ways.items()]
-        for rows, wanted in filter(None, map(blocks, nearby, nearby[1:])):
+        for rows, wanted in filter(None, map(blocks, nearby, () if on_gpu else nearby[1:])):
             choices.append((nearby, rows, wanted, block_member))
         groups = [
             (group, rows)
@@ -69,7 +77,7 @@ def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[
         if not groups:
             # A loop that will be one kernel has its rows in cache already.
             if isinstance(statement := waiting.popleft(), Loop) and not division_of(statement):
-                statement = replace(statement, body=tuple(_fused(statement.body, users)))
+                statement = replace(statement, body=tuple(_fused(statement.body, users, on_gpu)))
             yield statement
             continue
         group, rows = max(groups, key=lambda pair: len(pair[0].members))
@@ -77,7 +85,8 @@ def _fused(statements: Sequence[Statement], users: Counter[Buffer]) -> Iterator[
         taken = [waiting.popleft() for _ in range(nearby.index(group.members[-1].statement) + 1)]
         before, after = ([s for s in part if s in taken] for part in (group.before, group.after))
         rest = [kernel for each in group.members for kernel in each.rest]
-        waiting.extendleft(reversed([*before, _joined(group.members, rows, users), *rest, *after]))
+        joined = _joined(group.members, rows, users, SHARED_BYTES if on_gpu else STACK_BYTES)
+        waiting.extendleft(reversed([*before, joined, *rest, *after]))
 
 
 def _is_kernel(statement: Statement) -> bool:
@@ -104,6 +113,36 @@ def _ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
             yield leading.buffer, (*outer, last // block)
 
 
+def _gpu_ways(statement: Statement) -> Iterator[tuple[Buffer, Shape]]:
+    """A row for each of a reduction's results, or one row for all of a small reduction."""
+    if not isinstance(statement, Kernel) or not isinstance(main_op := statement.main_op, Reduction):
+        return
+    target = statement.epilogue[0].target
+    shape = reordered(statement.shape, target.address.slowest_first())
+    rows = tuple(size for size in shape if size != 1) or (1,)
+    leading = leading_load(main_op.operand, statement.shape + main_op.extents)
+    if leading and 1 in leading.address.strides[len(statement.shape) :]:
+        yield leading.buffer, rows
+    elif bound(statement.elements) <= FEW_TERMS:
+        yield target.buffer, rows
+    if leading and bound(statement.elements) <= BLOCK_ELEMENTS:
+        yield leading.buffer, (1,)
+
+
+def _gpu_member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
+    count, elements = bound(math.prod(rows)), bound(statement.elements)
+    longest = LONGEST_GPU_ROW if count >= FEWEST_GPU_ROWS else LAUNCH_ELEMENTS
+    if elements > longest * count or not (found := by_rows(statement, rows)):
+        return None
+    if isinstance(main_op := statement.main_op, Reduction):
+        leading = leading_load(main_op.operand, statement.shape + main_op.extents)
+        if leading and elements > LAUNCH_ELEMENTS and _is_gemv(statement, main_op, leading):
+            return None
+        if leading and elements > FEW_TERMS and leading.buffer in found.crossed:
+            return None
+    return found if wanted.isdisjoint(found.crossed) else None
+
+
 def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member | None:
     # A few pixels at a time would leave a sliding window nothing to reuse.
     if bound(statement.elements) > LONGEST_ROW * bound(math.prod(rows)) or Window.of(statement):
@@ -111,20 +150,20 @@ def _member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Member
     found, main_op = by_rows(statement, rows), statement.main_op
     if isinstance(main_op, Reduction):
         leading = leading_load(main_op.operand, statement.shape + main_op.extents)
-        if leading and _streams_weights(statement, main_op, leading):
+        is_large = bound(statement.elements) * main_op.operand.dtype.itemsize >= FAR_ROWS_FROM_BYTES
+        if leading and is_large and _is_gemv(statement, main_op, leading):
             return None
         if leading and (not found or leading.buffer in found.crossed):
             found = _down_columns(statement, main_op, leading, rows)
     return found if found and wanted.isdisjoint(found.crossed) else None
 
 
-def _streams_weights(statement: Kernel, main_op: Reduction, matrix: Load) -> bool:
+def _is_gemv(statement: Kernel, main_op: Reduction, matrix: Load) -> bool:
     """Whether it multiplies stored weights by a vector, which is twice as fast on its own."""
-    is_large = bound(statement.elements) * main_op.operand.dtype.itemsize >= FAR_ROWS_FROM_BYTES
     whole, rank = statement.shape + main_op.extents, len(statement.shape)
     strides = (load.address.normalised(whole).strides for load in loads(main_op.operand))
     has_vector = any(any(each[rank:]) and not any(each[:rank]) for each in strides)
-    return is_large and has_vector and matrix.buffer.place is not None
+    return has_vector and matrix.buffer.place is not None
 
 
 def _down_columns(
@@ -180,13 +219,13 @@ def _is_worthwhile(group: Group, first: Statement) -> bool:
     return is_group and reduces and len(buffers) <= MAX_FUSED_BUFFERS
 
 
-def _joined(members: Sequence[Member], rows: Shape, users: Counter[Buffer]) -> Kernel:
+def _joined(members: Sequence[Member], rows: Shape, users: Counter[Buffer], stack: int) -> Kernel:
     inside = Counter(buffer for each in members for buffer in each.stage.buffers)
     crossed = {buffer for each in members for buffer in each.crossed}
     main_op = Rows(tuple(each.stage for each in members), ())
     # A matmul needs the stack for itself.
     multiplies = any(isinstance(stage.main_op, Matmul) for stage in main_op.stages)
-    local, room = [], 0 if multiplies else STACK_BYTES
+    local, room = [], 0 if multiplies else stack
     for buffer in main_op.made:
         is_private = inside[buffer] == users[buffer] and buffer.place is None
         row_bytes = bound(buffer.size // math.prod(rows)) * buffer.dtype.itemsize
