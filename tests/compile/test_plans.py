@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 import firebrick
-from firebrick.runtime.format.brick import read_brick, write_brick
+from firebrick.runtime.format.brick import module_name, read_brick, write_brick
 from firebrick.runtime.format.plans import planned_for, planned_parts
 from firebrick.runtime.manifest import ARENA
 from tests.support.cli import report
 from tests.support.compare import everything
 
-GPU = "emulated-gpu"
+GPU = "cuda"
+pytestmark = pytest.mark.standin
 
 
 def network():
@@ -59,6 +60,7 @@ def test_training_goes_back_and_forth_between_the_devices(both, tmp_path):
     for name, value in model.state_dict().items():
         np.testing.assert_allclose(value, eager.state_dict()[name], atol=1e-5)
     assert report("inspect", path)["objectives"]["train"]["step_count"] == 3
+    assert report("profile", path, "--seconds", 0.01)
 
 
 def test_a_trained_brick_is_retargeted_each_way_with_its_state(both, tmp_path):
@@ -71,6 +73,9 @@ def test_a_trained_brick_is_retargeted_each_way_with_its_state(both, tmp_path):
         new = firebrick.load(path, device=device)
         assert new.train_step(*batch(1)) == model.train_step(*batch(1))
         assert everything(new) == everything(model)
+        direct, (module,) = read_brick(both), (again := read_brick(path)).manifest["modules"]
+        code = (each.attachments[module_name(module["target"])].data for each in (direct, again))
+        assert module in direct.manifest["modules"] and np.array_equal(*code)
 
 
 def outside_its_arena(plan):

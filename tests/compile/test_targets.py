@@ -141,10 +141,8 @@ def code_and_plans(brick):
     return described, [brick.attachments[name].data.tobytes() for name in names]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["free_medley", *(pytest.param(x, marks=pytest.mark.slow) for x in ("free_kernels", "tagger"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["free_kernels", "free_medley", "tagger"])
 def test_retargeting_gives_the_modules_and_plans_of_a_direct_build(name, monkeypatch):
     monkeypatch.setattr(native, "compile_into", keep_text)
     cpu, gpu = (compile_recipe(RECIPES[name](), [x], portable=True) for x in (FOREIGN, "cuda"))

@@ -13,7 +13,8 @@ from firebrick.compile.iree import native
 from firebrick.compile.pipeline import compile_recipe
 from tests.support.compare import Functions, compiled
 
-GPU = "emulated-gpu"
+GPU = "cuda"
+pytestmark = pytest.mark.standin
 
 
 def column_slices(x, weight, bias):
