@@ -6,6 +6,7 @@ a format version that has not been released. Never rewrite those of one that has
 
 import dataclasses
 import inspect
+import itertools
 import platform
 import sys
 from pathlib import Path
@@ -17,9 +18,11 @@ import safetensors.numpy
 import torch
 
 import firebrick
+from firebrick.compile.ir.dispatches import StructuralKeys, concurrent_groups
 from firebrick.compile.ir.expressions import Expression
 from firebrick.compile.ir.kernel import MainOp
 from firebrick.compile.planning import serialize
+from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.manifest import FORMAT_VERSION
 from firebrick.tools import cli
 from tests.support.cli import report
@@ -47,6 +50,24 @@ def test_a_stored_brick_opens_whole(stored):
     assert state.keys() == medley().model.state_dict().keys()
     for key, array in state.items():
         np.testing.assert_array_equal(array, tensors[key], strict=True)
+
+
+def test_stored_kernels_that_run_side_by_side_share_no_memory(stored):
+    data = read_brick(stored[0]).attachments[serialize.ATTACHMENT].data.tobytes()
+    for segment in serialize.loads(data, StructuralKeys()):
+        for group in concurrent_groups(segment.dispatches):
+            for one, other in itertools.permutations(group, 2):
+                for written, used in itertools.product(one.writes, other.buffers):
+                    (argument, at), (its_argument, start) = map(segment.places.get, (written, used))
+                    overlaps = at - used.byte_size < start < at + written.byte_size
+                    assert written is used or argument != its_argument or not overlaps
+
+
+@pytest.mark.slow
+@pytest.mark.standin
+def test_a_stored_brick_meets_its_goldens_on_cuda(stored, tmp_path):
+    new = firebrick.build(stored[0], tmp_path / "new.brick", ["cuda"])
+    assert report("inspect", new)["verification"] == "verified by goldens"
 
 
 def test_a_stored_brick_keeps_its_free_sizes(stored):

@@ -23,6 +23,8 @@ class Dispatch:
     statement: Statement
     structural_key: int
     buffers: tuple[Buffer, ...]
+    # Whether it may run beside another that writes other elements of the same buffer.
+    shares_writes: bool = True
 
     @cached_property
     def bound(self) -> dict[Buffer, Buffer]:
@@ -41,7 +43,7 @@ class Dispatch:
         return (
             self
             if buffers == self.buffers
-            else Dispatch(self.statement, self.structural_key, buffers)
+            else Dispatch(self.statement, self.structural_key, buffers, self.shares_writes)
         )
 
 
@@ -86,8 +88,8 @@ def concurrent_groups(dispatches: Iterable[Dispatch]) -> list[list[Dispatch]]:
 
 def writes_apart(dispatch: Dispatch, others: Sequence[Dispatch], buffer: Buffer) -> bool:
     """Whether it writes no element of the buffer that the others do, as in a concatenation."""
-    if not others:
-        return True
+    if not others or not dispatch.shares_writes:
+        return not others
     own, theirs = _stores(dispatch, buffer), [x for each in others for x in _stores(each, buffer)]
     is_few = len(own) * len(theirs) <= _MOST_COMPARED
     return is_few and all(a and b and are_apart(a, b) for a in own for b in theirs)

@@ -205,7 +205,9 @@ def loads(data: bytes, structural_keys: StructuralKeys) -> list[SegmentFunction]
     for each in decode.contents["segments"]:
         statements, buffers = zip(*decode(each["dispatches"]), strict=True)
         pairs = zip(structural_keys.dispatches(statements), buffers, strict=True)
-        dispatches = [Dispatch(own.statement, own.structural_key, given) for own, given in pairs]
+        # Format 1 had a barrier between any two writers of a buffer, and reused memory across it.
+        shares = "whole" in each
+        dispatches = [Dispatch(x.statement, x.structural_key, given, shares) for x, given in pairs]
         places = dict(decode(each["places"]))
         segments.append(
             SegmentFunction(
