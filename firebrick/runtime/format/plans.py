@@ -37,15 +37,16 @@ def planned_parts(described: Manifest) -> Iterator[Program | Variant]:
             yield from () if rule["elementwise"] else rule["variants"]
 
 
-def _on_gpu(part: Any) -> Any:
+def _on_gpu(part: Any, schema: type) -> Any:
+    """It takes only the keys of the `schema`, since no others have been checked."""
     if "gpu" not in part:
         return part
-    plan = {key: each for key, each in part["gpu"].items() if key in PLAN_KEYS}
+    plan = {key: each for key, each in part["gpu"].items() if key in schema.__annotations__}
     return {key: each for key, each in part.items() if key not in PLAN_KEYS} | plan
 
 
 def _program(program: Program) -> Program:
-    own: Program = _on_gpu(program)
+    own: Program = _on_gpu(program, manifest.GpuPlan)
     own["splits"] = [
         {**split, "weight": _program(split["weight"]), "gradient": _program(split["gradient"])}
         for split in program["splits"]
@@ -66,7 +67,7 @@ def _objective(objective: Objective) -> Objective:
         "gradient": _entry(objective["gradient"]),
         "evaluate": evaluate if isinstance(evaluate, str) else _entry(evaluate),
         "rules": [
-            {**rule, "variants": list(map(_on_gpu, rule["variants"]))}
+            {**rule, "variants": [_on_gpu(each, manifest.GpuUpdate) for each in rule["variants"]]}
             for rule in objective.get("rules", [])
         ],
     }

@@ -32,8 +32,7 @@ def check_manifest(described: Manifest, stored: Mapping[str, Type]) -> None:
     has_two = {"gpu" in part for part in planned_parts(described)}
     _require(len(has_two) < 2, "a program", "has no plan for a GPU")
     if any(has_two):
-        conform(on_gpu := planned_for(described, manifest.CUDA), Manifest)
-        _plans(on_gpu, stored)
+        _plans(planned_for(described, manifest.CUDA), stored)
 
 
 def _plans(described: Manifest, stored: Mapping[str, Type]) -> None:
