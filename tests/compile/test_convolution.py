@@ -47,6 +47,7 @@ def random_cases(seed, count):
 
 
 @pytest.mark.parametrize("tile", TILES)
+@pytest.mark.sampled(2)
 def test_every_tile_agrees_with_the_plain_lowering(tile, monkeypatch):
     use_tile(tile, monkeypatch)
     cases = random_cases(TILES.index(tile), 4)

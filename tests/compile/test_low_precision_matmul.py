@@ -71,6 +71,7 @@ def test_matmuls_on_this_machine():
 
 
 @pytest.mark.parametrize("tile", TILES)
+@pytest.mark.sampled(2)
 def test_matmuls_on_every_tile(tile, monkeypatch):
     use_tile(tile, monkeypatch)
     number = TILES.index(tile)

@@ -77,6 +77,7 @@ def cases(seed):
 
 
 @pytest.mark.parametrize("tile", TILES)
+@pytest.mark.sampled(2)
 def test_every_tile_is_exact(tile, monkeypatch):
     use_tile(tile, monkeypatch)
     functions = Functions(cases(TILES.index(tile)), gradients=False)

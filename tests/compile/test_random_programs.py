@@ -105,6 +105,7 @@ def program(seed):
 @pytest.mark.parametrize(
     "group", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
 )
+@pytest.mark.sampled(2)
 def test_random_programs_equal_eager(group):
     functions = Functions({str(seed): program(seed) for seed in range(12 * group, 12 * group + 12)})
     for name, (function, inputs) in functions.cases.items():

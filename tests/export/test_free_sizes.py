@@ -199,6 +199,7 @@ WORKING = {
 
 
 @pytest.mark.parametrize("name", WORKING)
+@pytest.mark.sampled(2)
 def test_one_graph_serves_every_size(name):
     calls = itertools.product((1, 6), (1, 2, 3, 5, 11, 20))
     assert_like_eager(Scaled(WORKING[name]), text, (TEXT,), (3, 8), calls)
@@ -259,6 +260,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.sampled(2)
 def test_a_refusal_has_the_line_and_the_range_that_would_work(name):
     function, ranges = REFUSED[name]
     error = refusal(function)

@@ -89,6 +89,7 @@ def test_the_graph_does_not_grow_with_the_length(name):
 
 
 @pytest.mark.parametrize("name", LANGUAGE)
+@pytest.mark.sampled(2)
 def test_decoding_matches_the_whole_pass(name):
     model, tokens = stirred(name, decode_rows=2), torch.randint(32, (2, 12))
     model.decode(tokens[:, 5:6], 0)

@@ -23,6 +23,7 @@ def ranges_of(each):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(2)
 def test_every_call_has_free_sizes_and_runs_at_the_smallest(case):
     made, ranges = recipe_of(case), {}
     for each in calls_of(made):

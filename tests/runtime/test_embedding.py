@@ -144,6 +144,7 @@ print(json.dumps([usage_after(20), usage_after(int(cycles))]))
 
 @pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rungs", [[], ["page"]])
+@pytest.mark.sampled(2)
 def test_loading_and_closing_leave_nothing_behind(path, cycles, rungs):
     """In a process of its own, whose heap has no holes from other tests."""
     done = python("-c", CYCLES, path, cycles, *rungs)

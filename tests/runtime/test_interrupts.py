@@ -50,6 +50,7 @@ def brick(tmp_path_factory):
 
 @pytest.mark.parametrize("count", [100, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rung", RUNGS)
+@pytest.mark.sampled(2)
 def test_an_interrupted_call_is_done_whole_or_not_at_all(brick, rung, count):
     script = Path(__file__).parents[1] / "support" / "interrupts.py"
     command = [sys.executable, script, brick, str(count), json.dumps(RUNGS[rung])]

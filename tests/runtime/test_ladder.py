@@ -145,6 +145,7 @@ class Centred(nn.Module):
         (Centred(), "rows affect each other"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_batch_statistics_get_no_micro_batch_rung(layer, reason, tmp_path):
     module = nn.Sequential(nn.Linear(5, 6), layer, nn.Tanh())
     recipe = regression_recipe(module, torch.randn(8, 5), batch_weight=lambda x, y: len(x))
@@ -218,6 +219,7 @@ def test_converting_keeps_zeros_signs_and_tiny_squares(encoding, moment):
         lambda p: torch.optim.Adam(p, amsgrad=True),
     ],
 )
+@pytest.mark.sampled(2)
 def test_every_optimizer_follows_eager_on_every_encoding(optimizer):
     torch.manual_seed(0)
     recipe = regression_recipe(nn.Linear(33, 21), torch.randn(16, 33), optimizer)

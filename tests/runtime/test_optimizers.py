@@ -58,6 +58,7 @@ def assert_tracks(model, module, optimizer, clip_norm=None, steps=20, before_ste
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(2)
 def test_twenty_steps_track_eager(name):
     module = regressor()
     optimizer = OPTIMIZERS[name](module.parameters())

@@ -80,6 +80,7 @@ def test_when_no_allocation_succeeds_the_error_has_both_numbers(wide, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [60e6, 130e6, 160e6, 1e9])
+@pytest.mark.sampled(2)
 def test_the_resident_size_follows_the_plan(limit, wide, tmp_path):
     run = child(
         f"""

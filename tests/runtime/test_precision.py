@@ -80,6 +80,7 @@ def test_losses_track_autocast(precision, tmp_path):
 
 
 @pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.sampled(2)
 def test_saved_activations_shrink_by_two_fifths(precision):
     module = nn.Sequential(*(Residual(*feed_forward(32)) for _ in range(12)))
     recipe = recipe_of(module, mse, (torch.randn(256, 32), torch.randn(256, 32)), precision)

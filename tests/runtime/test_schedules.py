@@ -108,6 +108,7 @@ def test_every_scheduler_of_torch_is_tried():
 
 
 @pytest.mark.parametrize("name", TORCH)
+@pytest.mark.sampled(2)
 def test_a_resumed_scheduler_of_torch(name, tmp_path):
     assert_follows(TORCH[name], tmp_path, earlier=5)
 

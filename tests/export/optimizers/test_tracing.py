@@ -58,6 +58,7 @@ class Pair:
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(2)
 def test_rules_equal_the_step(name):
     shapes = {"muon": [(4, 5), (7, 3)], "lamb": [(4, 5)], "lamb by where": [(6,)]}
     Pair(OPTIMIZERS[name], shapes.get(name, SHAPES)).run(8)

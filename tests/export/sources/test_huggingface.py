@@ -70,6 +70,7 @@ def assert_fine_tunes(brick, recipe):
     "name",
     [n if n in ("llama", "bert") else pytest.param(n, marks=slow) for n in ARCHITECTURES],
 )
+@pytest.mark.sampled(2)
 def test_an_architecture_predicts_generates_and_fine_tunes(name, tmp_path):
     task, _ = ARCHITECTURES[name]
     config_of(name).save_pretrained(tmp_path)

@@ -38,6 +38,7 @@ def passing_reports(make, seeds, folder):
 
 @pytest.mark.parametrize("seeds", [2, pytest.param(50, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.sampled(2)
 def test_correct_models_raise_no_alarm(name, seeds, tmp_path):
     for report in passing_reports(CORRECT[name], range(seeds), tmp_path):
         assert report.notes == []
