@@ -13,7 +13,7 @@ TORCH_TESTS ?= tests/export/test_torch_compat.py tests/export/capture tests/expo
 	tests/runtime/test_optimizers.py tests/runtime/test_schedules.py \
 	tests/tools/verification/test_verify.py tests/tools/jit_steps
 
-.PHONY: demo test test-slow test-arm test-wine test-torch test-ptx test-gpu gpu-kit lint bench bench-gpu
+.PHONY: demo test test-slow test-arm test-wine test-torch test-ptx test-cuda test-gpu gpu-kit lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/forecast/demo.py
@@ -37,10 +37,13 @@ test-torch: $(TORCH_VERSIONS:%=build/torch-%/.installed)
 	done
 
 test-ptx: $(READY)
-	$(BIN)/python -m pytest -q --numprocesses 2 -m slow tests/compile/test_cuda.py
+	$(BIN)/python -m pytest -q -m "" tests/compile/gpu/test_benchmark_kernels.py
+
+test-cuda: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 -m "" tests/compile/gpu
 
 test-gpu: $(GPU_READY)
-	GPU_KIT=$(abspath $(KIT)) $(GPU_PYTHON) -m pytest -q --noconftest tests/compile/test_gpu.py
+	GPU_KIT=$(abspath $(KIT)) $(GPU_PYTHON) -m pytest -q --noconftest tests/compile/gpu/test_device.py
 
 gpu-kit: $(KIT)/.built
 
@@ -97,6 +100,7 @@ $(KIT)/.built:
 	$(MAKE) $(READY)
 	$(BIN)/python -m benchmarks.speed.gpu $(KIT) --build
 	$(BIN)/python -m tests.support.target_models $(KIT) cuda
+	$(BIN)/python -m tests.support.gpu_models $(KIT)
 	$(BIN)/pip download --quiet --dest $(KIT)/wheels --only-binary :all: --python-version $(KIT_PYTHON) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 . pytest
 	$(BIN)/pip wheel --quiet --wheel-dir $(KIT)/wheels --no-deps .

@@ -1,3 +1,5 @@
+import gc
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -12,6 +14,27 @@ from tests.support import cuda
 def pytest_configure():
     if not cuda.unavailable():
         cuda.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported modules are millions of objects, which every full collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

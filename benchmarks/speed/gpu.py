@@ -1,9 +1,9 @@
-"""Times training steps and decoding on a GPU, against eager torch and torch.compile in a CUDA graph.
+"""Times training steps and decoding on a GPU, against eager and torch.compile in a CUDA graph.
 
 python -m benchmarks.speed.gpu build/gpu-kit --build     # needs the build extra, and no GPU
 python -m benchmarks.speed.gpu build/gpu-kit mlp nbeats  # needs a GPU, and a torch that can use it
 
-Nobody uses TF32. Each model has a process for its three contenders, which alternate in short rounds.
+Nobody uses TF32. Each model has a process for its contenders, which alternate in short rounds.
 The processes warm up side by side, since torch.compile takes most of the time, and then are timed
 one at a time.
 """
@@ -53,7 +53,9 @@ def warm_up(name: str, kit: Path, folder: Path, peers: Sequence[str], device: st
     expected = None
     for each in (*peers, OURS):
         try:
-            step = work.ours(on_gpu.loaded(work, path)) if each == OURS else work.theirs(each, device)
+            step = (
+                work.ours(on_gpu.loaded(work, path)) if each == OURS else work.theirs(each, device)
+            )
             # After Adam's first step, which follows each gradient's sign, rounding grows quickly.
             results = np.array([step(number) for number in range(WARM_UP_STEPS)][:2])
             expected = results if expected is None else expected
@@ -79,7 +81,9 @@ def measure(names: Sequence[str], options: argparse.Namespace, deadline: float) 
         spawning = multiprocessing.get_context("spawn")
         processes = {name: stack.enter_context(spawning.Pool(1)) for name in names}
         arguments = options.kit, folder, options.peers, options.torch_device
-        warming = {x: process.apply_async(warm_up, (x, *arguments)) for x, process in processes.items()}
+        warming = {
+            x: process.apply_async(warm_up, (x, *arguments)) for x, process in processes.items()
+        }
         problems = []
         for name, result in warming.items():
             result.wait(max(0, deadline - time.monotonic()))

@@ -10,7 +10,7 @@ from torch import nn
 import firebrick
 from firebrick.compile.pipeline import compile_recipe, plan_recipe
 from firebrick.runtime.model import Model
-from tests.support.compare import TARGET, assert_same_weights, everything
+from tests.support.compare import GPU, TARGET, assert_same_weights, everything
 
 SIDE = 11
 
@@ -106,7 +106,7 @@ def recipe_of(state, functions):
     [
         (TARGET, SIDE),
         pytest.param(TARGET, 400, marks=pytest.mark.slow),
-        pytest.param("emulated-gpu", SIDE, marks=pytest.mark.slow),
+        pytest.param(GPU, SIDE, marks=pytest.mark.slow),
     ],
 )
 def test_writes_see_the_values_that_eager_sees(target, side):

@@ -16,7 +16,7 @@ from firebrick.export import replica
 from firebrick.export.overrides import grouped_weights
 from firebrick.export.weights.sources import tensors_of
 from tests.support.cli import report
-from tests.support.compare import compiled, everything, mse
+from tests.support.compare import GPU, compiled, everything, mse
 
 WORDS, WIDTH = 70, 40
 
@@ -177,8 +177,8 @@ def test_a_model_on_the_meta_device_is_checked_out_of_core(built, tmp_path, monk
 @pytest.mark.parametrize("quantize", ["int4", "int8-dynamic"])
 def test_each_precision_passes_and_has_goldens_for_every_target(quantize, precision, tmp_path):
     recipe, path = recipe_of(quantize, precision=precision), tmp_path / "model.brick"
-    firebrick.build(recipe, path, ["cpu", "emulated-gpu"])
-    for device in "cpu", "emulated-gpu":
+    firebrick.build(recipe, path, ["cpu", GPU])
+    for device in "cpu", GPU:
         found = firebrick.verify(path, recipe, device=device)
         assert found.ok and not found.doubts, found.summary()
         assert firebrick.load(path, device=device).check().ok

@@ -13,7 +13,7 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.targets import TARGETS
 from firebrick.export.ops import quantized
 from firebrick.runtime.format.brick import module_name
-from tests.support.compare import compiled, use_tile
+from tests.support.compare import GPU, compiled, use_tile
 from tests.support.grouped_weights import ROWS, WEIGHTS, Weight, assert_product, recipe_of
 
 
@@ -97,7 +97,7 @@ def every_op(model, ids, inputs):
     return found
 
 
-@pytest.mark.parametrize("target", ["eager", "cpu", "emulated-gpu"])
+@pytest.mark.parametrize("target", ["eager", "cpu", GPU])
 def test_every_op_on_fixed_shapes(target):
     model, ids = nn.ModuleList(Weight(*each) for each in WEIGHTS[:2]), torch.tensor([[20, 0, 17]])
     given, rounded = zip(*(weight.on_the_grid(6) for weight in model), strict=True)
@@ -116,4 +116,4 @@ def test_every_op_on_fixed_shapes(target):
         np.testing.assert_allclose(rows, weight.exact[ids], rtol=1e-6)
         assert_product(y, x, weight.exact)
         assert_product(gradient, y, weight.exact.T)
-        assert_product(product, x if target == "emulated-gpu" else levels, weight.exact)
+        assert_product(product, x if target == GPU else levels, weight.exact)

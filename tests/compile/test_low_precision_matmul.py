@@ -15,7 +15,7 @@ from firebrick.compile.ir.expressions import BFLOAT16, FLOAT32, Buffer, Result
 from firebrick.compile.ir.kernel import Kernel, Matmul, Store
 from firebrick.compile.lowering.values import LazyValue
 from firebrick.compile.targets import TARGETS, resolve_targets
-from tests.support.compare import BF16_TILES, TARGET, TILES, Functions, compiled, use_tile
+from tests.support.compare import BF16_TILES, GPU, TARGET, TILES, Functions, compiled, use_tile
 
 FLOATS_16_BIT = [torch.bfloat16, torch.float16]
 # They split K, the columns and the rows. An odd K cannot be taken in pairs.
@@ -85,7 +85,7 @@ def test_matmuls_with_every_instruction_for_bfloat16(tile, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu", "emulated-gpu"])
+@pytest.mark.parametrize("target", ["cpu", GPU])
 @pytest.mark.parametrize("seed", range(5, 8))
 def test_matmuls_in_other_layouts(seed, target):
     check_matmuls(seed, ["bf16", "fp16", "stored", "int8"], target)
@@ -113,7 +113,7 @@ def test_rounding_equals_torchs_for_every_half_and_every_tie():
         x = x[~(x.abs() < torch.finfo(torch.float32).tiny)]  # a brick takes these for zero
         cases[str(half)] = (lambda x, half=half: x.to(half).float(), x)
     is_x86 = resolve_targets(["cpu"])[0].machine == "x86_64"
-    for target in [TARGET, "emulated-gpu", *["x86-64-v2"] * is_x86]:
+    for target in [TARGET, GPU, *["x86-64-v2"] * is_x86]:
         functions = Functions(cases, gradients=False, targets=[target])
         for name in functions:
             functions.check(name, rtol=0, atol=0)

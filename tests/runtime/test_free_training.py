@@ -15,7 +15,7 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.export.trace.rng import counter_randomness
 from firebrick.runtime.model import poison_arenas
 from tests.runtime.test_distributed import RANKS, mpirun
-from tests.support.compare import assert_same_weights, compiled, eager_step, everything
+from tests.support.compare import GPU, assert_same_weights, compiled, eager_step, everything
 from tests.support.free_models import free_recipe, free_tagger, ragged
 from tests.support.memory_models import fresh, tagging_loss, tagging_weight
 
@@ -67,9 +67,9 @@ def test_pieces_keep_the_length_free_and_the_rows_in_range(rows, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rungs", [[], ["micro-batch"], ["recompute", "page"]], ids=str)
-def test_the_emulated_gpu_trains_on_changing_sizes(rungs):
+def test_a_gpu_trains_on_changing_sizes(rungs):
     recipe = free_recipe(length=Dim("length", max=70), depth=1)
-    model = fresh(compile_recipe(recipe, ["emulated-gpu"]), rungs=rungs)
+    model = fresh(compile_recipe(recipe, [GPU]), rungs=rungs)
     assert_trains_as_eager(model, recipe)
     tokens = ragged(70, 3)[0]
     expected = recipe.model.eval()(tokens).detach()

@@ -14,12 +14,14 @@ from firebrick.compile.pipeline import compile_recipe
 from firebrick.compile.targets import INTEGERS, TARGETS, resolve_targets
 from firebrick.runtime.manifest import entries
 from firebrick.runtime.model import Model, session_of
+from tests.support import cuda
 from tests.support.instructions import SpelledOutCalls, emulated
 
 TILES = [name for name, target in TARGETS.items() if not target.parent]
 BF16_TILES = ["x86-64-v4-bf16", pytest.param("aarch64-bf16", marks=pytest.mark.slow)]
 # With emulated-gpu or cuda, the suites that compare functions with eager torch test that.
 TARGET = os.environ.get("TEST_TARGET", "cpu")
+GPU = "emulated-gpu" if cuda.unavailable() and TARGET != "cuda" else "cuda"
 
 
 def use_tile(target, monkeypatch):
@@ -80,7 +82,7 @@ class Functions:
     def __init__(self, cases, *, gradients=True, targets=(TARGET,)):
         wrap = with_gradients if gradients else lambda function: function
         self.cases = {name: (wrap(function), inputs) for name, (function, *inputs) in cases.items()}
-        self._targets, self._model = targets, None
+        self._targets, self._brick, self._models = targets, None, {}
 
     def __iter__(self):
         return iter(self.cases)
@@ -93,18 +95,30 @@ class Functions:
 
     @property
     def model(self):
-        if self._model is None:
-            methods = {
-                name: firebrick.Method(lambda _, *args, function=function: function(*args), inputs)
-                for name, (function, inputs) in self.cases.items()
-            }
-            recipe = firebrick.Recipe(torch.nn.Identity(), methods=methods)
-            self._model = compiled(recipe, targets=self._targets)
-        return self._model
+        return self._on(None)
 
-    def check(self, name, rtol=1e-4, atol=1e-5):
+    @property
+    def recipe(self):
+        methods = {
+            name: firebrick.Method(lambda _, *args, function=function: function(*args), inputs)
+            for name, (function, inputs) in self.cases.items()
+        }
+        return firebrick.Recipe(torch.nn.Identity(), methods=methods)
+
+    def _on(self, device):
+        if self._brick is None:
+            self._brick = compile_recipe(self.recipe, self._targets)
+        if device not in self._models:
+            self._models[device] = Model(self._brick, 2, device=device)
+            self._prepare(self._models[device])
+        return self._models[device]
+
+    def _prepare(self, model):
+        pass
+
+    def check(self, name, rtol=1e-4, atol=1e-5, device=None):
         function, inputs = self.cases[name]
-        actual = self.model.methods[name](*inputs)
+        actual = self._on(device).methods[name](*inputs)
         actual = tree_map_only(lambda leaf: hasattr(leaf, "shape"), torch.from_numpy, actual)
         expected = function(*(x.clone() for x in inputs))
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)

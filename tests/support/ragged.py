@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import firebrick
 from firebrick.runtime.model import poison_arenas
-from tests.support.compare import TARGET, Functions, compiled
+from tests.support.compare import TARGET, Functions
 
 # With `below`, it holds integers from 0 up to that, which may be a Dim too.
 Input = namedtuple("Input", "shape below")
@@ -79,12 +79,8 @@ class Ragged(Functions):
         methods = {name: _method(*case) for name, case in self.cases.items()}
         return firebrick.Recipe(torch.nn.Identity(), methods=methods, **self._options)
 
-    @property
-    def model(self):
-        if self._model is None:
-            self._model = compiled(self.recipe, targets=self._targets)
-            poison_arenas(self._model)
-        return self._model
+    def _prepare(self, model):
+        poison_arenas(model)
 
     def check(self, name, count=8, tolerance=2e-5):
         """The tolerance is relative to each result's largest element."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import tensor
 
 from firebrick.runtime.errors import ArgumentError, InputError, ShapeError
-from tests.support.compare import Functions
+from tests.support.compare import GPU, TARGET, Functions
 from tests.support.per_example import assert_batches_as_a_loop
 
 _generator = torch.Generator().manual_seed(0)
@@ -93,7 +93,7 @@ OPS = Functions({
     "gaussian_nll": (lambda x, y, v: F.gaussian_nll_loss(x, y, v, eps=0.5), matrix, -matrix, normal(4).abs()),
     "cov": (lambda x, w: x.cov(aweights=w.detach()), matrix, normal(5).abs()),
     "gcd": (torch.gcd, tensor([0, -12, 7540113804746346429]), tensor([5, 18, 4660046610375530309])),
-})
+}, targets=[TARGET, *["cuda"] * (GPU == "cuda")])
 
 BAD_VALUES = {
     "take_put": (1, tensor([-1, 20, 3]), IndexError),
@@ -113,6 +113,12 @@ BAD_VALUES = {
 @pytest.mark.parametrize("name", OPS.cases)
 def test_op_matches_eager(name):
     OPS.check(name)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("name", OPS.cases)
+def test_op_matches_eager_on_cuda(name):
+    OPS.check(name, device="cuda")
 
 
 @pytest.mark.parametrize("name", BAD_VALUES)

@@ -1,0 +1,79 @@
+"""What can be known of the benchmarks' kernels without a GPU: registers, transactions and banks."""
+
+import re
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from benchmarks.harness.on_gpu import WORK
+from firebrick.compile.pipeline import compile_recipe
+from firebrick.runtime.format.brick import module_name
+from firebrick.runtime.format.launches import LaunchModule
+from firebrick.runtime.model import Model
+from tests.support import cuda
+
+FRAME = re.compile(
+    r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
+)
+HOT_SHARE = 0.02  # of a step's instructions, or of its sectors
+
+
+@pytest.fixture(scope="module")
+def ptxas():
+    """NVIDIA's assembler, from the wheel in the dev extra. It needs no GPU and no toolkit."""
+    if sys.platform == "darwin":
+        pytest.skip("NVIDIA has no ptxas for macOS")
+    (file,) = (each for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.stem == "ptxas")
+    return file.locate()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[] if name == "mlp" else pytest.mark.slow) for name in WORK],
+)
+def built(request):
+    work = WORK[request.param]
+    return work, compile_recipe(work.recipe(), ["cuda"])
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_no_kernel_spills_or_has_a_large_frame(built, architecture, ptxas, tmp_path):
+    module = LaunchModule.decoded(built[1].attachments[module_name("sm_80")].data.tobytes())
+    frames = []
+    for image in module.images:
+        (tmp_path / "kernels.ptx").write_bytes(image)
+        command = [ptxas, f"--gpu-name={architecture}", "--verbose", "kernels.ptx"]
+        done = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
+        frames += [(name, *map(int, sizes)) for name, *sizes in FRAME.findall(done.stderr)]
+    assert len(frames) == len(module.table["kernels"])
+    assert [
+        (name, frame, *spills) for name, frame, *spills in frames if frame > 64 or any(spills)
+    ] == []
+
+
+@pytest.mark.standin
+def test_hot_kernels_are_coalesced_and_free_of_bank_conflicts(built):
+    """Only each launch's first blocks run, so the numbers that the step computes are garbage."""
+    with cuda.configured(blocks=2, races=False), Model(built[1], 1, device="cuda") as model:
+        step = built[0].ours(model)
+        with cuda.counted() as counts:
+            step(0)
+    kernels = {}
+    for launch in counts.launches:
+        kernels.setdefault(launch.name, []).append(launch)
+
+    def total(launches, field):
+        return sum(getattr(x, field) * x.grid[0] / x.blocks for x in launches)
+
+    poor = {}
+    for name, launches in kernels.items():
+        fields = "instructions", "load_sectors"
+        if all(total(launches, x) < HOT_SHARE * total(counts.launches, x) for x in fields):
+            continue
+        excess = total(launches, "load_sectors") / max(total(launches, "least_load_sectors"), 1)
+        conflicts = total(launches, "bank_conflicts") / max(total(launches, "shared_wavefronts"), 1)
+        if excess > 1.5 or conflicts > 0.25:
+            poor[name] = round(excess, 2), round(conflicts, 2)
+    assert kernels and not poor

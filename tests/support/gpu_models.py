@@ -1,0 +1,66 @@
+"""Whole models with goldens, for the stand-in and for a real GPU. The script fills a kit: FOLDER"""
+
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+
+import firebrick
+from benchmarks.harness import contenders
+from tests.support import cases, zoo
+from tests.support.architectures import config_of
+
+
+def case(name):
+    made = cases.CASES[name]()
+    optimizer = torch.optim.AdamW(made.model.parameters(), lr=1e-2, weight_decay=0.1)
+    objective = firebrick.Objective(
+        lambda model, *batch: made.loss(model, batch), made.batch(0), optimizer, 1.0
+    )
+    return firebrick.Recipe(made.model, train=objective)
+
+
+def llama(train=False, **changes):
+    """Wide enough for groups of 32 and for the tensor cores."""
+    torch.manual_seed(0)
+    config = config_of("llama", hidden_size=64, intermediate_size=96, head_dim=16)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        recipe = firebrick.from_huggingface(folder, length=40, batch_size=2, train=train)
+    return replace(recipe, **changes)
+
+
+def workload(name, precision=None, **sizes):
+    return replace(contenders.recipe_of(contenders.workload(name, sizes)), precision=precision)
+
+
+# A selection by mask is refused on every target.
+CASES = {name: partial(case, name) for name in cases.CASES if name != "boolean_mask_selection"}
+ZOO = {name: partial(zoo.recipe_of, name) for name in zoo.CASES}
+OTHERS = {
+    "llama": partial(llama, train=True),
+    **{f"llama-{each}": partial(llama, quantize=each) for each in ("int4", "int8")},
+    **{name: partial(workload, name) for name in ("mlp", "lstm")},
+    **{
+        f"{name}-{precision or 'float32'}": partial(workload, name, precision, **sizes)
+        for name, sizes in {
+            "transformer": {"rows": 2, "length": 80, "width": 64, "vocab": 300},
+            "cnn": {"rows": 3, "side": 16, "channels": 16},
+        }.items()
+        for precision in (None, "bf16", "fp16", "tf32")
+    },
+}
+
+
+def build(recipe, path):
+    return firebrick.build(recipe, path, ["cuda"], check=False)
+
+
+if __name__ == "__main__":
+    for name, make in (OTHERS | CASES).items():
+        (folder := Path(sys.argv[1], name)).mkdir(parents=True, exist_ok=True)
+        build(make(), folder / "model.brick")
