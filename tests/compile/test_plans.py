@@ -13,10 +13,7 @@ from firebrick.runtime.format.brick import module_name, read_brick, write_brick
 from firebrick.runtime.format.plans import planned_for, planned_parts
 from firebrick.runtime.manifest import ARENA
 from tests.support.cli import report
-from tests.support.compare import everything
-
-GPU = "cuda"
-pytestmark = pytest.mark.standin
+from tests.support.compare import GPU, everything
 
 
 def network():

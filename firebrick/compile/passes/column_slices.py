@@ -14,7 +14,7 @@ from firebrick.compile.ir.kernel import Kernel, Matmul, Statement
 from firebrick.compile.ir.program import Program, statements_of
 from firebrick.compile.passes.dce import remove_dead_code
 from firebrick.compile.passes.fusion import MAX_DISTANCE, fuse
-from firebrick.runtime.sizes import bound, is_free
+from firebrick.runtime.sizes import is_free
 
 MOST_SLICES = 3
 LARGEST_BYTES = 1 << 20  # of the result; beside a larger matmul, a launch costs little
@@ -95,6 +95,6 @@ def _narrowed(matmul: Kernel, columns: Slice, part: Buffer) -> Kernel:
 
 
 def _reading(reader: Statement, whole: Buffer, part: Buffer) -> Kernel:
-    assert isinstance(reader, Kernel) and bound(reader.size) == bound(part.size)
+    assert isinstance(reader, Kernel)
     load = Load(part, Affine.dense(reader.shape))
     return reader.rewritten(lambda x: load if isinstance(x, Load) and x.buffer is whole else x)

@@ -5,7 +5,9 @@ Such are the copies of a `stack`, BatchNorm's running statistics, and a token's 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from firebrick.compile.ir.affine import Affine
 from firebrick.compile.ir.dispatches import Dispatch, StructuralKeys, concurrent_groups
 from firebrick.compile.ir.expressions import Expression, Load, NotLinearError, addresses, walk
 from firebrick.compile.ir.kernel import MAX_FUSED_BUFFERS, Kernel, Scatter, reindex_stores
@@ -77,18 +79,16 @@ def _never_collides(kernel: Kernel) -> bool:
 
 
 def _side_by_side(first: Kernel, second: Kernel) -> Kernel | None:
-    """Both under the index of either, with what they store in the same order in memory."""
+    """Both under the index of either, if one order of threads suits all of their stores."""
     for host, guest in (first, second), (second, first):
         try:
-            stores = reindex_stores(guest.epilogue, lambda a: a.reshaped(guest.shape, host.shape))  # noqa: B023
+            change = partial(Affine.reshaped, old=guest.shape, new=host.shape)
+            stores = reindex_stores(guest.epilogue, change)
         except NotLinearError:
             continue
         both = replace(host, epilogue=host.epilogue + stores)
-        fastest = {
-            store.target.address.normalised(host.shape).strides.index(1)
-            for store in both.epilogue
-            if 1 in store.target.address.normalised(host.shape).strides
-        }
+        steps = (store.target.address.normalised(host.shape).strides for store in both.epilogue)
+        fastest = {each.index(1) for each in steps if 1 in each}
         is_short = sum(1 for _ in walk(*both.expressions)) <= MAX_NODES
         fits = len(both.epilogue) <= MOST_STORES and len(both.buffers) <= MAX_FUSED_BUFFERS
         return both if is_short and fits and len(fastest) <= 1 else None

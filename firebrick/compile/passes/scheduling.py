@@ -1,7 +1,7 @@
 """Orders a GPU's dispatches so that the chain of launches that wait for each other is short.
 
-Each goes into the first concurrent group that follows all that it depends on. So a weight's
-gradient runs beside the next input's, and a copy with margins beside the layer before its reader.
+Each moves up into an earlier concurrent group, if that follows all that it depends on. So a
+weight's gradient runs beside the next input's, and a copy of filters beside the layer before.
 """
 
 from collections import defaultdict
@@ -15,8 +15,9 @@ from firebrick.compile.ir.program import Program, dispatches_of
 from firebrick.runtime.execution.packing import load_over_time
 
 # A dispatch moves up by only a few groups, since paging follows the order of the weights. One with
-# nothing but small buffers may move any distance, and so meets others that it can be merged with.
+# nothing but small buffers goes on to a round number, where it meets others to be merged with.
 REACH, SMALL_BYTES = 4, 16 << 10
+ROUND_WITH_STATE, ROUND_WITHOUT = 8, 256
 # Results that are made early may add this share to the arena, or this many bytes.
 GROWTH, FREE_BYTES = 1 / 8, 1 << 20
 
@@ -82,8 +83,11 @@ class _Levels:
         level, size = len(self._levels) - 1, sum(each.byte_size for each in new)
         if isinstance(dispatch.statement, Loop):
             return level
-        is_small = all(each.byte_size <= SMALL_BYTES for each in dispatch.buffers)
-        first = max(after + 1, 0 if is_small else level - REACH)
+        first = level - REACH
+        if all(each.byte_size <= SMALL_BYTES for each in dispatch.buffers):
+            has_state = any(each.place for each in dispatch.buffers)
+            first -= first % (ROUND_WITH_STATE if has_state else ROUND_WITHOUT)
+        first = max(first, after + 1)
         while level > first and self._early[level - 1] + size <= self._budget:
             level -= 1
             self._early[level] += size

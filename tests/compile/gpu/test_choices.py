@@ -11,10 +11,7 @@ from firebrick.compile.events import observing
 from firebrick.compile.ir.dispatches import concurrent_groups
 from firebrick.compile.iree import native
 from firebrick.compile.pipeline import compile_recipe
-from tests.support.compare import Functions, compiled
-
-GPU = "cuda"
-pytestmark = pytest.mark.standin
+from tests.support.compare import GPU, Functions, compiled
 
 
 def column_slices(x, weight, bias):
