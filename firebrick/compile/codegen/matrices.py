@@ -49,7 +49,7 @@ class Walk:
         return self.address.strides[0] if len(self.shape) == 1 else None
 
     def at(self, flat: Index) -> Index:
-        return offset(self.address, _unravelled(flat, self.shape))
+        return offset(self.address, unravelled(flat, self.shape))
 
 
 @dataclass(frozen=True)
@@ -177,10 +177,10 @@ class Matrices:
         return replace(self, k_size=self.k_size // 2, left=left, right=right)
 
     def index(self, matrix: Index, row: Index, column: Index) -> list[Index]:
-        return [*_unravelled(matrix, self.batch), *_unravelled(row, self.rows), column]
+        return [*unravelled(matrix, self.batch), *unravelled(row, self.rows), column]
 
 
-def _unravelled(flat: Index, shape: Shape) -> list[Index]:
+def unravelled(flat: Index, shape: Shape) -> list[Index]:
     """As `unravel`, but it multiplies by reciprocals, which a kernel computes only once.
 
     With m = 2^s // d + 1, x * m >> s equals x // d while x * d < 2^s.

@@ -10,7 +10,7 @@ from firebrick.compile.codegen.cpu.rows import one_row
 from firebrick.compile.codegen.evaluation import MemRefs, Point
 from firebrick.compile.codegen.gpu import attention
 from firebrick.compile.codegen.gpu.launches import Launches
-from firebrick.compile.codegen.gpu.matmul import matmul
+from firebrick.compile.codegen.gpu.matmul.generate import matmul
 from firebrick.compile.codegen.gpu.reduction import reduction
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel

@@ -62,18 +62,25 @@ def load_matrices(
 
 
 def copy_async(
-    kernel: Workgroup, shared: MemRef, at: Index, source: MemRef, start: Index, size: Value | None
+    kernel: Workgroup,
+    shared: MemRef,
+    at: Index,
+    source: MemRef,
+    start: Index,
+    size: Value | None,
+    *,
+    width: int = VECTOR_BYTES,
 ) -> None:
-    """Starts to copy 16 aligned bytes from global memory.
+    """Starts to copy 4, 8 or 16 aligned bytes from global memory. Only 16 can bypass L1.
 
     Given a `size`, it reads only that many, or for a bool all or none, and writes zeros after them.
     """
-    name = f"nvvm.cp.async.cg.shared.global.{VECTOR_BYTES}"
+    name = f"nvvm.cp.async.{'cg' if width == VECTOR_BYTES else 'ca'}.shared.global.{width}"
     ends = (address(shared, at), SHARED), (address(source, start), GLOBAL)
     if size is None:
         kernel.intrinsic(name, *ends)
         return
-    size = select(size, VECTOR_BYTES, 0) if size.dtype.kind == "b" else size
+    size = select(size, width, 0) if size.dtype.kind == "b" else size
     kernel.intrinsic(f"{name}.s", *ends, size.cast(INT32))
 
 

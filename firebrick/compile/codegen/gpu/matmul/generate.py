@@ -1,0 +1,153 @@
+"""A matmul's launches: one that multiplies, and if it divides K, one that adds up the parts."""
+
+import math
+from collections.abc import Sequence
+
+from firebrick.compile.codegen.evaluation import MemRefs
+from firebrick.compile.codegen.gpu.hardware import MULTIPROCESSORS, VECTOR_BYTES
+from firebrick.compile.codegen.gpu.launches import Launches
+from firebrick.compile.codegen.gpu.matmul import results
+from firebrick.compile.codegen.gpu.matmul.gemv import quantized_gemv, strided_gemv
+from firebrick.compile.codegen.gpu.matmul.indices import cast, index_type
+from firebrick.compile.codegen.gpu.matmul.results import SharedSums, Writer
+from firebrick.compile.codegen.gpu.matmul.rule import Variant, variants
+from firebrick.compile.codegen.gpu.matmul.sources import Dequantizing, Source, Strided
+from firebrick.compile.codegen.gpu.matmul.tiled import multiply_tile
+from firebrick.compile.codegen.gpu.matmul.tiling import Tile, Tiling
+from firebrick.compile.codegen.gpu.pointers import aligned
+from firebrick.compile.codegen.gpu.workgroup import Workgroup
+from firebrick.compile.codegen.iteration import unravel
+from firebrick.compile.codegen.matrices import Matrices
+from firebrick.compile.codegen.memory import MemRef
+from firebrick.compile.codegen.quantized import QuantizedWeight
+from firebrick.compile.codegen.values import Index, Value, least, select
+from firebrick.compile.ir.kernel import Kernel, Matmul
+from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free
+
+# With free sizes. These workgroups are heavy, so even an idle one holds up the next.
+MOST_GROUPS = 4 * MULTIPROCESSORS
+
+
+def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
+    matrices = Matrices.of(spec, main_op)
+    chosen = variants(matrices, launches.gpu)
+    room = max(each.tiling.parts * each.results * (each.tiling.parts > 1) for each in chosen)
+    scratch = launches.scratch(matrices.dtype, room) if room else None
+    kernel, memories = launches.begin()
+    items = [math.prod(x.tiling.tiles(matrices.shape)) * x.tiling.parts for x in chosen]
+    is_fixed = len(chosen) == 1 and not is_free(items[0])
+    kernel.groups = max(items[0] if is_fixed else min(max(bounds(items)), MOST_GROUPS), 1)
+    for (tiling, _, k_size), count, is_taken in zip(
+        chosen, items, _taken(kernel, matrices, chosen), strict=True
+    ):
+        if scratch and tiling.parts > 1:
+            write = _to_scratch(memories[scratch], matrices)
+            lanes = results.column_lanes(matrices)
+        else:
+            write = results.epilogue(kernel, memories, matrices)
+            lanes = results.epilogue_lanes(matrices)
+        for _ in kernel.when(is_taken):
+            first = kernel.group().cast(index_type(matrices))
+            for item in [first] if is_fixed else kernel.each(first, count, kernel.groups):
+                number, tile = _tile(kernel, matrices, tiling, item)
+                with kernel.borrowing_shared():
+                    sums = _multiply(kernel, memories, matrices, tiling, tile, k_size)
+                    for row, column, total in sums.vectors(matrices, tile.top, tile.edge, lanes):
+                        write(number, row, column, total)
+                if not is_fixed:
+                    kernel.barrier()
+    if scratch:
+        kernel, memories = launches.begin()
+        _add_parts(kernel, memories, matrices, chosen, memories[scratch])
+
+
+def _taken(kernel: Workgroup, matrices: Matrices, chosen: Sequence[Variant]) -> list[Value | bool]:
+    """For each variant, whether this call takes it."""
+    if len(chosen) == 1:
+        return [bool(math.prod(matrices.shape))]
+    count, k_size = kernel.unify(math.prod(matrices.shape), matrices.k_size)
+    number = kernel.unify(0)[0]
+    for later, each in enumerate(chosen[1:], 1):
+        number = select((count <= each.results) & (k_size <= each.k_size), later, number)
+    return [number.eq(n) for n in range(len(chosen))]
+
+
+def _tile(kernel: Workgroup, matrices: Matrices, tiling: Tiling, item: Index) -> tuple[Index, Tile]:
+    """A workgroup's work, and the number of its matrix among those of all the parts."""
+    batch, *sides = tiling.tiles(matrices.shape)
+    # The shorter side runs fastest, so that the tiles that run together share both operands in L2.
+    order = 1 if bound(sides[1]) <= bound(sides[0]) else -1
+    number, *position = unravel(item, (tiling.parts * batch, *sides[::order]))
+    part, matrix = unravel(number, (tiling.parts, batch))
+    (down, across), word = position[::order], index_type(matrices)
+    k_size = kernel.constant(matrices.k_size, word)
+    span = tiling.slices(matrices.k_size) * tiling.slice_k
+    ends = (0, k_size) if tiling.parts == 1 else (least((part + n) * span, k_size) for n in (0, 1))
+    top, edge, start, stop, _ = kernel.unify(
+        down * tiling.height, across * tiling.width, *ends, k_size
+    )
+    return number, Tile(matrix, top, edge, start, stop)
+
+
+def _multiply(
+    kernel: Workgroup,
+    memories: MemRefs,
+    matrices: Matrices,
+    tiling: Tiling,
+    tile: Tile,
+    most_k: int,
+) -> SharedSums:
+    quantized, lanes = (
+        matrices.quantized,
+        tiling.arithmetic.lanes if tiling.stages else VECTOR_BYTES,
+    )
+    right: Source
+    if quantized:
+        weight = QuantizedWeight.of(memories, quantized)
+        right = Dequantizing(weight, transposed=quantized.transposed)
+    else:
+        right = Strided(memories[matrices.right.buffer], matrices.right, lanes)
+    lanes = lanes if tiling.stages else right.lanes
+    left = Strided(memories[matrices.left.buffer], matrices.left, lanes)
+    if tiling.stages:
+        most_slices = tiling.slices(min(most_k, bound(matrices.k_size)))
+        with kernel.borrowing_shared():
+            cores, own = multiply_tile(kernel, tiling, (left, right), tile, most_slices)
+        cores.store(own, sums := SharedSums(kernel, tiling))
+    elif quantized:
+        quantized_gemv(kernel, tiling, left, weight, tile, sums := SharedSums(kernel, tiling))
+    else:
+        strided_gemv(kernel, tiling, left, right, tile, sums := SharedSums(kernel, tiling))
+    kernel.barrier()
+    return sums
+
+
+def _to_scratch(scratch: MemRef, matrices: Matrices) -> Writer:
+    _, rows, columns = matrices.shape
+    return lambda number, row, column, sums: aligned(scratch).store(
+        (number * rows + row) * columns + column, sums
+    )
+
+
+def _add_parts(
+    kernel: Workgroup,
+    memories: MemRefs,
+    matrices: Matrices,
+    chosen: Sequence[Variant],
+    scratch: MemRef,
+) -> None:
+    """Always in the same order, so that runs repeat bit for bit."""
+    parts: Index = chosen[0].tiling.parts
+    for each, is_taken in zip(chosen, _taken(kernel, matrices, chosen), strict=True):
+        parts = select(is_taken, each.tiling.parts, parts) if isinstance(is_taken, Value) else parts
+    count, most = math.prod(matrices.shape), max(x.results for x in chosen if x.tiling.parts > 1)
+    # Vectors would leave most of the GPU without a thread.
+    lanes = results.epilogue_lanes(matrices) if most >= MOST_GROUPS * kernel.threads else 1
+    kernel.groups, vector = ceil_div(most, lanes * kernel.threads), lanes if lanes > 1 else None
+    first = (kernel.group() * kernel.threads + kernel.thread) * lanes
+    for _ in kernel.when((first < count) & (parts > 1)):
+        start = [aligned(scratch).load(first, vector)]
+        with kernel.loop(1, parts, carry=start) as (part, total):
+            total.update([total[0] + aligned(scratch).load(first + part * count, vector)])
+        matrix, row, column = unravel(cast(first, index_type(matrices)), matrices.shape)
+        results.epilogue(kernel, memories, matrices)(matrix, row, column, total[0])
