@@ -14,14 +14,18 @@ auto& allocations() {
 }
 
 u8* map(u64 size, int protection) {
-  return static_cast<u8*>(mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return static_cast<u8*>(
+      mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 }
 
-u64 charged(Allocation::Kind kind, u64 size) { return kind == Allocation::DEVICE ? (size + 511) / 512 * 512 : 0; }
+u64 charged(Allocation::Kind kind, u64 size) {
+  return kind == Allocation::DEVICE ? (size + 511) / 512 * 512 : 0;
+}
 
 CUresult check_start(u64 address, Allocation::Kind kind, Allocation::Kind or_kind) {
   Allocation* found = allocation_at(address);
-  if (found && found->region.address == address && (found->kind == kind || found->kind == or_kind)) return CUDA_SUCCESS;
+  if (found && found->region.address == address && (found->kind == kind || found->kind == or_kind))
+    return CUDA_SUCCESS;
   return misuse(format("%#lx is not the start of such an allocation", address));
 }
 
@@ -60,7 +64,8 @@ CUresult allocate(Allocation::Kind kind, u64 size, CUdeviceptr* address) {
   if (bytes == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
   memset(bytes, GARBAGE, size);
   *address = u64(hidden ? map(size + GAP, PROT_NONE) : bytes);
-  allocations()[*address] = new Allocation{kind, context, {*address, bytes, size, hidden ? context->device : -1}};
+  allocations()[*address] =
+      new Allocation{kind, context, {*address, bytes, size, hidden ? context->device : -1}};
   context->used_bytes += charged(kind, size);
   log(format(R"({"list": "allocations", "bytes": %lu})", size));
   return CUDA_SUCCESS;
@@ -71,7 +76,8 @@ void release(CUdeviceptr address) {
   Region& region = allocation->region;
   allocation->context->used_bytes -= charged(allocation->kind, region.size);
   if (allocation->kind != Allocation::REGISTERED) munmap(region.bytes, region.size + GAP);
-  if (allocation->kind == Allocation::DEVICE) munmap(reinterpret_cast<void*>(address), region.size + GAP);
+  if (allocation->kind == Allocation::DEVICE)
+    munmap(reinterpret_cast<void*>(address), region.size + GAP);
   delete allocation;
 }
 
@@ -99,9 +105,11 @@ CUresult cuMemHostRegister(void* pointer, size_t size, unsigned) {
   ENTER(CONTEXT);
   u64 address = u64(pointer);
   if (!size) return misuse("the size is 0");
-  if (allocation_at(address) || allocations().lower_bound(address) != allocations().lower_bound(address + size))
+  if (allocation_at(address) ||
+      allocations().lower_bound(address) != allocations().lower_bound(address + size))
     return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
-  allocations()[address] = new Allocation{Allocation::REGISTERED, current_context(), {address, static_cast<u8*>(pointer), size, -1}};
+  allocations()[address] = new Allocation{
+      Allocation::REGISTERED, current_context(), {address, static_cast<u8*>(pointer), size, -1}};
   return CUDA_SUCCESS;
 }
 
@@ -123,7 +131,8 @@ CUresult cuMemHostUnregister(void* pointer) {
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned) {
   ENTER(CONTEXT);
   Allocation* allocation = allocation_at(*address = u64(pointer));
-  return allocation && allocation->kind != Allocation::DEVICE ? CUDA_SUCCESS : misuse("the memory is not pinned");
+  return allocation && allocation->kind != Allocation::DEVICE ? CUDA_SUCCESS
+                                                              : misuse("the memory is not pinned");
 }
 
 CUresult cuMemPrefetchAsync(CUdeviceptr, size_t, CUdevice, CUstream stream) {
@@ -152,10 +161,12 @@ CUresult cuPointerGetAttribute(void* answer, CUpointer_attribute attribute, CUde
   Allocation* allocation = allocation_at(address);
   if (!allocation) return CUDA_ERROR_INVALID_VALUE;
   auto give = [&](auto value) { return memcpy(answer, &value, sizeof value), CUDA_SUCCESS; };
-  bool pinned = allocation->kind == Allocation::PINNED || allocation->kind == Allocation::REGISTERED;
+  bool pinned =
+      allocation->kind == Allocation::PINNED || allocation->kind == Allocation::REGISTERED;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT: return give(allocation->context);
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return give(pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+      return give(pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return give(address);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: return give(u32(allocation->kind == Allocation::MANAGED));
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return give(allocation->context->device);

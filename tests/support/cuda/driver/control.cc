@@ -18,13 +18,15 @@ struct Control {
     const char* text = getenv("CUDA_STANDIN");
     char name[32];
     long value;
-    for (int used; text && sscanf(text, "%31[a-z_]=%ld%n", name, &value, &used) == 2; text += text[used] ? used + 1 : used)
+    for (int used; text && sscanf(text, "%31[a-z_]=%ld%n", name, &value, &used) == 2;
+         text += text[used] ? used + 1 : used)
       settings[name] = value;
     // CUDA does not survive a fork.
-    pthread_atfork([] { instance().lock.lock(); }, [] { instance().lock.unlock(); }, [] {
-      new (&instance().lock) std::recursive_mutex;
-      instance().forked = initialized;
-    });
+    pthread_atfork([] { instance().lock.lock(); }, [] { instance().lock.unlock(); },
+                   [] {
+                     new (&instance().lock) std::recursive_mutex;
+                     instance().forked = initialized;
+                   });
   }
   // Never destroyed, since other libraries call the driver while the process exits.
   static Control& instance() {
@@ -34,7 +36,8 @@ struct Control {
 
   std::recursive_mutex lock;
   std::map<std::string, s64, std::less<>> settings{
-      {"devices", 2}, {"capability", 90}, {"memory", 8ll << 30}, {"init", 0}, {"races", 1}, {"blocks", -1}, {"counting", 0}};
+      {"devices", 2}, {"capability", 90}, {"memory", 8ll << 30}, {"init", 0},
+      {"races", 1},   {"blocks", -1},     {"counting", 0}};
   std::map<std::string, Failure> failures;
   std::string log, taken, function;
   bool forked = false;
@@ -42,7 +45,8 @@ struct Control {
 
 // The errors after which, cuda.h says, the process cannot use CUDA again.
 bool sticky(CUresult code) {
-  return code == CUDA_ERROR_ILLEGAL_ADDRESS || code == CUDA_ERROR_LAUNCH_TIMEOUT || code == CUDA_ERROR_ASSERT ||
+  return code == CUDA_ERROR_ILLEGAL_ADDRESS || code == CUDA_ERROR_LAUNCH_TIMEOUT ||
+         code == CUDA_ERROR_ASSERT ||
          (code >= CUDA_ERROR_HARDWARE_STACK_ERROR && code <= CUDA_ERROR_LAUNCH_FAILED);
 }
 
@@ -53,7 +57,8 @@ CUresult injected_failure(Control& control) {
   control.failures.erase(failure);
   CUcontext context = current_context();
   if (!sticky(code) || !context) return code;
-  if (control.function != "cuLaunchKernel" && control.function != "cuGraphLaunch") return context->error = code;
+  if (control.function != "cuLaunchKernel" && control.function != "cuGraphLaunch")
+    return context->error = code;
   context->doom = code;
   return CUDA_SUCCESS;
 }
@@ -66,8 +71,10 @@ Call::Call(const char* function, Needs needs) : lock(Control::instance().lock) {
   if (setting("counting")) log(format(R"({"call": "%s"})", control.function.c_str()));
   CUcontext context = current_context();
   if (control.forked || (needs != NOTHING && !initialized)) status = CUDA_ERROR_NOT_INITIALIZED;
-  else if (needs == CONTEXT && !context) status = misuse("the thread has no context", CUDA_ERROR_INVALID_CONTEXT);
-  else if (needs == CONTEXT && !context->references) status = misuse("the context was released", CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  else if (needs == CONTEXT && !context)
+    status = misuse("the thread has no context", CUDA_ERROR_INVALID_CONTEXT);
+  else if (needs == CONTEXT && !context->references)
+    status = misuse("the context was released", CUDA_ERROR_CONTEXT_IS_DESTROYED);
   else if (needs == CONTEXT && context->error) status = context->error;
   else status = injected_failure(control);
 }
@@ -102,7 +109,7 @@ void log(const std::string& json) {
   if (setting("counting")) Control::instance().log += json + "\n";
 }
 
-#define LOCKED \
+#define LOCKED                            \
   Control& control = Control::instance(); \
   std::lock_guard lock(control.lock)
 
@@ -138,7 +145,8 @@ EXPORT void standin_finish() {
 EXPORT void standin_revive() {
   LOCKED;
   standin_finish();
-  for (int device = 0; device < MOST_DEVICES; device++) primary_context(device)->error = primary_context(device)->doom = CUDA_SUCCESS;
+  for (int device = 0; device < MOST_DEVICES; device++)
+    primary_context(device)->error = primary_context(device)->doom = CUDA_SUCCESS;
 }
 
 EXPORT u64 standin_used_bytes(int device) {

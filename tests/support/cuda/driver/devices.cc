@@ -20,8 +20,11 @@ CUresult valid_context(CUcontext context) {
 
 // The programming guide's "maximum amount of shared memory per thread block", in KiB.
 int most_shared_memory(int capability) {
-  return capability < 75 ? 96 : capability == 75 ? 64 : capability == 80 || capability == 87 ? 163
-         : capability >= 90 && capability < 120 ? 227 : 99;
+  return capability < 75                        ? 96
+         : capability == 75                     ? 64
+         : capability == 80 || capability == 87 ? 163
+         : capability >= 90 && capability < 120 ? 227
+                                                : 99;
 }
 
 }  // namespace
@@ -30,7 +33,8 @@ CUcontext primary_context(int device) {
   static CUcontext contexts[MOST_DEVICES];
   if (!contexts[device]) {
     contexts[device] = new CUctx_st{device};
-    contexts[device]->streams.emplace_back(std::make_shared<CUstream_st>())->context = contexts[device];
+    contexts[device]->streams.emplace_back(std::make_shared<CUstream_st>())->context =
+        contexts[device];
   }
   return contexts[device];
 }
@@ -50,8 +54,10 @@ int device_attribute(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: return 65535;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return 48 << 10;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return most_shared_memory(capability) << 10;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return (most_shared_memory(capability) + (capability >= 80)) << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      return most_shared_memory(capability) << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+      return (most_shared_memory(capability) + (capability >= 80)) << 10;
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK:
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: return 65536;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
@@ -117,7 +123,8 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   ENTER(INIT);
   *value = device_attribute(attribute);
-  return *value < 0 ? misuse(format("the stand-in lacks attribute %d", attribute)) : valid_device(device);
+  return *value < 0 ? misuse(format("the stand-in lacks attribute %d", attribute))
+                    : valid_device(device);
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -131,7 +138,8 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   ENTER(INIT);
   if (device < 0 || device >= MOST_DEVICES) return CUDA_ERROR_INVALID_DEVICE;
   CUcontext context = primary_context(device);
-  if (!context->references) return misuse("the context is not retained", CUDA_ERROR_INVALID_CONTEXT);
+  if (!context->references)
+    return misuse("the context is not retained", CUDA_ERROR_INVALID_CONTEXT);
   context->references--;
   return CUDA_SUCCESS;
 }
@@ -154,7 +162,8 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 CUresult cuCtxPushCurrent(CUcontext context) {
   ENTER(INIT);
   TRY(valid_context(context));
-  if (context_depth == std::size(context_stack)) return misuse("contexts are pushed and never popped");
+  if (context_depth == std::size(context_stack))
+    return misuse("contexts are pushed and never popped");
   context_stack[context_depth++] = context;
   return CUDA_SUCCESS;
 }

@@ -25,7 +25,7 @@ struct Call {
   std::lock_guard<std::recursive_mutex> lock;
   CUresult status = CUDA_SUCCESS;
 };
-#define ENTER(needs) \
+#define ENTER(needs)                \
   Call call(__func__, Call::needs); \
   if (call.status) return call.status
 #define TRY(...) \
@@ -40,11 +40,15 @@ struct Handles {
     static auto& live = *new std::map<T*, std::shared_ptr<T>>;
     return live;
   }
-  static T* add(std::shared_ptr<T> object) { return all().emplace(object.get(), object).first->first; }
+  static T* add(std::shared_ptr<T> object) {
+    return all().emplace(object.get(), object).first->first;
+  }
 };
 template <class T>
 CUresult valid(T* handle) {
-  return Handles<T>::all().count(handle) ? CUDA_SUCCESS : misuse("a handle is not valid", CUDA_ERROR_INVALID_HANDLE);
+  return Handles<T>::all().count(handle)
+             ? CUDA_SUCCESS
+             : misuse("a handle is not valid", CUDA_ERROR_INVALID_HANDLE);
 }
 template <class T>
 CUresult destroy(T* handle) {

@@ -16,10 +16,11 @@ constexpr std::pair<Text, int> SECOND_FORMS[] = {{"cuGetProcAddress", 12000},
 // The functions that are newer than cuGetProcAddress.
 constexpr std::pair<Text, int> FIRST_FORMS[] = {{"cuGraphInstantiateWithFlags", 11040}};
 // IREE's driver looks these up, but does not call them for a brick.
-constexpr Text UNUSED[] = {"cuCtxCreate",          "cuCtxDestroy",       "cuEventElapsedTime",
-                           "cuGraphAddEventRecordNode", "cuGraphGetNodes", "cuMemAllocFromPoolAsync",
-                           "cuMemFreeAsync",       "cuMemPoolGetAttribute", "cuMemPoolSetAccess",
-                           "cuModuleGetGlobal"};
+constexpr Text UNUSED[] = {"cuCtxCreate",        "cuCtxDestroy",
+                           "cuEventElapsedTime", "cuGraphAddEventRecordNode",
+                           "cuGraphGetNodes",    "cuMemAllocFromPoolAsync",
+                           "cuMemFreeAsync",     "cuMemPoolGetAttribute",
+                           "cuMemPoolSetAccess", "cuModuleGetGlobal"};
 
 CUresult not_modelled() {
   fault("a call of a function that the stand-in lacks: see UNUSED in lookup.cc");
@@ -32,7 +33,8 @@ void* entry_point(const std::string& name, int version) {
     if (name == known && version < since) return nullptr;
   for (auto [known, since] : SECOND_FORMS)
     if (name == known && version < since) return dlsym(self, name.c_str());
-  if (std::count(std::begin(UNUSED), std::end(UNUSED), name)) return reinterpret_cast<void*>(not_modelled);
+  if (std::count(std::begin(UNUSED), std::end(UNUSED), name))
+    return reinterpret_cast<void*>(not_modelled);
   return dlsym(self, (name + "_v2").c_str()) ?: dlsym(self, name.c_str());
 }
 
@@ -66,15 +68,18 @@ constexpr struct {
     ERROR(LAUNCH_TIMEOUT, "the launch timed out and was terminated"),
     ERROR(CONTEXT_IS_DESTROYED, "context is destroyed"),
     ERROR(ASSERT, "device-side assert triggered"),
-    ERROR(HOST_MEMORY_ALREADY_REGISTERED, "part or all of the requested memory range is already mapped"),
+    ERROR(HOST_MEMORY_ALREADY_REGISTERED,
+          "part or all of the requested memory range is already mapped"),
     ERROR(ILLEGAL_INSTRUCTION, "an illegal instruction was encountered"),
     ERROR(MISALIGNED_ADDRESS, "misaligned address"),
     ERROR(LAUNCH_FAILED, "unspecified launch failure"),
     ERROR(NOT_PERMITTED, "operation not permitted"),
     ERROR(NOT_SUPPORTED, "operation not supported"),
     ERROR(SYSTEM_NOT_READY, "system not yet initialized"),
-    ERROR(SYSTEM_DRIVER_MISMATCH, "system has unsupported display driver / cuda driver combination"),
-    ERROR(COMPAT_NOT_SUPPORTED_ON_DEVICE, "forward compatibility was attempted on non supported HW"),
+    ERROR(SYSTEM_DRIVER_MISMATCH,
+          "system has unsupported display driver / cuda driver combination"),
+    ERROR(COMPAT_NOT_SUPPORTED_ON_DEVICE,
+          "forward compatibility was attempted on non supported HW"),
     ERROR(GRAPH_EXEC_UPDATE_FAILURE, "the graph update was not performed"),
     ERROR(UNKNOWN, "unknown error"),
 };
@@ -94,10 +99,12 @@ EXPORT CUresult cuGetProcAddress(const char* name, void** function, int version,
 }
 
 // This form succeeds even if there is no such function.
-CUresult cuGetProcAddress_v2(const char* name, void** function, int version, cuuint64_t, CUdriverProcAddressQueryResult* result) {
+CUresult cuGetProcAddress_v2(const char* name, void** function, int version, cuuint64_t,
+                             CUdriverProcAddressQueryResult* result) {
   if (version > CUDA_VERSION) return CUDA_ERROR_INVALID_VALUE;
   *function = entry_point(name, version);
-  if (result) *result = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  if (result)
+    *result = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
 }
 

@@ -24,7 +24,8 @@ CUresult decoded(CUfunction function, Resources& needs) {
     needs = resources(function->module->code, *function->function);
     return CUDA_SUCCESS;
   } catch (const BadPtx& bad) {
-    return misuse(bad.why + ", in " + std::string(function->function->name), CUDA_ERROR_INVALID_PTX);
+    return misuse(bad.why + ", in " + std::string(function->function->name),
+                  CUDA_ERROR_INVALID_PTX);
   }
 }
 
@@ -62,32 +63,46 @@ u64 product(Dim size) { return u64(size[0]) * size[1] * size[2]; }
 CUresult check_launch(const Launch& launch, CUfunction function, Resources needs) {
   const Function& entry = *launch.function;
   auto refuse = [&](const char* why) {
-    return misuse(format("%s: %s has the grid (%u, %u, %u), the block (%u, %u, %u) and %u + %u bytes of shared memory", why,
-                         std::string(entry.name).c_str(), launch.grid[0], launch.grid[1], launch.grid[2], launch.block[0],
-                         launch.block[1], launch.block[2], needs.shared_bytes, launch.dynamic_shared_bytes));
+    return misuse(
+        format("%s: %s has the grid (%u, %u, %u), the block (%u, %u, %u) and %u + %u bytes of "
+               "shared memory",
+               why, std::string(entry.name).c_str(), launch.grid[0], launch.grid[1], launch.grid[2],
+               launch.block[0], launch.block[1], launch.block[2], needs.shared_bytes,
+               launch.dynamic_shared_bytes));
   };
   for (int axis = 0; axis < 3; axis++) {
     auto most = [&](int first) { return u32(device_attribute(CUdevice_attribute(first + axis))); };
-    if (!launch.grid[axis] || launch.grid[axis] > most(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)) return refuse("no such grid");
-    if (!launch.block[axis] || launch.block[axis] > most(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)) return refuse("no such block");
+    if (!launch.grid[axis] || launch.grid[axis] > most(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X))
+      return refuse("no such grid");
+    if (!launch.block[axis] || launch.block[axis] > most(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X))
+      return refuse("no such block");
   }
-  if (product(launch.block) > u64(device_attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK))) return refuse("no such block");
-  if (entry.most_threads[0] && product(launch.block) > product(entry.most_threads)) return refuse("the block exceeds .maxntid");
-  if (entry.required_threads[0] && launch.block != entry.required_threads) return refuse("the block is not .reqntid");
+  if (product(launch.block) > u64(device_attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)))
+    return refuse("no such block");
+  if (entry.most_threads[0] && product(launch.block) > product(entry.most_threads))
+    return refuse("the block exceeds .maxntid");
+  if (entry.required_threads[0] && launch.block != entry.required_threads)
+    return refuse("the block is not .reqntid");
   s64 allowed = function->most_dynamic_shared;
-  if (allowed < 0) allowed = device_attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK) - s64(needs.shared_bytes);
-  if (launch.dynamic_shared_bytes > allowed) return refuse("more shared memory than the function is allowed");
+  if (allowed < 0)
+    allowed =
+        device_attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK) - s64(needs.shared_bytes);
+  if (launch.dynamic_shared_bytes > allowed)
+    return refuse("more shared memory than the function is allowed");
   if (needs.local_bytes > 512 << 10) return refuse("more than 512 KiB of local memory");
   return CUDA_SUCCESS;
 }
 
 void run_launch(const Launch& launch, Resources needs, const std::vector<Interval>& concurrent) {
   bool counting = setting("counting");
-  Counts counts = execute(launch, {bool(setting("races")), counting, u64(setting("blocks")), concurrent});
+  Counts counts =
+      execute(launch, {bool(setting("races")), counting, u64(setting("blocks")), concurrent});
   if (!counting) return;
-  std::string json = format(R"({"name": "%s", "grid": [%u, %u, %u], "block": [%u, %u, %u], "shared_bytes": %u)",
-                            std::string(launch.function->name).c_str(), launch.grid[0], launch.grid[1], launch.grid[2],
-                            launch.block[0], launch.block[1], launch.block[2], needs.shared_bytes + launch.dynamic_shared_bytes);
+  std::string json =
+      format(R"({"name": "%s", "grid": [%u, %u, %u], "block": [%u, %u, %u], "shared_bytes": %u)",
+             std::string(launch.function->name).c_str(), launch.grid[0], launch.grid[1],
+             launch.grid[2], launch.block[0], launch.block[1], launch.block[2],
+             needs.shared_bytes + launch.dynamic_shared_bytes);
 #define X(name) json += format(R"(, "%s": %lu)", #name, counts.name);
   EACH_COUNT(X)
 #undef X
@@ -101,14 +116,21 @@ CUresult launch_action(const CUDA_KERNEL_NODE_PARAMS_v1& given, Action& action) 
   TRY(decoded(given.func, needs));
   Function& entry = *given.func->function;
   auto module = given.func->module;
-  Launch launch{&entry, {given.gridDimX, given.gridDimY, given.gridDimZ}, {given.blockDimX, given.blockDimY, given.blockDimZ},
-                given.sharedMemBytes, std::vector<u8>(entry.parameter_bytes), module->context->device};
+  Launch launch{&entry,
+                {given.gridDimX, given.gridDimY, given.gridDimZ},
+                {given.blockDimX, given.blockDimY, given.blockDimZ},
+                given.sharedMemBytes,
+                std::vector<u8>(entry.parameter_bytes),
+                module->context->device};
   TRY(check_launch(launch, given.func, needs));
-  if (given.extra || (!given.kernelParams && entry.parameter_bytes)) return misuse("the stand-in takes only kernelParams");
+  if (given.extra || (!given.kernelParams && entry.parameter_bytes))
+    return misuse("the stand-in takes only kernelParams");
   for (size_t i = 0; i < entry.parameters.size(); i++)
-    memcpy(&launch.parameters[entry.parameters[i].offset], given.kernelParams[i], entry.parameters[i].size);
+    memcpy(&launch.parameters[entry.parameters[i].offset], given.kernelParams[i],
+           entry.parameters[i].size);
   action = [launch, needs, module](auto& concurrent) {
-    if (!Handles<CUmod_st>::all().count(module.get())) throw Crash{ILLEGAL_INSTRUCTION, "a kernel's module was unloaded"};
+    if (!Handles<CUmod_st>::all().count(module.get()))
+      throw Crash{ILLEGAL_INSTRUCTION, "a kernel's module was unloaded"};
     run_launch(launch, needs, concurrent);
   };
   return CUDA_SUCCESS;
@@ -122,7 +144,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return load_module(module, image, errors);
 }
 
-CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned count, CUjit_option* options, void** values) {
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned count,
+                            CUjit_option* options, void** values) {
   ENTER(CONTEXT);
   std::string errors;
   CUresult status = load_module(module, image, errors);
@@ -151,7 +174,9 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   auto found = module->code.functions.find(name);
   if (found == module->code.functions.end() || !found->second.entry) return CUDA_ERROR_NOT_FOUND;
   CUfunction& known = module->functions[found->first];
-  if (!known) known = Handles<CUfunc_st>::add(std::make_shared<CUfunc_st>(CUfunc_st{module->shared_from_this(), &found->second}));
+  if (!known)
+    known = Handles<CUfunc_st>::add(
+        std::make_shared<CUfunc_st>(CUfunc_st{module->shared_from_this(), &found->second}));
   *function = known;
   return CUDA_SUCCESS;
 }
@@ -160,7 +185,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   ENTER(INIT);
   TRY(valid(function));
   if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
-  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value < 0) return misuse("that cannot be set");
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value < 0)
+    return misuse("that cannot be set");
   // Static shared memory is at most 48 KiB, so a small request needs no decoding.
   Resources needs{};
   int most = device_attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
@@ -170,13 +196,15 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters,
-                        void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** parameters, void** extra) {
   ENTER(CONTEXT);
   Action action;
   TRY(resolve(stream));
-  TRY(launch_action({function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, parameters, extra}, action));
+  TRY(launch_action({function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes,
+                     parameters, extra},
+                    action));
   if (context_of(function) != stream->context)
     return misuse("the function is of another context than the stream", CUDA_ERROR_INVALID_HANDLE);
   enqueue(stream, action);

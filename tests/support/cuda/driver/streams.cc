@@ -15,6 +15,7 @@ void run_to(Mark mark) {
     Action action = std::move(stream.pending.front().action);
     stream.pending.pop_front();
     stream.done++;
+    forget_global_reads();
     try {
       if (action && !stream.context->error) action({});
     } catch (const Crash& crash) {
@@ -55,9 +56,11 @@ void enqueue(CUstream stream, Action action, std::vector<Mark> after) {
   CUstream legacy = context->streams[0].get();
   for (auto& other : context->streams) {
     bool blocking = !((stream->flags | other->flags) & CU_STREAM_NON_BLOCKING);
-    if (blocking && (stream == legacy) != (other.get() == legacy) && !other->pending.empty()) after.push_back(other->end());
+    if (blocking && (stream == legacy) != (other.get() == legacy) && !other->pending.empty())
+      after.push_back(other->end());
   }
-  if (CUresult doom = std::exchange(context->doom, CUDA_SUCCESS)) action = [doom](auto&) { throw Crash{doom}; };
+  if (CUresult doom = std::exchange(context->doom, CUDA_SUCCESS))
+    action = [doom](auto&) { throw Crash{doom}; };
   stream->pending.push_back({std::move(after), std::move(action)});
 }
 
@@ -65,7 +68,8 @@ void enqueue(CUstream stream, Action action, std::vector<Mark> after) {
 void finish(CUcontext context) {
   auto& streams = context->streams;
   for (size_t i = streams.size(); i--;) run_to(streams[i]->end());
-  streams.erase(std::remove_if(streams.begin() + 1, streams.end(), [](auto& stream) { return stream.use_count() == 1; }),
+  streams.erase(std::remove_if(streams.begin() + 1, streams.end(),
+                               [](auto& stream) { return stream.use_count() == 1; }),
                 streams.end());
 }
 
@@ -83,7 +87,8 @@ CUresult cuCtxSynchronize() {
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   ENTER(CONTEXT);
   if (flags & ~CU_STREAM_NON_BLOCKING) return misuse("unknown flags");
-  *stream = Handles<CUstream_st>::add(current_context()->streams.emplace_back(std::make_shared<CUstream_st>()));
+  *stream = Handles<CUstream_st>::add(
+      current_context()->streams.emplace_back(std::make_shared<CUstream_st>()));
   (*stream)->context = current_context();
   (*stream)->flags = flags;
   return CUDA_SUCCESS;
@@ -134,7 +139,8 @@ CUresult cuEventDestroy(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   ENTER(INIT);
   TRY(resolve(stream) ?: valid(event));
-  if (event->context != stream->context) return misuse("the event is of another context", CUDA_ERROR_INVALID_HANDLE);
+  if (event->context != stream->context)
+    return misuse("the event is of another context", CUDA_ERROR_INVALID_HANDLE);
   enqueue(stream, nullptr);
   event->mark = stream->end();
   return CUDA_SUCCESS;

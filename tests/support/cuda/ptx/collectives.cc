@@ -4,7 +4,8 @@
 namespace {
 
 // Emits an instruction that waits for the lanes which its last argument names.
-void among_members(Decoder& d, Handler run, std::vector<Operand> outputs, std::vector<Operand> inputs, u32 mode = 0) {
+void among_members(Decoder& d, Handler run, std::vector<Operand> outputs,
+                   std::vector<Operand> inputs, u32 mode = 0) {
   inputs.push_back(d.in(d.arguments() - 1, B32));
   Instruction& instruction = d.emit(run, outputs, inputs);
   instruction.flow = Flow::members;
@@ -33,7 +34,8 @@ enum Shuffle { SHUFFLE_UP, SHUFFLE_DOWN, BUTTERFLY, INDEXED };
 
 void shuffle_lanes(Warp& warp, const Instruction& instruction, Mask mask) {
   auto& operands = instruction.operands;
-  const u32 *a = warp.at<u32>(operands[2]), *b = warp.at<u32>(operands[3]), *c = warp.at<u32>(operands[4]);
+  const u32 *a = warp.at<u32>(operands[2]), *b = warp.at<u32>(operands[3]),
+            *c = warp.at<u32>(operands[4]);
   const u32* named = warp.at<u32>(operands[5]);
   u32 values[LANES], valid[LANES];
   EACH_LANE(lane) {
@@ -41,7 +43,8 @@ void shuffle_lanes(Warp& warp, const Instruction& instruction, Mask mask) {
     int first = lane & segment, bound = first | (c[lane] & 31 & ~segment);
     int source = instruction.mode == SHUFFLE_UP     ? lane - step
                  : instruction.mode == SHUFFLE_DOWN ? lane + step
-                 : instruction.mode == BUTTERFLY    ? lane ^ step : first | (step & ~segment);
+                 : instruction.mode == BUTTERFLY    ? lane ^ step
+                                                    : first | (step & ~segment);
     valid[lane] = instruction.mode == SHUFFLE_UP ? source >= bound : source <= bound;
     if (!valid[lane]) source = lane;
     // What a lane that takes no part gives is undefined.
@@ -56,7 +59,8 @@ void shuffle(Decoder& d) {
   int mode = d.choose({"up", "down", "bfly", "idx"});
   d.require(d.take("sync") && mode >= 0 && d.type() == B32 && d.arguments() == 5);
   auto results = d.parts(0);
-  among_members(d, shuffle_lanes, {d.value(results[0], B32), d.value(results.size() > 1 ? results[1] : "_", PRED)},
+  among_members(d, shuffle_lanes,
+                {d.value(results[0], B32), d.value(results.size() > 1 ? results[1] : "_", PRED)},
                 {d.in(1, B32), d.in(2, B32), d.in(3, B32)}, mode);
 }
 
@@ -93,7 +97,8 @@ void match(Decoder& d) {
   int all = d.choose({"any", "all"});
   d.require(d.take("sync") && all >= 0);
   auto results = d.parts(0);
-  among_members(d, match_lanes, {d.value(results[0], B32), d.value(results.size() > 1 ? results[1] : "_", PRED)},
+  among_members(d, match_lanes,
+                {d.value(results[0], B32), d.value(results.size() > 1 ? results[1] : "_", PRED)},
                 {d.in(1, d.type())}, all);
 }
 
@@ -118,7 +123,8 @@ void reduce(Decoder& d) {
   int operation = d.choose({"add", "min", "max", "and", "or", "xor"});
   Type t = d.type();
   d.require(d.take("sync") && operation >= 0 && t.integer() && t.bits == 32);
-  among_members(d, t.kind == 's' ? reduce_lanes<s32> : reduce_lanes<u32>, {d.out(0)}, {d.in(1, t)}, operation);
+  among_members(d, t.kind == 's' ? reduce_lanes<s32> : reduce_lanes<u32>, {d.out(0)}, {d.in(1, t)},
+                operation);
 }
 
 const Opcodes COLLECTIVES{
@@ -128,16 +134,20 @@ const Opcodes COLLECTIVES{
     {"vote", vote},
     {"match", match},
     {"redux", reduce},
-    {"activemask", [](Decoder& d) {
+    {"activemask",
+     [](Decoder& d) {
        d.type();
-       d.emit([](Warp& warp, const Instruction& instruction, Mask mask) {
-         EACH_ACTIVE(lane, mask) warp.set(instruction.operands[0], lane, mask);
-       }, {d.out(0)}, {});
+       d.emit(
+           [](Warp& warp, const Instruction& instruction, Mask mask) {
+             EACH_ACTIVE(lane, mask) warp.set(instruction.operands[0], lane, mask);
+           },
+           {d.out(0)}, {});
      }},
-    {"trap", [](Decoder& d) {
-       d.emit([](Warp& warp, const Instruction& instruction, Mask mask) {
-         warp.crash(TRAPPED, "a trap", instruction, __builtin_ctz(mask));
-       }, {}, {});
+    {"trap",
+     [](Decoder& d) {
+       d.emit([](Warp& warp, const Instruction& instruction,
+                 Mask mask) { warp.crash(TRAPPED, "a trap", instruction, __builtin_ctz(mask)); },
+              {}, {});
      }},
 };
 

@@ -22,17 +22,22 @@ struct Comparison {
 
 Comparison comparison(Decoder& d, Type t) {
   if (d.take("eq")) return {FOR_TYPE(by_number, t, [](T a, T b) { return u32(a == b); })};
-  if (t.integer() ? d.take("ne") : d.take("neu")) return {FOR_TYPE(by_number, t, [](T a, T b) { return u32(a != b); })};
+  if (t.integer() ? d.take("ne") : d.take("neu"))
+    return {FOR_TYPE(by_number, t, [](T a, T b) { return u32(a != b); })};
   if (int i = d.choose({"lt", "gt", "lo", "hi"}); i >= 0)
     return {FOR_TYPE(by_number, t, [](T a, T b) { return u32(a < b); }), i % 2 == 1};
   if (int i = d.choose({"le", "ge", "ls", "hs"}); i >= 0)
     return {FOR_TYPE(by_number, t, [](T a, T b) { return u32(a <= b); }), i % 2 == 1};
   d.require(!t.integer());
-  if (int i = d.choose({"ltu", "gtu"}); i >= 0) return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a >= b)); }), i == 1};
-  if (int i = d.choose({"leu", "geu"}); i >= 0) return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a > b)); }), i == 1};
+  if (int i = d.choose({"ltu", "gtu"}); i >= 0)
+    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a >= b)); }), i == 1};
+  if (int i = d.choose({"leu", "geu"}); i >= 0)
+    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a > b)); }), i == 1};
   if (d.take("ne")) return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a < b) | (a > b)); })};
-  if (d.take("equ")) return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a < b) & !(a > b)); })};
-  if (d.take("num")) return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a == a) & (b == b)); })};
+  if (d.take("equ"))
+    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a < b) & !(a > b)); })};
+  if (d.take("num"))
+    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a == a) & (b == b)); })};
   d.require(d.take("nan"));
   return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a != a) | (b != b)); })};
 }
@@ -40,7 +45,11 @@ Comparison comparison(Decoder& d, Type t) {
 // Emits the comparison of arguments 1 and 2, and its combination with argument 3 if there is one.
 struct Condition {
   Condition(Decoder& d, Type t)
-      : d(d), t(t), flush(d.take("ftz")), compare(comparison(d, t)), join(d.choose({"and", "or", "xor"})) {
+      : d(d),
+        t(t),
+        flush(d.take("ftz")),
+        compare(comparison(d, t)),
+        join(d.choose({"and", "or", "xor"})) {
     d.require(d.arguments() == (join < 0 ? 3 : 4));
   }
 
@@ -50,7 +59,8 @@ struct Condition {
     Operand plain = join < 0 ? result : d.temporary(false);
     d.emit(compare.run, {plain}, {a, b});
     if (join < 0) return;
-    Handler joins[] = {lanewise([](u32 p, u32 q) { return p & q; }), lanewise([](u32 p, u32 q) { return p | q; }),
+    Handler joins[] = {lanewise([](u32 p, u32 q) { return p & q; }),
+                       lanewise([](u32 p, u32 q) { return p | q; }),
                        lanewise([](u32 p, u32 q) { return p ^ q; })};
     d.emit(joins[join], {result}, {plain, d.in(3, PRED)});
   }
@@ -66,7 +76,8 @@ void set_predicate(Decoder& d) {
   Condition condition(d, d.type());
   auto results = d.parts(0);
   d.require(results.size() == 1u + condition.t.pair);
-  for (size_t half = 0; half < results.size(); half++) condition.emit(d.value(results[half], PRED), half);
+  for (size_t half = 0; half < results.size(); half++)
+    condition.emit(d.value(results[half], PRED), half);
 }
 
 void set_value(Decoder& d) {
@@ -93,9 +104,11 @@ const Opcodes COMPARISONS{
     {"setp", set_predicate},
     {"set", set_value},
     {"testp", test_property},
-    {"selp", [](Decoder& d) {
+    {"selp",
+     [](Decoder& d) {
        Type t = d.type();
-       d.simple(FOR_TYPE(by_width, t, [](T a, T b, u32 p) { return b ^ ((a ^ b) & -T(p & 1)); }), {t, t, PRED});
+       d.simple(FOR_TYPE(by_width, t, [](T a, T b, u32 p) { return b ^ ((a ^ b) & -T(p & 1)); }),
+                {t, t, PRED});
      }},
 };
 

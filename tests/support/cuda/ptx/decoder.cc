@@ -30,7 +30,8 @@ Decoder::Decoder(const Module& module, const Function& function, Kernel& kernel)
     : module_(module), kernel_(kernel), scopes_(1) {
   for (Text name : SPECIALS) scopes_[0][name] = {Symbol::single, temporary(false)};
   scopes_[0]["%carry"] = {Symbol::single, temporary(false)};
-  for (auto& parameter : function.parameters) scopes_[0][parameter.name] = {Symbol::parameter, {}, parameter.offset};
+  for (auto& parameter : function.parameters)
+    scopes_[0][parameter.name] = {Symbol::parameter, {}, parameter.offset};
   body(function);
   guard_ = {};
   emit(nullptr, {}, {}).flow = Flow::exit;
@@ -53,7 +54,8 @@ void Decoder::body(const Function& function) {
     while (end < rest.size() && (isalnum(rest[end]) || rest[end] == '_' || rest[end] == '$')) end++;
     if (rest[0] == '{') scopes_.emplace_back();
     else if (rest[0] == '}') scopes_.pop_back();
-    else if (end < rest.size() && rest[end] == ':') frame.labels[rest.substr(0, end)] = kernel_.code.size();
+    else if (end < rest.size() && rest[end] == ':')
+      frame.labels[rest.substr(0, end)] = kernel_.code.size();
     else {
       text_ = rest.substr(0, end = rest.find(';'));
       require(end != Text::npos);
@@ -92,7 +94,8 @@ void Decoder::declare(Text text) {
 
 // A callee's parameters are kept in local memory.
 Decoder::Symbol Decoder::place(const Variable& variable) {
-  if (variable.space == "global" || variable.space == "const") return {Symbol::address, {}, variable.address};
+  if (variable.space == "global" || variable.space == "const")
+    return {Symbol::address, {}, variable.address};
   if (variable.external) return {Symbol::address, {}, DYNAMIC_SHARED + (1ull << 63)};
   u32& used = variable.space == "shared" ? kernel_.shared_bytes : kernel_.local_bytes;
   u32 offset = round_up(used, variable.alignment);
@@ -104,7 +107,8 @@ Decoder::Symbol* Decoder::find(Text name) {
   for (size_t i = scopes_.size(); i--;)
     if (auto found = scopes_[i].find(name); found != scopes_[i].end()) return &found->second;
   auto variable = module_.variables.find(name);
-  return variable == module_.variables.end() ? nullptr : &(scopes_[0][name] = place(variable->second));
+  return variable == module_.variables.end() ? nullptr
+                                             : &(scopes_[0][name] = place(variable->second));
 }
 
 void Decoder::statement(Text text, Frame& frame) {
@@ -163,7 +167,8 @@ void Decoder::call() {
 
 void Decoder::require(bool condition) const {
   if (!condition)
-    throw BadPtx{"`" + std::string(text_) + "` is wrong, or unknown to the stand-in (see tests/support/cuda/ptx)"};
+    throw BadPtx{"`" + std::string(text_) +
+                 "` is wrong, or unknown to the stand-in (see tests/support/cuda/ptx)"};
 }
 
 bool Decoder::take(Text modifier) {
@@ -193,7 +198,8 @@ Text Decoder::argument(size_t index) const {
 
 std::vector<Text> Decoder::parts(size_t index) const {
   Text text = argument(index);
-  return text[0] == '{' || text[0] == '(' ? split(text.substr(1, text.size() - 2), ',') : split(text, '|');
+  return text[0] == '{' || text[0] == '(' ? split(text.substr(1, text.size() - 2), ',')
+                                          : split(text, '|');
 }
 
 s64 Decoder::number(Text text) const {
@@ -221,7 +227,8 @@ Operand Decoder::value(Text text, Type type) {
       if (form == 'f' && type == F64) bits = to_bits(double(from_bits<float>(bits)));
       return constant(bits, wide);
     }
-    if (type.kind == 'f') return constant(rounded(strtod(text.data(), nullptr), type, NEAREST), wide);
+    if (type.kind == 'f')
+      return constant(rounded(strtod(text.data(), nullptr), type, NEAREST), wide);
     return constant(type == PRED ? number(text) != 0 : number(text), wide);
   }
   size_t stem = text.size();
@@ -269,7 +276,8 @@ Operand Decoder::constant(u64 bits, bool wide) {
 
 Operand Decoder::temporary(bool wide) { return {registers_++, false, wide, true}; }
 
-Instruction& Decoder::emit(Handler run, const std::vector<Operand>& outputs, const std::vector<Operand>& inputs) {
+Instruction& Decoder::emit(Handler run, const std::vector<Operand>& outputs,
+                           const std::vector<Operand>& inputs) {
   Instruction& instruction = kernel_.code.emplace_back();
   require(outputs.size() + inputs.size() <= std::size(instruction.operands));
   for (Operand output : outputs) require(!output.constant);
@@ -280,7 +288,8 @@ Instruction& Decoder::emit(Handler run, const std::vector<Operand>& outputs, con
   instruction.text = text_;
   instruction.outputs = outputs.size();
   instruction.count = outputs.size() + inputs.size();
-  std::copy(inputs.begin(), inputs.end(), std::copy(outputs.begin(), outputs.end(), instruction.operands));
+  std::copy(inputs.begin(), inputs.end(),
+            std::copy(outputs.begin(), outputs.end(), instruction.operands));
   return instruction;
 }
 

@@ -30,7 +30,9 @@ class Decoder {
   Decoder(const Module&, const Function&, Kernel&);
 
   // The statement's modifiers. One that no decoder takes makes the statement unknown.
-  bool has(Text modifier) const { return std::count(modifiers_.begin(), modifiers_.end(), modifier); }
+  bool has(Text modifier) const {
+    return std::count(modifiers_.begin(), modifiers_.end(), modifier);
+  }
   bool take(Text modifier);
   int choose(std::initializer_list<Text> modifiers);  // its index, or -1
   Type type();
@@ -50,7 +52,8 @@ class Decoder {
 
   Operand constant(u64 bits, bool wide);
   Operand temporary(bool wide);
-  Instruction& emit(Handler, const std::vector<Operand>& outputs, const std::vector<Operand>& inputs);
+  Instruction& emit(Handler, const std::vector<Operand>& outputs,
+                    const std::vector<Operand>& inputs);
   // Emits an instruction with one result and an input of each of these types.
   Instruction& simple(Handler, std::initializer_list<Type> inputs);
 
@@ -108,14 +111,16 @@ template <class T>
 
 template <class F, class Result, class... Inputs, size_t... I>
 [[gnu::always_inline]] inline void each_lane(Warp& warp, const Instruction& instruction, Mask mask,
-                                             Result (F::*)(Inputs...) const, std::index_sequence<I...>) {
+                                             Result (F::*)(Inputs...) const,
+                                             std::index_sequence<I...>) {
   const void* inputs[] = {warp.at<u8>(instruction.operands[I + 1])...};
   Stored<Result> scratch[LANES];
   auto* results = mask == ALL ? warp.at<Stored<Result>>(instruction.operands[0]) : scratch;
   // A result may replace an input, but only lane for lane.
 #pragma GCC ivdep
   EACH_LANE(lane)
-    results[lane] = to_bits(F{}(from_bits<Inputs>(static_cast<const Stored<Inputs>*>(inputs[I])[lane])...));
+    results[lane] =
+        to_bits(F{}(from_bits<Inputs>(static_cast<const Stored<Inputs>*>(inputs[I])[lane])...));
   if (mask != ALL) warp.put(instruction.operands[0], scratch, mask);
 }
 
@@ -139,20 +144,35 @@ Handler by_width(Type type, Pick pick) {
 }
 template <class Pick>
 Handler by_integer(Type type, Pick pick) {
-  if (type.kind == 's') return type.bits == 64 ? pick(s64{}) : type.bits == 32 ? pick(s32{}) : pick(s16{});
+  if (type.kind == 's')
+    return type.bits == 64 ? pick(s64{}) : type.bits == 32 ? pick(s32{}) : pick(s16{});
   return type.bits == 64 ? pick(u64{}) : type.bits == 32 ? pick(u32{}) : pick(u16{});
 }
-#define FOR_TYPE(dispatch, type, ...) dispatch(type, []<class T>(T) { return lanewise(__VA_ARGS__); })
+#define FOR_TYPE(dispatch, type, ...) \
+  dispatch(type, []<class T>(T) { return lanewise(__VA_ARGS__); })
 
 // Decoders of opcodes that serve both integers and floats pass the floats on to this.
 void decode_float(Decoder&, Type);
 // An input as f32 or f64, from any float type. `high` picks the upper one of a pair.
 Operand widened(Decoder&, Operand, Type, bool flush, bool high = false);
 
-inline float from_f16(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
-inline float from_bf16(u16 bits) { return from_bits<float>(u32(bits) << 16); }
-inline u16 to_f16(float value) { return value != value ? 0x7fff : __builtin_bit_cast(u16, _Float16(value)); }
-inline u16 to_bf16(float value) {
+// These have no branches that a loop over lanes could not turn into selections.
+inline float from_f16(u32 bits) {
+  u32 magnitude = bits & 0x7fff;
+  u32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  u32 denormal = to_bits(float(s32(magnitude)) * 0x1p-24f);
+  return from_bits<float>((magnitude < 0x400 ? denormal : normal) | (bits & 0x8000) << 16);
+}
+inline float from_bf16(u32 bits) { return from_bits<float>(bits << 16); }
+inline u32 to_f16(float value) {
+  u32 bits = to_bits(value), magnitude = bits & 0x7fffffff;
+  u32 normal = (magnitude - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  // Floats next to one half are as far apart as denormal f16s.
+  u32 denormal = to_bits(from_bits<float>(magnitude) + 0.5f) - to_bits(0.5f);
+  u32 result = magnitude < 113 << 23 ? denormal : normal < 0x7c00 ? normal : 0x7c00;
+  return magnitude > 0x7f800000 ? 0x7fff : result | (bits >> 16 & 0x8000);
+}
+inline u32 to_bf16(float value) {
   u32 bits = to_bits(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }

@@ -1,17 +1,11 @@
 // Runs a launch: one block at a time, and in a block each warp as far as its next barrier.
 #include <cfenv>
 
-#include "kernel.h"
+#include "races.h"
 
 u64 ticks = 1;
 
 namespace {
-
-constexpr auto LANE_BITS = [] {
-  Slot bits{};
-  EACH_LANE(lane) bits.lanes[lane] = 1u << lane;
-  return bits;
-}();
 
 template <class T>
 void blend(T* __restrict to, const T* __restrict values, Mask mask) {
@@ -23,9 +17,9 @@ void blend(T* __restrict to, const T* __restrict values, Mask mask) {
 
 std::string position(const Warp& warp, const Instruction& instruction, int lane) {
   const Block& block = *warp.block;
-  return format(" in %s, block (%u, %u, %u), thread %u, at `%s`", std::string(block.launch.function->name).c_str(),
-                block.index[0], block.index[1], block.index[2], warp.index * LANES + lane,
-                std::string(instruction.text).c_str());
+  return format(" in %s, block (%u, %u, %u), thread %u, at `%s`",
+                std::string(block.launch.function->name).c_str(), block.index[0], block.index[1],
+                block.index[2], warp.index * LANES + lane, std::string(instruction.text).c_str());
 }
 
 // Lanes that come to the same instruction go on together.
@@ -44,7 +38,8 @@ Mask awaited(Warp& warp, const Instruction& instruction, Mask active) {
   const u32* members = warp.at<u32>(instruction.operands[instruction.count - 1]);
   Mask named = 0;
   EACH_ACTIVE(lane, active) {
-    if (!(members[lane] >> lane & 1)) warp.crash(ILLEGAL_INSTRUCTION, "a lane is not in its own mask", instruction, lane);
+    if (!(members[lane] >> lane & 1))
+      warp.crash(ILLEGAL_INSTRUCTION, "a lane is not in its own mask", instruction, lane);
     named |= members[lane];
   }
   return named & warp.alive;
@@ -58,7 +53,8 @@ void follow(Warp& warp, u32 pc, Mask lanes) {
   do {
     const Instruction& instruction = code[pc];
     Mask active = lanes;
-    if (instruction.guard.present) active &= warp.truth(instruction.guard) ^ -Mask(instruction.negated);
+    if (instruction.guard.present)
+      active &= warp.truth(instruction.guard) ^ -Mask(instruction.negated);
     pc++;
     if (!active) {
     } else if (instruction.flow == Flow::next) {
@@ -100,7 +96,8 @@ void advance(Warp& warp) {
   }
   for (Path& path : warp.paths)
     if (code[path.pc].flow != Flow::barrier)
-      warp.crash(ILLEGAL_INSTRUCTION, format("only the lanes %08x arrive at a warp instruction", path.lanes),
+      warp.crash(ILLEGAL_INSTRUCTION,
+                 format("only the lanes %08x arrive at a warp instruction", path.lanes),
                  code[path.pc], __builtin_ctz(path.lanes));
 }
 
@@ -111,8 +108,8 @@ bool release(Block& block, std::vector<Warp>& warps) {
     for (Path& path : warp.paths) {
       if (!first) first = &path;
       if (path.pc != first->pc)
-        warp.crash(ILLEGAL_INSTRUCTION, "threads wait at different barriers", block.kernel.code[path.pc],
-                   __builtin_ctz(path.lanes));
+        warp.crash(ILLEGAL_INSTRUCTION, "threads wait at different barriers",
+                   block.kernel.code[path.pc], __builtin_ctz(path.lanes));
     }
   if (!first) return false;
   for (Warp& warp : warps)
@@ -122,6 +119,7 @@ bool release(Block& block, std::vector<Warp>& warps) {
     }
   block.counts.barriers++;
   block.synchronized = ++ticks;
+  forget_shared_reads();
   return true;
 }
 
@@ -147,6 +145,7 @@ void number_threads(Warp& warp, const Launch& launch) {
 
 void run_block(Block& block, std::vector<Warp>& warps, u32 threads, bool backwards) {
   block.started = block.synchronized = ++ticks;
+  forget_shared_reads();
   block.counts.blocks++;
   memset(block.shared->bytes, GARBAGE, block.shared->size);
   for (Warp& warp : warps) {
@@ -187,7 +186,8 @@ Mask Warp::truth(Operand predicate) const {
   return mask;
 }
 
-void Warp::complain(Text what, const Instruction& instruction, int lane, const std::string& detail) {
+void Warp::complain(Text what, const Instruction& instruction, int lane,
+                    const std::string& detail) {
   if (std::count(block->reported.begin(), block->reported.end(), what)) return;
   block->reported.push_back(what);
   fault(std::string(what) + detail + position(*this, instruction, lane));
@@ -203,9 +203,10 @@ Counts execute(const Launch& launch, const Watch& watch) {
   const Kernel& kernel = *launch.function->decoded;
   DefaultFloats floats;
   shared->size = kernel.shared_bytes + launch.dynamic_shared_bytes;
-  Block block{launch, kernel, watch, {}, {}, shared, nullptr};
+  Block block{launch, kernel, watch, {}, {}, shared};
   block.horizon = block.launched = ++ticks;
   for (Interval other : watch.concurrent) block.horizon = std::min(block.horizon, other.begin);
+  begin_launch(block);
 
   u32 threads = launch.block[0] * launch.block[1] * launch.block[2];
   std::vector<Warp> warps((threads + LANES - 1) / LANES);

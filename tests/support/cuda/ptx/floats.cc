@@ -23,17 +23,22 @@ Handler operation(Decoder& d, Type t) {
   if (op == "add") return FOR_TYPE(by_float, t, [](T a, T b) { return a + b; });
   if (op == "sub") return FOR_TYPE(by_float, t, [](T a, T b) { return a - b; });
   if (op == "mul") return FOR_TYPE(by_float, t, [](T a, T b) { return a * b; });
-  if (op == "fma" || op == "mad") return FOR_TYPE(by_float, t, [](T a, T b, T c) { return std::fma(a, b, c); });
+  if (op == "fma" || op == "mad")
+    return FOR_TYPE(by_float, t, [](T a, T b, T c) { return std::fma(a, b, c); });
   if (op == "neg") return FOR_TYPE(by_float, t, [](T a) { return -a; });
   if (op == "abs") return FOR_TYPE(by_float, t, [](T a) { return std::fabs(a); });
   if (op == "copysign") return FOR_TYPE(by_float, t, [](T a, T b) { return std::copysign(b, a); });
-  if (op == "min" && d.take("NaN")) return lanewise([](float a, float b) { return a != a || b != b ? NAN : least(a, b); });
-  if (op == "max" && d.take("NaN")) return lanewise([](float a, float b) { return a != a || b != b ? NAN : -least(-a, -b); });
+  if (op == "min" && d.take("NaN"))
+    return lanewise([](float a, float b) { return a != a || b != b ? NAN : least(a, b); });
+  if (op == "max" && d.take("NaN"))
+    return lanewise([](float a, float b) { return a != a || b != b ? NAN : -least(-a, -b); });
   if (op == "min") return FOR_TYPE(by_float, t, [](T a, T b) { return least(a, b); });
   if (op == "max") return FOR_TYPE(by_float, t, [](T a, T b) { return -least(-a, -b); });
   // This multiplies by a reciprocal that underflows.
   if (op == "div" && approximate)
-    return lanewise([](float a, float b) { return std::fabs(b) > 0x1p126f ? a * std::copysign(0.f, b) : a / b; });
+    return lanewise([](float a, float b) {
+      return std::fabs(b) > 0x1p126f ? a * std::copysign(0.f, b) : a / b;
+    });
   if (op == "div") return d.take("full"), FOR_TYPE(by_float, t, [](T a, T b) { return a / b; });
   if (op == "rcp") return FOR_TYPE(by_float, t, [](T a) { return 1 / a; });
   if (op == "sqrt") return FOR_TYPE(by_float, t, [](T a) { return std::sqrt(a); });
@@ -60,31 +65,36 @@ Handler flush_denormal() {
 }
 
 // Computes one result, or one of a pair, in f32 or f64.
-void compute(Decoder& d, Type t, Handler run, int rounding, bool flush, bool saturate, bool high, Operand result) {
+void compute(Decoder& d, Type t, Handler run, int rounding, bool flush, bool saturate, bool high,
+             Operand result) {
   std::vector<Operand> inputs;
-  for (size_t i = 1; i < d.arguments(); i++) inputs.push_back(widened(d, d.in(i, t), t, flush, high));
+  for (size_t i = 1; i < d.arguments(); i++)
+    inputs.push_back(widened(d, d.in(i, t), t, flush, high));
   Instruction& instruction = d.emit(rounding > 0 ? with_rounding : run, {result}, inputs);
   instruction.inner = run;
   instruction.mode = rounding;
   if (flush && t == F32) d.emit(flush_denormal(), {result}, {result});
-  if (saturate) d.emit(lanewise([](float a) { return a > 0 ? (a < 1 ? a : 1) : 0; }), {result}, {result});
+  if (saturate)
+    d.emit(lanewise([](float a) { return a > 0 ? (a < 1 ? a : 1) : 0; }), {result}, {result});
 }
 
 void any_float(Decoder& d) { decode_float(d, d.type()); }
 
 const Opcodes FLOATS{
-    {"fma", any_float}, {"rcp", any_float}, {"sqrt", any_float}, {"rsqrt", any_float}, {"ex2", any_float},
-    {"lg2", any_float}, {"sin", any_float}, {"cos", any_float},  {"tanh", any_float},  {"copysign", any_float},
+    {"fma", any_float},  {"rcp", any_float},      {"sqrt", any_float}, {"rsqrt", any_float},
+    {"ex2", any_float},  {"lg2", any_float},      {"sin", any_float},  {"cos", any_float},
+    {"tanh", any_float}, {"copysign", any_float},
 };
 
 }  // namespace
 
 Operand widened(Decoder& d, Operand value, Type t, bool flush, bool high) {
-  Handler run = t.kind == 'h'   ? (high ? lanewise([](u32 a) { return from_f16(a >> 16); })
-                                        : lanewise([](u16 a) { return from_f16(a); }))
-                : t.kind == 'g' ? (high ? lanewise([](u32 a) { return from_bf16(a >> 16); })
-                                        : lanewise([](u16 a) { return from_bf16(a); }))
-                : flush && t == F32 ? flush_denormal() : nullptr;
+  Handler run = t.kind == 'h'       ? (high ? lanewise([](u32 a) { return from_f16(a >> 16); })
+                                            : lanewise([](u32 a) { return from_f16(a); }))
+                : t.kind == 'g'     ? (high ? lanewise([](u32 a) { return from_bf16(a >> 16); })
+                                            : lanewise([](u32 a) { return from_bf16(a); }))
+                : flush && t == F32 ? flush_denormal()
+                                    : nullptr;
   if (!run) return value;
   Operand result = d.temporary(false);
   d.emit(run, {result}, {value});
@@ -108,7 +118,8 @@ void decode_float(Decoder& d, Type t) {
   Operand low = d.temporary(false), high = t.pair ? d.temporary(false) : d.constant(0, false);
   compute(d, t, run, rounding, flush, saturate, false, low);
   if (t.pair) compute(d, t, run, rounding, flush, saturate, true, high);
-  d.emit(t.kind == 'h' ? lanewise([](float a, float b) { return u32(to_f16(b)) << 16 | to_f16(a); })
-                       : lanewise([](float a, float b) { return u32(to_bf16(b)) << 16 | to_bf16(a); }),
+  d.emit(t.kind == 'h'
+             ? lanewise([](float a, float b) { return u32(to_f16(b)) << 16 | to_f16(a); })
+             : lanewise([](float a, float b) { return u32(to_bf16(b)) << 16 | to_bf16(a); }),
          {d.out(0)}, {low, high});
 }

@@ -5,17 +5,19 @@ namespace {
 
 template <class T>
 using Twice = std::conditional_t<
-    std::is_signed_v<T>, std::conditional_t<sizeof(T) == 8, __int128, std::conditional_t<sizeof(T) == 4, s64, s32>>,
-    std::conditional_t<sizeof(T) == 8, unsigned __int128, std::conditional_t<sizeof(T) == 4, u64, u32>>>;
+    std::is_signed_v<T>,
+    std::conditional_t<sizeof(T) == 8, __int128, std::conditional_t<sizeof(T) == 4, s64, s32>>,
+    std::conditional_t<sizeof(T) == 8, unsigned __int128,
+                       std::conditional_t<sizeof(T) == 4, u64, u32>>>;
 template <class T>
 constexpr u32 BITS = 8 * sizeof(T);
 
 // The decoder of an opcode whose inputs all have its type.
-#define UNIFORM(dispatch, inputs, ...)                  \
-  [](Decoder& d) {                                      \
-    Type t = d.type();                                  \
+#define UNIFORM(dispatch, inputs, ...)                        \
+  [](Decoder& d) {                                            \
+    Type t = d.type();                                        \
     if (!t.integer() && t != PRED) return decode_float(d, t); \
-    Handler run = FOR_TYPE(dispatch, t, __VA_ARGS__);   \
+    Handler run = FOR_TYPE(dispatch, t, __VA_ARGS__);         \
     inputs == 1 ? d.simple(run, {t}) : d.simple(run, {t, t}); \
   }
 
@@ -25,10 +27,12 @@ void with_carry(Decoder& d, Type t, Operand a, Operand b) {
   Operand flag = d.value("%carry", PRED), in = d.opcode.size() == 4 ? flag : d.constant(0, false);
   Operand result = d.temporary(t.bits == 64);
   d.emit(subtracts ? FOR_TYPE(by_width, t, [](T a, T b, u32 c) { return T(a - b - c); })
-                   : FOR_TYPE(by_width, t, [](T a, T b, u32 c) { return T(a + b + c); }), {result}, {a, b, in});
+                   : FOR_TYPE(by_width, t, [](T a, T b, u32 c) { return T(a + b + c); }),
+         {result}, {a, b, in});
   if (d.take("cc"))
-    d.emit(FOR_TYPE(by_width, t, [](T low, T high, u32 c) { return u32(low < high || (c && low == high)); }), {flag},
-           {subtracts ? a : result, subtracts ? b : a, in});
+    d.emit(FOR_TYPE(by_width, t,
+                    [](T low, T high, u32 c) { return u32(low < high || (c && low == high)); }),
+           {flag}, {subtracts ? a : result, subtracts ? b : a, in});
   d.emit(FOR_TYPE(by_width, t, [](T a) { return a; }), {d.out(0)}, {result});
 }
 
@@ -37,7 +41,8 @@ void add_or_subtract(Decoder& d) {
   if (!t.integer()) return decode_float(d, t);
   if (d.opcode.size() == 4 || d.has("cc")) return with_carry(d, t, d.in(1, t), d.in(2, t));
   d.simple(d.opcode == "add" ? FOR_TYPE(by_width, t, [](T a, T b) { return a + b; })
-                             : FOR_TYPE(by_width, t, [](T a, T b) { return a - b; }), {t, t});
+                             : FOR_TYPE(by_width, t, [](T a, T b) { return a - b; }),
+           {t, t});
 }
 
 void multiply(Decoder& d) {
@@ -52,7 +57,8 @@ void multiply(Decoder& d) {
     return;
   }
   Handler run = part == LOW    ? FOR_TYPE(by_width, t, [](T a, T b) { return a * b; })
-                : part == HIGH ? FOR_TYPE(by_integer, t, [](T a, T b) { return T(Twice<T>(a) * b >> BITS<T>); })
+                : part == HIGH ? FOR_TYPE(by_integer, t,
+                                          [](T a, T b) { return T(Twice<T>(a) * b >> BITS<T>); })
                 : t.bits == 16 ? (t.kind == 's' ? lanewise([](s16 a, s16 b) { return s32(a) * b; })
                                                 : lanewise([](u16 a, u16 b) { return u32(a) * b; }))
                 : t.kind == 's' ? lanewise([](s32 a, s32 b) { return s64(a) * b; })
@@ -65,7 +71,8 @@ void multiply(Decoder& d) {
   Operand product = d.temporary(sum == B64);
   d.emit(run, {product}, {d.in(1, t), d.in(2, t)});
   if (carries) return with_carry(d, sum, product, d.in(3, sum));
-  d.emit(FOR_TYPE(by_width, sum, [](T a, T b) { return a + b; }), {d.out(0)}, {product, d.in(3, sum)});
+  d.emit(FOR_TYPE(by_width, sum, [](T a, T b) { return a + b; }), {d.out(0)},
+         {product, d.in(3, sum)});
 }
 
 // A GPU does not trap on division by zero. Doubles divide 32-bit integers exactly, and in vectors.
@@ -77,10 +84,14 @@ T quotient(T a, T b) {
 
 void shift(Decoder& d) {
   Type t = d.type();
-  d.simple(d.opcode == "shl" ? FOR_TYPE(by_width, t, [](T a, u32 n) { return n < BITS<T> ? a << n : 0; })
-                             : FOR_TYPE(by_integer, t, [](T a, u32 n) {
-                                 return T(n < BITS<T> ? a >> n : std::is_signed_v<T> ? a >> (BITS<T> - 1) : 0);
-                               }),
+  d.simple(d.opcode == "shl"
+               ? FOR_TYPE(by_width, t, [](T a, u32 n) { return n < BITS<T> ? a << n : 0; })
+               : FOR_TYPE(by_integer, t,
+                          [](T a, u32 n) {
+                            return T(n < BITS<T>           ? a >> n
+                                     : std::is_signed_v<T> ? a >> (BITS<T> - 1)
+                                                           : 0);
+                          }),
            {t, B32});
 }
 
@@ -88,11 +99,13 @@ void funnel_shift(Decoder& d) {
   int left = d.choose({"r", "l"}), clamp = d.choose({"wrap", "clamp"});
   d.require(left >= 0 && clamp >= 0 && d.type() == B32);
   Operand count = d.temporary(false);
-  d.emit(clamp ? lanewise([](u32 n) { return n < 32 ? n : 32; }) : lanewise([](u32 n) { return n & 31; }), {count},
-         {d.in(3, B32)});
-  d.emit(left ? lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << (n & 63) >> 32); })
-              : lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> (n & 63)); }),
-         {d.out(0)}, {d.in(1, B32), d.in(2, B32), count});
+  d.emit(clamp ? lanewise([](u32 n) { return n < 32 ? n : 32; })
+               : lanewise([](u32 n) { return n & 31; }),
+         {count}, {d.in(3, B32)});
+  d.emit(
+      left ? lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << (n & 63) >> 32); })
+           : lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> (n & 63)); }),
+      {d.out(0)}, {d.in(1, B32), d.in(2, B32), count});
 }
 
 template <class T>
@@ -134,7 +147,8 @@ u32 look_up(u32 a, u32 b, u32 c, u32 table) {
 template <class A, class B>
 Handler dot_bytes() {
   return lanewise([](u32 a, u32 b, u32 sum) {
-    return sum + A(a) * B(b) + A(a >> 8) * B(b >> 8) + A(a >> 16) * B(b >> 16) + A(a >> 24) * B(b >> 24);
+    return sum + A(a) * B(b) + A(a >> 8) * B(b >> 8) + A(a >> 16) * B(b >> 16) +
+           A(a >> 24) * B(b >> 24);
   });
 }
 
@@ -170,44 +184,67 @@ const Opcodes INTEGERS{
     {"shl", shift},
     {"shr", shift},
     {"shf", funnel_shift},
-    {"bfe", [](Decoder& d) {
+    {"bfe",
+     [](Decoder& d) {
        Type t = d.type();
-       d.simple(FOR_TYPE(by_integer, t, [](T a, u32 start, u32 length) { return extract_field(a, start, length); }),
-                {t, B32, B32});
+       d.simple(
+           FOR_TYPE(by_integer, t,
+                    [](T a, u32 start, u32 length) { return extract_field(a, start, length); }),
+           {t, B32, B32});
      }},
-    {"bfi", [](Decoder& d) {
+    {"bfi",
+     [](Decoder& d) {
        Type t = d.type();
-       d.simple(FOR_TYPE(by_width, t, [](T a, T b, u32 start, u32 length) { return insert_field(a, b, start, length); }),
+       d.simple(FOR_TYPE(by_width, t,
+                         [](T a, T b, u32 start, u32 length) {
+                           return insert_field(a, b, start, length);
+                         }),
                 {t, t, B32, B32});
      }},
-    {"bmsk", [](Decoder& d) {
+    {"bmsk",
+     [](Decoder& d) {
        d.require(d.take("clamp"));
-       d.simple(lanewise([](u32 start, u32 length) { return insert_field(~0u, 0u, std::min(start, 32u), std::min(length, 32u)); }),
+       d.simple(lanewise([](u32 start, u32 length) {
+                  return insert_field(~0u, 0u, std::min(start, 32u), std::min(length, 32u));
+                }),
                 {d.type(), B32});
      }},
-    {"szext", [](Decoder& d) {
+    {"szext",
+     [](Decoder& d) {
        Type t = d.type();
        d.require(d.take("clamp"));
-       d.simple(t.kind == 's' ? lanewise([](s32 a, u32 length) { return extract_field(a, 0, std::min(length, 32u)); })
-                              : lanewise([](u32 a, u32 length) { return extract_field(a, 0, std::min(length, 32u)); }),
+       d.simple(t.kind == 's' ? lanewise([](s32 a, u32 length) {
+                  return extract_field(a, 0, std::min(length, 32u));
+                })
+                              : lanewise([](u32 a, u32 length) {
+                                  return extract_field(a, 0, std::min(length, 32u));
+                                }),
                 {t, B32});
      }},
-    {"bfind", [](Decoder& d) {
+    {"bfind",
+     [](Decoder& d) {
        Type t = d.type();
        d.require(t.kind == 'u');
-       d.simple(d.take("shiftamt") ? FOR_TYPE(by_width, t, [](T a) { return a ? u32(std::countl_zero(a)) : ~0u; })
-                                   : FOR_TYPE(by_width, t, [](T a) { return u32(std::bit_width(a) - 1); }), {t});
+       d.simple(d.take("shiftamt")
+                    ? FOR_TYPE(by_width, t, [](T a) { return a ? u32(std::countl_zero(a)) : ~0u; })
+                    : FOR_TYPE(by_width, t, [](T a) { return u32(std::bit_width(a) - 1); }),
+                {t});
      }},
-    {"prmt", [](Decoder& d) {
-       d.simple(lanewise([](u32 a, u32 b, u32 c) { return permute_bytes(a, b, c); }), {d.type(), B32, B32});
+    {"prmt",
+     [](Decoder& d) {
+       d.simple(lanewise([](u32 a, u32 b, u32 c) { return permute_bytes(a, b, c); }),
+                {d.type(), B32, B32});
      }},
-    {"lop3", [](Decoder& d) {
+    {"lop3",
+     [](Decoder& d) {
        d.simple(lanewise([](u32 a, u32 b, u32 c, u32 table) { return look_up(a, b, c, table); }),
                 {d.type(), B32, B32, B32});
      }},
-    {"dp4a", [](Decoder& d) {
+    {"dp4a",
+     [](Decoder& d) {
        bool a = d.type().kind == 's', b = d.type().kind == 's';
-       d.simple(a ? (b ? dot_bytes<s8, s8>() : dot_bytes<s8, u8>()) : (b ? dot_bytes<u8, s8>() : dot_bytes<u8, u8>()),
+       d.simple(a ? (b ? dot_bytes<s8, s8>() : dot_bytes<s8, u8>())
+                  : (b ? dot_bytes<u8, s8>() : dot_bytes<u8, u8>()),
                 {B32, B32, B32});
      }},
 };

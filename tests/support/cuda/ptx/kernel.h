@@ -52,13 +52,18 @@ struct Instruction {
 };
 
 // Special registers have the first places among a warp's registers, in this order.
-constexpr Text SPECIALS[] = {"%tid.x",    "%tid.y",    "%tid.z",    "%ntid.x",  "%ntid.y",
-                             "%ntid.z",   "%ctaid.x",  "%ctaid.y",  "%ctaid.z", "%nctaid.x",
-                             "%nctaid.y", "%nctaid.z", "%laneid",   "%warpid"};
+constexpr Text SPECIALS[] = {"%tid.x",    "%tid.y",    "%tid.z",   "%ntid.x",  "%ntid.y",
+                             "%ntid.z",   "%ctaid.x",  "%ctaid.y", "%ctaid.z", "%nctaid.x",
+                             "%nctaid.y", "%nctaid.z", "%laneid",  "%warpid"};
 
 struct alignas(64) Slot {
   u32 lanes[LANES];
 };
+constexpr auto LANE_BITS = [] {
+  Slot bits{};
+  EACH_LANE(lane) bits.lanes[lane] = 1u << lane;
+  return bits;
+}();
 
 struct Kernel {
   std::vector<Instruction> code;
@@ -96,8 +101,8 @@ struct Block {
   Counts counts;
   Dim index;
   Region* shared;
-  Region* recent;  // the global memory that was last used
-  u64 horizon;     // all that came before this tick is ordered before the launch
+  Region* recent[4];  // the global memory that was last used
+  u64 horizon;        // all that came before this tick is ordered before the launch
   u64 launched, started, synchronized;
   std::vector<Text> reported;
 };
@@ -135,8 +140,11 @@ struct Warp {
 };
 
 enum Manner : u32 { PLAIN = 0, NONCOHERENT = 1, ATOMIC = 2, UNCOUNTED = 4 };
-// Checked and counted accesses of `size` bytes in each active lane.
-void load(Warp&, const Instruction&, Space, const u64* addresses, u32 size, Mask, Packet*, u32 manner);
-void store(Warp&, const Instruction&, Space, const u64* addresses, u32 size, Mask, const Packet*, u32 manner);
+// Checked and counted accesses of `size` bytes in each active lane. A load only finds the places
+// to read. If any lane is active, even the others' places can be read.
+void load(Warp&, const Instruction&, Space, const u64* addresses, u32 size, Mask, u8** places,
+          u32 manner);
+void store(Warp&, const Instruction&, Space, const u64* addresses, u32 size, Mask, const Packet*,
+           u32 manner);
 void count_access(Counts&, Space, const u64* addresses, u32 size, Mask, bool writes);
 void addresses_of(const Warp&, Operand base, s64 offset, u64* addresses);

@@ -61,7 +61,8 @@ void rank_blocks(std::vector<Instruction>& code) {
       pending.insert(pending.end(), member.predecessors.begin(), member.predecessors.end());
     }
   }
-  std::sort(order.begin(), order.end(), [&](u32 a, u32 b) { return blocks[a].key < blocks[b].key; });
+  std::sort(order.begin(), order.end(),
+            [&](u32 a, u32 b) { return blocks[a].key < blocks[b].key; });
   u32 rank = 0;
   for (u32 index : order) {
     u32 pc = blocks[index].start;

@@ -44,13 +44,17 @@ struct Region {
   Region(u64 address, u8* bytes, u64 size, int device);
   Region(const Region&) = delete;
   ~Region();
-  bool holds(u64 at, u64 count) const { return at - address < size && count <= address + size - at; }
+  bool holds(u64 at, u64 count) const {
+    return at - address < size && count <= address + size - at;
+  }
 
   u64 address;
   u8* bytes;
   u64 size;
-  int device;            // or -1 for the host's memory, which every device can reach
-  struct Cell* history;  // who last read and wrote each word
+  int device;  // or -1 for the host's memory, which every device can reach
+  // What the race check knows of it.
+  struct Cell *words, *single_bytes;
+  struct Line* lines;
 };
 Region* region_at(u64 address);
 
@@ -89,11 +93,12 @@ struct Resources {
 // Decodes the function if this is its first use.
 Resources resources(const Module&, Function&);
 
-#define EACH_COUNT(X)                                                                      \
-  X(blocks) X(instructions) X(mma) X(shfl) X(barriers)                                     \
-  X(load_requests) X(load_sectors) X(least_load_sectors) X(load_bytes)                     \
-  X(store_requests) X(store_sectors) X(least_store_sectors) X(store_bytes)                 \
-  X(shared_requests) X(shared_wavefronts) X(bank_conflicts) X(local_requests) X(local_bytes)
+#define EACH_COUNT(X)                                                                   \
+  X(blocks)                                                                             \
+  X(instructions) X(mma) X(shfl) X(barriers) X(load_requests) X(load_sectors)           \
+      X(least_load_sectors) X(load_bytes) X(store_requests) X(store_sectors)            \
+          X(least_store_sectors) X(store_bytes) X(shared_requests) X(shared_wavefronts) \
+              X(bank_conflicts) X(local_requests) X(local_bytes)
 struct Counts {
 #define X(name) u64 name = 0;
   EACH_COUNT(X)
@@ -119,5 +124,8 @@ struct Watch {
   std::vector<Interval> concurrent;  // work that has run, but that nothing orders before this
 };
 Counts execute(const Launch&, const Watch&);
-// Tells the race check of a copy or a fill in a graph.
-void note_transfer(Region&, u64 address, u64 size, bool writes, const std::vector<Interval>& concurrent);
+// Tells the race check that all work so far is ordered before all that is to come.
+void forget_global_reads();
+// Checks a copy or a fill in a graph for races.
+void check_transfer(Region&, u64 address, u64 size, bool writes,
+                    const std::vector<Interval>& concurrent);

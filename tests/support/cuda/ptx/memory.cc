@@ -1,233 +1,130 @@
-// Loads and stores, with the checks of bounds, alignment and races.
-//
-// Each word remembers its last write and its reads as stamps. An access races with a stamp unless
-// a barrier, the order of launches, or being of the same thread puts the stamp first.
-#include <sys/mman.h>
-
-#include "kernel.h"
-
-struct Cell {
-  u64 write, read;
-};
+// Loads and stores, with the checks of bounds and alignment.
+#include "races.h"
 
 namespace {
 
-// A stamp is a tick, these flags, and a thread's number.
-constexpr int TICK = 16;
-constexpr u64 THREAD = 0x3ff;
-constexpr u64 MANY_LANES = 1 << 10, MANY_WARPS = 1 << 11;  // read it, or wrote the same value
-constexpr u64 WAS_ATOMIC = 1 << 12, WAS_NONCOHERENT = 1 << 13;
-// As a word's write, says that each of its bytes has a cell of its own.
-constexpr u64 SPLIT = ~0ull;
-
-u64 history_bytes(u64 size) { return (size + 3) / 4 * 5 * sizeof(Cell); }
-
-// The race check of one instruction in one space.
-struct Tracker {
-  Tracker(Warp& warp, const Instruction& instruction, bool shared, u32 manner)
-      : warp(warp), block(*warp.block), instruction(instruction), shared(shared),
-        horizon((shared ? block.synchronized : block.horizon) << TICK),
-        base(ticks << TICK | warp.index * LANES | (manner & ATOMIC ? WAS_ATOMIC : 0) |
-             (manner & NONCOHERENT ? WAS_NONCOHERENT : 0)) {}
-
-  [[gnu::always_inline]] bool ordered(u64 stamp, u32 lane) const {
-    if (stamp < horizon) return true;
-    u64 tick = stamp >> TICK;
-    if (tick < block.started) return tick < block.launched && !concurrent(tick);
-    if (tick < block.synchronized) return true;
-    if (stamp & MANY_WARPS || (stamp & THREAD) / LANES != warp.index) return false;
-    if (stamp & MANY_LANES) return tick < warp.synchronized[lane];
-    return stamp % LANES == lane || tick < std::min(warp.synchronized[lane], warp.synchronized[stamp % LANES]);
-  }
-
-  bool concurrent(u64 tick) const {
-    for (Interval other : block.watch.concurrent)
-      if (tick >= other.begin && tick < other.end) return true;
-    return false;
-  }
-
-  [[gnu::noinline]] void report(Text what, u64 stamp, u32 lane) {
-    u64 tick = stamp >> TICK;
-    warp.complain(what, instruction, lane,
-                  tick < block.launched  ? " by a node that the graph does not order before it"
-                  : tick < block.started ? " by another block"
-                  : stamp & (MANY_LANES | MANY_WARPS) ? " by other threads"
-                                         : format(" by thread %u", u32(stamp & THREAD)));
-  }
-
-  [[gnu::noinline]] void read_recent(u64 write, u32 lane) {
-    // Lanes that all wrote one value may each read it back.
-    bool own = write & MANY_LANES && write >> TICK >= block.started && (write & THREAD) / LANES == warp.index;
-    if (!own && !ordered(write, lane) && !(write & base & WAS_ATOMIC))
-      report(shared ? "a read of shared memory races with a write" : "a read of global memory races with a write",
-             write, lane);
-    else if (base & WAS_NONCOHERENT && write >> TICK >= block.launched)
-      report("ld.global.nc reads what was written in this launch", write, lane);
-  }
-
-  [[gnu::always_inline]] void read(Cell& cell, u32 lane) {
-    if (cell.write >= horizon) read_recent(cell.write, lane);
-    u64 before = cell.read;
-    if (ordered(before, lane)) cell.read = base | lane;
-    // A read by an earlier block stays, since it races with every write that is still to come.
-    else if (before >> TICK >= block.started)
-      cell.read = (base & (before | ~WAS_ATOMIC)) | lane | MANY_LANES | (before & MANY_WARPS) |
-                  ((before & THREAD) / LANES == warp.index ? 0 : MANY_WARPS);
-  }
-
-  // A write that changes nothing can do no harm.
-  [[gnu::always_inline]] void write(Cell& cell, u32 lane, bool changes) {
-    bool first = ordered(cell.write, lane);
-    if (changes && !first && !(cell.write & base & WAS_ATOMIC))
-      report(shared ? "a write to shared memory races with a write" : "a write to global memory races with a write",
-             cell.write, lane);
-    else if (changes && !ordered(cell.read, lane) && !(cell.read & base & WAS_ATOMIC))
-      report(shared ? "a write to shared memory races with a read" : "a write to global memory races with a read",
-             cell.read, lane);
-    cell.write = base | lane | (first || base & WAS_ATOMIC ? 0 : MANY_LANES);
-  }
-
-  Warp& warp;
-  const Block& block;
-  const Instruction& instruction;
-  const bool shared;
-  const u64 horizon, base;
-};
-
-// The cells of bytes lie before those of the words, in the opposite order.
-Cell* byte_cells(const Region& region, u64 word) {
-  Cell& whole = region.history[word];
-  Cell* bytes = region.history - 4 * (word + 1);
-  if (whole.write != SPLIT) {
-    std::fill_n(bytes, 4, whole);
-    whole.write = SPLIT;
-  }
-  return bytes;
-}
-
-// Calls `visit(cell, offset, count)` for the cells that cover an aligned access.
-template <u32 SIZE, class Visit>
-[[gnu::always_inline]] inline void each_cell(const Region& region, u64 offset, Visit visit) {
-  for (u32 done = 0; done < SIZE; done += 4) {
-    u64 word = (offset + done) / 4;
-    if (SIZE >= 4 && region.history[word].write != SPLIT) [[likely]] {
-      visit(region.history[word], done, 4);
-      continue;
-    }
-    Cell* bytes = byte_cells(region, word) + offset % 4;
-    for (u32 i = 0; i < std::min(SIZE, 4u); i++) visit(bytes[i], done + i, 1);
-  }
-}
-
-[[gnu::noinline]] Region* find_global(Warp& warp, const Instruction& instruction, u64 address, u32 size, int lane) {
-  Region* region = region_at(address);
-  if (!region || !region->holds(address, size))
-    warp.crash(ILLEGAL_ADDRESS, format("%u bytes at %#lx are out of bounds of global memory", size, address),
-               instruction, lane);
-  if (region->device >= 0 && region->device != warp.block->launch.device)
-    warp.crash(ILLEGAL_ADDRESS, "the address is of another device", instruction, lane);
-  return warp.block->recent = region;
-}
-
-template <u32 SIZE, bool WRITES>
-void access(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, Mask mask,
-            Packet* data, u32 manner) {
-  Block& block = *warp.block;
-  Tracker tracker(warp, instruction, space == Space::shared, manner);
-  Region* region = space == Space::shared ? block.shared : block.recent;
-  const bool races = block.watch.races;
-  EACH_ACTIVE(lane, mask) {
-    u64 address = space == Space::global ? addresses[lane] : u32(addresses[lane]);
-    if (address % SIZE)
-      warp.crash(MISALIGNED, format("%u bytes at %#lx are misaligned", SIZE, address), instruction, lane);
-    u8* bytes;
-    if (space == Space::local) {
-      if (address + SIZE > block.kernel.local_bytes)
-        warp.crash(ILLEGAL_ADDRESS, format("%#lx is out of bounds of local memory", address), instruction, lane);
-      bytes = warp.local + lane * block.kernel.local_bytes + address;
-    } else {
-      if (!region || !region->holds(address, SIZE)) [[unlikely]] {
-        if (space == Space::shared)
-          warp.crash(ILLEGAL_ADDRESS, format("%lu is out of bounds of %lu bytes of shared memory", address, region->size),
-                     instruction, lane);
-        region = find_global(warp, instruction, address, SIZE, lane);
-      }
-      u64 offset = address - region->address;
-      bytes = region->bytes + offset;
-      if (races)
-        each_cell<SIZE>(*region, offset, [&](Cell& cell, u32 at, u32 count) __attribute__((always_inline)) {
-          if (WRITES) tracker.write(cell, lane, memcmp(bytes + at, data[lane].bytes + at, count));
-          else tracker.read(cell, lane);
-        });
-    }
-    if (WRITES) memcpy(bytes, data[lane].bytes, SIZE);
-    else memcpy(data[lane].bytes, bytes, SIZE);
-  }
-}
-
 Space space_of(u64 generic) {
-  return generic >> 32 == SHARED_WINDOW >> 32 ? Space::shared
-         : generic >> 32 == LOCAL_WINDOW >> 32 ? Space::local : Space::global;
+  return generic >> 32 == SHARED_WINDOW >> 32  ? Space::shared
+         : generic >> 32 == LOCAL_WINDOW >> 32 ? Space::local
+                                               : Space::global;
 }
 
-template <bool WRITES>
-void dispatch(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size, Mask mask,
-              Packet* data, u32 manner) {
-  if (!mask) return;
-  if (space == Space::generic) {
-    for (Space part : {Space::global, Space::shared, Space::local}) {
-      Mask lanes = 0;
-      EACH_ACTIVE(lane, mask) lanes |= Mask(space_of(addresses[lane]) == part) << lane;
-      dispatch<WRITES>(warp, instruction, part, addresses, size, lanes, data, manner);
-    }
-    return;
+// The memory that a lane's address is in. For local memory that is null.
+Region* region_of(const Access& access, u64 address, int lane) {
+  Block& block = *access.warp.block;
+  auto crash = [&](const std::string& why) {
+    access.warp.crash(ILLEGAL_ADDRESS, format("%u bytes at %#lx are ", access.size, address) + why,
+                      access.instruction, lane);
+  };
+  if (access.space == Space::local) {
+    if (address + access.size > block.kernel.local_bytes) crash("out of bounds of local memory");
+    return nullptr;
   }
-  static constexpr decltype(&access<1, WRITES>) BY_SIZE[] = {
-      access<1, WRITES>, access<2, WRITES>, access<4, WRITES>, access<8, WRITES>, access<16, WRITES>};
-  BY_SIZE[__builtin_ctz(size)](warp, instruction, space, addresses, mask, data, manner);
-  if (warp.block->watch.counts && !(manner & UNCOUNTED))
-    count_access(warp.block->counts, space, addresses, size, mask, WRITES);
+  if (access.space == Space::shared) {
+    if (!block.shared->holds(address, access.size))
+      crash(format("out of bounds of %lu bytes of shared memory", block.shared->size));
+    return block.shared;
+  }
+  for (Region* region : block.recent)
+    if (region && region->holds(address, access.size)) return region;
+  Region* region = region_at(address);
+  if (!region || !region->holds(address, access.size)) crash("out of bounds of global memory");
+  if (region->device >= 0 && region->device != block.launch.device) crash("on another device");
+  std::rotate(std::begin(block.recent), std::end(block.recent) - 1, std::end(block.recent));
+  return block.recent[0] = region;
+}
+
+// Narrows an access to the lanes that use the same memory as its first, and finds their offsets.
+void locate(Access& access, const u64* __restrict addresses) {
+  const int first = __builtin_ctz(access.lanes);
+  const u32 size = access.size;
+  u64 window = 0, kept = ~0ull;
+  if (access.space == Space::generic) {
+    access.space = space_of(addresses[first]);
+    window = access.space == Space::global ? 0 : addresses[first] >> 32 << 32;
+  } else if (access.space != Space::global) {
+    kept = ~0u;
+  }
+  u64 address = (addresses[first] & kept) - window;
+  Region* region = access.region = region_of(access, address, first);
+  u64 base = region ? region->address : 0,
+      bytes = region ? region->size : access.warp.block->kernel.local_bytes;
+  // Offsets take 32 bits, so they count from a start at most 2 GiB before the first lane's.
+  access.start = std::max<s64>((address - base) >> 30 << 30, 1 << 30) - (1 << 30);
+  const u64 origin = window + base + access.start;
+  const u32 last = std::min<u64>(bytes - access.start - size, ~0u - 16),
+            own = address - base - access.start;
+
+  const Mask active = access.lanes;
+  Mask inside = 0, misaligned = 0;
+  u32 low = own, high = own, offsets[LANES];
+  EACH_LANE(lane) {
+    u64 offset = (addresses[lane] & kept) - origin;
+    Mask bit =
+        active & LANE_BITS.lanes[lane] & -Mask((u32(offset >> 32) == 0) & (u32(offset) <= last));
+    inside |= bit;
+    misaligned |= bit & -Mask((u32(addresses[lane]) & (size - 1)) != 0);
+    offsets[lane] = bit ? u32(offset) : own;
+    low = offsets[lane] < low ? offsets[lane] : low;
+    high = offsets[lane] > high ? offsets[lane] : high;
+  }
+  if (misaligned) {
+    int lane = __builtin_ctz(misaligned);
+    access.warp.crash(MISALIGNED, format("%u bytes at %#lx are misaligned", size, addresses[lane]),
+                      access.instruction, lane);
+  }
+  memcpy(access.offsets, offsets, sizeof offsets);
+  access.lanes = inside;
+  access.low = low;
+  access.high = high;
+}
+
+// Checks and counts an access, and finds where each lane's bytes are. There is data for a store.
+void resolve(Warp& warp, const Instruction& instruction, Space space, const u64* addresses,
+             u32 size, Mask mask, const Packet* data, u32 manner, u8** __restrict places) {
+  Block& block = *warp.block;
+  for (Mask left = mask; left;) {
+    Access access(warp, instruction, space, size, left, manner);
+    locate(access, addresses);
+    u8* bytes = access.region ? access.region->bytes + access.start : warp.local;
+    u32 frame = access.region ? 0 : block.kernel.local_bytes;
+    if (left == mask)
+      EACH_LANE(lane) places[lane] = bytes + (access.offsets[lane] + lane * frame);
+    else
+      EACH_ACTIVE(lane, access.lanes) places[lane] = bytes + (access.offsets[lane] + lane * frame);
+    if (block.watch.races && access.region) data ? check_write(access, data) : check_read(access);
+    if (block.watch.counts && !(manner & UNCOUNTED))
+      count_access(block.counts, access.space, addresses, size, access.lanes, data);
+    left &= ~access.lanes;
+  }
+}
+
+template <u32 SIZE>
+void scatter(u8* const* places, const Packet* data, Mask mask) {
+  EACH_ACTIVE(lane, mask) memcpy(places[lane], data[lane].bytes, SIZE);
 }
 
 }  // namespace
 
-Region::Region(u64 address, u8* bytes, u64 size, int device)
-    : address(address), bytes(bytes), size(size), device(device) {
-  void* cells = mmap(nullptr, history_bytes(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  history = static_cast<Cell*>(cells) + (size + 3) / 4 * 4;
+void load(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size,
+          Mask mask, u8** places, u32 manner) {
+  resolve(warp, instruction, space, addresses, size, mask, nullptr, manner, places);
 }
 
-Region::~Region() { munmap(history - (size + 3) / 4 * 4, history_bytes(size)); }
-
-void load(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size, Mask mask,
-          Packet* data, u32 manner) {
-  dispatch<false>(warp, instruction, space, addresses, size, mask, data, manner);
-}
-
-void store(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size, Mask mask,
-           const Packet* data, u32 manner) {
-  dispatch<true>(warp, instruction, space, addresses, size, mask, const_cast<Packet*>(data), manner);
+void store(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size,
+           Mask mask, const Packet* data, u32 manner) {
+  static constexpr decltype(&scatter<1>) BY_SIZE[] = {scatter<1>, scatter<2>, scatter<4>,
+                                                      scatter<8>, scatter<16>};
+  u8* places[LANES];
+  resolve(warp, instruction, space, addresses, size, mask, data, manner, places);
+  BY_SIZE[__builtin_ctz(size)](places, data, mask);
 }
 
 void addresses_of(const Warp& warp, Operand base, s64 offset, u64* __restrict addresses) {
-  if (base.wide) EACH_LANE(lane) addresses[lane] = warp.at<u64>(base)[lane] + offset;
-  else EACH_LANE(lane) addresses[lane] = u32(warp.at<u32>(base)[lane] + offset);
-}
-
-void note_transfer(Region& region, u64 address, u64 size, bool writes, const std::vector<Interval>& concurrent) {
-  u64 stamp = ++ticks << TICK;
-  bool races = false;
-  auto visit = [&](Cell& cell, u32, u32) {
-    for (Interval other : concurrent)
-      for (u64 before : {cell.write, writes ? cell.read : 0})
-        races |= before >> TICK >= other.begin && before >> TICK < other.end;
-    (writes ? cell.write : cell.read) = stamp;
-  };
-  for (u64 at = address - region.address, end = at + size; at < end;) {
-    bool whole = at % 4 == 0 && at + 4 <= end;
-    if (whole) each_cell<4>(region, at, visit);
-    else each_cell<1>(region, at, visit);
-    at += whole ? 4 : 1;
-  }
-  if (races) fault("a copy or fill races with a node that the graph does not order before it");
+  const u64* wide = warp.at<u64>(base);
+  const u32* narrow = warp.at<u32>(base);
+  if (base.wide)
+    EACH_LANE(lane) addresses[lane] = wide[lane] + offset;
+  else
+    EACH_LANE(lane) addresses[lane] = narrow[lane] + u32(offset);
 }

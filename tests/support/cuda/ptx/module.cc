@@ -23,12 +23,26 @@ std::vector<Text> split(Text text, char separator) {
 }
 
 Type type_named(Text name) {
-  static constexpr std::pair<Text, Type> TYPES[] = {
-      {"b32", B32},       {"f32", F32},       {"s32", {'s', 32}},  {"s64", {'s', 64}},
-      {"b64", B64},       {"u32", {'u', 32}}, {"u64", {'u', 64}},  {"pred", PRED},
-      {"b16", {'b', 16}}, {"u16", {'u', 16}}, {"s16", {'s', 16}},  {"f64", F64},
-      {"b8", {'b', 8}},   {"u8", {'u', 8}},   {"s8", {'s', 8}},    {"f16", {'h', 16}},
-      {"bf16", {'g', 16}}, {"tf32", {'t', 32}}, {"f16x2", {'h', 16, true}}, {"bf16x2", {'g', 16, true}}};
+  static constexpr std::pair<Text, Type> TYPES[] = {{"b32", B32},
+                                                    {"f32", F32},
+                                                    {"s32", {'s', 32}},
+                                                    {"s64", {'s', 64}},
+                                                    {"b64", B64},
+                                                    {"u32", {'u', 32}},
+                                                    {"u64", {'u', 64}},
+                                                    {"pred", PRED},
+                                                    {"b16", {'b', 16}},
+                                                    {"u16", {'u', 16}},
+                                                    {"s16", {'s', 16}},
+                                                    {"f64", F64},
+                                                    {"b8", {'b', 8}},
+                                                    {"u8", {'u', 8}},
+                                                    {"s8", {'s', 8}},
+                                                    {"f16", {'h', 16}},
+                                                    {"bf16", {'g', 16}},
+                                                    {"tf32", {'t', 32}},
+                                                    {"f16x2", {'h', 16, true}},
+                                                    {"bf16x2", {'g', 16, true}}};
   for (auto& [known, type] : TYPES)
     if (known == name) return type;
   return {};
@@ -73,15 +87,16 @@ constexpr struct {
   const char* spelling;
   int target, version;
 } FEATURES[] = {
-    {"shfl.sync", 30, 60},       {"match.a", 70, 60},         {"ldmatrix", 75, 65},
-    {".m16n8k8", 75, 65},        {"tanh.approx", 75, 70},     {"ex2.approx.f16", 75, 70},
-    {".m16n8k16", 80, 70},       {"cp.async", 80, 70},        {"redux.sync", 80, 70},
-    {".tf32", 80, 70},           {".bf16", 80, 70},           {".NaN", 80, 70},
-    {"min.f16", 80, 70},         {"max.f16", 80, 70},         {".f16x2.f32", 80, 70},
-    {"cvt.f32.bf16", 80, 71},    {"add.rn.bf16", 90, 78},     {"sub.rn.bf16", 90, 78},
+    {"shfl.sync", 30, 60},    {"match.a", 70, 60},     {"ldmatrix", 75, 65},
+    {".m16n8k8", 75, 65},     {"tanh.approx", 75, 70}, {"ex2.approx.f16", 75, 70},
+    {".m16n8k16", 80, 70},    {"cp.async", 80, 70},    {"redux.sync", 80, 70},
+    {".tf32", 80, 70},        {".bf16", 80, 70},       {".NaN", 80, 70},
+    {"min.f16", 80, 70},      {"max.f16", 80, 70},     {".f16x2.f32", 80, 70},
+    {"cvt.f32.bf16", 80, 71}, {"add.rn.bf16", 90, 78}, {"sub.rn.bf16", 90, 78},
     {"mul.rn.bf16", 90, 78},
 };
-constexpr std::pair<int, int> FIRST_VERSIONS[] = {{70, 60}, {75, 63}, {80, 70}, {86, 71}, {89, 78}, {90, 78}};
+constexpr std::pair<int, int> FIRST_VERSIONS[] = {{70, 60}, {75, 63}, {80, 70},
+                                                  {86, 71}, {89, 78}, {90, 78}};
 
 void check_features(const Module& module) {
   if (!module.version || !module.target) throw BadPtx{"a module starts with .version and .target"};
@@ -89,9 +104,10 @@ void check_features(const Module& module) {
     if (module.target >= target && module.version < version)
       throw BadPtx{format("PTX %.1f has no sm_%d", module.version / 10., module.target)};
   for (auto& [spelling, target, version] : FEATURES)
-    if ((module.target < target || module.version < version) && strstr(module.text.c_str(), spelling))
-      throw BadPtx{format("%s needs sm_%d and PTX %.1f, and the module states sm_%d and PTX %.1f", spelling,
-                          target, version / 10., module.target, module.version / 10.)};
+    if ((module.target < target || module.version < version) &&
+        strstr(module.text.c_str(), spelling))
+      throw BadPtx{format("%s needs sm_%d and PTX %.1f, and the module states sm_%d and PTX %.1f",
+                          spelling, target, version / 10., module.target, module.version / 10.)};
 }
 
 // Blanks comments and debugging directives, none of which ends in a semicolon.
@@ -161,7 +177,8 @@ Module::Module(Text source) : text(source) {
       target = atoi(rest.data() + rest.find('_') + 1);
     } else if (!rest.starts_with(".address_size")) {
       end = rest.find_first_of("{;=");
-      if (end == Text::npos || rest[0] != '.') throw BadPtx{"cannot read `" + std::string(rest.substr(0, 60)) + "`"};
+      if (end == Text::npos || rest[0] != '.')
+        throw BadPtx{"cannot read `" + std::string(rest.substr(0, 60)) + "`"};
       Text head = rest.substr(0, end);
       if (rest[end] == '{') {
         size_t open = std::exchange(end, closing_brace(rest, end));
@@ -182,6 +199,6 @@ Module::Module(Text source) : text(source) {
   u32 most = version >= 81 ? 32764 : 4352;
   for (auto& [name, function] : functions)
     if (function.parameter_bytes > most)
-      throw BadPtx{format("%s has %u bytes of parameters, and the limit is %u", std::string(name).c_str(),
-                          function.parameter_bytes, most)};
+      throw BadPtx{format("%s has %u bytes of parameters, and the limit is %u",
+                          std::string(name).c_str(), function.parameter_bytes, most)};
 }

@@ -4,8 +4,6 @@
 
 namespace {
 
-constexpr int M = 16, N = 8;
-
 // How many elements a register holds, and their values.
 struct F16 {
   static constexpr int COUNT = 2;
@@ -24,31 +22,49 @@ struct Tf32 {
 // of A: one for the upper eight rows and one for the lower.
 template <class Format, int B_REGISTERS, bool HALF_SUMS>
 void multiply_fragments(Warp& warp, const Instruction& instruction, Mask) {
-  constexpr int COUNT = Format::COUNT, K = 4 * COUNT * B_REGISTERS, SUMS = HALF_SUMS ? 2 : 4;
-  const Operand *d = instruction.operands, *a = d + SUMS, *b = a + 2 * B_REGISTERS, *c = b + B_REGISTERS;
-  using Row = float __attribute__((vector_size(N * sizeof(float))));
-  float left[M][K];
-  Row right[K], sums[M];
-  EACH_LANE(lane) {
-    int group = lane / 4, place = lane % 4;
-    for (int r = 0; r < B_REGISTERS; r++)
-      for (int i = 0; i < COUNT; i++) {
-        int k = (4 * r + place) * COUNT + i;
-        left[group][k] = Format::element(warp.at<u32>(a[2 * r])[lane], i);
-        left[group + 8][k] = Format::element(warp.at<u32>(a[2 * r + 1])[lane], i);
-        right[k][group] = Format::element(warp.at<u32>(b[r])[lane], i);
+  constexpr int COUNT = Format::COUNT, SUMS = HALF_SUMS ? 2 : 4;
+  const Operand *d = instruction.operands, *a = d + SUMS, *b = a + 2 * B_REGISTERS,
+                *c = b + B_REGISTERS;
+  // Element i of a register, for all lanes.
+  auto unpack = [&](Operand operand, int i, float* __restrict values, auto format) {
+    const u32* bits = warp.at<u32>(operand);
+    EACH_LANE(lane) values[lane] = format.element(bits[lane], i);
+  };
+  // Element i of C or D is in the row `group + i / 2 * 8` and the column `2 * place + i % 2`.
+  using Group = float __attribute__((vector_size(4 * sizeof(float))));
+  Group sums[4][8];
+  for (int i = 0; i < 4; i++)
+    if (HALF_SUMS) unpack(c[i / 2], i % 2, reinterpret_cast<float*>(sums[i]), F16());
+    else memcpy(sums[i], warp.at<u32>(c[i]), sizeof sums[i]);
+  // In A and in B alike, element i of step r has the depth `(4 * r + place) * COUNT + i`. A lane's
+  // group is its row of A and its column of B.
+  for (int r = 0; r < B_REGISTERS; r++)
+    for (int i = 0; i < COUNT; i++) {
+      float left[2][8][4], right[8][4];
+      for (int lower : {0, 1}) unpack(a[2 * r + lower], i, left[lower][0], Format());
+      unpack(b[r], i, right[0], Format());
+      for (int odd : {0, 1}) {
+        Group columns[4];
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++)
+          columns[k] =
+              Group{right[odd][k], right[2 + odd][k], right[4 + odd][k], right[6 + odd][k]};
+        for (int lower : {0, 1})
+#pragma GCC unroll 8
+          for (int group = 0; group < 8; group++) {
+            const float* row = left[lower][group];
+            sums[2 * lower + odd][group] += row[0] * columns[0] + row[1] * columns[1] +
+                                            row[2] * columns[2] + row[3] * columns[3];
+          }
       }
-    for (int i = 0; i < 4; i++)
-      sums[group + i / 2 * 8][2 * place + i % 2] =
-          HALF_SUMS ? F16::element(warp.at<u32>(c[i / 2])[lane], i % 2) : warp.at<float>(c[i])[lane];
-  }
-  for (int k = 0; k < K; k++)
-    for (int row = 0; row < M; row++) sums[row] += left[row][k] * right[k];
-  EACH_LANE(lane) {
-    auto sum = [&](int i) { return sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]; };
-    for (int i = 0; i < SUMS; i++)
-      warp.at<u32>(d[i])[lane] = HALF_SUMS ? u32(to_f16(sum(2 * i + 1))) << 16 | to_f16(sum(2 * i)) : to_bits(sum(i));
-  }
+    }
+  auto results = reinterpret_cast<float (*)[LANES]>(sums);
+  for (int i = 0; i < SUMS; i++)
+    if (HALF_SUMS)
+      EACH_LANE(lane)
+        warp.at<u32>(d[i])[lane] =
+            u32(to_f16(results[2 * i + 1][lane])) << 16 | to_f16(results[2 * i][lane]);
+    else memcpy(warp.at<u32>(d[i]), results[i], sizeof results[i]);
   warp.block->counts.mma++;
 }
 
@@ -59,8 +75,10 @@ void matrix_multiply(Decoder& d) {
   d.require(d.type() == factor && d.type() == sum);
   Handler run = nullptr;
   if (sum == F32 && factor.kind == 't' && !deep) run = multiply_fragments<Tf32, 2, false>;
-  if (sum == F32 && factor.kind == 'g') run = deep ? multiply_fragments<Bf16, 2, false> : multiply_fragments<Bf16, 1, false>;
-  if (sum == F32 && factor.kind == 'h') run = deep ? multiply_fragments<F16, 2, false> : multiply_fragments<F16, 1, false>;
+  if (sum == F32 && factor.kind == 'g')
+    run = deep ? multiply_fragments<Bf16, 2, false> : multiply_fragments<Bf16, 1, false>;
+  if (sum == F32 && factor.kind == 'h')
+    run = deep ? multiply_fragments<F16, 2, false> : multiply_fragments<F16, 1, false>;
   if (sum.kind == 'h' && factor.kind == 'h' && deep) run = multiply_fragments<F16, 2, true>;
   size_t sums = sum == F32 ? 4 : 2, depth = deep || factor.kind == 't' ? 2 : 1;
   size_t sizes[] = {sums, 2 * depth, depth, sums};
@@ -77,17 +95,19 @@ void matrix_multiply(Decoder& d) {
 void load_matrices(Warp& warp, const Instruction& instruction, Mask) {
   int count = instruction.outputs;
   u64 addresses[LANES];
-  Packet rows[LANES];
+  u8* rows[LANES];
   addresses_of(warp, instruction.operands[count], instruction.offset, addresses);
-  load(warp, instruction, instruction.space, addresses, sizeof(Packet), ALL >> (LANES - 8 * count), rows, PLAIN);
+  load(warp, instruction, instruction.space, addresses, 16, ALL >> (LANES - 8 * count), rows,
+       PLAIN);
   for (int i = 0; i < count; i++) {
-    auto matrix = reinterpret_cast<const u16(*)[8]>(rows + 8 * i);
-    u32* result = warp.at<u32>(instruction.operands[i]);
-    EACH_LANE(lane) {
-      int group = lane / 4, first = lane % 4 * 2;
-      result[lane] = instruction.mode ? u32(matrix[first + 1][group]) << 16 | matrix[first][group]
-                                      : u32(matrix[group][first + 1]) << 16 | matrix[group][first];
-    }
+    u16 matrix[8][8], transposed[8][8];
+    for (int row = 0; row < 8; row++) memcpy(matrix[row], rows[8 * i + row], 16);
+    if (instruction.mode)
+      for (int row = 0; row < 8; row++)
+#pragma GCC unroll 8
+        for (int column = 0; column < 8; column++) transposed[row][column] = matrix[column][row];
+    memcpy(warp.at<u32>(instruction.operands[i]), instruction.mode ? transposed : matrix,
+           sizeof matrix);
   }
 }
 

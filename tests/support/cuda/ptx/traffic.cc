@@ -7,7 +7,7 @@ constexpr u32 SECTOR = 32, BANKS = 32;
 
 // Sorts the values and moves the distinct ones to the front. Returns how many those are.
 u32 distinct(u64* values, u32 count) {
-  std::sort(values, values + count);
+  if (!std::is_sorted(values, values + count)) std::sort(values, values + count);
   return std::unique(values, values + count) - values;
 }
 
@@ -42,13 +42,15 @@ void count_global(Counts& counts, const u64* addresses, u32 size, Mask mask, boo
   for (u32 i = 0; i < count; i++) sectors += !i || places[i] / SECTOR != places[i - 1] / SECTOR;
   (writes ? counts.store_requests : counts.load_requests)++;
   (writes ? counts.store_sectors : counts.load_sectors) += sectors;
-  (writes ? counts.least_store_sectors : counts.least_load_sectors) += (count * size + SECTOR - 1) / SECTOR;
+  (writes ? counts.least_store_sectors : counts.least_load_sectors) +=
+      (count * size + SECTOR - 1) / SECTOR;
   (writes ? counts.store_bytes : counts.load_bytes) += count * size;
 }
 
 }  // namespace
 
-void count_access(Counts& counts, Space space, const u64* addresses, u32 size, Mask mask, bool writes) {
+void count_access(Counts& counts, Space space, const u64* addresses, u32 size, Mask mask,
+                  bool writes) {
   if (space == Space::shared) return count_shared(counts, addresses, size, mask);
   if (space == Space::global) return count_global(counts, addresses, size, mask, writes);
   counts.local_requests++;

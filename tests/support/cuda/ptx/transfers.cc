@@ -23,14 +23,21 @@ u32 manner_named(Decoder& d) {
 template <class T>
 void load_elements(Warp& warp, const Instruction& instruction, Mask mask) {
   u64 addresses[LANES];
-  Packet data[LANES];
+  u8* places[LANES];
   addresses_of(warp, instruction.operands[instruction.outputs], instruction.offset, addresses);
-  load(warp, instruction, instruction.space, addresses, instruction.size, mask, data, instruction.mode);
+  load(warp, instruction, instruction.space, addresses, instruction.size, mask, places,
+       instruction.mode);
   for (int i = 0; i < instruction.outputs; i++) {
     Operand to = instruction.operands[i];
-    auto element = [&](int lane) { return reinterpret_cast<T*>(data[lane].bytes)[i]; };
-    if (mask == ALL && !to.wide) EACH_LANE(lane) warp.at<u32>(to)[lane] = element(lane);
-    else EACH_ACTIVE(lane, mask) warp.set(to, lane, element(lane));
+    auto element = [&](int lane) { return reinterpret_cast<T*>(places[lane])[i]; };
+    if (to.wide) {
+      EACH_ACTIVE(lane, mask) warp.at<u64>(to)[lane] = element(lane);
+      continue;
+    }
+    u32 scratch[LANES], *values = mask == ALL ? warp.at<u32>(to) : scratch;
+#pragma GCC unroll 8
+    EACH_LANE(lane) values[lane] = element(lane);
+    if (mask != ALL) warp.put(to, scratch, mask);
   }
 }
 
@@ -42,9 +49,13 @@ void store_elements(Warp& warp, const Instruction& instruction, Mask mask) {
   addresses_of(warp, instruction.operands[count], instruction.offset, addresses);
   for (int i = 0; i < count; i++) {
     Operand from = instruction.operands[i];
-    EACH_LANE(lane) reinterpret_cast<T*>(data[lane].bytes)[i] = warp.get(from, lane);
+    const u8* values = warp.at<u8>(from);
+    const u32 step = from.wide ? 8 : 4;
+#pragma GCC unroll 8
+    EACH_LANE(lane) memcpy(data[lane].bytes + i * sizeof(T), values + lane * step, sizeof(T));
   }
-  store(warp, instruction, instruction.space, addresses, instruction.size, mask, data, instruction.mode);
+  store(warp, instruction, instruction.space, addresses, instruction.size, mask, data,
+        instruction.mode);
 }
 
 template <class T>
@@ -56,7 +67,8 @@ void load_parameter(Warp& warp, const Instruction& instruction, Mask mask) {
     Operand to = instruction.operands[i];
     T value = reinterpret_cast<const T*>(&parameters[instruction.offset])[i];
     if (mask == ALL && to.wide) std::fill_n(warp.at<u64>(to), LANES, value);
-    else EACH_ACTIVE(lane, mask) warp.set(to, lane, value);
+    else
+      EACH_ACTIVE(lane, mask) warp.set(to, lane, value);
   }
 }
 
@@ -76,16 +88,21 @@ void load_or_store(Decoder& d) {
   for (Text part : d.parts(!loads)) elements.push_back(d.value(part, t));
   u32 size = count * t.bits / 8;
   d.require(elements.size() == count && size <= sizeof(Packet));
-  if (s64 offset = loads && space == Space::local && d.argument(1)[1] != '%' ? d.kernel_parameter(1) : -1; offset >= 0) {
-    Instruction& instruction = d.emit(by_element(t, []<class T>(T) { return load_parameter<T>; }), elements, {});
+  if (s64 offset =
+          loads && space == Space::local && d.argument(1)[1] != '%' ? d.kernel_parameter(1) : -1;
+      offset >= 0) {
+    Instruction& instruction =
+        d.emit(by_element(t, []<class T>(T) { return load_parameter<T>; }), elements, {});
     instruction.offset = offset;
     instruction.size = size;
     return;
   }
   auto [base, offset] = d.address(loads);
   if (!loads) elements.push_back(base);
-  Instruction& instruction = loads ? d.emit(by_element(t, []<class T>(T) { return load_elements<T>; }), elements, {base})
-                                   : d.emit(by_element({'u', t.bits}, []<class T>(T) { return store_elements<T>; }), {}, elements);
+  Instruction& instruction =
+      loads ? d.emit(by_element(t, []<class T>(T) { return load_elements<T>; }), elements, {base})
+            : d.emit(by_element({'u', t.bits}, []<class T>(T) { return store_elements<T>; }), {},
+                     elements);
   instruction.space = space;
   instruction.size = size;
   instruction.offset = offset;
@@ -115,20 +132,24 @@ template <class T>
 void update_atomically(Warp& warp, const Instruction& instruction, Mask mask) {
   auto& operands = instruction.operands;
   u64 addresses[LANES];
+  u8* places[LANES];
   Packet data[LANES];
   addresses_of(warp, operands[1], instruction.offset, addresses);
   for (int lane = LANES; lane--;) {
     if (!(mask >> lane & 1)) continue;
-    load(warp, instruction, instruction.space, addresses, sizeof(T), 1u << lane, data, ATOMIC | UNCOUNTED);
-    T& value = *reinterpret_cast<T*>(data[lane].bytes);
-    T old = value;
-    value = combine<T>(Atomic(instruction.mode), old, warp.get(operands[2], lane), warp.get(operands[3], lane));
-    store(warp, instruction, instruction.space, addresses, sizeof(T), 1u << lane, data, ATOMIC | UNCOUNTED);
+    load(warp, instruction, instruction.space, addresses, sizeof(T), 1u << lane, places,
+         ATOMIC | UNCOUNTED);
+    T old = *reinterpret_cast<T*>(places[lane]);
+    *reinterpret_cast<T*>(data[lane].bytes) = combine<T>(
+        Atomic(instruction.mode), old, warp.get(operands[2], lane), warp.get(operands[3], lane));
+    store(warp, instruction, instruction.space, addresses, sizeof(T), 1u << lane, data,
+          ATOMIC | UNCOUNTED);
     warp.set(operands[0], lane, old);
   }
   if (warp.block->watch.counts)
-    count_access(warp.block->counts, instruction.space == Space::generic ? Space::global : instruction.space,
-                 addresses, sizeof(T), mask, true);
+    count_access(warp.block->counts,
+                 instruction.space == Space::generic ? Space::global : instruction.space, addresses,
+                 sizeof(T), mask, true);
 }
 
 void atomic(Decoder& d) {
@@ -160,32 +181,41 @@ void start_copy(Warp& warp, const Instruction& instruction, Mask mask) {
   const u32* wanted = warp.at<u32>(instruction.operands[2]);
   Mask whole = 0, some = 0;
   EACH_ACTIVE(lane, mask) {
-    if (wanted[lane] > instruction.size) warp.crash(ILLEGAL_INSTRUCTION, "src-size exceeds cp-size", instruction, lane);
-    if (wanted[lane] && from[lane] % instruction.size) warp.crash(MISALIGNED, "the source is misaligned", instruction, lane);
+    if (wanted[lane] > instruction.size)
+      warp.crash(ILLEGAL_INSTRUCTION, "src-size exceeds cp-size", instruction, lane);
+    if (wanted[lane] && from[lane] % instruction.size)
+      warp.crash(MISALIGNED, "the source is misaligned", instruction, lane);
     whole |= Mask(wanted[lane] == instruction.size) << lane;
     some |= Mask(wanted[lane] > 0) << lane;
   }
-  load(warp, instruction, Space::global, from, instruction.size, whole, copy.data, UNCOUNTED);
-  Packet scratch[LANES];
+  u8* places[LANES];
+  load(warp, instruction, Space::global, from, instruction.size, whole, places, UNCOUNTED);
+  EACH_ACTIVE(lane, whole) memcpy(copy.data[lane].bytes, places[lane], instruction.size);
   EACH_ACTIVE(lane, some & ~whole) {
     for (u32 i = 0; i < wanted[lane]; i++, from[lane]++) {
-      load(warp, instruction, Space::global, from, 1, 1u << lane, scratch, UNCOUNTED);
-      copy.data[lane].bytes[i] = scratch[lane].bytes[0];
+      load(warp, instruction, Space::global, from, 1, 1u << lane, places, UNCOUNTED);
+      copy.data[lane].bytes[i] = *places[lane];
     }
     from[lane] -= wanted[lane];
   }
-  if (some && warp.block->watch.counts) count_access(warp.block->counts, Space::global, from, instruction.size, some, false);
-  memset(scratch, GARBAGE, sizeof scratch);
-  store(warp, instruction, Space::shared, copy.to, instruction.size, mask, scratch, UNCOUNTED);
+  if (some && warp.block->watch.counts)
+    count_access(warp.block->counts, Space::global, from, instruction.size, some, false);
+  Packet garbage[LANES];
+  memset(garbage, GARBAGE, sizeof garbage);
+  store(warp, instruction, Space::shared, copy.to, instruction.size, mask, garbage, UNCOUNTED);
 }
 
-void commit_copies(Warp& warp, const Instruction&, Mask mask) { EACH_ACTIVE(lane, mask) warp.committed[lane]++; }
+void commit_copies(Warp& warp, const Instruction&, Mask mask) {
+  EACH_ACTIVE(lane, mask) warp.committed[lane]++;
+}
 
 void await_copies(Warp& warp, const Instruction& instruction, Mask mask) {
   for (AsyncCopy& copy : warp.copies) {
     Mask due = 0;
-    EACH_ACTIVE(lane, mask & copy.lanes) due |= Mask(warp.committed[lane] - copy.group[lane] > instruction.mode) << lane;
-    store(warp, *copy.instruction, Space::shared, copy.to, copy.instruction->size, due, copy.data, PLAIN);
+    EACH_ACTIVE(lane, mask & copy.lanes)
+      due |= Mask(warp.committed[lane] - copy.group[lane] > instruction.mode) << lane;
+    store(warp, *copy.instruction, Space::shared, copy.to, copy.instruction->size, due, copy.data,
+          PLAIN);
     copy.lanes &= ~due;
   }
   std::erase_if(warp.copies, [](const AsyncCopy& copy) { return !copy.lanes; });

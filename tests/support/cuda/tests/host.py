@@ -17,8 +17,8 @@ def entry(body: str, name: str = "main", directives: str = "") -> str:
     pointers = "".join(
         f"ld.param.u64 %x{i}, [p{i}]; mad.wide.u32 %y{i}, %t, 4, %x{i};\n" for i in range(4)
     )
-    return f""".visible .entry {name}(.param .u64 p0, .param .u64 p1, .param .u64 p2, .param .u64 p3)
-    {directives} {{
+    return f""".visible .entry {name}
+    (.param .u64 p0, .param .u64 p1, .param .u64 p2, .param .u64 p3) {directives} {{
     .reg .b64 %x<4>, %y<4>, %d<8>; .reg .b32 %t, %b, %s, %r<16>; .reg .pred %p<4>;
     .shared .align 16 .b8 tile[8192];
     mov.u32 %t, %tid.x; mov.u32 %b, %ctaid.x; mov.u32 %s, tile; mad.lo.u32 %s, %t, 4, %s;

@@ -237,6 +237,19 @@ def test_an_instruction_computes_what_the_manual_says(host, statement, types, re
         assert not wrong
 
 
+def test_every_f16_and_every_tie_between_two_converts_as_in_numpy(host):
+    index = "mad.lo.u32 %r0, %b, 256, %t; mad.wide.u32 %d0, %r0, 4, %x0; .reg .b16 half;"
+    body = "ld.global.f32 %r1, [%d0]; cvt.rn.f16.f32 half, %r1; cvt.f32.f16 %r1, half;"
+    function = host.kernel(index + body + "st.global.f32 [%d0], %r1;")
+    with np.errstate(all="ignore"):
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+        ties = (halves + np.roll(halves, 1)) / 2
+        values = np.stack([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
+        expected = values.astype(np.float16).astype(np.float32)
+    (actual,) = host.run(function, values, grid=values.size // 256, block=256)
+    np.testing.assert_array_equal(actual, expected)
+
+
 def test_nvidias_assembler_takes_every_case(assemble):
     kernels = (entry(kernel_of(*case[:2]), f"case{i}") for i, case in enumerate(CASES))
     assert assemble(HEADER + "".join(kernels))

@@ -125,6 +125,15 @@ def test_nodes_with_no_path_between_them_race_and_run_backwards(host, joined):
     assert ["the graph does not order" in fault for fault in found] == [True] * (not joined)
 
 
+def test_a_write_races_with_a_read_at_the_start_of_another_branch(host):
+    function, a, b, c = host.kernel(INCREMENT), zeros(host), zeros(host), zeros(host)
+    update, reader, follower = (kernel_node(function, *pair) for pair in [(a, a), (a, b), (b, c)])
+    graph, _ = graph_of(host, [(update, []), (reader, []), (follower, [1])])
+    with cuda.faults() as found:
+        host.GraphLaunch(instantiated(host, graph), None)
+    assert ["races with a read by a node" in fault for fault in found] == [True]
+
+
 @pytest.mark.parametrize("joined", [True, False])
 def test_a_fill_in_a_graph_races_too(host, joined):
     a, b = zeros(host), zeros(host)

@@ -33,7 +33,8 @@ CASES = {
     "index by eights": (shuffle("idx", 10, 0x181F), VALUES[LANE // 8 * 8 + 2]),
     "ballot": ("setp.gt.u32 %p0, %r0, 6; vote.sync.ballot.b32 %r1, %p0, -1;", bits(VALUES > 6)),
     "any but not all": (
-        """setp.eq.u32 %p0, %t, 9; vote.sync.any.pred %p1, %p0, -1; vote.sync.all.pred %p2, !%p0, -1;
+        """setp.eq.u32 %p0, %t, 9; vote.sync.any.pred %p1, %p0, -1;
+        vote.sync.all.pred %p2, !%p0, -1;
         selp.u32 %r1, 1, 0, %p1; @%p2 mov.u32 %r1, 2;""",
         1,
     ),
