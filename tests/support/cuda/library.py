@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +34,9 @@ def unavailable() -> str | None:
     on_cuda = os.environ.get("TEST_TARGET", "").startswith("cuda")
     if os.environ.get("GPU_KIT") or (on_cuda and Path("/dev/nvidiactl").exists()):
         return "the tests are running on a real GPU"
+    with suppress(OSError):
+        if not hasattr(ctypes.CDLL(NAME, os.RTLD_NOLOAD), "standin_set"):
+            return "NVIDIA's own driver is already loaded"
     if not shutil.which(_COMPILER[0]):
         return "the CUDA stand-in needs a C++ compiler"
     if not (find_spec("nvidia") and find_spec("nvidia.cuda_runtime")):
@@ -50,11 +54,9 @@ def _compile(folder: Path) -> None:
         compilers.append(subprocess.Popen(command, cwd=folder))
     if any([compiler.wait() for compiler in compilers]):  # noqa: C419
         raise RuntimeError("The CUDA stand-in does not compile.")
-    link = [*_COMPILER, "-shared", "-Wl,-z,defs,-Bsymbolic"]
-    objects = [f"{unit}.o" for unit in _UNITS]
-    subprocess.run([*link, *objects, f"-Wl,-soname,{NAME}", "-o", NAME], cwd=folder, check=True)
-    alias = ["-Wl,--no-as-needed,-soname,libcuda.so,-rpath,$ORIGIN", NAME, "-o", "libcuda.so"]
-    subprocess.run([*link, *alias], cwd=folder, check=True)
+    (folder / "linked").mkdir()
+    link = [*_COMPILER, "-shared", f"-Wl,-z,defs,-Bsymbolic,-soname,{NAME}", "-o", f"linked/{NAME}"]
+    subprocess.run([*link, *(f"{unit}.o" for unit in _UNITS)], cwd=folder, check=True)
 
 
 def built() -> Path:
@@ -73,11 +75,7 @@ def built() -> Path:
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=_CACHE) as scratch:
                 _compile(Path(scratch))
-                products = Path(scratch, "products")
-                products.mkdir()
-                for path in Path(scratch).glob("libcuda.*"):
-                    path.rename(products / path.name)
-                products.rename(folder)
+                Path(scratch, "linked").rename(folder)
     return folder
 
 
@@ -88,7 +86,6 @@ def install() -> ctypes.CDLL:
     searched = os.environ.get("LD_LIBRARY_PATH")
     os.environ["LD_LIBRARY_PATH"] = f"{folder}:{searched}" if searched else str(folder)
     library = ctypes.CDLL(str(folder / NAME))
-    ctypes.CDLL(str(folder / "libcuda.so"))
     library.standin_set.argtypes = [ctypes.c_char_p, ctypes.c_int64]
     library.standin_fail.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
     library.standin_set.restype = library.standin_fail.restype = ctypes.c_int64

@@ -79,8 +79,15 @@ void locate(Access& access, const u64* __restrict addresses) {
   access.high = high;
 }
 
-// Checks and counts an access, and finds where each lane's bytes are. There is data for a store.
-void resolve(Warp& warp, const Instruction& instruction, Space space, const u64* addresses,
+template <u32 SIZE>
+void scatter(u8* const* places, const Packet* data, Mask mask) {
+  EACH_ACTIVE(lane, mask) memcpy(places[lane], data[lane].bytes, SIZE);
+}
+constexpr decltype(&scatter<1>) SCATTERS[] = {scatter<1>, scatter<2>, scatter<4>, scatter<8>,
+                                              scatter<16>};
+
+// Checks and counts an access, finds where each lane's bytes are, and stores the data if any.
+void perform(Warp& warp, const Instruction& instruction, Space space, const u64* addresses,
              u32 size, Mask mask, const Packet* data, u32 manner, u8** __restrict places) {
   Block& block = *warp.block;
   for (Mask left = mask; left;) {
@@ -92,32 +99,27 @@ void resolve(Warp& warp, const Instruction& instruction, Space space, const u64*
       EACH_LANE(lane) places[lane] = bytes + (access.offsets[lane] + lane * frame);
     else
       EACH_ACTIVE(lane, access.lanes) places[lane] = bytes + (access.offsets[lane] + lane * frame);
-    if (block.watch.races && access.region) data ? check_write(access, data) : check_read(access);
+    bool checked = block.watch.races && access.region;
+    if (!data && checked) check_read(access);
+    if (data && checked) check_and_write(access, data);
+    if (data && !checked) SCATTERS[__builtin_ctz(size)](places, data, access.lanes);
     if (block.watch.counts && !(manner & UNCOUNTED))
       count_access(block.counts, access.space, addresses, size, access.lanes, data);
     left &= ~access.lanes;
   }
 }
 
-template <u32 SIZE>
-void scatter(u8* const* places, const Packet* data, Mask mask) {
-  EACH_ACTIVE(lane, mask) memcpy(places[lane], data[lane].bytes, SIZE);
-}
-
 }  // namespace
 
 void load(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size,
           Mask mask, u8** places, u32 manner) {
-  resolve(warp, instruction, space, addresses, size, mask, nullptr, manner, places);
+  perform(warp, instruction, space, addresses, size, mask, nullptr, manner, places);
 }
 
 void store(Warp& warp, const Instruction& instruction, Space space, const u64* addresses, u32 size,
            Mask mask, const Packet* data, u32 manner) {
-  static constexpr decltype(&scatter<1>) BY_SIZE[] = {scatter<1>, scatter<2>, scatter<4>,
-                                                      scatter<8>, scatter<16>};
   u8* places[LANES];
-  resolve(warp, instruction, space, addresses, size, mask, data, manner, places);
-  BY_SIZE[__builtin_ctz(size)](places, data, mask);
+  perform(warp, instruction, space, addresses, size, mask, data, manner, places);
 }
 
 void addresses_of(const Warp& warp, Operand base, s64 offset, u64* __restrict addresses) {

@@ -181,10 +181,9 @@ void check_recent_write(const Access& access, const Moment& now, u64 write, u32 
 }
 
 // Returns the write's stamp. A write that changes nothing can do no harm.
-u64 check_recent_use(const Access& access, const Moment& now, Cell cell, u32 lane, const u8* old,
-                     const u8* data, u32 count) {
+u64 check_recent_use(const Access& access, const Moment& now, Cell cell, u32 lane, bool changes) {
   bool after_write = now.races(cell.write, lane), after_read = now.races(cell.read, lane);
-  if ((after_write || after_read) && memcmp(old, data, count))
+  if ((after_write || after_read) && changes)
     report(access, after_write ? "a write races with a write" : "a write races with a read",
            after_write ? cell.write : cell.read, lane);
   return now.stamp | lane | (after_write ? MANY_LANES : 0);
@@ -216,10 +215,11 @@ void check_read(const Access& access) {
               });
 }
 
-void check_write(const Access& access, const Packet* data) {
+void check_and_write(const Access& access, const Packet* data) {
   ReadLog& log = log_of(access);
   const Moment now(access);
   const Region& region = *access.region;
+  u8* const bytes = region.bytes;
   bool was_read = false;
   each_line(access, [&, generation = log.generation, tick = ticks](Line& line) {
     was_read |= line.generation == generation;
@@ -230,11 +230,12 @@ void check_write(const Access& access, const Packet* data) {
   EACH_ACTIVE(lane, access.lanes) {
     u64 offset = access.start + access.offsets[lane], own = stamp | lane;
     each_cell(region, offset, access.size, [&](Cell& cell, u32 at, u32 count) {
+      u8* to = bytes + offset + at;
+      const u8* from = data[lane].bytes + at;
       bool plain =
           (cell.write < horizon || cell.write == own) && (cell.read < horizon || cell.read == own);
-      cell.write = plain ? own
-                         : check_recent_use(access, now, cell, lane, region.bytes + offset + at,
-                                            data[lane].bytes + at, count);
+      cell.write = plain ? own : check_recent_use(access, now, cell, lane, memcmp(to, from, count));
+      memcpy(to, from, count);
     });
   }
 }

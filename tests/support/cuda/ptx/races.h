@@ -25,8 +25,8 @@ struct Access {
 };
 
 void check_read(const Access&);
-// Call this before the data is stored.
-void check_write(const Access&, const Packet* data);
+// Also stores the data, since each lane's check depends on what the lanes before it stored.
+void check_and_write(const Access&, const Packet* data);
 // Tells the check that a launch starts, or that a block's threads have all met.
 void begin_launch(const Block&);
 void forget_shared_reads();

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -284,6 +285,13 @@ cu.cuInit(0); cu.cuDevicePrimaryCtxRetain(c.byref(p), 0); cu.cuCtxSetCurrent(p)
 assert not cu.cuMemAlloc_v2(c.byref(p), c.c_size_t(4))
 c.string_at(p, 4)"""
     assert child(code) == -signal.SIGSEGV
+
+
+def test_nvidias_runtime_finds_no_gpu_so_a_cuda_build_of_torch_stays_on_the_cpu():
+    files = metadata.files("nvidia-cuda-runtime-cu12")
+    (runtime,) = (str(each.locate()) for each in files if each.name.startswith("libcudart.so"))
+    code = f"assert c.CDLL({runtime!r}).cudaGetDeviceCount(c.byref(p)) and not p"
+    assert child(code) == 0
 
 
 def test_cuda_does_not_survive_a_fork():

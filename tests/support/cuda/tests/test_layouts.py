@@ -39,7 +39,7 @@ WRONG_MMA = [
 WRONG_STAGING = [
     swapped(r"ldmatrix\S*x4", 0, 1, 2),
     replaced(r"cp\.async\.wait_group\s+\d+", "cp.async.wait_group 9"),
-    replaced(r"(cp\.async\.cg.*0x10),.*;", r"\1, 12;"),
+    replaced(r"(cp\.async\.cg.*0x10), (.*);", r"min.u32 \2, \2, 12; \1, \2;"),
 ]
 
 
