@@ -5,8 +5,9 @@ import sys
 
 from tests.support.cuda import faults
 
-if len(sys.argv) < 2:
-    sys.exit(__doc__)
-with faults() as found:
-    status = subprocess.call(sys.argv[1:])
-sys.exit(status or (f"The CUDA stand-in saw {len(found)} faults." if found else 0))
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    with faults() as found:
+        status = subprocess.call(sys.argv[1:])
+    sys.exit(status or (f"The CUDA stand-in saw {len(found)} faults." if found else 0))
