@@ -63,8 +63,9 @@ class Model:
     """A loaded brick, which serves and trains without torch. Get one from `firebrick.load`.
 
     Calls mirror the examples that the brick was built with. Arrays may be numpy's or anything with
-    DLPack, and are cast to the example's dtype; results are numpy arrays that you own. Any thread
-    may call a model, which takes one call at a time. Clones run in parallel. `with` closes it.
+    DLPack, and are cast to the example's dtype; results are numpy arrays that you own. If an input
+    is on the model's GPU, they stay there too, and pass by DLPack. Any thread may call a model,
+    which takes one call at a time. Clones run in parallel. `with` closes it.
 
     The training calls and settings here are those of a brick's only objective, and `Trainer` has
     their details. They raise BrickError if the brick has no objective, and InputError if it has

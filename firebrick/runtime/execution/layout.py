@@ -59,12 +59,18 @@ class Layouts:
             )
         )
 
-    def at(self, table: Table, reach: Bytes, elsewhere: Container[tuple[bool, int]] = ()) -> Layout:
-        """`elsewhere` has (whether it is an input, its number) of each array that needs no view."""
+    def at(
+        self,
+        table: Table,
+        reach: Bytes,
+        but_inputs: Container[int] = (),
+        but_outputs: Container[int] = (),
+    ) -> Layout:
+        """The inputs and outputs with the last two arguments' numbers are `Elsewhere`."""
 
         def view(is_input: bool, number: int, at: int, dtype: np.dtype, free: Sequence[int]) -> Any:
             shape = [sizes.evaluate(size, table) for size in free]
-            if (is_input, number) in elsewhere:
+            if number in (but_inputs if is_input else but_outputs):
                 return Elsewhere(tuple(shape), dtype)
             return np.ndarray(shape, dtype, reach(at, math.prod(shape) * dtype.itemsize, is_input))
 

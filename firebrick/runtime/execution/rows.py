@@ -64,12 +64,12 @@ class Rows:
         def cut(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
             if count == size:
                 return array[*before, start : start + size]
-            if not count:
-                return np.zeros(_with(shape, self._axis, size), array.dtype)
-            # Padding repeats a real row, as zeros could be an invalid index.
-            return np.asarray(array).take(
-                np.minimum(np.arange(size), count - 1) + start, self._axis
-            )
+            if count:  # padding repeats a real row, as zeros could be an invalid index
+                rows = np.minimum(np.arange(size), count - 1)
+                padded = np.asarray(array[*before, start:]).take(rows, self._axis)
+            else:
+                padded = np.zeros(_with(shape, self._axis, size), array.dtype)
+            return placed_like([padded], [array])[0]
 
         program, arrays, whole = option.whole
         triples = zip(arrays, whole.shapes, option.has_rows, strict=True)

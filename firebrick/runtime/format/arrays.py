@@ -30,7 +30,7 @@ def materialised(value: Any) -> Any:
 
 
 def placed_like(results: Sequence[np.ndarray], inputs: Iterable[Any]) -> Sequence[Any]:
-    """Results that were put together on the host. If an input is on a GPU, they go there too."""
+    """Arrays that were put together on the host. If an input is on a GPU, they go there too."""
     there = next((each for each in inputs if not isinstance(each, np.ndarray)), None)
     return results if there is None else list(map(there.beside, results))
 
@@ -49,17 +49,21 @@ def as_array(value: Any, name: str) -> np.ndarray:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        problem = f"cannot be read as an array on the CPU: {error}"
-        if gpu_of(value) is not None:
-            problem = (
-                "is on a GPU, and here it must be on the host. Copy it there, as with .cpu(). Only "
-                'the calls of a model that is loaded with device="cuda" take it where it is.'
-            )
-        raise InputError(f"{name} {problem}") from error
+        _refuse_gpu(value, name)
+        raise InputError(f"{name} cannot be read as an array on the CPU: {error}") from error
     if (array := widened(array)).dtype.kind not in "biufc":
+        _refuse_gpu(value, name)
         found = f"an array of {array.dtype}" if array.ndim else repr(value)
         raise InputError(f"{name} must be an array of numbers; got {found}.")
     return array
+
+
+def _refuse_gpu(value: Any, name: str) -> None:
+    if gpu_of(value) is not None:
+        raise InputError(
+            f"{name} is on a GPU, and here it must be on the host. Copy it there, as with .cpu(). "
+            'Only calls of a model on "cuda" read it where it is, unless the brick is of format 1.'
+        )
 
 
 def is_inexact(dtype: np.dtype) -> bool:

@@ -73,6 +73,12 @@ class Storage:
             yield piece
             self.write(start, piece)
 
+    def multiply(self, dtype: np.dtype, factor: float, executor: Executor) -> None:
+        """Scale it in place by a factor that is not negative. A factor of 0 also clears NaN."""
+        for piece in self.changing():
+            values = piece.view(dtype)
+            values[:] = factor and factor * values
+
     def copy_to(self, zeros: "Storage") -> None:
         """Copy into a storage of zeros. Pieces of zeros are skipped, so they take no memory."""
         zeros.encoding = self.encoding

@@ -90,6 +90,10 @@ class FlatKernels:
     def dtype(self, index: int) -> np.dtype:
         return self._bucket(index).dtype
 
+    def multiply(self, index: int, gradient: Storage, factor: float) -> None:
+        if factor != 1:
+            gradient.multiply(self.dtype(index), factor, self._executor)
+
     def square(self, index: int, gradient: Storage) -> None:
         """Fills in this bucket's part of `squares`."""
         bucket = self._bucket(index)

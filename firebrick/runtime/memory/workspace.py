@@ -116,5 +116,6 @@ class Workspace:
         self.steps.clear()
         self._bound_programs.clear()
         self._gradients.clear()
+        self.executor.forget()
         self._sparse = None
         del self._arena, self._window, self.kernels, self.tensor_updates

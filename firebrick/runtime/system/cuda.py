@@ -24,7 +24,7 @@ LEAST_DRIVER = 11060  # the first that reads the version of PTX that IREE writes
 
 OUT_OF_MEMORY, UNSUPPORTED_PTX_VERSION, NOT_SUPPORTED = 2, 222, 801
 # The errors after which the driver refuses all work in the context, until the process ends.
-_STICKY = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
+STICKY = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _ADVICE = {
     3: "CUDA does not work in a process that was forked after its parent had used it",
     34: "the library that was found is the toolkit's stub, and not the driver",
@@ -133,13 +133,9 @@ def _addresses() -> dict[str, int]:
 
 
 class Library:
-    """The driver's functions as attributes. They raise MemoryError or DeviceError.
-
-    `lost` is the message of the error that ended the context, if one has.
-    """
+    """The driver's functions as attributes. They raise MemoryError or DeviceError."""
 
     def __init__(self) -> None:
-        self.lost: str | None = None
         self.unchecked: dict[str, Any] = {}
         for name, address in _addresses().items():
             kind = ctypes.CFUNCTYPE(c_int, *SIGNATURES[name])
@@ -153,15 +149,13 @@ class Library:
     def _error(self, function: str, status: int) -> Exception:
         self.unchecked["cuGetErrorName"](status, name := c_char_p())
         problem = f"{function} failed with {name.value.decode() if name.value else status}"
-        if status in _STICKY and not self.lost:
-            self.lost = (
+        if status in STICKY:
+            problem = (
                 f"The GPU has faulted: {problem}. The cause is in a kernel that ran earlier, in "
                 "Firebrick or another library, or in the hardware. CUDA now refuses all work on "
                 "this GPU until the process ends, so what was in its memory is lost. Models on the "
                 "CPU still work. Start a new process, and load the last saved brick or state."
             )
-        if self.lost:
-            return DeviceError(self.lost, status)
         if status == OUT_OF_MEMORY:
             return MemoryError(problem)
         return DeviceError(

@@ -169,6 +169,9 @@ class Executor:
         """
         deque(starmap(operator.call, [beginning, *calls]), maxlen=0)
 
+    def forget(self) -> None:
+        """Frees what it keeps for the calls that it has prepared. None of them is made again."""
+
     def _load(self, threads: int) -> tuple[Any, Any]:
         if threads not in self._loaded:
             device = self._device(threads)

@@ -14,7 +14,7 @@ from firebrick.runtime.memory.workspace import Workspace
 from firebrick.runtime.results import Evaluation, Step
 from firebrick.runtime.system.iree import DeferredCall
 from firebrick.runtime.system.threads import run_uninterrupted
-from firebrick.runtime.training.accumulation import Accumulated, copy_of_latest, multiply
+from firebrick.runtime.training.accumulation import Accumulated, copy_of_latest
 from firebrick.runtime.training.gradients import differentiate, square
 from firebrick.runtime.training.objective_state import ObjectiveState
 from firebrick.runtime.training.step import NO_REDUCTION, GradientSource, take_step
@@ -63,7 +63,7 @@ def accumulate(
     calls = list(program.commit(staged))
     for bucket in buckets:
         if bucket not in started:
-            multiply(totals[bucket], workspace.kernels.dtype(bucket), factor)
+            workspace.kernels.multiply(bucket, totals[bucket], factor)
         elif factor:  # a batch with no weight may have the gradient 0 / 0
             calls += workspace.kernels.add(bucket, totals[bucket], into[bucket], factor)
     result = Evaluation(reducer.mean_loss(loss, share), aux)
@@ -156,7 +156,7 @@ class SumWithLastBatch(AccumulatedSum):
         written = {bucket: copy_of_latest(state, bucket) for bucket in spec["writes"]}
         workspace.executor.run(program.commit(written))
         for bucket in buckets:
-            multiply(own[bucket], workspace.kernels.dtype(bucket), share * before.factor(weight))
+            workspace.kernels.multiply(bucket, own[bucket], share * before.factor(weight))
             if bucket in totals:
                 run_uninterrupted(workspace.kernels.add(bucket, own[bucket], totals[bucket]))
         after = before.plus(Evaluation(self._reducer.mean_loss(loss, share), aux), buckets, weight)

@@ -5,10 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from firebrick.runtime.format.brick import STAGED, TOTAL, MomentKey
-from firebrick.runtime.format.storage import Resident, Storage
+from firebrick.runtime.format.storage import Resident
 from firebrick.runtime.results import Evaluation
 from firebrick.runtime.state.state import State
 
@@ -58,13 +56,6 @@ class Accumulated:
 
 def total_keys(objective: str, accumulated: Accumulated) -> list[MomentKey]:
     return [(objective, TOTAL, bucket) for bucket in sorted(accumulated.buckets)]
-
-
-def multiply(gradient: Storage, dtype: np.dtype, factor: float) -> None:
-    """Scales a gradient in place. A factor of 0 also clears NaN."""
-    for piece in gradient.changing() if factor != 1 else ():
-        values = piece.view(dtype)
-        values[:] = factor and factor * values
 
 
 def copy_of_latest(state: State, bucket: int) -> Resident:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from firebrick.runtime import manifest
 from firebrick.runtime.errors import BrickError, InputError, StateError
 from firebrick.runtime.execution.signatures import Match, Signatures
@@ -57,6 +59,7 @@ class Stepper:
         )
         in_backward = self._session.budget.ladder.choices.in_backward
         self._repeat: Repeat | None = None
+        self._repeat_on_gpu: Repeat | None = None
         self._one_batch_step: Callable[..., Step] = backward_step if in_backward else plain_step
         self._reducer = Reducer()
         # A private objective divides by its expected batch size, whatever a batch holds.
@@ -70,15 +73,22 @@ class Stepper:
         if self._repeat and not kwargs and (step := self._repeat.step(args)):
             return step
         spec, arrays, sizes = self._gradient.match(args, kwargs)
-        mode, one_batch_step, self._repeat = self._modes[STEP], self._one_batch_step, None
+        # Arrays on a GPU are matched in every call, as that is when their producer hands them over.
+        on_gpu = not kwargs and _are_on_gpu(spec, arrays)
+        if on_gpu and self._repeat_on_gpu and (step := self._repeat_on_gpu.step(arrays)):
+            return step
+        mode, one_batch_step = self._modes[STEP], self._one_batch_step
+        self._repeat = self._repeat_on_gpu = None
 
         def remember(workspace: Workspace, bound: BoundStep) -> None:
             # On the thread pool, a step is long, and needs what `Session.run` does for the pool.
             is_short = not workspace.executor.threaded([spec["step"]["function"]], sizes.table)
             if is_short and session.account.is_open and not bound.adopting:
-                self._repeat = Repeat(objective, workspace, bound, args, sizes)
+                repeat = Repeat(objective, workspace, bound, arrays, sizes)
+                self._repeat, self._repeat_on_gpu = (None, repeat) if on_gpu else (repeat, None)
 
-        if one_batch_step is plain_step and [*map(id, args), *kwargs] == [*map(id, arrays)]:
+        is_plain = [*map(id, args), *kwargs] == [*map(id, arrays)]
+        if one_batch_step is plain_step and (is_plain or on_gpu):
             one_batch_step = partial(plain_step, remember=remember)
         return session.run(mode, sizes, one_batch_step, objective, spec, arrays)
 
@@ -170,6 +180,13 @@ class Stepper:
 
 def not_private() -> BrickError:
     return BrickError("This training is not private. Build it with Objective(privacy=...).")
+
+
+def _are_on_gpu(spec: manifest.Program, arrays: Sequence[Any]) -> bool:
+    """Whether any array is, in a call of nothing but arrays, which then tell its program."""
+    return any(not isinstance(array, np.ndarray) for array in arrays) and all(
+        "array" in tree for tree in spec["arguments"].values()
+    )
 
 
 def _positive(scale: Any) -> float:

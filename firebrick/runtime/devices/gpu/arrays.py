@@ -13,17 +13,14 @@ from firebrick.runtime.devices.gpu.driver import Allocation, CudaDriver
 from firebrick.runtime.devices.gpu.memory import OnGpu
 from firebrick.runtime.errors import DeviceError, InputError
 from firebrick.runtime.format.arrays import DLPACK_CPU, DLPACK_CUDA, as_array, gpu_of, materialised
+from firebrick.runtime.system.cuda import STICKY
 
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}  # DLPack's for numpy's kinds
 _BFLOAT = 4
 _DTYPES = {(_CODES[x.kind], 8 * x.itemsize): x for x in map(np.dtype, "?bhiqBHIQefdFD")}
 _DTYPES[_BFLOAT, 16] = np.dtype(ml_dtypes.bfloat16)
-_VERSIONED_HEADER = 32  # the bytes of a DLManagedTensorVersioned that come before its tensor
 _DEVICE_ORDINAL = 9  # among a pointer's attributes
 
-_capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -47,9 +44,8 @@ class _Tensor(ctypes.Structure):
 
     @staticmethod
     def inside(capsule: Any) -> "_Tensor":
-        name = _capsule_name(capsule)
-        header = _VERSIONED_HEADER if name == b"dltensor_versioned" else 0
-        return _Tensor.from_address(_capsule_pointer(capsule, name) + header)
+        """Capsules pass both ways in DLPack's unversioned form, which every library knows."""
+        return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 class GpuArray:
@@ -109,6 +105,9 @@ class GpuArray:
         array = np.ndarray(self.shape, self.dtype, data, self.address - first, self._strides)
         return np.asarray(array, dtype, order="C")
 
+    def __deepcopy__(self, memo: Any) -> "GpuArray":
+        return self.beside(np.asarray(self))
+
     def item(self) -> Any:
         return np.asarray(self).item()
 
@@ -127,10 +126,10 @@ class GpuArray:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if dl_device[0] != DLPACK_CPU or copy is False:
                 raise BufferError(f"{self!r} cannot be exported to the device {dl_device}.")
-            return np.asarray(self).__dlpack__(max_version=max_version)
-        array = self.beside(np.asarray(self)) if copy else self
+            return np.asarray(self).__dlpack__()
+        array = self.__deepcopy__(None) if copy else self
         # numpy's capsule has a native deleter, which is safe on any thread and in any state.
-        capsule = array._outline().__dlpack__(max_version=max_version)
+        capsule = array._outline().__dlpack__()
         tensor = _Tensor.inside(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         tensor.code = _CODES.get(self.dtype.kind, _BFLOAT)
@@ -166,7 +165,7 @@ def as_input(driver: CudaDriver, value: Any, name: str) -> Any:
         elif gpu == own:
             array = value if type(value) is GpuArray else driver.attached(_taken, driver, value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, DeviceError) and driver.context.lost:
+        if isinstance(error, DeviceError) and error.status in STICKY:
             raise
         raise InputError(f"{name} cannot be read on the GPU: {error}") from error
     if gpu != own:

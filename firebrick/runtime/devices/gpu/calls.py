@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 from firebrick.runtime import sizes
 from firebrick.runtime.devices.gpu.driver import Allocation, Driver, Range
 from firebrick.runtime.devices.gpu.places import Places
+from firebrick.runtime.errors import DeviceError
 from firebrick.runtime.format.launches import WORKSPACE, Command, Launch, LaunchModule
 from firebrick.runtime.manifest import Table
 from firebrick.runtime.system.iree import DeferredCall, Executor
 
-COPY = "copy bytes"
-"""A function of every executor's, which copies its second buffer, a whole one, to its first."""
+COPY, MULTIPLY = "copy vectors", "multiply vectors"
+"""The runtime's own functions. They take a target, a source, a length in vectors and a number.
+
+For MULTIPLY, that has the bits of a positive float32.
+"""
 
 
 class Call:
@@ -70,6 +74,8 @@ def _walk(commands: Sequence[Command]) -> Iterator[Command]:
 class GpuExecutor(Executor, ABC):
     """Its deferred calls only queue their work. Whoever reads a result waits for the queue."""
 
+    multiplies = False  # whether it has MULTIPLY, as well as COPY
+
     def __init__(self, driver: Driver, spare: int) -> None:
         self.driver, self._spare = driver, spare
         self.threads, self.uses_pool = 1, False
@@ -84,7 +90,18 @@ class GpuExecutor(Executor, ABC):
         return self.launch, Call(function, arguments)
 
     def launch(self, call: Call) -> None:
-        self.driver.run(self.one_by_one(call))
+        self.driver.attached(self._insist, call)
+
+    def _insist(self, call: Call) -> None:
+        """A refused launch gets a second try on an empty queue, as it may be part of an update."""
+        for function, *arguments in self.one_by_one(call):
+            try:
+                function(*arguments)
+            except (MemoryError, DeviceError):
+                self.driver.run([*self.driver.waiting, (function, *arguments)])
+
+    def forget(self) -> None:
+        self.__dict__.pop("workspace", None)
 
     def run(self, calls: Iterable[DeferredCall]) -> None:
         self.driver.run(calls)
@@ -103,6 +120,10 @@ class GpuExecutor(Executor, ABC):
     def together(self, calls: Sequence[Call]) -> list[DeferredCall]:
         """The native calls that queue the launches of several: one, if the driver can."""
         return [each for call in calls for each in self.one_by_one(call)]
+
+    def movable_arrays(self, call: Call) -> set[int]:
+        """The offsets of the program's inputs and results that the call's kernels use."""
+        raise NotImplementedError
 
     @cached_property
     def workspace(self) -> Allocation:

@@ -16,7 +16,6 @@ from firebrick.runtime.devices.gpu.format1 import Format1Executor, IreeDriver
 from firebrick.runtime.devices.gpu.graphs import CudaCode, CudaExecutor
 from firebrick.runtime.devices.gpu.memory import HostFirst, OnGpu, Parked
 from firebrick.runtime.devices.gpu.program import GpuProgram, PagedGpuProgram
-from firebrick.runtime.errors import DeviceError
 from firebrick.runtime.format.launches import MAGIC, LaunchModule
 from firebrick.runtime.format.storage import Memory, Resident, Storage
 from firebrick.runtime.system.files import PathLike
@@ -89,5 +88,4 @@ class GpuDevice(CpuDevice):
         return min(most, self.available())
 
     def require_working(self) -> None:
-        if (context := self.driver.context) and context.lost:
-            raise DeviceError(context.lost)
+        self.driver.run(self.driver.waiting)

@@ -39,8 +39,8 @@ class Copy(NamedTuple):
 class Allocation:
     """Memory on the GPU, which is freed with this object, once the queue's work is done."""
 
-    def __init__(self, driver: "Driver", address: int, size: int) -> None:
-        self.driver, self.address, self.size = driver, address, size
+    def __init__(self, driver: "Driver", address: int, size: int, owner: Any = None) -> None:
+        self.driver, self.address, self.size, self._owner = driver, address, size, owner
 
 
 class Pinned(NamedTuple):
@@ -53,7 +53,6 @@ class Pinned(NamedTuple):
 class Driver(ABC):
     """The deferred calls that it returns are native, and have to be made inside `attached`."""
 
-    context: Context | None
     waiting: Sequence[DeferredCall] = ()
     """The calls that wait until the queue is empty."""
 
@@ -116,8 +115,6 @@ class Driver(ABC):
 
 
 class CudaDriver(Driver):
-    context: Context
-
     def __init__(self, index: int) -> None:
         self.context = context = Context(index)
         self.stream: int = self.attached(ask, context.cuStreamCreate, c_void_p, _NON_BLOCKING)
@@ -151,6 +148,9 @@ class CudaDriver(Driver):
             for kind, target, source, size in copies
             if size
         ].copy
+
+    def run(self, calls: Iterable[DeferredCall]) -> None:
+        self.context.attached(run_uninterrupted, calls)
 
     def follow(self, stream: int) -> None:
         """Makes later work in the queue wait for what another library's stream holds now."""

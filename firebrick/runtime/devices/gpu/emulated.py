@@ -13,7 +13,6 @@ from firebrick.runtime.devices.gpu.driver import Allocation, Copy, Driver, Pinne
 from firebrick.runtime.format.launches import unrolled
 from firebrick.runtime.format.storage import Memory
 from firebrick.runtime.manifest import aligned
-from firebrick.runtime.system.cuda import when_gone
 from firebrick.runtime.system.detect import available_memory
 from firebrick.runtime.system.iree import DeferredCall, Executor
 
@@ -25,8 +24,6 @@ _PARAMETER_BYTES = 8 << 10  # CUDA's limit of 4 KB, if all of it were operands o
 class EmulatedDriver(Driver):
     """Its work is done as soon as it is queued."""
 
-    context = None
-
     def attached(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
@@ -35,8 +32,7 @@ class EmulatedDriver(Driver):
 
     def allocate(self, size: int) -> Allocation:
         address, data = self.pinned(aligned(max(size, 1)))
-        when_gone(allocation := Allocation(self, address, size), [(len, data)])
-        return allocation
+        return Allocation(self, address, size, data)
 
     def pinned(self, size: int) -> Pinned:
         data = Memory.zeros(size).data

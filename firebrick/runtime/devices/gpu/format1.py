@@ -38,6 +38,8 @@ class IreeDriver(Driver):
             OS.alias_library(OS.cuda_library, "libcuda.so")  # the only name that IREE tries
         self.device = self.attached(create_device, "cuda" if self.context else "local-sync", index)
         self._buffers: dict[int, tuple[Any, ...]] = {}  # each with its mapping, if it has one
+        # At exit they would be freed with no context current.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._buffers))
         self._serials = itertools.count(1)
         super().__init__()
 
@@ -128,6 +130,10 @@ class Format1Executor(GpuExecutor):
     def load(self, function: str) -> None:
         self.driver.attached(self._instance.load, function)
         _ = self.workspace
+
+    def change(self, beginning: DeferredCall, calls: Sequence[DeferredCall]) -> None:
+        """Its bound calls may be the last to hold a buffer, and freeing that needs the context."""
+        self.driver.attached(super().change, beginning, calls)
 
     def one_by_one(self, call: Call) -> list[DeferredCall]:
         if call.function == COPY:

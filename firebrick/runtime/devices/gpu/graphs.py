@@ -7,9 +7,9 @@ from ctypes import c_int, c_uint64, c_void_p
 from functools import cache
 
 from firebrick.runtime import sizes
-from firebrick.runtime.devices.gpu.byte_kernels import BYTE_KERNELS
 from firebrick.runtime.devices.gpu.calls import Call, Code, GpuExecutor
 from firebrick.runtime.devices.gpu.driver import CudaDriver
+from firebrick.runtime.devices.gpu.own_kernels import OWN_KERNELS
 from firebrick.runtime.devices.gpu.places import Places
 from firebrick.runtime.errors import DeviceError
 from firebrick.runtime.format.launches import Kernel, LaunchModule, unrolled
@@ -30,7 +30,7 @@ class CudaCode(Code):
     def __init__(self, module: LaunchModule, driver: CudaDriver) -> None:
         super().__init__(module)
         self._driver, self._lock = driver, threading.Lock()
-        self._modules: dict[int, int] = {}
+        self._loaded_images: dict[int, int] = {}
         self.functions: dict[int, int] = {}  # the handle of each kernel that has been loaded
 
     def load(self, kernels: frozenset[int]) -> None:
@@ -42,10 +42,10 @@ class CudaCode(Code):
 
     def _function(self, kernel: Kernel) -> int:
         context = self._driver.context
-        if (image := kernel["image"]) not in self._modules:
-            self._modules[image] = self._compiled(self.images[image])
+        if (image := kernel["image"]) not in self._loaded_images:
+            self._loaded_images[image] = self._compiled(self.images[image])
         name = kernel["name"].encode()
-        function = ask(context.cuModuleGetFunction, c_void_p, self._modules[image], name)
+        function = ask(context.cuModuleGetFunction, c_void_p, self._loaded_images[image], name)
         if kernel["shared"] > _FREE_SHARED_BYTES:
             context.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, kernel["shared"])
         return function
@@ -86,17 +86,17 @@ class _Launch:
         self.node = KernelNode(function, *shape, kernel["shared"], pointers, None)
         self._arguments = function, *shape[0], *shape[1], kernel["shared"]
         self._places = places
-        self.movable = [
-            (slot, address)
-            for slot, address in enumerate(addresses)
-            if places and places.array_at(address) is not None
-        ]
+        located = map(places.array_at, addresses) if places else ()
+        # For each parameter in an array that moves: that array, and the offset in it.
+        self.movable = [(slot, *place) for slot, place in enumerate(located) if place]
 
-    def follow(self) -> tuple[int, ...]:
+    def follow(self) -> list[int]:
         """Points it at the current call's arrays, and returns their addresses."""
-        for slot, address in self.movable:
-            self._values[slot] = self._places.moved(address)  # type: ignore[union-attr]
-        return tuple([self._values[slot] for slot, _ in self.movable])
+        moved, addresses = [], self._places.addresses if self._places else {}
+        for slot, array, offset in self.movable:
+            self._values[slot] = addresses[array] + offset
+            moved.append(addresses[array])
+        return moved
 
     def direct(self, driver: CudaDriver) -> DeferredCall:
         self.follow()
@@ -112,8 +112,8 @@ class _Graph:
         self._context = context = driver.context
         self._places, self.size = places, 0
         self._movable: dict[int, _Launch] = {}  # by node
-        self._addresses: dict[int, tuple[int, ...]] = {}  # what each of those nodes has now
-        self._borrowed = places and places.borrowed
+        self._addresses: dict[int, list[int]] = {}  # what each of those nodes has now
+        self._followed = places and places.addresses
         # Nodes are named by their handles in the graph, so that has to outlive its instance.
         graph = ask(context.cuGraphCreate, c_void_p, 0)
         self._instance, free = c_void_p(), context.unchecked
@@ -128,7 +128,7 @@ class _Graph:
         self._launching = [(context.cuGraphLaunch, self._instance, driver.stream)]
 
     def launching(self) -> list[DeferredCall]:
-        if self._places and self._places.borrowed != self._borrowed:
+        if self._places and self._places.addresses != self._followed:
             self._context.attached(self._follow, self._places)
         return self._launching
 
@@ -147,13 +147,13 @@ class _Graph:
             self.size += len(group)
 
     def _follow(self, places: Places) -> None:
-        self._borrowed = None
+        self._followed = None
         for node, launch in self._movable.items():
             if (addresses := launch.follow()) != self._addresses[node]:
-                self._addresses[node] = ()  # unknown, should this be cut short
+                self._addresses[node] = []  # unknown, should this be cut short
                 self._context.cuGraphExecKernelNodeSetParams(self._instance, node, launch.node)
                 self._addresses[node] = addresses
-        self._borrowed = places.borrowed
+        self._followed = places.addresses
 
 
 def _listed(nodes: list[int]) -> tuple[ctypes.Array[c_void_p] | None, int]:
@@ -161,12 +161,13 @@ def _listed(nodes: list[int]) -> tuple[ctypes.Array[c_void_p] | None, int]:
 
 
 @cache
-def _byte_kernels(driver: CudaDriver) -> CudaCode:
-    return CudaCode(BYTE_KERNELS, driver)
+def _own_kernels(driver: CudaDriver) -> CudaCode:
+    return CudaCode(OWN_KERNELS, driver)
 
 
 class CudaExecutor(GpuExecutor):
     driver: CudaDriver
+    multiplies = True
 
     def __init__(self, driver: CudaDriver, code: CudaCode, spare: int) -> None:
         super().__init__(driver, spare)
@@ -184,6 +185,10 @@ class CudaExecutor(GpuExecutor):
         if needs.has_workspace:
             _ = self.workspace
 
+    def forget(self) -> None:
+        self._graphs.clear()
+        super().forget()
+
     def one_by_one(self, call: Call) -> list[DeferredCall]:
         return [launch.direct(self.driver) for group in self._groups(call) for launch in group]
 
@@ -199,6 +204,10 @@ class CudaExecutor(GpuExecutor):
                 self._has_graphs = False
         return super().together(calls)
 
+    def movable_arrays(self, call: Call) -> set[int]:
+        launches = (launch for group in self._groups(call) for launch in group)
+        return {array for launch in launches for _, array, _ in launch.movable}
+
     def _graph(self, calls: Sequence[Call]) -> _Graph:
         groups = [group for call in calls for group in self._groups(call)]
         graphs, room = self._graphs, KEPT_LAUNCHES - sum(map(len, groups))
@@ -210,8 +219,8 @@ class CudaExecutor(GpuExecutor):
         return self.driver.attached(_Graph, self.driver, groups, places)
 
     def _code_of(self, function: str) -> CudaCode:
-        is_own = function in BYTE_KERNELS.table["functions"]
-        return _byte_kernels(self.driver) if is_own else self._code
+        is_own = function in OWN_KERNELS.table["functions"]
+        return _own_kernels(self.driver) if is_own else self._code
 
     def _counts(self, call: Call) -> tuple[int, ...]:
         if not call.dims:

@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from firebrick.runtime.devices.gpu.calls import COPY
+from firebrick.runtime.devices.gpu.calls import COPY, MULTIPLY
 from firebrick.runtime.devices.gpu.driver import BOUNCE_BYTES, WITHIN, Allocation, Copy, Range
 from firebrick.runtime.format.launches import BINDING_ALIGNMENT
 from firebrick.runtime.format.storage import PIECE, Memory, Resident, Storage
@@ -15,6 +16,7 @@ from firebrick.runtime.state.spill import Spill
 from firebrick.runtime.system.detect import available_memory
 from firebrick.runtime.system.files import PathLike
 from firebrick.runtime.system.iree import DeferredCall, Executor
+from firebrick.runtime.system.threads import run_uninterrupted
 
 HOST_SHARE = 0.75  # the share of the host's free memory that paging fills before the disk
 
@@ -65,12 +67,27 @@ class OnGpu(Resident):
         zeros.encoding = self.encoding
         self.send(0, zeros, 0, self.size)
 
-    def becoming(self, other: Resident, executor: Executor) -> list[DeferredCall]:
-        buffers = [each.buffer(0, self.size) for each in (self, other)]
-        return [executor.prepare(COPY, [*buffers, -(-self.size // BINDING_ALIGNMENT), 0])]
+    def becoming(self, other: "OnGpu", executor: Executor) -> list[DeferredCall]:
+        return [self._over_vectors(executor, COPY, other, 0)]
+
+    def multiply(self, dtype: np.dtype, factor: float, executor: Any) -> None:
+        if not factor:
+            self.clear()
+        elif dtype == np.float32 and executor.multiplies:
+            bits = np.float32(factor).view(np.int32).item()
+            run_uninterrupted([self._over_vectors(executor, MULTIPLY, self, bits)])
+        else:
+            super().multiply(dtype, factor, executor)
 
     def clear(self, only: np.ndarray | None = None) -> None:
         self.driver.fill(self.buffer(0, self.size), 0)
+
+    def _over_vectors(
+        self, executor: Executor, function: str, source: "OnGpu", number: int
+    ) -> DeferredCall:
+        """Only for a whole allocation, which has room for a last vector."""
+        buffers = [each.buffer(0, self.size) for each in (self, source)]
+        return executor.prepare(function, [*buffers, -(-self.size // BINDING_ALIGNMENT), number])
 
 
 class _Array(Storage):

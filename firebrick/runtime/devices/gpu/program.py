@@ -1,10 +1,9 @@
 """A program on a GPU. A run is an upload, a graph's launch, a download and a wait."""
 
-import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from firebrick.runtime import manifest
 from firebrick.runtime.devices.gpu.arrays import GpuArray
 from firebrick.runtime.devices.gpu.calls import GpuExecutor
 from firebrick.runtime.devices.gpu.driver import (
-    DOWNLOAD,
-    UPLOAD,
     WITHIN,
     Copy,
     CudaDriver,
@@ -21,7 +18,8 @@ from firebrick.runtime.devices.gpu.driver import (
     Range,
 )
 from firebrick.runtime.devices.gpu.memory import OnGpu
-from firebrick.runtime.devices.gpu.places import Places, Span, bridged
+from firebrick.runtime.devices.gpu.mirror import Mirror, Transfers
+from firebrick.runtime.devices.gpu.places import Addresses, Places, Span, bridged
 from firebrick.runtime.devices.gpu.results import Block, ResultPool
 from firebrick.runtime.execution.bound_program import (
     BoundProgram,
@@ -29,30 +27,18 @@ from firebrick.runtime.execution.bound_program import (
     PagedProgram,
     Storages,
 )
-from firebrick.runtime.execution.layout import SCALED_KEY, Elsewhere, Layout
+from firebrick.runtime.execution.layout import Elsewhere, Layout
 from firebrick.runtime.execution.pytrees import assemble
 from firebrick.runtime.format.launches import BINDING_ALIGNMENT
 from firebrick.runtime.format.storage import Resident
-from firebrick.runtime.manifest import Table, aligned, byte_size
+from firebrick.runtime.manifest import Table, aligned
 from firebrick.runtime.system.iree import DeferredCall
 
 _LOSS_FIRST = {"array": 0}
 
 
-class _Transfers(NamedTuple):
-    """How the calls of one shape reach the mirror."""
-
-    table: Table
-    uploading: Callable[[], list[DeferredCall]]
-    downloading: Callable[[], list[DeferredCall]]
-    control: tuple[np.ndarray, ...]  # the control block on its way up, and on its way down
-
-
 class GpuProgram(BoundProgram):
-    """Python cannot reach the arena, so what the host gives and takes has a pinned mirror.
-
-    If any input is on the GPU, the results stay there, in a block of their own. A loss never does.
-    """
+    """If any input is on the GPU, all results but a loss stay there, in a block of their own."""
 
     arena: OnGpu
     _executor: GpuExecutor
@@ -68,30 +54,31 @@ class GpuProgram(BoundProgram):
         self._driver = arena.driver
         self._control_bytes = arena.start if "step" in spec else 0
         self._places = Places(spec, schedule, arena.address, self._control_bytes)
-        self._mirror = Pinned(0, np.empty(0, np.uint8))
+        self._pinned = Pinned(0, np.empty(0, np.uint8))
         self._pool = ResultPool(self._driver) if isinstance(self._driver, CudaDriver) else None
         # Which inputs are read on the GPU, or None if the results go to the host.
         self._on_gpu: tuple[bool, ...] | None = None
         self._block: Block | None = None
         self._offsets: dict[int, int] = {}  # of the outputs in the block, by those in the arena
+        self._borrowed: Addresses = {}  # of the arrays that lie outside the arena
         self._before: list[Copy] = []
         self._after: list[Copy] = []
+        self._dtypes = [np.dtype(slot["dtype"]) for slot in manifest.all_inputs(spec)]
         first = spec["result"].get("tuple", [None])[:1]
         self._has_loss = first == [_LOSS_FIRST] and not spec["outputs"][0]["shape"]
 
     def fill(self, arrays: Sequence[Any], seed: int, counter: int, loss_scale: float = 1.0) -> None:
         on_gpu, self._block = None, None
         if GpuArray in map(type, arrays):
-            slots = zip(arrays, manifest.all_inputs(self.spec), strict=True)
-            arrays = [_usable(array, np.dtype(slot["dtype"])) for array, slot in slots]
+            arrays = list(map(_usable, arrays, self._dtypes))
             on_gpu = tuple([type(array) is GpuArray for array in arrays])
         if on_gpu != self._on_gpu:
             self._is_laid_out = False
             self._by_shapes.clear()
-            self._places.borrowed, self._before, self._after = {}, [], []
+            self._borrowed, self._before, self._after = {}, [], []
             self._on_gpu = on_gpu
         super().fill(arrays, seed, counter, loss_scale)
-        self._places.table = self._layout.transfers.table
+        self._places.table, self._places.addresses = self._layout.transfers[:2]
         if on_gpu:
             self._borrow(arrays)
 
@@ -108,23 +95,29 @@ class GpuProgram(BoundProgram):
     def run_step(
         self, step: BoundSegments, control: np.ndarray, then: Iterable[DeferredCall]
     ) -> None:
-        up, down = self._layout.transfers.control
+        (up, down), self.is_outcome_lost = self._layout.transfers.control, False
         up[: control.size], launching = control, self._launching(step)
-        landing = np.positive, down[: control.size], control
         self._finish(self._uploading())
+        landing, awaited = (np.positive, down[: control.size], control), list[bool]()
         try:
-            self._finish(chain(launching, self._downloading(), [landing], then))
+            reading = (awaited.append, True), *self._downloading(), landing, (awaited.clear,)
+            self._driver.run(chain(launching, reading, then))
         except (MemoryError, RuntimeError):
-            # Only the control block can tell whether the update has begun.
+            # Only the control block can tell whether the update has begun. If no more than reading
+            # it has failed, the step is whole.
             self.is_outcome_lost = True
-            self._driver.run([*self._downloading(), landing])
+            self._finish(chain(self._downloading(), [landing], then if awaited else ()))
             self.is_outcome_lost = False
-            raise
+            if not awaited:
+                raise
 
     def commit(self, written: Storages) -> list[DeferredCall]:
-        """A commit may read the caller's arrays, which are the caller's again once it returns."""
+        """Nothing waits for it, unless it reads an array that the caller may change afterwards."""
         calls = super().commit(written)
-        return [*calls, *self._driver.waiting] if self._on_gpu else calls
+        bound = (self._executor.movable_arrays(call) for _, call in calls)
+        if self._borrowed and any(each & self._borrowed.keys() for each in bound):
+            return [*calls, *self._driver.waiting]
+        return calls
 
     def outputs(self) -> list[Any]:
         if not self._on_gpu:
@@ -155,9 +148,11 @@ class GpuProgram(BoundProgram):
 
     def _downloading(self) -> list[DeferredCall]:
         calls = self._layout.transfers.downloading()
-        if self._pool and self._on_gpu:
-            return [*calls, *self._driver.copier(self._after)(), *self._pool.waiting()]
-        return [*calls, *self._driver.waiting]
+        calls += self._driver.copier(self._after)() if self._after else ()
+        return [
+            *calls,
+            *(self._pool.waiting() if self._pool and self._on_gpu else self._driver.waiting),
+        ]
 
     def _finish(self, calls: Iterable[DeferredCall]) -> None:
         """After a failure, nothing may be left in the queue that uses the mirror or an input."""
@@ -177,7 +172,9 @@ class GpuProgram(BoundProgram):
                 if places.is_movable and not array.address % BINDING_ALIGNMENT:
                     borrowed[offset] = array.address
                 else:
-                    before.append(Copy(WITHIN, places.home(offset), array.address, array.nbytes))
+                    before.append(
+                        Copy(WITHIN, places.addresses[offset], array.address, array.nbytes)
+                    )
         pairs = zip(self._schedule["outputs"], self._layout.outputs, strict=True)
         sizes: dict[int, int] = {}
         for offset, view in pairs:
@@ -190,10 +187,11 @@ class GpuProgram(BoundProgram):
             self._offsets[offset] = address
             if places.is_movable and size:
                 borrowed[offset] = address
-            else:
-                after.append(Copy(WITHIN, address, places.home(offset), size))
+            elif size:
+                after.append(Copy(WITHIN, address, places.addresses[offset], size))
             address += aligned(max(size, 1))
-        places.borrowed, self._before, self._after = borrowed, before, after
+        self._borrowed, self._before, self._after = borrowed, before, after
+        places.addresses = places.addresses | borrowed
 
     def _on_the_gpu(self) -> list[Any]:
         assert self._pool
@@ -205,64 +203,38 @@ class GpuProgram(BoundProgram):
         ]
 
     def _lay_out(self, table: Table) -> Layout:
-        """Pinned memory is scarce, so the mirror grows with the calls and not to their bound."""
-        spans = self._spans(table)
-        up, down = map(bridged, spans)
-        if (size := sum(aligned(span.size) for span in up + down)) > self._mirror.data.size:
-            most = self._spans(manifest.table_at(self.spec, "max"))
-            room = min(2 * self._mirror.data.size, sum(x.size for each in most for x in each))
+        """Pinned memory is scarce, so it grows with the calls and not to their bound."""
+        driver, places = self._driver, self._places
+        inputs, outputs = self._staying()
+        homes, mirror = places.homes(table), self._mirror(table, inputs, outputs)
+        if mirror.size > self._pinned.data.size:
+            most = self._mirror(manifest.table_at(self.spec, "max"), inputs, outputs).size
             self._by_shapes.clear()
-            self._mirror = self._driver.pinned(max(size, room))
-            self._mirror.data[:] = 0xFF if self.poisons else 0
-        mirror, starts = self._mirror, [0]
-        for span in up + down:
-            starts.append(starts[-1] + aligned(span.size))
+            self._pinned = driver.pinned(max(mirror.size, min(2 * self._pinned.data.size, most)))
+        pinned = self._pinned
 
         def reach(offset: int, size: int, is_input: bool) -> np.ndarray:
-            if not size:
-                return mirror.data[:0]
-            runs, first = (up, 0) if is_input else (down, len(up))
-            address = self._places.home(offset)
-            number = bisect.bisect(runs, address, key=lambda span: span.start) - 1
-            start = starts[first + number] + address - runs[number].start
-            return mirror.data[start : start + size]
+            return mirror.view(pinned, homes[offset], size, is_input) if size else pinned.data[:0]
 
-        layout = self._layouts.at(table, reach, self._staying())
-        hosts = [mirror.address + start for start in starts]
-        uploads = [Copy(UPLOAD, x.start, at, x.size) for x, at in zip(up, hosts, strict=False)]
-        downloads = [Copy(DOWNLOAD, at, *x) for x, at in zip(down, hosts[len(up) :], strict=False)]
-        control = tuple(reach(*self._places.control, x) for x in (True, False))
-        copiers = self._driver.copier(uploads), self._driver.copier(downloads)
-        return layout._replace(transfers=_Transfers(table, *copiers, control))
+        copiers = mirror.uploading(driver, pinned), mirror.downloading(driver, pinned)
+        control = [reach(*places.control, is_input) for is_input in (True, False)]
+        layout = self._layouts.at(table, reach, inputs, outputs)
+        return layout._replace(transfers=Transfers(table, homes, *copiers, control))
 
-    def _staying(self) -> set[tuple[bool, int]]:
-        """(Whether it is an input, its number) of each array that does not go through the host."""
+    def _staying(self) -> tuple[Collection[int], Collection[int]]:
+        """The numbers of the inputs and of the outputs that do not go through the host."""
         if not self._on_gpu:
-            return set()
-        outputs = range(self._has_loss, len(self.spec["outputs"]))
-        inputs = (number for number, stays in enumerate(self._on_gpu) if stays)
-        return {(True, number) for number in inputs} | {(False, number) for number in outputs}
+            return (), ()
+        inputs = [number for number, stays in enumerate(self._on_gpu) if stays]
+        return inputs, range(self._has_loss, len(self.spec["outputs"]))
 
-    def _spans(self, table: Table) -> tuple[list[Span], list[Span]]:
-        """The addresses that a call uploads, and those that it downloads."""
-        spec, schedule, home, staying = (
-            self.spec,
-            self._schedule,
-            self._places.home,
-            self._staying(),
+    def _mirror(self, table: Table, inputs: Collection[int], outputs: Collection[int]) -> Mirror:
+        homes, control = self._places.homes(table), self._places.control
+        up, down = (
+            bridged(Span(homes[offset], size) for offset, size in [*spans, control] if size)
+            for spans in self._places.spans(table, inputs, outputs)
         )
-        control = Span(home(self._places.control.start), self._control_bytes)
-        up = [control, Span(home(schedule.get("sizes", 0)), 8 * len(table))]
-        up += [] if schedule["key"] is None else [Span(home(schedule["key"]), SCALED_KEY.size)]
-        down = [control, Span(home(schedule["flags"]), len(spec["checks"]))]
-        for spans, offsets, tensors in (
-            (up, schedule["inputs"], manifest.all_inputs(spec)),
-            (down, schedule["outputs"], spec["outputs"]),
-        ):
-            for number, (offset, tensor) in enumerate(zip(offsets, tensors, strict=True)):
-                if (spans is up, number) not in staying:
-                    spans.append(Span(home(offset), byte_size(tensor, table)))
-        return up, down
+        return Mirror(up, down)
 
     def _poison(self, table: Table) -> None:
         super()._poison(table)
@@ -271,7 +243,7 @@ class GpuProgram(BoundProgram):
             Range(self.arena.address - self._control_bytes, self._control_bytes + moved), 0xFF
         )
         self._driver.run(self._driver.waiting)
-        self._mirror.data[:] = 0xFF
+        self._pinned.data[:] = 0xFF
 
 
 class PagedGpuProgram(GpuProgram, PagedProgram):

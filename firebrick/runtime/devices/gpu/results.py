@@ -1,14 +1,18 @@
 """The memory of results that stay on the GPU. It is reused, since allocating takes long."""
 
+import operator
 import weakref
 from collections import deque
 from functools import partial
+from typing import Any
 
 from firebrick.runtime.devices.gpu.driver import Allocation, CudaDriver
 from firebrick.runtime.system.cuda import when_gone
 from firebrick.runtime.system.iree import DeferredCall
 
 KEPT_BLOCKS, KEPT_BYTES = 16, 32 << 20
+_LEAST_BYTES = 64 << 10  # so that small results of any size can take each other's blocks
+_size = operator.attrgetter("size")
 
 
 class Block:
@@ -34,15 +38,18 @@ class ResultPool:
     def take(self, size: int) -> Block:
         while self._returned:
             self._in_doubt.append(self._returned.popleft())
+        size = max(size, _LEAST_BYTES)
         fitting = [each for each in self._idle if size <= each.size <= 2 * size]
         if fitting:
             self._idle.remove(memory := fitting[-1])
         else:
-            while self._idle and sum(each.size for each in self._idle) > KEPT_BYTES:
+            while self._idle and sum(map(_size, self._idle)) > KEPT_BYTES:
                 self._idle.popleft()
             memory = self.driver.allocate(size)
         # A pool that is gone takes nothing back, so the memory is then freed.
-        pools = filter(None, map(weakref.ref.__call__, [weakref.ref(self._returned)]))
+        pools: Any = filter(
+            partial(operator.is_not, None), map(weakref.ref.__call__, [weakref.ref(self._returned)])
+        )
         when_gone(
             block := Block(memory), [(partial(deque, maxlen=0), map(deque.append, pools, [memory]))]
         )
@@ -51,7 +58,7 @@ class ResultPool:
     def waiting(self) -> list[DeferredCall]:
         """The calls that wait for the queue, and perhaps make returned memory fit for reuse."""
         doubted = self._in_doubt
-        if len(doubted) < KEPT_BLOCKS and sum(each.size for each in doubted) < KEPT_BYTES:
+        if len(doubted) < KEPT_BLOCKS and sum(map(_size, doubted)) < KEPT_BYTES:
             return list(self.driver.waiting)
         return [
             (self.driver.context.cuCtxSynchronize,),

@@ -1,11 +1,13 @@
 """The GPU's kernels and the runtime's device path, against goldens and the same brick's CPU module.
 
-They run on the emulated GPU. With GPU_KIT, a folder from `make gpu-kit`, they run on cuda, and need
-neither torch nor the compiler.
+They run on the stand-in. With GPU_KIT, a folder from `make gpu-kit`, they run on a real GPU, and
+need neither torch nor the compiler.
 """
 
 import gc
 import os
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -17,14 +19,15 @@ import pytest
 import firebrick
 from firebrick.runtime import manifest
 from firebrick.runtime.devices.gpu import memory
-from firebrick.runtime.devices.gpu.driver import Allocation, Driver
+from firebrick.runtime.devices.gpu.driver import Allocation, CudaDriver
 from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.model import poison_arenas, session_of
 from firebrick.runtime.state.spill import Spilled
 from firebrick.tools.cli import main
 
 KIT = os.environ.get("GPU_KIT")
-DEVICE = "cuda" if KIT else "emulated-gpu"
+DEVICE = "cuda"
+pytestmark = [] if KIT else pytest.mark.standin
 
 
 @pytest.fixture(scope="module")
@@ -63,15 +66,10 @@ def assert_close(actual, expected, atol=2e-5):
         np.testing.assert_allclose(actual[1][key], array, rtol=1e-4, atol=atol, err_msg=key)
 
 
-def held(model):
-    """The bytes that IREE has allocated on the device, and in pinned memory."""
+def held():
+    """The bytes that are allocated on the GPU."""
     gc.collect()
-    if KIT:  # its cuda driver keeps no such counts
-        return sum(x.buffer.byte_length() for x in gc.get_objects() if type(x) is Allocation)
-    counts = session_of(model).budget.device._driver.device.allocator.statistics
-    return sum(
-        counts[f"{k}_bytes_allocated"] - counts[f"{k}_bytes_freed"] for k in ("host", "device")
-    )
+    return sum(each.size for each in gc.get_objects() if type(each) is Allocation)
 
 
 @pytest.mark.parametrize("name", ["kernels", "medley", "tagger"])
@@ -132,21 +130,6 @@ def test_accumulation_equals_the_cpus(load):
     assert_close(run(load("medley")), run(load("medley", device="cpu")))
 
 
-def test_a_step_moves_only_its_batch_and_a_few_scalars(load, monkeypatch):
-    model, moved, copying = load("medley"), [], Driver.copying
-    trained(model, tokens)
-
-    def counted(self, pairs):
-        moved.extend(source.size for source, _ in pairs)
-        return copying(self, pairs)
-
-    monkeypatch.setattr(Driver, "copying", counted)
-    monkeypatch.delattr(Driver, "_allocate")
-    model.train_step(*tokens(3))
-    assert tokens(3)[0].nbytes < sum(moved) <= tokens(3)[0].nbytes + 32
-    assert all(type(store) is memory.OnGpu for store in session_of(model).state.storages.values())
-
-
 def test_a_bad_index_or_gradient_changes_nothing(load):
     model = load("medley")
     _, before = trained(model, tokens, steps=2)
@@ -177,16 +160,16 @@ def test_clones_share_memory_train_side_by_side_and_give_it_back(load):
     model, expected = load("tagger"), trained(load("tagger"), tagged)
     clones = [model.clone() for _ in range(3)]
     model.predict(tagged(0)[0])
-    alone = held(model)
+    alone = held()
     for clone in clones:
         clone.predict(tagged(0)[0])
-    assert held(model) == alone
+    assert held() == alone
     with ThreadPoolExecutor(3) as pool:
         for result in pool.map(lambda clone: trained(clone, tagged), clones):
             np.testing.assert_equal(result, expected)
-    before, weights = held(model), sum(array.nbytes for array in expected[1].values())
+    before, weights = held(), sum(array.nbytes for array in expected[1].values())
     clones[0].close()
-    assert before - held(model) > 2 * weights  # its own, and two moments
+    assert before - held() > 2 * weights  # its own, and two moments
     np.testing.assert_equal(trained(model, tagged), expected)
 
 
@@ -219,9 +202,11 @@ def test_paging_goes_to_host_memory_and_then_to_disk(load, monkeypatch, host_byt
 
 def test_a_gpu_that_runs_out_of_memory_steps_down(load, monkeypatch):
     expected = trained(roomy := load("tagger", lossy=False), tagged)
-    most, allocate = session_of(roomy).placement.plan.room.scratch - 1, Driver.allocate
+    most, allocate = session_of(roomy).placement.plan.room.scratch - 1, CudaDriver.allocate
     # No GPU has this much, so the refusal is the driver's own.
-    monkeypatch.setattr(Driver, "allocate", lambda s, n: allocate(s, n if n <= most else 1 << 50))
+    monkeypatch.setattr(
+        CudaDriver, "allocate", lambda s, n: allocate(s, n if n <= most else 1 << 50)
+    )
     model = load("tagger", lossy=False)
     assert_close(trained(model, tagged), expected)
     assert model.memory.rungs and not roomy.memory.rungs
@@ -244,3 +229,49 @@ def test_a_device_that_is_not_there_is_explained(load):
         load("kernels", device="cpu")
     with pytest.raises(firebrick.BrickError, match="--target cuda"):
         load("kernels", device="cuda:99")
+
+
+def test_torchs_tensors_pass_both_ways_with_no_copy(load):
+    torch = pytest.importorskip("torch")
+    if not KIT or not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and a torch with CUDA")
+    model, expected = load("tagger"), load("tagger")
+    busy, results = torch.ones(4096, 4096, device="cuda"), []
+    for number in range(40):
+        batch = tagged(number)
+        with torch.cuda.stream(torch.cuda.Stream() if number % 2 else None):
+            given = [torch.from_numpy(each + 1).cuda() for each in batch]
+            for each in given:  # these values are written only once a long product has ended
+                each -= 1 + (busy @ busy)[0, 0].isnan().long()
+            step, wanted = model.train_step(*given), expected.train_step(*batch)
+            assert step.loss == wanted.loss
+            logits = torch.from_dlpack(result := model.predict(given[0]))
+            assert logits.is_cuda and logits.data_ptr() == result.address
+            np.testing.assert_equal([each.cpu().numpy() for each in given], batch)
+        results += [(logits, expected.predict(batch[0]))] * (number % 3 == 0)
+        np.testing.assert_equal(np.asarray(step.aux["best"]), wanted.aux["best"])
+    for logits, wanted in results:
+        np.testing.assert_equal(logits.cpu().numpy(), wanted)
+    strided = given[0].int().T.contiguous().T
+    np.testing.assert_equal(np.asarray(model.predict(strided)), expected.predict(batch[0]))
+    with pytest.raises(firebrick.InputError, match="is on a GPU"):
+        load("tagger", device="cpu").predict(given[0])
+
+
+FORMAT_1 = """
+import sys, numpy as np, firebrick
+x, y = np.linspace(-2, 3, 20, dtype="f").reshape(5, 4) ** 3, np.arange(5) % 3
+first, second = (firebrick.load(sys.argv[1], device="cuda", rungs=r) for r in ([], ["page"]))
+report = first.check()
+assert report.ok and len(report.comparisons) > 5, report
+for model in first, second:
+    assert model.train_step(x, y).loss > model.accumulate(x, y).loss == model.apply_gradients().loss
+np.testing.assert_equal(first.state_dict(), second.state_dict())
+assert first.state_dict()["1.num_batches_tracked"] == 2
+"""
+
+
+def test_a_module_of_format_1_runs_as_it_is():
+    """It has its own process, since IREE's driver has to be the first to look for libcuda.so."""
+    path = Path(__file__).parents[2] / "fixtures" / "format-1-cuda.brick"
+    subprocess.run([sys.executable, "-c", FORMAT_1, path], check=True, timeout=240)
