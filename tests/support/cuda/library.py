@@ -27,6 +27,13 @@ _CACHE = platformdirs.user_cache_path("firebrick-cuda-stand-in")
 
 
 @cache
+def _macros() -> bytes:
+    """The compiler's own macros, which tell its version and this CPU's instructions."""
+    command = [*_COMPILER, "-dM", "-E", "-include", "version", "-x", "c++", os.devnull]
+    return subprocess.run(command, capture_output=True).stdout
+
+
+@cache
 def unavailable() -> str | None:
     """Why the stand-in is not used here, if it is not."""
     if sys.platform != "linux":
@@ -37,8 +44,8 @@ def unavailable() -> str | None:
     with suppress(OSError):
         if not hasattr(ctypes.CDLL(NAME, os.RTLD_NOLOAD), "standin_set"):
             return "NVIDIA's own driver is already loaded"
-    if not shutil.which(_COMPILER[0]):
-        return "the CUDA stand-in needs a C++ compiler"
+    if not shutil.which(_COMPILER[0]) or b"__cpp_lib_bit_cast" not in _macros():
+        return "the CUDA stand-in needs a compiler for C++20"
     if not (find_spec("nvidia") and find_spec("nvidia.cuda_runtime")):
         return "the CUDA stand-in needs cuda.h, from nvidia-cuda-runtime-cu12"
     return None
@@ -63,8 +70,7 @@ def built() -> Path:
     """The folder that holds the library, which is compiled once for these sources and this CPU."""
     import fcntl
 
-    macros = subprocess.check_output([*_COMPILER, "-dM", "-E", "-x", "c++", os.devnull])
-    key = hashlib.sha256(macros + Path(__file__).read_bytes())
+    key = hashlib.sha256(_macros() + Path(__file__).read_bytes())
     for path in sorted(path for unit in _UNITS for path in (_SOURCES / unit).iterdir()):
         key.update(path.read_bytes())
     folder = _CACHE / key.hexdigest()[:16]

@@ -125,9 +125,15 @@ CUresult launch_action(const CUDA_KERNEL_NODE_PARAMS_v1& given, Action& action) 
   TRY(check_launch(launch, given.func, needs));
   if (given.extra || (!given.kernelParams && entry.parameter_bytes))
     return misuse("the stand-in takes only kernelParams");
-  for (size_t i = 0; i < entry.parameters.size(); i++)
-    memcpy(&launch.parameters[entry.parameters[i].offset], given.kernelParams[i],
-           entry.parameters[i].size);
+  for (size_t i = 0; i < entry.parameters.size(); i++) {
+    const Parameter& parameter = entry.parameters[i];
+    memcpy(&launch.parameters[parameter.offset], given.kernelParams[i], parameter.size);
+    // The driver does not check this, and the compiler may have relied on it.
+    if (parameter.pointee_alignment &&
+        *static_cast<u64*>(given.kernelParams[i]) % parameter.pointee_alignment)
+      fault(format("%s is not aligned to the %u bytes that it promises",
+                   std::string(parameter.name).c_str(), parameter.pointee_alignment));
+  }
   action = [launch, needs, module](auto& concurrent) {
     if (!Handles<CUmod_st>::all().count(module.get()))
       throw Crash{ILLEGAL_INSTRUCTION, "a kernel's module was unloaded"};

@@ -9,7 +9,7 @@ auto& opcodes() {
 }
 
 // Stands for the start of dynamic shared memory, which is known once the static part is.
-constexpr u64 DYNAMIC_SHARED = 0xd15a0000;
+constexpr u64 DYNAMIC_SHARED = 0x8000'0000'd15a'0000;
 
 }  // namespace
 
@@ -35,10 +35,11 @@ Decoder::Decoder(const Module& module, const Function& function, Kernel& kernel)
   body(function);
   guard_ = {};
   emit(nullptr, {}, {}).flow = Flow::exit;
+  if (kernel.shared_bytes > 48 << 10) throw BadPtx{"static shared memory exceeds 48 KiB"};
   kernel.shared_bytes = round_up(kernel.shared_bytes, 16);
   kernel.local_bytes = round_up(kernel.local_bytes, 16);
   for (auto& [key, operand] : constants_) {
-    if (key.first != DYNAMIC_SHARED + (1ull << 63)) continue;
+    if (key.first != DYNAMIC_SHARED) continue;
     u8* at = reinterpret_cast<u8*>(kernel.constants.data()) + operand.at;
     if (operand.wide) std::fill_n(reinterpret_cast<u64*>(at), LANES, kernel.shared_bytes);
     else std::fill_n(reinterpret_cast<u32*>(at), LANES, kernel.shared_bytes);
@@ -47,7 +48,8 @@ Decoder::Decoder(const Module& module, const Function& function, Kernel& kernel)
 }
 
 void Decoder::body(const Function& function) {
-  Frame frame{{}, {}, function.entry};
+  Frame frame{function.entry};
+  Text label;
   scopes_.emplace_back();
   for (Text rest = trim(function.body); !rest.empty(); rest = trim(rest)) {
     size_t end = 0;
@@ -55,20 +57,22 @@ void Decoder::body(const Function& function) {
     if (rest[0] == '{') scopes_.emplace_back();
     else if (rest[0] == '}') scopes_.pop_back();
     else if (end < rest.size() && rest[end] == ':')
-      frame.labels[rest.substr(0, end)] = kernel_.code.size();
+      frame.labels[label = rest.substr(0, end)] = kernel_.code.size();
     else {
       text_ = rest.substr(0, end = rest.find(';'));
       require(end != Text::npos);
-      if (rest[0] == '.') declare(text_);
+      if (text_.starts_with(".branchtargets"))
+        frame.tables[label] = split(text_.substr(text_.find_first_of(" \t\n")), ',');
+      else if (rest[0] == '.') declare(text_);
       else if (end) statement(text_, frame);
     }
     rest.remove_prefix(end + 1);
   }
   scopes_.pop_back();
   frame.labels[""] = kernel_.code.size();
-  for (auto [index, label] : frame.branches) {
-    if (!frame.labels.count(label)) throw BadPtx{"there is no label " + std::string(label)};
-    kernel_.code[index].offset = frame.labels[label];
+  for (auto [index, target] : frame.branches) {
+    if (!frame.labels.count(target)) throw BadPtx{"there is no label " + std::string(target)};
+    kernel_.code[index].offset = frame.labels[target];
   }
 }
 
@@ -96,7 +100,7 @@ void Decoder::declare(Text text) {
 Decoder::Symbol Decoder::place(const Variable& variable) {
   if (variable.space == "global" || variable.space == "const")
     return {Symbol::address, {}, variable.address};
-  if (variable.external) return {Symbol::address, {}, DYNAMIC_SHARED + (1ull << 63)};
+  if (variable.external) return {Symbol::address, {}, DYNAMIC_SHARED};
   u32& used = variable.space == "shared" ? kernel_.shared_bytes : kernel_.local_bytes;
   u32 offset = round_up(used, variable.alignment);
   used = offset + variable.size;
@@ -135,6 +139,8 @@ void Decoder::statement(Text text, Frame& frame) {
     take("uni");
     frame.branches.emplace_back(kernel_.code.size(), opcode == "bra" ? argument(0) : "");
     emit(nullptr, {}, {}).flow = Flow::branch;
+  } else if (opcode == "brx") {
+    jump_table(frame);
   } else if (opcode == "call") {
     take("uni");
     call();
@@ -144,6 +150,23 @@ void Decoder::statement(Text text, Frame& frame) {
     row->second(*this);
   }
   require(modifiers_.empty());
+}
+
+// Becomes a test and a branch for each target.
+void Decoder::jump_table(Frame& frame) {
+  take("uni");
+  require(take("idx") && !guard_.present && frame.tables.count(argument(1)));
+  u32 index = 0;
+  for (Text label : frame.tables[argument(1)]) {
+    Operand chosen = temporary(false);
+    emit(lanewise([](u32 a, u32 b) { return u32(a == b); }), {chosen},
+         {in(0, B32), constant(index++, false)});
+    frame.branches.emplace_back(kernel_.code.size(), label);
+    Instruction& branch = emit(nullptr, {}, {});
+    branch.flow = Flow::branch;
+    branch.guard = chosen;
+    branch.negated = false;
+  }
 }
 
 void Decoder::call() {

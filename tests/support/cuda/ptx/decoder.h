@@ -67,14 +67,16 @@ class Decoder {
   };
   using Scope = std::unordered_map<Text, Symbol>;
   struct Frame {
+    bool entry;
     std::unordered_map<Text, u32> labels;
     std::vector<std::pair<u32, Text>> branches;
-    bool entry;
+    std::unordered_map<Text, std::vector<Text>> tables;
   };
 
   void body(const Function&);
   void declare(Text);
   void statement(Text, Frame&);
+  void jump_table(Frame&);
   void call();
   Symbol place(const Variable&);
   Symbol* find(Text name);

@@ -64,17 +64,22 @@ Handler flush_denormal() {
   return lanewise([](u32 bits) { return bits & 0x7f800000 ? bits : bits & 0x80000000; });
 }
 
+struct Modifiers {
+  int rounding;
+  bool flush, saturate, relu;
+};
+
 // Computes one result, or one of a pair, in f32 or f64.
-void compute(Decoder& d, Type t, Handler run, int rounding, bool flush, bool saturate, bool high,
-             Operand result) {
+void compute(Decoder& d, Type t, Handler run, Modifiers how, bool high, Operand result) {
   std::vector<Operand> inputs;
   for (size_t i = 1; i < d.arguments(); i++)
-    inputs.push_back(widened(d, d.in(i, t), t, flush, high));
-  Instruction& instruction = d.emit(rounding > 0 ? with_rounding : run, {result}, inputs);
+    inputs.push_back(widened(d, d.in(i, t), t, how.flush, high));
+  Instruction& instruction = d.emit(how.rounding > 0 ? with_rounding : run, {result}, inputs);
   instruction.inner = run;
-  instruction.mode = rounding;
-  if (flush && t == F32) d.emit(flush_denormal(), {result}, {result});
-  if (saturate)
+  instruction.mode = how.rounding;
+  if (how.flush && t == F32) d.emit(flush_denormal(), {result}, {result});
+  if (how.relu) d.emit(lanewise([](float a) { return a <= 0 ? 0 : a; }), {result}, {result});
+  if (how.saturate)
     d.emit(lanewise([](float a) { return a > 0 ? (a < 1 ? a : 1) : 0; }), {result}, {result});
 }
 
@@ -102,10 +107,9 @@ Operand widened(Decoder& d, Operand value, Type t, bool flush, bool high) {
 }
 
 void decode_float(Decoder& d, Type t) {
-  int rounding = d.choose({"rn", "rz", "rm", "rp"});
-  bool flush = d.take("ftz"), saturate = d.take("sat");
+  Modifiers how{d.choose({"rn", "rz", "rm", "rp"}), d.take("ftz"), d.take("sat"), d.take("relu")};
   Handler run = operation(d, t);
-  if (t.kind == 'f') return compute(d, t, run, rounding, flush, saturate, false, d.out(0));
+  if (t.kind == 'f') return compute(d, t, run, how, false, d.out(0));
   // A fused sum must be rounded only once, so an inexact f32 is made odd, which breaks any tie.
   if (d.opcode == "fma")
     run = lanewise([](float a, float b, float c) {
@@ -116,8 +120,8 @@ void decode_float(Decoder& d, Type t) {
       return from_bits<float>(std::fabs(exact) > std::fabs(near) ? bits + 1 : bits - 1);
     });
   Operand low = d.temporary(false), high = t.pair ? d.temporary(false) : d.constant(0, false);
-  compute(d, t, run, rounding, flush, saturate, false, low);
-  if (t.pair) compute(d, t, run, rounding, flush, saturate, true, high);
+  compute(d, t, run, how, false, low);
+  if (t.pair) compute(d, t, run, how, true, high);
   d.emit(t.kind == 'h'
              ? lanewise([](float a, float b) { return u32(to_f16(b)) << 16 | to_f16(a); })
              : lanewise([](float a, float b) { return u32(to_bf16(b)) << 16 | to_bf16(a); }),

@@ -95,17 +95,24 @@ void shift(Decoder& d) {
            {t, B32});
 }
 
-void funnel_shift(Decoder& d) {
-  int left = d.choose({"r", "l"}), clamp = d.choose({"wrap", "clamp"});
-  d.require(left >= 0 && clamp >= 0 && d.type() == B32);
+// A count of bits, which is either clamped to 32 or taken modulo 32.
+Operand bit_count(Decoder& d, size_t argument, int clamp) {
+  d.require(clamp >= 0);
   Operand count = d.temporary(false);
   d.emit(clamp ? lanewise([](u32 n) { return n < 32 ? n : 32; })
                : lanewise([](u32 n) { return n & 31; }),
-         {count}, {d.in(3, B32)});
-  d.emit(
+         {count}, {d.in(argument, B32)});
+  return count;
+}
+
+void funnel_shift(Decoder& d) {
+  int left = d.choose({"r", "l"});
+  d.require(left >= 0 && d.type() == B32);
+  Handler run =
       left ? lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << (n & 63) >> 32); })
-           : lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> (n & 63)); }),
-      {d.out(0)}, {d.in(1, B32), d.in(2, B32), count});
+           : lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> (n & 63)); });
+  d.emit(run, {d.out(0)},
+         {d.in(1, B32), d.in(2, B32), bit_count(d, 3, d.choose({"wrap", "clamp"}))});
 }
 
 template <class T>
@@ -203,23 +210,17 @@ const Opcodes INTEGERS{
      }},
     {"bmsk",
      [](Decoder& d) {
-       d.require(d.take("clamp"));
-       d.simple(lanewise([](u32 start, u32 length) {
-                  return insert_field(~0u, 0u, std::min(start, 32u), std::min(length, 32u));
-                }),
-                {d.type(), B32});
+       d.require(d.type() == B32);
+       int clamp = d.choose({"wrap", "clamp"});
+       d.emit(lanewise([](u32 start, u32 length) { return insert_field(~0u, 0u, start, length); }),
+              {d.out(0)}, {bit_count(d, 1, clamp), bit_count(d, 2, clamp)});
      }},
     {"szext",
      [](Decoder& d) {
-       Type t = d.type();
-       d.require(d.take("clamp"));
-       d.simple(t.kind == 's' ? lanewise([](s32 a, u32 length) {
-                  return extract_field(a, 0, std::min(length, 32u));
-                })
-                              : lanewise([](u32 a, u32 length) {
-                                  return extract_field(a, 0, std::min(length, 32u));
-                                }),
-                {t, B32});
+       d.emit(d.type().kind == 's'
+                  ? lanewise([](s32 a, u32 length) { return extract_field(a, 0, length); })
+                  : lanewise([](u32 a, u32 length) { return extract_field(a, 0, length); }),
+              {d.out(0)}, {d.in(1, B32), bit_count(d, 2, d.choose({"wrap", "clamp"}))});
      }},
     {"bfind",
      [](Decoder& d) {
@@ -239,6 +240,14 @@ const Opcodes INTEGERS{
      [](Decoder& d) {
        d.simple(lanewise([](u32 a, u32 b, u32 c, u32 table) { return look_up(a, b, c, table); }),
                 {d.type(), B32, B32, B32});
+     }},
+    {"sad",
+     [](Decoder& d) {
+       Type t = d.type();
+       d.simple(
+           FOR_TYPE(by_integer, t,
+                    [](T a, T b, T c) { return T(u64(c) + (a < b ? u64(b) - a : u64(a) - b)); }),
+           {t, t, t});
      }},
     {"dp4a",
      [](Decoder& d) {

@@ -61,10 +61,11 @@ Region* region_at(u64 address);
 struct Parameter {
   Text name;
   u32 offset, size;
+  u32 pointee_alignment;  // which a pointer promises, or 0
 };
 struct Variable {
   Text name, space;
-  u32 size, alignment;
+  u32 size, alignment, pointee_alignment;
   bool external;
   std::vector<u8> initial;
   u64 address = 0;  // of one in global or constant memory, which the driver gives
@@ -96,7 +97,9 @@ Resources resources(const Module&, Function&);
 #define EACH_COUNT(X)                                                                             \
   X(blocks)                                                                                       \
   X(instructions)                                                                                 \
-  X(mma) X(shfl) X(barriers) X(load_requests) X(load_sectors) X(least_load_sectors) X(load_bytes) \
+  X(mma)                                                                                          \
+  X(shfl)                                                                                         \
+  X(barriers) X(load_requests) X(load_sectors) X(least_load_sectors) X(load_bytes)                \
       X(store_requests) X(store_sectors) X(least_store_sectors) X(store_bytes) X(shared_requests) \
           X(shared_wavefronts) X(bank_conflicts) X(local_requests) X(local_bytes)
 struct Counts {

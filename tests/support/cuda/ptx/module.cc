@@ -57,8 +57,7 @@ Variable parse_variable(Text text) {
   for (size_t i = 0; i + 1 < words.size(); i++) {
     Text word = words[i].substr(1);
     if (word == "align") {
-      u32 alignment = atoi(words[++i].data());
-      if (!pointer) variable.alignment = alignment;
+      (pointer ? variable.pointee_alignment : variable.alignment) = atoi(words[++i].data());
     } else if (word == "ptr") pointer = true;
     else if (word == "extern") variable.external = true;
     else if (Type type = type_named(word); type.kind) element = type.bits / 8;
@@ -131,7 +130,8 @@ u32 parse_parameters(Text& text, std::vector<Parameter>& parameters) {
   size_t close = text.find(')');
   for (Text declaration : split(text.substr(1, close - 1), ',')) {
     Variable variable = parse_variable(declaration);
-    parameters.push_back({variable.name, round_up(bytes, variable.alignment), variable.size});
+    parameters.push_back({variable.name, round_up(bytes, variable.alignment), variable.size,
+                          variable.pointee_alignment});
     bytes = parameters.back().offset + variable.size;
   }
   text = trim(text.substr(close + 1));

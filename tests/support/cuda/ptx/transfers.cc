@@ -247,9 +247,16 @@ void copy_async(Decoder& d) {
   }
 }
 
+// A hint, which never faults.
+void prefetch(Decoder& d) {
+  space_named(d);
+  d.require(d.choose({"L1", "L2"}) >= 0);
+  d.emit([](Warp&, const Instruction&, Mask) {}, {}, {});
+}
+
 const Opcodes TRANSFERS{
-    {"ld", load_or_store}, {"ldu", load_or_store}, {"st", load_or_store},
-    {"atom", atomic},      {"red", atomic},        {"cp", copy_async},
+    {"ld", load_or_store}, {"ldu", load_or_store}, {"st", load_or_store},  {"atom", atomic},
+    {"red", atomic},       {"cp", copy_async},     {"prefetch", prefetch},
 };
 
 }  // namespace

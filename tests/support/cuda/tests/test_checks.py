@@ -1,6 +1,7 @@
 """Each check finds a planted fault, and passes the same kernel once it is put right."""
 
 from contextlib import suppress
+from ctypes import c_uint64
 
 import numpy as np
 import pytest
@@ -93,6 +94,10 @@ CASES = {
         f"setp.ge.u32 %p0, %t, ?; @%p0 ret; {MMA}",
         *("48", "32", "only the lanes"),
     ),
+    "static shared memory": (
+        ".shared .b8 more[?]; st.shared.u8 [more], 0;",
+        *("40961", "40960", "exceeds 48 KiB"),
+    ),
     "a trap": ("setp.eq.u32 %p0, %t, ?; @%p0 trap;", "63", "64", "a trap in main"),
     "a float atomic": ("red.global.add.?32 [%x0], %r0;", "f", "u", "atomic on floats"),
     "an unknown opcode": ("?.u32 %r0, %t;", "frob", "mov", "`frob.u32 %r0, %t`"),
@@ -111,6 +116,14 @@ def test_a_planted_fault_is_found(host, name):
     body, wrong, right, words = CASES[name]
     assert words in "\n".join(faults_of(host, body.replace("?", wrong)))
     assert faults_of(host, body.replace("?", right)) == []
+
+
+def test_a_pointer_must_be_as_aligned_as_its_parameter_promises(host):
+    function = host.function(HEADER + ".entry main(.param .u64 .ptr .global .align 16 p) { ret; }")
+    with cuda.faults() as found:
+        for address in (4096 + 16, 4096 + 8):
+            host.launch(function, c_uint64(address))
+    assert found == ["p is not aligned to the 16 bytes that it promises"]
 
 
 def test_the_race_check_can_be_turned_off(host):

@@ -60,6 +60,13 @@ CASES = {
         setp.lt.u32 %p1, %r2, 200; @%p1 bra again;""",
         VALUES + 1,
     ),
+    "a jump table": (
+        """rem.u32 %r2, %r0, 3; targets: .branchtargets first, second, first;
+        brx.idx %r2, targets;
+        second: add.u32 %r0, %r0, 20;
+        first: prefetch.global.L2 [%y0+4096]; shfl.sync.bfly.b32 %r1, %r0, 1, 31, -1;""",
+        (VALUES + 20 * (VALUES % 3 == 1))[LANE ^ 1],
+    ),
     "generic addresses": (
         """.local .align 4 .b8 frame[8]; mov.u64 %d0, frame; cvta.local.u64 %d0, %d0;
         cvt.u64.u32 %d1, %s; cvta.shared.u64 %d1, %d1; setp.lt.u32 %p0, %t, 9;
