@@ -19,6 +19,7 @@ Group = Mapping[str, Any]
 
 INTERPRETER: Any = SimpleNamespace(
     each=range,
+    spread=range,
     when=lambda condition: range(bool(condition)),
     unless=lambda condition: range(not condition),
     select=lambda condition, yes, no: yes if condition else no,

@@ -65,9 +65,13 @@ class Point:
             self._values[node] = self._compute(node)
         return self._values[node]
 
+    def assume(self, node: Expression, value: Value) -> None:
+        """Gives a node the value that the caller already has."""
+        self._values[node] = value
+
     def store(self, target: Load, value: Value) -> None:
         at, stride = self._locate(target)
-        self._memories[target.buffer].store(at, value.broadcast(self._lanes), stride, self._lanes)
+        self._memory(target).store(at, value.broadcast(self._lanes), stride, self._lanes)
 
     def run(self, stores: Sequence[Store]) -> None:
         values = [self.value(store.value) for store in stores]
@@ -88,13 +92,16 @@ class Point:
                 return first + kernel.constant([i * stride for i in range(lanes)], INT64, lanes)
             case Load():
                 at, stride = self._locate(node)
-                return self._memories[node.buffer].load(at, lanes if stride else None, stride)
+                return self._memory(node).load(at, lanes if stride else None, stride)
             case Apply(function="cast" | "bitcast"):
                 return getattr(self.value(node.operands[0]), node.function)(node.dtype)
             case Apply():
                 return FUNCTIONS[node.function](*map(self.value, node.operands))
         assert self._result is not None
         return self._result
+
+    def _memory(self, load: Load) -> MemRef:
+        return self._memories[load.buffer]
 
     def _locate(self, load: Load) -> tuple[Index, int]:
         at = offset(load.address, self._index)

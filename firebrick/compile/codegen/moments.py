@@ -87,12 +87,9 @@ class Int8(Exact):
     def begin(self, first: Index) -> None:
         kernel = self._memory.kernel
         assert isinstance(kernel, Builder)
-        self._first, self._start = first, first // GROUP * density(FLOAT32, INT8).size
-        self._top, self._power = curve(self._rounding)
         self._pending = kernel.stack(FLOAT32, GROUP)
-        self._shifts = kernel.constant(_BYTE_SHIFTS, UINT32, len(_BYTE_SHIFTS))
-        parts = self._memory.load(self._start + GROUP, len(_BYTE_SHIFTS)).cast(UINT32)
-        self._scale = across_lanes("bitwise_or", parts << self._shifts).bitcast(FLOAT32)
+        self._locate(first)
+        self._load_scale()
 
     def load(self, at: Index) -> Value:
         codes = self._memory.load(self._start + (at - self._first), self._lanes)
@@ -107,12 +104,31 @@ class Int8(Exact):
         with kernel.loop(0, count, lanes, carry=[kernel.constant(0, FLOAT32, lanes)]) as (at, most):
             size = abs(self._pending.load(at, lanes))
             most.update([select(size > most[0], size, most[0])])
-        scale = FUNCTIONS["minimum"](*kernel.unify(across_lanes("maximum", most[0]), 1e37))
-        self._memory.store(self._start + GROUP, scale.bitcast(UINT32) >> self._shifts)
-        inverse = select(scale > 1e-37, 1 / scale, 0.0)
+        scale = self._scale_for(across_lanes("maximum", most[0]))
+        self._store_scale(scale)
+        inverse = self._inverse(scale)
         for at in kernel.each(0, count, lanes):
             value = self._pending.load(at, lanes)
             self._memory.store(self._start + at, self._codes(value, inverse, self._first + at))
+
+    def _locate(self, first: Index) -> None:
+        """Starts the group that begins with this element."""
+        self._first, self._start = first, first // GROUP * density(FLOAT32, INT8).size
+        self._top, self._power = curve(self._rounding)
+        self._shifts = self._memory.kernel.constant(_BYTE_SHIFTS, UINT32, len(_BYTE_SHIFTS))
+
+    def _load_scale(self) -> None:
+        parts = self._memory.load(self._start + GROUP, len(_BYTE_SHIFTS)).cast(UINT32)
+        self._scale = across_lanes("bitwise_or", parts << self._shifts).bitcast(FLOAT32)
+
+    def _store_scale(self, scale: Value) -> None:
+        self._memory.store(self._start + GROUP, scale.bitcast(UINT32) >> self._shifts)
+
+    def _scale_for(self, largest: Value) -> Value:
+        return FUNCTIONS["minimum"](*largest.kernel.unify(largest, 1e37))
+
+    def _inverse(self, scale: Value) -> Value:
+        return select(scale > 1e-37, 1 / scale, 0.0)
 
     def _decoded(self, codes: Value) -> Value:
         """The value that each code stands for, as a fraction of the group's scale."""

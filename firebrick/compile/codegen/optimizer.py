@@ -3,7 +3,7 @@
 An optimizer's arithmetic is traced from its step. This wraps it in loops, loads and stores.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -14,8 +14,9 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.elementwise import across_lanes
 from firebrick.compile.codegen.cpu.vector_unit import VectorUnit
 from firebrick.compile.codegen.evaluation import Formulas
+from firebrick.compile.codegen.machine import KernelMachine
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.moments import CODECS, Noise
+from firebrick.compile.codegen.moments import CODECS, Exact, Noise
 from firebrick.compile.codegen.scalars import FUNCTIONS, maximum
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
 from firebrick.compile.ir.expressions import BOOL, FLOAT64, INT64, Expression, Load, loads, walk
@@ -87,6 +88,8 @@ class Blocks:
     """
 
     builder = Builder
+    machine = KernelMachine
+    codecs: Mapping[str, type[Exact]] = CODECS
 
     def __init__(self, unit: VectorUnit) -> None:
         self._unit = unit
@@ -98,9 +101,9 @@ class Blocks:
         """The number of elements in a workgroup's block."""
         return BLOCK_ELEMENTS
 
-    def once(self, kernel: Builder) -> Iterable[object]:
-        """Runs the body of the `for` in one thread, of a kernel that has one workgroup."""
-        return [None]
+    def binding(self, kernel: Builder, dtype: np.dtype) -> MemRef:
+        # The length is only known at run time, and nothing reads a memref's size.
+        return kernel.binding(dtype, 2**31)
 
     def runs(
         self, kernel: Builder, length: Value, run: int | None
@@ -263,7 +266,7 @@ def _update(
 ) -> ChunkKernel:
     """`kept_as` has each moment's encoding."""
     encoding, lanes = encodings.coarsest(kept_as.values()), blocks.lanes(dtype)
-    codecs, run = [CODECS[each] for each in kept_as.values()], CODECS[encoding].group
+    codecs, run = [blocks.codecs[each] for each in kept_as.values()], CODECS[encoding].group
     kernel, (settings, gradient, weight, *memories), length, position = begin(
         blocks, FLOAT64, dtype, dtype, *(codec.stored or dtype for codec in codecs)
     )
@@ -297,6 +300,5 @@ def _update(
 def begin(blocks: Blocks, *dtypes: np.dtype) -> tuple[Builder, list[MemRef], Value, Value]:
     """Starts a chunk kernel. Returns its builder, its memrefs, and its length and offset."""
     kernel = blocks.builder()
-    # The length is only known at run time, and nothing reads a memref's size.
-    memories = [kernel.binding(dtype, 2**31) for dtype in dtypes]
+    memories = [blocks.binding(kernel, dtype) for dtype in dtypes]
     return kernel, memories, kernel.operand(), kernel.operand()

@@ -50,6 +50,9 @@ class Machine(Protocol):
     """Control flow, as `for` loops whose body a compiler runs once, and arithmetic on numbers."""
 
     def each(self, start: Any, stop: Any) -> Iterable[Any]: ...
+    def spread(self, start: Any, stop: Any) -> Iterable[Any]:
+        """A loop whose iterations are independent, but for the status that any of them may set."""
+
     def when(self, condition: Any) -> Iterable[Any]: ...
     def unless(self, condition: Any) -> Iterable[Any]: ...
     def select(self, condition: Any, yes: Any, no: Any) -> Any: ...
@@ -124,18 +127,26 @@ def decide(
     layout: ControlLayout,
     arrays: Arrays,
     halves: Iterable[tuple[Sequence[int], ScalarHalf]],
+    summing: Callable[[ControlLayout, Arrays], Any] | None = None,
 ) -> None:
-    """`halves` has each scalar half, after the numbers of the rules that share it."""
+    """`halves` has each scalar half, after the numbers of the rules that share it.
+
+    `summing` takes the place of `_sum_squares`, and must give its bits.
+    """
     old, new, inputs, select = arrays.old, arrays.new, arrays.inputs, machine.select
-    for at in machine.each(0, layout.size):
+    for at in machine.spread(0, layout.size):
         new[at] = old[at]
-    new[NORM] = norm = _norm(machine, layout, arrays)
+    total = summing(layout, arrays) if summing else _sum_squares(machine, layout, arrays)
+    measured = inputs[FACTOR] * machine.sqrt(total)
+    new[NORM] = norm = select(inputs[GIVEN_NORM] >= 0, inputs[GIVEN_NORM], measured)
     for _ in machine.when(norm < math.inf):
         new[STATUS], new[LAST_NORM] = UPDATED, norm
         new[STEP_COUNT], new[SKIPPED_IN_A_ROW] = old[STEP_COUNT] + 1, 0.0
         clipping = old[CLIP_NORM] / (norm + _CLIP_EPSILON)
         scale = inputs[FACTOR] * select(clipping < 1, clipping, 1.0)
-        for position in machine.each(0, len(layout.updates)):
+        shared = (x for rule in layout.rules for x in rule["hyperparameters"] + rule["attributes"])
+        over_buckets = machine.each if any(x["written"] for x in shared) else machine.spread
+        for position in over_buckets(0, len(layout.updates)):
             rule = inputs[layout.inputs_at(position) + RULE]
             for numbers, half in halves:
                 for _ in machine.when(_any((rule >= n) & (rule <= n) for n in numbers)):
@@ -159,7 +170,7 @@ def decide(
             new[CLEAN_STEPS] = 0.0
 
 
-def _norm(machine: Machine, layout: ControlLayout, arrays: Arrays) -> Any:
+def _sum_squares(machine: Machine, layout: ControlLayout, arrays: Arrays) -> Any:
     """Sums by bucket and in order, so that every rung gives the same bits."""
     new, inputs = arrays.new, arrays.inputs
     new[NORM] = 0.0
@@ -170,8 +181,7 @@ def _norm(machine: Machine, layout: ControlLayout, arrays: Arrays) -> Any:
             for block in machine.each(first, first + machine.integer(inputs[own + BLOCKS])):
                 new[PARTIAL_SUM] += arrays.squares[block]
             new[NORM] += new[PARTIAL_SUM]
-    measured = inputs[FACTOR] * machine.sqrt(new[NORM])
-    return machine.select(inputs[GIVEN_NORM] >= 0, inputs[GIVEN_NORM], measured)
+    return new[NORM]
 
 
 def _advance(

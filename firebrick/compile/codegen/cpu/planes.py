@@ -75,13 +75,13 @@ class Transform:
         for row in kernel.each(0, len(down[0])):
             for channel, lanes in self._vectors():
                 given = [self._load(row, each, channel, lanes) for each in range(len(across[0]))]
-                for j, value in enumerate(_product(across, given)):
+                for j, value in enumerate(product(across, given)):
                     stack.store(place(row, j, channel), value.broadcast(lanes))
         for column in kernel.each(0, len(across)):
             for channel, lanes in self._vectors():
                 width = lanes and int(lanes)
                 given = [stack.load(place(i, column, channel), width) for i in range(len(down[0]))]
-                for i, value in enumerate(_product(down, given)):
+                for i, value in enumerate(product(down, given)):
                     if isinstance(main_op, ToPlanes):
                         self._store(i, column, channel, value, lanes)
                     else:
@@ -178,7 +178,7 @@ def _suits_streaming(planes: Load, channels: int) -> bool:
     return is_large and in_lines and buffer.dtype == planes.dtype
 
 
-def _product(matrix: Matrix, values: Sequence[Value]) -> Iterator[Value]:
+def product(matrix: Matrix, values: Sequence[Value]) -> Iterator[Value]:
     """Zeros are left out, so that a value that is not finite reaches no more than it must."""
     for row in matrix:
         terms = [(factor, value) for factor, value in zip(row, values, strict=True) if factor]
