@@ -17,9 +17,8 @@ from firebrick.export.ops.cached_attention import cached_attention
 from firebrick.runtime.sizes import bound, ceil_div
 
 # One token's keys are divided until threads have at least this many pieces of work.
-PIECES, GPU_PIECES = 6, 128
-FEWEST_KEYS, FEWEST_GPU_KEYS = 16, 64  # in a part of a full cache
-MOST_PARTS = 16  # the kernel that joins them has a term for each
+PIECES = 6
+FEWEST_KEYS = 16  # in a part of a full cache
 
 
 @lowers(cached_attention)
@@ -46,11 +45,8 @@ def _cached_attention(
     if is_single:
         # The queries that share a key take the place of the tokens, and parts take theirs.
         reach = min(bound(keys) + capacity, window or bound(keys) + capacity)
-        on_cpu, on_gpu = (
-            min(ceil_div(pieces, bound(rows * heads)), ceil_div(reach, fewest), MOST_PARTS)
-            for pieces, fewest in ((PIECES, FEWEST_KEYS), (GPU_PIECES, FEWEST_GPU_KEYS))
-        )
-        parts = context.choose(cpu=on_cpu, gpu=on_gpu)
+        parts = min(ceil_div(PIECES, bound(rows * heads)), ceil_div(reach, FEWEST_KEYS))
+        parts = context.choose(cpu=parts, gpu=1)  # a GPU's kernel splits the keys itself
         batch, queries = (rows, heads, parts), group
         formulas = formulas_of(context, query.place((*batch, group, width), [0, 1, 3, 2, 4]))
         query = in_rows(context, query).place((*batch, group, width), [0, 1, 3, 2, 4])

@@ -10,6 +10,7 @@ import transformers
 import firebrick
 from firebrick.runtime.model import session_of
 from tests.support.architectures import config_of
+from tests.support.compare import GPU
 
 PROMPT = list(range(3, 13))
 PIECES = 1, 1, 3, 1, 17, 1, 1, 90, 1, 40, 1, 1, 42
@@ -121,8 +122,11 @@ def test_a_refused_call_leaves_the_cache_as_it_was(built):
         ("falcon", "cpu", {"alibi": True}),
         ("gpt_oss", "cpu", {"sliding_window": 80}),
         ("deepseek_v3", "cpu", {}),
+        ("llama", GPU, {"num_attention_heads": 16, "head_dim": 44}),
+        ("gemma2", GPU, GEMMA),
+        ("bloom", GPU, {"initializer_range": 0.3}),
         ("gemma2", "emulated-gpu", GEMMA),
-        ("bloom", "emulated-gpu", {"initializer_range": 0.3}),
+        ("gpt_oss", GPU, {"sliding_window": 80}),
     ],
 )
 def test_each_kind_of_attention_on_each_kind_of_target(name, target, settings, tmp_path):

@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from firebrick.compile.codegen.cpu.elementwise import in_order
-from firebrick.compile.codegen.gpu import attention
+from firebrick.compile.codegen.gpu.attention import backward, forward
 from firebrick.compile.codegen.gpu.elementwise import elementwise
 from firebrick.compile.codegen.gpu.launches import Launches
 from firebrick.compile.codegen.gpu.matmul.generate import matmul
@@ -15,7 +15,6 @@ from firebrick.compile.codegen.sorting import sort_row
 from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
-    AttentionParts,
     Cumulative,
     FromPlanes,
     Kernel,
@@ -66,12 +65,10 @@ def _kernel(launches: Launches, spec: Kernel) -> None:
             to_planes(*launches.begin(), spec, main_op)
         case FromPlanes():
             from_planes(*launches.begin(), spec, main_op)
-        case AttentionParts():
-            attention.parts(*launches.begin(), spec, main_op)
         case AttentionOutput():
-            attention.output(*launches.begin(), spec, main_op)
+            forward.output(launches, spec, main_op)
         case AttentionGradients():
-            attention.gradients(*launches.begin(), spec, main_op)
+            backward.gradients(launches, spec, main_op)
         case Repack():
             raise AssertionError("a GPU never packs")
         case _:

@@ -1,0 +1,1 @@
+"""Attention that holds one tile of scores at a time, in registers (after Dao, FlashAttention-2)."""
