@@ -1,6 +1,8 @@
 import gc
+import sys
 from collections import Counter
 from contextlib import nullcontext
+from importlib import metadata
 
 import pytest
 import torch
@@ -79,3 +81,12 @@ def ir_verified_after_every_pass():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def ptxas():
+    """NVIDIA's assembler, from the wheel in the dev extra. It needs no GPU and no toolkit."""
+    if sys.platform == "darwin":
+        pytest.skip("NVIDIA has no ptxas for macOS")
+    (file,) = (each for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.stem == "ptxas")
+    return file.locate()

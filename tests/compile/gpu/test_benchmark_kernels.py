@@ -2,8 +2,6 @@
 
 import re
 import subprocess
-import sys
-from importlib import metadata
 
 import pytest
 
@@ -18,15 +16,6 @@ FRAME = re.compile(
     r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
 )
 HOT_SHARE = 0.02  # of a step's instructions, or of its sectors
-
-
-@pytest.fixture(scope="module")
-def ptxas():
-    """NVIDIA's assembler, from the wheel in the dev extra. It needs no GPU and no toolkit."""
-    if sys.platform == "darwin":
-        pytest.skip("NVIDIA has no ptxas for macOS")
-    (file,) = (each for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.stem == "ptxas")
-    return file.locate()
 
 
 @pytest.fixture(

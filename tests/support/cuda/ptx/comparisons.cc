@@ -7,11 +7,7 @@ namespace {
 
 template <class Pick>
 Handler by_number(Type type, Pick pick) {
-  return type.integer() ? by_integer(type, pick) : type.bits == 64 ? pick(double{}) : pick(float{});
-}
-template <class Pick>
-Handler by_real(Type type, Pick pick) {
-  return type.bits == 64 ? pick(double{}) : pick(float{});
+  return type.integer() ? by_integer(type, pick) : by_float(type, pick);
 }
 
 // A comparison is one of a few handlers, perhaps with its inputs swapped.
@@ -30,16 +26,16 @@ Comparison comparison(Decoder& d, Type t) {
     return {FOR_TYPE(by_number, t, [](T a, T b) { return u32(a <= b); }), i % 2 == 1};
   d.require(!t.integer());
   if (int i = d.choose({"ltu", "gtu"}); i >= 0)
-    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a >= b)); }), i == 1};
+    return {FOR_TYPE(by_float, t, [](T a, T b) { return u32(!(a >= b)); }), i == 1};
   if (int i = d.choose({"leu", "geu"}); i >= 0)
-    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a > b)); }), i == 1};
-  if (d.take("ne")) return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a < b) | (a > b)); })};
+    return {FOR_TYPE(by_float, t, [](T a, T b) { return u32(!(a > b)); }), i == 1};
+  if (d.take("ne")) return {FOR_TYPE(by_float, t, [](T a, T b) { return u32((a < b) | (a > b)); })};
   if (d.take("equ"))
-    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32(!(a < b) & !(a > b)); })};
+    return {FOR_TYPE(by_float, t, [](T a, T b) { return u32(!(a < b) & !(a > b)); })};
   if (d.take("num"))
-    return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a == a) & (b == b)); })};
+    return {FOR_TYPE(by_float, t, [](T a, T b) { return u32((a == a) & (b == b)); })};
   d.require(d.take("nan"));
-  return {FOR_TYPE(by_real, t, [](T a, T b) { return u32((a != a) | (b != b)); })};
+  return {FOR_TYPE(by_float, t, [](T a, T b) { return u32((a != a) | (b != b)); })};
 }
 
 // Emits the comparison of arguments 1 and 2, and its combination with argument 3 if there is one.
@@ -93,10 +89,10 @@ void test_property(Decoder& d) {
   Type t = d.type();
   int property = d.choose({"finite", "infinite", "number", "notanumber"});
   d.require(property >= 0);
-  Handler tests[] = {FOR_TYPE(by_real, t, [](T a) { return u32(std::isfinite(a)); }),
-                     FOR_TYPE(by_real, t, [](T a) { return u32(std::isinf(a)); }),
-                     FOR_TYPE(by_real, t, [](T a) { return u32(a == a); }),
-                     FOR_TYPE(by_real, t, [](T a) { return u32(a != a); })};
+  Handler tests[] = {FOR_TYPE(by_float, t, [](T a) { return u32(std::isfinite(a)); }),
+                     FOR_TYPE(by_float, t, [](T a) { return u32(std::isinf(a)); }),
+                     FOR_TYPE(by_float, t, [](T a) { return u32(a == a); }),
+                     FOR_TYPE(by_float, t, [](T a) { return u32(a != a); })};
   d.simple(tests[property], {t});
 }
 

@@ -139,7 +139,7 @@ Handler lanewise(F) {
   };
 }
 
-// Calls `pick` with a value of the C++ type for an integer type.
+// Calls `pick` with a value of the C++ type in which a type of PTX is computed.
 template <class Pick>
 Handler by_width(Type type, Pick pick) {
   return type.bits == 64 ? pick(u64{}) : pick(u32{});
@@ -149,6 +149,10 @@ Handler by_integer(Type type, Pick pick) {
   if (type.kind == 's')
     return type.bits == 64 ? pick(s64{}) : type.bits == 32 ? pick(s32{}) : pick(s16{});
   return type.bits == 64 ? pick(u64{}) : type.bits == 32 ? pick(u32{}) : pick(u16{});
+}
+template <class Pick>
+Handler by_float(Type type, Pick pick) {
+  return type.bits == 64 ? pick(double{}) : pick(float{});
 }
 #define FOR_TYPE(dispatch, type, ...) \
   dispatch(type, []<class T>(T) { return lanewise(__VA_ARGS__); })

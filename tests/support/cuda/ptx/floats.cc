@@ -6,11 +6,6 @@
 
 namespace {
 
-template <class Pick>
-Handler by_float(Type type, Pick pick) {
-  return type.bits == 64 ? pick(double{}) : pick(float{});
-}
-
 // Of two zeros the negative one is the lesser, and a NaN loses to a number.
 template <class T>
 T least(T a, T b) {

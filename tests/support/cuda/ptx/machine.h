@@ -94,13 +94,14 @@ struct Resources {
 // Decodes the function if this is its first use.
 Resources resources(const Module&, Function&);
 
-#define EACH_COUNT(X)                                                                             \
-  X(blocks)                                                                                       \
-  X(instructions)                                                                                 \
-  X(mma)                                                                                          \
-  X(shfl)                                                                                         \
-  X(barriers) X(load_requests) X(load_sectors) X(least_load_sectors) X(load_bytes)                \
-      X(store_requests) X(store_sectors) X(least_store_sectors) X(store_bytes) X(shared_requests) \
+#define EACH_COUNT(X)                                                                    \
+  X(blocks)                                                                              \
+  X(instructions)                                                                        \
+  X(mma)                                                                                 \
+  X(shfl)                                                                                \
+  X(barriers)                                                                            \
+  X(load_requests) X(load_sectors) X(least_load_sectors) X(load_bytes) X(store_requests) \
+      X(store_sectors) X(least_store_sectors) X(store_bytes) X(shared_requests)          \
           X(shared_wavefronts) X(bank_conflicts) X(local_requests) X(local_bytes)
 struct Counts {
 #define X(name) u64 name = 0;

@@ -40,19 +40,20 @@ void multiply_fragments(Warp& warp, const Instruction& instruction, Mask) {
   // group is its row of A and its column of B.
   for (int r = 0; r < B_REGISTERS; r++)
     for (int i = 0; i < COUNT; i++) {
-      float left[2][8][4], right[8][4];
-      for (int lower : {0, 1}) unpack(a[2 * r + lower], i, left[lower][0], Format());
-      unpack(b[r], i, right[0], Format());
+      float left[2][LANES], right[LANES];
+      for (int lower : {0, 1}) unpack(a[2 * r + lower], i, left[lower], Format());
+      unpack(b[r], i, right, Format());
       for (int odd : {0, 1}) {
         Group columns[4];
 #pragma GCC unroll 4
-        for (int k = 0; k < 4; k++)
-          columns[k] =
-              Group{right[odd][k], right[2 + odd][k], right[4 + odd][k], right[6 + odd][k]};
+        for (int k = 0; k < 4; k++) {
+          const float* first = right + 4 * odd + k;
+          columns[k] = Group{first[0], first[8], first[16], first[24]};
+        }
         for (int lower : {0, 1})
 #pragma GCC unroll 8
           for (int group = 0; group < 8; group++) {
-            const float* row = left[lower][group];
+            const float* row = left[lower] + 4 * group;
             sums[2 * lower + odd][group] += row[0] * columns[0] + row[1] * columns[1] +
                                             row[2] * columns[2] + row[3] * columns[3];
           }

@@ -1,7 +1,5 @@
 import subprocess
-import sys
 from ctypes import c_void_p
-from importlib import metadata
 
 import pytest
 
@@ -22,15 +20,12 @@ def host():
 
 
 @pytest.fixture
-def assemble(tmp_path):
+def assemble(ptxas, tmp_path):
     """Whether NVIDIA's assembler takes some PTX for an H100."""
-    if sys.platform == "darwin":
-        pytest.skip("NVIDIA has no ptxas for macOS")
-    (ptxas,) = (each for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.stem == "ptxas")
 
     def takes(ptx):
         (tmp_path / "module.ptx").write_text(ptx)
-        command = [ptxas.locate(), "--gpu-name=compute_90", "module.ptx"]
+        command = [ptxas, "--gpu-name=compute_90", "module.ptx"]
         return not subprocess.run(command, cwd=tmp_path).returncode
 
     return takes

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from tests.support.cuda.tests.host import HEADER, entry
 
@@ -122,6 +123,45 @@ def test_a_warp_computes_what_the_manual_says(host, name):
 
 def test_nvidias_assembler_takes_every_case(assemble):
     assert assemble(MODULE)
+
+
+@pytest.mark.parametrize(
+    ("depth", "factor", "total"),
+    [
+        (16, "f16", "f32"),
+        (16, "bf16", "f32"),
+        (16, "f16", "f16"),
+        (8, "f16", "f32"),
+        (8, "bf16", "f32"),
+        (8, "tf32", "f32"),
+    ],
+)
+def test_mma_has_the_manuals_fragments(host, depth, factor, total):
+    dtypes = {"f16": np.float16, "bf16": bfloat16, "tf32": np.float32, "f32": np.float32}
+    random = np.random.default_rng(0)
+    a, b, c = (random.integers(-4, 5, shape) for shape in [(16, depth), (depth, 8), (16, 8)])
+    group, place, i = LANE[:, None] // 4, LANE[:, None] % 4, np.arange(8)
+    if factor == "tf32":
+        in_a, in_b = (group + i % 2 * 8, place + i // 2 * 4), place + i * 4
+    else:
+        in_a = group + i // 2 % 2 * 8, 2 * place + i % 2 + i // 4 * 8
+        in_b = 2 * place + i % 2 + i // 2 * 8
+    in_c = group + i[:4] // 2 * 8, 2 * place + i[:4] % 2
+    fragments = [
+        a[in_a[0][:, : depth // 2], in_a[1][:, : depth // 2]].astype(dtypes[factor]),
+        b[in_b[:, : depth // 4], group].astype(dtypes[factor]),
+        c[in_c].astype(dtypes[total]),
+    ]
+    body, lists = "", []
+    for n, fragment in enumerate(fragments):
+        size = fragment[0].nbytes
+        lists.append("{" + ", ".join(f"%r{4 * n + r}" for r in range(size // 4)) + "}")
+        vector = f".v{size // 4}" * (size > 4)
+        body += f"mad.wide.u32 %d0, %t, {size}, %x{n}; ld.global{vector}.b32 {lists[n]}, [%d0];"
+    body += f"""mma.sync.aligned.m16n8k{depth}.row.col.{total}.{factor}.{factor}.{total}
+        {lists[2]}, {", ".join(lists)}; st.global{vector}.b32 [%d0], {lists[2]};"""
+    *_, actual = host.run(host.kernel(body), *fragments)
+    np.testing.assert_array_equal(actual, (a @ b + c)[in_c])
 
 
 def test_threads_and_blocks_are_numbered_in_three_dimensions(host):
