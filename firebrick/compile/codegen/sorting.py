@@ -31,8 +31,8 @@ def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -
         with kernel.loop(0, levels, carry=kernel.unify(start)) as (_, hole):
             child = hole[0] * 2 + 1
             left, right = (least(child + side, stop - 1) for side in (0, 1))
-            larger = select(_before(read(row + left), read(row + right)), right, left)
-            rises = (child < stop) & _before(pair, read(row + larger))
+            larger = select(comes_before(read(row + left), read(row + right)), right, left)
+            rises = (child < stop) & comes_before(pair, read(row + larger))
             for _ in kernel.when(rises):
                 write(row + hole[0], read(row + larger))
             hole.update([select(rises, larger, hole[0])])
@@ -49,5 +49,5 @@ def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -
         sift_down(row, 0, last, displaced)
 
 
-def _before(a: Pair, b: Pair) -> Value:
+def comes_before(a: Pair, b: Pair) -> Value:
     return (a[0] < b[0]) | (a[0].eq(b[0]) & (a[1] < b[1]))

@@ -14,6 +14,8 @@ from functools import cache, partial
 from firebrick.compile.codegen.cpu.fused_loop import division_of
 from firebrick.compile.codegen.cpu.reduction import FAR_ROWS_FROM_BYTES, leading_load
 from firebrick.compile.codegen.cpu.sliding import Window
+from firebrick.compile.codegen.gpu.fused_loop import fused_form
+from firebrick.compile.codegen.gpu.scatter import FEW_STORES, collisions
 from firebrick.compile.ir.affine import Affine, Shape, reordered
 from firebrick.compile.ir.expressions import Buffer, Load, NotLinearError, Result, loads, reindex
 from firebrick.compile.ir.kernel import (
@@ -56,7 +58,7 @@ def _fused(
     statements: Sequence[Statement], users: Counter[Buffer], on_gpu: bool
 ) -> Iterator[Statement]:
     waiting, member = deque(statements), cache(_gpu_member if on_gpu else _member)
-    ways_of = _gpu_ways if on_gpu else _ways
+    ways_of, is_fused = (_gpu_ways, fused_form) if on_gpu else (_ways, division_of)
     blocks, block_member = cache(column_groups.blocks), cache(column_groups.member)
     while waiting:
         nearby = list(itertools.takewhile(_is_kernel, itertools.islice(waiting, WINDOW)))
@@ -76,7 +78,7 @@ def _fused(
         ]
         if not groups:
             # A loop that will be one kernel has its rows in cache already.
-            if isinstance(statement := waiting.popleft(), Loop) and not division_of(statement):
+            if isinstance(statement := waiting.popleft(), Loop) and not is_fused(statement):
                 statement = replace(statement, body=tuple(_fused(statement.body, users, on_gpu)))
             yield statement
             continue
@@ -133,6 +135,8 @@ def _gpu_member(statement: Kernel, rows: Shape, wanted: frozenset[Buffer]) -> Me
     count, elements = bound(math.prod(rows)), bound(statement.elements)
     longest = LONGEST_GPU_ROW if count >= FEWEST_GPU_ROWS else LAUNCH_ELEMENTS
     if elements > longest * count or not (found := by_rows(statement, rows)):
+        return None
+    if isinstance(statement.main_op, Scatter) and collisions(statement) > FEW_STORES:
         return None
     if isinstance(main_op := statement.main_op, Reduction):
         leading = leading_load(main_op.operand, statement.shape + main_op.extents)

@@ -62,22 +62,10 @@ def ordered(
 def in_order(
     kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Scatter | Cumulative
 ) -> tuple[Axes, Callable[[list[Index], int | None], None]]:
-    """Splits a scatter or a running total into its parallel and its serial axes.
-
-    Returns the parallel axes, and a function that emits the serial loops at an (index, lanes) of
-    those.
-    """
-    roots, address = store_expressions(spec.epilogue), spec.epilogue[0].target.address
-    if isinstance(main_op, Cumulative):
-        serial = [main_op.axis]
-    else:
-        serial = [axis for axis, stride in enumerate(address.strides) if stride == 0]
-    free = [axis for axis in address.slowest_first() if axis not in serial]
-    outer, inner = (Axes.merged(spec.shape, axes, addresses(*roots)) for axes in (free, serial))
-    (store,) = reindex_stores(spec.epilogue, lambda a: a.select_axes(outer.sources + inner.sources))
+    """The parallel axes, and a function that emits the serial loops at their (index, lanes)."""
+    outer, inner, store = split_axes(spec, main_op)
     dtype = store.value.dtype
-    # torch keeps running sums and products of float32 in float64.
-    running = FLOAT64 if dtype == FLOAT32 and main_op.function in ("add", "mul") else dtype
+    running = running_type(main_op.function, dtype)
 
     def run(index: list[Index], width: int | None) -> None:
         def step(rest: list[Index], totals: Sequence[Value]) -> list[Value]:
@@ -97,6 +85,24 @@ def in_order(
         fold(kernel, inner.shape, totals, step)
 
     return outer, run
+
+
+def split_axes(spec: Kernel, main_op: Scatter | Cumulative) -> tuple[Axes, Axes, Store]:
+    """The parallel axes, the serial ones, and the store under an index of both."""
+    roots, address = store_expressions(spec.epilogue), spec.epilogue[0].target.address
+    if isinstance(main_op, Cumulative):
+        serial = [main_op.axis]
+    else:
+        serial = [axis for axis, stride in enumerate(address.strides) if stride == 0]
+    free = [axis for axis in address.slowest_first() if axis not in serial]
+    outer, inner = (Axes.merged(spec.shape, axes, addresses(*roots)) for axes in (free, serial))
+    (store,) = reindex_stores(spec.epilogue, lambda a: a.select_axes(outer.sources + inner.sources))
+    return outer, inner, store
+
+
+def running_type(function: str | None, dtype: np.dtype) -> np.dtype:
+    """torch keeps running sums and products of float32 in float64."""
+    return FLOAT64 if dtype == FLOAT32 and function in ("add", "mul") else dtype
 
 
 def lanes_for(roots: Sequence[Expression], unit: VectorUnit) -> int:

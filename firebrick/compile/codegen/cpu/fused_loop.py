@@ -6,8 +6,7 @@ iterations, so workgroups never synchronise.
 """
 
 import math
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -15,12 +14,11 @@ from firebrick.compile.codegen.builder import Builder
 from firebrick.compile.codegen.cpu.rows import shifted
 from firebrick.compile.codegen.evaluation import MemRefs, cost
 from firebrick.compile.codegen.iteration import WORK_PER_GROUP
+from firebrick.compile.codegen.loop_rows import is_divisible, row_axes_of, stages_of
 from firebrick.compile.codegen.values import Index, Value, least
-from firebrick.compile.ir.affine import Affine
-from firebrick.compile.ir.expressions import INT64, Apply, Buffer, Constant, Expression, Load, loads
+from firebrick.compile.ir.expressions import INT64, loads
 from firebrick.compile.ir.kernel import Kernel, Loop, Matmul, Reduction, Rows, Statement
 from firebrick.runtime.sizes import (
-    always,
     bound,
     ceil_div,
     is_free,
@@ -80,7 +78,7 @@ def emit_loop(
         memories = {**memories, counter: own}
     for first, height in _block(kernel, division):
         views, body = dict(memories), list(loop.body)
-        for number, (stage, axis) in enumerate(zip(_stages(loop), division.axes, strict=True)):
+        for number, (stage, axis) in enumerate(zip(stages_of(loop), division.axes, strict=True)):
             each = stage.shape[axis] // division.rows
             start: list[Index] = [*[0] * axis, first * each]
             more, stage = shifted(kernel, memories, stage, start)
@@ -146,26 +144,15 @@ def work_of(statement: Statement) -> int:
             return size * (cost(*statement.expressions) if statement.epilogue else 100)
 
 
-def _stages(loop: Loop) -> list[Kernel]:
-    """The loop's body, without the statement that advances the counter."""
-    return [statement for statement in loop.body if loop.counter not in statement.writes]  # type: ignore[misc]
-
-
 def _divisions(loop: Loop) -> Iterator[Division]:
-    stages = _stages(loop)
-    if not loop.counter or not all(
-        isinstance(stage, Kernel) and isinstance(stage.main_op, Matmul | Reduction | None)
-        for stage in stages
-    ):
+    if not is_divisible(loop):
         return
-    # A buffer that one store writes and nothing reads cannot carry data between rows.
-    targets = [store.target.buffer for stage in stages for store in stage.epilogue]
-    shared = {each for each in targets if each in loop.reads or targets.count(each) > 1}
+    stages = stages_of(loop)
     heaviest = max(stages, key=lambda stage: bound(work_of(stage)))
     wanted = min(MOST_GROUPS, bound(work_of(loop)) // MOST_WORK_ALONE)
     for rows in (heaviest.shape[a] for a in heaviest.epilogue[0].target.address.slowest_first()):
-        candidates = [list(_row_axes(stage, rows, shared, loop.counter)) for stage in stages]
-        if bound(rows) > 1 and (axes := _agreeing(candidates, {})) is not None:
+        if bound(rows) > 1 and (found := row_axes_of(loop, rows)):
+            axes = found[0]
             pairs = list(zip(stages, axes, strict=True))
             shortest = reduce(maximum, (_least_block(stage, axis, rows) for stage, axis in pairs))
             block = ceil_div(rows, maximum(minimum(wanted, ceil_div(rows, shortest)), 1))
@@ -186,62 +173,3 @@ def _least_block(stage: Kernel, axis: int, rows: int) -> int:
         return minimum(MATMUL_ROWS, maximum(rows // 2, MATMUL_ROWS // 4))
     is_one_sum = stage.main_op and stage.size == rows
     return 1 if is_one_sum else math.ceil(RUN_BYTES / max(_row_bytes(stage, axis, rows), 1))
-
-
-RowAxis = tuple[int, dict[Buffer, int]]
-"""An axis of a stage that could run over the rows, and the row stride it gives each buffer."""
-
-
-def _row_axes(stage: Kernel, rows: int, shared: set[Buffer], counter: Buffer) -> Iterator[RowAxis]:
-    whole = stage.shape + stage.extents
-    for axis, size in enumerate(stage.shape):
-        if size % rows or (isinstance(stage.main_op, Matmul) and axis == len(stage.shape) - 1):
-            continue
-        found = {
-            (load.buffer, _row_stride(load, whole, axis, rows, counter))
-            for load in loads(*stage.expressions)
-            if load.buffer in shared
-        }
-        if len(strides := dict(found)) == len(found) and all(strides.values()):
-            yield axis, strides
-
-
-def _row_stride(load: Load, shape: Sequence[int], axis: int, rows: int, counter: Buffer) -> int:
-    """A stride such that row r touches only addresses with `address // stride % rows == r`.
-
-    It is 0 if that cannot be shown.
-    """
-    strides, sizes = load.address.strides, [*shape]
-    sizes[axis] //= rows
-    if bound(stride := strides[axis] * sizes[axis]) <= 0:
-        return 0
-    period = stride * rows
-    within = tuple(step if step % period else 0 for step in strides)
-    start = load.address.offset
-    start = start if bound(start) < bound(period) else start % period
-    low, high = Affine(start, within).reach(sizes[: len(within)])
-    is_own = always(low, operator.ge, 0) and always(high, operator.lt, stride)
-    return stride if is_own and _is_multiple(load.indirect, period, counter) else 0
-
-
-def _is_multiple(indirect: Expression | None, period: int, counter: Buffer) -> bool:
-    match indirect:
-        case Apply(function="mul", operands=(Load(buffer=buffer), Constant(value=value))):
-            return buffer is counter and not value % period
-    return indirect is None
-
-
-def _agreeing(
-    candidates: Sequence[list[RowAxis]], known: Mapping[Buffer, int]
-) -> tuple[int, ...] | None:
-    """Picks an axis for each stage so that all agree on each buffer's row stride, or None.
-
-    Once some strides are known there is rarely a choice, so it backtracks only while none are.
-    """
-    for axis, strides in candidates[0] if candidates else ():
-        if all(known.get(buffer, stride) == stride for buffer, stride in strides.items()):
-            if (rest := _agreeing(candidates[1:], {**known, **strides})) is not None:
-                return axis, *rest
-            if known:
-                break
-    return None if candidates else ()

@@ -2,16 +2,17 @@
 
 from typing import assert_never
 
-from firebrick.compile.codegen.cpu.elementwise import in_order
 from firebrick.compile.codegen.gpu.attention import backward, forward
+from firebrick.compile.codegen.gpu.cumulative import cumulative
 from firebrick.compile.codegen.gpu.elementwise import elementwise
+from firebrick.compile.codegen.gpu.fused_loop import fused_form, fused_loop
 from firebrick.compile.codegen.gpu.launches import Launches
 from firebrick.compile.codegen.gpu.matmul.generate import matmul
 from firebrick.compile.codegen.gpu.planes import from_planes, to_planes
 from firebrick.compile.codegen.gpu.reduction import reduction
 from firebrick.compile.codegen.gpu.rows import rows
-from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.sorting import sort_row
+from firebrick.compile.codegen.gpu.scatter import scatter
+from firebrick.compile.codegen.gpu.sort import sort
 from firebrick.compile.ir.kernel import (
     AttentionGradients,
     AttentionOutput,
@@ -32,9 +33,12 @@ from firebrick.compile.ir.kernel import (
 
 def generate(launches: Launches, statement: Statement) -> bool:
     """Adds the statement's kernels. False for a loop whose body has to be launched instead."""
-    if isinstance(statement, Loop):
+    if not isinstance(statement, Loop):
+        _kernel(launches, statement)
+    elif form := fused_form(statement):
+        fused_loop(launches, statement, form)
+    else:
         return False
-    _kernel(launches, statement)
     return True
 
 
@@ -52,15 +56,12 @@ def _kernel(launches: Launches, spec: Kernel) -> None:
                 _kernel(launches, stage)
         case Rows():
             rows(launches, spec, main_op)
-        case Scatter() | Cumulative():
-            kernel, memories = launches.begin()
-            free, run = in_order(kernel, memories, spec, main_op)
-            for item in kernel.spread(free.size):
-                run(unravel(item, free.shape), None)
+        case Scatter():
+            scatter(launches, spec, main_op)
+        case Cumulative():
+            cumulative(launches, spec, main_op)
         case Sort():
-            kernel, memories = launches.begin()
-            for item in kernel.spread(spec.size):
-                sort_row(kernel, memories, main_op, item)
+            sort(launches, spec, main_op)
         case ToPlanes():
             to_planes(*launches.begin(), spec, main_op)
         case FromPlanes():

@@ -212,9 +212,16 @@ class Stages:
         place = self._place_of(buffer)
         return any(place in stage.reads | stage.writes for stage in self._stages)
 
-    def registers(self) -> dict[Buffer, MemRef]:
-        """A new set, for all that is held."""
-        return {x.buffer: self._team.kernel.stack(x.buffer.dtype, x.buffer.size) for x in self.held}
+    @property
+    def waits(self) -> bool:
+        """Whether the threads of a team ever have to wait for each other's results."""
+        written = {place for stage in self._stages for place in stage.writes}
+        return self._team.size > 1 and any(stage.reads & written for stage in self._stages)
+
+    def registers(self, wanted: Sequence[Held] | None = None) -> dict[Buffer, MemRef]:
+        """A new set, for these or for all that is held."""
+        buffers = (each.buffer for each in wanted or self.held)
+        return {buffer: self._team.kernel.stack(buffer.dtype, buffer.size) for buffer in buffers}
 
     def fetch(self, team: Team, memories: MemRefs, wanted: Sequence[Held]) -> None:
         """Loads them. No value is used here, so all are in flight at once."""
