@@ -62,8 +62,9 @@ class GpuModule:
         for launch in _launches([x for each in self._functions.values() for x in each]):
             if launch["kernel"] in guarded:
                 _, status = self._guards.get(id(launch), (None, None))
-                launch["buffers"] = [*launch["buffers"], status or launch["buffers"][0]]
-                launch["operands"] = [*launch["operands"], int(status is not None)]
+                argument, at = status or launch["buffers"][0]
+                launch["buffers"] = [*launch["buffers"], (argument, at - at % 16)]
+                launch["operands"] = [*launch["operands"], 1 + at % 16 // 8 if status else 0]
         return self._kernels, self._functions
 
     def _commands(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Command]:

@@ -165,14 +165,15 @@ class Workgroup(Builder, ABC):
         self._shared_end = end
 
     def guard(self, expected: float) -> None:
-        """Gives a finished kernel one more binding, a float64, and one more operand.
+        """Gives a finished kernel one more binding, two float64, and one more operand.
 
-        If that operand is 1 and the float64 is not `expected`, the kernel does nothing.
+        If that operand is 1 or 2 and the first or second is not `expected`, the kernel does
+        nothing. Only one of two neighbours is aligned as a binding has to be.
         """
         body, self._lines, self._scopes = self._lines, [], [dict(self._size_scope)]
-        word, is_guarded = self.binding(FLOAT64, 1), self.operand()
-        with self.loop(0, is_guarded, carry=[self.constant(True, BOOL)]) as (_, runs):
-            runs.update([word.load(0).eq(expected)])
+        words, which = self.binding(FLOAT64, 2), self.operand()
+        with self.loop(0, which, carry=[self.constant(True, BOOL)]) as (n, runs):
+            runs.update([words.load(n).eq(expected)])
         for _ in self.when(runs[0]):
             self._lines += body
 
