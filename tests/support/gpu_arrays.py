@@ -54,6 +54,11 @@ class Gpu:
             call("cuMemHostAlloc", byref(host := c_void_p()), c_size_t(size + 1), 0)
         return np.frombuffer((ctypes.c_char * size).from_address(host.value), np.uint8)
 
+    def clear(self, address, size):
+        with self:
+            call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), self.stream)
+            call("cuStreamSynchronize", self.stream)
+
     def reading(self, address, size):
         """Queues a copy to the host, which the stand-in delays. Returns a function that waits."""
         host = self.pinned(size)
@@ -94,11 +99,6 @@ class Described:
 
     def is_unchanged(self):
         return np.array_equal(self.gpu.reading(self.start, self._host.size)(), self._host)
-
-    def clear(self):
-        with self.gpu:
-            call("cuMemsetD8_v2", c_uint64(self.start), 0, c_size_t(self._host.size))
-            call("cuStreamSynchronize", None)
 
 
 class Given(Described):

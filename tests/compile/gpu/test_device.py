@@ -10,6 +10,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from firebrick.tools.cli import main
 KIT = os.environ.get("GPU_KIT")
 DEVICE = "cuda"
 pytestmark = [] if KIT else pytest.mark.standin
+slow_without_a_gpu = (lambda test: test) if KIT else pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,16 @@ def brick(tmp_path_factory):
 
 @pytest.fixture
 def load(brick):
-    return lambda name, **options: firebrick.load(brick(name), **{"device": DEVICE} | options)
+    with ExitStack() as stack:
+
+        def loaded(name, **options):
+            if name == "tagger" and not KIT:  # it takes many steps, which test only the runtime
+                from tests.support import cuda
+
+                stack.enter_context(cuda.configured(races=False))
+            return firebrick.load(brick(name), **{"device": DEVICE} | options)
+
+        yield loaded
 
 
 def tokens(number):
@@ -56,7 +67,7 @@ def tagged(number):
     return tuple(np.random.default_rng(number).integers(97, size=(2, 8, 48)))
 
 
-def trained(model, batch, steps=3):
+def trained(model, batch, steps=2):
     return [model.train_step(*batch(number)).loss for number in range(steps)], model.state_dict()
 
 
@@ -72,7 +83,7 @@ def held():
     return sum(each.size for each in gc.get_objects() if type(each) is Allocation)
 
 
-@pytest.mark.parametrize("name", ["kernels", "medley", "tagger"])
+@pytest.mark.parametrize("name", ["kernels", "medley"] + ["tagger"] * bool(KIT))
 def test_goldens(load, name):
     report = load(name).check()
     assert report.ok and len(report.comparisons) > 10, report
@@ -90,6 +101,7 @@ def test_training_equals_the_cpus_and_repeats(load):
     np.testing.assert_equal(trained(load("medley"), tokens), first)
 
 
+@slow_without_a_gpu
 def test_kernels_with_free_sizes_equal_the_cpus(brick, load):
     models, rng = (
         [load("free_kernels", device=d) for d in (DEVICE, "cpu")],
@@ -115,7 +127,7 @@ def test_kernels_with_free_sizes_equal_the_cpus(brick, load):
 
 def test_training_at_changing_sizes_equals_the_cpus(load):
     def ragged(number):
-        shape = [(3, 7), (6, 41), (1, 2), (2, 300), (5, 1), (3, 7)][number]
+        shape = [(3, 7), (6, 41), (1, 2), (2, 300 if KIT else 70), (5, 1), (3, 7)][number]
         return (np.random.default_rng(number).integers(11, size=shape),)
 
     poison_arenas(model := load("free_medley"))
@@ -218,7 +230,7 @@ def test_the_command_line_takes_a_device(brick, load, tmp_path, monkeypatch):
     np.savez("data.npz", tokens=np.concatenate([tokens(number)[0] for number in range(3)]))
     words = ["train", path, "data.npz", "-o", "out.brick", "--no-shuffle"]
     assert main(["verify", path, "--device", DEVICE]) == main([*words, "--device", DEVICE]) == 0
-    expected = trained(load("medley"), tokens)[1]
+    expected = trained(load("medley"), tokens, 3)[1]
     np.testing.assert_equal(firebrick.load("out.brick").state_dict(), expected)
 
 

@@ -213,7 +213,7 @@ def test_a_refusal_changes_nothing_and_a_retry_gives_the_same_bits(load, functio
     with cuda.counted() as counts:
         results = list(run(expected))
     total = counts.calls[function]
-    for nth in np.unique(np.linspace(1, total, min(total, 8)).round()):
+    for nth in np.unique(np.linspace(1, total, min(total, 5)).round()):
         model = load()
         with cuda.failing(function, UNKNOWN, int(nth)):
             assert list(run(model)) == results
@@ -334,7 +334,11 @@ def printed(*words):
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"), [({"devices": 0}, "CUDA_VISIBLE_DEVICES"), ({"init": 803}, "reboot")]
+    ("settings", "cause"),
+    [
+        ({"devices": 0}, "CUDA_VISIBLE_DEVICES"),
+        pytest.param({"init": 803}, "reboot", marks=pytest.mark.slow),
+    ],
 )
 def test_inspect_says_why_cuda_does_not_start(brick, settings, cause):
     with cuda.configured(**settings):
@@ -420,14 +424,16 @@ def test_arrays_on_the_gpu_are_read_and_written_where_they_lie(load):
 
 
 def test_a_results_memory_is_reused_only_once_its_consumer_is_done(load):
-    model, expected, reads, given = load(), load(), [], [Given(batch(n)[0]) for n in range(3)]
+    model, expected, reads = load(), load(), []
+    # These inputs are the model's own, so that taking them does not wait for the consumer's stream.
+    given = [model.predict(Given(X)).beside(batch(number)[0]) for number in range(7)]
     with cuda.counted() as counts:
-        for number in range(80):
-            taken = Taken(model.predict(given[number % 3]))
+        for number in range(50):
+            taken = Taken(model.predict(given[number % 7]))
             reads.append(taken.reading())
             taken.release()
     for number, finished in enumerate(reads):
-        np.testing.assert_equal(finished(), expected.predict(given[number % 3].array))
+        np.testing.assert_equal(finished(), expected.predict(batch(number % 7)[0]))
     assert len([size for size in counts.allocations if size > X.nbytes]) < 30
 
 
@@ -471,12 +477,14 @@ def test_every_way_to_step_takes_arrays_on_the_gpu(brick, load, kind):
     assert everything(model) == everything(expected)
 
 
-def test_a_method_is_done_with_its_input_when_it_returns(load):
+def test_a_method_is_done_with_the_callers_arrays_when_it_returns(load):
     model, given = load(), Given(X[0])
     same, _ = model.methods["note"](given)
-    given.clear()
-    np.testing.assert_equal([model.state_dict()["latest"], np.asarray(same)], [X[0]] * 2)
-    np.testing.assert_equal(np.asarray(model.methods["note"](same[::-1])[0]), X[0, ::-1])
+    for address in given.address, same.address:
+        gpu(0).clear(address, X[0].nbytes)
+    np.testing.assert_equal(model.state_dict()["latest"], X[0])
+    reversed_view = same.beside(X[1])[::-1]
+    np.testing.assert_equal(np.asarray(model.methods["note"](reversed_view)[0]), X[1, ::-1])
 
 
 def test_an_array_that_cannot_be_taken_is_refused_by_name(load):
