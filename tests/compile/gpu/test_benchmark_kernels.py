@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
+from benchmarks.harness import on_gpu
 from benchmarks.harness.on_gpu import WORK
+from benchmarks.speed import gpu as benchmark
 from firebrick.compile.pipeline import compile_recipe
 from firebrick.runtime.format.brick import module_name
 from firebrick.runtime.format.launches import LaunchModule
@@ -66,3 +68,17 @@ def test_hot_kernels_are_coalesced_and_free_of_bank_conflicts(built):
         if excess > 1.5 or conflicts > 0.25:
             poor[name] = round(excess, 2), round(conflicts, 2)
     assert kernels and not poor
+
+
+@pytest.mark.slow
+@pytest.mark.standin
+@pytest.mark.parametrize("name", ["mlp", "decoding"])
+def test_the_benchmark_gives_its_contenders_the_same_work(name, tmp_path, monkeypatch):
+    """torch runs on the CPU here."""
+    small = {"vocab_size": 99, "hidden_size": 72, "intermediate_size": 64, "num_hidden_layers": 2}
+    monkeypatch.setattr(on_gpu, "DECODER", on_gpu.DECODER | small | {"initializer_range": 0.2})
+    monkeypatch.setattr(on_gpu, "CONTEXT", 40)
+    monkeypatch.setattr(benchmark, "_steps", {})
+    benchmark.build(name, tmp_path)
+    assert benchmark.warm_up(name, tmp_path, tmp_path, ["eager"], "cpu") == []
+    assert [row[0] for row in benchmark.race(1)] == ["eager", "firebrick"]
