@@ -57,7 +57,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed.training
 
 bench-gpu: $(GPU_READY)
-	$(GPU_PYTHON) -m benchmarks.speed.gpu $(KIT)
+	$(GPU_PYTHON) -m benchmarks.speed.gpu $(KIT) $(MODELS)
 
 # torch goes first and pinned, so that the range in pyproject.toml does not pull a newer one.
 $(READY): pyproject.toml
@@ -98,7 +98,7 @@ build/windows/.installed: | $(READY)
 # Bricks for cuda, and wheels for the GPU machine's Python. It is built once, and needs no GPU.
 $(KIT)/.built:
 	$(MAKE) $(READY)
-	$(BIN)/python -m benchmarks.speed.gpu $(KIT) --build
+	$(BIN)/python -m benchmarks.speed.gpu $(KIT) $(MODELS) --build
 	$(BIN)/python -m tests.support.target_models $(KIT) cuda
 	$(BIN)/python -m tests.support.gpu_models $(KIT)
 	$(BIN)/pip download --quiet --dest $(KIT)/wheels --only-binary :all: --python-version $(KIT_PYTHON) \
