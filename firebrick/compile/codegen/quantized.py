@@ -6,10 +6,9 @@ import numpy as np
 
 from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import Index, Value
-from firebrick.compile.ir.expressions import FLOAT32, INT64
+from firebrick.compile.codegen.values import Index
 from firebrick.compile.ir.kernel import QuantizedMatmul
-from firebrick.runtime.format.quantized import GROUP, PANEL, RUN, ZERO_UNIT
+from firebrick.runtime.format.quantized import GROUP, PANEL, RUN
 from firebrick.runtime.sizes import ceil_div
 
 LINE = PANEL * RUN  # bytes with one run of inputs for each output of a panel
@@ -45,15 +44,3 @@ class QuantizedWeight:
     def steps_at(self, panel: Index, group: Index) -> Index:
         """Where the panel's steps lie in `groups`. With 4 bits, its zero points follow them."""
         return (panel * self.group_count + group) * (PANEL * 8 // self.bits)
-
-    def element(self, output: Index, k: Index) -> Value:
-        output, k = self.integers.kernel.unify(output, k)
-        panel, column, group, run = output // PANEL, output % PANEL, k // GROUP, k % GROUP // RUN
-        at = self.line_at(panel, group, run % self.lines) + column * RUN + k % RUN
-        byte, steps = self.integers.load(at), self.steps_at(panel, group) + column
-        value = byte.cast(FLOAT32)
-        if self.bits == 4:
-            zero = self.groups.load(steps + PANEL).cast(FLOAT32) / ZERO_UNIT
-            value = (byte.cast(INT64) >> run // self.lines * 4 & 15).cast(FLOAT32) - zero
-        step = self.groups.load(steps).cast(FLOAT32)
-        return value * step * self.scale.load(output) * self.input_scale.load(k)

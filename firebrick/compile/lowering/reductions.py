@@ -32,11 +32,12 @@ from firebrick.compile.lowering.weights import Weight
 from firebrick.export.ops import primitives
 from firebrick.export.ops.attention import FEW_QUERIES
 from firebrick.export.torch_compat import aten
-from firebrick.runtime.sizes import bound, bounds, multiple_of
+from firebrick.runtime.sizes import bound, bounds, multiple_of, typical
 
 prims = torch.ops.prims
 
 K_PARTS = 8
+ROUNDED_AHEAD_FROM = 256  # rows
 
 
 def _reduce(
@@ -100,6 +101,9 @@ def _matmul(context: LoweringContext, out: Type, left: LazyValue, right: LazyVal
         return context.reshape(_summed(context, products), out.shape)
     whole = (batch, rows, columns, k_size)
     a = context.stored(left).place(whole, (0, 1, 3))
+    if weight and weight.rounding and typical(rows) >= ROUNDED_AHEAD_FROM:
+        # Tensor cores outrun loads that pass through registers, so they get a copy in 16 bits.
+        weight = context.choose(cpu=weight, gpu=None)
     b = LazyValue(right.shape, weight.values) if weight else context.stored(right)
     main_op = Matmul(
         (k_size,), a.load, b.place(whole, (0, 3, 2)).load, weight.rounding if weight else None

@@ -6,12 +6,14 @@ slice's steps of K too, and every such *way* makes a whole tile of sums.
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
 from firebrick.compile.codegen.gpu.matmul.results import SharedSums
 from firebrick.compile.codegen.gpu.matmul.slices import Slices
 from firebrick.compile.codegen.gpu.matmul.tiling import LANES, Tiling
+from firebrick.compile.codegen.gpu.teams import vector_of
 from firebrick.compile.codegen.gpu.tensor_cores import COLUMNS, ROWS, load_matrices, mma, to_tf32
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
@@ -39,11 +41,18 @@ class CudaCores(Cores):
     """A thread's cell has up to 8 by 8 sums. It reads vectors, whichever way each slice lies."""
 
     def multiply(self, stage: Index, sums: Sequence[Value]) -> Sequence[Value]:
-        with self._kernel.loop(0, self._steps, self._arithmetic.step, carry=sums) as (k, carried):
-            left, right = (self._read(axis, stage, self._way * self._steps + k) for axis in (0, 1))
-            for rows, columns in zip(left, right, strict=True):
-                pairs = zip(itertools.product(rows, columns), carried, strict=True)
-                carried.update(fma(a, b, old) for (a, b), old in pairs)
+        step, (height, width) = self._arithmetic.step, (len(self._own(axis)[1]) for axis in (0, 1))
+        products = list(itertools.product(range(step), range(height), range(width)))
+        if all(each.is_along_k for each in self._slices):
+            # Column by column, so that only the rows' vectors have to stay in registers.
+            products.sort(key=lambda each: each[2])
+        with self._kernel.loop(0, self._steps, step, carry=sums) as (k, carried):
+            left, right = (
+                self._reader(axis, stage, self._way * self._steps + k) for axis in (0, 1)
+            )
+            for n, row, column in products:
+                place = row * width + column
+                carried[place] = fma(left(row, n), right(column, n), carried[place])
         return carried
 
     def store(self, sums: Sequence[Value], tile: SharedSums) -> None:
@@ -51,7 +60,7 @@ class CudaCores(Cores):
         own = tile.view(self._way, top, edge)
         places = itertools.product(rows, columns[::run])
         for place, neighbours in zip(places, _in_runs(sums, run), strict=True):
-            own.store(tile.place(*place), _vector(neighbours))
+            own.store(tile.place(*place), vector_of(neighbours))
 
     def _run(self, axis: int) -> int:
         """How many of a thread's rows or columns are neighbours."""
@@ -67,16 +76,17 @@ class CudaCores(Cores):
         starts = range(0, self._shape[axis], run * LANES[axis])
         return self._corner[axis] + lane * run, [at + n for at in starts for n in range(run)]
 
-    def _read(self, axis: int, stage: Index, k: Index) -> list[list[Value]]:
-        """For each of a vector's steps from `k` on, this thread's elements."""
-        slices, step, run = self._slices[axis], self._arithmetic.step, self._run(axis)
-        first, sides = self._own(axis)
-        own = slices.view(stage, first, k)
-        if slices.is_along_k:
-            vectors = [own.load(slices.place(side, 0), step) for side in sides]
-            return [[each.lane(n) for each in vectors] for n in range(step)]
-        runs = ([own.load(slices.place(x, n), run) for x in sides[::run]] for n in range(step))
-        return [[each.lane(n) for each in vectors for n in range(run)] for vectors in runs]
+    def _reader(self, axis: int, stage: Index, k: Index) -> Callable[[int, int], Value]:
+        """Gives this thread's nth row or column at a step from `k`, loaded at its first use."""
+        slices, run, (first, sides) = self._slices[axis], self._run(axis), self._own(axis)
+        load = cache(slices.view(stage, first, k).load)
+
+        def element(number: int, step: int) -> Value:
+            if slices.is_along_k:
+                return load(slices.place(sides[number], 0), self._arithmetic.step).lane(step)
+            return load(slices.place(sides[number - number % run], step), run).lane(number % run)
+
+        return element
 
 
 class TensorCores(Cores):
@@ -94,7 +104,7 @@ class TensorCores(Cores):
         own = tile.view(self._way, top + lane // 4, edge + lane % 4 * 2)
         places = itertools.product(range(0, height, ROWS), range(0, width, COLUMNS), (0, ROWS // 2))
         for (row, column, lower), pair in zip(places, _in_runs(sums, 2), strict=True):
-            own.store(tile.place(row + lower, column), _vector(pair))
+            own.store(tile.place(row + lower, column), vector_of(pair))
 
     def _fragments(self, axis: int, stage: Index, k: int) -> Iterator[list[Value]]:
         """Four words for each 16 rows or columns, in the order in which `mma` takes them."""
@@ -124,12 +134,3 @@ class TensorCores(Cores):
 
 def _in_runs(values: Sequence[Value], length: int) -> list[Sequence[Value]]:
     return [values[at : at + length] for at in range(0, len(values), length)]
-
-
-def _vector(values: Sequence[Value]) -> Value:
-    first, *others = values
-    if not others:
-        return first
-    kind = first.kernel.type_of(first.dtype, len(values))
-    text = f"vector.from_elements {', '.join(each.name for each in values)} : {kind}"
-    return first.kernel.pure(text, first.dtype, len(values))

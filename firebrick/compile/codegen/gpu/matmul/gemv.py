@@ -104,7 +104,8 @@ def _scaled_run(
     left: Source, weight: QuantizedWeight, origin: Index, k: Value, stop: Value
 ) -> list[Value]:
     """A run of a row's inputs times their scales, or zeros if it lies past `stop`."""
-    k = select(is_inside := k < stop, k, 0)
+    is_inside = k < stop
+    k = select(is_inside, k, 0)
     scales = aligned(weight.input_scale).load(k, RUN)
     inputs = enumerate(_elements(left, origin, k, RUN))
     return [select(is_inside, x * scales.lane(n), 0) for n, x in inputs]

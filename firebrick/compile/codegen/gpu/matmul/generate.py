@@ -10,7 +10,7 @@ from firebrick.compile.codegen.gpu.matmul import results
 from firebrick.compile.codegen.gpu.matmul.gemv import quantized_gemv, strided_gemv
 from firebrick.compile.codegen.gpu.matmul.indices import cast, index_type
 from firebrick.compile.codegen.gpu.matmul.results import SharedSums, Writer
-from firebrick.compile.codegen.gpu.matmul.rule import Variant, variants
+from firebrick.compile.codegen.gpu.matmul.rule import RESIDENT, Variant, variants
 from firebrick.compile.codegen.gpu.matmul.sources import Dequantizing, Source, Strided
 from firebrick.compile.codegen.gpu.matmul.tiled import multiply_tile
 from firebrick.compile.codegen.gpu.matmul.tiling import Tile, Tiling
@@ -21,11 +21,13 @@ from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.quantized import QuantizedWeight
 from firebrick.compile.codegen.values import Index, Value, least, select
+from firebrick.compile.ir.expressions import BOOL
 from firebrick.compile.ir.kernel import Kernel, Matmul
 from firebrick.runtime.sizes import bound, bounds, ceil_div, is_free
 
-# With free sizes. These workgroups are heavy, so even an idle one holds up the next.
-MOST_GROUPS = 4 * MULTIPROCESSORS
+# With free sizes, workgroups stride over the tiles. There are only as many as can run at once,
+# since an idle one would hold up the next.
+TILED_GROUPS, GEMV_GROUPS = RESIDENT * MULTIPROCESSORS, 6 * MULTIPROCESSORS
 
 
 def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
@@ -36,10 +38,10 @@ def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
     kernel, memories = launches.begin()
     items = [math.prod(x.tiling.tiles(matrices.shape)) * x.tiling.parts for x in chosen]
     is_fixed = len(chosen) == 1 and not is_free(items[0])
-    kernel.groups = max(items[0] if is_fixed else min(max(bounds(items)), MOST_GROUPS), 1)
-    for (tiling, _, k_size), count, is_taken in zip(
-        chosen, items, _taken(kernel, matrices, chosen), strict=True
-    ):
+    most = TILED_GROUPS if chosen[0].tiling.stages else GEMV_GROUPS
+    kernel.groups = max(items[0] if is_fixed else min(max(bounds(items)), most), 1)
+    taken = _taken(kernel, matrices, chosen)
+    for (tiling, _, k_size), count, is_taken in zip(chosen, items, taken, strict=True):
         if scratch and tiling.parts > 1:
             write = _to_scratch(memories[scratch], matrices)
             lanes = results.column_lanes(matrices)
@@ -66,10 +68,11 @@ def _taken(kernel: Workgroup, matrices: Matrices, chosen: Sequence[Variant]) -> 
     if len(chosen) == 1:
         return [bool(math.prod(matrices.shape))]
     count, k_size = kernel.unify(math.prod(matrices.shape), matrices.k_size)
-    number = kernel.unify(0)[0]
-    for later, each in enumerate(chosen[1:], 1):
-        number = select((count <= each.results) & (k_size <= each.k_size), later, number)
-    return [number.eq(n) for n in range(len(chosen))]
+    is_open, taken = kernel.constant(True, BOOL), list[Value | bool]()
+    for each in chosen[:0:-1]:
+        fits = (count <= each.results) & (k_size <= each.k_size)
+        is_open, taken = is_open & ~fits, [is_open & fits, *taken]
+    return [is_open, *taken]
 
 
 def _tile(kernel: Workgroup, matrices: Matrices, tiling: Tiling, item: Index) -> tuple[Index, Tile]:
@@ -83,10 +86,7 @@ def _tile(kernel: Workgroup, matrices: Matrices, tiling: Tiling, item: Index) ->
     k_size = kernel.constant(matrices.k_size, word)
     span = tiling.slices(matrices.k_size) * tiling.slice_k
     ends = (0, k_size) if tiling.parts == 1 else (least((part + n) * span, k_size) for n in (0, 1))
-    top, edge, start, stop, _ = kernel.unify(
-        down * tiling.height, across * tiling.width, *ends, k_size
-    )
-    return number, Tile(matrix, top, edge, start, stop)
+    return number, Tile(matrix, *kernel.unify(down * tiling.height, across * tiling.width, *ends))
 
 
 def _multiply(
@@ -97,12 +97,10 @@ def _multiply(
     tile: Tile,
     most_k: int,
 ) -> SharedSums:
-    quantized, lanes = (
-        matrices.quantized,
-        tiling.arithmetic.lanes if tiling.stages else VECTOR_BYTES,
-    )
+    """Leaves the tile's sums in shared memory. No call that takes this tiling has a longer K."""
+    lanes = tiling.arithmetic.lanes if tiling.stages else VECTOR_BYTES
     right: Source
-    if quantized:
+    if quantized := matrices.quantized:
         weight = QuantizedWeight.of(memories, quantized)
         right = Dequantizing(weight, transposed=quantized.transposed)
     else:
@@ -113,11 +111,13 @@ def _multiply(
         most_slices = tiling.slices(min(most_k, bound(matrices.k_size)))
         with kernel.borrowing_shared():
             cores, own = multiply_tile(kernel, tiling, (left, right), tile, most_slices)
-        cores.store(own, sums := SharedSums(kernel, tiling))
+    sums = SharedSums(kernel, tiling)  # where the slices were
+    if tiling.stages:
+        cores.store(own, sums)
     elif quantized:
-        quantized_gemv(kernel, tiling, left, weight, tile, sums := SharedSums(kernel, tiling))
+        quantized_gemv(kernel, tiling, left, weight, tile, sums)
     else:
-        strided_gemv(kernel, tiling, left, right, tile, sums := SharedSums(kernel, tiling))
+        strided_gemv(kernel, tiling, left, right, tile, sums)
     kernel.barrier()
     return sums
 
@@ -142,7 +142,7 @@ def _add_parts(
         parts = select(is_taken, each.tiling.parts, parts) if isinstance(is_taken, Value) else parts
     count, most = math.prod(matrices.shape), max(x.results for x in chosen if x.tiling.parts > 1)
     # Vectors would leave most of the GPU without a thread.
-    lanes = results.epilogue_lanes(matrices) if most >= MOST_GROUPS * kernel.threads else 1
+    lanes = results.epilogue_lanes(matrices) if most >= 4 * MULTIPROCESSORS * kernel.threads else 1
     kernel.groups, vector = ceil_div(most, lanes * kernel.threads), lanes if lanes > 1 else None
     first = (kernel.group() * kernel.threads + kernel.thread) * lanes
     for _ in kernel.when((first < count) & (parts > 1)):

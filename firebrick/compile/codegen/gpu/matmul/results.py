@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import reduce
 from operator import add
 
-from firebrick.compile.codegen.evaluation import MemRefs, Point
+from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
 from firebrick.compile.codegen.gpu.matmul.indices import cast, coordinates
 from firebrick.compile.codegen.gpu.matmul.tiling import SUMS_PADDING, Tiling
 from firebrick.compile.codegen.gpu.pointers import aligned
+from firebrick.compile.codegen.gpu.vectors import VectorPoint, lanes_along
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, least
-from firebrick.compile.ir.expressions import INT64, Load, loads
-from firebrick.compile.ir.kernel import store_expressions
+from firebrick.compile.ir.expressions import INT64
 from firebrick.runtime.sizes import multiple_of
 
 Writer = Callable[[Index, Index, Index, Value], None]
@@ -65,27 +65,14 @@ def column_lanes(matrices: Matrices) -> int:
 
 def epilogue_lanes(matrices: Matrices) -> int:
     """Where vectors would not be aligned, scalars at least stay coalesced."""
-    return math.gcd(column_lanes(matrices), _alignment(matrices.epilogue[0].target) or 1)
+    target, shape = matrices.epilogue[0].target, (*matrices.batch, *matrices.rows, matrices.columns)
+    return lanes_along([target], shape, len(shape) - 1, column_lanes(matrices))
 
 
 def epilogue(kernel: Workgroup, memories: MemRefs, matrices: Matrices) -> Writer:
-    accesses = loads(*store_expressions(matrices.epilogue))
-
     def write(matrix: Index, row: Index, column: Index, sums: Value) -> None:
-        uneven = {x.buffer for x in accesses if (_alignment(x) or 0) % (sums.lanes or 1)}
-        own = {x.buffer: memories[x.buffer] for x in accesses}
-        own = {buffer: x if buffer in uneven else aligned(x) for buffer, x in own.items()}
         index = *coordinates(matrix, matrices.batch), *coordinates(row, matrices.rows), column
         wide = [cast(each, INT64) for each in index]
-        Point(kernel, own, wide, -1, sums.lanes, sums).run(matrices.epilogue)
+        VectorPoint(kernel, memories, wide, -1, sums.lanes or 1, sums).run(matrices.epilogue)
 
     return write
-
-
-def _alignment(access: Load) -> int | None:
-    """What every row's first address is a multiple of. None if its columns are not adjacent."""
-    *strides, last = access.address.strides
-    if last != 1:
-        return None
-    steps = map(multiple_of, (access.address.offset, *strides))
-    return 1 if access.indirect else math.gcd(VECTOR_BYTES, *steps)

@@ -1,7 +1,6 @@
 """Picks a matmul's tiling, as the one with the least estimated time on an H100.
 
-Times are in a multiprocessor's cycles. They follow from the hardware's published rates, and none
-has been measured.
+Times are in a multiprocessor's cycles. The rates are round figures, and none has been measured.
 """
 
 import itertools
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from firebrick.compile.codegen.gpu.hardware import MULTIPROCESSORS, VECTOR_BYTES, WARP, Gpu
-from firebrick.compile.codegen.gpu.matmul.sources import vector_lanes
+from firebrick.compile.codegen.gpu.matmul.sources import is_async, vector_lanes
 from firebrick.compile.codegen.gpu.matmul.tiling import (
     GEMV_COLUMNS,
     LANES,
@@ -20,21 +19,23 @@ from firebrick.compile.codegen.gpu.matmul.tiling import (
     Arithmetic,
     Tiling,
 )
+from firebrick.compile.codegen.gpu.vectors import power_from, power_up_to
 from firebrick.compile.codegen.matrices import Matrices
 from firebrick.runtime.format.quantized import PANEL, RUN
 from firebrick.runtime.sizes import bound, ceil_div, dims_of, evaluate, multiple_of
 
 SIDES = 128, 64, 32, 16
 PARTS = 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 44, 52, 64, 88, 128
+RESIDENT = 2  # workgroups that share a multiprocessor, so that each works while the other waits
 MOST_GEMV_ROWS = 8
 GEMV_LOADS = 4  # of 16 bytes, which each thread has under way
-STAGE_BYTES, MOST_STAGES = 20 << 10, 4
+STAGE_BYTES, FMA_STAGES, MMA_STAGES = 20 << 10, 3, 4
 MOST_SUMS_BYTES = 256  # of a thread
 MOST_SCRATCH_BYTES = 32 << 20
 
 LAUNCH, LATENCY = 3500, 600  # of a kernel that waits for the one before it, and of a load
 FMA_BYTES, MMA_BYTES = 512, 4096  # multiplications in a cycle, times the size of an operand
-L2_BYTES, MEMORY_BYTES = 32, 14  # in a cycle
+L2_BYTES, MEMORY_BYTES = 24, 14  # in a cycle
 
 # With free sizes, a kernel holds other tilings for smaller calls, where they gain this much.
 MOST_VARIANTS, VARIANT_GAIN, SAMPLES = 4, 1.4, 6
@@ -77,8 +78,10 @@ class Call:
         return self.batch * self.rows * self.columns
 
     def tilings(self) -> Iterator[Tiling]:
+        # The parts' sums take no more memory than the operands do.
+        operands = sum(x.buffer.byte_size for x in (self.matrices.left, self.matrices.right))
+        room = min(operands, MOST_SCRATCH_BYTES) // (self.results * self.matrices.dtype.itemsize)
         for tiling in list(self._gemvs()) or self._tiled():
-            room = MOST_SCRATCH_BYTES // (self.results * tiling.arithmetic.sums.itemsize)
             most = max(min(room, tiling.slices(self.k_size)), 1)
             yield from (replace(tiling, parts=parts) for parts in PARTS if parts <= most)
 
@@ -88,9 +91,11 @@ class Call:
         size, area = tiling.arithmetic.sums.itemsize, tiling.height * tiling.width
         storing = area * size * (1 / L2_BYTES + tiling.ways / 64)
         busy = turns * (slices * self._slice_time(tiling) + storing)
-        # Two workgroups share a multiprocessor, and each works while the other waits.
         waits = 2 + slices / max(tiling.stages - 1, 1)
-        time = LAUNCH + max(busy + 2 * LATENCY, ceil_div(turns, 2) * waits * LATENCY)
+        # Cells of 8 by 8 take over half of a multiprocessor's registers.
+        is_alone = area == SIDES[0] ** 2 and not tiling.arithmetic.is_tensor
+        exposed, rounds = (turns, turns) if is_alone else (1, ceil_div(turns, RESIDENT))
+        time = LAUNCH + max(busy + 2 * exposed * LATENCY, rounds * waits * LATENCY)
         if tiling.parts == 1:
             return time
         reading = self.results * size / (L2_BYTES * MULTIPROCESSORS)
@@ -108,19 +113,23 @@ class Call:
         else:
             working = area * size / FMA_BYTES * (1 + 1.5 * (LANES[0] / height + LANES[1] / width))
         loading = (tiling.height * left + tiling.width * right) / L2_BYTES
-        return tiling.slice_k * max(working, loading)
+        return tiling.slice_k * math.hypot(working, loading)  # they overlap, though not wholly
 
     def _tiled(self) -> Iterator[Tiling]:
         arithmetic = Arithmetic.of(self.matrices, self.gpu)
         size, sums = arithmetic.operands.itemsize, arithmetic.sums.itemsize
+        operands = self.matrices.left, self.matrices.right
+        # A copy through registers is only ever one slice ahead.
+        are_async = all(is_async(each, arithmetic.operands, self.gpu) for each in operands)
+        most_stages = (MMA_STAGES if arithmetic.is_tensor else FMA_STAGES) if are_async else 2
         for height, width in itertools.product(SIDES, SIDES):
             warp_tile = min(height, 32), min(width, 64 if height == width == SIDES[0] else 32)
             ways = WARPS * math.prod(warp_tile) // (height * width)
-            longest = 1 << (STAGE_BYTES // ((height + width) * size)).bit_length() - 1
+            longest = power_up_to(STAGE_BYTES / ((height + width) * size))
             shortest = max(ways * arithmetic.step, 2 * arithmetic.lanes)
-            slice_k = max(min(longest, _power_of_two(self.k_size)), shortest)
+            slice_k = max(min(longest, power_from(self.k_size)), shortest)
             stage = sum(_slice_bytes(arithmetic, side, slice_k) for side in (height, width))
-            stages = min(MOST_STAGES - (not arithmetic.is_tensor), self.gpu.shared_bytes // stage)
+            stages = min(most_stages, self.gpu.shared_bytes // stage)
             if (
                 math.prod(warp_tile) * sums <= MOST_SUMS_BYTES * WARP
                 and ways * height * (width + SUMS_PADDING) * sums <= self.gpu.shared_bytes
@@ -128,7 +137,7 @@ class Call:
                 yield Tiling(arithmetic, height, width, warp_tile, slice_k, stages)
 
     def _gemvs(self) -> Iterator[Tiling]:
-        matrices, height = self.matrices, _power_of_two(self.rows)
+        matrices, height = self.matrices, power_from(self.rows)
         left, right, quantized = matrices.left, matrices.right, matrices.quantized
         # The tensor cores take 16 rows at no cost.
         most = MOST_GEMV_ROWS // (2 if Arithmetic.of(matrices, self.gpu).is_tensor else 1)
@@ -152,7 +161,3 @@ def _slice_bytes(arithmetic: Arithmetic, side: int, slice_k: int) -> int:
     """With its padding, whichever way it lies."""
     padding = max(side * VECTOR_BYTES, slice_k * arithmetic.padding(is_along_k=False, stacked=2))
     return side * slice_k * arithmetic.operands.itemsize + padding
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

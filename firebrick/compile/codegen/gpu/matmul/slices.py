@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
-from firebrick.compile.codegen.gpu.matmul.sources import Source, Strided
+from firebrick.compile.codegen.gpu.matmul.sources import Source, Strided, is_async
 from firebrick.compile.codegen.gpu.matmul.tiling import Tiling
 from firebrick.compile.codegen.gpu.pointers import aligned
 from firebrick.compile.codegen.gpu.tensor_cores import copy_async
@@ -13,7 +13,6 @@ from firebrick.compile.codegen.memory import MemRef
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.runtime.sizes import multiple_of
 
-LEAST_ASYNC_BYTES = 4
 BANK_LINES = SHARED_ALIGNMENT // VECTOR_BYTES  # padded lines that start in different banks
 
 
@@ -32,7 +31,7 @@ class Slices:
         )
         self._pitch = self._across + self._padding // dtype.itemsize
         self._shared = aligned(kernel.shared(dtype, stages * self._lines * self._pitch))
-        self._is_async = is_async(kernel, source, tiling)
+        self._is_async = isinstance(source, Strided) and is_async(source.operand, dtype, kernel.gpu)
 
     def place(self, side: Index, k: Index) -> Index:
         return side * self._pitch + k if self.is_along_k else k * self._pitch + side
@@ -60,7 +59,8 @@ class Slices:
             fetched = []
             for (side, k, more, further), origin in zip(own, origins, strict=True):
                 step = begin + (k.cast(begin.dtype) + further)
-                step = select(is_inside := step < stop, step, 0)
+                is_inside = step < stop
+                step = select(is_inside, step, 0)
                 shared, at = self.view(stage, side, k), self.place(more, further)
                 if self._is_async and isinstance(source, Strided):
                     width = source.lanes * shared.dtype.itemsize
@@ -107,11 +107,3 @@ class Slices:
         if self.is_along_k:
             return [(line, column, more, 0) for more in passes]
         return [(column, line, 0, further) for further in passes]
-
-
-def is_async(kernel: Workgroup, source: Source, tiling: Tiling) -> bool:
-    """Whether its slices go straight to shared memory, rather than through registers."""
-    dtype = tiling.arithmetic.operands
-    is_copied = isinstance(source, Strided) and source.is_stored_as(dtype)
-    is_wide = source.lanes * dtype.itemsize >= LEAST_ASYNC_BYTES
-    return kernel.gpu.tensor_cores and is_copied and is_wide

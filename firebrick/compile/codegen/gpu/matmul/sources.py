@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
+from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES, Gpu
 from firebrick.compile.codegen.gpu.matmul.indices import offset_in
 from firebrick.compile.codegen.gpu.pointers import aligned
 from firebrick.compile.codegen.matrices import Operand
@@ -18,6 +18,7 @@ from firebrick.runtime.format.quantized import GROUP, PANEL, RUN, ZERO_UNIT
 from firebrick.runtime.sizes import bound, multiple_of
 
 SECTOR_BYTES = 32  # the least that a GPU reads from memory
+LEAST_ASYNC_BYTES = 4
 
 
 class Source(ABC):
@@ -49,25 +50,22 @@ class Source(ABC):
 
 class Strided(Source):
     def __init__(self, memory: MemRef, operand: Operand, most_lanes: int) -> None:
-        self.memory, self._operand, self.sides = aligned(memory), operand, operand.side.size
+        self.memory, self.operand, self.sides = aligned(memory), operand, operand.side.size
         self.is_along_k = is_along_k(operand)
         self.lanes = math.gcd(vector_lanes(operand), most_lanes)
 
-    def is_stored_as(self, dtype: np.dtype) -> bool:
-        return self.memory.dtype == dtype and self._operand.rounding in (None, dtype)
-
     def origin(self, matrix: Index, side: Value) -> Index:
-        operand = self._operand
+        operand = self.operand
         return offset_in(operand.side, side) + offset_in(operand.batch, matrix) + operand.start
 
     def at(self, origin: Index, k: Value) -> Index:
-        return origin + offset_in(self._operand.k, k)
+        return origin + offset_in(self.operand.k, k)
 
     def fetch(self, origin: Index, k: Value) -> list[Value]:
         return [self.memory.bits().load(self.at(origin, k), self.vector)]
 
     def decode(self, fetched: Sequence[Value], origin: Index, k: Value) -> Value:
-        (value,), stored, rounding = fetched, self.memory.dtype, self._operand.rounding
+        (value,), stored, rounding = fetched, self.memory.dtype, self.operand.rounding
         if stored in FLOATS_16_BIT:
             value = value.widened(stored)
         elif stored != FLOAT64:
@@ -113,6 +111,13 @@ class Dequantizing(Source):
     def _position(self, origin: Index, k: Value) -> list[Value]:
         """The output, and the first input."""
         return k.kernel.unify(*((origin, k) if self.is_along_k else (k, origin)))
+
+
+def is_async(operand: Operand, dtype: np.dtype, gpu: Gpu) -> bool:
+    """Whether it can go straight to shared memory that holds `dtype`, and not through registers."""
+    is_copied = operand.buffer.dtype == dtype and (operand.rounding or dtype) == dtype
+    is_wide = vector_lanes(operand) * dtype.itemsize >= LEAST_ASYNC_BYTES
+    return gpu.tensor_cores and is_copied and is_wide
 
 
 def is_along_k(operand: Operand) -> bool:

@@ -7,7 +7,7 @@ from operator import add
 from firebrick.compile.codegen.gpu.hardware import WARP
 from firebrick.compile.codegen.gpu.matmul.cores import Cores, CudaCores, TensorCores
 from firebrick.compile.codegen.gpu.matmul.indices import cast
-from firebrick.compile.codegen.gpu.matmul.slices import Slices, is_async
+from firebrick.compile.codegen.gpu.matmul.slices import Slices
 from firebrick.compile.codegen.gpu.matmul.sources import Source
 from firebrick.compile.codegen.gpu.matmul.tiling import Tile, Tiling
 from firebrick.compile.codegen.gpu.tensor_cores import commit_copies, wait_for_copies
@@ -24,9 +24,7 @@ def multiply_tile(
     kernel: Workgroup, tiling: Tiling, sources: Sequence[Source], tile: Tile, most_slices: int
 ) -> tuple[Cores, Sequence[Value]]:
     """Gives each thread's sums, once the workgroup has no more use for the slices."""
-    asynchronous = [is_async(kernel, source, tiling) for source in sources]
-    # A copy through registers is only ever one slice ahead.
-    ahead = min(tiling.stages - 1 if all(asynchronous) else 1, most_slices)
+    ahead = min(tiling.stages - 1, most_slices)
     is_refilled, slice_k = most_slices > ahead, tiling.slice_k
     stages, lengths = ahead + is_refilled, (tiling.height, tiling.width)
     left, right = (
@@ -45,14 +43,14 @@ def multiply_tile(
     def copying(number: Index) -> Iterator[None]:
         """Copies a slice while the body runs. One past the end is zeros, which spares a branch."""
         finishes = [start(stage_of(number), tile.start + number * slice_k) for start in copiers]
-        if any(asynchronous):
+        if kernel.gpu.tensor_cores:
             commit_copies(kernel)
         yield
         for finish in finishes:
             finish()
 
     def meet(pending: int) -> None:
-        if any(asynchronous):
+        if kernel.gpu.tensor_cores:
             wait_for_copies(kernel, pending)
         kernel.barrier()
 
@@ -66,12 +64,13 @@ def multiply_tile(
 
     height, width = tiling.warp_tile
     zeros = [kernel.constant(0, tiling.arithmetic.sums)] * (height * width // WARP)
-    for number in range(ahead):
-        with copying(number):
-            pass
+    for _ in kernel.when(tile.start < tile.stop):  # an empty K has no address to fall back on
+        for number in range(ahead):
+            with copying(number):
+                pass
     if not is_refilled:
         meet(0)
-    count = (tile.stop - tile.start + (slice_k - 1)) // slice_k if most_slices > 1 else most_slices
+    count = (tile.stop - tile.start + (slice_k - 1)) // slice_k
     if most_slices * slice_k <= LONGEST_SUM * tiling.ways:
         sums = summed(0, count)
     else:
