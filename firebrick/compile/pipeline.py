@@ -38,6 +38,7 @@ from firebrick.export.tensors.deferred import Zeros
 from firebrick.export.weights.sources import cache_precision
 from firebrick.runtime.errors import UnsupportedError
 from firebrick.runtime.format.brick import Brick, write_brick
+from firebrick.runtime.manifest import TF32
 from firebrick.runtime.sizes import UndecidedError
 from firebrick.runtime.system.files import PathLike
 
@@ -134,7 +135,9 @@ def _from_graphs(
     layout = layout_of(exported, packed=options.packed)
     frozen = frozen_buckets(exported, layout) if options.packed else {}
     frozen = {key: each for key, each in frozen.items() if may_be_packed(each, layout.buckets)}
-    lowered = lower_recipe(exported, layout.places, frozen, diagnostics)
+    lowered = lower_recipe(
+        exported, layout.places, frozen, diagnostics, tf32=recipe.precision == TF32
+    )
     rules = lower_rules(exported)
     lowered += [program for rule in rules.values() for program in rule.programs]
 

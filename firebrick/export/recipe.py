@@ -198,7 +198,8 @@ class Recipe:
         metadata: JSON data, with which the loaded model's `metadata` starts.
         assets: Files that travel with the brick, such as a tokenizer: their bytes by name. The
             loaded model has them in `assets`.
-        precision: "bf16" or "fp16" runs every call as under `torch.autocast`.
+        precision: "bf16" or "fp16" runs every call as under `torch.autocast`. "tf32" lets a GPU's
+            tensor cores multiply float32, with 10 bits of mantissa, and changes nothing on a CPU.
         quantize: "int8" stores the matrices that no objective trains as int8. "qat" also makes the
             trained ones act as they would in int8, with a straight-through gradient. "int4" and
             "int8-dynamic" store them in groups of 4 or 8 bits, and `predict` and the methods then
@@ -222,7 +223,7 @@ class Recipe:
     init: Callable[[torch.nn.Module], Any] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    precision: Literal["bf16", "fp16"] | None = None
+    precision: Literal["bf16", "fp16", "tf32"] | None = None
     quantize: Quantization | None = None
 
     def __post_init__(self) -> None:
@@ -246,8 +247,10 @@ class Recipe:
         for name, content in self.assets.items():
             _expect(f"The asset's name {name!r}", name, str, "a string")
             _expect(f"The asset {name!r}", content, bytes, "bytes")
-        if self.precision not in ("bf16", "fp16", None):
-            raise BuildError(f'precision is {self.precision!r}; it must be "bf16", "fp16" or None.')
+        if self.precision not in ("bf16", "fp16", "tf32", None):
+            raise BuildError(
+                f'precision is {self.precision!r}; it must be "bf16", "fp16", "tf32" or None.'
+            )
         if self.quantize not in (*get_args(Quantization), None):
             choices = ", ".join(f'"{each}"' for each in get_args(Quantization))
             raise BuildError(f"quantize is {self.quantize!r}; it must be {choices} or None.")

@@ -90,6 +90,11 @@ class GoldenTensor(TypedDict):
     scale: float
     eager_error: float
     allowed: float
+    allowed_in_tf32: NotRequired[float]  # on a GPU that takes the brick's precision="tf32"
+
+
+def in_tf32(tensors: Iterable[GoldenTensor]) -> list[GoldenTensor]:
+    return [{**each, "allowed": each["allowed_in_tf32"]} for each in tensors]
 
 
 class GoldenCall(TypedDict):
@@ -165,7 +170,7 @@ class Runnable(Protocol):
     def close(self) -> None: ...
 
 
-def check_goldens(brick: Brick, start: Runnable) -> Report:
+def check_goldens(brick: Brick, start: Runnable, *, tf32: bool) -> Report:
     """Runs each golden's call on a clone of `start`: the brick's model, with seed and counter 0."""
     if not (stamp := brick.manifest.get("goldens")):
         raise BrickError(
@@ -183,6 +188,8 @@ def check_goldens(brick: Brick, start: Runnable) -> Report:
     telling: dict[str, list[bool]] = {}
     source: dict[str, Any] = {}
     for call, inputs in stored_calls(brick.attachments):
+        if tf32:
+            call["tensors"] = in_tf32(call["tensors"])
         tensors, earlier = call["tensors"], telling.setdefault(call["label"], [])
         earlier.append(not (tensors and inputs) or any(map(_is_telling, tensors)))
         method = call["entry"] if call["kind"] == "method" else ""

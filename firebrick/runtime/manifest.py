@@ -17,6 +17,7 @@ BLOCK_ELEMENTS = 1 << 15
 ARENA, STATE, GRADIENT = "arena", "state", "gradient"
 OPERANDS = COEFFICIENTS_OPERAND, GRADIENT_OPERAND, WEIGHT_OPERAND = range(3)
 """What a tensor-wise update has for buckets of state. Its moments follow these."""
+TF32 = "tf32"  # the precision that only a GPU's tensor cores have
 CPU, CUDA, EMULATED = "cpu", "cuda", "emulated-gpu"
 KINDS = {"bool": bool, "int": int, "float": float}
 """The types that a `Setting` can have."""
@@ -274,6 +275,7 @@ class Module(TypedDict):
     gains: NotRequired[dict[str, Formula]]  # those of them that do so only where this is positive
     counting: NotRequired[list[str]]  # a GPU's segments that also take the table, in host memory
     spare: int  # the bytes of workspace that a GPU's functions need besides their arguments
+    tf32: NotRequired[bool]  # whether it rounds the float32 operands of matmuls to TF32
 
 
 class PrivacyProgress(TypedDict):

@@ -535,7 +535,7 @@ class Model:
         with self._clone(with_accumulated=False) as twin:
             session = session_of(twin)
             session.seed = session.counter = 0
-            return check_goldens(brick_of(twin), twin)
+            return check_goldens(brick_of(twin), twin, tf32=uses_tf32(twin))
 
     def close(self) -> None:
         """Wait for any running call, and give up the model's memory.
@@ -648,6 +648,11 @@ def session_of(model: Model) -> Session:
 def cache_of(model: Model) -> Cache:
     """What is known of the methods' cache, for Firebrick's own tasks."""
     return model._cache
+
+
+def uses_tf32(model: Model) -> bool:
+    """Whether its matmuls round to TF32 where it runs, for Firebrick's own checks."""
+    return session_of(model).budget.device.tf32
 
 
 def poison_arenas(model: Model) -> None:

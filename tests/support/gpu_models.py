@@ -11,6 +11,7 @@ import transformers
 
 import firebrick
 from benchmarks.harness import contenders
+from benchmarks.harness.workloads import cross_entropy
 from tests.support import cases, zoo
 from tests.support.architectures import config_of
 
@@ -38,12 +39,23 @@ def workload(name, precision=None, **sizes):
     return replace(contenders.recipe_of(contenders.workload(name, sizes)), precision=precision)
 
 
+def wide(precision):
+    """Small weights meet so many rows that the matmuls take the largest tiles, and divide K."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(64, 1536), torch.nn.GELU(), torch.nn.Linear(1536, 64)
+    model = torch.nn.Sequential(torch.nn.Embedding(64, 64), *layers)
+    batch, optimizer = tuple(torch.randint(64, (2, 1400))), torch.optim.AdamW(model.parameters())
+    objective = firebrick.Objective(cross_entropy, batch, optimizer)
+    return firebrick.Recipe(model, train=objective, precision=precision)
+
+
 # A selection by mask is refused on every target.
 CASES = {name: partial(case, name) for name in cases.CASES if name != "boolean_mask_selection"}
 ZOO = {name: partial(zoo.recipe_of, name) for name in zoo.CASES}
 OTHERS = {
     "llama": partial(llama, train=True),
     **{f"llama-{each}": partial(llama, quantize=each) for each in ("int4", "int8")},
+    **{f"wide-{each or 'float32'}": partial(wide, each) for each in (None, "bf16", "fp16", "tf32")},
     **{name: partial(workload, name) for name in ("mlp", "lstm")},
     **{
         f"{name}-{precision or 'float32'}": partial(workload, name, precision, **sizes)

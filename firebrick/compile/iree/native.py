@@ -94,8 +94,11 @@ def generate_module(
     description, table = target.module, None
     with stage("generate", target.name) as event:
         if target.gpu:
+            gpu = target.gpu
+            if gpu.tensor_cores and brick.manifest.get("precision") == manifest.TF32:
+                gpu, description["tf32"] = replace(gpu, tf32=True), True
             builder = NvptxWorkgroup if target.device == CUDA else EmulatedWorkgroup
-            _fill(launches := GpuModule(target.gpu, keys, builder), brick, segments)
+            _fill(launches := GpuModule(gpu, keys, builder), brick, segments)
             event.result, table = gpu_images.sources_of(launches, target)
             description["spare"] = launches.workspace
         else:

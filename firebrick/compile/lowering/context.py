@@ -70,8 +70,9 @@ def rule_for(op: Any) -> Rule | None:
 
 
 class LoweringContext:
-    def __init__(self, *, on_gpu: bool = False) -> None:
+    def __init__(self, *, on_gpu: bool = False, tf32: bool = False) -> None:
         self._on_gpu = on_gpu
+        self.tf32 = tf32  # whether a GPU's tensor cores may take float32
         self.suits_any = True  # whether the other kind of target would have the same kernels
         # A kernel that reads only these weights will run once, and not in every call.
         self.frozen: set[Buffer] = set()

@@ -82,7 +82,7 @@ class Convolution:
             shape, starts = self.x_shape, [axis.padding + 1 - axis.taps for axis in self.axes]
         taps, is_bfloat16 = self.weight.shape[2:], self.weight.half == BFLOAT16
         # Tensor cores multiply faster than a GPU's memory could take the planes.
-        gpu = None if self.weight.half else winograd.GPU_COSTS
+        gpu = None if self.weight.half or self.context.tf32 else winograd.GPU_COSTS
         if min(bounds(taps)) == 1 or not (
             costs := self.context.choose(cpu=winograd.CPU_COSTS, gpu=gpu)
         ):
@@ -258,6 +258,7 @@ class Convolution:
         weight = self.weight
         is_dense, found = 1 not in (self.inputs, self.outputs), Weight.of(weight.element)
         rounding = found.rounding if found and is_dense and not self._is_served else None
+        rounding = self.context.choose(cpu=rounding, gpu=None)  # tensor cores want a 16-bit copy
         source = LazyValue(weight.shape, found.values) if found and rounding else weight
         if source.is_stored:
             strides = source.load.address.normalised(weight.shape).strides
@@ -272,7 +273,9 @@ class Convolution:
         batch, channels, *sizes = array.shape
         line, has_margins = CACHE_LINE // array.dtype.itemsize, any(map(any, margins))
         has_vectors = bound(channels) >= line // 2  # which are what kernels convert from 16 bits
-        order = self.channels_last if has_vectors else natural_order(array)
+        # A GPU reads a window best in long runs, so a copy has even a few channels last.
+        is_last = has_vectors or (has_margins and self.context.choose(cpu=False, gpu=True))
+        order = self.channels_last if is_last else natural_order(array)
         dtype = array.half if has_vectors and array.half is not None else array.dtype
         if (
             array.is_stored

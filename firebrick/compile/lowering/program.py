@@ -41,6 +41,8 @@ def lower_recipe(
     places: TensorPlaces,
     frozen: Mapping[int, frozenset[int]],
     diagnostics: Diagnostics,
+    *,
+    tf32: bool,
 ) -> list[Lowered]:
     """Raises UnsupportedError with all that tracing and lowering have found.
 
@@ -53,7 +55,7 @@ def lower_recipe(
         for label, flat in _programs(name, entry):
             packed = frozen.get(id(flat), frozenset())
             if id(flat) not in lowered and (
-                each := lower_program(label, flat, places, found, packed)
+                each := lower_program(label, flat, places, found, packed, tf32=tf32)
             ):
                 new[id(flat)] = each
         if optional and found:
@@ -100,6 +102,8 @@ def lower_program(
     places: TensorPlaces,
     diagnostics: Diagnostics,
     frozen: frozenset[int] = frozenset(),
+    *,
+    tf32: bool = False,
 ) -> Lowered | None:
     """None if the graph has an op that cannot be lowered."""
     context = LoweringContext()
@@ -111,7 +115,7 @@ def lower_program(
     def for_gpu() -> Program:
         if suits_any:
             return program
-        again, found = LoweringContext(on_gpu=True), Diagnostics()
+        again, found = LoweringContext(on_gpu=True, tf32=tf32), Diagnostics()
         other = _lowered(again, f"{name}.gpu", flat, places, found, frozenset())
         found.raise_if_any()
         assert other and again.checks == checks, name

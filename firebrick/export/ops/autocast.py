@@ -106,7 +106,7 @@ def wide_arguments(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 @contextmanager
 def autocasting(precision: str | None) -> Iterator[None]:
-    if precision is None:
+    if precision not in PRECISIONS:
         yield
         return
     # With its cache, the gradients of a weight that is used twice are added up in 16 bits.

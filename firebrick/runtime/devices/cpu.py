@@ -21,6 +21,7 @@ class CpuDevice:
     pages_on_demand = True  # memory is taken as it is touched, and not as it is allocated
     packs_weights = True
     workspace_bytes = 0  # what a workspace takes besides the manifest's sizes
+    tf32 = False  # whether its module rounds the float32 operands of matmuls to TF32
     code_bytes: int | None = None  # of a module in the device's memory, if that is not the host's
     as_input: Callable[[Any, str], Any] = staticmethod(as_array)
     bound_program: type[BoundProgram] = BoundProgram

@@ -115,7 +115,11 @@ def serving(arguments: argparse.Namespace) -> Iterator[Model]:
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("changes to the source's recipe").add_argument
-    add("--precision", choices=("bf16", "fp16"), help="mixed precision, as under torch.autocast")
+    add(
+        "--precision",
+        choices=("bf16", "fp16", "tf32"),
+        help="mixed precision, as under torch.autocast; or TF32 on a GPU's tensor cores",
+    )
     add(
         "--quantize",
         choices=("int4", "int8-dynamic", "int8", "qat"),

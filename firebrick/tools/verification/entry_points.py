@@ -16,7 +16,7 @@ from firebrick.export.replica import ModelTensors
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import TOTAL
 from firebrick.runtime.goldens import callable_of
-from firebrick.runtime.manifest import Manifest, Program, Table, entries, sizes_of
+from firebrick.runtime.manifest import TF32, Manifest, Program, Table, entries, sizes_of
 from firebrick.runtime.model import Model
 from firebrick.runtime.state.caches import ENCODE, follows_encode
 from firebrick.tools.verification.batches import example_leaves, table_of
@@ -47,11 +47,13 @@ class EntryPoint:
     """The call that must come first: `encode`, for an encoder-decoder's other methods."""
     longest: float = math.inf
     """The most that a free dimension can be in the check."""
+    tf32: bool = False
+    """Whether the brick runs on a GPU that rounds to TF32."""
 
     @property
     def half(self) -> str | None:
-        """The 16-bit format that the call rounds to, if it does."""
-        return self.program["half"]
+        """The format that the call rounds to, if it does: one of 16 bits, or TF32."""
+        return self.program["half"] or (TF32 if self.tf32 else None)
 
     @property
     def commits(self) -> bool:
@@ -119,7 +121,7 @@ class EntryPoint:
 
 
 def entry_points_of(
-    recipe: Recipe, originals: ModelTensors, manifest: Manifest
+    recipe: Recipe, originals: ModelTensors, manifest: Manifest, *, tf32: bool = False
 ) -> Iterator[EntryPoint]:
     """Training comes first, so that the other calls can also be tried on trained weights."""
     groups = []
@@ -151,6 +153,8 @@ def entry_points_of(
             form, program = next(fitting, (call, built["programs"][0]))
             after = encode if kind == "method" and follows_encode(manifest, name) else None
             longest = LONGEST_CALL if is_shortened(manifest, program) else math.inf
-            found = EntryPoint(numbered, kind, form, program, name, objective_of, after, longest)
+            found = EntryPoint(
+                numbered, kind, form, program, name, objective_of, after, longest, tf32
+            )
             encode = found if (kind, name) == ("method", ENCODE) else encode
             yield found

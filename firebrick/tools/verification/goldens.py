@@ -17,9 +17,16 @@ from firebrick.export.tensors.deferred import Values, digest_of, pieces, same_va
 from firebrick.export.weights.sources import tensors_of
 from firebrick.runtime.errors import InputError
 from firebrick.runtime.format.brick import Brick
-from firebrick.runtime.goldens import GoldenCall, GoldenTensor, attach_goldens, distance, norm_of
-from firebrick.runtime.manifest import Table
-from firebrick.runtime.model import Model
+from firebrick.runtime.goldens import (
+    GoldenCall,
+    GoldenTensor,
+    attach_goldens,
+    distance,
+    in_tf32,
+    norm_of,
+)
+from firebrick.runtime.manifest import TF32, Table
+from firebrick.runtime.model import Model, uses_tf32
 from firebrick.runtime.state.caches import ENCODE
 from firebrick.runtime.training.control import FIRST_SCALE
 from firebrick.tools.verification.batches import example_leaves
@@ -173,27 +180,65 @@ def _golden_tensors(
         return None
     if actual:
         eager.floats_as_in(actual)
-    expected, found = _digests(eager), _digests(actual) if actual else {}
+    expected, found = _digests(eager), _digests(actual) if actual else None
     floats = {key: a.size for key, a in eager.tensors.items() if a.dtype.kind in "fc"}
     # In a smooth call no branch can flip on another CPU, so the brick's own error is a good
     # estimate of the rounding noise.
     is_witness = eager.is_smooth and actual is not None
     del actual
     eager.tensors.clear()
+    if model and uses_tf32(model):
+        # The tolerance for other devices must owe nothing to this one's rounding.
+        tensors = _tolerances(situation, expected, floats, None, is_witness=False)
+    else:
+        tensors = _tolerances(situation, expected, floats, found, is_witness=is_witness)
+    if tensors and situation.call.precision == TF32:
+        _allow_for_tf32(tensors, situation, expected, floats)
+    judged = in_tf32(tensors) if model and uses_tf32(model) else tensors
+    return tensors if found is None or _meets(found, judged) else None
+
+
+def _tolerances(
+    situation: Situation,
+    expected: Digests,
+    floats: Mapping[Key, int],
+    found: Digests | None,
+    *,
+    is_witness: bool,
+) -> list[GoldenTensor]:
     if situation.rounds:
-        return _across_ties(situation, expected, floats, found if model else None)
+        return _across_ties(situation, expected, floats)
     tensors = list(_allowed(expected, floats, [], situation.half))
-    if is_witness and _meets(found, tensors):
+    if is_witness and found is not None and _meets(found, tensors):
         return list(_allowed(expected, floats, [found], situation.half, WITNESS_FACTOR))
-    with contextlib.suppress(EagerError):  # without float64 there is only the floor
-        jittered = [_digests(situation.run(Jitter(n, situation.half))) for n in range(2)]
-        tensors = list(_allowed(expected, floats, jittered, situation.half))
-    return tensors if not model or _meets(found, tensors) else None
+    return list(_allowed(expected, floats, _jittered(situation), situation.half))
+
+
+def _jittered(situation: Situation) -> list[Digests]:
+    try:
+        return [_digests(situation.run(Jitter(n, situation.half))) for n in range(2)]
+    except EagerError:  # without float64 there is only the floor
+        return []
+
+
+def _allow_for_tf32(
+    tensors: Sequence[GoldenTensor],
+    situation: Situation,
+    expected: Digests,
+    floats: Mapping[Key, int],
+) -> None:
+    """Adds a second tolerance, from how far TF32's rounding, or noise as large, moves eager."""
+    rounding = replace(situation, half=situation.half or TF32)
+    others = _jittered(rounding)
+    with contextlib.suppress(EagerError):
+        others.append(_digests(rounding.run()))
+    for each, coarse in zip(tensors, _allowed(expected, floats, others, TF32), strict=True):
+        each["allowed_in_tf32"] = max(each["allowed"], coarse["allowed"])
 
 
 def _across_ties(
-    situation: Situation, expected: Digests, floats: Mapping[Key, int], found: Digests | None
-) -> list[GoldenTensor] | None:
+    situation: Situation, expected: Digests, floats: Mapping[Key, int]
+) -> list[GoldenTensor]:
     """Another CPU rounds some activations the other way, and a GPU rounds none.
 
     The floor is that of bfloat16, which has as many bits.
@@ -203,8 +248,7 @@ def _across_ties(
     others = list(map(_digests, itertools.islice(other_roundings(situation), count)))
     with contextlib.suppress(EagerError):
         others.append(_digests(replace(situation, tilt=None).run()))
-    tensors = list(_allowed(expected, floats, others, "bf16"))
-    return tensors if found is None or _meets(found, tensors) else None
+    return list(_allowed(expected, floats, others, "bf16"))
 
 
 def _observed(entry_point: EntryPoint, situation: Situation, model: Model) -> Observation:

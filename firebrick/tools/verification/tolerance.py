@@ -10,14 +10,14 @@ import numpy as np
 from firebrick.export.tensors.deferred import Values, pieces
 from firebrick.runtime.format.arrays import is_inexact
 from firebrick.runtime.goldens import MASKING_SIZE
-from firebrick.runtime.manifest import describe
+from firebrick.runtime.manifest import TF32, describe
 
 EAGER_FACTOR = 8
 # Eager's error can be zero by luck, so this many roundings of the largest element always pass.
 FLOOR_ROUNDINGS = 100
 # In 16 bits, the brick and eager make much the same roundings, so their errors are more alike.
 HALF_FACTOR, HALF_ROUNDINGS = 3, 2
-EPSILONS = {"bf16": 2.0**-7, "fp16": 2.0**-10}
+EPSILONS = {"bf16": 2.0**-7, "fp16": 2.0**-10, TF32: 2.0**-10}
 # A gradient with a larger error than this is judged again, even if its tolerance allows it.
 DOUBTFUL = 1e-3
 # A pass under a wider tolerance than this shows nothing, unless the error itself is small. In 16

@@ -16,7 +16,7 @@ from firebrick.runtime.execution.signatures import signature
 from firebrick.runtime.format.brick import read_brick
 from firebrick.runtime.loading import load
 from firebrick.runtime.manifest import FreeDim
-from firebrick.runtime.model import Model, session_of
+from firebrick.runtime.model import Model, session_of, uses_tf32
 from firebrick.runtime.report import Finding, Report
 from firebrick.runtime.system.detect import default_device
 from firebrick.runtime.system.files import PathLike
@@ -143,7 +143,7 @@ class Verification:
         self.model = model = privacy.without_noise(model, self._recipe)
         model.zero_grad()  # a saved brick may hold accumulated gradients
         self.entry_points += entry_points_of(
-            self._recipe, originals, session_of(model).state.manifest
+            self._recipe, originals, session_of(model).state.manifest, tf32=uses_tf32(model)
         )
         given = self._batches_by_entry_point(batches)
         # Each call's goldens, or its part in saving and loading, cost about one more batch.

@@ -42,6 +42,7 @@ class GpuDevice(CpuDevice):
         """`index` is the GPU's number, or None for the emulated GPU."""
         self.name = module["device"] + ("" if index is None else f":{index}")
         self.survives_fork, self._control_bytes = index is None, control_bytes
+        self.tf32 = module.get("tf32", False)
         self._spare, self.workspace_bytes = module["spare"], module["spare"] + control_bytes
         self._executor: Any
         with _creation:

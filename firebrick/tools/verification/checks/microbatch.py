@@ -18,10 +18,15 @@ from firebrick.runtime.execution.pieces import pieces_of
 from firebrick.runtime.execution.shapes import InputShapes
 from firebrick.runtime.execution.signatures import batched
 from firebrick.runtime.format.brick import Brick
-from firebrick.runtime.manifest import Program
+from firebrick.runtime.manifest import TF32, Program
 from firebrick.runtime.memory.ladder import MICRO_BATCH, PAGE, RECOMPUTE
 from firebrick.runtime.model import Model
-from firebrick.runtime.system.detect import default_threads, missing_features
+from firebrick.runtime.system.detect import (
+    best_module,
+    default_device,
+    default_threads,
+    missing_features,
+)
 from firebrick.tools.verification.batches import example_leaves, variants
 from firebrick.tools.verification.checks.batch_axis import with_rows
 from firebrick.tools.verification.states import poisoned
@@ -58,7 +63,9 @@ def _differences(brick: Brick, name: str, number: int, call: Call) -> Iterator[s
     manifest = copy.deepcopy(brick.manifest)
     program = manifest["objectives"][name]["gradient"]["programs"][number]
     brick, splits = replace(brick, manifest=manifest), program["splits"]
-    tolerance = EPSILONS[program["half"]] if program["half"] else TOLERANCE
+    module = best_module(manifest["modules"], default_device(manifest["modules"]))
+    half = program["half"] or (TF32 if module.get("tf32") else None)
+    tolerance = EPSILONS[half] if half else TOLERANCE
     for sources in ([example], [other], [example, other]):
         if not (leaves := _batch(program, splits[0]["axis"], sources)):
             continue

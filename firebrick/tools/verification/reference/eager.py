@@ -20,6 +20,7 @@ from firebrick.export.tensors.lazy import History
 from firebrick.export.trace.rng import counter_randomness
 from firebrick.export.trace.unsafe_ops import CheckedOperands
 from firebrick.runtime.errors import SpillError
+from firebrick.runtime.manifest import TF32
 from firebrick.tools.verification.mapped_memory import give_back_heap, kept, saving_activations
 from firebrick.tools.verification.observation import Observation
 from firebrick.tools.verification.reference.activations import RoundedActivations
@@ -34,6 +35,7 @@ from firebrick.tools.verification.reference.precision import (
     Float32Matmuls,
     Jitter,
     Promotion,
+    Tf32Matmuls,
     widened,
 )
 from firebrick.tools.verification.reference.smoothness import Smoothness
@@ -123,7 +125,7 @@ class Situation:
                     with (
                         running_out_of_core(tensors.values()),
                         self._rounding(lender.seen),
-                        precision or (_in_16_bits() if self.half else nullcontext()),
+                        precision or (_in_fewer_bits(self.half) if self.half else nullcontext()),
                         CheckedOperands(),
                         # Under any such mode nn.Transformer runs in plain ops, not nested tensors.
                         BaseTorchFunctionMode() if sees_ops else nullcontext(),
@@ -178,9 +180,10 @@ def initial_state(originals: ModelTensors, *, out_of_core: bool) -> dict[str, Va
 
 
 @contextmanager
-def _in_16_bits() -> Iterator[None]:
-    # oneDNN's recurrent layers fail in 16 bits on most CPUs.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), Float32Matmuls():
+def _in_fewer_bits(half: str) -> Iterator[None]:
+    matmuls = Tf32Matmuls() if half == TF32 else Float32Matmuls()
+    # oneDNN's recurrent layers hide their matmuls, and fail in 16 bits on most CPUs.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), matmuls:
         yield
 
 

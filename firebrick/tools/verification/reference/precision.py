@@ -1,4 +1,4 @@
-"""Eager torch at other precisions: float64, and a float32 that rounds worse on purpose."""
+"""Eager torch at other precisions: float64, TF32, and a float32 that rounds worse on purpose."""
 
 from typing import Any
 
@@ -25,6 +25,14 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128} | dic
 _THRESHOLDS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.hardtanh_backward}
 _THRESHOLDS |= {aten.threshold, aten.threshold_, aten.threshold_backward}
 _MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+# The positions of the arguments that each op multiplies.
+_FACTORS = {
+    **dict.fromkeys((aten.mm, aten.bmm, aten.convolution), (0, 1)),
+    **dict.fromkeys((aten.addmm, aten.baddbmm), (1, 2)),
+    aten.convolution_backward: (0, 1, 2),
+    aten._scaled_dot_product_flash_attention_for_cpu: (0, 1, 2),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: (0, 1, 2, 3),
+}
 
 
 def widened(value: Any) -> Any:
@@ -61,6 +69,23 @@ class Float32Matmuls(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         result = op(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {}))
         return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].dtype), result)
+
+
+class Tf32Matmuls(TorchDispatchMode):
+    """Rounds the float32 factors of matmuls, convolutions and attention, as a GPU does."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        factors = _FACTORS.get(op.overloadpacket, ())
+        rounded = (_as_tf32(each) if n in factors else each for n, each in enumerate(args))
+        return op(*rounded, **(kwargs or {}))
+
+
+def _as_tf32(tensor: Tensor) -> Tensor:
+    """Drops 13 bits of the mantissa, with ties away from zero."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    rounded = (tensor.view(torch.int32) + (1 << 12) & -(1 << 13)).view(torch.float32)
+    return torch.where(tensor.isfinite(), rounded, tensor)
 
 
 class Promotion(TorchDispatchMode):
