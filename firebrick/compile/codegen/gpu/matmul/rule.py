@@ -52,16 +52,20 @@ class Variant(NamedTuple):
 def variants(matrices: Matrices, gpu: Gpu) -> list[Variant]:
     """The first takes any call, and each of the others takes smaller ones from that before it."""
     sizes = (*matrices.shape, matrices.k_size)
-    dims, found = dims_of(*sizes), list[Variant]()
+    dims, found = dims_of(*sizes), list[tuple[Tiling, Call]]()
     for sample in range(SAMPLES + 1 if dims else 1):
         share = sample / SAMPLES
         table = {x.slot: round(x.high ** (1 - share) * max(x.low, 1) ** share) for x in dims}
         values = (evaluate(size, table) if sample else bound(size) for size in sizes)
         call = Call(matrices, gpu, *(max(int(each), 1) for each in values))
         best = min(call.tilings(), key=call.time)
-        if not found or call.time(found[-1].tiling) > VARIANT_GAIN * call.time(best):
-            found.append(Variant(best, call.results, call.k_size))
-    return found[:MOST_VARIANTS]
+        if not found or call.time(found[-1][0]) > VARIANT_GAIN * call.time(best):
+            found.append((best, call))
+    while len(found) > MOST_VARIANTS:
+        pairs = itertools.pairwise(found)
+        gains = [call.time(before) / call.time(own) for (before, _), (own, call) in pairs]
+        del found[1 + gains.index(min(gains))]
+    return [Variant(tiling, call.results, call.k_size) for tiling, call in found]
 
 
 @dataclass(frozen=True)
@@ -105,8 +109,9 @@ class Call:
         arithmetic, (height, width) = tiling.arithmetic, tiling.warp_tile
         left, right = (x.buffer.dtype.itemsize for x in (self.matrices.left, self.matrices.right))
         area, size = tiling.height * tiling.width, arithmetic.operands.itemsize
-        if not tiling.stages:  # a weight takes about four instructions to convert
-            working = (area + 4 * tiling.width) * size / FMA_BYTES
+        if not tiling.stages:
+            # An input takes as long to load as to multiply, and a weight thrice that to convert.
+            working = (2 * area + 3 * tiling.width) * size / FMA_BYTES
             return tiling.slice_k * max(working, tiling.width * right / MEMORY_BYTES)
         if arithmetic.is_tensor:  # shared memory gives 128 bytes in a cycle
             working = area * size * max(1 / MMA_BYTES, (1 / height + 1 / width) / 128)
