@@ -9,7 +9,9 @@ import firebrick
 from benchmarks.harness.workloads import nbeats
 from firebrick.compile.events import observing
 from firebrick.compile.ir.dispatches import concurrent_groups
+from firebrick.compile.ir.kernel import Loop
 from firebrick.compile.iree import native
+from firebrick.compile.passes import chunked_loss
 from firebrick.compile.pipeline import compile_recipe
 from tests.support.compare import GPU, Functions, compiled
 
@@ -52,6 +54,18 @@ FUNCTIONS = Functions(cases(), targets=[GPU])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_results_and_gradients_agree_with_eager(name):
     FUNCTIONS.check(name)
+
+
+def test_a_loss_in_pieces_agrees_with_eager(monkeypatch):
+    monkeypatch.setattr(chunked_loss, "PIECE_BYTES", 0)
+    torch.manual_seed(0)
+    inputs = torch.randn(200, 4), torch.randn(4, 24), torch.randint(24, (200,))
+    case = lambda x, head, targets: F.cross_entropy(x @ head, targets), *inputs
+    events = []
+    with observing(events.append):
+        Functions({"loss": case}, targets=[GPU]).check("loss")
+    (chunked,) = (each.result for each in events if each.name == "chunked-loss")
+    assert any(isinstance(each, Loop) for each in chunked.main)
 
 
 class Caches(nn.Module):

@@ -367,8 +367,13 @@ class Stages:
         return rewrite(roots, partial(self._in_registers, walk))
 
     def _in_registers(self, walk: Walk | None, node: Expression) -> Expression:
-        held = isinstance(node, Load) and self._held.get(self._key(node, walk))
-        return Load(held.buffer, node.address) if held else node  # type: ignore[union-attr]
+        if not isinstance(node, Load):
+            return node
+        # Its offset has been rewritten already, and one that is held came from data.
+        offsets = {each.buffer for each in loads(node.indirect)} if node.indirect else set()
+        is_gather = any(each.buffer in offsets for each in self._held.values())
+        held = None if is_gather else self._held.get(self._key(node, walk))
+        return Load(held.buffer, node.address) if held else node
 
     def _at_step(self, memories: MemRefs, step: int) -> MemRefs:
         views: dict[Buffer, MemRef] = {}
