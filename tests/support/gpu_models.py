@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 import firebrick
 from benchmarks.harness import contenders
 from benchmarks.harness.workloads import cross_entropy
+from firebrick.export.ops.cached_attention import cached_attention
 from tests.support import cases, zoo
 from tests.support.architectures import config_of
 
@@ -49,6 +51,48 @@ def wide(precision):
     return firebrick.Recipe(model, train=objective, precision=precision)
 
 
+class Heads(torch.nn.Module):
+    """Few weights reach attention's largest tiles, its wide heads and its split keys."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.out = torch.nn.Embedding(64, 8), torch.nn.Linear(8, 64)
+        self.linear = torch.nn.Linear(8, 3 * 264)
+
+    def heads(self, tokens, count, width):
+        weights = (x[: 3 * count * width] for x in self.linear.parameters())
+        rows = F.linear(self.embedding(tokens), *weights)
+        return rows.unflatten(-1, (3, count, width)).permute(2, 0, 3, 1, 4)
+
+    def forward(self, tokens):
+        attend, seen = F.scaled_dot_product_attention, tokens[:, None, None] > 5
+        results = (
+            attend(*self.heads(tokens, 4, 16), is_causal=True),
+            attend(*self.heads(tokens[:17], 2, 64), seen[:17], dropout_p=0.1),
+            attend(*self.heads(tokens[:2], 1, 128), is_causal=True),
+            attend(*self.heads(tokens[:1], 1, 264)),
+        )
+        return self.out(sum(x.unflatten(-1, (-1, 8)).mean((0, 1, 3)) for x in results))
+
+    def decode(self, tokens, position):
+        """Four queries share each key of a cache in float16."""
+        query, *cache = self.heads(tokens.flatten()[None], 2, 64)
+        cache = [x.half() for x in cache]
+        own, count = (x[:, :, -1:] for x in cache), torch.ones_like(position)
+        settings = 0.125, None, None, None, None
+        return cached_attention(query[:, :, :4, None], *own, count, *cache, position, *settings)
+
+
+def attention(precision):
+    torch.manual_seed(0)
+    model, tokens = Heads(), torch.randint(64, (25, 130))
+    optimizer = torch.optim.AdamW(model.parameters())
+    objective = firebrick.Objective(cross_entropy, (tokens, tokens[0]), optimizer)
+    decode = firebrick.Method(Heads.decode, (tokens[:4], torch.tensor(333)))
+    methods = {} if precision else {"decode": decode}
+    return firebrick.Recipe(model, train=objective, methods=methods, precision=precision)
+
+
 # A selection by mask is refused on every target.
 CASES = {name: partial(case, name) for name in cases.CASES if name != "boolean_mask_selection"}
 ZOO = {name: partial(zoo.recipe_of, name) for name in zoo.CASES}
@@ -56,6 +100,7 @@ OTHERS = {
     "llama": partial(llama, train=True),
     **{f"llama-{each}": partial(llama, quantize=each) for each in ("int4", "int8")},
     **{f"wide-{each or 'float32'}": partial(wide, each) for each in (None, "bf16", "fp16", "tf32")},
+    **{f"attention-{x or 'float32'}": partial(attention, x) for x in (None, "bf16", "tf32")},
     **{name: partial(workload, name) for name in ("mlp", "lstm")},
     **{
         f"{name}-{precision or 'float32'}": partial(workload, name, precision, **sizes)

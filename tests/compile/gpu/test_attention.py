@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -21,6 +22,7 @@ from firebrick.runtime.model import Model
 from tests.compile.test_attention import holes, operands
 from tests.support import cuda
 from tests.support.compare import Functions, compiled, with_gradients
+from tests.support.frames import spilling
 
 pytestmark = pytest.mark.standin
 attend = F.scaled_dot_product_attention
@@ -182,6 +184,7 @@ def spread(target):
     cases |= {
         "full tiles": (torch.float32, causal, *operands(128, 128, 64, batch=(50,))),
         "full bfloat16": (torch.bfloat16, causal, *operands(128, 128, 128, batch=(50,))),
+        "tall tiles": (torch.float16, causal, *operands(150, 140, 24, batch=(100,))),
         "width 1": (torch.float32, attend, *operands(9, 33, 1)),
         "width 256": (torch.bfloat16, causal, *operands(70, 70, 256)),
         "widest": (torch.float64, causal, *operands(35, 41, 512, 499, batch=())),
@@ -281,6 +284,16 @@ def test_dropout_and_padding_with_free_sizes(dtype):
 
 
 @pytest.mark.slow
+def test_float32_goes_through_the_tensor_cores_under_tf32():
+    run, inputs = with_gradients(causal), operands(100, 75, 24, 40)
+    model = compiled(replace(method_of(run, inputs), precision="tf32"), targets=["cuda"])
+    with cuda.counted() as counts:
+        found = model.methods["run"](*inputs)
+    assert_near(found, run(*floats_as(torch.float64, inputs)), LIMITS[torch.float16])
+    assert [x.bank_conflicts for x in counts.launches if x.mma] == [0, 0]
+
+
+@pytest.mark.slow
 def test_the_parts_that_were_chosen_for_a_cpu_run_too():
     """A brick of format 1 has no others."""
     _, decode, *example = cached(1, (1, 2), (16, 16), 300, window=200)
@@ -292,3 +305,28 @@ def test_the_parts_that_were_chosen_for_a_cpu_run_too():
         model = Model(retargeted(brick, resolve_targets(["cuda"]), cache=True), 1)
         expected = function(*floats_as(torch.float64, inputs))
         assert_near(model.methods["run"](*inputs), expected, LIMITS[torch.float32])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", range(16, 129, 16))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_largest_tiles_stay_in_registers(dtype, width, ptxas, tmp_path):
+    def run(function, _, *inputs):
+        with torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+            result = function(*leaves, *inputs[3:])
+            return result, *torch.autograd.grad(result, leaves, inputs[0])
+
+    def method(function, rows, length, **options):
+        inputs = *operands(length, length, width, batch=(rows,)), torch.randn(rows, length, length)
+        inputs = tuple(floats_as(dtype, inputs[: 3 if function is causal else 4]))
+        return firebrick.Method(lambda *x: run(function, *x), inputs, **options)
+
+    dropping, free = partial(attend, dropout_p=0.1), {0: Dim("n", max=99), 1: Dim("L", max=500)}
+    methods = {
+        "causal": method(causal, 100, 256),
+        "fixed": method(dropping, 30, 250),
+        "free": method(dropping, 3, 10, dynamic_shapes=(*[free] * 3, free | {2: free[1]})),
+    }
+    brick = compile_recipe(firebrick.Recipe(torch.nn.Identity(), methods=methods), ["cuda"])
+    assert not [x for each in ("sm_80", "sm_90") for x in spilling(brick, each, ptxas, tmp_path)]

@@ -1,22 +1,15 @@
 """What can be known of the benchmarks' kernels without a GPU: registers, transactions and banks."""
 
-import re
-import subprocess
-
 import pytest
 
 from benchmarks.harness import on_gpu
 from benchmarks.harness.on_gpu import WORK
 from benchmarks.speed import gpu as benchmark
 from firebrick.compile.pipeline import compile_recipe
-from firebrick.runtime.format.brick import module_name
-from firebrick.runtime.format.launches import LaunchModule
 from firebrick.runtime.model import Model
 from tests.support import cuda
+from tests.support.frames import spilling
 
-FRAME = re.compile(
-    r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
-)
 HOT_SHARE = 0.02  # of a step's instructions, or of its sectors
 
 
@@ -31,17 +24,7 @@ def built(request):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_no_kernel_spills_or_has_a_large_frame(built, architecture, ptxas, tmp_path):
-    module = LaunchModule.decoded(built[1].attachments[module_name("sm_80")].data.tobytes())
-    frames = []
-    for image in module.images:
-        (tmp_path / "kernels.ptx").write_bytes(image)
-        command = [ptxas, f"--gpu-name={architecture}", "--verbose", "kernels.ptx"]
-        done = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
-        frames += [(name, *map(int, sizes)) for name, *sizes in FRAME.findall(done.stderr)]
-    assert len(frames) == len(module.table["kernels"])
-    assert [
-        (name, frame, *spills) for name, frame, *spills in frames if frame > 64 or any(spills)
-    ] == []
+    assert not spilling(built[1], architecture, ptxas, tmp_path)
 
 
 @pytest.mark.standin

@@ -4,7 +4,7 @@ Both kinds compute the scores again, so that no two workgroups add to the same r
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from firebrick.compile.codegen.evaluation import MemRefs
@@ -15,7 +15,7 @@ from firebrick.compile.codegen.gpu.attention.sweep import Sweep
 from firebrick.compile.codegen.gpu.attention.tiling import Job, Operand, choose
 from firebrick.compile.codegen.gpu.hardware import WARP
 from firebrick.compile.codegen.gpu.launches import Launches
-from firebrick.compile.codegen.iteration import unravel
+from firebrick.compile.codegen.gpu.teams import split
 from firebrick.compile.codegen.values import Index, Value, least, select
 from firebrick.compile.ir.expressions import Load
 from firebrick.compile.ir.kernel import AttentionGradients, Kernel
@@ -30,8 +30,8 @@ def gradients(launches: Launches, spec: Kernel, main_op: AttentionGradients) -> 
     of_keys = [Operand(width, [attention.key]), Operand(value_width, [attention.value])]
     longer = max(bound(queries), bound(keys))
     jobs = [
-        Job(spec.size, keys, longer, of_keys, of_queries, widths),
-        Job(spec.size, queries, longer, of_queries, of_keys, [width]),
+        Job(attention, spec.size, keys, longer, of_keys, of_queries, widths),
+        Job(attention, spec.size, queries, longer, of_queries, of_keys, [width]),
     ]
     tiling = choose(launches.gpu, *jobs)
     kernel, memories = launches.begin(tiling.threads)
@@ -43,11 +43,11 @@ def gradients(launches: Launches, spec: Kernel, main_op: AttentionGradients) -> 
     for item in kernel.share(border + math.prod(query_items)):
         (number,) = kernel.unify(item)
         for _ in kernel.when(number < border):
-            *batch, tile, chunk = unravel(number, key_items)
+            *batch, tile, chunk = split(number, key_items)
             with kernel.borrowing_shared():
                 _Tile(products, memories, main_op, batch, tile, chunk).keys(jobs[0], spec.shape[-1])
         for _ in kernel.when(number >= border):
-            *batch, tile, chunk = unravel(number - border, query_items)
+            *batch, tile, chunk = split(number - border, query_items)
             tile = query_items[-2] - 1 - tile
             _Tile(products, memories, main_op, [*batch, 0], tile, chunk).queries(jobs[1])
 
@@ -79,8 +79,7 @@ class _Tile:
         rows, length = scores.inside_rows(), len(self._products.score_places.offsets)
         known = [[[scores.at(x, row)] * length for row in rows] for x in self._statistics]
         with sweep.over(0, stop, tiling.columns, self._zeros(job)) as (first, sums):
-            dots = sweep.dots(0), sweep.dots(1)
-            _, slopes = self._differentiated(scores, first, dots, known)
+            _, slopes = self._differentiated(sweep, scores, first, iter(known))
             sums[0] = sweep.weighted(0, slopes, sums[0])
         self._write(self._main_op.query, job, 0, scores, sums[0], attention.scale)
 
@@ -104,8 +103,7 @@ class _Tile:
             # Each lane loads a query's statistics early, and they arrive during the products.
             queries = [scores.inside_column(first + lane + at) for at in range(0, columns, WARP)]
             held = [[scores.at(x, query) for query in queries] for x in self._statistics]
-            dots = sweep.dots(0), sweep.dots(1)
-            weights, slopes = self._differentiated(scores, first, dots, list(map(handed_out, held)))
+            weights, slopes = self._differentiated(sweep, scores, first, map(handed_out, held))
             sums[:] = sweep.weighted(0, slopes, sums[0]), sweep.weighted(1, weights, sums[1])
         self._write(self._main_op.key, job, 0, scores, sums[0], attention.scale)
         self._write(self._main_op.value, job, 1, scores, sums[1], 1)
@@ -118,22 +116,23 @@ class _Tile:
         return sweep, Scores(self._products, *place, transposed=transposed)
 
     def _differentiated(
-        self, scores: Scores, first: Value, dots: Sequence[Fragment], known: Sequence[Fragment]
+        self, sweep: Sweep, scores: Scores, first: Value, statistics: Iterator[Fragment]
     ) -> tuple[Fragment, Fragment]:
         """The weights after dropout, and the scores' gradients.
 
-        `dots` are those of queries with keys, and those of the output's gradient with values.
+        Each of the statistics is taken only when it is needed, which saves registers.
         """
 
         def slope(power: Value, pull: Value, reciprocal_sum: Value, delta: Value) -> Value:
             # Where one key has all the weight, this difference is nothing but rounding.
             return power * select(reciprocal_sum.eq(1), 0, reciprocal_sum) * (pull - delta)
 
-        (row_max, reciprocal_sum, delta), found = known, scores.of(dots[0], first)
-        powers = each(lambda score, peak: exp(self._kernel, score - peak), found, row_max)
-        dropped = scores.dropout(first)
+        found = scores.of(sweep.dots(0), first)
+        powers = each(lambda score, peak: exp(self._kernel, score - peak), found, next(statistics))
+        pulls, dropped = sweep.dots(1), scores.dropout(first)
+        reciprocal_sum, delta = statistics
         weights = dropped(each(Value.__mul__, powers, reciprocal_sum))
-        return weights, each(slope, powers, dropped(dots[1]), reciprocal_sum, delta)
+        return weights, each(slope, powers, dropped(pulls), reciprocal_sum, delta)
 
     def _zeros(self, job: Job) -> list[Fragment]:
         products = self._products

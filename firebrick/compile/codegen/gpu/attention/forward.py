@@ -7,15 +7,16 @@ from functools import partial, reduce
 from typing import Any
 
 from firebrick.compile.codegen.evaluation import MemRefs
+from firebrick.compile.codegen.gpu import teams
 from firebrick.compile.codegen.gpu.attention.matrices import Computed, Joined, Matrix, Stored, word
 from firebrick.compile.codegen.gpu.attention.products import Fragment, Products, products_for
-from firebrick.compile.codegen.gpu.attention.results import Seen, Softmax, Splits, write_results
+from firebrick.compile.codegen.gpu.attention.results import Seen, Softmax, write_results
 from firebrick.compile.codegen.gpu.attention.scores import Scores, exp, larger
+from firebrick.compile.codegen.gpu.attention.splits import Splits
 from firebrick.compile.codegen.gpu.attention.sweep import Sweep
 from firebrick.compile.codegen.gpu.attention.tiling import Job, Operand, choose
 from firebrick.compile.codegen.gpu.launches import Launches
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
-from firebrick.compile.codegen.iteration import unravel
 from firebrick.compile.codegen.keys import finite
 from firebrick.compile.codegen.values import Index, Value, fma, least
 from firebrick.compile.ir.expressions import Load
@@ -32,9 +33,9 @@ def output(launches: Launches, spec: Kernel, main_op: AttentionOutput) -> None:
     products = products_for(kernel, tiling)
     places = products.sum_places(tiling.held(attention.value_width))
     for item in kernel.share(spec.size * splits.count * tiles * chunks):
-        head, split, tile, chunk = unravel(item, (spec.size, splits.count, tiles, chunks))
+        head, split, tile, chunk = teams.split(item, (spec.size, splits.count, tiles, chunks))
         # Under a causal mask the last tiles take longest, so they start first.
-        batch, top = unravel(head, spec.shape), word(kernel, (tiles - 1 - tile) * tiling.rows)
+        batch, top = teams.split(head, spec.shape), word(kernel, (tiles - 1 - tile) * tiling.rows)
         seen, left = Seen(kernel, memories, spec, main_op, batch, top, tiling), chunk * tiling.chunk
         query, key, value = _matrices(kernel, memories, main_op, batch, seen)
         if isinstance(key, Joined) and isinstance(key.own, Computed):
@@ -42,7 +43,7 @@ def output(launches: Launches, spec: Kernel, main_op: AttentionOutput) -> None:
             others = kernel.unify(batch[-1] + split + tile + chunk)[0]
             for _ in kernel.when(others.eq(0)):
                 key.own.store_first_row()
-        start, stop = splits.share(seen, split)
+        start, stop = splits.share(seen, word(kernel, split))
         for _ in kernel.when(splits.count == 1 or start < stop):
             sweep = Sweep(products, job, [query], [key, value], (top, left))
             scores = Scores(products, memories, attention, batch, top, seen.band)
@@ -64,7 +65,7 @@ def _job(spec: Kernel, main_op: AttentionOutput) -> Job:
         Operand(attention.value_width, [each.value for each in sources]),
     ]
     own = [Operand(attention.width, [attention.query])]
-    return Job(spec.size, attention.queries, keys, own, passing, [attention.value_width])
+    return Job(attention, spec.size, attention.queries, keys, own, passing, [attention.value_width])
 
 
 def _matrices(

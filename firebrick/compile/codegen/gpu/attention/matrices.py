@@ -5,19 +5,19 @@ there could be a NaN, which a weight of zero would not hide.
 """
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 from firebrick.compile.codegen.evaluation import MemRefs, Point, offset
-from firebrick.compile.codegen.gpu.attention.products import Fragment, Places, Tile, packed
+from firebrick.compile.codegen.gpu.attention.products import Fragment, Places, Tile
+from firebrick.compile.codegen.gpu.attention.tiling import STEP
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES, WARP
 from firebrick.compile.codegen.gpu.pointers import aligned
+from firebrick.compile.codegen.gpu.teams import all_of, either, vector_of
 from firebrick.compile.codegen.gpu.tensor_cores import copy_async
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
-from firebrick.compile.codegen.values import Index, Value, greatest, least, select
+from firebrick.compile.codegen.values import Index, Value, greatest, least
 from firebrick.compile.ir.expressions import FLOATS_16_BIT, INT32, INT64, Load
 from firebrick.compile.ir.kernel import Columns
 from firebrick.runtime.sizes import multiple_of
@@ -26,8 +26,10 @@ COMPUTED_ROWS = 4  # at a time, so that their loads overlap
 
 
 class Stored:
-    """A matrix in global memory. A tile of it starts at a multiple of its own height, unless the
-    number of `rows` is a value."""
+    """A matrix in global memory.
+
+    Its tiles must start at multiples of their height, unless its number of rows is a `Value`.
+    """
 
     def __init__(
         self,
@@ -51,29 +53,31 @@ class Stored:
         is_whole = isinstance(left, int) and tile.width == self.width
         corner = self._start + top.cast(INT64) * self._stride + left
         for row, column in _pieces(kernel, tile, lanes, span):
-            is_inside = both(
+            is_inside = all_of(
                 is_whole or left + column < self.width,
                 divides(tile.rows, self.rows) or row.cast(INT32) < word(kernel, self.rows) - top,
             )
             at, target = corner + row * self._stride + column, tile.at(row, column)
-            if kernel.gpu.tensor_cores and is_plain and lanes * dtype.itemsize == VECTOR_BYTES:
-                copy_async(kernel, target, 0, source, at, None if is_inside is True else is_inside)
+            if kernel.gpu.tensor_cores and is_plain and (size := lanes * dtype.itemsize) >= 4:
+                guard = is_inside if isinstance(is_inside, Value) else None
+                copy_async(kernel, target, 0, source, at, guard, width=size)
                 continue
             source, target = (x.bits() if is_plain else x for x in (source, target))
-            value = source.load(_or_zero(is_inside, at), lanes if lanes > 1 else None)
-            target.store(0, _or_zero(is_inside, value))
+            value = source.load(either(is_inside, at, 0), lanes if lanes > 1 else None)
+            target.store(0, either(is_inside, value, 0))
 
     def write(self, rows: Sequence[Value], left: Index, places: Places, values: Fragment) -> None:
         kernel, lanes = self._kernel, min(self._lanes, places.run)
         first = places.first + left
-        is_whole = isinstance(left, int) and not self.width % 16
+        is_whole = isinstance(left, int) and not self.width % STEP
         for row, own in zip(rows, values, strict=True):
             start = self._start + row.cast(INT64) * self._stride + first
             for _ in kernel.when(row < word(kernel, self.rows)):
                 for n in range(0, len(own), lanes):
                     at = places.offsets[n]
                     for _ in kernel.when(is_whole or first + at < self.width):
-                        replace(self._memory, start=start).store(at, packed(own[n : n + lanes]))
+                        value = vector_of(own[n : n + lanes]) if lanes > 1 else own[n]
+                        replace(self._memory, start=start).store(at, value)
 
 
 @dataclass(frozen=True)
@@ -167,13 +171,3 @@ def word(kernel: Workgroup, number: Index) -> Value:
 def divides(factor: int, number: Index) -> bool:
     """Whether that is known to hold in every call."""
     return not isinstance(number, Value) and not multiple_of(number) % factor
-
-
-def both(*conditions: Any) -> Any:
-    """Each is a value, or True."""
-    values = [each for each in conditions if each is not True]
-    return reduce(operator.and_, values) if values else True
-
-
-def _or_zero(condition: Any, value: Value) -> Value:
-    return value if condition is True else select(condition, value, 0)

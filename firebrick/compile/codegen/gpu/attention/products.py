@@ -7,10 +7,13 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from firebrick.compile.codegen.gpu.attention.tiling import STEP, WEIGHT_PADDING, Tiling
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
 from firebrick.compile.codegen.gpu.pointers import aligned
+from firebrick.compile.codegen.gpu.teams import lanes_of, vector_of
 from firebrick.compile.codegen.gpu.tensor_cores import COLUMNS, ROWS, load_matrices, mma, to_tf32
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.memory import MemRef
@@ -54,7 +57,7 @@ class Products(ABC):
     def __init__(self, kernel: Workgroup, tiling: Tiling) -> None:
         self.kernel, self.tiling = kernel, tiling
         kernel.resident = 1  # left to itself, ptxas spills to make room for more workgroups
-        self._top = kernel.warp * (tiling.rows // tiling.warps)
+        self._top = kernel.warp * tiling.warp_rows
 
     @property
     @abstractmethod
@@ -102,7 +105,7 @@ class _Fma(Products):
         super().__init__(kernel, tiling)
         lane, stride = kernel.lane, tiling.columns + WEIGHT_PADDING
         self._peer, first = lane & 1 | lane >> 1 & 6, self._top + (lane >> 1 & 1 | lane >> 3 & 2)
-        self.rows = [first + n for n in range(0, tiling.rows // tiling.warps, 4)]
+        self.rows = [first + n for n in range(0, tiling.warp_rows, 4)]
         self._lanes = VECTOR_BYTES // tiling.dtype.itemsize
         memory = kernel.shared(tiling.dtype, tiling.rows * stride)
         self._weights = Tile(memory, tiling.rows, tiling.columns, stride)
@@ -158,8 +161,7 @@ class _Fma(Products):
         return in_rows(carried, len(self.rows))
 
     def _read(self, memory: MemRef, at: int, lanes: int) -> list[Value]:
-        vector = memory.load(at, lanes).cast(self.tiling.dtype)
-        return [vector.lane(n) for n in range(lanes)]
+        return lanes_of(memory.load(at, lanes).cast(self.tiling.dtype))
 
 
 class _TensorCores(Products):
@@ -169,9 +171,9 @@ class _TensorCores(Products):
 
     def __init__(self, kernel: Workgroup, tiling: Tiling) -> None:
         super().__init__(kernel, tiling)
-        assert tiling.mma and tiling.rows == tiling.warps * ROWS
+        assert tiling.mma
         self._dtype, self._peer = tiling.mma, kernel.lane % 4
-        self.rows = [self._top + kernel.lane // 4 + n for n in (0, 8)]
+        self.rows = [self._top + kernel.lane // 4 + n for n in range(0, tiling.warp_rows, 8)]
 
     @property
     def score_places(self) -> Places:
@@ -186,26 +188,30 @@ class _TensorCores(Products):
         rights = passing.at(lane % 8 + lane // 16 * 8, lane // 8 % 2 * piece)
         for step in range(0, own.width, 2 * piece):
             starts = range(step, passing.rows * passing.stride, 2 * COLUMNS * passing.stride)
-            left = self._words(lefts, step)
+            tops = range(0, self.tiling.warp_rows, ROWS)
+            left = [self._words(lefts, top * own.stride + step) for top in tops]
             scores = self._multiply(left, flat([self._words(rights, at) for at in starts]), scores)
         return scores
 
     def weighted(self, weights: Fragment, passing: Tile, sums: Fragment) -> Fragment:
         kernel, lane, stride = self.kernel, self.kernel.lane, passing.stride
+        blocks = _in_twos(weights)
         if self._dtype == FLOAT32:
             # A lane has columns 2t and 2t + 1. They serve as steps t and t + 4, on both sides.
-            first = passing.at(self._peer * 2, lane // 4)
+            first, word = passing.at(self._peer * 2, lane // 4), partial(to_tf32, kernel)
             for step in range(0, passing.rows, 8):
-                left = [row[step // 4 + n] for n in (0, 1) for row in weights]
+                left = [[word(x[step // 4 + n]) for n in (0, 1) for x in two] for two in blocks]
                 places = itertools.product(range(0, passing.width, COLUMNS), (step, step + 1))
-                right = [first.load(row * stride + column) for column, row in places]
-                words = ([to_tf32(kernel, x) for x in side] for side in (left, right))
-                sums = self._multiply(next(words), next(words), sums)
+                right = [word(first.load(row * stride + column)) for column, row in places]
+                sums = self._multiply(left, right, sums)
             return sums
+
+        def pair(row: Sequence[Value], at: int) -> Value:
+            return vector_of(row[at : at + 2]).narrowed(self._dtype).reinterpreted(INT32).lane(0)
+
         first = passing.at(lane % 16, lane // 16 * COLUMNS)
         for step in range(0, passing.rows, 16):
-            pairs = (packed(row[step // 4 + n :][:2]) for n in (0, 2) for row in weights)
-            left = [pair.narrowed(self._dtype).reinterpreted(INT32).lane(0) for pair in pairs]
+            left = [[pair(x, step // 4 + n) for n in (0, 2) for x in two] for two in blocks]
             starts = range(step * stride, step * stride + passing.width, 2 * COLUMNS)
             right = flat([load_matrices(kernel, first, at, 4, transposed=True) for at in starts])
             sums = self._multiply(left, right, sums)
@@ -216,15 +222,18 @@ class _TensorCores(Products):
         is_tf32 = self._dtype == FLOAT32
         return [to_tf32(self.kernel, x.bitcast(FLOAT32)) for x in words] if is_tf32 else words
 
-    def _multiply(self, left: Sequence[Value], right: Sequence[Value], sums: Fragment) -> Fragment:
-        """One step. `right` has two words for each block of columns, as a row of `sums` has."""
-        upper, lower = [], []
-        for at in range(0, len(right), 2):
-            old = flat([row[at : at + 2] for row in sums])
-            new = mma(self.kernel, self._dtype, left, right[at : at + 2], old)
-            upper += new[:2]
-            lower += new[2:]
-        return [upper, lower]
+    def _multiply(self, left: Fragment, right: Sequence[Value], sums: Fragment) -> Fragment:
+        """One step. `left` has four words for each block of rows, and `right` two for columns."""
+        new: Fragment = []
+        for words, rows in zip(left, _in_twos(sums), strict=True):
+            columns = zip(*map(_in_twos, (right, *rows)), strict=True)
+            blocks = [mma(self.kernel, self._dtype, words, b, [*x, *y]) for b, x, y in columns]
+            new += flat([x[:2] for x in blocks]), flat([x[2:] for x in blocks])
+        return new
+
+
+def _in_twos(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return [items[at : at + 2] for at in range(0, len(items), 2)]
 
 
 def flat(fragment: Fragment) -> list[Value]:
@@ -234,12 +243,3 @@ def flat(fragment: Fragment) -> list[Value]:
 def in_rows(values: Sequence[Value], rows: int) -> Fragment:
     length = len(values) // rows
     return [list(values[at : at + length]) for at in range(0, len(values), length)]
-
-
-def packed(values: Sequence[Value]) -> Value:
-    """Scalars as one vector. A single one stays as it is."""
-    if len(values) == 1:
-        return values[0]
-    kernel, dtype, names = values[0].kernel, values[0].dtype, ", ".join(x.name for x in values)
-    text = f"vector.from_elements {names} : {kernel.type_of(dtype, len(values))}"
-    return kernel.pure(text, dtype, len(values))

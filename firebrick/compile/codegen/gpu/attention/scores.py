@@ -7,11 +7,12 @@ from typing import Any
 
 from firebrick.compile.codegen.elementary import exp_nonpositive
 from firebrick.compile.codegen.evaluation import MemRefs, Point
-from firebrick.compile.codegen.gpu.attention.matrices import both, divides, word
+from firebrick.compile.codegen.gpu.attention.matrices import divides, word
 from firebrick.compile.codegen.gpu.attention.products import Fragment, Products, flat, in_rows
+from firebrick.compile.codegen.gpu.teams import all_of, either
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.keys import capped
-from firebrick.compile.codegen.values import Index, Value, fma, least, select
+from firebrick.compile.codegen.values import Index, Value, fma, least
 from firebrick.compile.ir.expressions import FLOAT32, INT32, INT64, Expression
 from firebrick.compile.ir.kernel import Attention
 
@@ -93,12 +94,12 @@ class Scores:
         kernel, band, tiling = self._kernel, self._band, self._tiling
         places, end = self._products.score_places, word(kernel, band.columns)
         is_whole = divides(tiling.columns, band.columns)
-        is_clear = both(
+        is_clear = all_of(
             is_whole or first + tiling.columns <= end,
             band.high is None or first + tiling.columns <= self._top + band.high,
             band.low is None or first >= self._top + band.low + (tiling.rows - 1),
         )
-        if is_clear is True:
+        if not isinstance(is_clear, Value):
             return scores
         # A loop of one turn or none is a branch that has results.
         with kernel.loop(0, (~is_clear).cast(INT32), carry=flat(scores)) as (_, carried):
@@ -106,11 +107,11 @@ class Scores:
             for row, values in zip(self.rows, scores, strict=True):
                 stop = end if band.high is None else least(row + band.high, end)
                 for at, value in zip(places.offsets, values, strict=True):
-                    is_seen = both(
+                    is_seen = all_of(
                         (is_whole and band.high is None) or stop - start > at,
                         band.low is None or row + band.low - start <= at,
                     )
-                    masked.append(select(is_seen, value, -math.inf))
+                    masked.append(either(is_seen, value, -math.inf))
             carried.update(masked)
         return in_rows(carried, len(scores))
 

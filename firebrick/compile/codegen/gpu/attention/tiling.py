@@ -10,13 +10,15 @@ import numpy as np
 from firebrick.compile.codegen.gpu.hardware import MULTIPROCESSORS, VECTOR_BYTES, WARP, Gpu
 from firebrick.compile.codegen.gpu.workgroup import SHARED_ALIGNMENT
 from firebrick.compile.ir.expressions import FLOAT32, FLOATS_16_BIT, Load
+from firebrick.compile.ir.kernel import Attention
 from firebrick.runtime.sizes import bound, ceil_div
 
 STEP = 16  # widths are padded to a multiple of this, and no tile has fewer columns
-SIDE, WARPS = 64, 4  # the most in a tile
+SIDE, WARPS = 64, 4  # the most in a tile, but the tensor cores may take twice the rows
 CHUNKS = 256, 128, 64
 # A thread's registers for sums and scores. Without tensor cores, operands take more of the rest.
 MMA_REGISTERS, FMA_REGISTERS = 160, 128
+COSTLY_SCORES = 16  # the most in a thread, if each needs an address, a hash or a tanh of its own
 WEIGHT_PADDING = 8  # puts the weights of a warp's four rows in different banks
 
 
@@ -45,8 +47,11 @@ class Tiling:
         return self.warps * WARP
 
     @property
+    def warp_rows(self) -> int:
+        return self.rows // self.warps
+
+    @property
     def fewest_rows(self) -> int:
-        """Those of one warp."""
         return 16 if self.mma else 4
 
     def held(self, width: int) -> int:
@@ -67,12 +72,18 @@ class Tiling:
 class Job:
     """Each `own` operand is multiplied with the `passing` one at its place, to give a tile."""
 
+    attention: Attention
     heads: int
     rows: int
     columns: int
     own: Sequence[Operand]
     passing: Sequence[Operand]
     results: Sequence[int]  # the widths of the sums that a row has
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a score takes few registers beside its own."""
+        return not (self.attention.bias or self.attention.dropout or self.attention.softcap)
 
     @property
     def widest(self) -> int:
@@ -101,6 +112,9 @@ def _candidates(gpu: Gpu, job: Job, is_decoding: bool) -> Iterator[Tiling]:
         columns = _halvings(job.columns, STEP)
         while rows[0] > (32 if mma else 16) and _is_sparse(job, rows[0]):
             del rows[0]
+        # Two blocks of rows in a warp halve its reads of shared memory, which bound the speed.
+        if mma and job.is_plain and bound(job.rows) > SIDE and not _is_sparse(job, 4 * SIDE):
+            rows.insert(0, 2 * SIDE)
     # A tile's products grow with its area, and what it reads with its sides.
     sides = sorted(itertools.product(rows, columns), key=lambda x: 1 / x[0] + 1 / x[1])
     for chunk in CHUNKS[job.widest > CHUNKS[0] :]:
@@ -121,6 +135,9 @@ def _is_sparse(job: Job, rows: int) -> bool:
 
 
 def _fits(gpu: Gpu, job: Job, tiling: Tiling) -> bool:
+    if not job.is_plain and tiling.rows * tiling.columns > COSTLY_SCORES * tiling.threads:
+        return False
+
     def row_bytes(operands: Sequence[Operand]) -> list[int]:
         return [tiling.stride(x) * tiling.shared_dtype(x).itemsize for x in operands]
 
