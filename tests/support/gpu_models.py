@@ -93,11 +93,36 @@ def attention(precision):
     return firebrick.Recipe(model, train=objective, methods=methods, precision=precision)
 
 
+class Mixer(torch.nn.Module):
+    """Enough tokens for vectors in norms, and for sorts, scans and scatters of several launches."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = torch.nn.Embedding(50, 128), torch.nn.LayerNorm(128)
+        self.depthwise = torch.nn.Conv2d(128, 128, 3, padding=1, groups=128)
+        self.head = torch.nn.Linear(128, 50)
+
+    def forward(self, tokens):
+        order = tokens.flatten().argsort(stable=True)
+        x = self.norm(self.table(tokens.flatten()))
+        x = x + x[order].cumsum(0) / len(order)
+        image = self.depthwise(x.view(*tokens.shape, -1).permute(2, 0, 1)[None])
+        return self.head(image[0].permute(1, 2, 0))
+
+
+def mixer():
+    torch.manual_seed(0)
+    model, batch = Mixer(), tuple(torch.randint(50, (2, 66, 64)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    return firebrick.Recipe(model, train=firebrick.Objective(cross_entropy, batch, optimizer))
+
+
 # A selection by mask is refused on every target.
 CASES = {name: partial(case, name) for name in cases.CASES if name != "boolean_mask_selection"}
 ZOO = {name: partial(zoo.recipe_of, name) for name in zoo.CASES}
 OTHERS = {
     "llama": partial(llama, train=True),
+    "mixer": mixer,
     **{f"llama-{each}": partial(llama, quantize=each) for each in ("int4", "int8")},
     **{f"wide-{each or 'float32'}": partial(wide, each) for each in (None, "bf16", "fp16", "tf32")},
     **{f"attention-{x or 'float32'}": partial(attention, x) for x in (None, "bf16", "tf32")},

@@ -11,12 +11,6 @@ Pair = tuple[Value, Value]
 
 
 def heapsort(kernel: Builder, memories: MemRefs, spec: Kernel, main_op: Sort) -> None:
-    levels = bound(main_op.length).bit_length()
-    for number in share(kernel, spec.size, spec.size * main_op.length * levels * 64):
-        sort_row(kernel, memories, main_op, number)
-
-
-def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -> None:
     keys, positions, length = memories[main_op.keys], memories[main_op.positions], main_op.length
     levels = bound(length).bit_length()
 
@@ -38,15 +32,16 @@ def sort_row(kernel: Builder, memories: MemRefs, main_op: Sort, number: Index) -
             hole.update([select(rises, larger, hole[0])])
         write(row + hole[0], pair)
 
-    row = number * length
-    for iteration in kernel.each(0, length // 2):
-        parent = length // 2 - 1 - iteration
-        sift_down(row, parent, length, read(row + parent))
-    for iteration in kernel.each(0, length - 1):
-        last = length - 1 - iteration
-        displaced = read(row + last)
-        write(row + last, read(row))
-        sift_down(row, 0, last, displaced)
+    for number in share(kernel, spec.size, spec.size * length * levels * 64):
+        row = number * length
+        for iteration in kernel.each(0, length // 2):
+            parent = length // 2 - 1 - iteration
+            sift_down(row, parent, length, read(row + parent))
+        for iteration in kernel.each(0, length - 1):
+            last = length - 1 - iteration
+            displaced = read(row + last)
+            write(row + last, read(row))
+            sift_down(row, 0, last, displaced)
 
 
 def comes_before(a: Pair, b: Pair) -> Value:

@@ -46,14 +46,19 @@ def exact_cases(seed):
         "vector times matrix": (torch.matmul, whole(1, 1100), whole(1100, 4 * size(20, 30))),
         "narrow weights": (
             lambda x, w: F.linear(x, w.float()),
-            whole(1, eights),
-            whole(262, eights).to(torch.int8),
+            whole(1, 1024),
+            whole(4 * size(70, 80), 1024).to(torch.int8),
         ),
         "pooling": (lambda x: F.avg_pool2d(x, 2), whole(2, 3, size(20, 30), size(40, 70))),
         "depthwise": (
             with_gradients(lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, padding=1, groups=64)),
             whole(2, size(9, 12), size(12, 15), 64),
             whole(64, 1, 3, 3),
+        ),
+        "neighbouring windows": (
+            lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, groups=128),
+            whole(5, 34, 54, 128),
+            whole(128, 1, 3, 3),
         ),
         "vectors": (lambda x, b: (x + b).relu(), whole(120, fours), whole(fours)),
         "misaligned": (lambda x: x[:, 1:-3] * x[:, 4:], whole(120, fours)),
@@ -154,6 +159,12 @@ def test_a_norm_reads_its_row_once():
     forward = launches_of(NORMS["sm_80"], "a workgroup")[0]
     assert forward.load_bytes <= 4 * x.nbytes
     assert_coalesced([forward])
+
+
+def test_neighbouring_windows_share_their_loads():
+    function, inputs = EXACT["sm_80"].cases["neighbouring windows"]
+    most = max(each.load_bytes for each in launches_of(EXACT["sm_80"], "neighbouring windows"))
+    assert most <= 8 * function(*inputs).nbytes  # of 18 for each on its own
 
 
 def test_a_long_sum_is_shared_among_workgroups():

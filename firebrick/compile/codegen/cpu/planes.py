@@ -1,4 +1,4 @@
-"""Winograd's transforms, between an image and its planes, for CPUs and GPUs.
+"""Winograd's transforms, between an image and its planes.
 
 A tile takes a few channels at a time through two passes, along its rows and then its columns, with
 the values between them on the stack. So the code is short, and needs only a row's registers.
@@ -30,7 +30,7 @@ def transform(
     unit: VectorUnit,
 ) -> None:
     lanes = unit.lanes(main_op.planes.dtype)
-    each = Transform(kernel, memories, spec, main_op, RUN, lanes)
+    each = _Transform(kernel, memories, spec, main_op, lanes)
     work = INSTRUCTIONS * main_op.planes.buffer.size
     work += spec.size * cost(*store_expressions(spec.epilogue))
     for index in shared_indices(kernel, each.shape, work):
@@ -39,8 +39,8 @@ def transform(
         kernel.fence()
 
 
-class Transform:
-    """Emits the code for one index of `shape`: an image, a tile, and a `run` of channels."""
+class _Transform:
+    """Emits the code for one index of `shape`: an image, a tile, and a `RUN` of channels."""
 
     def __init__(
         self,
@@ -48,29 +48,26 @@ class Transform:
         memories: MemRefs,
         spec: Kernel,
         main_op: ToPlanes | FromPlanes,
-        run: int,
-        lanes: int | None,
+        lanes: int,
     ) -> None:
         self._kernel, self._memories, self._spec, self._main_op = kernel, memories, spec, main_op
-        self._run, self._lanes = run, lanes
+        self._lanes = lanes
         images, *tiles, self._channels = spec.shape
         tiles = list(main_op.tiles) if isinstance(main_op, FromPlanes) else tiles
-        self.shape = (images, *tiles, ceil_div(self._channels, run))
-        self.streams = (
-            bool(lanes)
-            and isinstance(main_op, ToPlanes)
-            and _suits_streaming(main_op.planes, self._channels)
+        self.shape = (images, *tiles, ceil_div(self._channels, RUN))
+        self.streams = isinstance(main_op, ToPlanes) and _suits_streaming(
+            main_op.planes, self._channels
         )
 
     def emit(self, index: Sequence[Index]) -> None:
         kernel, main_op, (*self._tile, number) = self._kernel, self._main_op, index
-        self._first, self._next = number * self._run, self._following()
+        self._first, self._next = number * RUN, self._following()
         down, across = main_op.matrices
         height = max(len(down), len(down[0]))
-        stack = kernel.stack(main_op.planes.dtype, height * len(across) * self._run)
+        stack = kernel.stack(main_op.planes.dtype, height * len(across) * RUN)
 
         def place(row: Index, column: Index, channel: Index) -> Index:
-            return (row * len(across) + column) * self._run + (channel - self._first)
+            return (row * len(across) + column) * RUN + (channel - self._first)
 
         for row in kernel.each(0, len(down[0])):
             for channel, lanes in self._vectors():
@@ -113,15 +110,15 @@ class Transform:
 
     def _prefetch(self, roots: Sequence[Expression], index: Sequence[Index]) -> None:
         """A tile touches more runs of memory than a processor's own prefetcher can follow."""
-        for load in loads(*roots) if self._lanes else ():
+        for load in loads(*roots):
             is_large = load.buffer.byte_size >= PREFETCH_FROM_BYTES
             if is_large and load.indirect is None and load.address.strides[3] == 1:
                 self._memories[load.buffer].prefetch(offset(load.address, index))
 
     def _vectors(self) -> Iterator[tuple[Index, int | None]]:
-        if bound(self._channels) <= self._run:
+        if bound(self._channels) <= RUN:
             return vectors(self._kernel, 0, self._channels, self._channels, self._lanes)
-        stop = least(self._first + self._run, self._channels)
+        stop = least(self._first + RUN, self._channels)
         return vectors(self._kernel, self._first, stop, self._channels, self._lanes)
 
     def _point(self, index: list[Index], lanes: int | None, result: Value | None = None) -> Point:

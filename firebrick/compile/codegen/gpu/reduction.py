@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from firebrick.compile.codegen.cpu.reduction import LONGEST_SINGLE_SUM, Merged
-from firebrick.compile.codegen.evaluation import MemRefs, Point, cost
+from firebrick.compile.codegen.evaluation import MemRefs, Point, cost, offset
 from firebrick.compile.codegen.gpu.hardware import MULTIPROCESSORS, VECTOR_BYTES, WARP
 from firebrick.compile.codegen.gpu.launches import Launches
 from firebrick.compile.codegen.gpu.teams import (
@@ -34,14 +34,15 @@ from firebrick.compile.codegen.gpu.vectors import (
 from firebrick.compile.codegen.gpu.workgroup import THREADS
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
 from firebrick.compile.codegen.values import Index, Value, fma, least, select
-from firebrick.compile.ir.affine import Affine
-from firebrick.compile.ir.expressions import FLOAT32, FLOAT64, Apply, Load, Result, loads
+from firebrick.compile.ir.affine import Affine, Shape
+from firebrick.compile.ir.expressions import FLOAT32, FLOAT64, Apply, Load, Result, loads, reindex
 from firebrick.compile.ir.kernel import Kernel, Reduction, Store, store_expressions
 from firebrick.runtime.sizes import bound, ceil_div, is_free, multiple_of, typical
 
 SECTOR_BYTES, LINE_BYTES = 32, 128
 BYTES_IN_FLIGHT, MOST_IN_FLIGHT = 64, 8  # of one operand, for each thread
 MOST_OPERANDS = 96  # that a thread loads at once
+MOST_TOGETHER = 4
 FEW_STEPS = 4  # one thread takes these as fast as a team could combine them
 LAUNCH_STEPS = 32  # and these in the time of a launch
 NARROW_WINDOW, UNROLLED_WINDOW = 8, 27
@@ -54,7 +55,7 @@ class Layout:
     merged: Merged
     size: int  # of a team
     lanes: int  # across the results or along the terms, as `merged.across` says
-    together: int = 1  # neighbouring results of one team, which share their loads of a vector
+    together: int = 1  # neighbouring results of one team, which share some of their loads
 
     @staticmethod
     def of(merged: Merged, threads: int, fewest: int, wanted: int) -> "Layout":
@@ -65,7 +66,10 @@ class Layout:
         if merged.across:
             most = min(most, UNROLLED_COST / cost(*store_expressions(merged.epilogue)), 8)
         lanes = lanes_along([operand], whole, last if merged.across else -1, most)
-        layout = Layout(merged, 1, lanes, 1 if merged.across else _together(merged, lanes))
+        together = 1 if merged.across else _rows_together(merged, lanes)
+        if merged.across and wanted > threads:
+            together = _windows_together(merged, lanes, wanted)
+        layout = Layout(merged, 1, lanes, together)
         items, steps, width = typical(layout.items), bound(layout.vectors), layout.width
         if merged.across:
             # Few columns go half a line at a time, if that gives enough threads for one launch.
@@ -77,17 +81,30 @@ class Layout:
             run = min(bound(merged.reduced[-1]) // lanes, WARP)
             size = max(min(SECTOR_BYTES // width, power_up_to(run)), power_from(run / FEW_STEPS))
             size, widest = WARP if run == WARP and steps > 2 * WARP else size, threads
-        while items * size < wanted and steps > size * (
-            1 if size < WARP and not merged.across else FEW_STEPS
-        ):
+        busy = items * (together if merged.across else 1)
+        while busy * size < wanted:
+            if steps <= size * (FEW_STEPS if merged.across or size >= WARP else 1):
+                break
             size *= 2
         return replace(layout, size=min(size, widest))
 
     @property
+    def tile(self) -> Shape:
+        """The results of one team, along each axis."""
+        last = (self.together, self.lanes) if self.merged.across else (self.together,)
+        return ((1,) * len(self.merged.kept) + last)[-len(self.merged.kept) :]
+
+    @property
+    def shifts(self) -> list[list[int]]:
+        """How far each of a team's results, or vectors of them, is from its first."""
+        axes = range(len(self.merged.kept))
+        along = axes[-1] - self.merged.across
+        return [[n * (axis == along) for axis in axes] for n in range(self.together)]
+
+    @property
     def items(self) -> int:
         """How many teams the results need."""
-        each = self.lanes if self.merged.across else self.together
-        return math.prod(self.merged.kept) // each
+        return math.prod(self.merged.kept) // math.prod(self.tile)
 
     @property
     def vectors(self) -> int:
@@ -112,12 +129,23 @@ def _itemsize(merged: Merged) -> int:
     return max((load.buffer.dtype.itemsize for load in main), default=FLOAT32.itemsize)
 
 
-def _together(merged: Merged, lanes: int) -> int:
+def _windows_together(merged: Merged, lanes: int, wanted: int) -> int:
+    """Neighbouring pixels of a depthwise convolution share its weights and most of their window."""
+    axis, operand = len(merged.kept) - 2, merged.operand
+    if axis < 0 or len(merged.reduced) < 2 or all(moves_along(x, axis) for x in loads(operand)):
+        return 1
+    spare = typical(math.prod(merged.kept + merged.reduced)) / (lanes * wanted * FEW_STEPS)
+    code = UNROLLED_COST / lanes / cost(operand, *store_expressions(merged.epilogue))
+    most = int(min(spare, code, MOST_TOGETHER))
+    return next((n for n in range(most, 1, -1) if not multiple_of(merged.kept[axis]) % n), 1)
+
+
+def _rows_together(merged: Merged, lanes: int) -> int:
     """A vector that is wider than the matrix's elements would be most of what a thread loads."""
     last = len(merged.kept) - 1
     shared = (x for x in loads(merged.operand) if moves_along(x, -1) and not moves_along(x, last))
-    ratio = max((x.buffer.dtype.itemsize for x in shared), default=0) * lanes // VECTOR_BYTES
-    return math.gcd(power_up_to(min(ratio, 4)), multiple_of(merged.kept[-1]))
+    is_wider = any(x.buffer.dtype.itemsize * lanes > VECTOR_BYTES for x in shared)
+    return math.gcd(MOST_TOGETHER, multiple_of(merged.kept[-1])) if is_wider else 1
 
 
 def reduction(launches: Launches, spec: Kernel, main_op: Reduction) -> None:
@@ -155,7 +183,7 @@ def reduction_in(team: Team, memories: MemRefs, spec: Kernel, main_op: Reduction
 def one_total(team: Team, memories: MemRefs, merged: Merged) -> Value:
     """Gives every member the one result of a reduction."""
     layout = Layout.of(merged._replace(across=False), *[team.size] * 3)
-    (total,) = _totals(team, memories, layout, [[0]], team.member, team.size)
+    (total,) = _totals(team, memories, layout, [0], team.member, team.size)
     return team.combine(merged.function, tree(FUNCTIONS[merged.function], lanes_of(total)))
 
 
@@ -185,15 +213,16 @@ def _reduce_block(
     if multiple_of(layout.items) % count:
         team, item = team.only_if(item < layout.items), select(item < layout.items, item, 0)
     lanes = layout.lanes if merged.across else 1
-    *others, last = split(item * (lanes * layout.together), merged.kept)
-    indices = [[*others, last + n] for n in range(layout.together)]
+    counts = tuple(size // n for size, n in zip(merged.kept, layout.tile, strict=True))
+    corner = [at * n for at, n in zip(split(item, counts), layout.tile, strict=True)]
     first = team.member if part is None else team.member + part * team.size
-    totals = _totals(team, memories, layout, indices, first, team.size * parts)
+    totals = _totals(team, memories, layout, corner, first, team.size * parts)
     if not merged.across:
         totals = [tree(FUNCTIONS[merged.function], lanes_of(each)) for each in totals]
     totals = [team.combine(merged.function, each) for each in totals]
     for _ in team.leader():
-        for index, total in zip(indices, totals, strict=True):
+        for shift, total in zip(layout.shifts, totals, strict=True):
+            index = [at + n for at, n in zip(corner, shift, strict=True)]
             whole = index if part is None else [*index, part]
             VectorPoint(kernel, memories, whole, len(index) - 1, lanes, total).run(merged.epilogue)
     return team
@@ -203,11 +232,11 @@ def _totals(
     team: Team,
     memories: MemRefs,
     layout: Layout,
-    indices: Sequence[Sequence[Index]],
+    index: Sequence[Index],
     first: Index,
     step: int,
 ) -> list[Value]:
-    """For each result, the combination of this thread's vectors: every `step`th from `first`."""
+    """For each result from `index` on, combines every `step`th vector from the `first`."""
     kernel, merged, lanes = team.kernel, layout.merged, layout.lanes
     dtype, axis = merged.operand.dtype, len(merged.kept) - 1 if merged.across else -1
     steps, window = math.ceil(bound(layout.vectors) / step), _window(layout, step)
@@ -219,14 +248,16 @@ def _totals(
         empty = kernel.constant(
             identity(merged.function, dtype), dtype, lanes if lanes > 1 else None
         )
-        with kernel.loop(start, stop, step * unroll, [empty] * len(indices)) as (at, totals):
+        with kernel.loop(start, stop, step * unroll, [empty] * layout.together) as (at, totals):
             for n, (number, is_inside) in enumerate(batch(at, step, min(unroll, steps), end)):
                 if window:
-                    term = split(at // unroll, merged.reduced[: -len(window)]) + split(n, window)
+                    term = split(at // unroll, merged.reduced[: -len(window)]) + [0] * len(window)
                 else:
                     term = split(number * (1 if merged.across else lanes), merged.reduced)
-                points = (VectorPoint(kernel, memories, [*x, *term], axis, lanes) for x in indices)
-                new = [with_term(*pair, merged) for pair in zip(totals, points, strict=True)]
+                point = VectorPoint(kernel, memories, [*index, *term], axis, lanes)
+                tap = [0] * (len(term) - len(window)) + split(n, window)
+                shifted = (_shifted(merged, [*each, *tap]) for each in layout.shifts)
+                new = [with_term(x, point, each) for x, each in zip(totals, shifted, strict=True)]
                 totals.update(either(is_inside, *pair) for pair in zip(new, totals, strict=True))
         return totals
 
@@ -234,11 +265,17 @@ def _totals(
         return add_up(first, stop)
     # Most GPUs are slow in float64, so only the sums of short runs are added in it.
     run = step * unroll * max(LONGEST_SINGLE_SUM // 2 // unroll, 1)
-    zeros = [kernel.constant(0, FLOAT64, lanes if lanes > 1 else None)] * len(indices)
+    zeros = [kernel.constant(0, FLOAT64, lanes if lanes > 1 else None)] * layout.together
     with kernel.loop(first, stop, run, zeros) as (start, wide):
         sums = add_up(start, least(start + run, stop))
         wide.update(total + each.cast(FLOAT64) for total, each in zip(wide, sums, strict=True))
     return [total.cast(dtype) for total in wide]
+
+
+def _shifted(merged: Merged, by: Sequence[Index]) -> Merged:
+    """With constant steps in the operand's offsets, where LLVM sees which loads are the same."""
+    (operand,) = reindex([merged.operand], lambda x: replace(x, offset=offset(x, by)))  # type: ignore[arg-type]
+    return merged._replace(operand=operand)
 
 
 def _in_flight(layout: Layout) -> int:
@@ -254,6 +291,8 @@ def _window(layout: Layout, step: int) -> tuple[int, ...]:
     reduced, operand = layout.merged.reduced, layout.merged.operand
     if step > 1 or len(reduced) < 2 or not (layout.merged.across or layout.lanes == 1):
         return ()
-    most = min(UNROLLED_WINDOW, 2 * UNROLLED_COST / (max(cost(operand), 1) * layout.lanes))
+    most = min(
+        UNROLLED_WINDOW, 2 * UNROLLED_COST / (max(cost(operand), 1) * math.prod(layout.tile))
+    )
     ends = (reduced[axis:] for axis in range(len(reduced)))
     return next((x for x in ends if not is_free(*x) and math.prod(x) <= most), ())

@@ -58,11 +58,8 @@ class Workgroup(Builder, ABC):
     def share(self, items: int) -> Iterator[Index]:
         """Gives each workgroup one item, or of a free number, none or several.
 
-        Inside `alone`, this workgroup loops over them all. So an item that uses shared memory must
-        end with a barrier.
+        So if their number is free, an item that uses shared memory must end with a barrier.
         """
-        if self.is_alone:
-            return self.each(0, items)
         if is_free(items):
             if self.groups == 1:  # a kernel's other variants stride over the first one's grid
                 self.groups = max(1, min(bound(items), MAX_GROUPS))
