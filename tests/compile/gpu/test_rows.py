@@ -6,6 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import firebrick
+from firebrick.compile.iree.native import retargeted
+from firebrick.compile.pipeline import compile_recipe
+from firebrick.compile.targets import resolve_targets
+from firebrick.runtime.model import Model
 from tests.support.compare import Functions, with_gradients
 from tests.support.gpu_kernels import (
     SEEDS,
@@ -170,3 +175,19 @@ def test_neighbouring_windows_share_their_loads():
 def test_a_long_sum_is_shared_among_workgroups():
     first, _ = launches_of(EXACT["sm_80"], "one long row")
     assert first.grid[0] >= 32
+
+
+@pytest.mark.slow
+def test_rows_that_were_fused_for_a_cpu():
+    """Bricks of format 1 have blocks of rows, and rows too long for shared memory."""
+    cases = norm_cases(2) | {"long": (lambda x: x.tanh().softmax(-1), torch.randn(3, 20_001))}
+    functions = Functions(cases)
+    methods = {
+        name: firebrick.Method(lambda _, *args, function=function: function(*args), inputs)
+        for name, (function, inputs) in functions.cases.items()
+    }
+    brick = compile_recipe(firebrick.Recipe(torch.nn.Identity(), methods=methods), ["cpu"])
+    model = Model(retargeted(brick, resolve_targets(["cuda"]), cache=True), 1)
+    for name, (function, inputs) in functions.cases.items():
+        actual = list(map(torch.tensor, model.methods[name](*inputs)))
+        torch.testing.assert_close(actual, function(*inputs), rtol=1e-4, atol=1e-4, equal_nan=True)

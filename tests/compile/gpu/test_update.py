@@ -8,6 +8,7 @@ from torch import nn
 
 import firebrick
 from tests.support.compare import assert_same_weights, compiled, eager_step
+from tests.support.optimizers import Counting
 
 
 def scaled_sum(model, scale):
@@ -40,4 +41,16 @@ def test_more_buckets_than_the_deciding_kernel_has_threads():
     for scale in map(torch.tensor, (1.0, 3.0)):
         _, norm = eager_step(module, optimizer, (scale,), 1.0, scaled_sum)
         assert model.train_step(scale).grad_norm == pytest.approx(norm, rel=1e-5)
+    assert_same_weights(model, module)
+
+
+@pytest.mark.slow
+def test_buckets_that_write_their_groups_settings_do_not_race():
+    def counting(module):
+        return Counting([{"params": [x]} for x in module])
+
+    model, module, optimizer = trained([3, 50, 7], counting)
+    for scale in map(torch.tensor, (1.0, 3.0, 2.0)):
+        eager_step(module, optimizer, (scale,), 1.0, scaled_sum)
+        model.train_step(scale)
     assert_same_weights(model, module)
