@@ -12,7 +12,7 @@ from functools import cache
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
 from firebrick.compile.codegen.gpu.matmul.results import SharedSums
 from firebrick.compile.codegen.gpu.matmul.slices import Slices
-from firebrick.compile.codegen.gpu.matmul.tiling import LANES, Tiling
+from firebrick.compile.codegen.gpu.matmul.tiling import LANES, SUMS_PADDING, Tiling
 from firebrick.compile.codegen.gpu.teams import vector_of
 from firebrick.compile.codegen.gpu.tensor_cores import COLUMNS, ROWS, load_matrices, mma, to_tf32
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
@@ -28,6 +28,10 @@ class Cores(ABC):
         warps = tiling.ways, tiling.height // height, tiling.width // width
         self._way, down, across = unravel(kernel.warp, warps)
         self._corner, self._steps = (down * height, across * width), tiling.slice_k // tiling.ways
+
+    @property
+    def sums_padding(self) -> int:
+        return SUMS_PADDING
 
     @abstractmethod
     def multiply(self, stage: Index, sums: Sequence[Value]) -> Sequence[Value]:
@@ -61,6 +65,11 @@ class CudaCores(Cores):
         places = itertools.product(rows, columns[::run])
         for place, neighbours in zip(places, _in_runs(sums, run), strict=True):
             own.store(tile.place(*place), vector_of(neighbours))
+
+    @property
+    def sums_padding(self) -> int:
+        """Lanes that lie four rows apart would meet in the same banks with the usual one."""
+        return SUMS_PADDING // 2 if self._run(0) == 4 else SUMS_PADDING
 
     def _run(self, axis: int) -> int:
         """How many of a thread's rows or columns are neighbours."""

@@ -13,7 +13,7 @@ from firebrick.compile.codegen.gpu.matmul.results import SharedSums, Writer
 from firebrick.compile.codegen.gpu.matmul.rule import RESIDENT, Variant, variants
 from firebrick.compile.codegen.gpu.matmul.sources import Dequantizing, Source, Strided
 from firebrick.compile.codegen.gpu.matmul.tiled import multiply_tile
-from firebrick.compile.codegen.gpu.matmul.tiling import Tile, Tiling
+from firebrick.compile.codegen.gpu.matmul.tiling import SUMS_PADDING, Tile, Tiling
 from firebrick.compile.codegen.gpu.pointers import aligned
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
@@ -36,6 +36,7 @@ def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
     room = max(each.tiling.parts * each.results * (each.tiling.parts > 1) for each in chosen)
     scratch = launches.scratch(matrices.dtype, room) if room else None
     kernel, memories = launches.begin()
+    kernel.resident = 1  # left to itself, ptxas spills to make room for more workgroups
     items = [math.prod(x.tiling.tiles(matrices.shape)) * x.tiling.parts for x in chosen]
     is_fixed = len(chosen) == 1 and not is_free(items[0])
     most = TILED_GROUPS if chosen[0].tiling.stages else GEMV_GROUPS
@@ -111,7 +112,8 @@ def _multiply(
         most_slices = tiling.slices(min(most_k, bound(matrices.k_size)))
         with kernel.borrowing_shared():
             cores, own = multiply_tile(kernel, tiling, (left, right), tile, most_slices)
-    sums = SharedSums(kernel, tiling)  # where the slices were
+    padding = cores.sums_padding if tiling.stages else SUMS_PADDING
+    sums = SharedSums(kernel, tiling, padding)  # where the slices were
     if tiling.stages:
         cores.store(own, sums)
     elif quantized:

@@ -12,7 +12,7 @@ from operator import add
 from firebrick.compile.codegen.evaluation import MemRefs
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
 from firebrick.compile.codegen.gpu.matmul.indices import cast, coordinates
-from firebrick.compile.codegen.gpu.matmul.tiling import SUMS_PADDING, Tiling
+from firebrick.compile.codegen.gpu.matmul.tiling import Tiling
 from firebrick.compile.codegen.gpu.pointers import aligned
 from firebrick.compile.codegen.gpu.vectors import VectorPoint, lanes_along
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
@@ -29,8 +29,8 @@ Writer = Callable[[Index, Index, Index, Value], None]
 class SharedSums:
     """A tile of sums for each way."""
 
-    def __init__(self, kernel: Workgroup, tiling: Tiling) -> None:
-        self._kernel, self._tiling, self._pitch = kernel, tiling, tiling.width + SUMS_PADDING
+    def __init__(self, kernel: Workgroup, tiling: Tiling, padding: int) -> None:
+        self._kernel, self._tiling, self._pitch = kernel, tiling, tiling.width + padding
         size = tiling.ways * tiling.height * self._pitch
         self._shared = aligned(kernel.shared(tiling.arithmetic.sums, size))
 
