@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32
+BANKS = 32  # of shared memory, each 4 bytes wide
 VECTOR_BYTES = 16  # the widest load of one thread
 MULTIPROCESSORS = 132  # an H100's. Work is divided by this on any GPU, so all give the same bits.
 MOST_THREADS = 1024

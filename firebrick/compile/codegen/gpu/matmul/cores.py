@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
+from firebrick.compile.codegen.gpu.hardware import BANKS, VECTOR_BYTES
 from firebrick.compile.codegen.gpu.matmul.results import SharedSums
 from firebrick.compile.codegen.gpu.matmul.slices import Slices
 from firebrick.compile.codegen.gpu.matmul.tiling import LANES, SUMS_PADDING, Tiling
@@ -25,6 +25,7 @@ class Cores(ABC):
     def __init__(self, kernel: Workgroup, tiling: Tiling, left: Slices, right: Slices) -> None:
         self._kernel, self._arithmetic, self._slices = kernel, tiling.arithmetic, (left, right)
         self._shape = height, width = tiling.warp_tile
+        self._width = tiling.width
         warps = tiling.ways, tiling.height // height, tiling.width // width
         self._way, down, across = unravel(kernel.warp, warps)
         self._corner, self._steps = (down * height, across * width), tiling.slice_k // tiling.ways
@@ -68,8 +69,9 @@ class CudaCores(Cores):
 
     @property
     def sums_padding(self) -> int:
-        """Lanes that lie four rows apart would meet in the same banks with the usual one."""
-        return SUMS_PADDING // 2 if self._run(0) == 4 else SUMS_PADDING
+        """If it can, it makes each row of lanes start at the bank where the one before it ends."""
+        paddings, words = (SUMS_PADDING, SUMS_PADDING // 2, 0), LANES[1] * self._run(1)
+        return min(paddings, key=lambda x: (self._run(0) * (self._width + x) - words) % BANKS != 0)
 
     def _run(self, axis: int) -> int:
         """How many of a thread's rows or columns are neighbours."""
