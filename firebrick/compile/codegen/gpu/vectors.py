@@ -70,7 +70,11 @@ def main_accesses(roots: Sequence[Expression], shape: Shape) -> list[Load]:
 def lanes_along(roots: Sequence[Expression], shape: Shape, axis: int, most: float) -> int:
     """The longest vector, up to `most`, with which the main accesses are aligned and coalesced."""
     moving = [load for load in main_accesses(roots, shape) if moves_along(load, axis)]
-    widest = max((load.buffer.dtype.itemsize for load in moving), default=VECTOR_BYTES)
+    # A vector of over 16 bytes is not coalesced. That matters even in cache if several are so, as
+    # are the float32 statistics beside a 16-bit BatchNorm's input.
+    minor = [x for x in loads(*roots) if x.address.strides[axis] == 1 and x not in moving]
+    counted = [*moving, *minor] if len(minor) > 2 else moving
+    widest = max((load.buffer.dtype.itemsize for load in counted), default=VECTOR_BYTES)
     lanes = min(VECTOR_BYTES // widest, power_up_to(most))
     while lanes > 1 and (
         multiple_of(shape[axis]) % lanes or not all(is_aligned(x, axis, lanes) for x in moving)

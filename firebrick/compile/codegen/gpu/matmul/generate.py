@@ -12,7 +12,7 @@ from firebrick.compile.codegen.gpu.matmul.indices import cast, index_type
 from firebrick.compile.codegen.gpu.matmul.results import SharedSums, Writer
 from firebrick.compile.codegen.gpu.matmul.rule import RESIDENT, Variant, variants
 from firebrick.compile.codegen.gpu.matmul.sources import Dequantizing, Source, Strided
-from firebrick.compile.codegen.gpu.matmul.tiled import multiply_tile
+from firebrick.compile.codegen.gpu.matmul.tiled import is_summed_in_runs, multiply_tile
 from firebrick.compile.codegen.gpu.matmul.tiling import SUMS_PADDING, Tile, Tiling
 from firebrick.compile.codegen.gpu.pointers import aligned
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
@@ -36,7 +36,7 @@ def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
     room = max(each.tiling.parts * each.results * (each.tiling.parts > 1) for each in chosen)
     scratch = launches.scratch(matrices.dtype, room) if room else None
     kernel, memories = launches.begin()
-    kernel.resident = 1  # left to itself, ptxas spills to make room for more workgroups
+    kernel.resident = _resident(chosen)
     items = [math.prod(x.tiling.tiles(matrices.shape)) * x.tiling.parts for x in chosen]
     is_fixed = len(chosen) == 1 and not is_free(items[0])
     most = TILED_GROUPS if chosen[0].tiling.stages else GEMV_GROUPS
@@ -62,6 +62,16 @@ def matmul(launches: Launches, spec: Kernel, main_op: Matmul) -> None:
     if scratch:
         kernel, memories = launches.begin()
         _add_parts(kernel, memories, matrices, chosen, memories[scratch])
+
+
+def _resident(chosen: Sequence[Variant]) -> int:
+    """Left to itself, ptxas spills to make room for more workgroups than the rule counts on."""
+    (tiling, _, k_size), *others = chosen
+    slices = tiling.slices(k_size)
+    if others or not tiling.stages or tiling.is_alone or is_summed_in_runs(tiling, slices):
+        return 1
+    # The largest tiles only just fit twice. A spill would count for much beside a short K.
+    return 1 if tiling.has_most_sums and slices <= tiling.stages else RESIDENT
 
 
 def _taken(kernel: Workgroup, matrices: Matrices, chosen: Sequence[Variant]) -> list[Value | bool]:

@@ -96,9 +96,7 @@ class Call:
         storing = area * size * (1 / L2_BYTES + tiling.ways / 64)
         busy = turns * (slices * self._slice_time(tiling) + storing)
         waits = 2 + slices / max(tiling.stages - 1, 1)
-        # Cells of 8 by 8 take over half of a multiprocessor's registers.
-        is_alone = area == SIDES[0] ** 2 and not tiling.arithmetic.is_tensor
-        exposed, rounds = (turns, turns) if is_alone else (1, ceil_div(turns, RESIDENT))
+        exposed, rounds = (turns, turns) if tiling.is_alone else (1, ceil_div(turns, RESIDENT))
         time = LAUNCH + max(busy + 2 * exposed * LATENCY, rounds * waits * LATENCY)
         if tiling.parts == 1:
             return time

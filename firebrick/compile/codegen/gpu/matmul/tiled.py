@@ -20,6 +20,10 @@ from firebrick.compile.ir.expressions import INT64
 LONGEST_SUM, RUN_STEPS = 4096, 512
 
 
+def is_summed_in_runs(tiling: Tiling, most_slices: int) -> bool:
+    return most_slices * tiling.slice_k > LONGEST_SUM * tiling.ways
+
+
 def multiply_tile(
     kernel: Workgroup, tiling: Tiling, sources: Sequence[Source], tile: Tile, most_slices: int
 ) -> tuple[Cores, Sequence[Value]]:
@@ -71,7 +75,7 @@ def multiply_tile(
     if not is_refilled:
         meet(0)
     count = (tile.stop - tile.start + (slice_k - 1)) // slice_k
-    if most_slices * slice_k <= LONGEST_SUM * tiling.ways:
+    if not is_summed_in_runs(tiling, most_slices):
         sums = summed(0, count)
     else:
         run = RUN_STEPS * tiling.ways // slice_k

@@ -68,6 +68,15 @@ class Tiling:
         """How many warps divide each slice's steps of K."""
         return WARPS * math.prod(self.warp_tile) // (self.height * self.width)
 
+    @property
+    def is_alone(self) -> bool:
+        """Cells of 8 by 8 on the CUDA cores take over half of a multiprocessor's registers."""
+        return self.has_most_sums and not self.arithmetic.is_tensor
+
+    @property
+    def has_most_sums(self) -> bool:
+        return math.prod(self.warp_tile) >= 64 * WARP
+
     def tiles(self, shape: Shape) -> tuple[int, int, int]:
         batch, rows, columns = shape
         return batch, ceil_div(rows, self.height), ceil_div(columns, self.width)
