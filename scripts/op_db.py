@@ -3,6 +3,7 @@
     python -m scripts.op_db 'linalg.*' sort --max-samples 3
     python -m scripts.op_db --resume --page docs/reference/ops.md
     python -m scripts.op_db --free all --max-samples 2 --interpret
+    python -m tests.support.cuda python -m scripts.op_db --target cuda --max-samples 2
 
 Results are kept for each op, so a run can be stopped and resumed.
 """
@@ -102,7 +103,8 @@ class Batch:
                 self._compare(name, index, sample, partial(self._interpreted, sample))
             return None
         try:
-            model = Model(compile_recipe(_recipe([sample for *_, sample in waiting]), ["cpu"]), 1)
+            recipe = _recipe([sample for *_, sample in waiting])
+            model = Model(compile_recipe(recipe, [self._options.target]), 1)
         except Exception as error:
             if len(waiting) == 1:
                 return self._crash(*waiting[0][:2], error)
@@ -213,6 +215,7 @@ def parse(arguments):
     parser.add_argument("patterns", nargs="*", default=["*"], help="op names, with * and ?")
     parser.add_argument("--max-samples", type=int, help="this many of each op's, evenly spread")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--target", default="cpu")
     parser.add_argument("--no-compile", action="store_true", help="only find what is refused")
     parser.add_argument("--free", choices=AXES, help="free these axes, and try several sizes")
     parser.add_argument("--interpret", action="store_true", help="run the graphs in eager torch")
@@ -227,6 +230,7 @@ def parse(arguments):
 def main(arguments):
     options = parse(arguments)
     kind = [options.dtype, options.free, options.interpret and "interpreted"]
+    kind += [options.target] * (options.target != "cpu")
     file_name = f"op_db_{'_'.join(filter(None, kind))}.jsonl"
     path = options.results or user_cache_path("firebrick") / file_name
     path.parent.mkdir(parents=True, exist_ok=True)
