@@ -186,7 +186,7 @@ def test_what_is_not_supported_is_refused_by_name(scaled, tmp_path):
         firebrick.load(path, optimizer_in_backward="one-pass")
     with pytest.raises(firebrick.InputError, match="loss_scale is nan"):
         firebrick.load(path).loss_scale = float("nan")
-    with pytest.raises(firebrick.BuildError, match='"bf16", "fp16" or None'):
+    with pytest.raises(firebrick.BuildError, match='"bf16", "fp16", "tf32" or None'):
         replace(recipe, precision="float16")
     for export in firebrick.to_mlir, firebrick.to_onnx:
         with pytest.raises(firebrick.UnsupportedError, match="fp16"):
