@@ -143,6 +143,8 @@ def build(recipe, path):
 
 
 if __name__ == "__main__":
-    for name, make in (OTHERS | CASES).items():
+    # The kit has to stay small, and other models reach the same instructions.
+    left_out = {f"{name}-{each}" for name in ("transformer", "cnn") for each in ("fp16", "tf32")}
+    for name, make in ({x: OTHERS[x] for x in OTHERS if x not in left_out} | CASES).items():
         (folder := Path(sys.argv[1], name)).mkdir(parents=True, exist_ok=True)
         build(make(), folder / "model.brick")
