@@ -4,7 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from firebrick.compile.codegen.values import HALF_BITS, Emitter, Index, Masked, Value, select
+from firebrick.compile.codegen.values import (
+    HALF_BITS,
+    Emitter,
+    Index,
+    Masked,
+    Value,
+    select,
+    vector_of,
+)
 from firebrick.compile.ir.expressions import BOOL, FLOATS_16_BIT
 
 BYTE = np.dtype(np.uint8)  # how a bool is stored
@@ -66,9 +74,7 @@ class MemRef:
             if isinstance(lanes, Masked):  # lanes past the end read the first one's element
                 pairs = enumerate(scattered)
                 scattered = [select(lanes.active > n, each, scattered[0]) for n, each in pairs]
-            parts = ", ".join(self.access.load(self, address, None).name for address in scattered)
-            text = f"vector.from_elements {parts} : {kernel.type_of(stored, len(scattered))}"
-            return kernel.pure(text, stored, len(scattered)).cast(self.dtype)
+            return vector_of([self.access.load(self, x, None) for x in scattered]).cast(self.dtype)
         if not isinstance(lanes, Masked):
             return self.access.load(self, at, lanes).cast(self.dtype)
         vector = kernel.type_of(stored, lanes)

@@ -207,6 +207,12 @@ def select(condition: Value, yes: Any, no: Any) -> Value:
     return condition.kernel.pure(text, yes.dtype, yes.lanes)
 
 
+def vector_of(values: Sequence[Value]) -> Value:
+    kernel, dtype, names = values[0].kernel, values[0].dtype, ", ".join(x.name for x in values)
+    text = f"vector.from_elements {names} : {kernel.type_of(dtype, len(values))}"
+    return kernel.pure(text, dtype, len(values))
+
+
 def fma(a: Value, b: Any, c: Any) -> Value:
     """a * b + c, in one instruction where the target has it."""
     a, b, c = a.kernel.unify(a, b, c)
@@ -383,11 +389,17 @@ class Emitter:
 
     @contextmanager
     def _region(self, header: str) -> Iterator[None]:
-        self.write(f"{header} {{")
+        with self._block(f"{header} {{"):
+            yield
+        self.write("}")
+
+    @contextmanager
+    def _block(self, opening: str) -> Iterator[None]:
+        """What is computed inside is not reused after it."""
+        self.write(opening)
         self._scopes.append({})
         yield
         self._scopes.pop()
-        self.write("}")
 
 
 def _literal(value: Any, dtype: np.dtype) -> str:

@@ -16,7 +16,7 @@ from firebrick.compile.ir.expressions import Buffer
 from firebrick.compile.ir.kernel import Loop
 from firebrick.compile.iree.step import Call, ChunkCall, WholeStep
 from firebrick.compile.planning.segments import SegmentFunction
-from firebrick.runtime.format.launches import WORKSPACE, Command, Launch
+from firebrick.runtime.format.launches import BINDING_ALIGNMENT, WORKSPACE, Command, Launch
 from firebrick.runtime.sizes import encode
 from firebrick.runtime.training.control import UPDATED
 
@@ -63,8 +63,9 @@ class GpuModule:
             if launch["kernel"] in guarded:
                 _, status = self._guards.get(id(launch), (None, None))
                 argument, at = status or launch["buffers"][0]
-                launch["buffers"] = [*launch["buffers"], (argument, at - at % 16)]
-                launch["operands"] = [*launch["operands"], 1 + at % 16 // 8 if status else 0]
+                within = at % BINDING_ALIGNMENT
+                launch["buffers"] = [*launch["buffers"], (argument, at - within)]
+                launch["operands"] = [*launch["operands"], 1 + within // 8 if status else 0]
         return self._kernels, self._functions
 
     def _commands(self, dispatches: Sequence[Dispatch], places: Places) -> Iterator[Command]:

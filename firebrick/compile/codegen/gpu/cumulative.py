@@ -22,12 +22,11 @@ from firebrick.compile.codegen.gpu.teams import (
     either,
     lanes_of,
     split,
-    vector_of,
 )
 from firebrick.compile.codegen.gpu.vectors import VectorPoint, lanes_along, power_from, power_up_to
 from firebrick.compile.codegen.gpu.workgroup import THREADS
 from firebrick.compile.codegen.scalars import FUNCTIONS, identity
-from firebrick.compile.codegen.values import Carried, Index, Value, least
+from firebrick.compile.codegen.values import Carried, Index, Value, least, vector_of
 from firebrick.compile.ir.kernel import Cumulative, Kernel, store_expressions
 from firebrick.runtime.sizes import bound, ceil_div, is_free, typical
 

@@ -53,7 +53,7 @@ class NvptxWorkgroup(Workgroup):
         self.write(f"{test}({', '.join(f'{x.name}: {x.type}' for x in (counter, *variables))}):")
         carried, inside, after = Carried(variables), self._label(), self._label()
         self.write(f"cf.cond_br {(counter < last).name}, {inside}, {after}")
-        with self._block(inside):
+        with self._block(f"{inside}:"):
             yield counter, carried
             self._jump(test, [counter + stride, *carried])
         self.write(f"{after}:")
@@ -63,17 +63,10 @@ class NvptxWorkgroup(Workgroup):
     def _branch(self, condition: Value) -> Iterator[None]:
         inside, after = self._label(), self._label()
         self.write(f"cf.cond_br {condition.name}, {inside}, {after}")
-        with self._block(inside):
+        with self._block(f"{inside}:"):
             yield
             self.write(f"cf.br {after}")
         self.write(f"{after}:")
-
-    @contextmanager
-    def _block(self, label: str) -> Iterator[None]:
-        self.write(f"{label}:")
-        self._scopes.append({})
-        yield
-        self._scopes.pop()
 
     def _jump(self, label: str, values: Sequence[Value]) -> None:
         names, types = ", ".join(x.name for x in values), ", ".join(x.type for x in values)

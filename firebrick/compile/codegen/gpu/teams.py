@@ -13,7 +13,7 @@ from firebrick.compile.codegen.gpu.pointers import aligned
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
 from firebrick.compile.codegen.scalars import FUNCTIONS
-from firebrick.compile.codegen.values import Index, Value, select
+from firebrick.compile.codegen.values import Index, Value, select, vector_of
 from firebrick.compile.ir.affine import Shape
 from firebrick.compile.ir.expressions import INT64
 from firebrick.runtime.sizes import bound, is_free, limits, multiple_of
@@ -154,12 +154,6 @@ def tree(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> V
 
 def lanes_of(value: Value) -> list[Value]:
     return [value.lane(lane) for lane in range(value.lanes or 1)]
-
-
-def vector_of(values: Sequence[Value]) -> Value:
-    kernel, dtype, names = values[0].kernel, values[0].dtype, ", ".join(x.name for x in values)
-    text = f"vector.from_elements {names} : {kernel.type_of(dtype, len(values))}"
-    return kernel.pure(text, dtype, len(values))
 
 
 def all_of(*conditions: Condition) -> Condition:

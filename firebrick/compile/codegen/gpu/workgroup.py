@@ -150,10 +150,6 @@ class Workgroup(Builder, ABC):
         assert self.shared_bytes <= self.gpu.shared_bytes, "too much shared memory"
         return memory
 
-    @property
-    def free_shared_bytes(self) -> int:
-        return self.gpu.shared_bytes - self._shared_end
-
     @contextmanager
     def borrowing_shared(self) -> Iterator[None]:
         """Later arrays may overlap those that are made in this, so end it with a barrier."""

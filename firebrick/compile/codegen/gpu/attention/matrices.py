@@ -14,10 +14,10 @@ from firebrick.compile.codegen.gpu.attention.products import Fragment, Places, T
 from firebrick.compile.codegen.gpu.attention.tiling import STEP
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES, WARP
 from firebrick.compile.codegen.gpu.pointers import aligned
-from firebrick.compile.codegen.gpu.teams import all_of, either, vector_of
+from firebrick.compile.codegen.gpu.teams import all_of, either
 from firebrick.compile.codegen.gpu.tensor_cores import copy_async
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
-from firebrick.compile.codegen.values import Index, Value, greatest, least
+from firebrick.compile.codegen.values import Index, Value, greatest, least, vector_of
 from firebrick.compile.ir.expressions import FLOATS_16_BIT, INT32, INT64, Load
 from firebrick.compile.ir.kernel import Columns
 from firebrick.runtime.sizes import multiple_of

@@ -13,11 +13,11 @@ from typing import Any
 from firebrick.compile.codegen.gpu.attention.tiling import STEP, WEIGHT_PADDING, Tiling
 from firebrick.compile.codegen.gpu.hardware import VECTOR_BYTES
 from firebrick.compile.codegen.gpu.pointers import aligned
-from firebrick.compile.codegen.gpu.teams import lanes_of, vector_of
+from firebrick.compile.codegen.gpu.teams import lanes_of
 from firebrick.compile.codegen.gpu.tensor_cores import COLUMNS, ROWS, load_matrices, mma, to_tf32
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.memory import MemRef
-from firebrick.compile.codegen.values import Index, Value, fma
+from firebrick.compile.codegen.values import Index, Value, fma, vector_of
 from firebrick.compile.ir.expressions import FLOAT32, INT32
 
 Fragment = list[list[Value]]

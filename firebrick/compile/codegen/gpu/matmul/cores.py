@@ -13,11 +13,10 @@ from firebrick.compile.codegen.gpu.hardware import BANKS, VECTOR_BYTES
 from firebrick.compile.codegen.gpu.matmul.results import SharedSums
 from firebrick.compile.codegen.gpu.matmul.slices import Slices
 from firebrick.compile.codegen.gpu.matmul.tiling import LANES, SUMS_PADDING, Tiling
-from firebrick.compile.codegen.gpu.teams import vector_of
 from firebrick.compile.codegen.gpu.tensor_cores import COLUMNS, ROWS, load_matrices, mma, to_tf32
 from firebrick.compile.codegen.gpu.workgroup import Workgroup
 from firebrick.compile.codegen.iteration import unravel
-from firebrick.compile.codegen.values import Index, Value, fma
+from firebrick.compile.codegen.values import Index, Value, fma, vector_of
 from firebrick.compile.ir.expressions import FLOAT32
 
 
